@@ -1,0 +1,33 @@
+"""The errors that diskreplay raises. The system's own errors keep their types."""
+
+
+class DiskReplayError(Exception):
+    """The base of every error that diskreplay defines."""
+
+
+class SchemaError(DiskReplayError, ValueError):
+    """A value, an option or a view does not fit the store's fields."""
+
+
+class StoreLockedError(DiskReplayError):
+    """Another handle has the store open for writing."""
+
+
+class CorruptStoreError(DiskReplayError):
+    """A file of the store is damaged, cut short or missing."""
+
+
+class NotEnoughDataError(DiskReplayError):
+    """There is no item to draw."""
+
+
+class ReadOnlyError(DiskReplayError, PermissionError):
+    """A write was asked of a reader."""
+
+
+class ClosedError(DiskReplayError, ValueError):
+    """The handle was used after `close`."""
+
+
+class DatasetError(DiskReplayError, ValueError):
+    """A dataset cannot be imported or exported."""
