@@ -1,0 +1,72 @@
+"""The on-disk experience store for reinforcement learning."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from diskreplay.errors import (
+    CorruptStoreError,
+    DatasetError,
+    DiskReplayError,
+    NotEnoughDataError,
+    SchemaError,
+    StoreLockedError,
+)
+
+if sys.platform == "win32":
+    raise ImportError("diskreplay needs Linux or macOS; on Windows, run it under WSL 2")
+
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
+    from diskreplay.building import mean_std, merge, split
+    from diskreplay.fields.field import Field
+    from diskreplay.formats import export_dataset, import_dataset
+    from diskreplay.views.batch import Batch, by_agent
+    from diskreplay.views.mixing import mix
+
+__all__ = [
+    "Batch",
+    "CorruptStoreError",
+    "DatasetError",
+    "DiskReplayError",
+    "Field",
+    "NotEnoughDataError",
+    "ReplayBuffer",
+    "SchemaError",
+    "StoreLockedError",
+    "by_agent",
+    "export_dataset",
+    "import_dataset",
+    "mean_std",
+    "merge",
+    "mix",
+    "split",
+]
+
+# Imported on first use, so that `diskreplay info` does not wait for Numba.
+_HOMES = {
+    "Batch": "views.batch",
+    "Field": "fields.field",
+    "ReplayBuffer": "buffer",
+    "by_agent": "views.batch",
+    "export_dataset": "formats",
+    "import_dataset": "formats",
+    "mean_std": "building",
+    "merge": "building",
+    "mix": "views.mixing",
+    "split": "building",
+}
+_INTEGRATIONS = ("gym", "ray", "sb3")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _INTEGRATIONS:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -31,3 +31,9 @@ class ClosedError(DiskReplayError, ValueError):
 
 class DatasetError(DiskReplayError, ValueError):
     """A dataset cannot be imported or exported."""
+
+
+class NoCheckpointError(DiskReplayError, KeyError):
+    """The checkpoint has expired, was deleted or replaced, or never was."""
+
+    __str__ = Exception.__str__  # A KeyError would print its message in quotes.

@@ -1,0 +1,61 @@
+"""A store's `attrs`."""
+
+import copy
+import json
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.text import to_json
+from diskreplay.recorder import Recorder
+from diskreplay.storage.reader import Reader
+
+MAX_ATTRS_BYTES = 1 << 20
+
+
+class Attrs(MutableMapping[str, Any]):
+    """A small mapping of JSON values, kept in the store and as safe from a kill as a row is.
+
+    Values are copies: to change a list or a dict, assign it again.
+    """
+
+    def __init__(self, reader: Reader, recorder: Recorder) -> None:
+        self._reader, self._recorder = reader, recorder
+
+    def _stored(self) -> dict[str, Any]:
+        return self._reader.window()[0].notes.attrs
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._stored()[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored())
+
+    def __len__(self) -> int:
+        return len(self._stored())
+
+    def __repr__(self) -> str:
+        return repr(self._stored())
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        writer = self._recorder.writer()
+        with writer.lock:
+            attrs = dict(self._stored())
+            del attrs[key]
+            writer.note(attrs=attrs)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Set several values, all or none."""
+        writer, changes = self._recorder.writer(), dict(other, **more)
+        for key in changes:
+            if not isinstance(key, str):
+                raise SchemaError(f"the keys of attrs are strings, got {key!r}")
+        changes = {key: json.loads(to_json(v, f"attrs[{key!r}]")) for key, v in changes.items()}
+        with writer.lock:
+            attrs = self._stored() | changes
+            if (size := len(json.dumps(attrs))) > MAX_ATTRS_BYTES:
+                raise SchemaError(f"attrs may hold {MAX_ATTRS_BYTES} bytes of JSON, got {size}")
+            writer.note(attrs=attrs)

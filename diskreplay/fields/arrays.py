@@ -1,0 +1,211 @@
+"""Arrays: of one shape, or ragged."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
+from diskreplay.fields.field import BFLOAT16, Field
+from diskreplay.fields.numbers import as_array, cast
+from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
+
+INLINE_BYTES = 256
+"""Larger arrays go to the heap, which keeps records quick to scan."""
+
+
+def stored_bytes(values: list[Array], compressed: bool) -> list[Array]:
+    """What goes to the heap for each array."""
+    values = [np.ascontiguousarray(value) for value in values]
+    if not compressed:
+        return values
+    from diskreplay.fields.compression import compress
+
+    return [compress(value) for value in values]
+
+
+class FixedArray(Codec):
+    """Numbers and arrays whose shape never changes."""
+
+    kind = "array"
+
+    def __init__(self, name: str, field: Field, heap: bool) -> None:
+        super().__init__(name, field)
+        if field.shape is None or None in field.shape:
+            raise ValueError(f"field {name!r} has no fixed shape")
+        self.dtype: np.dtype[Any] = field.dtype
+        self.shape = tuple(axis or 0 for axis in field.shape)
+        self.size = math.prod(self.shape) * self.dtype.itemsize
+        if self.size > MAX_ROW_BYTES:
+            raise SchemaError(f"field {name!r} has {self.size} bytes; the limit is {MAX_ROW_BYTES}")
+        self.heap = heap or field.compress
+        self.round_integers = False
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"heap": self.heap}
+
+    def columns(self) -> list[Column]:
+        if self.heap:
+            return [Column(self.name)]
+        return [
+            Column(self.name, np.dtype("<u2") if self.dtype == BFLOAT16 else self.dtype, self.shape)
+        ]
+
+    def inline(self, staging: Staging) -> Array:
+        """The staged values of a field that is not in the heap."""
+        values: Array = staging.records[self.name].view(self.dtype)
+        return values
+
+    def rows(self, values: Any) -> Array:
+        if isinstance(values, list) and len(set(map(type, values))) > 1:
+            # Together, NumPy would round large integers to the type of the floats among them.
+            return np.stack([self._one(value) for value in values])
+        array = as_array(values, self.name)
+        if not array.ndim or (len(array) and array.shape[1:] != self.shape):
+            raise SchemaError(
+                f"field {self.name!r} holds shape {self.shape}, so extend takes "
+                f"{('rows', *self.shape)}, got {array.shape}; to store one row, use add()"
+            )
+        return array
+
+    def stage(self, staging: Staging, rows: Array) -> None:
+        rows = cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+        if not self.heap:
+            self.inline(staging)[...] = rows
+        elif self.field.compress:
+            staging.put_each(self.name, stored_bytes(list(rows), True))
+        else:
+            staging.put_rows(self.name, np.ascontiguousarray(rows))
+
+    def _one(self, value: Any) -> Array:
+        array = as_array(value, self.name)
+        if array.shape != self.shape:
+            raise SchemaError(
+                f"field {self.name!r} holds shape {self.shape}, got {array.shape}; to add several "
+                "rows use extend(), and for sizes that vary declare Field(shape=(None, ...))"
+            )
+        return cast(array, self.dtype, self.name, round_integers=self.round_integers)
+
+    def stager(self, staging: Staging) -> Callable[[Any], None]:
+        if self.field.compress:
+            return lambda value: self.stage(staging, self._one(value)[None])
+        rows = np.zeros((1, *self.shape), self.dtype) if self.heap else self.inline(staging)
+        if self.heap:
+            staging.put_rows(self.name, rows)
+        return self._array_stager(rows[0]) if self.shape else self._number_stager(rows)
+
+    def _array_stager(self, target: Array) -> Callable[[Any], None]:
+        dtype, shape, convert, ndarray = self.dtype, self.shape, self._one, np.ndarray
+
+        def stage(value: Any) -> None:
+            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+                target[...] = value
+            else:
+                target[...] = convert(value)
+
+        return stage
+
+    def _number_stager(self, target: Array) -> Callable[[Any], None]:
+        """Numbers that surely fit skip the general checks, which cost more than the write."""
+        convert, kind = self._one, self.dtype.kind
+        exact = {self.dtype.type, bool, np.bool_}
+        ranges: dict[type, tuple[float, float]] = {}
+        if kind == "f":
+            info = np.finfo(self.dtype)
+            limit, whole = float(info.max), 2 ** (info.nmant + 1)
+            ranges = {float: (-limit, limit), np.float64: (-limit, limit), int: (-whole, whole)}
+        elif kind in "iu":
+            bounds = np.iinfo(self.dtype)
+            ranges = dict.fromkeys([int, np.int64], (bounds.min, bounds.max))
+
+        def stage(value: Any) -> None:
+            given = type(value)
+            if given in exact or ((fit := ranges.get(given)) and fit[0] <= value <= fit[1]):
+                target[0] = value
+            else:
+                target[0] = convert(value)
+
+        return stage
+
+    def decode(self, gathered: Gathered, reading: Reading) -> Any:
+        """Only for compressed values: the gather kernel copies the others itself."""
+        from diskreplay.fields.compression import expand
+        from diskreplay.fields.spans import pad_spans
+
+        spans = expand(gathered.columns[0].reshape(-1, 2), self.size, reading)
+        values = reading.empty(gathered.real.shape + self.shape, self.dtype)
+        pad_spans(spans, values.ctypes.data, self.size)
+        return reading.array(values)
+
+
+class RaggedArray(Codec):
+    """Arrays whose size varies along some axes. A batch is padded with zeros."""
+
+    kind = "ragged"
+
+    def __init__(self, name: str, field: Field) -> None:
+        super().__init__(name, field)
+        if field.shape is None or None not in field.shape:
+            raise ValueError(f"field {name!r} has no ragged axis")
+        self.dtype: np.dtype[Any] = field.dtype
+        self.shape = field.shape
+        self.axes = [axis for axis, size in enumerate(self.shape) if size is None]
+
+    def columns(self) -> list[Column]:
+        sizes = Column(f"{self.name}.sizes", np.dtype("<u4"), (len(self.axes),))
+        return [Column(self.name), sizes]
+
+    def stage(self, staging: Staging, rows: list[Any]) -> None:
+        arrays = [self._one(value) for value in rows]
+        sizes = [[array.shape[axis] for axis in self.axes] for array in arrays]
+        staging.put_inline(f"{self.name}.sizes", sizes)
+        staging.put_each(self.name, stored_bytes(arrays, self.field.compress))
+
+    def _one(self, value: Any) -> Array:
+        array = as_array(value, self.name)
+        if array.shape == (0,) and self.shape[0] is None:  # An empty list has only one axis.
+            array = array.reshape([size or 0 for size in self.shape])
+        sizes = zip(self.shape, array.shape, strict=False)
+        fits = all(got <= MAX_ROW_BYTES and size in (None, got) for size, got in sizes)
+        if array.ndim != len(self.shape) or not fits:
+            raise SchemaError(f"field {self.name!r} holds shape {self.shape}, got {array.shape}")
+        return cast(array, self.dtype, self.name)
+
+    def decode(self, gathered: Gathered, reading: Reading) -> Any:
+        from diskreplay.fields.compression import expand
+        from diskreplay.fields.spans import pad_spans
+
+        lengths = gathered.columns[1].astype(np.int64)
+        shapes = np.tile([size or 0 for size in self.shape], (gathered.real.size, 1))
+        shapes[:, self.axes] = lengths.reshape(-1, len(self.axes))
+        sizes = shapes.prod(axis=1, dtype=np.float64) * self.dtype.itemsize
+        if (sizes > MAX_ROW_BYTES).any():
+            raise DamagedValueError(f"field {self.name!r} has an impossible size")
+        spans = expand(gathered.columns[0].reshape(-1, 2), sizes.astype(np.int64), reading)
+        if reading.form in (Form.ROWS, Form.RAW):
+            return self._unpadded(spans, shapes)
+        widest = [size or 0 for size in self.shape]
+        for axis in self.axes:
+            widest[axis] = int(shapes[:, axis].max(initial=0))
+        size = math.prod(widest) * self.dtype.itemsize
+        reading.guard(size * len(shapes))
+        padded = reading.empty([len(shapes), *widest], self.dtype)
+        if self.axes == [0]:
+            pad_spans(spans, padded.ctypes.data, size)
+        else:
+            padded[...] = 0
+            for target, value in zip(padded, self._unpadded(spans, shapes), strict=True):
+                target[tuple(map(slice, value.shape))] = value
+        if reading.form is Form.BATCH or gathered.real.ndim > 1:
+            lengths = lengths[..., 0] if len(self.axes) == 1 else lengths
+            reading.lengths[gathered.name] = reading.array(lengths)
+        return reading.array(padded.reshape(*gathered.real.shape, *widest))
+
+    def _unpadded(self, spans: Array, shapes: Array) -> list[Array]:
+        from diskreplay.fields.spans import join_spans
+
+        joined, starts = join_spans(spans)
+        places = zip(shapes.tolist(), starts.tolist(), strict=False)
+        return [np.ndarray(shape, self.dtype, joined, start) for shape, start in places]

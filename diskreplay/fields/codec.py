@@ -1,0 +1,121 @@
+"""What every codec does, and what it is given when a batch is read."""
+
+import enum
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.field import Field
+from diskreplay.fields.numbers import is_tensor
+from diskreplay.storage.layout import Array, Column, Staging
+
+Allocate = Callable[[int], Array]
+"""Gives that many uninitialised bytes. The loader's gives pinned memory."""
+_TRUSTED_BYTES = 256 << 20
+
+
+def allocate_plain(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
+class Form(enum.Enum):
+    BATCH = enum.auto()
+    """With a leading batch axis."""
+    ITEM = enum.auto()
+    """One item, with no batch axis."""
+    ROWS = enum.auto()
+    """As `extend` takes them: nothing padded, and graphs as a list."""
+    RAW = enum.auto()
+    """As ROWS, but without torch: each graph is a dict of arrays."""
+
+
+class DamagedValueError(Exception):
+    """A stored value makes no sense. The view finds the file, and raises `CorruptStoreError`."""
+
+
+@dataclass
+class Reading:
+    """One read of a batch, shared by its codecs."""
+
+    form: Form
+    allocate: Allocate
+    output: Callable[[Array], Any]
+    """Makes an array what the user asked for: a tensor, or itself."""
+    check_rows: Callable[[], None]
+    """Checks the checksums of the batch's rows."""
+    lengths: dict[str, Any] = field(default_factory=dict)
+    expanded: dict[int, tuple[int, int, object]] = field(default_factory=dict)
+    """The address, length and owner of each decompressed value, by its stored address."""
+
+    def guard(self, size: int) -> None:
+        """Call before allocating a size that came from a file: damage could make it huge."""
+        if size > _TRUSTED_BYTES:
+            self.check_rows()
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        return np.ndarray(shape, dtype, self.allocate(size))
+
+    def array(self, array: Array) -> Any:
+        """An array with a batch axis, in the form and the type asked for."""
+        return self.output(array)[0] if self.form is Form.ITEM else self.output(array)
+
+
+@dataclass
+class Gathered:
+    """The columns of one field for a batch. Their leading axes are those of `real`."""
+
+    name: str
+    real: Array
+    """`[items]` or `[items, steps]`; false where a step is padding, and its columns zeros."""
+    columns: list[Array]
+    """In the codec's order: values if inline, otherwise (address, length) spans."""
+
+
+class Codec(ABC):
+    """Stores and reads one field. `name` is its flat name."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, name: str, field: Field) -> None:
+        self.name = name
+        self.field = field
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data from which the codec is made again. Equal for `X` and its `next_X`."""
+        return {"kind": self.kind, **self.field._plain()}
+
+    def form(self) -> object:
+        """Equal for codecs that give the same batches, and can decode each other's columns."""
+        return {k: v for k, v in self.describe().items() if k not in ("compress", "heap")}
+
+    @abstractmethod
+    def columns(self) -> list[Column]:
+        """Its columns, whose names start with its own."""
+
+    def rows(self, values: Any) -> Any:
+        """What `extend` was given for this field, as a list or an array along its rows."""
+        listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+        if listed or ((is_tensor(values) or isinstance(values, np.ndarray)) and values.ndim):
+            return list(values)
+        raise SchemaError(
+            f"extend takes a list of values for field {self.name!r}, one per row, got "
+            f"{type(values).__name__}; to store one row, use add()"
+        )
+
+    @abstractmethod
+    def stage(self, staging: Staging, rows: Any) -> None:
+        """Check the values of `staging.count` rows, and fill this field's columns."""
+
+    def stager(self, staging: Staging) -> Callable[[Any], None]:
+        """A function that stages one row's value, again and again."""
+        return lambda value: self.stage(staging, [value])
+
+    @abstractmethod
+    def decode(self, gathered: Gathered, reading: Reading) -> Any:
+        """The field's value in a batch. It must not refer to the maps or to `reading.expanded`."""

@@ -1,0 +1,79 @@
+"""How users describe a field."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from diskreplay.errors import SchemaError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+KINDS = ("json", "str", "graph")
+MAX_RANK = 16
+_NUMBERS = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "bfloat16 float16 float32 float64 complex64 complex128"
+)
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMBERS.split()}
+
+
+@dataclass(frozen=True)
+class Field:
+    """The form of a field. What is left as `None` is inferred from the first row.
+
+    Args:
+        dtype: A NumPy or torch dtype, or `"json"` for any JSON value, `"str"` or `"graph"`.
+        shape: That of one row's value. `None` inside it is a ragged axis.
+        compress: Whether each value is compressed, losslessly and on its own.
+    """
+
+    dtype: Any = None
+    shape: tuple[int | None, ...] | None = None
+    compress: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", _dtype(self.dtype))
+        object.__setattr__(self, "shape", _shape(self.shape))
+        object.__setattr__(self, "compress", bool(self.compress))
+        if isinstance(self.dtype, str) and self.shape:
+            raise SchemaError(f"a {self.dtype} field has no shape, got {self.shape}")
+
+    def _brief(self) -> str:
+        axes = ", ".join("*" if axis is None else str(axis) for axis in self.shape or ())
+        return f"{self.dtype}[{axes}]" if axes else str(self.dtype)
+
+    def _plain(self) -> dict[str, Any]:
+        dtype = None if self.dtype is None else str(self.dtype)
+        shape = None if self.shape is None else list(self.shape)
+        return {"dtype": dtype, "shape": shape, "compress": self.compress}
+
+
+def _dtype(given: Any) -> np.dtype[Any] | str | None:
+    if given is None or (isinstance(given, str) and given in KINDS):
+        return given
+    if given is str:
+        return "str"
+    try:
+        name = str(given).removeprefix("torch.")
+        return DTYPES[name if name in DTYPES else np.dtype(given).name]
+    except (TypeError, ValueError, KeyError, SyntaxError):
+        raise SchemaError(
+            f"{given!r} is not a dtype that a field can have; use one of {[*DTYPES, *KINDS]}"
+        ) from None
+
+
+def _shape(given: Any) -> tuple[int | None, ...] | None:
+    if given is None:
+        return None
+    try:
+        axes = given if np.iterable(given) else [given]
+        shape = tuple(None if axis is None else operator.index(axis) for axis in axes)
+    except TypeError:
+        shape = (-1,)
+    if len(shape) > MAX_RANK or any(axis is not None and axis < 0 for axis in shape):
+        raise SchemaError(
+            f"a shape is at most {MAX_RANK} sizes, with None for a ragged axis; got {given!r}"
+        )
+    return shape

@@ -1,0 +1,224 @@
+"""Works out a schema from the first row, and checks later declarations against it."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.fields.field import Field
+from diskreplay.fields.numbers import as_array, is_tensor
+from diskreplay.fields.roles import FLAGS, Roles
+from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
+from diskreplay.fields.text import Json, Text
+from diskreplay.fields.tree import Tree, is_under
+
+
+def is_graph(value: object) -> bool:
+    pyg = sys.modules.get("torch_geometric.data")  # Whoever has a graph has imported it.
+    return pyg is not None and isinstance(value, pyg.Data | pyg.HeteroData)
+
+
+def _is_python_number(value: Any) -> bool:
+    if type(value) is list:
+        return all(map(_is_python_number, value))
+    return type(value) in (bool, int, float)
+
+
+def declaration(options: Options, name: str) -> Field:
+    """What was declared for a field: by its name, a name above it, or the `X` of a `next_X`."""
+    roles = Roles(options.roles, [name])
+    best, found = "", Field()
+    for prefix, declared in options.declared.items():
+        for candidate in [prefix, *successor_names(prefix, roles)]:
+            closer = len(candidate) > len(best) or (candidate == prefix == best)
+            if is_under(name, candidate) and closer:
+                best, found = candidate, declared
+    nested = any(prefix.startswith("info/") for prefix in options.declared)
+    if name == "info" and not nested and found.dtype is None and found.shape is None:
+        return replace(found, dtype="json")
+    return found
+
+
+class _Inference:
+    """Walks a first row, or the row at `position` of what `extend` was given."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.codecs: dict[str, Codec] = {}
+
+    def walk(self, value: Any, name: str, position: int | None, depth: int = 0) -> Tree:
+        declared = declaration(self.options, name) if name else Field()
+        if depth > trees.MAX_DEPTH:
+            raise SchemaError(f"field {name!r} is nested more than {trees.MAX_DEPTH} deep")
+        is_json = isinstance(declared.dtype, str) and declared.dtype == "json"
+        if trees.is_void(value) and (not is_json or name not in self.options.declared):
+            if value is None or position is not None:
+                return None
+        mapping = None if is_graph(value) else trees.as_mapping(value)
+        if mapping is not None and not is_json:
+            parts = [(self._key(key, name), part) for key, part in mapping.items()]
+            nodes = {k: self.walk(v, trees.join(name, k), position, depth + 1) for k, v in parts}
+            return {key: node for key, node in nodes.items() if node is not None}
+        as_one = is_json or (declared.shape and name in self.options.declared)
+        if isinstance(value, tuple) and not as_one:
+            return tuple(
+                self.walk(part, trees.join(name, index), position, depth + 1)
+                for index, part in enumerate(value)
+            )
+        if position is not None and not is_json:
+            return self.walk(self._pick(value, name, position, declared), name, None, depth)
+        if name in self.codecs:
+            raise SchemaError(f"two fields have the name {name!r}")
+        self.codecs[name] = self._codec(name, value, declared)
+        return name
+
+    def _key(self, key: Any, name: str) -> trees.Key:
+        if isinstance(key, int | np.integer) and not isinstance(key, bool):
+            return int(key)
+        if not (isinstance(key, str) and key and key.isprintable()):
+            if not isinstance(key, str) or not key or "\0" in key or not _encodes(key):
+                raise SchemaError(
+                    f"the keys of {name or 'a row'!r} must be strings or integers, got {key!r}"
+                )
+        return str.__str__(key)
+
+    def _pick(self, values: Any, name: str, position: int, declared: Field) -> Any:
+        """One row's value. That of a list of numbers has the dtype that they need together."""
+        if is_graph(values) and hasattr(values, "get_example"):
+            return values.get_example(position)
+        if isinstance(values, list) and not _is_python_number(values[position : position + 1]):
+            return values[position]
+        if isinstance(values, list) and declared.shape and None in declared.shape:
+            return next((v for v in values[position:] if np.size(v)), values[position])
+        if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "OUT":
+            return values[position]
+        array = as_array(values, name) if is_tensor(values) or np.iterable(values) else None
+        if array is None or not array.ndim or len(array) <= position:
+            raise SchemaError(
+                f"extend takes one value per row for field {name!r}, got {values!r:.60}; "
+                "to store one row, use add()"
+            )
+        return array[position].tolist() if _is_python_number(values) else array[position]
+
+    def _codec(self, name: str, value: Any, declared: Field) -> Codec:
+        kind = declared.dtype if isinstance(declared.dtype, str) else None
+        inferred = declared.dtype is None
+        if kind == "graph" or (inferred and is_graph(value)):
+            from diskreplay.fields.graphs import Graph
+
+            return Graph.infer(name, value, declared.compress)
+        if kind or (inferred and isinstance(value, str)):
+            form = Field(kind or "str", None, declared.compress)
+            return (Json if kind == "json" else Text)(name, form)
+        array = as_array(value, name)
+        roles = Roles(self.options.roles, [name])
+        dtype = np.float32 if roles["reward"] and _is_python_number(value) else array.dtype
+        shape = array.shape if declared.shape is None else declared.shape
+        # The writer and the gather read these from the record.
+        inline = any(roles[role] for role in ("reward", *FLAGS))
+        ragged = None in shape
+        compress = declared.compress and (ragged or not inline)
+        form = Field(dtype if inferred else declared.dtype, shape, compress)
+        if ragged:
+            return RaggedArray(name, form)
+        codec = FixedArray(name, form, heap=False)
+        codec.heap |= codec.size > INLINE_BYTES and not inline
+        return codec
+
+
+def _encodes(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+def infer(options: Options, row: Any, position: int | None = None) -> Schema:
+    """The schema that a first row fixes. With `position`, `row` holds many, as for `extend`."""
+    inference = _Inference(options)
+    tree, codecs = inference.walk(row, "", position), inference.codecs
+    if not isinstance(tree, dict) or not codecs:
+        raise SchemaError("a row needs at least one field, by name")
+    roles = Roles(options.roles, list(codecs))
+    named = [name for role, name in options.roles.items() if role != "next_obs"]
+    for name in [*options.declared, *named]:
+        if not roles.under(name):
+            raise SchemaError(f"field {name!r} was declared, but the first row has {list(codecs)}")
+    inline = {name for role in ("reward", *FLAGS) for name in roles[role]}
+    for pair in find_successors(codecs, roles).items():
+        first, later = (codecs[name] for name in pair)
+        # Only values that are stored alike can be compared, and so stored once.
+        compress = (first.field.compress or later.field.compress) and inline.isdisjoint(pair)
+        for codec in (first, later):
+            codec.field = replace(codec.field, compress=compress)
+            if isinstance(codec, FixedArray):
+                codec.heap = inline.isdisjoint(pair)
+    schema = Schema(options, tree, codecs)
+    _warn_of_unlike_next_obs(schema)
+    return schema
+
+
+def _warn_of_unlike_next_obs(schema: Schema) -> None:
+    roles = schema.roles
+    for name in roles["obs"]:
+        later = roles.names.get("next_obs", "") + roles.part("obs", name)
+        if later in schema.codecs and name not in schema.successors:
+            warnings.warn(
+                f"{later!r} is {schema.codecs[later].field} but {name!r} is "
+                f"{schema.codecs[name].field}, so they are stored as unrelated fields and show no "
+                f"resets; to give them one form, declare fields={{{name!r}: Field(...)}}",
+                stacklevel=6,
+            )
+
+
+def merge_options(stored: Schema, given: Options) -> Options:
+    """The options of a store that is opened again. It is an error to contradict fixed ones."""
+    options = stored.options
+    if not stored.fixed:
+        return Options(
+            {**options.declared, **given.declared},
+            {**options.roles, **given.roles},
+            options.detect_resets and given.detect_resets,
+        )
+    for role, name in given.roles.items():
+        if (known := stored.roles.names.get(role)) != name:
+            raise SchemaError(f"the store's {role} is {known!r}; roles cannot change to {name!r}")
+    if options.detect_resets and not given.detect_resets:
+        raise SchemaError("the store was made with detect_resets=True, which cannot change")
+    for prefix in given.declared:
+        if not stored.roles.under(prefix):
+            raise SchemaError(f"field {prefix!r} is not in the store: {list(stored.codecs)}")
+        for name in stored.roles.under(prefix):
+            _check_declaration(name, declaration(given, name), stored.codecs[name].field, options)
+    return options
+
+
+def _check_declaration(name: str, wanted: Field, stored: Field, options: Options) -> None:
+    compressed = stored.compress or declaration(options, name).compress
+    if (
+        (wanted.dtype is not None and str(wanted.dtype) != str(stored.dtype))
+        or (wanted.shape is not None and wanted.shape != (stored.shape or ()))
+        or (wanted.compress and not compressed)
+    ):
+        raise SchemaError(f"field {name!r} is stored as {stored}, and cannot change to {wanted}")
+
+
+def inherited(options: Options, source: Schema) -> Options:
+    """The options of a new store whose first rows come from another."""
+    declared: Mapping[str, Field] = {
+        name: Field(
+            stored.dtype if (own := declaration(options, name)).dtype is None else own.dtype,
+            stored.shape if own.shape is None else own.shape,
+            stored.compress or own.compress,
+        )
+        if name != "info" or name in options.declared
+        else stored
+        for name, stored in source.fields().items()
+    }
+    roles = {**source.options.roles, **options.roles}
+    detect_resets = options.detect_resets and source.options.detect_resets
+    return Options({**options.declared, **declared}, roles, detect_resets)

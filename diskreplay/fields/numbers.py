@@ -1,0 +1,94 @@
+"""Turns what users give into NumPy arrays, and refuses any cast that would change a value."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.field import BFLOAT16, DTYPES, MAX_RANK
+from diskreplay.storage.layout import Array
+
+_SUPPORTED = frozenset(DTYPES.values())
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+    return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" or dtype == BFLOAT16
+
+
+def as_tensor(array: Array) -> Any:
+    """A torch tensor on the same memory."""
+    import torch
+
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """`value` with each tensor in it made an array."""
+    if is_tensor(value):
+        torch = sys.modules["torch"]
+        if value.dtype == torch.bfloat16:
+            return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return value.numpy(force=True)
+    if isinstance(value, np.ndarray):
+        if np.ma.is_masked(value) if type(value) is not np.ndarray else False:
+            raise ValueError("it has masked elements")
+        if value.dtype != object or not value.ndim:
+            return value
+        value = list(value)
+    if isinstance(value, list | tuple) and value and type(value[0]) not in (float, int, bool):
+        if depth > MAX_RANK:
+            raise ValueError(f"it has more than {MAX_RANK} axes")
+        return [_plain(item, depth + 1) for item in value]
+    return value
+
+
+def as_array(value: Any, name: str) -> Array:
+    """The numbers in an array, a tensor, a number, or lists of them. It may share their memory."""
+    try:
+        array = np.asarray(_plain(value))
+    except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
+        raise SchemaError(
+            f"field {name!r} takes an array, and this {type(value).__name__} is not one "
+            f"({error}); for sizes that vary, declare Field(shape=(None, ...)) or Field('json')"
+        ) from None
+    if array.dtype not in _SUPPORTED:
+        if array.dtype.name not in DTYPES:
+            got = "None" if value is None else f"{type(value).__name__} of dtype {array.dtype}"
+            raise SchemaError(
+                f"field {name!r} takes numbers, got {got}; a field of other values can be "
+                "declared as Field('json')"
+            )
+        array = array.astype(DTYPES[array.dtype.name])  # Another byte order.
+    return array
+
+
+def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool = False) -> Array:
+    """`array` as `dtype`. Floats may be rounded to narrower floats; nothing else may change."""
+    if array.dtype == dtype:
+        return array
+    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    usable = source.real if dtype.kind != "c" else source
+    with np.errstate(all="ignore"):
+        result = usable.astype(dtype)
+        if is_float(dtype) and (is_float(source.dtype) or round_integers):
+            changed = np.isfinite(result) != np.isfinite(source)
+        else:
+            # Each comparison misses something: the first large integers, the second a sign.
+            exact = result.astype(np.float32) if dtype == BFLOAT16 else result
+            changed = (exact != usable) | (exact.real.astype(usable.dtype) != usable)
+        if source.dtype.kind == "c" and dtype.kind != "c":
+            changed = changed | (source.imag != 0)
+    if np.any(changed):
+        raise SchemaError(
+            f"field {name!r} holds {dtype}, which cannot hold {source[changed].flat[0]} "
+            f"({array.dtype}); a new store can declare it with fields={{{name!r}: Field(dtype)}}"
+        )
+    return result

@@ -1,0 +1,107 @@
+"""Which fields play which part in RL, and when a row ends its episode."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.fields.tree import is_under
+from diskreplay.storage.layout import ENDED, TERMINATED, Array
+
+FLAGS = ("terminated", "truncated", "done")
+ROLES = ("obs", "next_obs", "action", "reward", *FLAGS)
+
+
+def check_roles(given: Mapping[str, str]) -> dict[str, str]:
+    for role, name in given.items():
+        if role not in ROLES or not isinstance(name, str):
+            raise SchemaError(f"roles maps any of {ROLES} to field names, got {role!r}: {name!r}")
+    if len(set(given.values())) < len(given):
+        raise SchemaError(f"a field can have one role only, got {dict(given)}")
+    return dict(given)
+
+
+def next_name(name: str) -> str:
+    head, slash, last = name.rpartition("/")
+    return f"{head}{slash}next_{last}"
+
+
+class Roles:
+    """The name that each role has in a store, and the fields under that name."""
+
+    def __init__(self, given: Mapping[str, str], fields: list[str]) -> None:
+        self.names = {role: role for role in ROLES if role not in given.values()} | dict(given)
+        self._fields = fields
+        if "next_obs" not in given and "obs" in given:
+            derived = next_name(given["obs"])
+            if self.under(derived) or not self.under("next_obs"):
+                self.names["next_obs"] = derived
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self._fields if is_under(name, prefix)]
+
+    def __getitem__(self, role: str) -> list[str]:
+        """The flat names of the fields that have this role."""
+        return self.under(self.names[role]) if role in self.names else []
+
+    def part(self, role: str, name: str) -> str:
+        """What a flat name adds to its role's name: `"/image"` for `"obs/image"`."""
+        return name.removeprefix(self.names[role])
+
+
+class Endings:
+    """Reads the end flags. Each of their elements is one agent's; a single one is everyone's."""
+
+    def __init__(self, roles: Roles, codecs: Mapping[str, Codec]) -> None:
+        self._names = {role: sorted(roles[role]) for role in FLAGS if roles[role]}
+        self.codecs: dict[str, FixedArray] = {}
+        self._agents: dict[str, Array] = {}
+        self.count = 1
+        for role, names in self._names.items():
+            agents, count = {}, 0
+            for name in names:
+                codec = codecs[name]
+                if not isinstance(codec, FixedArray) or codec.heap or not codec.size:
+                    raise SchemaError(
+                        f"field {name!r} ends episodes, so it holds uncompressed numbers or "
+                        "booleans of one shape"
+                    )
+                self.codecs[name] = codec
+                size = codec.size // codec.dtype.itemsize
+                agents[roles.part(role, name)] = count + np.arange(size).reshape(codec.shape)
+                count += size
+            if count > 1:
+                if self.count > 1 and (count, agents.keys()) != (self.count, self._agents.keys()):
+                    raise SchemaError(
+                        f"the end flags {list(self.codecs)} are not of the same agents"
+                    )
+                self._agents, self.count = agents, count
+
+    def per_agent(self, values: Callable[[str], Array], rows: int) -> tuple[Array, Array]:
+        """Whether each agent has ended, and has terminated, as `[rows, agents]`."""
+        flags = dict.fromkeys(FLAGS, np.zeros((rows, self.count), np.bool_))
+        for role, names in self._names.items():
+            columns = [values(name).reshape(rows, -1 if rows else 1) != 0 for name in names]
+            flags[role] = flags[role] | (np.concatenate(columns, axis=1) if rows else False)
+        terminated, truncated, done = flags.values()
+        ended = terminated | truncated | done
+        return ended, terminated if "terminated" in self._names else done & ~truncated
+
+    def row_flags(self, values: Callable[[str], Array], rows: int) -> Array:
+        ended, terminated = self.per_agent(values, rows)
+        flags: Array = np.uint8(ENDED) * ended.all(1) | np.uint8(TERMINATED) * terminated.all(1)
+        return flags
+
+    def agents_of(self, part: str, shape: tuple[int, ...]) -> Array:
+        """The agent of each element of a reward, or `count` for a reward that they share."""
+        agents = self._agents.get(part)
+        if agents is not None:
+            while agents.shape[-1:] == (1,):
+                agents = agents[..., 0]
+            if shape[: agents.ndim] == agents.shape:
+                return np.broadcast_to(agents[(...,) + (None,) * (len(shape) - agents.ndim)], shape)
+            if agents.size == np.prod(shape):
+                return agents.reshape(shape)
+        return np.full(shape, self.count)

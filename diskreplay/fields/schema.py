@@ -1,0 +1,155 @@
+"""A store's schema: the options it was made with and, after the first row, its fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arrays import FixedArray, RaggedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.fields.field import Field
+from diskreplay.fields.roles import Endings, Roles, check_roles
+from diskreplay.fields.text import Json, Text
+from diskreplay.fields.tree import Tree
+from diskreplay.storage import sealed
+from diskreplay.storage.layout import HEADER_NAME, Column, Layout
+
+MAX_COLUMNS = 1000
+MAX_NAME_BYTES = 32_000  # With the columns' types, their names must fit one HDF5 object header.
+_RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user said about the fields, as opposed to what the first row shows."""
+
+    declared: Mapping[str, Field] = field(default_factory=dict)
+    roles: Mapping[str, str] = field(default_factory=dict)
+    detect_resets: bool = True
+
+    def __post_init__(self) -> None:
+        for name, declared in self.declared.items():
+            if not isinstance(name, str) or not isinstance(declared, Field):
+                raise SchemaError(f"fields maps names to Field(...), got {name!r}: {declared!r}")
+        check_roles(self.roles)
+
+
+def successor_names(name: str, roles: Roles) -> list[str]:
+    """The names that this field's value one step later could have."""
+    parts = name.split("/")
+    names = [
+        "/".join([*parts[:i], f"next_{part}", *parts[i + 1 :]]) for i, part in enumerate(parts)
+    ]
+    if "next_obs" in roles.names and trees.is_under(name, roles.names.get("obs", "")):
+        names.insert(0, roles.names["next_obs"] + roles.part("obs", name))
+    return names
+
+
+def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
+    """`next_X` for each `X` that has one of the same form. No field is in two pairs."""
+    pairs: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in dict.fromkeys([*roles["obs"], *codecs]):
+        for later in successor_names(name, roles):
+            free = later in codecs and not taken & {name, later}
+            if free and codecs[later].form() == codecs[name].form():
+                pairs[name] = later
+                taken |= {name, later}
+    return pairs
+
+
+def _codec(name: str, description: dict[str, Any]) -> Codec:
+    kind = description["kind"]
+    if kind == "graph":
+        from diskreplay.fields.graphs import Graph
+
+        return Graph.parse(name, description)
+    form = Field(description["dtype"], description["shape"], description["compress"])
+    if kind in ("str", "json"):
+        return (Text if kind == "str" else Json)(name, form)
+    if form.dtype is None or isinstance(form.dtype, str) or kind not in ("array", "ragged"):
+        raise ValueError(f"field {name!r} is of an unknown kind")
+    return (
+        FixedArray(name, form, description["heap"]) if kind == "array" else RaggedArray(name, form)
+    )
+
+
+class Schema:
+    """The codecs of a store's fields, and the record that they make. It never changes."""
+
+    def __init__(
+        self, options: Options, tree: Tree = None, codecs: Mapping[str, Codec] = {}
+    ) -> None:
+        self.options = options
+        self.fixed = tree is not None
+        """Whether a first row has fixed the fields."""
+        self.tree: Tree = tree or {}
+        self.codecs = dict(codecs)
+        self.roles = Roles(options.roles, list(codecs))
+        self.successors = find_successors(codecs, self.roles)
+        self.endings = Endings(self.roles, codecs)
+        self.has_next_obs = any(name in self.successors for name in self.roles["obs"])
+        self.layout = Layout(self._columns())
+        for name in self.roles["reward"]:
+            if isinstance(reward := codecs[name], FixedArray):
+                reward.round_integers = True
+
+    def _columns(self) -> list[Column]:
+        columns: list[Column] = []
+        watched = self.roles["obs"] if self.options.detect_resets else []
+        for name, codec in self.codecs.items():
+            own = codec.columns()
+            if name in self.successors:
+                pairs = zip(own, self.codecs[self.successors[name]].columns(), strict=True)
+                own = [replace(a, successor=b.name, watched=name in watched) for a, b in pairs]
+            columns += own
+        names = [column.name for column in columns]
+        if len(names) > MAX_COLUMNS or len("".join(names).encode()) > MAX_NAME_BYTES:
+            raise SchemaError(
+                f"a row may have {MAX_COLUMNS} arrays, with {MAX_NAME_BYTES} bytes of names; "
+                f"this has {len(names)}. Stack like values into one array"
+            )
+        seen = set(_RESERVED)
+        for name in names:
+            if name in seen:
+                raise SchemaError(f"the name {name!r} is taken; rename that field")
+            seen.add(name)
+        return columns
+
+    def plain(self) -> dict[str, Any]:
+        options = self.options
+        data = {
+            "declared": {name: field._plain() for name, field in options.declared.items()},
+            "roles": dict(options.roles),
+            "detect_resets": options.detect_resets,
+        }
+        if not self.fixed:
+            return data
+        return data | {
+            "tree": trees.to_plain(self.tree),
+            "fields": {name: codec.describe() for name, codec in self.codecs.items()},
+            "record": [self.layout.size, len(self.layout.heap)],
+        }
+
+    @classmethod
+    def parse(cls, data: dict[str, Any], path: Path) -> "Schema":
+        """The schema that `plain` gave. `path` is the file to blame if it is not one."""
+        with sealed.parsing(path):
+            declared = {name: Field(**form) for name, form in data["declared"].items()}
+            options = Options(declared, dict(data["roles"]), bool(data["detect_resets"]))
+            if "record" not in data:
+                return cls(options)
+            tree = trees.from_plain(data["tree"])
+            codecs = {name: _codec(name, form) for name, form in data["fields"].items()}
+            schema = cls(options, tree, codecs)
+            agrees = isinstance(tree, dict) and trees.leaves(tree) == list(codecs)
+            if not agrees or schema.plain()["record"] != data["record"]:
+                raise ValueError("its fields do not make its record")
+            return schema
+
+    def fields(self) -> dict[str, Field]:
+        if not self.fixed:
+            return dict(self.options.declared)
+        return {name: codec.field for name, codec in self.codecs.items()}

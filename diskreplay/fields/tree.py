@@ -1,0 +1,182 @@
+"""The nesting of a row: dicts and tuples whose leaves are the flat names of fields."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.codec import Codec
+from diskreplay.storage.layout import Staging
+
+Key = str | int
+Tree = str | dict[Key, "Tree"] | tuple["Tree", ...] | None
+"""`None` is a place in a tuple that was `None` in the first row."""
+MAX_DEPTH = 32
+
+
+def join(prefix: str, key: Key) -> str:
+    return f"{prefix}/{key}" if prefix else str(key)
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(prefix + "/")
+
+
+def children(tree: Tree) -> Iterator[tuple[Key, Tree]]:
+    if isinstance(tree, dict):
+        yield from tree.items()
+    elif isinstance(tree, tuple):
+        yield from enumerate(tree)
+
+
+def leaves(tree: Tree) -> list[str]:
+    if isinstance(tree, str):
+        return [tree]
+    return [name for _, child in children(tree) for name in leaves(child)]
+
+
+def to_plain(tree: Tree) -> Any:
+    if isinstance(tree, dict):
+        return {"dict": [[key, to_plain(child)] for key, child in tree.items()]}
+    return {"tuple": [to_plain(child) for child in tree]} if isinstance(tree, tuple) else tree
+
+
+def from_plain(data: Any, depth: int = 0) -> Tree:
+    if data is None or isinstance(data, str):
+        return data
+    if depth > MAX_DEPTH:
+        raise ValueError("the fields are nested too deeply")
+    if "tuple" in data:
+        return tuple(from_plain(child, depth + 1) for child in data["tuple"])
+    return {
+        key if isinstance(key, str) else operator.index(key): from_plain(child, depth + 1)
+        for key, child in data["dict"]
+    }
+
+
+def rename(tree: Tree, change: Callable[[str], str]) -> Tree:
+    if isinstance(tree, dict):
+        return {key: rename(child, change) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(rename(child, change) for child in tree)
+    return tree and change(tree)
+
+
+def prune(tree: Tree, names: Collection[str]) -> Tree:
+    """The part of a tree that holds `names`. A tuple that loses places becomes a dict of them."""
+    if tree is None or isinstance(tree, str):
+        return tree
+    wanted = (item for item in children(tree) if any(name in names for name in leaves(item[1])))
+    kept = {key: prune(child, names) for key, child in wanted}
+    return tuple(kept.values()) if isinstance(tree, tuple) and len(kept) == len(tree) else kept
+
+
+def fill(tree: Tree, values: Mapping[str, Any]) -> Any:
+    """The tree with each leaf's value in its place."""
+    if isinstance(tree, dict):
+        return {key: fill(child, values) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(fill(child, values) for child in tree)
+    return tree and values[tree]
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping or a named tuple as a mapping; otherwise None."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return None
+
+
+def _parts(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
+    """`value` by the keys of `tree`'s children, having checked that it has those and no others."""
+    if isinstance(tree, tuple):
+        parts = dict(enumerate(value)) if isinstance(value, tuple | list) else None
+    else:
+        parts = as_mapping(value)  # type: ignore[assignment]
+    if parts is None:
+        subject = f"field {name!r}" if name else "a row"
+        raise SchemaError(f"{subject} is a {type(tree).__name__}, got {type(value).__name__}")
+    wanted = {key for key, child in children(tree) if child is not None}
+    missing = sorted(join(name, key) for key in wanted if key not in parts)
+    extra = [join(name, k) for k, part in parts.items() if k not in wanted and not is_void(part)]
+    if missing or extra:
+        faults = [f"field {name!r} is missing" for name in missing]
+        faults += [f"field {name!r} is not in this store" for name in extra]
+        raise SchemaError(f"{'; '.join(faults)}: the first row fixed the fields")
+    return parts
+
+
+def is_void(value: Any) -> bool:
+    """Whether a value, or the values of many rows, stand for a field that is left out."""
+    return value is None or (type(value) is list and bool(value) and all(v is None for v in value))
+
+
+def stager(
+    tree: Tree, codecs: Mapping[str, Codec], staging: Staging, name: str = ""
+) -> Callable[[Any], None]:
+    """A function that stages one row, or one part of a row."""
+    if isinstance(tree, str):
+        return codecs[tree].stager(staging)
+    steps = [
+        (key, stager(child, codecs, staging, join(name, key)))
+        for key, child in children(tree)
+        if child is not None
+    ]
+    keys = frozenset(key for key, _ in steps) if isinstance(tree, dict) else None
+
+    def stage(value: Any) -> None:
+        if type(value) is not dict or value.keys() != keys:
+            value = _parts(tree, value, name)
+        for key, step in steps:
+            step(value[key])
+
+    return stage
+
+
+def columns(tree: Tree, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf's values for many rows, from a tree of lists or a list of trees."""
+    if isinstance(tree, str):
+        yield tree, value
+        return
+    rows = [_parts(tree, row, name) for row in value] if isinstance(value, list) else None
+    parts = _parts(tree, value, name) if rows is None else {}
+    for key, child in children(tree):
+        if child is not None:
+            part = parts[key] if rows is None else [row[key] for row in rows]
+            yield from columns(child, part, join(name, key))
+
+
+def with_twin(tree: Tree, name: str, twin: str) -> Tree:
+    """The tree with a copy of everything under `name`, as `twin`: beside it if their paths agree."""
+
+    def copied(node: Tree) -> Tree:
+        return rename(node, lambda leaf: twin + leaf.removeprefix(name))
+
+    def add(node: dict[Key, Tree], prefix: str) -> dict[Key, Tree]:
+        for key, child in node.items():
+            path = join(prefix, key)
+            if isinstance(child, dict) and is_under(name, path) and is_under(twin, path):
+                return node | {key: add(child, path)}
+        local = twin.removeprefix(f"{prefix}/")
+        return node | {local + rest: copied(part) for rest, part in _under(node, prefix, name)}
+
+    assert isinstance(tree, dict)
+    return add(tree, "")
+
+
+def _under(tree: Tree, prefix: str, name: str) -> Iterator[tuple[str, Tree]]:
+    """The highest nodes under `name`, each with what its path adds to that."""
+    for key, child in children(tree):
+        path = join(prefix, key)
+        if is_under(path, name):
+            yield path.removeprefix(name), child
+        else:
+            yield from _under(child, path, name)
+
+
+def subtree(tree: Tree, name: str) -> Tree:
+    """What lies under `name`. Keys that spell its path with slashes are kept as a dict."""
+    parts = dict(_under(tree, "", name))
+    return parts[""] if "" in parts else {name + rest: part for rest, part in parts.items()}

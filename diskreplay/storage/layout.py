@@ -1,0 +1,124 @@
+"""Where the bytes of a row go: a fixed-size record, and values in the chunk's heap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# A record starts with this header. Then come the (offset, length) references, then the rest.
+HEADER = np.dtype(
+    {
+        "names": ["check", "generation", "id", "stream", "back", "episodes", "flags", "reach"],
+        "formats": ["<u8", "<u4", "<u4", "<u4", "<u4", "<u4", "u1", "u1"],
+        "itemsize": 32,
+    }
+)
+HEADER_NAME = "_row"
+CHECK, GENERATION, ID, STREAM, BACK, EPISODES, FLAGS, REACH = 0, 8, 12, 16, 20, 24, 28, 29
+REFERENCES = HEADER.itemsize
+LOW_BITS = 0xFFFF_FFFF
+
+FIRST = 1  # The row starts an episode.
+ENDED = 2  # Its own fields end the episode.
+TERMINATED = 4  # They end it by termination.
+MARK = 8  # It is the last row of a call, and so publishes the call.
+LINKED = 32  # Only in staging: it goes on with its stream's episode, whatever its values.
+RESUMED = 16  # Only in staging: it goes on from the last value of an episode that had ended.
+
+MAX_STREAMS = 1 << 20
+MAX_ROW_BYTES = 1 << 31
+MAX_IDS = 1 << 48
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value per row: in the record if it has a dtype, otherwise bytes in the heap."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] = ()
+    successor: str | None = None
+    """The column that holds this one's value a step later."""
+    watched: bool = False
+    """Whether a value other than the row before's successor starts an episode."""
+
+
+class Layout:
+    """The record that a list of columns makes, and the writer's plan for sharing values."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        heap = [column for column in columns if column.dtype is None]
+        members: dict[str, np.dtype[Any]] = {HEADER_NAME: HEADER}
+        members |= {column.name: np.dtype(("<u4", (2,))) for column in heap}
+        inline = {c.name: np.dtype((c.dtype, c.shape)) for c in columns if c.dtype is not None}
+        members |= sorted(inline.items(), key=lambda item: -item[1].base.itemsize)
+        ends = np.cumsum([0] + [member.itemsize for member in members.values()]).tolist()
+        self.members = members
+        self.offsets: dict[str, int] = dict(zip(members, ends, strict=False))
+        self.size: int = -(-ends[-1] // 4) * 4
+        self.dtype = self._record(members)
+        # HDF5 has no type for an array of no elements.
+        self.file_dtype = self._record({n: m for n, m in members.items() if m.itemsize})
+        self.heap = {column.name: index for index, column in enumerate(heap)}
+        self.sharing = self._plan_sharing(heap)
+        self.watching = np.array(
+            [
+                (self.offsets[c.name], self.offsets[c.successor], members[c.name].itemsize)
+                for c in columns
+                if c.watched and c.successor and c.dtype is not None
+            ],
+            np.int64,
+        ).reshape(-1, 3)
+
+    def _record(self, members: dict[str, np.dtype[Any]]) -> np.dtype[Any]:
+        offsets = [self.offsets[name] for name in members]
+        names, formats = list(members), list(members.values())
+        return np.dtype(
+            {"names": names, "formats": formats, "offsets": offsets, "itemsize": self.size}
+        )
+
+    def _plan_sharing(self, heap: list[Column]) -> Array:
+        """Per heap column: its likely twin in the row before, in its own row, and `watched`."""
+        plan = np.full((len(heap), 3), -1, np.int64)
+        for index, column in enumerate(heap):
+            later = self.heap[column.successor or column.name]
+            plan[index, 0], plan[index, 2] = later, column.watched
+            if later != index:
+                plan[max(index, later), 1] = min(index, later)
+        return plan
+
+
+class Staging:
+    """Rows on their way in: their records, and the (address, length) of each heap value."""
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        self.count = count
+        self.bytes = np.zeros((count, layout.size), np.uint8)
+        self.records: Array = self.bytes.view(layout.dtype)[:, 0]
+        self.header: Array = self.records[HEADER_NAME]
+        self.values = np.zeros((count, len(layout.heap), 2), np.int64)
+        self._heap = layout.heap
+        self._alive: dict[str, object] = {}
+
+    def put_inline(self, name: str, values: Any) -> None:
+        self.records[name] = values
+
+    def put_rows(self, name: str, rows: Array) -> None:
+        """Give a heap column the rows of a C-contiguous array."""
+        size = rows.nbytes // self.count
+        self.put_spans(name, rows.ctypes.data + size * np.arange(self.count), size, rows)
+
+    def put_each(self, name: str, values: Sequence[Array]) -> None:
+        """Give a heap column one C-contiguous array per row."""
+        addresses = [value.ctypes.data for value in values]
+        self.put_spans(name, addresses, [value.nbytes for value in values], values)
+
+    def put_spans(self, name: str, addresses: Any, lengths: Any, owner: object) -> None:
+        """Give a heap column raw memory, which `owner` keeps alive."""
+        self.values[:, self._heap[name], 0] = addresses
+        self.values[:, self._heap[name], 1] = lengths
+        self._alive[name] = owner

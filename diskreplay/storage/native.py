@@ -1,0 +1,145 @@
+"""Raw memory access for Numba kernels. Addresses are plain int64s, and none need be aligned."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from diskreplay.storage.layout import Array
+from diskreplay.storage.table import FIRST_ID, RECORD_SIZE, RECORDS
+
+F = TypeVar("F", bound=Callable[..., Any])
+_I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+_PAGE = mmap.PAGESIZE
+_ADVICE_BYTES = 128 << 10  # Linux reads no more than its readahead size for one piece of advice.
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls: cached on disk, and run without the GIL."""
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inner(function: F) -> F:
+    """Compile a function that only kernels call. It may not allocate, and counts no references."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
+
+
+def _operation(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
+    """An operation on `arity` int64s, whose instructions `emit(builder, *arguments)` gives."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if result is types.none else value
+
+    typed = result(*[types.int64] * arity), generate
+    by_arity = {
+        1: lambda context, a: typed,
+        2: lambda context, a, b: typed,
+        3: lambda context, a, b, c: typed,
+    }
+    return intrinsic(by_arity[arity])
+
+
+def _loader(bits: int, result: Any = types.int64) -> Any:
+    def emit(builder: Any, address: Any) -> Any:
+        value = builder.load(builder.inttoptr(address, ir.IntType(bits).as_pointer()), align=1)
+        return builder.zext(value, _I64) if bits < 64 else value
+
+    return _operation(result, 1, emit)
+
+
+def _storer(bits: int, *, release: bool = False) -> Any:
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        pointer = builder.inttoptr(address, ir.IntType(bits).as_pointer())
+        value = builder.trunc(value, ir.IntType(bits)) if bits < 64 else value
+        if release:
+            builder.store_atomic(value, pointer, "release", bits // 8)
+        else:
+            builder.store(value, pointer, align=1)
+
+    return _operation(types.none, 2, emit)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    target, source = builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES)
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+def _zero(builder: Any, target: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, 0)
+
+
+def _equal(builder: Any, left: Any, right: Any, size: Any) -> Any:
+    left, right = builder.inttoptr(left, _BYTES), builder.inttoptr(right, _BYTES)
+    return builder.icmp_signed("==", _call(builder, "memcmp", _I32, left, right, size), _I32(0))
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, _BYTES)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+def _will_need(builder: Any, address: Any, size: Any) -> None:
+    pointer = builder.inttoptr(address, _BYTES)
+    _call(builder, "madvise", _I32, pointer, size, _I32(mmap.MADV_WILLNEED))
+
+
+load8: Callable[[int], int] = _loader(8)
+load32: Callable[[int], int] = _loader(32)
+load64: Callable[[int], int] = _loader(64)
+load_unsigned: Callable[[int], Any] = _loader(64, types.uint64)
+store8: Callable[[int, int], None] = _storer(8)
+store32: Callable[[int, int], None] = _storer(32)
+store64: Callable[[int, int], None] = _storer(64)
+publish32: Callable[[int, int], None] = _storer(32, release=True)
+copy: Callable[[int, int, int], None] = _operation(types.none, 3, _copy)
+zero: Callable[[int, int], None] = _operation(types.none, 2, _zero)
+equal: Callable[[int, int, int], bool] = _operation(types.boolean, 3, _equal)
+prefetch: Callable[[int], None] = _operation(types.none, 1, _prefetch)
+_advise: Callable[[int, int], None] = _operation(types.none, 2, _will_need)
+count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
+lowest_bit: Callable[[int], int] = _operation(
+    types.int64, 1, lambda builder, word: builder.cttz(word, ir.IntType(1)(0))
+)
+
+
+@inner
+def will_need(address: int, size: int) -> None:
+    """Have the system start reading these bytes of a map from disk."""
+    stop = address + size
+    for start in range(address - address % _PAGE, stop, _ADVICE_BYTES):
+        _advise(start, min(stop - start, _ADVICE_BYTES))
+
+
+@inner
+def find_extent(table: Array, id: int) -> int:
+    """The extent that holds `id`, by a binary search that has no branch to mispredict."""
+    low, count = 0, table.shape[1]
+    while count > 1:
+        half = count >> 1
+        low += half * (table[FIRST_ID, numba.uint64(low + half)] <= id)
+        count -= half
+    return low
+
+
+@inner
+def record_in(table: Array, extent: int, id: int) -> int:
+    offset = (id - table[FIRST_ID, extent]) * table[RECORD_SIZE, extent]
+    address: int = table[RECORDS, extent] + offset
+    return address
+
+
+@inner
+def find_record(table: Array, id: int) -> int:
+    return record_in(table, find_extent(table, id), id)

@@ -1,0 +1,209 @@
+"""Opens a store, recovers the rows added since its last commit, and follows a live writer."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay.errors import ClosedError, CorruptStoreError
+from diskreplay.storage.chunk import Chunk, chunk_number
+from diskreplay.storage.layout import LOW_BITS, MARK
+from diskreplay.storage.state import Extent, State, clip
+from diskreplay.storage.statefile import (
+    LIVE_CHANGES,
+    LIVE_END,
+    STATE_FILE,
+    map_live_words,
+    read_state_file,
+)
+from diskreplay.storage.table import Table, Window
+
+
+def holds_store(folder: Path) -> bool:
+    """Whether a store was ever made in this folder, which must exist."""
+    if os.path.lexists(folder / STATE_FILE):
+        return True
+    if any(chunk_number(name) is not None for name in os.listdir(folder)):
+        raise CorruptStoreError(f"{folder / STATE_FILE} is missing")
+    return False
+
+
+class Reader:
+    """The rows of a store as they stand now. It takes no lock and writes nothing.
+
+    `check_tail=False` takes uncommitted rows on trust, which is sound beside a live writer.
+    """
+
+    current: Window
+
+    def __init__(self, folder: Path, *, check_tail: bool = True) -> None:
+        if not holds_store(folder):
+            raise FileNotFoundError(errno.ENOENT, "No diskreplay store in this folder", str(folder))
+        self.folder = folder
+        self._check_tail = check_tail
+        self._chunks: dict[int, Chunk] = {}
+        self._checked = (-1, 0)  # A generation, and the end of its rows that were checked.
+        self._uuid: str | None = None
+        self.closed = False
+        self._live = self._hints = map_live_words(folder)
+        self._lock = threading.RLock()
+        self.load()
+
+    def window(self) -> Window:
+        """The table and the ids that it holds, after catching up with the writer."""
+        live = self._live
+        if live[LIVE_END] != self._seen_end or live[LIVE_CHANGES] != self._seen_changes:
+            self._follow()
+        return self.current
+
+    def stop_following(self) -> None:
+        """For the writer's own reader, whose `current` the writer sets."""
+        self._live = np.zeros(2, np.int64).data
+        self._seen_end = self._seen_changes = 0
+
+    def resume_following(self) -> None:
+        """For a forked child, in which another thread's lock would never be released."""
+        self._lock = threading.RLock()
+        if not self.closed:
+            self._live, self._seen_changes = self._hints, -1
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self.stop_following()
+            self._seen_changes = -1
+            table = self.current[0]
+            self.current = Table.build(table.state, table.notes, [], {}), 0, 0
+            self._chunks = {}
+
+    def _follow(self) -> None:
+        with self._lock:
+            if self.closed:
+                raise ClosedError(f"{self.folder} is closed")
+            end, changes = self._live[LIVE_END], self._live[LIVE_CHANGES]
+            if changes == self._seen_changes and self._ends_a_call(end):
+                self.current = self.current[0].window(end)
+                self._checked = (self._checked[0], end)
+                self._seen_end = end
+            else:
+                self.load()
+
+    def _ends_a_call(self, end: int) -> bool:
+        """Whether the hint `end` is borne out by a mark in the chunk that was being filled."""
+        table, _, known = self.current
+        if not table.extents or end < known:
+            return False
+        chunk, slot, first, _ = table.extents[-1]
+        headers, slot = table.chunks[chunk].headers, slot + end - 1 - first
+        if not 0 <= slot < len(headers):
+            return False
+        _, generation, id, _, _, _, flags, _ = headers[slot].item()
+        return bool(flags & MARK and (generation, id) == (self._checked[0], (end - 1) & LOW_BITS))
+
+    def load(self) -> None:
+        """Read the last commit, and the whole calls that follow it."""
+        self._chunks = dict(self.current[0].chunks) if self._uuid else {}
+        while True:
+            seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
+            state, notes, _, _ = read_state_file(self.folder)
+            if state.uuid != (self._uuid or state.uuid):
+                raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
+            try:
+                extents = self._extents(state)
+            except FileNotFoundError as error:
+                # The ring may have turned since the state was read.
+                if read_state_file(self.folder).state == state:
+                    raise CorruptStoreError(f"{error.filename} is missing") from None
+                continue
+            # Or it turned so far that the tail looked shorter than it was.
+            changed = seen[1] != self._live[LIVE_CHANGES]
+            last = extents[-1].chunk if extents else 0
+            if not changed or read_state_file(self.folder).state.cursor.chunk <= last + 1:
+                break
+        end = extents[-1].first + extents[-1].rows if extents else state.contents.end
+        newest = next((note for note in notes if note.end <= end), state.contents.notes)
+        self.current = Table.build(state, newest, extents, self._chunks).window(end)
+        self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
+        self._seen_end, self._seen_changes = seen
+
+    def open_chunks(self, state: State, extents: list[Extent]) -> dict[int, Chunk]:
+        """Map and check the chunks of any extents, such as a checkpoint's."""
+        chunks: dict[int, Chunk] = {}
+        try:
+            for extent in extents:
+                self._chunk(state, extent.chunk, chunks)
+        except FileNotFoundError as error:
+            raise CorruptStoreError(f"{error.filename} is missing") from None
+        return chunks
+
+    def _chunk(self, state: State, number: int, known: dict[int, Chunk]) -> Chunk:
+        if number not in known:
+            chunk = Chunk(self.folder, number)
+            if chunk.uuid != state.uuid:
+                raise CorruptStoreError(f"{chunk.path} belongs to another store")
+            if [chunk.record_size, chunk.references] != state.schema.get("record"):
+                raise CorruptStoreError(f"{chunk.path} does not fit the store's schema")
+            known[number] = chunk
+        return known[number]
+
+    def _extents(self, state: State) -> list[Extent]:
+        """The committed extents and the tail. The last ends where the next row goes."""
+        extents = list(state.contents.extents)
+        for extent in extents:
+            self._chunk(state, extent.chunk, self._chunks)
+        for extent in self._tail(state):
+            last = extents[-1] if extents else None
+            if last and (last.chunk, last.slot + last.rows) == (extent.chunk, extent.slot):
+                extents[-1] = last._replace(rows=last.rows + extent.rows)
+            else:
+                extents.append(extent)
+        return extents
+
+    def _tail(self, state: State) -> list[Extent]:
+        """The extents of the whole calls past the cursor, or else an empty one at the cursor."""
+        number, slot, _ = state.cursor
+        start = id = marked = state.contents.end
+        tail: list[Extent] = []
+        empty = [Extent(number, slot, start, 0)] if number else []
+        chunk = self._chunk(state, number, self._chunks) if number else None
+        while True:
+            if chunk is not None:
+                rows = self._count_rows(chunk, slot, id, state.generation)
+                marks = np.flatnonzero(chunk.headers["flags"][slot : slot + rows] & MARK)
+                marked = id + int(marks[-1]) + 1 if len(marks) else marked
+                tail.append(Extent(number, slot, id, rows))
+                id += rows
+                if not rows and number > state.cursor.chunk:
+                    break
+            number, slot = number + 1, 0
+            try:
+                chunk = self._chunk(state, number, self._chunks)
+            except FileNotFoundError:
+                break
+        tail = clip(tail, start, marked) or empty
+        # A chunk with no published row may be made again, so its map must not be kept.
+        for unpublished in range(tail[-1].chunk + 1 if tail else 1, number + 1):
+            self._chunks.pop(unpublished, None)
+        return tail
+
+    def _count_rows(self, chunk: Chunk, slot: int, id: int, generation: int) -> int:
+        """How many whole rows of this generation, with ids from `id`, start at `slot`."""
+        rows, step = 0, 1
+        # In growing steps, so as not to fault in the unwritten rest of the chunk.
+        while len(run := chunk.headers[slot + rows : slot + rows + step]):
+            ids = np.arange(id + rows, id + rows + len(run)) & LOW_BITS
+            strangers = np.flatnonzero((run["generation"] != generation) | (run["id"] != ids))
+            rows += int(strangers[0]) if len(strangers) else len(run)
+            if len(strangers):
+                break
+            step = min(8 * step, 1 << 16)
+        known = max(self._checked[1] - id, 0) if self._checked[0] == generation else 0
+        if known >= rows or not self._check_tail:
+            return rows
+        from diskreplay.storage.checksums import intact
+
+        unchecked = Extent(chunk.number, slot + known, id + known, rows - known)
+        torn = np.flatnonzero(~intact(chunk, unchecked))
+        return known + int(torn[0]) if len(torn) else rows

@@ -1,0 +1,68 @@
+"""JSON under a checksum, as chunk headers and the state file hold it, and checks of its form."""
+
+import json
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh64_intdigest
+
+from diskreplay.errors import CorruptStoreError, DiskReplayError
+
+FORMAT = 1
+_MAGIC = b"DSKRPLAY"
+_PREFIX = struct.Struct("<8sQQQ")  # magic, checksum of what follows it, sequence, length
+
+
+def encode(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def seal(document: dict[str, Any], sequence: int = 0) -> bytes:
+    text = encode({"format": FORMAT, "features": [], **document})
+    body = struct.pack("<QQ", sequence, len(text)) + text
+    return _MAGIC + struct.pack("<Q", xxh64_intdigest(body)) + body
+
+
+def peek(data: bytes) -> tuple[int, int]:
+    """The sequence number and the total size that a sealed document claims."""
+    if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
+        return 0, 0
+    _, _, sequence, length = _PREFIX.unpack_from(data)
+    return sequence, _PREFIX.size + length
+
+
+def unseal(data: bytes, path: Path) -> dict[str, Any] | None:
+    """The document at the start of `data`, or None if it is torn or damaged."""
+    size = peek(data)[1]
+    if not 0 < size <= len(data) or _PREFIX.unpack_from(data)[1] != xxh64_intdigest(data[16:size]):
+        return None
+    with parsing(path):
+        document: dict[str, Any] = json.loads(data[_PREFIX.size : size])
+        version, features = document["format"], document["features"]
+    if version != FORMAT or features:
+        raise DiskReplayError(
+            f"{path} needs format {version!r} with features {features!r}, and this diskreplay "
+            f"reads format {FORMAT}; upgrade diskreplay"
+        )
+    return document
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Report a document of the wrong form, whatever it trips over, as damage to `path`."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise CorruptStoreError(f"{path} is damaged: {error!r}") from error
+    except RecursionError:
+        raise CorruptStoreError(f"{path} is damaged: it is nested too deeply") from None
+
+
+def whole(value: object, low: int = 0, high: int = 1 << 62) -> int:
+    """`value`, if it is an integer from `low` to `high`."""
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{value!r:.40} is not an integer from {low} to {high}")
+    return value

@@ -1,0 +1,165 @@
+"""What a commit records: plain data, checked as it is read."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS
+from diskreplay.storage.sealed import whole
+
+BLOB_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.[a-z]+")
+
+
+class Extent(NamedTuple):
+    """A run of rows with consecutive ids, from `first`, in consecutive slots of one chunk."""
+
+    chunk: int
+    slot: int
+    first: int
+    rows: int
+
+
+class Cursor(NamedTuple):
+    """Where the next row goes. Chunk 0 means that there is no chunk yet."""
+
+    chunk: int = 0
+    slot: int = 0
+    heap: int = 0
+
+
+class Pin(NamedTuple):
+    """A checkpoint as the state lists it: its file, and the files that it keeps alive."""
+
+    name: str
+    named: bool
+    file: str
+    rows: int
+    chunks: list[tuple[int, int]]
+    """Runs of chunk numbers, both ends included."""
+    priorities: str | None
+
+    def holds(self, chunk: int) -> bool:
+        return any(low <= chunk <= high for low, high in self.chunks)
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What changes too often to commit each time, as it stood when the ids ended at `end`."""
+
+    end: int = 0
+    open: list[tuple[int, int]] = field(default_factory=list)
+    """The stream and the last id of each open episode."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Notes":
+        end = whole(data["end"], 0, MAX_IDS)
+        episodes = [(whole(s, 0, MAX_STREAMS - 1), whole(i, 0, end - 1)) for s, i in data["open"]]
+        return cls(end, episodes, dict(data["attrs"]))
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The rows and what belongs to them. A checkpoint is a copy of this."""
+
+    capacity: int | None = None
+    first: int = 0
+    extents: list[Extent] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+    priorities: str | None = None
+
+    @property
+    def end(self) -> int:
+        return self.notes.end
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Contents":
+        notes = Notes.parse(data["notes"])
+        end = first = whole(data["first"], 0, notes.end)
+        extents = [Extent(*map(whole, extent)) for extent in data["extents"]]
+        for extent in extents:
+            end = whole(extent.first, end, end) + extent.rows
+        whole(end, notes.end, notes.end)
+        capacity = None if data["capacity"] is None else whole(data["capacity"], 1)
+        return cls(capacity, first, extents, notes, _blob_name(data["priorities"]))
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"notes": vars(self.notes)}
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything about a store but the bytes of its rows."""
+
+    uuid: str
+    schema: dict[str, Any]
+    contents: Contents
+    generation: int = 0
+    """Rises whenever the writer starts afresh. Rows past the cursor count only if they bear it."""
+    branch: int = 0
+    """Rises whenever ids are wound back, and so may come to name other rows."""
+    cursor: Cursor = field(default_factory=Cursor)
+    checkpoints: list[Pin] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "State":
+        pins = [
+            Pin(
+                str(name),
+                bool(named),
+                _blob_name(str(file)) or "",
+                whole(rows),
+                [(whole(low), whole(high)) for low, high in chunks],
+                _blob_name(priorities),
+            )
+            for name, named, file, rows, chunks, priorities in data["checkpoints"]
+        ]
+        return cls(
+            str(data["uuid"]),
+            dict(data["schema"]),
+            Contents.parse(data["contents"]),
+            whole(data["generation"], 0, LOW_BITS - 1),
+            whole(data["branch"]),
+            Cursor(*map(whole, data["cursor"])),
+            pins,
+        )
+
+    def plain(self) -> dict[str, Any]:
+        return vars(self) | {"contents": self.contents.plain()}
+
+    def blobs(self) -> set[str]:
+        """The files other than chunks that this state needs."""
+        names = {self.contents.priorities}
+        names.update(name for pin in self.checkpoints for name in (pin.file, pin.priorities))
+        return {name for name in names if name}
+
+
+def _blob_name(name: str | None) -> str | None:
+    if name is not None and not BLOB_NAME.fullmatch(name):
+        raise ValueError(f"{name!r:.60} is not the name of a file in a store")
+    return name
+
+
+def clip(extents: Iterable[Extent], first: int, end: int) -> list[Extent]:
+    """The parts of `extents` that hold the ids from `first` up to `end`."""
+    clipped = []
+    for extent in extents:
+        start, stop = max(extent.first, first), min(extent.first + extent.rows, end)
+        if stop - start == extent.rows > 0:
+            clipped.append(extent)
+        elif start < stop:
+            slot = extent.slot + start - extent.first
+            clipped.append(Extent(extent.chunk, slot, start, stop - start))
+    return clipped
+
+
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Sorted runs of consecutive numbers, both ends included."""
+    found: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        if found and found[-1][1] == number - 1:
+            found[-1] = (found[-1][0], number)
+        else:
+            found.append((number, number))
+    return found

@@ -1,0 +1,106 @@
+"""Decides how large each chunk is, and makes the next one off the caller's thread."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from diskreplay.storage import sealed, system
+from diskreplay.storage.blueprint import create_chunk
+from diskreplay.storage.chunk import Chunk, chunk_path
+from diskreplay.storage.layout import Layout
+from diskreplay.storage.state import State
+
+_FIRST_BYTES = 32 << 10
+_SMALL_BYTES = 256 << 10  # Below this, making a chunk costs more than filling it.
+_FEW_ROWS, _FEW_ROWS_BYTES = 16, 4 << 20  # Below this, too little is shared between rows.
+_LARGEST_BYTES = 1 << 30
+_RING_SHARE = 64
+_GROWTH = 8
+
+
+class Demand(NamedTuple):
+    """What is known about the rows to come."""
+
+    heap_per_row: float
+    stored_bytes: int
+    pending_rows: int
+    streams: int
+
+
+def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[int, int]:
+    """The slots and the heap bytes of the next chunk.
+
+    The disk holds a few chunks more than the rows need, so a chunk is a small share of the
+    store: of its size so far, and of its capacity.
+    """
+    row = record_size + demand.heap_per_row
+    size = max(
+        demand.stored_bytes / _GROWTH, min(demand.pending_rows * row, 4 * demand.stored_bytes)
+    )
+    if capacity is not None:
+        # Each stream stores one value twice in each chunk, so many streams want larger chunks.
+        size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))
+    least = _SMALL_BYTES if demand.stored_bytes else _FIRST_BYTES
+    size = min(max(size, least, min(_FEW_ROWS * row, _FEW_ROWS_BYTES)), _LARGEST_BYTES)
+    # Slack on both sides, so that the one that runs out first is the one that costs more.
+    rows, slack = size / row, size / 100
+    slots, heap = rows + slack / record_size, rows * demand.heap_per_row + slack
+    return int(slots) + 1, int(heap)
+
+
+def map_for_writing(chunk: Chunk) -> system.Map:
+    with system.opened(chunk.path, os.O_RDWR) as descriptor:
+        system.reserve(descriptor, chunk.size)  # A copy of a store may have holes.
+        return system.Map(descriptor, chunk.size, writable=True)
+
+
+class Supply:
+    """Hands the writer its next chunk."""
+
+    def __init__(self, folder: Path, state: State, layout: Layout) -> None:
+        self._folder, self._uuid, self._layout = folder, state.uuid, layout
+        self._schema = sealed.encode(state.schema)
+        self._thread: threading.Thread | None = None
+        self._spare: tuple[Chunk, system.Map] | None = None
+
+    def take(
+        self, number: int, capacity: int | None, demand: Demand, needed: int
+    ) -> tuple[Chunk, system.Map]:
+        """The chunk `number`, with `needed` heap bytes at least, and a writable map of it."""
+        spare = self._wait()
+        if spare and spare[0].heap_size >= needed:
+            assert spare[0].number == number
+            return spare
+        slots, heap = plan_chunk(self._layout.size, capacity, demand)
+        return self._make(number, slots, heap if heap >= needed else heap + needed)
+
+    def order(self, number: int, capacity: int | None, demand: Demand) -> None:
+        """Start making the chunk `number`."""
+
+        def make() -> None:
+            # If it fails now, `take` tries again and its caller gets the error.
+            with suppress(OSError):
+                self._spare = self._make(number, *plan_chunk(self._layout.size, capacity, demand))
+
+        thread = threading.Thread(target=make, name="diskreplay-chunk", daemon=True)
+        self._thread = thread
+        thread.start()
+
+    def discard(self) -> None:
+        if spare := self._wait():
+            chunk_path(self._folder, spare[0].number).unlink(missing_ok=True)
+
+    def _wait(self) -> tuple[Chunk, system.Map] | None:
+        if self._thread and self._thread.is_alive():
+            self._thread.join()
+        spare, self._spare = self._spare, None
+        return spare
+
+    def _make(self, number: int, slots: int, heap: int) -> tuple[Chunk, system.Map]:
+        create_chunk(self._folder, number, self._uuid, self._layout, self._schema, slots, heap)
+        chunk = Chunk(self._folder, number)
+        writable = map_for_writing(chunk)
+        writable.prefault()
+        return chunk, writable

@@ -1,0 +1,155 @@
+"""The system calls that durability rests on. Every sync and folder change goes through here."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import stat
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diskreplay.errors import CorruptStoreError
+
+PAGE = 4096
+UNFINISHED = ".tmp"
+_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22
+
+# Python's own mmap keeps a descriptor for each map, which a large store would run out of.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Map:
+    """A shared map of a file. It lasts as long as this object or an array made from it."""
+
+    def __init__(self, descriptor: int, size: int, *, writable: bool = False) -> None:
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        self.address: int = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == -1:
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot map a file of the store: {os.strerror(code)}")
+        self.size = size
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (self.address, not writable),
+        }
+        # Not at exit: a thread may still be reading then.
+        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False  # type: ignore[misc]
+
+    def bytes(self) -> NDArray[np.uint8]:
+        return np.asarray(self)
+
+    def read_ahead(self, wanted: bool) -> None:
+        """Whether a fault reads the pages around it: good for a scan, waste for a sample."""
+        _libc.madvise(self.address, self.size, mmap.MADV_NORMAL if wanted else mmap.MADV_RANDOM)
+
+    @contextmanager
+    def reading_ahead(self, wanted: bool = True) -> Iterator[None]:
+        if wanted:
+            self.read_ahead(True)
+        try:
+            yield
+        finally:
+            if wanted:
+                self.read_ahead(False)
+
+    def prefault(self) -> None:
+        """Hint that a new file be cached now, in huge pages: they fill and sample faster."""
+        if sys.platform == "linux":
+            if self.size >= _HUGE_PAGE:
+                _libc.madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
+            _libc.madvise(self.address, min(self.size, 64 * _HUGE_PAGE), _MADV_POPULATE_READ)
+
+
+def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
+    """Open a plain file. A link could leave the folder, and a pipe would hang."""
+    try:
+        descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+    except OSError as error:
+        if error.errno not in (errno.ELOOP, errno.EISDIR):
+            raise
+    else:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return descriptor
+        os.close(descriptor)
+    raise CorruptStoreError(f"{path} is not a plain file; copy a store with its links followed")
+
+
+@contextmanager
+def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = open_file(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Give the file real blocks up to `size`, so that a full disk is an error, not SIGBUS."""
+    if sys.platform == "linux":
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        for offset in range(os.fstat(descriptor).st_size, size, _HUGE_PAGE):
+            write(descriptor, bytes(min(_HUGE_PAGE, size - offset)), offset)
+
+
+def write(descriptor: int, data: bytes, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count
+
+
+def sync_file(path: Path) -> None:
+    """Make a file's contents durable, including what was written through a map."""
+    with opened(path, os.O_RDWR) as descriptor:
+        if sys.platform == "darwin":
+            with mmap.mmap(descriptor, 0) as pages:
+                pages.flush()
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fdatasync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def create_file(path: Path, size: int, pieces: Iterable[tuple[int, bytes]]) -> None:
+    """Make a file of (offset, bytes) pieces. Under its name it is whole, or absent."""
+    unfinished = path.with_name(path.name + UNFINISHED)
+    try:
+        with opened(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
+            reserve(descriptor, size)
+            for offset, data in pieces:
+                write(descriptor, data, offset)
+        sync_file(unfinished)
+        os.rename(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def is_held(descriptor: int, operation: int) -> bool:
+    """Try to `flock` the file; say whether someone else's lock was in the way."""
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

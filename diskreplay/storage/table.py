@@ -1,0 +1,111 @@
+"""Which record each id names, at one moment."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from diskreplay.errors import CorruptStoreError
+from diskreplay.storage.chunk import Chunk
+from diskreplay.storage.layout import ENDED, FIRST, MAX_IDS, Array
+from diskreplay.storage.state import Extent, Notes, State, clip
+
+# The rows of `Table.array`, which has one column per extent.
+FIRST_ID, RECORDS, RECORD_SIZE, HEAP, HEAP_SIZE = range(5)
+_FEW_ROWS, _SCAN_ROWS = 256, 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Extents and their maps. A thread that holds a table can read from it, whatever follows.
+
+    The last extent is the one being filled: it reaches to the `end` that comes with the table.
+    """
+
+    state: State
+    notes: Notes
+    extents: list[Extent]
+    chunks: dict[int, Chunk]
+    array: Array
+
+    @classmethod
+    def build(
+        cls, state: State, notes: Notes, extents: list[Extent], chunks: Mapping[int, Chunk]
+    ) -> "Table":
+        used = {extent.chunk: chunks[extent.chunk] for extent in extents}
+        columns = []
+        for number, slot, first, rows in extents:
+            chunk = used[number]
+            if slot + rows > chunk.slots:
+                raise CorruptStoreError(f"{chunk.path} has fewer rows than the state file says")
+            address = chunk.record_address(slot)
+            columns.append((first, address, chunk.record_size, chunk.heap_address, chunk.heap_size))
+        array = np.array(columns, np.int64).reshape(-1, 5).T.copy()
+        return cls(state, notes, extents, used, array)
+
+    def window(self, end: int) -> "Window":
+        contents = self.state.contents
+        return self, max(contents.first, end - (contents.capacity or MAX_IDS)), end
+
+    def with_notes(self, notes: Notes) -> "Table":
+        return replace(self, notes=notes)
+
+    def closed_at(self, end: int) -> list[Extent]:
+        """The extents, with the last one given its true length."""
+        return [*self.extents[:-1], *(e._replace(rows=end - e.first) for e in self.extents[-1:])]
+
+    def clip(self, first: int, end: int) -> list[Extent]:
+        """The extents of the ids from `first` up to `end`."""
+        low, high = (bisect_right(self.extents, i, key=lambda e: e.first) for i in (first, end))
+        extents = self.extents[max(low - 1, 0) : high]
+        if extents and high == len(self.extents):
+            extents[-1] = extents[-1]._replace(rows=end - extents[-1].first)
+        return clip(extents, first, end)
+
+    def headers(self, first: int, end: int) -> Iterator[tuple[int, Array]]:
+        """The records' headers, in runs of bounded length, each with its first id."""
+        for chunk, slot, start, rows in self.clip(first, end):
+            run = self.chunks[chunk].headers[slot : slot + rows]
+            with self.chunks[chunk].map.reading_ahead(rows > _FEW_ROWS):
+                for offset in range(0, rows, _SCAN_ROWS):
+                    yield start + offset, run[offset : offset + _SCAN_ROWS]
+
+    def header(self, id: int) -> np.void:
+        header: np.void = next(self.headers(id, id + 1))[1][0]
+        return header
+
+    def chunk_of(self, id: int) -> Chunk:
+        return self.chunks[self.clip(id, id + 1)[0].chunk]
+
+    def open_episodes(self, end: int, known: Notes | None = None) -> dict[int, int]:
+        """The last id of each stream's open episode: the notes, then the rows that came later."""
+        known = known or self.notes
+        episodes = dict(known.open)
+        for start, run in self.headers(known.end, end):
+            streams, from_end = np.unique(run["stream"][::-1], return_index=True)
+            for stream, last in zip(streams.tolist(), len(run) - 1 - from_end, strict=True):
+                episodes[stream] = start + int(last)
+                if run["flags"][last] & ENDED:
+                    del episodes[stream]
+        return episodes
+
+    def reach(self, end: int) -> int:
+        """More than the distance between any two linked rows, for a table that has rows."""
+        return 1 << min(int(self.header(end - 1)["reach"]), 32)
+
+    def count_episodes(self, first: int, end: int) -> int:
+        """The episodes that have a row among these ids, without reading all of them."""
+        if first == end:
+            return 0
+        oldest, newest = self.header(first), self.header(end - 1)
+        started = (int(newest["episodes"]) - int(oldest["episodes"])) % (1 << 32)
+        count = started + int(oldest["flags"] & FIRST)
+        for start, run in self.headers(first, min(end, first + self.reach(end))):
+            cut_off = run["back"] > np.arange(start - first, start - first + len(run))
+            count += int(np.count_nonzero(cut_off & (run["flags"] & FIRST == 0)))
+        return count
+
+
+Window = tuple[Table, int, int]
+"""A table, and the ids in the store: from `first` up to, but excluding, `end`."""

@@ -1,0 +1,91 @@
+"""Checks every checksum of a store, and says where the damage is."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+
+from diskreplay.errors import CorruptStoreError
+from diskreplay.storage import checkpoints
+from diskreplay.storage.checksums import intact
+from diskreplay.storage.chunk import Chunk
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.state import Contents, Extent, Pin, State, clip, runs
+from diskreplay.storage.statefile import read_state_file
+from diskreplay.storage.table import Table
+
+_STEP_ROWS = 1 << 16
+_LISTED = 10
+
+
+def _listed(items: list[str], separator: str) -> str:
+    rest = f"{separator}and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
+    return separator.join(items[:_LISTED]) + rest
+
+
+def row_faults(
+    chunks: Mapping[int, Chunk],
+    extents: Iterable[Extent],
+    advance: Callable[[int], object] = lambda rows: None,
+) -> Iterator[str]:
+    """A line for each extent that has damaged rows. `advance` is told of each piece checked."""
+    for extent in extents:
+        chunk, damaged = chunks[extent.chunk], []
+        for start in range(extent.first, extent.first + extent.rows, _STEP_ROWS):
+            (piece,) = clip([extent], start, start + _STEP_ROWS)
+            damaged += runs((start + np.flatnonzero(~intact(chunk, piece))).tolist())
+            advance(piece.rows)
+        if damaged:
+            ids = [str(low) if low == high else f"{low} to {high}" for low, high in damaged]
+            yield f"{chunk.path} has damaged rows, ids {_listed(ids, ', ')}"
+
+
+def _metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:
+    for chunk in chunks:
+        if not chunk.metadata_is_intact():
+            yield f"{chunk.path} has damaged HDF5 metadata"
+
+
+def _checkpoint_faults(reader: Reader, state: State, pin: Pin, seen: set[Extent]) -> list[str]:
+    contents: Contents = checkpoints.read(reader.folder, pin)[0]
+    checkpoints.read_priorities(reader.folder, contents)
+    extents = [extent for extent in contents.extents if extent not in seen]
+    seen.update(extents)
+    chunks = reader.open_chunks(state, extents)
+    Table.build(state, contents.notes, extents, chunks)
+    return [*row_faults(chunks, extents), *_metadata_faults(chunks.values())]
+
+
+def raise_faults(faults: Iterable[str]) -> None:
+    if lines := list(dict.fromkeys(faults)):
+        raise CorruptStoreError(_listed(lines, "; "))
+
+
+def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows: None) -> None:
+    """Raise `CorruptStoreError` if any row, checkpoint or saved priority is damaged."""
+    folder_reader.window()
+    # Afresh, since a file may have been deleted or cut short under the maps that are open.
+    reader = Reader(folder_reader.folder)
+    table, first, end = reader.window()
+    state, extents = table.state, table.clip(first, end)
+    faults = [*row_faults(table.chunks, extents, advance), *_metadata_faults(table.chunks.values())]
+    faults += _lost_tail(folder_reader, reader)
+    seen = set(extents)
+    for pin in [None, *state.checkpoints]:
+        try:
+            if pin is None:
+                checkpoints.read_priorities(reader.folder, state.contents)
+            else:
+                found = _checkpoint_faults(reader, state, pin, seen)
+                faults += [f"{fault} (checkpoint {pin.name!r})" for fault in found]
+        except CorruptStoreError as error:
+            # A live writer may have let go of the file since the state was read.
+            needed = pin.file if pin else state.contents.priorities
+            if needed in read_state_file(reader.folder).state.blobs():
+                faults.append(str(error))
+    raise_faults(faults)
+
+
+def _lost_tail(old: Reader, fresh: Reader) -> Iterator[str]:
+    """Damage to rows not yet committed, which a fresh reader takes for a loss of power."""
+    table, _, end = old.current
+    return row_faults(table.chunks, table.clip(fresh.current[0].state.contents.end, end))

@@ -1,0 +1,1 @@
+"""Which rows make an item, and how items are drawn."""

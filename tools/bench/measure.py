@@ -1,0 +1,78 @@
+"""Timing and printing for the benchmarks."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], *, seconds: float = 0.15, rounds: int = 9
+) -> dict[str, float]:
+    """Seconds per call for each: the median over rounds in which they take turns, once warm."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, call in contenders.items():
+            calls, started = 0, time.perf_counter()
+            while (spent := time.perf_counter() - started) < seconds or not calls:
+                call()
+                calls += 1
+            times[name].append(spent / calls)
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.2f} {unit}"
+    return f"{seconds * 1e6:.1f} µs"
+
+
+def show(title: str, times: Mapping[str, float]) -> None:
+    print(f"\n{title}")
+    for name, seconds in times.items():
+        print(f"  {name:<44}{duration(seconds):>12}", flush=True)
+
+
+def verdict(
+    what: str, ratio: float, *, at_least: float | None = None, at_most: float | None = None
+) -> None:
+    """Print a measured ratio beside its target."""
+    met = ratio >= at_least if at_least is not None else ratio <= at_most
+    target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
+    print(f"  {what}: {ratio:.2f} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
+
+
+def _proc_value(file: str, key: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+def private_bytes() -> int:
+    """This process's memory that no file backs."""
+    return 1024 * _proc_value("status", "RssAnon:")
+
+
+def bytes_read() -> int:
+    """What this process has had read from disk so far."""
+    return _proc_value("io", "read_bytes:")
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def evict(*files: Path) -> None:
+    """Drop files from the page cache. Pages that are still mapped stay."""
+    for file in files:
+        descriptor = os.open(file, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
