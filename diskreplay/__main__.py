@@ -1,0 +1,5 @@
+"""`python -m diskreplay`."""
+
+from diskreplay.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""The `diskreplay` command. Each command imports what it needs when it runs, so `info` is quick."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from diskreplay.cli import looking, repairing
+from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
+from diskreplay.errors import DiskReplayError, NoCheckpointError
+
+_INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="diskreplay", message="diskreplay %(version)s")
+def diskreplay() -> None:
+    """See what is in a store of experience, and what is wrong with it.
+
+    Commands that only look write nothing, and work beside a live writer.
+    The exit status is 0 if all is well, 1 for bad data and 2 for bad usage.
+
+    \b
+    Examples:
+      diskreplay info pong.replay
+      diskreplay verify pong.replay
+    """
+
+
+for _command in (*looking.COMMANDS, *repairing.COMMANDS):
+    diskreplay.add_command(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command, and exit with its status. An error is one line on stderr."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        sys.exit(_run(arguments))
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    try:
+        return int(diskreplay.main(arguments, "diskreplay", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return BAD_USAGE
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "diskreplay"
+        complain("error", f"{' '.join(error.format_message().split())} See '{command} --help'.")
+        return BAD_USAGE
+    except click.Abort:
+        return _INTERRUPTED
+    except (DiskReplayError, OSError) as error:
+        if isinstance(error, OSError) and error.filename:
+            complain("error", f"{error.strerror}: {error.filename}")
+        else:
+            complain("error", str(error))
+        misuse = FileExistsError | FileNotFoundError | NotADirectoryError | NoCheckpointError
+        return BAD_USAGE if isinstance(error, misuse) else BAD_DATA

@@ -1,0 +1,52 @@
+"""What the commands print. All text passes through `visible`, and none is read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from diskreplay.inspection.wording import visible
+
+BAD_DATA, BAD_USAGE = 1, 2
+EXISTING = click.Path(exists=True, path_type=Path)
+NEW = click.Path(path_type=Path)
+_UNLIMITED_WIDTH = 10_000
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def say(text: str = "") -> None:
+    click.echo(visible(text))
+
+
+def complain(level: str, text: str) -> None:
+    click.echo(f"diskreplay: {level}: {visible(text)}", err=True)
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with `>` aligns its column to the right. Empty ones are not shown."""
+    columns = [
+        Column(
+            Text(visible(heading.removeprefix(">"))),
+            justify="right" if heading.startswith(">") else "left",
+            overflow="fold",
+        )
+        for heading in headings
+    ]
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
+    for row in rows:
+        table.add_row(*(Text(visible(cell)) for cell in row))
+    # In a pipe, a row stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

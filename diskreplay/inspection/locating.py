@@ -1,0 +1,34 @@
+"""Turns whatever the user named into the folder of a store."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from diskreplay.storage.reader import holds_store
+
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
+
+Source: TypeAlias = "str | os.PathLike[str] | ReplayBuffer"
+
+
+def path_of(source: Source) -> Path:
+    return Path(source).expanduser() if isinstance(source, str | os.PathLike) else source.path
+
+
+@contextmanager
+def store_at(source: Source, progress: bool) -> Iterator[Path]:
+    """The store's own folder, or a temporary store with the rows of a dataset."""
+    path = path_of(source)
+    if not path.is_file() and holds_store(path):
+        yield path
+        return
+    from diskreplay.formats import import_dataset
+
+    with tempfile.TemporaryDirectory(prefix="diskreplay-") as scratch:
+        folder = Path(scratch) / "store"
+        import_dataset(path, folder, compress=True, progress=progress, output="numpy").close()
+        yield folder

@@ -1,0 +1,123 @@
+"""`info`: what a store's state and a few records show. It must not import Numba."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray, RaggedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.fields.schema import Schema
+from diskreplay.inspection.locating import Source, path_of, store_at
+from diskreplay.storage.chunk import chunk_number
+from diskreplay.storage.layout import Array, Layout
+from diskreplay.storage.lock import has_writer
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.state import Pin
+from diskreplay.storage.statefile import STATE_FILE
+from diskreplay.storage.table import Table, Window
+
+_SAMPLED_ROWS = 100
+
+
+def info(source: Source, *, progress: bool = False) -> dict[str, Any]:
+    """A summary that takes a moment, whatever the store's size.
+
+    Returns:
+        `path`, `rows`, `first_id`, `capacity`, `episodes` and `attrs`; `fields`, with each one's
+        `dtype`, `shape`, `compress` and `raw_bytes`; `bytes` on disk, and `raw_bytes`, which the
+        values would take as plain arrays (estimated from a sample where sizes vary); `writer`,
+        whether one is alive; `checkpoints`, with each one's `name`, `rows` and the `bytes` that
+        it keeps beyond the current rows; and `checkpoint_bytes`, which deleting all would free.
+    """
+    with store_at(source, progress) as folder:
+        return describe(folder, path_of(source))
+
+
+def describe(folder: Path, named: Path) -> dict[str, Any]:
+    """`named` is what the user gave: the folder itself, or the dataset that it was made from."""
+    writer = has_writer(folder)
+    window = table, first, end = Reader(folder, check_tail=not writer).window()
+    fields = _fields(Schema.parse(table.state.schema, folder / STATE_FILE), window)
+    sizes = _file_sizes(folder)
+    held = {pin.name: _held_by(pin, table, sizes) for pin in table.state.checkpoints}
+    if named != folder:
+        for field in fields.values():
+            field["compress"] = False
+    return {
+        "path": str(named),
+        "rows": end - first,
+        "first_id": first,
+        "capacity": table.state.contents.capacity,
+        "episodes": table.count_episodes(first, end),
+        "fields": fields,
+        "bytes": sum(sizes.values()) if named == folder else _dataset_bytes(named),
+        "raw_bytes": sum(field["raw_bytes"] for field in fields.values()),
+        "writer": writer,
+        "checkpoints": [
+            {"name": pin.name, "rows": pin.rows, "bytes": sum(map(sizes.__getitem__, files))}
+            for pin, files in zip(table.state.checkpoints, held.values(), strict=True)
+        ],
+        "checkpoint_bytes": sum(sizes[name] for name in set().union(*held.values())),
+        "attrs": table.notes.attrs,
+    }
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for name in os.listdir(folder):
+        with suppress(FileNotFoundError):  # A live writer has just deleted it.
+            sizes[name] = os.lstat(folder / name).st_size
+    return sizes
+
+
+def _dataset_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def _held_by(pin: Pin, table: Table, sizes: dict[str, int]) -> set[str]:
+    """The files that a checkpoint needs and the current rows do not."""
+    own = {pin.file, pin.priorities} - {table.state.contents.priorities}
+    numbers = {name: chunk_number(name) for name in sizes}
+    return {
+        name
+        for name, number in numbers.items()
+        if name in own or (number and pin.holds(number) and number not in table.chunks)
+    }
+
+
+def _fields(schema: Schema, window: Window) -> dict[str, dict[str, Any]]:
+    _, first, end = window
+    fields = {name: field._plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
+    if first < end:
+        records = _some_records(window, schema.layout)
+        for name, codec in schema.codecs.items():
+            fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * (end - first))
+    return fields
+
+
+def _some_records(window: Window, layout: Layout) -> Array:
+    table, first, end = window
+    records = []
+    for id in np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().tolist():
+        ((number, slot, _, _),) = table.clip(int(id), int(id) + 1)
+        chunk = table.chunks[number]
+        records.append(chunk.map.bytes()[chunk.rows_offset + slot * layout.size :][: layout.size])
+    return np.concatenate(records).view(layout.dtype)
+
+
+def _row_bytes(codec: Codec, records: Array) -> float:
+    if isinstance(codec, FixedArray):
+        return codec.size
+    if isinstance(codec, RaggedArray):
+        counts = records[codec.columns()[1].name].prod(axis=1, dtype=np.float64)
+        fixed = np.prod([axis for axis in codec.shape if axis is not None])
+        return float(counts.mean() * fixed * codec.dtype.itemsize)
+    return sum(
+        records[column.name][:, 1].mean()
+        if column.dtype is None
+        else records[column.name][0].nbytes
+        for column in codec.columns()
+    )

@@ -1,0 +1,40 @@
+"""Figures and names as people read them, in a terminal or on a page."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def visible(text: object, limit: int | None = None) -> str:
+    """Text with its control characters spelled out, so that none can act on a terminal."""
+    text = str(text)
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def size(count: float) -> str:
+    """Bytes, in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def number(value: float | None) -> str:
+    """Whole numbers in full, and others to four digits."""
+    if value is None:
+        return "-"
+    if 1000 <= abs(value) < 1e12 or (abs(value) < 1000 and value == int(value)):
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    """As in `1 row` and `1,000 rows`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def form(field: Mapping[str, Any]) -> str:
+    """A field of `info`, as in `uint8[84, 84]`. A ragged axis is a star."""
+    axes = ", ".join("*" if axis is None else str(axis) for axis in field["shape"] or ())
+    return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
