@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.storage.layout import Array
-from diskreplay.storage.native import copy, kernel, zero
+from diskreplay.storage.native import address_of, copy, kernel, zero
 
 
 @kernel
@@ -14,7 +14,7 @@ def join_spans(spans: Array) -> tuple[Array, Array]:
         starts[index + 1] = starts[index] + spans[index, 1]
     joined = np.empty(starts[-1], np.uint8)
     for index in range(len(spans)):
-        copy(np.int64(joined.ctypes.data) + starts[index], spans[index, 0], spans[index, 1])
+        copy(address_of(joined) + starts[index], spans[index, 0], spans[index, 1])
     return joined, starts
 
 

@@ -115,6 +115,11 @@ lowest_bit: Callable[[int], int] = _operation(
 
 
 @inner
+def address_of(array: Array) -> Any:
+    return numba.int64(array.ctypes.data)
+
+
+@inner
 def will_need(address: int, size: int) -> None:
     """Have the system start reading these bytes of a map from disk."""
     stop = address + size
@@ -135,8 +140,9 @@ def find_extent(table: Array, id: int) -> int:
 
 @inner
 def record_in(table: Array, extent: int, id: int) -> int:
-    offset = (id - table[FIRST_ID, extent]) * table[RECORD_SIZE, extent]
-    address: int = table[RECORDS, extent] + offset
+    column = numba.uint64(extent)
+    offset = (id - table[FIRST_ID, column]) * table[RECORD_SIZE, column]
+    address: int = table[RECORDS, column] + offset
     return address
 
 

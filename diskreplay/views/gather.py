@@ -8,8 +8,8 @@ import numpy as np
 
 from diskreplay.storage.layout import FLAGS, ID, LOW_BITS, TERMINATED, Array
 from diskreplay.storage.native import (
+    address_of,
     copy,
-    find_extent,
     inner,
     kernel,
     load8,
@@ -23,8 +23,15 @@ from diskreplay.storage.native import (
     will_need,
     zero,
 )
-from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
-from diskreplay.views.links import NONE, extent_near, follower, likely_follower, previous
+from diskreplay.storage.table import FIRST_ID, HEAP, HEAP_SIZE, RECORD_SIZE
+from diskreplay.views.links import (
+    NONE,
+    extent_near,
+    follower,
+    likely_follower,
+    links_back,
+    previous,
+)
 
 SOURCE_SHIFT = 48
 """In a mix, an id has its source's index above this bit."""
@@ -39,20 +46,24 @@ FIRST, END, AHEAD, FOLLOWS, GAMMA = range(5)
 # entries for each source: where in its record the value is, and where the value one step past
 # the last row is. A negative place is that of a reference into the heap.
 KIND, SIZE, ANCHOR, SHIFT, STEPS, REPEAT, START, PLACES = range(8)
-VALUE, SPAN, ROW_ID, REAL, DISCOUNT, DECAY = range(6)
-AT_ITEM, AT_LAST = range(2)
+# A ONE_VALUE is a small VALUE of one row, at one place in every source: the common, quick case.
+VALUE, SPAN, ROW_ID, REAL, ONE_VALUE, ITEM_ID, DISCOUNT, DECAY = range(8)
+AT_ITEM, AT_LAST, AT_FOLLOWER = range(3)
 NO_PLACE, IN_FOLLOWER = 0, 1
+LARGE = 1024
 
-# The planes of `rows`, which holds each item's window, and the columns of `items`.
+# The planes of `rows`, which holds each item's window, and the rows of `items`.
 _ID, _EXTENT, _RECORD = range(3)
-_SOURCE, _LOW, _LAST, _AFTER = range(4)
-_LARGE = 1024
+_OWN, _LAST, _AFTER, _LOW, _SOURCE = AT_ITEM, AT_LAST, AT_FOLLOWER, 3, 4
+U = np.uint64  # An unsigned index spares Numba's check for a negative one.
 
 
 @inner
 def _place_row(table: Array, rows: Array, item: int, step: int, id: int, extent: int) -> int:
     record = record_in(table, extent, id)
-    rows[_ID, step, item], rows[_EXTENT, step, item], rows[_RECORD, step, item] = id, extent, record
+    rows[_ID, U(step), U(item)] = id
+    rows[_EXTENT, U(step), U(item)] = extent
+    rows[_RECORD, U(step), U(item)] = record
     return record
 
 
@@ -66,26 +77,52 @@ def _request_record(record: int, size: int, mode: int, beside: int) -> None:
 
 
 @inner
+def _find_items(
+    table: Array, sources: Array, ids: Array, rows: Array, items: Array, back: int, mode: int
+) -> int:
+    """Place each item's own row. Returns an item that is gone."""
+    for item in range(len(ids)):
+        source = U(ids[item]) >> U(SOURCE_SHIFT)
+        if source >= len(sources) or not sources[source, FIRST] <= ids[item] < sources[source, END]:
+            return item
+        items[_SOURCE, item] = source
+    items[:_SOURCE] = back
+    # One binary search for all of them, step by step, so that no load waits for another.
+    extents, firsts, count = rows[_EXTENT, back], table[FIRST_ID], table.shape[1]
+    extents[:] = 0
+    while count > 1:
+        half = count >> 1
+        for item in range(len(ids)):
+            extents[item] += half * (firsts[U(extents[item] + half)] <= ids[item])
+        count -= half
+    record = 0
+    for item in range(len(ids)):
+        beside, record = record, _place_row(table, rows, item, back, ids[item], extents[item])
+        _request_record(record, table[RECORD_SIZE, U(extents[item])], mode, beside)
+    return NONE
+
+
+@inner
 def _walk_back(
     table: Array, sources: Array, rows: Array, items: Array, back: int, mode: int
 ) -> None:
     for step in range(back, 0, -1):
-        for item in range(len(items)):
-            if items[item, _LOW] == step:
+        for item in range(items.shape[1]):
+            if items[_LOW, item] == step:
                 here = rows[_RECORD, step, item]
-                id = previous(here, rows[_ID, step, item], sources[items[item, _SOURCE], FIRST])
+                id = previous(here, rows[_ID, step, item], sources[items[_SOURCE, item], FIRST])
                 if id != NONE:
                     extent = extent_near(table, rows[_EXTENT, step, item], id)
                     record = _place_row(table, rows, item, step - 1, id, extent)
                     _request_record(record, table[RECORD_SIZE, extent], mode, here)
-                    items[item, _LOW] = step - 1
+                    items[_LOW, item] = step - 1
 
 
 @inner
 def _goes_on(sources: Array, items: Array, item: int, step: int, back: int) -> bool:
-    source = items[item, _SOURCE]
+    source = U(items[_SOURCE, item])
     wanted = sources[source, AHEAD] + sources[source, FOLLOWS]
-    return bool(items[item, _LAST] == step and step - back < wanted)
+    return bool(items[_LAST, item] == step and step - back < wanted)
 
 
 @inner
@@ -93,65 +130,105 @@ def _walk_ahead(
     table: Array, sources: Array, rows: Array, items: Array, back: int, mode: int
 ) -> None:
     for step in range(back, rows.shape[1] - 1):
-        for item in range(len(items)):
+        ids, extents, records = rows[_ID, step], rows[_EXTENT, step], rows[_RECORD, step]
+        for item in range(len(ids)):
             if _goes_on(sources, items, item, step, back):
-                here, end = rows[_RECORD, step, item], sources[items[item, _SOURCE], END]
-                guess = min(likely_follower(here, rows[_ID, step, item]), end - 1)
-                extent = extent_near(table, rows[_EXTENT, step, item], guess)
-                record = record_in(table, extent, guess)
-                _request_record(record, table[RECORD_SIZE, extent], mode, here)
-        for item in range(len(items)):
+                end = sources[U(items[_SOURCE, item]), END]
+                guess = min(likely_follower(records[item], ids[item]), end - 1)
+                extent = extent_near(table, extents[item], guess)
+                record = _place_row(table, rows, item, step + 1, guess, extent)
+                _request_record(record, table[RECORD_SIZE, U(extent)], mode, records[item])
+        for item in range(len(ids)):
             if _goes_on(sources, items, item, step, back):
-                extent, end = rows[_EXTENT, step, item], sources[items[item, _SOURCE], END]
-                id = follower(table, extent, rows[_ID, step, item], end)
-                if id != NONE:
-                    _place_row(table, rows, item, step + 1, id, extent_near(table, extent, id))
-                    items[item, _LAST] = step + 1
+                gap = rows[_ID, step + 1, item] - ids[item]
+                if not links_back(rows[_RECORD, step + 1, item], gap):
+                    id = follower(
+                        table, extents[item], ids[item], sources[items[_SOURCE, item], END]
+                    )
+                    if id == NONE:
+                        continue
+                    _place_row(
+                        table, rows, item, step + 1, id, extent_near(table, extents[item], id)
+                    )
+                items[_LAST, item] = step + 1
+
+
+@inner
+def _find_stranger(rows: Array, items: Array) -> int:
+    """An item with a record that does not bear its id."""
+    for item in range(items.shape[1]):
+        for step in range(items[_LOW, item], items[_LAST, item] + 1):
+            if load32(rows[_RECORD, U(step), item] + ID) != rows[_ID, U(step), item] & LOW_BITS:
+                return item
+    return NONE
 
 
 @inner
 def _set_aside_followers(sources: Array, rows: Array, items: Array, back: int) -> int:
     """Without a stored `next_obs`, a window's final row only gives its `obs`."""
-    for item in range(len(items)):
-        source, last = sources[items[item, _SOURCE]], items[item, _LAST]
-        items[item, _AFTER] = last
-        if source[FOLLOWS]:
+    for item in range(items.shape[1]):
+        source, last = U(items[_SOURCE, item]), items[_LAST, item]
+        items[_AFTER, item] = last
+        if sources[source, FOLLOWS]:
             terminated = load8(rows[_RECORD, last, item] + FLAGS) & TERMINATED
-            if last - back > source[AHEAD] or not terminated:
+            if last - back > sources[source, AHEAD] or not terminated:
                 if last == back:
                     return item
-                items[item, _LAST] = last - 1
+                items[_LAST, item] = last - 1
+    return NONE
+
+
+@inner
+def _locate_one(table: Array, op: Array, rows: Array, items: Array, spans: Array, mode: int) -> int:
+    """`_locate` for a ONE_VALUE."""
+    steps, place, size = items[op[ANCHOR]], op[PLACES], op[SIZE]
+    records, extents = rows[_RECORD], rows[_EXTENT]
+    if place > 0:
+        for item in range(len(steps)):
+            spans[item] = records[U(steps[item]), item] + place
+        return NONE
+    for item in range(len(steps)):
+        reference, extent = records[U(steps[item]), item] - place, U(extents[U(steps[item]), item])
+        offset = load32(reference)
+        if offset + size > table[HEAP_SIZE, extent] or load32(reference + 4) != size:
+            return item
+        spans[item] = address = table[HEAP, extent] + offset
+        if mode == WARM:
+            prefetch(address)
+            prefetch(address + size - 1)
+        elif not item or (address + size) >> 12 != spans[item - 1] >> 12:
+            will_need(address, size)
     return NONE
 
 
 @inner
 def _locate(
-    table: Array, op: Array, rows: Array, items: Array, back: int, spans: Array, mode: int
+    table: Array, op: Array, rows: Array, items: Array, spans: Array, lengths: Array, mode: int
 ) -> int:
     """Find an op's bytes for each item and step; address 0 is padding. Returns a bad item."""
-    kind, size, steps, index = op[KIND], op[SIZE], op[STEPS], 0
-    at_last, shift, repeat = op[ANCHOR] == AT_LAST, op[SHIFT], op[REPEAT]
+    kind, size, steps, index = op[KIND], op[SIZE], op[STEPS], U(0)
+    anchors, shift, repeat = items[op[ANCHOR]], op[SHIFT], op[REPEAT]
     asked = asked_end = 0
-    for item in range(len(items)):
-        places, low, last = PLACES + 2 * items[item, _SOURCE], items[item, _LOW], items[item, _LAST]
-        start = (last if at_last else back) + shift
-        for step in range(start, start + steps):
-            place, address, length = op[places], 0, 0
-            if step < low:
-                step, place = low, place if repeat else NO_PLACE
-            elif step > last:
-                final = op[places + 1] if step == last + 1 else NO_PLACE
-                step, place = (
-                    (items[item, _AFTER], place) if final == IN_FOLLOWER else (last, final)
-                )
+    for item in range(len(anchors)):
+        places, low, last = PLACES + 2 * items[_SOURCE, item], items[_LOW, item], items[_LAST, item]
+        own, final = op[places], op[places + 1]
+        for wanted in range(anchors[item] + shift, anchors[item] + shift + steps):
+            step, place, address, length = wanted, own, 0, 0
+            if wanted < low:
+                step, place = low, own if repeat else NO_PLACE
+            elif wanted == last + 1 and final == IN_FOLLOWER:
+                step = items[_AFTER, item]
+            elif wanted > last:
+                step, place = last, final if wanted == last + 1 else NO_PLACE
             if place == NO_PLACE:
                 length = NONE if kind == ROW_ID else 0
             elif kind >= ROW_ID:
-                address, length = 1, rows[_ID, step, item]
+                address, length = 1, rows[_ID, U(step), item]
             elif place > 0:
-                address, length = rows[_RECORD, step, item] + place, size
+                address, length = rows[_RECORD, U(step), item] + place, size
             else:
-                reference, extent = rows[_RECORD, step, item] - place, rows[_EXTENT, step, item]
+                reference = rows[_RECORD, U(step), item] - place
+                extent = U(rows[_EXTENT, U(step), item])
                 offset, length = load32(reference), load32(reference + 4)
                 if offset + length > table[HEAP_SIZE, extent] or (kind == VALUE and length != size):
                     return item
@@ -164,55 +241,79 @@ def _locate(
                     asked, asked_end = address, address + length
                 else:
                     asked_end = max(asked_end, address + length)
-            spans[index, 0], spans[index, 1] = address, length
-            index += 1
+            spans[index], lengths[index] = address, length
+            index += U(1)
     will_need(asked, asked_end - asked)
     return NONE
 
 
 @inner
 def _copy_values(spans: Array, target: int, size: int) -> None:
-    for index in range(len(spans)):
-        source = spans[index, 0]
-        if source == 0:
-            zero(target, size)
-        elif size == 1:
-            store8(target, load8(source))
-        elif size == 4:
-            store32(target, load32(source))
-        elif size == 8:
-            store64(target, load64(source))
-        else:
-            copy(target, source, size)
-        target += size
+    """Small sizes have loops of their own, in which a copy is a few moves and not a call."""
+    if size == 1:
+        for index in range(len(spans)):
+            store8(target + index, load8(spans[index]) if spans[index] else 0)
+    elif size == 4:
+        for index in range(len(spans)):
+            store32(target + 4 * index, load32(spans[index]) if spans[index] else 0)
+    elif size == 8:
+        for index in range(len(spans)):
+            store64(target + 8 * index, load64(spans[index]) if spans[index] else 0)
+    else:
+        for source in spans:
+            if source == 0:
+                zero(target, size)
+            elif 16 <= size <= 32:
+                copy(target, source, 16)
+                copy(target + size - 16, source + size - 16, 16)
+            elif 64 <= size <= 96:
+                copy(target, source, 64)
+                copy(target + size - 32, source + size - 32, 32)
+            else:
+                copy(target, source, size)
+            target += size
 
 
 @inner
 def _write_discounts(
-    sources: Array, rows: Array, items: Array, back: int, target: int, terminates: bool
+    sources: Array, rows: Array, items: Array, target: int, terminates: bool
 ) -> None:
-    for item in range(len(items)):
-        gamma = np.int64(sources[items[item, _SOURCE], GAMMA]).view(np.float64)
-        last, discount = items[item, _LAST], 1.0
-        for _ in range(back, last + 1):
+    for item in range(items.shape[1]):
+        discount = gamma = np.int64(sources[U(items[_SOURCE, item]), GAMMA]).view(np.float64)
+        for _ in range(items[_OWN, item], items[_LAST, item]):
             discount *= gamma
-        if terminates and load8(rows[_RECORD, last, item] + FLAGS) & TERMINATED:
-            discount = 0.0
-        store32(target + 4 * item, np.float32(discount).view(np.int32))  # type: ignore[arg-type]
+        if terminates and load8(rows[_RECORD, U(items[_LAST, item]), item] + FLAGS) & TERMINATED:
+            discount = np.float64(0)
+        store32(target + 4 * item, np.float32(discount).view(np.int32))
 
 
 @inner
-def _write(op: Array, spans: Array, target: int) -> None:
-    if op[KIND] == VALUE:
-        _copy_values(spans, target, op[SIZE])
-    elif op[KIND] == SPAN:
-        copy(target, np.int64(spans.ctypes.data), 16 * len(spans))  # type: ignore[arg-type]
+def _write(op: Array, spans: Array, lengths: Array, target: int) -> None:
+    if op[KIND] == SPAN:
+        for index in range(len(spans)):
+            store64(target + 16 * index, spans[index])
+            store64(target + 16 * index + 8, lengths[index])
     elif op[KIND] == ROW_ID:
         for index in range(len(spans)):
-            store64(target + 8 * index, spans[index, 1])
-    else:
+            store64(target + 8 * index, lengths[index])
+    elif op[KIND] == REAL:
         for index in range(len(spans)):
-            store8(target + index, spans[index, 0])
+            store8(target + index, spans[index])
+    else:
+        _copy_values(spans, target, op[SIZE])
+
+
+@inner
+def _copy_large(ops: Array, spans: Array, count: int, target: int) -> None:
+    """Item by item, so that the frames that `obs` and `next_obs` share are read from cache."""
+    for item in range(count):
+        at = 0
+        for op in ops:
+            steps, size = op[STEPS], op[SIZE]
+            if op[KIND] == VALUE and size >= LARGE:
+                own = spans[at + item * steps : at + (item + 1) * steps]
+                _copy_values(own, target + op[START] + item * steps * size, size)
+            at += count * steps
 
 
 @kernel
@@ -227,56 +328,47 @@ def gather(
     mode: int,
 ) -> int:
     """Fill `out` for these ids. Returns FINE, or GONE or DAMAGED plus 4 times the item."""
-    count, target = len(ids), np.int64(out.ctypes.data)
+    count, target = len(ids), address_of(out)
     rows = np.empty((3, back + 1 + ahead, count), np.int64)
-    items = np.empty((count, 4), np.int64)
-    for item in range(count):
-        id = ids[item]
-        source = id >> SOURCE_SHIFT
-        if not (0 <= source < len(sources) and sources[source, FIRST] <= id < sources[source, END]):
-            return GONE + 4 * item
-        extent = find_extent(table, id)
-        record = _place_row(table, rows, item, back, id, extent)
-        beside = rows[_RECORD, back, item - 1] if item else 0
-        _request_record(record, table[RECORD_SIZE, extent], mode, beside)
-        items[item, _SOURCE], items[item, _LOW], items[item, _LAST] = source, back, back
+    items = np.empty((5, count), np.int64)
+    located = np.empty((2, count * ops[:, STEPS].sum()), np.int64)
+    spans, lengths = located[0], located[1]
+    bad = _find_items(table, sources, ids, rows, items, back, mode)
+    if bad != NONE:
+        return GONE + 4 * bad
     _walk_back(table, sources, rows, items, back, mode)
     _walk_ahead(table, sources, rows, items, back, mode)
-    for item in range(count):
-        for step in range(items[item, _LOW], items[item, _LAST] + 1):
-            if load32(rows[_RECORD, step, item] + ID) != rows[_ID, step, item] & LOW_BITS:
-                return DAMAGED + 4 * item
-    bad = _set_aside_followers(sources, rows, items, back)
+    bad = _find_stranger(rows, items)
+    if bad != NONE:
+        return DAMAGED + 4 * bad
+    bad = _set_aside_followers(sources, rows, items, back) if ahead else NONE
     if bad != NONE:
         return GONE + 4 * bad
 
-    spans = np.empty((count * ops[:, STEPS].sum(), 2), np.int64)
-    at = 0
+    at = large = 0
     for op in ops:
-        if op[KIND] < DISCOUNT:
-            bad = _locate(table, op, rows, items, back, spans[at:], mode)
-            if bad != NONE:
-                return DAMAGED + 4 * bad
+        if op[KIND] == ONE_VALUE:
+            bad = _locate_one(table, op, rows, items, spans[at:], mode)
+        elif op[KIND] <= REAL:
+            bad = _locate(table, op, rows, items, spans[at:], lengths[at:], mode)
+        if bad != NONE:
+            return DAMAGED + 4 * bad
         at += count * op[STEPS]
     if mode == ADVISE_ONLY:
         return FINE
 
-    at = large = 0
-    for op in ops:
+    # Backwards, which gives the heap values, whose ops tend to come first, longest to arrive.
+    for index in range(len(ops) - 1, -1, -1):
+        op = ops[index]
+        stop, at = at, at - count * op[STEPS]
         if op[KIND] >= DISCOUNT:
-            _write_discounts(sources, rows, items, back, target + op[START], op[KIND] == DISCOUNT)
-        elif op[KIND] == VALUE and op[SIZE] >= _LARGE:
+            _write_discounts(sources, rows, items, target + op[START], op[KIND] == DISCOUNT)
+        elif op[KIND] == ITEM_ID:
+            copy(target + op[START], address_of(ids), 8 * count)
+        elif op[KIND] == VALUE and op[SIZE] >= LARGE:
             large += 1
         else:
-            _write(op, spans[at : at + count * op[STEPS]], target + op[START])
-        at += count * op[STEPS]
-    # Item by item, so that the frames that `obs` and `next_obs` share are read from cache.
-    for item in range(count if large else 0):
-        at = 0
-        for op in ops:
-            steps, size = op[STEPS], op[SIZE]
-            if op[KIND] == VALUE and size >= _LARGE:
-                own = spans[at + item * steps : at + (item + 1) * steps]
-                _copy_values(own, target + op[START] + item * steps * size, size)
-            at += count * steps
+            _write(op, spans[at:stop], lengths[at:stop], target + op[START])
+    if large:
+        _copy_large(ops, spans, count, target)
     return FINE

@@ -40,6 +40,12 @@ def likely_follower(record: int, id: int) -> int:
 
 
 @inner
+def links_back(record: int, gap: int) -> bool:
+    """Whether the row goes on with the episode of the one `gap` ids before it."""
+    return gap > 0 and load32(record + BACK) == gap and not load8(record + FLAGS) & FIRST
+
+
+@inner
 def follower(table: Array, extent: int, id: int, end: int) -> int:
     """The row after in the episode: the one row that links back to this one."""
     record = record_in(table, extent, id)

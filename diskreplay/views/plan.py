@@ -42,6 +42,20 @@ def _place(recipe: Recipe, column: Column) -> int:
     return -offset if column.dtype is None else offset
 
 
+def _quickened(op: _Op) -> _Op:
+    """The op as a ONE_VALUE, if it is one."""
+    places = set(zip(op.places[::2], op.places[1::2], strict=True)) - {(gather.NO_PLACE,) * 2}
+    small = op.kind == gather.VALUE and op.size < gather.LARGE
+    if not small or op.steps.count is not None or len(places) > 1:
+        return op
+    ((place, final),), steps = places, op.steps
+    if steps.shift and final == gather.IN_FOLLOWER:
+        steps = Steps(gather.AT_FOLLOWER)
+    elif steps.shift:
+        steps, place = Steps(gather.AT_LAST), final
+    return op._replace(kind=gather.ONE_VALUE, steps=steps, places=[place] * len(op.places))
+
+
 class Plan:
     """How to read a batch from one store, or from a mix. `None` is a store with no fields yet."""
 
@@ -56,7 +70,7 @@ class Plan:
         self._follows = any(recipe.follows for recipe in known)
         self._ops: list[_Op] = []
         self._blocks: dict[tuple[int, int], Block] = {}
-        self.ids = self._derived(gather.ROW_ID, Steps(), _INT64)
+        self.ids = self._derived(gather.ITEM_ID, Steps(), _INT64)
         self.fields = {name: self._field(name) for name in first.outputs}
         """For each field, the array that is its value or the function that makes it."""
         self.discount = self._discount() if self.kind == "transitions" else None
@@ -109,7 +123,7 @@ class Plan:
         return plan
 
     def _add(self, *op: Any) -> int:
-        self._ops.append(_Op(*op))
+        self._ops.append(_quickened(_Op(*op)))
         return len(self._ops) - 1
 
     def _derived(self, kind: int, steps: Steps, dtype: Any = _BOOL, final: bool = False) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, allocate_plain
-from diskreplay.fields.field import BFLOAT16
+from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.table import FIRST_ID, Window
@@ -30,7 +30,7 @@ def output_for(name: str, plan: Plan) -> Output:
         return lambda array: array
     import torch
 
-    has_bfloat16 = any(dtype == BFLOAT16 for _, dtype, _ in plan.block(1).arrays)
+    has_bfloat16 = any(is_bfloat16(dtype) for _, dtype, _ in plan.block(1).arrays)
     return as_tensor if has_bfloat16 or not plan.is_direct else torch.from_numpy
 
 

@@ -7,7 +7,7 @@ on its leaves alone.
 import numpy as np
 
 from diskreplay.storage.layout import Array
-from diskreplay.storage.native import inner, kernel, prefetch
+from diskreplay.storage.native import address_of, inner, kernel, prefetch
 from diskreplay.views.generator import uniform
 
 _FAN = 8
@@ -31,7 +31,7 @@ def _mend(nodes: Array, starts: Array, leaves: Array, maximum: bool) -> None:
 @kernel
 def _assign(nodes: Array, starts: Array, leaves: Array, values: Array, power: float) -> None:
     for leaf in leaves:
-        prefetch(np.int64(nodes.ctypes.data) + 8 * leaf)
+        prefetch(address_of(nodes) + 8 * leaf)
     for index in range(len(leaves)):
         value = values[index]
         nodes[leaves[index]] = value**power if value > 0 and power >= 0 else value
@@ -55,7 +55,7 @@ def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Ar
             leaves[index], rests[index] = _FAN * leaves[index] + chosen, rest - before
             if level:
                 below = starts[level - 1] + _FAN * leaves[index]
-                prefetch(np.int64(nodes.ctypes.data) + 8 * below)
+                prefetch(address_of(nodes) + 8 * below)
 
 
 @kernel
