@@ -1,0 +1,149 @@
+"""Arrays of a source file that are read a few rows at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import DTYPES
+
+Array = NDArray[Any]
+
+SLAB_BYTES = 8 << 20
+MAX_ROW_BYTES = 256 << 20
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 16
+TEXT = np.dtype(object)
+_TEXT_BYTES = 256  # A guess, used only to size slabs.
+
+
+@dataclass(frozen=True)
+class Column:
+    """An array in a file. `read(start, stop)` gives rows; nothing is read before that."""
+
+    name: str
+    """Its key in the source, for messages."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[int, int], Array]
+    problem: str | None = None
+    """Why it cannot be imported, as a predicate: "is pickled"."""
+    block: int = 1
+    """Rows that the file compresses together, and so are best read together."""
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Column:
+        """A column over an array in memory."""
+        return cls(name, array.shape, array.dtype, lambda start, stop: array[start:stop])
+
+    @classmethod
+    def unreadable(cls, name: str, problem: str) -> Column:
+        """A key that exists but cannot be imported. That is an error only if it is needed."""
+
+        def refuse(start: int, stop: int) -> Array:
+            raise DatasetError(f"{name!r} {problem}")
+
+        return cls(name, (), TEXT, refuse, problem)
+
+    @property
+    def length(self) -> int:
+        """The number of rows; 0 for a scalar."""
+        return self.shape[0] if self.shape else 0
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row in memory."""
+        itemsize = _TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize
+        return math.prod(self.shape[1:]) * itemsize
+
+    def rows(self, start: int, stop: int) -> Column:
+        """The rows from `start` up to `stop`, as far as they exist."""
+        if not self.shape:
+            return self
+        count = max(min(stop, self.length) - start, 0)
+        return replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            read=lambda a, b: self.read(start + a, start + b),
+        )
+
+    def then(self, other: Column) -> Column:
+        """These rows followed by those of `other`."""
+        seam = self.length
+
+        def read(start: int, stop: int) -> Array:
+            if stop <= seam:
+                return self.read(start, stop)
+            after = other.read(max(start - seam, 0), stop - seam)
+            return after if start >= seam else np.concatenate([self.read(start, seam), after])
+
+        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read)
+
+    def squeezed(self) -> Column:
+        """`[N, 1]` as `[N]`; any other shape as it is."""
+        if len(self.shape) < 2 or math.prod(self.shape[1:]) != 1:
+            return self
+        return replace(self, shape=self.shape[:1], read=lambda a, b: self.read(a, b).reshape(-1))
+
+    def slabs(self) -> Iterator[tuple[int, Array]]:
+        """Every row in bounded pieces, each with the number of its first row."""
+        step = max(SLAB_BYTES // max(self.row_bytes, 8), 1)
+        for start in range(0, self.length, step):
+            yield start, self.read(start, min(start + step, self.length))
+
+    def load(self) -> Array:
+        """The whole of a small array, such as an index. A scalar comes back as one row."""
+        if self.problem is None and self.length * self.row_bytes > MAX_ROW_BYTES:
+            raise DatasetError(f"{self.name!r} has shape {self.shape}: too large for an index")
+        return self.read(0, self.length if self.shape else 1)
+
+
+Columns = dict[str, Column]
+
+
+def stored_column(
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    read: Callable[[int, int], Array],
+    block: int = 1,
+) -> Column:
+    """A column for what a file's header declares, checked before anything is allocated."""
+    if math.prod(shape[1:]) * dtype.itemsize > MAX_ROW_BYTES:
+        return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
+    if dtype.kind in "OSU" and len(shape) <= 1:
+        return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
+    if dtype.name not in DTYPES:
+        return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
+    return Column(name, shape, dtype.newbyteorder("="), read, block=block)
+
+
+def _as_text(name: str, values: Array) -> Array:
+    try:
+        texts = [v.decode() if isinstance(v, bytes) else v for v in values.tolist()]
+    except UnicodeDecodeError:
+        raise DatasetError(
+            f"{name!r} holds bytes that are not UTF-8 text; leave it out with skip=[{name!r}]"
+        ) from None
+    return np.array(texts, dtype=TEXT)
+
+
+def is_under(name: str, parent: str) -> bool:
+    """Whether `name` is `parent` or is nested in it."""
+    return name == parent or name.startswith(parent + "/")
+
+
+def top(name: str) -> str:
+    """The first part of a nested name."""
+    return name.partition("/")[0]
+
+
+def rows_of(columns: Mapping[str, Column], start: int, stop: int) -> Columns:
+    """The same rows of every column."""
+    return {name: column.rows(start, stop) for name, column in columns.items()}

@@ -1,0 +1,51 @@
+"""Nested values and the flat names they have in files.
+
+A tuple's items are `_index_0`, `_index_1`, ... as in Minari, so they come back as a tuple.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from diskreplay.errors import DatasetError
+
+
+def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its name in a file."""
+    if isinstance(value, tuple):
+        value = {f"_index_{index}": item for index, item in enumerate(value)}
+    if not isinstance(value, Mapping):
+        yield name, value
+        return
+    for key, item in value.items():
+        yield from flatten(item, f"{name}/{key}" if name else str(key))
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `flatten`."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, leaf in leaves.items():
+        head, _, rest = name.partition("/")
+        groups.setdefault(head, {})[rest] = leaf
+    return {head: _node(head, group) for head, group in groups.items()}
+
+
+def _node(name: str, group: dict[str, Any]) -> Any:
+    if "" in group:
+        if len(group) > 1:
+            raise DatasetError(f"{name!r} is both an array and a group; leave one out with skip=")
+        return group[""]
+    children = nest(group)
+    items = [f"_index_{index}" for index in range(len(children))]
+    return tuple(children[item] for item in items) if children.keys() == set(items) else children
+
+
+def field_names(value: Any, name: str = "") -> dict[str, Any]:
+    """Each leaf under the name that a store gives it."""
+    if not isinstance(value, Mapping | tuple):
+        return {name: value}
+    items = enumerate(value) if isinstance(value, tuple) else value.items()
+    return {
+        leaf_name: leaf
+        for key, item in items
+        for leaf_name, leaf in field_names(item, f"{name}/{key}" if name else str(key)).items()
+    }

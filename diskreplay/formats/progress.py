@@ -1,0 +1,23 @@
+"""The progress bar of a long copy."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+
+@contextmanager
+def progress_bar(verb: str, total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+    """A function that counts rows as done. The bar is drawn on stderr, if that is a terminal."""
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not (wanted and sys.stderr is not None and sys.stderr.isatty()),
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(verb, total=total))

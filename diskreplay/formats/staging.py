@@ -1,0 +1,44 @@
+"""Making a file or folder appear whole or not at all."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from diskreplay.errors import DatasetError
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """A path to build at, which is synced and renamed to `target` if the block succeeds."""
+    _refuse_existing(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".diskreplay-partial-", dir=target.parent) as folder:
+        draft = Path(folder) / target.name
+        yield draft
+        for path in (*draft.rglob("*"), draft):
+            _sync(path)
+        _refuse_existing(target)
+        draft.rename(target)
+    _sync(target.parent)
+
+
+def check_output(output: str) -> None:
+    """Refuse now what `ReplayBuffer` would refuse only once the new store is in place."""
+    if output not in ("torch", "numpy"):
+        raise DatasetError(f"output must be 'torch' or 'numpy', not {output!r}")
+
+
+def _refuse_existing(target: Path) -> None:
+    if os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, "The target already exists", str(target))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""One writer for each format that a store can be exported to."""

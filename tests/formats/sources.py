@@ -1,0 +1,64 @@
+"""Small source files, and ways to look at what was imported from them."""
+
+import warnings
+
+import h5py
+import numpy as np
+
+from diskreplay import import_dataset
+
+
+def save(path, arrays):
+    """Write flat names to an npz or HDF5 file, by the path's suffix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".npz":
+        np.savez_compressed(path, **arrays)
+    else:
+        with h5py.File(path, "w") as file:
+            for name, array in arrays.items():
+                file[name] = array
+    return path
+
+
+def flags(length, *rows):
+    return np.isin(np.arange(length), rows)
+
+
+def d4rl(**changes):
+    """Six steps: three that terminate, two cut by the time limit, and an unfinished one."""
+    arrays = {
+        "observations": np.arange(12, dtype=np.float32).reshape(6, 2),
+        "actions": np.arange(6) + 10,
+        "rewards": np.arange(6) / 2,
+        "terminals": flags(6, 2),
+        "timeouts": flags(6, 4),
+    }
+    return {name: array for name, array in (arrays | changes).items() if array is not None}
+
+
+class Imported:
+    """The rows, episode lengths and warnings of an import."""
+
+    def __init__(self, source, folder, **options):
+        self.path = folder / f"imported-{len(list(folder.iterdir()))}"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            buffer = import_dataset(source, self.path, output="numpy", **options)
+        with buffer:
+            self.rows = buffer[:]
+            self.lengths = episode_lengths(buffer)
+            self.source = buffer.attrs["source"]
+            self.schema = dict(buffer.schema)
+        self.warnings = "\n".join(str(warning.message) for warning in caught)
+
+    def __getitem__(self, name):
+        return self.rows[name]
+
+    def where(self, flag):
+        return np.flatnonzero(self.rows[flag]).tolist()
+
+
+def episode_lengths(buffer):
+    key = next(iter(buffer.schema))
+    episodes = buffer.episodes(keys=[key])
+    return episodes[:].mask.sum(axis=1).tolist() if len(episodes) else []

@@ -1,0 +1,165 @@
+"""New stores from chosen episodes, and statistics of a field."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from diskreplay import (
+    DatasetError,
+    Field,
+    NotEnoughDataError,
+    ReplayBuffer,
+    SchemaError,
+    mean_std,
+    merge,
+    split,
+)
+from tests.helpers import folder_bytes, run_python
+
+EPISODES = [[0, 2], [1, 3, 5], [4, 6, 8, 10], [7], [9, 11]]
+"""Terminated, cut, truncated, cut and open, on two streams that take turns."""
+
+
+def fill(path, offset=0):
+    with ReplayBuffer(path, roles={"reward": "pay"}) as buffer:
+        buffer.attrs["offset"] = offset
+        for id in range(12):
+            ends = {"terminated": id == 2, "truncated": id == 10}
+            buffer.add(obs=id + offset, pay=float(id), stream=id % 2, **ends)
+            if id in (5, 7):
+                buffer.end_episode(1)
+    return path
+
+
+def episodes_of(buffer):
+    with buffer:
+        return [episode["obs"].tolist() for episode in buffer.episodes()]
+
+
+def test_merge_keeps_every_episode_apart(tmp_path):
+    ReplayBuffer(tmp_path / "empty").close()
+    sources = [tmp_path / "empty", fill(tmp_path / "a"), fill(tmp_path / "b", 100)]
+    merged = merge(sources, tmp_path / "new", output="numpy")
+    assert merged.attrs["offset"] == 0
+    assert merged.transitions(n_step=2, gamma=1)[0]["pay"] == 2
+    merged.add(obs=500, pay=0.0, terminated=False, truncated=False)
+    shifted = [[obs + 100 for obs in episode] for episode in EPISODES]
+    assert episodes_of(merged) == [*EPISODES, *shifted, [500]]
+
+
+@pytest.mark.parametrize(
+    ("options", "positions"),
+    [
+        ({"min_return": 9}, [1, 2, 4]),
+        ({"min_return": 7, "max_return": 9}, [1, 3]),
+        ({"min_length": 2, "max_length": 3}, [0, 1, 4]),
+        ({"complete": True}, [0, 1, 2, 3]),
+        ({"episodes": [-1, 0, 3], "min_length": 2}, [0, 4]),
+    ],
+)
+def test_filters(tmp_path, options, positions):
+    merged = merge(fill(tmp_path / "a"), tmp_path / "new", output="numpy", **options)
+    assert episodes_of(merged) == [EPISODES[position] for position in positions]
+
+
+def test_positions_count_on_through_the_sources(tmp_path):
+    sources = [fill(tmp_path / "a"), fill(tmp_path / "b", 100)]
+    merged = merge(sources, tmp_path / "new", episodes=[4, 5], output="numpy")
+    assert episodes_of(merged) == [[9, 11], [100, 102]]
+
+
+def test_returns_of_episodes_longer_than_a_slab(tmp_path):
+    with ReplayBuffer(tmp_path / "a") as buffer:
+        rows = np.arange(700_000)
+        buffer.extend(reward=np.ones(len(rows)), done=np.isin(rows, [9, 500_009]))
+        with merge(buffer, tmp_path / "new", min_return=500_000, max_return=500_000) as merged:
+            assert (len(merged), len(merged.episodes())) == (500_000, 1)
+
+
+def test_every_kind_of_value_is_copied_and_frames_shrink(tmp_path):
+    def row(n):
+        frame = np.full((256, 256), n, np.uint8)
+        obs = (frame, {"say": "a" * n})
+        return {"obs": obs, "points": np.ones((n, 2)), "info": {f"key{n}": n}, "n": n}
+
+    with ReplayBuffer(tmp_path / "a", 100, fields={"points": Field(shape=(None, 2))}) as buffer:
+        for n in range(1, 121):
+            buffer.add(row(n))
+            if n % 7 == 0:
+                buffer.end_episode()
+        merge(buffer, tmp_path / "plain").close()
+        with merge(buffer, tmp_path / "new", compress=True, output="numpy") as merged:
+            assert (merged.capacity, len(merged.episodes())) == (None, len(buffer.episodes()))
+            for position in range(100):
+                copied = {k: v for k, v in merged[position].items() if k != "_lengths"}
+                np.testing.assert_equal(copied, row(position + 21))
+            assert merged.schema["obs/0"].compress
+            assert not merged.schema["n"].compress
+    assert folder_bytes(tmp_path / "new") < folder_bytes(tmp_path / "plain")
+
+
+def test_graphs_are_copied(tmp_path):
+    torch = pytest.importorskip("torch")
+    data = pytest.importorskip("torch_geometric.data")
+    with ReplayBuffer(tmp_path / "a") as buffer:
+        for n in range(2, 6):
+            graph = data.Data(x=torch.full((n, 1), n), edge_index=torch.tensor([[0], [n - 1]]))
+            buffer.add(obs=graph, done=n == 3)
+    with merge(tmp_path / "a", tmp_path / "new", episodes=[1]) as merged:
+        assert merged[:]["obs"].edge_index.tolist() == [[0, 4], [3, 8]]
+
+
+def test_refusals_leave_nothing_behind(tmp_path):
+    source = fill(tmp_path / "a")
+    with ReplayBuffer(tmp_path / "b", roles={"reward": "pay"}) as other:
+        other.add(obs=0.5, pay=0.0, terminated=False, truncated=False)
+    with pytest.raises(SchemaError, match=r"'obs' is int64 in .*a, but float64 in .*b"):
+        merge([source, tmp_path / "b"], tmp_path / "new")
+    with pytest.raises(NotEnoughDataError, match="none of the 5 episodes"):
+        merge(source, tmp_path / "new", min_return=99)
+    with pytest.raises(IndexError, match="position 5"):
+        merge(source, tmp_path / "new", episodes=[5])
+    with pytest.raises(FileExistsError):
+        split(source, tmp_path / "new", tmp_path / "b")
+    with pytest.raises(NotEnoughDataError, match="two episodes"):
+        split(tmp_path / "b", tmp_path / "new", tmp_path / "other")
+    with pytest.raises(DatasetError, match="separate paths"):
+        split(source, tmp_path / "new", tmp_path / "new")
+    with pytest.raises(DatasetError, match="fraction"):
+        split(source, tmp_path / "new", tmp_path / "other", fraction=10)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_split_gives_each_episode_to_one_side_as_the_seed_says(tmp_path):
+    source = fill(tmp_path / "a")
+    held_out = []
+    for n, (seed, fraction, count) in enumerate(
+        [(0, 0.4, 2), (0, 0.4, 2), (1, 0.4, 2), (0, 0.01, 1)]
+    ):
+        paths = tmp_path / f"train{n}", tmp_path / f"validation{n}"
+        train, validation = map(episodes_of, split(source, *paths, fraction=fraction, seed=seed))
+        assert sorted(train + validation) == EPISODES
+        assert len(validation) == count
+        held_out.append(validation)
+    assert held_out[0] == held_out[1] != held_out[2]
+
+
+def test_mean_std_keeps_its_precision_over_slabs(tmp_path):
+    rng = np.random.default_rng(0)
+    values = 1e9 + rng.normal(size=(5000, 2, 300)) + np.arange(5000)[:, None, None] / 1000
+    pixels = rng.integers(0, 256, 5000, np.uint8)
+    with ReplayBuffer(tmp_path / "a", capacity=4500) as buffer:
+        buffer.extend(obs={"x": values, "pixel": pixels}, text=["a"] * 5000)
+        for key, kept in (("obs/x", values[500:]), ("obs/pixel", pixels[500:])):
+            mean, std = mean_std(buffer, key)
+            assert_allclose(mean, kept.mean(axis=0), rtol=1e-13, strict=True)
+            assert_allclose(std, kept.std(axis=0), rtol=1e-5, strict=True)
+        with pytest.raises(SchemaError, match=r"the fields are .*'obs/x'"):
+            mean_std(buffer, "obs")
+        with pytest.raises(SchemaError, match="not real numbers"):
+            mean_std(buffer, "text")
+
+
+def test_the_offline_example_runs():
+    printed = run_python("-m", "tools.examples.offline_td3bc", "--steps", 20, "--episodes", 2)
+    assert "mean return of the policy: -" in printed
