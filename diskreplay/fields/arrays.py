@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
-from diskreplay.fields.field import BFLOAT16, Field
+from diskreplay.fields.field import Field, is_bfloat16
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
@@ -50,7 +50,9 @@ class FixedArray(Codec):
         if self.heap:
             return [Column(self.name)]
         return [
-            Column(self.name, np.dtype("<u2") if self.dtype == BFLOAT16 else self.dtype, self.shape)
+            Column(
+                self.name, np.dtype("<u2") if is_bfloat16(self.dtype) else self.dtype, self.shape
+            )
         ]
 
     def inline(self, staging: Staging) -> Array:

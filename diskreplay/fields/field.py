@@ -1,22 +1,48 @@
 """How users describe a field."""
 
 import operator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from diskreplay.errors import SchemaError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 KINDS = ("json", "str", "graph")
 MAX_RANK = 16
 _NUMBERS = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
     "bfloat16 float16 float32 float64 complex64 complex128"
 )
-DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMBERS.split()}
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """By name. `ml_dtypes` takes most of a second to import, so only bfloat16 pays for it."""
+
+    _native = frozenset(_NUMBERS.split()) - {"bfloat16"}
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name == "bfloat16":
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        if name not in self._native:
+            raise KeyError(name)
+        return np.dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NUMBERS.split())
+
+    def __len__(self) -> int:
+        return len(self._native) + 1
+
+
+DTYPES = _Dtypes()
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return bool(dtype.type.__name__ == "bfloat16")
 
 
 @dataclass(frozen=True)

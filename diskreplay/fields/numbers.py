@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.field import BFLOAT16, DTYPES, MAX_RANK
+from diskreplay.fields.field import DTYPES, MAX_RANK, is_bfloat16
 from diskreplay.storage.layout import Array
 
-_SUPPORTED = frozenset(DTYPES.values())
+_NATIVE = frozenset(DTYPES[name] for name in DTYPES if name != "bfloat16")
 
 
 def is_tensor(value: object) -> bool:
@@ -18,14 +18,14 @@ def is_tensor(value: object) -> bool:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" or dtype == BFLOAT16
+    return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
 def as_tensor(array: Array) -> Any:
     """A torch tensor on the same memory."""
     import torch
 
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -35,7 +35,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if is_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype == torch.bfloat16:
-            return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+            return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
         return value.numpy(force=True)
     if isinstance(value, np.ndarray):
         if np.ma.is_masked(value) if type(value) is not np.ndarray else False:
@@ -59,14 +59,14 @@ def as_array(value: Any, name: str) -> Array:
             f"field {name!r} takes an array, and this {type(value).__name__} is not one "
             f"({error}); for sizes that vary, declare Field(shape=(None, ...)) or Field('json')"
         ) from None
-    if array.dtype not in _SUPPORTED:
+    if array.dtype not in _NATIVE:
         if array.dtype.name not in DTYPES:
             got = "None" if value is None else f"{type(value).__name__} of dtype {array.dtype}"
             raise SchemaError(
                 f"field {name!r} takes numbers, got {got}; a field of other values can be "
                 "declared as Field('json')"
             )
-        array = array.astype(DTYPES[array.dtype.name])  # Another byte order.
+        array = array.astype(DTYPES[array.dtype.name], copy=False)  # Another byte order.
     return array
 
 
@@ -74,7 +74,7 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
     """`array` as `dtype`. Floats may be rounded to narrower floats; nothing else may change."""
     if array.dtype == dtype:
         return array
-    source = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+    source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     usable = source.real if dtype.kind != "c" else source
     with np.errstate(all="ignore"):
         result = usable.astype(dtype)
@@ -82,7 +82,7 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
             changed = np.isfinite(result) != np.isfinite(source)
         else:
             # Each comparison misses something: the first large integers, the second a sign.
-            exact = result.astype(np.float32) if dtype == BFLOAT16 else result
+            exact = result.astype(np.float32) if is_bfloat16(dtype) else result
             changed = (exact != usable) | (exact.real.astype(usable.dtype) != usable)
         if source.dtype.kind == "c" and dtype.kind != "c":
             changed = changed | (source.imag != 0)
