@@ -1,0 +1,200 @@
+"""`Loader`: what `View.loader` returns."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from diskreplay.loading import passes, ranks
+from diskreplay.loading.roster import Roster
+from diskreplay.loading.transfer import Fetch, Transfer
+from diskreplay.loading.workers import working
+from diskreplay.views import spec as specs
+from diskreplay.views.batch import Batch
+from diskreplay.views.generator import Generator
+from diskreplay.views.prioritized import PrioritizedView, _check_exponent
+from diskreplay.views.view import MAX_BATCH, View
+
+_MAX_STEPS = 1 << 62
+_MAX_WORKERS = 1 << 10
+_AHEAD = 2
+
+
+@dataclass
+class _Progress:
+    """How far a pass has come."""
+
+    epoch: int
+    batches: int = 0
+    roster: Roster | None = None
+
+
+class Loader(DataLoader[Batch]):
+    """A `DataLoader` of a view's batches. Its arguments are those of `View.loader`.
+
+    Each `iter` starts a pass, with the next epoch's order. Under `torch.distributed`, all ranks
+    must start a pass over every item together, since they agree on its items then.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        batch_size: int,
+        *,
+        steps: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        device: Any = None,
+        num_workers: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        self._view, self._shuffle = view, bool(shuffle)
+        self._size = specs.count(batch_size, "batch_size", 1, MAX_BATCH)
+        self._steps = None if steps is None else specs.count(steps, "steps", 0, _MAX_STEPS)
+        super().__init__(
+            view,  # type: ignore[arg-type]
+            self._size,
+            drop_last=bool(drop_last),
+            num_workers=specs.count(num_workers, "num_workers", 0, _MAX_WORKERS),
+        )
+        self._check_priorities()
+        device = None if device is None else torch.device(device)
+        self._output = None if device is None else "torch"
+        self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
+        self._seed = view._source.generator.take(1) if seed is None else specs.seed(seed)
+        self._beta = 0.4
+        self._next = _Progress(0)
+        self._running: _Progress | None = None
+
+    def _check_priorities(self) -> None:
+        if isinstance(self._view, PrioritizedView):
+            if self._steps is None:
+                raise ValueError("a prioritized loader samples its batches, so it needs steps=")
+            if self.num_workers:
+                raise ValueError(
+                    "a prioritized loader needs num_workers=0: workers would not see update()"
+                )
+
+    @property
+    def beta(self) -> float:
+        """The exponent of a prioritized view's `batch.weights`. It can be set during a pass."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        if not isinstance(self._view, PrioritizedView):
+            raise ValueError("beta is for the loader of a prioritized view; use view.prioritized()")
+        self._beta = _check_exponent(value, "beta")
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole pass that starts now."""
+        return self._share(len(self._view)).batches if self._steps is None else self._steps
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        self._check_priorities()
+        progress = self._next
+        if self._steps is None and progress.roster is None:
+            agreed = ranks.agree(self._seed, progress.epoch, Roster.of(self._view))
+            self._seed, progress.epoch, progress.roster = agreed
+        self._running, self._next = progress, _Progress(progress.epoch + 1)
+        return self._deliver(progress, *self._jobs(progress))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give the next pass this epoch's order. A loaded state of that epoch still resumes."""
+        epoch = specs.count(epoch, "epoch", 0, _MAX_STEPS)
+        self._running = None
+        if epoch != self._next.epoch:
+            self._next = _Progress(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, as plain data. It is the same on every rank."""
+        progress = self._running or self._next
+        roster = progress.roster
+        return {
+            "settings": self._settings(),
+            "seed": self._seed,
+            "beta": self._beta,
+            "epoch": progress.epoch,
+            "batches": progress.batches,
+            "items": roster and [roster.stores, roster.count, roster.starts, roster.shifts],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a `state_dict`.
+
+        Raises:
+            ValueError: It was saved during a pass, with other arguments, another number of
+                ranks or another store. Nothing has changed.
+        """
+        roster = state["items"] and Roster(*state["items"])
+        if state["batches"] or roster:
+            for name, value in self._settings().items():
+                if (saved := state["settings"][name]) != value:
+                    raise ValueError(
+                        f"this state_dict was saved during a pass with {name}={saved!r}, and "
+                        f"cannot go on with {name}={value!r}"
+                    )
+        if roster and not roster.suits(Roster.of(self._view)):
+            raise ValueError("this state_dict was saved during a pass over another store")
+        self._seed, self._beta = state["seed"], state["beta"]
+        self._running, self._next = None, _Progress(state["epoch"], state["batches"], roster)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "view": ", ".join(spec.kind for _, spec in self._view._parts),
+            "batch_size": self._size,
+            "steps": self._steps,
+            "shuffle": self._shuffle,
+            "drop_last": self.drop_last,
+            "ranks": ranks.place()[1],
+        }
+
+    def _share(self, count: int) -> ranks.Share:
+        return ranks.Share(count, self._size, self.drop_last, *ranks.place())
+
+    def _jobs(self, progress: _Progress) -> tuple[passes.Reader, Iterator[Any]]:
+        view, output, roster = self._view, self._output, progress.roster
+        if roster:
+            key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
+            share = self._share(roster.count)
+            return passes.ById(view, output), passes.sweep(roster, share, key, progress.batches)
+        assert self._steps is not None
+        first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
+        jobs = passes.generators(first, progress.batches, self._steps)
+        if isinstance(view, PrioritizedView):
+            return passes.ByPriority(view, output, self._size, lambda: self._beta), jobs
+        return passes.Uniform(view, output, self._size), jobs
+
+    def _deliver(
+        self, progress: _Progress, reader: passes.Reader, jobs: Iterator[Any]
+    ) -> Iterator[Batch]:
+        # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
+        keeps_empty = progress.roster is None or ranks.place()[1] > 1
+        with ExitStack() as stack:
+            for batch in self._batches(stack, reader, jobs):
+                progress.batches += 1
+                if keeps_empty or len(batch.ids):
+                    yield batch
+        if self._running is progress:
+            self._running = None
+
+    def _batches(
+        self, stack: ExitStack, reader: passes.Reader, jobs: Iterator[Any]
+    ) -> Iterator[Batch]:
+        if self.num_workers:
+            batches = stack.enter_context(working(self, reader, jobs))
+            if self._transfer is None:
+                return batches
+            return self._sent(stack, lambda allocate: next(batches, None))
+        jobs = passes.looking_ahead(reader, jobs)
+        if self._transfer is None:
+            return map(reader.read, jobs)
+        return self._sent(stack, lambda to: next((reader.read(job, to) for job in jobs), None))
+
+    def _sent(self, stack: ExitStack, fetch: Fetch) -> Iterator[Batch]:
+        assert self._transfer is not None
+        ahead = 1 if isinstance(self._view, PrioritizedView) else _AHEAD
+        return stack.enter_context(closing(self._transfer.batches(fetch, ahead)))

@@ -1,0 +1,64 @@
+"""How the ranks of `torch.distributed` share a pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from diskreplay.loading.roster import Roster
+from diskreplay.storage.layout import Array
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of `count` turns: every `ranks`-th, in as many batches as any other's."""
+
+    count: int
+    batch_size: int
+    drop_last: bool
+    rank: int
+    ranks: int
+
+    @property
+    def batches(self) -> int:
+        """The same on every rank, or the rank with more would wait for the others for ever."""
+        step = self.batch_size * self.ranks
+        return self.count // step if self.drop_last else -(-self.count // step)
+
+    def turns(self, index: int) -> Array:
+        """The turns of one batch."""
+        own = len(range(self.rank, self.count, self.ranks))
+        if own >= self.batches:
+            # Each later batch is left at least one.
+            start, stop = (
+                min(i * self.batch_size, own - (self.batches - i)) for i in (index, index + 1)
+            )
+        else:
+            start, stop = index, index + 1
+        turns = np.arange(*(self.rank + i * self.ranks for i in (start, stop)), self.ranks)
+        return turns if start < own else turns % self.count
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def agree(seed: int, epoch: int, roster: Roster) -> tuple[int, int, Roster]:
+    """Rank 0's, since each rank looked at a live store at a moment of its own."""
+    _, ranks = place()
+    if ranks == 1:
+        return seed, epoch, roster
+    first: list[Any] = [seed, epoch, roster]
+    dist.broadcast_object_list(first, src=0)
+    suits = [True] * ranks
+    dist.all_gather_object(suits, roster.suits(first[2]))
+    if not all(suits):
+        raise ValueError(
+            f"ranks share a pass over one store, but rank {suits.index(False)} has another store "
+            "than rank 0, with other items; give steps= to have each rank sample its own"
+        )
+    return first[0], first[1], first[2]
