@@ -1,0 +1,136 @@
+"""PyG batches that can give back their graphs with the rules that each was stored with."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.separate import separate
+
+from diskreplay.fields.graphs.anatomy import CUSTOM, Leaf, fill
+from diskreplay.fields.graphs.stored import Remembering, Rules, blank, graph_class, rules_for
+from diskreplay.fields.graphs.unpacking import increments
+from diskreplay.storage.layout import Array
+
+
+def _before_each(values: Array) -> torch.Tensor:
+    """The sum of those before each, and then of all."""
+    sums = np.zeros((len(values) + 1, *values.shape[1:]), values.dtype)
+    sums[1:] = values
+    return torch.from_numpy(sums).cumsum_(0)
+
+
+def slices(leaf: Leaf, numbers: Array) -> torch.Tensor:
+    """Where each graph's value starts in a batch, and where the last ends."""
+    if leaf.kind == "tensor" and leaf.varying:
+        return _before_each(numbers[:, leaf.own.start])
+    return torch.arange(len(numbers) + 1)
+
+
+def shifts(leaf: Leaf, numbers: Array) -> torch.Tensor | None:
+    """What a batch adds to each graph's value."""
+    return None if leaf.inc_dtype is None else _before_each(increments(leaf, numbers))[:-1]
+
+
+def _assignment(starts: Any, value: Any) -> tuple[Any, Any]:
+    """`<key>_batch` and `<key>_ptr`, on the device of the value."""
+    if isinstance(starts, dict):
+        pairs = {key: _assignment(part, value[key]) for key, part in starts.items()}
+        return {k: pair[0] for k, pair in pairs.items()}, {k: pair[1] for k, pair in pairs.items()}
+    if isinstance(starts, list):
+        batch, ptr = _assignment(dict(enumerate(starts)), value)
+        return list(batch.values()), list(ptr.values())
+    ptr = starts.to(getattr(value, "device", None), copy=True)
+    return torch.repeat_interleave(ptr.diff(), output_size=int(starts[-1])), ptr
+
+
+class _Joined(Remembering):
+    """Has the anatomy and numbers of its graphs in `_source`, unless PyG made it from batches."""
+
+    num_graphs: int
+
+    def follow_batch(self, keys: str | Iterable[str]) -> Self:
+        """Add `<key>_batch` and `<key>_ptr` for these attributes, as PyG's loader option does.
+
+        Raises:
+            KeyError: No store has one of the attributes.
+        """
+        for key in [keys] if isinstance(keys, str) else keys:
+            found = False
+            for store in self.stores:
+                known = self._slice_dict if store._key is None else self._slice_dict[store._key]
+                if key in store and key in known:
+                    store[f"{key}_batch"], store[f"{key}_ptr"] = _assignment(known[key], store[key])
+                    found = True
+            if not found:
+                raise KeyError(f"the graphs have no attribute {key!r} to follow")
+        return self
+
+    def get_example(self, idx: int) -> Any:
+        """One graph, which batches as the original did."""
+        idx = range(self.num_graphs)[idx]
+        source = vars(self).get("_source")
+        custom = bool(source[1][idx, CUSTOM] if source else self._known_rules())
+        kind = graph_class(isinstance(self, HeteroData), custom)
+        graph = separate(kind, self, idx, self._slice_dict, self._inc_dict)
+        if source and custom:
+            vars(graph)["_rules"] = rules_for(source[0], source[1][idx, None])
+        return graph
+
+    def __inc__(self, key: str, value: Any, *args: Any, **more: Any) -> Any:
+        # PyG's own rule overlooks graphs with no nodes at the end.
+        return self.num_graphs if key == "batch" else super().__inc__(key, value, *args, **more)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return blank, (type(self),), vars(self).copy()
+
+    def _known_rules(self) -> Rules:
+        own = vars(self)
+        if "_rules" not in own and "_source" in own:
+            own["_rules"] = rules_for(*own["_source"]) if own["_source"][1][:, CUSTOM].any() else {}
+        return super()._known_rules()
+
+    def _bookkeeping(self, name: str, make: Any) -> Any:
+        """What PyG needs to take a batch apart. Few batches are, so it is made on first use."""
+        kept = vars(self.stores[0])
+        if name not in kept and "_source" in vars(self):
+            (anatomy, numbers), made = vars(self)["_source"], {}
+            for store in anatomy.stores:
+                own = fill(store.attributes, lambda leaf: make(leaf, numbers))
+                own.pop("ptr", None)
+                made |= own if store.key is None else {store.key: own}
+            kept[name] = made
+        return getattr(self.stores[0], name)
+
+    @property
+    def _slice_dict(self) -> Any:
+        return self._bookkeeping("_slice_dict", slices)
+
+    @property
+    def _inc_dict(self) -> Any:
+        return self._bookkeeping("_inc_dict", shifts)
+
+
+class _Meta(type(Batch), type(Data)):  # type: ignore[misc]
+    pass
+
+
+class DataBatch(_Joined, Batch, Data, metaclass=_Meta):  # type: ignore[misc]
+    """A PyG `Batch` of `Data`."""
+
+
+class HeteroDataBatch(_Joined, Batch, HeteroData, metaclass=_Meta):  # type: ignore[misc]
+    """A PyG `Batch` of `HeteroData`."""
+
+
+def split(batch: Any, position: int) -> Any:
+    """One graph of any PyG batch, even if its class's constructor requires arguments."""
+    if isinstance(batch, _Joined) or not hasattr(batch, "_slice_dict"):
+        return batch.get_example(position)
+    # PyG keeps no entry for a type that has only `num_nodes`, and then fails to find one.
+    empty: dict[Any, Any] = {store._key: {} for store in batch.stores[1:]}
+    kind = type(batch).__bases__[-1]
+    return separate(
+        lambda: blank(kind), batch, position, empty | batch._slice_dict, batch._inc_dict
+    )

@@ -1,0 +1,103 @@
+"""The codec of a field of graphs."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arrays import stored_bytes
+from diskreplay.fields.codec import Codec, Form, Gathered, Reading
+from diskreplay.fields.field import Field
+from diskreplay.fields.graphs.anatomy import Anatomy
+from diskreplay.storage.layout import Column, Staging
+
+if TYPE_CHECKING:
+    from diskreplay.fields.graphs.unpacking import Plans
+
+
+class Graph(Codec):
+    """PyG graphs: one inline column of int64s, then a heap column for each array.
+
+    As `Form.RAW`, which needs no torch, a graph is a dict of its stores. The key `None` comes
+    first, and is all that a `Data` has; a `HeteroData` adds its node types (strings) and its edge
+    types (triples). Each store is a dict of:
+
+    - `attributes`: its values by name, with arrays for tensors. Dicts and lists stay nested.
+    - `num_nodes`: an int, or `None` where PyG counts none.
+    - `increments`: for `edge_index` and each other attribute that batching shifts, what `__inc__`
+      answered, as an array that broadcasts against the attribute. An index is in range if it is
+      at least 0 and below this.
+    """
+
+    kind = "graph"
+
+    def __init__(self, name: str, anatomy: Anatomy, compress: bool) -> None:
+        super().__init__(name, Field("graph", None, compress))
+        self.anatomy = anatomy
+
+    @classmethod
+    def infer(cls, name: str, value: Any, compress: bool) -> "Graph":
+        """The codec that a first graph fixes."""
+        from diskreplay.fields.graphs.inference import infer
+
+        return cls(name, infer(name, value), compress)
+
+    @classmethod
+    def parse(cls, name: str, description: dict[str, Any]) -> "Graph":
+        """The codec that gave this description."""
+        return cls(name, Anatomy.parse(description), description["compress"])
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self.anatomy.describe()
+
+    def form(self) -> object:
+        return self.anatomy.form()
+
+    def columns(self) -> list[Column]:
+        heap = [Column(f"{self.name}.{leaf.label}") for leaf in self.anatomy.heap]
+        return [Column(self.name, np.dtype("<i8"), (self.anatomy.width,)), *heap]
+
+    def rows(self, values: Any) -> Any:
+        from torch_geometric.data import Batch, Dataset
+
+        from diskreplay.fields.graphs.batches import split
+
+        if isinstance(values, Batch):
+            if not hasattr(values, "_slice_dict"):
+                raise SchemaError(f"the Batch for field {self.name!r} cannot be taken apart")
+            return [split(values, position) for position in range(values.num_graphs)]
+        return list(values) if isinstance(values, Dataset) else super().rows(values)
+
+    def stage(self, staging: Staging, rows: list[Any]) -> None:
+        from diskreplay.fields.graphs.packing import Packed
+
+        graphs = [Packed(self.name, self.anatomy, graph) for graph in rows]
+        staging.put_inline(self.name, [graph.numbers for graph in graphs])
+        for leaf in self.anatomy.heap:
+            arrays = stored_bytes([graph.arrays[leaf] for graph in graphs], self.field.compress)
+            staging.put_each(f"{self.name}.{leaf.label}", arrays)
+
+    @cached_property
+    def _plans(self) -> "Plans":
+        from diskreplay.fields.graphs.unpacking import Plans
+
+        return Plans(self.anatomy)
+
+    def decode(self, gathered: Gathered, reading: Reading) -> Any:
+        from diskreplay.fields.graphs.unpacking import Unpacked
+
+        timed = gathered.real.ndim > 1
+        joined = reading.form is Form.BATCH or (reading.form is Form.ITEM and timed)
+        unpacked = Unpacked(self._plans, gathered, reading, joined)
+        if reading.form is Form.RAW:
+            return unpacked.raw()
+        from diskreplay.fields.graphs.building import build_batch, build_graphs
+
+        if not joined:
+            graphs = build_graphs(unpacked)
+            return graphs[0] if reading.form is Form.ITEM else graphs
+        if timed:
+            lengths = reading.empty(gathered.real.shape[:1], np.int64)
+            reading.lengths[gathered.name] = reading.array(gathered.real.sum(axis=1, out=lengths))
+        return build_batch(unpacked)

@@ -1,0 +1,200 @@
+"""Checks a graph against its field's anatomy, and takes it apart into numbers and arrays."""
+
+import operator
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.field import DTYPES
+from diskreplay.fields.graphs import values
+from diskreplay.fields.graphs.anatomy import (
+    CUSTOM,
+    MAX_COUNT,
+    NUMBER_TYPES,
+    Anatomy,
+    Leaf,
+    Node,
+    Path,
+    Store,
+    label,
+)
+from diskreplay.fields.graphs.inference import check_graph, increment_array, refusal, tensor_array
+from diskreplay.fields.numbers import as_array, cast
+from diskreplay.storage.layout import Array
+
+_INT64 = DTYPES["int64"]
+_TENSOR_TYPES = {
+    torch.bool: bool,
+    torch.int64: int,
+    torch.float32: float,
+    torch.float64: np.float64,
+}
+
+
+def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
+    try:
+        return cast(array, dtype, "")
+    except SchemaError:
+        raise ValueError(
+            f"the first graph fixed its dtype as {dtype}, which cannot hold these {array.dtype}"
+        ) from None
+
+
+def _fitted(leaf: Leaf, array: Array) -> Array:
+    """`array` in the leaf's shape. The other shapes that it takes make the same batch."""
+    if leaf.varying and array.shape == (0,):
+        return array.reshape([size or 0 for size in leaf.shape])
+    if leaf.kind == "tensor" and leaf.batched == (None,) and array.shape in ((), (1,)):
+        return array.reshape([1] * len(leaf.shape))
+    sizes = zip(leaf.shape, array.shape, strict=False)
+    if array.ndim != len(leaf.shape) or any(size not in (None, got) for size, got in sizes):
+        raise ValueError(
+            f"the first graph fixed its shape as {leaf.shape}, got {array.shape}; only the axes "
+            "shown as None may vary"
+        )
+    return array
+
+
+def _tensor(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
+    if not isinstance(value, torch.Tensor):
+        if not isinstance(value, int | float) or leaf.batched != (None,):
+            raise TypeError(f"it was a tensor in the first graph, got {type(value).__name__}")
+        return np.asarray(value, _INT64 if type(value) is int else None)
+    cat_dim, rank = graph.__cat_dim__(leaf.key, value, store), len(leaf.batched)
+    if cat_dim != leaf.cat_dim and (leaf.stacked or cat_dim != leaf.axis - rank):
+        raise ValueError(f"its __cat_dim__ was {leaf.cat_dim} in the first graph, got {cat_dim}")
+    if leaf.stacked and value.ndim != len(leaf.shape):
+        raise ValueError(f"the first graph fixed its shape as {leaf.shape}, got {value.shape}")
+    return tensor_array(value)
+
+
+def _array(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
+    if leaf.kind == "json":
+        return np.frombuffer(values.encode(value), np.uint8)
+    if leaf.kind == "tensor":
+        array = _tensor(leaf, value, graph, store)
+    elif isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
+        array = as_array(value, leaf.label)
+    else:
+        raise TypeError(f"it was an array of numbers in the first graph, got {value!r:.60}")
+    array = _fitted(leaf, array)
+    if array.nbytes > MAX_COUNT or max(array.shape, default=0) > MAX_COUNT:
+        raise ValueError(f"its shape {array.shape} is over the limit of {MAX_COUNT} bytes")
+    return _cast(array, leaf.dtype)
+
+
+def _number(value: Any) -> tuple[int, int]:
+    """Its type, and its value: an integer, or the bits of a float64."""
+    if isinstance(value, torch.Tensor) and value.shape in ((), (1,)):  # As `batch[i]` gives it.
+        value = _TENSOR_TYPES.get(value.dtype, torch.Tensor.item)(value.detach().reshape(()))
+    elif isinstance(value, np.generic) and not isinstance(value, float):
+        value = value.item()
+    if isinstance(value, float):
+        kind = NUMBER_TYPES.index(np.float64 if isinstance(value, np.float64) else float)
+        return kind, struct.unpack("<q", struct.pack("<d", value))[0]
+    if not isinstance(value, int):
+        raise TypeError(f"it was a number in the first graph, got {type(value).__name__}")
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ValueError("it does not fit int64")
+    return NUMBER_TYPES.index(bool if isinstance(value, bool) else int), int(value)
+
+
+def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
+    if type(answer) is int and dtype == _INT64 and not leaf.inc_shape and abs(answer) < 1 << 63:
+        return [answer]
+    array = increment_array(answer)
+    if array.shape != leaf.inc_shape:
+        raise ValueError(
+            f"its __inc__ had shape {leaf.inc_shape} in the first graph, got {array.shape}"
+        )
+    array = _cast(array, dtype).reshape(-1)
+    wide = array.astype(np.float64).view(_INT64) if dtype.kind == "f" else array.astype(_INT64)
+    return wide.tolist()  # type: ignore[no-any-return]
+
+
+class Packed:
+    """One graph as a row's numbers, and an array for each of its heap columns."""
+
+    def __init__(self, name: str, anatomy: Anatomy, graph: Any) -> None:
+        check_graph(name, graph)
+        self._name, self._graph = name, graph
+        self.numbers = [0] * anatomy.width
+        self.arrays: dict[Leaf, Array] = {}
+        base, own = HeteroData if anatomy.hetero else Data, type(graph)
+        if not isinstance(graph, base):
+            raise SchemaError(f"field {name!r} holds {base.__name__}, got {own.__name__}")
+        self.numbers[CUSTOM] = (
+            own.__inc__ is not base.__inc__
+            or own.__cat_dim__ is not base.__cat_dim__
+            or own.num_nodes is not base.num_nodes
+        )
+        given = {store._key: store for store in graph.stores}
+        self._match("type", [store.key for store in anatomy.stores], given, lambda key: key)
+        for store in anatomy.stores:
+            self._store(store, given[store.key])
+
+    def _match(self, what: str, wanted: Any, given: Any, show: Any) -> None:
+        if len(wanted) == len(given) and all(key in given for key in wanted):
+            return
+        faults = [f"{what} {show(key)!r} is missing" for key in wanted if key not in given]
+        faults += [f"{what} {show(key)!r} is new" for key in given if key not in wanted]
+        raise SchemaError(
+            f"in field {self._name!r}, {'; '.join(faults)}: the first graph fixed the types and "
+            "attributes. Give every graph all of them, with empty tensors where it has no nodes "
+            "or edges"
+        )
+
+    def _store(self, store: Store, given: Any) -> None:
+        attributes = given._mapping
+        if store.counted and "num_nodes" in attributes:
+            attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
+        self._node(store.attributes, attributes, given, ())
+        if store.counted:
+            self.numbers[store.nodes : store.nodes + 2] = self._count(given)
+
+    def _count(self, store: Any) -> tuple[int, bool]:
+        """The number of nodes, and whether the graph must be given it when it is read."""
+        try:
+            if not store.can_infer_num_nodes:
+                raise ValueError("it is missing")
+            count = operator.index(store.num_nodes or 0)
+            if not 0 <= count <= MAX_COUNT:
+                raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
+        except Exception as error:
+            raise refusal(self._name, label(store._key, ("num_nodes",)), error) from error
+        attributes = store._mapping
+        # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
+        implied = "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
+        return count, implied or "num_nodes" in attributes
+
+    def _node(self, node: Node, value: Any, store: Any, path: Path) -> None:
+        if isinstance(node, Leaf):
+            try:
+                self._leaf(node, value, store)
+            except Exception as error:  # The user's `__inc__` may raise anything.
+                raise refusal(self._name, node.label, error) from error
+            return
+        if not isinstance(value, Mapping if isinstance(node, dict) else list | tuple):
+            reason = f"it was a {type(node).__name__} in the first graph, got {value!r:.60}"
+            raise refusal(self._name, label(store._key, path), reason)
+        if isinstance(node, list):
+            node, value = dict(enumerate(node)), dict(enumerate(value))
+        self._match("attribute", node, value, lambda key: label(store._key, (*path, key)))
+        for key, child in node.items():
+            self._node(child, value[key], store, (*path, key))
+
+    def _leaf(self, leaf: Leaf, value: Any, store: Any) -> None:
+        if leaf.kind == "number":
+            self.numbers[leaf.own] = _number(value)
+        else:
+            array = self.arrays[leaf] = _array(leaf, value, self._graph, store)
+            self.numbers[leaf.own] = [array.shape[axis] for axis in leaf.varying]
+        if leaf.inc_dtype is not None:
+            answer = self._graph.__inc__(leaf.key, value, store)
+            self.numbers[leaf.inc] = _increment(leaf, leaf.inc_dtype, answer)

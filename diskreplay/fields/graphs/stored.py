@@ -1,0 +1,131 @@
+"""Graphs that remember what their class's `__cat_dim__` and `__inc__` answered."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from diskreplay.fields.graphs.anatomy import Anatomy, Leaf, Path, StoreKey, label
+from diskreplay.fields.graphs.unpacking import increments
+from diskreplay.storage.layout import Array
+
+
+class Rule(NamedTuple):
+    """How one value is batched."""
+
+    path: Path
+    cat_dim: int | None
+    inc: Array | None
+    """`None` once it is lost."""
+    length: int | None
+    """Its size along `cat_dim` when it was read, if an increment may be a count of its rows."""
+
+
+Rules = dict[tuple[StoreKey, str], list[Rule]]
+"""By the store and the key for which PyG asks."""
+
+
+def rules_for(anatomy: Anatomy, numbers: Array) -> Rules:
+    """The rules of one graph, or of the batch of several."""
+    rules: Rules = {}
+    totals = numbers.sum(axis=0).tolist()
+    for leaf in anatomy.leaves:
+        if leaf.inc_dtype is not None:
+            inc = increments(leaf, numbers).sum(axis=0, dtype=leaf.inc_dtype, keepdims=True)[0, ...]
+            length = totals[leaf.own.start] if _may_be_counted(leaf) else None
+            rule = Rule(leaf.path, leaf.cat_dim, inc, length)
+            rules.setdefault((leaf.store, leaf.key), []).append(rule)
+    return rules
+
+
+def _may_be_counted(leaf: Leaf) -> bool:
+    is_edge = isinstance(leaf.store, tuple) or "edge" in leaf.key
+    return leaf.kind == "tensor" and bool(leaf.varying) and not is_edge
+
+
+def _find(store: Any, path: Path) -> Any:
+    try:
+        return functools.reduce(operator.getitem, path, store)
+    except (LookupError, TypeError):
+        return None
+
+
+class Remembering:
+    """Answers from its rules, and by PyG's own for attributes that were added later."""
+
+    stores: list[Any]
+
+    def _known_rules(self) -> Rules:
+        return vars(self).get("_rules", {})  # type: ignore[no-any-return]
+
+    def _rule(self, key: str, value: Any, store: Any) -> Rule | None:
+        rules = self._known_rules().get((None if store is None else store._key, str(key)))
+        if rules and len(rules) > 1:  # The tensors of a list are all asked for by one key.
+            store = self.stores[0] if store is None else store
+            return next((rule for rule in rules if _find(store, rule.path) is value), rules[0])
+        return rules[0] if rules else None
+
+    def __cat_dim__(self, key: str, value: Any, store: Any = None, *args: Any, **more: Any) -> Any:
+        rule = self._rule(key, value, store)
+        if rule is None:
+            return super().__cat_dim__(key, value, store, *args, **more)  # type: ignore[misc]
+        return rule.cat_dim
+
+    def __inc__(self, key: str, value: Any, store: Any = None, *args: Any, **more: Any) -> Any:
+        rule = self._rule(key, value, store)
+        if rule is None:
+            return super().__inc__(key, value, store, *args, **more)  # type: ignore[misc]
+        if rule.inc is None:
+            raise ValueError(
+                f"the increment of {key!r} is unknown: a batch that PyG made does not keep it. "
+                "Take the graph from the view, or from a batch that the view made"
+            )
+        if counts := set(rule.inc.reshape(-1).tolist()) - {0}:
+            self._check_unchanged(key, counts)
+        plain = not rule.inc.ndim and rule.inc.dtype.name == "int64"
+        return int(rule.inc) if plain else torch.tensor(rule.inc)
+
+    def _check_unchanged(self, key: str, counts: set[int]) -> None:
+        """An increment is a number, not a formula, so it cannot follow a change in the nodes."""
+        stores = {store._key: store for store in self.stores}
+        for (store, _), rules in self._known_rules().items():
+            for path, cat_dim, _, length in rules:
+                value = _find(stores.get(store), path) if length in counts else None
+                if isinstance(value, torch.Tensor) and value.shape[cat_dim:][:1] != (length,):
+                    raise ValueError(
+                        f"{label(store, path)!r} has changed its size since the graph was read, "
+                        f"so the stored increment of {key!r} no longer holds; copy the "
+                        "attributes into your own class before such a transform"
+                    )
+
+    def stores_as(self, data: Any) -> Any:
+        """PyG calls this on a new batch with its first graph, and on a new graph with its batch."""
+        if isinstance(data, Remembering):
+            vars(self)["_rules"] = {
+                key: [Rule(rule.path, rule.cat_dim, None, None) for rule in rules]
+                for key, rules in data._known_rules().items()
+            }
+        return super().stores_as(data)  # type: ignore[misc]
+
+
+class StoredData(Remembering, Data):  # type: ignore[misc]
+    """A `Data` that batches as the subclass that was stored did."""
+
+
+class StoredHeteroData(Remembering, HeteroData):  # type: ignore[misc]
+    """A `HeteroData` that batches as the subclass that was stored did."""
+
+
+def blank(kind: Any) -> Any:
+    """An empty graph of a class, whatever arguments its constructor requires."""
+    graph = object.__new__(kind)
+    (HeteroData if issubclass(kind, HeteroData) else Data).__init__(graph)
+    return graph
+
+
+def graph_class(hetero: bool, custom: bool) -> Any:
+    if custom:
+        return StoredHeteroData if hetero else StoredData
+    return HeteroData if hetero else Data

@@ -1,0 +1,148 @@
+"""Checks the stored parts of some graphs and copies them out of the heaps, without torch."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.codec import DamagedValueError, Gathered, Reading
+from diskreplay.fields.compression import expand
+from diskreplay.fields.graphs import kernels, values
+from diskreplay.fields.graphs.anatomy import CUSTOM, MAX_COUNT, NUMBER_TYPES, Anatomy, Leaf, fill
+from diskreplay.storage.layout import Array
+
+_ALIGNMENT = 64
+_NO_SPANS = np.empty((0, 2), np.int64)
+
+
+def _lanes(leaf: Leaf) -> int:
+    return math.prod(size or 0 for size in leaf.shape[: leaf.axis])
+
+
+def kernel_shifts(leaf: Leaf) -> bool:
+    """Whether the kernel adds its increments. It does for indices as people usually keep them."""
+    if leaf.kind != "tensor" or leaf.dtype != np.int64 or leaf.inc_dtype != np.int64:
+        return False
+    by_lane = (*leaf.batched[: leaf.axis], *[1] * (len(leaf.batched) - leaf.axis))
+    return math.prod(leaf.inc_shape) == 1 or leaf.inc_shape == by_lane
+
+
+class Plans:
+    """What the kernels need to know of an anatomy."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self.joined = np.zeros((len(anatomy.heap), 6), np.int64)
+        for row, leaf in zip(self.joined, anatomy.heap, strict=True):
+            incs = math.prod(leaf.inc_shape) if kernel_shifts(leaf) else 0
+            row[:] = (
+                leaf.own.start,
+                len(leaf.varying),
+                leaf.unit,
+                _lanes(leaf),
+                leaf.inc.start,
+                incs,
+            )
+        self.apart = self.joined.copy()
+        """Leaves each graph's bytes as they are, end to end."""
+        self.apart[:, kernels.LANES], self.apart[:, kernels.INC_COUNT] = 1, 0
+        self.limits = limits = np.full(anatomy.width, -1, np.int64)
+        limits[CUSTOM] = 1
+        for store in anatomy.counted:
+            limits[store.nodes : store.nodes + 2] = MAX_COUNT, 1
+        for leaf in anatomy.leaves:
+            limits[leaf.own] = (len(NUMBER_TYPES) - 1, -1) if leaf.kind == "number" else MAX_COUNT
+
+
+class Unpacked:
+    """The real graphs among those gathered, in order."""
+
+    def __init__(self, plans: Plans, gathered: Gathered, reading: Reading, joined: bool) -> None:
+        self.anatomy = anatomy = plans.anatomy
+        self.reading, self.joined = reading, joined
+        real, width, columns = gathered.real.reshape(-1), anatomy.width, len(anatomy.heap)
+        # A copy, since batches keep it and the GPU loader reuses the gather's memory.
+        numbers = gathered.columns[0].reshape(-1, width).copy()
+        spans = np.concatenate(gathered.columns[1:] or [_NO_SPANS]).reshape(columns, len(real), 2)
+        if np.count_nonzero(real) < len(real):
+            numbers, spans = numbers[real], spans.compress(real, axis=1)
+        self.numbers: Array = numbers
+        self._sizes = np.empty((columns, len(numbers)), np.int64)
+        summary = np.empty(2 * width + columns, np.int64)
+        status = kernels.measure(plans.joined, plans.limits, numbers, spans, self._sizes, summary)
+        if status == kernels.COMPRESSED:
+            spans = expand(spans, self._sizes, reading)
+        if status == kernels.IMPOSSIBLE or (status and (spans[..., 1] != self._sizes).any()):
+            raise DamagedValueError(f"a graph in field {gathered.name!r} has impossible sizes")
+        listed = summary.tolist()
+        self.totals: list[int] = listed[:width]
+        self.highest: list[int] = listed[width : 2 * width]
+        """Zero at the places where every graph has zero."""
+        self._copy(plans.joined if joined else plans.apart, spans, listed[2 * width :])
+
+    def _copy(self, plan: Array, spans: Array, totals: list[int]) -> None:
+        places, size = [], 0
+        for total in totals:
+            places.append((size, total))
+            size += -(-total // _ALIGNMENT) * _ALIGNMENT
+        self.reading.guard(size)
+        self.memory = self.reading.allocate(size)
+        self.columns = {leaf: column for column, leaf in enumerate(self.anatomy.heap)}
+        self.starts = [start for start, _ in places]
+        if size:
+            kernels.join(plan, self.numbers, spans, self.memory, np.array(places))
+
+    def tensor(self, leaf: Leaf) -> Array:
+        """The joined values of a tensor attribute."""
+        length = self.totals[leaf.own.start] if leaf.varying else len(self.numbers)
+        shape = [length if size is None else size for size in leaf.batched]
+        return np.ndarray(shape, leaf.dtype, self.memory, self.starts[self.columns[leaf]])
+
+    def each(self, leaf: Leaf) -> list[Any]:
+        """Each graph's value. For a tensor it is an array, and they must not have been joined."""
+        own = self.numbers[:, leaf.own]
+        if leaf.kind == "number":
+            rows = zip(own.tolist(), own[:, 1].view(np.float64).tolist(), strict=True)
+            return [NUMBER_TYPES[kind](real if kind > 1 else whole) for (kind, whole), real in rows]
+        column = self.columns[leaf]
+        start, shape, arrays = self.starts[column], [size or 0 for size in leaf.shape], []
+        for sizes, size in zip(own.tolist(), self._sizes[column].tolist(), strict=True):
+            for axis, length in zip(leaf.varying, sizes, strict=True):
+                shape[axis] = length
+            arrays.append(np.ndarray(shape, leaf.dtype, self.memory, start))
+            start += size
+        if leaf.kind == "json":
+            return [values.decode(array.tobytes()) for array in arrays]
+        # A batch moved to a device leaves these behind, so they cannot stay in reused memory.
+        return [array.copy() for array in arrays] if self.joined else arrays
+
+    def raw(self) -> list[dict[Any, dict[str, Any]]]:
+        """Each graph as the plain dict that `Graph` documents."""
+        columns = [self.each(leaf) for leaf in self.anatomy.leaves]
+        return [
+            self._raw(numbers, [column[graph] for column in columns])
+            for graph, numbers in enumerate(self.numbers)
+        ]
+
+    def _raw(self, numbers: Array, own: list[Any]) -> dict[Any, dict[str, Any]]:
+        return {
+            store.key: {
+                "attributes": fill(store.attributes, lambda leaf: own[leaf.index]),
+                "num_nodes": int(numbers[store.nodes]) if store.counted else None,
+                "increments": {
+                    name: increments(leaf, numbers[None])[0, ...]
+                    for name, leaf in store.attributes.items()
+                    if isinstance(leaf, Leaf) and leaf.inc_dtype is not None
+                    if name == "edge_index" or numbers[leaf.inc].any()
+                },
+            }
+            for store in self.anatomy.stores
+        }
+
+
+def increments(leaf: Leaf, numbers: Array) -> Array:
+    """What `__inc__` answered for each graph."""
+    assert leaf.inc_dtype is not None
+    stored = numbers[:, leaf.inc]
+    stored = stored.view(np.float64) if leaf.inc_dtype.kind == "f" else stored
+    return stored.astype(leaf.inc_dtype).reshape(len(numbers), *leaf.inc_shape)
