@@ -133,17 +133,17 @@ def mean_std(source: Store, key: str) -> tuple[Array, Array]:
             raise SchemaError(f"there is no field {key!r}; the fields are {list(buffer.schema)}")
         if isinstance(field.dtype, str) or field.dtype.kind == "c" or None in (field.shape or ()):
             raise SchemaError(f"field {key!r} is {field._brief()}, not real numbers of one shape")
-        count, mean, squares = 0, np.zeros(field.shape or ()), np.zeros(field.shape or ())
+        count, mean, squares = 0, np.zeros(()), np.zeros(())
         for rows in in_order(buffer, key):
             # Slabs are combined by their own means, so a large offset costs no precision.
             values = field_names(rows)[key].astype(np.float64)
             added, own = len(values), values.mean(axis=0)
             values -= own
-            squares += np.square(values, out=values).sum(axis=0)
+            squares = squares + np.square(values, out=values).sum(axis=0)
             squares += (own - mean) ** 2 * (count * added / (count + added))
             count += added
-            mean += (own - mean) * (added / count)
-    return mean, np.asarray(np.sqrt(squares / count))
+            mean = mean + (own - mean) * (added / count)
+    return np.asarray(mean), np.asarray(np.sqrt(squares / count))
 
 
 def _check_alike(stores: list[Episodes]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def export_dataset(
         FileExistsError: `target` exists.
     """
     target = Path(target).expanduser()
-    writers = {
+    writers: dict[str, Callable[[Table, Path], None]] = {
         "d4rl": write_d4rl,
         "minari": partial(write_minari, dataset_id=dataset_id(target)),
         "npz": write_npz,

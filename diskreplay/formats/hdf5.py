@@ -65,7 +65,7 @@ class Hdf5File:
         """The names in a group; none if there is no such group."""
         with _reading(f"group {group or '/'!r}"):
             node = self._root.get(group or "/")
-            return list(node) if isinstance(node, h5py.Group) else []
+            return _names(node) if isinstance(node, h5py.Group) else []
 
     def numbered(self, group: str, prefix: str) -> list[str]:
         """The members called `<prefix>_<number>`, in the order of their numbers."""
@@ -168,8 +168,16 @@ class Hdf5File:
         return None
 
 
+def _names(group: h5py.Group) -> list[str]:
+    names = list(group)
+    for name in names:
+        if isinstance(name, bytes):
+            raise DatasetError(f"the name {name!r} is not UTF-8, so the file may be damaged")
+    return names
+
+
 def _walk(group: h5py.Group, prefix: str, without: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    for name in group:
+    for name in _names(group):
         if name not in without:
             member = group[name]
             yield prefix + name, member

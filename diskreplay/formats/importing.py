@@ -3,18 +3,16 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.field import Field
-from diskreplay.formats.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Array, top
+from diskreplay.formats.columns import TEXT, top
 from diskreplay.formats.episodes import is_large
 from diskreplay.formats.files import find_files, open_file
 from diskreplay.formats.nesting import field_names, nest
@@ -24,6 +22,7 @@ from diskreplay.formats.readers import ALIASES, READERS, recognise
 from diskreplay.formats.readers.dreamer import in_chains
 from diskreplay.formats.runs import NAMES, Job, Run, listed
 from diskreplay.formats.staging import check_output, staged
+from diskreplay.formats.storing import store
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50
@@ -87,7 +86,7 @@ def import_dataset(
             progress_bar("Importing", plan.rows, progress) as advance,
             closing(_runs(files, job)) as runs,
         ):
-            _store(runs, plan, job, buffer, advance)
+            store(runs, plan, job, buffer, advance)
             buffer.attrs["source"] = _describe(source, job)
             for note in buffer.attrs["source"]["notes"]:
                 warnings.warn(f"{source.name}: {note}", stacklevel=2)
@@ -145,59 +144,6 @@ def _fields(plan: Plan, compress: bool) -> dict[str, Field]:
         elif top(name) == "info":
             fields[name] = field
     return fields
-
-
-def _store(
-    runs: Iterator[Run], plan: Plan, job: Job, buffer: ReplayBuffer, advance: Callable[[int], None]
-) -> None:
-    open_steps = 0
-    for run in runs:
-        if open_steps and not run.resumes:
-            _cut(buffer, job)
-            open_steps = 0
-        for slab in _slabs(run, plan):
-            if job.max_episode_steps is not None:
-                at_limit = _steps_into_episode(slab, open_steps) % job.max_episode_steps == 0
-                slab["truncated"] = slab["truncated"] | (at_limit & ~slab["terminated"])
-            ends = np.flatnonzero(slab["terminated"] | slab["truncated"])
-            count = len(slab["terminated"])
-            open_steps = count - 1 - int(ends[-1]) if len(ends) else open_steps + count
-            buffer.extend(nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()}))
-            advance(count)
-    if open_steps:
-        _cut(buffer, job)
-
-
-def _cut(buffer: ReplayBuffer, job: Job) -> None:
-    job.note("the data stops in the middle of an episode; its last step has neither flag set")
-    buffer.end_episode()
-
-
-def _steps_into_episode(slab: dict[str, Array], open_steps: int) -> Array:
-    """1 for the first row of an episode, 2 for the second, and so on."""
-    ends = slab["terminated"] | slab["truncated"]
-    rows = np.arange(len(ends))
-    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
-    steps: Array = rows - np.maximum.accumulate(starts) + 1
-    return steps
-
-
-def _slabs(run: Run, plan: Plan) -> Iterator[dict[str, Array]]:
-    columns = {name: run.columns[name] for name in plan.forms}
-    row_bytes = sum(column.row_bytes for column in columns.values())
-    step = max(SLAB_BYTES // row_bytes, 1)
-    # A compressed chunk that two slabs share is unpacked twice.
-    block = max(columns.values(), key=lambda column: column.row_bytes).block
-    if block * row_bytes <= MAX_ROW_BYTES:
-        step = max(step // block, 1) * block
-    for start in range(0, run.length, step):
-        stop = min(start + step, run.length)
-        yield {
-            name: column.read(start, stop)
-            .astype(plan.forms[name].dtype, copy=False)
-            .reshape(stop - start, *plan.forms[name].shape)
-            for name, column in columns.items()
-        }
 
 
 def _describe(source: Path, job: Job) -> dict[str, Any]:

@@ -70,6 +70,8 @@ class NpzFile:
         if not info.filename.endswith(".npy"):
             return Column.unreadable(name, "is not an array")
         with _reading(repr(name)):
+            if info.header_offset < 0:
+                raise zipfile.BadZipFile("it starts before the file does")
             member = _Member(name, self._zip, info, self._open)
         if member.dtype.hasobject:
             return Column.unreadable(name, "is pickled, and nothing is ever unpickled")

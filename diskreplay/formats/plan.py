@@ -22,7 +22,8 @@ class Form:
     key: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    runs: set[int]
+    lacking: str | None
+    """A run that does not have it."""
     problem: str | None = None
 
 
@@ -37,15 +38,19 @@ class Plan:
 def make_plan(runs: Iterable[Run], job: Job) -> Plan:
     """Keep the fields that every step has. Raises if that would lose an essential one."""
     forms: dict[str, Form] = {}
-    names: list[str] = []
+    first = None
     rows = 0
     early_flags = False
     for run in runs:
         early_flags |= run.early_flags
         for name, column in run.columns.items():
             if name in _FLAGS or not job.skips(name, column):
-                _observe(forms, name, column, run, len(names), job)
-        names.append(run.name)
+                shape = (column.squeezed() if name == "reward" else column).shape[1:]
+                form = forms.setdefault(name, Form(column.name, column.dtype, shape, first))
+                form.problem = form.problem or _misfit(form, column, shape, run, job)
+        for name in forms.keys() - run.columns.keys():
+            forms[name].lacking = forms[name].lacking or run.name
+        first = first or run.name
         rows += run.length
     if not rows:
         raise DatasetError("the source holds no steps")
@@ -56,43 +61,33 @@ def make_plan(runs: Iterable[Run], job: Job) -> Plan:
         )
     else:
         forms = {n: f for n, f in forms.items() if n not in RAW_FLAGS or f.key != DERIVED}
-    return Plan(_usable(forms, names, job), rows)
+    return Plan(_usable(forms, job), rows)
 
 
-def _observe(
-    forms: dict[str, Form], name: str, column: Column, run: Run, number: int, job: Job
-) -> None:
-    shape = () if name == "reward" and column.squeezed().shape[1:] == () else column.shape[1:]
-    form = forms.setdefault(name, Form(column.name, column.dtype, shape, set()))
-    form.runs.add(number)
-    if form.problem:
-        return
+def _misfit(form: Form, column: Column, shape: tuple[int, ...], run: Run, job: Job) -> str | None:
+    """Why a column does not fit its field. One that only needs a wider dtype gets it."""
     if column.problem:
-        form.problem = column.problem
-    elif column.length != run.length:
-        form.problem = f"has shape {column.shape} in {run.name}, which has {run.length} steps"
-    elif shape != form.shape:
-        form.problem = f"has rows of shape {shape} in {run.name}, but {form.shape} before"
-    elif column.dtype != form.dtype:
-        _widen(form, column, run, job)
-
-
-def _widen(form: Form, column: Column, run: Run, job: Job) -> None:
-    wider = np.promote_types(form.dtype, column.dtype)
-    if wider == TEXT or (wider.kind == "f" and {form.dtype.kind, column.dtype.kind} == {"i", "u"}):
-        form.problem = f"is {column.dtype} in {run.name}, but {form.dtype} before"
-    else:
+        return column.problem
+    if column.length != run.length:
+        return f"has shape {column.shape} in {run.name}, which has {run.length} steps"
+    if shape != form.shape:
+        return f"has rows of shape {shape} in {run.name}, but {form.shape} before"
+    if column.dtype != form.dtype:
+        wider = np.promote_types(form.dtype, column.dtype)
+        rounds = wider.kind == "f" and {form.dtype.kind, column.dtype.kind} == {"i", "u"}
+        if wider == TEXT or rounds:
+            return f"is {column.dtype} in {run.name}, but {form.dtype} before"
         form.dtype = wider
         job.note(f"{form.key!r} changes dtype between episodes, and is stored in the wider one")
+    return None
 
 
-def _usable(forms: dict[str, Form], runs: list[str], job: Job) -> dict[str, Form]:
+def _usable(forms: dict[str, Form], job: Job) -> dict[str, Form]:
     kept = {}
     partial = {}
     for name, form in forms.items():
-        if len(form.runs) < len(runs):
-            lacking = next(run for number, run in enumerate(runs) if number not in form.runs)
-            partial[name] = f"{form.key!r} is missing from {lacking}"
+        if form.lacking:
+            partial[name] = f"{form.key!r} is missing from {form.lacking}"
         elif form.problem is None:
             kept[name] = form
         elif top(name) in (*_ESSENTIAL, "next_obs"):

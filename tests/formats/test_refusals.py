@@ -137,6 +137,10 @@ def test_a_virtual_dataset_inside_the_file_is_read(tmp_path):
     assert Imported(tmp_path / "data.h5", tmp_path)["reward"].tolist() == list(range(6))
 
 
+def test_a_name_that_is_not_text(tmp_path, refused):
+    refused(save(tmp_path / "data.h5", d4rl() | {b"\xff": np.ones(6)}), "not UTF-8")
+
+
 def test_a_group_that_contains_itself(tmp_path, refused):
     with h5py.File(save(tmp_path / "data.h5", d4rl()), "a") as file:
         group = file.create_group("infos")

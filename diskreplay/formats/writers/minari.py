@@ -1,6 +1,5 @@
 """A Minari dataset's folder: one HDF5 group for each episode, and metadata.json."""
 
-import copy
 import json
 import os
 from collections.abc import Mapping
@@ -158,7 +157,7 @@ def _describe(table: Table, seen: dict[str, _Seen]) -> dict[str, Any]:
     metadata = {key: known[key] for key in _INHERITED if known.get(key) is not None}
     for role, entry in (("obs", "observation_space"), ("action", "action_space")):
         forms = {name: leaf for name, leaf in seen.items() if top(name) == role}
-        space = copy.deepcopy(known.get(entry))
+        space: Any = known.get(entry)
         if not _fits(space, role, forms):
             space = composed(nest(forms)[role])
             table.note(f"the store does not hold its {entry}, so that was inferred from the rows")
