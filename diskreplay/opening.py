@@ -1,7 +1,6 @@
 """Opens a store in one of the three modes, and closes it when its last user lets go."""
 
 import os
-import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -30,17 +29,17 @@ def open_store(
     try:
         source = Source(Reader(folder), seed, output)
         options, schema = _check(source, capacity, options), source.schema()
-        source.writer = writer = Writer(source.reader, lock, schema.layout)
+        source.writer = writer = Writer(source.reader, lock, schema.layout, source.priorities)
+        source.priorities.writing = True
+        if options != schema.options:
+            writer.edit(lambda state: replace(state, schema=Schema(options).plain()))
+        if not schema.has_next_obs:
+            writer.note(ended=None)  # Nothing could show whether the next row goes on from these.
+        weakref.finalize(source, _close_abandoned, writer, os.getpid())
+        writer.background.start()
     except BaseException:
         lock.release()
         raise
-    weakref.finalize(source, _close_abandoned, writer, os.getpid())
-    source.priorities.writing = True
-    writer.dump_priorities = source.priorities.dump
-    if options != schema.options:
-        writer.edit(lambda state: replace(state, schema=Schema(options).plain()))
-    if not schema.has_next_obs:
-        writer.note(ended=None)  # Nothing could show whether the next row goes on from the last.
     return source
 
 
@@ -55,10 +54,6 @@ def _check(source: Source, capacity: int | None, options: Options) -> Options:
 
 
 def _close_abandoned(writer: Writer, pid: int) -> None:
-    if os.getpid() != pid or not writer.reader.folder.exists():
-        return
-    # The collector may run on the writer's own threads, which cannot wait for themselves.
-    if threading.current_thread().name.startswith("diskreplay"):
-        threading.Thread(target=writer.close).start()
-    else:
-        writer.close()
+    # Not on this thread: the collector may have stopped it anywhere, with any lock held.
+    if os.getpid() == pid:
+        writer.background.close()

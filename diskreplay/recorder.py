@@ -19,7 +19,9 @@ from diskreplay.fields.schema import Schema
 from diskreplay.fields.staging import RowStager, stage_rows
 from diskreplay.storage import append, checkpoints, edits
 from diskreplay.storage.layout import ENDED, FIRST, LINKED, MAX_STREAMS, RESUMED, Array, Staging
+from diskreplay.storage.state import State
 from diskreplay.storage.table import Window
+from diskreplay.storage.verify import raise_faults, row_faults
 from diskreplay.storage.writer import Writer
 from diskreplay.views.source import Source
 from diskreplay.views.view import View
@@ -81,20 +83,26 @@ class Recorder:
             )
         return self._source.writer
 
+    def trust_episodes(self) -> None:
+        """Give no warning about resets, for callers that know a step from a reset."""
+        self._resets, self._warned_of_autoreset = _RESETS_BEFORE_WARNING, True
+
     def add(self, row: Any, stream: Any) -> int:
         writer = self._source.writer or self.writer()
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = _stream(stream)
         with writer.lock:
-            if self._stager:
-                staging = self._stager.stage(row, stream)
+            # Taken while in use, or an `add` in a signal handler would mix its row with this one.
+            stager, self._stager = self._stager, None
+            if stager:
+                staging = stager.stage(row, stream)
             else:
                 schema = self._source.schema()
                 stager = RowStager(schema if schema.fixed else infer(schema.options, row))
                 staging = stager.stage(row, stream)
                 self._fix(stager.schema)
-                self._stager = stager
             end = writer.append(staging, stream)
+            self._stager = stager
             if writer.filler.place[append.RESETS]:
                 self._count_resets(writer)
         return end - 1
@@ -131,19 +139,17 @@ class Recorder:
             schema = self._source.schema()
             if not schema.fixed:
                 schema = infer(inherited(schema.options, theirs.schema()), head[0], 0)
-            used: set[int] = set()
 
             def stage(rows: Any, streams: Array, flags: Array) -> Staging:
                 staging = stage_rows(schema, rows, streams, None)
                 staging.header["flags"] |= flags
-                used.update(np.unique(streams).tolist())
                 return staging
 
             staged = stage(*head)
             self._fix(schema)
-            writer.append_pieces(chain([staged], (stage(*piece) for piece in pieces)))
             # As on reopening: only `next_obs` can show whether the next row goes on from these.
-            writer.note(ended=used - set(table.open_episodes(end) if schema.has_next_obs else ()))
+            left_open = set(table.open_episodes(end) if schema.has_next_obs else ())
+            writer.append_pieces(chain([staged], (stage(*piece) for piece in pieces)), left_open)
             stop = writer.reader.current[2]
         return np.arange(stop - (end - first), stop)
 
@@ -157,8 +163,14 @@ class Recorder:
             if first == end:
                 raise IndexError("pop from an empty buffer")
             row, header = steps[-1], table.header(end - 1)
-            priorities.settle(without_newest=True)
-            writer.edit(lambda state: edits.pop(state, int(header["stream"]), int(header["back"])))
+            stream, back = int(header["stream"]), int(header["back"])
+            kept = priorities.encode()[:-8] if priorities.settle() else None
+
+            def popped(state: State) -> State:
+                name = None if kept is None else writer.add_blob("priorities", "bin", kept)
+                return edits.pop(state, stream, back, name)
+
+            writer.edit(popped)
             return row
 
     def clear(self) -> None:
@@ -236,9 +248,11 @@ def _pieces(view: View, window: Window) -> Iterator[tuple[Any, Array, Array]]:
     while start < end:
         start, run = next(table.headers(start, min(start + count, end)))
         ids = np.arange(start, start + len(run))
+        # A copy gets checksums of its own, which would hide any damage for good.
+        raise_faults(row_faults(table.chunks, table.clip(start, start + len(run))))
         starts = (run["flags"] & FIRST != 0) | (ids - run["back"] < first)
         rows = scene.read(ids, Form.ROWS)
-        yield rows, run["stream"], np.where(starts, FIRST, LINKED).astype(np.uint8)
+        yield rows, _streams(run["stream"]), np.where(starts, FIRST, LINKED).astype(np.uint8)
         size = _size_of(rows) / len(run) + view._source.schema().layout.size
         start, count = start + len(run), max(1, min(4 * count, int(_COPY_BYTES / size)))
 

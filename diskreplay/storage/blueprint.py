@@ -23,7 +23,7 @@ os.register_at_fork(
 
 
 class _SparseFile(io.RawIOBase):
-    """Keeps only what is written to it: h5py allocates the rows and the heap, but writes neither."""
+    """Keeps only what is written: h5py allocates the rows and the heap, but writes neither."""
 
     def __init__(self) -> None:
         self.pieces: list[tuple[int, bytes]] = []

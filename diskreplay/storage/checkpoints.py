@@ -31,12 +31,13 @@ def find(state: State, name: str) -> Pin:
     )
 
 
-def read(folder: Path, pin: Pin) -> tuple[Contents, int]:
+def read(folder: Path, state: State, pin: Pin) -> tuple[Contents, int]:
     """A checkpoint's contents, and the state of the sampling generator."""
     text = read_blob(folder, pin.file, MAX_STATE_BYTES)
     with sealed.parsing(folder / pin.file):
         document = json.loads(text)
-        return Contents.parse(document), sealed.whole(document["generator"], 0, (1 << 64) - 1)
+        contents = Contents.parse(document, state.cursor)
+        return contents, sealed.whole(document["generator"], 0, (1 << 64) - 1)
 
 
 def read_priorities(folder: Path, contents: Contents) -> bytes | None:
@@ -73,7 +74,10 @@ def create(writer: "Writer", name: str | None, generator: int) -> Pin:
 def delete(writer: "Writer", name: str) -> None:
     with writer.lock:
         pin = find(writer.reader.window()[0].state, name)
-        writer.commit(lambda s: replace(s, checkpoints=[p for p in s.checkpoints if p != pin]))
+        writer.commit(
+            lambda state: replace(state, checkpoints=[p for p in state.checkpoints if p != pin]),
+            priorities=False,  # Deleting a checkpoint is how users make room on a full disk.
+        )
 
 
 def restore(writer: "Writer", name: str, *, keep_open: bool) -> int:
@@ -81,7 +85,7 @@ def restore(writer: "Writer", name: str, *, keep_open: bool) -> int:
     with writer.lock:
         reader = writer.reader
         state = reader.window()[0].state
-        contents, generator = read(reader.folder, find(state, name))
+        contents, generator = read(reader.folder, state, find(state, name))
         # A damaged checkpoint must fail here, while the present state is still whole.
         chunks = reader.open_chunks(state, contents.extents)
         Table.build(state, contents.notes, contents.extents, chunks)

@@ -65,6 +65,7 @@ class Chunk:
         self.heap_offset = whole(header["heap_offset"], 0, self.size - self.heap_size)
         self.rows_size = self.slots * self.record_size
         self.rows_offset = whole(header["rows_offset"], 0, self.heap_offset - self.rows_size)
+        whole(self.rows_offset % 4, 0, 0)  # An atomic store must be aligned.
         self._schema_offset = whole(header["schema_offset"])
         self._schema_size = whole(header["schema_size"])
         self._metadata_check = whole(header["metadata_check"], 0, 1 << 64)

@@ -3,6 +3,8 @@
 import errno
 import os
 import uuid
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ _UNFINISHED_STATE = STATE_FILE + system.UNFINISHED
 def claim(
     folder: Path, *, exist_ok: bool, capacity: int | None, schema: dict[str, Any]
 ) -> WriterLock:
+    new_parents = list(takewhile(lambda parent: not parent.exists(), folder.parents))
     folder.mkdir(parents=True, exist_ok=True)
     _is_vacant(folder, exist_ok)  # Before the lock, whose file would litter a stranger's folder.
     lock = WriterLock(folder)
@@ -26,11 +29,19 @@ def claim(
             (folder / _UNFINISHED_STATE).unlink(missing_ok=True)
             create_state_file(folder, State(uuid.uuid4().hex, schema, Contents(capacity)))
         # Every time: an earlier writer may have died before it got this far.
-        system.sync_folder(folder.parent)
+        for entry in (folder, *new_parents):
+            _sync_entry(entry)
     except BaseException:
         lock.release()
         raise
     return lock
+
+
+def _sync_entry(folder: Path) -> None:
+    # A mount point's parent may be on a file system that has no sync, and any may be unreadable.
+    if not folder.is_mount():
+        with suppress(PermissionError):
+            system.sync_folder(folder.parent)
 
 
 def _is_vacant(folder: Path, exist_ok: bool) -> bool:

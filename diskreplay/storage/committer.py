@@ -1,12 +1,15 @@
 """Makes a state durable, in the one order that is safe, and deletes what it no longer needs."""
 
+import errno
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from diskreplay.storage import system
 from diskreplay.storage.chunk import chunk_number, chunk_path
+from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.state import BLOB_NAME, State
 from diskreplay.storage.statefile import StateWriter
 
@@ -22,18 +25,18 @@ class Commit(NamedTuple):
 class Committer:
     """Commits one at a time. It does not hold up the writer's appends."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, claimed: WriterLock) -> None:
+        self._claimed = claimed
         self.lock = threading.RLock()
         self.failure: OSError | None = None
         """A sync that failed. The system may have dropped those pages, so none may follow it."""
-        self.file = StateWriter(folder)
+        self.file = StateWriter(claimed, self._sync)
 
     def start_from(self, state: State) -> None:
         """Go on from the state that is on disk, overtaking any commit that is still waiting."""
         with self.lock:
             sequence = self.file.sequence
-            self.file = StateWriter(self._folder)
+            self.file = StateWriter(self._claimed, self._sync)
             self._newest = self.file.sequence = max(sequence, self.file.sequence)
             self._synced_chunk = state.cursor.chunk
             self._folder_is_synced = False
@@ -41,7 +44,7 @@ class Committer:
     def stage(self, state: State, blobs: dict[str, bytes]) -> Commit:
         """Give a state its place in the order of commits and notes."""
         self.file.sequence += 1
-        return Commit(state, self.file.sequence, dict(blobs))
+        return Commit(state, self.file.sequence, blobs)
 
     def commit(self, commit: Commit) -> bool:
         """Returns False if a later commit has overtaken this one."""
@@ -54,26 +57,30 @@ class Committer:
             for name in commit.state.blobs() & commit.blobs.keys():
                 self._folder_is_synced = False
                 blob = commit.blobs[name]
-                system.create_file(self._folder / name, len(blob), [(0, blob)])
+                system.create_file(self._claimed.folder() / name, len(blob), [(0, blob)])
             self._newest = commit.sequence
-            try:
-                self._sync_rows(commit.state)
-                self.file.commit(data)
-            except OSError as error:
-                self.failure = error
-                raise
+            self._sync_rows(commit.state)
+            self.file.commit(data)
             return True
 
     def is_newest(self, commit: Commit) -> bool:
         return commit.sequence == self._newest
 
+    def _sync(self, sync: Callable[[Path], None], path: Path) -> None:
+        try:
+            sync(path)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):  # Then it never began.
+                self.failure = error
+            raise
+
     def _sync_rows(self, state: State) -> None:
-        last = state.cursor.chunk
+        folder, last = self._claimed.folder(), state.cursor.chunk
         for number in sorted(_chunks_in_use(state)):
             if number >= self._synced_chunk:
-                system.sync_file(chunk_path(self._folder, number))
+                self._sync(system.sync_file, chunk_path(folder, number))
         if last != self._synced_chunk or not self._folder_is_synced:
-            system.sync_folder(self._folder)
+            self._sync(system.sync_folder, folder)
         self._synced_chunk, self._folder_is_synced = last, True
 
     def delete_unused(self, commit: Commit, *, leftovers: bool = False) -> None:
@@ -84,20 +91,26 @@ class Committer:
         with self.lock:
             if self.failure or not self.is_newest(commit):
                 return
-            state = commit.state
+            state, folder = commit.state, self._claimed.folder()
             chunks, blobs = _chunks_in_use(state), state.blobs()
-            for name in os.listdir(self._folder):
+            for name in os.listdir(folder):
                 number = chunk_number(name)
-                if number is None:
-                    unfinished = leftovers and name.endswith(system.UNFINISHED)
-                    unused = unfinished or bool(BLOB_NAME.fullmatch(name) and name not in blobs)
+                if name.endswith(system.UNFINISHED):
+                    unused = leftovers and _is_ours(name.removesuffix(system.UNFINISHED))
+                elif number is None:
+                    unused = _is_ours(name) and name not in blobs
                 elif number > state.cursor.chunk:
                     unused = leftovers
                 else:
                     pins = state.checkpoints
                     unused = number not in chunks and not any(pin.holds(number) for pin in pins)
                 if unused:
-                    (self._folder / name).unlink(missing_ok=True)
+                    (folder / name).unlink(missing_ok=True)
+
+
+def _is_ours(name: str) -> bool:
+    """Users keep files of their own beside a store's."""
+    return chunk_number(name) is not None or bool(BLOB_NAME.fullmatch(name))
 
 
 def _chunks_in_use(state: State) -> set[int]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from diskreplay.storage.layout import MAX_IDS
+from diskreplay.storage.layout import MAX_IDS, MAX_STREAMS
 from diskreplay.storage.state import State, clip
 
 
@@ -13,15 +13,15 @@ def _with_window(state: State, first: int, end: int, episodes: dict[int, int]) -
     return replace(state, contents=replace(contents, first=first, extents=extents, notes=notes))
 
 
-def pop(state: State, stream: int, back: int) -> State:
+def pop(state: State, stream: int, back: int, priorities: str | None) -> State:
     """Drop the newest row. The episode that was open before it, `back` ids away, opens again."""
     end, episodes = state.contents.end - 1, dict(state.contents.notes.open)
     episodes.pop(stream, None)
-    if 0 < back <= end:
+    if 0 < back <= end and stream < MAX_STREAMS:  # They come from a row, which may be damaged.
         episodes[stream] = end - back
-    return replace(
-        _with_window(state, state.contents.first, end, episodes), branch=state.branch + 1
-    )
+    state = _with_window(state, state.contents.first, end, episodes)
+    contents = replace(state.contents, priorities=priorities)
+    return replace(state, contents=contents, branch=state.branch + 1)
 
 
 def clear(state: State) -> State:

@@ -1,7 +1,5 @@
 """Fills chunks with rows, from a recovered table onwards."""
 
-from pathlib import Path
-
 import numpy as np
 
 from diskreplay.errors import SchemaError
@@ -9,8 +7,9 @@ from diskreplay.storage import append, system
 from diskreplay.storage.append import append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
+from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.state import Cursor, Extent
-from diskreplay.storage.supply import Demand, Supply, map_for_writing
+from diskreplay.storage.supply import Demand, Supply
 from diskreplay.storage.table import Table, Window
 
 
@@ -27,11 +26,11 @@ def recovered_cursor(table: Table, end: int) -> Cursor:
 class Filler:
     """The write position, the open episodes, and a table that includes unpublished rows."""
 
-    def __init__(self, folder: Path, window: Window, layout: Layout) -> None:
+    def __init__(self, claimed: WriterLock, window: Window, layout: Layout) -> None:
         table, first, end = window
         state = table.state
         self.table = table
-        self.supply = Supply(folder, state, layout)
+        self.supply = Supply(claimed, state, layout)
         self._layout = layout
         self._writable: system.Map | None = None
         self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
@@ -52,6 +51,10 @@ class Filler:
         for stream, last in table.open_episodes(end).items():
             self.allow_stream(stream)
             self.streams[stream, : append.DIGESTS] = last + 1, True
+
+    @property
+    def end(self) -> int:
+        return self.place[append.END]
 
     def allow_stream(self, stream: int) -> None:
         if stream >= len(self.streams):
@@ -93,7 +96,7 @@ class Filler:
     def _make_room(self, pending: int) -> None:
         place, chunk, table = self.place, self._chunk, self.table
         if chunk and not self._writable:
-            self._fill(chunk, map_for_writing(chunk))
+            self._fill(chunk, self.supply.resume(chunk))
             return
         needed, rows, end = place[append.NEEDED], place[append.SLOT], place[append.END]
         if needed > MAX_ROW_BYTES:

@@ -1,31 +1,40 @@
 """One writer per store."""
 
+import errno
 import fcntl
 import os
 import threading
 import time
+import weakref
+from contextlib import suppress
 from pathlib import Path
 
 from diskreplay.errors import StoreLockedError
 from diskreplay.storage import system
 
 LOCK_FILE = "lock"
-# Long enough to outlast `has_writer`, or a child that was forked a moment ago.
+# Long enough to outlast `has_writer`, or a child that a dead writer forked a moment ago.
 _PATIENCE_SECONDS = 0.1
 
-_descriptors: dict["WriterLock", int] = {}
+_locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 _guard = threading.RLock()
+
+
+class StoreMovedError(OSError):
+    """The path that a writer opened no longer leads to its store."""
 
 
 class WriterLock:
     """An exclusive `flock`, which the system drops when the process dies."""
 
     def __init__(self, folder: Path) -> None:
+        self._folder, self._path, self._descriptor = folder, folder / LOCK_FILE, -1
         with _guard:
-            _descriptors[self] = system.open_file(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT)
+            _locks.add(self)
+            self._descriptor = system.open_file(self._path, os.O_RDWR | os.O_CREAT)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
-            while system.is_held(_descriptors[self], fcntl.LOCK_EX):
+            while system.is_held(self._descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise StoreLockedError(
                         f"{folder} is open for writing elsewhere; close that handle, "
@@ -36,10 +45,29 @@ class WriterLock:
             self.release()
             raise
 
+    def folder(self) -> Path:
+        """The folder, for a write. Were it deleted, another store might have taken its path."""
+        with suppress(FileNotFoundError):
+            held = self._descriptor >= 0
+            if held and os.path.samestat(os.lstat(self._path), os.fstat(self._descriptor)):
+                return self._folder
+        message = "The store or its lock file was moved, deleted or replaced while it was open"
+        raise StoreMovedError(errno.ESTALE, message, str(self._folder))
+
     def release(self) -> None:
         with _guard:
-            if self in _descriptors:
-                os.close(_descriptors.pop(self))
+            if self._descriptor >= 0:
+                # Closing alone would leave it to a child that has not yet closed its copy.
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                self.forget()
+
+    def forget(self) -> None:
+        """Close the descriptor. If it is a forked child's copy, the parent keeps the lock."""
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = forget
 
 
 def has_writer(folder: Path) -> bool:
@@ -52,9 +80,9 @@ def has_writer(folder: Path) -> bool:
 
 
 def _leave_to_parent() -> None:
-    # Closing a copy does not unlock. Kept, it would hold the lock after the writer's death.
-    while _descriptors:
-        os.close(_descriptors.popitem()[1])
+    # Kept, a copy would hold the lock after the writer's death.
+    for lock in list(_locks):
+        lock.forget()
     _guard._at_fork_reinit()  # type: ignore[attr-defined]
 
 

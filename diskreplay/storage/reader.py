@@ -16,6 +16,7 @@ from diskreplay.storage.statefile import (
     LIVE_END,
     STATE_FILE,
     map_live_words,
+    no_live_words,
     read_state_file,
 )
 from diskreplay.storage.table import Table, Window
@@ -23,9 +24,11 @@ from diskreplay.storage.table import Table, Window
 
 def holds_store(folder: Path) -> bool:
     """Whether a store was ever made in this folder, which must exist."""
+    # In this order, since a writer may be making the store just now.
+    has_chunks = any(chunk_number(name) is not None for name in os.listdir(folder))
     if os.path.lexists(folder / STATE_FILE):
         return True
-    if any(chunk_number(name) is not None for name in os.listdir(folder)):
+    if has_chunks:
         raise CorruptStoreError(f"{folder / STATE_FILE} is missing")
     return False
 
@@ -60,7 +63,7 @@ class Reader:
 
     def stop_following(self) -> None:
         """For the writer's own reader, whose `current` the writer sets."""
-        self._live = np.zeros(2, np.int64).data
+        self._live = no_live_words()
         self._seen_end = self._seen_changes = 0
 
     def resume_following(self) -> None:
@@ -73,7 +76,7 @@ class Reader:
         with self._lock:
             self.closed = True
             self.stop_following()
-            self._seen_changes = -1
+            self._hints, self._seen_changes = self._live, -1
             table = self.current[0]
             self.current = Table.build(table.state, table.notes, [], {}), 0, 0
             self._chunks = {}
@@ -117,16 +120,25 @@ class Reader:
                 if read_state_file(self.folder).state == state:
                     raise CorruptStoreError(f"{error.filename} is missing") from None
                 continue
-            # Or it turned so far that the tail looked shorter than it was.
-            changed = seen[1] != self._live[LIVE_CHANGES]
-            last = extents[-1].chunk if extents else 0
-            if not changed or read_state_file(self.folder).state.cursor.chunk <= last + 1:
+            if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents):
                 break
         end = extents[-1].first + extents[-1].rows if extents else state.contents.end
         newest = next((note for note in notes if note.end <= end), state.contents.notes)
         self.current = Table.build(state, newest, extents, self._chunks).window(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen
+
+    def _was_settled(self, state: State, extents: list[Extent]) -> bool:
+        """Whether the tail just read can be trusted, though the writer has committed meanwhile.
+
+        The ring may have turned so far that the tail looked shorter than it was. And a new
+        generation may have written over the rows of a call that failed.
+        """
+        now, last = read_state_file(self.folder).state, extents[-1] if extents else None
+        has_tail = last and last.first + last.rows > state.contents.end
+        if has_tail and now.generation != state.generation:
+            return False
+        return now.cursor.chunk <= (last.chunk if last else 0) + 1
 
     def open_chunks(self, state: State, extents: list[Extent]) -> dict[int, Chunk]:
         """Map and check the chunks of any extents, such as a checkpoint's."""

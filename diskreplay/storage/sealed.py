@@ -44,8 +44,8 @@ def unseal(data: bytes, path: Path) -> dict[str, Any] | None:
         version, features = document["format"], document["features"]
     if version != FORMAT or features:
         raise DiskReplayError(
-            f"{path} needs format {version!r} with features {features!r}, and this diskreplay "
-            f"reads format {FORMAT}; upgrade diskreplay"
+            f"{path} needs format {version!r:.40} with features {features!r:.200}, and this "
+            f"diskreplay reads format {FORMAT}; upgrade diskreplay"
         )
     return document
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS
 from diskreplay.storage.sealed import whole
 
-BLOB_NAME = re.compile(r"[a-z]+-[0-9a-f]{16}\.[a-z]+")
+BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
 
 
 class Extent(NamedTuple):
@@ -74,14 +74,19 @@ class Contents:
         return self.notes.end
 
     @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Contents":
+    def parse(cls, data: dict[str, Any], cursor: Cursor) -> "Contents":
         notes = Notes.parse(data["notes"])
         end = first = whole(data["first"], 0, notes.end)
         extents = [Extent(*map(whole, extent)) for extent in data["extents"]]
+        places = [(1, 0)]
         for extent in extents:
-            end = whole(extent.first, end, end) + extent.rows
+            end = whole(extent.first, end, end) + whole(extent.rows, 1)
+            places += [(extent.chunk, extent.slot), (extent.chunk, extent.slot + extent.rows)]
+        places.append((cursor.chunk, cursor.slot))
+        if extents and places != sorted(places):
+            raise ValueError("its extents overlap, or lie past the place of the next row")
         whole(end, notes.end, notes.end)
-        capacity = None if data["capacity"] is None else whole(data["capacity"], 1)
+        capacity = None if data["capacity"] is None else whole(data["capacity"], 1, MAX_IDS)
         return cls(capacity, first, extents, notes, _blob_name(data["priorities"]))
 
     def plain(self) -> dict[str, Any]:
@@ -115,18 +120,22 @@ class State:
             )
             for name, named, file, rows, chunks, priorities in data["checkpoints"]
         ]
+        cursor = Cursor(*map(whole, data["cursor"]))
         return cls(
             str(data["uuid"]),
             dict(data["schema"]),
-            Contents.parse(data["contents"]),
+            Contents.parse(data["contents"], cursor),
             whole(data["generation"], 0, LOW_BITS - 1),
             whole(data["branch"]),
-            Cursor(*map(whole, data["cursor"])),
+            cursor,
             pins,
         )
 
     def plain(self) -> dict[str, Any]:
         return vars(self) | {"contents": self.contents.plain()}
+
+    def in_next_generation(self) -> "State":
+        return replace(self, generation=self.generation % (LOW_BITS - 1) + 1)
 
     def blobs(self) -> set[str]:
         """The files other than chunks that this state needs."""

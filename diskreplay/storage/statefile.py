@@ -7,12 +7,13 @@ rewritten in place, which needs no free space and no folder sync.
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import sealed, system
+from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.state import Notes, State
 from diskreplay.storage.system import PAGE
 
@@ -45,7 +46,7 @@ def _read_slot(descriptor: int, slot: int, path: Path) -> tuple[int, dict[str, A
     offset = PAGE * (1 + slot)
     pages = [os.pread(descriptor, PAGE, offset)]
     sequence, size = sealed.peek(pages[0])
-    starts = range(PAGE, min(size, MAX_STATE_BYTES), PAGE)
+    starts = range(PAGE, min(size, MAX_STATE_BYTES, os.fstat(descriptor).st_size // _SLOTS), PAGE)
     pages += [os.pread(descriptor, PAGE, offset + start * _SLOTS) for start in starts]
     return sequence, sealed.unseal(b"".join(pages), path)
 
@@ -68,6 +69,10 @@ def map_live_words(folder: Path, *, writable: bool = False) -> "memoryview[int]"
         return system.Map(descriptor, PAGE, writable=writable).bytes().data.cast("q")
 
 
+def no_live_words() -> "memoryview[int]":
+    return memoryview(bytearray(16)).cast("q")
+
+
 def read_state_file(folder: Path) -> Saved:
     path = folder / STATE_FILE
     # Beside a busy writer, both copies can be caught half written, one after the other.
@@ -87,7 +92,7 @@ def read_state_file(folder: Path) -> Saved:
                         and later > sequence
                         and note["generation"] == state.generation
                     ]
-                return Saved(state, notes, sealed.whole(found[0][0]), slot)
+                    return Saved(state, notes, sealed.whole(found[0][0]), slot)
         time.sleep(attempt / 4000)
     raise CorruptStoreError(f"{path} is damaged: neither copy of the last commit is whole")
 
@@ -95,11 +100,13 @@ def read_state_file(folder: Path) -> Saved:
 class StateWriter:
     """Writes commits and notes so that a whole one is left whenever the writing stops."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / STATE_FILE
+    def __init__(
+        self, claimed: WriterLock, sync: Callable[[Callable[[Path], None], Path], None]
+    ) -> None:
+        self._claimed, self._sync = claimed, sync
         # A writer that was killed may have left its last commit in the cache alone.
-        system.sync_file(self._path)
-        saved = read_state_file(folder)
+        sync(system.sync_file, self._path())
+        saved = read_state_file(claimed.folder())
         self.sequence = saved.sequence
         self._durable_slot = saved.commit_slot
         self._note_slot = _NOTES[0]
@@ -110,18 +117,22 @@ class StateWriter:
         data = sealed.seal(document, sequence)
         if len(data) > MAX_STATE_BYTES:
             raise SchemaError(f"the store's state would pass {MAX_STATE_BYTES} bytes")
-        with self._growing, system.opened(self._path, os.O_RDWR) as descriptor:
-            if os.fstat(descriptor).st_size < _file_size(len(data)):
-                system.reserve(descriptor, _file_size(2 * len(data)))
+        with self._growing, system.opened(self._path(), os.O_RDWR) as descriptor:
+            if (size := os.fstat(descriptor).st_size) < _file_size(len(data)):
+                try:
+                    system.reserve(descriptor, _file_size(2 * len(data)))
+                except OSError:
+                    os.ftruncate(descriptor, size)  # Part of a page would look like damage.
+                    raise
         return data
 
     def commit(self, data: bytes) -> None:
         self._write(1 - self._durable_slot, data)
-        system.sync_file(self._path)
+        self._sync(system.sync_file, self._path())
+        self._durable_slot = 1 - self._durable_slot
         # A second copy, so that damage to one does not bring back an older state unnoticed.
         # It is not synced, so the next commit is the first to overwrite it.
-        self._write(self._durable_slot, data)
-        self._durable_slot = 1 - self._durable_slot
+        self._write(1 - self._durable_slot, data)
 
     def note(self, notes: Notes, generation: int) -> None:
         self.sequence += 1
@@ -129,7 +140,10 @@ class StateWriter:
         self._write(self._note_slot, data)
         self._note_slot = sum(_NOTES) - self._note_slot
 
+    def _path(self) -> Path:
+        return self._claimed.folder() / STATE_FILE
+
     def _write(self, slot: int, data: bytes) -> None:
-        with system.opened(self._path, os.O_RDWR) as descriptor:
+        with system.opened(self._path(), os.O_RDWR) as descriptor:
             for offset, page in _pages(slot, data):
                 system.write(descriptor, page, offset)

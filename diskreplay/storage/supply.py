@@ -3,13 +3,13 @@
 import os
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from diskreplay.storage import sealed, system
 from diskreplay.storage.blueprint import create_chunk
 from diskreplay.storage.chunk import Chunk, chunk_path
 from diskreplay.storage.layout import Layout
+from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.state import State
 
 _FIRST_BYTES = 32 << 10
@@ -59,10 +59,12 @@ def map_for_writing(chunk: Chunk) -> system.Map:
 class Supply:
     """Hands the writer its next chunk."""
 
-    def __init__(self, folder: Path, state: State, layout: Layout) -> None:
-        self._folder, self._uuid, self._layout = folder, state.uuid, layout
+    def __init__(self, claimed: WriterLock, state: State, layout: Layout) -> None:
+        self._claimed, self._uuid, self._layout = claimed, state.uuid, layout
         self._schema = sealed.encode(state.schema)
-        self._thread: threading.Thread | None = None
+        # Not `Thread.join`: once interrupted, it takes a running thread for a finished one.
+        self._making = threading.Lock()
+        self._order: object = None
         self._spare: tuple[Chunk, system.Map] | None = None
 
     def take(
@@ -76,31 +78,38 @@ class Supply:
         slots, heap = plan_chunk(self._layout.size, capacity, demand)
         return self._make(number, slots, heap if heap >= needed else heap + needed)
 
+    def resume(self, chunk: Chunk) -> system.Map:
+        """A writable map of the chunk that was being filled before."""
+        self._claimed.folder()
+        return map_for_writing(chunk)
+
     def order(self, number: int, capacity: int | None, demand: Demand) -> None:
         """Start making the chunk `number`."""
 
         def make() -> None:
             # If it fails now, `take` tries again and its caller gets the error.
-            with suppress(OSError):
-                self._spare = self._make(number, *plan_chunk(self._layout.size, capacity, demand))
+            with self._making, suppress(OSError):
+                if self._order is make:
+                    size = plan_chunk(self._layout.size, capacity, demand)
+                    self._spare = self._make(number, *size)
 
-        thread = threading.Thread(target=make, name="diskreplay-chunk", daemon=True)
-        self._thread = thread
-        thread.start()
+        self._order = make
+        with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
+            threading.Thread(target=make, name="diskreplay-chunk", daemon=True).start()
 
     def discard(self) -> None:
         if spare := self._wait():
-            chunk_path(self._folder, spare[0].number).unlink(missing_ok=True)
+            chunk_path(self._claimed.folder(), spare[0].number).unlink(missing_ok=True)
 
     def _wait(self) -> tuple[Chunk, system.Map] | None:
-        if self._thread and self._thread.is_alive():
-            self._thread.join()
-        spare, self._spare = self._spare, None
+        with self._making:
+            spare, self._spare, self._order = self._spare, None, None
         return spare
 
     def _make(self, number: int, slots: int, heap: int) -> tuple[Chunk, system.Map]:
-        create_chunk(self._folder, number, self._uuid, self._layout, self._schema, slots, heap)
-        chunk = Chunk(self._folder, number)
+        folder = self._claimed.folder()
+        create_chunk(folder, number, self._uuid, self._layout, self._schema, slots, heap)
+        chunk = Chunk(folder, number)
         writable = map_for_writing(chunk)
         writable.prefault()
         return chunk, writable

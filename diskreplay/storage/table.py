@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.chunk import Chunk
-from diskreplay.storage.layout import ENDED, FIRST, MAX_IDS, Array
+from diskreplay.storage.layout import ENDED, FIRST, MAX_IDS, MAX_STREAMS, Array
 from diskreplay.storage.state import Extent, Notes, State, clip
 
 # The rows of `Table.array`, which has one column per extent.
@@ -83,11 +83,10 @@ class Table:
         known = known or self.notes
         episodes = dict(known.open)
         for start, run in self.headers(known.end, end):
-            streams, from_end = np.unique(run["stream"][::-1], return_index=True)
-            for stream, last in zip(streams.tolist(), len(run) - 1 - from_end, strict=True):
-                episodes[stream] = start + int(last)
-                if run["flags"][last] & ENDED:
-                    del episodes[stream]
+            if run["stream"].max() >= MAX_STREAMS:
+                path = self.chunk_of(start).path
+                raise CorruptStoreError(f"{path} has a row whose stream is out of range")
+            follow_episodes(episodes, start, run)
         return episodes
 
     def reach(self, end: int) -> int:
@@ -105,6 +104,15 @@ class Table:
             cut_off = run["back"] > np.arange(start - first, start - first + len(run))
             count += int(np.count_nonzero(cut_off & (run["flags"] & FIRST == 0)))
         return count
+
+
+def follow_episodes(episodes: dict[int, int], start: int, headers: Array) -> None:
+    """Bring each stream's last id in an open episode up to date with rows from id `start` on."""
+    streams, from_end = np.unique(headers["stream"][::-1], return_index=True)
+    for stream, last in zip(streams.tolist(), len(headers) - 1 - from_end, strict=True):
+        episodes[stream] = start + int(last)
+        if headers["flags"][last] & ENDED:
+            del episodes[stream]
 
 
 Window = tuple[Table, int, int]

@@ -46,7 +46,7 @@ def _metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:
 
 
 def _checkpoint_faults(reader: Reader, state: State, pin: Pin, seen: set[Extent]) -> list[str]:
-    contents: Contents = checkpoints.read(reader.folder, pin)[0]
+    contents: Contents = checkpoints.read(reader.folder, state, pin)[0]
     checkpoints.read_priorities(reader.folder, contents)
     extents = [extent for extent in contents.extents if extent not in seen]
     seen.update(extents)
@@ -62,11 +62,13 @@ def raise_faults(faults: Iterable[str]) -> None:
 
 def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows: None) -> None:
     """Raise `CorruptStoreError` if any row, checkpoint or saved priority is damaged."""
-    folder_reader.window()
+    uuid = folder_reader.window()[0].state.uuid
     # Afresh, since a file may have been deleted or cut short under the maps that are open.
     reader = Reader(folder_reader.folder)
     table, first, end = reader.window()
     state, extents = table.state, table.clip(first, end)
+    if state.uuid != uuid:
+        raise CorruptStoreError(f"{reader.folder} was replaced by another store; reopen it")
     faults = [*row_faults(table.chunks, extents, advance), *_metadata_faults(table.chunks.values())]
     faults += _lost_tail(folder_reader, reader)
     seen = set(extents)

@@ -1,58 +1,99 @@
 """The one writer of a store: appends, notes, commits, and recovery from a call that failed."""
 
-import errno
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Set
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from threading import RLock
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError
+from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.filler import Filler, recovered_cursor
 from diskreplay.storage.layout import Layout, Staging
-from diskreplay.storage.lock import WriterLock
+from diskreplay.storage.lock import StoreMovedError, WriterLock
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, Notes, State, clip
-from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words
-from diskreplay.storage.table import Table
+from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
+from diskreplay.storage.table import Table, follow_episodes
 
-_COMMIT_SECONDS = 2.0
+F = TypeVar("F", bound=Callable[..., Any])
 # Evicted chunks wait for a commit. Past both of these, the next write makes that commit itself.
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
+# The priorities' holder may be in a signal handler that is waiting for the writer's lock.
+_PATIENCE_SECONDS = 0.5
+
+
+class Priorities(Protocol):
+    """What a commit saves beside the rows."""
+
+    lock: RLock
+
+    def dump(self, keep: Callable[[bytes], None]) -> None: ...
+
+
+class _Unsaved(NamedTuple):
+    branch: int
+    name: str
+    data: bytes
+
+
+def _call(method: F) -> F:
+    """Make a method one write: if it fails or is interrupted, the writer recovers.
+
+    Not a context manager, which an interrupt can leave half entered.
+    """
+
+    @wraps(method)
+    def guarded(self: "Writer", *arguments: Any, **options: Any) -> Any:
+        with self.lock:
+            self._refuse_if_unfit()
+            try:
+                self._busy = True
+                self._finish_earlier_calls()
+                return method(self, *arguments, **options)
+            except BaseException:
+                self._failed = self._needs_care = True
+                with suppress(OSError):  # Then the next write tries again.
+                    self._recover()
+                raise
+            finally:
+                self._busy = False
+                self._blobs = {}
+
+    return cast(F, guarded)
 
 
 class Writer:
     """Changes a store, and keeps `reader` up to date. Any thread may call it."""
 
-    def __init__(self, reader: Reader, claimed: WriterLock, layout: Layout) -> None:
-        self.lock = threading.RLock()
+    def __init__(
+        self, reader: Reader, claimed: WriterLock, layout: Layout, priorities: Priorities
+    ) -> None:
+        self.lock = RLock()
         self.reader = reader
         self.layout = layout
-        self.dump_priorities: Callable[[], bytes | None] = lambda: None
-        """Gives the priorities, if they have changed since it last did."""
+        self._priorities = priorities
+        self.background = Background(self._commit_in_background, self._close_unheld)
         self._claimed = claimed
-        self._committer = Committer(reader.folder)
+        self._committer = Committer(claimed)
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
-        self._priorities = reader.current[0].state.contents.priorities
+        self._unsaved: _Unsaved | None = None
         self._committed: Contents | None = None
-        self._busy = self._closed = self._lagging = False
-        self._failed = self._needs_care = True
+        self._busy = self._closed = self._lagging = self._failed = self._needs_care = False
         self._background_error: Exception | None = None
-        self._wake = threading.Event()
         reader.stop_following()
-        self.filler = Filler(reader.folder, reader.current, layout)
-        self._take_care()
-        self._thread = threading.Thread(target=self._run, name="diskreplay-commit", daemon=True)
-        self._thread.start()
+        self.filler = Filler(claimed, reader.current, layout)
+        self._recover()
 
     def append(self, staging: Staging, highest_stream: int) -> int:
         """Store the rows, all or none, and return the new end. The caller holds `lock`."""
         if self._needs_care or self._busy:
             self._take_care()
-        try:
+        try:  # As `_call` does, without its cost.
             self._busy = True
             filler = self.filler
             if highest_stream:
@@ -60,54 +101,71 @@ class Writer:
             end = filler.write(staging, True)
             self._publish(end)
         except BaseException:
-            self._abandon_call()
+            self._failed = self._needs_care = True
+            with suppress(OSError):
+                self._recover()
             raise
         finally:
             self._busy = False
         return end
 
-    def append_pieces(self, pieces: Iterable[Staging]) -> None:
-        """Store rows that need not fit in memory together, all or none."""
-        with self._call():
-            waiting = None
-            for piece in pieces:
-                self.filler.allow_stream(int(piece.header["stream"].max()))
-                if waiting:
-                    self.filler.write(waiting, False)
-                waiting = piece
-            if waiting:
-                self._publish(self.filler.write(waiting, True))
+    @_call
+    def append_pieces(self, pieces: Iterable[Staging], left_open: Set[int]) -> None:
+        """Store rows that need not fit in memory together, all or none.
 
+        The episodes of their streams end with them, but for those `left_open`.
+        """
+        filler, waiting, ended = self.filler, None, set[int]()
+        for piece in pieces:
+            filler.allow_stream(int(piece.header["stream"].max()))
+            ended |= set(piece.header["stream"].tolist()) - left_open
+            if waiting:
+                filler.write(waiting, False)
+            waiting = piece
+        if waiting:
+            # The note goes first. It counts only once the rows reach its end: both, or neither.
+            episodes, start = filler.open_episodes(), filler.end
+            follow_episodes(episodes, start, waiting.header)
+            still_open = [pair for pair in episodes.items() if pair[0] not in ended]
+            notes = Notes(start + waiting.count, still_open, filler.table.notes.attrs)
+            self._committer.file.note(notes, filler.table.state.generation)
+            self._publish(filler.write(waiting, True))
+            self._adopt_notes(notes, list(ended))
+
+    @_call
     def note(
         self, *, ended: Iterable[int] | None = (), attrs: dict[str, Any] | None = None
     ) -> None:
         """End the episodes of some streams (`None`: all), or replace the attrs, with no sync."""
-        with self._call():
-            table, _, end = self.reader.current
-            episodes = self.filler.open_episodes()
-            streams = list(episodes) if ended is None else ended
-            ended = [stream for stream in streams if episodes.pop(stream, None) is not None]
-            if ended or attrs is not None:
-                attrs = table.notes.attrs if attrs is None else attrs
-                notes = Notes(end, list(episodes.items()), attrs)
-                self._committer.file.note(notes, table.state.generation)
-                self.filler.end_episodes(ended)
-                self._set_table(table.with_notes(notes))
-                self._live[LIVE_CHANGES] += 1
+        table, _, end = self.reader.current
+        episodes = self.filler.open_episodes()
+        streams = list(episodes) if ended is None else ended
+        ended = [stream for stream in streams if episodes.pop(stream, None) is not None]
+        if ended or attrs is not None:
+            attrs = table.notes.attrs if attrs is None else attrs
+            notes = Notes(end, list(episodes.items()), attrs)
+            self._committer.file.note(notes, table.state.generation)
+            self._adopt_notes(notes, ended)
 
-    def commit(self, change: Callable[[State], State] | None = None) -> None:
-        """Commit, with a `change` that leaves the rows and the schema as they are."""
-        with self._call():
-            state = self._snapshot()
-            self._commit(self._stage(change(state) if change else state))
+    @_call
+    def commit(
+        self, change: Callable[[State], State] | None = None, *, priorities: bool = True
+    ) -> None:
+        """Commit, with a `change` that leaves the rows and the schema as they are.
 
+        Without new `priorities`, a commit seldom needs any room on the disk.
+        """
+        state = self._snapshot() if priorities else self._rows_only()
+        self._commit(self._stage(change(state) if change else state))
+
+    @_call
     def edit(self, change: Callable[[State], State], layout: Layout | None = None) -> None:
         """Commit any change, and start afresh from it."""
-        with self._call():
-            self._restart(change(self._snapshot()), layout)
+        self._restart(change(self._snapshot()), layout)
+        self._unsaved = None
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
-        """Name a file that the next commit writes, if its state refers to it."""
+        """For a `change`: name a file that its commit writes, if the state refers to it."""
         name = blob_name(kind, suffix, data)
         self._blobs[name] = data
         return name
@@ -115,35 +173,30 @@ class Writer:
     def close(self) -> None:
         """Commit, and let go of the store even if that fails."""
         with self.lock:
-            if self._closed:
-                return
             self._refuse_reentry()
             try:
-                self._background_error = None  # This commit makes up for it, or fails too.
-                self.filler.supply.discard()
-                self.commit()
+                if not self._closed:
+                    self._background_error = None  # This commit makes up for it, or fails too.
+                    self.commit()
             finally:
                 self._closed = self._needs_care = True
-                self._wake.set()
-                with self._committer.lock:
-                    self._committer.failure = OSError(errno.EBADF, "the store is closed")
-                self._claimed.release()
-                self.reader.close()
-        self._thread.join()
-        del self.filler
+                self._let_go()
+        self.background.join()
 
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        with self.lock:
-            self._take_care()
-            try:
-                self._busy = True
-                yield
-            except BaseException:
-                self._abandon_call()
-                raise
-            finally:
-                self._busy = False
+    def _close_unheld(self) -> None:
+        with suppress(StoreMovedError):  # A temporary folder often goes before the handle does.
+            self.close()
+
+    def _let_go(self) -> None:
+        """It can be done again, should it be interrupted."""
+        self.background.stop()
+        with suppress(OSError):
+            self.filler.supply.discard()
+        with self._committer.lock:
+            self._claimed.release()
+        self.reader.close()
+        self._live = no_live_words()
+        self.filler = Filler(self._claimed, self.reader.current, self.layout)
 
     def _refuse_reentry(self) -> None:
         if self._busy:
@@ -152,11 +205,11 @@ class Writer:
                 "act on it from the training loop"
             )
 
-    def _take_care(self) -> None:
-        """Raise if no write may be made now; otherwise finish what earlier calls left."""
+    def _refuse_if_unfit(self) -> None:
         if self._closed:
             raise ClosedError(f"{self.reader.folder} is closed")
         self._refuse_reentry()
+        self._claimed.folder()
         if failure := self._committer.failure:
             self._needs_care = True
             message = f"a commit failed ({failure.strerror}); reopen the store to write again"
@@ -164,40 +217,41 @@ class Writer:
         if error := self._background_error:
             self._background_error = None
             raise error
+
+    def _finish_earlier_calls(self) -> None:
         if self._failed:
             self._recover()
         elif self._lagging:
             self._commit(self._stage(self._snapshot()))
         self._needs_care = self._background_error is not None
 
-    def _abandon_call(self) -> None:
-        self._failed = self._needs_care = True
-        with suppress(OSError):  # Then the next write tries again.
-            self._recover()
+    @_call
+    def _take_care(self) -> None:
+        """A write that changes nothing."""
 
     def _recover(self) -> None:
-        """Do as after a crash. The new generation disowns whatever lies past the last mark."""
+        """Do as after a crash. The new generation disowns whatever lies past the last mark.
+
+        Unsaved priorities wait for a later commit, so that this one works on a full disk.
+        """
         self.filler.supply.discard()
         with self._committer.lock:
+            self._claimed.folder()
             self.reader.load()
             table, _, end = self.reader.current
             self._committer.start_from(table.state)
-        if table.state.branch != self.filler.table.state.branch:
-            self._priorities = table.state.contents.priorities
-        episodes = table.open_episodes(end)
         state = replace(table.state, cursor=recovered_cursor(table, end))
-        self._restart(self._with_contents(state, episodes))
+        self._restart(self._with_contents(state, table.open_episodes(end)))
         self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
         self.filler.supply.discard()
-        commit = self._stage(replace(state, generation=state.generation + 1))
-        self._committer.commit(commit)
+        commit = self._stage(state.in_next_generation())
+        # Before the commit: whether or not that lands, recovery must not use the old layout.
         self.layout = layout or self.layout
-        self._priorities = state.contents.priorities
-        self._blobs.clear()
+        self._committer.commit(commit)
         self.reader.load()
-        self.filler = Filler(self.reader.folder, self.reader.current, self.layout)
+        self.filler = Filler(self._claimed, self.reader.current, self.layout)
         self._committed, self._lagging = state.contents, False
         self._live[LIVE_CHANGES] += 1
         self._live[LIVE_END] = state.contents.end
@@ -214,62 +268,84 @@ class Writer:
             if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > _LAGGING_BYTES:
                 self._lagging = self._needs_care = True
             if evicted:
-                self._wake.set()
+                self.background.hurry()
 
     def _set_table(self, table: Table) -> None:
         self.filler.table = table
         self.reader.current = table.window(self.reader.current[2])
+        self._live[LIVE_CHANGES] += 1
+
+    def _adopt_notes(self, notes: Notes, ended: list[int]) -> None:
+        self.filler.end_episodes(ended)
+        self._set_table(self.filler.table.with_notes(notes))
 
     def _snapshot(self) -> State:
-        if (priorities := self.dump_priorities()) is not None:
-            self._blobs.pop(self._priorities or "", None)
-            self._priorities = self.add_blob("priorities", "bin", priorities)
+        with self._priorities.lock:
+            self._priorities.dump(self._keep_priorities)
+        state = self._rows_only()
+        if self._unsaved and self._unsaved.branch == state.branch:
+            return replace(state, contents=replace(state.contents, priorities=self._unsaved.name))
+        return state
+
+    def _snapshot_unless_held_up(self) -> State:
+        if not self._priorities.lock.acquire(timeout=_PATIENCE_SECONDS):
+            return self._rows_only()
+        try:
+            return self._snapshot()
+        finally:
+            self._priorities.lock.release()
+
+    def _keep_priorities(self, data: bytes) -> None:
+        branch = self.reader.current[0].state.branch
+        self._unsaved = _Unsaved(branch, blob_name("priorities", "bin", data), data)
+
+    def _rows_only(self) -> State:
+        """The state now, with the priorities of the last commit."""
         state = replace(self.reader.current[0].state, cursor=self.filler.cursor())
         return self._with_contents(state, self.filler.open_episodes())
 
     def _with_contents(self, state: State, episodes: dict[int, int]) -> State:
         table, first, end = self.reader.current
         notes = Notes(end, list(episodes.items()), table.notes.attrs)
-        capacity, extents = state.contents.capacity, table.clip(first, end)
-        return replace(state, contents=Contents(capacity, first, extents, notes, self._priorities))
+        contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
+        return replace(state, contents=contents)
 
     def _stage(self, state: State) -> Commit:
-        return self._committer.stage(state, self._blobs)
+        unsaved = {self._unsaved.name: self._unsaved.data} if self._unsaved else {}
+        return self._committer.stage(state, self._blobs | unsaved)
 
     def _commit(self, commit: Commit) -> None:
-        if not self._committer.commit(commit):
-            return
-        self._live[LIVE_CHANGES] += 1
-        with self.lock:
-            self._adopt(commit)
-        self._committer.delete_unused(commit)
+        if self._committer.commit(commit):
+            with self.lock:
+                adopted = self._adopt(commit)
+            if adopted:
+                self._committer.delete_unused(commit)
 
-    def _adopt(self, commit: Commit) -> None:
+    def _adopt(self, commit: Commit) -> bool:
         """Unmap the chunks that a commit has freed, unless a later one got there first."""
         if self._closed or self._failed or not self._committer.is_newest(commit):
-            return
+            return False
         table, _, end = self.reader.current
         state, contents = commit.state, commit.state.contents
         extents = table.closed_at(end)
         extents = clip(extents[:-1], contents.first, end) + extents[-1:]
         notes = table.notes if table.notes.end >= contents.end else contents.notes
         self._set_table(Table.build(state, notes, extents, table.chunks))
-        for name in commit.blobs:
-            self._blobs.pop(name, None)
+        if self._unsaved and self._unsaved.name == contents.priorities:
+            self._unsaved = None
         self._committed, self._lagging = contents, False
+        return True
 
-    def _run(self) -> None:
-        while not self._closed:
-            self._wake.wait(_COMMIT_SECONDS)
-            self._wake.clear()
-            try:
-                with self.lock:
-                    if self._closed or self._failed or self._committer.failure:
-                        continue
-                    state = self._snapshot()
-                    if state.contents == self._committed:
-                        continue
-                    commit = self._stage(state)
-                self._commit(commit)
-            except Exception as error:
-                self._background_error, self._needs_care = error, True
+    def _commit_in_background(self) -> None:
+        """Only the snapshot holds the lock: appends go on during the syncs."""
+        try:
+            with self.lock:
+                if self._closed or self._failed or self._committer.failure:
+                    return
+                state = self._snapshot_unless_held_up()
+                if state.contents == self._committed:
+                    return
+                commit = self._stage(state)
+            self._commit(commit)
+        except Exception as error:
+            self._background_error, self._needs_care = error, True

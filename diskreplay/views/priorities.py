@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -113,10 +113,12 @@ class Priorities:
         if len(ids) and not self._first <= ids.min() <= ids.max() < self._end:
             present = (ids >= self._first) & (ids < self._end)
             ids, values = ids[present], values[present]
-        self._changed |= len(ids) > 0
-        self._values.assign(ids, values)
-        for masses in list(self._masses.values()):
-            masses.assign(ids, values)
+        try:
+            self._values.assign(ids, values)
+            for masses in list(self._masses.values()):
+                masses.assign(ids, values)
+        finally:
+            self._changed |= ids.size > 0  # Last, since a signal handler may commit meanwhile.
 
     def encode(self) -> bytes:
         values = self._values.get(np.arange(self._first, self._end))
@@ -132,21 +134,22 @@ class Priorities:
         self._fill(low, known)
         self._changed = True
 
-    def dump(self) -> bytes | None:
-        """For a commit: the priorities, unless the last ones saved lead to the same."""
-        with self.lock:
-            if not self._changed or self._branch != self._reader.current[0].state.branch:
-                return None
-            data, self._changed = self.encode(), False
-            return data
+    def dump(self, keep: Callable[[bytes], None]) -> None:
+        """For a commit: hand over the priorities, unless the last ones lead to the same."""
+        if self._changed and self._branch == self._reader.current[0].state.branch:
+            keep(self.encode())
+            self._changed = False
 
-    def settle(self, *, without_newest: bool = False) -> None:
-        """Before an edit, which the rule for new rows could not see through later."""
-        if self._branch is not None or self._reader.window()[0].state.contents.priorities:
-            self.follow()
-            self._changed = True
-            if without_newest:
-                self._fill(self._first, self._values.get(np.arange(self._first, self._end - 1)))
+    def settle(self) -> bool:
+        """Before an edit, which the rule for new rows could not see through later.
+
+        Returns whether there are any priorities to save.
+        """
+        if self._branch is None and not self._reader.window()[0].state.contents.priorities:
+            return False
+        self.follow()
+        self._changed = True
+        return True
 
     def forget(self) -> None:
         """After `clear`."""

@@ -35,6 +35,7 @@ class Source:
         """Held while an index is used."""
         self._seeded = seed is not None
         self._copies = itertools.count()
+        self._child_seed: int | None = None
         self._indexes: dict[Rule | None, Items] = {}
         self._schema = self._parse()
         _sources.add(self)

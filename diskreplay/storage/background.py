@@ -1,0 +1,53 @@
+"""The thread that commits every few seconds, and closes a writer that nobody holds any more."""
+
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+_COMMIT_SECONDS = 2.0
+_CLOSE_SECONDS, _EXIT_SECONDS = 10.0, 1.0
+
+
+class Background:
+    """Calls `commit` again and again until it is stopped.
+
+    A signal handler or the collector may run while its thread holds a lock that this thread
+    needs. So no wait here is endless, and orders go by the one queue that is safe to use there.
+    """
+
+    def __init__(self, commit: Callable[[], None], close: Callable[[], None]) -> None:
+        self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._run, args=(commit, close), name="diskreplay-commit", daemon=True
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def hurry(self) -> None:
+        if self._orders.empty():
+            self._orders.put("commit")
+
+    def close(self) -> None:
+        """Have the thread close the writer."""
+        self._orders.put("close")
+        self.join(_CLOSE_SECONDS)
+
+    def stop(self) -> None:
+        self._orders.put("stop")
+
+    def join(self, seconds: float = _EXIT_SECONDS) -> None:
+        if self._thread.is_alive() and self._thread.ident != threading.get_ident():
+            self._thread.join(seconds)
+
+    def _run(self, commit: Callable[[], None], close: Callable[[], None]) -> None:
+        while True:
+            order = "commit"
+            with suppress(queue.Empty):
+                order = self._orders.get(timeout=_COMMIT_SECONDS)
+            if order != "commit":
+                break
+            commit()
+        if order == "close":
+            close()
