@@ -46,6 +46,8 @@ def shape_of(leaf: Space) -> tuple[int, ...]:
         return np.shape(leaf["nvec"])
     if leaf["type"] == "MultiBinary":
         return tuple(np.atleast_1d(leaf["n"]).tolist())
+    if leaf["type"] not in ("Box", "Discrete", "Text"):
+        raise ValueError(f"Minari has no {leaf['type']} space")
     return tuple(leaf.get("shape", ()))
 
 

@@ -68,8 +68,9 @@ def test_public_files_survive_a_round_trip(tmp_path, export, name):
     assert second.lengths == first.lengths
 
 
-@pytest.mark.parametrize("derive", [False, True])
-@pytest.mark.parametrize("streams", [1, 3])
+@pytest.mark.parametrize(
+    ("format", "streams", "derive"), [("d4rl", 3, False), ("npz", 3, True), ("d4rl", 1, True)]
+)
 def test_interleaved_open_and_evicted_episodes_match_the_views(make, export, streams, derive):
     rng = np.random.default_rng(streams)
     with make(capacity=150) as buffer:

@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
+import diskreplay
 from diskreplay import ReplayBuffer, export_dataset
 from diskreplay.errors import DatasetError
 from tests.formats.sources import Imported, d4rl, save
 from tests.helpers import shared
 
 minari = pytest.importorskip("minari")
-spaces = pytest.importorskip("gymnasium.spaces")
+gymnasium = pytest.importorskip("gymnasium")
+spaces = gymnasium.spaces
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 IMAGE = spaces.Box(0, 255, (32, 40, 3), np.uint8)
@@ -140,6 +142,29 @@ def test_interleaved_streams_with_inferred_spaces(tmp_path, root):
     assert json.loads(dataset[1].infos["info"][2]) == {"t": 2}
     assert dataset.action_space == spaces.Discrete(5)
     assert dataset.observation_space == spaces.Box(-np.inf, np.inf, (), np.float32)
+
+
+def test_a_recording_keeps_its_spaces_and_environment(tmp_path, root):
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        env = diskreplay.gym.Record(gymnasium.make("CartPole-v1"), buffer)
+        observations = [env.reset(seed=0)[0]]
+        observations += [env.step(0)[0] for _ in range(4)]
+        export_dataset(buffer, root / "pole-v0", format="minari")
+    dataset = minari.load_dataset("pole-v0")
+    assert_array_equal(dataset[0].observations, observations)
+    assert dataset.observation_space == env.observation_space
+    assert dataset.action_space == spaces.Discrete(2)
+    assert dataset.recover_environment().spec.id == "CartPole-v1"
+
+
+def test_long_episodes_of_frames_are_written_in_slabs(tmp_path, root):
+    frames = np.arange(41, dtype=np.uint8)[:, None, None] * np.ones((600, 600), np.uint8)
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        buffer.extend(obs=frames[:-1], next_obs=frames[1:], action=range(40), reward=np.ones(40))
+        export_dataset(buffer, root / "long-v0", format="minari")
+    episode = minari.load_dataset("long-v0")[0]
+    assert_array_equal(episode.observations, frames)
+    assert np.flatnonzero(episode.truncations).tolist() == [39]
 
 
 def test_final_observations_are_not_made_up_unless_asked(tmp_path, root):
