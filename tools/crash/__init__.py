@@ -1,0 +1,1 @@
+"""The crash rig: real kills and simulated power losses, checked against a model."""

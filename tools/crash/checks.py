@@ -1,0 +1,101 @@
+"""Compares what is on disk with the models that a crash may have left."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from diskreplay import ReplayBuffer
+from diskreplay.storage import checkpoints
+from diskreplay.views.priorities import parse
+from tools.crash.model import Model, Notes
+from tools.crash.rows import Kind, Row, wrong_fields
+from tools.crash.workload import Handle, Script
+
+
+class BrokenPromiseError(Exception):
+    """A store is not as the rig's model says it must be."""
+
+
+class Seen(NamedTuple):
+    capacity: int | None
+    end: int
+    rows: list[Row]
+    previous: list[int]
+    pins: list[tuple[str | None, int]]
+    notes: Notes
+    priorities: tuple[float, ...]
+
+
+def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
+    """Read a whole store. Each row must hold the bytes that its keys stand for."""
+    table, first, end = buffer._source.reader.window()
+    rows, previous, priorities = [], [], []
+    if first < end:
+        batch, links = buffer[:], buffer._links(0, end - first)
+        columns = batch["key"], batch["before"], links["stream"], batch["done"]
+        rows = list(map(Row, *(column.tolist() for column in columns)))
+        if wrong := wrong_fields(kind, rows, batch):
+            raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
+        previous = links["previous"].tolist()
+        priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
+    pins = [
+        (pin.name if pin.named else None, checkpoints.read(buffer.path, table.state, pin)[1])
+        for pin in table.state.checkpoints
+    ]
+    notes = Notes(dict(buffer.attrs), table.open_episodes(end))
+    return Seen(buffer.capacity, end, rows, previous, pins, notes, tuple(priorities))
+
+
+def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[str]:
+    """Priorities may be those of any commit since the last explicit one; notes too, on a loss."""
+    agreements = {
+        "capacity": seen.capacity == model.capacity,
+        "ids": seen.end == model.end,
+        "rows": seen.rows == [stored.row for stored in model.rows],
+        "episodes": seen.previous == model.previous(),
+        "checkpoints": seen.pins == [pin[:2] for pin in model.pins],
+        "attrs or open episodes": seen.notes in model.notes[0 if power_lost else -1 :],
+        "priorities": seen.priorities in model.priorities,
+    }
+    return [name for name, agrees in agreements.items() if not agrees]
+
+
+def match(seen: Seen, models: Sequence[Model], *, power_lost: bool = False) -> Model:
+    """The one of `models` that a store is in."""
+    found = []
+    for model in reversed(models):
+        found.append(differences(seen, model, power_lost=power_lost))
+        if not found[-1]:
+            return replace(model, exists=True, notes=(seen.notes,), priorities=(seen.priorities,))
+    raise BrokenPromiseError(
+        f"the store ends at id {seen.end}, and is none of the states that end at "
+        f"{[model.end for model in models]}; from the nearest it differs in {min(found, key=len)}"
+    )
+
+
+def recovered(kind: Kind, folder: Path, models: Sequence[Model], *, power_lost: bool) -> Model:
+    """Open a store after a crash, verify it, and find which of `models` it is in."""
+    try:
+        buffer = ReplayBuffer(folder, mode="r", **kind.options())
+    except FileNotFoundError:
+        if models[0].exists:
+            raise
+        return models[0]
+    with buffer:
+        buffer.verify()
+        return match(look(kind, buffer), models, power_lost=power_lost)
+
+
+def check_use(kind: Kind, folder: Path, model: Model, random: Random, restores: int) -> None:
+    """Writing goes on, and some checkpoints restore."""
+    script, handle = Script(kind, model, random), Handle(kind, folder)
+    script.plan("add")
+    for call in script.calls:
+        call.run(handle)
+    with handle.buffer as buffer:
+        match(look(kind, buffer), [script.model])
+        for index in random.sample(range(len(model.pins)), min(restores, len(model.pins))):
+            buffer.restore(buffer.checkpoints()[index], continue_episodes=True)
+            match(look(kind, buffer), [model.restored(index, keep_open=True)])

@@ -1,0 +1,96 @@
+"""The rows that the rig writes. Every byte of one follows from its keys."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import shake_128
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay import Field
+
+
+class Row(NamedTuple):
+    """`key` comes from the row's id and its call's nonce. `obs` comes from `before`."""
+
+    key: int
+    before: int
+    stream: int
+    done: bool
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A store's schema."""
+
+    name: str
+    has_next_obs: bool
+
+    def options(self) -> dict[str, Any]:
+        declared = {"packed": Field(compress=True), "ragged": Field(shape=(None,))}
+        return {
+            "fields": declared if self is FRAMES else None,
+            "output": "torch" if self is GRAPHS else "numpy",
+        }
+
+
+NUMBERS, FRAMES, GRAPHS = Kind("numbers", False), Kind("frames", True), Kind("graphs", True)
+
+
+def _noise(key: int, size: int) -> np.ndarray:
+    return np.frombuffer(shake_128(b"%d" % key).digest(size), np.uint8).copy()
+
+
+def _graph(key: int) -> Any:
+    import torch
+    from torch_geometric.data import Data
+
+    nodes = 1 + key % 9
+    edges = _noise(key % 3, 12).reshape(2, 6).astype(np.int64) % nodes
+    features = _noise(key, 16 * nodes).reshape(nodes, 16).astype(np.float32)
+    return Data(x=torch.from_numpy(features), edge_index=torch.from_numpy(edges))
+
+
+@lru_cache(maxsize=4096)
+def fields_of(kind: Kind, row: Row) -> dict[str, Any]:
+    key, before = row.key, row.before
+    fields = {"key": key, "before": before, "done": row.done}
+    if kind is NUMBERS:
+        return fields | {"obs": _noise(key, 200)}
+    if kind is GRAPHS:
+        return fields | {"obs": _graph(before), "next_obs": _graph(key)}
+    return fields | {
+        "obs": _noise(before, 500),
+        "next_obs": _noise(key, 500),
+        "text": f"é{key}" * (key % 4),
+        "packed": _noise(key, 20).repeat(40),
+        # Now and then larger than a whole chunk.
+        "ragged": _noise(key, 40_000 if key % 199 == 0 else key % 50),
+    }
+
+
+def columns_of(kind: Kind, rows: list[Row]) -> dict[str, list[Any]]:
+    every = [fields_of(kind, row) for row in rows]
+    return {name: [fields[name] for fields in every] for name in every[0]}
+
+
+def wrong_fields(kind: Kind, rows: list[Row], batch: Any) -> list[str]:
+    """The fields of a batch that are not what these rows hold."""
+    columns = columns_of(kind, rows)
+    return [name for name, values in columns.items() if not _same(batch, name, values)]
+
+
+def _same(batch: Any, name: str, values: list[Any]) -> bool:
+    got = batch[name]
+    if name == "text":
+        return got == values
+    if name == "ragged":
+        pairs = zip(got, batch.lengths[name], values, strict=True)
+        return all(padded[:length].tobytes() == value.tobytes() for padded, length, value in pairs)
+    if hasattr(got, "edge_index"):
+        nodes = [graph.x.numpy() for graph in values]
+        starts = np.cumsum([0, *map(len, nodes)])
+        edges = [graph.edge_index.numpy() + starts[at] for at, graph in enumerate(values)]
+        whole = (got.x, np.concatenate(nodes)), (got.edge_index, np.hstack(edges))
+        return all(np.array_equal(*pair) for pair in (*whole, (got.ptr, starts)))
+    return np.array_equal(got, values)
