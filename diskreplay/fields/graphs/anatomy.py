@@ -62,7 +62,8 @@ class Leaf:
         self.varying = [axis for axis, size in enumerate(self.shape) if size is None]
         self.axis = self.varying[0] if self.varying else 0
         self.cat_dim = None if self.stacked else self.axis
-        self.unit = math.prod(s for s in self.shape if s is not None) * self.dtype.itemsize
+        self.unit = math.prod(size for size in self.shape if size is not None) * self.dtype.itemsize
+        self.fixed = [(axis, size) for axis, size in enumerate(self.shape) if size is not None]
         self.batched = self.shape if self.varying else (None, *self.shape)
         """Its shape in a batch."""
 
@@ -118,6 +119,7 @@ class Anatomy:
 
     def __init__(self, hetero: bool, stores: list[Store]) -> None:
         self.hetero, self.stores = hetero, stores
+        self.by_key = {store.key: store for store in stores}
         found = [leaf for store in stores for leaf in leaves(store.attributes)]
         self.leaves = sorted(found, key=lambda leaf: leaf.label)
         self.heap = [leaf for leaf in self.leaves if leaf.kind != "number"]
@@ -208,7 +210,7 @@ def _parse(data: dict[str, Any], store: StoreKey, path: Path, key: str) -> Node:
 
 
 def _parse_array(data: dict[str, Any]) -> tuple[np.dtype[Any], tuple[int | None, ...]]:
-    shape = Field(None, list(data["shape"])).shape or ()
+    shape = Field(None, tuple(data["shape"])).shape or ()
     if math.prod(size or 1 for size in shape) > MAX_COUNT:
         raise ValueError(f"the shape {shape} is too large")
     return DTYPES[data["dtype"]], shape

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data import Batch, Data, Dataset, HeteroData
 from torch_geometric.data.separate import separate
 
+from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs.anatomy import CUSTOM, Leaf, fill
 from diskreplay.fields.graphs.stored import Remembering, Rules, blank, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import increments
@@ -95,7 +96,8 @@ class _Joined(Remembering):
         """What PyG needs to take a batch apart. Few batches are, so it is made on first use."""
         kept = vars(self.stores[0])
         if name not in kept and "_source" in vars(self):
-            (anatomy, numbers), made = vars(self)["_source"], {}
+            anatomy, numbers = vars(self)["_source"]
+            made: dict[Any, Any] = {}
             for store in anatomy.stores:
                 own = fill(store.attributes, lambda leaf: make(leaf, numbers))
                 own.pop("ptr", None)
@@ -124,13 +126,18 @@ class HeteroDataBatch(_Joined, Batch, HeteroData, metaclass=_Meta):  # type: ign
     """A PyG `Batch` of `HeteroData`."""
 
 
-def split(batch: Any, position: int) -> Any:
-    """One graph of any PyG batch, even if its class's constructor requires arguments."""
-    if isinstance(batch, _Joined) or not hasattr(batch, "_slice_dict"):
-        return batch.get_example(position)
+def one_of(graphs: Any, position: int, name: str) -> Any:
+    """A graph of a PyG dataset, or of a batch even if its class requires arguments."""
+    if isinstance(graphs, _Joined):
+        return graphs.get_example(position)
+    if isinstance(graphs, Dataset):
+        return graphs[position]
+    if not isinstance(graphs, Batch) or "_slice_dict" not in vars(graphs.stores[0]):
+        raise SchemaError(
+            f"extend takes a list of graphs for field {name!r}, a PyG dataset, or a Batch made by "
+            f"from_data_list, got {type(graphs).__name__}; to store one row, use add()"
+        )
     # PyG keeps no entry for a type that has only `num_nodes`, and then fails to find one.
-    empty: dict[Any, Any] = {store._key: {} for store in batch.stores[1:]}
-    kind = type(batch).__bases__[-1]
-    return separate(
-        lambda: blank(kind), batch, position, empty | batch._slice_dict, batch._inc_dict
-    )
+    starts = {store._key: {} for store in graphs.stores[1:]} | graphs._slice_dict
+    kind = type(graphs).__bases__[-1]
+    return separate(lambda: blank(kind), graphs, position, starts, graphs._inc_dict)

@@ -11,7 +11,7 @@ from diskreplay.fields.graphs.anatomy import CUSTOM, NUMBER_TYPES, Anatomy, Leaf
 from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.stored import blank, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
-from diskreplay.fields.numbers import as_tensor
+from diskreplay.fields.numbers import as_array, as_tensor
 
 _FLOAT = NUMBER_TYPES.index(float)
 
@@ -62,16 +62,20 @@ def _empty(unpacked: Unpacked, shape: Any, dtype: torch.dtype) -> torch.Tensor:
 def _shifted(unpacked: Unpacked, leaf: Leaf, value: torch.Tensor) -> torch.Tensor:
     """Adds increments of any dtype and shape, widening the dtype where PyG's sum would."""
     steps = shifts(leaf, unpacked.numbers)
-    if steps is None or not len(steps) or not (leaf.inc_shape or steps[-1]):
+    if steps is None or not len(steps) or not (leaf.inc_shape or steps[-1].trunc()):
         return value
     dtype = torch.result_type(value, steps[0])
-    steps = steps.to(dtype).reshape(-1, *[1] * (value.ndim - len(leaf.inc_shape)), *leaf.inc_shape)
+    steps = steps.to(dtype).reshape(
+        len(steps), *[1] * (value.ndim - len(leaf.inc_shape)), *leaf.inc_shape
+    )
     steps = steps.squeeze(leaf.axis + 1).movedim(0, leaf.axis)
     unpacked.reading.guard(value.shape[leaf.axis] * 8)
     steps = steps.repeat_interleave(slices(leaf, unpacked.numbers).diff(), dim=leaf.axis)
     if dtype != value.dtype:
         value = _empty(unpacked, value.shape, dtype).copy_(value)
-    return value.add_(steps)
+    target = as_array(value, leaf.label)
+    target += as_array(steps, leaf.label)  # Torch cannot add the wider unsigned integers.
+    return value
 
 
 def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:

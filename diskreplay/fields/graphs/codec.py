@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import stored_bytes
 from diskreplay.fields.codec import Codec, Form, Gathered, Reading
 from diskreplay.fields.field import Field
@@ -61,13 +60,11 @@ class Graph(Codec):
     def rows(self, values: Any) -> Any:
         from torch_geometric.data import Batch, Dataset
 
-        from diskreplay.fields.graphs.batches import split
+        from diskreplay.fields.graphs.batches import one_of
 
-        if isinstance(values, Batch):
-            if not hasattr(values, "_slice_dict"):
-                raise SchemaError(f"the Batch for field {self.name!r} cannot be taken apart")
-            return [split(values, position) for position in range(values.num_graphs)]
-        return list(values) if isinstance(values, Dataset) else super().rows(values)
+        if isinstance(values, Batch | Dataset):
+            return [one_of(values, position, self.name) for position in range(len(values))]
+        return super().rows(values)
 
     def stage(self, staging: Staging, rows: list[Any]) -> None:
         from diskreplay.fields.graphs.packing import Packed

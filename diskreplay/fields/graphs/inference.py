@@ -51,11 +51,9 @@ def check_graph(name: str, graph: Any) -> None:
 def tensor_array(tensor: Any) -> Array:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("it is a sparse or nested tensor; store its indices and values")
-    if tensor.is_meta or str(tensor.dtype).removeprefix("torch.") not in DTYPES:
-        raise TypeError(f"it is a tensor of {tensor.dtype} on {tensor.device}")
-    return as_array(
-        tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor), ""
-    )
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return as_array(tensor, "") if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
 
 
 def increment_array(answer: Any) -> Array:

@@ -48,17 +48,17 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
 
 def _fitted(leaf: Leaf, array: Array) -> Array:
     """`array` in the leaf's shape. The other shapes that it takes make the same batch."""
-    if leaf.varying and array.shape == (0,):
+    shape = array.shape
+    if len(shape) == len(leaf.shape) and all(shape[axis] == size for axis, size in leaf.fixed):
+        return array
+    if leaf.varying and shape == (0,):
         return array.reshape([size or 0 for size in leaf.shape])
-    if leaf.kind == "tensor" and leaf.batched == (None,) and array.shape in ((), (1,)):
+    if leaf.kind == "tensor" and leaf.batched == (None,) and shape in ((), (1,)):
         return array.reshape([1] * len(leaf.shape))
-    sizes = zip(leaf.shape, array.shape, strict=False)
-    if array.ndim != len(leaf.shape) or any(size not in (None, got) for size, got in sizes):
-        raise ValueError(
-            f"the first graph fixed its shape as {leaf.shape}, got {array.shape}; only the axes "
-            "shown as None may vary"
-        )
-    return array
+    raise ValueError(
+        f"the first graph fixed its shape as {leaf.shape}, got {shape}; only the axes shown as "
+        "None may vary"
+    )
 
 
 def _tensor(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
@@ -84,9 +84,9 @@ def _array(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
     else:
         raise TypeError(f"it was an array of numbers in the first graph, got {value!r:.60}")
     array = _fitted(leaf, array)
-    if array.nbytes > MAX_COUNT or max(array.shape, default=0) > MAX_COUNT:
+    if (array.size * leaf.dtype.itemsize or max(array.shape)) > MAX_COUNT:
         raise ValueError(f"its shape {array.shape} is over the limit of {MAX_COUNT} bytes")
-    return _cast(array, leaf.dtype)
+    return array if array.dtype == leaf.dtype else _cast(array, leaf.dtype)
 
 
 def _number(value: Any) -> tuple[int, int]:
@@ -103,6 +103,10 @@ def _number(value: Any) -> tuple[int, int]:
     if not -(1 << 63) <= value < 1 << 63:
         raise ValueError("it does not fit int64")
     return NUMBER_TYPES.index(bool if isinstance(value, bool) else int), int(value)
+
+
+def _is_index(shifted: Any) -> bool:
+    return isinstance(shifted, torch.Tensor) and not shifted.is_floating_point()
 
 
 def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
@@ -135,12 +139,12 @@ class Packed:
             or own.num_nodes is not base.num_nodes
         )
         given = {store._key: store for store in graph.stores}
-        self._match("type", [store.key for store in anatomy.stores], given, lambda key: key)
+        self._match("type", anatomy.by_key, given, lambda key: key)
         for store in anatomy.stores:
             self._store(store, given[store.key])
 
     def _match(self, what: str, wanted: Any, given: Any, show: Any) -> None:
-        if len(wanted) == len(given) and all(key in given for key in wanted):
+        if wanted.keys() == given.keys():
             return
         faults = [f"{what} {show(key)!r} is missing" for key in wanted if key not in given]
         faults += [f"{what} {show(key)!r} is new" for key in given if key not in wanted]
@@ -198,3 +202,8 @@ class Packed:
         if leaf.inc_dtype is not None:
             answer = self._graph.__inc__(leaf.key, value, store)
             self.numbers[leaf.inc] = _increment(leaf, leaf.inc_dtype, answer)
+            if leaf.dtype.kind == "f" and any(self.numbers[leaf.inc]) and _is_index(value):
+                raise TypeError(
+                    f"it is an index, and the first graph fixed its dtype as {leaf.dtype}, as "
+                    "torch.tensor([]) does; give that one an integer dtype"
+                )

@@ -37,6 +37,8 @@ def rules_for(anatomy: Anatomy, numbers: Array) -> Rules:
             length = totals[leaf.own.start] if _may_be_counted(leaf) else None
             rule = Rule(leaf.path, leaf.cat_dim, inc, length)
             rules.setdefault((leaf.store, leaf.key), []).append(rule)
+    for store in anatomy.counted:
+        rules[store.key, "num_nodes"] = [Rule(("num_nodes",), None, None, totals[store.nodes])]
     return rules
 
 
@@ -93,7 +95,8 @@ class Remembering:
         for (store, _), rules in self._known_rules().items():
             for path, cat_dim, _, length in rules:
                 value = _find(stores.get(store), path) if length in counts else None
-                if isinstance(value, torch.Tensor) and value.shape[cat_dim:][:1] != (length,):
+                now = value if cat_dim is None or value is None else value.shape[cat_dim]
+                if now is not None and now != length:
                     raise ValueError(
                         f"{label(store, path)!r} has changed its size since the graph was read, "
                         f"so the stored increment of {key!r} no longer holds; copy the "

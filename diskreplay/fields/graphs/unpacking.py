@@ -61,7 +61,7 @@ class Unpacked:
         self.anatomy = anatomy = plans.anatomy
         self.reading, self.joined = reading, joined
         real, width, columns = gathered.real.reshape(-1), anatomy.width, len(anatomy.heap)
-        # A copy, since batches keep it and the GPU loader reuses the gather's memory.
+        # A copy: a batch keeps it, and must not hold on to pinned memory once on a device.
         numbers = gathered.columns[0].reshape(-1, width).copy()
         spans = np.concatenate(gathered.columns[1:] or [_NO_SPANS]).reshape(columns, len(real), 2)
         if np.count_nonzero(real) < len(real):
@@ -113,7 +113,7 @@ class Unpacked:
             start += size
         if leaf.kind == "json":
             return [values.decode(array.tobytes()) for array in arrays]
-        # A batch moved to a device leaves these behind, so they cannot stay in reused memory.
+        # These stay on the host when a batch is moved, and must not hold on to pinned memory.
         return [array.copy() for array in arrays] if self.joined else arrays
 
     def raw(self) -> list[dict[Any, dict[str, Any]]]:
