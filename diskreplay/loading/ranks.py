@@ -28,16 +28,14 @@ class Share:
 
     def turns(self, index: int) -> Array:
         """The turns of one batch."""
-        own = len(range(self.rank, self.count, self.ranks))
-        if own >= self.batches:
-            # Each later batch is left at least one.
-            start, stop = (
-                min(i * self.batch_size, own - (self.batches - i)) for i in (index, index + 1)
-            )
-        else:
-            start, stop = index, index + 1
-        turns = np.arange(*(self.rank + i * self.ranks for i in (start, stop)), self.ranks)
-        return turns if start < own else turns % self.count
+        rank, ranks, size, batches = self.rank, self.ranks, self.batch_size, self.batches
+        own = len(range(rank, self.count, ranks))
+        if own < batches:  # Too few to go round, so the last is one that another rank has too.
+            return np.array([(rank + index * ranks) % self.count])
+        # Each later batch is left at least one.
+        spare = own - batches + index
+        start, stop = min(index * size, spare), min((index + 1) * size, spare + 1)
+        return np.arange(rank + start * ranks, rank + stop * ranks, ranks)
 
 
 def place() -> tuple[int, int]:

@@ -22,8 +22,8 @@ class Stage:
     """Serves one batch.
 
     No block is used twice. Torch's allocator of pinned memory does the reusing: it holds a freed
-    block back until the copies from it have finished. It knows of a copy only if that was made
-    from the tensor it gave out, so the copy is from `host`, never from an array laid over it.
+    block back until the copies from it have finished. It finds the block by the storage of the
+    tensor that is copied, so the copy is from `host`, never from an array laid over it.
     """
 
     def __init__(self, device: torch.device, expected: int) -> None:
