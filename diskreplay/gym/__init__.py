@@ -1,0 +1,6 @@
+"""Gymnasium wrappers that store every real transition."""
+
+from diskreplay.gym.single import Record
+from diskreplay.gym.vector import RecordVector
+
+__all__ = ["Record", "RecordVector"]

@@ -1,0 +1,86 @@
+"""Turns the values of Gymnasium's spaces into values of fields."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.numbers import as_array, cast
+from diskreplay.fields.tree import join
+from diskreplay.storage.layout import Array
+
+Copy = Callable[[Any], Any]
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def copier(space: spaces.Space[Any], name: str, envs: int | None = None) -> Copy:
+    """A function that copies a value of `space`, or one for each of `envs`, in the space's form.
+
+    It is a copy because environments and agents reuse their arrays.
+    """
+    if isinstance(space, _ARRAYS):
+        shape = space.shape or ()
+        return _array_copier(np.dtype(space.dtype), shape if envs is None else (envs, *shape), name)
+    if isinstance(space, spaces.Dict):
+        named = {key: copier(part, join(name, key), envs) for key, part in space.items()}
+        return lambda value: {key: named.get(key, deepcopy)(part) for key, part in value.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = [copier(part, join(name, index), envs) for index, part in enumerate(space.spaces)]
+        return lambda value: tuple(copy(part) for copy, part in zip(parts, value, strict=True))
+    one: Copy = _graph_copier(space, name) if isinstance(space, spaces.Graph) else deepcopy
+    return one if envs is None else lambda values: [one(value) for value in values]
+
+
+def put(values: Any, env: int, value: Any) -> None:
+    """Replace one environment's value among those of all."""
+    if isinstance(values, dict | tuple):
+        for key in values if isinstance(values, dict) else range(len(values)):
+            put(values[key], env, value[key])
+    else:
+        values[env] = value
+
+
+def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Copy:
+    ndarray = np.ndarray
+    numbers = () if shape else (dtype.type, int) if dtype == np.int64 else (dtype.type,)
+
+    def copy(value: Any) -> Any:
+        kind = type(value)
+        if kind is ndarray and value.dtype is dtype and value.shape == shape:
+            return value.copy()
+        if kind in numbers:
+            return value
+        array = cast(as_array(value, name), dtype, name)
+        if array.squeeze().shape != tuple(size for size in shape if size != 1):
+            raise SchemaError(f"{name!r} has shape {array.shape}, but its space has {shape}")
+        return array.reshape(shape).copy()
+
+    return copy
+
+
+def _graph_copier(space: spaces.Graph, name: str) -> Copy:
+    import torch
+    from torch_geometric.data import Data
+
+    for part in (space.node_space, space.edge_space):
+        if part is not None and not isinstance(part, _ARRAYS):
+            raise SchemaError(f"the nodes and edges of {name!r} must be arrays, but have {part}")
+
+    def features(values: Any, dtype: Any, shape: Any) -> Array:
+        array = np.empty(0, dtype) if values is None else as_array(values, name)
+        return cast(array, np.dtype(dtype), name).reshape(len(array), *shape)
+
+    def copy(graph: Any) -> Any:
+        nodes, edges = space.node_space, space.edge_space
+        arrays = {
+            "x": features(graph.nodes, nodes.dtype, nodes.shape),
+            "edge_index": features(graph.edge_links, np.int64, (2,)).T,
+        }
+        if edges is not None:
+            arrays["edge_attr"] = features(graph.edges, edges.dtype, edges.shape)
+        return Data(**{key: torch.from_numpy(array.copy()) for key, array in arrays.items()})
+
+    return copy

@@ -1,0 +1,79 @@
+"""Stores the steps of a vector env, for which `extend` would spend most of its time setting up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.fields.numbers import cast
+from diskreplay.fields.schema import Schema
+from diskreplay.storage.layout import Array, Staging
+
+
+class Stepper:
+    """Does `buffer.extend(rows, stream=streams)` again and again, staging in the same memory."""
+
+    def __init__(self, buffer: ReplayBuffer, streams: Array) -> None:
+        self._buffer, self._streams, self._highest = buffer, streams, int(streams.max())
+        self._stage: Callable[[Any], Staging] | None = None
+
+    def store(self, rows: dict[str, Any], where: Array | None = None) -> None:
+        """Store one row for each stream, or for those that `where` keeps; all or none."""
+        buffer = self._buffer
+        writer = buffer._recorder.writer()
+        with writer.lock:
+            if self._stage and where is None:
+                writer.append(self._stage(rows), self._highest)
+            elif len(buffer.extend(rows, stream=self._streams, where=where)) and not self._stage:
+                self._stage = _stager(buffer._source.schema(), self._streams)
+
+
+def _stager(schema: Schema, streams: Array) -> Callable[[Any], Staging]:
+    staging = Staging(schema.layout, len(streams))
+    staging.header["stream"] = streams
+    columns: Any = {name: _Column(codec) for name, codec in schema.codecs.items()}
+    stage_fields = trees.stager(schema.tree, columns, staging)
+    flags = staging.header["flags"]
+    endings = {name: codec.inline(staging) for name, codec in schema.endings.codecs.items()}
+
+    def stage(rows: Any) -> Staging:
+        stage_fields(rows)
+        ended = any(map(np.count_nonzero, endings.values()))
+        flags[...] = schema.endings.row_flags(endings.__getitem__, len(flags)) if ended else 0
+        return staging
+
+    return stage
+
+
+class _Column:
+    """Stands in for a codec, with a `stager` that takes the values of all the rows."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+
+    def stager(self, staging: Staging) -> Callable[[Any], None]:
+        codec, count = self._codec, staging.count
+        if not isinstance(codec, FixedArray) or codec.field.compress:
+            return lambda values: codec.stage(staging, self._rows(values, count))
+        dtype, shape, rounds = codec.dtype, (count, *codec.shape), codec.round_integers
+        target = np.zeros(shape, dtype) if codec.heap else codec.inline(staging)
+        if codec.heap:
+            staging.put_rows(codec.name, target)
+
+        def stage(values: Any) -> None:
+            if type(values) is not np.ndarray or values.dtype != dtype or values.shape != shape:
+                values = cast(self._rows(values, count), dtype, codec.name, round_integers=rounds)
+            target[...] = values
+
+        return stage
+
+    def _rows(self, values: Any, count: int) -> Any:
+        rows = self._codec.rows(values)
+        if len(rows) != count:
+            raise SchemaError(f"field {self._codec.name!r} has {len(rows)} rows for {count} envs")
+        return rows

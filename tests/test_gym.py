@@ -1,0 +1,305 @@
+"""`Record` and `RecordVector` store what the environments really did."""
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from diskreplay import DiskReplayError, Field, ReplayBuffer, SchemaError, export_dataset
+from diskreplay.gym import Record, RecordVector
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
+MODES = list(AutoresetMode)
+
+
+@pytest.fixture
+def buffer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # MuJoCo writes its log to the current folder.
+    with ReplayBuffer(tmp_path / "store", output="numpy") as buffer:
+        yield buffer
+
+
+class Witness(gymnasium.Wrapper):
+    """Notes each step from below, where no autoreset can hide it."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.steps = []
+
+    def reset(self, **arguments):
+        obs, info = super().reset(**arguments)
+        self.obs = plain(obs)
+        return obs, info
+
+    def step(self, action):
+        step = {"obs": self.obs, "action": plain(action)}
+        obs, reward, terminated, truncated, info = super().step(action)
+        self.obs = plain(obs)
+        flags = {"terminated": terminated, "truncated": truncated}
+        self.steps.append(step | flags | {"reward": np.float32(reward), "next_obs": self.obs})
+        return obs, reward, terminated, truncated, info
+
+
+def plain(value):
+    if isinstance(value, spaces.GraphInstance):
+        return [[] if part is None else part.tolist() for part in value]
+    if hasattr(value, "edge_index"):
+        return [value.x.tolist(), value.edge_attr.tolist(), value.edge_index.T.tolist()]
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def stored(buffer, stream=0):
+    streams = buffer._links(0, len(buffer))["stream"]
+    return [plain(buffer[int(position)]) for position in np.flatnonzero(streams == stream)]
+
+
+def play(env, steps):
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(steps):
+        _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+        if not np.any(ended := terminated | truncated):
+            continue
+        if isinstance(env, gymnasium.Env):
+            env.reset()
+        elif env.metadata["autoreset_mode"] is AutoresetMode.DISABLED:
+            env.reset(options={"reset_mask": ended})
+
+
+class Counter(gymnasium.Env):
+    """Counts up from 10, 20, ..., in one array that it reuses. It spoils the actions it gets."""
+
+    observation_space = spaces.Box(0, 1000, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, length=3):
+        self.length, self.episodes, self.obs = length, 0, np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        self.obs[0] = 10 * self.episodes
+        return self.obs, {"reset": True}
+
+    def step(self, action):
+        if action[0] == -1:
+            raise RuntimeError("the simulator broke")
+        action[0] = 0
+        self.obs += 1
+        count = int(self.obs[0]) % 10
+        info = {"even": {"count": np.int8(count)}} if count % 2 == 0 else {}
+        return self.obs, 1, False, count >= self.length, info
+
+
+class Everything(gymnasium.Env):
+    """Has every kind of space."""
+
+    def __init__(self):
+        graph = spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3))
+        pair = spaces.Tuple([spaces.MultiBinary(2), spaces.Text(5)])
+        self.observation_space = spaces.Dict(graph=graph, pair=pair, cell=spaces.Discrete(2))
+        self.action_space = spaces.Dict(say=spaces.Text(3), move=spaces.MultiDiscrete([2, 3]))
+
+    def observe(self):
+        graph = self.observation_space["graph"].sample(num_nodes=int(self.np_random.integers(1, 4)))
+        return self.observation_space.sample() | {"graph": graph}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), 0.0, bool(self.np_random.random() < 0.3), False, {}
+
+
+MAKERS = {
+    "cartpole": lambda: gymnasium.make("CartPole-v1", max_episode_steps=15),
+    "mujoco": lambda: gymnasium.make("Hopper-v5", max_episode_steps=15),
+    "lake": lambda: gymnasium.make("FrozenLake-v1", max_episode_steps=2),
+    "everything": Everything,
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_record_stores_every_step(buffer, name):
+    witness = Witness(MAKERS[name]())
+    play(Record(witness, buffer), 60)
+    assert stored(buffer) == witness.steps
+    ends = [step["terminated"] or step["truncated"] for step in witness.steps]
+    assert len(buffer.episodes()) == 1 + sum(ends[:-1]) > 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", MAKERS)
+def test_record_vector_stores_every_step_and_no_reset(buffer, name, mode):
+    envs = SyncVectorEnv([lambda: Witness(MAKERS[name]())] * 3, copy=False, autoreset_mode=mode)
+    play(RecordVector(envs, buffer, stream=5), 40)
+    for index, witness in enumerate(envs.envs):
+        assert stored(buffer, 5 + index) == witness.steps
+    ends = [step["terminated"] or step["truncated"] for w in envs.envs for step in w.steps]
+    assert len(buffer.episodes(complete=True)) == sum(ends) > 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_envs_in_other_processes_are_recorded(buffer, mode):
+    envs = AsyncVectorEnv([lambda: Witness(MAKERS["cartpole"]())] * 2, autoreset_mode=mode)
+    recording = RecordVector(envs, buffer)
+    play(recording, 40)
+    assert [stored(buffer, stream) for stream in range(2)] == list(envs.get_attr("steps"))
+    recording.close()
+    assert buffer.attrs["env_id"] == "CartPole-v1"
+
+
+def test_atari_gives_the_same_episodes_in_both_of_its_modes(tmp_path):
+    settings = {"stack_num": 1, "max_num_frames_per_episode": 40, "noop_max": 0, "num_threads": 1}
+    # Both exist before either is wrapped, since they share their `metadata`.
+    pair = [ale_py.AtariVectorEnv("pong", 2, autoreset_mode=m, **settings) for m in MODES[:2]]
+    episodes = []
+    for index, envs in enumerate(pair):
+        with ReplayBuffer(tmp_path / str(index), output="numpy") as buffer:
+            recording = RecordVector(envs, buffer, info=True)
+            recording.reset(seed=0)
+            for _ in range(25):
+                obs, _, _, truncated, info = recording.step(np.full(2, 2))
+                if truncated.all():
+                    final = info.get("final_obs", obs)
+                    assert np.array_equal(buffer[-2:]["next_obs"], final)
+            episodes.append(buffer.episodes(complete=True)[:4])
+            assert buffer[0]["info"]["env_id"] == 0
+    assert episodes[0].mask.shape == (4, 10) and episodes[0].mask.all()
+    for key in ("obs", "next_obs", "truncated"):
+        assert np.array_equal(episodes[0][key], episodes[1][key])
+
+
+def test_reused_arrays_and_a_time_limit_lose_nothing(buffer):
+    env = Record(Counter(), buffer, info=True)
+    for _ in range(2):
+        env.reset()
+        for _ in range(3):
+            env.step(np.array([0.5], np.float32))
+    batch = buffer.transitions(gamma=0.5)[:]
+    assert batch["obs"][:, 0].tolist() == [10, 11, 12, 20, 21, 22]
+    assert batch["next_obs"][:, 0].tolist() == [11, 12, 13, 21, 22, 23]
+    assert batch["action"].tolist() == [[0.5]] * 6
+    assert batch.discount.tolist() == [0.5] * 6
+    assert batch["info"] == [{}, {"even": {"count": 2}}, {}] * 2
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_each_env_gets_the_info_of_its_own_step(buffer, mode, as_list):
+    envs = SyncVectorEnv([lambda: Counter(2), lambda: Counter(3)], autoreset_mode=mode)
+    envs = gymnasium.wrappers.vector.DictInfoToList(envs) if as_list else envs
+    play(RecordVector(envs, buffer, info=True), 8)
+    even = {"even": {"count": 2}}
+    assert [row["info"] for row in stored(buffer, 0)[:4]] == [{}, even] * 2
+    assert [row["info"] for row in stored(buffer, 1)[:6]] == [{}, even, {}] * 2
+
+
+def test_the_reset_of_an_autoreset_wrapper_is_no_step(buffer):
+    env = Record(gymnasium.wrappers.Autoreset(Counter(2)), buffer)
+    env.reset()
+    for _ in range(5):
+        env.step([0.0])
+    assert buffer[:]["obs"][:, 0].tolist() == [10, 11, 20, 21]
+
+
+def test_a_reset_cuts_the_episode_even_if_the_observation_is_the_same(buffer):
+    def make():
+        return gymnasium.make("FrozenLake-v1", is_slippery=False)
+
+    env, envs = Record(make(), buffer), RecordVector(SyncVectorEnv([make] * 2), buffer, stream=1)
+    envs.reset()
+    for _ in range(3):
+        env.reset()
+        env.step(0)  # Into the wall.
+        envs.step(np.array([0, 0]))
+        envs.reset(options={"reset_mask": np.array([True, False])})
+    assert sorted(buffer.episodes()[:].mask.sum(axis=1)) == [1] * 6 + [3]
+
+
+def test_recording_goes_on_after_an_exception(buffer):
+    env = Record(Counter(), buffer)
+    env.reset()
+    env.step([0.0])
+    with pytest.raises(RuntimeError, match="broke"):
+        env.step([-1.0])
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step([0.0])
+    env.reset()
+    env.step([0.0])
+    assert buffer[:]["next_obs"][:, 0].tolist() == [11, 21]
+
+
+def test_values_take_the_form_of_their_space_or_are_refused(buffer):
+    env = Record(gymnasium.wrappers.TransformAction(MAKERS["cartpole"](), int, None), buffer)
+    env.reset()
+    for action in (np.int8(1), torch.tensor([0]), 1, np.array(0)):
+        env.step(action)
+    with pytest.raises(SchemaError, match=r"'action' holds int64, which cannot hold 0\.7"):
+        env.step(0.7)
+    with pytest.raises(SchemaError, match=r"'action' has shape \(2,\)"):
+        env.step([0, 1])
+    assert buffer[:]["action"].tolist() == [1, 0, 1, 0]
+    assert buffer.schema["action"] == Field("int64", ())
+    assert buffer.schema["reward"] == Field("float32", ())
+
+
+def test_declared_fields_hold_for_a_vector_env(tmp_path):
+    fields = {"obs": Field("float16", compress=True), "reward": Field("float64")}
+    with ReplayBuffer(tmp_path / "store", fields=fields, output="numpy") as buffer:
+        envs = gymnasium.wrappers.vector.TransformReward(SyncVectorEnv([Counter]), lambda r: r / 10)
+        play(RecordVector(envs, buffer), 5)
+        assert buffer[:]["next_obs"].tolist() == [[11], [12], [13], [21]]
+        assert buffer[:]["reward"].tolist() == [0.1] * 4
+
+
+def test_minari_recovers_the_env_and_its_spaces(buffer, tmp_path):
+    import minari
+
+    env = Record(gymnasium.make("CartPole-v1"), buffer)
+    play(env, 50)
+    Record(gymnasium.make("Acrobot-v1"), buffer)
+    assert buffer.attrs["env_id"] == "CartPole-v1"
+    assert buffer.attrs["action_space"] == {
+        "type": "Discrete",
+        "dtype": "int64",
+        "start": 0,
+        "n": 2,
+    }
+    with pytest.warns(UserWarning, match="marked truncated"):
+        export_dataset(buffer, tmp_path / "cartpole-v0", format="minari")
+    dataset = minari.MinariDataset(tmp_path / "cartpole-v0" / "data")
+    assert dataset.observation_space == env.observation_space
+    assert dataset.recover_environment().spec.id == "CartPole-v1"
+
+
+def test_what_cannot_be_recorded_is_refused_at_once(buffer):
+    with pytest.raises(TypeError, match="use RecordVector"):
+        Record(SyncVectorEnv([Counter]), buffer)
+    with pytest.raises(TypeError, match="use Record"):
+        RecordVector(Counter(), buffer)
+    with pytest.raises(TypeError, match="ReplayBuffer, got str"):
+        Record(Counter(), "store")
+    with pytest.raises(DiskReplayError, match="reading only"):
+        Record(Counter(), ReplayBuffer(buffer.path, mode="r"))
+    with pytest.raises(ValueError, match="batch_size"):
+        RecordVector(ale_py.AtariVectorEnv("pong", 2, batch_size=1), buffer)
+
+
+def test_recording_does_not_import_torch(tmp_path):
+    code = (
+        "import sys, gymnasium, diskreplay\n"
+        f"buffer = diskreplay.ReplayBuffer({str(tmp_path / 'store')!r})\n"
+        "env = diskreplay.gym.Record(gymnasium.make('CartPole-v1'), buffer)\n"
+        "env.reset(); env.step(0); print(len(buffer), 'torch' in sys.modules)"
+    )
+    assert run_python("-c", code) == "1 False\n"
