@@ -1,0 +1,5 @@
+"""A replay buffer class for Stable-Baselines3."""
+
+from diskreplay.sb3.buffer import DiskReplayBuffer
+
+__all__ = ["DiskReplayBuffer"]

@@ -1,0 +1,242 @@
+"""`DiskReplayBuffer`: SB3's replay buffer interface over a store."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import NotEnoughDataError
+from diskreplay.fields.field import Field
+from diskreplay.sb3 import handles
+from diskreplay.sb3.frames import Frames, parts_of, whole
+from diskreplay.stepping import Stepper
+from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.views import spec as specs
+from diskreplay.views.view import View
+
+_NOT_SAVED = ("_spaces", "_shapes", "_frames", "_store", "_stepper")
+
+
+class DiskReplayBuffer(buffers.ReplayBuffer):
+    """A `replay_buffer_class` for DQN, SAC and TD3 that keeps its rows in a store.
+
+    It samples what SB3's own buffer would, with NumPy's global generator as that does. The store
+    is opened at first use, so loading a model to predict does not touch it, and rows that it
+    already holds are sampled too. The keyword arguments come from `replay_buffer_kwargs`.
+
+    Args:
+        path: The store's folder.
+        n_steps: The length of n-step returns. SB3 does not pass its own on.
+        gamma: Their discount, needed with `n_steps`.
+        frame_stack: `VecFrameStack`'s `n_stack`, to store each frame once.
+        channels_order: `VecFrameStack`'s, if it is not the default for these observations.
+        compress: Whether observations are compressed.
+        keep_saves: How many of the newest `save_replay_buffer` files stay loadable. Each holds
+            on to the disk space of its rows. `None`: all.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        path: str | os.PathLike[str],
+        n_steps: int = 1,
+        gamma: float | None = None,
+        frame_stack: int = 1,
+        channels_order: str | Mapping[str, str] | None = None,
+        compress: bool = False,
+        keep_saves: int | None = None,
+    ) -> None:
+        if optimize_memory_usage:
+            raise ValueError("leave optimize_memory_usage off: a store keeps each observation once")
+        self.n_steps, self.gamma = specs.count(n_steps, "n_steps"), gamma
+        if self.n_steps > 1 and (gamma is None or not 0 <= gamma <= 1):
+            raise ValueError(f"n_steps needs the model's gamma, from 0 to 1, too; got {gamma!r}")
+        size = max(specs.count(buffer_size, "buffer_size", 0, MAX_IDS) // n_envs, 1)
+        # The grandparent's, since the parent's would allocate the whole buffer in RAM.
+        buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self._path, self._compress = Path(path).expanduser().resolve(), compress
+        self._depth, self._order = specs.count(frame_stack, "frame_stack"), channels_order
+        self._keep = None if keep_saves is None else specs.count(keep_saves, "keep_saves")
+        self._set_up()
+
+    def _set_up(self) -> None:
+        self._spaces: dict[str | None, Any] = parts_of(self.observation_space)
+        self._shapes = {key: get_obs_shape(space) for key, space in self._spaces.items()}
+        self._frames = Frames(self._spaces, self._depth, self._order) if self._depth > 1 else None
+        self._store: ReplayBuffer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A few settings and the name of a checkpoint: the rows stay in the store."""
+        state = {key: value for key, value in vars(self).items() if key not in _NOT_SAVED}
+        return state | {"_saved": handles.save(self.store, self._keep)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({key: value for key, value in state.items() if key != "_saved"})
+        self._set_up()
+        if not self._path.exists():
+            raise FileNotFoundError(f"this replay buffer's rows were in {self._path}, now gone")
+        handles.load(self.store, state["_saved"])
+
+    @property
+    def store(self) -> ReplayBuffer:
+        """The `diskreplay.ReplayBuffer` that holds the rows, one stream for each environment."""
+        store = self._store
+        if store is None or not handles.is_writing(store):
+            # The oldest rows that are sampled need the frames before them.
+            rows = (self.buffer_size + self._depth - 1) * self.n_envs
+            store = self._store = handles.writer_for(self._path, rows, self._fields())
+            self._stepper = Stepper(store, np.arange(self.n_envs))
+        return store
+
+    def close(self) -> None:
+        """Commit, and let another process write to the store. The next use opens it again."""
+        if self._store is not None:
+            self._store.close()
+
+    def size(self) -> int:
+        """The number of steps held, each with a row for every environment."""
+        return min(len(self.store) // self.n_envs, self.buffer_size)
+
+    @property
+    def full(self) -> bool:
+        """Whether the next step evicts one."""
+        return self.size() == self.buffer_size
+
+    @full.setter
+    def full(self, value: bool) -> None:
+        self._refuse_assignment()
+
+    @property
+    def pos(self) -> int:
+        """The index that the next step would have in SB3's own buffer."""
+        end = self.store._source.reader.window()[2]
+        return end // self.n_envs % self.buffer_size if self.full else self.size()
+
+    @pos.setter
+    def pos(self, value: int) -> None:
+        self._refuse_assignment()
+
+    def _refuse_assignment(self) -> None:
+        if hasattr(self, "_path"):  # Until then, it is the base class that sets them.
+            raise AttributeError("pos and full follow from the store; to empty it, call reset()")
+
+    def reset(self) -> None:
+        """Remove all rows."""
+        self.store.clear()
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Array,
+        reward: Array,
+        done: Array,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Store one step of every environment."""
+        store, count = self.store, self.n_envs
+        done = np.asarray(done, np.bool_).reshape(count)
+        handled = self.handle_timeout_termination
+        timeout = np.array([handled and bool(i.get("TimeLimit.truncated")) for i in infos])
+        before, after = parts_of(obs), parts_of(next_obs)
+        if self._frames:
+            before, after = self._frames.newest(store, self._view(), before, after, done | timeout)
+        else:
+            for key, space in self._spaces.items():
+                before[key] = before[key].reshape(count, *space.shape)
+                after[key] = after[key].reshape(count, *space.shape)
+        rows = {
+            "obs": whole(before),
+            "action": action.reshape(count, *self.action_space.shape or ()),
+            "reward": np.asarray(reward, np.float32).reshape(count),
+            "next_obs": whole(after),
+            "terminated": done & ~timeout,
+            "truncated": timeout,
+        }
+        self._stepper.store(rows)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Transitions drawn uniformly, normalized by `env`'s statistics as they are now.
+
+        Raises:
+            NotEnoughDataError: The buffer is empty.
+        """
+        if not (size := self.size()):
+            raise NotEnoughDataError(f"{self._path} has no step to sample")
+        return self._get_samples(np.random.randint(0, size, size=batch_size), env)
+
+    def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
+        view, count, size = self._view(), self.n_envs, self.size()
+        windows = view._windows()
+        end = windows[0][2]
+        steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
+        ids = steps * count + (end - size * count)
+        if count > 1:
+            ids += np.random.randint(0, count, size=len(ids))
+        batch = view._batch(windows, ids, output="numpy")
+        if self.n_steps == 1:
+            rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
+        else:
+            rewards, discounts = self._returns(ids, env)
+        samples = ReplayBufferSamples if None in self._spaces else DictReplayBufferSamples
+        return samples(
+            observations=self._observations(batch["obs"], env),
+            actions=self._tensor(batch["action"].reshape(-1, self.action_dim)),
+            next_observations=self._observations(batch["next_obs"], env),
+            dones=self._tensor(batch["terminated"].astype(np.float32)[:, None]),
+            rewards=self._tensor(rewards),
+            discounts=None if discounts is None else self._tensor(discounts),
+        )
+
+    def _returns(self, ids: Array, env: VecNormalize | None) -> tuple[Array, Array]:
+        """Not the view's own sums, since `VecNormalize` clips each reward before it is summed."""
+        view = self.store.sequences(self.n_steps, partial=True, keys="reward")
+        steps = view._batch(view._windows(), ids, output="numpy")
+        assert self.gamma is not None
+        powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
+        rewards = self._normalize_reward(steps["reward"], env) * powers[:-1]
+        return rewards.sum(axis=1, keepdims=True), powers[steps.mask.sum(axis=1, keepdims=True)]
+
+    def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
+        parts = parts_of(stored)
+        for key, values in parts.items():
+            if self._frames:
+                parts[key] = self._frames.stackings[key].join(values)
+            elif values.ndim == 1:
+                parts[key] = values.reshape(-1, *self._shapes[key])
+        parts = parts_of(self._normalize_obs(whole(parts), env))
+        return whole({key: self._tensor(values) for key, values in parts.items()})
+
+    def _tensor(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _view(self) -> View:
+        return self.store.transitions(self.n_steps, stack=self._depth, pad="zeros")
+
+    def _fields(self) -> dict[str, Field]:
+        fields = {}
+        for key, space in self._spaces.items():
+            shape = self._frames.stackings[key].frame if self._frames else space.shape
+            fields["obs" if key is None else f"obs/{key}"] = Field(
+                space.dtype, shape, self._compress
+            )
+        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        return fields | {"action": Field(dtype, self.action_space.shape)}

@@ -1,0 +1,124 @@
+"""Takes the stacks of `VecFrameStack` apart, so that each frame is stored once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import StackedObservations
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.storage.layout import Array
+from diskreplay.views.view import View
+
+Parts = dict[str | None, Any]
+"""An observation by key, or under `None` if it is no dict."""
+
+
+def parts_of(obs: Any) -> Parts:
+    return dict(obs) if isinstance(obs, Mapping) else {None: obs}
+
+
+def whole(parts: Mapping[str | None, Any]) -> Any:
+    return parts.get(None, parts)
+
+
+class Stacking:
+    """How `depth` frames lie in one observation: side by side, along its first or last axis."""
+
+    def __init__(self, space: spaces.Space[Any], depth: int, order: str | None) -> None:
+        if not isinstance(space, spaces.Box) or not space.shape:
+            raise ValueError(f"frame_stack needs observations that are arrays, got {space}")
+        self._first = StackedObservations.compute_stacking(1, space, order)[0]
+        self._depth, self._dtype, self._shape = depth, space.dtype, space.shape
+        frame, axis = list(space.shape), 0 if self._first else -1
+        if frame[axis] % depth:
+            raise ValueError(
+                f"observations of shape {space.shape} do not hold frame_stack={depth} frames along "
+                f"their {'first' if self._first else 'last'} axis"
+            )
+        frame[axis] //= depth
+        self.frame = tuple(frame)
+
+    def split(self, stacks: Array) -> Array:
+        """A copy, as `[envs, depth, *frame]`."""
+        if self._first:
+            frames = stacks.reshape(-1, self._depth, *self.frame)
+        else:
+            frames = stacks.reshape(-1, *self.frame[:-1], self._depth, self.frame[-1])
+            frames = np.moveaxis(frames, -2, 1)
+        return frames.astype(self._dtype, order="C")
+
+    def join(self, frames: Array) -> Array:
+        """The reverse of `split`."""
+        return (frames if self._first else np.moveaxis(frames, 1, -2)).reshape(-1, *self._shape)
+
+
+class Frames:
+    """Keeps the newest frame of each stack, once sure that the store can give back the others."""
+
+    def __init__(
+        self,
+        parts: Mapping[str | None, spaces.Space[Any]],
+        depth: int,
+        order: str | Mapping[str, str] | None,
+    ) -> None:
+        orders: Any = order if isinstance(order, Mapping) else dict.fromkeys(parts, order)
+        self.stackings = {k: Stacking(space, depth, orders.get(k)) for k, space in parts.items()}
+        self._depth = depth
+        self._open: dict[int, list[bytes]] = {}
+        """The last stacks of each environment whose episode goes on."""
+        self._moment: object = None
+
+    def newest(
+        self, store: ReplayBuffer, view: View, obs: Parts, next_obs: Parts, ended: Array
+    ) -> tuple[Parts, Parts]:
+        """The frames to store for one step. It cuts the episodes that were reset with no flag."""
+        if self._moment != _moment(store):
+            self._open = _read_open(store, view, list(self.stackings))
+        before, after = (
+            {key: stacking.split(stacks[key]) for key, stacking in self.stackings.items()}
+            for stacks in (obs, next_obs)
+        )
+        going_on, cut = {}, []
+        for env, has_ended in enumerate(ended.tolist()):
+            if self._open.get(env) != _bytes(before, env):
+                if any(frames[env, :-1].any() for frames in before.values()):
+                    raise self._refusal("neither goes on from the last one nor starts with zeros")
+                cut += [env] if env in self._open else []
+            # Not at an episode's end, where `VecNormalize` hands over a rounded copy.
+            if not has_ended:
+                if _bytes(before, (env, slice(1, None))) != _bytes(after, (env, slice(-1))):
+                    raise self._refusal("did not move on by one frame")
+                going_on[env] = _bytes(after, env)
+        for env in cut:
+            store.end_episode(env)
+        # If the rows are not stored after all, the moment will not match.
+        self._open, self._moment = going_on, _moment(store, len(ended))
+        return {k: v[:, -1] for k, v in before.items()}, {k: v[:, -1] for k, v in after.items()}
+
+    def _refusal(self, fault: str) -> ValueError:
+        return ValueError(
+            f"an observation {fault}, so it cannot be stored as single frames. "
+            f"frame_stack={self._depth} needs VecFrameStack(n_stack={self._depth}) with the same "
+            "channels_order, and envs that are reset after the buffer is reset or rewound"
+        )
+
+
+def _bytes(parts: Parts, index: Any) -> list[bytes]:
+    return [frames[index].tobytes() for frames in parts.values()]
+
+
+def _moment(store: ReplayBuffer, later: int = 0) -> object:
+    table, _, end = store._source.reader.window()
+    return table.state.uuid, table.state.generation, end + later
+
+
+def _read_open(store: ReplayBuffer, view: View, keys: list[str | None]) -> dict[int, list[bytes]]:
+    table, first, end = store._source.reader.window()
+    lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
+    if not lasts:
+        return {}
+    stacks = parts_of(view._load(np.array(list(lasts.values())), output="numpy")["next_obs"])
+    stacks = {key: stacks[key] for key in keys}
+    return {stream: _bytes(stacks, index) for index, stream in enumerate(lasts)}
