@@ -14,6 +14,7 @@ from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
 INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
+_VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
 def stored_bytes(values: list[Array], compressed: bool) -> list[Array]:
@@ -96,7 +97,12 @@ class FixedArray(Codec):
         rows = np.zeros((1, *self.shape), self.dtype) if self.heap else self.inline(staging)
         if self.heap:
             staging.put_rows(self.name, rows)
-        return self._array_stager(rows[0]) if self.shape else self._number_stager(rows)
+        if len(self.shape) > 1 or not self.size or self.dtype.char not in _VIEWABLE:
+            return self._array_stager(rows[0, ...])
+        target = rows.reshape(-1).view(np.uint8).data.cast(self.dtype.char)  # type: ignore[call-overload]
+        return self._vector_stager(target) if self.shape else self._number_stager(target)
+
+    # A value that surely fits skips the general checks, which cost more than storing it does.
 
     def _array_stager(self, target: Array) -> Callable[[Any], None]:
         dtype, shape, convert, ndarray = self.dtype, self.shape, self._one, np.ndarray
@@ -109,25 +115,41 @@ class FixedArray(Codec):
 
         return stage
 
-    def _number_stager(self, target: Array) -> Callable[[Any], None]:
-        """Numbers that surely fit skip the general checks, which cost more than the write."""
-        convert, kind = self._one, self.dtype.kind
-        exact = {self.dtype.type, bool, np.bool_}
+    def _vector_stager(self, target: memoryview) -> Callable[[Any], None]:
+        convert, ndarray, array = self._one, np.ndarray, np.asarray(target)
+
+        def stage(value: Any) -> None:
+            if type(value) is ndarray:
+                try:
+                    target[:] = value  # type: ignore[call-overload]
+                    return
+                except ValueError:  # A memoryview takes only its own dtype and shape.
+                    pass
+            array[...] = convert(value)
+
+        return stage
+
+    def _number_stager(self, target: memoryview) -> Callable[[Any], None]:
+        convert, exact = self._one, self.dtype.type
         ranges: dict[type, tuple[float, float]] = {}
-        if kind == "f":
+        if self.dtype.kind == "f":
             info = np.finfo(self.dtype)
             limit, whole = float(info.max), 2 ** (info.nmant + 1)
             ranges = {float: (-limit, limit), np.float64: (-limit, limit), int: (-whole, whole)}
-        elif kind in "iu":
+        elif self.dtype.kind in "iu":
             bounds = np.iinfo(self.dtype)
             ranges = dict.fromkeys([int, np.int64], (bounds.min, bounds.max))
 
         def stage(value: Any) -> None:
             given = type(value)
-            if given in exact or ((fit := ranges.get(given)) and fit[0] <= value <= fit[1]):
+            if (
+                given is bool
+                or given is exact
+                or ((fit := ranges.get(given)) and fit[0] <= value <= fit[1])
+            ):
                 target[0] = value
             else:
-                target[0] = convert(value)
+                target[0] = convert(value).item()
 
         return stage
 

@@ -66,7 +66,7 @@ def _decompress(spans: Array, sizes: Array, reading: Reading) -> list[tuple[int,
         )
     except (zstandard.ZstdError, ValueError) as error:
         raise DamagedValueError(str(error)) from None
-    arrays = [np.frombuffer(values[index], np.uint8) for index in range(len(sizes))]  # type: ignore[call-overload]
+    arrays = [np.frombuffer(values[index], np.uint8) for index in range(len(sizes))]
     return [(array.ctypes.data, len(array), array) for array in arrays]
 
 

@@ -1,5 +1,6 @@
 """Works out a schema from the first row, and checks later declarations against it."""
 
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ from diskreplay.fields.roles import FLAGS, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
+
+_KEY = re.compile(r"[^\0\ud800-\udfff]+")  # What HDF5 can have in a name.
 
 
 def is_graph(value: object) -> bool:
@@ -58,9 +61,9 @@ class _Inference:
         if depth > trees.MAX_DEPTH:
             raise SchemaError(f"field {name!r} is nested more than {trees.MAX_DEPTH} deep")
         is_json = isinstance(declared.dtype, str) and declared.dtype == "json"
-        if trees.is_void(value) and (not is_json or name not in self.options.declared):
-            if value is None or position is not None:
-                return None
+        void = value is None if position is None else trees.is_void(value)
+        if void and not (is_json and name in self.options.declared):
+            return None
         mapping = None if is_graph(value) else trees.as_mapping(value)
         if mapping is not None and not is_json:
             parts = [(self._key(key, name), part) for key, part in mapping.items()]
@@ -82,17 +85,19 @@ class _Inference:
     def _key(self, key: Any, name: str) -> trees.Key:
         if isinstance(key, int | np.integer) and not isinstance(key, bool):
             return int(key)
-        if not (isinstance(key, str) and key and key.isprintable()):
-            if not isinstance(key, str) or not key or "\0" in key or not _encodes(key):
-                raise SchemaError(
-                    f"the keys of {name or 'a row'!r} must be strings or integers, got {key!r}"
-                )
+        if not (isinstance(key, str) and _KEY.fullmatch(key)):
+            raise SchemaError(
+                f"the keys of {name or 'a row'!r} must be strings or integers, got {key!r}"
+            )
         return str.__str__(key)
 
     def _pick(self, values: Any, name: str, position: int, declared: Field) -> Any:
         """One row's value. That of a list of numbers has the dtype that they need together."""
-        if is_graph(values) and hasattr(values, "get_example"):
-            return values.get_example(position)
+        pyg = sys.modules.get("torch_geometric.data")
+        if pyg and isinstance(values, pyg.Data | pyg.HeteroData | pyg.Dataset):
+            from diskreplay.fields.graphs.batches import one_of
+
+            return one_of(values, position, name)
         if isinstance(values, list) and not _is_python_number(values[position : position + 1]):
             return values[position]
         if isinstance(values, list) and declared.shape and None in declared.shape:
@@ -131,10 +136,6 @@ class _Inference:
         codec = FixedArray(name, form, heap=False)
         codec.heap |= codec.size > INLINE_BYTES and not inline
         return codec
-
-
-def _encodes(text: str) -> bool:
-    return text.encode(errors="replace").decode() == text
 
 
 def infer(options: Options, row: Any, position: int | None = None) -> Schema:

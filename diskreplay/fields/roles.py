@@ -91,8 +91,7 @@ class Endings:
 
     def row_flags(self, values: Callable[[str], Array], rows: int) -> Array:
         ended, terminated = self.per_agent(values, rows)
-        flags: Array = np.uint8(ENDED) * ended.all(1) | np.uint8(TERMINATED) * terminated.all(1)
-        return flags
+        return np.asarray(ENDED * ended.all(1) | TERMINATED * terminated.all(1), np.uint8)
 
     def agents_of(self, part: str, shape: tuple[int, ...]) -> Array:
         """The agent of each element of a reward, or `count` for a reward that they share."""

@@ -17,7 +17,7 @@ from diskreplay.storage import sealed
 from diskreplay.storage.layout import HEADER_NAME, Column, Layout
 
 MAX_COLUMNS = 1000
-MAX_NAME_BYTES = 32_000  # With the columns' types, their names must fit one HDF5 object header.
+_HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
 _RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
 
 
@@ -76,6 +76,12 @@ def _codec(name: str, description: dict[str, Any]) -> Codec:
     )
 
 
+def _type_bytes(column: Column) -> int:
+    """At most how many bytes HDF5 takes to describe a column."""
+    number = {"b": 48, "c": 80}.get("" if column.dtype is None else column.dtype.kind, 20)
+    return len(column.name.encode()) + 18 + 4 * len(column.shape) + number
+
+
 class Schema:
     """The codecs of a store's fields, and the record that they make. It never changes."""
 
@@ -106,9 +112,9 @@ class Schema:
                 own = [replace(a, successor=b.name, watched=name in watched) for a, b in pairs]
             columns += own
         names = [column.name for column in columns]
-        if len(names) > MAX_COLUMNS or len("".join(names).encode()) > MAX_NAME_BYTES:
+        if len(names) > MAX_COLUMNS or sum(map(_type_bytes, columns)) > _HDF5_TYPE_BYTES:
             raise SchemaError(
-                f"a row may have {MAX_COLUMNS} arrays, with {MAX_NAME_BYTES} bytes of names; "
+                f"a row may have {MAX_COLUMNS} arrays at most, and fewer if their names are long; "
                 f"this has {len(names)}. Stack like values into one array"
             )
         seen = set(_RESERVED)

@@ -124,13 +124,17 @@ def stager(
         for key, child in children(tree)
         if child is not None
     ]
-    keys = frozenset(key for key, _ in steps) if isinstance(tree, dict) else None
+    count = len(steps) if isinstance(tree, dict) else -1
 
     def stage(value: Any) -> None:
-        if type(value) is not dict or value.keys() != keys:
+        if type(value) is not dict or len(value) != count:
             value = _parts(tree, value, name)
-        for key, step in steps:
-            step(value[key])
+        try:
+            for key, step in steps:
+                step(value[key])
+        except KeyError:
+            _parts(tree, value, name)
+            raise
 
     return stage
 

@@ -46,7 +46,8 @@ class Table:
 
     def window(self, end: int) -> "Window":
         contents = self.state.contents
-        return self, max(contents.first, end - (contents.capacity or MAX_IDS)), end
+        first = end - (contents.capacity or MAX_IDS)
+        return self, first if first > contents.first else contents.first, end
 
     def with_notes(self, notes: Notes) -> "Table":
         return replace(self, notes=notes)

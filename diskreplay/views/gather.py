@@ -284,7 +284,7 @@ def _write_discounts(
             discount *= gamma
         if terminates and load8(rows[_RECORD, U(items[_LAST, item]), item] + FLAGS) & TERMINATED:
             discount = np.float64(0)
-        store32(target + 4 * item, np.float32(discount).view(np.int32))
+        store32(target + 4 * item, int(np.float32(discount).view(np.int32)))
 
 
 @inner

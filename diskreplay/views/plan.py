@@ -15,8 +15,9 @@ from diskreplay.views import gather
 from diskreplay.views.recipe import Output, Recipe, Steps
 
 _ALIGNMENT = 64
+_LARGEST_STRUCT = 1 << 31
 _INT64, _FLOAT32, _BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
-Finish = Callable[[list[Array], Reading], Any]
+Finish = Callable[[Sequence[Array], Reading], Any]
 
 
 class _Op(NamedTuple):
@@ -28,13 +29,33 @@ class _Op(NamedTuple):
     places: list[int]
 
 
-class Block(NamedTuple):
+class Block:
     """The one allocation for a batch of a given size, and the ops that fill it."""
 
-    ops: Array
-    size: int
-    arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]]
-    ahead: int
+    def __init__(self, ops: Sequence[_Op], count: int, longest: int, ahead: int) -> None:
+        self.ahead, self.size = ahead, 0
+        rows, self._arrays = [], []
+        for kind, (anchor, shift, steps, repeat), dtype, shape, size, places in ops:
+            axes = (count,) if steps is None else (count, steps + longest)
+            rows.append(
+                [kind, size, anchor, shift, math.prod(axes[1:]), repeat, self.size, *places]
+            )
+            self._arrays.append((axes + shape, dtype, self.size))
+            self.size += -(-math.prod(axes + shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self.ops = np.array(rows, np.int64)
+        self._struct = None
+        if 0 < self.size < _LARGEST_STRUCT:
+            shapes, dtypes, offsets = zip(*self._arrays, strict=True)
+            formats = list(zip(dtypes, shapes, strict=True))
+            names = [str(index) for index in range(len(formats))]
+            self._struct = np.dtype({"names": names, "formats": formats, "offsets": offsets})
+
+    def arrays(self, memory: Array) -> Sequence[Array]:
+        """Each op's array. As the members of a struct, NumPy makes them all in one call."""
+        if self._struct is None:
+            return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._arrays]
+        arrays: Sequence[Array] = np.ndarray((), self._struct, memory).item()
+        return arrays
 
 
 def _place(recipe: Recipe, column: Column) -> int:
@@ -79,6 +100,7 @@ class Plan:
             count = first.spec.burn_in + first.spec.length if self.kind == "sequences" else 0
             self.mask = self._derived(gather.REAL, Steps(shift=-first.spec.burn_in, count=count))
         self.back = max(0, *(-op.steps.shift for op in self._ops))
+        self.dtypes = {op.dtype for op in self._ops}
         self.is_flat = isinstance(self.tree, dict) and all(k == v for k, v in self.tree.items())
         self.is_direct = all(
             isinstance(f, int) for f in [*self.fields.values(), self.discount or 0]
@@ -101,16 +123,10 @@ class Plan:
         """For `count` items. `longest` is the length of the longest, if they are episodes."""
         if block := self._blocks.get((count, longest)):
             return block
-        rows, arrays, start = [], [], 0
-        for kind, (anchor, shift, steps, repeat), dtype, shape, size, places in self._ops:
-            axes = (count,) if steps is None else (count, steps + longest)
-            rows.append([kind, size, anchor, shift, math.prod(axes[1:]), repeat, start, *places])
-            arrays.append((axes + shape, dtype, start))
-            start += -(-math.prod(axes + shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        ahead = max(longest, self._length) - 1 + self._follows
         if len(self._blocks) > 64:
             self._blocks.clear()
-        block = self._blocks[count, longest] = Block(np.array(rows, np.int64), start, arrays, ahead)
+        ahead = max(longest, self._length) - 1 + self._follows
+        block = self._blocks[count, longest] = Block(self._ops, count, longest, ahead)
         return block
 
     def windows(self) -> "Plan":
@@ -172,7 +188,7 @@ class Plan:
     def _over_window(self, name: str) -> int:
         """A field's values for each row that a transition uses, then zeros."""
         steps = Steps(count=self._length)
-        outputs = [r and Output(r.schema.codecs[name], steps) for r in self._recipes]
+        outputs = [Output(r.schema.codecs[name], steps) if r else None for r in self._recipes]
         codec = self._first.schema.codecs[name]
         assert isinstance(codec, FixedArray)
         places = self._places(outputs, 0)
@@ -185,7 +201,7 @@ class Plan:
         dtype = np.float64 if self._ops[rewards].dtype == np.float64 else np.float32
         ids = self.ids
 
-        def finish(arrays: list[Array], reading: Reading) -> Any:
+        def finish(arrays: Sequence[Array], reading: Reading) -> Any:
             values = arrays[rewards].astype(np.float64)
             weights = powers[arrays[ids] >> gather.SOURCE_SHIFT] if len(powers) > 1 else powers
             total = reading.empty(values.shape[:1] + values.shape[2:], dtype)
@@ -211,7 +227,7 @@ class Plan:
         agents = {n: endings.agents_of(roles.part("reward", n), s) for n, s in shapes.items()}  # type: ignore[arg-type]
         tree, length = trees.subtree(schema.tree, roles.names["reward"]), self._length
 
-        def finish(arrays: list[Array], reading: Reading) -> Any:
+        def finish(arrays: Sequence[Array], reading: Reading) -> Any:
             count = len(arrays[decay])
             table = np.repeat(arrays[shared][:, None], endings.count + 1, axis=1)
             if flags:

@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.checkpoints import read_priorities
 from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.native import kernel
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
 from diskreplay.storage.table import Window
@@ -28,8 +29,20 @@ def _tree_size(rows: int) -> int:
     return 1 << max(rows - 1, 0).bit_length()
 
 
+@kernel
 def are_valid(values: Array) -> bool:
-    return bool(values.min(initial=0) >= 0 and values.max(initial=0) < np.inf)
+    valid = True
+    for value in values:
+        valid &= 0 <= value < np.inf
+    return valid
+
+
+@kernel
+def _all_within(ids: Array, first: int, end: int) -> bool:
+    within = True
+    for id in ids:
+        within &= first <= id < end
+    return within
 
 
 def parse(data: bytes) -> tuple[int, Array]:
@@ -75,7 +88,7 @@ class Priorities:
         self.lock = threading.RLock()
         self.writing = False
         self._reader = reader
-        self._masses: weakref.WeakValueDictionary[object, Masses] = weakref.WeakValueDictionary()
+        self._masses: dict[object, weakref.ref[Masses]] = {}
         self._last_used: Masses | None = None
         self._values = Tree(1)
         self._first = self._end = 0
@@ -85,12 +98,18 @@ class Priorities:
         self._changed = False
 
     def masses(self, rule: Rule | None, alpha: float) -> Masses:
-        masses = self._masses.get((rule, alpha))
+        known = self._masses.get((rule, alpha))
+        masses = known() if known else None
         if masses is None:
-            masses = self._masses[rule, alpha] = Masses(rule, alpha)
+            masses = Masses(rule, alpha)
+            self._masses = {key: known for key, known in self._masses.items() if known()}
+            self._masses[rule, alpha] = weakref.ref(masses)
             self._moment = None
         self._last_used = masses  # So that a view made anew for each sample is cheap.
         return masses
+
+    def _masses_in_use(self) -> list[Masses]:
+        return [masses for known in self._masses.values() if (masses := known())]
 
     def follow(self) -> Window:
         """Catch up with the store."""
@@ -101,7 +120,7 @@ class Priorities:
             if table.state.branch != self._branch or end < self._end:
                 window = self._rebase(window)
             self._advance(window)
-            for masses in list(self._masses.values()):
+            for masses in self._masses_in_use():
                 masses.follow(self._values, window)
             if not self.writing:
                 self._extents = window[0].extents
@@ -110,12 +129,12 @@ class Priorities:
 
     def update(self, ids: Array, values: Array) -> None:
         self.follow()
-        if len(ids) and not self._first <= ids.min() <= ids.max() < self._end:
+        if not _all_within(ids, self._first, self._end):
             present = (ids >= self._first) & (ids < self._end)
             ids, values = ids[present], values[present]
         try:
             self._values.assign(ids, values)
-            for masses in list(self._masses.values()):
+            for masses in self._masses_in_use():
                 masses.assign(ids, values)
         finally:
             self._changed |= ids.size > 0  # Last, since a signal handler may commit meanwhile.

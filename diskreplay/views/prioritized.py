@@ -10,6 +10,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.codec import Allocate, allocate_plain
 from diskreplay.fields.numbers import as_array
 from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.native import kernel
 from diskreplay.storage.table import Window
 from diskreplay.views import spec as specs
 from diskreplay.views.batch import Batch
@@ -17,6 +18,7 @@ from diskreplay.views.draws import quotas
 from diskreplay.views.gather import SOURCE_SHIFT
 from diskreplay.views.generator import Generator
 from diskreplay.views.priorities import Masses, are_valid, parse
+from diskreplay.views.trees import Tree
 from diskreplay.views.view import MAX_BATCH, Part, View, as_integers
 
 
@@ -24,6 +26,20 @@ def _check_exponent(value: float, name: str) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be finite and not negative, got {value!r}")
     return float(value)
+
+
+def _check_total(total: float) -> None:
+    if not total:
+        raise NotEnoughDataError("the view has no item with a priority above 0")
+    if total == math.inf:
+        raise ValueError("priority ** alpha overflows; use smaller priorities")
+
+
+@kernel
+def _weigh(chances: Array, beta: float, weights: Array) -> None:
+    lowest = chances.min()
+    for index in range(len(chances)):
+        weights[index] = (lowest / chances[index]) ** beta
 
 
 class PrioritizedView(View):
@@ -100,7 +116,7 @@ class PrioritizedView(View):
     def _masses(self, index: int) -> tuple[Window, Masses]:
         """One store's masses, caught up. The caller holds its priorities' lock."""
         priorities, recipe = self._parts[index][0].priorities, self._recipes[index]
-        masses = self._kept[index] = priorities.masses(recipe and recipe.rule, self._alpha)
+        masses = self._kept[index] = priorities.masses(recipe.rule if recipe else None, self._alpha)
         return priorities.follow(), masses
 
     def _sample(
@@ -116,7 +132,7 @@ class PrioritizedView(View):
         windows, ids, chances = self._draw_by_priority(generator, count, replace)
         batch = self._batch(windows, ids, allocate, output)
         weights = allocate(4 * len(ids)).view(np.float32)
-        weights[:] = (chances.min() / chances) ** beta
+        _weigh(chances, beta, weights)
         batch.weights = self._scene(windows, output).output(weights)
         return batch
 
@@ -126,32 +142,39 @@ class PrioritizedView(View):
         """The windows, the ids, and numbers in proportion to the chance of each."""
         windows = self._windows()
         with self._locked(lambda source: source.priorities.lock):
-            parts = {}
+            trees = {}
             for index, recipe in enumerate(self._recipes):
                 if recipe:
-                    windows[index], parts[index] = self._masses(index)
-            totals = np.array(
-                [parts[i].tree.root if i in parts else 0 for i in range(len(windows))]
-            )
-            shares = totals if self._shares is None else self._shares * (totals > 0)
-            if not 0 < (total := shares.sum()) < np.inf:
-                if total:
-                    raise ValueError("priority ** alpha overflows; use smaller priorities")
-                raise NotEnoughDataError("the view has no item with a priority above 0")
-            if not self._mixed:
-                tree = parts[0].tree
-                ids = tree.draw(generator.take(count), count, replace, windows[0][1])
-                return windows, ids, tree.get(ids)
-            if replace:
-                sources = generator.sources(shares, count)
-            else:
-                limits = [parts[i].tree.count() if i in parts else 0 for i in range(len(windows))]
-                sources = quotas(generator, shares, np.array(limits), count)
-            ids, chances = np.empty(len(sources), np.int64), np.empty(len(sources))
-            for index, size in enumerate(np.bincount(sources).tolist()):
-                if size:
-                    tree, own = parts[index].tree, sources == index
-                    drawn = tree.draw(generator.take(size), size, replace, windows[index][1])
-                    ids[own] = drawn + (index << SOURCE_SHIFT)
-                    chances[own] = tree.get(drawn) * (shares[index] / totals[index])
-            return windows, ids, chances
+                    windows[index], masses = self._masses(index)
+                    trees[index] = masses.tree
+            if self._mixed:
+                return windows, *self._draw_across(generator, count, replace, windows, trees)
+            _check_total(trees[0].root if trees else 0)
+            return windows, *trees[0].draw(generator.take(count), count, replace, windows[0][1])
+
+    def _draw_across(
+        self,
+        generator: Generator,
+        count: int,
+        replace: bool,
+        windows: list[Window],
+        trees: dict[int, Tree],
+    ) -> tuple[Array, Array]:
+        totals = np.array([trees[i].root if i in trees else 0 for i in range(len(windows))])
+        shares = totals if self._shares is None else self._shares * (totals > 0)
+        _check_total(totals.sum() if shares.any() else 0)
+        if replace:
+            sources = generator.sources(shares, count)
+        else:
+            limits = [trees[i].count() if i in trees else 0 for i in range(len(windows))]
+            sources = quotas(generator, shares, np.array(limits), count)
+        ids, chances = np.empty(len(sources), np.int64), np.empty(len(sources))
+        for index, size in enumerate(np.bincount(sources).tolist()):
+            if size:
+                drawn, masses = trees[index].draw(
+                    generator.take(size), size, replace, windows[index][1]
+                )
+                own = sources == index
+                ids[own] = drawn + (index << SOURCE_SHIFT)
+                chances[own] = masses * (shares[index] / totals[index])
+        return ids, chances

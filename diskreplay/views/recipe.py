@@ -107,7 +107,7 @@ class Recipe:
         if stack == 1:
             return {}
         named = [(roles.names.get("obs", "obs"), stack)] if isinstance(stack, int) else stack
-        depths = {}
+        depths: dict[str, int] = {}
         for prefix, depth in sorted(named, key=lambda item: len(item[0])):
             if not roles.under(prefix):
                 raise SchemaError(

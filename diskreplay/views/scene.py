@@ -30,7 +30,7 @@ def output_for(name: str, plan: Plan) -> Output:
         return lambda array: array
     import torch
 
-    has_bfloat16 = any(is_bfloat16(dtype) for _, dtype, _ in plan.block(1).arrays)
+    has_bfloat16 = any(map(is_bfloat16, plan.dtypes))
     return as_tensor if has_bfloat16 or not plan.is_direct else torch.from_numpy
 
 
@@ -41,8 +41,10 @@ class Frame:
         self.plan = plan
         self.arrays = [table.array for table, _, _ in windows]
         self.bounds = [window[1:] for window in windows]
-        self.offsets = np.arange(len(windows)) << SOURCE_SHIFT if old is None else old.offsets
-        self.sources = old.sources.copy() if old and old.plan is plan else plan.sources()
+        self.offsets: Array = (
+            np.arange(len(windows)) << SOURCE_SHIFT if old is None else old.offsets
+        )
+        self.sources: Array = old.sources.copy() if old and old.plan is plan else plan.sources()
         if len(windows) == 1:
             self.table = self.arrays[0]
             self.sources[0, kernel.FIRST], self.sources[0, kernel.END] = self.bounds[0]
@@ -55,8 +57,8 @@ class Frame:
             self.table[FIRST_ID] += np.repeat(self.offsets, [a.shape[1] for a in self.arrays])
 
     def shows(self, windows: Sequence[Window]) -> bool:
-        for (table, first, end), array, bounds in zip(windows, self.arrays, self.bounds):  # noqa: B905
-            if table.array is not array or (first, end) != bounds:
+        for index, (table, first, end) in enumerate(windows):
+            if table.array is not self.arrays[index] or (first, end) != self.bounds[index]:
                 return False
         return True
 
@@ -81,10 +83,9 @@ class Scene:
             return plan.block(len(ids), int(self.episode_lengths(ids).max(initial=0)))
         return plan.block(len(ids))
 
-    def _gather(self, plan: Plan, ids: Array, allocate: Allocate) -> list[Array]:
-        frame, pressure = self.frame, self.pressure
-        ops, size, arrays, ahead = self._block(plan, ids)
-        memory = allocate(size)
+    def _gather(self, plan: Plan, ids: Array, allocate: Allocate) -> Sequence[Array]:
+        frame, pressure, block = self.frame, self.pressure, self._block(plan, ids)
+        ops, ahead, memory = block.ops, block.ahead, allocate(block.size)
         mode, started = pressure.mode, perf_counter()
         status = gather(frame.table, frame.sources, ops, ids, plan.back, ahead, memory, mode)
         if mode or perf_counter() - started > SLOW_SECONDS:
@@ -96,14 +97,12 @@ class Scene:
             self._damaged(
                 ids[status >> 2 :][:1], "a row is not as it was written", plan is frame.plan
             )
-        ndarray = np.ndarray
-        return [ndarray(shape, dtype, memory, start) for shape, dtype, start in arrays]
+        return block.arrays(memory)
 
     def advise(self, ids: Array) -> None:
         """Have the system start reading the values of these items."""
-        frame = self.frame
-        ops, _, _, ahead = self._block(frame.plan, ids)
-        back = frame.plan.back
+        frame, block = self.frame, self._block(self.frame.plan, ids)
+        ops, back, ahead = block.ops, frame.plan.back, block.ahead
         gather(frame.table, frame.sources, ops, ids, back, ahead, _NOWHERE, kernel.ADVISE_ONLY)
 
     def read(
@@ -113,13 +112,14 @@ class Scene:
         plan, output = self.frame.plan, self.output
         arrays = self._gather(plan, ids, allocate)
         if plan.is_direct and form is Form.BATCH:
-            values = list(map(output, arrays))
-            batch = Batch(zip(plan.fields, values[1:]))  # noqa: B905
-            batch.ids, batch.lengths = values[0], {}
+            values = map(output, arrays)
+            own_ids = next(values)
+            batch = Batch(zip(plan.fields, values))  # noqa: B905
+            batch.ids, batch.lengths = own_ids, {}
             if plan.discount:
-                batch.discount = values[-1]
+                batch.discount = next(values)
             elif plan.mask:
-                batch.mask = values[-1]
+                batch.mask = next(values)
         else:
             batch = self._finish(ids, arrays, form, allocate)
         if not plan.is_flat:
@@ -128,7 +128,7 @@ class Scene:
             batch.update(nested)
         return batch
 
-    def _finish(self, ids: Array, arrays: list[Array], form: Form, allocate: Allocate) -> Batch:
+    def _finish(self, ids: Array, arrays: Sequence[Array], form: Form, allocate: Allocate) -> Batch:
         plan = self.frame.plan
         output = (lambda array: array) if form in (Form.ROWS, Form.RAW) else self.output
         reading = Reading(form, allocate, output, lambda: self._check_rows(ids))

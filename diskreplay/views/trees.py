@@ -11,30 +11,45 @@ from diskreplay.storage.native import address_of, inner, kernel, prefetch
 from diskreplay.views.generator import uniform
 
 _FAN = 8
+U = np.uint64
+
+
+@inner
+def _combine(nodes: Array, at: int, maximum: bool) -> float:
+    """In pairs, so that the CPU can work on several at once."""
+    a, b, c, d = nodes[U(at)], nodes[U(at + 1)], nodes[U(at + 2)], nodes[U(at + 3)]
+    e, f, g, h = nodes[U(at + 4)], nodes[U(at + 5)], nodes[U(at + 6)], nodes[U(at + 7)]
+    if maximum:
+        return float(max(max(max(a, b), max(c, d)), max(max(e, f), max(g, h))))
+    return float(((a + b) + (c + d)) + ((e + f) + (g + h)))
 
 
 @inner
 def _mend(nodes: Array, starts: Array, leaves: Array, maximum: bool) -> None:
     for level in range(1, len(starts)):
-        done = -1
+        below, start, done = starts[level - 1], starts[level], -1
+        if start - below <= _FAN * len(leaves):  # Near the root, all of a level is less work.
+            for parent in range((start - below) // _FAN):
+                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
+            continue
         for leaf in leaves:
             parent = leaf >> (3 * level)
             if parent != done:
-                value, children = 0.0, np.uint64(starts[level - 1] + _FAN * parent)
-                for child in range(_FAN):
-                    weight = nodes[children + np.uint64(child)]
-                    value = max(value, weight) if maximum else value + weight
-                nodes[starts[level] + parent] = value
+                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
                 done = parent
 
 
 @kernel
-def _assign(nodes: Array, starts: Array, leaves: Array, values: Array, power: float) -> None:
+def _assign(
+    nodes: Array, starts: Array, size: int, ids: Array, values: Array, power: float
+) -> None:
+    leaves = ids & (size - 1)
     for leaf in leaves:
         prefetch(address_of(nodes) + 8 * leaf)
+        prefetch(address_of(nodes) + 8 * (starts[1] + (leaf >> 3)))
     for index in range(len(leaves)):
         value = values[index]
-        nodes[leaves[index]] = value**power if value > 0 and power >= 0 else value
+        nodes[U(leaves[index])] = value**power if value > 0 and power >= 0 else value
     _mend(nodes, starts, leaves, power < 0)
 
 
@@ -46,35 +61,56 @@ def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Ar
         for index in range(len(leaves)):
             children, rest = starts[level] + _FAN * leaves[index], rests[index]
             chosen, before, total = 0, 0.0, 0.0
-            # The last child with any weight that starts at or before the rest: never a zero.
-            for child in range(_FAN):
-                weight = nodes[np.uint64(children + child)]
-                taken = (weight > 0) & (total <= rest)
-                chosen, before = (child, total) if taken else (chosen, before)
-                total += weight
+            for child in range(_FAN - 1):
+                total += nodes[U(children + child)]
+                chosen += total <= rest
+                before = max(before, total * (total <= rest))
+            while chosen and nodes[U(children + chosen)] == 0:  # Rounding led past the last one.
+                chosen, before = chosen - 1, 0.0
             leaves[index], rests[index] = _FAN * leaves[index] + chosen, rest - before
             if level:
                 below = starts[level - 1] + _FAN * leaves[index]
                 prefetch(address_of(nodes) + 8 * below)
 
 
-@kernel
-def _draw(nodes: Array, starts: Array, counter: int, count: int, replace: bool) -> Array:
-    leaves, rests = np.empty(count, np.int64), np.empty(count, np.float64)
-    if replace:
-        _descend(nodes, starts, counter, leaves, rests)
-        return leaves
-    weights, drawn = np.empty(count, np.float64), 0
-    while drawn < count and nodes[starts[-1]] > 0:
+@inner
+def _descend_distinct(
+    nodes: Array, starts: Array, counter: int, leaves: Array, values: Array
+) -> int:
+    """Take each leaf out as it is drawn, and put them back afterwards. Returns how many."""
+    drawn = 0
+    while drawn < len(leaves) and nodes[starts[-1]] > 0:
         one = leaves[drawn : drawn + 1]
-        _descend(nodes, starts, counter + drawn, one, rests)
-        weights[drawn], nodes[one[0]] = nodes[one[0]], 0.0
+        _descend(nodes, starts, counter + drawn, one, values[drawn:])
+        values[drawn], nodes[one[0]] = nodes[one[0]], 0.0
         _mend(nodes, starts, one, False)
         drawn += 1
     for index in range(drawn):
-        nodes[leaves[index]] = weights[index]
+        nodes[leaves[index]] = values[index]
     _mend(nodes, starts, leaves[:drawn], False)
-    return leaves[:drawn]
+    return drawn
+
+
+@kernel
+def _draw(
+    nodes: Array,
+    starts: Array,
+    size: int,
+    first: int,
+    counter: int,
+    replace: bool,
+    ids: Array,
+    values: Array,
+) -> int:
+    drawn = len(ids)
+    if replace:
+        _descend(nodes, starts, counter, ids, values)
+    else:
+        drawn = _descend_distinct(nodes, starts, counter, ids, values)
+    for index in range(drawn):
+        values[index] = nodes[U(ids[index])]
+        ids[index] = ((ids[index] - first) & (size - 1)) + first
+    return drawn
 
 
 class Tree:
@@ -105,10 +141,10 @@ class Tree:
         return values
 
     def assign(self, ids: Array, values: Array) -> None:
-        _assign(self._nodes, self._starts, ids & (self.size - 1), values, self._power)
+        _assign(self._nodes, self._starts, self.size, ids, values, self._power)
 
-    def draw(self, counter: int, count: int, replace: bool, first: int) -> Array:
-        """Ids from `first` on, in proportion to their values. The root must not be 0."""
-        leaves = _draw(self._nodes, self._starts, counter, count, replace)
-        ids: Array = ((leaves - first) & (self.size - 1)) + first
-        return ids
+    def draw(self, counter: int, count: int, replace: bool, first: int) -> tuple[Array, Array]:
+        """Ids from `first` on, in proportion to their leaves, and those. The root must not be 0."""
+        ids, values = np.empty(count, np.int64), np.empty(count, np.float64)
+        drawn = _draw(self._nodes, self._starts, self.size, first, counter, replace, ids, values)
+        return (ids, values) if drawn == count else (ids[:drawn], values[:drawn])

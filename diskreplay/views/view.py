@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
-from diskreplay.fields.numbers import as_array
+from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.storage.layout import Array
 from diskreplay.storage.table import Window
 from diskreplay.views import spec as specs
@@ -35,11 +35,15 @@ _POLL_SECONDS = 0.01
 
 def as_integers(values: Any, name: str) -> Array:
     """A flat, contiguous int64 array of ids or positions."""
-    array = as_array(list(values) if isinstance(values, Iterator | Set) else values, name)
-    if array.size and (array.dtype.kind not in "iu" or array.size != max(array.shape, default=1)):
+    if not (type(values) is np.ndarray or is_tensor(values)) and isinstance(values, Iterator | Set):
+        values = list(values)
+    array = as_array(values, name)
+    if array.size and (
+        array.dtype.kind not in "iu" or (array.ndim and array.size not in array.shape)
+    ):
         raise TypeError(f"{name} must be a flat array of integers, got {array.dtype} {array.shape}")
-    if array.dtype == np.uint64:
-        array = np.minimum(array, 1 << 62)  # Not wrapped round to count from the end.
+    if array.dtype.kind == "u":
+        array = np.minimum(array, np.uint64(1 << 62))  # Not wrapped round to count from the end.
     return array.astype(np.int64).reshape(-1)
 
 
@@ -60,6 +64,7 @@ class View:
         self._recipes: list[Recipe | None] = [None] * len(parts)
         self._plan: Plan | None = None
         self._frame: Frame | None = None
+        self._by_priority: PrioritizedView | None = None
         self._complete = self._is_plain = False
         self._windows()
 
@@ -163,7 +168,10 @@ class View:
         """The same items, drawn in proportion to `priority ** alpha`."""
         from diskreplay.views.prioritized import PrioritizedView
 
-        return PrioritizedView(self._parts, self._shares, self._mixed, alpha)
+        # Kept, so that one made anew for each sample does not plan anew.
+        if self._by_priority is None or self._by_priority._alpha != alpha:
+            self._by_priority = PrioritizedView(self._parts, self._shares, self._mixed, alpha)
+        return self._by_priority
 
     def wait(self, count: int, *, timeout: float | None = None) -> None:
         """Return once other threads or processes have given the view `count` items.
@@ -207,7 +215,7 @@ class View:
             for (source, _), recipe, window in zip(
                 self._parts, self._recipes, windows, strict=True
             ):
-                items.append(source.items(recipe and recipe.rule))
+                items.append(source.items(recipe.rule if recipe else None))
                 items[-1].follow(window)
             yield windows, Population(items)
 
