@@ -1,0 +1,53 @@
+"""The same rows in diskreplay and in the buffers that it is compared with."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import cpprb
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from stable_baselines3.common.buffers import ReplayBuffer as SB3Buffer
+from tensordict import TensorDict
+from tianshou.data import ReplayBuffer as TianshouBuffer
+from torchrl.data import LazyMemmapStorage
+from torchrl.data import ReplayBuffer as TorchRLBuffer
+
+Rows = dict[str, np.ndarray]
+
+
+def sb3(rows: Rows, action_dtype: type = np.float32) -> SB3Buffer:
+    obs, action = rows["obs"], rows["action"].reshape(len(rows["obs"]), -1)
+    spaces = Box(0, 255, obs.shape[1:], obs.dtype), Box(0, 9, action.shape[1:], action_dtype)
+    buffer = SB3Buffer(len(obs), *spaces, device="cpu")
+    buffer.observations[:, 0], buffer.next_observations[:, 0] = obs, rows["next_obs"]
+    buffer.actions[:, 0], buffer.rewards[:, 0] = action, rows["reward"]
+    buffer.dones[:, 0], buffer.timeouts[:, 0] = rows["terminated"], rows["truncated"]
+    buffer.full = True
+    return buffer
+
+
+def cpprb_buffer(rows: Rows, kind: type = cpprb.ReplayBuffer) -> cpprb.ReplayBuffer:
+    forms = {name: {"shape": v.shape[1:] or 1, "dtype": v.dtype} for name, v in rows.items()}
+    buffer = kind(len(rows["obs"]), forms)
+    buffer.add(**rows)
+    return buffer
+
+
+def as_tensors(batch: Rows) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+def tianshou(rows: Rows) -> Callable[[int], object]:
+    flags = rows["terminated"], rows["truncated"], rows["terminated"] | rows["truncated"]
+    buffer = TianshouBuffer.from_data(
+        rows["obs"], rows["action"], rows["reward"], *flags, rows["next_obs"]
+    )
+    return lambda count: buffer.sample(count)[0].to_torch_()
+
+
+def torchrl(rows: Rows, folder: Path, **options: object) -> TorchRLBuffer:
+    count = len(next(iter(rows.values())))
+    buffer = TorchRLBuffer(storage=LazyMemmapStorage(count, scratch_dir=folder), **options)
+    buffer.extend(TensorDict(as_tensors(rows), [count]))
+    return buffer
