@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,3 +28,8 @@ def run_python(*arguments, timeout=300, cwd=ROOT):
 
 def folder_bytes(path):
     return sum(file.stat().st_size for file in Path(path).iterdir())
+
+
+def python_blocks(page):
+    """The Python examples in a page of the manual."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S)

@@ -1,0 +1,134 @@
+"""A plain in-memory replay buffer, written from the API's description alone, to test against."""
+
+import copy
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Row:
+    id: int
+    stream: int
+    episode: int
+    starts: bool
+    values: dict
+    open_before: "Row | None"
+
+
+@dataclass
+class Model:
+    capacity: int | None
+    has_next: bool
+    rows: list = field(default_factory=list)
+    next_id: int = 0
+    episodes: int = 0
+    open: dict = field(default_factory=dict)
+    priorities: dict = field(default_factory=dict)
+    attrs: dict = field(default_factory=dict)
+
+    def copy(self):
+        copied = {name: copy.copy(value) for name, value in vars(self).items()}
+        return Model(**copied)
+
+    def add(self, stream, values):
+        before = self.open.pop(stream, None)
+        # A reset can be seen only while the row before is still in the ring.
+        seen = before is not None and bool(self.rows) and before.id >= self.rows[0].id
+        starts = before is None or (
+            self.has_next and seen and before.values["next_obs"] != values["obs"]
+        )
+        self.episodes += starts
+        episode = self.episodes if starts else before.episode
+        row = Row(self.next_id, stream, episode, starts, values, before)
+        if not (values["terminated"] or values["truncated"]):
+            self.open[stream] = row
+        self.next_id += 1
+        self.rows.append(row)
+        self.resize(self.capacity)
+        self.priorities[row.id] = max(self.priorities.values(), default=0) or 1.0
+        return row.id
+
+    def pop(self):
+        row = self.rows.pop()
+        self.next_id -= 1
+        del self.priorities[row.id]
+        self.open.pop(row.stream, None)
+        if row.open_before:
+            self.open[row.stream] = row.open_before
+        return row.values
+
+    def clear(self):
+        self.rows, self.open, self.priorities = [], {}, {}
+
+    def resize(self, capacity):
+        self.capacity = capacity
+        while capacity and len(self.rows) > capacity:
+            del self.priorities[self.rows.pop(0).id]
+
+    def reopen(self):
+        if not self.has_next:
+            self.open = {}
+
+    def around(self, row):
+        """The rows of its episode up to and including it, and those from it on."""
+        episode = [other for other in self.rows if other.episode == row.episode]
+        index = [other.id for other in episode].index(row.id)
+        return episode[: index + 1], episode[index:]
+
+    def stacked(self, row, depth, pad, newest=()):
+        frames = [earlier.values["obs"] for earlier in self.around(row)[0]] + list(newest)
+        if depth == 1:
+            return frames[-1]
+        filler = frames[0] if pad == "repeat" else 0
+        return ([filler] * depth + frames)[-depth:]
+
+    def step_items(self, stack, pad):
+        items = {}
+        for row in self.rows:
+            items[row.id] = item = row.values | {"obs": self.stacked(row, stack, pad)}
+            if self.has_next:
+                item["next_obs"] = self.stacked(row, stack, pad, [row.values["next_obs"]])
+        return items
+
+    def transition_items(self, n_step, gamma, stack, pad):
+        items = {}
+        for row in self.rows:
+            ahead = self.around(row)[1]
+            usable = ahead if self.has_next or ahead[-1].values["terminated"] else ahead[:-1]
+            used = usable[:n_step]
+            if not used:
+                continue
+            last = used[-1].values
+            if self.has_next:
+                final = last["next_obs"]
+            else:
+                final = ahead[min(len(used), len(ahead) - 1)].values["obs"]
+            items[row.id] = row.values | {
+                "obs": self.stacked(row, stack, pad),
+                "next_obs": self.stacked(used[-1], stack, pad, [final]),
+                "reward": sum(gamma**k * later.values["reward"] for k, later in enumerate(used)),
+                "terminated": last["terminated"],
+                "truncated": last["truncated"],
+                "discount": 0 if last["terminated"] else gamma ** len(used),
+            }
+        return items
+
+    def sequence_items(self, length, burn_in, partial):
+        """For each item, its rows, with None for padding."""
+        items = {}
+        for row in self.rows:
+            behind, ahead = self.around(row)
+            if partial or len(ahead) >= length:
+                before = ([None] * burn_in + behind[:-1])[len(behind) - 1 :]
+                items[row.id] = before + (ahead + [None] * length)[:length]
+        return items
+
+    def episode_items(self, complete):
+        still_open = {row.episode for row in self.open.values()}
+        items = {}
+        for row in self.rows:
+            behind, ahead = self.around(row)
+            if len(behind) == 1 and (
+                not complete or (row.starts and row.episode not in still_open)
+            ):
+                items[row.id] = ahead
+        return items

@@ -1,0 +1,281 @@
+"""Random runs of every call, compared after each step with a plain in-memory model."""
+
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torch_geometric.data import Data
+
+from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError
+from tests.model import Model
+
+STREAMS = st.sampled_from([0, 0, 0, 1, 5])
+ENDS = st.sampled_from(["no"] * 6 + ["terminated", "truncated", "reset"])
+CAPACITIES = st.sampled_from([1, 2, 5, 9, 70, None])
+STACKS = st.tuples(st.integers(1, 4), st.sampled_from(["repeat", "zeros"]))
+
+
+def graph_of(number):
+    nodes = 1 + number % 3
+    edges = torch.tensor([[0] * nodes, list(range(nodes))])
+    return Data(x=torch.full((nodes, 1), float(number)), edge_index=edges)
+
+
+class Machine(RuleBasedStateMachine):
+    """An observation is an array filled with one number, so that the model need only know that."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.handles = []
+
+    def teardown(self):
+        for handle in self.handles:
+            handle.close()
+        shutil.rmtree(self.folder)
+
+    @initialize(
+        capacity=CAPACITIES,
+        has_next=st.booleans(),
+        # The largest size fills a chunk every few rows.
+        form=st.sampled_from([(1, False), (300, True), (300_000, False)]),
+        graphs=st.booleans(),
+    )
+    def create(self, capacity, has_next, form, graphs):
+        self.size, compress = form
+        self.graphs = graphs
+        fields = {"obs": Field(compress=compress), "ragged": Field("int64", (None,))}
+        self.buffer = ReplayBuffer(self.folder, capacity, fields=fields, output="numpy", seed=0)
+        self.reader = ReplayBuffer(self.folder, mode="r", output="numpy", seed=1)
+        self.handles = [self.buffer, self.reader]
+        self.model = Model(capacity, has_next)
+        self.saved, self.positions, self.serial = {}, {}, 0
+
+    def values(self, stream, end):
+        self.serial += 2
+        obs = self.positions.get(stream, self.serial - 1)
+        self.positions[stream] = self.serial
+        if end != "no":
+            del self.positions[stream]
+        flags = {"terminated": end == "terminated", "truncated": end == "truncated"}
+        later = {"next_obs": self.serial} if self.model.has_next else {}
+        return {"obs": obs, "reward": float(self.serial), "serial": self.serial} | flags | later
+
+    def row(self, values):
+        serial = values["serial"]
+        row = values | {"text": f"row {serial}", "ragged": [serial] * (serial % 3)}
+        for name in {"obs", "next_obs"} & values.keys():
+            row[name] = np.full(self.size, values[name], np.int16)
+        return row | ({"graph": graph_of(serial)} if self.graphs else {})
+
+    @rule(stream=STREAMS, end=ENDS)
+    def add(self, stream, end):
+        values = self.values(stream, end)
+        with warnings.catch_warnings(action="ignore"):
+            assert self.buffer.add(self.row(values), stream=stream) == self.model.add(
+                stream, values
+            )
+
+    @rule(steps=st.lists(st.tuples(STREAMS, ENDS, st.integers(0, 5)), min_size=1, max_size=14))
+    def extend(self, steps):
+        where = [kept > 0 for _, _, kept in steps]
+        values = [self.values(stream if kept else 99, end) for stream, end, kept in steps]
+        rows = [self.row(one) for one in values]
+        streams = [stream for stream, _, _ in steps]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        with warnings.catch_warnings(action="ignore"):
+            ids = self.buffer.extend(columns, stream=streams, where=where)
+        added = zip(streams, values, where, strict=True)
+        assert ids.tolist() == [self.model.add(s, one) for s, one, kept in added if kept]
+
+    @precondition(lambda self: self.model.rows)
+    @rule()
+    def refuse_a_bad_call_whole(self):
+        rows = [self.row(self.values(99, "no")) for _ in range(3)]
+        rows[2]["serial"] = 0.5
+        with pytest.raises(SchemaError, match="serial"):
+            self.buffer.extend(rows)
+
+    @rule(stream=st.none() | STREAMS)
+    def end_episode(self, stream):
+        self.buffer.end_episode(stream)
+        self.model.open = {s: row for s, row in self.model.open.items() if stream not in (None, s)}
+
+    @precondition(lambda self: self.model.rows)
+    @rule()
+    def pop(self):
+        assert self.buffer.pop()["serial"] == self.model.pop()["serial"]
+
+    @precondition(lambda self: len(self.model.rows) > 4 or self.model.capacity == 1)
+    @rule()
+    def clear(self):
+        self.buffer.clear()
+        self.model.clear()
+
+    @rule(capacity=CAPACITIES)
+    def resize(self, capacity):
+        self.buffer.resize(capacity)
+        self.model.resize(capacity)
+
+    @rule()
+    def set_attr(self):
+        self.buffer.attrs["serial"] = self.model.attrs["serial"] = self.serial
+
+    @rule()
+    def commit(self):
+        self.buffer.commit()
+
+    @rule()
+    def reopen(self):
+        self.buffer.close()
+        self.handles[0] = self.buffer = ReplayBuffer(self.folder, output="numpy", seed=0)
+        self.model.reopen()
+        self.buffer.verify()
+
+    @rule(name=st.sampled_from("ab"))
+    def checkpoint(self, name):
+        self.buffer.checkpoint(name)
+        self.saved[name] = self.model.copy()
+
+    @precondition(lambda self: self.saved)
+    @rule(data=st.data(), continue_episodes=st.booleans())
+    def restore(self, data, continue_episodes):
+        name = data.draw(st.sampled_from(sorted(self.saved)))
+        self.buffer.restore(name, continue_episodes=continue_episodes)
+        episodes, self.model = self.model.episodes, self.saved[name].copy()
+        self.model.episodes = episodes
+        if not continue_episodes:
+            self.model.reopen()
+
+    @precondition(lambda self: len(self.saved) > 1)
+    @rule()
+    def delete_checkpoint(self):
+        self.buffer.delete_checkpoint(self.saved.popitem()[0])
+
+    @rule(
+        updates=st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0, 0.5, 2, 7])), max_size=4)
+    )
+    def update_priorities(self, updates):
+        ids = [self.model.next_id - age for age, _ in updates]
+        self.buffer.prioritized().update(ids, [priority for _, priority in updates])
+        for id, (_, priority) in zip(ids, updates, strict=True):
+            if id in self.model.priorities:
+                self.model.priorities[id] = priority
+
+    @rule(length=st.integers(1, 3))
+    def draw_by_priority(self, length):
+        items = self.model.sequence_items(length, 0, False)
+        wanted = {id: self.model.priorities[id] for id in items if self.model.priorities[id]}
+        view = self.buffer.sequences(length, keys=["serial"]).prioritized(alpha=1)
+        if not wanted:
+            with pytest.raises(NotEnoughDataError):
+                view.sample(1)
+            return
+        batch = view.sample(1000, beta=1, replace=False)
+        weights = dict(zip(batch.ids.tolist(), batch.weights.tolist(), strict=True))
+        assert weights == pytest.approx({id: min(wanted.values()) / p for id, p in wanted.items()})
+
+    def whole(self, view, items):
+        """All of a view's items, having checked that they are these, however they are asked for."""
+        assert len(view) == len(items)
+        batch = view[:]
+        assert batch.ids.tolist() == list(items)
+        if items:
+            assert sorted(view.sample(999, replace=False).ids.tolist()) == list(items)
+            assert set(view.sample(3).ids.tolist()) <= items.keys()
+        for id in {self.model.next_id, *range(self.model.next_id)[-12:]} - items.keys():
+            with pytest.raises(KeyError):
+                view.read([id])
+        return batch
+
+    def numbers(self, observations):
+        assert (observations == observations[..., :1]).all()
+        return observations[..., 0].tolist()
+
+    def check_steps(self, view, items):
+        batch = self.whole(view, items)
+        for name in next(iter(items.values()), {}):
+            got = batch.discount if name == "discount" else batch[name]
+            got = self.numbers(got) if name.endswith("obs") else got.tolist()
+            assert got == [item[name] for item in items.values()], name
+        if items:
+            self.check_rest(batch, batch["serial"].tolist(), batch["text"], batch.lengths["ragged"])
+
+    def check_rest(self, batch, serials, texts, lengths):
+        assert list(texts) == [f"row {serial}" for serial in serials]
+        assert lengths.tolist() == [serial % 3 for serial in serials]
+        assert batch["ragged"].sum() == sum(serial * (serial % 3) for serial in serials)
+        if self.graphs:
+            graphs = [graph_of(serial) for serial in serials]
+            for got, graph in zip(batch["graph"].to_data_list(), graphs, strict=True):
+                assert got.x.equal(graph.x) and got.edge_index.equal(graph.edge_index)
+
+    def check_windows(self, view, items):
+        batch = self.whole(view, items)
+        if not items:
+            return
+        longest = max(map(len, items.values()))
+        windows = [rows + [None] * (longest - len(rows)) for rows in items.values()]
+        assert batch.mask.tolist() == [[row is not None for row in rows] for rows in windows]
+        for name in self.model.rows[0].values:
+            got = self.numbers(batch[name]) if name.endswith("obs") else batch[name].tolist()
+            assert got == [[row.values[name] if row else 0 for row in rows] for rows in windows]
+        mask = batch.mask
+        serials, texts = batch["serial"][mask].tolist(), np.array(batch["text"])[mask]
+        self.check_rest(batch, serials, texts, batch.lengths["ragged"][mask])
+
+    @rule(stack=STACKS)
+    def steps(self, stack):
+        for handle in self.handles:
+            self.check_steps(handle.steps(*stack), self.model.step_items(*stack))
+
+    @rule(n_step=st.integers(1, 4), stack=STACKS)
+    def transitions(self, n_step, stack):
+        items = self.model.transition_items(n_step, 0.5, *stack)
+        for handle in self.handles:
+            self.check_steps(handle.transitions(n_step, 0.5, *stack), items)
+
+    @rule(length=st.integers(1, 4), burn_in=st.integers(0, 2), partial=st.booleans())
+    def sequences(self, length, burn_in, partial):
+        items = self.model.sequence_items(length, burn_in, partial)
+        for handle in self.handles:
+            self.check_windows(handle.sequences(length, burn_in, partial), items)
+
+    @rule(complete=st.booleans())
+    def episodes(self, complete):
+        for handle in self.handles:
+            self.check_windows(handle.episodes(complete), self.model.episode_items(complete))
+
+    @invariant()
+    def agrees_on_what_is_there(self):
+        """After every step, so that the indexes are kept up to date and not built afresh."""
+        model, keys = self.model, ["serial"]
+        for handle in self.handles:
+            assert (len(handle), handle.capacity) == (len(model.rows), model.capacity)
+            assert (handle.attrs, set(handle.checkpoints())) == (model.attrs, set(self.saved))
+            assert f" {len(model.episode_items(False))} episodes" in repr(handle)
+            for view, items in [
+                (handle.transitions(keys=keys), model.transition_items(1, 1, 1, "zeros")),
+                (handle.sequences(3, keys=keys), model.sequence_items(3, 0, False)),
+                (handle.episodes(keys=keys), model.episode_items(False)),
+                (handle.episodes(True, keys=keys), model.episode_items(True)),
+            ]:
+                assert view[:].ids.tolist() == list(items)
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(
+    max_examples=60,
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
