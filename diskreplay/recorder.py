@@ -13,7 +13,7 @@ from diskreplay.errors import ReadOnlyError, SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
-from diskreplay.fields.inference import infer, inherited
+from diskreplay.fields.inference import infer, inherited, is_graph
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.staging import RowStager, stage_rows
@@ -237,6 +237,8 @@ def _has_rows(rows: Any, depth: int = 0) -> bool:
     parts = rows.values() if isinstance(rows, Mapping) else rows
     if isinstance(rows, Mapping | tuple) and depth <= trees.MAX_DEPTH:
         return (not depth and not rows) or any(_has_rows(part, depth + 1) for part in parts)
+    if is_graph(rows):  # A `HeteroData` raises when asked whether it is iterable.
+        return True
     return rows is not None and not (np.iterable(rows) and len(rows) == 0)
 
 
