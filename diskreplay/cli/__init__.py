@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import looking, repairing
+from diskreplay.cli import browsing, copying, looking, repairing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
@@ -24,12 +24,14 @@ def diskreplay() -> None:
 
     \b
     Examples:
-      diskreplay info pong.replay
-      diskreplay verify pong.replay
+      diskreplay record CartPole-v1 cartpole.replay --steps 10000
+      diskreplay info cartpole.replay
+      diskreplay check hopper.hdf5
+      diskreplay report cartpole.replay -o cartpole.html
     """
 
 
-for _command in (*looking.COMMANDS, *repairing.COMMANDS):
+for _command in (*looking.COMMANDS, *browsing.COMMANDS, *repairing.COMMANDS, *copying.COMMANDS):
     diskreplay.add_command(_command)
 
 
@@ -52,6 +54,9 @@ def _run(arguments: Sequence[str] | None) -> int:
         return BAD_USAGE
     except click.Abort:
         return _INTERRUPTED
+    except click.ClickException as error:
+        complain("error", error.format_message())
+        return error.exit_code
     except (DiskReplayError, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             complain("error", f"{error.strerror}: {error.filename}")

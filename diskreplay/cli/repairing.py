@@ -1,16 +1,25 @@
-"""The commands that find damage, and get past it."""
+"""The commands that find damage, get past it, and go back to an earlier state."""
 
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from diskreplay.cli.terminal import EXISTING, say
-from diskreplay.inspection.progress import progress_bar
-from diskreplay.inspection.wording import counted
+from diskreplay import inspection
+from diskreplay.cli.looking import print_checkpoints
+from diskreplay.cli.terminal import NEW, STORE, json_option, print_json, say
+from diskreplay.inspection.locating import require_store
+from diskreplay.inspection.wording import counted, visible
+
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
+
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
+@click.argument("path", type=STORE)
 def verify(path: Path) -> None:
     """Check every checksum, and name the damaged files and ids.
 
@@ -18,6 +27,7 @@ def verify(path: Path) -> None:
     Example:
       diskreplay verify pong.replay
     """
+    from diskreplay.formats.progress import progress_bar
     from diskreplay.storage import verify as checks
     from diskreplay.storage.reader import Reader
 
@@ -29,4 +39,108 @@ def verify(path: Path) -> None:
     say(f"{path} is intact: {counted(end - first, 'row')}, {pins}")
 
 
-COMMANDS = [verify]
+@click.command()
+@click.argument("source", type=STORE)
+@click.argument("path", type=NEW)
+@json_option
+def salvage(source: Path, path: Path, as_json: bool) -> None:
+    """Copy every intact row of a damaged store into a new one.
+
+    SOURCE is left as it is. The lost ids are listed, and no episode is joined across them.
+
+    \b
+    Example:
+      diskreplay salvage pong.replay rescued.replay
+    """
+    found = inspection.salvage(source, path, progress=True)
+    if as_json:
+        return print_json(found)
+    say(f"Copied {counted(found['rows'], 'row')} to {path}")
+    say(f"Lost {counted(found['lost_rows'], 'row')}")
+    for first, last in found["lost"]:
+        say(f"  id {first}" if first == last else f"  ids {first} to {last}")
+    for note in found["notes"]:
+        say(f"Note: {note}")
+
+
+@click.group()
+def checkpoints() -> None:
+    """List, restore and delete checkpoints.
+
+    \b
+    Examples:
+      diskreplay checkpoints list pong.replay
+      diskreplay checkpoints restore pong.replay best
+      diskreplay checkpoints delete pong.replay best --yes
+    """
+
+
+@checkpoints.command("list")
+@click.argument("path", type=STORE)
+@json_option
+def list_checkpoints(path: Path, as_json: bool) -> None:
+    """List the checkpoints, oldest first, with the disk space that each holds.
+
+    \b
+    Example:
+      diskreplay checkpoints list pong.replay
+    """
+    require_store(path)
+    pins = inspection.info(path)["checkpoints"]
+    if as_json:
+        print_json(pins)
+    elif pins:
+        print_checkpoints(pins)
+    else:
+        say("No checkpoints.")
+
+
+@checkpoints.command()
+@click.argument("path", type=STORE)
+@click.argument("name")
+@yes_option
+def restore(path: Path, name: str, yes: bool) -> None:
+    """Return the store to a checkpoint. Rows that no checkpoint holds are lost.
+
+    \b
+    Example:
+      diskreplay checkpoints restore pong.replay best
+    """
+    question = f"Replace the rows of {path} with those of {name!r}?"
+    with _confirmed(path, name, question, yes) as buffer:
+        buffer.restore(name)
+        say(f"Restored {name!r}: {counted(len(buffer), 'row')}")
+
+
+@checkpoints.command()
+@click.argument("path", type=STORE)
+@click.argument("name")
+@yes_option
+def delete(path: Path, name: str, yes: bool) -> None:
+    """Delete a checkpoint, and free the disk space that only it held.
+
+    \b
+    Example:
+      diskreplay checkpoints delete pong.replay best
+    """
+    with _confirmed(path, name, f"Delete the checkpoint {name!r} of {path}?", yes) as buffer:
+        buffer.delete_checkpoint(name)
+    say(f"Deleted {name!r}")
+
+
+def _confirmed(path: Path, name: str, question: str, yes: bool) -> "ReplayBuffer":
+    """Opening for writing is itself a change, so it comes after every reason to refuse."""
+    from diskreplay.buffer import ReplayBuffer
+    from diskreplay.storage.checkpoints import find
+    from diskreplay.storage.statefile import read_state_file
+
+    require_store(path)
+    find(read_state_file(path).state, name)
+    if not yes:
+        if not sys.stdin.isatty():
+            raise click.UsageError("This cannot be undone, so outside a terminal it needs --yes.")
+        click.confirm(visible(question), abort=True, err=True)
+    return ReplayBuffer(path, output="numpy")
+
+
+COMMANDS = [verify, salvage, checkpoints]

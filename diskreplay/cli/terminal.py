@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 from rich.console import Console
@@ -12,12 +13,27 @@ from rich.text import Text
 
 from diskreplay.inspection.wording import visible
 
+Command = TypeVar("Command", bound=Callable[..., Any])
 BAD_DATA, BAD_USAGE = 1, 2
 EXISTING = click.Path(exists=True, path_type=Path)
+STORE = click.Path(exists=True, file_okay=False, path_type=Path)
 NEW = click.Path(path_type=Path)
 _UNLIMITED_WIDTH = 10_000
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def episode_filters(command: Command) -> Command:
+    """The options that choose episodes, named as `merge` names them."""
+    for option in (
+        click.option("--complete", is_flag=True, help="Leave out open and partly evicted ones."),
+        click.option("--max-length", type=int, help="Keep episodes of at most so many rows."),
+        click.option("--min-length", type=int, help="Keep episodes of at least so many rows."),
+        click.option("--max-return", type=float, help="Keep episodes with at most this return."),
+        click.option("--min-return", type=float, help="Keep episodes with at least this return."),
+    ):
+        command = option(command)
+    return command
 
 
 def say(text: str = "") -> None:
@@ -32,11 +48,19 @@ def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2, allow_nan=False))
 
 
+def print_json_list(items: Iterable[object]) -> None:
+    """A list that need not fit in memory, an item to a line."""
+    click.echo("[", nl=False)
+    for index, item in enumerate(items):
+        click.echo(("," if index else "") + "\n  " + json.dumps(item, allow_nan=False), nl=False)
+    click.echo("\n]")
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with `>` aligns its column to the right. Empty ones are not shown."""
+    """A heading that starts with `>` aligns its column to the right; with `<` or neither, left."""
     columns = [
         Column(
-            Text(visible(heading.removeprefix(">"))),
+            Text(visible(heading[1:] if heading.startswith(("<", ">")) else heading)),
             justify="right" if heading.startswith(">") else "left",
             overflow="fold",
         )

@@ -1,19 +1,29 @@
 """What is in a store, and what is wrong with it: the figures of the `diskreplay` command.
 
-Each function takes a store's folder, an open buffer, or a dataset that `import_dataset` reads.
-It returns plain data, the same that the command prints with `--json`.
+All but `salvage` take a store's folder, an open buffer, or a dataset that `import_dataset` reads.
+With `progress=True` they draw a bar, if stderr is a terminal.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from diskreplay.inspection.census import episodes
+    from diskreplay.inspection.faults import check
+    from diskreplay.inspection.figures import stats
     from diskreplay.inspection.overview import info
+    from diskreplay.inspection.rescue import salvage
 
-__all__ = ["info"]
+__all__ = ["check", "episodes", "info", "salvage", "stats"]
 
 # Imported on first use, so that `info` does not wait for Numba.
-_HOMES = {"info": "overview"}
+_HOMES = {
+    "check": "faults",
+    "episodes": "census",
+    "info": "overview",
+    "salvage": "rescue",
+    "stats": "figures",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Turns whatever the user named into the folder of a store."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ Source: TypeAlias = "str | os.PathLike[str] | ReplayBuffer"
 
 def path_of(source: Source) -> Path:
     return Path(source).expanduser() if isinstance(source, str | os.PathLike) else source.path
+
+
+def require_store(folder: Path) -> None:
+    if not holds_store(folder):
+        raise FileNotFoundError(errno.ENOENT, "No diskreplay store in this folder", str(folder))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`info`: what a store's state and a few records show. It must not import Numba."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
+from diskreplay.fields.graphs import Graph
 from diskreplay.fields.schema import Schema
 from diskreplay.inspection.locating import Source, path_of, store_at
 from diskreplay.storage.chunk import chunk_number
@@ -113,11 +115,11 @@ def _row_bytes(codec: Codec, records: Array) -> float:
         return codec.size
     if isinstance(codec, RaggedArray):
         counts = records[codec.columns()[1].name].prod(axis=1, dtype=np.float64)
-        fixed = np.prod([axis for axis in codec.shape if axis is not None])
+        fixed = math.prod([axis for axis in codec.shape if axis is not None])
         return float(counts.mean() * fixed * codec.dtype.itemsize)
-    return sum(
-        records[column.name][:, 1].mean()
-        if column.dtype is None
-        else records[column.name][0].nbytes
-        for column in codec.columns()
-    )
+    if isinstance(codec, Graph):
+        numbers = records[codec.name]
+        leaves = codec.anatomy.heap
+        sizes = [numbers[:, leaf.own].prod(axis=1, dtype=float) * leaf.unit for leaf in leaves]
+        return float(np.sum(sizes) / len(records))
+    return float(records[codec.name][:, 1].mean())

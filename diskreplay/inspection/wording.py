@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+_SHOWN_IDS = 30
+
 
 def visible(text: object, limit: int | None = None) -> str:
     """Text with its control characters spelled out, so that none can act on a terminal."""
@@ -24,7 +26,7 @@ def number(value: float | None) -> str:
     """Whole numbers in full, and others to four digits."""
     if value is None:
         return "-"
-    if 1000 <= abs(value) < 1e12 or (abs(value) < 1000 and value == int(value)):
+    if 1000 <= abs(value) < 1e12 or (abs(value) < 1000 and value % 1 == 0):
         return f"{value:,.0f}"
     return f"{value:.4g}"
 
@@ -38,3 +40,10 @@ def form(field: Mapping[str, Any]) -> str:
     """A field of `info`, as in `uint8[84, 84]`. A ragged axis is a star."""
     axes = ", ".join("*" if axis is None else str(axis) for axis in field["shape"] or ())
     return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
+
+
+def some_ids(finding: Mapping[str, Any]) -> str:
+    """The first ids of a finding of `check`."""
+    ids = finding["ids"][:_SHOWN_IDS]
+    rest = finding["count"] - len(ids)
+    return ", ".join(map(str, ids)) + (f" and {rest:,} more" if rest else "")

@@ -1,0 +1,194 @@
+"""The commands that make a new store or file. None of them overwrites a store or a dataset."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, episode_filters, say
+from diskreplay.inspection.wording import counted
+
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
+
+compress_option = click.option(
+    "--compress", is_flag=True, help="Compress large fields, such as images, losslessly."
+)
+skip_option = click.option("--skip", multiple=True, metavar="KEY", help="Leave this out.")
+
+
+def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
+    with buffer:
+        table, first, end = buffer._source.reader.window()
+        episodes = counted(table.count_episodes(first, end), "episode")
+    say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise click.UsageError(f"{error}; run: pip install 'diskreplay[{extra}]'.") from None
+
+
+def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
+    from diskreplay.formats.runs import NAMES
+
+    pairs = [text.partition("=") for text in given]
+    if not all(equals and role in NAMES for role, equals, _ in pairs):
+        raise click.BadParameter(f"it takes ROLE=KEY, with a role among {', '.join(NAMES)}.")
+    return {role: key or None for role, _, key in pairs}
+
+
+def _format(context: click.Context, _: Any, given: str | None) -> str | None:
+    from diskreplay.formats.readers import ALIASES, READERS
+
+    if given is not None and given not in (*READERS, *ALIASES):
+        raise click.BadParameter(f"{given!r} is not one of {', '.join(READERS)}.")
+    return given
+
+
+@click.command("import")
+@click.argument("source", type=EXISTING)
+@click.argument("path", type=NEW)
+@click.option("--format", callback=_format, help="Recognised from the content, unless given.")
+@click.option(
+    "--role",
+    "roles",
+    multiple=True,
+    callback=_roles,
+    metavar="ROLE=KEY",
+    help="The source's key for a role, if it is unusual. ROLE= says that it has none.",
+)
+@skip_option
+@click.option(
+    "--max-episode-steps", type=click.IntRange(1), help="Mark an episode truncated at this length."
+)
+@compress_option
+def import_(source: Path, path: Path, **options: Any) -> None:
+    """Copy a D4RL, Minari or other dataset into a new store.
+
+    Where a message suggests roles={'obs': 's'} or max_episode_steps=, use --role obs=s or
+    --max-episode-steps.
+
+    \b
+    Examples:
+      diskreplay import hopper-medium-v2.hdf5 hopper.replay
+      diskreplay import ~/.minari/datasets/D4RL/door/human-v2 door.replay
+      diskreplay import demos.npz demos.replay --role obs=s --compress
+    """
+    from diskreplay.formats import import_dataset
+
+    _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
+
+
+@click.command()
+@click.argument("path", type=STORE)
+@click.argument("target", type=NEW)
+@click.option("--format", type=click.Choice(["d4rl", "minari", "npz"]), required=True)
+@skip_option
+@click.option(
+    "--derive-next-obs", is_flag=True, help="Without a stored next_obs, use the following obs."
+)
+def export(path: Path, target: Path, **options: Any) -> None:
+    """Write a store in another library's format.
+
+    \b
+    Examples:
+      diskreplay export hopper.replay hopper.hdf5 --format d4rl
+      diskreplay export hopper.replay ~/.minari/datasets/mine/hopper-v0 --format minari
+    """
+    from diskreplay.formats import export_dataset
+
+    export_dataset(path, target, **options)
+    say(f"Exported {path} to {target}")
+
+
+@click.command()
+@click.argument("sources", type=STORE, nargs=-1, required=True)
+@click.argument("path", type=NEW)
+@episode_filters
+@compress_option
+def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
+    """Copy the episodes of one or more stores into a new one.
+
+    \b
+    Examples:
+      diskreplay merge monday.replay tuesday.replay both.replay
+      diskreplay merge pong.replay expert.replay --min-return 18 --complete --compress
+    """
+    from diskreplay import building
+
+    _announce("Copied", building.merge(sources, path, output="numpy", **options), path)
+
+
+@click.command()
+@click.argument("env_id")
+@click.argument("path", type=NEW)
+@click.option("--steps", type=click.IntRange(1), default=10_000, show_default=True)
+@click.option("--seed", type=click.IntRange(0), help="Seeds the environment and the policy.")
+@click.option("--info", is_flag=True, help="Store each step's info too.")
+def record(env_id: str, path: Path, steps: int, seed: int | None, info: bool) -> None:
+    """Record a random policy in a Gymnasium environment, into a new store.
+
+    An environment from another package is named MODULE:ID.
+
+    \b
+    Examples:
+      diskreplay record CartPole-v1 cartpole.replay --steps 10000 --seed 0
+      diskreplay record ale_py:ALE/Pong-v5 pong.replay --steps 2000
+    """
+    with _needing("gym"):
+        import gymnasium
+
+    from diskreplay.buffer import ReplayBuffer
+    from diskreplay.formats.progress import progress_bar
+    from diskreplay.gym import Record
+
+    try:
+        plain = gymnasium.make(env_id)
+    except (gymnasium.error.Error, ImportError, ValueError) as error:
+        raise click.BadParameter(str(error), param_hint="'ENV_ID'") from None
+    with plain, ReplayBuffer(path, mode="x", output="numpy") as buffer:
+        env = Record(plain, buffer, info=info)
+        env.action_space.seed(seed)
+        env.reset(seed=seed)
+        with progress_bar("Recording", steps, True) as advance:
+            for _ in range(steps):
+                _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+                if terminated or truncated:
+                    env.reset()
+                advance(1)
+        _announce("Recorded", buffer, path)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The HTML file. An earlier report there is replaced; any other file is not.",
+)
+def report(path: Path, output: Path) -> None:
+    """Write one HTML page with plots, frames and the findings of `check`.
+
+    The page needs no network. PATH is a store, or a dataset that `import` can read.
+
+    \b
+    Examples:
+      diskreplay report pong.replay -o pong.html
+      diskreplay report hopper.hdf5 -o hopper.html
+    """
+    with _needing("report"):
+        from diskreplay.report import write_report
+
+    write_report(path, output, progress=True)
+    say(f"Wrote {output}")
+
+
+COMMANDS = [report, import_, export, merge, record]

@@ -1,0 +1,107 @@
+"""Faults in how episodes begin and end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from diskreplay.inspection.census import complete, ended
+from diskreplay.inspection.findings import Finding
+from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.wording import counted
+from diskreplay.storage.layout import Array
+
+_FEW_EPISODES = 3
+# Where some episodes do terminate early, a limit shows as a spike at a length that is not small.
+_SPIKE, _SHORT = 10, 20
+
+
+def _observations(snapshot: Snapshot) -> tuple[list[str], list[str]]:
+    """The fields of `obs` that have a `next_obs`, and those."""
+    successors = snapshot.schema.successors
+    names = [name for name in snapshot.schema.roles["obs"] if name in successors]
+    return names, [successors[name] for name in names]
+
+
+def _neighbours(census: Array) -> tuple[Array, Array]:
+    """Each episode that another follows in its stream, and that other, by the other's id."""
+    order = np.argsort(census["stream"], kind="stable")
+    pairs = np.flatnonzero(np.diff(census["stream"][order]) == 0)
+    pairs = pairs[np.argsort(order[pairs + 1])]
+    return census[order[pairs]], census[order[pairs + 1]]
+
+
+def unflagged_resets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, Any]]:
+    finding = Finding("unflagged_reset")
+    if snapshot.schema.options.detect_resets:
+        before, after = _neighbours(census)
+        finding.add(after["id"][ended(before, "reset")])
+        effect = "Each starts a new episode here. Flag the last step, or give each env a stream."
+    else:
+        for ids in _jumps(snapshot):
+            finding.add(ids)
+        effect = "The store does not detect resets, so stacks and n-step returns run across them."
+    if finding.count:
+        yield finding.plain(
+            f"In {counted(finding.count, 'row')}, obs is not the next_obs of the row before, "
+            f"which has no end flag. {effect}"
+        )
+
+
+def _jumps(snapshot: Snapshot) -> Iterator[Array]:
+    names, laters = _observations(snapshot)
+    if names:
+        for run in snapshot.runs("Checking episodes"):
+            linked = run.previous() >= snapshot.first
+            ids, before = run.ids[linked], run.previous()[linked]
+            yield ids[snapshot.digests(names, ids) != snapshot.digests(laters, before)]
+
+
+def autoresets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, Any]]:
+    """Rows that lead from an episode's final observation to another, with no reward or flag."""
+    names, laters = _observations(snapshot)
+    if not names:
+        return
+    before, after = _neighbours(census)
+    flagged = ended(before, "terminated", "truncated")
+    flagged &= (after["length"] > 1) | ~ended(after, "terminated", "truncated")
+    flagged[flagged] = snapshot.rewards(after["id"][flagged]) == 0
+    ids = after["id"][flagged]
+    seen = snapshot.digests(names, ids)
+    suspect = seen == snapshot.digests(laters, before["last_id"][flagged])
+    suspect[suspect] = seen[suspect] != snapshot.digests(laters, ids[suspect])
+    if not suspect.any():
+        return
+    # Where states are few, an episode may end by chance just where the next one begins.
+    starts = snapshot.digests(names, np.setdiff1d(census["id"][census["whole"]], ids[suspect]))
+    finding = Finding("autoreset").add(ids[suspect & ~np.isin(seen, starts)])
+    if finding.count:
+        yield finding.plain(
+            f"An autoreset seems to be stored as a step in {counted(finding.count, 'row')}: each "
+            "starts at the final observation of the episode before, and has no reward. Leave them "
+            "out with extend(..., where=), or record with diskreplay.gym.RecordVector."
+        )
+
+
+def time_limits(census: Array) -> Iterator[dict[str, Any]]:
+    """Terminations at the greatest length that any episode reaches."""
+    longest = int(census["length"].max(initial=0))
+    done = census[complete(census)]
+    terminated = done[ended(done, "terminated")]
+    at_limit = terminated[terminated["length"] == longest]
+    # If the limit has a flag of its own, these did terminate on the last step.
+    is_flagged = (done["length"][ended(done, "truncated")] == longest).any()
+    if longest < 2 or len(at_limit) < _FEW_EPISODES or is_flagged:
+        return
+    just_short = int((terminated["length"] == longest - 1).sum())
+    if len(at_limit) == len(terminated):
+        share = f"All {len(at_limit):,}"
+    elif longest >= _SHORT and len(at_limit) >= _SPIKE * (just_short + 1):
+        share = f"{len(at_limit):,} of {len(terminated):,}"
+    else:
+        return
+    finding = Finding("time_limit").add(np.sort(at_limit["last_id"]))
+    yield finding.plain(
+        f"{share} terminations fall at step {longest:,}, so they look like a time limit. If they "
+        "are, flag them as truncated: a termination tells the learner that no reward can follow."
+    )

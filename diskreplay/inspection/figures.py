@@ -1,0 +1,112 @@
+"""`stats`: the figures of every field, and of the episodes."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection import graphs
+from diskreplay.inspection.census import ENDINGS, complete, ended, take_census
+from diskreplay.inspection.locating import Source
+from diskreplay.inspection.moments import Moments
+from diskreplay.inspection.snapshot import Run, Snapshot, snapshot_of
+from diskreplay.inspection.values import numbers_in
+from diskreplay.storage.layout import Array
+
+
+def stats(source: Source, *, progress: bool = False) -> dict[str, Any]:
+    """Figures over every row. Each set has `min`, `max`, `mean`, `std` and `non_finite`.
+
+    The first four leave out NaN and infinity, and are `None` if nothing else is there.
+
+    Returns:
+        `rows`; `fields`, a set for each field of numbers, over all its elements, and for each
+        array in a graph, as in `"obs.x"`; `graphs`, a set for the `nodes` and the `edges` of each
+        graph field; and `episodes`, with their `count`, how many are `complete`, a count for
+        each of the `endings`, and the `length` and `return` of the complete ones, whose sets
+        have a `median` too.
+    """
+    with snapshot_of(source, progress) as snapshot:
+        return measure(snapshot, take_census(snapshot))
+
+
+def measure(snapshot: Snapshot, census: Array) -> dict[str, Any]:
+    tally = _Tally(snapshot)
+    for run in snapshot.runs("Measuring"):
+        tally.add(run)
+    return {
+        "rows": snapshot.rows,
+        "fields": {
+            name + part: moments.plain()
+            for name, parts in tally.numbers.items()
+            for part, moments in parts.items()
+        },
+        "graphs": {
+            name: {size: moments.plain() for size, moments in sizes.items()}
+            for name, sizes in tally.sizes.items()
+        },
+        "episodes": _episode_figures(census, bool(snapshot.reward_names())),
+    }
+
+
+def _episode_figures(census: Array, has_reward: bool) -> dict[str, Any]:
+    done = census[complete(census)]
+    return {
+        "count": len(census),
+        "complete": len(done),
+        "endings": {ending: int(ended(census, ending).sum()) for ending in ENDINGS},
+        "length": _with_median(done["length"]),
+        "return": _with_median(done["return"]) if has_reward else None,
+    }
+
+
+def _with_median(values: Array) -> dict[str, Any]:
+    finite = values[np.isfinite(values)]
+    median = float(np.quantile(finite, 0.5)) if len(finite) else None
+    return Moments.of(values).plain() | {"median": median}
+
+
+class _Tally:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        codecs = snapshot.schema.codecs
+        self.numbers: dict[str, dict[str, Moments]] = {
+            name: defaultdict(Moments)
+            for name, codec in codecs.items()
+            if codec.kind not in ("str", "json")
+        }
+        """By field, and then by what the name of an array in it adds to the field's."""
+        self.sizes: dict[str, dict[str, Moments]] = {
+            name: defaultdict(Moments) for name, codec in codecs.items() if codec.kind == "graph"
+        }
+        self._pairs = [
+            pair
+            for pair in snapshot.schema.successors.items()
+            if all(isinstance(codec := codecs[n], FixedArray) and codec.heap for n in pair)
+            and codecs[pair[0]].describe() == codecs[pair[1]].describe()
+        ]
+
+    def add(self, run: Run) -> None:
+        unread = dict.fromkeys(self.numbers, run.ids)
+        for name, later in self._pairs:
+            # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
+            rows = run.shared(name, later)
+            self._count(run.ids[rows], name, later)
+            unread[name] = np.delete(run.ids, rows)
+            unread[later] = np.delete(run.ids, run.previous()[rows] - run.ids[0])
+        for name, ids in unread.items():
+            self._count(ids, name)
+
+    def _count(self, ids: Array, *names: str) -> None:
+        """Read the first of these fields, and count its values for all of them."""
+        codec = self._snapshot.schema.codecs[names[0]]
+        for _, values in self._snapshot.pieces(codec.name, ids):
+            for part, numbers in numbers_in(codec, values).items():
+                moments = Moments.of(numbers.values)
+                for name in names:
+                    self.numbers[name][part] += moments
+            if codec.kind == "graph":
+                sizes = np.array([graphs.sizes(graph) for graph in values]).T
+                for size, counts in zip(("nodes", "edges"), sizes, strict=True):
+                    self.sizes[codec.name][size] += Moments.of(counts)

@@ -1,0 +1,115 @@
+"""Chosen rows, as plain data or as short text. A choice of nothing raises `LookupError`."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.tree import is_under
+from diskreplay.inspection import graphs
+from diskreplay.inspection.census import rows_of, take_census
+from diskreplay.inspection.moments import Moments
+from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.wording import counted, form, number, visible
+from diskreplay.storage.layout import Array
+
+Choice = list[range | Array]
+_CHARACTERS_PER_NUMBER = 10
+
+
+class Graph(dict[str, Any]):
+    """A graph's attributes by flat name."""
+
+    def __init__(self, graph: graphs.RawGraph) -> None:
+        super().__init__(graphs.attributes(graph))
+        self.nodes, self.edges = graphs.sizes(graph)
+
+
+def names_under(snapshot: Snapshot, keys: Sequence[str]) -> list[str]:
+    """The flat names that `keys` stand for. No keys stand for all."""
+    names = list(snapshot.schema.codecs)
+    for key in keys:
+        if not any(is_under(name, key) for name in names):
+            raise LookupError(f"There is no field {key!r}; the fields are {names}")
+    return [name for name in names if not keys or any(is_under(name, key) for key in keys)]
+
+
+def _absent(snapshot: Snapshot) -> LookupError:
+    held = f", with ids {snapshot.first} to {snapshot.end - 1}" if snapshot.rows else ""
+    return LookupError(f"There is no such row: the store has {counted(snapshot.rows, 'row')}{held}")
+
+
+def by_position(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
+    chosen: Choice = [range(snapshot.first, snapshot.end)[span] for span in spans]
+    if not all(map(len, chosen)):
+        raise _absent(snapshot)
+    return chosen
+
+
+def by_id(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
+    def position(id: int | None) -> int | None:
+        if id is not None and id < 0:
+            raise _absent(snapshot)
+        return None if id is None else max(id - snapshot.first, 0)
+
+    return by_position(snapshot, [slice(position(s.start), position(s.stop)) for s in spans])
+
+
+def by_episode(snapshot: Snapshot, id: int) -> Choice:
+    """The rows of the episode that has the row `id`."""
+    if not snapshot.first <= id < snapshot.end:
+        raise _absent(snapshot)
+    census = take_census(snapshot)
+    own = (census["stream"] == snapshot.table.header(id)["stream"]) & (census["id"] <= id)
+    return list(rows_of(snapshot, census[own][-1]))
+
+
+def read(
+    snapshot: Snapshot, chosen: Choice, names: list[str], limit: int | None
+) -> Iterator[dict[str, Any]]:
+    """Each row's `id`, `stream` and `fields`. One at a time, since a row may be large."""
+    for id in map(int, islice(chain.from_iterable(chosen), limit)):
+        fields = {name: snapshot.read(name, np.array([id]))[0] for name in names}
+        for name in names:
+            if snapshot.schema.codecs[name].kind == "graph":
+                fields[name] = Graph(fields[name])
+        yield {"id": id, "stream": int(snapshot.table.header(id)["stream"]), "fields": fields}
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON. What that has no number for is a string, such as `"nan"` or `"(1+2j)"`."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.astype(np.float32) if is_bfloat16(value.dtype) else value
+        kind = value.dtype.kind
+        fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
+        return value.tolist() if fits else plain(value.tolist())
+    if isinstance(value, dict):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    fits = math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
+    return value if fits else str(value)
+
+
+def brief(value: Any, room: int) -> str:
+    """A value in the space of about `room` numbers."""
+    if isinstance(value, Graph):
+        return f"graph of {counted(value.nodes, 'node')}, {counted(value.edges, 'edge')}"
+    if not isinstance(value, np.ndarray | np.generic):
+        return visible(json.dumps(value, ensure_ascii=False), room * _CHARACTERS_PER_NUMBER)
+    if value.size <= room:
+        return _spelled(plain(value))
+    figures = Moments.of(np.asarray(value)).plain()
+    flaws = f", {figures['non_finite']:,} non-finite" if figures["non_finite"] else ""
+    holds = form({"dtype": str(value.dtype), "shape": value.shape})
+    return f"{holds} {number(figures['min'])} to {number(figures['max'])}{flaws}"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{' '.join(map(_spelled, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()

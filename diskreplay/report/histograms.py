@@ -1,0 +1,63 @@
+"""How the values of each field are spread, from a sample of its rows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.inspection import graphs
+from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.values import numbers_in
+from diskreplay.report import plots
+from diskreplay.storage.layout import Array
+
+_MOST = 32
+_ROWS, _GRAPHS, _NUMBERS = 100_000, 2000, 4_000_000
+
+
+class Histogram(NamedTuple):
+    name: str
+    url: str
+    rows: int
+    """How many were read for it."""
+
+
+def leading_fields(snapshot: Snapshot) -> list[str]:
+    """The fields worth a plot, those with a role first. A `next_X` would only repeat its `X`."""
+    schema = snapshot.schema
+    skipped = {*schema.successors.values(), *schema.endings.codecs}
+    ordered = [name for role in ("reward", "action", "obs") for name in schema.roles[role]]
+    return [
+        name
+        for name in dict.fromkeys([*ordered, *schema.codecs])
+        if name not in skipped and schema.codecs[name].kind not in ("str", "json")
+    ]
+
+
+def field_histograms(snapshot: Snapshot) -> list[Histogram]:
+    every = (found for name in leading_fields(snapshot) for found in _histograms(snapshot, name))
+    return list(islice(every, _MOST))
+
+
+def _histograms(snapshot: Snapshot, name: str) -> Iterator[Histogram]:
+    codec, rng = snapshot.schema.codecs[name], np.random.default_rng(0)
+    count = min(snapshot.rows, _GRAPHS if codec.kind == "graph" else _ROWS)
+    ids = snapshot.first + rng.choice(snapshot.rows, count, replace=False)
+    parts: dict[str, list[Array]] = defaultdict(list)
+    rows = numbers = 0
+    for read, values in snapshot.pieces(name, ids):
+        if codec.kind == "graph":
+            nodes, edges = np.array([graphs.sizes(graph) for graph in values]).T
+            parts[" (nodes)"].append(nodes)
+            parts[" (edges)"].append(edges)
+        for part, found in numbers_in(codec, values).items():
+            if len(found.values) and not part.endswith(".edge_index"):
+                parts[part].append(found.values)
+            numbers += len(found.values)
+        rows += len(read)
+        if numbers >= _NUMBERS:
+            break
+    for part, pieces in parts.items():
+        yield Histogram(name + part, plots.histogram(np.concatenate(pieces), plots.SMALL), rows)

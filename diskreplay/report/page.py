@@ -1,0 +1,121 @@
+"""Gathers what the report shows, and fills the template.
+
+Every list on the page has a limit, here or where it is made. Together they keep it under 10 MB.
+"""
+
+import errno
+import json
+import os
+from base64 import b64encode
+from collections.abc import Iterator
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from diskreplay.inspection import wording
+from diskreplay.inspection.census import complete, take_census
+from diskreplay.inspection.faults import find_faults
+from diskreplay.inspection.figures import measure
+from diskreplay.inspection.locating import Source, path_of, store_at
+from diskreplay.inspection.overview import describe
+from diskreplay.inspection.snapshot import Snapshot, snapshot_of
+from diskreplay.report import plots
+from diskreplay.report.drawings import graph_samples
+from diskreplay.report.histograms import field_histograms
+from diskreplay.report.showcase import showcase
+from diskreplay.storage.layout import Array
+
+_HERE = Path(__file__).parent
+_OPENING = "<!doctype html>\n<!-- diskreplay report -->"
+
+
+def write_report(source: Source, target: str | os.PathLike[str], *, progress: bool = False) -> None:
+    """Write the page of `diskreplay report`. It is under 10 MB, whatever the store.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        target: The HTML file. An earlier report there is replaced.
+        progress: Draw a bar, if stderr is a terminal.
+
+    Raises:
+        FileExistsError: `target` is a file, and not a report.
+    """
+    target = Path(target).expanduser()
+    _refuse_other_file(target)
+    with store_at(source, progress) as folder, snapshot_of(folder, progress) as snapshot:
+        contents = _contents(snapshot, describe(folder, path_of(source)))
+    page = _render(title=path_of(source).resolve().name, **contents)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(page, encoding="utf-8")
+
+
+def _refuse_other_file(target: Path) -> None:
+    if target.is_file():
+        with target.open("rb") as file:
+            if file.read(len(_OPENING)) not in (b"", _OPENING.encode()):
+                message = "The target exists, and is not a report"
+                raise FileExistsError(errno.EEXIST, message, str(target))
+
+
+def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
+    census = take_census(snapshot)
+    stats = measure(snapshot, census)
+    return {
+        "info": info,
+        "stats": stats,
+        "table": list(_table(info["fields"], stats["fields"])),
+        "findings": find_faults(snapshot, census),
+        "trends": _trends(census[complete(census)], bool(snapshot.reward_names())),
+        "histograms": field_histograms(snapshot),
+        "showcase": showcase(snapshot, census, stats["fields"]),
+        "graphs": graph_samples(snapshot),
+    }
+
+
+def _table(fields: dict[str, Any], figures: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Each field's name, form and figures, with the arrays of a graph under it."""
+    for name, field in fields.items():
+        yield name, wording.form(field) + ", compressed" * field["compress"], figures.get(name)
+        if field["dtype"] == "graph":
+            parts = [part for part in figures if part.startswith(f"{name}.") and part not in fields]
+            yield from ((part, "", figures[part]) for part in parts)
+
+
+def _trends(episodes: Array, has_reward: bool) -> list[dict[str, str]]:
+    episodes = episodes[np.argsort(episodes["last_id"])]
+    return [
+        {
+            "name": name,
+            "over_time": plots.over_time(episodes["last_id"], episodes[name]),
+            "histogram": plots.histogram(episodes[name], plots.TALL),
+        }
+        for name in ["return"] * has_reward + ["length"]
+        if len(episodes) > 1
+    ]
+
+
+def _render(**contents: Any) -> str:
+    # Text from the store reaches the page only through the template, which escapes all of it.
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    shared = ("counted", "number", "size", "some_ids", "visible")
+    templates.filters |= {name: getattr(wording, name) for name in shared}
+    templates.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
+    script, style = ((_HERE / name).read_text("utf-8") for name in ("player.js", "page.css"))
+    return _OPENING + templates.get_template("page.html").render(
+        script=script,
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+        style=style,
+        colours=plots.COLOURS,
+        version=version("diskreplay"),
+        **contents,
+    )

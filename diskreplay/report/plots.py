@@ -1,0 +1,160 @@
+"""Matplotlib figures as data URLs. No text from a store goes into one."""
+
+import io
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+import matplotlib.rcsetup
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from diskreplay.inspection.wording import number
+from diskreplay.storage.layout import Array
+
+WIDE, TALL, SMALL, STRIP = (7.2, 2.1), (3.6, 2.1), (2.7, 1.3), (3.6, 1.35)
+COLOURS = ("#2f6fde", "#e8862e", "#2a9d73", "#d1495b", "#8a63c9", "#12a5b8", "#b99a1c", "#77808f")
+_MARGINS = (0.56, 0.2, 0.26, 0.08)  # Left, right, bottom and top, in inches.
+_BINS, _POINTS = 40, 600
+_LARGEST = 1e100  # Matplotlib's arithmetic overflows near the limit of float64.
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "diskreplay",
+    "font.family": "sans-serif",
+    "font.size": 8,
+    "text.usetex": False,
+    "axes.edgecolor": "#c9ced6",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+    "grid.color": "#edf0f4",
+    "xtick.color": "#c9ced6",
+    "ytick.color": "#c9ced6",
+    "xtick.labelcolor": "#5b6472",
+    "ytick.labelcolor": "#5b6472",
+}
+
+
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:image/{kind};base64,{b64encode(data).decode()}"
+
+
+class Plot:
+    """Its `url` is set when the block of `drawing` ends."""
+
+    url: str
+
+    def __init__(self, size: tuple[float, float]) -> None:
+        (width, height), (left, right, bottom, top) = size, _MARGINS
+        self.figure = Figure(figsize=size)
+        box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
+        self.axes: Axes = self.figure.add_axes(box)
+        for axis, ticks in ((self.axes.xaxis, 1.4 * width), (self.axes.yaxis, 2.5 * height)):
+            axis.set_major_locator(MaxNLocator(round(ticks), steps=[1, 2, 5, 10]))
+            axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
+
+
+@contextmanager
+def drawing(size: tuple[float, float]) -> Iterator[Plot]:
+    with matplotlib.rc_context(_STYLE):
+        plot, file = Plot(size), io.BytesIO()
+        yield plot
+        metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        plot.figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+    plot.url = data_url("svg+xml", file.getvalue())
+
+
+def _tick(value: float) -> str:
+    for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if max(scale, 1e4) <= abs(value) < 1e12:
+            return f"{value / scale:.5g}{suffix}"
+    return number(value) if abs(value) >= 1000 else f"{value:.6g}"
+
+
+def drawable(values: Array) -> Array:
+    """As float64, with NaN for what is not finite."""
+    values = values.astype(np.float64)
+    return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
+
+
+def span(values: Array) -> tuple[float, float]:
+    """The range of drawable values, widened if it has next to no width."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+    if high - low > max(1e-9 * abs(low), 1 / _LARGEST):
+        return low, high
+    return low - max(abs(low) / 20, 0.5), high + max(abs(low) / 20, 0.5)
+
+
+def histogram(values: Array, size: tuple[float, float]) -> str:
+    """The share of the values in each bin. Whole numbers get bins of a whole width."""
+    values = drawable(values)
+    values = values[np.isfinite(values)]
+    low, high = span(values)
+    is_whole = len(values) > 0 and max(-low, high) < 1e8 and bool((values % 1 == 0).all())
+    if is_whole:
+        width = -(-(np.ptp(values) + 1) // _BINS)
+        edges = np.arange(values.min() - 0.5, values.max() + width, width)
+    else:
+        edges = np.linspace(low, high, _BINS + 1)
+    shares = np.histogram(values, edges)[0] / max(len(values), 1)
+    with drawing(size) as plot:
+        axes, widths = plot.axes, np.diff(edges)
+        axes.bar(edges[:-1] + widths / 2, shares, 0.88 * widths)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole, min_n_ticks=1)
+        )
+        if len(edges) < 4:
+            axes.set_xlim(edges[0] - 0.4, edges[-1] + 0.4)
+        axes.grid(axis="y")
+    return plot.url
+
+
+def over_time(ids: Array, values: Array) -> str:
+    """A dot for each episode, or for an even sample of them, and the mean of runs of them."""
+    values = drawable(values)
+    ids, values = ids[np.isfinite(values)], values[np.isfinite(values)]
+    some = evenly(len(ids), _POINTS)
+    with drawing(WIDE) as plot:
+        many = len(some) > 100
+        plot.axes.plot(ids[some], values[some], "o", ms=3 if many else 4.5, mew=0, alpha=0.55)
+        if (runs := min(len(ids) // 4, 60)) > 1:
+            means = ([run.mean() for run in np.array_split(v, runs)] for v in (ids, values))
+            plot.axes.plot(*means, color="#16233a", linewidth=1.3)
+        plot.axes.grid(axis="y")
+    return plot.url
+
+
+def lines(steps: Array, values: Array, limits: tuple[float, float], stepped: bool) -> str:
+    """A line for each column of `values`."""
+    low, high = limits
+    with drawing(STRIP) as plot:
+        style = "steps-post" if stepped else "default"
+        plot.axes.plot(steps, values, linewidth=0.9, drawstyle=style, marker="." * (len(steps) < 3))
+        plot.axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
+        plot.axes.margins(x=0)
+        plot.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        plot.axes.grid(axis="y")
+    return plot.url
+
+
+def heatmap(steps: Array, values: Array) -> str:
+    """A band for each column of `values`, which lie from 0 to 1."""
+    with drawing(STRIP) as plot:
+        extent = -0.5, steps[-1] + 0.5, values.shape[1] - 0.5, -0.5
+        plot.axes.imshow(
+            values.T, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+        )
+        plot.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return plot.url
+
+
+def evenly(count: int, most: int) -> Array:
+    """Up to `most` of `count` positions, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -1,0 +1,118 @@
+"""The best, the median and the worst episode, side by side."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.census import ENDINGS, complete, rows_of
+from diskreplay.inspection.moments import real_numbers
+from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.report import plots
+from diskreplay.report.films import is_image, make_film
+from diskreplay.report.histograms import leading_fields
+from diskreplay.storage.layout import Array
+
+_SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
+_SIGNALS, _LINES, _BANDS = 6, 8, 48
+_FILMED_FIELDS, _FILM_BYTES = 2, 3_600_000
+
+
+class Trace(NamedTuple):
+    """An even sample of an episode's rows."""
+
+    steps: Array
+    ids: Array
+    gains: Array
+    """The return up to and including each."""
+
+
+class Strip(NamedTuple):
+    """One signal, with a plot for each episode."""
+
+    name: str
+    remark: str
+    urls: list[str]
+
+
+def showcase(snapshot: Snapshot, census: Array, figures: Mapping[str, Any]) -> dict[str, Any]:
+    """`figures` are the `fields` of `stats`."""
+    has_reward = bool(snapshot.reward_names())
+    chosen = _choose(census, has_reward)
+    traces = [_trace(snapshot, episode) for episode in chosen.values()]
+    codecs = [snapshot.schema.codecs[name] for name in leading_fields(snapshot) if traces]
+    arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
+    images = [codec for codec in arrays if is_image(codec)][:_FILMED_FIELDS]
+    signals = [codec for codec in arrays if not is_image(codec)][:_SIGNALS]
+    gains = [_gains(traces)] if has_reward and traces else []
+    budget = _FILM_BYTES // max(len(images) * len(traces), 1)
+    return {
+        "episodes": [
+            dict(zip(episode.dtype.names or (), episode.item(), strict=True))
+            | {"title": title, "ending": ENDINGS[episode["ending"]]}
+            for title, episode in chosen.items()
+        ],
+        "has_reward": has_reward,
+        "films": {
+            codec.name: [
+                make_film(snapshot, codec, trace.steps, trace.ids, figures[codec.name], budget)
+                for trace in traces
+            ]
+            for codec in images
+        },
+        "strips": gains + [_signal(snapshot, codec, traces) for codec in signals],
+    }
+
+
+def _choose(census: Array, has_reward: bool) -> dict[str, np.void]:
+    """By return, or else by length, among the complete episodes if there are any."""
+    key = "return" if has_reward else "length"
+    for preferred in (complete, lambda table: np.isfinite(table[key])):
+        census = census[preferred(census)] if preferred(census).any() else census
+    if len(census) < 2:
+        return {"Episode": census[0]} if len(census) else {}
+    ranked = census[np.argsort(census[key], kind="stable")]
+    top, bottom = ("Best", "Worst") if has_reward else ("Longest", "Shortest")
+    middle = {"Median": ranked[len(ranked) // 2]} if len(ranked) > 2 else {}
+    return {top: ranked[-1], **middle, bottom: ranked[0]}
+
+
+def _trace(snapshot: Snapshot, episode: np.void) -> Trace:
+    steps = plots.evenly(int(episode["length"]), _SAMPLED_STEPS)
+    ids, gains = np.zeros_like(steps), np.zeros(len(steps))
+    passed, gained = 0, 0.0
+    for run in filter(len, rows_of(snapshot, episode)):
+        with np.errstate(all="ignore"):
+            sums = gained + np.cumsum(snapshot.rewards(run))
+        own = (steps >= passed) & (steps < passed + len(run))
+        ids[own], gains[own] = run[steps[own] - passed], sums[steps[own] - passed]
+        passed, gained = passed + len(run), sums[-1]
+    return Trace(steps, ids, gains)
+
+
+def _gains(traces: list[Trace]) -> Strip:
+    gains = [plots.drawable(trace.gains) for trace in traces]
+    limits = plots.span(np.concatenate(gains))
+    urls = [plots.lines(t.steps, g, limits, False) for t, g in zip(traces, gains, strict=True)]
+    return Strip("return so far", "", urls)
+
+
+def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip:
+    """A few components are drawn as lines, and many as bands of colour."""
+    count = codec.size // codec.dtype.itemsize
+    series = []
+    for trace in traces:
+        some = plots.evenly(len(trace.ids), _SAMPLED_STEPS if count == 1 else _PLOTTED_STEPS)
+        pieces = snapshot.pieces(codec.name, trace.ids[some])
+        rows = [plots.drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
+        series.append((trace.steps[some], np.concatenate(rows)))
+    together = np.concatenate([values for _, values in series])
+    if together.shape[1] <= _LINES:
+        limits, stepped = plots.span(together), codec.dtype.kind in "biu"
+        urls = [plots.lines(steps, values, limits, stepped) for steps, values in series]
+        return Strip(codec.name, f"{count} components" * (count > 1), urls)
+    low, high = np.array([plots.span(column) for column in together.T]).T
+    urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]
+    which = f"the first {_BANDS} of {count:,}" if count > _BANDS else str(count)
+    return Strip(codec.name, f"{which} components, each from its low (dark) to its high", urls)

@@ -1,0 +1,197 @@
+import os
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+from diskreplay import CorruptStoreError, ReplayBuffer, StoreLockedError, inspection
+from tests.inspection.stores import contents, flip, flip_value, with_episodes, writer
+
+ROWS, STREAMS, LENGTH = 900, 3, 40
+
+
+def frame(id):
+    return np.random.default_rng(id).integers(0, 256, 1000, np.uint8)
+
+
+def add_rows(buffer, ids):
+    """Three streams take turns. Each row says which it is."""
+    for id in ids:
+        done = id // STREAMS % LENGTH == LENGTH - 1
+        buffer.add(n=id, frame=frame(id), note=f"row {id}", done=done, stream=id % STREAMS)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    path = tmp_path_factory.mktemp("original")
+    with writer(path, 5000) as buffer:
+        add_rows(buffer, range(ROWS))
+        buffer.attrs["env"] = "toy"
+    return path
+
+
+@pytest.fixture
+def store(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "store")
+
+
+def chunks(store):
+    return sorted(store.glob("chunk-*.h5"))
+
+
+def ids_in(chunk):
+    with h5py.File(chunk) as file:
+        rows = file["rows"][:]
+    return rows["n"][rows["_row"]["generation"] > 0].tolist()
+
+
+def salvaged(store):
+    """The result and the rows kept, having checked the values and every link between them."""
+    before, target = contents(store), store.with_name("saved")
+    result = inspection.salvage(store, target)
+    assert contents(store) == before
+    with ReplayBuffer(target, mode="r", output="numpy") as buffer:
+        buffer.verify()
+        rows, episodes = buffer[:], buffer.episodes(keys="n")[:]
+    kept = rows["n"].tolist()
+    assert result["rows"] == len(kept)
+    assert np.array_equal(rows["frame"], [frame(id) for id in kept])
+    assert rows["note"] == [f"row {id}" for id in kept]
+    heads = [id for id in kept if id - STREAMS not in set(kept) or id // STREAMS % LENGTH == 0]
+    assert episodes["n"][:, 0].tolist() == heads
+    assert (np.diff(episodes["n"])[episodes.mask[:, 1:]] == STREAMS).all()
+    return result, kept
+
+
+def without(lost):
+    return sorted(set(range(ROWS)) - set(lost))
+
+
+def test_an_intact_store_is_copied_whole(store):
+    result, _ = salvaged(store)
+    assert result == {"rows": ROWS, "lost": [], "lost_rows": 0, "notes": []}
+    with writer(store.with_name("saved")) as buffer:
+        assert (buffer.capacity, dict(buffer.attrs)) == (5000, {"env": "toy"})
+
+
+def test_only_damaged_rows_are_lost(store):
+    for id in (0, 100, 101, 500, ROWS - 1):
+        flip_value(store, frame(id).tobytes())
+    flip_value(store, b"row 700")
+    result, kept = salvaged(store)
+    assert result["lost"] == [[0, 0], [100, 101], [500, 500], [700, 700], [ROWS - 1, ROWS - 1]]
+    assert (kept, result["lost_rows"]) == (without([0, 100, 101, 500, 700, ROWS - 1]), 6)
+
+
+@pytest.mark.parametrize("how", ["missing", "empty", "zeros", "foreign"])
+def test_a_chunk_that_is_gone_loses_its_rows(store, tmp_path, how):
+    chunk = chunks(store)[1]
+    lost, size = ids_in(chunk), chunk.stat().st_size
+    chunk.unlink()
+    if how == "foreign":
+        with writer(tmp_path / "other", 5000) as other:
+            add_rows(other, range(ROWS))
+        shutil.copy(tmp_path / "other" / chunk.name, chunk)
+    elif how != "missing":
+        chunk.write_bytes(bytes(size * (how == "zeros")))
+    result, kept = salvaged(store)
+    assert (kept, result["lost"]) == (without(lost), [[lost[0], lost[-1]]])
+    assert [note for note in result["notes"] if chunk.name in note]
+
+
+def test_a_chunk_cut_short_keeps_the_rows_before_the_cut(store):
+    chunk = chunks(store)[1]
+    ids = ids_in(chunk)
+    os.truncate(chunk, chunk.read_bytes().index(frame(ids[50]).tobytes()) + 10)
+    result, kept = salvaged(store)
+    assert kept == without(ids[50:])
+    assert "cut short" in result["notes"][0]
+
+
+@pytest.mark.parametrize("wiped", [50, 8192])
+def test_rows_are_found_behind_damaged_headers(store, wiped):
+    for chunk in chunks(store):
+        with open(chunk, "r+b") as file:
+            file.write(b"\xff" * wiped)
+    result, kept = salvaged(store)
+    assert kept == without([])
+    assert len(result["notes"]) == len(chunks(store))
+
+
+def test_a_damaged_header_with_no_heap(tmp_path):
+    store = with_episodes(tmp_path / "store", [10, 20])
+    flip(chunks(store)[0], 60)
+    assert inspection.salvage(store, tmp_path / "saved")["rows"] == 30
+    assert inspection.stats(tmp_path / "saved")["episodes"]["length"]["max"] == 20
+
+
+@pytest.mark.parametrize("how", ["missing", "cut", "zeros"])
+def test_the_chunks_stand_in_for_a_lost_state_file(store, how):
+    state = store / "state"
+    damaged = {"cut": state.read_bytes()[:100], "zeros": bytes(state.stat().st_size)}
+    state.unlink() if how == "missing" else state.write_bytes(damaged[how])
+    flip_value(store, frame(300).tobytes())
+    flip(chunks(store)[0], 60)
+    result, kept = salvaged(store)
+    assert (kept, result["lost"]) == (without([300]), [[300, 300]])
+    assert "capacity, attrs" in result["notes"][0]
+
+
+def test_without_the_state_a_history_that_was_taken_back_stays_out(tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        buffer.extend(x=np.arange(10))
+        buffer.checkpoint("a")
+        buffer.extend(x=np.arange(100, 120))
+        buffer.restore("a", continue_episodes=True)
+        buffer.extend(x=np.arange(200, 205))
+    (tmp_path / "store" / "state").unlink()
+    result = inspection.salvage(tmp_path / "store", tmp_path / "saved")
+    assert result["notes"][-1].endswith("left out: 20")
+    with writer(tmp_path / "saved") as buffer:
+        assert [e["x"].tolist() for e in buffer.episodes()] == [[*range(10)], [*range(200, 205)]]
+
+
+def test_rows_after_damage_in_the_uncommitted_tail_are_kept(tmp_path):
+    store = tmp_path / "store"
+    with writer(store) as buffer:
+        add_rows(buffer, range(100))
+        buffer.commit()
+        committed = (store / "state").read_bytes()
+        add_rows(buffer, range(100, ROWS))
+    (store / "state").write_bytes(committed)
+    flip_value(store, frame(400).tobytes())
+    result, kept = salvaged(store)
+    assert (kept, result["lost"]) == (without([400]), [[400, 400]])
+
+
+def test_evicted_rows_do_not_come_back(tmp_path):
+    with writer(tmp_path / "store", 250) as buffer:
+        add_rows(buffer, range(ROWS))
+    result, kept = salvaged(tmp_path / "store")
+    assert (kept, result["lost"]) == (list(range(ROWS - 250, ROWS)), [])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_damage_never_gives_a_wrong_row(store, seed):
+    rng = np.random.default_rng(seed)
+    for chunk in chunks(store):
+        with open(chunk, "r+b") as file:
+            file.seek(int(rng.integers(0, 30_000)))
+            file.write(rng.bytes(int(rng.integers(1, 3000))))
+    result, kept = salvaged(store)
+    lost = [id for first, last in result["lost"] for id in range(first, last + 1)]
+    assert kept == without(lost)
+
+
+def test_refusals_leave_nothing_behind(store, tmp_path):
+    with writer(store), pytest.raises(StoreLockedError, match="stop that writer"):
+        inspection.salvage(store, tmp_path / "saved")
+    with pytest.raises(FileExistsError):
+        inspection.salvage(store, store)
+    (store / "state").unlink()
+    for chunk in chunks(store):
+        flip(chunk, 60)
+    with pytest.raises(CorruptStoreError, match="no chunk has a whole copy of the schema"):
+        inspection.salvage(store, tmp_path / "saved")
+    assert os.listdir(tmp_path) == ["store"]

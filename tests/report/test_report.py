@@ -1,0 +1,152 @@
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from diskreplay import Field
+from diskreplay.report import write_report
+from tests.inspection.graph_stores import with_graphs
+from tests.inspection.stores import with_episodes, writer
+
+MARKUP = '</script><img src=x onerror="document.title=1">{{7*7}}$\\x$'
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+# From a copy, since Chromium logs advice if one canvas is read back often.
+PIXEL = """canvas => {
+    const copy = new OffscreenCanvas(1, 1).getContext("2d");
+    copy.drawImage(canvas, -8, -8);
+    return [...copy.getImageData(0, 0, 1, 1).data.slice(0, 3)];
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a store's report. It must log nothing, and fetch nothing but itself."""
+    page, events, file = browser.new_page(), [], tmp_path / "report.html"
+    page.on("console", lambda message: events.append(message.text))
+    page.on("pageerror", lambda error: events.append(str(error)))
+    page.on("request", lambda request: events.append(request.url))
+
+    def visit(store):
+        write_report(store, file)
+        page.goto(file.as_uri())
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        return page
+
+    yield visit
+    page.close()
+    assert [event for event in events if not event.startswith("data:")] == [file.as_uri()]
+
+
+def page_of(store, tmp_path):
+    write_report(store, tmp_path / "report.html")
+    return (tmp_path / "report.html").read_text()
+
+
+def test_frames_of_the_best_median_and_worst_episode_play(visit, tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        for step in range(20):  # A frame's red is its stream, and its green its step.
+            frames = np.zeros((3, 20, 30, 3), np.uint8)
+            frames[..., 0], frames[..., 1] = np.array([50, 100, 150])[:, None, None], step
+            done = [step == 19] * 3
+            buffer.extend(obs=frames, reward=[2.0, 3.0, 1.0], truncated=done, stream=range(3))
+    page = visit(tmp_path / "store")
+    titles = page.locator(".episode h3").all_inner_texts()
+    assert titles == ["Best: return 60", "Median: return 40", "Worst: return 20"]
+    canvases = page.locator("canvas").all()
+    assert [canvas.evaluate(PIXEL) for canvas in canvases] == [
+        [red, 0, 0] for red in (100, 50, 150)
+    ]
+    film = page.locator(".film").first
+    film.locator("input").fill("13")
+    assert canvases[0].evaluate(PIXEL) == [100, 13, 0]
+    film.locator("button").click()
+    film.locator("output", has_text=re.compile("step (?!13)")).wait_for()
+    film.locator("button").click()
+    step = int(film.locator("output").inner_text().split()[1])
+    assert canvases[0].evaluate(PIXEL) == [100, step, 0]
+
+
+def test_each_layout_of_an_image_shows_its_newest_frame(visit, tmp_path):
+    stack = np.arange(40, 80, 10, dtype=np.uint8)[:, None, None] + np.zeros((4, 20, 20), np.uint8)
+    floats = np.zeros((3, 20, 20), np.float32)
+    floats[0], floats[1] = 1, -1
+    with writer(tmp_path / "store") as buffer:
+        buffer.add(stack=stack, floats=floats)
+    pixels = [
+        canvas.evaluate(PIXEL) for canvas in visit(tmp_path / "store").locator("canvas").all()
+    ]
+    assert pixels == [[70, 70, 70], [255, 0, 128]]
+
+
+def test_text_from_the_store_stays_text(visit, tmp_path):
+    store = tmp_path / "<b>store"
+    with writer(store) as buffer:
+        buffer.extend({MARKUP: [np.nan, 1.0], f"{MARKUP}2": np.zeros((2, 16, 16), np.uint8)})
+        buffer.attrs[MARKUP] = "<i>"
+        buffer.checkpoint(MARKUP)
+    page = visit(store)
+    assert page.title() == "<b>store · diskreplay"
+    for section in ("findings", "showcase", "fields", "checkpoints", "attrs"):
+        assert MARKUP in page.locator(f"#{section}").inner_text()
+    assert page.locator("img[src=x], i").count() == 0
+
+
+def test_graphs_are_drawn_faults_and_all(visit, tmp_path):
+    page = visit(with_graphs(tmp_path / "store", faulty=True))
+    assert page.locator(".graphs img").count() == 16
+    assert "27 nodes, 11 edges" in page.locator(".graphs").last.inner_text()
+    assert "plain.edge_index has indices out of range" in page.locator("#findings").inner_text()
+
+
+def test_noisy_frames_and_many_fields_stay_under_ten_megabytes(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = {f"camera{n}": rng.integers(0, 256, (1200, 64, 64, 3), np.uint8) for n in range(3)}
+    rows |= {f"signal{n}": rng.normal(size=(1200, 8)) for n in range(6)}
+    rows |= {f"{'<' * 50}{n}": np.full(1200, np.nan) for n in range(400)}
+    with writer(tmp_path / "store") as buffer:
+        buffer.extend(rows, done=np.arange(1200) % 400 == 399)
+        buffer.attrs["large"] = "<" * 500_000
+    page = page_of(tmp_path / "store", tmp_path)
+    assert page.count('class="film"') == 6
+    assert len(page.encode()) < 10_000_000
+
+
+@pytest.mark.filterwarnings("error")
+def test_awkward_values_are_plotted_without_complaint(tmp_path):
+    with writer(tmp_path / "store", fields={"ragged": Field("int8", (None,))}) as buffer:
+        buffer.extend(
+            reward=np.array([1e308, -1e308, np.nan, 1e308]),
+            tiny=np.array([0, 5e-324, 0, 0]),
+            large=2**62 + np.arange(4),
+            wave=np.ones((4, 5)) * 1j,
+            blank=np.full((4, 16, 16), np.nan),
+            empty=np.zeros((4, 0)),
+            ragged=[[]] * 4,
+            done=[True] * 4,
+        )
+    assert "Best: return 1e+308" in page_of(tmp_path / "store", tmp_path)
+
+
+def test_a_report_replaces_an_earlier_one_and_needs_no_rows(tmp_path):
+    assert "Step by step" in page_of(with_episodes(tmp_path / "store", [3]), tmp_path)
+    with writer(tmp_path / "store") as buffer:
+        buffer.clear()
+    writer(tmp_path / "new").close()
+    for name in ("store", "new"):
+        assert "Step by step" not in page_of(tmp_path / name, tmp_path)
