@@ -9,10 +9,11 @@ import numpy as np
 
 from diskreplay.attrs import Attrs
 from diskreplay.errors import NoCheckpointError
+from diskreplay.fields.arguments import combine
 from diskreplay.fields.field import Field
 from diskreplay.fields.schema import Options
 from diskreplay.opening import open_store
-from diskreplay.recorder import Recorder, combine
+from diskreplay.recorder import Recorder
 from diskreplay.storage import checkpoints
 from diskreplay.storage.layout import FIRST, MAX_IDS, Array
 from diskreplay.storage.verify import verify

@@ -25,7 +25,7 @@ def begin(
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"recording needs a diskreplay.ReplayBuffer, got {type(buffer).__name__}")
     buffer._recorder.writer()  # A reader is refused now, not at the first step.
-    buffer._recorder.trust_episodes()
+    buffer._recorder.warnings.silence()
     if len(buffer) and "observation_space" in buffer.attrs:
         return
     text = None

@@ -35,7 +35,7 @@ def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBu
             merge_options(store._source.schema(), Options(dict(fields), {}, True))
         else:
             store = _handles[folder] = ReplayBuffer(folder, None if exists else rows, fields=fields)
-            store._recorder.trust_episodes()
+            store._recorder.warnings.silence()
     capacity = store.capacity
     if capacity != rows and (not len(store) or (capacity is not None and capacity < rows)):
         store.resize(rows)

@@ -261,6 +261,8 @@ def _check_agreement(first: Recipe, other: Recipe, index: int, other_index: int)
         forms += [(n, codecs[0][n], codecs[1][n]) for n in first.schema.roles["reward"]]
     for name, one, two in forms:
         if one.form() != two.form():
+            if one.kind == two.kind == "graph":
+                raise refuse(f"the graphs of field {name!r} have different attributes")
             raise refuse(f"field {name!r} is {one.field} in one and {two.field} in the other")
     for name, output in first.outputs.items():
         if output.steps != other.outputs[name].steps:

@@ -1,0 +1,56 @@
+"""Warns, once each, of rows that suggest a fault in how episodes are being recorded."""
+
+import warnings
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.schema import Schema
+from diskreplay.storage.layout import ENDED, RESUMED, Staging
+
+_RESETS_BEFORE_WARNING = 8
+
+
+class ResetWarnings:
+    def __init__(self) -> None:
+        self._resets = 0
+        self._warned_of_autoreset = False
+
+    def silence(self) -> None:
+        """For callers that know a step from a reset."""
+        self._resets, self._warned_of_autoreset = _RESETS_BEFORE_WARNING, True
+
+    def count_unflagged(self, resets: int) -> None:
+        before = self._resets
+        self._resets += resets
+        if before < _RESETS_BEFORE_WARNING <= self._resets:
+            warnings.warn(
+                f"{self._resets} times, a row's obs was not the next_obs of the row before, which "
+                "had no end flag; each was taken as a reset. If the rows come from several "
+                "environments, give each a stream=; if they are in no order, or this is meant, "
+                "make the store with detect_resets=False",
+                stacklevel=5,
+            )
+
+    def look_for_autoreset(self, schema: Schema, staging: Staging) -> None:
+        suspects = staging.header["flags"] & (RESUMED | ENDED) == RESUMED
+        if self._warned_of_autoreset or not suspects.any():
+            return
+        for name in schema.roles["reward"]:
+            if isinstance(codec := schema.codecs[name], FixedArray) and not codec.heap:
+                suspects &= (codec.inline(staging) == 0).reshape(staging.count, -1).all(axis=1)
+        # A reset gives a new observation, which is not stored as a twin of the row's own.
+        moved = np.zeros(staging.count, np.bool_)
+        for name in schema.successors.keys() & schema.roles["obs"]:
+            pair = (schema.codecs[n].columns() for n in (name, schema.successors[name]))
+            for one, two in zip(*pair, strict=True):
+                unlike = staging.records[one.name] != staging.records[two.name]
+                moved |= unlike.reshape(staging.count, -1).any(axis=1)
+        if (suspects & moved).any():
+            self._warned_of_autoreset = True
+            warnings.warn(
+                "a row looks like a vector env's autoreset, not a step: it starts at the final "
+                "observation of an episode that had ended, and has no reward. Leave such rows "
+                "out with where=~(terminated | truncated) of the step before",
+                stacklevel=4,
+            )
