@@ -1,0 +1,110 @@
+"""`ShardedBuffer`: the face that users hold."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Self
+
+from diskreplay.fields.field import Field
+from diskreplay.ray.cluster import Shards
+from diskreplay.ray.instance import ensure_connected
+from diskreplay.ray.views import Seeds, ShardedView
+from diskreplay.ray.writer import ShardWriter
+from diskreplay.storage.layout import MAX_IDS
+from diskreplay.views import spec as specs
+from diskreplay.views.mixing import MAX_VIEWS
+from diskreplay.views.spec import Keys, Pad, Spec, Stack
+
+
+class ShardedBuffer(ShardedView):
+    """Stores on the disks of a Ray cluster, sampled as one. It acts as its own `steps()` view.
+
+    It creates the shards, or resumes them on the nodes that have them. If Ray is not running in
+    this process, it calls `connect()`.
+
+    Args:
+        path: The folder, the same on every node, in which each shard is an ordinary store.
+        shards: How many there are. It cannot change later.
+        capacity: Rows kept by each shard.
+        fields, roles, detect_resets, seed, output: As for `ReplayBuffer`.
+
+    Raises:
+        FileNotFoundError: Some shards have rows, and another is on no live node.
+        SchemaError: An argument contradicts what the shards hold.
+        StoreLockedError: Another handle is writing to a shard.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        shards: int,
+        capacity: float | None = None,
+        *,
+        fields: Mapping[str, Field] | None = None,
+        roles: Mapping[str, str] | None = None,
+        detect_resets: bool = True,
+        seed: int | None = None,
+        output: Literal["torch", "numpy"] = "torch",
+    ) -> None:
+        if output not in ("torch", "numpy"):
+            raise ValueError(f"output must be 'torch' or 'numpy', got {output!r}")
+        count = specs.count(shards, "shards", 1, MAX_VIEWS)
+        seeds = Seeds(None if seed is None else specs.seed(seed))
+        options = {
+            "capacity": None if capacity is None else specs.count(capacity, "capacity", 1, MAX_IDS),
+            "fields": fields,
+            "roles": roles,
+            "detect_resets": detect_resets,
+        }
+        ensure_connected()
+        folder = Path(path).expanduser().absolute()  # Links are for each node to follow.
+        super().__init__(Shards(folder, count, options), Spec(), seeds, output)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def writer(self, shard: int) -> ShardWriter:
+        """What adds rows to a shard. Processes that share one need streams of their own."""
+        return ShardWriter(self._shards, specs.count(shard, "shard", 0, self._shards.count - 1))
+
+    def commit(self) -> None:
+        """Make every shard's rows and priorities so far survive a loss of power."""
+        self._shards.call_each("commit")
+
+    def close(self) -> None:
+        """Commit, and stop the shards, for every process that uses them."""
+        self._shards.close()
+
+    def steps(self, stack: Stack = 1, pad: Pad = "repeat", *, keys: Keys = None) -> ShardedView:
+        """As `ReplayBuffer.steps`."""
+        return self._view(specs.steps(stack, pad, keys))
+
+    def transitions(
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        stack: Stack = 1,
+        pad: Pad = "repeat",
+        *,
+        keys: Keys = None,
+    ) -> ShardedView:
+        """As `ReplayBuffer.transitions`."""
+        return self._view(specs.transitions(n_step, gamma, stack, pad, keys))
+
+    def sequences(
+        self, length: int, burn_in: int = 0, partial: bool = False, *, keys: Keys = None
+    ) -> ShardedView:
+        """As `ReplayBuffer.sequences`."""
+        return self._view(specs.sequences(length, burn_in, partial, keys))
+
+    def episodes(
+        self, complete: bool = False, *, keys: Keys = None, bootstrap: bool = False
+    ) -> ShardedView:
+        """As `ReplayBuffer.episodes`."""
+        return self._view(specs.episodes(complete, bootstrap, keys))
+
+    def _view(self, spec: Spec) -> ShardedView:
+        return ShardedView(self._shards, spec, self._seeds, self._output)

@@ -1,0 +1,37 @@
+"""A store as a Ray dataset."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.ray.instance import ensure_connected
+from diskreplay.views.spec import Keys
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+
+def read_store(path: str | os.PathLike[str], *, keys: Keys = None, **options: Any) -> "Dataset":
+    """The rows that a store has now, as a dataset that Ray's tasks read in parallel.
+
+    Each field is a column under its flat name, and `_id` and `_stream` are added. JSON comes as
+    text, and bfloat16 as float32. Rows that a live writer evicts in the meantime are left out.
+    If Ray is not running in this process, it calls `connect()`.
+
+    Args:
+        path: The store's folder, which the nodes that read must see.
+        keys: The fields to read. `None`: all.
+        **options: For `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Raises:
+        SchemaError: A field holds graphs or complex numbers, which Arrow cannot.
+    """
+    # Here, so that a shard that restarts does not wait for Ray Data, pandas and Arrow.
+    from ray.data import read_datasource
+
+    from diskreplay.ray.datasource import Store
+
+    source = Store(ReplayBuffer(path, mode="r", output="numpy").steps(keys=keys))
+    ensure_connected()
+    dataset: Dataset = read_datasource(source, **options)
+    return dataset

@@ -1,0 +1,171 @@
+"""Draws batches across shards."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import NotEnoughDataError
+from diskreplay.fields.numbers import as_array
+from diskreplay.ray.cluster import Shards, results
+from diskreplay.ray.merging import Merger
+from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.views import spec as specs
+from diskreplay.views.batch import Batch
+from diskreplay.views.draws import NOTHING
+from diskreplay.views.gather import SOURCE_SHIFT
+from diskreplay.views.generator import Generator
+from diskreplay.views.prioritized import _check_exponent
+from diskreplay.views.spec import Spec
+from diskreplay.views.view import MAX_BATCH, View, as_integers
+
+_MAX_PREFETCH = 64
+
+
+class Seeds:
+    """A seed for each batch. A copy in another process gives other seeds."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._generator = Generator() if seed is None else Generator(seed)
+        self._copies = itertools.count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        seed = self._seed
+        return Seeds, (None if seed is None else Generator(seed, 1 + next(self._copies)).state,)
+
+    def take(self) -> int:
+        return self._generator.take(1)
+
+
+class ShardedView:
+    """The items of all shards, drawn uniformly. It can be passed to any process of the cluster."""
+
+    _alpha: float | None = None
+
+    def __init__(self, shards: Shards, spec: Spec, seeds: Seeds, output: str) -> None:
+        self._shards, self._spec, self._seeds, self._output = shards, spec, seeds, output
+        self._merger: Merger | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_merger": None}
+
+    def __repr__(self) -> str:
+        shards = f"{self._shards.count} shards of {str(self._shards.path)!r}"
+        return f"<{type(self).__name__}: {self._spec.kind} of {shards}>"
+
+    def __len__(self) -> int:
+        """The number of items."""
+        return sum(count for count, _ in self._shards.call_each("census", self._spec, None))
+
+    wait = View.wait
+
+    def prioritized(self, alpha: float = 0.6) -> "PrioritizedShardedView":
+        """The same items, drawn in proportion to `priority ** alpha` over all shards."""
+        view = PrioritizedShardedView(self._shards, self._spec, self._seeds, self._output)
+        view._alpha = _check_exponent(alpha, "alpha")
+        return view
+
+    def sample(self, batch_size: int) -> Batch:
+        """Items drawn with replacement. `batch.source` is the shard of each.
+
+        Raises:
+            NotEnoughDataError: No shard has an item.
+            SchemaError: The shards disagree on a field.
+        """
+        return self._sampler(batch_size, None)(self._seeds.take())
+
+    def batches(self, batch_size: int, *, steps: int, prefetch: int = 2) -> Iterator[Batch]:
+        """`steps` samples, of which `prefetch` are drawn while the caller works."""
+        return self._prefetched(self._sampler(batch_size, None), steps, prefetch)
+
+    def _prefetched(
+        self, sample: Callable[[int], Batch], steps: int, prefetch: int
+    ) -> Iterator[Batch]:
+        steps = specs.count(steps, "steps", 0, MAX_IDS)
+        prefetch = specs.count(prefetch, "prefetch", 0, _MAX_PREFETCH)
+
+        def batches() -> Iterator[Batch]:
+            waiting: deque[Future[Batch]] = deque()
+            with ThreadPoolExecutor(prefetch + 1, "diskreplay-prefetch") as threads:
+                for _ in range(steps):
+                    waiting.append(threads.submit(sample, self._seeds.take()))
+                    if len(waiting) > prefetch:
+                        yield waiting.popleft().result()
+                while waiting:
+                    yield waiting.popleft().result()
+
+        return batches()
+
+    def _sampler(self, batch_size: int, beta: float | None) -> Callable[[int], Batch]:
+        count = specs.count(batch_size, "batch_size", 1, MAX_BATCH)
+
+        def sample(seed: int) -> Batch:
+            generator, drawn = Generator(seed), None
+            while drawn is None:
+                drawn = self._draw(generator, count)
+            batch, chances = drawn
+            batch.source = batch.ids >> SOURCE_SHIFT
+            if beta is not None:
+                batch.weights = ((chances.min() / chances) ** beta).astype(np.float32)
+            return batch if self._output == "numpy" else batch.to("cpu")
+
+        return sample
+
+    def _draw(self, generator: Generator, count: int) -> tuple[Batch, Array] | None:
+        """A batch, and the chance of each item. `None` if a shard ran out after the census."""
+        shares, merger = self._census()
+        sources = generator.sources(shares, count)
+        places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
+        parts = results(
+            self._shards.send(shard, "draw", self._spec, self._alpha, len(own), generator.take(1))
+            for shard, own in places.items()
+        )
+        if any(part is None for part in parts):
+            return None
+        chances = shares[sources]
+        for own, (_, within) in zip(places.values(), parts, strict=True):
+            chances[own] *= within
+        return merger.merge([batch for batch, _ in parts], list(places.values())), chances
+
+    def _census(self) -> tuple[Array, Merger]:
+        """Each shard's share of the draws, and a merger for their schemas as they are now."""
+        answers = self._shards.call_each("census", self._spec, self._alpha)
+        masses = np.array([mass for mass, _ in answers], np.float64)
+        if not masses.any():
+            prioritized = "the view has no item with a priority above 0"
+            raise NotEnoughDataError(NOTHING if self._alpha is None else prioritized)
+        if masses.sum() == np.inf:
+            raise ValueError("priority ** alpha overflows; use smaller priorities")
+        merger, schemas = self._merger, [schema for _, schema in answers]
+        if merger is None or merger.schemas != schemas:
+            merger = self._merger = Merger(self._shards.path, self._spec, schemas)
+        return masses / masses.sum(), merger
+
+
+class PrioritizedShardedView(ShardedView):
+    """Draws by priority. A new row gets the highest priority on its own shard."""
+
+    def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
+        """Items drawn by priority, with `batch.weights`: `(N * P) ** -beta` over its maximum."""
+        return self._sampler(batch_size, _check_exponent(beta, "beta"))(self._seeds.take())
+
+    def batches(
+        self, batch_size: int, beta: float = 0.4, *, steps: int, prefetch: int = 2
+    ) -> Iterator[Batch]:
+        """`steps` samples, each by the priorities of up to `prefetch` steps before."""
+        sample = self._sampler(batch_size, _check_exponent(beta, "beta"))
+        return self._prefetched(sample, steps, prefetch)
+
+    def update(self, ids: Any, priorities: Any) -> None:
+        """Set priorities, given as `[B]` or `[B, 1]`. Ids that are gone are skipped.
+
+        Raises:
+            ValueError: A priority is negative or not finite. Nothing has changed.
+        """
+        # Every shard gets them all, so that a bad one is refused by every shard alike.
+        given = as_integers(ids, "ids"), as_array(priorities, "priorities")
+        self._shards.call_each("update", self._spec, self._alpha, *given)
