@@ -99,7 +99,8 @@ class FixedArray(Codec):
             staging.put_rows(self.name, rows)
         if len(self.shape) > 1 or not self.size or self.dtype.char not in _VIEWABLE:
             return self._array_stager(rows[0, ...])
-        target = rows.reshape(-1).view(np.uint8).data.cast(self.dtype.char)  # type: ignore[call-overload]
+        memory: Any = rows.reshape(-1).view(np.uint8).data
+        target = memory.cast(self.dtype.char)
         return self._vector_stager(target) if self.shape else self._number_stager(target)
 
     # A value that surely fits skips the general checks, which cost more than storing it does.

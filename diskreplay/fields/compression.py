@@ -60,8 +60,8 @@ def _decompress(spans: Array, sizes: Array, reading: Reading) -> list[tuple[int,
     joined, starts = join_spans(spans)
     segments = np.stack([starts[:-1], spans[:, 1]], axis=1).astype(np.uint64)
     try:
-        values = _contexts.decompressor.multi_decompress_to_buffer(
-            zstandard.BufferWithSegments(joined.data, segments.tobytes()),  # type: ignore[arg-type]
+        values: Any = _contexts.decompressor.multi_decompress_to_buffer(
+            zstandard.BufferWithSegments(joined.data, segments.tobytes()),
             decompressed_sizes=sizes.astype(np.uint64).tobytes(),
         )
     except (zstandard.ZstdError, ValueError) as error:

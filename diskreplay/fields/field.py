@@ -26,7 +26,8 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
         if name == "bfloat16":
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         if name not in self._native:
             raise KeyError(name)
         return np.dtype(name)

@@ -47,7 +47,7 @@ class Map:
             "data": (self.address, not writable),
         }
         # Not at exit: a thread may still be reading then.
-        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
 
     def bytes(self) -> NDArray[np.uint8]:
         return np.asarray(self)
