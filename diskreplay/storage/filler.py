@@ -8,7 +8,7 @@ from diskreplay.storage.append import append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.state import Cursor, Extent
+from diskreplay.storage.state import Cursor
 from diskreplay.storage.supply import Demand, Supply
 from diskreplay.storage.table import Table, Window
 
@@ -109,8 +109,7 @@ class Filler:
         )
         number, capacity = self.cursor().chunk + 1, table.state.contents.capacity
         chunk, writable = self.supply.take(number, capacity, demand, needed)
-        extents = [e for e in table.closed_at(end) if e.rows] + [Extent(number, 0, end, 0)]
-        self.table = Table.build(table.state, table.notes, extents, table.chunks | {number: chunk})
+        self.table = table.with_chunk(chunk, end)
         place[append.SLOT] = place[append.HEAP_USED] = 0
         self._fill(chunk, writable)
         if rows:

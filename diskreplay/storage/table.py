@@ -52,6 +52,15 @@ class Table:
     def with_notes(self, notes: Notes) -> "Table":
         return replace(self, notes=notes)
 
+    def with_chunk(self, chunk: Chunk, end: int) -> "Table":
+        """Go on in an empty chunk. The other columns are copied, not worked out again."""
+        extents = [extent for extent in self.closed_at(end) if extent.rows]
+        chunks = {extent.chunk: self.chunks[extent.chunk] for extent in extents}
+        fresh = Extent(chunk.number, 0, end, 0)
+        last = Table.build(self.state, self.notes, [fresh], {chunk.number: chunk})
+        array = np.hstack([self.array[:, : len(extents)], last.array])
+        return replace(self, extents=[*extents, fresh], chunks=chunks | last.chunks, array=array)
+
     def closed_at(self, end: int) -> list[Extent]:
         """The extents, with the last one given its true length."""
         return [*self.extents[:-1], *(e._replace(rows=end - e.first) for e in self.extents[-1:])]
