@@ -1,6 +1,7 @@
 """Compresses heap values one by one with Zstandard. A value that does not shrink is kept raw."""
 
 import threading
+from typing import Any
 
 import numpy as np
 import zstandard
