@@ -50,6 +50,16 @@ def _stager(schema: Schema, streams: Array) -> Callable[[Any], Staging]:
     return stage
 
 
+def memory_for(codec: Codec, staging: Staging) -> Array:
+    """The array from which the writer takes the rows of a field of uncompressed arrays."""
+    assert isinstance(codec, FixedArray)
+    if not codec.heap:
+        return codec.inline(staging)
+    rows = np.zeros((staging.count, *codec.shape), codec.dtype)
+    staging.put_rows(codec.name, rows)
+    return rows
+
+
 class _Column:
     """Stands in for a codec, with a `stager` that takes the values of all the rows."""
 
@@ -61,9 +71,7 @@ class _Column:
         if not isinstance(codec, FixedArray) or codec.field.compress:
             return lambda values: codec.stage(staging, self._rows(values, count))
         dtype, shape, rounds = codec.dtype, (count, *codec.shape), codec.round_integers
-        target = np.zeros(shape, dtype) if codec.heap else codec.inline(staging)
-        if codec.heap:
-            staging.put_rows(codec.name, target)
+        target = memory_for(codec, staging)
 
         def stage(values: Any) -> None:
             if type(values) is not np.ndarray or values.dtype != dtype or values.shape != shape:

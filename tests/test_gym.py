@@ -135,6 +135,8 @@ def test_record_stores_every_step(buffer, name):
     assert stored(buffer) == witness.steps
     ends = [step["terminated"] or step["truncated"] for step in witness.steps]
     assert len(buffer.episodes()) == 1 + sum(ends[:-1]) > 3
+    discounts = buffer.transitions(gamma=1, keys="reward")[:].discount
+    assert discounts.tolist() == [not step["terminated"] for step in witness.steps]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -179,8 +181,9 @@ def test_atari_gives_the_same_episodes_in_both_of_its_modes(tmp_path):
         assert np.array_equal(episodes[0][key], episodes[1][key])
 
 
-def test_reused_arrays_and_a_time_limit_lose_nothing(buffer):
-    env = Record(Counter(), buffer, info=True)
+@pytest.mark.parametrize("info", [False, True])
+def test_reused_arrays_and_a_time_limit_lose_nothing(buffer, info):
+    env = Record(Counter(), buffer, info=info)
     for _ in range(2):
         env.reset()
         for _ in range(3):
@@ -190,7 +193,17 @@ def test_reused_arrays_and_a_time_limit_lose_nothing(buffer):
     assert batch["next_obs"][:, 0].tolist() == [11, 12, 13, 21, 22, 23]
     assert batch["action"].tolist() == [[0.5]] * 6
     assert batch.discount.tolist() == [0.5] * 6
-    assert batch["info"] == [{}, {"even": {"count": 2}}, {}] * 2
+    assert batch.get("info") == ([{}, {"even": {"count": 2}}, {}] * 2 if info else None)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_rewards_are_kept_if_infinite_and_refused_if_they_overflow(buffer, vector):
+    rewards = iter([1, -np.inf, 1e300])
+    env = gymnasium.wrappers.TransformReward(Counter(), lambda _: next(rewards))
+    env = RecordVector(SyncVectorEnv([lambda: env]), buffer) if vector else Record(env, buffer)
+    with pytest.raises(SchemaError, match="'reward' holds float32"):
+        play(env, 3)
+    assert buffer[:]["reward"].tolist() == [1, -np.inf]
 
 
 @pytest.mark.parametrize("as_list", [False, True])

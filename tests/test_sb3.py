@@ -243,6 +243,11 @@ def test_stacks_that_the_store_could_not_give_back_are_refused(tmp_path):
         make_model(make_vec_env(repeating), tmp_path / "a", options=options).learn(5)
     with pytest.raises(ValueError, match="did not move on by one frame"):
         make_model(make_envs(stack=4), tmp_path / "b", options={"frame_stack": 2}).learn(5)
+    envs = VecFrameStack(make_vec_env("Pendulum-v1"), 2)
+    model = make_model(envs, tmp_path / "cut", SAC, {"frame_stack": 2}).learn(5)
+    model.replay_buffer.store.end_episode()
+    with pytest.raises(ValueError, match="neither goes on from the last"):
+        model.learn(5, reset_num_timesteps=False)
     with pytest.raises(ValueError, match="do not hold frame_stack=2 frames"):
         make_model(make_envs(), tmp_path / "c", options={"frame_stack": 2})
 

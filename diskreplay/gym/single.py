@@ -3,12 +3,11 @@
 from typing import Any, SupportsFloat
 
 import gymnasium
-import numpy as np
 from gymnasium.error import ResetNeeded
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.gym.origin import begin
-from diskreplay.gym.values import copier
+from diskreplay.gym.pending import PendingRow
 from diskreplay.storage.layout import MAX_STREAMS
 from diskreplay.views import spec as specs
 
@@ -38,45 +37,37 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise TypeError("Record takes one environment; for a vector env, use RecordVector")
         super().__init__(env)
         self._stream = specs.count(stream, "stream", 0, MAX_STREAMS - 1)
-        self._copy_obs = copier(env.observation_space, "obs")
-        self._copy_action = copier(env.action_space, "action")
-        begin(buffer, env.observation_space, env.action_space, env.spec, with_spec=True)
-        self._recorder, self._with_info = buffer._recorder, info
-        self._obs: Any = None
-        self._ended = False
+        spaces = env.observation_space, env.action_space
+        self._buffer, self._row = buffer, PendingRow(buffer, self._stream, spaces, info)
+        begin(buffer, *spaces, env.spec, with_spec=True)
+        self._may_be_open = True
+        self._ready = self._ended = self._has_stored = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset the environment, and cut the episode that was open."""
-        self._recorder.end_episode(self._stream)
-        self._obs = None
+        if self._may_be_open:
+            self._buffer.end_episode(self._stream)
+        self._ready = False
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._ended = self._copy_obs(obs), False
+        self._row.observe(obs)
+        self._ready, self._ended = True, False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and store the transition."""
-        obs, had_ended = self._obs, self._ended
-        if obs is None:
+        row, had_ended = self._row, self._ended
+        if not self._ready:
             raise ResetNeeded("call reset() on the Record wrapper before step()")
-        kept = self._copy_action(action)
-        self._obs = None  # If the step fails, nobody knows what state it left.
-        next_obs, reward, terminated, truncated, info = result = self.env.step(action)
-        self._obs = next_obs = self._copy_obs(next_obs)
-        self._ended = terminated or truncated
-        if had_ended:  # An `Autoreset` wrapper's reset, or a step past the end.
-            return result
-        several = type(reward) is np.ndarray and reward.ndim
-        row = {
-            "obs": obs,
-            "action": kept,
-            "reward": reward if several else float(reward),
-            "next_obs": next_obs,
-            "terminated": bool(terminated),
-            "truncated": bool(truncated),
-        }
-        if self._with_info:
-            row["info"] = info
-        self._recorder.add(row, self._stream)
+        row.act(action)
+        self._ready = False  # If the step fails, nobody knows what state it left.
+        obs, reward, terminated, truncated, info = result = self.env.step(action)
+        row.observe(obs)
+        self._ready, self._ended = True, terminated or truncated
+        if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
+            row.store(reward, terminated, truncated, info)
+            self._may_be_open = not self._ended
+            if not self._has_stored:
+                self._row, self._has_stored = row.quickest(), True
         return result

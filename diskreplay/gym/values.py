@@ -13,7 +13,7 @@ from diskreplay.fields.tree import join
 from diskreplay.storage.layout import Array
 
 Copy = Callable[[Any], Any]
-_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def copier(space: spaces.Space[Any], name: str, envs: int | None = None) -> Copy:
@@ -21,7 +21,7 @@ def copier(space: spaces.Space[Any], name: str, envs: int | None = None) -> Copy
 
     It is a copy because environments and agents reuse their arrays.
     """
-    if isinstance(space, _ARRAYS):
+    if isinstance(space, ARRAYS):
         shape = space.shape or ()
         return _array_copier(np.dtype(space.dtype), shape if envs is None else (envs, *shape), name)
     if isinstance(space, spaces.Dict):
@@ -66,7 +66,7 @@ def _graph_copier(space: spaces.Graph, name: str) -> Copy:
     from torch_geometric.data import Data
 
     for part in (space.node_space, space.edge_space):
-        if part is not None and not isinstance(part, _ARRAYS):
+        if part is not None and not isinstance(part, ARRAYS):
             raise SchemaError(f"the nodes and edges of {name!r} must be arrays, but have {part}")
 
     def features(values: Any, dtype: Any, shape: Any) -> Array:

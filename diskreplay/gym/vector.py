@@ -12,12 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.gym.origin import begin
+from diskreplay.gym.pending import FLOAT32_MAX
 from diskreplay.gym.values import copier, put
 from diskreplay.stepping import Stepper
 from diskreplay.storage.layout import MAX_STREAMS, Array
 from diskreplay.views import spec as specs
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
@@ -102,9 +101,12 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         return result
 
     def _rewards(self, given: Any) -> Array:
-        rewards = as_array(given, "reward")
+        rewards = given if type(given) is np.ndarray else as_array(given, "reward")
         # What is finite as float32 needs none of `cast`'s checks, which cost more than the write.
-        if self._reward_dtype == np.float32 and abs(rewards).max() < _FLOAT32_MAX:
+        if (
+            self._reward_dtype == np.float32
+            and sum(map(abs, rewards.ravel().tolist())) < FLOAT32_MAX
+        ):
             return rewards.astype(np.float32)
         return cast(rewards, self._reward_dtype, "reward")
 
@@ -129,6 +131,8 @@ def _spec(envs: Any) -> EnvSpec | None:
 
 
 def _flags(values: Any) -> Array:
+    if type(values) is np.ndarray and values.dtype.kind == "b":
+        return values
     return as_array(values, "terminated and truncated").astype(np.bool_, copy=False)
 
 

@@ -23,7 +23,7 @@ from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.views import spec as specs
 from diskreplay.views.view import View
 
-_NOT_SAVED = ("_spaces", "_shapes", "_frames", "_store", "_stepper")
+_NOT_SAVED = ("_spaces", "_frames", "_stored", "_shapes", "_action_shape", "_store", "_stepper")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -79,8 +79,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _set_up(self) -> None:
         self._spaces: dict[str | None, Any] = parts_of(self.observation_space)
-        self._shapes = {key: get_obs_shape(space) for key, space in self._spaces.items()}
         self._frames = Frames(self._spaces, self._depth, self._order) if self._depth > 1 else None
+        self._stored = {
+            key: self._frames.stackings[key].frame if self._frames else space.shape
+            for key, space in self._spaces.items()
+        }
+        envs = (self.n_envs,) if self.n_envs > 1 else ()
+        self._shapes = {key: envs + shape for key, shape in self._stored.items()}
+        self._action_shape = envs + (self.action_space.shape or ())
         self._store: ReplayBuffer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,25 +159,32 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Store one step of every environment."""
         store, count = self.store, self.n_envs
-        done = np.asarray(done, np.bool_).reshape(count)
         handled = self.handle_timeout_termination
-        timeout = np.array([handled and bool(i.get("TimeLimit.truncated")) for i in infos])
-        before, after = parts_of(obs), parts_of(next_obs)
+        truncated = [bool(handled and info.get("TimeLimit.truncated")) for info in infos]
+        ends = zip(done.reshape(count).tolist(), truncated, strict=True)
+        terminated = [bool(ended) and not timeout for ended, timeout in ends]
         if self._frames:
-            before, after = self._frames.newest(store, self._view(), before, after, done | timeout)
+            ended = np.logical_or(terminated, truncated)
+            frames = self._frames.newest(
+                store, self._view(), parts_of(obs), parts_of(next_obs), ended
+            )
+            obs, next_obs = map(whole, frames)
+        row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)}
+        row["action"] = action.reshape(self._action_shape)[()]
+        if count == 1:
+            row["reward"] = float(reward.item())
+            row["terminated"], row["truncated"] = terminated[0], truncated[0]
+            store._recorder.add(row, 0)
         else:
-            for key, space in self._spaces.items():
-                before[key] = before[key].reshape(count, *space.shape)
-                after[key] = after[key].reshape(count, *space.shape)
-        rows = {
-            "obs": whole(before),
-            "action": action.reshape(count, *self.action_space.shape or ()),
-            "reward": np.asarray(reward, np.float32).reshape(count),
-            "next_obs": whole(after),
-            "terminated": done & ~timeout,
-            "truncated": timeout,
-        }
-        self._stepper.store(rows)
+            row["reward"] = np.asarray(reward, np.float32).reshape(count)
+            row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
+            self._stepper.store(row)
+
+    def _shaped(self, obs: Any) -> Any:
+        """In the store's shapes, with an axis of environments only if there are several."""
+        if None in self._shapes:
+            return obs.reshape(self._shapes[None])[()]
+        return {key: obs[key].reshape(shape)[()] for key, shape in self._shapes.items()}
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions drawn uniformly, normalized by `env`'s statistics as they are now.
@@ -184,9 +197,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return self._get_samples(np.random.randint(0, size, size=batch_size), env)
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        view, count, size = self._view(), self.n_envs, self.size()
-        windows = view._windows()
-        end = windows[0][2]
+        view, count = self._view(), self.n_envs
+        [(_, first, end)] = windows = view._windows()
+        size = min((end - first) // count, self.buffer_size)
         steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
         ids = steps * count + (end - size * count)
         if count > 1:
@@ -221,22 +234,24 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if self._frames:
                 parts[key] = self._frames.stackings[key].join(values)
             elif values.ndim == 1:
-                parts[key] = values.reshape(-1, *self._shapes[key])
-        parts = parts_of(self._normalize_obs(whole(parts), env))
+                parts[key] = values.reshape(-1, *get_obs_shape(self._spaces[key]))
+        if env is not None:
+            parts = parts_of(env.normalize_obs(whole(parts)))
         return whole({key: self._tensor(values) for key, values in parts.items()})
 
     def _tensor(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        tensor = torch.from_numpy(array)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
     def _view(self) -> View:
         return self.store.transitions(self.n_steps, stack=self._depth, pad="zeros")
 
     def _fields(self) -> dict[str, Field]:
-        fields = {}
-        for key, space in self._spaces.items():
-            shape = self._frames.stackings[key].frame if self._frames else space.shape
-            fields["obs" if key is None else f"obs/{key}"] = Field(
-                space.dtype, shape, self._compress
+        fields = {
+            "obs" if key is None else f"obs/{key}": Field(
+                space.dtype, self._stored[key], self._compress
             )
+            for key, space in self._spaces.items()
+        }
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         return fields | {"action": Field(dtype, self.action_space.shape)}

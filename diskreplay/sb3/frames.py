@@ -16,7 +16,7 @@ Parts = dict[str | None, Any]
 
 
 def parts_of(obs: Any) -> Parts:
-    return dict(obs) if isinstance(obs, Mapping) else {None: obs}
+    return dict(obs) if hasattr(obs, "keys") else {None: obs}
 
 
 def whole(parts: Mapping[str | None, Any]) -> Any:
@@ -111,7 +111,7 @@ def _bytes(parts: Parts, index: Any) -> list[bytes]:
 
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
     table, _, end = store._source.reader.window()
-    return table.state.uuid, table.state.generation, end + later
+    return table.state.uuid, table.state.generation, table.notes, end + later
 
 
 def _read_open(store: ReplayBuffer, view: View, keys: list[str | None]) -> dict[int, list[bytes]]:

@@ -1,0 +1,112 @@
+"""The row that one environment is in the middle of."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.field import Field
+from diskreplay.fields.schema import Schema
+from diskreplay.gym.values import ARRAYS, copier
+from diskreplay.stepping import memory_for
+from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class PendingRow:
+    """Takes an action, the observation that follows it, and then the rest."""
+
+    def __init__(
+        self, buffer: ReplayBuffer, stream: int, spaces: tuple[Space[Any], Space[Any]], info: bool
+    ) -> None:
+        self._buffer, self._stream, self._spaces, self._with_info = buffer, stream, spaces, info
+        self._copy_obs, self._copy_action = copier(spaces[0], "obs"), copier(spaces[1], "action")
+        self._obs: Any = None
+        self._action: Any = None
+        self._next_obs: Any = None
+
+    def act(self, action: Any) -> None:
+        """Call before the step, which may change the action in place."""
+        self._action = self._copy_action(action)
+
+    def observe(self, obs: Any) -> None:
+        """Call after a step or a reset."""
+        self._obs, self._next_obs = self._next_obs, self._copy_obs(obs)
+
+    def store(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        several = type(reward) is np.ndarray and reward.ndim
+        row = {
+            "obs": self._obs,
+            "action": self._action,
+            "reward": reward if several else float(reward),
+            "next_obs": self._next_obs,
+            "terminated": bool(terminated),
+            "truncated": bool(truncated),
+        }
+        if self._with_info:
+            row["info"] = info
+        self._buffer.add(row, stream=self._stream)
+
+    def quickest(self) -> "PendingRow":
+        """What to go on with, now that a row has been stored."""
+        schema = self._buffer._source.schema()
+        if self._with_info or schema.options.roles:
+            return self
+        if not all(isinstance(space, ARRAYS) for space in self._spaces):
+            return self
+        obs, action = (Field(space.dtype, space.shape) for space in self._spaces)
+        flag = Field(np.bool_, ())
+        plain = {"obs": obs, "action": action, "reward": Field(np.float32, ()), "next_obs": obs}
+        plain |= {"terminated": flag, "truncated": flag}
+        return _StagedRow(self, schema) if schema.fields() == plain else self
+
+
+class _StagedRow(PendingRow):
+    """For plain arrays: the row is kept where the writer takes it from.
+
+    It is copied as bytes. A simulator's step leaves NumPy's code out of the CPU's cache, and then
+    an assignment to an array costs more than a microsecond.
+    """
+
+    def __init__(self, before: PendingRow, schema: Schema) -> None:
+        super().__init__(before._buffer, before._stream, before._spaces, False)
+        self._staging = staging = Staging(schema.layout, 1)
+        staging.header["stream"] = self._stream
+        names = ("obs", "action", "next_obs", "reward")
+        arrays = [memory_for(schema.codecs[name], staging)[0, ...] for name in names]
+        self._obs, self._action, self._next_obs, _ = arrays
+        self._next_obs[...] = before._next_obs
+        memory: list[Any] = [array.reshape(-1).view(np.uint8).data for array in arrays]
+        self._obs_bytes, self._action_bytes, self._next_bytes, reward = memory
+        self._reward, self._record = reward.cast("f"), staging.bytes[0].data
+        self._obs_form = self._obs.dtype, self._obs.shape
+        self._action_form = self._action.dtype, self._action.shape
+        self._terminated = schema.layout.offsets["terminated"]
+        self._truncated = schema.layout.offsets["truncated"]
+
+    def act(self, action: Any) -> None:
+        if type(action) is np.ndarray and (action.dtype, action.shape) == self._action_form:
+            self._action_bytes[:] = action.tobytes()
+        else:
+            self._action[...] = self._copy_action(action)
+
+    def observe(self, obs: Any) -> None:
+        self._obs_bytes[:] = self._next_bytes
+        if type(obs) is np.ndarray and (obs.dtype, obs.shape) == self._obs_form:
+            self._next_bytes[:] = obs.tobytes()
+        else:
+            self._next_obs[...] = self._copy_obs(obs)
+
+    def store(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        if type(reward) is np.ndarray or not -FLOAT32_MAX < (number := float(reward)) < FLOAT32_MAX:
+            return super().store(reward, terminated, truncated, info)
+        record = self._record
+        self._reward[0] = number
+        record[self._terminated] = 1 if terminated else 0
+        record[self._truncated] = 1 if truncated else 0
+        record[FLAGS] = ENDED | TERMINATED if terminated else ENDED if truncated else 0
+        writer = self._buffer._recorder.writer()
+        with writer.lock:
+            writer.append(self._staging, self._stream)
