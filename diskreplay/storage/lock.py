@@ -27,8 +27,10 @@ class StoreMovedError(OSError):
 class WriterLock:
     """An exclusive `flock`, which the system drops when the process dies."""
 
+    _descriptor = -1
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path, self._descriptor = folder, folder / LOCK_FILE, -1
+        self._folder, self._path = folder, folder / LOCK_FILE
         with _guard:
             _locks.add(self)
             self._descriptor = system.open_file(self._path, os.O_RDWR | os.O_CREAT)

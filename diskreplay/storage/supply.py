@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from diskreplay.storage import sealed, system
-from diskreplay.storage.blueprint import create_chunk
+from diskreplay.storage.blueprint import Blueprint, create_chunk, draw_up
 from diskreplay.storage.chunk import Chunk, chunk_path
 from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import WriterLock
@@ -76,7 +76,8 @@ class Supply:
             assert spare[0].number == number
             return spare
         slots, heap = plan_chunk(self._layout.size, capacity, demand)
-        return self._make(number, slots, heap if heap >= needed else heap + needed)
+        heap = heap if heap >= needed else heap + needed
+        return self._make(number, draw_up(self._layout, self._schema, slots, heap))
 
     def resume(self, chunk: Chunk) -> system.Map:
         """A writable map of the chunk that was being filled before."""
@@ -85,13 +86,14 @@ class Supply:
 
     def order(self, number: int, capacity: int | None, demand: Demand) -> None:
         """Start making the chunk `number`."""
+        size = plan_chunk(self._layout.size, capacity, demand)
+        blueprint = draw_up(self._layout, self._schema, *size)
 
         def make() -> None:
             # If it fails now, `take` tries again and its caller gets the error.
             with self._making, suppress(OSError):
                 if self._order is make:
-                    size = plan_chunk(self._layout.size, capacity, demand)
-                    self._spare = self._make(number, *size)
+                    self._spare = self._make(number, blueprint)
 
         self._order = make
         with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
@@ -106,9 +108,9 @@ class Supply:
             spare, self._spare, self._order = self._spare, None, None
         return spare
 
-    def _make(self, number: int, slots: int, heap: int) -> tuple[Chunk, system.Map]:
+    def _make(self, number: int, blueprint: Blueprint) -> tuple[Chunk, system.Map]:
         folder = self._claimed.folder()
-        create_chunk(folder, number, self._uuid, self._layout, self._schema, slots, heap)
+        create_chunk(folder, number, self._uuid, blueprint)
         chunk = Chunk(folder, number)
         writable = map_for_writing(chunk)
         writable.prefault()

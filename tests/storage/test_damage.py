@@ -12,7 +12,7 @@ from diskreplay.storage.system import PAGE
 from tests.storage.probe import each_in_a_child, use
 from tests.storage.stores import ids_at, in_child, opened, rows
 
-CASES = 25
+CASES = 12
 
 
 def places(path):

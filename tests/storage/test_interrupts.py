@@ -8,12 +8,13 @@ import time
 from pathlib import Path
 from random import Random
 
+import h5py
 import numpy as np
 import pytest
 
 import diskreplay
 from diskreplay import DiskReplayError
-from diskreplay.storage import blueprint, supply, system
+from diskreplay.storage import supply, system
 from diskreplay.storage.statefile import read_state_file
 from tests.helpers import run_python
 from tests.storage.stores import (
@@ -204,16 +205,27 @@ def test_the_collector_may_drop_a_handle_while_a_lock_that_it_needs_is_held(stor
     def work():
         buffer = opened(store)
         buffer.add(row(0))
-        with blueprint._in_hdf5:
-            demand = supply.Demand(54321, 1, 1, 1)
-            buffer._source.writer.filler.supply.order(2, None, demand)
-            time.sleep(0.05)
+        with buffer._source.writer.filler.supply._making:
             del buffer
             gc.collect()
         wait_until(lambda: not held(store / "lock"))
 
     in_child(work)
     assert ids_at(store) == [0]
+
+
+def test_rows_can_be_added_while_the_caller_holds_the_lock_of_h5py(store, tmp_path):
+    def work():
+        with h5py.File(tmp_path / "episodes.h5", "w") as file, opened(store) as buffer:
+            for episode in range(4):
+                file[f"episode-{episode}"] = np.arange(1000 * episode, 1000 * (episode + 1))
+            for _, ids in file.items():
+                for start in ids[::100]:
+                    buffer.extend(rows(start, start + 100))
+                    time.sleep(0.001)
+
+    in_child(work)
+    assert ids_at(store) == list(range(4000))
 
 
 def test_a_handle_left_open_at_exit_commits(store):

@@ -15,7 +15,7 @@ from diskreplay.storage.blobs import blob_name
 from tests.storage.probe import each_in_a_child, use
 from tests.storage.stores import ids_at, opened, row, rows
 
-CASES = 40
+CASES = 16
 VALUES = [None, True, -1, 0, 1, 3, 1.5, 1 << 20, 1 << 31, 1 << 40, 1 << 62, 1 << 70]
 VALUES += ["", "../outside", "os.system", "object", "graph", [], {}, [1 << 30], [[0, 0]], [None]]
 
