@@ -159,8 +159,8 @@ class Loader(DataLoader[Batch]):
         view, output, roster = self._view, self._output, progress.roster
         if roster:
             key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
-            share = self._share(roster.count)
-            return passes.ById(view, output), passes.sweep(roster, share, key, progress.batches)
+            batches = passes.sweep(roster, self._share(roster.count), key, progress.batches)
+            return passes.ById(view, output, roster.span), batches
         assert self._steps is not None
         first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
         jobs = passes.generators(first, progress.batches, self._steps)

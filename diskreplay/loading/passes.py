@@ -38,8 +38,14 @@ class ById:
 
     view: View
     output: str | None
+    span: tuple[int, int]
+    """The lowest and the highest id of the pass."""
 
     def read(self, job: Array, allocate: Allocate = allocate_plain) -> Batch:
+        if self.view._is_plain:  # If all are still there, looking for each would double the cost.
+            [(_, first, end)] = windows = self.view._windows()
+            if first <= self.span[0] and self.span[1] < end:
+                return self.view._batch(windows, job, allocate, self.output)
         return self.view._load(job, allocate, self.output)
 
     def advise(self, job: Array) -> None:

@@ -55,6 +55,11 @@ class Roster:
         runs = (self.count, self.starts, self.shifts)
         return self.stores == other.stores or runs == (other.count, other.starts, other.shifts)
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest id and the highest."""
+        return (self.shifts[0], self.shifts[-1] + self.count - 1) if self.count else (0, -1)
+
     @cached_property
     def _runs(self) -> tuple[Array, Array]:
         return np.array(self.starts[1:], np.int64), np.array(self.shifts, np.int64)

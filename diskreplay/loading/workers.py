@@ -1,5 +1,8 @@
 """Batches read by torch's worker processes."""
 
+import copyreg
+import io
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,20 +10,35 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from diskreplay.fields.numbers import as_array, as_tensor
 from diskreplay.loading.passes import Reader
 from diskreplay.views.batch import Batch
 
 
-class _Jobs(Dataset[Batch]):
+class _Jobs(Dataset[bytes]):
+    """Hands a batch over as one message.
+
+    Torch would give each tensor shared memory of its own, which takes a millisecond, and a file
+    descriptor for as long as the batch is kept.
+    """
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
-    def __getitem__(self, job: Any) -> Batch:
-        return self._reader.read(job)
+    def __getitem__(self, job: Any) -> bytes:
+        message = io.BytesIO()
+        pickler = pickle.Pickler(message, protocol=5)
+        pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
+        pickler.dump(self._reader.read(job))
+        return message.getvalue()
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return as_tensor, (as_array(tensor, "tensor"),)
+
+
+def _unchanged(message: Any) -> Any:
+    return message
 
 
 @contextmanager
@@ -40,9 +58,9 @@ def working(
         timeout=settings.timeout,
         worker_init_fn=settings.worker_init_fn,
     )
-    batches: Any = iter(loader)
+    messages: Any = iter(loader)
     try:
-        yield batches
+        yield map(pickle.loads, messages)
     finally:
         # Torch leaves this to `__del__`, which an error's traceback puts off.
-        batches._shutdown_workers()
+        messages._shutdown_workers()

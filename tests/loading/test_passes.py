@@ -116,6 +116,12 @@ def test_a_pass_skips_the_evicted_and_leaves_out_the_new(buffer):
     assert sorted(flat(checked_ids(batches))) == sorted(set(range(75, 125)) - set(early))
 
 
+def test_a_pass_skips_a_popped_row(buffer):
+    batches = iter(buffer.loader(10))
+    buffer.pop()
+    assert sorted(flat(checked_ids(batches))) == list(range(99))
+
+
 def test_sampled_batches_are_drawn_live(buffer):
     loader = buffer.loader(64, steps=30)
     assert len(loader) == 30

@@ -1,6 +1,7 @@
 """Worker processes change nothing but where batches are read."""
 
 import multiprocessing
+import os
 from itertools import islice
 
 import pytest
@@ -35,6 +36,13 @@ def test_fields_and_attributes_survive_workers(varied, name):
     loaders = (varied[name].loader(4, steps=2, seed=1, num_workers=n) for n in (1, 0))
     for got, expected in zip(*loaders, strict=True):
         assert_same(got, expected)
+
+
+def test_batches_from_workers_hold_no_open_files_and_can_be_changed(buffer):
+    before = len(os.listdir("/dev/fd"))
+    batches = list(buffer.loader(1, num_workers=1))
+    assert len(os.listdir("/dev/fd")) < before + 20
+    assert batches[0]["reward"].add_(1).tolist() == [2]
 
 
 def test_workers_see_rows_added_during_the_pass(buffer):

@@ -5,13 +5,24 @@ from pathlib import Path
 
 import ale_py
 import gymnasium
+import numpy as np
 from stable_baselines3 import DQN
-from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from diskreplay.sb3 import DiskReplayBuffer
 from tools.bench.measure import race, show, verdict
+
+
+def pong() -> gymnasium.Env:
+    """84 by 84 frames, picked from the screen's pixels, since resizing would need OpenCV."""
+    pixels = np.ix_(np.arange(84) * 210 // 84, np.arange(84) * 160 // 84)
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("ALE/Pong-v5", obs_type="grayscale"),
+        lambda screen: screen[pixels][..., None],
+        gymnasium.spaces.Box(0, 255, (84, 84, 1), np.uint8),
+    )
 
 
 def compare(
@@ -50,7 +61,7 @@ def main(folder: Path) -> None:
         )
     compare(
         "Pong, stack 4",
-        lambda: VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=0), 4),
+        lambda: VecFrameStack(make_vec_env(pong), 4),
         "CnnPolicy",
         8,
         20_000,
