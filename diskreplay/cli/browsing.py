@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from diskreplay import inspection
 from diskreplay.cli.terminal import (
@@ -65,10 +66,6 @@ def episodes(
       diskreplay episodes pong.replay --sort return --reverse -n 10
       diskreplay episodes pong.replay --ending truncated --min-length 500 --json
     """
-    import numpy as np
-
-    from diskreplay.inspection.rows import plain
-
     table = inspection.episodes(path, progress=True)
     by_return = sort == "return" or any(filters[name] is not None for name in _BOUNDS[:2])
     if by_return and "return" not in table:
@@ -79,7 +76,7 @@ def episodes(
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     found = ({name: column[row] for name, column in table.items()} for row in shown)
     if as_json:
-        return print_json_list(map(plain, found))
+        return print_json_list(found)
     headings = [name if name in ("ending", "complete") else f">{name}" for name in table]
     print_table(headings, ([_cell(*item) for item in row.items()] for row in found))
     if len(shown) < len(order):
@@ -155,7 +152,7 @@ def show(
         chosen = chosen or [range(snapshot.first, snapshot.end)]
         found = rows.read(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
         if as_json:
-            return print_json_list(map(rows.plain, found))
+            return print_json_list(found)
         total = sum(map(len, chosen))
         if total == 1:
             (row,) = found

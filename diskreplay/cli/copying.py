@@ -131,28 +131,33 @@ def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
 @click.option("--steps", type=click.IntRange(1), default=10_000, show_default=True)
 @click.option("--seed", type=click.IntRange(0), help="Seeds the environment and the policy.")
 @click.option("--info", is_flag=True, help="Store each step's info too.")
-def record(env_id: str, path: Path, steps: int, seed: int | None, info: bool) -> None:
-    """Record a random policy in a Gymnasium environment, into a new store.
+@click.option("--compress", is_flag=True, help="Compress the observations, losslessly.")
+def record(
+    env_id: str, path: Path, steps: int, seed: int | None, info: bool, compress: bool
+) -> None:
+    """Record a random policy in a Gymnasium environment.
 
-    An environment from another package is named MODULE:ID.
+    PATH must be new. An environment from a package other than ale-py is named MODULE:ID.
 
     \b
     Examples:
       diskreplay record CartPole-v1 cartpole.replay --steps 10000 --seed 0
-      diskreplay record ale_py:ALE/Pong-v5 pong.replay --steps 2000
+      diskreplay record ALE/Pong-v5 pong.replay --steps 2000 --compress
     """
     with _needing("gym"):
         import gymnasium
 
     from diskreplay.buffer import ReplayBuffer
+    from diskreplay.fields.field import Field
     from diskreplay.formats.progress import progress_bar
     from diskreplay.gym import Record
 
     try:
-        plain = gymnasium.make(env_id)
+        plain = gymnasium.make(f"ale_py:{env_id}" if env_id.startswith("ALE/") else env_id)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
         raise click.BadParameter(str(error), param_hint="'ENV_ID'") from None
-    with plain, ReplayBuffer(path, mode="x", output="numpy") as buffer:
+    fields = {"obs": Field(compress=True)} if compress else None
+    with plain, ReplayBuffer(path, mode="x", fields=fields, output="numpy") as buffer:
         env = Record(plain, buffer, info=info)
         env.action_space.seed(seed)
         env.reset(seed=seed)
@@ -175,7 +180,7 @@ def record(env_id: str, path: Path, steps: int, seed: int | None, info: bool) ->
     help="The HTML file. An earlier report there is replaced; any other file is not.",
 )
 def report(path: Path, output: Path) -> None:
-    """Write one HTML page with plots, frames and the findings of `check`.
+    """Write one HTML page with faults, plots and frames.
 
     The page needs no network. PATH is a store, or a dataset that `import` can read.
 

@@ -104,11 +104,11 @@ def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> 
 @click.argument("path", type=EXISTING)
 @json_option
 def check(path: Path, as_json: bool) -> int:
-    """Look for faults in the data, and exit with 1 if there are any.
+    """Look for faults in the data.
 
     It finds NaN and infinite values, constant fields, resets with no flag, autoresets stored as
-    steps, time limits flagged as terminations, and graph indices out of range. PATH is a store, or
-    a dataset that `import` can read.
+    steps, time limits flagged as terminations, and graph indices out of range. If there are any,
+    it exits with 1. PATH is a store, or a dataset that `import` can read.
 
     \b
     Examples:

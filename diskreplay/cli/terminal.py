@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from diskreplay.inspection.wording import visible
+from diskreplay.inspection.wording import plain, visible
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 BAD_DATA, BAD_USAGE = 1, 2
@@ -45,14 +45,14 @@ def complain(level: str, text: str) -> None:
 
 
 def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2, allow_nan=False))
+    click.echo(json.dumps(plain(document), indent=2))
 
 
 def print_json_list(items: Iterable[object]) -> None:
     """A list that need not fit in memory, an item to a line."""
     click.echo("[", nl=False)
     for index, item in enumerate(items):
-        click.echo(("," if index else "") + "\n  " + json.dumps(item, allow_nan=False), nl=False)
+        click.echo(("," if index else "") + "\n  " + json.dumps(plain(item)), nl=False)
     click.echo("\n]")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from diskreplay.inspection.locating import Source
-from diskreplay.inspection.snapshot import Snapshot, snapshot_of
+from diskreplay.inspection.snapshot import Run, Snapshot, snapshot_of
 from diskreplay.storage.layout import ENDED, FIRST, MAX_STREAMS, TERMINATED, Array
 
 ENDINGS = ("terminated", "truncated", "reset", "cut", "open")
@@ -68,19 +68,26 @@ def take_census(snapshot: Snapshot) -> Array:
             census = np.concatenate([census, np.zeros(count + len(heads), EPISODE)])
         new, count = census[count : count + len(heads)], count + len(heads)
         new["id"], new["stream"], new["whole"] = run.ids[heads], streams[heads], firsts[heads]
-        np.add.at(census["length"], labels, 1)
-        np.maximum.at(census["last_id"], labels, run.ids)
-        with np.errstate(all="ignore"):
-            np.add.at(census["return"], labels, snapshot.rewards(run.ids))
-        lasts = np.flatnonzero(census["last_id"][labels] == run.ids)
-        by_flag = [flags[lasts] & TERMINATED != 0, flags[lasts] & ENDED != 0]
-        census["ending"][labels[lasts]] = np.select(by_flag, [_TERMINATED, _TRUNCATED], _CUT)
+        _extend(census, labels, run, snapshot.rewards(run.ids))
         before_resets.append((run.ids - back)[firsts & (back > 0)])
     census = census[:count]
     census["ending"][np.isin(census["last_id"], np.concatenate(before_resets))] = _RESET
     still_open = list(snapshot.table.open_episodes(snapshot.end).values())
     census["ending"][np.isin(census["last_id"], still_open)] = _OPEN
     return census
+
+
+def _extend(census: Array, labels: Array, run: Run, rewards: Array) -> None:
+    """Count a run's rows into their episodes."""
+    touched, from_end, groups, lengths = np.unique(labels[::-1], True, True, True)
+    lasts = len(labels) - 1 - from_end
+    flags = run.headers["flags"][lasts]
+    by_flag = [flags & TERMINATED != 0, flags & ENDED != 0]
+    census["ending"][touched] = np.select(by_flag, [_TERMINATED, _TRUNCATED], _CUT)
+    census["last_id"][touched] = run.ids[lasts]
+    census["length"][touched] += lengths
+    with np.errstate(all="ignore"):
+        census["return"][touched] += np.bincount(groups[::-1], rewards)
 
 
 def _label(streams: Array, firsts: Array, latest: Array, count: int) -> tuple[Array, Array]:

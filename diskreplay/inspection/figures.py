@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
 from diskreplay.inspection.census import ENDINGS, complete, ended, take_census
 from diskreplay.inspection.locating import Source
@@ -62,9 +63,19 @@ def _episode_figures(census: Array, has_reward: bool) -> dict[str, Any]:
 
 
 def _with_median(values: Array) -> dict[str, Any]:
-    finite = values[np.isfinite(values)]
-    median = float(np.quantile(finite, 0.5)) if len(finite) else None
+    halves = values[np.isfinite(values)] / 2  # So that the middle two cannot overflow.
+    median = 2 * float(np.median(halves)) if len(halves) else None
     return Moments.of(values).plain() | {"median": median}
+
+
+def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
+    """For plain frames, which would cost more to gather than to measure where they lie."""
+    if not (isinstance(codec, FixedArray) and codec.heap and codec.dtype == np.uint8):
+        return None
+    starts, lengths = run.records[codec.name][ids - run.ids[0]].astype(np.int64).T
+    if ((lengths != codec.size) | (starts + lengths > len(run.heap))).any():
+        return None  # Compressed, or damaged.
+    return Moments.of_bytes(run.heap, starts.copy(), codec.size)
 
 
 class _Tally:
@@ -92,15 +103,19 @@ class _Tally:
         for name, later in self._pairs:
             # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
             rows = run.shared(name, later)
-            self._count(run.ids[rows], name, later)
+            self._count(run, run.ids[rows], name, later)
             unread[name] = np.delete(run.ids, rows)
             unread[later] = np.delete(run.ids, run.previous()[rows] - run.ids[0])
         for name, ids in unread.items():
-            self._count(ids, name)
+            self._count(run, ids, name)
 
-    def _count(self, ids: Array, *names: str) -> None:
+    def _count(self, run: Run, ids: Array, *names: str) -> None:
         """Read the first of these fields, and count its values for all of them."""
         codec = self._snapshot.schema.codecs[names[0]]
+        if (moments := _in_place(codec, run, ids)) is not None:
+            for name in names:
+                self.numbers[name][""] += moments
+            return
         for _, values in self._snapshot.pieces(codec.name, ids):
             for part, numbers in numbers_in(codec, values).items():
                 moments = Moments.of(numbers.values)

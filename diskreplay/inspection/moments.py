@@ -24,19 +24,23 @@ def real_numbers(values: Array) -> Array:
 
 
 @kernel
-def _sum_bytes(values: Array) -> tuple[int, int]:
-    """The sum, and the sum of squares. Narrow lanes make it as fast as memory."""
+def _measure_bytes(memory: Array, starts: Array, size: int) -> tuple[int, int, int, int]:
+    """The least, the greatest, the sum and the sum of squares. Narrow lanes make it quick."""
+    low, high = np.uint8(255), np.uint8(0)
     total = squares = 0
-    for start in range(0, len(values), _BLOCK):
-        block = values[start : start + _BLOCK]
-        part = part_squares = np.uint32(0)
-        for index in range(len(block)):
-            value = np.uint32(block[index])
-            part = np.uint32(part + value)
-            part_squares = np.uint32(part_squares + value * value)
-        total += int(part)
-        squares += int(part_squares)
-    return total, squares
+    for start in starts:
+        for offset in range(0, size, _BLOCK):
+            block = memory[start + offset : start + min(offset + _BLOCK, size)]
+            part = part_squares = np.uint32(0)
+            for index in range(len(block)):
+                value = np.uint32(block[index])
+                part = np.uint32(part + value)
+                part_squares = np.uint32(part_squares + value * value)
+            for index in range(len(block)):  # Apart, these run on lanes of one byte.
+                low, high = min(low, block[index]), max(high, block[index])
+            total += int(part)
+            squares += int(part_squares)
+    return int(low), int(high), total, squares
 
 
 @dataclass(frozen=True)
@@ -60,15 +64,21 @@ class Moments:
         if not (count := len(values)):
             return cls(non_finite=given)
         if values.dtype == np.uint8:
-            total, squared = _sum_bytes(values)
-            mean, squares = total / count, (squared * count - total * total) / count
-        else:
-            with np.errstate(all="ignore"):
-                wide = values.astype(np.float64)
-                mean = float(wide.mean())
-                wide -= mean
-                squares = float(np.einsum("i,i", wide, wide))
+            return cls.of_bytes(values, np.zeros(1, np.int64), count)
+        with np.errstate(all="ignore"):
+            wide = values.astype(np.float64)
+            mean = float(wide.mean())
+            wide -= mean
+            squares = float(np.einsum("i,i", wide, wide))
         return cls(count, values.min().item(), values.max().item(), mean, squares, given - count)
+
+    @classmethod
+    def of_bytes(cls, memory: Array, starts: Array, size: int) -> "Moments":
+        """Of the `size` bytes from each of `starts`."""
+        if not (count := len(starts) * size):
+            return cls()
+        low, high, total, squared = _measure_bytes(memory, starts, size)
+        return cls(count, low, high, total / count, (squared * count - total * total) / count)
 
     def __add__(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean

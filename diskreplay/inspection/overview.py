@@ -112,7 +112,7 @@ def _some_records(window: Window, layout: Layout) -> Array:
 
 def _row_bytes(codec: Codec, records: Array) -> float:
     if isinstance(codec, FixedArray):
-        return codec.size
+        return float(codec.size)
     if isinstance(codec, RaggedArray):
         counts = records[codec.columns()[1].name].prod(axis=1, dtype=np.float64)
         fixed = math.prod([axis for axis in codec.shape if axis is not None])

@@ -1,20 +1,18 @@
-"""Chosen rows, as plain data or as short text. A choice of nothing raises `LookupError`."""
+"""Chosen rows, and their values as short text. A choice of nothing raises `LookupError`."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
 from diskreplay.inspection.census import rows_of, take_census
 from diskreplay.inspection.moments import Moments
 from diskreplay.inspection.snapshot import Snapshot
-from diskreplay.inspection.wording import counted, form, number, visible
+from diskreplay.inspection.wording import counted, form, number, plain, visible
 from diskreplay.storage.layout import Array
 
 Choice = list[range | Array]
@@ -78,21 +76,6 @@ def read(
             if snapshot.schema.codecs[name].kind == "graph":
                 fields[name] = Graph(fields[name])
         yield {"id": id, "stream": int(snapshot.table.header(id)["stream"]), "fields": fields}
-
-
-def plain(value: Any) -> Any:
-    """As strict JSON. What that has no number for is a string, such as `"nan"` or `"(1+2j)"`."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.astype(np.float32) if is_bfloat16(value.dtype) else value
-        kind = value.dtype.kind
-        fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
-        return value.tolist() if fits else plain(value.tolist())
-    if isinstance(value, dict):
-        return {str(key): plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    fits = math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
-    return value if fits else str(value)
 
 
 def brief(value: Any, room: int) -> str:

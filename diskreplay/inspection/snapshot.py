@@ -27,6 +27,7 @@ class Run(NamedTuple):
 
     ids: Array
     records: Array
+    heap: Array
 
     @property
     def headers(self) -> Array:
@@ -65,11 +66,12 @@ class Snapshot:
             for number, slot, first, rows in self.table.clip(self.first, self.end):
                 chunk = self.table.chunks[number]
                 records = np.ndarray(chunk.slots, dtype, chunk.map.bytes(), chunk.rows_offset)
+                heap = chunk.map.bytes()[chunk.heap_offset :][: chunk.heap_size]
                 step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
                 with chunk.map.reading_ahead():
                     for start in range(0, rows, step):
                         stop = min(start + step, rows)
-                        yield Run(np.arange(start, stop) + first, records[slot:][start:stop])
+                        yield Run(np.arange(start, stop) + first, records[slot:][start:stop], heap)
                         advance(stop - start)
 
     def read(self, name: str, ids: Array) -> Any:

@@ -1,7 +1,12 @@
-"""Figures and names as people read them, in a terminal or on a page."""
+"""Figures and names as they are shown: in a terminal, on a page or as JSON."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.field import is_bfloat16
 
 _SHOWN_IDS = 30
 
@@ -12,6 +17,21 @@ def visible(text: object, limit: int | None = None) -> str:
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON. What that has no number for is a string, such as `"nan"` or `"(1+2j)"`."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.astype(np.float32) if is_bfloat16(value.dtype) else value
+        kind = value.dtype.kind
+        fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
+        return value.tolist() if fits else plain(value.tolist())
+    if isinstance(value, dict):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    fits = math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)
+    return value if fits else str(value)
 
 
 def size(count: float) -> str:

@@ -1,5 +1,6 @@
 """A few of a field's graphs, drawn."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import networkx  # type: ignore[import-untyped]
@@ -45,6 +46,7 @@ def _samples(snapshot: Snapshot, name: str, ids: Array) -> Samples:
 
 def _draw(id: int, graph: graphs.RawGraph) -> Drawing:
     groups, edges = graphs.structure(graph)
+    groups = dict(islice(groups.items(), len(plots.COLOURS)))
     share = min(1, _NODES / max(sum(groups.values()), 1))
     kept = {name: int(np.ceil(count * share)) for name, count in groups.items()}
     pairs = _pairs_among(kept, edges)
@@ -57,7 +59,7 @@ def _draw(id: int, graph: graphs.RawGraph) -> Drawing:
         axes.set_position((0.03, 0.03, 0.94, 0.94))
         axes.set_axis_off()
         segments = np.pad(places[pairs], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
-        width = 1.1 if len(pairs) < 150 else 0.35
+        width = np.clip(70 / (len(pairs) + 1), 0.3, 1.1)
         axes.plot(*segments.reshape(-1, 2).T, color="#a9b1bd", linewidth=width)
         size = 7 if len(kinds) < 50 else 3.5
         for index, colour in enumerate(plots.COLOURS):

@@ -30,6 +30,7 @@ from diskreplay.report.showcase import showcase
 from diskreplay.storage.layout import Array
 
 _HERE = Path(__file__).parent
+_ATTR_LEVELS, _LINE = 2, 120
 _OPENING = "<!doctype html>\n<!-- diskreplay report -->"
 
 
@@ -69,6 +70,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "stats": stats,
         "table": list(_table(info["fields"], stats["fields"])),
         "findings": find_faults(snapshot, census),
+        "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(census[complete(census)], bool(snapshot.reward_names())),
         "histograms": field_histograms(snapshot),
         "showcase": showcase(snapshot, census, stats["fields"]),
@@ -83,6 +85,16 @@ def _table(fields: dict[str, Any], figures: dict[str, Any]) -> Iterator[tuple[st
         if field["dtype"] == "graph":
             parts = [part for part in figures if part.startswith(f"{name}.") and part not in fields]
             yield from ((part, "", figures[part]) for part in parts)
+
+
+def _flattened(attrs: dict[str, Any], prefix: str, levels: int) -> Iterator[tuple[str, str]]:
+    """As text, with a line for each entry of the larger dicts."""
+    for key, value in attrs.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if isinstance(value, dict) and levels and len(text) > _LINE:
+            yield from _flattened(value, f"{prefix}{key}/", levels - 1)
+        else:
+            yield prefix + key, text
 
 
 def _trends(episodes: Array, has_reward: bool) -> list[dict[str, str]]:
@@ -109,7 +121,6 @@ def _render(**contents: Any) -> str:
     )
     shared = ("counted", "number", "size", "some_ids", "visible")
     templates.filters |= {name: getattr(wording, name) for name in shared}
-    templates.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
     script, style = ((_HERE / name).read_text("utf-8") for name in ("player.js", "page.css"))
     return _OPENING + templates.get_template("page.html").render(
         script=script,

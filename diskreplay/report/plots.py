@@ -1,6 +1,7 @@
 """Matplotlib figures as data URLs. No text from a store goes into one."""
 
 import io
+import math
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +14,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from diskreplay.inspection.wording import number
 from diskreplay.storage.layout import Array
 
 WIDE, TALL, SMALL, STRIP = (7.2, 2.1), (3.6, 2.1), (2.7, 1.3), (3.6, 1.35)
 COLOURS = ("#2f6fde", "#e8862e", "#2a9d73", "#d1495b", "#8a63c9", "#12a5b8", "#b99a1c", "#77808f")
 _MARGINS = (0.56, 0.2, 0.26, 0.08)  # Left, right, bottom and top, in inches.
-_BINS, _POINTS = 40, 600
+_BINS, _POINTS, _LEAST_AVERAGED = 40, 600, 5
 _LARGEST = 1e100  # Matplotlib's arithmetic overflows near the limit of float64.
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -54,9 +54,9 @@ class Plot:
         self.figure = Figure(figsize=size)
         box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
         self.axes: Axes = self.figure.add_axes(box)
-        for axis, ticks in ((self.axes.xaxis, 1.4 * width), (self.axes.yaxis, 2.5 * height)):
-            axis.set_major_locator(MaxNLocator(round(ticks), steps=[1, 2, 5, 10]))
-            axis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value)))
+        for axis, ticks in ((self.axes.xaxis, 1.4 * width), (self.axes.yaxis, 3 * height)):
+            axis.set_major_locator(_ticks(round(ticks)))
+            axis.set_major_formatter(FuncFormatter(lambda value, _: _label(value)))
 
 
 @contextmanager
@@ -69,11 +69,15 @@ def drawing(size: tuple[float, float]) -> Iterator[Plot]:
     plot.url = data_url("svg+xml", file.getvalue())
 
 
-def _tick(value: float) -> str:
+def _ticks(most: int, whole: bool = False) -> MaxNLocator:
+    return MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 2)
+
+
+def _label(value: float) -> str:
     for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if max(scale, 1e4) <= abs(value) < 1e12:
+        if scale <= abs(value) < 1e12:
             return f"{value / scale:.5g}{suffix}"
-    return number(value) if abs(value) >= 1000 else f"{value:.6g}"
+    return f"{value:.6g}"
 
 
 def drawable(values: Array) -> Array:
@@ -97,19 +101,18 @@ def histogram(values: Array, size: tuple[float, float]) -> str:
     values = values[np.isfinite(values)]
     low, high = span(values)
     is_whole = len(values) > 0 and max(-low, high) < 1e8 and bool((values % 1 == 0).all())
+    bins = min(_BINS, 2 * math.isqrt(len(values)) + 4)
     if is_whole:
-        width = -(-(np.ptp(values) + 1) // _BINS)
+        width = -(-(np.ptp(values) + 1) // bins)
         edges = np.arange(values.min() - 0.5, values.max() + width, width)
     else:
-        edges = np.linspace(low, high, _BINS + 1)
+        edges = np.linspace(low, high, bins + 1)
     shares = np.histogram(values, edges)[0] / max(len(values), 1)
     with drawing(size) as plot:
         axes, widths = plot.axes, np.diff(edges)
         axes.bar(edges[:-1] + widths / 2, shares, 0.88 * widths)
         axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
-        axes.xaxis.set_major_locator(
-            MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole, min_n_ticks=1)
-        )
+        axes.xaxis.set_major_locator(_ticks(5, whole=is_whole))
         if len(edges) < 4:
             axes.set_xlim(edges[0] - 0.4, edges[-1] + 0.4)
         axes.grid(axis="y")
@@ -117,29 +120,33 @@ def histogram(values: Array, size: tuple[float, float]) -> str:
 
 
 def over_time(ids: Array, values: Array) -> str:
-    """A dot for each episode, or for an even sample of them, and the mean of runs of them."""
+    """A dot for each episode, or for an even sample of them, and their moving average."""
     values = drawable(values)
     ids, values = ids[np.isfinite(values)], values[np.isfinite(values)]
     some = evenly(len(ids), _POINTS)
     with drawing(WIDE) as plot:
         many = len(some) > 100
         plot.axes.plot(ids[some], values[some], "o", ms=3 if many else 4.5, mew=0, alpha=0.55)
-        if (runs := min(len(ids) // 4, 60)) > 1:
-            means = ([run.mean() for run in np.array_split(v, runs)] for v in (ids, values))
+        if len(ids) > 2 * _LEAST_AVERAGED:
+            width = max(_LEAST_AVERAGED, len(ids) // 50, min(len(ids) // 6, 30))
+            starts = evenly(len(ids) - width + 1, 200)
+            means = ([v[start : start + width].mean() for start in starts] for v in (ids, values))
             plot.axes.plot(*means, color="#16233a", linewidth=1.3)
         plot.axes.grid(axis="y")
     return plot.url
 
 
-def lines(steps: Array, values: Array, limits: tuple[float, float], stepped: bool) -> str:
-    """A line for each column of `values`."""
+def lines(steps: Array, values: Array, limits: tuple[float, float], dotted: bool = False) -> str:
+    """A line for each column of `values`. Dots suit choices, which have nothing in between."""
     low, high = limits
     with drawing(STRIP) as plot:
-        style = "steps-post" if stepped else "default"
-        plot.axes.plot(steps, values, linewidth=0.9, drawstyle=style, marker="." * (len(steps) < 3))
+        style = "o" if dotted else "-o" if len(steps) < 10 else "-"
+        plot.axes.plot(steps, values, style, linewidth=0.9, ms=2.5, mew=0, clip_on=False)
+        if dotted:
+            plot.axes.yaxis.set_major_locator(_ticks(4, whole=True))
         plot.axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
         plot.axes.margins(x=0)
-        plot.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        plot.axes.xaxis.set_major_locator(_ticks(6, whole=True))
         plot.axes.grid(axis="y")
     return plot.url
 
@@ -151,7 +158,8 @@ def heatmap(steps: Array, values: Array) -> str:
         plot.axes.imshow(
             values.T, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
         )
-        plot.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        plot.axes.yaxis.set_major_locator(_ticks(4, whole=True))
+        plot.axes.xaxis.set_major_locator(_ticks(6, whole=True))
     return plot.url
 
 

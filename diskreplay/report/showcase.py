@@ -16,7 +16,7 @@ from diskreplay.storage.layout import Array
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
 _SIGNALS, _LINES, _BANDS = 6, 8, 48
-_FILMED_FIELDS, _FILM_BYTES = 2, 3_600_000
+_FILMED_FIELDS, _FILM_BYTES = 2, 3_300_000
 
 
 class Trace(NamedTuple):
@@ -54,6 +54,7 @@ def showcase(snapshot: Snapshot, census: Array, figures: Mapping[str, Any]) -> d
             for title, episode in chosen.items()
         ],
         "has_reward": has_reward,
+        "sampled": any(len(trace.steps) > _PLOTTED_STEPS for trace in traces),
         "films": {
             codec.name: [
                 make_film(snapshot, codec, trace.steps, trace.ids, figures[codec.name], budget)
@@ -94,23 +95,25 @@ def _trace(snapshot: Snapshot, episode: np.void) -> Trace:
 def _gains(traces: list[Trace]) -> Strip:
     gains = [plots.drawable(trace.gains) for trace in traces]
     limits = plots.span(np.concatenate(gains))
-    urls = [plots.lines(t.steps, g, limits, False) for t, g in zip(traces, gains, strict=True)]
+    urls = [plots.lines(t.steps, g, limits) for t, g in zip(traces, gains, strict=True)]
     return Strip("return so far", "", urls)
 
 
 def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip:
     """A few components are drawn as lines, and many as bands of colour."""
     count = codec.size // codec.dtype.itemsize
+    dotted = count == 1 and codec.dtype.kind in "iu"
+    most = _SAMPLED_STEPS if count == 1 and not dotted else _PLOTTED_STEPS
     series = []
     for trace in traces:
-        some = plots.evenly(len(trace.ids), _SAMPLED_STEPS if count == 1 else _PLOTTED_STEPS)
+        some = plots.evenly(len(trace.ids), most)
         pieces = snapshot.pieces(codec.name, trace.ids[some])
         rows = [plots.drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
         series.append((trace.steps[some], np.concatenate(rows)))
     together = np.concatenate([values for _, values in series])
     if together.shape[1] <= _LINES:
-        limits, stepped = plots.span(together), codec.dtype.kind in "biu"
-        urls = [plots.lines(steps, values, limits, stepped) for steps, values in series]
+        limits = plots.span(together)
+        urls = [plots.lines(steps, values, limits, dotted) for steps, values in series]
         return Strip(codec.name, f"{count} components" * (count > 1), urls)
     low, high = np.array([plots.span(column) for column in together.T]).T
     urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]

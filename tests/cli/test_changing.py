@@ -79,6 +79,14 @@ def test_a_recording_goes_out_to_a_file_and_back(run, tmp_path):
         assert np.array_equal(one[:]["next_obs"], two[:]["next_obs"])
 
 
+def test_atari_is_recorded_by_its_usual_name(run, tmp_path):
+    pytest.importorskip("ale_py")
+    run("record", "ALE/Pong-v5", tmp_path, "--steps", 5, "--compress", "--info")
+    fields = inspection.info(tmp_path)["fields"]
+    assert (fields["next_obs"]["shape"], fields["next_obs"]["compress"]) == ([210, 160, 3], True)
+    assert fields["info"]["dtype"] == "json"
+
+
 def test_import_passes_its_options_on(run, tmp_path):
     frames, never = np.zeros((6, 40, 40), np.uint8), np.zeros(6, bool)
     np.savez(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from diskreplay import Field, inspection
-from tests.helpers import run_python
+from tests.helpers import ROOT, python_blocks, run_python
 from tests.inspection.graph_stores import with_graphs
 from tests.inspection.stores import contents, writer
 
@@ -18,6 +18,21 @@ def test_json_is_what_python_gives(run, store):
     for name in ("info", "stats", "check"):
         assert run(name, store, "--json").json() == getattr(inspection, name)(store)
     assert {"rows", "capacity", "episodes", "fields", "bytes"} <= set(inspection.info(store))
+
+
+def test_attrs_that_json_has_no_number_for_are_strings(run, store):
+    with writer(store) as buffer:
+        buffer.attrs["space"] = {"low": [-np.inf, 0.5]}
+    assert run("info", store, "--json").json()["attrs"] == {"space": {"low": ["-inf", 0.5]}}
+
+
+def test_the_manual_s_commands_and_example_run(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "inspecting.md").read_text()
+    for line in re.findall(r"^diskreplay (.*)", page, re.MULTILINE):
+        run(*line.split())
+    exec("\n".join(python_blocks("docs/inspecting.md")), {})
+    assert inspection.info("rescued.replay")["rows"] == 10_000
 
 
 def test_tables_have_the_figures(run, store):

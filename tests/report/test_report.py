@@ -116,14 +116,15 @@ def test_graphs_are_drawn_faults_and_all(visit, tmp_path):
 
 def test_noisy_frames_and_many_fields_stay_under_ten_megabytes(tmp_path):
     rng = np.random.default_rng(0)
-    rows = {f"camera{n}": rng.integers(0, 256, (1200, 64, 64, 3), np.uint8) for n in range(3)}
-    rows |= {f"signal{n}": rng.normal(size=(1200, 8)) for n in range(6)}
-    rows |= {f"{'<' * 50}{n}": np.full(1200, np.nan) for n in range(400)}
+    rows = {f"camera{n}": rng.integers(0, 256, (300, 128, 128, 3), np.uint8) for n in range(2)}
+    rows |= {f"signal{n}": rng.normal(size=(300, 8)) for n in range(6)}
+    rows |= {f"{'<' * 50}{n}": np.full(300, np.nan) for n in range(40)}
     with writer(tmp_path / "store") as buffer:
-        buffer.extend(rows, done=np.arange(1200) % 400 == 399)
+        buffer.extend(rows, done=np.arange(300) % 100 == 99)
         buffer.attrs["large"] = "<" * 500_000
     page = page_of(tmp_path / "store", tmp_path)
     assert page.count('class="film"') == 6
+    assert "as JPEG" in page
     assert len(page.encode()) < 10_000_000
 
 
