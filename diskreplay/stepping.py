@@ -1,6 +1,7 @@
 """Stores the steps of a vector env, for which `extend` would spend most of its time setting up."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import cast
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import Array, Staging
+
+_KEPT_PATTERNS = 256
 
 
 class Stepper:
@@ -41,10 +44,14 @@ def _stager(schema: Schema, streams: Array) -> Callable[[Any], Staging]:
     flags = staging.header["flags"]
     endings = {name: codec.inline(staging) for name, codec in schema.endings.codecs.items()}
 
+    @lru_cache(_KEPT_PATTERNS)
+    def flags_for(*pattern: bytes) -> Array:
+        """Few patterns of ends come up, and working one out costs as much as the whole step."""
+        return schema.endings.row_flags(endings.__getitem__, len(flags))
+
     def stage(rows: Any) -> Staging:
         stage_fields(rows)
-        ended = any(map(np.count_nonzero, endings.values()))
-        flags[...] = schema.endings.row_flags(endings.__getitem__, len(flags)) if ended else 0
+        flags[...] = flags_for(*[values.tobytes() for values in endings.values()])
         return staging
 
     return stage
