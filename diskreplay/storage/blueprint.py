@@ -1,8 +1,9 @@
 """Makes chunk files. h5py lays one out in memory; only plain writes touch the disk."""
 
-import io
+import mmap
 from functools import lru_cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import h5py
@@ -13,7 +14,7 @@ from diskreplay.storage import sealed, system
 from diskreplay.storage.chunk import chunk_path, metadata_ranges
 from diskreplay.storage.layout import Layout
 
-_METADATA_BYTES = 2048  # More than HDF5 needs for all but the record's type.
+_METADATA_BYTES = 1 << 20  # Far more than HDF5 needs.
 
 
 class Blueprint(NamedTuple):
@@ -21,6 +22,15 @@ class Blueprint(NamedTuple):
 
     header: dict[str, int]
     metadata: list[tuple[int, bytes]]
+
+
+def _as_empty_file(memory: mmap.mmap, sizes: list[int]) -> object:
+    """A file for h5py that notes the `sizes` it is given. `int` returns 0, and does nothing else.
+
+    Its methods are all built in: Python code could be interrupted within libhdf5.
+    """
+    methods = {"read": memory.read, "write": memory.write, "seek": memory.seek}
+    return SimpleNamespace(**methods, truncate=sizes.append, tell=int, flush=int)
 
 
 def _dataset(file: Any, name: bytes, dtype: np.dtype[Any], count: int) -> Any:
@@ -34,17 +44,16 @@ def _dataset(file: Any, name: bytes, dtype: np.dtype[Any], count: int) -> Any:
 
 @lru_cache(maxsize=8)
 def _lay_out(record: np.dtype[Any], schema: bytes, slots: int, heap_size: int) -> Blueprint:
-    # One block at the front holds all the metadata, so nothing past it is written or takes memory.
-    # A file class of our own would run Python within libhdf5, where an interrupt does harm.
-    memory = io.BytesIO()
+    # h5py allocates the rows and the heap but writes neither, so few of these pages are touched.
+    memory = mmap.mmap(-1, slots * record.itemsize + heap_size + len(schema) + _METADATA_BYTES)
+    sizes: list[int] = []
     with h5py.File(
-        memory,
+        _as_empty_file(memory, sizes),
         "w",
         libver=("v108", "v108"),
         userblock_size=system.PAGE,
         alignment_threshold=system.PAGE,
         alignment_interval=system.PAGE,
-        meta_block_size=_METADATA_BYTES + len(h5py.h5t.py_create(record, logical=True).encode()),
     ) as file:
         text = file.create_dataset("schema", data=np.bytes_(schema), track_times=False)
         rows = _dataset(file, b"rows", record, slots)
@@ -54,10 +63,9 @@ def _lay_out(record: np.dtype[Any], schema: bytes, slots: int, heap_size: int) -
             "rows_offset": rows.get_offset(),
             "heap_offset": heap.get_offset(),
         }
-    written = memory.getvalue()
-    size = max(len(written), offsets["heap_offset"] + heap_size)
+    size = sizes[-1]
     parts = offsets["rows_offset"], slots * record.itemsize, offsets["heap_offset"], heap_size
-    pieces = [(a, written[a:b].ljust(b - a, b"\0")) for a, b in metadata_ranges(*parts, size)]
+    pieces = [(a, memory[a:b]) for a, b in metadata_ranges(*parts, size)]
     check = xxh64_intdigest(b"".join(piece for _, piece in pieces))
     return Blueprint(offsets | {"size": size, "metadata_check": check}, pieces)
 

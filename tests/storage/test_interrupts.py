@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -15,6 +16,8 @@ import pytest
 import diskreplay
 from diskreplay import DiskReplayError
 from diskreplay.storage import supply, system
+from diskreplay.storage.blueprint import draw_up
+from diskreplay.storage.layout import Column, Layout
 from diskreplay.storage.statefile import read_state_file
 from tests.helpers import run_python
 from tests.storage.stores import (
@@ -105,6 +108,13 @@ def test_an_interrupted_first_row_open_or_close_leaves_the_store_usable(in_memor
         with opened(path) as buffer:
             buffer.add(row(len(buffer)))
         assert ids_at(path) in ([0], [0, 1], [0, 1, 2])
+
+
+def test_an_interrupt_while_a_chunk_is_laid_out_stays_an_interrupt():
+    lay_out = partial(draw_up, Layout([Column("a")]), b"schema", 1000)
+    points = interrupted(partial(lay_out, 5000), 0, ctrl_c)
+    for point in range(1, points):
+        assert interrupted(partial(lay_out, 5000 + point), point, ctrl_c) == point
 
 
 def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(

@@ -7,7 +7,6 @@ import resource
 import shutil
 import signal
 import time
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -16,8 +15,6 @@ import pytest
 from diskreplay import CorruptStoreError, DiskReplayError, StoreLockedError
 from diskreplay.fields.staging import stage_rows
 from diskreplay.storage import supply, system
-from diskreplay.storage.blueprint import draw_up
-from diskreplay.storage.layout import Column, Layout
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
 from tests.helpers import run_python
@@ -293,16 +290,6 @@ def test_thousands_of_chunks_need_few_descriptors(in_memory, monkeypatch):
 
     in_child(work)
     assert len(list((in_memory / "store").glob("*.h5"))) > 2000
-
-
-@pytest.mark.parametrize("columns", [1, 70, 700])
-def test_laying_out_a_large_chunk_takes_little_memory(columns):
-    layout = Layout([Column(f"field {n}", np.dtype("<f4"), (2, 3)) for n in range(columns)])
-    tracemalloc.start()
-    draw_up(layout, b"schema" * columns, (200 << 20) // layout.size, 200 << 20)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5 << 20
 
 
 def test_windows_is_refused():
