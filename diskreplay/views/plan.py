@@ -10,6 +10,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Gathered, Reading
+from diskreplay.fields.roles import FLAGS
 from diskreplay.storage.layout import Array, Column
 from diskreplay.views import gather
 from diskreplay.views.recipe import Output, Recipe, Steps
@@ -214,14 +215,10 @@ class Plan:
         schema = self._first.schema
         roles, endings = schema.roles, schema.endings
         shapes = {name: schema.codecs[name].field.shape or () for name in self._rewards()}
-        if shapes == {roles.names["reward"]: ()} and endings.count == 1:
+        if shapes == {roles.names["reward"]: ()}:
             return self._derived(gather.DISCOUNT, Steps(), _FLOAT32)
         decay = self._derived(gather.DECAY, Steps(), _FLOAT32)
-        for recipe in self._recipes if endings.count > 1 else []:
-            for name, codec in endings.codecs.items() if recipe else []:
-                other = recipe.schema.codecs.get(name)  # type: ignore[union-attr]
-                if other is None or other.form() != codec.form():
-                    raise SchemaError(f"the views cannot be mixed: they disagree on {name!r}")
+        _check_agents([recipe for recipe in self._recipes if recipe])
         shared = self._derived(gather.DISCOUNT, Steps(), _FLOAT32)
         flags = {name: self._over_window(name) for name in endings.codecs if endings.count > 1}
         agents = {n: endings.agents_of(roles.part("reward", n), s) for n, s in shapes.items()}  # type: ignore[arg-type]
@@ -241,6 +238,20 @@ class Plan:
             return trees.fill(tree, {name: reading.array(v) for name, v in values.items()})
 
         return finish
+
+
+def _check_agents(recipes: Sequence[Recipe]) -> None:
+    """Discounts by agent come from the flags themselves, whether or not `keys` has them."""
+    schemas = [recipe.schema for recipe in recipes]
+    if all(schema.endings.count == 1 for schema in schemas):
+        return
+    first, *others = [
+        {name: (role, schema.codecs[name].form()) for role in FLAGS for name in schema.roles[role]}
+        for schema in schemas
+    ]
+    for other in others:
+        if odd := sorted(name for name in first | other if first.get(name) != other.get(name)):
+            raise SchemaError(f"the views cannot be mixed: they disagree on the end flags {odd}")
 
 
 def _check_agreement(first: Recipe, other: Recipe, index: int, other_index: int) -> None:

@@ -59,6 +59,24 @@ def test_views_that_disagree_are_refused_by_name(new):
 
 
 @pytest.mark.parametrize(
+    "flags", [{"done": False}, {"done": [False, False], "truncated": [False, False]}]
+)
+def test_flags_per_agent_must_agree_even_if_they_are_not_read(new, flags):
+    def view(reward, **flags):
+        buffer = new()
+        buffer.add(obs=0, next_obs=1, reward=reward, **flags)
+        return buffer.transitions(gamma=0.5, keys="obs")
+
+    views = [view([1, 1], done=[True, False]), view([1, 1], **flags)]
+    assert mix([views[0], views[0]])[:].discount.tolist() == [[0, 0.5]] * 2
+    for order in (views, views[::-1]):
+        with pytest.raises(SchemaError, match="end flags"):
+            mix(order)
+    shared = [view(1, done=[True, True]), view(1, done=[True, False]), view(1, **flags)]
+    assert mix(shared)[:].discount.tolist() == [0, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
     ("weights", "chances"), [(None, [0.1, 0.3, 0.6]), ([1, 1], [0.125, 0.375, 0.5])]
 )
 def test_priorities_across_stores(new, weights, chances):
