@@ -10,6 +10,7 @@ from diskreplay.fields.field import DTYPES, MAX_RANK, is_bfloat16
 from diskreplay.storage.layout import Array
 
 _NATIVE = frozenset(DTYPES[name] for name in DTYPES if name != "bfloat16")
+_FEW, _FLOAT32_MAX = 64, float(np.finfo(np.float32).max)
 
 
 def is_tensor(value: object) -> bool:
@@ -38,7 +39,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
             return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
         return value.numpy(force=True)
     if isinstance(value, np.ndarray):
-        if np.ma.is_masked(value) if type(value) is not np.ndarray else False:
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
             raise ValueError("it has masked elements")
         if value.dtype != object or not value.ndim:
             return value
@@ -50,10 +51,30 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
+def _unrounded(values: list[Any] | tuple[Any, ...], array: Array) -> Array:
+    """NumPy makes float64 of integers beside a float, or on both sides of 2**63."""
+    sizes = np.abs(array)
+    large = (sizes >= 2.0**53) & (sizes <= 2.0**64)
+    if not large.any():
+        return array
+    given = np.array(values, object)
+    if all(isinstance(item, int | np.integer) and item >= 0 for item in given.flat):
+        return given.astype(np.uint64)
+    for item, rounded in zip(given[large], array[large], strict=True):
+        if int(item) != int(rounded):
+            raise ValueError(f"no dtype holds both {item} and the numbers beside it")
+    return array
+
+
 def as_array(value: Any, name: str) -> Array:
     """The numbers in an array, a tensor, a number, or lists of them. It may share their memory."""
+    if type(value) is np.ndarray and value.dtype in _NATIVE:
+        return value
     try:
-        array = np.asarray(_plain(value))
+        plain = _plain(value)
+        array = np.asarray(plain)
+        if isinstance(plain, list | tuple) and array.dtype == np.float64:
+            array = _unrounded(plain, array)
     except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
         raise SchemaError(
             f"field {name!r} takes an array, and this {type(value).__name__} is not one "
@@ -74,6 +95,9 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
     """`array` as `dtype`. Floats may be rounded to narrower floats; nothing else may change."""
     if array.dtype == dtype:
         return array
+    few_floats = array.size <= _FEW and array.dtype.kind == "f" and dtype == np.float32
+    if few_floats and sum(map(abs, array.ravel().tolist())) < _FLOAT32_MAX:
+        return array.astype(dtype)  # The usual case, for which NumPy's checks are slow.
     source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     usable = source.real if dtype.kind != "c" else source
     with np.errstate(all="ignore"):

@@ -106,6 +106,21 @@ def test_a_harmless_cast_is_made(new, dtype, value, stored):
     assert buffer[:]["x"].tolist() == [stored, stored]
 
 
+def test_large_integers_in_a_list_are_not_rounded(new):
+    hashes = [(1 << 63) + 1, 5]
+    buffer = new(fields={"pair": Field("uint64")})
+    buffer.extend(hash=hashes, pair=[hashes] * 2)
+    buffer.add(hash=0, pair=hashes)
+    assert buffer[:]["hash"].tolist() == [*hashes, 0]
+    assert buffer[:]["pair"].tolist() == [hashes] * 3
+    for pair in ([(1 << 53) + 1, 1.0], [(1 << 63) + 1, -1]):
+        with pytest.raises(SchemaError, match="'pair'"):
+            new().add(pair=pair)
+    floats = new()
+    floats.add(pair=[1e18, 1])
+    assert floats[0]["pair"].tolist() == [1e18, 1]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
