@@ -112,6 +112,16 @@ def test_unmarked_time_limits_are_found_from_next_observations(load):
     assert data.where("truncated") == []
 
 
+@pytest.mark.parametrize("dtypes", [("f4", "f8"), ("f8", "f4"), ("u1", "i8")])
+def test_unmarked_time_limits_are_found_whatever_the_dtypes(load, dtypes):
+    obs = np.array([0, 1, 2, 10, 11, 20]) + 0.1
+    own, later = obs.astype(dtypes[0]), (obs + 1).astype(dtypes[1])
+    data = load(d4rl(observations=own, next_observations=later, timeouts=None))
+    assert data.lengths == [3, 2, 1]
+    assert (data.where("terminated"), data.where("truncated")) == ([2], [4])
+    assert_array_equal(data["next_obs"], later, strict=True)
+
+
 def test_observations_may_include_each_final_one(load):
     data = load(d4rl(observations=np.array([0, 1, 2, 3, 10, 11, 12, 20, 21])))
     assert data["obs"].tolist() == [0, 1, 2, 10, 11, 20]

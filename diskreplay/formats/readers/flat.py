@@ -95,6 +95,8 @@ def _end_episodes(columns: Columns, length: int, job: Job) -> None:
             job.note("the source does not say why episodes end, so each is marked truncated")
     elif not knows_limits and job.max_episode_steps is None:
         _without_time_limits(columns, terminated if flags else None, job)
+        if len(resets := _resets_across_dtypes(columns, length)):
+            truncated = both(true_at(resets, length), negated(terminated))
     columns.update(terminated=terminated, truncated=truncated)
 
 
@@ -146,6 +148,25 @@ def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) 
             f"{terminated.name!r} is true every {lengths[0]} steps, like a time limit; "
             f"if it is one, pass roles={{'truncated': {terminated.name!r}}}"
         )
+
+
+def _resets_across_dtypes(columns: Columns, length: int) -> Array:
+    """The rows before a reset, where `obs` and `next_obs` differ in dtype and a store sees none."""
+    found = [np.empty(0, np.int64)]
+    for name, obs in columns.items():
+        later = columns.get(f"next_{name}") if top(name) == "obs" else None
+        if later is None or obs.dtype == later.dtype or TEXT in (obs.dtype, later.dtype):
+            continue
+        if obs.shape != later.shape or obs.length != length:
+            continue
+        # One may be the other rounded, so floats are compared in the narrower type.
+        floats = [column.dtype for column in (obs, later) if column.dtype.kind == "f"]
+        dtype = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.int64))
+        for start, values in obs.rows(1, length).slabs():
+            one, two = values.astype(dtype), later.read(start, start + len(values)).astype(dtype)
+            unlike = (one != two) & ~(np.isnan(one) & np.isnan(two))
+            found.append(start + np.flatnonzero(unlike.reshape(len(values), -1).any(axis=1)))
+    return np.unique(np.concatenate(found))
 
 
 def _with_final_obs(name: str, columns: Columns, length: int) -> Iterator[Run]:
