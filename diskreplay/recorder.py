@@ -11,7 +11,7 @@ from diskreplay.fields.arguments import check_mask, check_stream, check_streams,
 from diskreplay.fields.inference import infer, inherited
 from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
-from diskreplay.fields.staging import RowStager, stage_rows
+from diskreplay.fields.staging import RowStager, StepStager, stage_rows
 from diskreplay.storage import append, checkpoints, edits
 from diskreplay.storage.layout import MAX_STREAMS, Array, Staging
 from diskreplay.storage.state import State
@@ -27,6 +27,7 @@ class Recorder:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._stager: RowStager | None = None
+        self._step_stager: StepStager | None = None
         self.warnings = ResetWarnings()
 
     def writer(self) -> Writer:
@@ -58,24 +59,36 @@ class Recorder:
         return end - 1
 
     def extend(self, rows: Any, stream: Any, where: Any) -> Array:
-        writer, streams = self.writer(), check_streams(stream)
+        writer = self.writer()
         mask = None if where is None else check_mask(where)
         with writer.lock:
-            schema = self._source.schema()
-            if not schema.fixed:
-                if not has_rows(rows) or (mask is not None and not mask.any()):
-                    return np.empty(0, np.int64)
-                schema = infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
-            staging = stage_rows(schema, rows, streams, mask)
-            if not staging.count:
+            stager, self._step_stager = self._step_stager, None  # As in `add`.
+            if stager is None or not stager.is_for(stream):
+                stager = StepStager(stream)
+            staging = stager.stage(rows, mask) or self._stage(rows, stager.streams, mask)
+            if staging is None or not staging.count:
                 self._source.reader.window()  # Raises if it is closed.
                 return np.empty(0, np.int64)
-            self._fix(schema)
-            end = writer.append(staging, int(streams.max()))
-            self._count_resets(writer)
-            if streams.ndim:
+            end = writer.append(staging, stager.highest)
+            schema = self._source.schema()
+            stager.used(schema)
+            self._step_stager = stager
+            if writer.filler.place[append.RESETS]:
+                self._count_resets(writer)
+            if stager.streams.ndim:
                 self.warnings.look_for_autoreset(schema, staging)
         return np.arange(end - staging.count, end)
+
+    def _stage(self, rows: Any, streams: Array, mask: Array | None) -> Staging | None:
+        schema = self._source.schema()
+        if not schema.fixed:
+            if not has_rows(rows) or (mask is not None and not mask.any()):
+                return None
+            schema = infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
+        staging = stage_rows(schema, rows, streams, mask)
+        if staging.count:
+            self._fix(schema)
+        return staging
 
     def extend_from(self, other: View) -> Array:
         """Append another store's rows a piece at a time, with their streams and episodes."""

@@ -282,3 +282,22 @@ def test_clearing_between_rollouts_does_not_grow_the_disk(new):
         sizes.append(folder_bytes(buffer.path))
         buffer.clear()
     assert max(sizes[30:]) <= 1.2 * max(sizes[:30]) < 20 * 100 * 500 * 8
+
+
+def test_later_steps_of_a_vector_env_are_checked_like_the_first(new):
+    buffer, streams = new(), np.arange(2)
+
+    def step(pair, action=(0, 1), **options):
+        return buffer.extend(pair=pair, action=list(action), stream=streams, **options).tolist()
+
+    for _ in range(3):
+        step(([1, 2], [3, 4]))
+    assert step([(5, 6), (7, 8)]) == [6, 7]
+    assert step(([0, 9], [0, 9]), action=[0.5, 1], where=[False, True]) == [8]
+    for action, message in [([0.5, 1], "cannot hold 0.5"), ([1], "same number of rows")]:
+        with pytest.raises(SchemaError, match=message):
+            step(([1, 2], [3, 4]), action)
+    assert [part.tolist() for part in buffer[5:]["pair"]] == [[2, 5, 7, 9], [4, 6, 8, 9]]
+    streams += 2
+    step(([1, 2], [3, 4]))
+    assert len(buffer.episodes()) == 4

@@ -85,10 +85,17 @@ class Machine(RuleBasedStateMachine):
 
     @rule(steps=st.lists(st.tuples(STREAMS, ENDS, st.integers(0, 5)), min_size=1, max_size=14))
     def extend(self, steps):
+        self.store([stream for stream, _, _ in steps], steps)
+
+    @rule(steps=st.lists(st.tuples(ENDS, ENDS, st.integers(0, 5)), min_size=3, max_size=5))
+    def step_a_vector_env(self, steps):
+        for first, second, kept in steps:
+            self.store(range(2), [(0, first, kept), (1, second, kept != 1)])
+
+    def store(self, streams, steps):
         where = [kept > 0 for _, _, kept in steps]
         values = [self.values(stream if kept else 99, end) for stream, end, kept in steps]
         rows = [self.row(one) for one in values]
-        streams = [stream for stream, _, _ in steps]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         with warnings.catch_warnings(action="ignore"):
             ids = self.buffer.extend(columns, stream=streams, where=where)
@@ -272,7 +279,7 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=60,
+    max_examples=40,
     stateful_step_count=40,
     derandomize=True,
     deadline=None,

@@ -34,7 +34,7 @@ def check_mask(given: Any) -> Array:
     mask = as_array(given, "where")
     if mask.ndim != 1 or (mask.size and mask.dtype != np.bool_):
         raise SchemaError(f"where must be a boolean for each row, got {mask.dtype} {mask.shape}")
-    return mask.astype(np.bool_)
+    return mask.astype(np.bool_, copy=False)
 
 
 def combine(row: Any, fields: dict[str, Any]) -> Any:
@@ -52,7 +52,7 @@ def combine(row: Any, fields: dict[str, Any]) -> Any:
 def has_rows(rows: Any, depth: int = 0) -> bool:
     parts = rows.values() if isinstance(rows, Mapping) else rows
     if isinstance(rows, Mapping | tuple) and depth <= trees.MAX_DEPTH:
-        return (not depth and not rows) or any(has_rows(part, depth + 1) for part in parts)
+        return (not depth and not list(parts)) or any(has_rows(part, depth + 1) for part in parts)
     if is_graph(rows):  # A `HeteroData` raises when asked whether it is iterable.
         return True
     return rows is not None and not (

@@ -27,6 +27,19 @@ def stored_bytes(values: list[Array], compressed: bool) -> list[Array]:
     return [compress(value) for value in values]
 
 
+def _array_stager(target: Array, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
+    """A value that surely fits skips `convert`, whose checks cost more than storing it does."""
+    dtype, shape, ndarray = target.dtype, target.shape, np.ndarray
+
+    def stage(value: Any) -> None:
+        if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+            target[...] = value
+        else:
+            target[...] = convert(value)
+
+    return stage
+
+
 class FixedArray(Codec):
     """Numbers and arrays whose shape never changes."""
 
@@ -61,10 +74,17 @@ class FixedArray(Codec):
         values: Array = staging.records[self.name].view(self.dtype)
         return values
 
-    def rows(self, values: Any) -> Array:
+    def memory(self, staging: Staging) -> Array:
+        """An array from which the writer will take this field's rows, if it is not compressed."""
+        if not self.heap:
+            return self.inline(staging)
+        rows = np.zeros((staging.count, *self.shape), self.dtype)
+        staging.put_rows(self.name, rows)
+        return rows
+
+    def rows(self, values: Any) -> Array | list[Any]:
         if isinstance(values, list) and len(set(map(type, values))) > 1:
-            # Together, NumPy would round large integers to the type of the floats among them.
-            return np.stack([self._one(value) for value in values])
+            return values  # Together, NumPy would round large integers to the floats among them.
         array = as_array(values, self.name)
         if not array.ndim or (len(array) and array.shape[1:] != self.shape):
             raise SchemaError(
@@ -73,8 +93,13 @@ class FixedArray(Codec):
             )
         return array
 
-    def stage(self, staging: Staging, rows: Array) -> None:
-        rows = cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+    def _many(self, rows: Array | list[Any]) -> Array:
+        if isinstance(rows, list):
+            return np.stack([self._one(value) for value in rows])
+        return cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+
+    def stage(self, staging: Staging, rows: Array | list[Any]) -> None:
+        rows = self._many(rows)
         if not self.heap:
             self.inline(staging)[...] = rows
         elif self.field.compress:
@@ -94,27 +119,23 @@ class FixedArray(Codec):
     def stager(self, staging: Staging) -> Callable[[Any], None]:
         if self.field.compress:
             return lambda value: self.stage(staging, self._one(value)[None])
-        rows = np.zeros((1, *self.shape), self.dtype) if self.heap else self.inline(staging)
-        if self.heap:
-            staging.put_rows(self.name, rows)
+        rows = self.memory(staging)
         if len(self.shape) > 1 or not self.size or self.dtype.char not in _VIEWABLE:
-            return self._array_stager(rows[0, ...])
+            return _array_stager(rows[0, ...], self._one)
         memory: Any = rows.reshape(-1).view(np.uint8).data
         target = memory.cast(self.dtype.char)
         return self._vector_stager(target) if self.shape else self._number_stager(target)
 
-    # A value that surely fits skips the general checks, which cost more than storing it does.
+    def rows_stager(self, staging: Staging) -> Callable[[Any], None]:
+        if self.field.compress:
+            return super().rows_stager(staging)
 
-    def _array_stager(self, target: Array) -> Callable[[Any], None]:
-        dtype, shape, convert, ndarray = self.dtype, self.shape, self._one, np.ndarray
+        def convert(values: Any) -> Array:
+            if len(rows := self.rows(values)) != staging.count:
+                raise SchemaError(f"field {self.name!r} does not have {staging.count} rows")
+            return self._many(rows)
 
-        def stage(value: Any) -> None:
-            if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                target[...] = value
-            else:
-                target[...] = convert(value)
-
-        return stage
+        return _array_stager(self.memory(staging), convert)
 
     def _vector_stager(self, target: memoryview) -> Callable[[Any], None]:
         convert, ndarray, array = self._one, np.ndarray, np.asarray(target)

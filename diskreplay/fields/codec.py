@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,14 @@ class DamagedValueError(Exception):
     """A stored value makes no sense. The view finds the file, and raises `CorruptStoreError`."""
 
 
+class Expanded(NamedTuple):
+    """Decompressed values: their sorted addresses in the store, and their spans in `memory`."""
+
+    addresses: Array
+    spans: Array
+    memory: Array
+
+
 @dataclass
 class Reading:
     """One read of a batch, shared by its codecs."""
@@ -49,8 +57,7 @@ class Reading:
     check_rows: Callable[[], None]
     """Checks the checksums of the batch's rows."""
     lengths: dict[str, Any] = field(default_factory=dict)
-    expanded: dict[int, tuple[int, int, object]] = field(default_factory=dict)
-    """The address, length and owner of each decompressed value, by its stored address."""
+    expanded: list[Expanded] = field(default_factory=list)
 
     def guard(self, size: int) -> None:
         """Call before allocating a size that came from a file: damage could make it huge."""
@@ -115,6 +122,17 @@ class Codec(ABC):
     def stager(self, staging: Staging) -> Callable[[Any], None]:
         """A function that stages one row's value, again and again."""
         return lambda value: self.stage(staging, [value])
+
+    def rows_stager(self, staging: Staging) -> Callable[[Any], None]:
+        """A function that stages what `extend` takes, for `staging.count` rows each time."""
+
+        def stage(values: Any) -> None:
+            rows = self.rows(values)
+            if rows is None or len(rows) != staging.count:
+                raise SchemaError(f"field {self.name!r} does not have {staging.count} rows")
+            self.stage(staging, rows)
+
+        return stage
 
     @abstractmethod
     def decode(self, gathered: Gathered, reading: Reading) -> Any:

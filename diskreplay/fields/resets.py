@@ -33,8 +33,10 @@ class ResetWarnings:
             )
 
     def look_for_autoreset(self, schema: Schema, staging: Staging) -> None:
+        if self._warned_of_autoreset:
+            return
         suspects = staging.header["flags"] & (RESUMED | ENDED) == RESUMED
-        if self._warned_of_autoreset or not suspects.any():
+        if not np.count_nonzero(suspects):
             return
         for name in schema.roles["reward"]:
             if isinstance(codec := schema.codecs[name], FixedArray) and not codec.heap:

@@ -5,8 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.codec import Codec
-from diskreplay.storage.layout import Staging
 
 Key = str | int
 Tree = str | dict[Key, "Tree"] | tuple["Tree", ...] | None
@@ -114,13 +112,13 @@ def is_void(value: Any) -> bool:
 
 
 def stager(
-    tree: Tree, codecs: Mapping[str, Codec], staging: Staging, name: str = ""
+    tree: Tree, leaf: Callable[[str], Callable[[Any], None]], name: str = "", many: bool = False
 ) -> Callable[[Any], None]:
-    """A function that stages one row, or one part of a row."""
+    """A function that stages a row, or the columns of `many`, given one for each `leaf`."""
     if isinstance(tree, str):
-        return codecs[tree].stager(staging)
+        return leaf(tree)
     steps = [
-        (key, stager(child, codecs, staging, join(name, key)))
+        (key, stager(child, leaf, join(name, key), many))
         for key, child in children(tree)
         if child is not None
     ]
@@ -128,7 +126,7 @@ def stager(
 
     def stage(value: Any) -> None:
         if type(value) is not dict or len(value) != count:
-            value = _parts(tree, value, name)
+            value = (_columns_of if many else _parts)(tree, value, name)
         try:
             for key, step in steps:
                 step(value[key])
@@ -139,17 +137,23 @@ def stager(
     return stage
 
 
+def _columns_of(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
+    """`_parts` for many rows, which may come as a list of trees."""
+    if not isinstance(value, list):
+        return _parts(tree, value, name)
+    rows = [_parts(tree, row, name) for row in value]
+    return {key: [row[key] for row in rows] for key, child in children(tree) if child is not None}
+
+
 def columns(tree: Tree, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf's values for many rows, from a tree of lists or a list of trees."""
     if isinstance(tree, str):
         yield tree, value
         return
-    rows = [_parts(tree, row, name) for row in value] if isinstance(value, list) else None
-    parts = _parts(tree, value, name) if rows is None else {}
+    parts = _columns_of(tree, value, name)
     for key, child in children(tree):
         if child is not None:
-            part = parts[key] if rows is None else [row[key] for row in rows]
-            yield from columns(child, part, join(name, key))
+            yield from columns(child, parts[key], join(name, key))
 
 
 def with_twin(tree: Tree, name: str, twin: str) -> Tree:

@@ -22,8 +22,6 @@ def begin(
     with_spec: bool,
 ) -> None:
     """Ready a buffer for recording. What it says of rows that it already holds stays."""
-    if not isinstance(buffer, ReplayBuffer):
-        raise TypeError(f"recording needs a diskreplay.ReplayBuffer, got {type(buffer).__name__}")
     buffer._recorder.writer()  # A reader is refused now, not at the first step.
     buffer._recorder.warnings.silence()
     if len(buffer) and "observation_space" in buffer.attrs:

@@ -9,7 +9,6 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
 from diskreplay.fields.schema import Schema
 from diskreplay.gym.values import ARRAYS, copier
-from diskreplay.stepping import memory_for
 from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -75,7 +74,8 @@ class _StagedRow(PendingRow):
         self._staging = staging = Staging(schema.layout, 1)
         staging.header["stream"] = self._stream
         names = ("obs", "action", "next_obs", "reward")
-        arrays = [memory_for(schema.codecs[name], staging)[0, ...] for name in names]
+        codecs: Any = schema.codecs
+        arrays = [codecs[name].memory(staging)[0, ...] for name in names]
         self._obs, self._action, self._next_obs, _ = arrays
         self._next_obs[...] = before._next_obs
         memory: list[Any] = [array.reshape(-1).view(np.uint8).data for array in arrays]

@@ -8,8 +8,7 @@ from gymnasium.error import ResetNeeded
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.gym.origin import begin
 from diskreplay.gym.pending import PendingRow
-from diskreplay.storage.layout import MAX_STREAMS
-from diskreplay.views import spec as specs
+from diskreplay.gym.streams import take_streams
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -22,7 +21,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         env: The environment, with every wrapper whose effect should be stored.
         buffer: Where the rows go.
         info: Whether to store each step's `info` too, as JSON.
-        stream: The rows' stream. Environments that share a buffer each need their own.
+        stream: The rows' stream. `None`: the lowest that no other wrapper of this buffer has.
     """
 
     def __init__(
@@ -31,12 +30,12 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         buffer: ReplayBuffer,
         *,
         info: bool = False,
-        stream: int = 0,
+        stream: int | None = None,
     ) -> None:
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise TypeError("Record takes one environment; for a vector env, use RecordVector")
         super().__init__(env)
-        self._stream = specs.count(stream, "stream", 0, MAX_STREAMS - 1)
+        [self._stream] = take_streams(buffer, self, stream, 1)
         spaces = env.observation_space, env.action_space
         self._buffer, self._row = buffer, PendingRow(buffer, self._stream, spaces, info)
         begin(buffer, *spaces, env.spec, with_spec=True)

@@ -12,11 +12,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.gym.origin import begin
-from diskreplay.gym.pending import FLOAT32_MAX
+from diskreplay.gym.streams import take_streams
 from diskreplay.gym.values import copier, put
-from diskreplay.stepping import Stepper
-from diskreplay.storage.layout import MAX_STREAMS, Array
-from diskreplay.views import spec as specs
+from diskreplay.storage.layout import Array
 
 
 class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
@@ -28,7 +26,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         envs: The vector env, with every wrapper whose effect should be stored.
         buffer: Where the rows go.
         info: Whether to store each environment's `info` too, as JSON.
-        stream: The first environment's stream. The others have those after it.
+        stream: The first environment's stream. The others have those after it. `None`: the
+            lowest that no other wrapper of this buffer has.
     """
 
     def __init__(
@@ -37,7 +36,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         buffer: ReplayBuffer,
         *,
         info: bool = False,
-        stream: int = 0,
+        stream: int | None = None,
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError("RecordVector takes a Gymnasium vector env; for one env, use Record")
@@ -46,7 +45,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         if getattr(envs.unwrapped, "batch_size", count) != count:
             raise ValueError("RecordVector needs all envs in each step: leave batch_size unset")
         self._same_step = _autoreset_mode(envs) is AutoresetMode.SAME_STEP
-        self._streams = specs.count(stream, "stream", 0, MAX_STREAMS - count) + np.arange(count)
+        self._streams = np.array(take_streams(buffer, self, stream, count))
         observations, actions = envs.single_observation_space, envs.single_action_space
         self._copy_obs = copier(observations, "obs", count)
         self._copy_final = copier(observations, "obs")
@@ -55,7 +54,6 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         declared = getattr(buffer.schema.get("reward"), "dtype", None)
         self._reward_dtype = np.dtype(np.float32 if declared is None else declared)
         self._recorder, self._with_info = buffer._recorder, info
-        self._stepper = Stepper(buffer, self._streams)
         self._obs: Any = None
         self._ended = np.zeros(count, np.bool_)
 
@@ -90,25 +88,17 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         rows = {
             "obs": obs,
             "action": kept,
-            "reward": self._rewards(reward),
+            "reward": cast(as_array(reward, "reward"), self._reward_dtype, "reward"),
             "next_obs": next_obs,
             "terminated": terminated,
             "truncated": truncated,
         }
         if self._with_info:
             rows["info"] = [self._step_info(info, *item) for item in enumerate(ended.tolist())]
-        self._stepper.store(rows, ~had_ended if np.count_nonzero(had_ended) else None)
+        self._recorder.extend(
+            rows, self._streams, ~had_ended if np.count_nonzero(had_ended) else None
+        )
         return result
-
-    def _rewards(self, given: Any) -> Array:
-        rewards = given if type(given) is np.ndarray else as_array(given, "reward")
-        # What is finite as float32 needs none of `cast`'s checks, which cost more than the write.
-        if (
-            self._reward_dtype == np.float32
-            and sum(map(abs, rewards.ravel().tolist())) < FLOAT32_MAX
-        ):
-            return rewards.astype(np.float32)
-        return cast(rewards, self._reward_dtype, "reward")
 
     def _step_info(self, info: Any, env: int, ended: bool) -> Any:
         own = _info_of(info, env)

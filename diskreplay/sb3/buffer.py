@@ -18,12 +18,11 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.field import Field
 from diskreplay.sb3 import handles
 from diskreplay.sb3.frames import Frames, parts_of, whole
-from diskreplay.stepping import Stepper
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.views import spec as specs
 from diskreplay.views.view import View
 
-_NOT_SAVED = ("_spaces", "_frames", "_stored", "_shapes", "_action_shape", "_store", "_stepper")
+_NOT_SAVED = ("_spaces", "_frames", "_stored", "_shapes", "_action_shape", "_store")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -109,7 +108,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             # The oldest rows that are sampled need the frames before them.
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
             store = self._store = handles.writer_for(self._path, rows, self._fields())
-            self._stepper = Stepper(store, np.arange(self.n_envs))
         return store
 
     def close(self) -> None:
@@ -178,7 +176,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
-            self._stepper.store(row)
+            store._recorder.extend(row, range(count), None)
 
     def _shaped(self, obs: Any) -> Any:
         """In the store's shapes, with an axis of environments only if there are several."""

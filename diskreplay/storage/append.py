@@ -6,6 +6,7 @@ from diskreplay.storage import layout as row
 from diskreplay.storage.checksums import with_value, xxh64
 from diskreplay.storage.layout import LOW_BITS, REFERENCES, Array
 from diskreplay.storage.native import (
+    array_at,
     copy,
     equal,
     find_extent,
@@ -26,7 +27,9 @@ END, SLOT, HEAP_USED, EPISODES, REACH = range(5)
 RECORDS, SLOTS, HEAP_START, HEAP_ROOM, GENERATION, FLOOR, CAPACITY = range(5, 12)
 # And what it reports: the heap bytes of a row that did not fit, and the resets that it found.
 NEEDED, RESETS = range(12, 14)
-SCRATCH = 14  # Then two entries for each heap column.
+# The size of a record, and the addresses and the lengths of the arrays that the kernel uses.
+RECORD_SIZE, COLUMNS, SHARING, WATCHING, WATCHED, TABLE, EXTENTS, STREAMS = range(14, 22)
+SCRATCH = 22  # Then two entries for each heap column.
 
 # The columns of `streams`. Those after them keep the digests of the last row's heap values.
 LAST_END, IS_OPEN, DIGESTS = range(3)
@@ -99,21 +102,20 @@ def _store_values(place: Array, sharing: Array, values: Array, staged: int, stre
 
 
 @kernel
-def append_rows(
-    place: Array,
-    table: Array,
-    streams: Array,
-    sharing: Array,
-    watching: Array,
-    records: Array,
-    values: Array,
-    start: int,
-    mark: bool,
-) -> int:
-    """Write staged rows from `start` on, until the chunk is full. Returns where it stopped."""
-    count, size = records.shape
+def append_rows(at: int, records: int, spans: int, count: int, start: int, mark: bool) -> int:
+    """Write staged rows from `start` on, until the chunk is full. Returns where it stopped.
+
+    `at` is the address of `place`.
+    """
+    columns = array_at(at, SCRATCH)[COLUMNS]
+    place = array_at(at, SCRATCH + 2 * columns)
+    sharing, values = array_at(place[SHARING], (columns, 3)), array_at(spans, (count, columns, 2))
+    watching = array_at(place[WATCHING], (place[WATCHED], 3))
+    table = array_at(place[TABLE], (HEAP_SIZE + 1, place[EXTENTS]))
+    streams = array_at(place[STREAMS], (row.MAX_STREAMS, DIGESTS + columns))
+    size = place[RECORD_SIZE]
     for index in range(start, count):
-        staged, id = np.int64(records.ctypes.data) + index * size, place[END]
+        staged, id = records + index * size, place[END]
         stream = streams[load32(staged + row.STREAM)]
         last = stream[LAST_END] - 1
         extent = before = 0
@@ -161,4 +163,4 @@ def append_rows(
         stream[LAST_END], stream[IS_OPEN] = id + 1, not flags & row.ENDED
         place[END] += 1
         place[SLOT] += 1
-    return int(count)
+    return count

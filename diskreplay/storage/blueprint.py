@@ -93,4 +93,5 @@ def create_chunk(folder: Path, number: int, uuid: str, blueprint: Blueprint) -> 
     """Make an empty chunk, with its blocks reserved."""
     header = sealed.seal({"uuid": uuid, "chunk": number, **blueprint.header})
     pieces = [(0, header), *blueprint.metadata]
-    system.create_file(chunk_path(folder, number), blueprint.header["size"], pieces)
+    # A sync would queue behind all the rows being written. Its first commit does that instead.
+    system.create_file(chunk_path(folder, number), blueprint.header["size"], pieces, sync=False)

@@ -29,12 +29,17 @@ class Filler:
     def __init__(self, claimed: WriterLock, window: Window, layout: Layout) -> None:
         table, first, end = window
         state = table.state
-        self.table = table
         self.supply = Supply(claimed, state, layout)
         self._layout = layout
         self._writable: system.Map | None = None
         self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
         self.place = place = self._place.data
+        self._address = self._place.ctypes.data
+        self.use(table)
+        place[append.RECORD_SIZE], place[append.COLUMNS] = layout.size, len(layout.heap)
+        place[append.SHARING] = layout.sharing.ctypes.data
+        place[append.WATCHING] = layout.watching.ctypes.data
+        place[append.WATCHED] = len(layout.watching)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
         place[append.END] = end
@@ -47,7 +52,8 @@ class Filler:
             newest = table.header(end - 1)
             place[append.EPISODES] = int(newest["episodes"])
             place[append.REACH] = min(int(newest["reach"]), 32)
-        self.streams = np.zeros((1, append.DIGESTS + len(layout.heap)), np.int64)
+        self.streams = np.zeros((0, append.DIGESTS + len(layout.heap)), np.int64)
+        self.allow_stream(0)
         for stream, last in table.open_episodes(end).items():
             self.allow_stream(stream)
             self.streams[stream, : append.DIGESTS] = last + 1, True
@@ -56,11 +62,15 @@ class Filler:
     def end(self) -> int:
         return self.place[append.END]
 
+    def use(self, table: Table) -> None:
+        address, extents = table.array.ctypes.data, table.array.shape[1]
+        self.table, self.place[append.TABLE], self.place[append.EXTENTS] = table, address, extents
+
     def allow_stream(self, stream: int) -> None:
         if stream >= len(self.streams):
             grown = np.zeros((1 << stream.bit_length(), self.streams.shape[1]), np.int64)
             grown[: len(self.streams)] = self.streams
-            self.streams = grown
+            self.streams, self.place[append.STREAMS] = grown, grown.ctypes.data
 
     def open_episodes(self) -> dict[int, int]:
         streams = np.flatnonzero(self.streams[:, append.IS_OPEN])
@@ -76,22 +86,14 @@ class Filler:
 
     def write(self, staging: Staging, mark: bool) -> int:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
-        layout, done = self._layout, 0
+        count, done = staging.count, 0
         while True:
             done = append_rows(
-                self._place,
-                self.table.array,
-                self.streams,
-                layout.sharing,
-                layout.watching,
-                staging.bytes,
-                staging.values,
-                done,
-                mark,
+                self._address, staging.records_at, staging.values_at, count, done, mark
             )
-            if done == staging.count:
+            if done == count:
                 return self.place[append.END]
-            self._make_room(staging.count - done)
+            self._make_room(count - done)
 
     def _make_room(self, pending: int) -> None:
         place, chunk, table = self.place, self._chunk, self.table
@@ -109,7 +111,7 @@ class Filler:
         )
         number, capacity = self.cursor().chunk + 1, table.state.contents.capacity
         chunk, writable = self.supply.take(number, capacity, demand, needed)
-        self.table = table.with_chunk(chunk, end)
+        self.use(table.with_chunk(chunk, end))
         place[append.SLOT] = place[append.HEAP_USED] = 0
         self._fill(chunk, writable)
         if rows:

@@ -101,6 +101,7 @@ class Staging:
         self.records: Array = self.bytes.view(layout.dtype)[:, 0]
         self.header: Array = self.records[HEADER_NAME]
         self.values = np.zeros((count, len(layout.heap), 2), np.int64)
+        self.records_at, self.values_at = self.bytes.ctypes.data, self.values.ctypes.data
         self._heap = layout.heap
         self._alive: dict[str, object] = {}
 

@@ -108,6 +108,9 @@ zero: Callable[[int, int], None] = _operation(types.none, 2, _zero)
 equal: Callable[[int, int, int], bool] = _operation(types.boolean, 3, _equal)
 prefetch: Callable[[int], None] = _operation(types.none, 1, _prefetch)
 _advise: Callable[[int, int], None] = _operation(types.none, 2, _will_need)
+_pointer: Callable[[int], Any] = _operation(
+    types.CPointer(types.int64), 1, lambda builder, at: builder.inttoptr(at, _I64.as_pointer())
+)
 count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
 lowest_bit: Callable[[int], int] = _operation(
     types.int64, 1, lambda builder, word: builder.cttz(word, ir.IntType(1)(0))
@@ -117,6 +120,16 @@ lowest_bit: Callable[[int], int] = _operation(
 @inner
 def address_of(array: Array) -> Any:
     return numba.int64(array.ctypes.data)
+
+
+def _array_at(address: int, shape: Any) -> Array:
+    """The C-contiguous int64 array there. An address is far cheaper to pass than an array."""
+    array: Array = numba.carray(_pointer(address), shape)
+    return array
+
+
+# Not `inner`, which cannot return an array.
+array_at: Callable[[int, Any], Array] = numba.njit(inline="always")(_array_at)
 
 
 @inner

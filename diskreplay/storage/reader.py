@@ -190,9 +190,12 @@ class Reader:
                 if not rows and number > state.cursor.chunk:
                     break
             number, slot = number + 1, 0
+            # No commit has synced this chunk, so a loss of power may have left it torn.
             try:
                 chunk = self._chunk(state, number, self._chunks)
-            except FileNotFoundError:
+            except (FileNotFoundError, CorruptStoreError):
+                break
+            if not chunk.metadata_is_intact():
                 break
         tail = clip(tail, start, marked) or empty
         # A chunk with no published row may be made again, so its map must not be kept.

@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
+from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import sealed, system
 from diskreplay.storage.blueprint import Blueprint, create_chunk, draw_up
 from diskreplay.storage.chunk import Chunk, chunk_path
@@ -47,7 +48,13 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
     # Slack on both sides, so that the one that runs out first is the one that costs more.
     rows, slack = size / row, size / 100
     slots, heap = rows + slack / record_size, rows * demand.heap_per_row + slack
-    return int(slots) + 1, int(heap)
+    return _rounded(int(slots) + 1), _rounded(int(heap))
+
+
+def _rounded(size: int) -> int:
+    """Up by less than 1%, so that a ring's chunks are alike and share a blueprint."""
+    unit = 1 << max(size.bit_length() - 8, 0)
+    return -(-size // unit) * unit
 
 
 def map_for_writing(chunk: Chunk) -> system.Map:
@@ -85,7 +92,7 @@ class Supply:
         return map_for_writing(chunk)
 
     def order(self, number: int, capacity: int | None, demand: Demand) -> None:
-        """Start making the chunk `number`."""
+        """Start making the chunk `number`, and writing the last full one to disk."""
         size = plan_chunk(self._layout.size, capacity, demand)
         blueprint = draw_up(self._layout, self._schema, *size)
 
@@ -94,6 +101,8 @@ class Supply:
             with self._making, suppress(OSError):
                 if self._order is make:
                     self._spare = self._make(number, blueprint)
+            with suppress(OSError, CorruptStoreError):
+                system.start_writing(chunk_path(self._claimed.folder(), number - 2))
 
         self._order = make
         with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.

@@ -20,7 +20,7 @@ from diskreplay.errors import CorruptStoreError
 PAGE = 4096
 UNFINISHED = ".tmp"
 _HUGE_PAGE = 2 << 20
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _SYNC_FILE_RANGE_WRITE = 22, 2
 
 # Python's own mmap keeps a descriptor for each map, which a large store would run out of.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -124,6 +124,14 @@ def sync_file(path: Path) -> None:
             os.fdatasync(descriptor)
 
 
+def start_writing(path: Path) -> None:
+    """Hint that a file be written to disk now, so that a later sync has less to wait for."""
+    if sys.platform == "linux":
+        with opened(path) as descriptor:
+            whole = ctypes.c_int64(0)
+            _libc.sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
+
+
 def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -132,15 +140,21 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def create_file(path: Path, size: int, pieces: Iterable[tuple[int, bytes]]) -> None:
-    """Make a file of (offset, bytes) pieces. Under its name it is whole, or absent."""
+def create_file(
+    path: Path, size: int, pieces: Iterable[tuple[int, bytes]], *, sync: bool = True
+) -> None:
+    """Make a file of (offset, bytes) pieces. Under its name it is whole, or absent.
+
+    Without `sync`, a loss of power may leave it torn.
+    """
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
         with opened(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
             reserve(descriptor, size)
             for offset, data in pieces:
                 write(descriptor, data, offset)
-        sync_file(unfinished)
+        if sync:
+            sync_file(unfinished)
         os.rename(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -271,7 +271,7 @@ class Writer:
                 self.background.hurry()
 
     def _set_table(self, table: Table) -> None:
-        self.filler.table = table
+        self.filler.use(table)
         self.reader.current = table.window(self.reader.current[2])
         self._live[LIVE_CHANGES] += 1
 
