@@ -316,3 +316,19 @@ def test_recording_does_not_import_torch(tmp_path):
         "env.reset(); env.step(0); print(len(buffer), 'torch' in sys.modules)"
     )
     assert run_python("-c", code) == "1 False\n"
+
+
+def test_wrappers_that_share_a_buffer_keep_their_episodes_apart(new):
+    def lake():
+        return gymnasium.make("FrozenLake-v1", is_slippery=False)
+
+    buffer = new()
+    still, pair = Record(lake(), buffer), RecordVector(SyncVectorEnv([lake] * 2), buffer)
+    right = Record(lake(), buffer)
+    for env in (still, pair, right):
+        env.reset(seed=0)
+    for _ in range(2):
+        still.step(0), pair.step(np.array([1, 3])), right.step(2)
+    episodes = buffer.episodes()[:]
+    assert episodes["action"].tolist() == [[0, 0], [1, 1], [3, 3], [2, 2]]
+    assert episodes["next_obs"].tolist() == [[0, 0], [4, 8], [0, 0], [1, 2]]
