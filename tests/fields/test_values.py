@@ -287,3 +287,12 @@ def test_as_many_fields_as_are_accepted_can_be_stored(new, value, width):
 def test_a_misspelt_declaration_is_refused(new, options):
     with pytest.raises(SchemaError, match="typo"):
         new(**options).add(x=1)
+
+
+def test_a_tensordict_may_be_the_first_rows(new):
+    tensordict = pytest.importorskip("tensordict")
+    rows = tensordict.TensorDict({"obs": {"x": torch.arange(2)}, "reward": torch.ones(2)}, [2])
+    buffer = new()
+    buffer.extend(rows)
+    buffer.add(rows[0])
+    assert buffer[:]["obs"]["x"].tolist() == [0, 1, 0]
