@@ -93,8 +93,8 @@ class ReplayBuffer(View):
         fields = ", ".join(f"{name!r}: {field._brief()}" for name, field in self.schema.items())
         return (
             f"<ReplayBuffer {str(self.path)!r}, {'writing' if self._source.writer else 'reading'}: "
-            f"{end - first} rows, capacity {self.capacity}, "
-            f"{table.count_episodes(first, end)} episodes, fields {{{fields}}}>"
+            f"rows {end - first}, capacity {self.capacity}, "
+            f"episodes {table.count_episodes(first, end)}, fields {{{fields}}}>"
         )
 
     @property

@@ -19,7 +19,7 @@ FIELDS = {
 }
 
 
-class Bipartite(Data):
+class TwoSided(Data):
     def __inc__(self, key, value, *args, **kwargs):
         if key == "edge_index":
             return torch.tensor([[len(self.left)], [len(self.right)]])
@@ -52,7 +52,7 @@ def graph_fields(id):
     hetero["u"].x, hetero["v"].x = torch.ones(1 + id, 2), torch.zeros(3, 1)
     hetero["u", "to", "v"].edge_index = edges
     return {
-        "bipartite": Bipartite(edge_index=edges, **sides, choice=id, name=f"g{id}"),
+        "bipartite": TwoSided(edge_index=edges, **sides, choice=id, name=f"g{id}"),
         "hetero": hetero,
         "half": torch.full((2,), id, dtype=torch.bfloat16),
     }

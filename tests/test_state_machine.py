@@ -267,7 +267,7 @@ class Machine(RuleBasedStateMachine):
         for handle in self.handles:
             assert (len(handle), handle.capacity) == (len(model.rows), model.capacity)
             assert (handle.attrs, set(handle.checkpoints())) == (model.attrs, set(self.saved))
-            assert f" {len(model.episode_items(False))} episodes" in repr(handle)
+            assert f"episodes {len(model.episode_items(False))}," in repr(handle)
             for view, items in [
                 (handle.transitions(keys=keys), model.transition_items(1, 1, 1, "zeros")),
                 (handle.sequences(3, keys=keys), model.sequence_items(3, 0, False)),

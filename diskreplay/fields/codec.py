@@ -39,10 +39,10 @@ class DamagedValueError(Exception):
 
 
 class Expanded(NamedTuple):
-    """Decompressed values: their sorted addresses in the store, and their spans in `memory`."""
+    """Decompressed values, and the memory that holds the newest of them."""
 
-    addresses: Array
-    spans: Array
+    values: Array
+    """For each value so far: its stored address and length, then its raw ones."""
     memory: Array
 
 

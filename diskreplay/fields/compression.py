@@ -7,11 +7,12 @@ import numpy as np
 import zstandard
 
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
-from diskreplay.fields.spans import join_spans
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array
+from diskreplay.storage.native import address_of, copy, inner, kernel
 
 MAGIC = zstandard.FRAME_HEADER
 _GOOD_RATIO = 8
+_NOTHING = np.empty((0, 4), np.int64)
 
 
 class _Contexts(threading.local):
@@ -41,49 +42,73 @@ def expand(spans: Array, sizes: Array | int, reading: Reading) -> Array:
 
     Each distinct value is decompressed once per batch, all in one call outside the GIL.
     """
-    flat = spans.reshape(-1, 2)
-    packed = np.flatnonzero((flat[:, 1] != np.reshape(sizes, -1)) & (flat[:, 0] != 0))
-    if not len(packed):
+    raw = spans.reshape(-1, 2).copy()
+    wanted = np.empty(len(raw), np.int64)
+    wanted[:] = sizes.reshape(-1) if isinstance(sizes, np.ndarray) else sizes
+    total = _packed_size(raw, wanted)
+    if total < 0:
+        raise DamagedValueError("a stored value does not have the size of its array")
+    if total == 0:
         return spans
-    sizes = np.broadcast_to(np.reshape(sizes, -1), len(flat))
-    raw, new = flat.copy(), packed
-    for known in reading.expanded:
-        new = _look_up(raw, new, known)
-    if len(new):
-        distinct = new[np.unique(flat[new, 0], return_index=True)[1]]
-        reading.expanded.append(_decompress(flat[distinct], sizes[distinct], reading))
-        _look_up(raw, new, reading.expanded[-1])
-    if (raw[packed, 1] != sizes[packed]).any():
-        raise DamagedValueError("a compressed value has two sizes")
+    reading.guard(total)
+    known = reading.expanded[-1].values if reading.expanded else _NOTHING
+    values, frames, memory, sound = _place_values(raw, wanted, known)
+    reading.expanded.append(Expanded(values, memory))
+    try:
+        stream: Any = _contexts.decompressor.stream_reader(frames.data, len(frames) + 1, True)
+        sound &= stream.readinto(memory) == len(memory) - 1
+    except zstandard.ZstdError as error:
+        raise DamagedValueError(str(error)) from None
+    if not sound:
+        raise DamagedValueError("a compressed value does not have the size of its array")
     return raw.reshape(spans.shape)
 
 
-def _look_up(spans: Array, rows: Array, known: Expanded) -> Array:
-    """Point these rows' spans at their raw bytes, where known. Returns the other rows."""
-    places = np.searchsorted(known.addresses[:-1], spans[rows, 0])
-    found = known.addresses[places] == spans[rows, 0]
-    spans[rows[found]] = known.spans[places[found]]
-    others: Array = rows[~found]
-    return others
+@inner
+def _is_packed(spans: Array, sizes: Array, row: int) -> bool:
+    return bool(spans[row, 0] != 0 and spans[row, 1] != sizes[row])
 
 
-def _decompress(spans: Array, sizes: Array, reading: Reading) -> Expanded:
-    if (sizes > MAX_ROW_BYTES).any() or (spans[:, 1] > sizes).any() or not spans[:, 1].all():
-        raise DamagedValueError("a stored value does not have the size of its array")
-    ends = np.cumsum(sizes)
-    reading.guard(int(ends[-1]))
-    frames = join_spans(spans)[0]
-    memory = np.empty(ends[-1] + 1, np.uint8)  # One byte more, to show if they hold too much.
-    try:
-        stream: Any = _contexts.decompressor.stream_reader(frames.data, len(frames), True)
-        filled = stream.readinto(memory)
-    except zstandard.ZstdError as error:
-        raise DamagedValueError(str(error)) from None
-    if filled != ends[-1]:
-        raise DamagedValueError("a compressed value does not have the size of its array")
-    raw = np.empty_like(spans)
-    raw[:, 0], raw[:, 1] = ends - sizes + memory.ctypes.data, sizes
-    return Expanded(spans[:, 0].copy(), raw, memory)
+@kernel
+def _packed_size(spans: Array, sizes: Array) -> int:
+    """The raw bytes of the compressed values, or -1 if one of them cannot be such."""
+    total = 0
+    for row in range(len(spans)):
+        if _is_packed(spans, sizes, row):
+            if not 0 < spans[row, 1] < sizes[row] <= MAX_ROW_BYTES:
+                return -1
+            total += sizes[row]
+    return total
+
+
+@kernel
+def _place_values(spans: Array, sizes: Array, known: Array) -> tuple[Array, Array, Array, bool]:
+    """Point the spans of compressed values at where their raw bytes are, or will be.
+
+    Returns `known` with the new values, their frames end to end, the memory for them with a
+    byte to spare (to show frames that hold too much), and whether each value has one size.
+    """
+    places = {known[index, 0]: index for index in range(len(known))}
+    values, count = np.empty((len(known) + len(spans), 4), np.int64), len(known)
+    values[:count] = known
+    for row in range(len(spans)):
+        if _is_packed(spans, sizes, row) and spans[row, 0] not in places:
+            places[spans[row, 0]] = count
+            values[count, 0], values[count, 1] = spans[row, 0], spans[row, 1]
+            values[count, 3] = sizes[row]
+            count += 1
+    new = values[len(known) : count]
+    frames, memory = np.empty(new[:, 1].sum(), np.uint8), np.empty(new[:, 3].sum() + 1, np.uint8)
+    frame, raw, sound = address_of(frames), address_of(memory), True
+    for value in new:
+        copy(frame, value[0], value[1])
+        value[2], frame, raw = raw, frame + value[1], raw + value[3]
+    for row in range(len(spans)):
+        if _is_packed(spans, sizes, row):
+            value = values[places[spans[row, 0]]]
+            spans[row, 0], spans[row, 1] = value[2], value[3]
+            sound &= value[3] == sizes[row]
+    return values[:count], frames, memory, sound
 
 
 def expand_text(stored: bytes, reading: Reading) -> bytes:

@@ -35,7 +35,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     """`value` with each tensor in it made an array."""
     if is_tensor(value):
         torch = sys.modules["torch"]
-        if value.dtype == torch.bfloat16:
+        if value.dtype is torch.bfloat16:
             return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
         return value.numpy(force=True)
     if isinstance(value, np.ndarray):

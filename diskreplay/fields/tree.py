@@ -157,7 +157,7 @@ def columns(tree: Tree, value: Any, name: str = "") -> Iterator[tuple[str, Any]]
 
 
 def with_twin(tree: Tree, name: str, twin: str) -> Tree:
-    """The tree with a copy of everything under `name`, as `twin`: beside it if their paths agree."""
+    """The tree with a copy of all that is under `name`, as `twin`, nested beside it."""
 
     def copied(node: Tree) -> Tree:
         return rename(node, lambda leaf: twin + leaf.removeprefix(name))

@@ -7,6 +7,7 @@ from diskreplay.storage.checksums import with_value, xxh64
 from diskreplay.storage.layout import LOW_BITS, REFERENCES, Array
 from diskreplay.storage.native import (
     array_at,
+    brief_kernel,
     copy,
     equal,
     find_extent,
@@ -164,3 +165,12 @@ def append_rows(at: int, records: int, spans: int, count: int, start: int, mark:
         place[END] += 1
         place[SLOT] += 1
     return count
+
+
+@brief_kernel
+def append_row(at: int, record: int, spans: int) -> int:
+    """`append_rows` for a call of one row. Returns the new end, or 0 if the chunk is full."""
+    start, count = np.int64(0), np.int64(1)  # Not literals, for which it would be compiled again.
+    if not append_rows(at, record, spans, count, start, count > 0):  # type: ignore[arg-type]
+        return 0
+    return int(array_at(at, SCRATCH)[END])

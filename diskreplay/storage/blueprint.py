@@ -14,6 +14,8 @@ from diskreplay.storage import sealed, system
 from diskreplay.storage.chunk import chunk_path, metadata_ranges
 from diskreplay.storage.layout import Layout
 
+PADDING = 32 << 10
+"""A file is padded by up to this much, if it then ends with a whole huge page."""
 _METADATA_BYTES = 1 << 20  # Far more than HDF5 needs.
 
 
@@ -64,6 +66,8 @@ def _lay_out(record: np.dtype[Any], schema: bytes, slots: int, heap_size: int) -
             "heap_offset": heap.get_offset(),
         }
     size = sizes[-1]
+    if -size % system.HUGE_PAGE < PADDING:
+        size += -size % system.HUGE_PAGE
     parts = offsets["rows_offset"], slots * record.itemsize, offsets["heap_offset"], heap_size
     pieces = [(a, memory[a:b]) for a, b in metadata_ranges(*parts, size)]
     check = xxh64_intdigest(b"".join(piece for _, piece in pieces))
@@ -89,9 +93,15 @@ def draw_up(layout: Layout, schema: bytes, slots: int, heap_size: int) -> Bluepr
     return Blueprint(header | entries, metadata)
 
 
-def create_chunk(folder: Path, number: int, uuid: str, blueprint: Blueprint) -> None:
-    """Make an empty chunk, with its blocks reserved."""
+def create_chunk(folder: Path, number: int, uuid: str, blueprint: Blueprint) -> system.Map:
+    """Make an empty chunk, with its blocks reserved. Returns a writable map of it."""
     header = sealed.seal({"uuid": uuid, "chunk": number, **blueprint.header})
-    pieces = [(0, header), *blueprint.metadata]
+    pieces, size, maps = [(0, header), *blueprint.metadata], blueprint.header["size"], []
+
+    def prepare(descriptor: int) -> None:
+        maps.append(system.Map(descriptor, size, writable=True))
+        maps[0].prefault()  # Before any write, whose small pages would be in the way.
+
     # A sync would queue behind all the rows being written. Its first commit does that instead.
-    system.create_file(chunk_path(folder, number), blueprint.header["size"], pieces, sync=False)
+    system.create_file(chunk_path(folder, number), size, pieces, prepare=prepare, sync=False)
+    return maps[0]

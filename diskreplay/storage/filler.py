@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.storage import append, system
-from diskreplay.storage.append import append_rows
+from diskreplay.storage.append import append_row, append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
@@ -87,6 +87,10 @@ class Filler:
     def write(self, staging: Staging, mark: bool) -> int:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
         count, done = staging.count, 0
+        if count == 1 and mark:
+            end = append_row(self._address, staging.records_at, staging.values_at)
+            if end:
+                return end
         while True:
             done = append_rows(
                 self._address, staging.records_at, staging.values_at, count, done, mark
@@ -113,11 +117,12 @@ class Filler:
         chunk, writable = self.supply.take(number, capacity, demand, needed)
         self.use(table.with_chunk(chunk, end))
         place[append.SLOT] = place[append.HEAP_USED] = 0
+        finished: list[object] = [self._writable]
         self._fill(chunk, writable)
         if rows:
             stored, pending = demand.stored_bytes + chunk.size, max(pending - chunk.slots, 0)
             later = demand._replace(stored_bytes=stored, pending_rows=pending)
-            self.supply.order(number + 1, capacity, later)
+            self.supply.order(number + 1, capacity, later, finished)
 
     def _fill(self, chunk: Chunk, writable: system.Map) -> None:
         self._chunk, self._writable = chunk, writable

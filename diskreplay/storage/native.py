@@ -24,6 +24,11 @@ def kernel(function: F) -> F:
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def brief_kernel(function: F) -> F:
+    """A kernel that keeps the GIL. Getting it back from a busy thread would take milliseconds."""
+    return cast(F, numba.njit(cache=True, error_model="numpy")(function))
+
+
 def inner(function: F) -> F:
     """Compile a function that only kernels call. It may not allocate, and counts no references."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}

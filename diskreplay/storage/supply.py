@@ -5,9 +5,8 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import sealed, system
-from diskreplay.storage.blueprint import Blueprint, create_chunk, draw_up
+from diskreplay.storage.blueprint import PADDING, Blueprint, create_chunk, draw_up
 from diskreplay.storage.chunk import Chunk, chunk_path
 from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import WriterLock
@@ -45,22 +44,20 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
         size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))
     least = _SMALL_BYTES if demand.stored_bytes else _FIRST_BYTES
     size = min(max(size, least, min(_FEW_ROWS * row, _FEW_ROWS_BYTES)), _LARGEST_BYTES)
+    if size >= system.HUGE_PAGE:  # With its metadata and padding, the file is whole huge pages.
+        size -= size % system.HUGE_PAGE + PADDING
+    else:
+        size = _rounded(int(size))
     # Slack on both sides, so that the one that runs out first is the one that costs more.
-    rows, slack = size / row, size / 100
-    slots, heap = rows + slack / record_size, rows * demand.heap_per_row + slack
-    return _rounded(int(slots) + 1), _rounded(int(heap))
+    slack = size / 100
+    slots = _rounded(int((size - 2 * slack) / row + slack / record_size) + 1)
+    return slots, max(int(size) - slots * record_size, 0)
 
 
 def _rounded(size: int) -> int:
     """Up by less than 1%, so that a ring's chunks are alike and share a blueprint."""
     unit = 1 << max(size.bit_length() - 8, 0)
     return -(-size // unit) * unit
-
-
-def map_for_writing(chunk: Chunk) -> system.Map:
-    with system.opened(chunk.path, os.O_RDWR) as descriptor:
-        system.reserve(descriptor, chunk.size)  # A copy of a store may have holes.
-        return system.Map(descriptor, chunk.size, writable=True)
 
 
 class Supply:
@@ -89,10 +86,14 @@ class Supply:
     def resume(self, chunk: Chunk) -> system.Map:
         """A writable map of the chunk that was being filled before."""
         self._claimed.folder()
-        return map_for_writing(chunk)
+        with system.opened(chunk.path, os.O_RDWR) as descriptor:
+            system.reserve(descriptor, chunk.size)  # A copy of a store may have holes.
+            return system.Map(descriptor, chunk.size, writable=True)
 
-    def order(self, number: int, capacity: int | None, demand: Demand) -> None:
-        """Start making the chunk `number`, and writing the last full one to disk."""
+    def order(
+        self, number: int, capacity: int | None, demand: Demand, finished: list[object]
+    ) -> None:
+        """Start making the chunk `number`. `finished` is emptied then too: unmapping is slow."""
         size = plan_chunk(self._layout.size, capacity, demand)
         blueprint = draw_up(self._layout, self._schema, *size)
 
@@ -101,8 +102,7 @@ class Supply:
             with self._making, suppress(OSError):
                 if self._order is make:
                     self._spare = self._make(number, blueprint)
-            with suppress(OSError, CorruptStoreError):
-                system.start_writing(chunk_path(self._claimed.folder(), number - 2))
+            finished.clear()
 
         self._order = make
         with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
@@ -119,8 +119,5 @@ class Supply:
 
     def _make(self, number: int, blueprint: Blueprint) -> tuple[Chunk, system.Map]:
         folder = self._claimed.folder()
-        create_chunk(folder, number, self._uuid, blueprint)
-        chunk = Chunk(folder, number)
-        writable = map_for_writing(chunk)
-        writable.prefault()
-        return chunk, writable
+        writable = create_chunk(folder, number, self._uuid, blueprint)
+        return Chunk(folder, number), writable

@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from diskreplay.errors import CorruptStoreError
 
 PAGE = 4096
 UNFINISHED = ".tmp"
-_HUGE_PAGE = 2 << 20
-_MADV_POPULATE_READ, _SYNC_FILE_RANGE_WRITE = 22, 2
+HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22
 
 # Python's own mmap keeps a descriptor for each map, which a large store would run out of.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -67,11 +67,13 @@ class Map:
                 self.read_ahead(False)
 
     def prefault(self) -> None:
-        """Hint that a new file be cached now, in huge pages: they fill and sample faster."""
-        if sys.platform == "linux":
-            if self.size >= _HUGE_PAGE:
-                _libc.madvise(self.address, self.size, mmap.MADV_HUGEPAGE)
-            _libc.madvise(self.address, min(self.size, 64 * _HUGE_PAGE), _MADV_POPULATE_READ)
+        """Hint that a new file be cached now, in huge pages, which are far quicker to fill.
+
+        Not so its small pages: once mapped for reading, each would fault again to be written.
+        """
+        size = self.size - self.size % HUGE_PAGE
+        if sys.platform == "linux" and not _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE):
+            _libc.madvise(self.address, min(size, 64 * HUGE_PAGE), _MADV_POPULATE_READ)
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
@@ -102,8 +104,8 @@ def reserve(descriptor: int, size: int) -> None:
     if sys.platform == "linux":
         os.posix_fallocate(descriptor, 0, size)
     else:
-        for offset in range(os.fstat(descriptor).st_size, size, _HUGE_PAGE):
-            write(descriptor, bytes(min(_HUGE_PAGE, size - offset)), offset)
+        for offset in range(os.fstat(descriptor).st_size, size, HUGE_PAGE):
+            write(descriptor, bytes(min(HUGE_PAGE, size - offset)), offset)
 
 
 def write(descriptor: int, data: bytes, offset: int) -> None:
@@ -124,14 +126,6 @@ def sync_file(path: Path) -> None:
             os.fdatasync(descriptor)
 
 
-def start_writing(path: Path) -> None:
-    """Hint that a file be written to disk now, so that a later sync has less to wait for."""
-    if sys.platform == "linux":
-        with opened(path) as descriptor:
-            whole = ctypes.c_int64(0)
-            _libc.sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
-
-
 def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -141,16 +135,22 @@ def sync_folder(path: Path) -> None:
 
 
 def create_file(
-    path: Path, size: int, pieces: Iterable[tuple[int, bytes]], *, sync: bool = True
+    path: Path,
+    size: int,
+    pieces: Iterable[tuple[int, bytes]],
+    *,
+    prepare: Callable[[int], object] = lambda descriptor: None,
+    sync: bool = True,
 ) -> None:
     """Make a file of (offset, bytes) pieces. Under its name it is whole, or absent.
 
-    Without `sync`, a loss of power may leave it torn.
+    `prepare` gets it while it is still empty. Without `sync`, a loss of power may leave it torn.
     """
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
         with opened(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
             reserve(descriptor, size)
+            prepare(descriptor)
             for offset, data in pieces:
                 write(descriptor, data, offset)
         if sync:

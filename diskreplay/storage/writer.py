@@ -258,9 +258,9 @@ class Writer:
         self._committer.delete_unused(commit, leftovers=True)
 
     def _publish(self, end: int) -> None:
-        table = self.filler.table
-        turned = table is not self.reader.current[0]
-        self.reader.current = window = table.window(end)
+        table, reader = self.filler.table, self.reader
+        turned = table is not reader.current[0]
+        reader.current = window = table.window(end)
         self._live[LIVE_END] = end
         if turned:
             kept = {extent.chunk for extent in table.clip(window[1], end)}

@@ -6,13 +6,13 @@ import numpy as np
 
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import brief_kernel
 from diskreplay.views.gather import SOURCE_SHIFT
 from diskreplay.views.generator import Generator, below
 from diskreplay.views.items import Index, Items
 
 
-@kernel
+@brief_kernel
 def _draw_within(counter: int, sources: Array, counts: Array) -> Array:
     positions = np.empty(len(sources), np.int64)
     for index in range(len(sources)):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.storage.layout import Array
-from diskreplay.storage.native import inner, kernel
+from diskreplay.storage.native import brief_kernel, inner
 
 U = np.uint64
 _STATES = 1 << 62
@@ -25,13 +25,13 @@ def below(counter: int, limit: int) -> int:
     return min(int(uniform(counter) * limit), limit - 1)
 
 
-@kernel
+@brief_kernel
 def draw_integers(counter: int, low: int, high: int, out: Array) -> None:
     for index in range(len(out)):
         out[index] = low + below(counter + index, high - low)
 
 
-@kernel
+@brief_kernel
 def draw_sources(counter: int, masses: Array, out: Array) -> None:
     """Indices in random order, each as often as its mass asks, to within one.
 

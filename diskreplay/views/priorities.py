@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.checkpoints import read_priorities
 from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import brief_kernel
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
 from diskreplay.storage.table import Window
@@ -29,7 +29,7 @@ def _tree_size(rows: int) -> int:
     return 1 << max(rows - 1, 0).bit_length()
 
 
-@kernel
+@brief_kernel
 def are_valid(values: Array) -> bool:
     valid = True
     for value in values:
@@ -37,7 +37,7 @@ def are_valid(values: Array) -> bool:
     return valid
 
 
-@kernel
+@brief_kernel
 def _all_within(ids: Array, first: int, end: int) -> bool:
     within = True
     for id in ids:

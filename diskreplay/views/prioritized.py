@@ -10,7 +10,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.codec import Allocate, allocate_plain
 from diskreplay.fields.numbers import as_array
 from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import brief_kernel
 from diskreplay.storage.table import Window
 from diskreplay.views import spec as specs
 from diskreplay.views.batch import Batch
@@ -35,7 +35,7 @@ def _check_total(total: float) -> None:
         raise ValueError("priority ** alpha overflows; use smaller priorities")
 
 
-@kernel
+@brief_kernel
 def _weigh(chances: Array, beta: float, weights: Array) -> None:
     lowest = chances.min()
     for index in range(len(chances)):

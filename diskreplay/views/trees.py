@@ -25,18 +25,19 @@ def _combine(nodes: Array, at: int, maximum: bool) -> float:
 
 
 @inner
-def _mend(nodes: Array, starts: Array, leaves: Array, maximum: bool) -> None:
+def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
+    """Work out the nodes above the `changed` leaves, a list that this uses up."""
+    count = len(changed)
     for level in range(1, len(starts)):
-        below, start, done = starts[level - 1], starts[level], -1
-        if start - below <= _FAN * len(leaves):  # Near the root, all of a level is less work.
-            for parent in range((start - below) // _FAN):
-                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
-            continue
-        for leaf in leaves:
-            parent = leaf >> (3 * level)
-            if parent != done:
-                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
-                done = parent
+        below, start, kept = starts[level - 1], starts[level], U(0)
+        for index in range(count):
+            parent = changed[index] >> 3
+            value = _combine(nodes, below + _FAN * parent, maximum)
+            # A node that is as it was, or was mended a moment ago, changes nothing above it.
+            changed[kept] = parent
+            kept += U(value != nodes[U(start + parent)])
+            nodes[U(start + parent)] = value
+        count = np.int64(kept)  # type: ignore[assignment]
 
 
 @kernel
@@ -53,41 +54,41 @@ def _assign(
     _mend(nodes, starts, leaves, power < 0)
 
 
-@inner
+@kernel
 def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Array) -> None:
     for index in range(len(leaves)):
         leaves[index], rests[index] = 0, uniform(counter + index) * nodes[starts[-1]]
+    sums = np.zeros(_FAN)
     for level in range(len(starts) - 2, -1, -1):
+        start, below = starts[level], address_of(nodes) + 8 * starts[max(level - 1, 0)]
         for index in range(len(leaves)):
-            children, rest = starts[level] + _FAN * leaves[index], rests[index]
-            chosen, before, total = 0, 0.0, 0.0
+            children, rest, chosen, total = start + _FAN * leaves[index], rests[index], 0, 0.0
+            # By counting: a branch here would be guessed wrong half of the time.
             for child in range(_FAN - 1):
                 total += nodes[U(children + child)]
+                sums[child + 1] = total
                 chosen += total <= rest
-                before = max(before, total * (total <= rest))
-            while chosen and nodes[U(children + chosen)] == 0:  # Rounding led past the last one.
-                chosen, before = chosen - 1, 0.0
-            leaves[index], rests[index] = _FAN * leaves[index] + chosen, rest - before
+            while nodes[U(children + chosen)] == 0 and chosen:  # Rounding led past the last one.
+                chosen -= 1
+            leaves[index], rests[index] = _FAN * leaves[index] + chosen, rest - sums[U(chosen)]
             if level:
-                below = starts[level - 1] + _FAN * leaves[index]
-                prefetch(address_of(nodes) + 8 * below)
+                prefetch(below + 8 * _FAN * leaves[index])
 
 
-@inner
+@kernel
 def _descend_distinct(
     nodes: Array, starts: Array, counter: int, leaves: Array, values: Array
 ) -> int:
     """Take each leaf out as it is drawn, and put them back afterwards. Returns how many."""
-    drawn = 0
+    drawn, one = 0, np.empty(1, np.int64)
     while drawn < len(leaves) and nodes[starts[-1]] > 0:
-        one = leaves[drawn : drawn + 1]
         _descend(nodes, starts, counter + drawn, one, values[drawn:])
-        values[drawn], nodes[one[0]] = nodes[one[0]], 0.0
+        leaves[drawn], values[drawn], nodes[one[0]] = one[0], nodes[one[0]], 0.0
         _mend(nodes, starts, one, False)
         drawn += 1
     for index in range(drawn):
         nodes[leaves[index]] = values[index]
-    _mend(nodes, starts, leaves[:drawn], False)
+    _mend(nodes, starts, leaves[:drawn].copy(), False)
     return drawn
 
 

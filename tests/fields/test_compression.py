@@ -1,4 +1,5 @@
 import ale_py
+import h5py
 import numpy as np
 
 from diskreplay import Field
@@ -23,9 +24,12 @@ def test_breakout_frames_are_exact_and_ten_times_smaller(new):
 def test_noise_takes_no_more_room_when_compressed(new):
     noise = np.random.default_rng(0).integers(0, 256, (2000, 1000), np.uint8)
     noise[::100] = 0
-    plain, packed = new(), new(fields={"x": Field(compress=True)})
-    for buffer in (plain, packed):
-        buffer.extend(x=noise)
-        assert (buffer[:]["x"] == noise).all()
-        buffer.close()
-    assert folder_bytes(packed.path) < 1.1 * folder_bytes(plain.path)
+    buffer, lengths = new(fields={"x": Field(compress=True)}), []
+    buffer.extend(x=noise)
+    assert (buffer[:]["x"] == noise).all()
+    buffer.close()
+    for chunk in sorted(buffer.path.glob("*.h5")):
+        with h5py.File(chunk, "r") as file:
+            lengths += [length for _, length in file["rows"]["x"].tolist() if length]
+    assert [length == 1000 for length in lengths] == noise.any(axis=1).tolist()
+    assert max(lengths[::100]) < 50

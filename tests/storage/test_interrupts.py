@@ -127,7 +127,7 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
             time.sleep(0.1)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.2)
-        create(*arguments)
+        return create(*arguments)
 
     with opened(store) as buffer:
         buffer.add(row(0))

@@ -29,8 +29,9 @@ def steady(name: str, sample: Callable[[], object]) -> float:
             sample()
             batches += 1
         memory.append(private_bytes() / 1e6)
+    read = (bytes_read() - before) / batches / 1e6
     print(
-        f"  {name:<28}{duration(spent / batches):>10}, {(bytes_read() - before) / batches / 1e6:.2f}"
+        f"  {name:<28}{duration(spent / batches):>10}, {read:.2f}"
         f" MB read; private memory {memory[0]:.0f} MB, then {memory[1]:.0f} MB",
         flush=True,
     )
