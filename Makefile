@@ -23,4 +23,4 @@ bench: .venv/installed-bench
 	$(BIN)/python -m tools.bench
 
 crash: .venv/installed-dev
-	$(BIN)/python -m tools.crash --kills 10000 --power-losses 10000
+	$(BIN)/python -m tools.crash

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from diskreplay.errors import DatasetError
+from diskreplay.storage.system import sync_file, sync_folder
 
 
 @contextmanager
@@ -19,10 +20,10 @@ def staged(target: Path) -> Iterator[Path]:
         draft = Path(folder) / target.name
         yield draft
         for path in (*draft.rglob("*"), draft):
-            _sync(path)
+            (sync_folder if path.is_dir() else sync_file)(path)
         _refuse_existing(target)
         draft.rename(target)
-    _sync(target.parent)
+    sync_folder(target.parent)
 
 
 def check_output(output: str) -> None:
@@ -34,11 +35,3 @@ def check_output(output: str) -> None:
 def _refuse_existing(target: Path) -> None:
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, "The target already exists", str(target))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -162,8 +162,3 @@ def record_in(table: Array, extent: int, id: int) -> int:
     offset = (id - table[FIRST_ID, column]) * table[RECORD_SIZE, column]
     address: int = table[RECORDS, column] + offset
     return address
-
-
-@inner
-def find_record(table: Array, id: int) -> int:
-    return record_in(table, find_extent(table, id), id)

@@ -119,8 +119,9 @@ def sync_file(path: Path) -> None:
     """Make a file's contents durable, including what was written through a map."""
     with opened(path, os.O_RDWR) as descriptor:
         if sys.platform == "darwin":
-            with mmap.mmap(descriptor, 0) as pages:
-                pages.flush()
+            if os.fstat(descriptor).st_size:
+                with mmap.mmap(descriptor, 0) as pages:
+                    pages.flush()
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         else:
             os.fdatasync(descriptor)
