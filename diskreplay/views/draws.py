@@ -7,9 +7,15 @@ import numpy as np
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.native import brief_kernel
-from diskreplay.views.gather import SOURCE_SHIFT
-from diskreplay.views.generator import Generator, below
+from diskreplay.views.gather import END, FIRST, SOURCE_SHIFT
+from diskreplay.views.generator import Generator, below, draw_sources
 from diskreplay.views.items import Index, Items
+
+NOTHING = (
+    "the view has no item to draw: the store is empty, or no row has the rows after it that "
+    "an item needs (a sequence lies within one episode, unless partial=True)"
+)
+_BY_SIZE = np.zeros(0)
 
 
 @brief_kernel
@@ -18,6 +24,27 @@ def _draw_within(counter: int, sources: Array, counts: Array) -> Array:
     for index in range(len(sources)):
         positions[index] = below(counter + index, counts[sources[index]])
     return positions
+
+
+@brief_kernel
+def _draw_rows(counter: int, bounds: Array, shares: Array, ids: Array) -> bool:
+    counts = bounds[:, END] - bounds[:, FIRST]
+    masses = shares * (counts > 0) if len(shares) else counts * 1.0
+    if not masses.any():
+        return False
+    draw_sources(counter, masses, ids)
+    for index in range(len(ids)):
+        source = ids[index]
+        ids[index] = bounds[source, FIRST] + below(counter + len(ids) + 1 + index, counts[source])
+    return True
+
+
+def draw_rows(generator: Generator, bounds: Array, shares: Array | None, count: int) -> Array:
+    """`Population.draw` in one call, where every row within the gather's `bounds` is an item."""
+    ids, counter = np.zeros(count, np.int64), generator.take(2 * count + 1)
+    if not _draw_rows(counter, bounds, _BY_SIZE if shares is None else shares, ids):
+        raise NotEnoughDataError(NOTHING)
+    return ids
 
 
 def quotas(generator: Generator, masses: Array, limits: Array, count: int) -> Array:
@@ -82,9 +109,3 @@ class Population:
         for index, size in enumerate(np.bincount(sources).tolist()):
             positions[sources == index] = generator.numpy().choice(counts[index], size, False)
         return self._select_within(sources, positions)
-
-
-NOTHING = (
-    "the view has no item to draw: the store is empty, or no row has the rows after it that "
-    "an item needs (a sequence lies within one episode, unless partial=True)"
-)

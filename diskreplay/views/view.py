@@ -15,7 +15,7 @@ from diskreplay.storage.layout import Array
 from diskreplay.storage.table import Window
 from diskreplay.views import spec as specs
 from diskreplay.views.batch import Batch
-from diskreplay.views.draws import NOTHING, Population
+from diskreplay.views.draws import NOTHING, Population, draw_rows
 from diskreplay.views.gather import SOURCE_SHIFT
 from diskreplay.views.generator import Generator
 from diskreplay.views.plan import Plan
@@ -65,7 +65,7 @@ class View:
         self._plan: Plan | None = None
         self._frame: Frame | None = None
         self._by_priority: PrioritizedView | None = None
-        self._complete = self._is_plain = False
+        self._complete = self._is_dense = self._is_plain = False
         self._windows()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,7 +205,8 @@ class View:
             plan = Plan(recipes)
             self._output: Any = None
             self._plan, self._recipes, self._complete = plan, recipes, all(recipes)
-            self._is_plain = not self._mixed and not any(r and r.rule for r in recipes)
+            self._is_dense = all(recipe and not recipe.rule for recipe in recipes)
+            self._is_plain = self._is_dense and not self._mixed
 
     @contextmanager
     def _looking(self) -> Iterator[tuple[list[Window], Population]]:
@@ -235,6 +236,10 @@ class View:
             if first == end:
                 raise NotEnoughDataError(NOTHING)
             return [window], generator.integers(first, end, count)
+        if self._is_dense and replace:  # Every row is an item, so there is no index to consult.
+            windows = self._windows()
+            sources = self._scene(windows, "numpy").frame.sources
+            return windows, draw_rows(generator, sources, self._shares, count)
         with self._looking() as (windows, population):
             return windows, population.draw(generator, count, replace, self._shares)
 

@@ -28,6 +28,18 @@ def test_a_mix_draws_by_size_or_by_weight(new):
     assert sorted(by_size.sample(99, replace=False)["obs"]) == [*range(10), 50, *range(130, 150)]
 
 
+@pytest.mark.parametrize("weights", [None, [1, 3, 1]])
+def test_a_mix_of_stores_that_all_have_fields_draws_alike(new, weights):
+    stores = [filled(new(), 0, 10), filled(new(), 50, 1), filled(new(20), 100, 50)]
+    stores[1].clear()
+    counts = np.bincount(mix(stores, weights).sample(40_000)["obs"]) / 40_000
+    chances = [1 / 30] * 30 if weights is None else [1 / 20] * 10 + [1 / 40] * 20
+    assert np.flatnonzero(counts).tolist() == [*range(10), *range(130, 150)]
+    assert counts[counts > 0] == pytest.approx(chances, abs=0.004)
+    with pytest.raises(NotEnoughDataError):
+        mix(stores, [0, 1, 0]).sample(1)
+
+
 def test_stores_that_lay_out_their_rows_differently_can_be_mixed(new):
     offline = filled(new(), 0, 3, extra=["a"] * 3)
     online = filled(new(fields={"obs": Field(compress=True)}), 10, 2, next_obs=[11, 12])

@@ -14,7 +14,7 @@ def _rest(count: int, action: np.ndarray) -> dict[str, np.ndarray]:
     return {
         "action": action,
         "reward": np.ones(count, np.float32),
-        "terminated": np.arange(count) % EPISODE == EPISODE - 1,
+        "terminated": np.arange(count)[::-1] % EPISODE == 0,
         "truncated": np.zeros(count, bool),
     }
 
