@@ -26,10 +26,6 @@ def run_python(*arguments, timeout=300, cwd=ROOT):
     return done.stdout
 
 
-def folder_bytes(path):
-    return sum(file.stat().st_size for file in Path(path).iterdir())
-
-
 def python_blocks(page):
     """The Python examples in a page of the manual."""
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S)

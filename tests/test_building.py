@@ -14,7 +14,8 @@ from diskreplay import (
     merge,
     split,
 )
-from tests.helpers import folder_bytes, run_python
+from tests.helpers import run_python
+from tools.bench.measure import folder_bytes
 
 EPISODES = [[0, 2], [1, 3, 5], [4, 6, 8, 10], [7], [9, 11]]
 """Terminated, cut, truncated, cut and open, on two streams that take turns."""

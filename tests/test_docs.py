@@ -4,17 +4,15 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT, python_blocks
+from tests.helpers import ROOT, python_blocks, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/using.md", "docs/sampling.md", "docs/scale.md"]
-)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(python_blocks(page)), {})
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])
+def test_the_examples_run(page, tmp_path):
+    run_python("-c", "\n".join(python_blocks(page)), cwd=tmp_path)
     assert list(tmp_path.glob("*.replay/state"))
 
 

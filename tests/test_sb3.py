@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError, StoreLockedError
 from diskreplay.sb3 import DiskReplayBuffer
-from tests.helpers import folder_bytes
+from tools.bench.measure import folder_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
 IMAGE, VECTOR = spaces.Box(0, 255, (36, 40, 1), np.uint8), spaces.Box(-9, 9, (3,))

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from diskreplay import Field, inspection
-from tests.helpers import folder_bytes, shared
+from tests.helpers import shared
 from tests.inspection.stores import episode, with_episodes, writer
+from tools.bench.measure import folder_bytes
 
 
 def assert_figures(found, values):

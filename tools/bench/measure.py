@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -66,7 +67,11 @@ def bytes_read() -> int:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
+    total = 0
+    for file in folder.iterdir():
+        with suppress(FileNotFoundError):  # A writer's threads rename and delete files.
+            total += file.stat().st_size
+    return total
 
 
 def evict(*files: Path) -> None:
