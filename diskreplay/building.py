@@ -13,11 +13,11 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.inference import inherited
 from diskreplay.fields.schema import Options
-from diskreplay.formats.columns import Array
 from diskreplay.formats.episodes import Episodes, Slab, Store, in_order, is_large, opened
 from diskreplay.formats.nesting import field_names
 from diskreplay.formats.progress import progress_bar
 from diskreplay.formats.staging import check_output, staged
+from diskreplay.storage.layout import Array
 from diskreplay.views.view import as_integers
 
 Choice = list[tuple[Episodes, Array]]

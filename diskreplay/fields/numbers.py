@@ -10,7 +10,8 @@ from diskreplay.fields.field import DTYPES, MAX_RANK, is_bfloat16
 from diskreplay.storage.layout import Array
 
 _NATIVE = frozenset(DTYPES[name] for name in DTYPES if name != "bfloat16")
-_FEW, _FLOAT32_MAX = 64, float(np.finfo(np.float32).max)
+_FEW = 64
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def is_tensor(value: object) -> bool:
@@ -96,7 +97,7 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
     if array.dtype == dtype:
         return array
     few_floats = array.size <= _FEW and array.dtype.kind == "f" and dtype == np.float32
-    if few_floats and sum(map(abs, array.ravel().tolist())) < _FLOAT32_MAX:
+    if few_floats and sum(map(abs, array.ravel().tolist())) < FLOAT32_MAX:
         return array.astype(dtype)  # The usual case, for which NumPy's checks are slow.
     source = array.astype(np.float32) if is_bfloat16(array.dtype) else array
     usable = source.real if dtype.kind != "c" else source

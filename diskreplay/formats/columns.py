@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import DTYPES
-
-Array = NDArray[Any]
+from diskreplay.storage.layout import Array
 
 SLAB_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
@@ -107,6 +105,13 @@ class Column:
 Columns = dict[str, Column]
 
 
+def unreadable(what: str, error: Exception) -> DatasetError:
+    return DatasetError(
+        f"{what} cannot be read, so the file is damaged or cut short ({error}); "
+        "fetch or save it again"
+    )
+
+
 def stored_column(
     name: str,
     shape: tuple[int, ...],
@@ -132,11 +137,6 @@ def _as_text(name: str, values: Array) -> Array:
             f"{name!r} holds bytes that are not UTF-8 text; leave it out with skip=[{name!r}]"
         ) from None
     return np.array(texts, dtype=TEXT)
-
-
-def is_under(name: str, parent: str) -> bool:
-    """Whether `name` is `parent` or is nested in it."""
-    return name == parent or name.startswith(parent + "/")
 
 
 def top(name: str) -> str:

@@ -12,8 +12,9 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import Field
-from diskreplay.formats.columns import SLAB_BYTES, Array
+from diskreplay.formats.columns import SLAB_BYTES
 from diskreplay.formats.nesting import field_names
+from diskreplay.storage.layout import Array
 
 Store = ReplayBuffer | str | os.PathLike[str]
 

@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import Array, Column
+from diskreplay.formats.columns import Column
+from diskreplay.storage.layout import Array
 
 DERIVED = "the episode ends"
 """The name of a flag that is not a key of the source."""

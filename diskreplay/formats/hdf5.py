@@ -15,11 +15,12 @@ from diskreplay.formats.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
     MAX_ROW_BYTES,
-    Array,
     Column,
     Columns,
     stored_column,
+    unreadable,
 )
+from diskreplay.storage.layout import Array
 
 RAGGED = "has rows of varying length"
 
@@ -37,10 +38,7 @@ def _reading(what: str) -> Iterator[None]:
     except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise
-        raise DatasetError(
-            f"{what} cannot be read, so the file is damaged or cut short ({error}); "
-            "fetch or save it again"
-        ) from error
+        raise unreadable(what, error) from error
 
 
 class Hdf5File:

@@ -16,11 +16,12 @@ from diskreplay.errors import DatasetError, DiskReplayError
 from diskreplay.formats.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
-    Array,
     Column,
     Columns,
     stored_column,
+    unreadable,
 )
+from diskreplay.storage.layout import Array
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 
@@ -32,10 +33,7 @@ def _reading(what: str) -> Iterator[None]:
     except DiskReplayError:
         raise
     except _DAMAGE as error:
-        raise DatasetError(
-            f"{what} cannot be read, so the file is damaged or cut short ({error}); "
-            "fetch or save it again"
-        ) from error
+        raise unreadable(what, error) from error
 
 
 class NpzFile:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import Column, Columns, is_under, top
+from diskreplay.fields.tree import is_under
+from diskreplay.formats.columns import Column, Columns, top
 from diskreplay.formats.flags import as_flag, both, either, negated, true_at, true_rows
 
 NAMES: Mapping[str, tuple[str, ...]] = {

@@ -6,10 +6,11 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.formats.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Array
+from diskreplay.formats.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT
 from diskreplay.formats.nesting import nest
 from diskreplay.formats.plan import Plan
 from diskreplay.formats.runs import Job, Run
+from diskreplay.storage.layout import Array
 
 Slab = dict[str, Array]
 

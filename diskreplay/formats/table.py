@@ -9,9 +9,11 @@ import numpy as np
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import Field, is_bfloat16
 from diskreplay.fields.roles import FLAGS, ROLES
-from diskreplay.formats.columns import TEXT, Array, is_under, top
+from diskreplay.fields.tree import is_under
+from diskreplay.formats.columns import TEXT, top
 from diskreplay.formats.episodes import Episodes, Slab
 from diskreplay.formats.nesting import field_names, flatten, nest
+from diskreplay.storage.layout import Array
 
 T = TypeVar("T")
 Arrays = dict[str, Array]

@@ -7,11 +7,10 @@ from gymnasium import Space
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
+from diskreplay.fields.numbers import FLOAT32_MAX
 from diskreplay.fields.schema import Schema
 from diskreplay.gym.values import ARRAYS, copier
 from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class PendingRow:

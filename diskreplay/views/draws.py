@@ -33,9 +33,9 @@ def _draw_rows(counter: int, bounds: Array, shares: Array, ids: Array) -> bool:
     if not masses.any():
         return False
     draw_sources(counter, masses, ids)
+    positions = _draw_within(counter + len(ids) + 1, ids, counts)
     for index in range(len(ids)):
-        source = ids[index]
-        ids[index] = bounds[source, FIRST] + below(counter + len(ids) + 1 + index, counts[source])
+        ids[index] = bounds[ids[index], FIRST] + positions[index]
     return True
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import Array, Column, Columns, rows_of, top
+from diskreplay.formats.columns import Column, Columns, rows_of, top
 from diskreplay.formats.files import File
 from diskreplay.formats.flags import as_flag, both, negated, spans, true_at, true_rows
 from diskreplay.formats.npz import NpzFile
 from diskreplay.formats.runs import NAMES, Job, Run, count_steps, cut, paired, with_roles
+from diskreplay.storage.layout import Array
 
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _OUTCOMES = ("reward", "discount", "terminated", "truncated")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import TEXT, Array, Column, Columns, top
+from diskreplay.formats.columns import TEXT, Column, Columns, top
 from diskreplay.formats.files import File
 from diskreplay.formats.flags import as_flag, both, either, negated, spans, true_at, true_rows
 from diskreplay.formats.runs import (
@@ -19,6 +19,7 @@ from diskreplay.formats.runs import (
     pop_flags,
     with_roles,
 )
+from diskreplay.storage.layout import Array
 
 # Beside `observations`, `states` is the simulator's state; alone, it is the observation.
 _STATE_NAMES: Mapping[str, tuple[str, ...]] = {

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import MAX_ROW_BYTES, Array, Column
+from diskreplay.formats.columns import MAX_ROW_BYTES, Column
 from diskreplay.formats.files import File, parse_json, read_json
 from diskreplay.formats.hdf5 import RAGGED, Hdf5File
 from diskreplay.formats.runs import Job, Run, episode, with_roles
 from diskreplay.formats.spaces import compact, leaves
+from diskreplay.storage.layout import Array
 
 _SPACES = {"observations": "observation_space", "actions": "action_space"}
 

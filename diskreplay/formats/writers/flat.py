@@ -12,8 +12,9 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from diskreplay.formats.columns import TEXT, Array, top
+from diskreplay.formats.columns import TEXT, top
 from diskreplay.formats.table import Table
+from diskreplay.storage.layout import Array
 
 _KEYS = {
     "obs": "observations",

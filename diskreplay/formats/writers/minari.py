@@ -10,11 +10,12 @@ import h5py
 import numpy as np
 
 from diskreplay.errors import DatasetError
-from diskreplay.formats.columns import TEXT, Array, top
+from diskreplay.formats.columns import TEXT, top
 from diskreplay.formats.nesting import nest
 from diskreplay.formats.spaces import Space, composed, expanded, leaves, shape_of, widest_box
 from diskreplay.formats.table import Table
 from diskreplay.formats.writers.flat import write_rows
+from diskreplay.storage.layout import Array
 
 _KEYS = {
     "obs": "observations",
