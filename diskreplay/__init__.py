@@ -19,8 +19,8 @@ if sys.platform == "win32":
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
     from diskreplay.building import mean_std, merge, split
+    from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
-    from diskreplay.formats import export_dataset, import_dataset
     from diskreplay.views.batch import Batch, by_agent
     from diskreplay.views.mixing import mix
 
@@ -49,8 +49,8 @@ _HOMES = {
     "Field": "fields.field",
     "ReplayBuffer": "buffer",
     "by_agent": "views.batch",
-    "export_dataset": "formats",
-    "import_dataset": "formats",
+    "export_dataset": "datasets",
+    "import_dataset": "datasets",
     "mean_std": "building",
     "merge": "building",
     "mix": "views.mixing",

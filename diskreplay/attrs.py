@@ -23,7 +23,7 @@ class Attrs(MutableMapping[str, Any]):
         self._reader, self._recorder = reader, recorder
 
     def _stored(self) -> dict[str, Any]:
-        return self._reader.window()[0].notes.attrs
+        return self._reader.latest().table.notes.attrs
 
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._stored()[key])

@@ -89,8 +89,8 @@ class ReplayBuffer(View):
     def __repr__(self) -> str:
         if self._source.reader.closed:
             return f"<ReplayBuffer {str(self.path)!r}, closed>"
-        table, first, end = self._source.reader.window()
-        fields = ", ".join(f"{name!r}: {field._brief()}" for name, field in self.schema.items())
+        table, first, end = self._source.reader.latest()
+        fields = ", ".join(f"{name!r}: {field.brief()}" for name, field in self.schema.items())
         return (
             f"<ReplayBuffer {str(self.path)!r}, {'writing' if self._source.writer else 'reading'}: "
             f"rows {end - first}, capacity {self.capacity}, "
@@ -105,12 +105,12 @@ class ReplayBuffer(View):
     @property
     def capacity(self) -> int | None:
         """How many rows are kept, or `None` if all are."""
-        return self._source.reader.window()[0].state.contents.capacity
+        return self._source.reader.latest().table.state.contents.capacity
 
     @property
     def schema(self) -> dict[str, Field]:
         """The fields by flat name. Before the first row, those that were declared."""
-        self._source.reader.window()
+        self._source.reader.latest()
         return self._source.schema().fields()
 
     @property
@@ -250,7 +250,7 @@ class ReplayBuffer(View):
 
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints, oldest first."""
-        return [pin.name for pin in self._source.reader.window()[0].state.checkpoints]
+        return [pin.name for pin in self._source.reader.latest().table.state.checkpoints]
 
     def restore(self, name: str, *, continue_episodes: bool = False) -> None:
         """Return to a checkpoint, and commit. The other checkpoints stay valid.
@@ -269,7 +269,7 @@ class ReplayBuffer(View):
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
         """Make a checkpoint, and return a few strings that refer to it."""
         pin = checkpoints.create(self._recorder.writer(), name, self._source.generator.state)
-        store = self._source.reader.window()[0].state.uuid
+        store = self._source.reader.latest().table.state.uuid
         return {"store": store, "checkpoint": pin.name, "file": pin.file}
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
@@ -278,7 +278,7 @@ class ReplayBuffer(View):
         Raises:
             KeyError: It has expired, was replaced, or is of another store. Nothing has changed.
         """
-        stored, name = self._source.reader.window()[0].state, state["checkpoint"]
+        stored, name = self._source.reader.latest().table.state, state["checkpoint"]
         if state["store"] != stored.uuid:
             raise NoCheckpointError(f"the checkpoint {name!r} is of another store than {self.path}")
         if checkpoints.find(stored, name).file != state["file"]:
@@ -308,7 +308,7 @@ class ReplayBuffer(View):
 
     def _links(self, start: int, stop: int) -> Array:
         """By position: each row's `id`, `stream`, and `previous` row in its episode, or -1."""
-        table, first, end = self._source.reader.window()
+        table, first, end = self._source.reader.latest()
         start, stop = min(first + start, end), min(first + stop, end)
         links = np.empty(stop - start, [("id", "i8"), ("stream", "i8"), ("previous", "i8")])
         links["id"] = np.arange(start, stop)

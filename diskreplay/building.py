@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from diskreplay.atomic import check_output, staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.datasets.episodes import Episodes, Slab, Store, in_order, is_large, opened
+from diskreplay.datasets.nesting import field_names
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.inference import inherited
 from diskreplay.fields.schema import Options
-from diskreplay.formats.episodes import Episodes, Slab, Store, in_order, is_large, opened
-from diskreplay.formats.nesting import field_names
-from diskreplay.formats.progress import progress_bar
-from diskreplay.formats.staging import check_output, staged
+from diskreplay.progress import progress_bar
 from diskreplay.storage.layout import Array
 from diskreplay.views.view import as_integers
 
@@ -132,7 +132,7 @@ def mean_std(source: Store, key: str) -> tuple[Array, Array]:
         if field is None:
             raise SchemaError(f"there is no field {key!r}; the fields are {list(buffer.schema)}")
         if isinstance(field.dtype, str) or field.dtype.kind == "c" or None in (field.shape or ()):
-            raise SchemaError(f"field {key!r} is {field._brief()}, not real numbers of one shape")
+            raise SchemaError(f"field {key!r} is {field.brief()}, not real numbers of one shape")
         count, mean, squares = 0, np.zeros(()), np.zeros(())
         for rows in in_order(buffer, key):
             # Slabs are combined by their own means, so a large offset costs no precision.
@@ -149,7 +149,7 @@ def mean_std(source: Store, key: str) -> tuple[Array, Array]:
 def _check_alike(stores: list[Episodes]) -> None:
     def forms(store: Episodes) -> dict[str, str]:
         roles = {f"the role {role}": repr(name) for role, name in store.schema.roles.names.items()}
-        return {f"field {name!r}": f._brief() for name, f in store.schema.fields().items()} | roles
+        return {f"field {name!r}": f.brief() for name, f in store.schema.fields().items()} | roles
 
     for store in stores[1:]:
         first, other = forms(stores[0]), forms(store)

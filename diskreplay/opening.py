@@ -8,7 +8,7 @@ from pathlib import Path
 from diskreplay.errors import SchemaError
 from diskreplay.fields.inference import merge_options
 from diskreplay.fields.schema import Options, Schema
-from diskreplay.storage.claim import claim
+from diskreplay.storage.folder import lock_for_writing
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.writer import Writer
 from diskreplay.views.source import Source
@@ -25,7 +25,9 @@ def open_store(
         source = Source(Reader(folder), seed, output)
         _check(source, capacity, options)
         return source
-    lock = claim(folder, exist_ok=mode == "a", capacity=capacity, schema=Schema(options).plain())
+    lock = lock_for_writing(
+        folder, exist_ok=mode == "a", capacity=capacity, schema=Schema(options).plain()
+    )
     try:
         source = Source(Reader(folder), seed, output)
         options, schema = _check(source, capacity, options), source.schema()
@@ -44,7 +46,7 @@ def open_store(
 
 
 def _check(source: Source, capacity: int | None, options: Options) -> Options:
-    stored = source.reader.current[0].state.contents.capacity
+    stored = source.reader.current.table.state.contents.capacity
     if capacity not in (None, stored):
         raise SchemaError(
             f"{source.reader.folder} has capacity {stored}, not {capacity}; open it with "

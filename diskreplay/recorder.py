@@ -8,10 +8,10 @@ import numpy as np
 
 from diskreplay.errors import ReadOnlyError
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
+from diskreplay.fields.encoding import RowStager, StepStager, stage_rows
 from diskreplay.fields.inference import infer, inherited
 from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
-from diskreplay.fields.staging import RowStager, StepStager, stage_rows
 from diskreplay.storage import append, checkpoints, edits
 from diskreplay.storage.layout import MAX_STREAMS, Array, Staging
 from diskreplay.storage.state import State
@@ -54,7 +54,7 @@ class Recorder:
                 self._fix(stager.schema)
             end = writer.append(staging, stream)
             self._stager = stager
-            if writer.filler.place[append.RESETS]:
+            if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
         return end - 1
 
@@ -67,13 +67,13 @@ class Recorder:
                 stager = StepStager(stream)
             staging = stager.stage(rows, mask) or self._stage(rows, stager.streams, mask)
             if staging is None or not staging.count:
-                self._source.reader.window()  # Raises if it is closed.
+                self._source.reader.latest()  # Raises if it is closed.
                 return np.empty(0, np.int64)
             end = writer.append(staging, stager.highest)
             schema = self._source.schema()
             stager.used(schema)
             self._step_stager = stager
-            if writer.filler.place[append.RESETS]:
+            if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
             if stager.streams.ndim:
                 self.warnings.look_for_autoreset(schema, staging)
@@ -113,7 +113,7 @@ class Recorder:
             # As on reopening: only `next_obs` can show whether the next row goes on from these.
             left_open = set(table.open_episodes(end) if schema.has_next_obs else ())
             writer.append_pieces(chain([staged], (stage(*piece) for piece in pieces)), left_open)
-            stop = writer.reader.current[2]
+            stop = writer.reader.current.end
         return np.arange(stop - (end - first), stop)
 
     def end_episode(self, stream: Any) -> None:
@@ -124,7 +124,7 @@ class Recorder:
     def pop(self, steps: View) -> dict[str, Any]:
         writer, priorities = self.writer(), self._source.priorities
         with writer.lock, priorities.lock:
-            table, first, end = writer.reader.window()
+            table, first, end = writer.reader.latest()
             if first == end:
                 raise IndexError("pop from an empty buffer")
             row, header = steps[-1], table.header(end - 1)
@@ -162,6 +162,6 @@ class Recorder:
             self.writer().edit(lambda state: replace(state, schema=schema.plain()), schema.layout)
 
     def _count_resets(self, writer: Writer) -> None:
-        place = writer.filler.place
+        place = writer.chunk_writer.place
         resets, place[append.RESETS] = place[append.RESETS], 0
         self.warnings.count_unflagged(resets)

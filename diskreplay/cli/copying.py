@@ -21,7 +21,7 @@ skip_option = click.option("--skip", multiple=True, metavar="KEY", help="Leave t
 
 def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     with buffer:
-        table, first, end = buffer._source.reader.window()
+        table, first, end = buffer._source.reader.latest()
         episodes = counted(table.count_episodes(first, end), "episode")
     say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
 
@@ -35,7 +35,7 @@ def _needing(extra: str) -> Iterator[None]:
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
-    from diskreplay.formats.runs import NAMES
+    from diskreplay.datasets.runs import NAMES
 
     pairs = [text.partition("=") for text in given]
     if not all(equals and role in NAMES for role, equals, _ in pairs):
@@ -44,7 +44,7 @@ def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, 
 
 
 def _format(context: click.Context, _: Any, given: str | None) -> str | None:
-    from diskreplay.formats.readers import ALIASES, READERS
+    from diskreplay.datasets.readers import ALIASES, READERS
 
     if given is not None and given not in (*READERS, *ALIASES):
         raise click.BadParameter(f"{given!r} is not one of {', '.join(READERS)}.")
@@ -80,7 +80,7 @@ def import_(source: Path, path: Path, **options: Any) -> None:
       diskreplay import ~/.minari/datasets/D4RL/door/human-v2 door.replay
       diskreplay import demos.npz demos.replay --role obs=s --compress
     """
-    from diskreplay.formats import import_dataset
+    from diskreplay.datasets import import_dataset
 
     _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
 
@@ -101,7 +101,7 @@ def export(path: Path, target: Path, **options: Any) -> None:
       diskreplay export hopper.replay hopper.hdf5 --format d4rl
       diskreplay export hopper.replay ~/.minari/datasets/mine/hopper-v0 --format minari
     """
-    from diskreplay.formats import export_dataset
+    from diskreplay.datasets import export_dataset
 
     export_dataset(path, target, **options)
     say(f"Exported {path} to {target}")
@@ -149,8 +149,8 @@ def record(
 
     from diskreplay.buffer import ReplayBuffer
     from diskreplay.fields.field import Field
-    from diskreplay.formats.progress import progress_bar
     from diskreplay.gym import Record
+    from diskreplay.progress import progress_bar
 
     try:
         plain = gymnasium.make(f"ale_py:{env_id}" if env_id.startswith("ALE/") else env_id)

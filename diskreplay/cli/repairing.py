@@ -27,12 +27,12 @@ def verify(path: Path) -> None:
     Example:
       diskreplay verify pong.replay
     """
-    from diskreplay.formats.progress import progress_bar
+    from diskreplay.progress import progress_bar
     from diskreplay.storage import verify as checks
     from diskreplay.storage.reader import Reader
 
     reader = Reader(path)
-    table, first, end = reader.window()
+    table, first, end = reader.latest()
     with progress_bar("Verifying", end - first, True) as advance:
         checks.verify(reader, advance)
     pins = counted(len(table.state.checkpoints), "checkpoint")

@@ -95,7 +95,7 @@ class Codec(ABC):
 
     def describe(self) -> dict[str, Any]:
         """Plain data from which the codec is made again. Equal for `X` and its `next_X`."""
-        return {"kind": self.kind, **self.field._plain()}
+        return {"kind": self.kind, **self.field.plain()}
 
     def form(self) -> object:
         """Equal for codecs that give the same batches, and can decode each other's columns."""

@@ -67,11 +67,11 @@ class Field:
         if isinstance(self.dtype, str) and self.shape:
             raise SchemaError(f"a {self.dtype} field has no shape, got {self.shape}")
 
-    def _brief(self) -> str:
+    def brief(self) -> str:
         axes = ", ".join("*" if axis is None else str(axis) for axis in self.shape or ())
         return f"{self.dtype}[{axes}]" if axes else str(self.dtype)
 
-    def _plain(self) -> dict[str, Any]:
+    def plain(self) -> dict[str, Any]:
         dtype = None if self.dtype is None else str(self.dtype)
         shape = None if self.shape is None else list(self.shape)
         return {"dtype": dtype, "shape": shape, "compress": self.compress}

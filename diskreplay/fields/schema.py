@@ -127,7 +127,7 @@ class Schema:
     def plain(self) -> dict[str, Any]:
         options = self.options
         data = {
-            "declared": {name: field._plain() for name, field in options.declared.items()},
+            "declared": {name: field.plain() for name, field in options.declared.items()},
             "roles": dict(options.roles),
             "detect_resets": options.detect_resets,
         }

@@ -9,7 +9,7 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import FLOAT32_MAX
 from diskreplay.fields.schema import Schema
-from diskreplay.gym.values import ARRAYS, copier
+from diskreplay.gym.copiers import ARRAYS, copier
 from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
 
 

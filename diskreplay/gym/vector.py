@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
+from diskreplay.gym.copiers import copier, put
 from diskreplay.gym.origin import begin
 from diskreplay.gym.streams import take_streams
-from diskreplay.gym.values import copier, put
 from diskreplay.storage.layout import Array
 
 

@@ -12,8 +12,8 @@ from diskreplay.inspection.boundaries import autoresets, time_limits, unflagged_
 from diskreplay.inspection.census import take_census
 from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
 from diskreplay.inspection.locating import Source
+from diskreplay.inspection.numbers import numbers_in
 from diskreplay.inspection.snapshot import Snapshot, snapshot_of
-from diskreplay.inspection.values import numbers_in
 from diskreplay.inspection.wording import counted, number
 from diskreplay.storage.layout import Array
 

@@ -11,8 +11,8 @@ from diskreplay.inspection import graphs
 from diskreplay.inspection.census import ENDINGS, complete, ended, take_census
 from diskreplay.inspection.locating import Source
 from diskreplay.inspection.moments import Moments
+from diskreplay.inspection.numbers import numbers_in
 from diskreplay.inspection.snapshot import Run, Snapshot, snapshot_of
-from diskreplay.inspection.values import numbers_in
 from diskreplay.storage.layout import Array
 
 

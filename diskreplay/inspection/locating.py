@@ -32,7 +32,7 @@ def store_at(source: Source, progress: bool) -> Iterator[Path]:
     if not path.is_file() and holds_store(path):
         yield path
         return
-    from diskreplay.formats import import_dataset
+    from diskreplay.datasets import import_dataset
 
     with tempfile.TemporaryDirectory(prefix="diskreplay-") as scratch:
         folder = Path(scratch) / "store"

@@ -19,7 +19,7 @@ from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Pin
 from diskreplay.storage.statefile import STATE_FILE
-from diskreplay.storage.table import Table, Window
+from diskreplay.storage.table import Table, Version
 
 _SAMPLED_ROWS = 100
 
@@ -41,8 +41,8 @@ def info(source: Source, *, progress: bool = False) -> dict[str, Any]:
 def describe(folder: Path, named: Path) -> dict[str, Any]:
     """`named` is what the user gave: the folder itself, or the dataset that it was made from."""
     writer = has_writer(folder)
-    window = table, first, end = Reader(folder, check_tail=not writer).window()
-    fields = _fields(Schema.parse(table.state.schema, folder / STATE_FILE), window)
+    version = table, first, end = Reader(folder, check_tail=not writer).latest()
+    fields = _fields(Schema.parse(table.state.schema, folder / STATE_FILE), version)
     sizes = _file_sizes(folder)
     held = {pin.name: _held_by(pin, table, sizes) for pin in table.state.checkpoints}
     if named != folder:
@@ -90,18 +90,18 @@ def _held_by(pin: Pin, table: Table, sizes: dict[str, int]) -> set[str]:
     }
 
 
-def _fields(schema: Schema, window: Window) -> dict[str, dict[str, Any]]:
-    _, first, end = window
-    fields = {name: field._plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
+def _fields(schema: Schema, version: Version) -> dict[str, dict[str, Any]]:
+    _, first, end = version
+    fields = {name: field.plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
     if first < end:
-        records = _some_records(window, schema.layout)
+        records = _some_records(version, schema.layout)
         for name, codec in schema.codecs.items():
             fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * (end - first))
     return fields
 
 
-def _some_records(window: Window, layout: Layout) -> Array:
-    table, first, end = window
+def _some_records(version: Version, layout: Layout) -> Array:
+    table, first, end = version
     records = []
     for id in np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().tolist():
         ((number, slot, _, _),) = table.clip(int(id), int(id) + 1)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import CorruptStoreError, DatasetError, StoreLockedError
-from diskreplay.formats.progress import progress_bar
-from diskreplay.formats.staging import staged
 from diskreplay.inspection.survey import Survey, survey
+from diskreplay.progress import progress_bar
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import (
     ENDED,

@@ -12,8 +12,8 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
-from diskreplay.formats.progress import progress_bar
 from diskreplay.inspection.locating import Source, store_at
+from diskreplay.progress import progress_bar
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
 from diskreplay.views.scene import Scene
 

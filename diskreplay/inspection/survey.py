@@ -8,8 +8,8 @@ from pathlib import Path
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields.schema import Schema
+from diskreplay.inspection.damaged import DamagedChunk
 from diskreplay.inspection.locating import require_store
-from diskreplay.inspection.remains import Remains
 from diskreplay.storage import sealed
 from diskreplay.storage.chunk import chunk_number, chunk_path
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS
@@ -32,9 +32,9 @@ class Survey:
     seams: set[int] = field(default_factory=set)
     """Ids at which every episode is cut, since the rows before may be of another history."""
     remarks: list[str] = field(default_factory=list)
-    chunks: dict[int, Remains | None] = field(default_factory=dict)
+    chunks: dict[int, DamagedChunk | None] = field(default_factory=dict)
 
-    def chunk(self, number: int) -> Remains | None:
+    def chunk(self, number: int) -> DamagedChunk | None:
         """The chunk, if anything is left of it. What is wrong with it goes into `remarks`."""
         if number not in self.chunks:
             self.chunks[number] = None
@@ -48,9 +48,9 @@ class Survey:
             self.remarks += [fault] if fault else []
         return self.chunks[number]
 
-    def _open(self, number: int) -> Remains:
+    def _open(self, number: int) -> DamagedChunk:
         layout = self.schema.layout
-        chunk = Remains(self.folder, number, layout)
+        chunk = DamagedChunk(self.folder, number, layout)
         fits = (chunk.record_size, chunk.references) == (layout.size, len(layout.heap))
         if not fits or (chunk.has_header and chunk.uuid != self.uuid):
             raise CorruptStoreError(f"{chunk.path} belongs to another store")
@@ -136,7 +136,7 @@ def _identify(folder: Path, numbers: list[int], why: str) -> tuple[str, Schema]:
     votes: Counter[tuple[str, bytes]] = Counter()
     for number in numbers:
         try:
-            chunk = Remains(folder, number, None)
+            chunk = DamagedChunk(folder, number, None)
         except CorruptStoreError:
             continue
         if chunk.metadata_is_intact():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from diskreplay.fields.codec import Allocate
-from diskreplay.loading.staging import Stage
+from diskreplay.loading.pinned import Stage
 from diskreplay.views.batch import Batch
 
 Fetch = Callable[[Allocate], Batch | None]

@@ -40,7 +40,7 @@ def _stores_here(path: Path, count: int) -> dict[int, tuple[str, int]]:
         if (match := _NAME.fullmatch(folder.name)) and holds_store(folder):
             if int(match[2]) != count:
                 raise SchemaError(f"{path} has {match[2]} shards, not {count}")
-            table, _, end = Reader(folder, check_tail=False).window()
+            table, _, end = Reader(folder, check_tail=False).latest()
             stores[int(match[1])] = table.state.uuid, end
     return stores
 

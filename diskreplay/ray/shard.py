@@ -90,7 +90,7 @@ class Shard:
         return self._owners.get(stream, process) == process
 
     def _open_streams(self) -> set[int]:
-        return set(self._buffer._recorder.writer().filler.open_episodes())
+        return set(self._buffer._recorder.writer().chunk_writer.open_episodes())
 
     def census(self, spec: Spec, alpha: float | None) -> tuple[float, dict[str, Any]]:
         """How many items there are, or their total mass; and the schema."""

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from diskreplay.inspection import graphs
+from diskreplay.inspection.numbers import numbers_in
 from diskreplay.inspection.snapshot import Snapshot
-from diskreplay.inspection.values import numbers_in
 from diskreplay.report import plots
 from diskreplay.storage.layout import Array
 

@@ -131,7 +131,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     @property
     def pos(self) -> int:
         """The index that the next step would have in SB3's own buffer."""
-        end = self.store._source.reader.window()[2]
+        end = self.store._source.reader.latest().end
         return end // self.n_envs % self.buffer_size if self.full else self.size()
 
     @pos.setter

@@ -110,12 +110,12 @@ def _bytes(parts: Parts, index: Any) -> list[bytes]:
 
 
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
-    table, _, end = store._source.reader.window()
+    table, _, end = store._source.reader.latest()
     return table.state.uuid, table.state.generation, table.notes, end + later
 
 
 def _read_open(store: ReplayBuffer, view: View, keys: list[str | None]) -> dict[int, list[bytes]]:
-    table, first, end = store._source.reader.window()
+    table, first, end = store._source.reader.latest()
     lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
     if not lasts:
         return {}

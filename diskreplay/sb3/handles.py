@@ -44,7 +44,7 @@ def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBu
 
 def save(store: ReplayBuffer, keep: int | None) -> dict[str, Any]:
     """Pin the store's present state, and let go of the saves before the last `keep`."""
-    state = store.state_dict(f"{_SAVE}{store._source.reader.window()[2]}-{uuid.uuid4().hex[:8]}")
+    state = store.state_dict(f"{_SAVE}{store._source.reader.latest().end}-{uuid.uuid4().hex[:8]}")
     if keep is not None:
         for name in [name for name in store.checkpoints() if name.startswith(_SAVE)][:-keep]:
             store.delete_checkpoint(name)

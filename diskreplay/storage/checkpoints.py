@@ -68,12 +68,12 @@ def create(writer: "Writer", name: str | None, generator: int) -> Pin:
 
     with writer.lock:
         writer.commit(pinned)
-        return writer.reader.current[0].state.checkpoints[-1]
+        return writer.reader.current.table.state.checkpoints[-1]
 
 
 def delete(writer: "Writer", name: str) -> None:
     with writer.lock:
-        pin = find(writer.reader.window()[0].state, name)
+        pin = find(writer.reader.latest().table.state, name)
         writer.commit(
             lambda state: replace(state, checkpoints=[p for p in state.checkpoints if p != pin]),
             priorities=False,  # Deleting a checkpoint is how users make room on a full disk.
@@ -84,7 +84,7 @@ def restore(writer: "Writer", name: str, *, keep_open: bool) -> int:
     """Return to a checkpoint. Gives the state of its sampling generator."""
     with writer.lock:
         reader = writer.reader
-        state = reader.window()[0].state
+        state = reader.latest().table.state
         contents, generator = read(reader.folder, state, find(state, name))
         # A damaged checkpoint must fail here, while the present state is still whole.
         chunks = reader.open_chunks(state, contents.extents)

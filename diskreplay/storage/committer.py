@@ -25,18 +25,18 @@ class Commit(NamedTuple):
 class Committer:
     """Commits one at a time. It does not hold up the writer's appends."""
 
-    def __init__(self, claimed: WriterLock) -> None:
-        self._claimed = claimed
+    def __init__(self, folder_lock: WriterLock) -> None:
+        self._folder_lock = folder_lock
         self.lock = threading.RLock()
         self.failure: OSError | None = None
         """A sync that failed. The system may have dropped those pages, so none may follow it."""
-        self.file = StateWriter(claimed, self._sync)
+        self.file = StateWriter(folder_lock, self._sync)
 
     def start_from(self, state: State) -> None:
         """Go on from the state that is on disk, overtaking any commit that is still waiting."""
         with self.lock:
             sequence = self.file.sequence
-            self.file = StateWriter(self._claimed, self._sync)
+            self.file = StateWriter(self._folder_lock, self._sync)
             self._newest = self.file.sequence = max(sequence, self.file.sequence)
             self._synced_chunk = state.cursor.chunk
             self._folder_is_synced = False
@@ -57,7 +57,7 @@ class Committer:
             for name in commit.state.blobs() & commit.blobs.keys():
                 self._folder_is_synced = False
                 blob = commit.blobs[name]
-                system.create_file(self._claimed.folder() / name, len(blob), [(0, blob)])
+                system.create_file(self._folder_lock.folder() / name, len(blob), [(0, blob)])
             self._newest = commit.sequence
             self._sync_rows(commit.state)
             self.file.commit(data)
@@ -75,7 +75,7 @@ class Committer:
             raise
 
     def _sync_rows(self, state: State) -> None:
-        folder, last = self._claimed.folder(), state.cursor.chunk
+        folder, last = self._folder_lock.folder(), state.cursor.chunk
         for number in sorted(_chunks_in_use(state)):
             if number >= self._synced_chunk:
                 self._sync(system.sync_file, chunk_path(folder, number))
@@ -91,7 +91,7 @@ class Committer:
         with self.lock:
             if self.failure or not self.is_newest(commit):
                 return
-            state, folder = commit.state, self._claimed.folder()
+            state, folder = commit.state, self._folder_lock.folder()
             chunks, blobs = _chunks_in_use(state), state.blobs()
             for name in os.listdir(folder):
                 number = chunk_number(name)

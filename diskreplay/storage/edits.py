@@ -6,7 +6,7 @@ from diskreplay.storage.layout import MAX_IDS, MAX_STREAMS
 from diskreplay.storage.state import State, clip
 
 
-def _with_window(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
+def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
     contents = state.contents
     notes = replace(contents.notes, end=end, open=list(episodes.items()))
     extents = clip(contents.extents, first, end)
@@ -19,19 +19,19 @@ def pop(state: State, stream: int, back: int, priorities: str | None) -> State:
     episodes.pop(stream, None)
     if 0 < back <= end and stream < MAX_STREAMS:  # They come from a row, which may be damaged.
         episodes[stream] = end - back
-    state = _with_window(state, state.contents.first, end, episodes)
+    state = _with_ids(state, state.contents.first, end, episodes)
     contents = replace(state.contents, priorities=priorities)
     return replace(state, contents=contents, branch=state.branch + 1)
 
 
 def clear(state: State) -> State:
     end = state.contents.end
-    state = _with_window(state, end, end, {})
+    state = _with_ids(state, end, end, {})
     return replace(state, contents=replace(state.contents, priorities=None))
 
 
 def resize(state: State, capacity: int | None) -> State:
     contents = state.contents
     first = max(contents.first, contents.end - (capacity or MAX_IDS))
-    state = _with_window(state, first, contents.end, dict(contents.notes.open))
+    state = _with_ids(state, first, contents.end, dict(contents.notes.open))
     return replace(state, contents=replace(state.contents, capacity=capacity))

@@ -2,20 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+
+def struct(**form: Any) -> np.dtype[Any]:
+    """The structured dtype of these `names`, `formats`, and `offsets` or `itemsize`."""
+    dtype: np.dtype[Any] = np.dtype(cast(Any, form))
+    return dtype
+
+
 # A record starts with this header. Then come the (offset, length) references, then the rest.
-HEADER = np.dtype(
-    {
-        "names": ["check", "generation", "id", "stream", "back", "episodes", "flags", "reach"],
-        "formats": ["<u8", "<u4", "<u4", "<u4", "<u4", "<u4", "u1", "u1"],
-        "itemsize": 32,
-    }
+HEADER = struct(
+    names=["check", "generation", "id", "stream", "back", "episodes", "flags", "reach"],
+    formats=["<u8", "<u4", "<u4", "<u4", "<u4", "<u4", "u1", "u1"],
+    itemsize=32,
 )
 HEADER_NAME = "_row"
 CHECK, GENERATION, ID, STREAM, BACK, EPISODES, FLAGS, REACH = 0, 8, 12, 16, 20, 24, 28, 29
@@ -77,9 +82,7 @@ class Layout:
     def _record(self, members: dict[str, np.dtype[Any]]) -> np.dtype[Any]:
         offsets = [self.offsets[name] for name in members]
         names, formats = list(members), list(members.values())
-        return np.dtype(
-            {"names": names, "formats": formats, "offsets": offsets, "itemsize": self.size}
-        )
+        return struct(names=names, formats=formats, offsets=offsets, itemsize=self.size)
 
     def _plan_sharing(self, heap: list[Column]) -> Array:
         """Per heap column: its likely twin in the row before, in its own row, and `watched`."""

@@ -19,7 +19,7 @@ from diskreplay.storage.statefile import (
     no_live_words,
     read_state_file,
 )
-from diskreplay.storage.table import Table, Window
+from diskreplay.storage.table import Table, Version
 
 
 def holds_store(folder: Path) -> bool:
@@ -39,7 +39,7 @@ class Reader:
     `check_tail=False` takes uncommitted rows on trust, which is sound beside a live writer.
     """
 
-    current: Window
+    current: Version
 
     def __init__(self, folder: Path, *, check_tail: bool = True) -> None:
         if not holds_store(folder):
@@ -54,7 +54,7 @@ class Reader:
         self._lock = threading.RLock()
         self.load()
 
-    def window(self) -> Window:
+    def latest(self) -> Version:
         """The table and the ids that it holds, after catching up with the writer."""
         live = self._live
         if live[LIVE_END] != self._seen_end or live[LIVE_CHANGES] != self._seen_changes:
@@ -77,8 +77,8 @@ class Reader:
             self.closed = True
             self.stop_following()
             self._hints, self._seen_changes = self._live, -1
-            table = self.current[0]
-            self.current = Table.build(table.state, table.notes, [], {}), 0, 0
+            table = self.current.table
+            self.current = Version(Table.build(table.state, table.notes, [], {}), 0, 0)
             self._chunks = {}
 
     def _follow(self) -> None:
@@ -87,7 +87,7 @@ class Reader:
                 raise ClosedError(f"{self.folder} is closed")
             end, changes = self._live[LIVE_END], self._live[LIVE_CHANGES]
             if changes == self._seen_changes and self._ends_a_call(end):
-                self.current = self.current[0].window(end)
+                self.current = self.current.table.version(end)
                 self._checked = (self._checked[0], end)
                 self._seen_end = end
             else:
@@ -107,7 +107,7 @@ class Reader:
 
     def load(self) -> None:
         """Read the last commit, and the whole calls that follow it."""
-        self._chunks = dict(self.current[0].chunks) if self._uuid else {}
+        self._chunks = dict(self.current.table.chunks) if self._uuid else {}
         while True:
             seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
             state, notes, _, _ = read_state_file(self.folder)
@@ -124,7 +124,7 @@ class Reader:
                 break
         end = extents[-1].first + extents[-1].rows if extents else state.contents.end
         newest = next((note for note in notes if note.end <= end), state.contents.notes)
-        self.current = Table.build(state, newest, extents, self._chunks).window(end)
+        self.current = Table.build(state, newest, extents, self._chunks).version(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen
 

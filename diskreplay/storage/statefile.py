@@ -101,12 +101,12 @@ class StateWriter:
     """Writes commits and notes so that a whole one is left whenever the writing stops."""
 
     def __init__(
-        self, claimed: WriterLock, sync: Callable[[Callable[[Path], None], Path], None]
+        self, folder_lock: WriterLock, sync: Callable[[Callable[[Path], None], Path], None]
     ) -> None:
-        self._claimed, self._sync = claimed, sync
+        self._folder_lock, self._sync = folder_lock, sync
         # A writer that was killed may have left its last commit in the cache alone.
         sync(system.sync_file, self._path())
-        saved = read_state_file(claimed.folder())
+        saved = read_state_file(folder_lock.folder())
         self.sequence = saved.sequence
         self._durable_slot = saved.commit_slot
         self._note_slot = _NOTES[0]
@@ -141,7 +141,7 @@ class StateWriter:
         self._note_slot = sum(_NOTES) - self._note_slot
 
     def _path(self) -> Path:
-        return self._claimed.folder() / STATE_FILE
+        return self._folder_lock.folder() / STATE_FILE
 
     def _write(self, slot: int, data: bytes) -> None:
         with system.opened(self._path(), os.O_RDWR) as descriptor:

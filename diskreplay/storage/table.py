@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,10 +45,11 @@ class Table:
         array = np.array(columns, np.int64).reshape(-1, 5).T.copy()
         return cls(state, notes, extents, used, array)
 
-    def window(self, end: int) -> "Window":
+    def version(self, end: int) -> "Version":
         contents = self.state.contents
         first = end - (contents.capacity or MAX_IDS)
-        return self, first if first > contents.first else contents.first, end
+        first = first if first > contents.first else contents.first
+        return tuple.__new__(Version, (self, first, end))  # Half the cost, for each `add`.
 
     def with_notes(self, notes: Notes) -> "Table":
         return replace(self, notes=notes)
@@ -125,5 +127,9 @@ def follow_episodes(episodes: dict[int, int], start: int, headers: Array) -> Non
             del episodes[stream]
 
 
-Window = tuple[Table, int, int]
-"""A table, and the ids in the store: from `first` up to, but excluding, `end`."""
+class Version(NamedTuple):
+    """The store at one moment: the ids from `first` up to `end`, and the table that maps them."""
+
+    table: Table
+    first: int
+    end: int

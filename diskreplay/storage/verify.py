@@ -62,10 +62,10 @@ def raise_faults(faults: Iterable[str]) -> None:
 
 def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows: None) -> None:
     """Raise `CorruptStoreError` if any row, checkpoint or saved priority is damaged."""
-    uuid = folder_reader.window()[0].state.uuid
+    uuid = folder_reader.latest().table.state.uuid
     # Afresh, since a file may have been deleted or cut short under the maps that are open.
     reader = Reader(folder_reader.folder)
-    table, first, end = reader.window()
+    table, first, end = reader.latest()
     state, extents = table.state, table.clip(first, end)
     if state.uuid != uuid:
         raise CorruptStoreError(f"{reader.folder} was replaced by another store; reopen it")
@@ -90,4 +90,4 @@ def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows
 def _lost_tail(old: Reader, fresh: Reader) -> Iterator[str]:
     """Damage to rows not yet committed, which a fresh reader takes for a loss of power."""
     table, _, end = old.current
-    return row_faults(table.chunks, table.clip(fresh.current[0].state.contents.end, end))
+    return row_faults(table.chunks, table.clip(fresh.current.table.state.contents.end, end))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from diskreplay.errors import ClosedError, DiskReplayError
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
+from diskreplay.storage.chunkwriter import ChunkWriter, recovered_cursor
 from diskreplay.storage.committer import Commit, Committer
-from diskreplay.storage.filler import Filler, recovered_cursor
 from diskreplay.storage.layout import Layout, Staging
 from diskreplay.storage.lock import StoreMovedError, WriterLock
 from diskreplay.storage.reader import Reader
@@ -70,15 +70,15 @@ class Writer:
     """Changes a store, and keeps `reader` up to date. Any thread may call it."""
 
     def __init__(
-        self, reader: Reader, claimed: WriterLock, layout: Layout, priorities: Priorities
+        self, reader: Reader, folder_lock: WriterLock, layout: Layout, priorities: Priorities
     ) -> None:
         self.lock = RLock()
         self.reader = reader
         self.layout = layout
         self._priorities = priorities
         self.background = Background(self._commit_in_background, self._close_unheld)
-        self._claimed = claimed
-        self._committer = Committer(claimed)
+        self._folder_lock = folder_lock
+        self._committer = Committer(folder_lock)
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
         self._unsaved: _Unsaved | None = None
@@ -86,7 +86,7 @@ class Writer:
         self._busy = self._closed = self._lagging = self._failed = self._needs_care = False
         self._background_error: Exception | None = None
         reader.stop_following()
-        self.filler = Filler(claimed, reader.current, layout)
+        self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
         self._recover()
 
     def append(self, staging: Staging, highest_stream: int) -> int:
@@ -95,10 +95,10 @@ class Writer:
             self._take_care()
         try:  # As `_call` does, without its cost.
             self._busy = True
-            filler = self.filler
+            chunk_writer = self.chunk_writer
             if highest_stream:
-                filler.allow_stream(highest_stream)
-            end = filler.write(staging, True)
+                chunk_writer.allow_stream(highest_stream)
+            end = chunk_writer.write(staging, True)
             self._publish(end)
         except BaseException:
             self._failed = self._needs_care = True
@@ -115,21 +115,21 @@ class Writer:
 
         The episodes of their streams end with them, but for those `left_open`.
         """
-        filler, waiting, ended = self.filler, None, set[int]()
+        chunk_writer, waiting, ended = self.chunk_writer, None, set[int]()
         for piece in pieces:
-            filler.allow_stream(int(piece.header["stream"].max()))
+            chunk_writer.allow_stream(int(piece.header["stream"].max()))
             ended |= set(piece.header["stream"].tolist()) - left_open
             if waiting:
-                filler.write(waiting, False)
+                chunk_writer.write(waiting, False)
             waiting = piece
         if waiting:
             # The note goes first. It counts only once the rows reach its end: both, or neither.
-            episodes, start = filler.open_episodes(), filler.end
+            episodes, start = chunk_writer.open_episodes(), chunk_writer.end
             follow_episodes(episodes, start, waiting.header)
             still_open = [pair for pair in episodes.items() if pair[0] not in ended]
-            notes = Notes(start + waiting.count, still_open, filler.table.notes.attrs)
-            self._committer.file.note(notes, filler.table.state.generation)
-            self._publish(filler.write(waiting, True))
+            notes = Notes(start + waiting.count, still_open, chunk_writer.table.notes.attrs)
+            self._committer.file.note(notes, chunk_writer.table.state.generation)
+            self._publish(chunk_writer.write(waiting, True))
             self._adopt_notes(notes, list(ended))
 
     @_call
@@ -138,7 +138,7 @@ class Writer:
     ) -> None:
         """End the episodes of some streams (`None`: all), or replace the attrs, with no sync."""
         table, _, end = self.reader.current
-        episodes = self.filler.open_episodes()
+        episodes = self.chunk_writer.open_episodes()
         streams = list(episodes) if ended is None else ended
         ended = [stream for stream in streams if episodes.pop(stream, None) is not None]
         if ended or attrs is not None:
@@ -191,12 +191,12 @@ class Writer:
         """It can be done again, should it be interrupted."""
         self.background.stop()
         with suppress(OSError):
-            self.filler.supply.discard()
+            self.chunk_writer.allocator.discard()
         with self._committer.lock:
-            self._claimed.release()
+            self._folder_lock.release()
         self.reader.close()
         self._live = no_live_words()
-        self.filler = Filler(self._claimed, self.reader.current, self.layout)
+        self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
 
     def _refuse_reentry(self) -> None:
         if self._busy:
@@ -209,7 +209,7 @@ class Writer:
         if self._closed:
             raise ClosedError(f"{self.reader.folder} is closed")
         self._refuse_reentry()
-        self._claimed.folder()
+        self._folder_lock.folder()
         if failure := self._committer.failure:
             self._needs_care = True
             message = f"a commit failed ({failure.strerror}); reopen the store to write again"
@@ -234,9 +234,9 @@ class Writer:
 
         Unsaved priorities wait for a later commit, so that this one works on a full disk.
         """
-        self.filler.supply.discard()
+        self.chunk_writer.allocator.discard()
         with self._committer.lock:
-            self._claimed.folder()
+            self._folder_lock.folder()
             self.reader.load()
             table, _, end = self.reader.current
             self._committer.start_from(table.state)
@@ -245,25 +245,25 @@ class Writer:
         self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
-        self.filler.supply.discard()
+        self.chunk_writer.allocator.discard()
         commit = self._stage(state.in_next_generation())
         # Before the commit: whether or not that lands, recovery must not use the old layout.
         self.layout = layout or self.layout
         self._committer.commit(commit)
         self.reader.load()
-        self.filler = Filler(self._claimed, self.reader.current, self.layout)
+        self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
         self._committed, self._lagging = state.contents, False
         self._live[LIVE_CHANGES] += 1
         self._live[LIVE_END] = state.contents.end
         self._committer.delete_unused(commit, leftovers=True)
 
     def _publish(self, end: int) -> None:
-        table, reader = self.filler.table, self.reader
-        turned = table is not reader.current[0]
-        reader.current = window = table.window(end)
+        table, reader = self.chunk_writer.table, self.reader
+        turned = table is not reader.current.table
+        reader.current = version = table.version(end)
         self._live[LIVE_END] = end
         if turned:
-            kept = {extent.chunk for extent in table.clip(window[1], end)}
+            kept = {extent.chunk for extent in table.clip(version.first, end)}
             evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
             if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > _LAGGING_BYTES:
                 self._lagging = self._needs_care = True
@@ -271,13 +271,13 @@ class Writer:
                 self.background.hurry()
 
     def _set_table(self, table: Table) -> None:
-        self.filler.use(table)
-        self.reader.current = table.window(self.reader.current[2])
+        self.chunk_writer.use(table)
+        self.reader.current = table.version(self.reader.current.end)
         self._live[LIVE_CHANGES] += 1
 
     def _adopt_notes(self, notes: Notes, ended: list[int]) -> None:
-        self.filler.end_episodes(ended)
-        self._set_table(self.filler.table.with_notes(notes))
+        self.chunk_writer.end_episodes(ended)
+        self._set_table(self.chunk_writer.table.with_notes(notes))
 
     def _snapshot(self) -> State:
         with self._priorities.lock:
@@ -296,13 +296,13 @@ class Writer:
             self._priorities.lock.release()
 
     def _keep_priorities(self, data: bytes) -> None:
-        branch = self.reader.current[0].state.branch
+        branch = self.reader.current.table.state.branch
         self._unsaved = _Unsaved(branch, blob_name("priorities", "bin", data), data)
 
     def _rows_only(self) -> State:
         """The state now, with the priorities of the last commit."""
-        state = replace(self.reader.current[0].state, cursor=self.filler.cursor())
-        return self._with_contents(state, self.filler.open_episodes())
+        state = replace(self.reader.current.table.state, cursor=self.chunk_writer.cursor())
+        return self._with_contents(state, self.chunk_writer.open_episodes())
 
     def _with_contents(self, state: State, episodes: dict[int, int]) -> State:
         table, first, end = self.reader.current

@@ -8,14 +8,14 @@ import numpy as np
 from diskreplay.fields.arguments import check_streams
 from diskreplay.fields.codec import Form
 from diskreplay.storage.layout import FIRST, LINKED, Array
-from diskreplay.storage.table import Window
+from diskreplay.storage.table import Version
 from diskreplay.storage.verify import raise_faults, row_faults
 from diskreplay.views.view import View
 
 _COPY_BYTES = 8 << 20
 
 
-def pieces_of(view: View, window: Window) -> Iterator[tuple[Any, Array, Array]]:
+def pieces_of(view: View, window: Version) -> Iterator[tuple[Any, Array, Array]]:
     """A window's rows in pieces of bounded size, with their streams and their staging flags."""
     table, first, end = window
     scene, count = view._scene([window], "numpy"), 16

@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay.storage.layout import Array
 from diskreplay.storage.state import Notes
-from diskreplay.storage.table import Table, Window
+from diskreplay.storage.table import Table, Version
 from diskreplay.views import bits
 from diskreplay.views.links import NONE
 
@@ -26,7 +26,7 @@ class Items:
     def __init__(self) -> None:
         self.first = self.end = self.count = 0
 
-    def follow(self, window: Window) -> tuple[int, int]:
+    def follow(self, window: Version) -> tuple[int, int]:
         """Catch up. Of the ids that stay, only those below one and from the other have changed."""
         known = self.end
         _, self.first, self.end = window
@@ -56,7 +56,7 @@ class Index(Items):
         self._open: dict[int, tuple[int, int]] = {}
         self._notes: tuple[Notes, Notes] | None = None
 
-    def follow(self, window: Window) -> tuple[int, int]:
+    def follow(self, window: Version) -> tuple[int, int]:
         table, first, end = window
         # Not the table itself, which would keep the chunks of an idle view on disk.
         moment = (first, end, table.state.branch, table.notes if self._rule.complete else None)

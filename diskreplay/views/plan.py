@@ -11,7 +11,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Gathered, Reading
 from diskreplay.fields.roles import FLAGS
-from diskreplay.storage.layout import Array, Column
+from diskreplay.storage.layout import Array, Column, struct
 from diskreplay.views import gather
 from diskreplay.views.recipe import Output, Recipe, Steps
 
@@ -49,7 +49,7 @@ class Block:
             shapes, dtypes, offsets = zip(*self._arrays, strict=True)
             formats = list(zip(dtypes, shapes, strict=True))
             names = [str(index) for index in range(len(formats))]
-            self._struct = np.dtype({"names": names, "formats": formats, "offsets": offsets})
+            self._struct = np.dtype({"names": names, "datasets": formats, "offsets": offsets})
 
     def arrays(self, memory: Array) -> Sequence[Array]:
         """Each op's array. As the members of a struct, NumPy makes them all in one call."""

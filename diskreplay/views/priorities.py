@@ -12,7 +12,7 @@ from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.native import brief_kernel
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
-from diskreplay.storage.table import Window
+from diskreplay.storage.table import Version
 from diskreplay.views.items import Rule, items_for
 from diskreplay.views.trees import Tree
 
@@ -60,7 +60,7 @@ class Masses:
         self._rule, self._alpha = rule, alpha
         self._values: Tree | None = None
 
-    def follow(self, values: Tree, window: Window) -> None:
+    def follow(self, values: Tree, window: Version) -> None:
         _, first, end = window
         fresh = values is not self._values
         self._values = None  # If this is interrupted, the next call starts again.
@@ -111,9 +111,9 @@ class Priorities:
     def _masses_in_use(self) -> list[Masses]:
         return [masses for known in self._masses.values() if (masses := known())]
 
-    def follow(self) -> Window:
+    def follow(self) -> Version:
         """Catch up with the store."""
-        window = self._reader.window()
+        window = self._reader.latest()
         table, first, end = window
         moment = (first, end, table.state.branch, table.notes.open)
         if moment != self._moment:
@@ -155,7 +155,7 @@ class Priorities:
 
     def dump(self, keep: Callable[[bytes], None]) -> None:
         """For a commit: hand over the priorities, unless the last ones lead to the same."""
-        if self._changed and self._branch == self._reader.current[0].state.branch:
+        if self._changed and self._branch == self._reader.current.table.state.branch:
             keep(self.encode())
             self._changed = False
 
@@ -164,7 +164,7 @@ class Priorities:
 
         Returns whether there are any priorities to save.
         """
-        if self._branch is None and not self._reader.window()[0].state.contents.priorities:
+        if self._branch is None and not self._reader.latest().table.state.contents.priorities:
             return False
         self.follow()
         self._changed = True
@@ -180,7 +180,7 @@ class Priorities:
             tree.assign(ids, values[ids - first])
         self._values, self._first, self._end, self._moment = tree, first, first + len(values), None
 
-    def _advance(self, window: Window) -> None:
+    def _advance(self, window: Version) -> None:
         table, first, end = window
         capacity = table.state.contents.capacity or MAX_IDS
         # If the ring is not full, then rows went by `clear`, not to make room for new ones.
@@ -201,7 +201,7 @@ class Priorities:
             self._values.assign(ids, np.zeros(len(ids)))
         self._first = max(self._first, min(first, self._end))
 
-    def _rebase(self, window: Window) -> Window:
+    def _rebase(self, window: Version) -> Version:
         """Start from the saved priorities. A reader keeps its own for the rows that it knew."""
         own, known_first, known_end = self._values, self._first, self._end
         window, first, values = self._saved(window)
@@ -212,13 +212,13 @@ class Priorities:
                 start, stop = max(start, low, known_first), min(stop, end, known_end)
                 if start < stop:
                     if stop > self._end:
-                        self._advance((table, low, stop))
+                        self._advance(Version(table, low, stop))
                     ids = np.arange(start, stop)
                     self._values.assign(ids, own.get(ids))
         self._branch, self._changed = table.state.branch, False
         return window
 
-    def _saved(self, window: Window) -> tuple[Window, int, Array]:
+    def _saved(self, window: Version) -> tuple[Version, int, Array]:
         while True:
             contents = window[0].state.contents
             try:
@@ -232,7 +232,7 @@ class Priorities:
                 raise CorruptStoreError(f"{path} is damaged: {error}") from None
             except CorruptStoreError:
                 # A live writer may have saved newer ones, and deleted these.
-                window = self._reader.window()
+                window = self._reader.latest()
                 if window[0].state.contents.priorities == contents.priorities:
                     raise
 

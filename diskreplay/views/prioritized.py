@@ -11,7 +11,7 @@ from diskreplay.fields.codec import Allocate, allocate_plain
 from diskreplay.fields.numbers import as_array
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.native import brief_kernel
-from diskreplay.storage.table import Window
+from diskreplay.storage.table import Version
 from diskreplay.views import spec as specs
 from diskreplay.views.batch import Batch
 from diskreplay.views.draws import quotas
@@ -111,9 +111,9 @@ class PrioritizedView(View):
         self._source.generator.state = int(state["generator"])
 
     def _stores(self) -> list[str]:
-        return [reader.window()[0].state.uuid for reader in self._readers]
+        return [reader.latest().table.state.uuid for reader in self._readers]
 
-    def _masses(self, index: int) -> tuple[Window, Masses]:
+    def _masses(self, index: int) -> tuple[Version, Masses]:
         """One store's masses, caught up. The caller holds its priorities' lock."""
         priorities, recipe = self._parts[index][0].priorities, self._recipes[index]
         masses = self._kept[index] = priorities.masses(recipe.rule if recipe else None, self._alpha)
@@ -138,7 +138,7 @@ class PrioritizedView(View):
 
     def _draw_by_priority(
         self, generator: Generator, count: int, replace: bool = True
-    ) -> tuple[list[Window], Array, Array]:
+    ) -> tuple[list[Version], Array, Array]:
         """The windows, the ids, and numbers in proportion to the chance of each."""
         windows = self._windows()
         with self._locked(lambda source: source.priorities.lock):
@@ -157,7 +157,7 @@ class PrioritizedView(View):
         generator: Generator,
         count: int,
         replace: bool,
-        windows: list[Window],
+        windows: list[Version],
         trees: dict[int, Tree],
     ) -> tuple[Array, Array]:
         totals = np.array([trees[i].root if i in trees else 0 for i in range(len(windows))])

@@ -12,7 +12,7 @@ from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, 
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.storage.table import FIRST_ID, Window
+from diskreplay.storage.table import FIRST_ID, Version
 from diskreplay.storage.verify import raise_faults, row_faults
 from diskreplay.views import gather as kernel
 from diskreplay.views.batch import Batch
@@ -37,7 +37,7 @@ def output_for(name: str, plan: Plan) -> Output:
 class Frame:
     """The kernel's arrays for some windows. It holds no map, so a view may keep it."""
 
-    def __init__(self, plan: Plan, windows: Sequence[Window], old: "Frame | None") -> None:
+    def __init__(self, plan: Plan, windows: Sequence[Version], old: "Frame | None") -> None:
         self.plan = plan
         self.arrays = [table.array for table, _, _ in windows]
         self.bounds = [window[1:] for window in windows]
@@ -56,7 +56,7 @@ class Frame:
             self.table = np.concatenate(self.arrays, axis=1)
             self.table[FIRST_ID] += np.repeat(self.offsets, [a.shape[1] for a in self.arrays])
 
-    def shows(self, windows: Sequence[Window]) -> bool:
+    def shows(self, windows: Sequence[Version]) -> bool:
         for index, (table, first, end) in enumerate(windows):
             if table.array is not self.arrays[index] or (first, end) != self.bounds[index]:
                 return False
@@ -69,7 +69,7 @@ class Scene:
     __slots__ = ("frame", "output", "pressure", "windows")
 
     def __init__(
-        self, frame: Frame, windows: Sequence[Window], output: Output, pressure: Pressure
+        self, frame: Frame, windows: Sequence[Version], output: Output, pressure: Pressure
     ) -> None:
         self.frame, self.windows, self.output, self.pressure = frame, windows, output, pressure
 

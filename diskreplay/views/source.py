@@ -41,12 +41,12 @@ class Source:
         _sources.add(self)
 
     def _parse(self) -> Schema:
-        self._plain = self.reader.current[0].state.schema
+        self._plain = self.reader.current.table.state.schema
         return Schema.parse(self._plain, self.reader.folder / STATE_FILE)
 
     def schema(self) -> Schema:
         """As of the reader's last look. Only a schema that no row has fixed can change."""
-        if not self._schema.fixed and self.reader.current[0].state.schema != self._plain:
+        if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
             self._schema = self._parse()
         return self._schema
 
@@ -63,7 +63,7 @@ class Source:
         return Generator(self.generator.state, next(self._copies)).state if self._seeded else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        uuid = self.reader.current[0].state.uuid
+        uuid = self.reader.current.table.state.uuid
         return _reopen, (str(self.reader.folder), uuid, self._seed_for_copy(), self.output)
 
     def before_fork(self) -> None:
@@ -85,7 +85,7 @@ class Source:
 
 def _reopen(folder: str, uuid: str, seed: int | None, output: str) -> Source:
     reader = Reader(Path(folder))
-    if reader.current[0].state.uuid != uuid:
+    if reader.current.table.state.uuid != uuid:
         raise CorruptStoreError(f"{folder} is not the store that this view was made from")
     return Source(reader, seed, output)
 

@@ -12,7 +12,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.storage.layout import Array
-from diskreplay.storage.table import Window
+from diskreplay.storage.table import Version
 from diskreplay.views import spec as specs
 from diskreplay.views.batch import Batch
 from diskreplay.views.draws import NOTHING, Population, draw_rows
@@ -78,7 +78,7 @@ class View:
     def __len__(self) -> int:
         """The number of items."""
         if self._is_plain:
-            _, first, end = self._readers[0].window()
+            _, first, end = self._readers[0].latest()
             return end - first
         with self._looking() as (_, population):
             return population.count
@@ -185,8 +185,8 @@ class View:
                 raise NotEnoughDataError(f"the view has {items} of {count} items after {timeout} s")
             time.sleep(_POLL_SECONDS)
 
-    def _windows(self) -> list[Window]:
-        windows = [reader.window() for reader in self._readers]
+    def _windows(self) -> list[Version]:
+        windows = [reader.latest() for reader in self._readers]
         if len(self._distinct) < len(windows):  # Two views of one store must see one moment.
             moments = dict(zip(self._readers, windows, strict=True))
             windows = [moments[reader] for reader in self._readers]
@@ -209,7 +209,7 @@ class View:
             self._is_plain = self._is_dense and not self._mixed
 
     @contextmanager
-    def _looking(self) -> Iterator[tuple[list[Window], Population]]:
+    def _looking(self) -> Iterator[tuple[list[Version], Population]]:
         """The windows and their items. Other threads share the indexes, hence the locks."""
         with self._locked(lambda source: source.lock):
             windows, items = self._windows(), []
@@ -230,9 +230,9 @@ class View:
 
     def _draw(
         self, generator: Generator, count: int, replace: bool = True
-    ) -> tuple[list[Window], Array]:
+    ) -> tuple[list[Version], Array]:
         if self._is_plain and replace:
-            window = _, first, end = self._readers[0].window()
+            window = _, first, end = self._readers[0].latest()
             if first == end:
                 raise NotEnoughDataError(NOTHING)
             return [window], generator.integers(first, end, count)
@@ -243,7 +243,7 @@ class View:
         with self._looking() as (windows, population):
             return windows, population.draw(generator, count, replace, self._shares)
 
-    def _scene(self, windows: list[Window], output: str | None = None) -> Scene:
+    def _scene(self, windows: list[Version], output: str | None = None) -> Scene:
         frame, plan = self._frame, self._plan
         assert plan is not None
         if frame is None or frame.plan is not plan or not frame.shows(windows):
@@ -256,7 +256,7 @@ class View:
 
     def _batch(
         self,
-        windows: list[Window],
+        windows: list[Version],
         ids: Array,
         allocate: Allocate = allocate_plain,
         output: str | None = None,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from diskreplay.storage import background, supply
+from diskreplay.storage import allocator, background
 from tests.storage.probe import make_store, use
 
 
@@ -23,7 +23,7 @@ def in_memory():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(supply, "plan_chunk", lambda *_: (1, 8192))
+    monkeypatch.setattr(allocator, "plan_chunk", lambda *_: (1, 8192))
 
 
 @pytest.fixture

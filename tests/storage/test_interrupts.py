@@ -15,10 +15,10 @@ import pytest
 
 import diskreplay
 from diskreplay import DiskReplayError
-from diskreplay.storage import supply, system
-from diskreplay.storage.blueprint import draw_up
+from diskreplay.storage import allocator, system
 from diskreplay.storage.layout import Column, Layout
 from diskreplay.storage.statefile import read_state_file
+from diskreplay.storage.template import template_for
 from tests.helpers import run_python
 from tests.storage.stores import (
     held,
@@ -111,7 +111,7 @@ def test_an_interrupted_first_row_open_or_close_leaves_the_store_usable(in_memor
 
 
 def test_an_interrupt_while_a_chunk_is_laid_out_stays_an_interrupt():
-    lay_out = partial(draw_up, Layout([Column("a")]), b"schema", 1000)
+    lay_out = partial(template_for, Layout([Column("a")]), b"schema", 1000)
     points = interrupted(partial(lay_out, 5000), 0, ctrl_c)
     for point in range(1, points):
         assert interrupted(partial(lay_out, 5000 + point), point, ctrl_c) == point
@@ -120,7 +120,7 @@ def test_an_interrupt_while_a_chunk_is_laid_out_stays_an_interrupt():
 def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
     store, small_chunks, monkeypatch
 ):
-    create, slow = supply.create_chunk, [True]
+    create, slow = allocator.create_chunk, [True]
 
     def create_slowly(*arguments):
         if threading.current_thread().name == "diskreplay-chunk" and slow and slow.pop():
@@ -131,7 +131,7 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
 
     with opened(store) as buffer:
         buffer.add(row(0))
-        monkeypatch.setattr(supply, "create_chunk", create_slowly)
+        monkeypatch.setattr(allocator, "create_chunk", create_slowly)
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             buffer.extend(rows(1, 50))
@@ -215,7 +215,7 @@ def test_the_collector_may_drop_a_handle_while_a_lock_that_it_needs_is_held(stor
     def work():
         buffer = opened(store)
         buffer.add(row(0))
-        with buffer._source.writer.filler.supply._making:
+        with buffer._source.writer.chunk_writer.allocator._making:
             del buffer
             gc.collect()
         wait_until(lambda: not held(store / "lock"))

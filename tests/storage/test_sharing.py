@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from diskreplay import CorruptStoreError, DiskReplayError, StoreLockedError
-from diskreplay.fields.staging import stage_rows
-from diskreplay.storage import supply, system
+from diskreplay.fields.encoding import stage_rows
+from diskreplay.storage import allocator, system
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
 from tests.helpers import run_python
@@ -121,7 +121,7 @@ def test_a_reader_does_not_mix_a_failed_call_with_the_rows_written_over_it(store
         buffer = opened(store)
         buffer.extend(rows(0, 2))
         staging = stage_rows(buffer._source.schema(), rows(2, 5), np.array(0), None)
-        buffer._source.writer.filler.write(staging, False)
+        buffer._source.writer.chunk_writer.write(staging, False)
         os._exit(0)
 
     in_child(die_before_the_mark)
@@ -202,7 +202,7 @@ def test_a_forked_child_does_not_keep_a_dead_writers_lock(store):
 
 def test_close_unlocks_though_a_copy_of_the_descriptor_lives(store):
     with opened(store) as buffer:
-        copy = os.dup(buffer._source.writer._claimed._descriptor)
+        copy = os.dup(buffer._source.writer._folder_lock._descriptor)
     assert not has_writer(store)
     os.close(copy)
 
@@ -279,7 +279,7 @@ def test_readers_write_nothing_and_work_on_a_read_only_folder(in_memory):
 
 
 def test_thousands_of_chunks_need_few_descriptors(in_memory, monkeypatch):
-    monkeypatch.setattr(supply, "plan_chunk", lambda *_: (1, 1))
+    monkeypatch.setattr(allocator, "plan_chunk", lambda *_: (1, 1))
 
     def work():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

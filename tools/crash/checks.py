@@ -30,7 +30,7 @@ class Seen(NamedTuple):
 
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
-    table, first, end = buffer._source.reader.window()
+    table, first, end = buffer._source.reader.latest()
     rows, previous, priorities = [], [], []
     if first < end:
         batch, links = buffer[:], buffer._links(0, end - first)

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from diskreplay.storage import background
+from diskreplay.storage.chunkwriter import ChunkWriter
 from diskreplay.storage.committer import Committer
-from diskreplay.storage.filler import Filler
 from tools.crash.checks import BrokenPromiseError, check_use, recovered
 from tools.crash.model import Model
 from tools.crash.rows import Kind
@@ -25,7 +25,7 @@ from tools.crash.workload import CAPACITIES, WEIGHTS, Handle, Script
 
 # The stretches within calls, or beside them, that kills are also aimed at.
 PHASES = {
-    "chunk change": (Filler, "_make_room"),
+    "chunk change": (ChunkWriter, "_make_room"),
     "writing a commit": (Committer, "commit"),
     "deleting files": (Committer, "delete_unused"),
 }

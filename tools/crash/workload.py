@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from diskreplay import ReplayBuffer
-from diskreplay.storage import supply
+from diskreplay.storage import allocator
 from tools.crash.model import Model
 from tools.crash.rows import Kind, Row, columns_of, fields_of
 
@@ -61,7 +61,7 @@ class Call(NamedTuple):
 @contextmanager
 def small_chunks() -> Iterator[None]:
     """Have chunks change every few calls, and silence the warnings that random rows earn."""
-    with patch.object(supply, "plan_chunk", lambda *_: (1, 12_000)), warnings.catch_warnings():
+    with patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         yield
 

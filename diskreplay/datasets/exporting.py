@@ -1,0 +1,59 @@
+"""The one path from a store to any writer."""
+
+import os
+import warnings
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+from diskreplay.atomic import staged
+from diskreplay.datasets.episodes import Episodes, Store, opened
+from diskreplay.datasets.table import Table
+from diskreplay.datasets.writers.flat import write_d4rl, write_npz
+from diskreplay.datasets.writers.minari import dataset_id, write_minari
+from diskreplay.errors import DatasetError
+from diskreplay.progress import progress_bar
+
+
+def export_dataset(
+    buffer: Store,
+    target: str | os.PathLike[str],
+    *,
+    format: str,
+    skip: Collection[str] = (),
+    derive_next_obs: bool = False,
+    progress: bool = True,
+) -> None:
+    """Write a store in another library's format, in bounded memory.
+
+    Episodes are written whole, ordered by their first row. One that is open, or ended with no
+    flag, is marked truncated. Whatever is changed or assumed is given as a warning.
+
+    Args:
+        buffer: A store, or its path.
+        target: The file, or for Minari the dataset's folder. It appears whole or not at all.
+        format: "d4rl", "minari" or "npz".
+        skip: Fields to leave out, with everything nested in them.
+        derive_next_obs: For a store without `next_obs`, which Minari needs, write the rows that
+            `transitions()` gives: a terminated episode repeats its last observation, and any
+            other loses its last step.
+        progress: Draw a bar, if stderr is a terminal.
+
+    Raises:
+        DatasetError: The format cannot hold what the store has, or needs what it lacks.
+        FileExistsError: `target` exists.
+    """
+    target = Path(target).expanduser()
+    writers: dict[str, Callable[[Table, Path], None]] = {
+        "d4rl": write_d4rl,
+        "minari": partial(write_minari, dataset_id=dataset_id(target)),
+        "npz": write_npz,
+    }
+    if format not in writers:
+        raise DatasetError(f"format {format!r} is unknown; choose from {list(writers)}")
+    with opened(buffer) as store, staged(target) as draft:
+        table = Table(Episodes(store), [skip] if isinstance(skip, str) else skip, derive_next_obs)
+        with progress_bar("Exporting", table.rows, progress) as table.advance:
+            writers[format](table, draft)
+        for note in table.notes:
+            warnings.warn(f"{target.name}: {note}", stacklevel=2)

@@ -1,0 +1,163 @@
+"""The one path from any reader into a new store."""
+
+import json
+import os
+import warnings
+from collections.abc import Collection, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from diskreplay.atomic import check_output, staged
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.episodes import is_large
+from diskreplay.datasets.files import find_files, open_file
+from diskreplay.datasets.nesting import field_names, nest
+from diskreplay.datasets.plan import Plan, make_plan
+from diskreplay.datasets.readers import ALIASES, READERS, recognise
+from diskreplay.datasets.readers.dreamer import in_chains
+from diskreplay.datasets.runs import NAMES, Job, Run, listed
+from diskreplay.datasets.storing import store
+from diskreplay.errors import DatasetError, SchemaError
+from diskreplay.fields.field import Field
+from diskreplay.progress import progress_bar
+
+_METADATA_BYTES = 256 << 10
+_MAX_NOTES = 50
+
+
+def import_dataset(
+    source: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    roles: Mapping[str, str | None] | None = None,
+    skip: Collection[str] = (),
+    max_episode_steps: int | None = None,
+    compress: bool = False,
+    progress: bool = True,
+    output: Literal["torch", "numpy"] = "torch",
+) -> ReplayBuffer:
+    """Copy a dataset into a new store, in bounded memory, and return it open for writing.
+
+    Every step becomes a row. The usual keys become `obs`, `action`, `reward`, `next_obs`,
+    `terminated` and `truncated`; others keep their names. Whatever is skipped or assumed is
+    given as a warning, and kept in `attrs["source"]["notes"]`. Nothing is unpickled.
+
+    Args:
+        source: An HDF5 or npz file, a folder of them, or a Minari dataset's folder.
+        path: Where the store goes. It appears whole or not at all.
+        format: Recognised from the content, unless given: "d4rl" (any flat file), "minari",
+            "robomimic", "maniskill", "d3rlpy", "d3rlpy-shifted", "tianshou", "dreamer",
+            "imitation" or "ogbench".
+        roles: The source's key for a role, where it has an unusual name: `{"obs": "s"}`. The roles
+            are the six fields above and "done". `None` says that no key has the role.
+        skip: Keys to leave out, with everything nested in them.
+        max_episode_steps: Mark an episode truncated when it reaches this length.
+        compress: Compress the fields whose rows take 1 KiB or more, such as images.
+        progress: Draw a bar, if stderr is a terminal.
+        output: As for `ReplayBuffer`.
+
+    Raises:
+        DatasetError: The source is damaged, ambiguous or of no known format.
+        FileExistsError: `path` exists.
+    """
+    source = Path(source).expanduser()
+    _check_options(format, roles or {}, max_episode_steps)
+    check_output(output)
+    files = in_chains(find_files(source))
+    job = Job(
+        format=ALIASES.get(format or "", format),
+        roles=roles or {},
+        skip=[skip] if isinstance(skip, str) else skip,
+        max_episode_steps=max_episode_steps,
+        in_folder=source.is_dir() and files[0].name != "main_data.hdf5",
+    )
+    with staged(Path(path).expanduser()) as draft, _naming(source, job):
+        with closing(_runs(files, job)) as runs:
+            plan = make_plan(runs, job)
+        fields = _fields(plan, compress)
+        with (
+            ReplayBuffer(
+                draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
+            ) as buffer,
+            progress_bar("Importing", plan.rows, progress) as advance,
+            closing(_runs(files, job)) as runs,
+        ):
+            store(runs, plan, job, buffer, advance)
+            buffer.attrs["source"] = _describe(source, job)
+            for note in buffer.attrs["source"]["notes"]:
+                warnings.warn(f"{source.name}: {note}", stacklevel=2)
+    return ReplayBuffer(path, output=output)
+
+
+def _check_options(format: str | None, roles: Mapping[str, str | None], limit: int | None) -> None:
+    if format is not None and format not in (*READERS, *ALIASES):
+        raise DatasetError(f"format {format!r} is unknown; choose from {listed(READERS)}")
+    for role in roles:
+        if role not in NAMES:
+            raise DatasetError(f"{role!r} is no role; roles= maps {listed(NAMES)} to source keys")
+    if limit is not None and (limit < 1 or limit % 1):
+        raise DatasetError(f"max_episode_steps must be a whole number above 0, not {limit!r}")
+
+
+@contextmanager
+def _naming(source: Path, job: Job) -> Iterator[None]:
+    """Have errors name the file that they are about."""
+    try:
+        yield
+    except (DatasetError, SchemaError) as error:
+        raise DatasetError(f"{source / (job.reading or '')}: {error}") from error.__cause__
+
+
+def _runs(files: list[Path], job: Job) -> Generator[Run, None, None]:
+    """The source's steps. A run can be read only until the next is asked for."""
+    job.carried.clear()
+    for path in files:
+        job.reading = path.name if job.in_folder else None
+        with closing(open_file(path)) as file:
+            found = recognise(file, job.format)
+            if job.found not in (None, found):
+                raise DatasetError(f"this is a {found} file among {job.found} files; move it away")
+            job.found = found
+            resumes = True
+            for run in READERS[found].read(file, job):
+                # An empty run still parts the runs on either side of it.
+                resumes &= run.resumes
+                if run.length > 0:
+                    nested = job.in_folder and run.name != path.name
+                    name = f"{run.name} of {path.name}" if nested else run.name
+                    yield replace(run, name=name, resumes=resumes)
+                    resumes = True
+    job.reading = None
+
+
+def _fields(plan: Plan, compress: bool) -> dict[str, Field]:
+    """Declare only what inference would get wrong: an `info` of arrays, and compression."""
+    fields = {}
+    for name, form in field_names(nest(plan.forms)).items():
+        field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
+        if compress and is_large(field):
+            fields[name] = replace(field, compress=True)
+        elif top(name) == "info":
+            fields[name] = field
+    return fields
+
+
+def _describe(source: Path, job: Job) -> dict[str, Any]:
+    """Where the rows came from, within what `attrs` can hold."""
+    metadata = {}
+    room = _METADATA_BYTES
+    for key, value in job.metadata.items():
+        size = len(json.dumps({key: value}))
+        if size <= room:
+            metadata[key] = value
+            room -= size
+        else:
+            job.note(f"skipped the metadata {key[:100]!r}, which is too large for attrs")
+    notes = [note[:1000] for note in list(job.notes)[:_MAX_NOTES]]
+    if len(job.notes) > _MAX_NOTES:
+        notes.append(f"and {len(job.notes) - _MAX_NOTES} more notes like these")
+    return {"name": source.name, "format": job.found, "notes": notes, "metadata": metadata}

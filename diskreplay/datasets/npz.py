@@ -1,0 +1,127 @@
+"""npz files as columns. `numpy.load` reads a member whole; this streams it."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from diskreplay.datasets.columns import (
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    Column,
+    Columns,
+    stored_column,
+    unreadable,
+)
+from diskreplay.errors import DatasetError, DiskReplayError
+from diskreplay.storage.layout import Array
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except DiskReplayError:
+        raise
+    except _DAMAGE as error:
+        raise unreadable(what, error) from error
+
+
+class NpzFile:
+    """An open npz source."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._open = ExitStack()
+        with _reading("the zip directory"):
+            self._zip = self._open.enter_context(zipfile.ZipFile(path))
+        self._members = {m.filename.removesuffix(".npy"): m for m in self._zip.infolist()}
+        self.names = list(self._members)
+
+    def close(self) -> None:
+        """Close the file; its columns stop working."""
+        self._open.close()
+
+    def columns(self, *, without: tuple[str, ...] = ()) -> Columns:
+        """Every array by its key, less those nested in a name in `without`."""
+        if len(self.names) > MAX_COLUMNS or any(n.count("/") >= MAX_DEPTH for n in self.names):
+            raise DatasetError(
+                f"there are over {MAX_COLUMNS} arrays, or names nested over {MAX_DEPTH} deep"
+            )
+        wanted = [name for name in self.names if name.partition("/")[0] not in without]
+        return {name: self.column(name) for name in wanted}
+
+    def column(self, name: str) -> Column:
+        """One array, by its key."""
+        if name not in self._members:
+            raise DatasetError(f"the array {name!r} is missing")
+        info = self._members[name]
+        if not info.filename.endswith(".npy"):
+            return Column.unreadable(name, "is not an array")
+        with _reading(repr(name)):
+            if info.header_offset < 0:
+                raise zipfile.BadZipFile("it starts before the file does")
+            member = _Member(name, self._zip, info, self._open)
+        if member.dtype.hasobject:
+            return Column.unreadable(name, "is pickled, and nothing is ever unpickled")
+        needed = math.prod(member.shape) * member.dtype.itemsize
+        if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
+            raise DatasetError(
+                f"{name!r} declares shape {member.shape} but holds only "
+                f"{info.file_size - member.offset} bytes, so the file is damaged or cut short"
+            )
+        return stored_column(name, member.shape, member.dtype, member.read)
+
+
+class _Member:
+    """One array in the zip. Quick to read forward; going back starts the member again."""
+
+    def __init__(
+        self, name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo, opened: ExitStack
+    ) -> None:
+        self._name = name
+        self._opened = opened
+        self._stream = opened.enter_context(archive.open(info))
+        old = np.lib.format.read_magic(self._stream) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        self.shape, self._fortran, self.dtype = header(self._stream)
+        self.offset = self._stream.tell()
+        self._spilled: Array | None = None
+        # The last read is kept, because `obs` and `next_obs` ask for nearly the same rows.
+        self._kept = b""
+
+    def read(self, start: int, stop: int) -> Array:
+        with _reading(repr(self._name)):
+            if self._fortran and len(self.shape) > 1:
+                return np.ascontiguousarray(self._spill()[start:stop])
+            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+            data = self._bytes(self.offset + start * row_bytes, (stop - start) * row_bytes)
+            return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+
+    def _bytes(self, first: int, size: int) -> bytes:
+        behind = self._stream.tell() - first
+        if 0 <= behind <= len(self._kept):
+            kept = self._kept[len(self._kept) - behind :]
+        else:
+            self._stream.seek(first)
+            kept = b""
+        self._kept = kept + self._stream.read(max(size - len(kept), 0))
+        return self._kept[:size]
+
+    def _spill(self) -> Array:
+        """In Fortran order a row is spread over the member, so map an unpacked copy of it."""
+        if self._spilled is None:
+            copy = self._opened.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(self._stream, copy)
+            copy.flush()
+            self._spilled = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
+        return self._spilled

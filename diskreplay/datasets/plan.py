@@ -1,0 +1,110 @@
+"""Which fields a source gives, decided over all its episodes before any row is stored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, Column, top
+from diskreplay.datasets.flags import DERIVED
+from diskreplay.datasets.runs import RAW_FLAGS, Job, Run
+from diskreplay.errors import DatasetError
+
+_ESSENTIAL = ("obs", "action", "reward")
+_FLAGS = ("terminated", "truncated")
+
+
+@dataclass
+class Form:
+    """The dtype and row shape of a field, over the runs seen so far."""
+
+    key: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    lacking: str | None
+    """A run that does not have it."""
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fields to store, and how many rows there are."""
+
+    forms: dict[str, Form]
+    rows: int
+
+
+def make_plan(runs: Iterable[Run], job: Job) -> Plan:
+    """Keep the fields that every step has. Raises if that would lose an essential one."""
+    forms: dict[str, Form] = {}
+    first = None
+    rows = 0
+    early_flags = False
+    for run in runs:
+        early_flags |= run.early_flags
+        for name, column in run.columns.items():
+            if name in _FLAGS or not job.skips(name, column):
+                shape = (column.squeezed() if name == "reward" else column).shape[1:]
+                form = forms.setdefault(name, Form(column.name, column.dtype, shape, first))
+                form.problem = form.problem or _misfit(form, column, shape, run, job)
+        for name in forms.keys() - run.columns.keys():
+            forms[name].lacking = forms[name].lacking or run.name
+        first = first or run.name
+        rows += run.length
+    if not rows:
+        raise DatasetError("the source holds no steps")
+    if early_flags:
+        job.note(
+            "some episodes go on after a step that is terminated or truncated; the flags are kept "
+            "on last steps only, and in full as 'raw_terminated' and 'raw_truncated'"
+        )
+    else:
+        forms = {n: f for n, f in forms.items() if n not in RAW_FLAGS or f.key != DERIVED}
+    return Plan(_usable(forms, job), rows)
+
+
+def _misfit(form: Form, column: Column, shape: tuple[int, ...], run: Run, job: Job) -> str | None:
+    """Why a column does not fit its field. One that only needs a wider dtype gets it."""
+    if column.problem:
+        return column.problem
+    if column.length != run.length:
+        return f"has shape {column.shape} in {run.name}, which has {run.length} steps"
+    if shape != form.shape:
+        return f"has rows of shape {shape} in {run.name}, but {form.shape} before"
+    if column.dtype != form.dtype:
+        wider = np.promote_types(form.dtype, column.dtype)
+        rounds = wider.kind == "f" and {form.dtype.kind, column.dtype.kind} == {"i", "u"}
+        if wider == TEXT or rounds:
+            return f"is {column.dtype} in {run.name}, but {form.dtype} before"
+        form.dtype = wider
+        job.note(f"{form.key!r} changes dtype between episodes, and is stored in the wider one")
+    return None
+
+
+def _usable(forms: dict[str, Form], job: Job) -> dict[str, Form]:
+    kept = {}
+    partial = {}
+    for name, form in forms.items():
+        if form.lacking:
+            partial[name] = f"{form.key!r} is missing from {form.lacking}"
+        elif form.problem is None:
+            kept[name] = form
+        elif top(name) in (*_ESSENTIAL, "next_obs"):
+            raise DatasetError(f"{form.key!r} {form.problem}; {_way_out(form)}")
+        else:
+            job.note(f"skipped {form.key!r}, which {form.problem}")
+    for name, reason in partial.items():
+        if top(name) in _ESSENTIAL and top(name) not in map(top, kept):
+            raise DatasetError(f"{reason}; {_way_out(forms[name])}")
+        job.note(f"skipped {name!r} in every episode, since {reason}")
+    if kept.keys() <= {*_FLAGS, *RAW_FLAGS}:
+        raise DatasetError("no array is left to import")
+    for role in _ESSENTIAL:
+        if role not in map(top, forms):
+            job.note(f"the store has no {role!r}; if a key holds it, name that key with roles=")
+    return kept
+
+
+def _way_out(form: Form) -> str:
+    return f"to import the rest without it, pass skip=[{form.key!r}]"

@@ -1,0 +1,87 @@
+"""d3rlpy: flat arrays in version 1, and datasets numbered by episode in version 2."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from diskreplay.datasets.columns import Columns
+from diskreplay.datasets.files import File
+from diskreplay.datasets.flags import as_flag, both, negated, spans, true_rows
+from diskreplay.datasets.runs import Job, Run, count_steps, cut, episode, pop_flags, with_roles
+from diskreplay.errors import DatasetError
+
+
+def matches(file: File) -> bool:
+    """Whether the file has the keys that only d3rlpy writes."""
+    return _is_v2(file) or not {"episode_terminals", "discrete_action"}.isdisjoint(file.names)
+
+
+def _is_v2(file: File) -> bool:
+    return {"columns", "num_episodes"} <= set(file.names)
+
+
+def read(file: File, job: Job) -> Iterator[Run]:
+    """The file's steps, each with the reward in its own row."""
+    if _is_v2(file):
+        yield from _read_v2(file, job)
+        return
+    if "version" not in file.names:
+        job.note(
+            "the file has no 'version', and d3rlpy before 1.1 took a step's reward from the row "
+            "after; rewards were not shifted, which format='d3rlpy-shifted' does"
+        )
+    columns = _read_v1(file, job)
+    yield Run(file.path.name, columns["terminated"].length, columns)
+
+
+def read_shifted(file: File, job: Job) -> Iterator[Run]:
+    """A version 1 file in which a step's reward and flags are in the row after it."""
+    columns = _read_v1(file, job)
+    ends = [true_rows(columns[flag]) for flag in ("terminated", "truncated")]
+    episodes = spans(np.concatenate(ends), columns["terminated"].length)
+    for number, rows in enumerate(cut(columns, episodes)):
+        length = rows["terminated"].length - 1
+        for name, column in rows.items():
+            if name in ("reward", "terminated", "truncated"):
+                rows[name] = column.rows(1, length + 1)
+            elif name == "action":
+                rows[name] = column.rows(0, length)
+        yield episode(f"episode {number}", rows, job)
+
+
+def _read_v1(file: File, job: Job) -> Columns:
+    columns = file.columns()
+    for name in ("version", "discrete_action", "create_mask", "mask_size"):
+        if name in columns:
+            job.metadata[name] = columns.pop(name).load().tolist()[0]
+    columns = with_roles(columns, job)
+    length = count_steps(columns)
+    if {"done", "terminated"} <= columns.keys():
+        terminals = as_flag(columns["terminated"], length)
+        ends = as_flag(columns["done"], length)
+        if len(true_rows(both(terminals, negated(ends)))):
+            job.note("'terminals' was kept only where 'episode_terminals' ends an episode")
+        columns["terminated"] = both(terminals, ends)
+    flags = pop_flags(columns, length, job)
+    if flags is None:
+        raise DatasetError("the dataset 'terminals' is missing")
+    columns["terminated"], columns["truncated"] = flags
+    return columns
+
+
+def _read_v2(file: File, job: Job) -> Iterator[Run]:
+    keys: dict[int, dict[str, str]] = defaultdict(dict)
+    for name in file.names:
+        if match := re.fullmatch(r"(\D+)_(\d+)(?:_(\d+))?", name):
+            key = match[1] if match[3] is None else f"{match[1]}/_index_{match[3]}"
+            keys[int(match[2])][key] = name
+    declared = file.column("num_episodes").load().tolist()
+    if declared != [len(keys)]:
+        raise DatasetError(f"'num_episodes' is {declared}, but the file holds {len(keys)}")
+    for number in sorted(keys):
+        terminated = bool(file.column(f"terminated_{number}").load().any())
+        names = keys[number]
+        columns = {key: file.column(name) for key, name in names.items() if key != "terminated"}
+        yield episode(f"episode {number}", with_roles(columns, job), job, terminated)

@@ -1,0 +1,129 @@
+"""DrQ and Dreamer. A row is an observation with the reward and flags that came with it.
+
+So an episode of T steps has T + 1 rows. Up to DreamerV2 a row's action is the one that led to it
+and a file is an episode. In DreamerV3 it is the one chosen there, and a file is one of a chain.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay.datasets.columns import Column, Columns, rows_of, top
+from diskreplay.datasets.files import File
+from diskreplay.datasets.flags import as_flag, both, negated, spans, true_at, true_rows
+from diskreplay.datasets.npz import NpzFile
+from diskreplay.datasets.runs import NAMES, Job, Run, count_steps, cut, paired, with_roles
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+_CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
+_OUTCOMES = ("reward", "discount", "terminated", "truncated")
+_NOT_OBS = re.compile(
+    r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*)"
+)
+
+
+def matches(file: File) -> bool:
+    """Whether an npz file has these keys, and none that only a flat file has."""
+    names = set(file.names)
+    flat = {name for role in ("next_obs", "terminated", "done") for name in NAMES[role]}
+    return (
+        isinstance(file, NpzFile)
+        and {"action", "reward"} <= names
+        and bool(names & {"discount", "is_first"})
+        and not names & flat
+    )
+
+
+def read(file: File, job: Job) -> Iterator[Run]:
+    """One run for each episode, or for each piece of one in a DreamerV3 chunk."""
+    chunk = _CHUNK.fullmatch(file.path.name)
+    columns = _name_obs(with_roles(file.columns(), job), job)
+    if chunk:
+        job.note("read as DreamerV3 chunks, where a row's action is the one chosen at that row")
+        columns = rows_of(columns, 0, int(chunk["length"]))
+    carried = job.carried.pop(chunk["id"], None) if chunk else None
+    if carried is not None:
+        columns = {
+            name: carried[name].then(c) if name in carried else c for name, c in columns.items()
+        }
+    length = count_steps(columns)
+    if chunk and length:
+        job.carried[chunk["successor"]] = {
+            name: Column.of(column.name, column.read(length - 1, length).copy())
+            for name, column in columns.items()
+            if column.length == length
+        }
+    ends = _pop_flags(columns, length, whole=not chunk)
+    for number, rows in enumerate(cut(columns, spans(ends, length))):
+        if not chunk and job.format is None:
+            _check_first_row(rows)
+        steps = rows["terminated"].length - 1
+        for name, column in rows.items():
+            if top(name) == "action" and chunk:
+                rows[name] = column.rows(0, steps)
+            elif top(name) == "action" or name in _OUTCOMES:
+                rows[name] = column.rows(1, steps + 1)
+        resumes = carried is not None and number == 0
+        yield Run(file.path.name, steps, paired(rows, steps), resumes=resumes)
+
+
+def in_chains(files: list[Path]) -> list[Path]:
+    """DreamerV3 chunks with each followed by its successor; any other files as they are."""
+    matched = [match for path in files if (match := _CHUNK.fullmatch(path.name))]
+    if len(matched) < len(files):
+        return files
+    # A chunk that was saved again as it grew is there twice.
+    longest = {m["id"]: m for m in sorted(matched, key=lambda m: int(m["length"]))}
+    successors = {match["successor"] for match in longest.values()}
+    ordered = []
+    for match in sorted(matched, key=lambda m: m["id"] in successors):
+        key = match["id"]
+        while (chunk := longest.pop(key, None)) is not None:
+            ordered.append(files[0].with_name(chunk[0]))
+            key = chunk["successor"]
+    return ordered
+
+
+def _name_obs(columns: Columns, job: Job) -> Columns:
+    """Dreamer spreads a dict observation over the file's keys."""
+    if "obs" in job.roles or any(top(name) == "obs" for name in columns):
+        return columns
+    parts = [name for name in columns if not _NOT_OBS.fullmatch(name) and top(name) not in NAMES]
+    job.note(f"'obs' was made of {', '.join(map(repr, parts))}; roles={{'obs': ...}} picks one key")
+    names = {name: f"obs/{name}" if len(parts) > 1 else "obs" for name in parts}
+    return {names.get(name, name): column for name, column in columns.items()}
+
+
+def _pop_flags(columns: Columns, length: int, whole: bool) -> Array:
+    """Replace Dreamer's flags with ours, and return the rows that end an episode."""
+    first, last, terminal = (
+        true_rows(as_flag(columns.pop(name), length)) if name in columns else None
+        for name in ("is_first", "is_last", "is_terminal")
+    )
+    if "discount" in columns:
+        columns["discount"] = columns["discount"].squeezed()
+    ends = np.empty(0, dtype=np.int64) if first is None else first[first > 0] - 1
+    if last is None:
+        last = np.append(ends, length - 1) if whole else ends
+    if terminal is None:
+        discount = columns["discount"].load() if "discount" in columns else np.ones(length)
+        terminal = np.flatnonzero(discount == 0)
+    ends = np.union1d(ends, last)
+    terminated = true_at(np.intersect1d(terminal, np.append(ends, length - 1)), length)
+    columns["terminated"] = terminated
+    columns["truncated"] = both(true_at(last, length), negated(terminated))
+    return ends
+
+
+def _check_first_row(rows: Columns) -> None:
+    """The same keys also occur with each row a whole step; reading those shifted would be wrong."""
+    for name in ("action", "reward"):
+        if name in rows and rows[name].length and np.nan_to_num(rows[name].read(0, 1)).any():
+            raise DatasetError(
+                f"the keys are those of DrQ or Dreamer, but an episode's first {name} is not the "
+                "zero they put there; pass format='dreamer' if each row's action and reward led "
+                "to its observation, or format='d4rl' if they followed from it"
+            )

@@ -1,0 +1,42 @@
+"""The imitation library's npz files: flat arrays, with each episode's final observation."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from diskreplay.datasets.files import File
+from diskreplay.datasets.runs import Job, Run, count_steps, cut, episode, with_roles
+from diskreplay.errors import DatasetError
+
+
+def matches(file: File) -> bool:
+    """Whether there are `acts` and the `indices` that split them."""
+    return {"acts", "indices"} <= set(file.names)
+
+
+def read(file: File, job: Job) -> Iterator[Run]:
+    """One run for each episode."""
+    columns = file.columns()
+    indices = columns.pop("indices").load().ravel()
+    terminal = columns.pop("terminal").load().ravel() if "terminal" in columns else None
+    columns = with_roles(columns, job)
+    length = count_steps(columns)
+    if indices.dtype.kind not in "iuf" or (indices % 1 != 0).any():
+        raise DatasetError("'indices' should hold whole numbers")
+    edges = [0, *indices.astype(np.int64).tolist(), length]
+    if edges != sorted(edges):
+        raise DatasetError(f"'indices' should rise from 0 to at most {length}, the number of steps")
+    episodes = list(pairwise(edges))
+    if terminal is not None:
+        if len(terminal) != len(episodes):
+            raise DatasetError(f"'terminal' has {len(terminal)} rows for {len(episodes)} episodes")
+        job.note(
+            "'terminal' was read as termination, but imitation sets it at time limits too; "
+            "roles={'terminated': None} marks every end truncated"
+        )
+    for number, rows in enumerate(cut(columns, episodes)):
+        terminated = None if terminal is None else bool(terminal[number])
+        if "terminated" in job.roles:
+            terminated = False
+        yield episode(f"episode {number}", rows, job, terminated)

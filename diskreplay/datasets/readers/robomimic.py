@@ -1,0 +1,71 @@
+"""robomimic, LIBERO and robosuite: one `data/demo_<n>` group for each demonstration."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from diskreplay.datasets.columns import Column, Columns, top
+from diskreplay.datasets.files import File
+from diskreplay.datasets.flags import as_flag
+from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.runs import NAMES, Job, Run, count_steps, episode, with_roles
+
+# `dones` marks success, often for many steps on end, so it stays an ordinary field.
+_NAMES = {**NAMES, "next_obs": ("next_obs",), "done": ()}
+
+
+def matches(file: File) -> bool:
+    """Whether there are `data/demo_<n>` groups."""
+    return isinstance(file, Hdf5File) and bool(file.numbered("data", "demo"))
+
+
+def read(file: File, job: Job) -> Iterator[Run]:
+    """One run for each demonstration."""
+    assert isinstance(file, Hdf5File)
+    job.metadata.update(file.attrs("data"))
+    if "problem_info" in job.metadata:
+        job.note("LIBERO may record obs after the step's action; rows are kept as in the file")
+    positions: dict[str, int] = {}
+    names = file.numbered("data", "demo")
+    job.note_unread(file.members("data"), names)
+    job.note_unread(file.names, ["data"] if job.in_folder else ["data", "mask"])
+    for name in names:
+        columns = with_roles(file.columns(f"data/{name}"), job, _NAMES)
+        length = count_steps(columns)
+        if file.attrs(f"data/{name}").get("num_samples", length) != length:
+            job.note("'num_samples' disagrees with a demonstration's arrays; every row was kept")
+        _align_next_obs(columns, length, job)
+        if length:
+            positions[name] = len(positions)
+        yield episode(name, columns, job, terminated=_ends_done(columns, length, job))
+    if not job.in_folder and file.members("mask"):
+        job.metadata["mask"] = {
+            mask: [positions[name] for name in column.load().tolist() if name in positions]
+            for mask, column in file.columns("mask").items()
+            if column.problem is None and len(column.shape) == 1
+        }
+
+
+def _ends_done(columns: Columns, length: int, job: Job) -> bool | None:
+    if "dones" not in columns or not length:
+        return None
+    job.note("a demonstration is marked terminated if its last 'dones' is true, else truncated")
+    columns["dones"] = columns["dones"].squeezed()
+    return bool(as_flag(columns["dones"], length).read(length - 1, length)[0])
+
+
+def _align_next_obs(columns: Columns, length: int, job: Job) -> None:
+    """Some recorders save the whole trajectory, first observation included, as `next_obs`."""
+    for name, column in columns.items():
+        obs = columns.get(name.removeprefix("next_"))
+        is_longer = top(name) == "next_obs" and column.length == length + 1
+        if is_longer and obs is not None and obs.length == length and _starts_with(column, obs):
+            job.note("where 'next_obs' repeats 'obs' and has a row more, its first row was cut")
+            columns[name] = column.rows(1, length + 1)
+
+
+def _starts_with(column: Column, start: Column) -> bool:
+    return all(
+        np.array_equal(values, column.read(first, first + len(values)))
+        for first, values in start.slabs()
+    )

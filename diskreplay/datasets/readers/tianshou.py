@@ -1,0 +1,61 @@
+"""Tianshou's `save_hdf5`: one ring of rows, or one for each environment."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from diskreplay.datasets.columns import Column, rows_of
+from diskreplay.datasets.files import File
+from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.runs import Job, Run, count_steps, pop_flags, with_roles
+from diskreplay.errors import DatasetError
+
+
+def matches(file: File) -> bool:
+    """Whether there is a `_meta` group."""
+    return isinstance(file, Hdf5File) and "_meta" in file.names
+
+
+def read(file: File, job: Job) -> Iterator[Run]:
+    """Each ring's rows, oldest first."""
+    assert isinstance(file, Hdf5File)
+    attrs = file.attrs()
+    job.metadata.update({key: attrs[key] for key in ("maxsize", "stack_num") if key in attrs})
+    if attrs.get("stack_num", 1) != 1:
+        job.note(f"frames are stored singly; read them with stack={attrs['stack_num']}")
+    if "weight" in file.names:
+        job.note("skipped the priorities, which are pickled")
+    columns = with_roles(file.columns("_meta"), job)
+    if not columns:
+        return
+    size = count_steps(columns)
+    for name, column in columns.items():
+        if column.problem is None and column.length != size:
+            problem = f"has shape {column.shape} where the buffer has {size} rows"
+            columns[name] = Column.unreadable(column.name, problem)
+    flags = pop_flags(columns, size, job)
+    if flags is None:
+        raise DatasetError("the dataset '_meta/done' is missing")
+    columns["terminated"], columns["truncated"] = flags
+    for number, (first, head, end) in enumerate(_rings(file, attrs)):
+        if not (all(isinstance(n, int) for n in (first, head, end)) and 0 <= first <= end <= size):
+            raise DatasetError(f"buffer {number} claims rows {first} to {end}, of {size}")
+        if not first <= head <= end:
+            raise DatasetError(f"buffer {number} has its write head outside its rows, at {head}")
+        name = f"buffer {number}"
+        yield Run(name, end - head, rows_of(columns, head, end))
+        yield Run(name, head - first, rows_of(columns, first, head), resumes=head < end)
+
+
+def _rings(file: Hdf5File, attrs: dict[str, Any]) -> list[tuple[Any, Any, Any]]:
+    """Each ring's first row, its write head, and the end of its valid rows."""
+    if "_offset" not in file.names:
+        return [(0, attrs.get("_insertion_idx", attrs.get("_index")), attrs.get("_size"))]
+    offsets, lengths, newest = (
+        file.column(name).load().ravel().tolist() for name in ("_offset", "_lengths", "last_index")
+    )
+    if not len(offsets) == len(lengths) == len(newest):
+        raise DatasetError("'_offset', '_lengths' and 'last_index' differ in length")
+    return [
+        (offset, last + 1 if length else offset, offset + length)
+        for offset, length, last in zip(offsets, lengths, newest, strict=True)
+    ]

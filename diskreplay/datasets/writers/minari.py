@@ -1,0 +1,175 @@
+"""A Minari dataset's folder: one HDF5 group for each episode, and metadata.json."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.spaces import Space, composed, expanded, leaves, shape_of, widest_box
+from diskreplay.datasets.table import Table
+from diskreplay.datasets.writers.flat import write_rows
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+_KEYS = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminations",
+    "truncated": "truncations",
+    "infos": "infos",
+}
+_INHERITED = (
+    *("env_spec", "eval_env_spec", "requirements", "algorithm_name", "description"),
+    *("author", "author_email", "code_permalink"),
+    *("ref_min_score", "ref_max_score", "num_episodes_average_score"),
+)
+
+
+class _Seen:
+    """What the values of one leaf of the observation or action have been."""
+
+    def __init__(self, name: str, values: Array) -> None:
+        self.name, self.dtype, self.shape = name, values.dtype, values.shape[1:]
+        self.is_discrete = top(name) == "action" and self.dtype.kind in "iu" and not self.shape
+        self.low = self.high = 0
+        self.characters: set[str] = set()
+
+    def add(self, values: Array) -> None:
+        if self.dtype == TEXT:
+            self.high = max(self.high, *map(len, values))
+            self.characters.update(*values)
+        elif self.is_discrete:
+            self.low, self.high = (
+                min(self.low, int(values.min())),
+                max(self.high, int(values.max())),
+            )
+
+    def space(self) -> Space:
+        if self.dtype == TEXT:
+            charset = "".join(sorted(self.characters))
+            return {"type": "Text", "min_length": 0, "max_length": self.high, "charset": charset}
+        if self.is_discrete:
+            count = self.high - self.low + 1
+            return {"type": "Discrete", "dtype": "int64", "start": self.low, "n": count}
+        if self.dtype.kind == "c":
+            raise DatasetError(f"Minari has no space for the complex numbers in {self.name!r}")
+        return widest_box(self.dtype, self.shape)
+
+
+def dataset_id(folder: Path) -> str:
+    """The name that Minari loads a folder by: its path from Minari's root, if it is there."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    folder = folder.resolve()
+    return folder.relative_to(root).as_posix() if root in folder.parents else folder.name
+
+
+def write_minari(table: Table, path: Path, dataset_id: str) -> None:
+    """Write a dataset that `minari.load_dataset` reads."""
+    table.require("minari", "obs", "action", "reward")
+    if not table.has_next_obs:
+        raise DatasetError(
+            "Minari holds each episode's final observation, and the store has no next_obs; "
+            "export as 'd4rl', or pass derive_next_obs=True to export what transitions() gives"
+        )
+    (path / "data").mkdir(parents=True)
+    seen: dict[str, _Seen] = {}
+    count = 0
+    with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
+        for length, slabs in table.episodes():
+            group = file.create_group(f"episode_{count}")
+            group.attrs.update(id=count, total_steps=length)
+            start = 0
+            for slab in slabs:
+                _write_slab(group, table, slab, start, length)
+                _observe(seen, slab)
+                start += len(slab["terminated"])
+            count += 1
+    metadata = _describe(table, seen) | {
+        "dataset_id": dataset_id,
+        "total_episodes": count,
+        "total_steps": table.rows,
+        "dataset_size": round((path / "data" / "main_data.hdf5").stat().st_size / 1e6, 1),
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": "0.5.0",
+    }
+    (path / "data" / "metadata.json").write_text(json.dumps(metadata))
+
+
+def _key(name: str) -> str:
+    if top(name) not in _KEYS or name == "infos":
+        return f"infos/{name}"
+    return _KEYS[top(name)] + name[len(top(name)) :]
+
+
+def _write_slab(
+    group: h5py.Group, table: Table, slab: dict[str, Array], start: int, length: int
+) -> None:
+    """Write steps from `start` on. A state and its `next_` value share one dataset of T + 1."""
+    states = [name for name in slab if top(name) in ("obs", "infos") and f"next_{name}" in slab]
+    for name in slab:
+        if top(name) == "obs" and name not in states:
+            raise DatasetError(f"Minari holds final observations, and {name!r} has no next value")
+    followers = {f"next_{name}" for name in states}
+    names = table.renamed({name: name for name in slab if name not in followers}, _key)
+    for key, name in names.items():
+        values = slab[name]
+        if name not in states:
+            write_rows(group, key, values, start, length)
+            continue
+        following = slab[f"next_{name}"]
+        if not _equal(values[1:], following[:-1]) or (
+            start and not _equal(values[:1], _row(group[key], start))
+        ):
+            raise DatasetError(
+                f"within {group.name[1:]}, an {name} differs from the next_{name} before it, "
+                "and Minari holds only one of the two; export as 'd4rl' or 'npz'"
+            )
+        write_rows(group, key, np.concatenate([values[:1], following]), start, length + 1)
+
+
+def _row(dataset: h5py.Dataset, row: int) -> Array:
+    return np.asarray((dataset.asstr() if dataset.dtype == TEXT else dataset)[row : row + 1])
+
+
+def _equal(one: Array, other: Array) -> bool:
+    return np.array_equal(one, other, equal_nan=one.dtype.kind in "fc")
+
+
+def _observe(seen: dict[str, _Seen], slab: dict[str, Array]) -> None:
+    for name, values in slab.items():
+        if top(name) in ("obs", "action"):
+            leaf = seen.setdefault(name, _Seen(name, values))
+            leaf.add(values)
+            if f"next_{name}" in slab:
+                leaf.add(slab[f"next_{name}"][-1:])
+
+
+def _describe(table: Table, seen: dict[str, _Seen]) -> dict[str, Any]:
+    """The spaces, and what else the store knows of its origin."""
+    known = table.origin()
+    metadata = {key: known[key] for key in _INHERITED if known.get(key) is not None}
+    for role, entry in (("obs", "observation_space"), ("action", "action_space")):
+        forms = {name: leaf for name, leaf in seen.items() if top(name) == role}
+        space: Any = known.get(entry)
+        if not _fits(space, role, forms):
+            space = composed(nest(forms)[role])
+            table.note(f"the store does not hold its {entry}, so that was inferred from the rows")
+        metadata[entry] = json.dumps(expanded(space))
+    return metadata
+
+
+def _fits(space: Any, role: str, forms: Mapping[str, _Seen]) -> bool:
+    """Whether `attrs`, which may hold anything, has a space that describes these fields."""
+    try:
+        shapes = {name: shape_of(leaf) for name, leaf in leaves(space, role)}
+    except (KeyError, TypeError, AttributeError, ValueError):
+        return False
+    return shapes == {name: form.shape for name, form in forms.items()}

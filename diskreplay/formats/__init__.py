@@ -1,6 +1,0 @@
-"""Other libraries' dataset files: importing them, and exporting to them."""
-
-from diskreplay.formats.exporting import export_dataset
-from diskreplay.formats.importing import import_dataset
-
-__all__ = ["export_dataset", "import_dataset"]

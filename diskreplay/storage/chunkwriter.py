@@ -1,0 +1,132 @@
+"""Fills chunks with rows, from a recovered table onwards."""
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.storage import append, system
+from diskreplay.storage.allocator import Allocator, Demand
+from diskreplay.storage.append import append_row, append_rows
+from diskreplay.storage.chunk import Chunk
+from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
+from diskreplay.storage.lock import WriterLock
+from diskreplay.storage.state import Cursor
+from diskreplay.storage.table import Table, Version
+
+
+def recovered_cursor(table: Table, end: int) -> Cursor:
+    """Where the next row goes, in a table fresh from the disk."""
+    cursor = table.state.cursor
+    for number, slot, _, rows in table.clip(table.state.contents.end, end)[-1:]:
+        heap = cursor.heap if number == cursor.chunk else 0
+        used = max(heap, table.chunks[number].heap_end(slot, slot + rows))
+        cursor = Cursor(number, slot + rows, used)
+    return cursor
+
+
+class ChunkWriter:
+    """The write position, the open episodes, and a table that includes unpublished rows."""
+
+    def __init__(self, folder_lock: WriterLock, version: Version, layout: Layout) -> None:
+        table, first, end = version
+        state = table.state
+        self.allocator = Allocator(folder_lock, state, layout)
+        self._layout = layout
+        self._writable: system.Map | None = None
+        self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
+        self.place = place = self._place.data
+        self._address = self._place.ctypes.data
+        self.use(table)
+        place[append.RECORD_SIZE], place[append.COLUMNS] = layout.size, len(layout.heap)
+        place[append.SHARING] = layout.sharing.ctypes.data
+        place[append.WATCHING] = layout.watching.ctypes.data
+        place[append.WATCHED] = len(layout.watching)
+        cursor = recovered_cursor(table, end)
+        self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
+        place[append.END] = end
+        place[append.SLOT] = place[append.SLOTS] = cursor.slot  # No room, until it is mapped.
+        place[append.HEAP_USED] = cursor.heap
+        place[append.GENERATION] = state.generation
+        place[append.FLOOR] = state.contents.first
+        place[append.CAPACITY] = state.contents.capacity or MAX_IDS
+        if first < end:
+            newest = table.header(end - 1)
+            place[append.EPISODES] = int(newest["episodes"])
+            place[append.REACH] = min(int(newest["reach"]), 32)
+        self.streams = np.zeros((0, append.DIGESTS + len(layout.heap)), np.int64)
+        self.allow_stream(0)
+        for stream, last in table.open_episodes(end).items():
+            self.allow_stream(stream)
+            self.streams[stream, : append.DIGESTS] = last + 1, True
+
+    @property
+    def end(self) -> int:
+        return self.place[append.END]
+
+    def use(self, table: Table) -> None:
+        address, extents = table.array.ctypes.data, table.array.shape[1]
+        self.table, self.place[append.TABLE], self.place[append.EXTENTS] = table, address, extents
+
+    def allow_stream(self, stream: int) -> None:
+        if stream >= len(self.streams):
+            grown = np.zeros((1 << stream.bit_length(), self.streams.shape[1]), np.int64)
+            grown[: len(self.streams)] = self.streams
+            self.streams, self.place[append.STREAMS] = grown, grown.ctypes.data
+
+    def open_episodes(self) -> dict[int, int]:
+        streams = np.flatnonzero(self.streams[:, append.IS_OPEN])
+        lasts = self.streams[streams, append.LAST_END] - 1
+        return dict(zip(streams.tolist(), lasts.tolist(), strict=True))
+
+    def end_episodes(self, streams: list[int]) -> None:
+        self.streams[streams, append.IS_OPEN] = False
+
+    def cursor(self) -> Cursor:
+        number = self._chunk.number if self._chunk else 0
+        return Cursor(number, self.place[append.SLOT], self.place[append.HEAP_USED])
+
+    def write(self, staging: Staging, mark: bool) -> int:
+        """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
+        count, done = staging.count, 0
+        if count == 1 and mark:
+            end = append_row(self._address, staging.records_at, staging.values_at)
+            if end:
+                return end
+        while True:
+            done = append_rows(
+                self._address, staging.records_at, staging.values_at, count, done, mark
+            )
+            if done == count:
+                return self.place[append.END]
+            self._make_room(count - done)
+
+    def _make_room(self, pending: int) -> None:
+        place, chunk, table = self.place, self._chunk, self.table
+        if chunk and not self._writable:
+            self._fill(chunk, self.allocator.resume(chunk))
+            return
+        needed, rows, end = place[append.NEEDED], place[append.SLOT], place[append.END]
+        if needed > MAX_ROW_BYTES:
+            raise SchemaError(f"a row may hold {MAX_ROW_BYTES} bytes at most, got {needed}")
+        demand = Demand(
+            heap_per_row=place[append.HEAP_USED] / rows if rows else needed,
+            stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
+            pending_rows=pending,
+            streams=len(self.streams),
+        )
+        number, capacity = self.cursor().chunk + 1, table.state.contents.capacity
+        chunk, writable = self.allocator.take(number, capacity, demand, needed)
+        self.use(table.with_chunk(chunk, end))
+        place[append.SLOT] = place[append.HEAP_USED] = 0
+        finished: list[object] = [self._writable]
+        self._fill(chunk, writable)
+        if rows:
+            stored, pending = demand.stored_bytes + chunk.size, max(pending - chunk.slots, 0)
+            later = demand._replace(stored_bytes=stored, pending_rows=pending)
+            self.allocator.order(number + 1, capacity, later, finished)
+
+    def _fill(self, chunk: Chunk, writable: system.Map) -> None:
+        self._chunk, self._writable = chunk, writable
+        self.place[append.RECORDS] = writable.address + chunk.rows_offset
+        self.place[append.SLOTS] = chunk.slots
+        self.place[append.HEAP_START] = writable.address + chunk.heap_offset
+        self.place[append.HEAP_ROOM] = chunk.heap_size

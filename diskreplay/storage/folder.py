@@ -1,0 +1,56 @@
+"""Takes a folder for writing, and makes a store in it if there is none."""
+
+import errno
+import os
+import uuid
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from diskreplay.storage import system
+from diskreplay.storage.lock import LOCK_FILE, WriterLock
+from diskreplay.storage.reader import holds_store
+from diskreplay.storage.state import Contents, State
+from diskreplay.storage.statefile import STATE_FILE, create_state_file
+
+_UNFINISHED_STATE = STATE_FILE + system.UNFINISHED
+
+
+def lock_for_writing(
+    folder: Path, *, exist_ok: bool, capacity: int | None, schema: dict[str, Any]
+) -> WriterLock:
+    new_parents = list(takewhile(lambda parent: not parent.exists(), folder.parents))
+    folder.mkdir(parents=True, exist_ok=True)
+    _is_vacant(folder, exist_ok)  # Before the lock, whose file would litter a stranger's folder.
+    lock = WriterLock(folder)
+    try:
+        if _is_vacant(folder, exist_ok):
+            (folder / _UNFINISHED_STATE).unlink(missing_ok=True)
+            create_state_file(folder, State(uuid.uuid4().hex, schema, Contents(capacity)))
+        # Every time: an earlier writer may have died before it got this far.
+        for entry in (folder, *new_parents):
+            _sync_entry(entry)
+    except BaseException:
+        lock.release()
+        raise
+    return lock
+
+
+def _sync_entry(folder: Path) -> None:
+    # A mount point's parent may be on a file system that has no sync, and any may be unreadable.
+    if not folder.is_mount():
+        with suppress(PermissionError):
+            system.sync_folder(folder.parent)
+
+
+def _is_vacant(folder: Path, exist_ok: bool) -> bool:
+    names = {name for name in os.listdir(folder) if not name.startswith(".")}
+    if holds_store(folder):
+        if not exist_ok:
+            raise FileExistsError(errno.EEXIST, "A store is already there", str(folder))
+        return False
+    if names - {LOCK_FILE, _UNFINISHED_STATE, "lost+found"}:
+        message = "The folder holds other files, and no diskreplay store"
+        raise FileExistsError(errno.EEXIST, message, str(folder))
+    return True

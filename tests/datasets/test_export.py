@@ -1,0 +1,182 @@
+"""Exports in D4RL's layout, read back with h5py, NumPy and the importer."""
+
+import json
+
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal, assert_equal
+
+from diskreplay import Field, ReplayBuffer, export_dataset
+from diskreplay.errors import DatasetError
+from tests.datasets.sources import Imported, d4rl, episode_lengths, flags, save
+from tests.helpers import shared
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(params=["d4rl", "npz"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def export(tmp_path, format):
+    def run(buffer, **options):
+        export_dataset(buffer, tmp_path / "out", format=format, **options)
+        if format == "npz":
+            with np.load(tmp_path / "out") as file:
+                return dict(file)
+        with h5py.File(tmp_path / "out") as file:
+            names = []
+            file.visit(names.append)
+            datasets = {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
+            return {n: (d.asstr() if d.dtype == object else d)[:] for n, d in datasets.items()}
+
+    return run
+
+
+@pytest.fixture
+def make(tmp_path):
+    return lambda **options: ReplayBuffer(tmp_path / "store", output="numpy", **options)
+
+
+def test_a_d4rl_file_comes_back_with_its_tail_marked(tmp_path, export):
+    path = Imported(save(tmp_path / "a.h5", d4rl()), tmp_path).path
+    with pytest.warns(UserWarning, match="marked truncated"):
+        arrays = export(path)
+    expected = d4rl(timeouts=flags(6, 4, 5))
+    assert arrays.keys() == expected.keys()
+    for key in expected:
+        assert_array_equal(arrays[key], expected[key], strict=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "d4rl/flow-ring-v0-idm-noise-test.hdf5",
+        "robomimic/bctraj_10train_1valid.hdf5",
+        "maniskill/trajectory.h5",
+    ],
+)
+def test_public_files_survive_a_round_trip(tmp_path, export, name):
+    first = Imported(shared(name), tmp_path)
+    export(first.path)
+    second = Imported(tmp_path / "out", tmp_path)
+    assert_equal(dict(second.rows), dict(first.rows))
+    assert second.lengths == first.lengths
+
+
+@pytest.mark.parametrize(
+    ("format", "streams", "derive"), [("d4rl", 3, False), ("npz", 3, True), ("d4rl", 1, True)]
+)
+def test_interleaved_open_and_evicted_episodes_match_the_views(make, export, streams, derive):
+    rng = np.random.default_rng(streams)
+    with make(capacity=150) as buffer:
+        for id in range(200):
+            stream, draw = int(rng.integers(streams)), rng.random()
+            # Frames so wide that episodes and slabs end in different places.
+            frame = np.full(300_000, id, np.uint8)
+            ends = {"terminated": draw < 0.05, "truncated": 0.03 < draw < 0.08}
+            buffer.add(obs=frame, action=id, reward=id / 2, stream=stream, **ends)
+            if draw > 0.96:
+                buffer.end_episode(stream)
+        arrays = export(buffer, derive_next_obs=derive)
+        view = buffer.transitions() if derive else buffer
+        items = set(view[:].ids.tolist())
+        episodes = [[id for id in e["action"] if id in items] for e in buffer.episodes()]
+        episodes = [ids for ids in episodes if ids]
+        expected = view.read(np.concatenate(episodes))
+    assert_array_equal(arrays["actions"], expected["action"])
+    assert_array_equal(arrays["observations"][:, -1], expected["obs"][:, -1])
+    assert_array_equal(arrays["terminals"], expected["terminated"])
+    ends = np.flatnonzero(arrays["terminals"] | arrays["timeouts"])
+    assert np.diff(ends, prepend=-1).tolist() == list(map(len, episodes))
+    both = arrays["terminals"] & arrays["timeouts"]
+    assert_array_equal(both, expected["terminated"] & expected["truncated"])
+    assert ("next_observations" in arrays) == derive
+    if derive:
+        assert_array_equal(arrays["next_observations"][:, -1], expected["next_obs"][:, -1])
+
+
+def test_roles_are_followed_and_done_is_split(make, export):
+    roles = {"obs": "state", "next_obs": "after/state", "reward": "after/pay", "done": "over"}
+    with make(roles=roles) as buffer:
+        buffer.extend(
+            state=[0, 1, 5],
+            after={"state": [1, 2, 6], "pay": np.ones((3, 1))},
+            action=[7, 8, 9],
+            over=[0, 1, 1],
+            truncated=[0, 0, 1],
+            obs=[4, 4, 4],
+            timeouts=[1, 1, 1],
+        )
+        arrays = {key: values.tolist() for key, values in export(buffer).items()}
+    assert arrays == {
+        "observations": [0, 1, 5],
+        "next_observations": [1, 2, 6],
+        "actions": [7, 8, 9],
+        "rewards": [1, 1, 1],
+        "terminals": [False, True, False],
+        "timeouts": [False, False, True],
+        "raw_obs": [4, 4, 4],
+        "raw_timeouts": [1, 1, 1],
+    }
+
+
+def test_tuples_text_json_and_bfloat16(tmp_path, make, export):
+    half = np.array([1.5, -2], ml_dtypes.bfloat16)
+    with make() as buffer:
+        obs = (half, {"say": ["", "grüß dich"]})
+        buffer.extend(obs=obs, action=[0, 1], reward=[0, 1], dones=[1, 1], info=[{}, {"a": [1]}])
+        arrays = export(buffer)
+    assert_array_equal(arrays["observations/_index_0"], np.float32([1.5, -2]), strict=True)
+    assert list(map(json.loads, arrays["info"])) == [{}, {"a": [1]}]
+    back = Imported(tmp_path / "out", tmp_path)
+    assert list(back["obs"][1]["say"]) == ["", "grüß dich"]
+    assert back.lengths == [2]
+
+
+def test_npz_text_is_as_wide_as_its_longest_value(tmp_path, make):
+    texts = ["a"] * 9000 + ["a much longer one"]
+    with make() as buffer:
+        buffer.extend(text=texts)
+        export_dataset(buffer, tmp_path / "out.npz", format="npz")
+        assert episode_lengths(buffer) == [9001]
+    with np.load(tmp_path / "out.npz") as file:
+        assert file["text"].tolist() == texts
+
+
+@pytest.mark.parametrize(
+    ("extra", "fields", "message"),
+    [
+        ({"x": [np.ones(1), np.ones(2)]}, {"x": Field(shape=(None,))}, "'x' holds ragged arrays"),
+        ({"x": ["a", "b\0"]}, {}, "'x' holds a NUL"),
+        ({"x": {"..": [0, 1]}}, {}, r"'x/\.\.' has a name"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_refused(tmp_path, make, export, extra, fields, message):
+    with make(fields=fields) as buffer:
+        buffer.extend(obs=[0, 1], action=[0, 1], reward=[0, 1], **extra)
+        with pytest.raises(DatasetError, match=f"{message}.*skip="):
+            export(buffer)
+        assert [path.name for path in tmp_path.iterdir()] == ["store"]
+        assert export(buffer, skip=["x"])["actions"].tolist() == [0, 1]
+
+
+def test_other_refusals(tmp_path, make):
+    with make() as buffer:
+        with pytest.raises(DatasetError, match="empty"):
+            export_dataset(buffer, tmp_path / "out", format="npz")
+        buffer.add(obs=1)
+        with pytest.raises(DatasetError, match="d4rl needs 'action'"):
+            export_dataset(buffer, tmp_path / "out", format="d4rl")
+        with pytest.raises(DatasetError, match="choose from"):
+            export_dataset(buffer, tmp_path / "out", format="csv")
+        with pytest.raises(FileExistsError):
+            export_dataset(buffer, tmp_path / "store", format="npz")
+    with ReplayBuffer(tmp_path / "agents") as buffer:
+        buffer.add(obs=1, done=[True, False])
+        with pytest.raises(DatasetError, match="per agent"):
+            export_dataset(buffer, tmp_path / "out", format="npz")
