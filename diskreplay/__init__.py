@@ -18,11 +18,11 @@ if sys.platform == "win32":
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
-    from diskreplay.building import mean_std, merge, split
+    from diskreplay.copying import mean_std, merge, split
     from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
-    from diskreplay.views.batch import Batch, by_agent
-    from diskreplay.views.mixing import mix
+    from diskreplay.reading.batch import Batch, by_agent
+    from diskreplay.view import mix
 
 __all__ = [
     "Batch",
@@ -45,16 +45,16 @@ __all__ = [
 
 # Imported on first use, so that `diskreplay info` does not wait for Numba.
 _HOMES = {
-    "Batch": "views.batch",
+    "Batch": "reading.batch",
     "Field": "fields.field",
     "ReplayBuffer": "buffer",
-    "by_agent": "views.batch",
+    "by_agent": "reading.batch",
     "export_dataset": "datasets",
     "import_dataset": "datasets",
-    "mean_std": "building",
-    "merge": "building",
-    "mix": "views.mixing",
-    "split": "building",
+    "mean_std": "copying",
+    "merge": "copying",
+    "mix": "view",
+    "split": "copying",
 }
 _INTEGRATIONS = ("gym", "ray", "sb3")
 

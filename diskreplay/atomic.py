@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from diskreplay.errors import DatasetError
 from diskreplay.storage.system import sync_file, sync_folder
 
 
@@ -24,12 +23,6 @@ def staged(target: Path) -> Iterator[Path]:
         _refuse_existing(target)
         draft.rename(target)
     sync_folder(target.parent)
-
-
-def check_output(output: str) -> None:
-    """Refuse now what `ReplayBuffer` would refuse only once the new store is in place."""
-    if output not in ("torch", "numpy"):
-        raise DatasetError(f"output must be 'torch' or 'numpy', not {output!r}")
 
 
 def _refuse_existing(target: Path) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.text import to_json
-from diskreplay.recorder import Recorder
-from diskreplay.storage.reader import Reader
+from diskreplay.store import Store
 
 MAX_ATTRS_BYTES = 1 << 20
 
@@ -19,11 +18,11 @@ class Attrs(MutableMapping[str, Any]):
     Values are copies: to change a list or a dict, assign it again.
     """
 
-    def __init__(self, reader: Reader, recorder: Recorder) -> None:
-        self._reader, self._recorder = reader, recorder
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def _stored(self) -> dict[str, Any]:
-        return self._reader.latest().table.notes.attrs
+        return self._store.reader.latest().table.notes.attrs
 
     def __getitem__(self, key: str) -> Any:
         return copy.deepcopy(self._stored()[key])
@@ -41,7 +40,7 @@ class Attrs(MutableMapping[str, Any]):
         self.update({key: value})
 
     def __delitem__(self, key: str) -> None:
-        writer = self._recorder.writer()
+        writer = self._store.writing()
         with writer.lock:
             attrs = dict(self._stored())
             del attrs[key]
@@ -49,7 +48,7 @@ class Attrs(MutableMapping[str, Any]):
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Set several values, all or none."""
-        writer, changes = self._recorder.writer(), dict(other, **more)
+        writer, changes = self._store.writing(), dict(other, **more)
         for key in changes:
             if not isinstance(key, str):
                 raise SchemaError(f"the keys of attrs are strings, got {key!r}")

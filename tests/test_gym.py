@@ -57,7 +57,7 @@ def plain(value):
 
 
 def stored(buffer, stream=0):
-    streams = buffer._links(0, len(buffer))["stream"]
+    streams = buffer.locate(buffer[:].ids)["stream"]
     return [plain(buffer[int(position)]) for position in np.flatnonzero(streams == stream)]
 
 

@@ -136,7 +136,7 @@ def show(
       diskreplay show pong.replay --episode 5000 --json
     """
     from diskreplay.inspection import rows
-    from diskreplay.inspection.snapshot import snapshot_of
+    from diskreplay.inspection.locating import snapshot_of
 
     if bool(ids) + bool(positions) + (episode is not None) > 1:
         raise click.UsageError("Give only one of --id, --position and --episode.")

@@ -21,7 +21,7 @@ skip_option = click.option("--skip", multiple=True, metavar="KEY", help="Leave t
 
 def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     with buffer:
-        table, first, end = buffer._source.reader.latest()
+        table, first, end = buffer.store.reader.latest()
         episodes = counted(table.count_episodes(first, end), "episode")
     say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
 
@@ -120,9 +120,9 @@ def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
       diskreplay merge monday.replay tuesday.replay both.replay
       diskreplay merge pong.replay expert.replay --min-return 18 --complete --compress
     """
-    from diskreplay import building
+    from diskreplay import copying
 
-    _announce("Copied", building.merge(sources, path, output="numpy", **options), path)
+    _announce("Copied", copying.merge(sources, path, output="numpy", **options), path)
 
 
 @click.command()

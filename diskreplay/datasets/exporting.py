@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from diskreplay.atomic import staged
-from diskreplay.datasets.episodes import Episodes, Store, opened
-from diskreplay.datasets.table import Table
+from diskreplay.copying import Sourced, source_of
+from diskreplay.datasets.exported import Exported
 from diskreplay.datasets.writers.flat import write_d4rl, write_npz
 from diskreplay.datasets.writers.minari import dataset_id, write_minari
 from diskreplay.errors import DatasetError
@@ -16,7 +16,7 @@ from diskreplay.progress import progress_bar
 
 
 def export_dataset(
-    buffer: Store,
+    buffer: Sourced,
     target: str | os.PathLike[str],
     *,
     format: str,
@@ -44,15 +44,16 @@ def export_dataset(
         FileExistsError: `target` exists.
     """
     target = Path(target).expanduser()
-    writers: dict[str, Callable[[Table, Path], None]] = {
+    writers: dict[str, Callable[[Exported, Path], None]] = {
         "d4rl": write_d4rl,
         "minari": partial(write_minari, dataset_id=dataset_id(target)),
         "npz": write_npz,
     }
     if format not in writers:
         raise DatasetError(f"format {format!r} is unknown; choose from {list(writers)}")
-    with opened(buffer) as store, staged(target) as draft:
-        table = Table(Episodes(store), [skip] if isinstance(skip, str) else skip, derive_next_obs)
+    source = source_of(buffer)
+    with staged(target) as draft:
+        table = Exported(source, [skip] if isinstance(skip, str) else skip, derive_next_obs)
         with progress_bar("Exporting", table.rows, progress) as table.advance:
             writers[format](table, draft)
         for note in table.notes:

@@ -9,19 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from diskreplay.atomic import check_output, staged
+from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.episodes import is_large
 from diskreplay.datasets.files import find_files, open_file
-from diskreplay.datasets.nesting import field_names, nest
+from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.plan import Plan, make_plan
 from diskreplay.datasets.readers import ALIASES, READERS, recognise
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.runs import NAMES, Job, Run, listed
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
-from diskreplay.fields.field import Field
+from diskreplay.fields.arguments import check_output
+from diskreplay.fields.field import Field, is_large
+from diskreplay.fields.tree import flatten
 from diskreplay.progress import progress_bar
 
 _METADATA_BYTES = 256 << 10
@@ -137,7 +138,7 @@ def _runs(files: list[Path], job: Job) -> Generator[Run, None, None]:
 def _fields(plan: Plan, compress: bool) -> dict[str, Field]:
     """Declare only what inference would get wrong: an `info` of arrays, and compression."""
     fields = {}
-    for name, form in field_names(nest(plan.forms)).items():
+    for name, form in flatten(nest(plan.forms)).items():
         field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
         if compress and is_large(field):
             fields[name] = replace(field, compress=True)

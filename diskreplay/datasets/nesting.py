@@ -37,15 +37,3 @@ def _node(name: str, group: dict[str, Any]) -> Any:
     children = nest(group)
     items = [f"_index_{index}" for index in range(len(children))]
     return tuple(children[item] for item in items) if children.keys() == set(items) else children
-
-
-def field_names(value: Any, name: str = "") -> dict[str, Any]:
-    """Each leaf under the name that a store gives it."""
-    if not isinstance(value, Mapping | tuple):
-        return {name: value}
-    items = enumerate(value) if isinstance(value, tuple) else value.items()
-    return {
-        leaf_name: leaf
-        for key, item in items
-        for leaf_name, leaf in field_names(item, f"{name}/{key}" if name else str(key)).items()
-    }

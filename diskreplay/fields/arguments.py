@@ -1,16 +1,64 @@
-"""Checks the arguments that come with rows."""
+"""Checks the arguments that calls share: counts, ids, streams, masks and rows."""
 
+import math
+import numbers
 import operator
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import SchemaError
+from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.inference import is_graph
-from diskreplay.fields.numbers import as_array
+from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.storage.layout import MAX_STREAMS, Array
+
+MAX_STEPS = 1 << 20
+MAX_BATCH = 1 << 31
+
+
+def check_count(value: Any, name: str, least: int = 1, most: int = MAX_STEPS) -> int:
+    """`value` as an int. A whole float, such as `1e6`, will do."""
+    if type(value) is int and least <= value <= most:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    if not (least <= float(value) <= most and float(value).is_integer()):
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}")
+    return int(value)  # type: ignore[call-overload,no-any-return]
+
+
+def check_seed(value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise ValueError(f"seed must be an integer that is not negative, got {value!r}")
+    return int(value)
+
+
+def check_exponent(value: float, name: str) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+    return float(value)
+
+
+def check_output(output: str) -> None:
+    if output not in ("torch", "numpy"):
+        raise DatasetError(f"output must be 'torch' or 'numpy', got {output!r}")
+
+
+def as_integers(values: Any, name: str, *, flat: bool = True) -> Array:
+    """A new, contiguous int64 array of ids or positions: `flat`, or of the shape given."""
+    if not (type(values) is np.ndarray or is_tensor(values)) and isinstance(values, Iterator | Set):
+        values = list(values)
+    array = as_array(values, name)
+    is_flat = not array.ndim or array.size in array.shape
+    if array.size and (array.dtype.kind not in "iu" or (flat and not is_flat)):
+        wanted = "a flat array of integers" if flat else "integers"
+        raise TypeError(f"{name} must be {wanted}, got {array.dtype} {array.shape}")
+    if array.dtype.kind == "u":
+        array = np.minimum(array, np.uint64(1 << 62))  # Not wrapped round to count from the end.
+    array = np.array(array, np.int64, order="C")
+    return array.reshape(-1) if flat else array
 
 
 def check_streams(given: Any) -> Array:

@@ -50,6 +50,7 @@ class Expanded(NamedTuple):
 class Reading:
     """One read of a batch, shared by its codecs."""
 
+    ids: Array
     form: Form
     allocate: Allocate
     output: Callable[[Array], Any]
@@ -67,6 +68,12 @@ class Reading:
     def empty(self, shape: Sequence[int], dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         return np.ndarray(shape, dtype, self.allocate(size))
+
+    def copy(self, values: Array, dtype: Any = None) -> Any:
+        """As `array`, for values that are not yet in the batch's memory."""
+        target = self.empty(values.shape, dtype or values.dtype)
+        target[...] = values
+        return self.array(target)
 
     def array(self, array: Array) -> Any:
         """An array with a batch axis, in the form and the type asked for."""

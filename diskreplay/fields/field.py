@@ -1,5 +1,6 @@
 """How users describe a field."""
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -75,6 +76,14 @@ class Field:
         dtype = None if self.dtype is None else str(self.dtype)
         shape = None if self.shape is None else list(self.shape)
         return {"dtype": dtype, "shape": shape, "compress": self.compress}
+
+
+def is_large(field: Field) -> bool:
+    """Whether `compress=True` applies to a field. Compression is by value, so small ones grow."""
+    if isinstance(field.dtype, str):
+        return bool(field.dtype == "graph")
+    sizes = [1024 if size is None else size for size in field.shape or ()]
+    return bool(field.dtype.itemsize * math.prod(sizes) >= 1024)
 
 
 def _dtype(given: Any) -> np.dtype[Any] | str | None:

@@ -1,6 +1,7 @@
 """Which fields play which part in RL, and when a row ends its episode."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -93,7 +94,7 @@ class Endings:
         ended, terminated = self.per_agent(values, rows)
         return np.asarray(ENDED * ended.all(1) | TERMINATED * terminated.all(1), np.uint8)
 
-    def agents_of(self, part: str, shape: tuple[int, ...]) -> Array:
+    def agents_of(self, part: str, shape: Any) -> Array:
         """The agent of each element of a reward, or `count` for a reward that they share."""
         agents = self._agents.get(part)
         if agents is not None:

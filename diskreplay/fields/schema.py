@@ -98,9 +98,12 @@ class Schema:
         self.endings = Endings(self.roles, codecs)
         self.has_next_obs = any(name in self.successors for name in self.roles["obs"])
         self.layout = Layout(self._columns())
+        self.rewards: list[str] = []
+        """The fields that add up to a row's reward."""
         for name in self.roles["reward"]:
             if isinstance(reward := codecs[name], FixedArray):
                 reward.round_integers = True
+                self.rewards += [name] * (reward.dtype.kind != "c")
 
     def _columns(self) -> list[Column]:
         columns: list[Column] = []
@@ -154,6 +157,17 @@ class Schema:
             if not agrees or schema.plain()["record"] != data["record"]:
                 raise ValueError("its fields do not make its record")
             return schema
+
+    def require_numbers(self, name: str) -> FixedArray:
+        """The codec of a field that must hold real numbers of one shape."""
+        codec = self.codecs.get(name)
+        if codec is None:
+            raise SchemaError(f"there is no field {name!r}; the fields are {list(self.codecs)}")
+        if not isinstance(codec, FixedArray) or codec.dtype.kind == "c":
+            raise SchemaError(
+                f"field {name!r} is {codec.field.brief()}, not real numbers of one shape"
+            )
+        return codec
 
     def fields(self) -> dict[str, Field]:
         if not self.fixed:

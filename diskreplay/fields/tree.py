@@ -52,14 +52,6 @@ def from_plain(data: Any, depth: int = 0) -> Tree:
     }
 
 
-def rename(tree: Tree, change: Callable[[str], str]) -> Tree:
-    if isinstance(tree, dict):
-        return {key: rename(child, change) for key, child in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(rename(child, change) for child in tree)
-    return tree and change(tree)
-
-
 def prune(tree: Tree, names: Collection[str]) -> Tree:
     """The part of a tree that holds `names`. A tuple that loses places becomes a dict of them."""
     if tree is None or isinstance(tree, str):
@@ -76,6 +68,25 @@ def fill(tree: Tree, values: Mapping[str, Any]) -> Any:
     if isinstance(tree, tuple):
         return tuple(fill(child, values) for child in tree)
     return tree and values[tree]
+
+
+def map_leaves(function: Callable[..., Any], *values: Any, name: str = "") -> Any:
+    """Values that nest alike, with `function(flat name, *their leaves)` in place of each leaf."""
+    first = values[0]
+    if not isinstance(first, Mapping | tuple):
+        return function(name, *values)
+    mapped = {
+        key: map_leaves(function, *(value[key] for value in values), name=join(name, key))
+        for key in (range(len(first)) if isinstance(first, tuple) else first)
+    }
+    return tuple(mapped.values()) if isinstance(first, tuple) else mapped
+
+
+def flatten(value: Any) -> dict[str, Any]:
+    """Each leaf of a nested value, by flat name."""
+    found: dict[str, Any] = {}
+    map_leaves(found.__setitem__, value)
+    return found
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
@@ -160,7 +171,8 @@ def with_twin(tree: Tree, name: str, twin: str) -> Tree:
     """The tree with a copy of all that is under `name`, as `twin`, nested beside it."""
 
     def copied(node: Tree) -> Tree:
-        return rename(node, lambda leaf: twin + leaf.removeprefix(name))
+        twins: Tree = map_leaves(lambda _, leaf: leaf and twin + leaf.removeprefix(name), node)
+        return twins
 
     def add(node: dict[Key, Tree], prefix: str) -> dict[Key, Tree]:
         for key, child in node.items():

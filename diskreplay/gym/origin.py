@@ -22,8 +22,8 @@ def begin(
     with_spec: bool,
 ) -> None:
     """Ready a buffer for recording. What it says of rows that it already holds stays."""
-    buffer._recorder.writer()  # A reader is refused now, not at the first step.
-    buffer._recorder.warnings.silence()
+    buffer.store.writing()  # A reader is refused now, not at the first step.
+    buffer.appender.warnings.silence()
     if len(buffer) and "observation_space" in buffer.attrs:
         return
     text = None

@@ -8,7 +8,6 @@ from gymnasium import Space
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import FLOAT32_MAX
-from diskreplay.fields.schema import Schema
 from diskreplay.gym.copiers import ARRAYS, copier
 from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
 
@@ -49,7 +48,7 @@ class PendingRow:
 
     def quickest(self) -> "PendingRow":
         """What to go on with, now that a row has been stored."""
-        schema = self._buffer._source.schema()
+        schema = self._buffer.store.schema()
         if self._with_info or schema.options.roles:
             return self
         if not all(isinstance(space, ARRAYS) for space in self._spaces):
@@ -58,7 +57,9 @@ class PendingRow:
         flag = Field(np.bool_, ())
         plain = {"obs": obs, "action": action, "reward": Field(np.float32, ()), "next_obs": obs}
         plain |= {"terminated": flag, "truncated": flag}
-        return _StagedRow(self, schema) if schema.fields() == plain else self
+        if schema.fields() != plain:
+            return self
+        return _StagedRow(self._buffer, self._stream, self._spaces, self._next_obs)
 
 
 class _StagedRow(PendingRow):
@@ -68,15 +69,16 @@ class _StagedRow(PendingRow):
     an assignment to an array costs more than a microsecond.
     """
 
-    def __init__(self, before: PendingRow, schema: Schema) -> None:
-        super().__init__(before._buffer, before._stream, before._spaces, False)
+    def __init__(self, buffer: ReplayBuffer, stream: int, spaces: Any, next_obs: Any) -> None:
+        super().__init__(buffer, stream, spaces, False)
+        schema = buffer.store.schema()
         self._staging = staging = Staging(schema.layout, 1)
         staging.header["stream"] = self._stream
         names = ("obs", "action", "next_obs", "reward")
         codecs: Any = schema.codecs
         arrays = [codecs[name].memory(staging)[0, ...] for name in names]
         self._obs, self._action, self._next_obs, _ = arrays
-        self._next_obs[...] = before._next_obs
+        self._next_obs[...] = next_obs
         memory: list[Any] = [array.reshape(-1).view(np.uint8).data for array in arrays]
         self._obs_bytes, self._action_bytes, self._next_bytes, reward = memory
         self._reward, self._record = reward.cast("f"), staging.bytes[0].data
@@ -106,6 +108,6 @@ class _StagedRow(PendingRow):
         record[self._terminated] = 1 if terminated else 0
         record[self._truncated] = 1 if truncated else 0
         record[FLAGS] = ENDED | TERMINATED if terminated else ENDED if truncated else 0
-        writer = self._buffer._recorder.writer()
+        writer = self._buffer.store.writing()
         with writer.lock:
             writer.append(self._staging, self._stream)

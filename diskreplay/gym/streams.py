@@ -3,8 +3,8 @@
 from weakref import WeakKeyDictionary
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.arguments import check_count
 from diskreplay.storage.layout import MAX_STREAMS
-from diskreplay.views import spec as specs
 
 _taken: WeakKeyDictionary[ReplayBuffer, WeakKeyDictionary[object, range]] = WeakKeyDictionary()
 
@@ -19,6 +19,6 @@ def take_streams(buffer: ReplayBuffer, wrapper: object, first: int | None, count
         for streams in sorted(taken.values(), key=lambda streams: streams.start):
             if streams.start < first + count:
                 first = max(first, streams.stop)
-    first = specs.count(first, "stream", 0, MAX_STREAMS - count)
+    first = check_count(first, "stream", 0, MAX_STREAMS - count)
     streams = taken[wrapper] = range(first, first + count)
     return streams

@@ -53,7 +53,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         begin(buffer, observations, actions, _spec(envs), with_spec=False)
         declared = getattr(buffer.schema.get("reward"), "dtype", None)
         self._reward_dtype = np.dtype(np.float32 if declared is None else declared)
-        self._recorder, self._with_info = buffer._recorder, info
+        self._appender, self._with_info = buffer.appender, info
         self._obs: Any = None
         self._ended = np.zeros(count, np.bool_)
 
@@ -64,7 +64,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         chosen = (options or {}).get("reset_mask", slice(None))  # Now: the reset removes it.
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._recorder.end_episode(self._streams[chosen])
+        self._appender.end_episode(self._streams[chosen])
         self._obs, self._ended[chosen] = self._copy_obs(obs), False
         return obs, info
 
@@ -95,7 +95,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         }
         if self._with_info:
             rows["info"] = [self._step_info(info, *item) for item in enumerate(ended.tolist())]
-        self._recorder.extend(
+        self._appender.extend(
             rows, self._streams, ~had_ended if np.count_nonzero(had_ended) else None
         )
         return result

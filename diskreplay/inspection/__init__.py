@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diskreplay.inspection.census import episodes
+    from diskreplay.inspection.episode_table import episodes
     from diskreplay.inspection.faults import check
     from diskreplay.inspection.figures import stats
     from diskreplay.inspection.overview import info
@@ -19,7 +19,7 @@ __all__ = ["check", "episodes", "info", "salvage", "stats"]
 # Imported on first use, so that `info` does not wait for Numba.
 _HOMES = {
     "check": "faults",
-    "episodes": "census",
+    "episodes": "episode_table",
     "info": "overview",
     "salvage": "rescue",
     "stats": "figures",

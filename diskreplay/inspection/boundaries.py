@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.inspection.census import complete, ended
+from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.findings import Finding
-from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.numbers import digests
 from diskreplay.inspection.wording import counted
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
+_FLAGGED = ("terminated", "truncated")
 _FEW_EPISODES = 3
 # Where some episodes do terminate early, a limit shows as a spike at a length that is not small.
 _SPIKE, _SHORT = 10, 20
@@ -23,19 +25,19 @@ def _observations(snapshot: Snapshot) -> tuple[list[str], list[str]]:
     return names, [successors[name] for name in names]
 
 
-def _neighbours(census: Array) -> tuple[Array, Array]:
+def _neighbours(episodes: Episodes) -> tuple[Episodes, Episodes]:
     """Each episode that another follows in its stream, and that other, by the other's id."""
-    order = np.argsort(census["stream"], kind="stable")
-    pairs = np.flatnonzero(np.diff(census["stream"][order]) == 0)
+    order = np.argsort(episodes["stream"], kind="stable")
+    pairs = np.flatnonzero(np.diff(episodes["stream"][order]) == 0)
     pairs = pairs[np.argsort(order[pairs + 1])]
-    return census[order[pairs]], census[order[pairs + 1]]
+    return only(episodes, order[pairs]), only(episodes, order[pairs + 1])
 
 
-def unflagged_resets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, Any]]:
+def unflagged_resets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
     finding = Finding("unflagged_reset")
     if snapshot.schema.options.detect_resets:
-        before, after = _neighbours(census)
-        finding.add(after["id"][ended(before, "reset")])
+        before, after = _neighbours(episodes)
+        finding.add(after["id"][before["ending"] == "reset"])
         effect = "Each starts a new episode here. Flag the last step, or give each env a stream."
     else:
         for ids in _jumps(snapshot):
@@ -51,29 +53,30 @@ def unflagged_resets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, An
 def _jumps(snapshot: Snapshot) -> Iterator[Array]:
     names, laters = _observations(snapshot)
     if names:
-        for run in snapshot.runs("Checking episodes"):
+        for run in snapshot.scan("Checking episodes"):
             linked = run.previous() >= snapshot.first
             ids, before = run.ids[linked], run.previous()[linked]
-            yield ids[snapshot.digests(names, ids) != snapshot.digests(laters, before)]
+            yield ids[digests(snapshot, names, ids) != digests(snapshot, laters, before)]
 
 
-def autoresets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, Any]]:
+def autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
     """Rows that lead from an episode's final observation to another, with no reward or flag."""
     names, laters = _observations(snapshot)
     if not names:
         return
-    before, after = _neighbours(census)
-    flagged = ended(before, "terminated", "truncated")
-    flagged &= (after["length"] > 1) | ~ended(after, "terminated", "truncated")
+    before, after = _neighbours(episodes)
+    flagged = np.isin(before["ending"], _FLAGGED)
+    flagged &= (after["length"] > 1) | ~np.isin(after["ending"], _FLAGGED)
     flagged[flagged] = snapshot.rewards(after["id"][flagged]) == 0
     ids = after["id"][flagged]
-    seen = snapshot.digests(names, ids)
-    suspect = seen == snapshot.digests(laters, before["last_id"][flagged])
-    suspect[suspect] = seen[suspect] != snapshot.digests(laters, ids[suspect])
+    seen = digests(snapshot, names, ids)
+    suspect = seen == digests(snapshot, laters, before["last_id"][flagged])
+    suspect[suspect] = seen[suspect] != digests(snapshot, laters, ids[suspect])
     if not suspect.any():
         return
     # Where states are few, an episode may end by chance just where the next one begins.
-    starts = snapshot.digests(names, np.setdiff1d(census["id"][census["whole"]], ids[suspect]))
+    whole = episodes["id"][snapshot.index.episodes()[1]["whole"]]
+    starts = digests(snapshot, names, np.setdiff1d(whole, ids[suspect]))
     finding = Finding("autoreset").add(ids[suspect & ~np.isin(seen, starts)])
     if finding.count:
         yield finding.plain(
@@ -83,24 +86,24 @@ def autoresets(snapshot: Snapshot, census: Array) -> Iterator[dict[str, Any]]:
         )
 
 
-def time_limits(census: Array) -> Iterator[dict[str, Any]]:
+def time_limits(episodes: Episodes) -> Iterator[dict[str, Any]]:
     """Terminations at the greatest length that any episode reaches."""
-    longest = int(census["length"].max(initial=0))
-    done = census[complete(census)]
-    terminated = done[ended(done, "terminated")]
-    at_limit = terminated[terminated["length"] == longest]
+    longest = int(episodes["length"].max(initial=0))
+    done = only(episodes, episodes["complete"])
+    lengths, terminated = done["length"], done["ending"] == "terminated"
+    at_limit = done["last_id"][terminated & (lengths == longest)]
     # If the limit has a flag of its own, these did terminate on the last step.
-    is_flagged = (done["length"][ended(done, "truncated")] == longest).any()
+    is_flagged = (lengths[done["ending"] == "truncated"] == longest).any()
     if longest < 2 or len(at_limit) < _FEW_EPISODES or is_flagged:
         return
-    just_short = int((terminated["length"] == longest - 1).sum())
-    if len(at_limit) == len(terminated):
+    just_short, total = int((lengths[terminated] == longest - 1).sum()), int(terminated.sum())
+    if len(at_limit) == total:
         share = f"All {len(at_limit):,}"
     elif longest >= _SHORT and len(at_limit) >= _SPIKE * (just_short + 1):
-        share = f"{len(at_limit):,} of {len(terminated):,}"
+        share = f"{len(at_limit):,} of {total:,}"
     else:
         return
-    finding = Finding("time_limit").add(np.sort(at_limit["last_id"]))
+    finding = Finding("time_limit").add(np.sort(at_limit))
     yield finding.plain(
         f"{share} terminations fall at step {longest:,}, so they look like a time limit. If they "
         "are, flag them as truncated: a termination tells the learner that no reward can follow."

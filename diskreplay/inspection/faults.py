@@ -9,19 +9,18 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import is_float
 from diskreplay.inspection import graphs
 from diskreplay.inspection.boundaries import autoresets, time_limits, unflagged_resets
-from diskreplay.inspection.census import take_census
+from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
-from diskreplay.inspection.locating import Source
-from diskreplay.inspection.numbers import numbers_in
-from diskreplay.inspection.snapshot import Snapshot, snapshot_of
+from diskreplay.inspection.locating import Inspected, snapshot_of
+from diskreplay.inspection.numbers import digests, numbers_in
 from diskreplay.inspection.wording import counted, number
-from diskreplay.storage.layout import Array
+from diskreplay.snapshot import Snapshot
 
 _FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
 _LARGEST_STEP = 1 << 16
 
 
-def check(source: Source, *, progress: bool = False) -> list[dict[str, Any]]:
+def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
     """The faults in the data. Damage to the files is for `verify` to find.
 
     Returns:
@@ -30,15 +29,15 @@ def check(source: Source, *, progress: bool = False) -> list[dict[str, Any]]:
         have it, and the `ids` of the first 1,000.
     """
     with snapshot_of(source, progress) as snapshot:
-        return find_faults(snapshot, take_census(snapshot))
+        return find_faults(snapshot, snapshot.episode_table())
 
 
-def find_faults(snapshot: Snapshot, census: Array) -> list[dict[str, Any]]:
+def find_faults(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
     return [
         *_bad_values(snapshot),
-        *unflagged_resets(snapshot, census),
-        *autoresets(snapshot, census),
-        *time_limits(census),
+        *unflagged_resets(snapshot, episodes),
+        *autoresets(snapshot, episodes),
+        *time_limits(episodes),
         *_constants(snapshot),
     ]
 
@@ -51,7 +50,7 @@ def _bad_values(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         or (codec.kind not in ("str", "json") and is_float(codec.field.dtype))
     ]
     found: dict[tuple[str, str], Finding] = {}
-    for run in snapshot.runs("Checking values"):
+    for run in snapshot.scan("Checking values"):
         for codec in codecs:
             for ids, values in snapshot.pieces(codec.name, run.ids):
                 for kind, part, rows in _bad_rows(codec, values):
@@ -77,7 +76,7 @@ def _constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         return
     schema, implied = snapshot.schema, set()
     for name in sorted(schema.codecs, key=lambda name: name not in schema.successors):
-        value = snapshot.read(name, np.array([snapshot.first]))[0]
+        value = snapshot.value(name, snapshot.first)
         if name in implied or _may_be_constant(snapshot, name, value) or _varies(snapshot, name):
             continue
         implied.add(schema.successors.get(name))
@@ -92,7 +91,7 @@ def _may_be_constant(snapshot: Snapshot, name: str, value: Any) -> bool:
     """A flag that is never set, the same reward for each step and an empty `info` are usual."""
     if name in snapshot.schema.endings.codecs:
         return not value.all()
-    if name in snapshot.reward_names():
+    if name in snapshot.schema.rewards:
         return bool(value.any())
     return value.size == 0 if isinstance(value, np.ndarray | np.generic) else value in ({}, None)
 
@@ -100,9 +99,9 @@ def _may_be_constant(snapshot: Snapshot, name: str, value: Any) -> bool:
 def _varies(snapshot: Snapshot, name: str) -> bool:
     """In growing steps, since most fields show it at once."""
     start, step = snapshot.first, 16
-    wanted = snapshot.digests([name], np.array([start]))
+    wanted = digests(snapshot, [name], np.array([start]))
     while len(ids := np.arange(start, min(start + step, snapshot.end))):
-        if (snapshot.digests([name], ids) != wanted).any():
+        if (digests(snapshot, [name], ids) != wanted).any():
             return True
         start, step = start + step, min(2 * step, _LARGEST_STEP)
     return False

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
-from diskreplay.inspection.census import ENDINGS, complete, ended, take_census
-from diskreplay.inspection.locating import Source
-from diskreplay.inspection.moments import Moments
+from diskreplay.inspection.episode_table import Episodes, only
+from diskreplay.inspection.locating import Inspected, snapshot_of
 from diskreplay.inspection.numbers import numbers_in
-from diskreplay.inspection.snapshot import Run, Snapshot, snapshot_of
+from diskreplay.moments import Moments
+from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
 
 
-def stats(source: Source, *, progress: bool = False) -> dict[str, Any]:
+def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
     """Figures over every row. Each set has `min`, `max`, `mean`, `std` and `non_finite`.
 
     The first four leave out NaN and infinity, and are `None` if nothing else is there.
@@ -29,12 +30,12 @@ def stats(source: Source, *, progress: bool = False) -> dict[str, Any]:
         have a `median` too.
     """
     with snapshot_of(source, progress) as snapshot:
-        return measure(snapshot, take_census(snapshot))
+        return measure(snapshot, snapshot.episode_table())
 
 
-def measure(snapshot: Snapshot, census: Array) -> dict[str, Any]:
+def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
     tally = _Tally(snapshot)
-    for run in snapshot.runs("Measuring"):
+    for run in snapshot.scan("Measuring"):
         tally.add(run)
     return {
         "rows": snapshot.rows,
@@ -47,25 +48,33 @@ def measure(snapshot: Snapshot, census: Array) -> dict[str, Any]:
             name: {size: moments.plain() for size, moments in sizes.items()}
             for name, sizes in tally.sizes.items()
         },
-        "episodes": _episode_figures(census, bool(snapshot.reward_names())),
+        "episodes": _episode_figures(episodes),
     }
 
 
-def _episode_figures(census: Array, has_reward: bool) -> dict[str, Any]:
-    done = census[complete(census)]
+def _episode_figures(episodes: Episodes) -> dict[str, Any]:
+    done = only(episodes, episodes["complete"])
     return {
-        "count": len(census),
-        "complete": len(done),
-        "endings": {ending: int(ended(census, ending).sum()) for ending in ENDINGS},
+        "count": len(episodes["id"]),
+        "complete": len(done["id"]),
+        "endings": {ending: int((episodes["ending"] == ending).sum()) for ending in ENDINGS},
         "length": _with_median(done["length"]),
-        "return": _with_median(done["return"]) if has_reward else None,
+        "return": _with_median(done["return"]) if "return" in done else None,
     }
 
 
 def _with_median(values: Array) -> dict[str, Any]:
     halves = values[np.isfinite(values)] / 2  # So that the middle two cannot overflow.
     median = 2 * float(np.median(halves)) if len(halves) else None
-    return Moments.of(values).plain() | {"median": median}
+    return Moments.of_finite(values).plain() | {"median": median}
+
+
+def _shared(run: Run, name: str, later: str) -> Array:
+    """The rows whose heap value `name` is the very bytes of `later` in the row before."""
+    before = run.previous() - run.ids[0]
+    rows = np.flatnonzero(before >= 0)
+    same: Array = run.records[name][rows] == run.records[later][before[rows]]
+    return rows.compress(same.all(axis=1))
 
 
 def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
@@ -102,7 +111,7 @@ class _Tally:
         unread = dict.fromkeys(self.numbers, run.ids)
         for name, later in self._pairs:
             # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
-            rows = run.shared(name, later)
+            rows = _shared(run, name, later)
             self._count(run, run.ids[rows], name, later)
             unread[name] = np.delete(run.ids, rows)
             unread[later] = np.delete(run.ids, run.previous()[rows] - run.ids[0])
@@ -118,10 +127,10 @@ class _Tally:
             return
         for _, values in self._snapshot.pieces(codec.name, ids):
             for part, numbers in numbers_in(codec, values).items():
-                moments = Moments.of(numbers.values)
+                moments = Moments.of_finite(numbers.values)
                 for name in names:
                     self.numbers[name][part] += moments
             if codec.kind == "graph":
                 sizes = np.array([graphs.sizes(graph) for graph in values]).T
                 for size, counts in zip(("nodes", "edges"), sizes, strict=True):
-                    self.sizes[codec.name][size] += Moments.of(counts)
+                    self.sizes[codec.name][size] += Moments.of_finite(counts)

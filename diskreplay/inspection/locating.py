@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from diskreplay.storage.reader import holds_store
+from diskreplay.storage.reader import Reader, holds_store
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
+    from diskreplay.snapshot import Snapshot
 
-Source: TypeAlias = "str | os.PathLike[str] | ReplayBuffer"
+Inspected: TypeAlias = "str | os.PathLike[str] | ReplayBuffer"
 
 
-def path_of(source: Source) -> Path:
+def path_of(source: Inspected) -> Path:
     return Path(source).expanduser() if isinstance(source, str | os.PathLike) else source.path
 
 
@@ -26,7 +27,7 @@ def require_store(folder: Path) -> None:
 
 
 @contextmanager
-def store_at(source: Source, progress: bool) -> Iterator[Path]:
+def store_at(source: Inspected, progress: bool) -> Iterator[Path]:
     """The store's own folder, or a temporary store with the rows of a dataset."""
     path = path_of(source)
     if not path.is_file() and holds_store(path):
@@ -38,3 +39,12 @@ def store_at(source: Source, progress: bool) -> Iterator[Path]:
         folder = Path(scratch) / "store"
         import_dataset(path, folder, compress=True, progress=progress, output="numpy").close()
         yield folder
+
+
+@contextmanager
+def snapshot_of(source: Inspected, progress: bool) -> Iterator["Snapshot"]:
+    from diskreplay.snapshot import Snapshot
+    from diskreplay.store import Store
+
+    with store_at(source, progress) as folder:
+        yield Snapshot(Store(Reader(folder.resolve()), None, "numpy"), progress=progress)

@@ -1,13 +1,17 @@
-"""The numbers in some rows of a field, whatever its kind."""
+"""The numbers in some rows of a field, whatever its kind, and digests of their bytes."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from diskreplay.fields.codec import Codec
+from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
-from diskreplay.inspection.moments import real_numbers
+from diskreplay.moments import real_numbers
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 
@@ -45,3 +49,24 @@ def _joined(arrays: dict[int, Array], rows: int) -> Numbers:
     counts = np.zeros(rows, np.int64)
     counts[list(arrays)] = [len(array) for array in flat]
     return Numbers(np.concatenate(flat), np.cumsum(counts))
+
+
+def digests(snapshot: Snapshot, names: Sequence[str], ids: Array) -> Array:
+    """A number for each row, the same wherever these fields hold the same bytes."""
+    found = np.zeros(len(ids), np.uint64)
+    for name in names:
+        own = [digest for _, values in snapshot.pieces(name, ids) for digest in _digests(values)]
+        found = found * np.uint64(31) + np.array(own, np.uint64)
+    return found
+
+
+def _digests(values: Any) -> Iterator[int]:
+    if isinstance(values, np.ndarray):
+        rows: Any = values.reshape(len(values), -1).view(np.uint8)
+        return map(xxh3_64_intdigest, rows)
+    return (xxh3_64_intdigest(repr(map_leaves(_brief, value)).encode()) for value in values)
+
+
+def _brief(name: str, value: Any) -> Any:
+    is_array = isinstance(value, np.ndarray)
+    return (value.shape, xxh3_64_intdigest(value.tobytes())) if is_array else value

@@ -12,7 +12,7 @@ from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.graphs import Graph
 from diskreplay.fields.schema import Schema
-from diskreplay.inspection.locating import Source, path_of, store_at
+from diskreplay.inspection.locating import Inspected, path_of, store_at
 from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.layout import Array, Layout
 from diskreplay.storage.lock import has_writer
@@ -24,7 +24,7 @@ from diskreplay.storage.table import Table, Version
 _SAMPLED_ROWS = 100
 
 
-def info(source: Source, *, progress: bool = False) -> dict[str, Any]:
+def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
     """A summary that takes a moment, whatever the store's size.
 
     Returns:

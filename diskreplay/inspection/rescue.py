@@ -55,7 +55,7 @@ def salvage(
     with staged(target) as draft:
         found = survey(folder)
         with ReplayBuffer(draft, found.capacity, mode="x", output="numpy") as buffer:
-            _copy(found, buffer._recorder.writer(), progress)
+            _copy(found, buffer.store.writing(), progress)
     lost = found.lost()
     return {
         "rows": sum(run.rows for run in found.intact),

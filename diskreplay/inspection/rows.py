@@ -9,10 +9,10 @@ import numpy as np
 
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
-from diskreplay.inspection.census import rows_of, take_census
-from diskreplay.inspection.moments import Moments
-from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.episode_table import rows_of_episode
 from diskreplay.inspection.wording import counted, form, number, plain, visible
+from diskreplay.moments import Moments
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 Choice = list[range | Array]
@@ -61,9 +61,7 @@ def by_episode(snapshot: Snapshot, id: int) -> Choice:
     """The rows of the episode that has the row `id`."""
     if not snapshot.first <= id < snapshot.end:
         raise _absent(snapshot)
-    census = take_census(snapshot)
-    own = (census["stream"] == snapshot.table.header(id)["stream"]) & (census["id"] <= id)
-    return list(rows_of(snapshot, census[own][-1]))
+    return [rows_of_episode(snapshot, id)]
 
 
 def read(
@@ -71,7 +69,7 @@ def read(
 ) -> Iterator[dict[str, Any]]:
     """Each row's `id`, `stream` and `fields`. One at a time, since a row may be large."""
     for id in map(int, islice(chain.from_iterable(chosen), limit)):
-        fields = {name: snapshot.read(name, np.array([id]))[0] for name in names}
+        fields = {name: snapshot.value(name, id) for name in names}
         for name in names:
             if snapshot.schema.codecs[name].kind == "graph":
                 fields[name] = Graph(fields[name])
@@ -86,7 +84,7 @@ def brief(value: Any, room: int) -> str:
         return visible(json.dumps(value, ensure_ascii=False), room * _CHARACTERS_PER_NUMBER)
     if value.size <= room:
         return _spelled(plain(value))
-    figures = Moments.of(np.asarray(value)).plain()
+    figures = Moments.of_finite(np.asarray(value)).plain()
     flaws = f", {figures['non_finite']:,} non-finite" if figures["non_finite"] else ""
     holds = form({"dtype": str(value.dtype), "shape": value.shape})
     return f"{holds} {number(figures['min'])} to {number(figures['max'])}{flaws}"

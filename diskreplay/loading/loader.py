@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from diskreplay.loading import passes, ranks
-from diskreplay.loading.roster import Roster
+from diskreplay.fields.arguments import MAX_BATCH, check_count, check_exponent, check_seed
+from diskreplay.generator import Generator
+from diskreplay.loading import ranks
+from diskreplay.loading.order import Order
+from diskreplay.loading.passes import Job, Runner, generators
 from diskreplay.loading.transfer import Fetch, Transfer
 from diskreplay.loading.workers import working
-from diskreplay.views import spec as specs
-from diskreplay.views.batch import Batch
-from diskreplay.views.generator import Generator
-from diskreplay.views.prioritized import PrioritizedView, _check_exponent
-from diskreplay.views.view import MAX_BATCH, View
+from diskreplay.reading.batch import Batch
+from diskreplay.sampling.query import Query
 
 _MAX_STEPS = 1 << 62
 _MAX_WORKERS = 1 << 10
@@ -29,7 +29,7 @@ class _Progress:
 
     epoch: int
     batches: int = 0
-    roster: Roster | None = None
+    order: Order | None = None
 
 
 class Loader(DataLoader[Batch]):
@@ -41,7 +41,8 @@ class Loader(DataLoader[Batch]):
 
     def __init__(
         self,
-        view: View,
+        view: Any,
+        query: Query,
         batch_size: int,
         *,
         steps: int | None = None,
@@ -51,26 +52,25 @@ class Loader(DataLoader[Batch]):
         num_workers: int = 0,
         seed: int | None = None,
     ) -> None:
-        self._view, self._shuffle = view, bool(shuffle)
-        self._size = specs.count(batch_size, "batch_size", 1, MAX_BATCH)
-        self._steps = None if steps is None else specs.count(steps, "steps", 0, _MAX_STEPS)
+        self._query, self._shuffle = query, bool(shuffle)
+        self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
+        self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
         super().__init__(
-            view,  # type: ignore[arg-type]
+            view,
             self._size,
             drop_last=bool(drop_last),
-            num_workers=specs.count(num_workers, "num_workers", 0, _MAX_WORKERS),
+            num_workers=check_count(num_workers, "num_workers", 0, _MAX_WORKERS),
         )
         self._check_priorities()
         device = None if device is None else torch.device(device)
-        self._output = None if device is None else "torch"
+        self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
-        self._seed = view._source.generator.take(1) if seed is None else specs.seed(seed)
-        self._beta = 0.4
+        self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
         self._next = _Progress(0)
         self._running: _Progress | None = None
 
     def _check_priorities(self) -> None:
-        if isinstance(self._view, PrioritizedView):
+        if self._query.alpha is not None:
             if self._steps is None:
                 raise ValueError("a prioritized loader samples its batches, so it needs steps=")
             if self.num_workers:
@@ -81,30 +81,30 @@ class Loader(DataLoader[Batch]):
     @property
     def beta(self) -> float:
         """The exponent of a prioritized view's `batch.weights`. It can be set during a pass."""
-        return self._beta
+        return self._runner.beta
 
     @beta.setter
     def beta(self, value: float) -> None:
-        if not isinstance(self._view, PrioritizedView):
+        if self._query.alpha is None:
             raise ValueError("beta is for the loader of a prioritized view; use view.prioritized()")
-        self._beta = _check_exponent(value, "beta")
+        self._runner.beta = check_exponent(value, "beta")
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole pass that starts now."""
-        return self._share(len(self._view)).batches if self._steps is None else self._steps
+        return self._share(len(self._query)).batches if self._steps is None else self._steps
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self._check_priorities()
         progress = self._next
-        if self._steps is None and progress.roster is None:
-            agreed = ranks.agree(self._seed, progress.epoch, Roster.of(self._view))
-            self._seed, progress.epoch, progress.roster = agreed
+        if self._steps is None and progress.order is None:
+            agreed = ranks.agree(self._seed, progress.epoch, Order.of(self._query))
+            self._seed, progress.epoch, progress.order = agreed
         self._running, self._next = progress, _Progress(progress.epoch + 1)
-        return self._deliver(progress, *self._jobs(progress))
+        return self._deliver(progress, self._jobs(progress))
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass this epoch's order. A loaded state of that epoch still resumes."""
-        epoch = specs.count(epoch, "epoch", 0, _MAX_STEPS)
+        epoch = check_count(epoch, "epoch", 0, _MAX_STEPS)
         self._running = None
         if epoch != self._next.epoch:
             self._next = _Progress(epoch)
@@ -112,14 +112,14 @@ class Loader(DataLoader[Batch]):
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain data. It is the same on every rank."""
         progress = self._running or self._next
-        roster = progress.roster
+        order = progress.order
         return {
             "settings": self._settings(),
             "seed": self._seed,
-            "beta": self._beta,
+            "beta": self._runner.beta,
             "epoch": progress.epoch,
             "batches": progress.batches,
-            "items": roster and [roster.stores, roster.count, roster.starts, roster.shifts],
+            "items": order and [order.stores, order.count, order.starts, order.shifts],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -129,22 +129,22 @@ class Loader(DataLoader[Batch]):
             ValueError: It was saved during a pass, with other arguments, another number of
                 ranks or another store. Nothing has changed.
         """
-        roster = state["items"] and Roster(*state["items"])
-        if state["batches"] or roster:
+        order = state["items"] and Order(*state["items"])
+        if state["batches"] or order:
             for name, value in self._settings().items():
                 if (saved := state["settings"][name]) != value:
                     raise ValueError(
                         f"this state_dict was saved during a pass with {name}={saved!r}, and "
                         f"cannot go on with {name}={value!r}"
                     )
-        if roster and not roster.suits(Roster.of(self._view)):
+        if order and not order.suits(Order.of(self._query)):
             raise ValueError("this state_dict was saved during a pass over another store")
-        self._seed, self._beta = state["seed"], state["beta"]
-        self._running, self._next = None, _Progress(state["epoch"], state["batches"], roster)
+        self._seed, self._runner.beta = state["seed"], state["beta"]
+        self._running, self._next = None, _Progress(state["epoch"], state["batches"], order)
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "view": ", ".join(spec.kind for _, spec in self._view._parts),
+            "view": ", ".join(part.offsets.name for part in self._query.parts),
             "batch_size": self._size,
             "steps": self._steps,
             "shuffle": self._shuffle,
@@ -155,46 +155,39 @@ class Loader(DataLoader[Batch]):
     def _share(self, count: int) -> ranks.Share:
         return ranks.Share(count, self._size, self.drop_last, *ranks.place())
 
-    def _jobs(self, progress: _Progress) -> tuple[passes.Reader, Iterator[Any]]:
-        view, output, roster = self._view, self._output, progress.roster
-        if roster:
+    def _jobs(self, progress: _Progress) -> Iterator[Job]:
+        if order := progress.order:
             key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
-            batches = passes.sweep(roster, self._share(roster.count), key, progress.batches)
-            return passes.ById(view, output, roster.span), batches
+            share = self._share(order.count)
+            return (order.ids(share.turns(i), key) for i in range(progress.batches, share.batches))
         assert self._steps is not None
         first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
-        jobs = passes.generators(first, progress.batches, self._steps)
-        if isinstance(view, PrioritizedView):
-            return passes.ByPriority(view, output, self._size, lambda: self._beta), jobs
-        return passes.Uniform(view, output, self._size), jobs
+        return generators(first, progress.batches, self._steps)
 
-    def _deliver(
-        self, progress: _Progress, reader: passes.Reader, jobs: Iterator[Any]
-    ) -> Iterator[Batch]:
+    def _deliver(self, progress: _Progress, jobs: Iterator[Job]) -> Iterator[Batch]:
         # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
-        keeps_empty = progress.roster is None or ranks.place()[1] > 1
+        keeps_empty = progress.order is None or ranks.place()[1] > 1
         with ExitStack() as stack:
-            for batch in self._batches(stack, reader, jobs):
+            for batch in self._batches(stack, jobs):
                 progress.batches += 1
                 if keeps_empty or len(batch.ids):
                     yield batch
         if self._running is progress:
             self._running = None
 
-    def _batches(
-        self, stack: ExitStack, reader: passes.Reader, jobs: Iterator[Any]
-    ) -> Iterator[Batch]:
+    def _batches(self, stack: ExitStack, jobs: Iterator[Job]) -> Iterator[Batch]:
+        runner = self._runner
         if self.num_workers:
-            batches = stack.enter_context(working(self, reader, jobs))
+            batches = stack.enter_context(working(self, runner, jobs))
             if self._transfer is None:
                 return batches
             return self._sent(stack, lambda allocate: next(batches, None))
-        jobs = passes.looking_ahead(reader, jobs)
+        jobs = runner.looking_ahead(jobs)
         if self._transfer is None:
-            return map(reader.read, jobs)
-        return self._sent(stack, lambda to: next((reader.read(job, to) for job in jobs), None))
+            return map(runner.read, jobs)
+        return self._sent(stack, lambda to: next((runner.read(job, to) for job in jobs), None))
 
     def _sent(self, stack: ExitStack, fetch: Fetch) -> Iterator[Batch]:
         assert self._transfer is not None
-        ahead = 1 if isinstance(self._view, PrioritizedView) else _AHEAD
+        ahead = _AHEAD if self._query.alpha is None else 1
         return stack.enter_context(closing(self._transfer.batches(fetch, ahead)))

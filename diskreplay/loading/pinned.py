@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from diskreplay.reading.batch import Batch, map_tensors
 from diskreplay.storage.layout import Array
-from diskreplay.views.batch import Batch
 
 _ALIGNMENT = 256
 
@@ -48,7 +48,7 @@ class Stage:
 
     def send(self, batch: Batch) -> Batch:
         """The batch on the device. With CUDA, the copy is only queued, on the current stream."""
-        moved = batch._map(self._counterpart)
+        moved = map_tensors(batch, self._counterpart)
         for block in self._blocks:
             block.twin[: block.used].copy_(block.host[: block.used], non_blocking=self._is_cuda)
         return moved

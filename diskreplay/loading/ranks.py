@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from diskreplay.loading.roster import Roster
+from diskreplay.loading.order import Order
 from diskreplay.storage.layout import Array
 
 
@@ -45,15 +45,15 @@ def place() -> tuple[int, int]:
     return 0, 1
 
 
-def agree(seed: int, epoch: int, roster: Roster) -> tuple[int, int, Roster]:
+def agree(seed: int, epoch: int, order: Order) -> tuple[int, int, Order]:
     """Rank 0's, since each rank looked at a live store at a moment of its own."""
     _, ranks = place()
     if ranks == 1:
-        return seed, epoch, roster
-    first: list[Any] = [seed, epoch, roster]
+        return seed, epoch, order
+    first: list[Any] = [seed, epoch, order]
     dist.broadcast_object_list(first, src=0)
     suits = [True] * ranks
-    dist.all_gather_object(suits, roster.suits(first[2]))
+    dist.all_gather_object(suits, order.suits(first[2]))
     if not all(suits):
         raise ValueError(
             f"ranks share a pass over one store, but rank {suits.index(False)} has another store "

@@ -10,7 +10,7 @@ import torch
 
 from diskreplay.fields.codec import Allocate
 from diskreplay.loading.pinned import Stage
-from diskreplay.views.batch import Batch
+from diskreplay.reading.batch import Batch
 
 Fetch = Callable[[Allocate], Batch | None]
 """Gives the next batch, or `None` after the last."""

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from diskreplay.fields.numbers import as_array, as_tensor
-from diskreplay.loading.passes import Reader
-from diskreplay.views.batch import Batch
+from diskreplay.loading.passes import Job, Runner
+from diskreplay.reading.batch import Batch
 
 
 class _Jobs(Dataset[bytes]):
@@ -22,14 +22,14 @@ class _Jobs(Dataset[bytes]):
     descriptor for as long as the batch is kept.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
 
-    def __getitem__(self, job: Any) -> bytes:
+    def __getitem__(self, job: Job) -> bytes:
         message = io.BytesIO()
         pickler = pickle.Pickler(message, protocol=5)
         pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
-        pickler.dump(self._reader.read(job))
+        pickler.dump(self._runner.read(job))
         return message.getvalue()
 
 
@@ -43,11 +43,11 @@ def _unchanged(message: Any) -> Any:
 
 @contextmanager
 def working(
-    settings: DataLoader[Any], reader: Reader, jobs: Iterator[Any]
+    settings: DataLoader[Any], runner: Runner, jobs: Iterator[Job]
 ) -> Iterator[Iterator[Batch]]:
     """The jobs' batches, in order, from workers that are set up as `settings` says."""
     loader = DataLoader(
-        _Jobs(reader),
+        _Jobs(runner),
         batch_size=None,
         sampler=jobs,
         collate_fn=_unchanged,
@@ -63,4 +63,4 @@ def working(
         yield map(pickle.loads, messages)
     finally:
         # Torch leaves this to `__del__`, which an error's traceback puts off.
-        messages._shutdown_workers()
+        messages._shutdown_workers()  # noqa: SLF001

@@ -1,22 +1,27 @@
-"""`ShardedBuffer`: the face that users hold."""
+"""`ShardedBuffer`, the public class: starts the shards, and makes writers and views."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+from diskreplay.fields.arguments import (
+    check_count,
+    check_output,
+    check_seed,
+)
 from diskreplay.fields.field import Field
+from diskreplay.kinds import ViewKinds
 from diskreplay.ray.cluster import Shards
 from diskreplay.ray.instance import ensure_connected
 from diskreplay.ray.views import Seeds, ShardedView
 from diskreplay.ray.writer import ShardWriter
+from diskreplay.reading.offsets import Offsets
 from diskreplay.storage.layout import MAX_IDS
-from diskreplay.views import spec as specs
-from diskreplay.views.mixing import MAX_VIEWS
-from diskreplay.views.spec import Keys, Pad, Spec, Stack
+from diskreplay.view import MAX_VIEWS
 
 
-class ShardedBuffer(ShardedView):
+class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
     """Stores on the disks of a Ray cluster, sampled as one. It acts as its own `steps()` view.
 
     It creates the shards, or resumes them on the nodes that have them. If Ray is not running in
@@ -46,19 +51,18 @@ class ShardedBuffer(ShardedView):
         seed: int | None = None,
         output: Literal["torch", "numpy"] = "torch",
     ) -> None:
-        if output not in ("torch", "numpy"):
-            raise ValueError(f"output must be 'torch' or 'numpy', got {output!r}")
-        count = specs.count(shards, "shards", 1, MAX_VIEWS)
-        seeds = Seeds(None if seed is None else specs.seed(seed))
+        check_output(output)
+        count = check_count(shards, "shards", 1, MAX_VIEWS)
+        seeds = Seeds(None if seed is None else check_seed(seed))
         options = {
-            "capacity": None if capacity is None else specs.count(capacity, "capacity", 1, MAX_IDS),
+            "capacity": None if capacity is None else check_count(capacity, "capacity", 1, MAX_IDS),
             "fields": fields,
             "roles": roles,
             "detect_resets": detect_resets,
         }
         ensure_connected()
         folder = Path(path).expanduser().absolute()  # Links are for each node to follow.
-        super().__init__(Shards(folder, count, options), Spec(), seeds, output)
+        super().__init__(Shards(folder, count, options), Offsets(), seeds, output)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +72,7 @@ class ShardedBuffer(ShardedView):
 
     def writer(self, shard: int) -> ShardWriter:
         """What adds rows to a shard. Processes that share one need streams of their own."""
-        return ShardWriter(self._shards, specs.count(shard, "shard", 0, self._shards.count - 1))
+        return ShardWriter(self._shards, check_count(shard, "shard", 0, self._shards.count - 1))
 
     def commit(self) -> None:
         """Make every shard's rows and priorities so far survive a loss of power."""
@@ -78,33 +82,5 @@ class ShardedBuffer(ShardedView):
         """Commit, and stop the shards, for every process that uses them."""
         self._shards.close()
 
-    def steps(self, stack: Stack = 1, pad: Pad = "repeat", *, keys: Keys = None) -> ShardedView:
-        """As `ReplayBuffer.steps`."""
-        return self._view(specs.steps(stack, pad, keys))
-
-    def transitions(
-        self,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        stack: Stack = 1,
-        pad: Pad = "repeat",
-        *,
-        keys: Keys = None,
-    ) -> ShardedView:
-        """As `ReplayBuffer.transitions`."""
-        return self._view(specs.transitions(n_step, gamma, stack, pad, keys))
-
-    def sequences(
-        self, length: int, burn_in: int = 0, partial: bool = False, *, keys: Keys = None
-    ) -> ShardedView:
-        """As `ReplayBuffer.sequences`."""
-        return self._view(specs.sequences(length, burn_in, partial, keys))
-
-    def episodes(
-        self, complete: bool = False, *, keys: Keys = None, bootstrap: bool = False
-    ) -> ShardedView:
-        """As `ReplayBuffer.episodes`."""
-        return self._view(specs.episodes(complete, bootstrap, keys))
-
-    def _view(self, spec: Spec) -> ShardedView:
-        return ShardedView(self._shards, spec, self._seeds, self._output)
+    def _view(self, make: Callable[..., Offsets], *arguments: Any) -> ShardedView:
+        return ShardedView(self._shards, make(*arguments), self._seeds, self._output)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.ray.instance import ensure_connected
-from diskreplay.views.spec import Keys
+from diskreplay.reading.offsets import Keys, steps
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -29,9 +29,9 @@ def read_store(path: str | os.PathLike[str], *, keys: Keys = None, **options: An
     # Here, so that a shard that restarts does not wait for Ray Data, pandas and Arrow.
     from ray.data import read_datasource
 
-    from diskreplay.ray.datasource import Store
+    from diskreplay.ray.datasource import StoreSource
 
-    source = Store(ReplayBuffer(path, mode="r", output="numpy").steps(keys=keys))
+    source = StoreSource(ReplayBuffer(path, mode="r").store, steps(1, "repeat", keys))
     ensure_connected()
     dataset: Dataset = read_datasource(source, **options)
     return dataset

@@ -9,14 +9,13 @@ import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.arguments import check_streams
+from diskreplay.generator import Generator
 from diskreplay.ray.ledger import Call, Ledger
-from diskreplay.storage.layout import Array
-from diskreplay.views.batch import Batch
-from diskreplay.views.gather import SOURCE_SHIFT
-from diskreplay.views.generator import Generator
-from diskreplay.views.prioritized import PrioritizedView
-from diskreplay.views.spec import Spec
-from diskreplay.views.view import View
+from diskreplay.reading.batch import Batch
+from diskreplay.reading.offsets import Offsets
+from diskreplay.sampling.query import Part, Query
+from diskreplay.storage.layout import SOURCE_SHIFT, Array
+from diskreplay.view import View
 
 _MAX_VIEWS = 16
 _SHARED_STREAM = (
@@ -76,54 +75,43 @@ class Shard:
         streams = np.unique(check_streams(given)).tolist()
         taken = [stream for stream in streams if not self._is_free(stream, process)]
         if taken and self._open_streams().intersection(taken):
-            self._buffer._recorder.end_episode(taken)
+            self._buffer.appender.end_episode(taken)
             warnings.warn(_SHARED_STREAM.format(self._index), stacklevel=1)
         self._owners.update(dict.fromkeys(streams, process))
 
     def end_episode(self, process: str, stream: Any) -> None:
         if stream is None:
             stream = [own for own in self._open_streams() if self._is_free(own, process)]
-        self._buffer._recorder.end_episode(stream)
+        self._buffer.appender.end_episode(stream)
 
     def _is_free(self, stream: int, process: str) -> bool:
         """After a restart, a stream may be anyone's."""
         return self._owners.get(stream, process) == process
 
     def _open_streams(self) -> set[int]:
-        return set(self._buffer._recorder.writer().chunk_writer.open_episodes())
+        return set(self._buffer.store.writing().chunk_writer.open_episodes())
 
-    def census(self, spec: Spec, alpha: float | None) -> tuple[float, dict[str, Any]]:
-        """How many items there are, or their total mass; and the schema."""
-        return self._mass(self._view(spec, alpha)), self._buffer._source.schema().plain()
+    def total(self, offsets: Offsets, alpha: float | None) -> tuple[float, dict[str, Any]]:
+        """How many items there are, or their sum of `priority ** alpha`; and the schema."""
+        query = self._view(offsets, alpha).query
+        with query.locked():
+            return query.sampler.total(query.follow()[1]), query.store.schema().plain()
 
     def draw(
-        self, spec: Spec, alpha: float | None, count: int, seed: int
+        self, offsets: Offsets, alpha: float | None, count: int, seed: int
     ) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""
-        view = self._view(spec, alpha)
-        if not (mass := self._mass(view)):
+        query = self._view(offsets, alpha).query
+        if not (total := self.total(offsets, alpha)[0]):
             return None
-        if isinstance(view, PrioritizedView):
-            windows, ids, masses = view._draw_by_priority(Generator(seed), count)
-        else:
-            (windows, ids), masses = view._draw(Generator(seed), count), np.ones(count)
-        batch = view._batch(windows, ids)
-        batch.ids = ids + self._offset
-        return batch, masses / mass
+        picks = query.draw(Generator(seed), count)
+        batch = query.read(picks)
+        batch.ids = picks.ids + self._offset
+        return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
-    def update(self, spec: Spec, alpha: float, ids: Array, priorities: Array) -> None:
+    def update(self, offsets: Offsets, alpha: float, ids: Array, priorities: Array) -> None:
         """The ids of other shards fall outside this one's, and are skipped as if gone."""
-        view = self._view(spec, alpha)
-        assert isinstance(view, PrioritizedView)
-        view.update(ids - self._offset, priorities)
+        self._view(offsets, alpha).update(ids - self._offset, priorities)
 
-    def _make_view(self, spec: Spec, alpha: float | None) -> View:
-        view = View([(self._buffer._source, spec)])
-        return view if alpha is None else view.prioritized(alpha)
-
-    def _mass(self, view: View) -> float:
-        count = len(view)
-        if not (count and isinstance(view, PrioritizedView)):
-            return count
-        with view._source.priorities.lock:
-            return view._masses(0)[1].tree.root
+    def _make_view(self, offsets: Offsets, alpha: float | None) -> View:
+        return View(Query([Part(self._buffer.store, offsets)], alpha=alpha))

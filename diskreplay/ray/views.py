@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import NotEnoughDataError
+from diskreplay.fields.arguments import (
+    MAX_BATCH,
+    as_integers,
+    check_count,
+    check_exponent,
+)
 from diskreplay.fields.numbers import as_array
+from diskreplay.generator import Generator
 from diskreplay.ray.cluster import Shards, results
 from diskreplay.ray.merging import Merger
-from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.views import spec as specs
-from diskreplay.views.batch import Batch
-from diskreplay.views.draws import NOTHING
-from diskreplay.views.gather import SOURCE_SHIFT
-from diskreplay.views.generator import Generator
-from diskreplay.views.prioritized import _check_exponent
-from diskreplay.views.spec import Spec
-from diskreplay.views.view import MAX_BATCH, View, as_integers
+from diskreplay.reading.batch import Batch
+from diskreplay.reading.offsets import Offsets
+from diskreplay.sampling.samplers import NO_ITEMS, check_total, importance_weights
+from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.view import View
 
 _MAX_PREFETCH = 64
 
@@ -44,10 +47,16 @@ class Seeds:
 class ShardedView:
     """The items of all shards, drawn uniformly. It can be passed to any process of the cluster."""
 
-    _alpha: float | None = None
-
-    def __init__(self, shards: Shards, spec: Spec, seeds: Seeds, output: str) -> None:
-        self._shards, self._spec, self._seeds, self._output = shards, spec, seeds, output
+    def __init__(
+        self,
+        shards: Shards,
+        offsets: Offsets,
+        seeds: Seeds,
+        output: str,
+        alpha: float | None = None,
+    ) -> None:
+        self._alpha = alpha
+        self._shards, self._offsets, self._seeds, self._output = shards, offsets, seeds, output
         self._merger: Merger | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,19 +64,18 @@ class ShardedView:
 
     def __repr__(self) -> str:
         shards = f"{self._shards.count} shards of {str(self._shards.path)!r}"
-        return f"<{type(self).__name__}: {self._spec.kind} of {shards}>"
+        return f"<{type(self).__name__}: {self._offsets.name} of {shards}>"
 
     def __len__(self) -> int:
         """The number of items."""
-        return sum(count for count, _ in self._shards.call_each("census", self._spec, None))
+        return sum(count for count, _ in self._shards.call_each("total", self._offsets, None))
 
     wait = View.wait
 
     def prioritized(self, alpha: float = 0.6) -> "PrioritizedShardedView":
         """The same items, drawn in proportion to `priority ** alpha` over all shards."""
-        view = PrioritizedShardedView(self._shards, self._spec, self._seeds, self._output)
-        view._alpha = _check_exponent(alpha, "alpha")
-        return view
+        alpha = check_exponent(alpha, "alpha")
+        return PrioritizedShardedView(self._shards, self._offsets, self._seeds, self._output, alpha)
 
     def sample(self, batch_size: int) -> Batch:
         """Items drawn with replacement. `batch.source` is the shard of each.
@@ -85,8 +93,8 @@ class ShardedView:
     def _prefetched(
         self, sample: Callable[[int], Batch], steps: int, prefetch: int
     ) -> Iterator[Batch]:
-        steps = specs.count(steps, "steps", 0, MAX_IDS)
-        prefetch = specs.count(prefetch, "prefetch", 0, _MAX_PREFETCH)
+        steps = check_count(steps, "steps", 0, MAX_IDS)
+        prefetch = check_count(prefetch, "prefetch", 0, _MAX_PREFETCH)
 
         def batches() -> Iterator[Batch]:
             waiting: deque[Future[Batch]] = deque()
@@ -101,7 +109,7 @@ class ShardedView:
         return batches()
 
     def _sampler(self, batch_size: int, beta: float | None) -> Callable[[int], Batch]:
-        count = specs.count(batch_size, "batch_size", 1, MAX_BATCH)
+        count = check_count(batch_size, "batch_size", 1, MAX_BATCH)
 
         def sample(seed: int) -> Batch:
             generator, drawn = Generator(seed), None
@@ -110,18 +118,21 @@ class ShardedView:
             batch, chances = drawn
             batch.source = batch.ids >> SOURCE_SHIFT
             if beta is not None:
-                batch.weights = ((chances.min() / chances) ** beta).astype(np.float32)
+                batch.weights = np.empty(count, np.float32)
+                importance_weights(chances, beta, batch.weights)
             return batch if self._output == "numpy" else batch.to("cpu")
 
         return sample
 
     def _draw(self, generator: Generator, count: int) -> tuple[Batch, Array] | None:
-        """A batch, and the chance of each item. `None` if a shard ran out after the census."""
-        shares, merger = self._census()
+        """A batch, and the chance of each item. `None` if a shard ran out after it was asked."""
+        shares, merger = self._shares()
         sources = generator.sources(shares, count)
         places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
         parts = results(
-            self._shards.send(shard, "draw", self._spec, self._alpha, len(own), generator.take(1))
+            self._shards.send(
+                shard, "draw", self._offsets, self._alpha, len(own), generator.take(1)
+            )
             for shard, own in places.items()
         )
         if any(part is None for part in parts):
@@ -131,19 +142,17 @@ class ShardedView:
             chances[own] *= within
         return merger.merge([batch for batch, _ in parts], list(places.values())), chances
 
-    def _census(self) -> tuple[Array, Merger]:
+    def _shares(self) -> tuple[Array, Merger]:
         """Each shard's share of the draws, and a merger for their schemas as they are now."""
-        answers = self._shards.call_each("census", self._spec, self._alpha)
-        masses = np.array([mass for mass, _ in answers], np.float64)
-        if not masses.any():
-            prioritized = "the view has no item with a priority above 0"
-            raise NotEnoughDataError(NOTHING if self._alpha is None else prioritized)
-        if masses.sum() == np.inf:
-            raise ValueError("priority ** alpha overflows; use smaller priorities")
+        answers = self._shards.call_each("total", self._offsets, self._alpha)
+        totals = np.array([total for total, _ in answers], np.float64)
+        if self._alpha is None and not totals.any():
+            raise NotEnoughDataError(NO_ITEMS)
+        check_total(totals.sum())
         merger, schemas = self._merger, [schema for _, schema in answers]
         if merger is None or merger.schemas != schemas:
-            merger = self._merger = Merger(self._shards.path, self._spec, schemas)
-        return masses / masses.sum(), merger
+            merger = self._merger = Merger(self._shards.path, self._offsets, schemas)
+        return totals / totals.sum(), merger
 
 
 class PrioritizedShardedView(ShardedView):
@@ -151,13 +160,13 @@ class PrioritizedShardedView(ShardedView):
 
     def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
         """Items drawn by priority, with `batch.weights`: `(N * P) ** -beta` over its maximum."""
-        return self._sampler(batch_size, _check_exponent(beta, "beta"))(self._seeds.take())
+        return self._sampler(batch_size, check_exponent(beta, "beta"))(self._seeds.take())
 
     def batches(
         self, batch_size: int, beta: float = 0.4, *, steps: int, prefetch: int = 2
     ) -> Iterator[Batch]:
         """`steps` samples, each by the priorities of up to `prefetch` steps before."""
-        sample = self._sampler(batch_size, _check_exponent(beta, "beta"))
+        sample = self._sampler(batch_size, check_exponent(beta, "beta"))
         return self._prefetched(sample, steps, prefetch)
 
     def update(self, ids: Any, priorities: Any) -> None:
@@ -168,4 +177,4 @@ class PrioritizedShardedView(ShardedView):
         """
         # Every shard gets them all, so that a bad one is refused by every shard alike.
         given = as_integers(ids, "ids"), as_array(priorities, "priorities")
-        self._shards.call_each("update", self._spec, self._alpha, *given)
+        self._shards.call_each("update", self._offsets, self._alpha, *given)

@@ -17,7 +17,7 @@ from diskreplay.fields.tree import MAX_DEPTH, as_mapping
 from diskreplay.ray.cluster import Shards, results
 from diskreplay.ray.ledger import Call
 from diskreplay.storage.layout import Array
-from diskreplay.views.view import View
+from diskreplay.view import View
 
 _PROCESS = uuid.uuid4().hex
 _numbers = itertools.count()

@@ -7,9 +7,9 @@ import networkx  # type: ignore[import-untyped]
 import numpy as np
 
 from diskreplay.inspection import graphs
-from diskreplay.inspection.snapshot import Snapshot
 from diskreplay.report import plots
 from diskreplay.report.histograms import leading_fields
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 _FIELDS, _SAMPLES = 2, 8
@@ -39,8 +39,8 @@ def graph_samples(snapshot: Snapshot) -> dict[str, Samples]:
 
 
 def _samples(snapshot: Snapshot, name: str, ids: Array) -> Samples:
-    drawings = [_draw(int(id[0]), snapshot.read(name, id)[0]) for id in ids[:, None]]
-    groups, _ = graphs.structure(snapshot.read(name, ids[:1])[0])
+    drawings = [_draw(id, snapshot.value(name, id)) for id in ids.tolist()]
+    groups, _ = graphs.structure(snapshot.value(name, ids[0]))
     return Samples(drawings, list(groups)[: len(plots.COLOURS)])
 
 

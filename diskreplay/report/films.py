@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.inspection.snapshot import Snapshot
 from diskreplay.report import plots
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 _LEAST_SIDE, _LARGEST_SIDE, _MOST_CHANNELS = 16, 256, 15
@@ -72,7 +72,7 @@ def make_film(
     budget: int,
 ) -> Film:
     """Lossless if that fits `budget` bytes; if not, JPEG, with as many frames as fit."""
-    width, height = _picture(snapshot.read(codec.name, ids[:1])[0], figures).size
+    width, height = _picture(snapshot.value(codec.name, ids[0]), figures).size
     some = plots.evenly(len(ids), _SHEET_PIXELS // (width * height))
     pieces = snapshot.pieces(codec.name, ids[some])
     frames = [_picture(value, figures) for _, values in pieces for value in values]

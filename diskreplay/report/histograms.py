@@ -9,8 +9,8 @@ import numpy as np
 
 from diskreplay.inspection import graphs
 from diskreplay.inspection.numbers import numbers_in
-from diskreplay.inspection.snapshot import Snapshot
 from diskreplay.report import plots
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 _MOST = 32

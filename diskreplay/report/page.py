@@ -17,24 +17,25 @@ import jinja2
 import numpy as np
 
 from diskreplay.inspection import wording
-from diskreplay.inspection.census import complete, take_census
+from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.faults import find_faults
 from diskreplay.inspection.figures import measure
-from diskreplay.inspection.locating import Source, path_of, store_at
+from diskreplay.inspection.locating import Inspected, path_of, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
-from diskreplay.inspection.snapshot import Snapshot, snapshot_of
 from diskreplay.report import plots
 from diskreplay.report.drawings import graph_samples
 from diskreplay.report.histograms import field_histograms
 from diskreplay.report.showcase import showcase
-from diskreplay.storage.layout import Array
+from diskreplay.snapshot import Snapshot
 
 _HERE = Path(__file__).parent
 _ATTR_LEVELS, _LINE = 2, 120
 _OPENING = "<!doctype html>\n<!-- diskreplay report -->"
 
 
-def write_report(source: Source, target: str | os.PathLike[str], *, progress: bool = False) -> None:
+def write_report(
+    source: Inspected, target: str | os.PathLike[str], *, progress: bool = False
+) -> None:
     """Write the page of `diskreplay report`. It is under 10 MB, whatever the store.
 
     Args:
@@ -63,17 +64,17 @@ def _refuse_other_file(target: Path) -> None:
 
 
 def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
-    census = take_census(snapshot)
-    stats = measure(snapshot, census)
+    episodes = snapshot.episode_table()
+    stats = measure(snapshot, episodes)
     return {
         "info": info,
         "stats": stats,
         "table": list(_table(info["fields"], stats["fields"])),
-        "findings": find_faults(snapshot, census),
+        "findings": find_faults(snapshot, episodes),
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
-        "trends": _trends(census[complete(census)], bool(snapshot.reward_names())),
+        "trends": _trends(only(episodes, episodes["complete"])),
         "histograms": field_histograms(snapshot),
-        "showcase": showcase(snapshot, census, stats["fields"]),
+        "showcase": showcase(snapshot, episodes, stats["fields"]),
         "graphs": graph_samples(snapshot),
     }
 
@@ -97,16 +98,16 @@ def _flattened(attrs: dict[str, Any], prefix: str, levels: int) -> Iterator[tupl
             yield prefix + key, text
 
 
-def _trends(episodes: Array, has_reward: bool) -> list[dict[str, str]]:
-    episodes = episodes[np.argsort(episodes["last_id"])]
+def _trends(episodes: Episodes) -> list[dict[str, str]]:
+    episodes = only(episodes, np.argsort(episodes["last_id"]))
     return [
         {
             "name": name,
             "over_time": plots.over_time(episodes["last_id"], episodes[name]),
             "histogram": plots.histogram(episodes[name], plots.TALL),
         }
-        for name in ["return"] * has_reward + ["length"]
-        if len(episodes) > 1
+        for name in ("return", "length")
+        if name in episodes and len(episodes[name]) > 1
     ]
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.inspection.census import ENDINGS, complete, rows_of
-from diskreplay.inspection.moments import real_numbers
-from diskreplay.inspection.snapshot import Snapshot
+from diskreplay.inspection.episode_table import Episodes, rows_of_episode
+from diskreplay.moments import real_numbers
 from diskreplay.report import plots
 from diskreplay.report.films import is_image, make_film
 from diskreplay.report.histograms import leading_fields
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
@@ -36,10 +36,10 @@ class Strip(NamedTuple):
     urls: list[str]
 
 
-def showcase(snapshot: Snapshot, census: Array, figures: Mapping[str, Any]) -> dict[str, Any]:
+def showcase(snapshot: Snapshot, episodes: Episodes, figures: Mapping[str, Any]) -> dict[str, Any]:
     """`figures` are the `fields` of `stats`."""
-    has_reward = bool(snapshot.reward_names())
-    chosen = _choose(census, has_reward)
+    has_reward = bool(snapshot.schema.rewards)
+    chosen = _choose(episodes, has_reward)
     traces = [_trace(snapshot, episode) for episode in chosen.values()]
     codecs = [snapshot.schema.codecs[name] for name in leading_fields(snapshot) if traces]
     arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
@@ -48,11 +48,7 @@ def showcase(snapshot: Snapshot, census: Array, figures: Mapping[str, Any]) -> d
     gains = [_gains(traces)] if has_reward and traces else []
     budget = _FILM_BYTES // max(len(images) * len(traces), 1)
     return {
-        "episodes": [
-            dict(zip(episode.dtype.names or (), episode.item(), strict=True))
-            | {"title": title, "ending": ENDINGS[episode["ending"]]}
-            for title, episode in chosen.items()
-        ],
+        "episodes": [episode | {"title": title} for title, episode in chosen.items()],
         "has_reward": has_reward,
         "sampled": any(len(trace.steps) > _PLOTTED_STEPS for trace in traces),
         "films": {
@@ -66,30 +62,27 @@ def showcase(snapshot: Snapshot, census: Array, figures: Mapping[str, Any]) -> d
     }
 
 
-def _choose(census: Array, has_reward: bool) -> dict[str, np.void]:
+def _choose(episodes: Episodes, has_reward: bool) -> dict[str, dict[str, Any]]:
     """By return, or else by length, among the complete episodes if there are any."""
-    key = "return" if has_reward else "length"
-    for preferred in (complete, lambda table: np.isfinite(table[key])):
-        census = census[preferred(census)] if preferred(census).any() else census
-    if len(census) < 2:
-        return {"Episode": census[0]} if len(census) else {}
-    ranked = census[np.argsort(census[key], kind="stable")]
+    values = episodes["return" if has_reward else "length"]
+    ranked = np.argsort(values, kind="stable")
+    for preferred in (episodes["complete"], np.isfinite(values)):
+        ranked = ranked[preferred[ranked]] if preferred[ranked].any() else ranked
     top, bottom = ("Best", "Worst") if has_reward else ("Longest", "Shortest")
-    middle = {"Median": ranked[len(ranked) // 2]} if len(ranked) > 2 else {}
-    return {top: ranked[-1], **middle, bottom: ranked[0]}
+    places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
+    if len(ranked) < 3:
+        places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
+    return {
+        title: {name: column[ranked[place]].item() for name, column in episodes.items()}
+        for title, place in places.items()
+    }
 
 
-def _trace(snapshot: Snapshot, episode: np.void) -> Trace:
-    steps = plots.evenly(int(episode["length"]), _SAMPLED_STEPS)
-    ids, gains = np.zeros_like(steps), np.zeros(len(steps))
-    passed, gained = 0, 0.0
-    for run in filter(len, rows_of(snapshot, episode)):
-        with np.errstate(all="ignore"):
-            sums = gained + np.cumsum(snapshot.rewards(run))
-        own = (steps >= passed) & (steps < passed + len(run))
-        ids[own], gains[own] = run[steps[own] - passed], sums[steps[own] - passed]
-        passed, gained = passed + len(run), sums[-1]
-    return Trace(steps, ids, gains)
+def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
+    steps = plots.evenly(episode["length"], _SAMPLED_STEPS)
+    ids = rows_of_episode(snapshot, episode["id"])
+    with np.errstate(all="ignore"):
+        return Trace(steps, ids[steps], np.cumsum(snapshot.rewards(ids))[steps])
 
 
 def _gains(traces: list[Trace]) -> Strip:

@@ -15,12 +15,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NotEnoughDataError
+from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Field
 from diskreplay.sb3 import handles
-from diskreplay.sb3.frames import Frames, parts_of, whole
+from diskreplay.sb3.frames import Frames, parts_of, read_arrays, whole
 from diskreplay.storage.layout import MAX_IDS, Array
-from diskreplay.views import spec as specs
-from diskreplay.views.view import View
+from diskreplay.view import View
 
 _NOT_SAVED = ("_spaces", "_frames", "_stored", "_shapes", "_action_shape", "_store")
 
@@ -63,17 +63,17 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         if optimize_memory_usage:
             raise ValueError("leave optimize_memory_usage off: a store keeps each observation once")
-        self.n_steps, self.gamma = specs.count(n_steps, "n_steps"), gamma
+        self.n_steps, self.gamma = check_count(n_steps, "n_steps"), gamma
         if self.n_steps > 1 and (gamma is None or not 0 <= gamma <= 1):
             raise ValueError(f"n_steps needs the model's gamma, from 0 to 1, too; got {gamma!r}")
-        size = max(specs.count(buffer_size, "buffer_size", 0, MAX_IDS) // n_envs, 1)
+        size = max(check_count(buffer_size, "buffer_size", 0, MAX_IDS) // n_envs, 1)
         # The grandparent's, since the parent's would allocate the whole buffer in RAM.
         buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self._path, self._compress = Path(path).expanduser().resolve(), compress
-        self._depth, self._order = specs.count(frame_stack, "frame_stack"), channels_order
-        self._keep = None if keep_saves is None else specs.count(keep_saves, "keep_saves")
+        self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
+        self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
 
     def _set_up(self) -> None:
@@ -131,7 +131,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     @property
     def pos(self) -> int:
         """The index that the next step would have in SB3's own buffer."""
-        end = self.store._source.reader.latest().end
+        end = self.store.store.reader.latest().end
         return end // self.n_envs % self.buffer_size if self.full else self.size()
 
     @pos.setter
@@ -172,11 +172,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if count == 1:
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
-            store._recorder.add(row, 0)
+            store.appender.add(row, 0)
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
-            store._recorder.extend(row, range(count), None)
+            store.appender.extend(row, range(count), None)
 
     def _shaped(self, obs: Any) -> Any:
         """In the store's shapes, with an axis of environments only if there are several."""
@@ -196,13 +196,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         view, count = self._view(), self.n_envs
-        [(_, first, end)] = windows = view._windows()
+        _, first, end = self.store.store.reader.latest()
         size = min((end - first) // count, self.buffer_size)
         steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
         ids = steps * count + (end - size * count)
         if count > 1:
             ids += np.random.randint(0, count, size=len(ids))
-        batch = view._batch(windows, ids, output="numpy")
+        batch = read_arrays(view, ids)
         if self.n_steps == 1:
             rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
         else:
@@ -220,7 +220,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _returns(self, ids: Array, env: VecNormalize | None) -> tuple[Array, Array]:
         """Not the view's own sums, since `VecNormalize` clips each reward before it is summed."""
         view = self.store.sequences(self.n_steps, partial=True, keys="reward")
-        steps = view._batch(view._windows(), ids, output="numpy")
+        steps = read_arrays(view, ids)
         assert self.gamma is not None
         powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
         rewards = self._normalize_reward(steps["reward"], env) * powers[:-1]

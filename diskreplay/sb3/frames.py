@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import StackedObservations
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.storage.layout import Array
-from diskreplay.views.view import View
+from diskreplay.view import View
 
 Parts = dict[str | None, Any]
 """An observation by key, or under `None` if it is no dict."""
@@ -21,6 +21,11 @@ def parts_of(obs: Any) -> Parts:
 
 def whole(parts: Mapping[str | None, Any]) -> Any:
     return parts.get(None, parts)
+
+
+def read_arrays(view: View, ids: Array) -> Any:
+    """As `view.read`, in NumPy whatever the store's output is."""
+    return view.query.read(view.query.present(ids, strict=True), output="numpy")
 
 
 class Stacking:
@@ -110,15 +115,15 @@ def _bytes(parts: Parts, index: Any) -> list[bytes]:
 
 
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
-    table, _, end = store._source.reader.latest()
+    table, _, end = store.store.reader.latest()
     return table.state.uuid, table.state.generation, table.notes, end + later
 
 
 def _read_open(store: ReplayBuffer, view: View, keys: list[str | None]) -> dict[int, list[bytes]]:
-    table, first, end = store._source.reader.latest()
+    table, first, end = store.store.reader.latest()
     lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
     if not lasts:
         return {}
-    stacks = parts_of(view._load(np.array(list(lasts.values())), output="numpy")["next_obs"])
+    stacks = parts_of(read_arrays(view, np.array(list(lasts.values())))["next_obs"])
     stacks = {key: stacks[key] for key in keys}
     return {stream: _bytes(stacks, index) for index, stream in enumerate(lasts)}

@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 def is_writing(store: ReplayBuffer) -> bool:
     """False once it is closed, and in a forked child."""
-    return store._source.writer is not None and not store._source.reader.closed
+    return store.store.writer is not None and not store.store.reader.closed
 
 
 def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBuffer:
@@ -32,10 +32,10 @@ def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBu
     with _lock:
         store, exists = _handles.get(folder), (folder / STATE_FILE).exists()
         if store is not None and is_writing(store) and exists:
-            merge_options(store._source.schema(), Options(dict(fields), {}, True))
+            merge_options(store.store.schema(), Options(dict(fields), {}, True))
         else:
             store = _handles[folder] = ReplayBuffer(folder, None if exists else rows, fields=fields)
-            store._recorder.warnings.silence()
+            store.appender.warnings.silence()
     capacity = store.capacity
     if capacity != rows and (not len(store) or (capacity is not None and capacity < rows)):
         store.resize(rows)
@@ -44,7 +44,7 @@ def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBu
 
 def save(store: ReplayBuffer, keep: int | None) -> dict[str, Any]:
     """Pin the store's present state, and let go of the saves before the last `keep`."""
-    state = store.state_dict(f"{_SAVE}{store._source.reader.latest().end}-{uuid.uuid4().hex[:8]}")
+    state = store.state_dict(f"{_SAVE}{store.store.reader.latest().end}-{uuid.uuid4().hex[:8]}")
     if keep is not None:
         for name in [name for name in store.checkpoints() if name.startswith(_SAVE)][:-keep]:
             store.delete_checkpoint(name)

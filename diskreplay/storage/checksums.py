@@ -6,10 +6,21 @@ import numpy as np
 
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import CHECK, GENERATION, ID, LOW_BITS, REFERENCES, Array
-from diskreplay.storage.native import inner, kernel, load8, load32, load64, load_unsigned
+from diskreplay.storage.native import (
+    extent_near,
+    inner,
+    kernel,
+    load8,
+    load32,
+    load64,
+    load_unsigned,
+    record_in,
+)
 from diskreplay.storage.state import Extent
+from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
 
 U = np.uint64
+_KNOWN_DIGESTS = 1024
 _P1, _P2, _P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
 _P4, _P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
 
@@ -61,21 +72,45 @@ def with_value(check: Any, column: int, digest: Any) -> Any:
     return check + U(2 * column + 1) * U(digest)
 
 
+@inner
+def _is_intact(
+    record: int, size: int, references: int, heap: int, heap_size: int, id: int, known: Array
+) -> bool:
+    """`known` keeps recent digests, since most values are both a `next_obs` and an `obs`."""
+    check = xxh64(record + GENERATION, size - GENERATION)
+    for column in range(references):
+        offset = load32(record + REFERENCES + 8 * column)
+        length = load32(record + REFERENCES + 8 * column + 4)
+        if offset + length > heap_size:
+            return False
+        entry = known[(offset * 0x1E3779B1 >> 24) & (len(known) - 1)]
+        if entry[0] != heap + offset or entry[1] != length:
+            entry[0], entry[1], entry[2] = heap + offset, length, xxh64(heap + offset, length)
+        check = with_value(check, column, entry[2])
+    return load32(record + ID) == id & LOW_BITS and bool(np.int64(check) == load64(record + CHECK))
+
+
 @kernel
 def _check_rows(
     records: int, size: int, references: int, heap: int, heap_size: int, id: int, good: Array
 ) -> None:
+    known = np.zeros((_KNOWN_DIGESTS, 3), np.int64)
     for row in range(len(good)):
         record = records + row * size
-        sound = load32(record + ID) == (id + row) & LOW_BITS
-        check = xxh64(record + GENERATION, size - GENERATION)
-        for column in range(references):
-            offset = load32(record + REFERENCES + 8 * column)
-            length = load32(record + REFERENCES + 8 * column + 4)
-            sound &= offset + length <= heap_size
-            if sound:
-                check = with_value(check, column, xxh64(heap + offset, length))
-        good[row] = sound and np.int64(check) == load64(record + CHECK)
+        good[row] = _is_intact(record, size, references, heap, heap_size, id + row, known)
+
+
+@kernel
+def check_ids(table: Array, references: int, ids: Array) -> Array:
+    """As `intact`, for any ids of a table."""
+    good, known = np.empty(len(ids), np.bool_), np.zeros((_KNOWN_DIGESTS, 3), np.int64)
+    extent = 0
+    for row, id in enumerate(ids):
+        extent = extent_near(table, extent, id)
+        record, size = record_in(table, extent, id), table[RECORD_SIZE, extent]
+        heap, heap_size = table[HEAP, extent], table[HEAP_SIZE, extent]
+        good[row] = _is_intact(record, size, references, heap, heap_size, id, known)
+    return good
 
 
 def intact(chunk: Chunk, extent: Extent) -> Array:

@@ -36,7 +36,9 @@ RESUMED = 16  # Only in staging: it goes on from the last value of an episode th
 
 MAX_STREAMS = 1 << 20
 MAX_ROW_BYTES = 1 << 31
-MAX_IDS = 1 << 48
+SOURCE_SHIFT = 48
+"""In a mix, an id has the index of its view above this bit."""
+MAX_IDS = 1 << SOURCE_SHIFT
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def _leave_to_parent() -> None:
     # Kept, a copy would hold the lock after the writer's death.
     for lock in list(_locks):
         lock.forget()
-    _guard._at_fork_reinit()  # type: ignore[attr-defined]
+    _guard._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 os.register_at_fork(

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from diskreplay.storage.layout import Array
+from diskreplay.storage.layout import ID, Array
 from diskreplay.storage.table import FIRST_ID, RECORD_SIZE, RECORDS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -116,15 +116,28 @@ _advise: Callable[[int, int], None] = _operation(types.none, 2, _will_need)
 _pointer: Callable[[int], Any] = _operation(
     types.CPointer(types.int64), 1, lambda builder, at: builder.inttoptr(at, _I64.as_pointer())
 )
-count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
-lowest_bit: Callable[[int], int] = _operation(
-    types.int64, 1, lambda builder, word: builder.cttz(word, ir.IntType(1)(0))
+_float_pointer: Callable[[int], Any] = _operation(
+    types.CPointer(types.float64), 1, lambda b, at: b.inttoptr(at, ir.DoubleType().as_pointer())
 )
+count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
+
+
+def record_at(dtype: Any) -> Callable[[int], Any]:
+    """A function that takes an address as a record of `dtype`, with attributes to get and set."""
+    kind = numba.from_dtype(dtype)
+    pointer = ir.ArrayType(ir.IntType(8), dtype.itemsize).as_pointer()
+    at: Callable[[int], Any] = _operation(kind, 1, lambda builder, a: builder.inttoptr(a, pointer))
+    return at
 
 
 @inner
 def address_of(array: Array) -> Any:
     return numba.int64(array.ctypes.data)
+
+
+def _floats_at(address: int, size: int) -> Array:
+    array: Array = numba.carray(_float_pointer(address), size)
+    return array
 
 
 def _array_at(address: int, shape: Any) -> Array:
@@ -135,6 +148,7 @@ def _array_at(address: int, shape: Any) -> Array:
 
 # Not `inner`, which cannot return an array.
 array_at: Callable[[int, Any], Array] = numba.njit(inline="always")(_array_at)
+floats_at: Callable[[int, int], Array] = numba.njit(inline="always")(_floats_at)
 
 
 @inner
@@ -154,6 +168,40 @@ def find_extent(table: Array, id: int) -> int:
         low += half * (table[FIRST_ID, numba.uint64(low + half)] <= id)
         count -= half
     return low
+
+
+@inner
+def extent_near(table: Array, extent: int, id: int) -> int:
+    """The extent that holds `id`, which is most likely `extent`."""
+    is_last = extent + 1 == table.shape[1]
+    if table[FIRST_ID, extent] <= id and (is_last or id < table[FIRST_ID, extent + 1]):
+        return extent
+    return find_extent(table, id)
+
+
+@inner
+def find_extents(table: Array, ids: Array, extents: Array) -> None:
+    """One binary search for all the ids, step by step, so that no load waits for another."""
+    firsts, count = table[FIRST_ID], table.shape[1]
+    extents[:] = 0
+    while count > 1:
+        half = count >> 1
+        for item in range(len(ids)):
+            extents[item] += half * (firsts[numba.uint64(extents[item] + half)] <= ids[item])
+        count -= half
+
+
+@inner
+def request(record: int, size: int, cold: bool, beside: int) -> None:
+    """Ask for a record before its use: of the CPU's cache, or if `cold`, of the disk.
+
+    `beside` is the record asked for last, whose page needs no second system call.
+    """
+    if not cold:
+        prefetch(record + ID)
+        prefetch(record + min(size - 1, ID + 64))
+    elif record >> 12 != beside >> 12 or (record + size) >> 12 != beside >> 12:
+        will_need(record, size)
 
 
 @inner

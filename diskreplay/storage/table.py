@@ -1,5 +1,6 @@
 """Which record each id names, at one moment."""
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -133,3 +134,7 @@ class Version(NamedTuple):
     table: Table
     first: int
     end: int
+
+    def key(self) -> object:
+        """Equal for equal versions. Unlike the version, it keeps no chunk mapped."""
+        return weakref.ref(self.table), self.end

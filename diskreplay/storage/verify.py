@@ -6,8 +6,9 @@ import numpy as np
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import checkpoints
-from diskreplay.storage.checksums import intact
+from diskreplay.storage.checksums import check_ids, intact
 from diskreplay.storage.chunk import Chunk
+from diskreplay.storage.layout import Array
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, Extent, Pin, State, clip, runs
 from diskreplay.storage.statefile import read_state_file
@@ -37,6 +38,14 @@ def row_faults(
         if damaged:
             ids = [str(low) if low == high else f"{low} to {high}" for low, high in damaged]
             yield f"{chunk.path} has damaged rows, ids {_listed(ids, ', ')}"
+
+
+def verify_rows(table: Table, ids: Array) -> None:
+    """Raise `CorruptStoreError` if any of these rows does not match its checksum."""
+    good = check_ids(table.array, table.state.schema["record"][1], ids)
+    damaged = runs(ids[~good].tolist())[: _LISTED + 1]
+    extents = (extent for low, high in damaged for extent in table.clip(low, high + 1))
+    raise_faults(row_faults(table.chunks, extents))
 
 
 def _metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:

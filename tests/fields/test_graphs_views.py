@@ -210,7 +210,9 @@ def test_raw_graphs_need_no_torch(tmp_path):
 import sys
 from diskreplay import ReplayBuffer
 from diskreplay.fields.codec import Form
-rows = ReplayBuffer(sys.argv[1], mode="r", output="numpy")._exact([0], Form.RAW)
+store = ReplayBuffer(sys.argv[1], mode="r", output="numpy").store
+import numpy
+rows = store.read(store.reader.latest(), numpy.array([0]), None, Form.RAW)
 state, shop = rows["state"][0][None], rows["shop"][0]
 assert state["num_nodes"] == 5 and state["attributes"]["variables"].shape == (3, 19)
 increments = {name: value.tolist() for name, value in state["increments"].items()}

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, mix
-from diskreplay.loading.roster import Roster
+from diskreplay.loading.order import Order
 from tests.loading.rows import assert_same, checked_ids, flat, rows
 
 
@@ -58,10 +58,10 @@ def test_every_order_is_as_likely(tmp_path):
 
 def test_a_huge_pass_is_well_mixed_and_holds_no_list_of_ids():
     count = 10**10
-    roster = Roster([], count, [0], [0])
-    roster.ids(np.arange(1), 5)
+    order = Order([], count, [0], [0])
+    order.ids(np.arange(1), 5)
     tracemalloc.start()
-    ids = roster.ids(np.arange(20_000), 5)
+    ids = order.ids(np.arange(20_000), 5)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
@@ -165,10 +165,10 @@ def test_a_device_gives_tensors_even_from_a_numpy_buffer(buffer):
 def test_a_cold_store_is_told_of_batches_before_they_are_read(buffer, steps, monkeypatch):
     view, told = buffer.steps(), []
     expected = checked_ids(view.loader(8, steps=steps, seed=0))
-    advise = view._advise
-    monkeypatch.setattr(view, "_advise", lambda ids: (told.append(ids.tolist()), advise(ids)))
-    monkeypatch.setattr(view._source.pressure, "observe", lambda: None)
-    monkeypatch.setattr(view._source.pressure, "mode", 1)
+    advise, paging = view.query.advise, buffer.store.paging
+    monkeypatch.setattr(view.query, "advise", lambda p: (told.append(p.ids.tolist()), advise(p)))
+    monkeypatch.setattr(paging, "run", lambda kernel, *arguments: kernel(*arguments, True))
+    monkeypatch.setattr(paging, "cold", True)
     for index, batch in enumerate(view.loader(8, steps=steps, seed=0)):
         assert batch.ids.tolist() == expected[index]
         assert told == expected[: index + 5]

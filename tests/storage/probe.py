@@ -67,7 +67,11 @@ def _readings(buffer):
         yield lambda view=view: view()[:]
         yield lambda view=view: len(view()) and (view()[0], view()[-1], view().sample(16))
     yield lambda: buffer.sequences(2).prioritized().sample(16)
-    yield lambda: (repr(buffer), dict(buffer.attrs), buffer._episode_table())
+    yield lambda: (
+        repr(buffer),
+        dict(buffer.attrs),
+        buffer.episode_table(),
+    )
     yield buffer.verify
 
 

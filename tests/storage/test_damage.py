@@ -19,7 +19,7 @@ def places(path):
     """The file and the range of every stored record and value, and of each chunk's header."""
     found = {"record": [], "value": [], "header": []}
     with opened(path, mode="r") as buffer:
-        table, first, end = buffer._source.reader.latest()
+        table, first, end = buffer.store.reader.latest()
         for number, slot, _, count in table.clip(first, end):
             chunk, data = table.chunks[number], table.chunks[number].path.read_bytes()
             name = chunk.path.name

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
+from diskreplay.priorities import parse
 from diskreplay.storage import system
 from diskreplay.storage.statefile import read_state_file
-from diskreplay.views.priorities import parse
 from tests.storage.stores import ids_at, ids_in, in_child, opened, row, rows, wait_until
 
 
@@ -158,7 +158,7 @@ def test_a_background_commit_that_finds_no_room_makes_the_next_write_raise(disk,
         buffer.add(row(0))
         ballast = fill(disk)
         buffer.prioritized().update([0], np.array([2.0]))
-        wait_until(lambda: buffer._source.writer._background_error)
+        wait_until(lambda: buffer.store.writer._background_error)
         with no_room():
             buffer.add(row(1))
         ballast.unlink()
@@ -177,7 +177,7 @@ def test_after_a_failed_sync_every_write_raises_until_the_store_is_reopened(
     with monkeypatch.context() as patch:
         patch.setattr(system, "sync_file", fail)
         buffer.add(row(1))
-        wait_until(lambda: buffer._source.writer._background_error)
+        wait_until(lambda: buffer.store.writer._background_error)
     for write in (lambda: buffer.add(row(2)), buffer.commit, buffer.clear, buffer.close):
         with pytest.raises(OSError, match=r"a commit failed.*reopen") as caught:
             write()

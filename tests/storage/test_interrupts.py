@@ -101,7 +101,7 @@ def test_an_interrupted_first_row_open_or_close_leaves_the_store_usable(in_memor
     for point in Random(0).sample(range(1, points), 80):
         path, buffers = in_memory / str(point), []
         interrupted(lambda: life(path, buffers), point, ctrl_c)  # noqa: B023
-        if buffers and not buffers[0]._source.writer._closed:
+        if buffers and not buffers[0].store.writer._closed:
             buffers[0].add(row(len(buffers[0])))
         for buffer in buffers:
             buffer.close()
@@ -191,7 +191,7 @@ def test_a_checkpoint_from_a_signal_handler_in_the_middle_of_a_priority_update(
     def work():
         buffer = opened(store)
         buffer.extend(rows(0, 2))
-        with buffer._source.priorities.lock:
+        with buffer.store.priorities.lock:
             time.sleep(0.05)  # The commit thread now has the writer's lock, and wants this one.
             buffer.checkpoint("saved")
 
@@ -215,7 +215,7 @@ def test_the_collector_may_drop_a_handle_while_a_lock_that_it_needs_is_held(stor
     def work():
         buffer = opened(store)
         buffer.add(row(0))
-        with buffer._source.writer.chunk_writer.allocator._making:
+        with buffer.store.writer.chunk_writer.allocator._making:
             del buffer
             gc.collect()
         wait_until(lambda: not held(store / "lock"))

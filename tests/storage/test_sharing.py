@@ -120,8 +120,8 @@ def test_a_reader_does_not_mix_a_failed_call_with_the_rows_written_over_it(store
     def die_before_the_mark():
         buffer = opened(store)
         buffer.extend(rows(0, 2))
-        staging = stage_rows(buffer._source.schema(), rows(2, 5), np.array(0), None)
-        buffer._source.writer.chunk_writer.write(staging, False)
+        staging = stage_rows(buffer.store.schema(), rows(2, 5), np.array(0), None)
+        buffer.store.writer.chunk_writer.write(staging, False)
         os._exit(0)
 
     in_child(die_before_the_mark)
@@ -202,7 +202,7 @@ def test_a_forked_child_does_not_keep_a_dead_writers_lock(store):
 
 def test_close_unlocks_though_a_copy_of_the_descriptor_lives(store):
     with opened(store) as buffer:
-        copy = os.dup(buffer._source.writer._folder_lock._descriptor)
+        copy = os.dup(buffer.store.writer._folder_lock._descriptor)
     assert not has_writer(store)
     os.close(copy)
 

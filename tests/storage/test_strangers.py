@@ -134,7 +134,7 @@ def test_counters_at_their_limits(store):
 def test_a_row_with_an_impossible_stream_is_refused(store, no_timed_commits):
     with opened(store) as buffer:
         buffer.add(row(0))
-        table = buffer._source.reader.current.table
+        table = buffer.store.reader.current.table
         headers = table.chunks[1].headers
         table.chunks[1].headers = headers.copy()
         table.chunks[1].headers["stream"] = 1 << 31

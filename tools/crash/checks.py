@@ -6,9 +6,11 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
+
 from diskreplay import ReplayBuffer
+from diskreplay.priorities import parse
 from diskreplay.storage import checkpoints
-from diskreplay.views.priorities import parse
 from tools.crash.model import Model, Notes
 from tools.crash.rows import Kind, Row, wrong_fields
 from tools.crash.workload import Handle, Script
@@ -30,15 +32,15 @@ class Seen(NamedTuple):
 
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
-    table, first, end = buffer._source.reader.latest()
+    table, first, end = buffer.store.reader.latest()
     rows, previous, priorities = [], [], []
     if first < end:
-        batch, links = buffer[:], buffer._links(0, end - first)
-        columns = batch["key"], batch["before"], links["stream"], batch["done"]
+        batch, ids = buffer[:], np.arange(first, end)
+        columns = batch["key"], batch["before"], buffer.locate(ids)["stream"], batch["done"]
         rows = list(map(Row, *(column.tolist() for column in columns)))
         if wrong := wrong_fields(kind, rows, batch):
             raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
-        previous = links["previous"].tolist()
+        previous = buffer.shift(ids, -1).tolist()
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
     pins = [
         (pin.name if pin.named else None, checkpoints.read(buffer.path, table.state, pin)[1])

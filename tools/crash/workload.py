@@ -168,7 +168,7 @@ class Script:
         name, tag = self.random.choice(("a", "b", None, None)), self.random.getrandbits(60)
 
         def run(handle: Handle) -> None:
-            handle.buffer._source.generator.state = tag
+            handle.buffer.store.generator.state = tag
             handle.buffer.checkpoint(name)
 
         return run, self.model.pinned(name, tag)

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.table import Table
+from diskreplay.datasets.exported import Exported
 from diskreplay.storage.layout import Array
 
 _KEYS = {
@@ -26,7 +26,7 @@ _KEYS = {
 }
 
 
-def _slabs(table: Table) -> Iterator[dict[str, Array]]:
+def _slabs(table: Exported) -> Iterator[dict[str, Array]]:
     """The table's rows, by their keys in the file."""
     for slab in table.slabs():
         keys = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
@@ -40,7 +40,7 @@ def _key(keys: dict[str, str], name: str) -> str:
     return keys.get(top(name), top(name)) + name[len(top(name)) :]
 
 
-def write_d4rl(table: Table, path: Path) -> None:
+def write_d4rl(table: Exported, path: Path) -> None:
     """Write an HDF5 file that D4RL's loader reads."""
     table.require("d4rl", "obs", "action", "reward")
     with h5py.File(path, "x") as file:
@@ -60,7 +60,7 @@ def write_rows(group: h5py.Group, key: str, values: Array, start: int, total: in
         group[key][start : start + len(values)] = values
 
 
-def write_npz(table: Table, path: Path) -> None:
+def write_npz(table: Exported, path: Path) -> None:
     """Write an npz file. A zip takes one member at a time, so each field is spooled first."""
     spools: dict[str, _Spool] = {}
     with ExitStack() as stack:

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.exported import Exported
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.spaces import Space, composed, expanded, leaves, shape_of, widest_box
-from diskreplay.datasets.table import Table
 from diskreplay.datasets.writers.flat import write_rows
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -70,7 +70,7 @@ def dataset_id(folder: Path) -> str:
     return folder.relative_to(root).as_posix() if root in folder.parents else folder.name
 
 
-def write_minari(table: Table, path: Path, dataset_id: str) -> None:
+def write_minari(table: Exported, path: Path, dataset_id: str) -> None:
     """Write a dataset that `minari.load_dataset` reads."""
     table.require("minari", "obs", "action", "reward")
     if not table.has_next_obs:
@@ -110,7 +110,7 @@ def _key(name: str) -> str:
 
 
 def _write_slab(
-    group: h5py.Group, table: Table, slab: dict[str, Array], start: int, length: int
+    group: h5py.Group, table: Exported, slab: dict[str, Array], start: int, length: int
 ) -> None:
     """Write steps from `start` on. A state and its `next_` value share one dataset of T + 1."""
     states = [name for name in slab if top(name) in ("obs", "infos") and f"next_{name}" in slab]
@@ -152,7 +152,7 @@ def _observe(seen: dict[str, _Seen], slab: dict[str, Array]) -> None:
                 leaf.add(slab[f"next_{name}"][-1:])
 
 
-def _describe(table: Table, seen: dict[str, _Seen]) -> dict[str, Any]:
+def _describe(table: Exported, seen: dict[str, _Seen]) -> dict[str, Any]:
     """The spaces, and what else the store knows of its origin."""
     known = table.origin()
     metadata = {key: known[key] for key in _INHERITED if known.get(key) is not None}

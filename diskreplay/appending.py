@@ -1,0 +1,128 @@
+"""`Appender`: checks rows, encodes them and hands them to the writer."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
+from diskreplay.fields.encoding import RowStager, StepStager, stage_rows
+from diskreplay.fields.inference import infer, inherited
+from diskreplay.fields.resets import ResetWarnings
+from diskreplay.fields.schema import Schema
+from diskreplay.sampling.source import Piece, Source
+from diskreplay.storage import append
+from diskreplay.storage.layout import FIRST, LINKED, MAX_STREAMS, Array, Staging
+from diskreplay.storage.writer import Writer
+from diskreplay.store import Store
+
+
+class Appender:
+    """Without a writer, as in a forked child, every call refuses."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._stager: RowStager | None = None
+        self._step_stager: StepStager | None = None
+        self.warnings = ResetWarnings()
+
+    def add(self, row: Any, stream: Any) -> int:
+        writer = self._store.writer or self._store.writing()
+        if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
+            stream = check_stream(stream)
+        with writer.lock:
+            # Taken while in use, or an `add` in a signal handler would mix its row with this one.
+            stager, self._stager = self._stager, None
+            if stager:
+                staging = stager.stage(row, stream)
+            else:
+                schema = self._store.schema()
+                stager = RowStager(schema if schema.fixed else infer(schema.options, row))
+                staging = stager.stage(row, stream)
+                self._fix(stager.schema)
+            end = writer.append(staging, stream)
+            self._stager = stager
+            if writer.chunk_writer.place[append.RESETS]:
+                self._count_resets(writer)
+        return end - 1
+
+    def extend(self, rows: Any, stream: Any, where: Any) -> Array:
+        writer = self._store.writing()
+        mask = None if where is None else check_mask(where)
+        with writer.lock:
+            stager, self._step_stager = self._step_stager, None  # As in `add`.
+            if stager is None or not stager.is_for(stream):
+                stager = StepStager(stream)
+            staging = stager.stage(rows, mask) or self._stage(rows, stager.streams, mask)
+            if staging is None or not staging.count:
+                self._store.reader.latest()  # Raises if it is closed.
+                return np.empty(0, np.int64)
+            end = writer.append(staging, stager.highest)
+            schema = self._store.schema()
+            stager.used(schema)
+            self._step_stager = stager
+            if writer.chunk_writer.place[append.RESETS]:
+                self._count_resets(writer)
+            if stager.streams.ndim:
+                self.warnings.look_for_autoreset(schema, staging)
+        return np.arange(end - staging.count, end)
+
+    def _stage(self, rows: Any, streams: Array, mask: Array | None) -> Staging | None:
+        schema = self._store.schema()
+        if not schema.fixed:
+            if not has_rows(rows) or (mask is not None and not mask.any()):
+                return None
+            schema = infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
+        staging = stage_rows(schema, rows, streams, mask)
+        if staging.count:
+            self._fix(schema)
+        return staging
+
+    def copy(self, source: Source, pieces: Iterator[Piece], *, keep_streams: bool) -> Array:
+        """Append pieces of a source, all or none, with their episodes.
+
+        Without `keep_streams` they go to stream 0, and the last episode is closed.
+        """
+        writer, snapshot = self._store.writing(), source.snapshot
+        with writer.lock:
+            schema, start = self._store.schema(), writer.reader.latest().end
+            if (head := next(pieces, None)) is None:
+                return np.empty(0, np.int64)
+            if not schema.fixed:
+                rows = trees.fill(source.schema.tree, head.rows)
+                schema = infer(inherited(schema.options, source.schema), rows, 0)
+
+            def stage(piece: Piece) -> Staging:
+                streams = piece.streams if keep_streams else np.array(0)
+                staging = stage_rows(
+                    schema, trees.fill(source.schema.tree, piece.rows), streams, None
+                )
+                staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
+                return staging
+
+            staged = stage(head)
+            self._fix(schema)
+            # As on reopening: only `next_obs` can show whether the next row goes on from these.
+            goes_on = keep_streams and schema.has_next_obs
+            left_open = set(snapshot.table.open_episodes(snapshot.end) if goes_on else ())
+            writer.append_pieces(chain([staged], map(stage, pieces)), left_open)
+            return np.arange(start, writer.reader.current.end)
+
+    def end_episode(self, stream: Any) -> None:
+        streams = None if stream is None else check_streams(stream).reshape(-1).tolist()
+        self._store.writing().note(ended=streams)
+
+    def _fix(self, schema: Schema) -> None:
+        """Make the schema of a first row the store's, once that row has passed its checks."""
+        if not self._store.schema().fixed:
+            self._store.writing().edit(
+                lambda state: replace(state, schema=schema.plain()), schema.layout
+            )
+
+    def _count_resets(self, writer: Writer) -> None:
+        place = writer.chunk_writer.place
+        resets, place[append.RESETS] = place[append.RESETS], 0
+        self.warnings.count_unflagged(resets)

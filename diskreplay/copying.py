@@ -1,0 +1,205 @@
+"""New stores from the episodes of others, and statistics of a field."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from diskreplay.atomic import staged
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
+from diskreplay.fields.arguments import as_integers, check_output
+from diskreplay.fields.field import is_large
+from diskreplay.fields.inference import inherited
+from diskreplay.fields.schema import Options
+from diskreplay.moments import Moments
+from diskreplay.progress import progress_bar
+from diskreplay.sampling.source import Piece, Source
+from diskreplay.snapshot import Snapshot
+from diskreplay.storage.layout import Array
+
+Sourced = ReplayBuffer | str | os.PathLike[str]
+Choice = list[tuple[Source, Array]]
+"""Sources, each with the positions of the episodes to take from it."""
+
+
+def source_of(given: Sourced) -> Source:
+    """The rows that a buffer, or the store at a path, has now."""
+    if isinstance(given, str | os.PathLike):
+        given = ReplayBuffer(given, mode="r", output="numpy")
+    if not isinstance(given, ReplayBuffer):
+        raise TypeError(f"expected a ReplayBuffer or its path, got {type(given).__name__}")
+    return Source(Snapshot(given.store))
+
+
+def merge(
+    sources: Sourced | Iterable[Sourced],
+    path: str | os.PathLike[str],
+    *,
+    episodes: Sequence[int] | Array | None = None,
+    min_return: float | None = None,
+    max_return: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    complete: bool = False,
+    compress: bool = False,
+    progress: bool = True,
+    output: Literal["torch", "numpy"] = "torch",
+) -> ReplayBuffer:
+    """Copy chosen episodes into a new store, and return it open for writing.
+
+    The new store is unbounded, and has the `roles` and `attrs` of the first source. Episodes keep
+    their order, each in one piece on stream 0; those that were open are closed.
+
+    Args:
+        sources: One store or several with the same fields, as handles or paths.
+        path: Where the new store goes. It appears whole or not at all.
+        episodes: The positions in `episodes()` to choose from, counted on through the sources.
+        min_return: The lowest sum of rewards to keep, and likewise the next three.
+        complete: Leave out episodes that are open or partly evicted.
+        compress: Compress the fields whose rows take 1 KiB or more, such as images.
+        progress: Draw a bar, if stderr is a terminal.
+        output: As for `ReplayBuffer`.
+
+    Raises:
+        SchemaError: The sources have different fields.
+        NotEnoughDataError: No episode is chosen.
+        FileExistsError: `path` exists.
+    """
+    check_output(output)
+    sources = [sources] if isinstance(sources, ReplayBuffer | str | os.PathLike) else sources
+    found = [source for source in map(source_of, sources) if source.rows]
+    _check_alike(found)
+    choice = []
+    for source, chosen in zip(found, _listed(found, episodes), strict=True):
+        chosen &= _within(source.episodes.lengths, min_length, max_length)
+        if complete:
+            chosen &= source.episodes.complete
+        if min_return is not None or max_return is not None:
+            if not source.snapshot.schema.rewards:
+                raise SchemaError(f"{source.folder} has no reward, so episodes have no return")
+            chosen &= _within(source.returns(), min_return, max_return)
+        choice.append((source, np.flatnonzero(chosen)))
+    if not any(len(positions) for _, positions in choice):
+        raise NotEnoughDataError(f"none of the {sum(map(len, found))} episodes is chosen")
+    with staged(Path(path).expanduser()) as draft:
+        _build(choice, draft, compress, progress)
+    return ReplayBuffer(path, output=output)
+
+
+def split(
+    source: Sourced,
+    train: str | os.PathLike[str],
+    validation: str | os.PathLike[str],
+    *,
+    fraction: float = 0.1,
+    seed: int = 0,
+    progress: bool = True,
+    output: Literal["torch", "numpy"] = "torch",
+) -> tuple[ReplayBuffer, ReplayBuffer]:
+    """Copy each episode into one of two new stores, as `merge` does, and return them.
+
+    `fraction` of the episodes, drawn by `seed`, go to `validation`. Each store gets at least one.
+
+    Raises:
+        NotEnoughDataError: The source has fewer than two episodes.
+        FileExistsError: One of the two paths exists.
+    """
+    check_output(output)
+    if not 0 < fraction < 1:
+        raise DatasetError(f"fraction must be above 0 and below 1, not {fraction!r}")
+    paths = [Path(path).expanduser().resolve() for path in (train, validation)]
+    if paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]):
+        raise DatasetError(
+            f"train and validation need separate paths, not {train} and {validation}"
+        )
+    found = source_of(source)
+    with staged(paths[0]) as first, staged(paths[1]) as second:
+        if len(found) < 2:
+            raise NotEnoughDataError(f"a split needs two episodes, and the store has {len(found)}")
+        count = min(max(round(fraction * len(found)), 1), len(found) - 1)
+        order = np.random.default_rng(seed).permutation(len(found))
+        _build([(found, np.sort(order[count:]))], first, False, progress)
+        _build([(found, np.sort(order[:count]))], second, False, progress)
+    return ReplayBuffer(train, output=output), ReplayBuffer(validation, output=output)
+
+
+def mean_std(source: Sourced, key: str) -> tuple[Array, Array]:
+    """The mean and population standard deviation of a field over all rows, in one pass.
+
+    Both are float64 arrays shaped like one row's value. A NaN in the data gives a NaN.
+
+    Raises:
+        SchemaError: There is no such field, or it does not hold real numbers of one shape.
+        NotEnoughDataError: The store is empty.
+    """
+    found = source_of(source)
+    if not found.rows:
+        raise NotEnoughDataError("the store is empty")
+    found.schema.require_numbers(key)
+    moments = sum((Moments.of(piece.rows[key]) for piece in found.oldest_first([key])), Moments())
+    return np.asarray(moments.mean), np.asarray(moments.std)
+
+
+def _check_alike(sources: list[Source]) -> None:
+    def forms(source: Source) -> dict[str, str]:
+        schema = source.schema
+        roles = {f"the role {role}": repr(name) for role, name in schema.roles.names.items()}
+        return {f"field {name!r}": field.brief() for name, field in schema.fields().items()} | roles
+
+    for source in sources[1:]:
+        first, other = forms(sources[0]), forms(source)
+        for what in first | other:
+            if first.get(what) != other.get(what):
+                raise SchemaError(
+                    f"{what} is {first.get(what, 'missing')} in {sources[0].folder}, "
+                    f"but {other.get(what, 'missing')} in {source.folder}"
+                )
+
+
+def _listed(stores: list[Source], episodes: Sequence[int] | Array | None) -> list[Array]:
+    """For each store, which of its episodes are among `episodes`."""
+    edges = np.cumsum([0, *map(len, stores)])
+    chosen = np.full(edges[-1], episodes is None)
+    if episodes is not None:
+        positions = as_integers(episodes, "episodes")
+        outside = positions[(positions < -len(chosen)) | (positions >= len(chosen))]
+        if len(outside):
+            raise IndexError(f"position {outside[0]} is out of range for {len(chosen)} episodes")
+        chosen[positions] = True
+    return np.split(chosen, edges[1:])[:-1]
+
+
+def _within(values: Array, low: float | None, high: float | None) -> Array:
+    return (values >= (-np.inf if low is None else low)) & (
+        values <= (np.inf if high is None else high)
+    )
+
+
+def _build(choice: Choice, path: Path, compress: bool, progress: bool) -> None:
+    first = choice[0][0]
+    options = inherited(Options(), first.schema)
+    fields = dict(options.declared)
+    for name, field in first.schema.fields().items():
+        if compress and is_large(field):
+            fields[name] = replace(fields[name], compress=True)
+    detect_resets = all(source.schema.options.detect_resets for source, _ in choice)
+    total = sum(int(source.episodes.lengths[positions].sum()) for source, positions in choice)
+    with (
+        ReplayBuffer(
+            path, mode="x", fields=fields, roles=options.roles, detect_resets=detect_resets
+        ) as buffer,
+        progress_bar("Copying", total, progress) as advance,
+    ):
+
+        def counted(piece: Piece) -> Piece:
+            advance(len(piece.firsts))
+            return piece
+
+        buffer.attrs.update(first.snapshot.attrs)
+        for source, positions in choice:
+            pieces = map(counted, source.by_episode(positions))
+            buffer.appender.copy(source, pieces, keep_streams=False)

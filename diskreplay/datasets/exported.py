@@ -1,0 +1,196 @@
+"""A store as exporters see it: flat arrays under the usual names, with both end flags."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.nesting import flatten, nest
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import Field, is_bfloat16
+from diskreplay.fields.roles import FLAGS, ROLES
+from diskreplay.fields.tree import is_under
+from diskreplay.sampling.source import Piece, Source
+from diskreplay.storage.layout import Array
+
+T = TypeVar("T")
+Arrays = dict[str, Array]
+
+
+class Exported:
+    """The rows to export. The last row of every episode is terminated or truncated."""
+
+    def __init__(self, source: Source, skip: Collection[str], derive_next_obs: bool) -> None:
+        self.notes: dict[str, None] = {}
+        self.advance: Callable[[int], None] = lambda rows: None
+        self._source, self._schema = source, source.schema
+        self._fields = self._schema.fields()
+        if not source.rows:
+            raise DatasetError("the store is empty")
+        if self._schema.endings.count > 1:
+            raise DatasetError("its end flags are per agent, and these formats hold one per step")
+        self._flags = list(self._schema.endings.codecs)
+        self._names = self._choose_names(skip)
+        self._derives = derive_next_obs and not self.has("next_obs")
+        self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
+        self.rows = int(self._lengths.sum())
+        if not self.rows:
+            raise DatasetError("no step of the store has a next observation")
+        self.has_next_obs = self._derives or self.has("next_obs")
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, of something changed or assumed."""
+        self.notes[text] = None
+
+    def has(self, role: str) -> bool:
+        """Whether a stored field that is exported has this role."""
+        return role in map(top, self._names.values())
+
+    def require(self, format: str, *roles: str) -> None:
+        """Raise unless there is a field for each role."""
+        for role in roles:
+            if not self.has(role):
+                raise DatasetError(
+                    f"{format} needs {role!r}, and no field of {list(self._names)} has that role; "
+                    "export as 'npz', which takes any fields"
+                )
+
+    def origin(self) -> dict[str, Any]:
+        """What `attrs` says of the environment, under Minari's names."""
+        attrs = dict(self._source.snapshot.attrs)
+        source = attrs.get("source")
+        if isinstance(source, dict) and source.get("format") == "minari":
+            return attrs | dict(source.get("metadata", {}))
+        return attrs
+
+    def slabs(self) -> Iterator[Arrays]:
+        """Every row."""
+        return self._slabs(slice(None))
+
+    def episodes(self) -> Iterator[tuple[int, Iterator[Arrays]]]:
+        """Each episode's length, and its rows."""
+        for position in np.flatnonzero(self._lengths).tolist():
+            yield int(self._lengths[position]), self._slabs([position])
+
+    def renamed(self, values: Mapping[str, T], key: Callable[[str], str]) -> dict[str, T]:
+        """The values by their keys in the file."""
+        renamed: dict[str, T] = {}
+        for name, value in values.items():
+            if key(name) in renamed:
+                raise DatasetError(
+                    f"two fields would be written as {key(name)!r}; leave one out with skip="
+                )
+            renamed[key(name)] = value
+        nest(renamed)  # Raises if a key would be both an array and a group.
+        return renamed
+
+    def _choose_names(self, skip: Collection[str]) -> dict[str, str]:
+        """Each exported field's name here, by its name in the store."""
+        for key in skip:
+            if not any(is_under(name, key) for name in self._fields):
+                raise DatasetError(f"skip= names {key!r}, but the fields are {list(self._fields)}")
+        names = {}
+        for path, name in flatten(self._schema.tree):
+            if name and name not in self._flags and not any(is_under(name, key) for key in skip):
+                self._check(name, self._fields[name])
+                names[name] = self._usual_name(name, path)
+        return names
+
+    def _usual_name(self, name: str, path: str) -> str:
+        for role, prefix in self._schema.roles.names.items():
+            if role not in FLAGS and is_under(name, prefix):
+                return "/".join([role, *path.split("/")[prefix.count("/") + 1 :]])
+        if top(path) in ROLES:
+            self.note(f"{top(path)!r} is written as 'raw_{top(path)}', since it has no such role")
+            return f"raw_{path}"
+        return path
+
+    def _check(self, name: str, field: Field) -> None:
+        kind = str(field.dtype)
+        problem = None
+        if kind == "graph" or None in (field.shape or ()):
+            problem = f"holds {'graphs' if kind == 'graph' else 'ragged arrays'}"
+        elif not {"", ".", ".."}.isdisjoint(name.split("/")):
+            problem = "has a name"
+        if problem:
+            raise DatasetError(
+                f"field {name!r} {problem} that these formats cannot hold; "
+                f"to export the rest, pass skip=[{name!r}]"
+            )
+        if kind in ("json", "bfloat16"):
+            self.note(f"{name!r} is written as {'JSON text' if kind == 'json' else 'float32'}")
+
+    def _slabs(self, positions: slice | list[int]) -> Iterator[Arrays]:
+        slabs = map(self._arrays, self._source.by_episode(positions, [*self._names, *self._flags]))
+        for arrays in _with_next_obs(slabs) if self._derives else slabs:
+            yield arrays
+            self.advance(len(arrays["terminated"]))
+
+    def _arrays(self, piece: Piece) -> Arrays:
+        values, count = piece.rows, len(piece.lasts)
+        arrays = {new: self._array(name, values[name]) for name, new in self._names.items()}
+        if "reward" in arrays and arrays["reward"].size == count:
+            arrays["reward"] = arrays["reward"].reshape(count)
+        ended, terminated = self._ends(piece)
+        flagged = np.zeros(count, dtype=bool)
+        for name in self._schema.roles["truncated"]:
+            flagged = values[name].reshape(count) != 0
+        if (piece.lasts & ~ended).any():
+            self.note("episodes that are open, or ended with no flag, are marked truncated")
+        return arrays | {
+            "terminated": terminated,
+            "truncated": flagged | (piece.lasts & ~terminated),
+        }
+
+    def _ends(self, piece: Piece) -> tuple[Array, Array]:
+        """Whether each row's flags end its episode, and whether they terminate it."""
+        ended, terminated = self._schema.endings.per_agent(piece.rows.__getitem__, len(piece.lasts))
+        return ended[:, 0], terminated[:, 0]
+
+    def _array(self, name: str, values: Any) -> Array:
+        dtype = self._fields[name].dtype
+        if not isinstance(dtype, str):
+            return np.asarray(values, np.float32 if is_bfloat16(dtype) else dtype)
+        texts = list(map(json.dumps, values)) if dtype == "json" else values
+        joined = "".join(texts)
+        if "\0" in joined or joined.encode(errors="replace").decode() != joined:
+            raise DatasetError(
+                f"field {name!r} holds a NUL or a lone surrogate, which these formats cannot; "
+                f"to export the rest, pass skip=[{name!r}]"
+            )
+        return np.array(texts, dtype=TEXT)
+
+    def _derived_lengths(self) -> Array:
+        """An episode that did not terminate gives up its last step, for a final observation."""
+        self.require("derive_next_obs", "obs")
+        lengths = self._source.episodes.lengths
+        terminated = np.zeros(len(lengths), dtype=bool)
+        if self._flags:
+            pieces = self._source.by_episode(slice(None), self._flags)
+            terminated = np.concatenate([self._ends(piece)[1][piece.lasts] for piece in pieces])
+        self.note(
+            f"next_obs was derived: {terminated.sum()} terminated episodes repeat their last "
+            f"observation, and {(~terminated).sum()} steps with no next one were left out"
+        )
+        derived: Array = lengths - ~terminated
+        return derived
+
+
+def _with_next_obs(slabs: Iterator[Arrays]) -> Iterator[Arrays]:
+    """Give each row the `obs` after it. A slab's last row waits for the next slab if it must."""
+    waiting: Arrays = {}
+    for slab in slabs:
+        rows = {name: np.concatenate([waiting.get(name, v[:0]), v]) for name, v in slab.items()}
+        terminated = rows["terminated"]
+        unfinished = rows["truncated"] & ~terminated
+        is_open = not (terminated[-1] or unfinished[-1])
+        waiting = {name: values[-1:] for name, values in rows.items()} if is_open else {}
+        kept = np.flatnonzero(~unfinished[: len(terminated) - is_open])
+        following = np.where(terminated[kept], kept, kept + 1)
+        derived = {name: values[kept] for name, values in rows.items()}
+        derived["truncated"] |= unfinished[following]
+        derived |= {f"next_{name}": v[following] for name, v in rows.items() if top(name) == "obs"}
+        if len(kept):
+            yield derived

@@ -1,0 +1,1 @@
+"""The episode index: which episode a row is in, at which step, and which row is k steps on."""

@@ -1,0 +1,146 @@
+"""`EpisodeIndex`: built from the records' headers on first use, then kept up by new rows only."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from diskreplay.episodes import lookup, records
+from diskreplay.episodes.records import ENDINGS, INDEX, OPEN, STREAM
+from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.state import Notes
+from diskreplay.storage.table import Table, Version
+
+_FEW_ROWS, _PIECE_ROWS = 1 << 13, 1 << 16
+_POOL_GROWTH, _POOL_BYTES = 1.75, 1 << 12
+"""With lists that grow by half, this keeps an id within 10.5 bytes."""
+_ENDINGS = np.array(ENDINGS)
+
+
+class EpisodeIndex:
+    """The episodes of one store. The addresses that it gives hold until it next `follow`s."""
+
+    def __init__(self) -> None:
+        self._memory = np.zeros(1, INDEX)
+        self._state = self._memory[0]
+        self.address: int = self._memory.ctypes.data
+        self.addresses = np.array([self.address])
+        self._branch: int | None = None
+        self._first = self._end = 0
+        self._notes: Notes | None = None
+
+    @property
+    def stamp(self) -> int:
+        """Rises with each change."""
+        return int(self._state["stamp"])
+
+    def follow(self, version: Version, *, endings: bool = False) -> "EpisodeIndex":
+        """Catch up. Only with `endings` does it tell open episodes from those that were cut."""
+        table, first, end = version
+        branch = table.state.branch
+        if branch != self._branch or first != self._first or end != self._end:
+            if branch != self._branch or first < self._first or end < self._end:
+                self._reset(first)
+            self.forget()  # If this is interrupted, the next call starts again.
+            if end - self._end > _FEW_ROWS:  # `headers` has the disk read ahead.
+                for start, run in table.headers(max(self._end, first), end):
+                    self._advance(table, first, start + len(run))
+            self._advance(table, first, end)
+            self._first, self._end, self._branch = first, end, branch
+        if endings and table.notes is not self._notes:
+            streams, ids = np.asarray(table.notes.open, np.int64).reshape(-1, 2).T
+            lasts = np.full(max(len(self._streams), streams.max(initial=0) + 1), -1)
+            lasts[streams] = ids
+            records.apply_notes(self.address, lasts, table.notes.end)
+            self._notes = table.notes
+        return self
+
+    def forget(self) -> None:
+        """Have the next `follow` start afresh."""
+        self._branch = None
+
+    def _reset(self, first: int) -> None:
+        self._memory[0] = (0, 0, 0, 0, first, first, self.stamp, 0, 0)
+        self._streams, self._pool = np.zeros(0, STREAM), np.zeros(0, np.uint8)
+        self._end, self._notes = first, None
+
+    def _advance(self, table: Table, first: int, end: int) -> None:
+        state = self._state
+        while status := records.advance(self.address, table.array, first, end):
+            id, needed = int(state["end"]), int(state["needed"])
+            if status == records.POOL_FULL:
+                size = int(_POOL_GROWTH * records.compact(self.address, 0)) + needed + _POOL_BYTES
+                pool = np.empty(size + 8, np.uint8)  # A search reads past a list's last id.
+                state["free"] = pool.ctypes.data + records.compact(self.address, pool.ctypes.data)
+                self._pool, state["limit"] = pool, pool.ctypes.data + size
+            elif status == records.NEW_STREAM:
+                streams = np.zeros(1 << needed.bit_length(), STREAM)
+                streams["head"], streams[: len(self._streams)] = MAX_IDS, self._streams
+                self._streams = streams
+                state["streams"], state["width"] = streams.ctypes.data, len(streams)
+            elif status == records.TOO_WIDE:
+                raise DiskReplayError(f"the episode of id {id} is spread over more than 2**32 ids")
+            else:
+                raise CorruptStoreError(
+                    f"{table.chunk_of(id).path} or a chunk before it is damaged: id {id} does not "
+                    "go on from the rows before it; verify() lists the damaged rows"
+                )
+
+    def locate(self, table: Table, ids: Array) -> Array:
+        """`lookup.locate` for a flat array of this store's ids."""
+        return lookup.locate(table.array, self.addresses, ids, False)
+
+    def columns(self, table: Table, ids: Array) -> dict[str, Array]:
+        """The `episode`, `stream`, `step` and `remaining` of each row, or -1 if it is absent."""
+        episodes, steps, remaining, streams = self.locate(table, ids)
+        columns = {
+            "episode": lookup.ids_at(episodes, np.zeros_like(ids)),
+            "stream": (streams - self._state["streams"]) // STREAM.itemsize,
+            "step": steps,
+            "remaining": remaining,
+        }
+        return {name: np.where(episodes, column, -1) for name, column in columns.items()}
+
+    def shift(self, table: Table, ids: Array, steps: Array | int) -> Array:
+        """The ids `steps` rows on in the same episode, or -1. The two broadcast."""
+        found = self.locate(table, ids.reshape(-1)).reshape(4, *ids.shape)
+        episodes, steps = np.broadcast_arrays(found[lookup.EPISODE_AT], found[lookup.STEP] + steps)
+        return lookup.ids_at(episodes.flatten(), steps.flatten()).reshape(steps.shape)
+
+    def episodes(self) -> tuple[Array, Array]:
+        """The address and the record of every episode, by first row."""
+        addresses = lookup.changed_since(self.address, -1, -1, 0)[0][::-1].copy()
+        found = lookup.copy_records(addresses)
+        if len(self._streams) == 1:
+            return addresses, found
+        addresses = addresses[found["head"].argsort(kind="stable")]
+        return addresses, lookup.copy_records(addresses)
+
+    def table(self, rewards: Callable[[Array], Array] | None) -> dict[str, Array]:
+        """The columns of `episode_table`. `rewards` reads those of some ids, if there are any."""
+        addresses, found = self.episodes()
+        columns = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
+        if rewards:
+            columns["return"] = "total"
+            behind = np.flatnonzero(found["summed"] < found["length"])
+            own, summed = addresses[behind], found["summed"][behind]
+            for ids, which in rows_of(own, summed, found["length"][behind] - summed):
+                lookup.add_rewards(own[which], rewards(ids))
+            found[behind] = lookup.copy_records(own)
+        return {column: found[name].copy() for column, name in columns.items()} | {
+            "ending": _ENDINGS.take(found["ending"]),
+            "complete": found["whole"] & (found["ending"] != OPEN),
+        }
+
+
+def rows_of(episodes: Array, steps: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:
+    """The ids of `lengths` rows of each episode from its step in `steps`, one run after another.
+
+    They come in pieces of bounded size, with the position in `episodes` that each id belongs to.
+    """
+    stops = np.cumsum(lengths)
+    shifts, total = steps + lengths - stops, int(lengths.sum())
+    for start in range(0, total, _PIECE_ROWS):
+        places = np.arange(start, min(start + _PIECE_ROWS, total))
+        which = stops.searchsorted(places, "right")
+        yield lookup.ids_at(episodes[which], places + shifts[which]), which

@@ -1,0 +1,133 @@
+"""Kernels that answer from the index. An episode is named by the address of its record."""
+
+import numpy as np
+
+from diskreplay.episodes.records import (
+    EPISODE,
+    SIZE,
+    episode_at,
+    id_at,
+    index_at,
+    likely_step,
+    search,
+    step_at,
+    stream_address,
+    stream_at,
+)
+from diskreplay.storage import layout as row
+from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.native import (
+    address_of,
+    copy,
+    find_extents,
+    inner,
+    kernel,
+    load32,
+    prefetch,
+    record_in,
+    request,
+)
+from diskreplay.storage.table import RECORD_SIZE
+
+# The rows of what `locate` gives. EPISODE_AT is 0 for an id that is not in the store.
+EPISODE_AT, STEP, REMAINING, STREAM_AT = range(4)
+
+
+@inner
+def _find_episode(stream_address: int, record: int, id: int) -> int:
+    stream = stream_at(stream_address)
+    if id < stream.head:
+        return 0
+    # The row bears the count of episodes so far, which with one stream leads straight to its own.
+    count, oldest = (stream.stop - stream.start) // SIZE, episode_at(stream.start).number
+    span = (episode_at(stream.stop - SIZE).number - oldest) & LOW_BITS
+    share = ((load32(record + row.EPISODES) - oldest) & LOW_BITS) / max(span, 1)
+    guess = int(min(share, 1.0) * (count - 1) + 0.01)
+    return int(stream.start + SIZE * search(stream.start, SIZE, count, guess, 0, -1, id))
+
+
+@kernel
+def locate(table: Array, indexes: Array, ids: Array, cold: bool) -> Array:
+    """Where each id is. It works in passes over all of them, so that cache misses overlap.
+
+    `indexes` has the address of each store's index, and `table` their extents, joined.
+    """
+    found, records = np.zeros((4, len(ids)), np.int64), np.empty(len(ids), np.int64)
+    find_extents(table, ids, records)
+    record = 0
+    for item, id in enumerate(ids):
+        source, extent, records[item] = id >> SOURCE_SHIFT, records[item], 0
+        if 0 <= source < len(indexes):
+            index = index_at(indexes[source])
+            if index.first <= id & (MAX_IDS - 1) < index.end:
+                beside, record = record, record_in(table, extent, id)
+                request(record, table[RECORD_SIZE, extent], cold, beside)
+                records[item] = record
+    for item, id in enumerate(ids):
+        if records[item]:
+            index = index_at(indexes[id >> SOURCE_SHIFT])
+            if load32(records[item] + row.STREAM) < index.width:
+                found[STREAM_AT, item] = stream_address(index, load32(records[item] + row.STREAM))
+                prefetch(stream_at(found[STREAM_AT, item]).start)
+    for item, id in enumerate(ids):
+        if found[STREAM_AT, item]:
+            at = _find_episode(found[STREAM_AT, item], records[item], id & (MAX_IDS - 1))
+            if at and episode_at(at).ids:
+                prefetch(episode_at(at).ids + 4 * likely_step(episode_at(at), id & (MAX_IDS - 1)))
+            found[EPISODE_AT, item] = at
+    for item, id in enumerate(ids):
+        if found[EPISODE_AT, item]:
+            episode = episode_at(found[EPISODE_AT, item])
+            step = step_at(episode, id & (MAX_IDS - 1))
+            found[STEP, item], found[REMAINING, item] = step, episode.length - 1 - step
+            if id_at(episode, step) != id & (MAX_IDS - 1):  # The file has changed since.
+                found[EPISODE_AT, item] = 0
+    return found
+
+
+@kernel
+def ids_at(episodes: Array, steps: Array) -> Array:
+    """The id at a step of each episode, or -1."""
+    ids = np.full(len(steps), -1, np.int64)
+    for item, at in enumerate(episodes):
+        if at and 0 <= steps[item] < episode_at(at).length:
+            ids[item] = id_at(episode_at(at), steps[item])
+    return ids
+
+
+@kernel
+def changed_since(address: int, stamp: int, end: int, reach: int) -> tuple[Array, Array]:
+    """The episodes that may have changed since the index had `stamp` and ended at `end`.
+
+    They include those within `reach` rows of their stream's new ones. Each comes with the number
+    of rows after it in its stream, which is exact up to `reach`.
+    """
+    index, count = index_at(address), 0
+    episodes, later = np.empty(index.count, np.int64), np.empty(index.count, np.int64)
+    for number in range(index.width):
+        stream = stream_at(stream_address(index, number))
+        at, rows, old_rows = stream.stop - SIZE, 0, 0
+        while stream.stamp > stamp and at >= stream.start:
+            episodes[count], later[count] = at, rows
+            count += 1
+            rows += episode_at(at).length
+            old_rows += episode_at(at).length if episode_at(at).last < end else 0
+            # Between these and the oldest, nothing has changed.
+            at = min(at - SIZE, stream.start) if old_rows > reach else at - SIZE
+    return episodes[:count], later[:count]
+
+
+@kernel
+def copy_records(episodes: Array) -> Array:
+    records = np.empty(len(episodes), EPISODE)
+    for item, at in enumerate(episodes):
+        copy(address_of(records) + SIZE * item, at, SIZE)
+    return records
+
+
+@kernel
+def add_rewards(episodes: Array, rewards: Array) -> None:
+    """Count each reward as that of its episode's next row."""
+    for item, at in enumerate(episodes):
+        episode_at(at).total += rewards[item]
+        episode_at(at).summed += 1

@@ -1,0 +1,92 @@
+"""The items that a pass over a view goes through, and the order in which it does."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from diskreplay.generator import below
+from diskreplay.sampling.query import Query
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import inner, kernel
+
+_PIECE = 1 << 16
+_ROUNDS = 6
+_MIN_SIDE = 16
+"""A Feistel network on a smaller square favours some orders."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """The ids of a view's items at one moment, as runs of consecutive ids.
+
+    Attributes:
+        stores: The UUIDs of the view's stores.
+        count: The number of items.
+        starts: The position at which each run starts.
+        shifts: What each run adds to a position to make it an id.
+    """
+
+    stores: list[str]
+    count: int
+    starts: list[int]
+    shifts: list[int]
+
+    @classmethod
+    def of(cls, query: Query) -> "Order":
+        """The view's items now."""
+        starts: list[int] = []
+        shifts: list[int] = []
+        with query.locked():
+            versions, items = query.follow()
+            for low in range(0, len(items), _PIECE):
+                high = min(low + _PIECE, len(items))
+                first, last = items.select(np.array([low, high - 1]))
+                positions = np.arange(low, low + 1 if last - first == high - 1 - low else high)
+                piece = items.select(positions) - positions
+                new = np.diff(piece, prepend=shifts[-1:] or -1) != 0
+                starts += positions[new].tolist()
+                shifts += piece[new].tolist()
+            stores = [table.state.uuid for table, _, _ in versions]
+            return cls(stores, len(items), starts, shifts)
+
+    def suits(self, other: "Order") -> bool:
+        """Whether it is of the same stores as `other`, or of others with the very same ids."""
+        runs = (self.count, self.starts, self.shifts)
+        return self.stores == other.stores or runs == (other.count, other.starts, other.shifts)
+
+    @cached_property
+    def _runs(self) -> tuple[Array, Array]:
+        return np.array(self.starts[1:], np.int64), np.array(self.shifts, np.int64)
+
+    def ids(self, turns: Array, key: int | None) -> Array:
+        """The ids that come at these turns, in the order that `key` picks, or oldest first."""
+        if key is not None:
+            _permute(turns, self.count, max(_MIN_SIDE, math.isqrt(self.count) + 1), key)
+        ends, shifts = self._runs
+        turns += shifts[ends.searchsorted(turns, "right")] if len(ends) else shifts
+        return turns
+
+
+@inner
+def _scramble(value: int, side: int, key: int) -> int:
+    left, right = value // side, value % side
+    for round in range(_ROUNDS):
+        left += below(key + round * side + right, side)
+        left, right = right, left - side * (left >= side)
+    return left * side + right
+
+
+@kernel
+def _permute(values: Array, count: int, side: int, key: int) -> None:
+    """Apply a random permutation of `range(count)` in place, without ever holding it.
+
+    A Feistel network permutes `range(side ** 2)`. Following its cycles until they come back
+    below `count` leaves a permutation of the smaller range.
+    """
+    for index in range(len(values)):
+        value = _scramble(values[index], side, key)
+        while value >= count:
+            value = _scramble(value, side, key)
+        values[index] = value

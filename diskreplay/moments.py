@@ -1,0 +1,111 @@
+"""The range, mean and deviation of numbers that come in pieces."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.field import is_bfloat16
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import kernel
+
+_BLOCK = 1 << 16  # So many squares of a byte fit in 32 bits.
+
+
+def real_numbers(values: Array) -> Array:
+    """Flat, and of a dtype that NumPy computes in. A complex number counts as its two parts."""
+    values = np.ascontiguousarray(values).reshape(-1)
+    if is_bfloat16(values.dtype):
+        return values.astype(np.float32)
+    if values.dtype.kind == "c":
+        return values.view(values.real.dtype)
+    return values.view(np.uint8) if values.dtype == np.bool_ else values
+
+
+@kernel
+def _measure_bytes(memory: Array, starts: Array, size: int) -> tuple[int, int, int, int]:
+    """The least, the greatest, the sum and the sum of squares. Narrow lanes make it quick."""
+    low, high = np.uint8(255), np.uint8(0)
+    total = squares = 0
+    for start in starts:
+        for offset in range(0, size, _BLOCK):
+            block = memory[start + offset : start + min(offset + _BLOCK, size)]
+            part = part_squares = np.uint32(0)
+            for index in range(len(block)):
+                value = np.uint32(block[index])
+                part = np.uint32(part + value)
+                part_squares = np.uint32(part_squares + value * value)
+            for index in range(len(block)):  # Apart, these run on lanes of one byte.
+                low, high = min(low, block[index]), max(high, block[index])
+            total += int(part)
+            squares += int(part_squares)
+    return int(low), int(high), total, squares
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of values along axis 0, so that each figure is shaped like one value."""
+
+    count: int = 0
+    low: Any = None
+    high: Any = None
+    mean: Any = 0.0
+    squares: Any = 0.0
+    """The sum of squared distances from the mean."""
+    non_finite: int = 0
+    """How many values were left out."""
+
+    @classmethod
+    def of(cls, values: Array) -> "Moments":
+        if not len(values):
+            return cls()
+        values = values.astype(np.float32) if is_bfloat16(values.dtype) else values
+        with np.errstate(all="ignore"):
+            wide = values.astype(np.float64)
+            mean = wide.mean(axis=0)
+            wide -= mean
+            squares = np.einsum("i...,i...->...", wide, wide)
+        return cls(len(values), values.min(axis=0), values.max(axis=0), mean, squares)
+
+    @classmethod
+    def of_finite(cls, array: Array) -> "Moments":
+        """Of all the finite numbers in an array."""
+        values = real_numbers(array)
+        if values.dtype == np.uint8:
+            return cls.of_bytes(values, np.zeros(1, np.int64), len(values))
+        if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
+            return replace(cls.of(values[finite]), non_finite=int(np.sum(~finite)))
+        return cls.of(values)
+
+    @classmethod
+    def of_bytes(cls, memory: Array, starts: Array, size: int) -> "Moments":
+        """Of the `size` bytes from each of `starts`."""
+        if not (count := len(starts) * size):
+            return cls()
+        low, high, total, squared = _measure_bytes(memory, starts, size)
+        return cls(count, low, high, total / count, (squared * count - total * total) / count)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        non_finite = self.non_finite + other.non_finite
+        if not (self.count and other.count):
+            return replace(self if self.count else other, non_finite=non_finite)
+        count = self.count + other.count
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        # Each is about its own mean, so a large offset costs no precision.
+        with np.errstate(all="ignore"):
+            gap, share = other.mean - self.mean, other.count / count
+            squares = self.squares + other.squares + gap * (gap * (self.count * share))
+            return Moments(count, low, high, self.mean + gap * share, squares, non_finite)
+
+    @property
+    def std(self) -> Any:
+        return np.sqrt(self.squares / max(self.count, 1))
+
+    def plain(self) -> dict[str, Any]:
+        """For single numbers. A figure is `None` if there is none, or if it overflows."""
+        figures = {"min": self.low, "max": self.high, "mean": self.mean, "std": self.std}
+        return {
+            name: np.asarray(value).item() if self.count and math.isfinite(value) else None
+            for name, value in figures.items()
+        } | {"non_finite": self.non_finite}

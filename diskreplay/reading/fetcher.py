@@ -1,0 +1,179 @@
+"""Runs a program on the stores of a view, and makes a batch of what the kernel gives."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from diskreplay.episodes import lookup
+from diskreplay.errors import CorruptStoreError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, allocate_plain
+from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.numbers import as_tensor
+from diskreplay.reading import gather as kernel
+from diskreplay.reading.batch import Batch
+from diskreplay.reading.gather import gather
+from diskreplay.reading.paging import Paging
+from diskreplay.reading.program import Program, Value
+from diskreplay.reading.slots import fill_slots
+from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.table import FIRST_ID, Version
+from diskreplay.storage.verify import verify_rows
+
+BY_LINKS = np.empty((0, 0), np.int64)
+"""The `found` of a program that needs no index."""
+_NOWHERE = np.empty(0, np.uint8)
+_FEW_STEPS = 8
+
+
+class Joined(NamedTuple):
+    """The kernels' arrays for some versions. It holds no map, so a view may keep it."""
+
+    table: Array
+    sources: Array
+    tables: list[Array]
+    bounds: list[tuple[int, int]]
+
+
+class Fetcher:
+    """Reads batches. Each call takes the version of each store, which keeps its rows mapped."""
+
+    def __init__(self, program: Program, paging: Paging) -> None:
+        self.program, self._paging = program, paging
+        items = program.items
+        gammas = np.array([(item and item.offsets.gamma) or 0.0 for item in items], np.float64)
+        sources = np.zeros((len(items), 3), np.int64)
+        sources[:, kernel.GAMMA] = gammas.view(np.int64)
+        self._joined = Joined(BY_LINKS, sources, [], [])
+        self._shifts = np.arange(len(items)) << SOURCE_SHIFT
+        limits = [(i.offsets.n_step - 1, i.follows) if i else (0, 0) for i in items]
+        self._limits = np.array(limits, np.int64) if program.returns else np.full_like(limits, -1)
+        self._outputs: dict[str, Callable[[Array], Any]] = {"numpy": lambda array: array}
+
+    def output(self, name: str) -> Callable[[Array], Any]:
+        """What makes an array a `"torch"` or a `"numpy"` value."""
+        if name not in self._outputs:
+            import torch
+
+            plain = self.program.is_direct and not any(map(is_bfloat16, self.program.dtypes))
+            self._outputs[name] = torch.from_numpy if plain else as_tensor
+        return self._outputs[name]
+
+    def joined(self, versions: Sequence[Version]) -> Joined:
+        known = self._joined
+        if len(versions) == 1:
+            ((table, first, end),) = versions
+            if table.array is not known.table or (first, end) != known.bounds[0]:
+                sources = known.sources.copy()
+                sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID] = first, end
+                known = self._joined = Joined(table.array, sources, [], [(first, end)])
+            return known
+        tables, bounds = [v.table.array for v in versions], [v[1:] for v in versions]
+        same = bool(known.tables) and all(map(operator.is_, tables, known.tables))
+        if not same or bounds != known.bounds:
+            sources, joined = known.sources.copy(), known.table
+            sources[:, : kernel.GAMMA] = bounds + self._shifts[:, None]
+            if not same:
+                joined = np.concatenate(tables, axis=1)
+                joined[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
+            known = self._joined = Joined(joined, sources, tables, bounds)
+        return known
+
+    def locate(self, versions: Sequence[Version], indexes: Array, ids: Array) -> Array:
+        """`lookup.locate` for ids that are in the stores. `indexes` must be caught up."""
+        places = self._paging.run(lookup.locate, self.joined(versions).table, indexes, ids)
+        if np.count_nonzero(places[lookup.EPISODE_AT]) < len(ids):
+            id = ids[places[lookup.EPISODE_AT].argmin()]
+            self._damaged(versions, id, "a row is not as it was written")
+        return places
+
+    def find_rows(self, places: Array, ids: Array) -> Array:
+        """The `found` that a program which needs the index reads, given what `locate` gave."""
+        ahead = self.program.ahead
+        if ahead > _FEW_STEPS:  # Then the cost follows the rows that are there.
+            ahead = min(ahead, int(places[lookup.REMAINING].max(initial=0)))
+        return fill_slots(
+            places, ids, self.program.block(len(ids), ahead).offsets, self._limits, False
+        )
+
+    def advise(self, versions: Sequence[Version], ids: Array, found: Array) -> None:
+        """Have the system start reading the values of these items."""
+        self._gather(versions, ids, found, lambda size: _NOWHERE, kernel.ADVISE)
+
+    def fetch(
+        self,
+        versions: Sequence[Version],
+        ids: Array,
+        found: Array = BY_LINKS,
+        form: Form = Form.BATCH,
+        allocate: Allocate = allocate_plain,
+        output: str = "numpy",
+    ) -> Batch:
+        """The items with these ids, by flat name. The batch keeps `ids`."""
+        program, convert = self.program, self._outputs.get(output) or self.output(output)
+        arrays = self._gather(versions, ids, found, allocate, kernel.READ)
+        if program.is_direct and form is Form.BATCH:
+            values = map(convert, arrays)
+            batch = Batch(zip(program.fields, values))  # noqa: B905
+            batch.ids, batch.lengths = convert(ids), {}
+            vars(batch).update(zip(program.attributes, values))  # noqa: B905
+            return batch
+        reading = Reading(ids, form, allocate, convert, lambda: self._verify(versions, ids, found))
+
+        def finish(value: Value) -> Any:
+            return (
+                reading.array(arrays[value]) if isinstance(value, int) else value(arrays, reading)
+            )
+
+        try:
+            batch = Batch({name: finish(value) for name, value in program.fields.items()})
+        except DamagedValueError as error:
+            self._verify(versions, ids, found)
+            self._damaged(versions, ids[0], str(error))
+        batch.ids, batch.lengths = reading.array(ids), reading.lengths
+        vars(batch).update({name: finish(value) for name, value in program.attributes.items()})
+        return batch
+
+    def nest(self, batch: Batch) -> Batch:
+        """Nest a batch's fields as they were added."""
+        if not self.program.is_flat:
+            nested = trees.fill(self.program.tree, batch)
+            batch.clear()
+            batch.update(nested)
+        return batch
+
+    def _gather(
+        self, versions: Sequence[Version], ids: Array, found: Array, allocate: Allocate, task: int
+    ) -> Sequence[Array]:
+        program, (table, sources, _, _) = self.program, self.joined(versions)
+        ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
+        block = program.block(len(ids), ahead)
+        memory = allocate(block.size)
+        status = self._paging.run(
+            gather, table, sources, block.ops, block.slots, ids, found, program.own, memory, task
+        )
+        if status:
+            item = status >> 2
+            if status & 3 == kernel.GONE:
+                raise KeyError(f"id {ids[item]} is not an item of this view")
+            self._verify(versions, ids, found)
+            self._damaged(versions, ids[item], "a row is not as it was written")
+        return block.arrays(memory) if task == kernel.READ else ()
+
+    def _verify(self, versions: Sequence[Version], ids: Array, found: Array) -> None:
+        """Check the checksums of the rows that these items read."""
+        rows = found[: kernel.LAST]
+        if not len(found):
+            rows = np.empty((self.program.own + 1) * len(ids), np.int64)
+            self._gather(versions, ids, found, lambda size: rows.view(np.uint8), kernel.LIST_ROWS)
+        for source in np.unique(rows >> SOURCE_SHIFT):
+            verify_rows(versions[source].table, rows[rows >> SOURCE_SHIFT == source] % MAX_IDS)
+
+    def _damaged(self, versions: Sequence[Version], id: int, reason: str) -> NoReturn:
+        chunk = versions[id >> SOURCE_SHIFT].table.chunk_of(id % MAX_IDS)
+        raise CorruptStoreError(
+            f"{chunk.path} or a chunk beside it is damaged, near id {id % MAX_IDS}: {reason}; "
+            "verify() lists the damaged rows"
+        )

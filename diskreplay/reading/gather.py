@@ -1,0 +1,318 @@
+"""The kernel that reads a batch: it finds each item's records, then copies all of their fields.
+
+It works in passes over the whole batch, asking for the memory of each pass before using any
+of it, so that the misses overlap: in the CPU's cache when warm, and on the disk when cold.
+
+An item reads rows at some offsets from its own. Each distinct offset is a *slot*, in rising order.
+"""
+
+import numpy as np
+
+from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST
+from diskreplay.storage import layout as row
+from diskreplay.storage.layout import LOW_BITS, SOURCE_SHIFT, Array
+from diskreplay.storage.native import (
+    address_of,
+    copy,
+    extent_near,
+    find_extents,
+    inner,
+    kernel,
+    load8,
+    load32,
+    load64,
+    prefetch,
+    record_in,
+    request,
+    store8,
+    store32,
+    store64,
+    will_need,
+    zero,
+)
+from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
+
+READ, ADVISE, LIST_ROWS = range(3)
+FINE, GONE, DAMAGED = range(3)
+NONE = -1
+
+# The columns of `sources`: the ids that each has, and the bits of its float64 gamma.
+FIRST_ID, END_ID, GAMMA = range(3)
+
+# The columns of `ops`, which has a row for each array of the batch. Its STEPS slots, counted from
+# its anchor, are in `slots` from SLOTS on. After PLACES come two entries for each source: where in
+# its record the value is, and where the value one step past the last row is. A negative place is
+# that of a reference into the heap.
+KIND, SIZE, ANCHOR, SLOTS, STEPS, REPEAT, START, PLACES = range(8)
+# A ONE_VALUE is a small VALUE of one row, at one place in every source: the common, quick case.
+VALUE, SPAN, REAL, ONE_VALUE, DISCOUNT, DECAY = range(6)
+NO_PLACE, IN_FOLLOWER = 0, 1
+LARGE = 1024
+
+# The rows that follow the slots' ids in `found`: each item's last slot that it uses, the one after
+# that, and its first that lies within the episode.
+LAST, AFTER, LOW = -3, -2, -1
+# The planes of `rows`, which has each item's slots, and the rows of `items`.
+_ID, _EXTENT, _RECORD = range(3)
+_OWN, _LAST, _AFTER, _LOW, _SOURCE = AT_ITEM, AT_LAST, AT_FOLLOWER, 3, 4
+U = np.uint64  # An unsigned index spares Numba's check for a negative one.
+
+
+@inner
+def _place_row(
+    table: Array, rows: Array, item: int, slot: int, id: int, extent: int, cold: bool, beside: int
+) -> int:
+    record = record_in(table, extent, id)
+    rows[_ID, U(slot), U(item)] = id
+    rows[_EXTENT, U(slot), U(item)] = extent
+    rows[_RECORD, U(slot), U(item)] = record
+    request(record, table[RECORD_SIZE, U(extent)], cold, beside)
+    return record
+
+
+@inner
+def _find_sources(sources: Array, ids: Array, items: Array) -> int:
+    """Returns an item that is gone."""
+    for item, id in enumerate(ids):
+        source = U(id) >> U(SOURCE_SHIFT)
+        if source >= len(sources) or not sources[source, FIRST_ID] <= id < sources[source, END_ID]:
+            return item
+        items[_SOURCE, item] = source
+    return NONE
+
+
+@inner
+def _place_found(table: Array, found: Array, rows: Array, items: Array, cold: bool) -> None:
+    """Place the rows that the episode index has found."""
+    find_extents(table, found[0], rows[_EXTENT, 0])
+    for item in range(items.shape[1]):
+        items[_LAST, item], items[_AFTER, item] = found[LAST, item], found[AFTER, item]
+        items[_LOW, item], extent, record = found[LOW, item], rows[_EXTENT, 0, item], 0
+        for slot in range(rows.shape[1]):
+            extent = extent_near(table, extent, found[slot, item])
+            record = _place_row(table, rows, item, slot, found[slot, item], extent, cold, record)
+
+
+@inner
+def _walk_back(
+    table: Array, sources: Array, ids: Array, rows: Array, items: Array, cold: bool
+) -> None:
+    """Place each item's own row, and those before it by their links, which needs no index."""
+    own, record = rows.shape[1] - 1, 0
+    find_extents(table, ids, rows[_EXTENT, own])
+    for item, id in enumerate(ids):
+        record = _place_row(table, rows, item, own, id, rows[_EXTENT, own, item], cold, record)
+    for slot in range(own, 0, -1):
+        for item in range(len(ids)):
+            id, here = rows[_ID, slot, item], rows[_RECORD, slot, item]
+            back = 0 if load8(here + row.FLAGS) & row.FIRST else load32(here + row.BACK)
+            if back and id - back >= sources[items[_SOURCE, item], FIRST_ID]:
+                id, items[_LOW, item] = id - back, slot - 1
+            extent = extent_near(table, rows[_EXTENT, slot, item], id)
+            _place_row(table, rows, item, slot - 1, id, extent, cold, here)
+
+
+@inner
+def _find_stranger(rows: Array) -> int:
+    """An item with a record that does not bear its id."""
+    for slot in range(rows.shape[1]):
+        for item in range(rows.shape[2]):
+            if load32(rows[_RECORD, slot, item] + row.ID) != rows[_ID, slot, item] & LOW_BITS:
+                return item
+    return NONE
+
+
+@inner
+def _locate_one(
+    table: Array, op: Array, rows: Array, items: Array, spans: Array, cold: bool
+) -> int:
+    """`_locate` for a ONE_VALUE."""
+    steps, place, size = items[op[ANCHOR]], op[PLACES], op[SIZE]
+    records, extents = rows[_RECORD], rows[_EXTENT]
+    if place > 0:
+        for item in range(len(steps)):
+            spans[item] = records[U(steps[item]), item] + place
+        return NONE
+    for item in range(len(steps)):
+        reference, extent = records[U(steps[item]), item] - place, U(extents[U(steps[item]), item])
+        offset = load32(reference)
+        if offset + size > table[HEAP_SIZE, extent] or load32(reference + 4) != size:
+            return item
+        spans[item] = address = table[HEAP, extent] + offset
+        if not cold:
+            prefetch(address)
+            prefetch(address + size - 1)
+        elif not item or (address + size) >> 12 != spans[item - 1] >> 12:
+            will_need(address, size)
+    return NONE
+
+
+@inner
+def _locate(
+    table: Array, op: Array, slots: Array, rows: Array, items: Array, located: Array, cold: bool
+) -> int:
+    """Find an op's bytes for each item and step; address 0 is padding. Returns a bad item."""
+    kind, size, anchors, repeat, index = op[KIND], op[SIZE], items[op[ANCHOR]], op[REPEAT], U(0)
+    asked = asked_end = 0
+    for item in range(len(anchors)):
+        places, low, last = PLACES + 2 * items[_SOURCE, item], items[_LOW, item], items[_LAST, item]
+        own, final = op[places], op[places + 1]
+        for step in range(op[SLOTS], op[SLOTS] + op[STEPS]):
+            slot, place, address, length = anchors[item] + slots[U(step)], own, 0, 0
+            if slot == last + 1 and final == IN_FOLLOWER:
+                slot = items[_AFTER, item]
+            elif slot == last + 1 and final != NO_PLACE:
+                slot, place = last, final
+            elif not (repeat or low <= slot <= last):
+                place = NO_PLACE
+            if place == NO_PLACE:
+                pass
+            elif kind == REAL:
+                address = 1
+            elif place > 0:
+                address, length = rows[_RECORD, U(slot), item] + place, size
+            else:
+                reference = rows[_RECORD, U(slot), item] - place
+                extent = U(rows[_EXTENT, U(slot), item])
+                offset, length = load32(reference), load32(reference + 4)
+                if offset + length > table[HEAP_SIZE, extent] or (kind == VALUE and length != size):
+                    return item
+                address = table[HEAP, extent] + offset
+                if not cold:
+                    prefetch(address)
+                    prefetch(address + min(length - 1, 64))
+                elif not asked <= address <= asked_end:
+                    will_need(asked, asked_end - asked)
+                    asked, asked_end = address, address + length
+                else:
+                    asked_end = max(asked_end, address + length)
+            located[0, index], located[1, index] = address, length
+            index += U(1)
+    will_need(asked, asked_end - asked)
+    return NONE
+
+
+@inner
+def _copy_values(spans: Array, target: int, size: int) -> None:
+    """Small sizes have loops of their own, in which a copy is a few moves and not a call."""
+    if size == 1:
+        for index in range(len(spans)):
+            store8(target + index, load8(spans[index]) if spans[index] else 0)
+    elif size == 4:
+        for index in range(len(spans)):
+            store32(target + 4 * index, load32(spans[index]) if spans[index] else 0)
+    elif size == 8:
+        for index in range(len(spans)):
+            store64(target + 8 * index, load64(spans[index]) if spans[index] else 0)
+    else:
+        for source in spans:
+            if source == 0:
+                zero(target, size)
+            elif 16 <= size <= 32:
+                copy(target, source, 16)
+                copy(target + size - 16, source + size - 16, 16)
+            elif 64 <= size <= 96:
+                copy(target, source, 64)
+                copy(target + size - 32, source + size - 32, 32)
+            else:
+                copy(target, source, size)
+            target += size
+
+
+@inner
+def _write_discounts(
+    sources: Array, rows: Array, items: Array, target: int, terminates: bool
+) -> None:
+    for item in range(items.shape[1]):
+        discount = gamma = np.int64(sources[U(items[_SOURCE, item]), GAMMA]).view(np.float64)
+        for _ in range(items[_OWN, item], items[_LAST, item]):
+            discount *= gamma
+        flags = load8(rows[_RECORD, U(items[_LAST, item]), item] + row.FLAGS)
+        if terminates and flags & row.TERMINATED:
+            discount = np.float64(0)
+        store32(target + 4 * item, int(np.float32(discount).view(np.int32)))
+
+
+@inner
+def _write(op: Array, spans: Array, lengths: Array, target: int) -> None:
+    if op[KIND] == SPAN:
+        for index in range(len(spans)):
+            store64(target + 16 * index, spans[index])
+            store64(target + 16 * index + 8, lengths[index])
+    elif op[KIND] == REAL:
+        for index in range(len(spans)):
+            store8(target + index, spans[index])
+    else:
+        _copy_values(spans, target, op[SIZE])
+
+
+@inner
+def _copy_large(ops: Array, spans: Array, count: int, target: int) -> None:
+    """Item by item, so that the frames that `obs` and `next_obs` share are read from cache."""
+    for item in range(count):
+        at = 0
+        for op in ops:
+            steps, size = op[STEPS], op[SIZE]
+            if op[KIND] == VALUE and size >= LARGE:
+                own = spans[at + item * steps : at + (item + 1) * steps]
+                _copy_values(own, target + op[START] + item * steps * size, size)
+            at += count * steps
+
+
+@kernel
+def gather(
+    table: Array,
+    sources: Array,
+    ops: Array,
+    slots: Array,
+    ids: Array,
+    found: Array,
+    own: int,
+    out: Array,
+    task: int,
+    cold: bool,
+) -> int:
+    """Fill `out` for these ids. Returns FINE, or GONE or DAMAGED plus 4 times the item.
+
+    `own` is the slot of an item's own row. `found` is empty if no slot lies after that one.
+    """
+    count, target = len(ids), address_of(out)
+    rows = np.empty((3, len(found) + LAST if len(found) else own + 1, count), np.int64)
+    items = np.full((5, count), own, np.int64)
+    located = np.empty((2, count * ops[:, STEPS].sum()), np.int64)
+    spans, lengths = located[0], located[1]
+    bad = _find_sources(sources, ids, items)
+    if bad != NONE:
+        return GONE + 4 * bad
+    if len(found):
+        _place_found(table, found, rows, items, cold)
+    else:
+        _walk_back(table, sources, ids, rows, items, cold)
+    if task == LIST_ROWS:
+        copy(target, address_of(rows), len(out))
+        return FINE
+
+    at = large = 0
+    bad = _find_stranger(rows)
+    for op in ops:
+        if bad == NONE and op[KIND] == ONE_VALUE:
+            bad = _locate_one(table, op, rows, items, spans[at:], cold)
+        elif bad == NONE and op[KIND] <= REAL:
+            bad = _locate(table, op, slots, rows, items, located[:, at:], cold)
+        at += count * op[STEPS]
+    if bad != NONE or task == ADVISE:
+        return FINE if bad == NONE else DAMAGED + 4 * bad
+
+    # Backwards, which gives the heap values, whose ops tend to come first, longest to arrive.
+    for index in range(len(ops) - 1, -1, -1):
+        op = ops[index]
+        stop, at = at, at - count * op[STEPS]
+        if op[KIND] >= DISCOUNT:
+            _write_discounts(sources, rows, items, target + op[START], op[KIND] == DISCOUNT)
+        elif op[KIND] == VALUE and op[SIZE] >= LARGE:
+            large += 1
+        else:
+            _write(op, spans[at:stop], lengths[at:stop], target + op[START])
+    if large:
+        _copy_large(ops, spans, count, target)
+    return FINE

@@ -1,0 +1,103 @@
+"""What an item reads around its own row, checked for sense before any schema is known."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arguments import check_count
+
+Keys = str | Iterable[str] | None
+Stack = int | Mapping[str, int]
+Pad = Literal["repeat", "zeros"]
+AT_ITEM, AT_LAST, AT_FOLLOWER = range(3)
+"""What steps count from: the item's own row, the last row that it uses, or the row after that."""
+
+
+class Steps(NamedTuple):
+    """The steps at which a field is read."""
+
+    offsets: Sequence[int] = (0,)
+    anchor: int = AT_ITEM
+    axis: bool = False
+    """Whether they make an axis. If not, there is one."""
+    repeat: bool = False
+    """Whether a step outside the episode is its nearest row, and not zeros."""
+    to_last: bool = False
+    """Whether the axis grows by as many steps as the longest item of the batch has ahead."""
+
+
+class Rule(NamedTuple):
+    """Which rows can be items: those that enough rows follow, or those that head an episode."""
+
+    followers: int = 0
+    or_terminated: bool = False
+    cross_episodes: bool = False
+    heads: bool = False
+    complete: bool = False
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """Every kind of view is a value of this."""
+
+    name: str = "steps"
+    """The call that made it, for messages."""
+    keys: tuple[str, ...] | None = None
+    every: Steps | None = None
+    """The steps of all fields, which `batch.mask` covers."""
+    stack: int | tuple[tuple[str, int], ...] = 1
+    repeat: bool = True
+    """Whether stacks are padded with their earliest frame."""
+    n_step: int = 1
+    gamma: float | None = None
+    """Given if rewards are summed over `n_step` rows."""
+    bootstrap: bool = False
+    rule: Rule | None = None
+
+    def shape(self) -> object:
+        """What the views of a mix must agree on, besides their fields."""
+        return self.name, self.every
+
+
+def _keys(keys: Keys) -> tuple[str, ...] | None:
+    if keys is None:
+        return None
+    names = (keys,) if isinstance(keys, str) else tuple(keys)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"keys must be field names, got {keys!r}")
+    return names
+
+
+def _stack(stack: Stack) -> int | tuple[tuple[str, int], ...]:
+    if isinstance(stack, Mapping):
+        return tuple((name, check_count(k, f"stack[{name!r}]")) for name, k in stack.items())
+    return check_count(stack, "stack")
+
+
+def _repeats(pad: Pad) -> bool:
+    if pad not in ("repeat", "zeros"):
+        raise SchemaError(f"pad must be 'repeat' or 'zeros', got {pad!r}")
+    return pad == "repeat"
+
+
+def steps(stack: Stack, pad: Pad, keys: Keys) -> Offsets:
+    return Offsets("steps", _keys(keys), stack=_stack(stack), repeat=_repeats(pad))
+
+
+def transitions(n_step: int, gamma: float, stack: Stack, pad: Pad, keys: Keys) -> Offsets:
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
+    n_step, depths = check_count(n_step, "n_step"), _stack(stack)
+    return Offsets("transitions", _keys(keys), None, depths, _repeats(pad), n_step, float(gamma))
+
+
+def sequences(length: int, burn_in: int, partial: bool, keys: Keys) -> Offsets:
+    length, burn_in = check_count(length, "length"), check_count(burn_in, "burn_in", 0)
+    rule = Rule(followers=length - 1) if length > 1 and not partial else None
+    return Offsets("sequences", _keys(keys), Steps(range(-burn_in, length), axis=True), rule=rule)
+
+
+def episodes(complete: bool, bootstrap: bool, keys: Keys) -> Offsets:
+    every, rule = Steps(axis=True, to_last=True), Rule(heads=True, complete=bool(complete))
+    return Offsets("episodes", _keys(keys), every, bootstrap=bool(bootstrap), rule=rule)

@@ -1,0 +1,210 @@
+"""Compiles the item schemas of a view's stores into the gather kernel's ops."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Gathered, Reading
+from diskreplay.reading import gather
+from diskreplay.reading.items import ItemSchema, Output
+from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
+from diskreplay.reading.returns import Returns
+from diskreplay.storage.layout import MAX_IDS, Array, Column, struct
+
+_ALIGNMENT = 64
+_LARGEST_STRUCT = 1 << 31
+_KEPT_BLOCKS = 64
+_INT64, _FLOAT32, _BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
+Value = int | Callable[[Sequence[Array], Reading], Any]
+"""A value of a batch: the index of the op whose array it is, or a function of all the arrays."""
+
+
+class _Op(NamedTuple):
+    kind: int
+    steps: Steps
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    size: int
+    places: list[int]
+
+
+class Block:
+    """The one allocation for a batch of a given size, and the ops that fill it."""
+
+    def __init__(self, ops: Sequence[_Op], fixed: Array, count: int, ahead: int) -> None:
+        """`fixed` are the offsets that every batch reads. This one reads `ahead` rows on too."""
+        self.offsets = np.union1d(fixed, np.arange(ahead + 1))
+        """Those of the slots."""
+        self.size, own = 0, self.offsets.searchsorted(0)
+        rows, slots, self._arrays = [], [np.zeros(0, np.int64)], []
+        for kind, (offsets, anchor, axis, repeat, to_last), dtype, shape, size, places in ops:
+            steps = np.arange(len(offsets) + ahead) if to_last else np.array(offsets)
+            start = sum(map(len, slots))
+            rows.append([kind, size, anchor, start, len(steps), repeat, self.size, *places])
+            is_sparse = anchor == AT_ITEM and not to_last
+            slots.append(self.offsets.searchsorted(steps) - own if is_sparse else steps)
+            axes = (count, len(steps), *shape) if axis else (count, *shape)
+            self._arrays.append((axes, dtype, self.size))
+            self.size += -(-math.prod(axes) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
+        self.slots, self._struct = np.concatenate(slots), None
+        if 0 < self.size < _LARGEST_STRUCT:
+            shapes, dtypes, starts = zip(*self._arrays, strict=True)
+            formats = list(zip(dtypes, shapes, strict=True))
+            names = [str(index) for index in range(len(formats))]
+            self._struct = struct(names=names, formats=formats, offsets=starts)
+
+    def arrays(self, memory: Array) -> Sequence[Array]:
+        """Each op's array. As the members of a struct, NumPy makes them all in one call."""
+        if self._struct is None:
+            return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._arrays]
+        arrays: Sequence[Array] = np.ndarray((), self._struct, memory).item()
+        return arrays
+
+
+def _place(item: ItemSchema, column: Column) -> int:
+    offset = item.schema.layout.offsets[column.name]
+    return -offset if column.dtype is None else offset
+
+
+def _quickened(op: _Op) -> _Op:
+    """The op as a ONE_VALUE, if it is one."""
+    places = set(zip(op.places[::2], op.places[1::2], strict=True)) - {(gather.NO_PLACE,) * 2}
+    if op.kind != gather.VALUE or op.size >= gather.LARGE or op.steps.axis or len(places) > 1:
+        return op
+    ((place, final),), steps = places, op.steps
+    if steps.offsets[0] and final == gather.IN_FOLLOWER:
+        steps = Steps(anchor=AT_FOLLOWER)
+    elif steps.offsets[0]:
+        steps, place = Steps(anchor=AT_LAST), final
+    return op._replace(kind=gather.ONE_VALUE, steps=steps, places=[place] * len(op.places))
+
+
+class Program:
+    """How to read a batch from one store, or from a mix. `None` is a store with no fields yet."""
+
+    def __init__(self, items: Sequence[ItemSchema | None]) -> None:
+        self.items = items
+        first, *others = known = [item for item in items if item]
+        for other in others:
+            _check_agreement(first, other, items.index(first), items.index(other))
+        self.tree, offsets = first.tree, first.offsets
+        self._ops: list[_Op] = []
+        self.returns = None if offsets.gamma is None else Returns(items, self._over, self._discount)
+        self.fields = {name: self._field(name) for name in first.outputs}
+        self.attributes: dict[str, Value] = {}
+        """What the batch has besides its fields."""
+        if self.returns:
+            self.attributes["discount"] = self.returns.discount()
+        if offsets.every:
+            self.attributes["mask"] = self._derived(gather.REAL, offsets.every)
+
+        self.ahead = max(item.offsets.n_step - 1 + item.follows for item in known)
+        """How many rows after its own an item may use, if they are there."""
+        if offsets.every and offsets.every.to_last:
+            self.ahead = MAX_IDS
+        fixed = self._fixed_offsets()
+        self.own = int(fixed.searchsorted(0))
+        """The slot of an item's own row."""
+        self.needs_index = self.ahead > 0 or fixed[-1] > 0 or -fixed[0] > self.own
+        self.block = lru_cache(_KEPT_BLOCKS)(partial(Block, self._ops, fixed))
+        self.dtypes = {op.dtype for op in self._ops}
+        self.is_flat = isinstance(self.tree, dict) and all(k == v for k, v in self.tree.items())
+        values = [*self.fields.values(), *self.attributes.values()]
+        self.is_direct = values == list(range(len(values)))
+        """Whether the kernel leaves nothing to finish, and gives the values in order."""
+
+    def _fixed_offsets(self) -> Array:
+        """The offsets that are read whatever the batch. Steps after a last row are not slots."""
+        offsets = [np.zeros(1, np.int64)]
+        for steps in {op.steps for op in self._ops if not op.steps.to_last}:
+            own = np.array(steps.offsets)
+            offsets.append(own if steps.anchor == AT_ITEM else own[own <= 0])
+        return np.unique(np.concatenate(offsets))
+
+    def _add(self, *op: Any) -> int:
+        self._ops.append(_quickened(_Op(*op)))
+        return len(self._ops) - 1
+
+    def _derived(self, kind: int, steps: Steps, dtype: Any = _BOOL, final: bool = False) -> int:
+        """An array that comes from the slots themselves, not from a column."""
+        places = [1, gather.IN_FOLLOWER if final else gather.NO_PLACE] * len(self.items)
+        return self._add(kind, steps, dtype, (), 0, places)
+
+    def _discount(self, *, zero_on_termination: bool) -> int:
+        kind = gather.DISCOUNT if zero_on_termination else gather.DECAY
+        return self._derived(kind, Steps(), _FLOAT32)
+
+    def _places(self, outputs: list[Output | None], index: int) -> list[int]:
+        places = []
+        for item, output in zip(self.items, outputs, strict=True):
+            place = final = gather.NO_PLACE
+            if item and output:
+                place = _place(item, output.codec.columns()[index])
+                if output.final is output.codec:
+                    final = gather.IN_FOLLOWER
+                elif output.final:
+                    final = _place(item, output.final.columns()[index])
+            places += [place, final]
+        return places
+
+    def _field(self, name: str) -> Value:
+        value = self.returns.value(name) if self.returns else None
+        if value is not None:
+            return value
+        return self._read(name, [item.outputs[name] if item else None for item in self.items])
+
+    def _over(self, name: str) -> int:
+        """An uncompressed array's values for each row that a transition uses, then zeros."""
+        steps = Steps(axis=True, to_last=True)
+        outputs = [Output(item.schema.codecs[name], steps) if item else None for item in self.items]
+        index = self._read(name, outputs)
+        assert isinstance(index, int)
+        return index
+
+    def _read(self, name: str, outputs: list[Output | None]) -> Value:
+        codec, steps, final = next(output for output in outputs if output)
+        if isinstance(codec, FixedArray) and not any(o and o.codec.field.compress for o in outputs):
+            places = self._places(outputs, 0)
+            return self._add(gather.VALUE, steps, codec.dtype, codec.shape, codec.size, places)
+        real = self._derived(gather.REAL, steps, final=final is not None)
+        indices = []
+        for index, column in enumerate(codec.columns()):
+            size = 0 if column.dtype is None else math.prod(column.shape) * column.dtype.itemsize
+            as_span = column.dtype is None or isinstance(codec, FixedArray)
+            form = (_INT64, (2,)) if as_span else (column.dtype, column.shape)
+            size = codec.size if isinstance(codec, FixedArray) else size
+            kind = gather.SPAN if as_span else gather.VALUE
+            indices.append(self._add(kind, steps, *form, size, self._places(outputs, index)))
+        return lambda arrays, reading: codec.decode(
+            Gathered(name, arrays[real], [arrays[index] for index in indices]), reading
+        )
+
+
+def _check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:
+    def refuse(reason: str) -> SchemaError:
+        return SchemaError(f"views {index} and {other_index} cannot be mixed: {reason}")
+
+    if first.offsets.shape() != other.offsets.shape():
+        raise refuse(f"their items differ ({first.offsets} and {other.offsets})")
+    if odd := sorted(first.outputs.keys() ^ other.outputs.keys()):
+        raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
+    forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
+    if first.offsets.gamma is not None:
+        if first.schema.roles["reward"] != other.schema.roles["reward"]:
+            raise refuse(f"only one has the reward {first.schema.roles['reward']}")
+        codecs = first.schema.codecs, other.schema.codecs
+        forms += [(n, codecs[0][n], codecs[1][n]) for n in first.schema.roles["reward"]]
+    for name, one, two in forms:
+        if one.form() != two.form():
+            if one.kind == two.kind == "graph":
+                raise refuse(f"the graphs of field {name!r} have different attributes")
+            raise refuse(f"field {name!r} is {one.field} in one and {two.field} in the other")
+    for name, output in first.outputs.items():
+        if output.steps != other.outputs[name].steps:
+            raise refuse(f"field {name!r} is not stacked alike, or has another role")

@@ -1,0 +1,1 @@
+"""Which rows are a view's items, and how they are drawn."""

@@ -1,0 +1,199 @@
+"""How items are drawn: uniformly, or by priority. Callers hold the stores' locks."""
+
+import math
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from diskreplay import sumtree
+from diskreplay.errors import NotEnoughDataError
+from diskreplay.generator import Generator, below, draw_sources
+from diskreplay.reading.offsets import Rule
+from diskreplay.sampling import bitmap
+from diskreplay.sampling.selection import Selection, Selections
+from diskreplay.storage.layout import SOURCE_SHIFT, Array
+from diskreplay.storage.native import brief_kernel
+from diskreplay.storage.table import Version
+from diskreplay.store import Locks, Store
+
+BY_SIZE = np.zeros(0)
+"""The shares of a mix that has no weights."""
+NO_ITEMS = (
+    "the view has no item to draw: the store is empty, or no row has the rows after it that "
+    "an item needs (a sequence lies within one episode, unless partial=True)"
+)
+NO_PRIORITY = "the view has no item with a priority above 0"
+
+
+@brief_kernel
+def draw_ranges(counter: int, starts: Array, stops: Array, shares: Array, out: Array) -> bool:
+    """Integers from the ranges, by their shares or sizes. It uses `2 * len(out) + 1` numbers."""
+    sizes = stops - starts
+    weights = shares * (sizes > 0) if len(shares) else sizes * 1.0
+    if not weights.any():
+        return False
+    draw_sources(counter, weights, out)
+    for index, source in enumerate(out):
+        out[index] = starts[source] + below(counter + len(out) + 1 + index, sizes[source])
+    return True
+
+
+@brief_kernel
+def importance_weights(chances: Array, beta: float, weights: Array) -> None:
+    """`(N * P) ** -beta` over its maximum, given numbers in proportion to each `P`."""
+    lowest = chances.min()
+    for index in range(len(chances)):
+        weights[index] = (lowest / chances[index]) ** beta
+
+
+def check_total(total: float) -> None:
+    if not total:
+        raise NotEnoughDataError(NO_PRIORITY)
+    if total == math.inf:
+        raise ValueError("priority ** alpha overflows; use smaller priorities")
+
+
+def _quotas(generator: Generator, weights: Array, limits: Array, count: int) -> Array:
+    """The source of each of `count` draws, of which no source can give more than its limit."""
+    taken = np.zeros(len(weights), np.int64)
+    while (wanted := count - taken.sum()) and (left := weights * (taken < limits)).any():
+        drawn = np.bincount(generator.sources(left, int(wanted)), minlength=len(weights))
+        taken = np.minimum(taken + drawn, limits)
+    return generator.numpy().permutation(np.repeat(np.arange(len(weights)), taken))
+
+
+class Uniform:
+    """Every item is as likely as any other in its store."""
+
+    alpha: float | None = None
+
+    def selection(self, store: Store, rule: Rule | None) -> Selection:
+        """The selection that this sampler draws from. The views of a handle share it."""
+        key = (self.alpha, rule)
+        if (selection := store.selections.get(key)) is None:
+            selection = store.selections[key] = self._new_selection(store, rule)
+        store.last_selection = selection  # So that a view made anew for each sample is cheap.
+        assert isinstance(selection, Selection)
+        return selection
+
+    def _new_selection(self, store: Store, rule: Rule | None) -> Selection:
+        return Selection(rule)
+
+    def version(self, store: Store) -> Version:
+        return store.reader.latest()
+
+    def total(self, items: Selections) -> float:
+        """The sum of the numbers to which the items' chances are in proportion."""
+        return len(items)
+
+    def draw(
+        self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
+    ) -> tuple[Array, Array | None]:
+        """The ids, and if they are not alike, numbers in proportion to the chance of each."""
+        if len(items.parts) == 1 and replace and (total := items.parts[0].count):
+            return bitmap.select(items.addresses, generator.integers(0, total, count)), None
+        counts = items.counts()
+        if not (shares * counts if len(shares) else counts).any():
+            raise NotEnoughDataError(NO_ITEMS)
+        if replace:
+            positions, starts = np.zeros(count, np.int64), np.arange(len(counts)) << SOURCE_SHIFT
+            draw_ranges(generator.take(2 * count + 1), starts, starts + counts, shares, positions)
+        elif len(shares):
+            sources = _quotas(generator, shares, counts, count)
+            positions = sources << SOURCE_SHIFT
+            for index, size in enumerate(np.bincount(sources).tolist()):
+                positions[sources == index] += generator.numpy().choice(counts[index], size, False)
+        else:
+            size = min(count, len(items))
+            return items.select(generator.numpy().choice(len(items), size, replace=False)), None
+        return bitmap.select(items.addresses, positions), None
+
+
+class Weighted(Selection):
+    """A selection with a sum tree of `priority ** alpha` for its items, and 0 for other rows."""
+
+    def __init__(self, rule: Rule | None, alpha: float) -> None:
+        super().__init__(rule)
+        self._alpha, self.tree = alpha, sumtree.Tree(1, alpha)
+        self.source: sumtree.Tree | None = None
+        """The priorities that the tree agrees with."""
+
+    def follow(self, store: Store, version: Version) -> Array | None:
+        values = store.priorities.values
+        if values is self.source and version.key() == self._seen:
+            return None
+        fresh, self.source = values is not self.source, None  # An interrupt leaves it so.
+        flipped = super().follow(store, version)
+        if fresh or flipped is None:
+            self.tree, flipped = sumtree.Tree(values.size, self._alpha), None
+        known = max(self.tree.end, self.first)
+        self.tree.cover(self.first, self.end, self.members)
+        self.tree.fill(known, self.end, values.get)
+        if flipped is not None and len(flipped):
+            self.tree.assign(flipped, values.get(flipped))
+        self.source = values
+        return flipped
+
+
+class ByPriority(Uniform):
+    """Items are drawn in proportion to `priority ** alpha`."""
+
+    alpha: float
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+
+    def _new_selection(self, store: Store, rule: Rule | None) -> Selection:
+        selection = Weighted(rule, self.alpha)
+        store.weighted = [*(known for known in store.weighted if known()), weakref.ref(selection)]
+        return selection
+
+    def version(self, store: Store) -> Version:
+        return store.priorities.follow()
+
+    def total(self, items: Selections) -> float:
+        return sum(tree.root for tree in _trees(items))
+
+    def draw(
+        self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
+    ) -> tuple[Array, Array | None]:
+        trees = _trees(items)
+        addresses = np.array([tree.address for tree in trees])
+        if len(trees) == 1 and not len(shares):
+            check_total(trees[0].root)
+            sources = np.zeros(count if replace else min(count, trees[0].count()), np.int64)
+            return sumtree.draw_all(addresses, sources, generator.take(count), replace)
+        totals = sumtree.roots(addresses)
+        weights = shares * (totals > 0) if len(shares) else totals
+        check_total(totals.sum() if weights.any() else 0)
+        if replace:
+            sources = generator.sources(weights, count)
+        else:
+            sources = _quotas(generator, weights, np.array([t.count() for t in trees]), count)
+        ids, chances = sumtree.draw_all(addresses, sources, generator.take(len(sources)), replace)
+        return ids, chances * (weights[sources] / totals[sources]) if len(shares) else chances
+
+
+def _trees(items: Selections) -> list[sumtree.Tree]:
+    return [part.tree for part in items.parts]  # type: ignore[attr-defined]
+
+
+def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
+    """Give rows new priorities, and the sum trees too, in one call that cannot be interrupted."""
+    targets: list[int] = []
+    alive, touched = [], np.zeros(len(stores), np.bool_)
+    for source, store in enumerate(stores):
+        store.priorities.follow()
+        own = store.priorities.values
+        targets += source, own.address
+        for reference in store.weighted:
+            if (selection := reference()) and selection.source is own:
+                targets += source, selection.tree.address
+                alive.append(selection)
+    with Locks([store.priorities.lock for store in stores]):
+        try:
+            sumtree.assign_all(np.array(targets), ids, values, touched)
+        finally:  # Last, since a signal handler may commit meanwhile.
+            for store, changed in zip(stores, touched.tolist(), strict=True):
+                store.priorities.changed |= changed

@@ -1,0 +1,127 @@
+"""`Snapshot`: a store's rows at one moment. Copies, exports and figures all read through it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.episodes.index import EpisodeIndex
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Form
+from diskreplay.progress import progress_bar
+from diskreplay.reading.batch import Batch
+from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
+from diskreplay.storage.table import Version
+from diskreplay.storage.verify import verify_rows
+from diskreplay.store import Store
+
+_RUN_ROWS, _RUN_BYTES = 1 << 16, 64 << 20
+_PIECE_BYTES = 4 << 20  # What is gathered should still be in the cache when it is looked at.
+_OBJECT_BYTES, _GUESSED_BYTES = 100, 256 << 10
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one chunk."""
+
+    ids: Array
+    records: Array
+    heap: Array
+
+    def previous(self) -> Array:
+        """The id of the row before each in its episode, or -1."""
+        back, flags = (self.records[HEADER_NAME][name] for name in ("back", "flags"))
+        return np.where((flags & FIRST == 0) & (back > 0), self.ids - back, -1)
+
+
+class Snapshot:
+    """It keeps its chunks mapped, so neither eviction nor `restore` changes it.
+
+    A row's checksum is verified when it is first read: a copy gets checksums of its own, which
+    would hide any damage for good.
+    """
+
+    def __init__(
+        self, store: Store, version: Version | None = None, progress: bool = False
+    ) -> None:
+        self.store, self.folder, self._progress = store, store.folder, progress
+        self.table, self.first, self.end = self.version = version or store.reader.latest()
+        self.rows, self.schema = self.end - self.first, store.schema()
+        self.attrs = self.table.notes.attrs
+        self._verified = np.zeros(self.rows // 8 + 1, np.uint8)
+
+    @cached_property
+    def index(self) -> EpisodeIndex:
+        return EpisodeIndex().follow(self.version, endings=True)
+
+    def episode_table(self) -> dict[str, Array]:
+        """From the headers and rewards alone. Verifying them would read every frame."""
+        return self.store.episode_table(self.version, self.index)
+
+    def shift(self, ids: Array, steps: Array | int) -> Array:
+        return self.index.shift(self.table, ids, steps)
+
+    def verify(self, ids: Array) -> None:
+        """Raise `CorruptStoreError` if any of these rows is damaged."""
+        places = ids - self.first
+        bytes_, bits = places >> 3, (1 << (places & 7)).astype(np.uint8)
+        if len(ids := ids[self._verified[bytes_] & bits == 0]):
+            with ExitStack() as stack:
+                for extent in self.table.clip(ids.min(), ids.max() + 1):
+                    stack.enter_context(self.table.chunks[extent.chunk].map.reading_ahead())
+                verify_rows(self.table, ids)
+            np.bitwise_or.at(self._verified, bytes_, bits)
+
+    def scan(self, verb: str = "") -> Iterator[Run]:
+        """All the rows, oldest first, under a progress bar that says `verb`."""
+        dtype = self.schema.layout.dtype
+        with progress_bar(verb, self.rows, self._progress) as advance:
+            for number, slot, first, rows in self.table.clip(self.first, self.end):
+                chunk = self.table.chunks[number]
+                records = np.ndarray(chunk.slots, dtype, chunk.map.bytes(), chunk.rows_offset)
+                heap = chunk.map.bytes()[chunk.heap_offset :][: chunk.heap_size]
+                step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
+                for start in range(0, rows, step):
+                    ids = np.arange(start, min(start + step, rows)) + first
+                    self.verify(ids)
+                    yield Run(ids, records[slot + start :][: len(ids)], heap)
+                    advance(len(ids))
+
+    def batches(
+        self, ids: Array, names: Sequence[str] | None = None, form: Form = Form.ROWS
+    ) -> Iterator[tuple[Array, Batch]]:
+        """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
+        codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
+        sizes = [
+            codec.size if isinstance(codec, FixedArray) else _GUESSED_BYTES for codec in codecs
+        ]
+        start, count = 0, 1 + _PIECE_BYTES // max(sum(sizes), 1)
+        while len(own := np.array(ids[start : start + count], np.int64)):
+            self.verify(own)
+            rows = self.store.read(self.version, own, names, form)
+            start += len(own)
+            count = min(16 * count, 1 + _PIECE_BYTES * len(own) // size_of(rows))
+            yield own, rows
+
+    def pieces(self, name: str, ids: Array) -> Iterator[tuple[Array, Any]]:
+        """`batches` of one field, without torch: an array, or a list where sizes vary."""
+        return ((own, rows[name]) for own, rows in self.batches(ids, [name], Form.RAW))
+
+    def value(self, name: str, id: int) -> Any:
+        return next(self.pieces(name, np.array([id])))[1][0]
+
+    def rewards(self, ids: Array) -> Array:
+        """Each row's reward, summed over agents."""
+        self.verify(ids)
+        return self.store.rewards(self.version, np.ascontiguousarray(ids))
+
+
+def size_of(value: Any) -> int:
+    """Roughly how many bytes of memory some values take."""
+    if hasattr(value, "stores"):
+        value = [dict(store) for store in value.stores]
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return _OBJECT_BYTES + sum(map(size_of, parts))
+    return _OBJECT_BYTES + (len(value) if isinstance(value, str) else getattr(value, "nbytes", 0))

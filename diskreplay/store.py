@@ -1,0 +1,243 @@
+"""`Store`: an open folder, and all that the views of one handle share.
+
+Locks are taken in this order: the writer's, the store's, the priorities'.
+"""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.episodes.index import EpisodeIndex
+from diskreplay.errors import CorruptStoreError, ReadOnlyError, SchemaError
+from diskreplay.fields.arguments import check_output
+from diskreplay.fields.codec import Form
+from diskreplay.fields.inference import merge_options
+from diskreplay.fields.schema import Options, Schema
+from diskreplay.generator import Generator
+from diskreplay.priorities import Priorities
+from diskreplay.reading.batch import Batch
+from diskreplay.reading.fetcher import BY_LINKS, Fetcher
+from diskreplay.reading.items import ItemSchema
+from diskreplay.reading.offsets import Offsets
+from diskreplay.reading.paging import Paging
+from diskreplay.reading.program import Program
+from diskreplay.storage import checkpoints, edits
+from diskreplay.storage.folder import lock_for_writing
+from diskreplay.storage.layout import Array
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.state import State
+from diskreplay.storage.statefile import STATE_FILE
+from diskreplay.storage.table import Version
+from diskreplay.storage.writer import Writer
+
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+class Locks:
+    """Holds many locks, for a fraction of what an `ExitStack` costs."""
+
+    def __init__(self, locks: Sequence[Any]) -> None:
+        self._locks = locks
+
+    def __enter__(self) -> None:
+        try:
+            for lock in self._locks:
+                lock.acquire()
+        except BaseException:
+            with suppress(RuntimeError):  # It stops at the first that is not held.
+                self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in self._locks:
+            lock.release()
+
+
+class Store:
+    """It pickles by path, as a reader, and is a reader in a forked child."""
+
+    def __init__(self, reader: Reader, seed: int | None, output: str) -> None:
+        self.reader, self.folder, self.output = reader, reader.folder, output
+        self.writer: Writer | None = None
+        self.generator = Generator() if seed is None else Generator(seed)
+        self.paging = Paging()
+        self.lock = threading.RLock()
+        """Held while the index, the priorities or a selection is used."""
+        self.index, self.priorities = EpisodeIndex(), Priorities(reader)
+        self.selections: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.last_selection: object = None
+        self.weighted: list[weakref.ref[Any]] = []
+        """The selections whose sum trees follow the priorities."""
+        self._seeded, self._copies = seed is not None, itertools.count()
+        self._child_seed: int | None = None
+        self._fetchers: dict[tuple[str, ...] | None, Fetcher] = {}
+        self._schema = self._parse()
+        _stores.add(self)
+
+    def _parse(self) -> Schema:
+        self._plain = self.reader.current.table.state.schema
+        return Schema.parse(self._plain, self.folder / STATE_FILE)
+
+    def schema(self) -> Schema:
+        """As of the reader's last look. Only a schema that no row has fixed can change."""
+        if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
+            self._schema = self._parse()
+        return self._schema
+
+    def writing(self) -> Writer:
+        """The writer, for a call that needs one."""
+        if self.writer is None:
+            raise ReadOnlyError(
+                f"{self.folder} is open for reading only: with mode='r', by unpickling, or in a "
+                "forked child"
+            )
+        return self.writer
+
+    def read(
+        self, version: Version, ids: Array, keys: Sequence[str] | None, form: Form = Form.ROWS
+    ) -> Batch:
+        """Rows as they were added, as NumPy values by flat name."""
+        keys = None if keys is None else tuple(keys)
+        if keys not in self._fetchers:
+            program = Program([ItemSchema(self.schema(), Offsets(keys=keys))])
+            self._fetchers[keys] = Fetcher(program, self.paging)
+        return self._fetchers[keys].fetch([version], ids, BY_LINKS, form)
+
+    def rewards(self, version: Version, ids: Array) -> Array:
+        """Each row's reward, summed over agents."""
+        sums = np.zeros(len(ids))
+        with np.errstate(all="ignore"):
+            for values in self.read(version, ids, self.schema().rewards).values():
+                sums += values.sum(tuple(range(1, values.ndim)), np.float64)
+        return sums
+
+    def episode_table(self, version: Version, index: EpisodeIndex) -> dict[str, Array]:
+        has_rewards = bool(self.schema().rewards)
+        index.follow(version, endings=True)
+        return index.table((lambda ids: self.rewards(version, ids)) if has_rewards else None)
+
+    @contextmanager
+    def editing(self) -> Iterator[Writer]:
+        """For the edits that must keep the priorities in step."""
+        writer = self.writing()
+        with writer.lock, self.lock, self.priorities.lock:
+            yield writer
+
+    def pop(self) -> None:
+        with self.editing() as writer:
+            table, _, end = self.reader.latest()
+            stream, back = (int(table.header(end - 1)[name]) for name in ("stream", "back"))
+            kept = self.priorities.encode()[:-8] if self.priorities.settle() else None
+
+            def popped(state: State) -> State:
+                name = None if kept is None else writer.add_blob("priorities", "bin", kept)
+                return edits.pop(state, stream, back, name)
+
+            writer.edit(popped)
+
+    def clear(self) -> None:
+        with self.editing() as writer:
+            writer.edit(edits.clear)
+            self.priorities.forget()
+
+    def resize(self, capacity: int | None) -> None:
+        with self.editing() as writer:
+            self.priorities.settle()
+            writer.edit(lambda state: edits.resize(state, capacity))
+
+    def restore(self, name: str, continue_episodes: bool) -> None:
+        keep_open = continue_episodes or self.schema().has_next_obs
+        with self.editing() as writer:
+            self.generator.state = checkpoints.restore(writer, name, keep_open=keep_open)
+
+    def _seed_for_copy(self) -> int | None:
+        """Copies in other processes must not repeat each other's draws, or this handle's."""
+        return Generator(self.generator.state, next(self._copies)).state if self._seeded else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        uuid = self.reader.current.table.state.uuid
+        return _reopen, (str(self.folder), uuid, self._seed_for_copy(), self.output)
+
+    def before_fork(self) -> None:
+        self._child_seed = self._seed_for_copy()
+
+    def after_fork(self) -> None:
+        """The child is a reader. What another thread was changing is built again."""
+        self.writer = None
+        self.reader.resume_following()
+        seed = self._child_seed
+        self.generator = Generator() if seed is None else Generator(seed)
+        if not self.lock.acquire(blocking=False):
+            self.index.forget()
+            self.priorities = Priorities(self.reader)
+        self.lock, self.priorities.lock = threading.RLock(), threading.RLock()
+        self.priorities.writing = False
+
+
+def open_store(
+    folder: Path, capacity: int | None, mode: str, options: Options, seed: int | None, output: str
+) -> Store:
+    """Open a store in one of the three modes. A writer is closed when its last user lets go."""
+    if mode not in ("a", "x", "r"):
+        raise ValueError(f"mode must be 'a', 'x' or 'r', got {mode!r}; no mode destroys data")
+    check_output(output)
+    if mode == "r":
+        store = Store(Reader(folder), seed, output)
+        _check(store, capacity, options)
+        return store
+    plain = Schema(options).plain()
+    lock = lock_for_writing(folder, exist_ok=mode == "a", capacity=capacity, schema=plain)
+    try:
+        store = Store(Reader(folder), seed, output)
+        options, schema = _check(store, capacity, options), store.schema()
+        store.writer = writer = Writer(store.reader, lock, schema.layout, store.priorities)
+        store.priorities.writing = True
+        if options != schema.options:
+            writer.edit(lambda state: replace(state, schema=Schema(options).plain()))
+        if not schema.has_next_obs:
+            writer.note(ended=None)  # Nothing could show whether the next row goes on from these.
+        weakref.finalize(store, _close_abandoned, writer, os.getpid())
+        writer.background.start()
+    except BaseException:
+        lock.release()
+        raise
+    return store
+
+
+def _check(store: Store, capacity: int | None, options: Options) -> Options:
+    stored = store.reader.current.table.state.contents.capacity
+    if capacity not in (None, stored):
+        raise SchemaError(
+            f"{store.folder} has capacity {stored}, not {capacity}; open it with "
+            f"capacity=None, and call resize({capacity}) to change it"
+        )
+    return merge_options(store.schema(), options)
+
+
+def _close_abandoned(writer: Writer, pid: int) -> None:
+    # Not on this thread: the collector may have stopped it anywhere, with any lock held.
+    if os.getpid() == pid:
+        writer.background.close()
+
+
+def _reopen(folder: str, uuid: str, seed: int | None, output: str) -> Store:
+    reader = Reader(Path(folder))
+    if reader.current.table.state.uuid != uuid:
+        raise CorruptStoreError(f"{folder} is not the store that this view was made from")
+    return Store(reader, seed, output)
+
+
+def _each(method: str) -> None:
+    for store in list(_stores):
+        getattr(store, method)()
+
+
+os.register_at_fork(before=lambda: _each("before_fork"), after_in_child=lambda: _each("after_fork"))

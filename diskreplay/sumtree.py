@@ -1,0 +1,229 @@
+"""Trees of sums or maxima, with eight children to a node so that they share a cache line.
+
+A node is always worked out afresh from its children, so no error builds up, and a tree depends
+on its leaves alone.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from diskreplay.generator import uniform
+from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.native import (
+    address_of,
+    array_at,
+    floats_at,
+    inner,
+    kernel,
+    load64,
+    prefetch,
+    record_at,
+)
+
+_FAN = 8
+_PIECE = 1 << 18
+U = np.uint64
+_NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members")
+_TREE = np.dtype([*((name, "i8") for name in _NAMES), ("power", "f8")])
+"""A tree as kernels see it, so that one call can work on the trees of many stores."""
+_FIRST, _END, _MEMBERS = map(_NAMES.index, ("first", "end", "members"))
+_tree_at = record_at(_TREE)
+
+
+@inner
+def _combine(nodes: Array, at: int, maximum: bool) -> float:
+    """In pairs, so that the CPU can work on several at once."""
+    a, b, c, d = nodes[U(at)], nodes[U(at + 1)], nodes[U(at + 2)], nodes[U(at + 3)]
+    e, f, g, h = nodes[U(at + 4)], nodes[U(at + 5)], nodes[U(at + 6)], nodes[U(at + 7)]
+    if maximum:
+        return float(max(max(max(a, b), max(c, d)), max(max(e, f), max(g, h))))
+    return float(((a + b) + (c + d)) + ((e + f) + (g + h)))
+
+
+@inner
+def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
+    """Work out the nodes above the `changed` leaves, a list that this uses up."""
+    count = len(changed)
+    for level in range(1, len(starts)):
+        below, start, kept = starts[level - 1], starts[level], U(0)
+        for index in range(count):
+            parent = changed[index] >> 3
+            value = _combine(nodes, below + _FAN * parent, maximum)
+            # A node that is as it was, or was mended a moment ago, changes nothing above it.
+            changed[kept] = parent
+            kept += U(value != nodes[U(start + parent)])
+            nodes[U(start + parent)] = value
+        count = np.int64(kept)  # type: ignore[assignment]
+
+
+@kernel
+def _assign(address: int, ids: Array, values: Array) -> bool:
+    """Set the leaves of those ids that the tree covers. Returns whether there were any."""
+    tree, leaves, count = _tree_at(address), np.empty(len(ids), np.int64), 0
+    starts = array_at(tree.starts, tree.levels)
+    nodes = floats_at(tree.nodes, starts[-1] + 1)
+    for id in ids:
+        prefetch(tree.nodes + 8 * (id & (tree.size - 1)))
+        prefetch(tree.nodes + 8 * (starts[1] + ((id & (tree.size - 1)) >> 3)))
+    for index, id in enumerate(ids):
+        if tree.first <= id < tree.end:
+            value, leaves[count] = values[index], id & (tree.size - 1)
+            if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
+                value = 0.0
+            nodes[U(leaves[count])] = value**tree.power if value > 0 and tree.power >= 0 else value
+            count += 1
+    _mend(nodes, starts, leaves[:count], tree.power < 0)
+    return count > 0
+
+
+@kernel
+def _group(sources: Array, count: int) -> tuple[Array, Array]:
+    """The positions in order of source, and where each of `count` sources' start among them."""
+    edges, order = np.zeros(count + 2, np.int64), np.empty(len(sources), np.int64)
+    for source in sources:
+        if 0 <= source < count:
+            edges[source + 2] += 1
+    for source in range(count):
+        edges[source + 2] += edges[source + 1]
+    for position, source in enumerate(sources):
+        if 0 <= source < count:
+            order[edges[source + 1]] = position
+            edges[source + 1] += 1
+    return order, edges
+
+
+@kernel
+def assign_all(targets: Array, ids: Array, values: Array, touched: Array) -> None:
+    """Set leaves in many trees. `targets` has a source, then a tree's address, for each."""
+    order, edges = _group(ids >> SOURCE_SHIFT, len(touched))
+    own_ids, own_values = np.empty(len(ids), np.int64), np.empty(len(ids))
+    for index in range(edges[-1]):
+        own_ids[index], own_values[index] = ids[order[index]] & (MAX_IDS - 1), values[order[index]]
+    for target in range(0, len(targets), 2):
+        source = targets[target]
+        start, stop = edges[source], edges[source + 1]
+        if start < stop:
+            touched[source] |= _assign(
+                targets[target + 1], own_ids[start:stop], own_values[start:stop]
+            )
+
+
+@kernel
+def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Array) -> None:
+    for index in range(len(leaves)):
+        leaves[index], rests[index] = 0, uniform(counter + index) * nodes[starts[-1]]
+    sums = np.zeros(_FAN)
+    for level in range(len(starts) - 2, -1, -1):
+        start, below = starts[level], address_of(nodes) + 8 * starts[max(level - 1, 0)]
+        for index in range(len(leaves)):
+            children, rest, chosen, total = start + _FAN * leaves[index], rests[index], 0, 0.0
+            # By counting: a branch here would be guessed wrong half of the time.
+            for child in range(_FAN - 1):
+                total += nodes[U(children + child)]
+                sums[child + 1] = total
+                chosen += total <= rest
+            while nodes[U(children + chosen)] == 0 and chosen:  # Rounding led past the last one.
+                chosen -= 1
+            leaves[index], rests[index] = _FAN * leaves[index] + chosen, rest - sums[U(chosen)]
+            if level:
+                prefetch(below + 8 * _FAN * leaves[index])
+
+
+@kernel
+def _descend_distinct(
+    nodes: Array, starts: Array, counter: int, leaves: Array, values: Array
+) -> None:
+    """Take each leaf out as it is drawn, and put them back afterwards."""
+    one = np.empty(1, np.int64)
+    for index in range(len(leaves)):
+        _descend(nodes, starts, counter + index, one, values[index:])
+        leaves[index], values[index], nodes[one[0]] = one[0], nodes[one[0]], 0.0
+        _mend(nodes, starts, one, False)
+    for index in range(len(leaves)):
+        nodes[leaves[index]] = values[index]
+    _mend(nodes, starts, leaves.copy(), False)
+
+
+@kernel
+def draw_all(trees: Array, sources: Array, counter: int, replace: bool) -> tuple[Array, Array]:
+    """For each of `sources`, an id in proportion to the leaves of that tree, and its leaf.
+
+    Such a tree needs a leaf above 0, and without `replace`, one for each of its draws.
+    """
+    order, edges = _group(sources, len(trees))
+    leaves, rests = np.empty(len(sources), np.int64), np.empty(len(sources))
+    ids, values = np.empty(len(sources), np.int64), np.empty(len(sources))
+    for source, address in enumerate(trees):
+        tree, start, stop = _tree_at(address), edges[source], edges[source + 1]
+        starts = array_at(tree.starts, tree.levels)
+        nodes = floats_at(tree.nodes, starts[-1] + 1)
+        if replace:
+            _descend(nodes, starts, counter + start, leaves[start:stop], rests[start:stop])
+        else:
+            _descend_distinct(nodes, starts, counter + start, leaves[start:stop], rests[start:stop])
+        for index in range(start, stop):
+            id = ((leaves[index] - tree.first) & (tree.size - 1)) + tree.first
+            ids[order[index]] = (source << SOURCE_SHIFT) + id
+            values[order[index]] = nodes[U(leaves[index])]
+    return ids, values
+
+
+@kernel
+def roots(trees: Array) -> Array:
+    totals = np.empty(len(trees))
+    for index, address in enumerate(trees):
+        tree = _tree_at(address)
+        top = array_at(tree.starts, tree.levels)[-1]
+        totals[index] = floats_at(tree.nodes, top + 1)[top]
+    return totals
+
+
+class Tree:
+    """A value for each id of a range, at the leaf `id % size`. The size is a power of two."""
+
+    def __init__(self, size: int, power: float | None = None) -> None:
+        """A tree of the sums of `value ** power`, or of the maxima if there is no power."""
+        self.size, self.first, self.end = size, 0, 0
+        widths = [max(size, _FAN)]
+        while widths[-1] > _FAN:
+            widths.append(max(widths[-1] // _FAN, _FAN))
+        self._starts = np.cumsum([0, *widths])
+        spare = np.zeros(self._starts[-1] + 2 * _FAN, np.float64)
+        self._nodes = spare[-spare.ctypes.data % 64 // 8 :]
+        self._top = int(self._starts[-1])
+        places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
+        state = np.array([(*places, 0, 0, 0, -1.0 if power is None else power)], _TREE)
+        self.address: int = state.ctypes.data
+        self._state = state.view(np.int64).data
+
+    @property
+    def root(self) -> float:
+        return float(self._nodes[self._top])
+
+    def count(self) -> int:
+        """How many leaves are above 0."""
+        return int(np.count_nonzero(self._nodes[: self.size]))
+
+    def get(self, ids: Array) -> Array:
+        values: Array = self._nodes[ids & (self.size - 1)]
+        return values
+
+    def cover(self, first: int, end: int, members: int = 0) -> None:
+        """Move on to these ids, and clear the leaves of those that are left behind.
+
+        `members` is the address of a bitmap by id. If given, other ids are assigned 0.
+        """
+        self._state[_MEMBERS] = 0
+        self.fill(self.first, min(first, self.end), lambda ids: np.zeros(len(ids)))
+        self.first, self.end = first, end
+        self._state[_FIRST], self._state[_END], self._state[_MEMBERS] = first, end, members
+
+    def assign(self, ids: Array, values: Array) -> None:
+        _assign(self.address, ids, values)
+
+    def fill(self, start: int, stop: int, values: Callable[[Array], Array]) -> None:
+        """Assign a range of ids, a piece at a time."""
+        for low in range(start, stop, _PIECE):
+            ids = np.arange(low, min(low + _PIECE, stop))
+            self.assign(ids, values(ids))

@@ -1,1 +1,0 @@
-"""Which rows make an item, and how items are drawn."""
