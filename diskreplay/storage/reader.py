@@ -15,6 +15,7 @@ from diskreplay.storage.statefile import (
     LIVE_CHANGES,
     LIVE_END,
     STATE_FILE,
+    Document,
     map_live_words,
     no_live_words,
     read_state_file,
@@ -47,6 +48,7 @@ class Reader:
         self.folder = folder
         self._check_tail = check_tail
         self._chunks: dict[int, Chunk] = {}
+        self._documents: dict[int, Document] = {}
         self._checked = (-1, 0)  # A generation, and the end of its rows that were checked.
         self._uuid: str | None = None
         self.closed = False
@@ -79,7 +81,7 @@ class Reader:
             self._hints, self._seen_changes = self._live, -1
             table = self.current.table
             self.current = Version(Table.build(table.state, table.notes, [], {}), 0, 0)
-            self._chunks = {}
+            self._chunks, self._documents = {}, {}
 
     def _follow(self) -> None:
         with self._lock:
@@ -110,14 +112,14 @@ class Reader:
         self._chunks = dict(self.current.table.chunks) if self._uuid else {}
         while True:
             seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
-            state, notes, _, _ = read_state_file(self.folder)
+            state, notes, _, _ = read_state_file(self.folder, self._documents)
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
             try:
                 extents = self._extents(state)
             except FileNotFoundError as error:
                 # The ring may have turned since the state was read.
-                if read_state_file(self.folder).state == state:
+                if read_state_file(self.folder, self._documents).state == state:
                     raise CorruptStoreError(f"{error.filename} is missing") from None
                 continue
             if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents):
@@ -134,7 +136,8 @@ class Reader:
         The ring may have turned so far that the tail looked shorter than it was. And a new
         generation may have written over the rows of a call that failed.
         """
-        now, last = read_state_file(self.folder).state, extents[-1] if extents else None
+        now = read_state_file(self.folder, self._documents).state
+        last = extents[-1] if extents else None
         has_tail = last and last.first + last.rows > state.contents.end
         if has_tail and now.generation != state.generation:
             return False

@@ -7,23 +7,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh64_intdigest
+from xxhash import xxh64
 
 from diskreplay.errors import CorruptStoreError, DiskReplayError
 
 FORMAT = 1
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sQQQ")  # magic, checksum of what follows it, sequence, length
+PREFIX_BYTES = _PREFIX.size
+
+
+def _pieces(document: object) -> list[bytes]:
+    """One value may bring its own `json`, which is spliced in. No `null` may come before it."""
+    own: list[bytes] = []
+    text = json.dumps(document, separators=(",", ":"), default=lambda v: own.append(v.json))
+    head, null, tail = text.encode().partition(b"null")
+    return [head, *(own or [null]), tail]
 
 
 def encode(document: object) -> bytes:
-    return json.dumps(document, separators=(",", ":")).encode()
+    return b"".join(_pieces(document))
 
 
 def seal(document: dict[str, Any], sequence: int = 0) -> bytes:
-    text = encode({"format": FORMAT, "features": [], **document})
-    body = struct.pack("<QQ", sequence, len(text)) + text
-    return _MAGIC + struct.pack("<Q", xxh64_intdigest(body)) + body
+    pieces = _pieces({"format": FORMAT, "features": [], **document})
+    body, check = [struct.pack("<QQ", sequence, sum(map(len, pieces))), *pieces], xxh64()
+    for piece in body:
+        check.update(piece)
+    return b"".join([_MAGIC, struct.pack("<Q", check.intdigest()), *body])
 
 
 def peek(data: bytes) -> tuple[int, int]:
@@ -34,13 +45,18 @@ def peek(data: bytes) -> tuple[int, int]:
     return sequence, _PREFIX.size + length
 
 
-def unseal(data: bytes, path: Path) -> dict[str, Any] | None:
-    """The document at the start of `data`, or None if it is torn or damaged."""
+def unseal(data: bytes, path: Path, skip: slice | None = None) -> dict[str, Any] | None:
+    """The document at the start of `data`, or None if it is torn or damaged.
+
+    The value in the bytes to `skip` is read as null.
+    """
     size = peek(data)[1]
-    if not 0 < size <= len(data) or _PREFIX.unpack_from(data)[1] != xxh64_intdigest(data[16:size]):
+    check = xxh64(memoryview(data)[16:size]).intdigest()
+    if not 0 < size <= len(data) or _PREFIX.unpack_from(data)[1] != check:
         return None
+    text = data[: skip.start] + b"null" + data[skip.stop : size] if skip else data[:size]
     with parsing(path):
-        document: dict[str, Any] = json.loads(data[_PREFIX.size : size])
+        document: dict[str, Any] = json.loads(text[PREFIX_BYTES:])
         version, features = document["format"], document["features"]
     if version != FORMAT or features:
         raise DiskReplayError(

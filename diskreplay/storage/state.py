@@ -1,12 +1,15 @@
 """What a commit records: plain data, checked as it is read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS
-from diskreplay.storage.sealed import whole
+import numpy as np
+
+from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS, Array
+from diskreplay.storage.sealed import encode, parsing, whole
 
 BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
 
@@ -43,20 +46,49 @@ class Pin(NamedTuple):
         return any(low <= chunk <= high for low, high in self.chunks)
 
 
+@dataclass
+class OpenList:
+    """Pairs of a stream and an id below `end`, kept as JSON: few who are handed them look."""
+
+    json: bytes = b"[]"
+    end: int = field(default=MAX_IDS, compare=False)
+    path: Path = field(default=Path(), compare=False)
+    _pairs: Array | None = field(default=None, compare=False)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self._pairs is None:
+            with parsing(self.path):
+                numbers = self.json.translate(None, b"[] ")
+                pairs = np.fromstring(numbers, np.int64, sep=",").reshape(-1, 2)
+                if ((pairs < 0) | (pairs >= (MAX_STREAMS, self.end))).any():
+                    raise ValueError("an open episode is out of range")
+            pairs.flags.writeable, self._pairs = False, pairs
+        return self._pairs.astype(dtype or np.int64, copy=bool(copy))
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return zip(*np.asarray(self).T.tolist(), strict=True)
+
+
 @dataclass(frozen=True)
 class Notes:
     """What changes too often to commit each time, as it stood when the ids ended at `end`."""
 
     end: int = 0
-    open: list[tuple[int, int]] = field(default_factory=list)
+    open: OpenList | list[tuple[int, int]] = field(default_factory=OpenList)
     """The stream and the last id of each open episode."""
     attrs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Notes":
-        end = whole(data["end"], 0, MAX_IDS)
-        episodes = [(whole(s, 0, MAX_STREAMS - 1), whole(i, 0, end - 1)) for s, i in data["open"]]
+        end, episodes = whole(data["end"], 0, MAX_IDS), data["open"]
+        if not isinstance(episodes, OpenList):
+            pairs = [(whole(s, 0, MAX_STREAMS - 1), whole(i, 0, end - 1)) for s, i in episodes]
+            episodes = OpenList(encode(pairs))
         return cls(end, episodes, dict(data["attrs"]))
+
+    def plain(self) -> dict[str, Any]:
+        """`open` leads every document: there its pages stay put, and a reader can skip it."""
+        return {"open": self.open} | vars(self)
 
 
 @dataclass(frozen=True)
@@ -90,7 +122,7 @@ class Contents:
         return cls(capacity, first, extents, notes, _blob_name(data["priorities"]))
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {"notes": vars(self.notes)}
+        return {"notes": None} | vars(self) | {"notes": self.notes.plain()}
 
 
 @dataclass(frozen=True)
@@ -132,7 +164,7 @@ class State:
         )
 
     def plain(self) -> dict[str, Any]:
-        return vars(self) | {"contents": self.contents.plain()}
+        return {"contents": None} | vars(self) | {"contents": self.contents.plain()}
 
     def in_next_generation(self) -> "State":
         return replace(self, generation=self.generation % (LOW_BITS - 1) + 1)

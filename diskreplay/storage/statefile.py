@@ -5,22 +5,25 @@ rewritten in place, which needs no free space and no folder sync.
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import sealed, system
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.state import Notes, State
+from diskreplay.storage.state import Notes, OpenList, State
 from diskreplay.storage.system import PAGE
 
 STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 _SLOTS, _COMMITS, _NOTES = 4, (0, 1), (2, 3)
 MAX_STATE_BYTES = 64 << 20
+_OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[\],("contents":\{"notes":\{)?"open":')
 
 
 class Saved(NamedTuple):
@@ -33,22 +36,71 @@ class Saved(NamedTuple):
     commit_slot: int
 
 
-def _pages(slot: int, data: bytes) -> Iterator[tuple[int, bytes]]:
+@dataclass
+class Document:
+    """What a whole slot holds. It is parsed once, if it is needed at all."""
+
+    prefix: bytes
+    sequence: int
+    data: dict[str, Any]
+    _state: State | None = None
+    _notes: Notes | None = None
+
+    def state(self) -> State:
+        self._state = self._state or State.parse(self.data)
+        return self._state
+
+    def notes(self) -> Notes:
+        self._notes = self._notes or Notes.parse(self.data)
+        return self._notes
+
+
+def _pages(slot: int, data: bytes, held: bytes = b"") -> Iterator[tuple[int, bytes]]:
+    """The pages of `data` and their offsets, but for those that match what the slot `held`."""
+    view = memoryview(data)
     for start in range(0, len(data), PAGE):
-        yield PAGE * (1 + slot) + start * _SLOTS, data[start : start + PAGE]
+        if not held.startswith(view[start : start + PAGE], start):
+            yield PAGE * (1 + slot) + start * _SLOTS, data[start : start + PAGE]
 
 
 def _file_size(slot_bytes: int) -> int:
     return PAGE * (1 + _SLOTS * -(-slot_bytes // PAGE))
 
 
-def _read_slot(descriptor: int, slot: int, path: Path) -> tuple[int, dict[str, Any] | None]:
+def _read_slot(
+    descriptor: int, slot: int, path: Path, lazy: bool = False
+) -> tuple[bytes, dict[str, Any] | None]:
+    """A slot's sealed prefix, and its document if that is whole."""
     offset = PAGE * (1 + slot)
     pages = [os.pread(descriptor, PAGE, offset)]
-    sequence, size = sealed.peek(pages[0])
+    prefix, size = pages[0][: sealed.PREFIX_BYTES], sealed.peek(pages[0])[1]
     starts = range(PAGE, min(size, MAX_STATE_BYTES, os.fstat(descriptor).st_size // _SLOTS), PAGE)
     pages += [os.pread(descriptor, PAGE, offset + start * _SLOTS) for start in starts]
-    return sequence, sealed.unseal(b"".join(pages), path)
+    data = b"".join(pages)
+    if not lazy or not (head := _OPEN_LEADS.match(data, len(prefix))):
+        return prefix, sealed.unseal(data, path)
+    listed = slice(head.end(), data.find(b'"', head.end()) - 1)  # Up to the next key's comma.
+    if document := sealed.unseal(data, path, listed):
+        with sealed.parsing(path):
+            notes = document["contents"]["notes"] if head[1] else document
+            notes["open"] = OpenList(data[listed], notes["end"], path)
+    return prefix, document
+
+
+def _read_slots(path: Path, known: dict[int, Document]) -> list[tuple[int, Document]]:
+    """Bring the `known` whole slots up to date, and list them newest first."""
+    lazy = bool(known)
+    with system.opened(path) as descriptor:
+        for slot in range(_SLOTS):
+            # Never by another slot's prefix, which a torn copy may share.
+            old, offset = known.pop(slot, None), PAGE * (1 + slot)
+            if old and old.prefix == os.pread(descriptor, sealed.PREFIX_BYTES, offset):
+                known[slot] = old
+                continue
+            prefix, data = _read_slot(descriptor, slot, path, lazy)
+            if data:
+                known[slot] = Document(prefix, sealed.peek(prefix)[0], data)
+    return sorted(known.items(), key=lambda entry: (entry[1].sequence, entry[0]), reverse=True)
 
 
 def create_state_file(folder: Path, state: State) -> None:
@@ -73,26 +125,27 @@ def no_live_words() -> "memoryview[int]":
     return memoryview(bytearray(16)).cast("q")
 
 
-def read_state_file(folder: Path) -> Saved:
+def read_state_file(folder: Path, known: dict[int, Document] | None = None) -> Saved:
+    """A reader that follows a writer keeps `known` between calls, and so reads only what is new.
+
+    The first call checks all that it returns. Later ones leave `open` until it is used.
+    """
     path = folder / STATE_FILE
     # Beside a busy writer, both copies can be caught half written, one after the other.
     for attempt in range(20):
-        with system.opened(path) as descriptor:
-            slots = [_read_slot(descriptor, slot, path) for slot in range(_SLOTS)]
-        found = [(sequence, slot, data) for slot, (sequence, data) in enumerate(slots) if data]
-        found.sort(key=lambda entry: entry[:2], reverse=True)
-        for sequence, slot, data in found:
+        found = _read_slots(path, {} if known is None else known)
+        for slot, commit in found:
             if slot in _COMMITS:
                 with sealed.parsing(path):
-                    state = State.parse(data)
+                    state = commit.state()
                     notes = [
-                        Notes.parse(note)
-                        for later, place, note in found
+                        note.notes()
+                        for place, note in found
                         if place in _NOTES
-                        and later > sequence
-                        and note["generation"] == state.generation
+                        and note.sequence > commit.sequence
+                        and note.data["generation"] == state.generation
                     ]
-                    return Saved(state, notes, sealed.whole(found[0][0]), slot)
+                    return Saved(state, notes, sealed.whole(found[0][1].sequence), slot)
         time.sleep(attempt / 4000)
     raise CorruptStoreError(f"{path} is damaged: neither copy of the last commit is whole")
 
@@ -110,6 +163,7 @@ class StateWriter:
         self.sequence = saved.sequence
         self._durable_slot = saved.commit_slot
         self._note_slot = _NOTES[0]
+        self._held: dict[int, bytes] = {}
         self._growing = threading.Lock()
 
     def prepare(self, document: dict[str, Any], sequence: int) -> bytes:
@@ -136,7 +190,7 @@ class StateWriter:
 
     def note(self, notes: Notes, generation: int) -> None:
         self.sequence += 1
-        data = self.prepare(vars(notes) | {"generation": generation}, self.sequence)
+        data = self.prepare(notes.plain() | {"generation": generation}, self.sequence)
         self._write(self._note_slot, data)
         self._note_slot = sum(_NOTES) - self._note_slot
 
@@ -144,6 +198,8 @@ class StateWriter:
         return self._folder_lock.folder() / STATE_FILE
 
     def _write(self, slot: int, data: bytes) -> None:
+        held = self._held.pop(slot, b"")  # Unknown, should this stop part-way.
         with system.opened(self._path(), os.O_RDWR) as descriptor:
-            for offset, page in _pages(slot, data):
+            for offset, page in _pages(slot, data, held):
                 system.write(descriptor, page, offset)
+        self._held[slot] = data
