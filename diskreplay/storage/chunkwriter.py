@@ -1,5 +1,7 @@
 """Fills chunks with rows, from a recovered table onwards."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from diskreplay.errors import SchemaError
@@ -9,7 +11,8 @@ from diskreplay.storage.append import append_row, append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.state import Cursor
+from diskreplay.storage.opencells import OpenCells
+from diskreplay.storage.state import Cursor, OpenList
 from diskreplay.storage.table import Table, Version
 
 
@@ -57,6 +60,9 @@ class ChunkWriter:
         for stream, last in table.open_episodes(end).items():
             self.allow_stream(stream)
             self.streams[stream, : append.DIGESTS] = last + 1, True
+        self._cells = OpenCells()
+        # Loads the kernel now: a child forked while the committing thread did so could hang.
+        self._cells.json(self.streams[:0], end)
 
     @property
     def end(self) -> int:
@@ -77,8 +83,16 @@ class ChunkWriter:
         lasts = self.streams[streams, append.LAST_END] - 1
         return dict(zip(streams.tolist(), lasts.tolist(), strict=True))
 
-    def end_episodes(self, streams: list[int]) -> None:
-        self.streams[streams, append.IS_OPEN] = False
+    def open_list(self) -> OpenList:
+        return OpenList(self._cells.json(self.streams, self.end))
+
+    def end_episodes(self, streams: Iterable[int] | None) -> bool:
+        """End those of some streams (`None`: all). Returns whether any was open."""
+        is_open = self.streams[:, append.IS_OPEN]
+        chosen = slice(None) if streams is None else [s for s in streams if s < len(is_open)]
+        any_open = bool(is_open[chosen].any())
+        is_open[chosen] = False
+        return any_open
 
     def cursor(self) -> Cursor:
         number = self._chunk.number if self._chunk else 0

@@ -8,6 +8,7 @@ from threading import RLock
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError
+from diskreplay.storage import sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, recovered_cursor
@@ -15,7 +16,7 @@ from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.layout import Layout, Staging
 from diskreplay.storage.lock import StoreMovedError, WriterLock
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Contents, Notes, State, clip
+from diskreplay.storage.state import Contents, Notes, OpenList, State, clip
 from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
 from diskreplay.storage.table import Table, follow_episodes
 
@@ -127,10 +128,12 @@ class Writer:
             episodes, start = chunk_writer.open_episodes(), chunk_writer.end
             follow_episodes(episodes, start, waiting.header)
             still_open = [pair for pair in episodes.items() if pair[0] not in ended]
-            notes = Notes(start + waiting.count, still_open, chunk_writer.table.notes.attrs)
+            attrs = chunk_writer.table.notes.attrs
+            notes = Notes(start + waiting.count, OpenList(sealed.encode(still_open)), attrs)
             self._committer.file.note(notes, chunk_writer.table.state.generation)
             self._publish(chunk_writer.write(waiting, True))
-            self._adopt_notes(notes, list(ended))
+            chunk_writer.end_episodes(ended)
+            self._set_table(chunk_writer.table.with_notes(notes))
 
     @_call
     def note(
@@ -138,14 +141,12 @@ class Writer:
     ) -> None:
         """End the episodes of some streams (`None`: all), or replace the attrs, with no sync."""
         table, _, end = self.reader.current
-        episodes = self.chunk_writer.open_episodes()
-        streams = list(episodes) if ended is None else ended
-        ended = [stream for stream in streams if episodes.pop(stream, None) is not None]
-        if ended or attrs is not None:
+        # Should the note fail, recovery opens these episodes again.
+        if self.chunk_writer.end_episodes(ended) or attrs is not None:
             attrs = table.notes.attrs if attrs is None else attrs
-            notes = Notes(end, list(episodes.items()), attrs)
+            notes = Notes(end, self.chunk_writer.open_list(), attrs)
             self._committer.file.note(notes, table.state.generation)
-            self._adopt_notes(notes, ended)
+            self._set_table(self.chunk_writer.table.with_notes(notes))
 
     @_call
     def commit(
@@ -241,7 +242,8 @@ class Writer:
             table, _, end = self.reader.current
             self._committer.start_from(table.state)
         state = replace(table.state, cursor=recovered_cursor(table, end))
-        self._restart(self._with_contents(state, table.open_episodes(end)))
+        notes = Notes(end, list(table.open_episodes(end).items()), table.notes.attrs)
+        self._restart(self._with_contents(state, notes))
         self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
@@ -252,7 +254,7 @@ class Writer:
         self._committer.commit(commit)
         self.reader.load()
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
-        self._committed, self._lagging = state.contents, False
+        self._committed, self._lagging = self.reader.current.table.state.contents, False
         self._live[LIVE_CHANGES] += 1
         self._live[LIVE_END] = state.contents.end
         self._committer.delete_unused(commit, leftovers=True)
@@ -274,10 +276,6 @@ class Writer:
         self.chunk_writer.use(table)
         self.reader.current = table.version(self.reader.current.end)
         self._live[LIVE_CHANGES] += 1
-
-    def _adopt_notes(self, notes: Notes, ended: list[int]) -> None:
-        self.chunk_writer.end_episodes(ended)
-        self._set_table(self.chunk_writer.table.with_notes(notes))
 
     def _snapshot(self) -> State:
         with self._priorities.lock:
@@ -301,12 +299,14 @@ class Writer:
 
     def _rows_only(self) -> State:
         """The state now, with the priorities of the last commit."""
-        state = replace(self.reader.current.table.state, cursor=self.chunk_writer.cursor())
-        return self._with_contents(state, self.chunk_writer.open_episodes())
+        table, _, end = self.reader.current
+        notes = table.notes
+        if notes.end != end:
+            notes = Notes(end, self.chunk_writer.open_list(), notes.attrs)
+        return self._with_contents(replace(table.state, cursor=self.chunk_writer.cursor()), notes)
 
-    def _with_contents(self, state: State, episodes: dict[int, int]) -> State:
+    def _with_contents(self, state: State, notes: Notes) -> State:
         table, first, end = self.reader.current
-        notes = Notes(end, list(episodes.items()), table.notes.attrs)
         contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
         return replace(state, contents=contents)
 
