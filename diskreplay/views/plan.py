@@ -49,7 +49,7 @@ class Block:
             shapes, dtypes, offsets = zip(*self._arrays, strict=True)
             formats = list(zip(dtypes, shapes, strict=True))
             names = [str(index) for index in range(len(formats))]
-            self._struct = np.dtype({"names": names, "datasets": formats, "offsets": offsets})
+            self._struct = struct(names=names, formats=formats, offsets=offsets)
 
     def arrays(self, memory: Array) -> Sequence[Array]:
         """Each op's array. As the members of a struct, NumPy makes them all in one call."""
