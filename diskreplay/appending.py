@@ -86,7 +86,7 @@ class Appender:
 
         Without `keep_streams` they go to stream 0, and the last episode is closed.
         """
-        writer, snapshot = self._store.writing(), source.snapshot
+        writer = self._store.writing()
         with writer.lock:
             schema, start = self._store.schema(), writer.reader.latest().end
             if (head := next(pieces, None)) is None:
@@ -107,7 +107,7 @@ class Appender:
             self._fix(schema)
             # As on reopening: only `next_obs` can show whether the next row goes on from these.
             goes_on = keep_streams and schema.has_next_obs
-            left_open = set(snapshot.table.open_episodes(snapshot.end) if goes_on else ())
+            left_open = source.open_streams() if goes_on else set()
             writer.append_pieces(chain([staged], map(stage, pieces)), left_open)
             return np.arange(start, writer.reader.current.end)
 

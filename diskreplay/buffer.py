@@ -5,17 +5,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from diskreplay.appending import Appender
 from diskreplay.attrs import Attrs
 from diskreplay.errors import NoCheckpointError
 from diskreplay.fields.arguments import as_integers, check_count, check_seed, combine
 from diskreplay.fields.field import Field
+from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
 from diskreplay.kinds import ViewKinds
+from diskreplay.reading.batch import as_rows
 from diskreplay.reading.offsets import Offsets
 from diskreplay.sampling.query import Part, Query
-from diskreplay.sampling.source import Source
-from diskreplay.snapshot import Snapshot
+from diskreplay.sampling.source import rows_to_copy
 from diskreplay.storage import checkpoints
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.verify import verify
@@ -131,21 +134,28 @@ class ReplayBuffer(View, ViewKinds[View]):
         """Store rows that lie along axis 0, and return their ids.
 
         Args:
-            rows: A mapping or a named tuple of fields, or a list of rows. Or another buffer,
-                whose rows are appended oldest first, with their streams and episodes.
+            rows: A mapping or a named tuple of fields, a list of rows, or an item of `episodes`.
+                Or another buffer, or its `where` or `map`, whose rows are appended oldest first,
+                with their streams and episodes.
             stream: One int, or one for each row: `range(n_envs)` is a step of a vector env.
             where: A mask of the rows to store, to leave out those that are only an autoreset.
             **fields: Arrays; or lists, for graphs, strings, JSON and ragged arrays.
         """
         if isinstance(rows, View):
             plain = isinstance(stream, int) and not stream and where is None and not fields
-            if not (plain and isinstance(rows, ReplayBuffer)):
-                raise TypeError("extend takes a whole buffer, not a view, and then nothing else")
-            source = Source(Snapshot(rows.store))
+            if not plain or rows.query.mixed:
+                raise TypeError("extend takes one buffer, not a mix, and then nothing else")
+            (source,) = rows_to_copy(rows.query)
             return self.appender.copy(source, source.oldest_first(), keep_streams=True)
         if not isinstance(rows, list) or fields:
             rows = fields if rows is None else combine(rows, fields)
+            if "_mask" in rows and np.asarray(rows["_mask"]).dtype == np.bool_:
+                rows = as_rows(rows, self._field)
         return self.appender.extend(rows, stream, where)
+
+    def _field(self, name: str) -> Field:
+        schema = self.store.schema()
+        return schema.fields().get(name) or declaration(schema.options, name)
 
     def end_episode(self, stream: int | None = None) -> None:
         """Cut the open episode of one stream, or of all."""

@@ -1,7 +1,7 @@
 """New stores from the episodes of others, and statistics of a field."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -12,27 +12,34 @@ from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import as_integers, check_output
-from diskreplay.fields.field import is_large
+from diskreplay.fields.field import Field, is_large
 from diskreplay.fields.inference import inherited
 from diskreplay.fields.schema import Options
 from diskreplay.moments import Moments
 from diskreplay.progress import progress_bar
-from diskreplay.sampling.source import Piece, Source
-from diskreplay.snapshot import Snapshot
+from diskreplay.sampling.source import Piece, Source, rows_to_copy
 from diskreplay.storage.layout import Array
+from diskreplay.view import View
 
-Sourced = ReplayBuffer | str | os.PathLike[str]
+Sourced = View | str | os.PathLike[str]
 Choice = list[tuple[Source, Array]]
 """Sources, each with the positions of the episodes to take from it."""
 
 
-def source_of(given: Sourced) -> Source:
-    """The rows that a buffer, or the store at a path, has now."""
+def sources_of(given: Sourced) -> list[Source]:
+    """The rows that a view, or the store at a path, has now. A mix has several sources."""
     if isinstance(given, str | os.PathLike):
         given = ReplayBuffer(given, mode="r", output="numpy")
-    if not isinstance(given, ReplayBuffer):
-        raise TypeError(f"expected a ReplayBuffer or its path, got {type(given).__name__}")
-    return Source(Snapshot(given.store))
+    if not isinstance(given, View):
+        raise TypeError(f"expected a ReplayBuffer, a view or a path, got {type(given).__name__}")
+    return rows_to_copy(given.query)
+
+
+def source_of(given: Sourced) -> Source:
+    source, *others = sources_of(given)
+    if others:
+        raise TypeError("this takes one store, not a mix; merge the mix into a store first")
+    return source
 
 
 def merge(
@@ -45,6 +52,7 @@ def merge(
     min_length: int | None = None,
     max_length: int | None = None,
     complete: bool = False,
+    fields: Mapping[str, Field] | None = None,
     compress: bool = False,
     progress: bool = True,
     output: Literal["torch", "numpy"] = "torch",
@@ -55,11 +63,13 @@ def merge(
     their order, each in one piece on stream 0; those that were open are closed.
 
     Args:
-        sources: One store or several with the same fields, as handles or paths.
+        sources: One store or several with the same fields, as handles or paths, or as views
+            from their `where`, `split` and `map`.
         path: Where the new store goes. It appears whole or not at all.
         episodes: The positions in `episodes()` to choose from, counted on through the sources.
         min_return: The lowest sum of rewards to keep, and likewise the next three.
         complete: Leave out episodes that are open or partly evicted.
+        fields: Declarations for the new store, as for `ReplayBuffer`, where it is to differ.
         compress: Compress the fields whose rows take 1 KiB or more, such as images.
         progress: Draw a bar, if stderr is a terminal.
         output: As for `ReplayBuffer`.
@@ -70,9 +80,10 @@ def merge(
         FileExistsError: `path` exists.
     """
     check_output(output)
-    sources = [sources] if isinstance(sources, ReplayBuffer | str | os.PathLike) else sources
-    found = [source for source in map(source_of, sources) if source.rows]
-    _check_alike(found)
+    sources = [sources] if isinstance(sources, View | str | os.PathLike) else sources
+    found = [source for given in sources for source in sources_of(given) if source.rows]
+    declared = Options(dict(fields or {}))
+    _check_alike(found, declared)
     choice = []
     for source, chosen in zip(found, _listed(found, episodes), strict=True):
         chosen &= _within(source.episodes.lengths, min_length, max_length)
@@ -86,7 +97,7 @@ def merge(
     if not any(len(positions) for _, positions in choice):
         raise NotEnoughDataError(f"none of the {sum(map(len, found))} episodes is chosen")
     with staged(Path(path).expanduser()) as draft:
-        _build(choice, draft, compress, progress)
+        _build(choice, draft, declared, compress, progress)
     return ReplayBuffer(path, output=output)
 
 
@@ -122,8 +133,8 @@ def split(
             raise NotEnoughDataError(f"a split needs two episodes, and the store has {len(found)}")
         count = min(max(round(fraction * len(found)), 1), len(found) - 1)
         order = np.random.default_rng(seed).permutation(len(found))
-        _build([(found, np.sort(order[count:]))], first, False, progress)
-        _build([(found, np.sort(order[:count]))], second, False, progress)
+        _build([(found, np.sort(order[count:]))], first, Options(), False, progress)
+        _build([(found, np.sort(order[:count]))], second, Options(), False, progress)
     return ReplayBuffer(train, output=output), ReplayBuffer(validation, output=output)
 
 
@@ -140,15 +151,16 @@ def mean_std(source: Sourced, key: str) -> tuple[Array, Array]:
     if not found.rows:
         raise NotEnoughDataError("the store is empty")
     found.schema.require_numbers(key)
-    moments = sum((Moments.of(piece.rows[key]) for piece in found.oldest_first([key])), Moments())
+    moments = sum(map(Moments.of, found.values(key)), Moments())
     return np.asarray(moments.mean), np.asarray(moments.std)
 
 
-def _check_alike(sources: list[Source]) -> None:
+def _check_alike(sources: list[Source], declared: Options) -> None:
     def forms(source: Source) -> dict[str, str]:
         schema = source.schema
         roles = {f"the role {role}": repr(name) for role, name in schema.roles.names.items()}
-        return {f"field {name!r}": field.brief() for name, field in schema.fields().items()} | roles
+        fields = inherited(declared, schema).declared
+        return {f"field {name!r}": fields[name].brief() for name in schema.codecs} | roles
 
     for source in sources[1:]:
         first, other = forms(sources[0]), forms(source)
@@ -179,9 +191,9 @@ def _within(values: Array, low: float | None, high: float | None) -> Array:
     )
 
 
-def _build(choice: Choice, path: Path, compress: bool, progress: bool) -> None:
+def _build(choice: Choice, path: Path, declared: Options, compress: bool, progress: bool) -> None:
     first = choice[0][0]
-    options = inherited(Options(), first.schema)
+    options = inherited(declared, first.schema)
     fields = dict(options.declared)
     for name, field in first.schema.fields().items():
         if compress and is_large(field):

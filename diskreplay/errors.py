@@ -37,3 +37,13 @@ class NoCheckpointError(DiskReplayError, KeyError):
     """The checkpoint has expired, was deleted or replaced, or never was."""
 
     __str__ = Exception.__str__  # A KeyError would print its message in quotes.
+
+
+class NoFieldError(SchemaError, KeyError):
+    """A function given to `where` asked for a field or a column that there is not."""
+
+    __str__ = Exception.__str__
+
+
+class UnsupportedError(SchemaError, NotImplementedError):
+    """A sharded buffer cannot do this."""

@@ -1,11 +1,20 @@
 """The calls that make a buffer's views. A sharded buffer has them too."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-from diskreplay.reading import offsets
-from diskreplay.reading.offsets import Keys, Offsets, Pad, Stack
+from diskreplay.reading.offsets import (
+    Keys,
+    Offsets,
+    Pad,
+    Stack,
+    episodes,
+    sequences,
+    steps,
+    transitions,
+    windows,
+)
 
 V = TypeVar("V")
 
@@ -24,7 +33,7 @@ class ViewKinds(Generic[V]):
                 earliest frame (`"repeat"`), or `"zeros"`.
             keys: The fields to read. `None`: all.
         """
-        return self._view(offsets.steps, stack, pad, keys)
+        return self._view(steps, stack, pad, keys)
 
     def transitions(
         self,
@@ -45,17 +54,42 @@ class ViewKinds(Generic[V]):
         Raises:
             SchemaError: The store has no reward, or no end flag.
         """
-        return self._view(offsets.transitions, n_step, gamma, stack, pad, keys)
+        return self._view(transitions, n_step, gamma, stack, pad, keys)
 
     def sequences(
-        self, length: int, burn_in: int = 0, partial: bool = False, *, keys: Keys = None
+        self,
+        length: int,
+        burn_in: int = 0,
+        partial: bool = False,
+        *,
+        cross_episodes: bool = False,
+        keys: Keys = None,
     ) -> V:
         """A view in which an item is `burn_in + length` consecutive rows of one episode.
 
         Its id is that of the first row after the burn-in. `partial=True` admits windows that run
         past the episode's end. Rows that do not exist are zeros, and false in `batch.mask`.
+
+        With `cross_episodes`, an item follows its stream through the ends of episodes, and
+        `batch.is_first` marks the rows that start one.
         """
-        return self._view(offsets.sequences, length, burn_in, partial, keys)
+        return self._view(sequences, length, burn_in, partial, cross_episodes, keys)
+
+    def windows(
+        self, offsets: Mapping[str, Iterable[int]], pad: Pad = "repeat", *, keys: Keys = None
+    ) -> V:
+        """A view in which an item is a row, with some fields read at steps around it.
+
+        Args:
+            offsets: The steps for the fields under each name, as in `{"obs": [-1, 0]}`. They gain
+                an axis, and `batch.masks[name]` marks the steps that lie within the episode.
+            pad: What stands for the others: the episode's nearest row (`"repeat"`), or `"zeros"`.
+            keys: The fields to read. `None`: all.
+
+        Raises:
+            SchemaError: A name is no field's, or its offsets are not a list of integers.
+        """
+        return self._view(windows, offsets, pad, keys)
 
     def episodes(self, complete: bool = False, *, keys: Keys = None, bootstrap: bool = False) -> V:
         """A view in which an item is an episode, `[T, ...]`, with the id of its first row.
@@ -67,4 +101,4 @@ class ViewKinds(Generic[V]):
             keys: The fields to read. `None`: all.
             bootstrap: Whether `obs` has `T + 1` steps, ending with the last `next_obs`.
         """
-        return self._view(offsets.episodes, complete, bootstrap, keys)
+        return self._view(episodes, complete, bootstrap, keys)

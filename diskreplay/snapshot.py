@@ -1,6 +1,6 @@
 """`Snapshot`: a store's rows at one moment. Copies, exports and figures all read through it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.episodes.index import EpisodeIndex
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Form
+from diskreplay.fields.codec import Codec, Form
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
@@ -93,10 +93,7 @@ class Snapshot:
     ) -> Iterator[tuple[Array, Batch]]:
         """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
         codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
-        sizes = [
-            codec.size if isinstance(codec, FixedArray) else _GUESSED_BYTES for codec in codecs
-        ]
-        start, count = 0, 1 + _PIECE_BYTES // max(sum(sizes), 1)
+        start, count = 0, 1 + _PIECE_BYTES // row_bytes(codecs)
         while len(own := np.array(ids[start : start + count], np.int64)):
             self.verify(own)
             rows = self.store.read(self.version, own, names, form)
@@ -115,6 +112,11 @@ class Snapshot:
         """Each row's reward, summed over agents."""
         self.verify(ids)
         return self.store.rewards(self.version, np.ascontiguousarray(ids))
+
+
+def row_bytes(codecs: Iterable[Codec]) -> int:
+    """The memory that a row of these fields takes: exact for arrays of one shape, else a guess."""
+    return max(sum(c.size if isinstance(c, FixedArray) else _GUESSED_BYTES for c in codecs), 1)
 
 
 def size_of(value: Any) -> int:

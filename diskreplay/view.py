@@ -1,20 +1,30 @@
 """`View`: the items of one store or of a mix, by position, by id, or at random."""
 
+import dataclasses
 import operator
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from diskreplay import priorities as saved
-from diskreplay.errors import NotEnoughDataError
-from diskreplay.fields.arguments import MAX_BATCH, as_integers, check_count, check_exponent
+from diskreplay.errors import NotEnoughDataError, SchemaError
+from diskreplay.fields.arguments import (
+    MAX_BATCH,
+    as_integers,
+    check_count,
+    check_exponent,
+    check_seed,
+)
 from diskreplay.fields.codec import Form
 from diskreplay.fields.numbers import as_array
-from diskreplay.reading.batch import Batch, as_item
-from diskreplay.sampling.query import Query
+from diskreplay.reading.batch import Batch, as_item, unbatch
+from diskreplay.sampling.hindsight import Hindsight
+from diskreplay.sampling.query import Part, Picks, Query
 from diskreplay.sampling.samplers import BY_SIZE, set_priorities
+from diskreplay.sampling.source import sources_of
+from diskreplay.sampling.statistics import field_stats
 from diskreplay.storage.layout import Array
 
 if TYPE_CHECKING:
@@ -27,7 +37,8 @@ _POLL_SECONDS = 0.01
 class View:
     """Says what one item is, and how items are drawn. It is cheap, live, and pickles by path.
 
-    Views come from a buffer's `steps`, `transitions`, `sequences` and `episodes`, or from `mix`.
+    Views come from a buffer's `steps`, `transitions`, `sequences`, `windows` and `episodes`, or
+    from `mix`. `where`, `split`, `map`, `hindsight` and `prioritized` make new ones, in any order.
     """
 
     def __init__(self, query: Query) -> None:
@@ -57,11 +68,31 @@ class View:
                 f"a view is indexed by position; for a field, use view[:][{position!r}]"
             )
         single = not isinstance(position, slice) and not np.iterable(position)
-        query = self.query
-        with query.locked():
-            versions, items = query.follow()
-            picks = query.pick(versions, items.select(_positions(position, len(items))))
-        return as_item(query.read(picks, form=Form.ITEM)) if single else query.read(picks)
+        query, picks = self.query, self._at(position)
+        if single and not (query.transform or picks.goals):
+            return as_item(query.read(picks, form=Form.ITEM))
+        batch = self._mapped(query.read(picks))
+        return unbatch(batch, 1)[0] if single else batch
+
+    def __getitems__(self, positions: Sequence[int]) -> Sequence[dict[str, Any]]:
+        """`[view[i] for i in positions]` in one read, for torch's and PyG's own loaders."""
+        from diskreplay.loading.stock import items_of
+
+        query, picks = self.query, self._at(positions)
+        if query.transform:
+            return items_of(query.transform(query.read(picks)), len(picks.ids))  # type: ignore[no-any-return]
+        if query.program and query.program.pads_items:
+            return [self[position] for position in positions]
+        return items_of(query.read(picks, form=Form.ROWS), len(picks.ids))  # type: ignore[no-any-return]
+
+    def _at(self, position: Any) -> Picks:
+        with self.query.locked():
+            versions, items = self.query.follow()
+            return self.query.pick(versions, items.select(_positions(position, len(items))))
+
+    def _mapped(self, batch: Batch) -> Batch:
+        transform = self.query.transform
+        return transform(batch) if transform else batch
 
     def read(self, ids: Any) -> Batch:
         """The items with these ids, in the order given.
@@ -69,7 +100,8 @@ class View:
         Raises:
             KeyError: An id is gone, or is not an item of this view.
         """
-        return self.query.read(self.query.present(as_integers(ids, "ids"), strict=True))
+        picks = self.query.present(as_integers(ids, "ids"), strict=True)
+        return self._mapped(self.query.read(picks))
 
     def sample(self, batch_size: int, beta: float | None = None, *, replace: bool = True) -> Batch:
         """Items drawn at random. With `replace=False` they are distinct, and all if too few.
@@ -85,7 +117,7 @@ class View:
             self._require_priorities("beta")
             beta = check_exponent(beta, "beta")
         picks = query.draw(query.store.generator, count, replace)
-        return query.read(picks, 0.4 if beta is None else beta)
+        return self._mapped(query.read(picks, 0.4 if beta is None else beta))
 
     def loader(
         self,
@@ -122,6 +154,99 @@ class View:
             num_workers=num_workers,
             seed=seed,
         )
+
+    def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":
+        """Only the items whose own row passes every test given. They still read their neighbours.
+
+        Args:
+            episodes: The id of any row of each; a bool mask over `episode_table()`; or a function
+                from that table to a mask, which is called again whenever the table changes.
+            rows: Ids, or a function from a mapping of fields, in NumPy, to a mask. It is called
+                once for each run of rows, and must judge each row alone.
+            newest: How many of the store's newest rows pass.
+
+        Raises:
+            SchemaError: A mask does not fit. For a function's, that is when the view is used.
+        """
+        return View(self.query.narrowed(episodes, rows, newest))
+
+    def split(
+        self, fraction: float = 0.1, *, seed: int = 0, by: Literal["episode", "row"] = "episode"
+    ) -> tuple["View", "View"]:
+        """Disjoint views `(train, validation)`, of which the second has `fraction` of the episodes.
+
+        An item keeps its side as the store grows or is reopened. A partly evicted episode is on
+        neither. `by="row"` is for stores without episodes.
+        """
+        if not 0 < fraction < 1:
+            raise SchemaError(f"fraction must be above 0 and below 1, got {fraction!r}")
+        if by not in ("episode", "row"):
+            raise SchemaError(f"by must be 'episode' or 'row', got {by!r}")
+        split = float(fraction), check_seed(seed), by
+
+        def side(held_out: bool) -> View:
+            return self._with(
+                lambda p: dataclasses.replace(p, filters=p.filters.with_side(*split, held_out))
+            )
+
+        return side(False), side(True)
+
+    def map(self, function: Callable[[Batch], Any]) -> "View":
+        """Gives `function(batch)` in place of each batch; in a loader, once that is on the device.
+
+        `where`, `hindsight` and `stats` go on seeing the stored values.
+        """
+        if not callable(function):
+            raise TypeError(f"map takes a function of a batch, got {function!r:.80}")
+        return self._with(
+            lambda part: dataclasses.replace(part, transforms=(*part.transforms, function))
+        )
+
+    def hindsight(
+        self,
+        achieved: str,
+        goal: str,
+        *,
+        reward: Callable[[Array, Array], Any] | None = None,
+        share: float = 0.8,
+        strategy: Literal["future", "final"] = "future",
+        gamma: float | None = None,
+    ) -> "View":
+        """One-step transitions, of which `share` get a goal that their episode achieved.
+
+        Args:
+            achieved: The field whose `next_` twin gives the new goals.
+            goal: The field that they replace, along with its `next_` twin.
+            reward: Gives those items' rewards from `(next_achieved, new_goal)`, as NumPy arrays.
+                `None` leaves rewards as they are.
+            strategy: The goal is from the item's own row or a later one (`"future"`), or from the
+                episode's last (`"final"`).
+            gamma: For `"future"`: the row `k` steps on is drawn in proportion to `gamma ** k`.
+
+        Raises:
+            SchemaError: The view is not of one-step transitions, or a field does not fit.
+        """
+        for part in self.query.parts:
+            if part.offsets.gamma is None or part.offsets.n_step > 1 or part.hindsight:
+                raise SchemaError("hindsight applies once, to transitions() with n_step=1")
+        hindsight = Hindsight(achieved, goal, reward, share, strategy, gamma)
+        return self._with(lambda part: dataclasses.replace(part, hindsight=hindsight))
+
+    def _with(self, change: Callable[[Part], Part]) -> "View":
+        return View(self.query.changed(change))
+
+    def stats(self, key: str, quantiles: Any = ()) -> dict[str, Array]:
+        """Figures of a stored field over the items' own rows; for episodes, over all their rows.
+
+        Returns:
+            `mean`, `std`, `min` and `max`, each shaped like one value, and `quantiles`, as
+            `[len(quantiles), ...]`. They are exact, and a NaN in the data gives a NaN.
+
+        Raises:
+            SchemaError: There is no such field, or it does not hold real numbers of one shape.
+            NotEnoughDataError: The view has no item.
+        """
+        return field_stats(sources_of(self.query), key, quantiles)
 
     def prioritized(self, alpha: float = 0.6) -> "View":
         """The same items, drawn in proportion to `priority ** alpha`.

@@ -132,3 +132,42 @@ class Model:
             ):
                 items[row.id] = ahead
         return items
+
+    def shifted(self, row, steps):
+        behind, ahead = self.around(row)
+        rows, at = behind + ahead[1:], len(behind) - 1 + steps
+        return rows[at] if 0 <= at < len(rows) else None
+
+    def nearest(self, row, steps):
+        behind, ahead = self.around(row)
+        return self.shifted(row, steps) or (behind[0] if steps < 0 else ahead[-1])
+
+    def stream_items(self, length, burn_in, partial):
+        """As `sequence_items`, through the ends of episodes."""
+        items = {}
+        for row in self.rows:
+            stream = [other for other in self.rows if other.stream == row.stream]
+            at = [other.id for other in stream].index(row.id)
+            if partial or at + length <= len(stream):
+                padded = [None] * burn_in + stream + [None] * length
+                items[row.id] = padded[at : at + burn_in + length]
+        return items
+
+    def ending(self, last):
+        if last.values["terminated"] or last.values["truncated"]:
+            return "terminated" if last.values["terminated"] else "truncated"
+        if self.open.get(last.stream) is last:
+            return "open"
+        return "reset" if any(row.open_before is last for row in self.rows) else "cut"
+
+    def episode_table(self):
+        episodes, complete = self.episode_items(False).values(), self.episode_items(True)
+        return {
+            "id": [rows[0].id for rows in episodes],
+            "last_id": [rows[-1].id for rows in episodes],
+            "stream": [rows[0].stream for rows in episodes],
+            "length": [len(rows) for rows in episodes],
+            "return": [sum(row.values["reward"] for row in rows) for rows in episodes],
+            "ending": [self.ending(rows[-1]) for rows in episodes],
+            "complete": [rows[0].id in complete for rows in episodes],
+        }

@@ -5,13 +5,17 @@ import pytest
 from numpy.testing import assert_allclose
 
 from diskreplay import (
+    CorruptStoreError,
     DatasetError,
     Field,
     NotEnoughDataError,
     ReplayBuffer,
     SchemaError,
+    export_dataset,
+    inspection,
     mean_std,
     merge,
+    mix,
     split,
 )
 from tests.helpers import run_python
@@ -164,3 +168,130 @@ def test_mean_std_keeps_its_precision_over_slabs(tmp_path):
 def test_the_offline_example_runs():
     printed = run_python("-m", "tools.examples.offline_td3bc", "--steps", 20, "--episodes", 2)
     assert "mean return of the policy: -" in printed
+
+
+COPIES = {
+    "merge": lambda source, path: merge(source, path),
+    "mapped": lambda source, path: merge(ReplayBuffer(source, mode="r").map(dict), path),
+    "split": lambda source, path: split(source, path, path.with_name("other"), fraction=0.5),
+    "extend": lambda source, path: ReplayBuffer(path).extend(ReplayBuffer(source, mode="r")),
+    "mean_std": lambda source, path: mean_std(source, "obs"),
+    "stats": lambda source, path: ReplayBuffer(source, mode="r").stats("obs"),
+    "inspection": lambda source, path: inspection.stats(source),
+} | {
+    format: lambda source, path, format=format: export_dataset(source, path, format=format)
+    for format in ("d4rl", "minari", "npz")
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("marker", [np.float64(7.25), np.float32(1234.5)], ids=["heap", "record"])
+def test_a_flipped_bit_is_never_passed_on(tmp_path, copy, marker):
+    with ReplayBuffer(tmp_path / "a") as buffer:
+        obs, action = np.arange(11)[:, None] + np.full(3, 0.25), np.arange(10, dtype="f4") + 1230.5
+        done = np.arange(10) % 5 == 4
+        buffer.extend(obs=obs[:-1], next_obs=obs[1:], action=action, reward=np.ones(10), done=done)
+    (chunk,) = (tmp_path / "a").glob("*.h5")
+    data = bytearray(chunk.read_bytes())
+    data[data.index(marker.tobytes())] ^= 1
+    chunk.write_bytes(data)
+    with pytest.raises(CorruptStoreError, match=f"{chunk.name} has damaged rows"):
+        COPIES[copy](tmp_path / "a", tmp_path / "new")
+    assert copy == "extend" or not (tmp_path / "new").exists()
+
+
+def test_a_copy_is_of_the_rows_as_they_were_when_it_began(new, tmp_path):
+    buffer, done = new(), np.arange(10) == 9
+    buffer.extend(reward=np.zeros(10), done=done)
+    buffer.checkpoint("early")
+    buffer.extend(reward=np.full(10, 100.0), done=done)
+
+    def sources():
+        yield buffer
+        buffer.restore("early")
+        buffer.extend(reward=np.zeros(10), done=done)
+
+    with merge(sources(), tmp_path / "new", min_return=1000) as merged:
+        assert merged.episode_table()["return"].tolist() == [1000]
+    assert buffer.episode_table()["return"].tolist() == [0, 0]
+
+
+def test_rows_that_are_left_out_cut_their_episode(new, tmp_path):
+    source = ReplayBuffer(fill(tmp_path / "a"), mode="r", output="numpy")
+    view = source.where(rows=lambda rows: ~np.isin(rows["obs"], [3, 6, 9]))
+    runs = [[0, 2], [1], [4], [5], [7], [8, 10], [11]]
+    assert episodes_of(merge(view, tmp_path / "new")) == runs
+    assert episodes_of(merge(view, tmp_path / "whole", complete=True)) == [[0, 2], [7]]
+    assert episodes_of(merge(view, tmp_path / "best", min_return=11)) == [[8, 10], [11]]
+    sides = split(view, tmp_path / "one", tmp_path / "two")
+    assert sorted(episodes_of(sides[0]) + episodes_of(sides[1])) == runs
+    out = new()
+    assert len(out.extend(view)) == 9 and out.episode_table()["stream"].tolist() == [
+        0,
+        1,
+        0,
+        1,
+        1,
+        0,
+        1,
+    ]
+    assert episodes_of(out) == runs
+    with pytest.warns(UserWarning, match="marked truncated"):
+        export_dataset(view.map(lambda b: b | {"obs": -b["obs"]}), tmp_path / "x.npz", format="npz")
+    file = np.load(tmp_path / "x.npz")
+    assert (-file["observations"]).tolist() == [obs for run in runs for obs in run]
+    assert (file["terminals"] | file["timeouts"]).sum() == len(runs)
+    assert mean_std(view.where(newest=2).map(lambda b: {"y": 2 * b["obs"]}), "y") == (21, 1)
+    assert episodes_of(merge(mix([source.where(episodes=[7])] * 2), tmp_path / "twice")) == [
+        [7],
+        [7],
+    ]
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+def test_fields_are_renamed_resized_dropped_and_declared_into_a_new_store(new, tmp_path, output):
+    fields = {"image": Field(compress=True), "points": Field("int64", (None,))}
+    source = new(output=output, fields=fields, roles={"reward": "pay"})
+    for n in range(1, 40):
+        image, info = np.full((64, 64), n, np.uint8), {"n": n}
+        source.add(image=image, points=[n] * (n % 4), info=info, pay=1.0, x=n / 4, done=n % 7 == 0)
+
+    def rewrite(batch):
+        assert isinstance(batch["x"], np.ndarray) == (output == "numpy")
+        kept = {"lidar": batch["points"], "notes": batch["info"], "x": batch["x"]}
+        return kept | {"image": batch["image"][:, ::2, ::2], "points": 2 * batch["points"]}
+
+    with merge(source.map(rewrite), tmp_path / "new", fields={"x": Field("float16")}) as copy:
+        assert copy.schema == {
+            "lidar": Field("int64", (None,)),
+            "notes": Field("json"),
+            "x": Field("float16", ()),
+            "image": Field("uint8", (32, 32), compress=True),
+            "points": Field("int64", (None,)),
+        }
+        assert copy.episode_table()["length"].tolist() == [7] * 5 + [4]
+        for n, row in enumerate(copy, 1):
+            assert (row["lidar"].tolist(), row["notes"], row["x"]) == (
+                [n] * (n % 4),
+                {"n": n},
+                n / 4,
+            )
+            assert row["points"].tolist() == [2 * n] * (n % 4) and (row["image"] == n).all()
+    with merge(source.steps(keys=["pay", "done"]), tmp_path / "few") as copy:
+        assert list(copy.schema) == ["pay", "done"] and copy.transitions(9, 1)[0]["pay"] == 7
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda b: b.transitions(), TypeError, "not a view of transitions"),
+        (lambda b: b.steps(2), TypeError, "not a view of stacks"),
+        (lambda b: b.map(lambda batch: batch["obs"]), SchemaError, "must give a mapping"),
+        (lambda b: b.map(lambda batch: batch[:1]), SchemaError, "to leave rows out, use where"),
+        (lambda b: b.map(lambda x: {f"n{len(x.ids)}": x["obs"]}), SchemaError, "same fields"),
+    ],
+)
+def test_views_that_cannot_be_copied(tmp_path, make, error, message):
+    with pytest.raises(error, match=message):
+        merge(make(ReplayBuffer(fill(tmp_path / "a"), mode="r")), tmp_path / "new")
+    assert not (tmp_path / "new").exists()

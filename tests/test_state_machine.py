@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch_geometric.data import Data
 
-from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError
+from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge
 from tests.model import Model
 
 STREAMS = st.sampled_from([0, 0, 0, 1, 5])
 ENDS = st.sampled_from(["no"] * 6 + ["terminated", "truncated", "reset"])
 CAPACITIES = st.sampled_from([1, 2, 5, 9, 70, None])
+OFFSETS = st.lists(st.integers(-5, 5), min_size=1, max_size=4)
 STACKS = st.tuples(st.integers(1, 4), st.sampled_from(["repeat", "zeros"]))
 
 
@@ -57,6 +58,8 @@ class Machine(RuleBasedStateMachine):
         self.handles = [self.buffer, self.reader]
         self.model = Model(capacity, has_next)
         self.saved, self.positions, self.serial = {}, {}, 0
+        self.chosen, self.sides = None, {}
+        self.live = self.live_views(self.reader)
 
     def values(self, stream, end):
         self.serial += 2
@@ -156,6 +159,7 @@ class Machine(RuleBasedStateMachine):
     def restore(self, data, continue_episodes):
         name = data.draw(st.sampled_from(sorted(self.saved)))
         self.buffer.restore(name, continue_episodes=continue_episodes)
+        self.chosen = None  # Its ids may name other rows now.
         episodes, self.model = self.model.episodes, self.saved[name].copy()
         self.model.episodes = episodes
         if not continue_episodes:
@@ -259,6 +263,153 @@ class Machine(RuleBasedStateMachine):
     def episodes(self, complete):
         for handle in self.handles:
             self.check_windows(handle.episodes(complete), self.model.episode_items(complete))
+
+    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3), partial=st.booleans())
+    def sequences_across_episodes(self, length, burn_in, partial):
+        items = self.model.stream_items(length, burn_in, partial)
+        for handle in self.handles:
+            view = handle.sequences(length, burn_in, partial, cross_episodes=True)
+            self.check_windows(view, items)
+            starts = [[bool(row and row.starts) for row in rows] for rows in items.values()]
+            assert not items or view[:].is_first.tolist() == starts
+
+    @precondition(lambda self: self.model.rows)
+    @rule(one=OFFSETS, two=OFFSETS, repeat=st.booleans())
+    def windows(self, one, two, repeat):
+        model, names = self.model, ["serial", "text", "ragged", *["graph"] * self.graphs]
+        find = model.nearest if repeat else model.shifted
+        for handle in self.handles:
+            offsets = {"obs": one} | dict.fromkeys(names, two)
+            view = handle.windows(offsets, "repeat" if repeat else "zeros")
+            batch = self.whole(view, {row.id: row for row in model.rows})
+            assert batch["reward"].tolist() == [row.values["reward"] for row in model.rows]
+            for name, got in (
+                ("obs", self.numbers(batch["obs"])),
+                ("serial", batch["serial"].tolist()),
+            ):
+                found = [[find(row, step) for step in offsets[name]] for row in model.rows]
+                assert got == [[row.values[name] if row else 0 for row in rows] for rows in found]
+                real = [[bool(model.shifted(row, k)) for k in offsets[name]] for row in model.rows]
+                assert batch.masks[name].tolist() == real
+            read = batch.masks["serial"] | repeat
+            serials, texts = batch["serial"][read].tolist(), np.array(batch["text"])[read]
+            self.check_rest(batch, serials, texts, batch.lengths["ragged"][read])
+
+    @rule(steps=OFFSETS)
+    def locate_and_shift(self, steps):
+        model, ids = self.model, np.array([row.id for row in self.model.rows], int)
+        places = [(row, *model.around(row)) for row in model.rows]
+        for handle in self.handles:
+            assert {name: column.tolist() for name, column in handle.locate(ids).items()} == {
+                "episode": [behind[0].id for _, behind, _ in places],
+                "stream": [row.stream for row in model.rows],
+                "step": [len(behind) - 1 for _, behind, _ in places],
+                "remaining": [len(ahead) - 1 for _, _, ahead in places],
+            }
+            found = [[model.shifted(row, step) for step in steps] for row in model.rows]
+            wanted = [[row.id if row else -1 for row in rows] for rows in found]
+            assert handle.shift(ids[:, None], steps).tolist() == wanted
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data())
+    def choose_episodes(self, data):
+        rows = data.draw(st.lists(st.sampled_from(self.model.rows), max_size=3))
+        view = self.reader.where(episodes=[row.id for row in rows])
+        self.chosen = view, {row.episode for row in rows}
+
+    @precondition(lambda self: self.model.rows)
+    @rule(strategy=st.sampled_from(["future", "final"]))
+    def hindsight(self, strategy):
+        items = self.model.transition_items(1, 0.5, 1, "zeros")
+        plain = self.reader.transitions(gamma=0.5)
+        view = plain.hindsight(
+            "obs", "obs", reward=lambda one, two: (two - one)[:, 0], share=1, strategy=strategy
+        )
+        batch = self.whole(view, items)
+        rows = [row for row in self.model.rows if row.id in items]
+        for row, goal, reward in zip(
+            rows, self.numbers(batch["obs"]), batch["reward"], strict=True
+        ):
+            later = [items[r.id]["next_obs"] for r in self.model.around(row)[1] if r.id in items]
+            assert goal in (later[-1:] if strategy == "final" else later)
+            assert reward == goal - items[row.id]["next_obs"]
+        assert (batch["obs"] == batch["next_obs"]).all()
+
+    @precondition(lambda self: any(row.values["serial"] % 3 for row in self.model.rows))
+    @rule()
+    def copy_and_measure_some_rows(self):
+        view = self.reader.where(rows=lambda rows: rows["serial"] % 3 > 0)
+        runs = {}
+        for row in self.model.rows:
+            if serial := row.values["serial"] * (row.values["serial"] % 3 > 0):
+                before = self.model.shifted(row, -1)
+                run = next((run for run in runs.values() if before and run[-1] is before), None)
+                (runs.setdefault(serial, []) if run is None else run).append(row)
+        wanted = [[row.values["serial"] for row in run] for run in runs.values()]
+        with tempfile.TemporaryDirectory() as folder:
+            mapped = view.map(lambda batch: {**batch, "twice": 2 * batch["serial"]})
+            with merge(mapped, Path(folder, "copy"), output="numpy") as copy:
+                assert [(episode["twice"] // 2).tolist() for episode in copy.episodes()] == wanted
+                batch = copy[:]
+                serials = batch["serial"].tolist()
+                self.check_rest(batch, serials, batch["text"], batch.lengths["ragged"])
+        stats = view.stats("serial", [0.3])
+        assert stats["mean"] == pytest.approx(np.mean(serials))
+        assert stats["quantiles"] == pytest.approx(np.quantile(serials, [0.3]))
+
+    @staticmethod
+    def live_views(handle):
+        """Made before the first row, and kept."""
+        steps = handle.steps(keys="serial")
+        return {
+            "best": steps.where(episodes=lambda e: e["return"] >= np.median(e["return"])),
+            "odd": handle.sequences(2, keys="serial").where(
+                rows=lambda r: r["serial"] % 4 == 0, newest=6
+            ),
+            "across": handle.sequences(4, cross_episodes=True, keys="serial"),
+            "weighted": steps.prioritized().where(episodes=lambda e: e["length"] % 2 == 0),
+            "sides": steps.split(0.4),
+        }
+
+    @invariant()
+    def narrowed_views_keep_up(self):
+        model, episodes = self.model, self.model.episode_items(False).values()
+        table = model.episode_table()
+        for handle in self.handles:
+            got = {name: column.tolist() for name, column in handle.episode_table().items()}
+            assert {"return": []} | got == table
+
+        def ids_of(passing):
+            return sorted(
+                row.id for rows, ok in zip(episodes, passing, strict=True) if ok for row in rows
+            )
+
+        middle, pairs = np.median(table["return"] or [0]), model.sequence_items(2, 0, False)
+        for name, ids in {
+            "best": ids_of(total >= middle for total in table["return"]),
+            "odd": [r.id for r in model.rows[-6:] if r.id in pairs and r.values["serial"] % 4 == 0],
+            "across": list(model.stream_items(4, 0, False)),
+            "weighted": ids_of(length % 2 == 0 for length in table["length"]),
+        }.items():
+            assert self.live[name][:].ids.tolist() == ids, name
+        if ids := set(self.live["weighted"][:].ids.tolist()):
+            # The reader has the writer's priorities for some rows, and those may be 0.
+            first, *values = np.frombuffer(self.live["weighted"].state_dict()["priorities"][0])
+            first = int(first.view(np.int64))
+            if ids := {id for id in ids if values[id - first]}:
+                assert set(self.live["weighted"].sample(999, replace=False).ids.tolist()) == ids
+        if self.chosen:
+            view, chosen = self.chosen
+            # An episode that has lost all of its rows to `pop` leaves its ids to others.
+            if chosen <= {row.episode for row in model.rows}:
+                assert view[:].ids.tolist() == [r.id for r in model.rows if r.episode in chosen]
+            else:
+                self.chosen = None
+        train, validation = (view[:].ids.tolist() for view in self.live["sides"])
+        assert sorted(train + validation) == ids_of(rows[0].starts for rows in episodes)
+        for row in model.rows:
+            if row.id in train + validation:
+                assert self.sides.setdefault(row.episode, row.id in train) == (row.id in train)
 
     @invariant()
     def agrees_on_what_is_there(self):

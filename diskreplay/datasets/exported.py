@@ -28,7 +28,7 @@ class Exported:
         self._source, self._schema = source, source.schema
         self._fields = self._schema.fields()
         if not source.rows:
-            raise DatasetError("the store is empty")
+            raise DatasetError("the store is empty, or the view leaves no row")
         if self._schema.endings.count > 1:
             raise DatasetError("its end flags are per agent, and these formats hold one per step")
         self._flags = list(self._schema.endings.codecs)

@@ -30,7 +30,7 @@ def export_dataset(
     flag, is marked truncated. Whatever is changed or assumed is given as a warning.
 
     Args:
-        buffer: A store, or its path.
+        buffer: A store, its path, or a view from its `where`, `split` or `map`.
         target: The file, or for Minari the dataset's folder. It appears whole or not at all.
         format: "d4rl", "minari" or "npz".
         skip: Fields to leave out, with everything nested in them.

@@ -90,15 +90,16 @@ class EpisodeIndex:
         """`lookup.locate` for a flat array of this store's ids."""
         return lookup.locate(table.array, self.addresses, ids, False)
 
+    def streams(self, places: Array) -> Array:
+        """The stream of each row that `locate` has found."""
+        streams: Array = (places[lookup.STREAM_AT] - self._state["streams"]) // STREAM.itemsize
+        return streams
+
     def columns(self, table: Table, ids: Array) -> dict[str, Array]:
         """The `episode`, `stream`, `step` and `remaining` of each row, or -1 if it is absent."""
-        episodes, steps, remaining, streams = self.locate(table, ids)
-        columns = {
-            "episode": lookup.ids_at(episodes, np.zeros_like(ids)),
-            "stream": (streams - self._state["streams"]) // STREAM.itemsize,
-            "step": steps,
-            "remaining": remaining,
-        }
+        places = episodes, steps, remaining, _ = self.locate(table, ids)
+        heads, streams = lookup.ids_at(episodes, np.zeros_like(ids)), self.streams(places)
+        columns = {"episode": heads, "stream": streams, "step": steps, "remaining": remaining}
         return {name: np.where(episodes, column, -1) for name, column in columns.items()}
 
     def shift(self, table: Table, ids: Array, steps: Array | int) -> Array:

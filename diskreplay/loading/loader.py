@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,6 +63,8 @@ class Loader(DataLoader[Batch]):
         )
         self._check_priorities()
         device = None if device is None else torch.device(device)
+        if query.transform:  # It runs here, after the copy to the device, so no worker needs it.
+            query = query.changed(lambda part: replace(part, transforms=()))
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
         self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
@@ -156,22 +158,25 @@ class Loader(DataLoader[Batch]):
         return ranks.Share(count, self._size, self.drop_last, *ranks.place())
 
     def _jobs(self, progress: _Progress) -> Iterator[Job]:
-        if order := progress.order:
-            key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
-            share = self._share(order.count)
-            return (order.ids(share.turns(i), key) for i in range(progress.batches, share.batches))
-        assert self._steps is not None
+        order, start = progress.order, progress.batches
         first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
-        return generators(first, progress.batches, self._steps)
+        if order is None:
+            assert self._steps is not None
+            return ((None, generator) for generator in generators(first, start, self._steps))
+        key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
+        share = self._share(order.count)
+        numbered = enumerate(generators(first, start, share.batches), start)
+        return ((order.ids(share.turns(index), key), generator) for index, generator in numbered)
 
     def _deliver(self, progress: _Progress, jobs: Iterator[Job]) -> Iterator[Batch]:
         # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
         keeps_empty = progress.order is None or ranks.place()[1] > 1
+        transform = self._query.transform
         with ExitStack() as stack:
             for batch in self._batches(stack, jobs):
                 progress.batches += 1
                 if keeps_empty or len(batch.ids):
-                    yield batch
+                    yield transform(batch) if transform else batch
         if self._running is progress:
             self._running = None
 

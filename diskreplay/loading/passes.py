@@ -11,8 +11,8 @@ from diskreplay.reading.batch import Batch
 from diskreplay.sampling.query import Picks, Query
 from diskreplay.storage.layout import Array
 
-Job = Array | Generator
-"""The ids of a batch, or what draws it from the items that there are when it is read."""
+Job = tuple[Array | None, Generator]
+"""The ids of a batch, or `None` to draw it when it is read; and its random numbers."""
 _LOOK_AHEAD = 4
 _STRIDE = 0x278DDE6E5FD29F05
 """2**62 over the golden ratio, whose multiples keep the batches' random numbers far apart."""
@@ -28,9 +28,10 @@ class Runner:
     beta: float = 0.4
 
     def _pick(self, job: Job) -> Picks:
-        if isinstance(job, Generator):
-            return self.query.draw(job, self.batch_size)
-        return self.query.present(job)
+        ids, generator = job
+        if ids is None:
+            return self.query.draw(generator, self.batch_size)
+        return self.query.present(ids, generator)
 
     def read(self, job: Job, allocate: Allocate = allocate_plain) -> Batch:
         return self.query.read(self._pick(job), self.beta, Form.BATCH, allocate, self.output)
@@ -45,14 +46,14 @@ class Runner:
         for job in jobs:
             announced.append(job)
             if early := paging.cold and query.alpha is None and len(query) > 0:
-                query.advise(self._pick(copy(job)))
+                query.advise(self._pick((job[0], copy(job[1]))))
             while len(announced) > _LOOK_AHEAD * early:
                 yield announced.popleft()
         yield from announced
 
 
 def generators(first: Generator, start: int, stop: int) -> Iterator[Generator]:
-    """The jobs of a sampled pass. None depends on how many numbers another one takes."""
+    """One for each batch. None depends on how many numbers another one takes."""
     for index in range(start, stop):
         generator = object.__new__(Generator)  # Seeding anew would cost as much as the batch.
         generator.state = first.state

@@ -70,4 +70,5 @@ class Transfer:
             # Or a later copy could reuse this memory while the caller's kernels still read it.
             for block in sent.memory:
                 block.record_stream(stream)
+        sent.batch.ids = sent.batch.ids.clone()  # Ids are often kept, and would keep it all.
         return sent.batch

@@ -14,7 +14,7 @@ from diskreplay.fields.field import Field
 from diskreplay.kinds import ViewKinds
 from diskreplay.ray.cluster import Shards
 from diskreplay.ray.instance import ensure_connected
-from diskreplay.ray.views import Seeds, ShardedView
+from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
 from diskreplay.reading.offsets import Offsets
 from diskreplay.storage.layout import MAX_IDS
@@ -63,6 +63,8 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         ensure_connected()
         folder = Path(path).expanduser().absolute()  # Links are for each node to follow.
         super().__init__(Shards(folder, count, options), Offsets(), seeds, output)
+
+    episode_table, locate, shift = refusals("episode_table", "locate", "shift")
 
     def __enter__(self) -> Self:
         return self

@@ -4,11 +4,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from functools import partialmethod
+from typing import Any, NoReturn
 
 import numpy as np
 
-from diskreplay.errors import NotEnoughDataError
+from diskreplay.errors import NotEnoughDataError, UnsupportedError
 from diskreplay.fields.arguments import (
     MAX_BATCH,
     as_integers,
@@ -26,6 +27,16 @@ from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.view import View
 
 _MAX_PREFETCH = 64
+
+
+def refusals(*names: str) -> list[Callable[..., NoReturn]]:
+    def refuse(self: object, name: str, /, *arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"a sharded buffer has no {name}(); each shard is an ordinary store, so open it with "
+            "ReplayBuffer(path, mode='r') on its node, or mix those of one node"
+        )
+
+    return [partialmethod(refuse, name) for name in names]  # type: ignore[misc]
 
 
 class Seeds:
@@ -71,6 +82,8 @@ class ShardedView:
         return sum(count for count, _ in self._shards.call_each("total", self._offsets, None))
 
     wait = View.wait
+    where, split, map, hindsight = refusals("where", "split", "map", "hindsight")
+    stats, read, loader = refusals("stats", "read", "loader")
 
     def prioritized(self, alpha: float = 0.6) -> "PrioritizedShardedView":
         """The same items, drawn in proportion to `priority ** alpha` over all shards."""

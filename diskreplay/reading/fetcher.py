@@ -94,9 +94,8 @@ class Fetcher:
         ahead = self.program.ahead
         if ahead > _FEW_STEPS:  # Then the cost follows the rows that are there.
             ahead = min(ahead, int(places[lookup.REMAINING].max(initial=0)))
-        return fill_slots(
-            places, ids, self.program.block(len(ids), ahead).offsets, self._limits, False
-        )
+        offsets, cross = self.program.block(len(ids), ahead).offsets, self.program.cross_episodes
+        return fill_slots(places, ids, offsets, self._limits, cross)
 
     def advise(self, versions: Sequence[Version], ids: Array, found: Array) -> None:
         """Have the system start reading the values of these items."""
@@ -114,11 +113,18 @@ class Fetcher:
         """The items with these ids, by flat name. The batch keeps `ids`."""
         program, convert = self.program, self._outputs.get(output) or self.output(output)
         arrays = self._gather(versions, ids, found, allocate, kernel.READ)
+        if program.returns and (lasts := program.returns.earlier_ends(arrays)) is not None:
+            found = found.copy()
+            for row, slot in ((kernel.LAST, program.own), (kernel.AFTER, program.own + 1)):
+                np.minimum(found[row], slot + lasts, out=found[row])
+            arrays = self._gather(versions, ids, found, allocate, kernel.READ)
         if program.is_direct and form is Form.BATCH:
             values = map(convert, arrays)
             batch = Batch(zip(program.fields, values))  # noqa: B905
             batch.ids, batch.lengths = convert(ids), {}
             vars(batch).update(zip(program.attributes, values))  # noqa: B905
+            if program.masks:
+                batch.masks = dict(zip(program.masks, values, strict=True))
             return batch
         reading = Reading(ids, form, allocate, convert, lambda: self._verify(versions, ids, found))
 
@@ -134,6 +140,8 @@ class Fetcher:
             self._damaged(versions, ids[0], str(error))
         batch.ids, batch.lengths = reading.array(ids), reading.lengths
         vars(batch).update({name: finish(value) for name, value in program.attributes.items()})
+        if program.masks:
+            batch.masks = {name: finish(value) for name, value in program.masks.items()}
         return batch
 
     def nest(self, batch: Batch) -> Batch:

@@ -1,5 +1,6 @@
 """For one view of one store: which steps of which fields make each value of an item."""
 
+import re
 from typing import NamedTuple
 
 from diskreplay.errors import SchemaError
@@ -10,6 +11,8 @@ from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.reading.offsets import AT_ITEM, AT_LAST, Offsets, Rule, Steps
+
+_NEXT = re.compile(r"(^|/)next[_/]")
 
 
 class Output(NamedTuple):
@@ -35,7 +38,10 @@ class ItemSchema:
         """The `next_X` of each `X` that has one, stored or not."""
         if has_returns:
             self._check_roles()
-        self.outputs = self._alike(offsets.every) if offsets.every else self._single_steps()
+        if offsets.every:
+            self.outputs = self._alike(offsets.every)
+        else:
+            self.outputs = self._windowed() if offsets.windows else self._single_steps()
         if offsets.keys is not None:
             self._keep(offsets.keys)
 
@@ -64,6 +70,14 @@ class ItemSchema:
                 outputs[name] = Output(schema.codecs[name], steps._replace(offsets=(0, 1)), later)
         return outputs
 
+    def _windowed(self) -> dict[str, Output]:
+        codecs, steps = self.schema.codecs, dict[str, Steps]()
+        for prefix, own in sorted(self.offsets.windows, key=lambda window: len(window[0])):
+            if not (names := self.schema.roles.under(prefix)):
+                raise SchemaError(f"offsets names {prefix!r}, but the fields are {list(codecs)}")
+            steps |= dict.fromkeys(names, own)
+        return {name: Output(codec, steps.get(name, Steps())) for name, codec in codecs.items()}
+
     def _single_steps(self) -> dict[str, Output]:
         codecs, depths, late = self.schema.codecs, self._depths(), self._after_the_step()
         outputs = {}
@@ -83,8 +97,13 @@ class ItemSchema:
         schema, roles = self.schema, self.schema.roles
         late = {*roles["next_obs"], *schema.successors.values()}
         late.update(name for role in FLAGS for name in roles[role])
-        late.update(name for name in schema.codecs if name.startswith("next_"))
-        return late - set(roles["obs"])
+        late.update(name for name in schema.codecs if _NEXT.search(name))
+        # Whatever its name, a group that holds `next_obs` and not `obs` is of the next step.
+        parts = roles.names.get("next_obs", "").split("/")
+        for group in ("/".join(parts[:depth]) for depth in range(1, len(parts))):
+            if not is_under(roles.names.get("obs", ""), group):
+                late.update(roles.under(group))
+        return late - {*roles["obs"], *roles["action"]}
 
     def _stacked(self, anchor: int, newest: int, depth: int) -> Steps:
         if depth == 1:

@@ -1,11 +1,12 @@
 """What an item reads around its own row, checked for sense before any schema is known."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.arguments import check_count
+from diskreplay.fields.arguments import MAX_STEPS, as_integers, check_count
 
 Keys = str | Iterable[str] | None
 Stack = int | Mapping[str, int]
@@ -46,6 +47,9 @@ class Offsets:
     keys: tuple[str, ...] | None = None
     every: Steps | None = None
     """The steps of all fields, which `batch.mask` covers."""
+    windows: tuple[tuple[str, Steps], ...] = ()
+    """The steps of the fields under each name, which `batch.masks` covers."""
+    cross_episodes: bool = False
     stack: int | tuple[tuple[str, int], ...] = 1
     repeat: bool = True
     """Whether stacks are padded with their earliest frame."""
@@ -57,7 +61,7 @@ class Offsets:
 
     def shape(self) -> object:
         """What the views of a mix must agree on, besides their fields."""
-        return self.name, self.every
+        return self.name, self.every, dict(self.windows), self.cross_episodes
 
 
 def _keys(keys: Keys) -> tuple[str, ...] | None:
@@ -88,14 +92,42 @@ def steps(stack: Stack, pad: Pad, keys: Keys) -> Offsets:
 def transitions(n_step: int, gamma: float, stack: Stack, pad: Pad, keys: Keys) -> Offsets:
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
-    n_step, depths = check_count(n_step, "n_step"), _stack(stack)
-    return Offsets("transitions", _keys(keys), None, depths, _repeats(pad), n_step, float(gamma))
+    n_step = check_count(n_step, "n_step")
+    return replace(steps(stack, pad, keys), name="transitions", n_step=n_step, gamma=float(gamma))
 
 
-def sequences(length: int, burn_in: int, partial: bool, keys: Keys) -> Offsets:
+def sequences(length: int, burn_in: int, partial: bool, cross: bool, keys: Keys) -> Offsets:
     length, burn_in = check_count(length, "length"), check_count(burn_in, "burn_in", 0)
-    rule = Rule(followers=length - 1) if length > 1 and not partial else None
-    return Offsets("sequences", _keys(keys), Steps(range(-burn_in, length), axis=True), rule=rule)
+    every, cross = Steps(range(-burn_in, length), axis=True), bool(cross)
+    rule = Rule(length - 1, cross_episodes=cross) if length > 1 and not partial else None
+    return Offsets("sequences", _keys(keys), every, cross_episodes=cross, rule=rule)
+
+
+def windows(offsets: Mapping[str, Iterable[int]], pad: Pad, keys: Keys) -> Offsets:
+    if not (isinstance(offsets, Mapping) and all(isinstance(name, str) for name in offsets)):
+        raise SchemaError(
+            f"offsets maps names to lists of steps, as in {{'obs': [-1, 0]}}; got {offsets!r:.80}"
+        )
+    steps = {n: Steps(_offsets(n, o), axis=True, repeat=_repeats(pad)) for n, o in offsets.items()}
+    return Offsets("windows", _keys(keys), windows=tuple(steps.items()))
+
+
+def _offsets(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        listed = given if hasattr(given, "ndim") else list(islice(given, MAX_STEPS + 1))
+        steps = as_integers(listed, name, flat=False)
+        if (
+            steps.ndim == 1
+            and 0 < len(steps) <= MAX_STEPS
+            and -MAX_STEPS <= steps.min() <= steps.max() <= MAX_STEPS
+        ):
+            return tuple(steps.tolist())
+    except (TypeError, SchemaError):
+        pass
+    raise SchemaError(
+        f"the offsets of {name!r} must be a list of 1 to {MAX_STEPS} integers, none further than "
+        f"that from 0; got {given!r:.80}"
+    )
 
 
 def episodes(complete: bool, bootstrap: bool, keys: Keys) -> Offsets:

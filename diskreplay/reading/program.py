@@ -14,7 +14,7 @@ from diskreplay.reading import gather
 from diskreplay.reading.items import ItemSchema, Output
 from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
 from diskreplay.reading.returns import Returns
-from diskreplay.storage.layout import MAX_IDS, Array, Column, struct
+from diskreplay.storage.layout import FIRST, FLAGS, MAX_IDS, Array, Column, struct
 
 _ALIGNMENT = 64
 _LARGEST_STRUCT = 1 << 31
@@ -103,7 +103,14 @@ class Program:
             self.attributes["discount"] = self.returns.discount()
         if offsets.every:
             self.attributes["mask"] = self._derived(gather.REAL, offsets.every)
+            if offsets.cross_episodes:
+                self.attributes["is_first"] = self._is_first(offsets.every)
+        self.masks = {
+            name: self._derived(gather.REAL, steps._replace(repeat=False))
+            for name, steps in offsets.windows
+        }
 
+        self.cross_episodes = offsets.cross_episodes
         self.ahead = max(item.offsets.n_step - 1 + item.follows for item in known)
         """How many rows after its own an item may use, if they are there."""
         if offsets.every and offsets.every.to_last:
@@ -111,11 +118,17 @@ class Program:
         fixed = self._fixed_offsets()
         self.own = int(fixed.searchsorted(0))
         """The slot of an item's own row."""
-        self.needs_index = self.ahead > 0 or fixed[-1] > 0 or -fixed[0] > self.own
+        by_links = fixed[-1] == 0 and fixed[0] == -self.own and not self.cross_episodes
+        self.needs_index = self.ahead > 0 or not by_links
         self.block = lru_cache(_KEPT_BLOCKS)(partial(Block, self._ops, fixed))
+        self.pads_items = any(
+            steps.to_last or codec.kind == "ragged" or (codec.kind == "graph" and steps.axis)
+            for codec, steps, _ in first.outputs.values()
+        )
+        """Whether an item in a batch is not as it would be alone."""
         self.dtypes = {op.dtype for op in self._ops}
         self.is_flat = isinstance(self.tree, dict) and all(k == v for k, v in self.tree.items())
-        values = [*self.fields.values(), *self.attributes.values()]
+        values = [*self.fields.values(), *self.attributes.values(), *self.masks.values()]
         self.is_direct = values == list(range(len(values)))
         """Whether the kernel leaves nothing to finish, and gives the values in order."""
 
@@ -139,6 +152,11 @@ class Program:
     def _discount(self, *, zero_on_termination: bool) -> int:
         kind = gather.DISCOUNT if zero_on_termination else gather.DECAY
         return self._derived(kind, Steps(), _FLOAT32)
+
+    def _is_first(self, steps: Steps) -> Value:
+        places = [FLAGS, gather.NO_PLACE] * len(self.items)
+        flags = self._add(gather.VALUE, steps, np.dtype(np.uint8), (), 1, places)
+        return lambda arrays, reading: reading.copy(arrays[flags] & FIRST, np.bool_)
 
     def _places(self, outputs: list[Output | None], index: int) -> list[int]:
         places = []

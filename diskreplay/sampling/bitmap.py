@@ -9,8 +9,9 @@ from diskreplay.reading.offsets import Rule
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.native import count_bits, inner, kernel, load64, record_at
 
-# The rows of `words`: the ids that their episodes allow, the items, and a running count of those.
-BY_EPISODE, ITEMS, RANKS = range(3)
+# The rows of `words`: the ids that pass by their episodes, and those that pass by their own
+# values; the items, which pass both; and a running count of the items.
+BY_EPISODE, BY_ROW, ITEMS, RANKS = range(4)
 # The addresses are those of the words for id 0, or are 0 if every id is an item.
 _selection_at = record_at(np.dtype([(name, "i8") for name in ("items", "ranks", "first", "end")]))
 
@@ -32,8 +33,21 @@ def _allowed(episode: Any, later: int, rule: Rule) -> Any:
 
 
 @kernel
+def set_bits(words: Array, start: int, mask: Array) -> None:
+    for bit in range(start, start + len(mask)):
+        words[bit >> 6] |= np.int64(mask[bit - start]) << (bit & 63)
+
+
+@kernel
 def mark(
-    words: Array, base: int, episodes: Array, later: Array, rule: Rule, first: int, end: int
+    words: Array,
+    base: int,
+    episodes: Array,
+    later: Array,
+    passing: Array,
+    rule: Rule,
+    first: int,
+    end: int,
 ) -> tuple[int, int]:
     """Bring the episodes' bits up to date, at the cost of those that change.
 
@@ -42,7 +56,7 @@ def mark(
     front, back = first, end
     for index, address in enumerate(episodes):
         episode = episode_at(address)
-        count = _allowed(episode, later[index], rule)
+        count = _allowed(episode, later[index], rule) if passing[index] else 0
         for step, way in ((count - 1, -1), (count, 1)):
             while 0 <= step < episode.length:
                 id = id_at(episode, step)
@@ -58,8 +72,10 @@ def mark(
 
 
 @kernel
-def recount(words: Array, first: int, front: int, back: int, known: int, end: int) -> Array:
-    """Work out the items and their counts, but from `front` to `back`, where nothing changed.
+def recount(
+    words: Array, one: int, two: int, first: int, front: int, back: int, known: int, end: int
+) -> Array:
+    """Work out the items, from rows `one` and `two`, and count them; not from `front` to `back`.
 
     Only differences between counts matter, so those in between stay. All are bits from `base`.
     Returns those before `known` that have come or gone.
@@ -70,7 +86,9 @@ def recount(words: Array, first: int, front: int, back: int, known: int, end: in
     flipped = list(range(0))
     for start, stop, way in ((middle - 1, low - 1, -1), (resume, high, 1)):
         for word in range(start, stop, way):
-            items = words[BY_EPISODE, word] & (-1 << (first & 63) if word == low else -1)
+            items = (
+                words[one, word] & words[two, word] & (-1 << (first & 63) if word == low else -1)
+            )
             changed, words[ITEMS, word] = items ^ words[ITEMS, word], items
             for bit in range(max(64 * word, first), min(64 * word + 64, known) if changed else 0):
                 if changed >> (bit & 63) & 1:

@@ -1,12 +1,14 @@
 """`Query`: the workings of a view, for the loader, the adapters and the copies to build on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from diskreplay.errors import NotEnoughDataError
+from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.generator import Generator
 from diskreplay.reading.batch import Batch
@@ -16,9 +18,12 @@ from diskreplay.reading.items import ItemSchema
 from diskreplay.reading.offsets import Offsets
 from diskreplay.reading.program import Program
 from diskreplay.sampling import samplers
+from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
+from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
 from diskreplay.sampling.selection import Selections
-from diskreplay.storage.layout import SOURCE_SHIFT, Array
+from diskreplay.sampling.transforms import Functions, Transforms
+from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.table import Version
 from diskreplay.store import Locks, Store
 
@@ -29,6 +34,9 @@ class Part:
 
     store: Store
     offsets: Offsets
+    filters: Filters = NO_FILTERS
+    hindsight: Hindsight | None = None
+    transforms: Functions = ()
 
 
 class Picks(NamedTuple):
@@ -38,6 +46,7 @@ class Picks(NamedTuple):
     ids: Array
     found: Array = BY_LINKS
     chances: Array | None = None
+    goals: Sequence[tuple[Relabeler, Goals]] = ()
 
 
 class Query:
@@ -61,18 +70,44 @@ class Query:
         self.store = self.stores[0]
         """Its generator and its output type are the view's."""
         self.sampler = Uniform() if alpha is None else ByPriority(alpha)
+        functions = [part.transforms for part in parts]
+        self.transform = Transforms(functions) if any(functions) else None
+        """For the caller to apply to what `read` gives, once that is on its device."""
         # In one order for all views, since their locks are taken in it.
         self._distinct = sorted(set(self.stores), key=id)
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
         self._fetcher: Fetcher | None = None
         self._items: Selections | None = None
-        self._complete = self._is_dense = False
+        self._relabelers: list[Relabeler] = []
+        self._complete = self._is_dense = self._locates = False
         for store in self._distinct:
             store.reader.latest()
         self._compile()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Query, (self.parts, self.shares, self.mixed, self.alpha)
+        # Plain pickle cannot carry a lambda to a worker.
+        asked = cloudpickle.dumps([replace(part, store=None) for part in self.parts])  # type: ignore[arg-type]
+        return _unpickled, (self.stores, asked, self.shares, self.mixed, self.alpha)
+
+    def changed(self, change: Callable[[Part], Part]) -> "Query":
+        return Query([change(part) for part in self.parts], self.shares, self.mixed, self.alpha)
+
+    def narrowed(self, episodes: Any, rows: Any, newest: int | None) -> "Query":
+        """As `View.where`."""
+        filters = [part.filters for part in self.parts]
+        if episodes is not None:
+            with self.locked():
+                tests = episode_tests(self.stores, episodes)
+            filters = [own.with_episodes(test) for own, test in zip(filters, tests, strict=True)]
+        if rows is not None:
+            pairs = zip(filters, row_tests(len(filters), rows), strict=True)
+            filters = [replace(own, rows=(*own.rows, test)) for own, test in pairs]
+        if newest is not None:
+            filters = [
+                own.with_newest(check_count(newest, "newest", 0, MAX_IDS)) for own in filters
+            ]
+        parts = [replace(part, filters=own) for part, own in zip(self.parts, filters, strict=True)]
+        return Query(parts, self.shares, self.mixed, self.alpha)
 
     def locked(self) -> Any:
         """A context that holds every store's lock, as `follow` and `pick` need."""
@@ -86,9 +121,9 @@ class Query:
             self._compile()
         items = self._items
         if items is None:
-            pairs = zip(self.stores, self._item_schemas, strict=True)
             parts = [
-                self.sampler.selection(store, item.rule if item else None) for store, item in pairs
+                self.sampler.selection(part.store, item.rule if item else None, part.filters)
+                for part, item in zip(self.parts, self._item_schemas, strict=True)
             ]
             items = self._items = Selections(parts)
         for selection, store, version in zip(items.parts, self.stores, versions, strict=True):
@@ -103,11 +138,24 @@ class Query:
                 for known, part in zip(self._item_schemas, self.parts, strict=True)
                 for schema in [part.store.schema()]
             ]
-            if schemas != self._item_schemas:
-                self._fetcher = fetcher = Fetcher(Program(schemas), self.store.paging)
-                self._item_schemas, self._items, self._complete = schemas, None, all(schemas)
-                is_whole = all(item and not item.rule for item in schemas) and self.alpha is None
-                self._is_dense = is_whole and not fetcher.program.needs_index
+            if schemas == self._item_schemas:
+                return
+            fetcher, self._relabelers = Fetcher(Program(schemas), self.store.paging), []
+            for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
+                pairs = zip(self.parts, schemas, strict=True)
+                own = [item if part.hindsight is hindsight else None for part, item in pairs]
+                if hindsight and any(own):
+                    self._relabelers.append(Relabeler(hindsight, own, self.store.paging))
+            self._fetcher, self._item_schemas, self._items = fetcher, schemas, None
+            self._locates = fetcher.program.needs_index or bool(self._relabelers)
+            is_whole = all(item and not item.rule for item in schemas) and self.alpha is None
+            is_whole &= all(part.filters == NO_FILTERS for part in self.parts)
+            self._is_dense, self._complete = is_whole and not self._locates, all(schemas)
+
+    @property
+    def program(self) -> Program | None:
+        """`None` until a store has fields."""
+        return self._fetcher.program if self._fetcher else None
 
     def __len__(self) -> int:
         if self._is_dense and not self.mixed:
@@ -116,17 +164,32 @@ class Query:
         with self.locked():
             return len(self.follow()[1])
 
-    def pick(self, versions: list[Version], ids: Array, chances: Array | None = None) -> Picks:
-        """Locate items that `follow` has just shown to be there."""
+    def pick(
+        self,
+        versions: list[Version],
+        ids: Array,
+        generator: Generator | None = None,
+        chances: Array | None = None,
+    ) -> Picks:
+        """Locate items that `follow` has just shown to be there. `generator` draws their goals."""
         fetcher = self._fetcher
-        if fetcher is None or not fetcher.program.needs_index:
+        if fetcher is None or not self._locates:
             return Picks(versions, ids, BY_LINKS, chances)
         pairs = zip(self.stores, versions, strict=True)
         indexes = np.array([store.index.follow(version).address for store, version in pairs])
-        places = fetcher.locate(versions, indexes, ids)
-        return Picks(versions, ids, fetcher.find_rows(places, ids), chances)
+        places, goals = fetcher.locate(versions, indexes, ids), []
+        for relabeler in self._relabelers:
+            items, rows = relabeler.draw(places, ids, generator or self.store.generator)
+            found = BY_LINKS
+            if (reader := relabeler.fetcher).program.needs_index:
+                found = reader.find_rows(reader.locate(versions, indexes, rows), rows)
+            goals.append((relabeler, Goals(items, rows, found)))
+        found = fetcher.find_rows(places, ids) if fetcher.program.needs_index else BY_LINKS
+        return Picks(versions, ids, found, chances, goals)
 
-    def present(self, ids: Array, *, strict: bool = False) -> Picks:
+    def present(
+        self, ids: Array, generator: Generator | None = None, *, strict: bool = False
+    ) -> Picks:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
         with self.locked():
             versions, items = self.follow()
@@ -134,14 +197,14 @@ class Query:
                 if strict:
                     raise KeyError(f"id {ids[~there][0]} is gone, or is not an item of this view")
                 ids = ids[there]
-            return self.pick(versions, ids)
+            return self.pick(versions, ids, generator)
 
     def draw(self, generator: Generator, count: int, replace: bool = True) -> Picks:
         if not (self._is_dense and replace):
             with self.locked():
                 versions, items = self.follow()
                 drawn = self.sampler.draw(items, self.shares, generator, count, replace)
-                return self.pick(versions, *drawn)
+                return self.pick(versions, drawn[0], generator, drawn[1])
         # Every row is an item, and none needs the index, so there is nothing to lock.
         if self.mixed:
             assert self._fetcher is not None
@@ -166,13 +229,15 @@ class Query:
         output: str | None = None,
     ) -> Batch:
         """The batch of these items, with importance weights if they have chances and a `beta`."""
-        versions, ids, found, chances = picks
+        versions, ids, found, chances, goals = picks
         fetcher, output = self._fetcher, output or self.store.output
         if fetcher is None:
             batch = Batch()
             batch.ids, batch.lengths = ids, {}
             return batch
         batch = fetcher.fetch(versions, ids, found, form, allocate, output)
+        for relabeler, own in goals:
+            relabeler.relabel(batch, versions, own)
         if self.mixed:
             batch.source = fetcher.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:
@@ -185,3 +250,8 @@ class Query:
         """Have the disk start on items that will be read soon."""
         if self._fetcher and len(picks.ids):
             self._fetcher.advise(picks.versions, picks.ids, picks.found)
+
+
+def _unpickled(stores: list[Store], asked: bytes, *arguments: Any) -> Query:
+    pairs = zip(stores, cloudpickle.loads(asked), strict=True)
+    return Query([replace(part, store=store) for store, part in pairs], *arguments)

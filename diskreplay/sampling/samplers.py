@@ -11,6 +11,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.generator import Generator, below, draw_sources
 from diskreplay.reading.offsets import Rule
 from diskreplay.sampling import bitmap
+from diskreplay.sampling.filters import NO_FILTERS, Filters
 from diskreplay.sampling.selection import Selection, Selections
 from diskreplay.storage.layout import SOURCE_SHIFT, Array
 from diskreplay.storage.native import brief_kernel
@@ -20,8 +21,9 @@ from diskreplay.store import Locks, Store
 BY_SIZE = np.zeros(0)
 """The shares of a mix that has no weights."""
 NO_ITEMS = (
-    "the view has no item to draw: the store is empty, or no row has the rows after it that "
-    "an item needs (a sequence lies within one episode, unless partial=True)"
+    "the view has no item to draw: the store is empty, where or split leaves no row, or no row "
+    "has the rows after it that an item needs (a sequence lies within one episode, unless "
+    "partial=True)"
 )
 NO_PRIORITY = "the view has no item with a priority above 0"
 
@@ -68,17 +70,18 @@ class Uniform:
 
     alpha: float | None = None
 
-    def selection(self, store: Store, rule: Rule | None) -> Selection:
+    def selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         """The selection that this sampler draws from. The views of a handle share it."""
-        key = (self.alpha, rule)
+        key = (self.alpha, rule, filters)
         if (selection := store.selections.get(key)) is None:
-            selection = store.selections[key] = self._new_selection(store, rule)
-        store.last_selection = selection  # So that a view made anew for each sample is cheap.
+            selection = store.selections[key] = self._new_selection(store, rule, filters)
+        if filters == NO_FILTERS:  # So that a view made anew for each sample is cheap.
+            store.last_selection = selection
         assert isinstance(selection, Selection)
         return selection
 
-    def _new_selection(self, store: Store, rule: Rule | None) -> Selection:
-        return Selection(rule)
+    def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
+        return Selection(rule, filters)
 
     def version(self, store: Store) -> Version:
         return store.reader.latest()
@@ -113,8 +116,8 @@ class Uniform:
 class Weighted(Selection):
     """A selection with a sum tree of `priority ** alpha` for its items, and 0 for other rows."""
 
-    def __init__(self, rule: Rule | None, alpha: float) -> None:
-        super().__init__(rule)
+    def __init__(self, rule: Rule | None, filters: Filters, alpha: float) -> None:
+        super().__init__(rule, filters)
         self._alpha, self.tree = alpha, sumtree.Tree(1, alpha)
         self.source: sumtree.Tree | None = None
         """The priorities that the tree agrees with."""
@@ -144,8 +147,8 @@ class ByPriority(Uniform):
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
 
-    def _new_selection(self, store: Store, rule: Rule | None) -> Selection:
-        selection = Weighted(rule, self.alpha)
+    def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
+        selection = Weighted(rule, filters, self.alpha)
         store.weighted = [*(known for known in store.weighted if known()), weakref.ref(selection)]
         return selection
 

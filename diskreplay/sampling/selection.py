@@ -7,20 +7,26 @@ import numpy as np
 from diskreplay.episodes import lookup
 from diskreplay.reading.offsets import Rule
 from diskreplay.sampling import bitmap
-from diskreplay.sampling.bitmap import BY_EPISODE, ITEMS, RANKS
+from diskreplay.sampling.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS
+from diskreplay.sampling.filters import NO_FILTERS, Filters, RowFunction, Rows
+from diskreplay.snapshot import row_bytes
 from diskreplay.storage.layout import SOURCE_SHIFT, Array
 from diskreplay.storage.table import Version
 from diskreplay.store import Store
 
 _NO_IDS = np.zeros(0, np.int64)
-_PIECE = 1 << 16
+_PIECE_ROWS, _PIECE_BYTES = 1 << 16, 64 << 20
 
 
 class Selection:
-    """A range of ids or, if not all of them are items, a bitmap. Callers hold the store's lock."""
+    """A range of ids or, if not all of them are items, a bitmap. Callers hold the store's lock.
 
-    def __init__(self, rule: Rule | None) -> None:
-        self._rule = rule
+    It judges a row once, and an episode again only when that has changed.
+    """
+
+    def __init__(self, rule: Rule | None, filters: Filters) -> None:
+        self._filters = filters
+        self._rule = rule or (Rule() if filters.episodes or filters.tables else None)
         self.first = self.end = self.count = 0
         self.members = 0
         """The address that the bitmap of items would have if it began at id 0, or 0."""
@@ -34,49 +40,82 @@ class Selection:
         if version.key() == self._seen:
             return _NO_IDS
         table, first, end = version
-        fresh = table.state.branch != self._branch or not self.first <= first <= self.end <= end
+        if self._filters.newest is not None:
+            first = max(first, end - self._filters.newest)
+        fresh = table.state.branch != self._branch or first < self.first or end < self.end
         self._branch = self._seen = None  # If this is interrupted, the next call starts again.
         flipped, self.count = _NO_IDS, end - first
-        if self._rule:
+        if self._rule or self._filters.rows:
             if fresh:
-                self._reset(first)
-            flipped = self._update(store, version)
-        self.first, self.end = first, end
-        self._state[2], self._state[3] = first, end
+                self.end, self._stamp = version.first, -1
+                self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
+            flipped = self._update(store, version, first)
+        self.first, self.end = self._state[2], self._state[3] = first, end
         self._branch, self._seen = table.state.branch, version.key()
         return None if fresh else flipped
 
-    def _reset(self, first: int) -> None:
-        self.first = self.end = first
-        self._base, self._stamp = first - first % 64, -1
-        self._words = np.zeros((RANKS + 1, 0), np.int64)
+    def frozen(self) -> "Selection":
+        """A copy that stays as this one is now."""
+        copy = Selection(None, NO_FILTERS)
+        copy.first, copy.end, copy.count = self.first, self.end, self.count
+        copy._state[2:] = self.first, self.end
+        if self.members:
+            copy._use(self._words.copy(), self._base)
+        return copy
 
-    def _update(self, store: Store, version: Version) -> Array:
-        (_, first, end), rule = version, self._rule
-        assert rule is not None
-        self._make_room(first, end)
-        words, base = self._words, self._base
+    def _update(self, store: Store, version: Version, first: int) -> Array:
+        end, known = version.end, self.end
+        self._make_room(version.first, end)
+        words, base, front, back = self._words, self._base, first, known
+        if self._filters.rows:
+            self._judge_rows(store, version, max(known, first))
+        if self._rule:
+            front, back = self._judge_episodes(store, version, self._rule)
+        planes = BY_EPISODE if self._rule else BY_ROW, BY_ROW if self._filters.rows else BY_EPISODE
+        bits = (id - base for id in (first, front, min(back, known), known, end))
+        flipped = bitmap.recount(words, *planes, *bits)
+        self.count = int(words[RANKS, ((end - base) >> 6) + 1] - words[RANKS, (first - base) >> 6])
+        return flipped + base
+
+    def _judge_rows(self, store: Store, version: Version, start: int) -> None:
+        step = _PIECE_ROWS
+        if any(isinstance(test, RowFunction) for test in self._filters.rows):
+            step = min(step, 1 + _PIECE_BYTES // row_bytes(store.schema().codecs.values()))
+        for low in range(start, version.end, step):
+            rows = Rows(store, version, np.arange(low, min(low + step, version.end)))
+            passing = np.logical_and.reduce([test(rows) for test in self._filters.rows])
+            bitmap.set_bits(self._words[BY_ROW], low - self._base, passing)
+
+    def _judge_episodes(self, store: Store, version: Version, rule: Rule) -> tuple[int, int]:
+        filters, (_, first, end) = self._filters, version
+        stamp, known, masks = self._stamp, self.end, []
+        if filters.tables and first < end:  # One new episode can change the answer for any other.
+            table = store.episode_table(version, store.index)
+            stamp, known, masks = -1, -1, [test(table) for test in filters.tables]
+        # Only now, since the user's function may have moved the index on.
         index = store.index.follow(version, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
-        episodes, later = lookup.changed_since(index.address, self._stamp, self.end, reach)
-        front, back = bitmap.mark(words[BY_EPISODE], base, episodes, later, rule, first, end)
-        self._stamp = index.stamp
-        bits = (id - base for id in (first, front, min(back, self.end), self.end, end))
-        flipped = bitmap.recount(words, *bits) + base
-        self.count = int(words[RANKS, ((end - base) >> 6) + 1] - words[RANKS, (first - base) >> 6])
-        return flipped
+        episodes, later = lookup.changed_since(index.address, stamp, known, reach)
+        passing = np.ones(len(episodes), np.bool_)
+        if masks or filters.episodes:
+            records = lookup.copy_records(episodes)
+            if masks:
+                passing[records["head"].argsort(kind="stable")] = np.logical_and.reduce(masks)
+            for test in filters.episodes:
+                passing &= test(records)
+        self._stamp, words = index.stamp, self._words[BY_EPISODE]
+        return bitmap.mark(words, self._base, episodes, later, passing, rule, first, end)
 
     def _make_room(self, first: int, end: int) -> None:
         if ((end - self._base) >> 6) + 1 >= self._words.shape[1]:
-            kept = self._words[:, (first - self._base) >> 6 :]
-            self._base = first - first % 64
-            self._words = np.zeros((len(kept), ((end - self._base) >> 6) * 5 // 4 + 16), np.int64)
-            self._words[:, : kept.shape[1]] = kept
-            self._place()
+            kept, base = self._words[:, (first - self._base) >> 6 :], first - first % 64
+            words = np.zeros((len(kept), ((end - base) >> 6) * 5 // 4 + 16), np.int64)
+            words[:, : kept.shape[1]] = kept
+            self._use(words, base)
 
-    def _place(self) -> None:
-        items, ranks = (self._words[row].ctypes.data - self._base // 8 for row in (ITEMS, RANKS))
-        self.members, self._state[:2] = items, (items, ranks)
+    def _use(self, words: Array, base: int) -> None:
+        items, ranks = (words[row].ctypes.data - base // 8 for row in (ITEMS, RANKS))
+        self._words, self._base, self.members, self._state[:2] = words, base, items, (items, ranks)
 
 
 class Selections:
@@ -105,5 +144,5 @@ class Selections:
 
     def ids(self) -> Iterator[Array]:
         """Every id, by position, in pieces."""
-        for start in range(0, len(self), _PIECE):
-            yield self.select(np.arange(start, min(start + _PIECE, len(self))))
+        for start in range(0, len(self), _PIECE_ROWS):
+            yield self.select(np.arange(start, min(start + _PIECE_ROWS, len(self))))

@@ -1,5 +1,6 @@
 """Episodes' ends, stacks and n-step returns, on the cases that other buffers get wrong."""
 
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -183,3 +184,60 @@ def test_flags_per_agent(new):
 def test_senseless_options_are_refused(new, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         new().transitions(**options)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_agent_stops_at_its_own_termination(new, by_name):
+    def agents(values):
+        values = np.array(values)
+        return {"a": values[:, 0], "b": values[:, 1]} if by_name else values
+
+    def pair(value):
+        return [value[name][0] for name in "ab"] if by_name else value[0].tolist()
+
+    buffer = new()
+    buffer.extend(
+        reward=agents([[1.0, 1], [100, 2], [np.nan, 4]]),
+        terminated=agents([[True, False], [False, False], [False, False]]),
+        truncated=agents([[False, False], [False, False], [True, False]]),
+    )
+    batch = buffer.transitions(n_step=3, gamma=1)[:1]
+    assert pair(batch["reward"]) == [1, 7] and pair(batch.discount) == [0, 1]
+    assert pair(batch["terminated"]) == [True, False] and pair(batch["truncated"]) == [False] * 2
+
+
+@pytest.mark.parametrize("stores_next_obs", [False, True])
+def test_a_transition_stops_where_an_agent_is_truncated(new, stores_next_obs):
+    buffer, obs = new(), np.arange(6.0)[:, None].repeat(2, axis=1)
+    truncated = np.zeros((5, 2), bool)
+    truncated[1, 0] = True
+    rows = {"obs": obs[:-1], "reward": 10 ** obs[:-1], "truncated": truncated}
+    buffer.extend(rows | ({"next_obs": obs[1:]} if stores_next_obs else {}))
+    batch = buffer.transitions(n_step=3, gamma=0.5)[[0, 2]]
+    assert batch["reward"][0].tolist() == [6, 6] and batch.discount[0].tolist() == [0.25, 0.25]
+    assert batch["truncated"].tolist() == [[True, False], [False, False]]
+    assert batch["next_obs"][:, 0].tolist() == [2, 5 if stores_next_obs else 4]
+
+
+@pytest.mark.parametrize("group", ["next", "after"])
+def test_all_of_the_next_step_comes_from_the_last_row(new, group):
+    roles = {"next_obs": "observation", "reward": "reward", "done": "done"}
+    buffer = new(roles={"obs": "observation"} | {r: f"{group}/{n}" for r, n in roles.items()})
+    t = np.arange(5)
+    later = {"observation": t + 1, "pixels": 10 * t + 10, "reward": np.ones(5), "done": t == 4}
+    buffer.extend({"observation": t, "pixels": 10 * t, group: later, "extra": {"next_key": t + 1}})
+    item = buffer.transitions(n_step=3, gamma=1)[0]
+    assert item[group] == {"observation": 3, "pixels": 30, "reward": 3, "done": False}
+    assert (item["pixels"], item["extra"]) == (0, {"next_key": 3})
+
+
+def test_a_huge_n_step_takes_memory_for_the_rows_that_there_are(new):
+    buffer = new()
+    buffer.extend(reward=np.ones(1000), done=np.arange(1000) % 10 == 9)
+    view = buffer.transitions(n_step=1_000_000, gamma=1)
+    view.sample(1)
+    tracemalloc.start()
+    batch = view.sample(4096)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (batch["reward"] == 10 - batch.ids % 10).all() and peak < 4 << 20

@@ -1,0 +1,218 @@
+"""The tests of `where` and `split`. Each judges episodes, or rows, and gives a mask."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from diskreplay.episodes import lookup
+from diskreplay.errors import NoFieldError, SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arguments import as_integers
+from diskreplay.fields.numbers import as_array
+from diskreplay.generator import Generator, below
+from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.native import kernel
+from diskreplay.storage.table import Version
+from diskreplay.store import Store
+
+_FINEST_SHARE = 1 << 24
+
+
+class Rows(Mapping[Any, Any]):
+    """The fields of some rows, nested as they were added. Each is read when it is asked for."""
+
+    def __init__(self, store: Store, version: Version, ids: Array, name: str = "") -> None:
+        self.ids, self._store, self._version, self._name = ids, store, version, name
+        tree = store.schema().tree
+        self._keys = [key for key, _ in trees.children(trees.subtree(tree, name) if name else tree)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, key: Any) -> Any:
+        schema, name = self._store.schema(), trees.join(self._name, key)
+        if name in schema.codecs:
+            values = self._store.read(self._version, self.ids, [name])[name]
+            return np.array(values) if schema.codecs[name].kind == "str" else values
+        if not schema.roles.under(name):
+            raise NoFieldError(f"there is no field {name!r}; the fields are {list(schema.codecs)}")
+        return Rows(self._store, self._version, self.ids, name)
+
+
+class _Table(dict[str, Array]):
+    def __missing__(self, name: str) -> Array:
+        raise NoFieldError(f"the episode table has no column {name!r}; it has {list(self)}")
+
+
+def _checked(mask: Any, count: int, argument: str) -> Array:
+    """A function's answer, or a mask that was given."""
+    try:
+        array = as_array(mask, argument)
+        got = f"{array.dtype} of shape {array.shape}"
+        if array.dtype == np.bool_ and array.shape == (count,):
+            return array
+    except SchemaError:
+        got = type(mask).__name__
+    raise SchemaError(
+        f"{argument}= needs a mask with a bool for each of {count} {argument}, got {got}"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class TableFunction:
+    function: Callable[[dict[str, Array]], Any]
+
+    def __call__(self, table: dict[str, Array]) -> Array:
+        return _checked(self.function(_Table(table)), len(table["id"]), "episodes")
+
+
+@dataclass(frozen=True, eq=False)
+class RowFunction:
+    function: Callable[[Rows], Any]
+
+    def __call__(self, rows: Rows) -> Array:
+        return _checked(self.function(rows), len(rows.ids), "rows")
+
+
+@dataclass(frozen=True, eq=False)
+class RowIds:
+    ids: Array
+    """In rising order."""
+
+    def __call__(self, rows: Rows) -> Array:
+        low, high = self.ids.searchsorted([rows.ids[0], rows.ids[-1] + 1])
+        return np.isin(rows.ids, self.ids[low:high])
+
+
+class EpisodeIds:
+    """Some episodes, known by their stream and the span of their ids.
+
+    An episode's id changes as its rows are evicted, and another process may never have seen its
+    first row. Spans overlap in both cases.
+    """
+
+    def __init__(self, records: Array) -> None:
+        # Complex numbers sort by their real part, and then by the other.
+        self._keys, order = np.unique(records["stream"] + 1j * records["origin"], return_index=True)
+        self._lasts = records["last"][order]
+
+    def __call__(self, records: Array) -> Array:
+        if not len(self._keys):
+            return np.zeros(len(records), np.bool_)
+        at = self._keys.searchsorted(records["stream"] + 1j * records["last"], "right") - 1
+        keys, origins = self._keys[at], records["origin"]
+        same: Array = (at >= 0) & (keys.real == records["stream"]) & (self._lasts[at] >= origins)
+        same &= (keys.imag >= origins) | ~records["whole"]  # Or `pop` gave its id to another.
+        self._lasts[at[same]] = np.maximum(self._lasts[at[same]], records["last"][same])
+        return same
+
+
+@kernel
+def _held_out(numbers: Array, share: int, whole: int, key: int) -> Array:
+    """One number, at random, of each run of `whole / share` numbers."""
+    mask = np.empty(len(numbers), np.bool_)
+    for index, number in enumerate(numbers):
+        run = number * share // whole
+        start, stop = -(-run * whole // share), -(-(run + 1) * whole // share)
+        mask[index] = number == start + below(key + run, stop - start)
+    return mask
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a split. It goes by the count of episodes or of rows, which never changes."""
+
+    fraction: Fraction
+    key: int
+    held_out: bool
+
+    def __call__(self, judged: Rows | Array) -> Array:
+        ratio = *self.fraction.as_integer_ratio(), self.key
+        if isinstance(judged, Rows):
+            return np.equal(_held_out(judged.ids, *ratio), self.held_out)
+        numbers = (judged["number"].astype(np.int64) - 1) & LOW_BITS
+        # Only its first row tells an episode's number.
+        mask: Array = (_held_out(numbers, *ratio) == self.held_out) & judged["whole"]
+        return mask
+
+
+@dataclass(frozen=True)
+class Filters:
+    """All the tests that an item's own row must pass."""
+
+    episodes: tuple[Callable[[Array], Array], ...] = ()
+    """They judge each episode's record alone."""
+    tables: tuple[TableFunction, ...] = ()
+    rows: tuple[Callable[[Rows], Array], ...] = ()
+    newest: int | None = None
+
+    def with_episodes(self, test: TableFunction | EpisodeIds) -> "Filters":
+        if isinstance(test, TableFunction):
+            return replace(self, tables=(*self.tables, test))
+        return replace(self, episodes=(*self.episodes, test))
+
+    def with_newest(self, count: int) -> "Filters":
+        return replace(self, newest=count if self.newest is None else min(count, self.newest))
+
+    def with_side(self, fraction: float, seed: int, by: str, held_out: bool) -> "Filters":
+        # A side that is split again must not be split the same way.
+        depth = sum(isinstance(test, Side) for test in (*self.episodes, *self.rows))
+        share = max(Fraction(fraction).limit_denominator(_FINEST_SHARE), Fraction(1, _FINEST_SHARE))
+        side = Side(share, Generator(seed, depth + 1).state, held_out)
+        if by == "row":
+            return replace(self, rows=(*self.rows, side))
+        return replace(self, episodes=(*self.episodes, side))
+
+
+NO_FILTERS = Filters()
+
+
+def episode_tests(stores: Sequence[Store], given: Any) -> list[TableFunction | EpisodeIds]:
+    """For each store of a view, the test that `episodes=` means. The caller holds their locks."""
+    if callable(given):
+        return [TableFunction(given)] * len(stores)
+    given = _as_array(given, "episodes", "ids, a bool mask over episode_table(), or a function")
+    chosen = []
+    if given.dtype == np.bool_:
+        tables = [store.index.follow(store.reader.latest()).episodes()[1] for store in stores]
+        edges = np.cumsum([len(records) for records in tables])
+        masks = np.split(_checked(given, edges[-1], "episodes"), edges[:-1])
+        chosen = [records[mask] for records, mask in zip(tables, masks, strict=True)]
+    else:
+        for store, ids in zip(stores, _by_store(given, len(stores)), strict=True):
+            version = store.reader.latest()
+            found = store.index.follow(version).locate(version.table, ids)[lookup.EPISODE_AT]
+            chosen.append(lookup.copy_records(np.unique(found[found != 0])))
+    return [EpisodeIds(records) for records in chosen]
+
+
+def row_tests(stores: int, given: Any) -> list[RowFunction | RowIds]:
+    """For each store of a view, the test that `rows=` means."""
+    if callable(given):
+        return [RowFunction(given)] * stores
+    ids = _as_array(given, "rows", "ids, or a function that gives a mask")
+    if ids.dtype == np.bool_:
+        raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
+    return [RowIds(own) for own in _by_store(ids, stores)]
+
+
+def _as_array(given: Any, argument: str, wanted: str) -> Array:
+    """Bools or int64s."""
+    with suppress(TypeError, SchemaError):
+        array = as_array(list(given) if isinstance(given, Iterator | Set) else given, argument)
+        return array if array.dtype == np.bool_ else as_integers(array, argument, flat=False)
+    raise SchemaError(f"{argument}= takes {wanted}, got {given!r:.80}")
+
+
+def _by_store(ids: Array, stores: int) -> list[Array]:
+    """Each store's own ids, in rising order."""
+    ids = np.unique(ids)
+    edges = ids.searchsorted(np.arange(stores + 1) << SOURCE_SHIFT)
+    return [own % MAX_IDS for own in np.split(ids, edges)[1:-1]]

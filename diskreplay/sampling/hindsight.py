@@ -1,0 +1,158 @@
+"""Hindsight experience replay: gives transitions a goal that their episode went on to achieve."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.episodes.lookup import EPISODE_AT, REMAINING, STEP
+from diskreplay.episodes.records import TERMINATED, episode_at, id_at
+from diskreplay.errors import SchemaError
+from diskreplay.fields.numbers import as_array, cast
+from diskreplay.generator import Generator, below, uniform
+from diskreplay.reading.batch import Batch
+from diskreplay.reading.fetcher import Fetcher
+from diskreplay.reading.items import ItemSchema
+from diskreplay.reading.offsets import Offsets
+from diskreplay.reading.paging import Paging
+from diskreplay.reading.program import Program
+from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.native import kernel
+from diskreplay.storage.table import Version
+
+_UNUSED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Hindsight:
+    """The arguments of `View.hindsight`."""
+
+    achieved: str
+    goal: str
+    reward: Callable[[Array, Array], Any] | None
+    share: float
+    strategy: str
+    gamma: float | None
+
+    def __post_init__(self) -> None:
+        if self.strategy not in ("future", "final"):
+            raise SchemaError(f"strategy must be 'future' or 'final', got {self.strategy!r}")
+        if not 0 <= self.share <= 1:
+            raise SchemaError(f"share must be from 0 to 1, got {self.share!r}")
+        if self.gamma is not None and not (0 <= self.gamma <= 1 and self.strategy == "future"):
+            raise SchemaError(
+                f"gamma is from 0 to 1, and for strategy='future'; got {self.gamma!r}"
+            )
+        if not (self.reward is None or callable(self.reward)):
+            raise TypeError(f"reward must be a function or None, got {self.reward!r}")
+
+
+class Goals(NamedTuple):
+    """The items to relabel. `ids` has the row of each one's new goal, and then its own."""
+
+    items: Array
+    ids: Array
+    found: Array
+
+
+@kernel
+def _draw(
+    places: Array, ids: Array, follows: Array, share: float, gamma: float, final: bool, counter: int
+) -> tuple[Array, Array]:
+    """The `items` and `ids` of `Goals`. It uses `2 * len(ids) + 1` numbers."""
+    left = 0
+    for id in ids:
+        left += follows[id >> SOURCE_SHIFT] != _UNUSED
+    count, taken = min(int(share * left + uniform(counter + 2 * len(ids))), left), 0
+    items, rows = np.empty(count, np.int64), np.empty(2 * count, np.int64)
+    for item, id in enumerate(ids):
+        if follows[id >> SOURCE_SHIFT] == _UNUSED:
+            continue
+        left -= 1
+        if below(counter + 2 * item, left + 1) >= count - taken:
+            continue
+        episode = episode_at(places[EPISODE_AT, item])
+        # Without `next_obs`, nothing shows what a final row achieved, unless it terminated.
+        spare = follows[id >> SOURCE_SHIFT] * (episode.ending != TERMINATED)
+        ahead, chance = places[REMAINING, item] - spare, uniform(counter + 2 * item + 1)
+        if gamma < 1:  # The inverse of a geometric distribution that stops at `ahead`.
+            share_within = 1 - gamma ** (ahead + 1.0)
+            ahead = min(int(math.log1p(-chance * share_within) / np.log(gamma)), ahead)
+        elif not final:
+            ahead = min(int(chance * (ahead + 1)), ahead)
+        items[taken], rows[count + taken] = item, id
+        rows[taken] = (id & -MAX_IDS) + id_at(episode, places[STEP, item] + ahead)
+        taken += 1
+    return items, rows
+
+
+class Relabeler:
+    """A `Hindsight` applied to the item schemas of a view's stores; `None` for the others."""
+
+    def __init__(
+        self, hindsight: Hindsight, items: Sequence[ItemSchema | None], paging: Paging
+    ) -> None:
+        self._hindsight = hindsight
+        for item in filter(None, items):
+            self._check(item)
+        self._follows = np.array([item.follows if item else _UNUSED for item in items], np.int64)
+        wanted = Offsets("transitions", (self._achieved,), gamma=1.0)
+        program = Program([item and ItemSchema(item.schema, wanted) for item in items])
+        self.fetcher = Fetcher(program, paging)
+        """Reads what rows achieved."""
+
+    def _check(self, item: ItemSchema) -> None:
+        hindsight, schema = self._hindsight, item.schema
+        achieved, goal = map(schema.require_numbers, (hindsight.achieved, hindsight.goal))
+        if achieved.name not in item.twins:
+            raise SchemaError(
+                f"hindsight takes goals from the next_ twin of {achieved.name!r}, which has none; "
+                f"these fields have one: {list(item.twins)}"
+            )
+        if achieved.shape != goal.shape:
+            raise SchemaError(
+                f"{achieved.name!r} has shape {achieved.shape}, so it cannot stand for the goal "
+                f"{goal.name!r} of shape {goal.shape}"
+            )
+        self._achieved, self._goal = item.twins[achieved.name], goal
+        self._goals = [
+            name for name in (goal.name, item.twins.get(goal.name)) if name in item.outputs
+        ]
+        if not self._goals:
+            raise SchemaError(f"keys= leaves out the goal {goal.name!r}")
+        rewards = schema.roles["reward"] if hindsight.reward else []
+        self._rewards = [name for name in rewards if name in item.outputs]
+        if len(rewards) > 1 or any(item.outputs[name].steps.axis for name in self._rewards):
+            raise SchemaError(
+                f"reward= gives one value for each row, not the stacks or parts {rewards}"
+            )
+
+    def draw(self, places: Array, ids: Array, generator: Generator) -> tuple[Array, Array]:
+        """The `items` and `ids` of `Goals`, given `lookup.locate`'s `places`."""
+        given, counter = self._hindsight, generator.take(2 * len(ids) + 1)
+        gamma, final = 1.0 if given.gamma is None else float(given.gamma), given.strategy == "final"
+        return _draw(places, ids, self._follows, float(given.share), gamma, final, counter)
+
+    def relabel(self, batch: Batch, versions: Sequence[Version], goals: Goals) -> None:
+        """Change a batch, by flat name, in place."""
+        items, ids, found = goals
+        if not (count := len(items)):
+            return
+        achieved = self.fetcher.fetch(versions, ids, found)[self._achieved]
+        new = cast(achieved[:count], self._goal.dtype, self._goal.name)
+        for name in self._goals:
+            target = as_array(batch[name], name)
+            target[items] = new if target.ndim == new.ndim else new[:, None]
+        for name in self._rewards:
+            assert self._hindsight.reward is not None
+            target = as_array(batch[name], name)
+            rewards = as_array(self._hindsight.reward(achieved[count:], new), name)
+            if rewards.shape[:1] != (count,) or rewards.size != count * target[0].size:
+                raise SchemaError(
+                    f"reward= must give shape {(count, *target.shape[1:])} for {count} goals, "
+                    f"got {rewards.shape}"
+                )
+            rewards = cast(rewards, target.dtype, name, round_integers=True)
+            target[items] = rewards.reshape(count, *target.shape[1:])

@@ -1,0 +1,111 @@
+"""`Rewriter`: turns what a view's `keys` and `map` give back into rows for another store."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Form
+from diskreplay.fields.field import Field
+from diskreplay.fields.inference import infer, is_graph
+from diskreplay.fields.numbers import as_array, cast, is_tensor
+from diskreplay.fields.schema import Options
+from diskreplay.reading.batch import Batch, map_tensors, unpad
+from diskreplay.reading.items import ItemSchema
+from diskreplay.sampling.query import Part
+from diskreplay.sampling.transforms import apply
+from diskreplay.snapshot import Snapshot
+from diskreplay.storage.layout import Array
+
+
+class Rewriter:
+    """A value keeps the kind and compression of the field that it is, or whose name it has.
+
+    Args:
+        sample: The ids of a few rows, whose result fixes the `schema`.
+    """
+
+    def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
+        self._stored, self._part = snapshot.schema, part
+        item = ItemSchema(snapshot.schema, part.offsets)
+        self.names, self._tree = list(item.outputs), item.tree
+        """The stored fields that are read."""
+        nested, fields = self._run(next(snapshot.batches(sample, self.names, Form.BATCH))[1])
+        options = snapshot.schema.options
+        roles = {
+            role: prefix
+            for role, prefix in options.roles.items()
+            if any(trees.is_under(name, prefix) for name in fields)
+        }
+        self.schema = infer(Options(fields, roles, options.detect_resets), nested, 0)
+
+    def rows(self, batch: Batch) -> dict[str, Any]:
+        """The rows of `schema` by flat name, given a batch of the stored ones."""
+        nested, fields = self._run(batch)
+        if odd := sorted(fields.keys() ^ self.schema.codecs.keys()):
+            raise SchemaError(f"map must always give the same fields, but {odd} come and go")
+        rows = trees.flatten(nested)
+        for name, codec in self.schema.codecs.items():
+            if isinstance(codec, FixedArray):
+                rows[name] = cast(as_array(rows[name], name), codec.dtype, name)
+                if (shape := rows[name].shape[1:]) != codec.shape:
+                    raise SchemaError(
+                        f"map gave {name!r} the shape {codec.shape}, and then {shape}"
+                    )
+        return rows
+
+    def _run(self, flat: Batch) -> tuple[Any, dict[str, Field]]:
+        count, lengths = len(flat.ids), flat.lengths
+        if self._part.store.output == "torch" and self._part.transforms:
+            flat = map_tensors(flat, lambda tensor: tensor)
+        batch = Batch(trees.fill(self._tree, flat))
+        vars(batch).update(vars(flat))
+        result = apply(self._part.transforms, batch)
+        if not isinstance(result, Mapping):
+            raise SchemaError(
+                f"to be stored, map must give a mapping, not a {type(result).__name__}"
+            )
+        origins = {id(value): name for name, value in flat.items()}
+        fields: dict[str, Field] = {}
+
+        def as_rows(name: str, value: Any) -> Any:
+            if value is None:
+                return None
+            origin = origins.get(id(value), name)
+            stored = self._stored.codecs[origin].field if origin in flat else Field()
+            if is_tensor(value) or (
+                isinstance(value, np.ndarray) and value.dtype.kind not in "OUT"
+            ):
+                value = as_array(value, name)
+                shape = _shape(value, stored, tuple(getattr(flat.get(origin), "shape", ())))
+                fields[name] = Field(value.dtype, shape, stored.compress)
+                value = unpad(value, lengths[origin], shape) if None in shape else value
+            else:
+                kind = stored.dtype if isinstance(stored.dtype, str) else None
+                is_alike = is_graph(value) == (kind == "graph")
+                fields[name] = Field(kind if is_alike else None, None, stored.compress)
+            if _count(value) != count:
+                raise SchemaError(
+                    f"to be stored, map must give {name!r} a value for each of {count} rows; "
+                    "to leave rows out, use where()"
+                )
+            return value
+
+        return trees.map_leaves(as_rows, result), fields
+
+
+def _shape(value: Array, stored: Field, padded: tuple[int, ...]) -> tuple[int | None, ...]:
+    """A value's shape, which is ragged where the stored one was, if those axes are as they were."""
+    ragged = [axis for axis, size in enumerate(stored.shape or (), 1) if size is None]
+    if value.ndim != len(padded) or any(value.shape[axis] != padded[axis] for axis in ragged):
+        ragged = []
+    return tuple(None if axis in ragged else size for axis, size in enumerate(value.shape))[1:]
+
+
+def _count(value: Any) -> int | None:
+    if is_graph(value):
+        return getattr(value, "num_graphs", None)
+    return len(value) if isinstance(value, list) or np.ndim(value) else None

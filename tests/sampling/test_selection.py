@@ -1,0 +1,276 @@
+"""`where`, `split`, `map` and `stats`, alone and chained with the rest."""
+
+import itertools
+import pickle
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError, mix
+
+
+def add_episodes(buffer, first, stop):
+    """Episode `n` has the ids `4n` to `4n + 3`, and the return `4n`."""
+    ids = np.arange(4 * first, 4 * stop)
+    buffer.extend(
+        obs={"x": ids * 1.0, "kind": [f"k{id % 3}" for id in ids]},
+        reward=ids // 4 * 1.0,
+        done=ids % 4 == 3,
+    )
+    return buffer
+
+
+@pytest.fixture
+def buffer(new):
+    return add_episodes(new(), 0, 5)
+
+
+def ids(view):
+    return view[:].ids.tolist()
+
+
+@pytest.mark.parametrize(
+    "episodes",
+    [
+        [5, 19, 6, 999, -1],
+        {4, 16},
+        torch.tensor([[7], [17]]),
+        [False, True, False, False, True],
+        lambda table: np.isin(table["return"], [4, 16]),
+    ],
+)
+def test_episodes_by_any_row_by_mask_or_by_function(buffer, episodes):
+    view = buffer.where(episodes=episodes)
+    assert ids(view) == [4, 5, 6, 7, 16, 17, 18, 19]
+    assert set(view.sample(200).ids.tolist()) == set(ids(view))
+    with pytest.raises(KeyError, match="id 8 "):
+        view.read([8])
+
+
+def test_a_function_of_the_table_sees_all_of_it_after_each_change(buffer):
+    best = buffer.episodes().where(episodes=lambda table: table["return"] == table["return"].max())
+    assert ids(best) == [16]
+    add_episodes(buffer, 5, 7)
+    assert ids(best) == [24]
+
+
+def test_rows_are_judged_once_and_only_on_the_fields_asked_for(buffer, monkeypatch):
+    judged, read, plain = [], set(), buffer.store.read
+    monkeypatch.setattr(buffer.store, "read", lambda *a: (read.update(a[2]), plain(*a))[1])
+
+    def test(rows):
+        judged.extend(rows["obs/x"].tolist())
+        assert list(rows) == ["obs", "reward", "done"] and "nothing" not in rows
+        return rows["obs"]["kind"] == "k1"
+
+    view = buffer.where(rows=test)
+    assert ids(view) == [1, 4, 7, 10, 13, 16, 19]
+    add_episodes(buffer, 5, 6)
+    assert ids(view)[-1] == 22 and judged == list(range(24)) and read == {"obs/x", "obs/kind"}
+
+
+def test_an_item_reads_neighbours_that_are_not_selected(buffer):
+    view = buffer.transitions(n_step=2, gamma=1).where(rows=[1, 4, 9], newest=16)
+    assert (ids(view), view[:]["reward"].tolist()) == ([4, 9], [2, 4])
+    assert view[:]["next_obs"]["x"].tolist() == [6, 11]
+    assert ids(buffer.where(newest=3).where(newest=9)) == [17, 18, 19]
+    with pytest.raises(NotEnoughDataError, match="where or split"):
+        buffer.where(newest=0).sample(1)
+
+
+@pytest.mark.parametrize(
+    ("test", "message"),
+    [
+        ({"episodes": [True, False]}, r"each of 5 episodes, got bool of shape \(2,\)"),
+        ({"episodes": [0.5]}, "episodes= takes ids"),
+        ({"episodes": "all"}, "episodes= takes ids"),
+        ({"episodes": lambda table: table["id"]}, "each of 5 episodes, got int64"),
+        ({"episodes": lambda table: None}, "got NoneType"),
+        ({"episodes": lambda table: table["score"] > 0}, "no column 'score'"),
+        ({"rows": np.ones(20, bool)}, "not a mask"),
+        ({"rows": lambda rows: True}, "each of 20 rows"),
+        ({"rows": lambda rows: rows["obs"]["y"] > 0}, "no field 'obs/y'"),
+    ],
+)
+def test_bad_tests_are_named(buffer, test, message):
+    with pytest.raises(SchemaError, match=message):
+        len(buffer.where(**test))
+
+
+def test_a_function_that_failed_once_leaves_the_view_right(buffer):
+    fails = iter([False, True, False, False])
+
+    def test(rows):
+        if next(fails):
+            raise KeyboardInterrupt
+        return rows["done"]
+
+    view = buffer.where(rows=test)
+    assert len(view) == 5
+    add_episodes(buffer, 5, 6)
+    with pytest.raises(KeyboardInterrupt):
+        len(view)
+    assert ids(view) == [3, 7, 11, 15, 19, 23]
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.25, 1 / 3, 0.77])
+def test_a_split_keeps_its_share_and_its_sides_as_the_store_grows(new, fraction):
+    buffer, known = new(), []
+    train, validation = buffer.episodes().split(fraction, seed=3)
+    for count in range(1, 60):
+        add_episodes(buffer, count - 1, count)
+        assert sorted(ids(train) + ids(validation)) == list(range(0, 4 * count, 4))
+        assert (
+            abs(len(validation) - fraction * count) <= 1 and ids(validation)[: len(known)] == known
+        )
+        known = ids(validation)
+    with ReplayBuffer(buffer.path, mode="r") as reader:
+        assert ids(reader.split(fraction, seed=3)[1])[::4] == known
+        assert ids(reader.split(fraction, seed=4)[1])[::4] != known
+    buffer.resize(101)
+    assert ids(validation) == [id for id in known if id >= 136]
+    assert 135 not in ids(train) and abs(len(validation) - fraction * 25) < 2
+
+
+def test_a_split_does_not_follow_a_cycle_in_the_data(new):
+    buffer = new()
+    for _ in range(40):
+        buffer.extend(task=np.arange(10), done=np.ones(10, bool), stream=range(10))
+    train, validation = buffer.split(0.1)
+    assert len(validation) == 40 and len(set(validation[:]["task"].tolist())) >= 8
+    assert 25 < len(train.split(0.1)[1]) < 47
+
+
+def test_a_split_by_row(new):
+    buffer = new()
+    buffer.extend(x=np.arange(1000))
+    train, validation = buffer.split(0.2, by="row")
+    assert len(validation) == 200 and sorted(ids(train) + ids(validation)) == list(range(1000))
+    for bad in ({"fraction": 1}, {"fraction": float("nan")}, {"by": "step"}):
+        with pytest.raises(SchemaError, match=next(iter(bad))):
+            buffer.split(**bad)
+
+
+def doubled(batch):
+    batch["obs"]["x"] = 2 * batch["obs"]["x"]
+    return batch
+
+
+def test_every_way_of_reading_is_mapped(buffer):
+    view = buffer.map(doubled)
+    loaders = view.loader(3), view.loader(3, steps=2, num_workers=1), view.loader(3, device="cpu")
+    for batch in (view.sample(3), view.read([2]), view[1:3], *itertools.chain(*loaders)):
+        assert batch["obs"]["x"].tolist() == (2 * batch.ids).tolist()
+    assert view[3]["obs"] == {"x": 6, "kind": "k0"} and buffer[3]["obs"]["x"] == 3
+    pairs = view.map(lambda batch: (batch["obs"]["x"], batch["reward"]))
+    assert pairs[5] == (10, 1)
+    x, _ = next(iter(torch.utils.data.DataLoader(pairs, 4)))
+    assert x.tolist() == [0, 2, 4, 6]
+    with pytest.raises(TypeError, match="gave None"):
+        buffer.map(lambda batch: None).sample(1)
+
+
+def test_a_loader_maps_after_the_copy_to_the_device(buffer):
+    devices = buffer.map(lambda batch: batch["reward"].device.type).loader(10, device="meta")
+    assert list(devices) == ["meta", "meta"]
+
+
+STEPS = {
+    "where": lambda view: view.where(episodes=lambda table: table["return"] != 8),
+    "split": lambda view: view.split(0.25)[0],
+    "map": lambda view: view.map(doubled),
+    "prioritized": lambda view: view.prioritized(1),
+    "mix": lambda view: mix([view, view]),
+}
+
+
+def test_views_chain_in_any_order(buffer):
+    chunks = buffer.windows({"obs": [0, 1]})
+    own = [id for id in ids(buffer.split(0.25)[0]) if id // 4 != 2]
+    buffer.prioritized().update(own[:1], [0])
+    for order in itertools.permutations(STEPS.values()):
+        view = chunks
+        for step in order:
+            view = step(view)
+        assert ids(view) == own + [id + (1 << 48) for id in own]
+        batch = view.sample(99, replace=False)
+        rows = batch.ids % (1 << 48)
+        assert sorted(rows.tolist()) == sorted(2 * own[1:])
+        assert (batch["obs"]["x"][:, 0] == 2 * rows).all() and (batch.weights == 1).all()
+
+
+def test_each_view_of_a_mix_keeps_its_own_tests_and_functions(new, buffer):
+    other = add_episodes(new(), 0, 2)
+    both = mix([buffer.where(newest=2).map(doubled), other]).where(rows=[18, 19, 5 + (1 << 48)])
+    for batch in (
+        both[[0, 2, 1]],
+        next(iter(both.loader(3, shuffle=False, device="cpu")))[[0, 2, 1]],
+    ):
+        assert batch["obs"]["x"].tolist() == [36, 5, 38] and batch.source.tolist() == [0, 1, 0]
+        assert batch["obs"]["kind"] == ["k0", "k2", "k1"]
+    mask = [True, False, False, False, False, False, True]
+    assert mix([buffer, other]).where(episodes=mask)[:]["obs"]["x"].tolist() == list(range(8))
+    narrowed = buffer.map(lambda batch: batch | {"reward": batch["reward"].astype("f2")})
+    with pytest.raises(SchemaError, match=r"disagree on \['reward'\]"):
+        mix([narrowed, other])[:]
+
+
+def test_lambdas_reach_spawned_workers_and_a_pass_resumes(buffer):
+    view = buffer.where(rows=lambda rows: rows["reward"] > 1, episodes=[9, 17]).map(lambda b: b)
+    assert ids(pickle.loads(pickle.dumps(view))) == ids(view) == [8, 9, 10, 11, 16, 17, 18, 19]
+    loader = view.loader(3, steps=4, seed=1, num_workers=1)
+    loader.multiprocessing_context = "spawn"
+    assert [b.ids.tolist() for b in loader] == [
+        b.ids.tolist() for b in view.loader(3, steps=4, seed=1)
+    ]
+    loader, resumed = view.loader(3), view.loader(3)
+    batches = iter(loader)
+    seen = next(batches).ids.tolist()
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(seen + [id for batch in resumed for id in batch.ids.tolist()]) == ids(view)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "i8", "i1", "u1", "?", ml_dtypes.bfloat16])
+def test_stats_are_numpys(new, dtype):
+    random, buffer = np.random.default_rng(0), new()
+    values = random.integers(-99, 99, (3000, 2, 3)) * (
+        random.random((3000, 2, 3)) if "f" in str(dtype) else 1
+    )
+    buffer.extend(x=values.astype(dtype), done=np.arange(3000) % 10 == 9)
+    view, shares = buffer.windows({"x": [0, 5]}).split(0.3)[0], [0, 0.01, 0.5, 0.777, 1]
+    kept, stats = values.astype(dtype).astype("f8")[ids(view)], view.stats("x", shares)
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(stats[name].astype("f8"), getattr(kept, name)(0), strict=True)
+    np.testing.assert_allclose(stats["quantiles"], np.quantile(kept, shares, axis=0), strict=True)
+    assert view.stats("x")["quantiles"].shape == (0, 2, 3)
+
+
+def test_stats_of_episodes_of_a_mix_and_of_bad_input(new, buffer):
+    assert buffer.episodes().where(newest=4).stats("obs/x", 0.5)["quantiles"].tolist() == [17.5]
+    assert mix([buffer.where(newest=1), buffer.where(rows=[1]), new()]).stats("obs/x")["mean"] == 10
+    for key, shares, message in [
+        ("x", (), "no field 'x'"),
+        ("obs/kind", (), "not real"),
+        ("reward", [50], "0 to 1"),
+    ]:
+        with pytest.raises(SchemaError, match=message):
+            buffer.stats(key, shares)
+    with pytest.raises(NotEnoughDataError):
+        buffer.where(rows=[]).stats("reward")
+    other = new()
+    other.extend(x=[[1, 1], [np.nan, 3]])
+    np.testing.assert_equal(other.stats("x", [0])["quantiles"], [[np.nan, 1]])
+
+
+def test_quantiles_do_not_hold_the_field(new):
+    buffer, values = new(), np.random.default_rng(0).random((40_000, 1000), np.float32)
+    buffer.extend(x=values)
+    tracemalloc.start()
+    median = buffer.stats("x", [0.5])["quantiles"][0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 2
+    np.testing.assert_allclose(median[:9], np.median(values[:, :9], axis=0), rtol=1e-6)
