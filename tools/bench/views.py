@@ -1,0 +1,174 @@
+"""Views that compose: `where`, `split`, `hindsight`, `windows`, mixes and stock loaders."""
+
+import itertools
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import Env, spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.loader import DataLoader as GraphLoader
+
+from diskreplay import ReplayBuffer, mix
+from tools.bench.measure import race, show, verdict
+from tools.bench.workloads import small_rows, store, warm
+
+ROWS, BATCH = 1_000_000, 256
+
+
+def narrowed(buffer: ReplayBuffer) -> None:
+    whole = buffer.transitions()
+    train, validation = whole.split(0.1)
+    views = {
+        "the whole view": whole,
+        "where(episodes=function), half": whole.where(episodes=lambda e: e["id"] % 2000 == 0),
+        "where(rows=function), a tenth": whole.where(rows=lambda r: r["action"][:, 0] < 0.1),
+        "where(newest=500,000)": whole.where(newest=500_000),
+        "split, train": train,
+        "split, validation": validation,
+    }
+    times = race({name: partial(view.sample, BATCH) for name, view in views.items()})
+    show("256 transitions out of 1M", times)
+    plain = times.pop("the whole view")
+    verdict("the slowest over the whole view", max(times.values()) / plain, at_most=1.5)
+
+
+def sparse_reward(achieved: np.ndarray, goal: np.ndarray, *info: object) -> np.ndarray:
+    return -(np.linalg.norm(achieved - goal, axis=-1) > 0.05).astype(np.float32)
+
+
+class GoalTask(Env):
+    """Has the spaces of Gymnasium's Fetch tasks. It is never stepped."""
+
+    sizes = (("observation", 25), ("achieved_goal", 3), ("desired_goal", 3))
+    observation_space = spaces.Dict({name: spaces.Box(0, 1, (size,)) for name, size in sizes})
+    action_space = spaces.Box(0, 1, (4,))
+    compute_reward = staticmethod(sparse_reward)
+
+
+def hindsight(folder: Path, length: int) -> None:
+    random = np.random.default_rng(0)
+    states = {name: random.random((ROWS + 1, size), "f4") for name, size in GoalTask.sizes}
+    rows = {
+        "obs": {name: values[:-1] for name, values in states.items()},
+        "next_obs": {name: values[1:] for name, values in states.items()},
+        "action": random.random((ROWS, 4), "f4"),
+        "reward": -np.ones(ROWS, "f4"),
+        "truncated": np.arange(ROWS) % length == length - 1,
+    }
+    task = DummyVecEnv([GoalTask])
+    sb3 = HerReplayBuffer(ROWS, task.observation_space, task.action_space, task, "cpu")
+    for name in states:
+        sb3.observations[name][:, 0] = rows["obs"][name]
+        sb3.next_observations[name][:, 0] = rows["next_obs"][name]
+    sb3.actions[:, 0], sb3.rewards[:, 0] = rows["action"], rows["reward"]
+    sb3.dones[:, 0] = sb3.timeouts[:, 0] = rows["truncated"]
+    sb3.ep_start[:, 0], sb3.ep_length[:], sb3.full = (
+        np.arange(ROWS) // length * length,
+        length,
+        True,
+    )
+    with store(folder / f"goals-{length}", rows, ROWS) as buffer:
+        warm(buffer)
+        plain = buffer.transitions()
+        view = plain.hindsight("obs/achieved_goal", "obs/desired_goal", reward=sparse_reward)
+        contenders = {"plain transitions": plain, "hindsight": view, "SB3's HerReplayBuffer": sb3}
+        times = race({name: partial(one.sample, BATCH) for name, one in contenders.items()})
+    show(f"256 items out of 1M, episodes of {length:,}", times)
+    plain, ours, theirs = times.values()
+    verdict("over plain transitions", ours / plain, at_most=2.5)
+    verdict("times SB3's speed", theirs / ours, at_least=5)
+
+
+def action_chunks(folder: Path, side: int, count: int) -> None:
+    random, cameras = np.random.default_rng(0), ("front", "wrist")
+    obs = {name: random.integers(0, 256, (200, side, side, 3), np.uint8) for name in cameras}
+    rows = {"obs": obs, "action": random.random((200, 14), "f4"), "done": np.arange(200) == 199}
+    with store(folder / f"cameras-{side}", rows, count) as buffer:
+        for start in range(0, count, 500):
+            buffer[start : start + 500]
+        size = 32 * (4 * side * side * 3 + 16 * 14 * 4)
+        pieces = np.ones((2 * count * side * side * 3 // size, size), np.uint8)
+        sources, target = itertools.cycle(pieces), pieces[0].copy()
+        view = buffer.windows({"obs": [-1, 0], "action": range(16)})
+        times = race(
+            {
+                "windows": partial(view.sample, 32),
+                "memcpy from RAM": lambda: np.copyto(target, next(sources)),
+                "sequences(16, burn_in=1)": partial(buffer.sequences(16, 1, True).sample, 32),
+            }
+        )
+    show(f"32 items of two frames of two {side} x {side} cameras, and 16 actions", times)
+    verdict("over a memcpy", times["windows"] / times["memcpy from RAM"], at_most=1.25)
+
+
+def prioritized_mix(folder: Path, buffer: ReplayBuffer) -> None:
+    rows, errors = small_rows(ROWS // 64), torch.rand(BATCH) + 0.01
+    for index in range(64):
+        store(folder / f"actor-{index}", rows, ROWS // 64).close()
+    readers = [ReplayBuffer(folder / f"actor-{index}", mode="r") for index in range(64)]
+    for reader in readers:
+        warm(reader)
+    views = {
+        "one store": ReplayBuffer(buffer.path, mode="r").transitions().prioritized(),
+        "64 stores": mix(reader.transitions() for reader in readers).prioritized(),
+    }
+    for view in views.values():
+        view.update(view[:].ids, np.random.default_rng(0).random(ROWS) + 0.01)
+    for title, work in {
+        "sample": lambda view: view.sample(BATCH),
+        "sample and update": lambda view: view.update(view.sample(BATCH).ids, errors),
+    }.items():
+        times = race({name: partial(work, view) for name, view in views.items()})
+        show(f"Prioritized {title} of 256 out of 1M", times)
+        verdict("over one store", times["64 stores"] / times["one store"], at_most=3)
+
+
+def _batches(loader: DataLoader) -> partial:
+    return partial(next, itertools.chain.from_iterable(itertools.repeat(loader)))
+
+
+def stock_loaders(folder: Path, buffer: ReplayBuffer) -> None:
+    random, count = np.random.default_rng(0), 100_000
+    rows = buffer[:count]
+    sampler = random.integers(0, count, (400, BATCH)).tolist()
+    datasets = {
+        "a view": buffer,
+        "a list of dicts in RAM": [{n: v[i] for n, v in rows.items()} for i in range(count)],
+        "a TensorDataset": TensorDataset(*rows.values()),
+    }
+    times = race({n: _batches(DataLoader(d, batch_sampler=sampler)) for n, d in datasets.items()})
+    show("torch's DataLoader with a batch_sampler, 256 rows", times)
+    verdict("over the quicker in RAM", times.pop("a view") / min(times.values()), at_most=1)
+
+    graphs = [
+        Data(x=torch.rand(n, 16), edge_index=torch.randint(n, (2, 3 * n)), y=torch.rand(1))
+        for n in random.integers(10, 60, 4096).tolist()
+    ]
+    in_memory = InMemoryDataset()
+    in_memory.data, in_memory.slices = InMemoryDataset.collate(graphs)
+    with ReplayBuffer(folder / "graphs") as stored:
+        stored.extend(graph=graphs)
+        datasets = {"a view": stored, "an InMemoryDataset": in_memory, "a list in RAM": graphs}
+        subset = range(0, len(graphs), 2)
+        loaders = {n: GraphLoader(Subset(d, subset), 128, True) for n, d in datasets.items()}
+        times = race({name: _batches(loader) for name, loader in loaders.items()}, seconds=0.3)
+    show("PyG's DataLoader on a Subset, 128 graphs", times)
+    verdict("over an InMemoryDataset", times["a view"] / times["an InMemoryDataset"], at_most=1)
+    verdict("over a list", times["a view"] / times["a list in RAM"], at_most=1)
+
+
+def main(folder: Path) -> None:
+    with store(folder / "store", small_rows(ROWS), ROWS) as buffer:
+        warm(buffer)
+        narrowed(buffer)
+        prioritized_mix(folder, buffer)
+        stock_loaders(folder, buffer)
+    for length in (50, 1000):
+        hindsight(folder, length)
+    action_chunks(folder, 96, 40_000)
+    action_chunks(folder, 224, 8_000)
