@@ -22,7 +22,7 @@ from diskreplay.fields.numbers import as_array
 from diskreplay.reading.batch import Batch, as_item, unbatch
 from diskreplay.sampling.hindsight import Hindsight
 from diskreplay.sampling.query import Part, Picks, Query
-from diskreplay.sampling.samplers import BY_SIZE, set_priorities
+from diskreplay.sampling.samplers import BY_SIZE
 from diskreplay.sampling.source import sources_of
 from diskreplay.sampling.statistics import field_stats
 from diskreplay.storage.layout import Array
@@ -194,7 +194,8 @@ class View:
     def map(self, function: Callable[[Batch], Any]) -> "View":
         """Gives `function(batch)` in place of each batch; in a loader, once that is on the device.
 
-        `where`, `hindsight` and `stats` go on seeing the stored values.
+        `batch | {"obs": ...}` replaces fields and keeps the attributes. `where`, `hindsight` and
+        `stats` go on seeing the stored values.
         """
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, got {function!r:.80}")
@@ -213,6 +214,9 @@ class View:
         gamma: float | None = None,
     ) -> "View":
         """One-step transitions, of which `share` get a goal that their episode achieved.
+
+        Goals are drawn anew at each read. End flags and `batch.discount` stay as they were stored:
+        for a task that ends at its goal, set them in a `map`.
 
         Args:
             achieved: The field whose `next_` twin gives the new goals.
@@ -277,8 +281,7 @@ class View:
         if not saved.are_valid(values):
             bad = values[~((values >= 0) & (values < np.inf))][0]
             raise ValueError(f"priorities must be finite and not negative, got {bad}")
-        with self.query.locked():
-            set_priorities(self.query.stores, ids, values)
+        self.query.set_priorities(ids, values)
 
     def state_dict(self) -> dict[str, Any]:
         """The sampling generator and any priorities, for a reader, whose own are not saved."""

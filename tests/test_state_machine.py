@@ -430,7 +430,7 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=40,
+    max_examples=80,
     stateful_step_count=40,
     derandomize=True,
     deadline=None,

@@ -1,5 +1,7 @@
 """Kernels that answer from the index. An episode is named by the address of its record."""
 
+from typing import Any
+
 import numpy as np
 
 from diskreplay.episodes.records import (
@@ -34,16 +36,12 @@ EPISODE_AT, STEP, REMAINING, STREAM_AT = range(4)
 
 
 @inner
-def _find_episode(stream_address: int, record: int, id: int) -> int:
-    stream = stream_at(stream_address)
-    if id < stream.head:
-        return 0
-    # The row bears the count of episodes so far, which with one stream leads straight to its own.
+def _likely_episode(stream: Any, record: int) -> int:
+    """A row bears the count of episodes so far, which with one stream leads straight to its own."""
     count, oldest = (stream.stop - stream.start) // SIZE, episode_at(stream.start).number
     span = (episode_at(stream.stop - SIZE).number - oldest) & LOW_BITS
     share = ((load32(record + row.EPISODES) - oldest) & LOW_BITS) / max(span, 1)
-    guess = int(min(share, 1.0) * (count - 1) + 0.01)
-    return int(stream.start + SIZE * search(stream.start, SIZE, count, guess, 0, -1, id))
+    return int(min(share, 1.0) * (count - 1) + 0.01)
 
 
 @kernel
@@ -65,15 +63,30 @@ def locate(table: Array, indexes: Array, ids: Array, cold: bool) -> Array:
                 records[item] = record
     for item, id in enumerate(ids):
         if records[item]:
-            index = index_at(indexes[id >> SOURCE_SHIFT])
-            if load32(records[item] + row.STREAM) < index.width:
-                found[STREAM_AT, item] = stream_address(index, load32(records[item] + row.STREAM))
-                prefetch(stream_at(found[STREAM_AT, item]).start)
+            index, number = (
+                index_at(indexes[id >> SOURCE_SHIFT]),
+                load32(records[item] + row.STREAM),
+            )
+            found[STREAM_AT, item] = stream_address(index, number) if number < index.width else 0
+            prefetch(found[STREAM_AT, item])
     for item, id in enumerate(ids):
-        if found[STREAM_AT, item]:
-            at = _find_episode(found[STREAM_AT, item], records[item], id & (MAX_IDS - 1))
-            if at and episode_at(at).ids:
-                prefetch(episode_at(at).ids + 4 * likely_step(episode_at(at), id & (MAX_IDS - 1)))
+        stream = stream_at(found[STREAM_AT, item])
+        if found[STREAM_AT, item] and id & (MAX_IDS - 1) >= stream.head:
+            found[EPISODE_AT, item] = at = stream.start + SIZE * _likely_episode(
+                stream, records[item]
+            )
+            prefetch(at)
+            prefetch(at + SIZE)
+    for item, id in enumerate(ids):
+        if found[EPISODE_AT, item]:
+            stream, own = stream_at(found[STREAM_AT, item]), id & (MAX_IDS - 1)
+            count, guess = (
+                (stream.stop - stream.start) // SIZE,
+                found[EPISODE_AT, item] - stream.start,
+            )
+            at = stream.start + SIZE * search(stream.start, SIZE, count, guess // SIZE, 0, -1, own)
+            if episode_at(at).ids:
+                prefetch(episode_at(at).ids + 4 * likely_step(episode_at(at), own))
             found[EPISODE_AT, item] = at
     for item, id in enumerate(ids):
         if found[EPISODE_AT, item]:

@@ -19,10 +19,12 @@ from diskreplay.storage.native import (
     load8,
     load32,
     load64,
+    prefetch,
     record_at,
     record_in,
     store32,
 )
+from diskreplay.storage.table import FIRST_ID, RECORD_SIZE
 
 ENDINGS = ("terminated", "truncated", "reset", "cut", "open")
 TERMINATED, TRUNCATED, RESET, CUT, OPEN = range(len(ENDINGS))
@@ -56,6 +58,7 @@ STREAM = np.dtype(
 _STATE = ("streams", "width", "free", "limit", "first", "end", "stamp", "count", "needed")
 INDEX = np.dtype([(name, "i8") for name in _STATE])
 """`width` streams lie at `streams`, and the pool is free from `free` to `limit`."""
+_AHEAD, _FEW_STREAMS = 8, 256
 DONE, POOL_FULL, NEW_STREAM, DAMAGED, TOO_WIDE = range(5)
 SIZE, _STREAM_SIZE = EPISODE.itemsize, STREAM.itemsize
 episode_at, stream_at, index_at = record_at(EPISODE), record_at(STREAM), record_at(INDEX)
@@ -149,8 +152,11 @@ def _extend(index: Any, episode: Any, id: int) -> int:
             ids = _allocate(index, 4 * (episode.length + room))
             if not ids:
                 return POOL_FULL
-            for step in range(episode.length):
-                store32(ids + 4 * step, id_at(episode, step))
+            if episode.ids:
+                copy(ids, episode.ids, 4 * episode.length)
+            else:
+                for step in range(episode.length):
+                    store32(ids + 4 * step, id_at(episode, step))
             episode.ids, episode.room = ids, room
         store32(episode.ids + 4 * episode.length, id)
         episode.room -= 1
@@ -206,6 +212,26 @@ def _add(index: Any, record: int, id: int) -> int:
     return status
 
 
+@inner
+def _prefetch_ahead(index: Any, record: int, size: int) -> None:
+    """Each row leads to a stream, that to an episode, and that to a list: ask for each in time."""
+    prefetch(record + 4 * _AHEAD * size + row.ID)
+    for hops in (3, 2, 1):
+        number = load32(record + hops * _AHEAD * size + row.STREAM)
+        if number < index.width:
+            at = stream_address(index, number)
+            if hops == 3:
+                prefetch(at)
+                prefetch(at + _STREAM_SIZE - 1)
+            elif stream_at(at).start < stream_at(at).stop:
+                at = stream_at(at).stop - SIZE
+                if hops == 2:
+                    prefetch(at)
+                    prefetch(at + SIZE - 1)
+                else:
+                    prefetch(episode_at(at).ids + 4 * episode_at(at).length)
+
+
 @kernel
 def advance(address: int, table: Array, first: int, end: int) -> int:
     """Drop the rows before `first`, and add those up to `end`. Unless DONE, it can go on later."""
@@ -219,10 +245,15 @@ def advance(address: int, table: Array, first: int, end: int) -> int:
     extent = 0
     while index.end < end:
         extent = extent_near(table, extent, index.end)
-        status = _add(index, record_in(table, extent, index.end), index.end)
-        if status != DONE:
-            return status
-        index.end += 1
+        stop = min(end, table[FIRST_ID, extent + 1]) if extent + 1 < table.shape[1] else end
+        for id in range(index.end, stop):
+            record = record_in(table, extent, id)
+            if index.width > _FEW_STREAMS and id + 3 * _AHEAD < stop:
+                _prefetch_ahead(index, record, table[RECORD_SIZE, extent])
+            status = _add(index, record, id)
+            if status != DONE:
+                return status
+            index.end = id + 1
     return DONE
 
 

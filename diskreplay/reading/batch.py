@@ -47,6 +47,12 @@ class Batch(dict[str, Any]):
             return dict.__getitem__(self, key)
         return _take(self, key)
 
+    def __or__(self, fields: Any) -> "Batch":  # type: ignore[override]
+        """A batch with these fields added or replaced, and the same attributes."""
+        batch = self.copy()
+        batch.update(fields)
+        return batch
+
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """A batch of tensors on `device`. Dtypes stay as they are."""
         import torch

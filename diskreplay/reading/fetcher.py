@@ -34,7 +34,7 @@ class Joined(NamedTuple):
     table: Array
     sources: Array
     tables: list[Array]
-    bounds: list[tuple[int, int]]
+    ends: list[int]
 
 
 class Fetcher:
@@ -46,7 +46,7 @@ class Fetcher:
         gammas = np.array([(item and item.offsets.gamma) or 0.0 for item in items], np.float64)
         sources = np.zeros((len(items), 3), np.int64)
         sources[:, kernel.GAMMA] = gammas.view(np.int64)
-        self._joined = Joined(BY_LINKS, sources, [], [])
+        self._joined = Joined(BY_LINKS, sources, [BY_LINKS] * len(items), [0] * len(items))
         self._shifts = np.arange(len(items)) << SOURCE_SHIFT
         limits = [(i.offsets.n_step - 1, i.follows) if i else (0, 0) for i in items]
         self._limits = np.array(limits, np.int64) if program.returns else np.full_like(limits, -1)
@@ -63,23 +63,30 @@ class Fetcher:
 
     def joined(self, versions: Sequence[Version]) -> Joined:
         known = self._joined
-        if len(versions) == 1:
-            ((table, first, end),) = versions
-            if table.array is not known.table or (first, end) != known.bounds[0]:
-                sources = known.sources.copy()
-                sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID] = first, end
-                known = self._joined = Joined(table.array, sources, [], [(first, end)])
-            return known
-        tables, bounds = [v.table.array for v in versions], [v[1:] for v in versions]
-        same = bool(known.tables) and all(map(operator.is_, tables, known.tables))
-        if not same or bounds != known.bounds:
-            sources, joined = known.sources.copy(), known.table
-            sources[:, : kernel.GAMMA] = bounds + self._shifts[:, None]
-            if not same:
-                joined = np.concatenate(tables, axis=1)
-                joined[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
-            known = self._joined = Joined(joined, sources, tables, bounds)
+        for (table, _, end), array, known_end in zip(versions, *known[2:], strict=True):
+            if table.array is not array or end != known_end:
+                return self._join(versions, known)
         return known
+
+    def _join(self, versions: Sequence[Version], known: Joined) -> Joined:
+        tables, sources = [version.table.array for version in versions], known.sources.copy()
+        if len(versions) == 1:
+            table, (_, sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID]) = (
+                tables[0],
+                versions[0],
+            )
+        else:
+            sources[:, : kernel.GAMMA] = [version[1:] for version in versions] + self._shifts[
+                :, None
+            ]
+            table = known.table
+            if not all(map(operator.is_, tables, known.tables)):
+                table = np.concatenate(tables, axis=1)
+                table[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
+        self._joined = joined = Joined(
+            table, sources, tables, [version.end for version in versions]
+        )
+        return joined
 
     def locate(self, versions: Sequence[Version], indexes: Array, ids: Array) -> Array:
         """`lookup.locate` for ids that are in the stores. `indexes` must be caught up."""
@@ -109,8 +116,9 @@ class Fetcher:
         form: Form = Form.BATCH,
         allocate: Allocate = allocate_plain,
         output: str = "numpy",
+        revise: Callable[[dict[str, Any]], None] | None = None,
     ) -> Batch:
-        """The items with these ids, by flat name. The batch keeps `ids`."""
+        """The items with these ids, by flat name. `revise` may change their values in place."""
         program, convert = self.program, self._outputs.get(output) or self.output(output)
         arrays = self._gather(versions, ids, found, allocate, kernel.READ)
         if program.returns and (lasts := program.returns.earlier_ends(arrays)) is not None:
@@ -119,6 +127,8 @@ class Fetcher:
                 np.minimum(found[row], slot + lasts, out=found[row])
             arrays = self._gather(versions, ids, found, allocate, kernel.READ)
         if program.is_direct and form is Form.BATCH:
+            if revise:  # While they are arrays, which is quicker.
+                revise(dict(zip(program.fields, arrays)))  # noqa: B905
             values = map(convert, arrays)
             batch = Batch(zip(program.fields, values))  # noqa: B905
             batch.ids, batch.lengths = convert(ids), {}
@@ -138,16 +148,25 @@ class Fetcher:
         except DamagedValueError as error:
             self._verify(versions, ids, found)
             self._damaged(versions, ids[0], str(error))
+        if revise:
+            revise(batch)
         batch.ids, batch.lengths = reading.array(ids), reading.lengths
         vars(batch).update({name: finish(value) for name, value in program.attributes.items()})
         if program.masks:
             batch.masks = {name: finish(value) for name, value in program.masks.items()}
         return batch
 
+    def fetch_one(self, versions: Sequence[Version], ids: Array, found: Array) -> Array:
+        """The array of a program's only field, without the cost of a batch."""
+        if self.program.is_direct:
+            return self._gather(versions, ids, found, allocate_plain, kernel.READ)[0]
+        array: Array = next(iter(self.fetch(versions, ids, found).values()))
+        return array
+
     def nest(self, batch: Batch) -> Batch:
         """Nest a batch's fields as they were added."""
         if not self.program.is_flat:
-            nested = trees.fill(self.program.tree, batch)
+            nested = trees.fill(self.program.tree, dict(batch))
             batch.clear()
             batch.update(nested)
         return batch

@@ -45,7 +45,8 @@ FIRST_ID, END_ID, GAMMA = range(3)
 # that of a reference into the heap.
 KIND, SIZE, ANCHOR, SLOTS, STEPS, REPEAT, START, PLACES = range(8)
 # A ONE_VALUE is a small VALUE of one row, at one place in every source: the common, quick case.
-VALUE, SPAN, REAL, ONE_VALUE, DISCOUNT, DECAY = range(6)
+# A RETURN is the discounted sum of its steps, each one float32 or float64.
+VALUE, SPAN, RETURN, REAL, ONE_VALUE, DISCOUNT, DECAY = range(7)
 NO_PLACE, IN_FOLLOWER = 0, 1
 LARGE = 1024
 
@@ -175,7 +176,7 @@ def _locate(
                 reference = rows[_RECORD, U(slot), item] - place
                 extent = U(rows[_EXTENT, U(slot), item])
                 offset, length = load32(reference), load32(reference + 4)
-                if offset + length > table[HEAP_SIZE, extent] or (kind == VALUE and length != size):
+                if offset + length > table[HEAP_SIZE, extent] or (kind != SPAN and length != size):
                     return item
                 address = table[HEAP, extent] + offset
                 if not cold:
@@ -220,17 +221,39 @@ def _copy_values(spans: Array, target: int, size: int) -> None:
 
 
 @inner
+def _gamma(sources: Array, items: Array, item: int) -> float:
+    return float(np.int64(sources[U(items[_SOURCE, item]), GAMMA]).view(np.float64))
+
+
+@inner
 def _write_discounts(
     sources: Array, rows: Array, items: Array, target: int, terminates: bool
 ) -> None:
     for item in range(items.shape[1]):
-        discount = gamma = np.int64(sources[U(items[_SOURCE, item]), GAMMA]).view(np.float64)
+        discount = gamma = _gamma(sources, items, item)
         for _ in range(items[_OWN, item], items[_LAST, item]):
             discount *= gamma
         flags = load8(rows[_RECORD, U(items[_LAST, item]), item] + row.FLAGS)
         if terminates and flags & row.TERMINATED:
-            discount = np.float64(0)
+            discount = 0.0
         store32(target + 4 * item, int(np.float32(discount).view(np.int32)))
+
+
+@inner
+def _write_returns(sources: Array, items: Array, spans: Array, target: int, size: int) -> None:
+    steps = len(spans) // max(items.shape[1], 1)
+    for item in range(items.shape[1]):
+        gamma, total, weight = _gamma(sources, items, item), 0.0, 1.0
+        for span in spans[item * steps : (item + 1) * steps]:
+            if span and size == 4:
+                total += weight * float(np.int32(load32(span)).view(np.float32))
+            elif span:
+                total += weight * float(np.int64(load64(span)).view(np.float64))
+            weight *= gamma
+        if size == 4:
+            store32(target + 4 * item, int(np.float32(total).view(np.int32)))
+        else:
+            store64(target + 8 * item, int(np.float64(total).view(np.int64)))
 
 
 @inner
@@ -309,6 +332,8 @@ def gather(
         stop, at = at, at - count * op[STEPS]
         if op[KIND] >= DISCOUNT:
             _write_discounts(sources, rows, items, target + op[START], op[KIND] == DISCOUNT)
+        elif op[KIND] == RETURN:
+            _write_returns(sources, items, spans[at:stop], target + op[START], op[SIZE])
         elif op[KIND] == VALUE and op[SIZE] >= LARGE:
             large += 1
         else:

@@ -177,13 +177,14 @@ class Program:
             return value
         return self._read(name, [item.outputs[name] if item else None for item in self.items])
 
-    def _over(self, name: str) -> int:
-        """An uncompressed array's values for each row that a transition uses, then zeros."""
-        steps = Steps(axis=True, to_last=True)
+    def _over(self, name: str, summed: bool = False) -> int:
+        """An uncompressed array in each row that a transition uses, then zeros; or their return."""
+        steps = Steps(axis=not summed, to_last=True)
         outputs = [Output(item.schema.codecs[name], steps) if item else None for item in self.items]
-        index = self._read(name, outputs)
-        assert isinstance(index, int)
-        return index
+        codec = next(output.codec for output in outputs if output)
+        assert isinstance(codec, FixedArray)
+        kind, places = gather.RETURN if summed else gather.VALUE, self._places(outputs, 0)
+        return self._add(kind, steps, codec.dtype, codec.shape, codec.size, places)
 
     def _read(self, name: str, outputs: list[Output | None]) -> Value:
         codec, steps, final = next(output for output in outputs if output)

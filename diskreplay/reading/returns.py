@@ -39,7 +39,7 @@ class Returns:
     def __init__(
         self,
         items: Sequence[ItemSchema | None],
-        over: Callable[[str], int],
+        over: Callable[..., int],
         discount: Callable[..., int],
     ) -> None:
         known = [item for item in items if item]
@@ -93,9 +93,11 @@ class Returns:
         lasts: Array = np.where(stops.any(axis=1), stops.argmax(axis=1), stops.shape[1])
         return lasts
 
-    def value(self, name: str) -> Finish | None:
+    def value(self, name: str) -> int | Finish | None:
         """How to make this field, unless it is simply that of one row."""
         if self._sums and name in self._agents:
+            if self._is_scalar and self._schema.codecs[name].field.dtype.char in "fd":
+                return self._over(name, summed=True)  # The usual case, which the kernel finishes.
             return partial(self._reward, self._over(name), self._agents[name])
         agents = self._flag_agents.get(name)
         if self._flags and agents is not None and (agents < self._schema.endings.count).all():

@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay.episodes.records import OPEN, TERMINATED, episode_at, id_at
 from diskreplay.reading.offsets import Rule
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.storage.native import count_bits, inner, kernel, load64, record_at
+from diskreplay.storage.native import address_of, count_bits, inner, kernel, load64, record_at
 
 # The rows of `words`: the ids that pass by their episodes, and those that pass by their own
 # values; the items, which pass both; and a running count of the items.
@@ -117,7 +117,7 @@ def _nth_bit(word: int, rank: int) -> int:
 def select(selections: Array, positions: Array) -> Array:
     """The id at each position. Both have the index of their selection above `SOURCE_SHIFT`."""
     ids = positions.copy()
-    lows, widths = np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64)
+    lows, widths = np.full(len(ids), address_of(positions)), np.zeros(len(ids), np.int64)
     ranks = np.empty(len(ids), np.int64)
     for item, position in enumerate(positions):
         selection = _selection_at(selections[position >> SOURCE_SHIFT])
@@ -131,9 +131,8 @@ def select(selections: Array, positions: Array) -> Array:
     for _ in range(int(np.ceil(np.log2(max(widths.max(), 1)))) if len(ids) else 0):
         for item in range(len(ids)):
             half = widths[item] >> 1
-            if half:
-                lows[item] += 8 * half * (load64(lows[item] + 8 * half) <= ranks[item])
-                widths[item] -= half
+            lows[item] += 8 * half * (load64(lows[item] + 8 * half) <= ranks[item])
+            widths[item] -= half
     for item, position in enumerate(positions):
         if widths[item]:
             selection = _selection_at(selections[position >> SOURCE_SHIFT])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -75,6 +76,10 @@ class Query:
         """For the caller to apply to what `read` gives, once that is on its device."""
         # In one order for all views, since their locks are taken in it.
         self._distinct = sorted(set(self.stores), key=id)
+        places = {store: place for place, store in enumerate(self._distinct)}
+        self._places = [places[store] for store in self.stores]
+        self._indexes = np.array([store.index.address for store in self.stores])
+        self._followed: object = None
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
         self._fetcher: Fetcher | None = None
         self._items: Selections | None = None
@@ -115,11 +120,15 @@ class Query:
 
     def follow(self) -> tuple[list[Version], Selections]:
         """The stores as they are now, and their items, which hold while the locks do."""
-        moments = {store: self.sampler.version(store) for store in self._distinct}
-        versions = [moments[store] for store in self.stores]
+        versions, moment = self.sampler.versions(self._distinct)
+        if self.mixed:
+            versions = [versions[place] for place in self._places]
         if not self._complete:
             self._compile()
         items = self._items
+        if items is not None and moment == self._followed:
+            return versions, items
+        self._followed = None
         if items is None:
             parts = [
                 self.sampler.selection(part.store, item.rule if item else None, part.filters)
@@ -128,6 +137,7 @@ class Query:
             items = self._items = Selections(parts)
         for selection, store, version in zip(items.parts, self.stores, versions, strict=True):
             selection.follow(store, version)
+        self._followed = moment
         return versions, items
 
     def _compile(self) -> None:
@@ -175,8 +185,9 @@ class Query:
         fetcher = self._fetcher
         if fetcher is None or not self._locates:
             return Picks(versions, ids, BY_LINKS, chances)
-        pairs = zip(self.stores, versions, strict=True)
-        indexes = np.array([store.index.follow(version).address for store, version in pairs])
+        for store, version in zip(self.stores, versions, strict=True):
+            store.index.follow(version)
+        indexes = self._indexes
         places, goals = fetcher.locate(versions, indexes, ids), []
         for relabeler in self._relabelers:
             items, rows = relabeler.draw(places, ids, generator or self.store.generator)
@@ -235,9 +246,8 @@ class Query:
             batch = Batch()
             batch.ids, batch.lengths = ids, {}
             return batch
-        batch = fetcher.fetch(versions, ids, found, form, allocate, output)
-        for relabeler, own in goals:
-            relabeler.relabel(batch, versions, own)
+        revise = partial(_relabel, picks) if goals else None
+        batch = fetcher.fetch(versions, ids, found, form, allocate, output, revise)
         if self.mixed:
             batch.source = fetcher.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:
@@ -246,10 +256,20 @@ class Query:
             batch.weights = fetcher.output(output)(weights)
         return fetcher.nest(batch)
 
+    def set_priorities(self, ids: Array, values: Array) -> None:
+        with self.locked():
+            self.sampler.versions(self._distinct)
+            samplers.set_priorities(self.stores, ids, values)
+
     def advise(self, picks: Picks) -> None:
         """Have the disk start on items that will be read soon."""
         if self._fetcher and len(picks.ids):
             self._fetcher.advise(picks.versions, picks.ids, picks.found)
+
+
+def _relabel(picks: Picks, values: dict[str, Any]) -> None:
+    for relabeler, goals in picks.goals:
+        relabeler.relabel(values, picks.versions, goals)
 
 
 def _unpickled(stores: list[Store], asked: bytes, *arguments: Any) -> Query:

@@ -83,8 +83,10 @@ class Uniform:
     def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         return Selection(rule, filters)
 
-    def version(self, store: Store) -> Version:
-        return store.reader.latest()
+    def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
+        """The stores as they are now, and a key that changes whenever their items may."""
+        versions = [store.reader.latest() for store in stores]
+        return versions, [*map(Version.key, versions)]
 
     def total(self, items: Selections) -> float:
         """The sum of the numbers to which the items' chances are in proportion."""
@@ -94,8 +96,10 @@ class Uniform:
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
     ) -> tuple[Array, Array | None]:
         """The ids, and if they are not alike, numbers in proportion to the chance of each."""
-        if len(items.parts) == 1 and replace and (total := items.parts[0].count):
-            return bitmap.select(items.addresses, generator.integers(0, total, count)), None
+        if len(items.parts) == 1 and replace and (part := items.parts[0]).count:
+            if not part.members:
+                return generator.integers(part.first, part.end, count), None
+            return bitmap.select(items.addresses, generator.integers(0, part.count, count)), None
         counts = items.counts()
         if not (shares * counts if len(shares) else counts).any():
             raise NotEnoughDataError(NO_ITEMS)
@@ -146,14 +150,22 @@ class ByPriority(Uniform):
 
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
+        self._seen: object = None
 
     def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
         store.weighted = [*(known for known in store.weighted if known()), weakref.ref(selection)]
         return selection
 
-    def version(self, store: Store) -> Version:
-        return store.priorities.follow()
+    def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
+        versions, keys = super().versions(stores)
+        if (keys, [store.priorities.values for store in stores]) != self._seen:
+            versions = [store.priorities.follow() for store in stores]
+            self._seen = (
+                [*map(Version.key, versions)],
+                [store.priorities.values for store in stores],
+            )
+        return versions, self._seen
 
     def total(self, items: Selections) -> float:
         return sum(tree.root for tree in _trees(items))
@@ -183,20 +195,23 @@ def _trees(items: Selections) -> list[sumtree.Tree]:
 
 
 def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
-    """Give rows new priorities, and the sum trees too, in one call that cannot be interrupted."""
+    """Give rows new priorities, and the sum trees too, in one call that cannot be interrupted.
+
+    The stores' priorities must be caught up.
+    """
     targets: list[int] = []
     alive, touched = [], np.zeros(len(stores), np.bool_)
     for source, store in enumerate(stores):
-        store.priorities.follow()
         own = store.priorities.values
         targets += source, own.address
         for reference in store.weighted:
             if (selection := reference()) and selection.source is own:
                 targets += source, selection.tree.address
                 alive.append(selection)
-    with Locks([store.priorities.lock for store in stores]):
+    saved = [(source, store.priorities) for source, store in enumerate(stores) if store.writer]
+    with Locks([priorities.lock for _, priorities in saved]):
         try:
             sumtree.assign_all(np.array(targets), ids, values, touched)
         finally:  # Last, since a signal handler may commit meanwhile.
-            for store, changed in zip(stores, touched.tolist(), strict=True):
-                store.priorities.changed |= changed
+            for source, priorities in saved:
+                priorities.changed |= bool(touched[source])

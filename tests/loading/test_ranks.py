@@ -59,6 +59,9 @@ def run_rank(folder, rank):
     resumed.load_state_dict(torch.load(folder / "state", weights_only=True))
     seen["rest"], seen["resumed"] = checked_ids(batches), checked_ids(train(resumed))
     seen["sampled"] = checked_ids(buffer.loader(10, steps=3, seed=0))
+    narrowed = buffer.where(rows=range(0, 101, 2), newest=50).split(0.2, by="row")[0]
+    seen["narrowed"] = flat(narrowed.map(lambda batch: batch.ids.tolist()).loader(10))
+    seen["items"] = narrowed[:].ids.tolist()
 
     batches = iter(buffer.loader(10, shuffle=False))
     if writer is not None:
@@ -102,6 +105,11 @@ def test_ranks_resume_from_the_state_of_one(ranks):
 
 def test_ranks_with_one_seed_sample_different_batches(ranks):
     assert len({tuple(batch) for rank in ranks for batch in rank["sampled"]}) == 6
+
+
+def test_ranks_share_a_narrowed_and_mapped_view(ranks):
+    assert sorted(ranks[0]["narrowed"] + ranks[1]["narrowed"]) == ranks[0]["items"]
+    assert 15 < len(ranks[0]["items"]) < 25
 
 
 def test_eviction_leaves_the_batch_counts_equal(ranks):

@@ -74,6 +74,29 @@ def filled(instance, tmp_path_factory):
         yield buffer, [ReplayBuffer(path / f"shard-{i}-of-3", mode="r") for i in range(3)]
 
 
+def test_windows_and_sequences_across_episodes_are_those_of_a_mix(filled):
+    buffer, readers = filled
+    for make in (
+        lambda one: one.windows({"reward": [-1, 3], "name": [1]}),
+        lambda one: one.sequences(4, cross_episodes=True),
+    ):
+        batch = make(buffer).sample(20)
+        local = mix(map(make, readers)).read(batch.ids)
+        assert batch["reward"].equal(local["reward"]) and batch["name"] == local["name"]
+        if local.masks:
+            assert batch.masks["reward"].equal(local.masks["reward"])
+        else:
+            assert batch.is_first.equal(local.is_first)
+
+
+@pytest.mark.parametrize(
+    "name", ["where", "split", "map", "hindsight", "stats", "episode_table", "locate", "shift"]
+)
+def test_what_a_sharded_buffer_cannot_do_is_refused_by_name(filled, name):
+    with pytest.raises(SchemaError, match=rf"sharded buffer has no {name}\("):
+        getattr(filled[0], name)("anything")
+
+
 def assert_same(got, expected):
     assert type(got) is type(expected)
     if isinstance(got, dict):

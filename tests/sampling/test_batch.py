@@ -44,6 +44,8 @@ def test_a_slice_a_mask_and_a_missing_key(buffer):
     assert batch[batch["done"]]["text"] == ["t3"] and batch[:0]["text"] == []
     with pytest.raises(KeyError):
         batch[0]
+    changed = batch | {"text": None}
+    assert changed.discount is batch.discount and batch["text"] and changed["text"] is None
 
 
 def test_kept_ids_do_not_keep_the_batch(new):

@@ -213,7 +213,7 @@ def test_each_view_of_a_mix_keeps_its_own_tests_and_functions(new, buffer):
         assert batch["obs"]["kind"] == ["k0", "k2", "k1"]
     mask = [True, False, False, False, False, False, True]
     assert mix([buffer, other]).where(episodes=mask)[:]["obs"]["x"].tolist() == list(range(8))
-    narrowed = buffer.map(lambda batch: batch | {"reward": batch["reward"].astype("f2")})
+    narrowed = buffer.map(lambda batch: {**batch, "reward": batch["reward"].astype("f2")})
     with pytest.raises(SchemaError, match=r"disagree on \['reward'\]"):
         mix([narrowed, other])[:]
 

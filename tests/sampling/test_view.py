@@ -104,3 +104,12 @@ def test_waiting_for_rows(new):
     threading.Timer(0.05, lambda: buffer.extend(x=[1, 2])).start()
     ReplayBuffer(buffer.path, mode="r").wait(2, timeout=60)
     assert len(buffer) == 2
+
+
+def test_the_faults_of_writing_are_not_taken_for_disk_reads(new):
+    buffer, rows, cold = new(100_000), np.ones((4096, 100), np.float32), []
+    for step in range(80):
+        buffer.extend(x=rows * step, stream=range(4096))
+        buffer.sample(8192)
+        cold.append(buffer.store.paging.cold)
+    assert not any(cold[40:])
