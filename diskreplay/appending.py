@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
-from diskreplay.fields.encoding import RowStager, StepStager, stage_rows
+from diskreplay.fields.encoding import STEP_ROWS, Encoder
 from diskreplay.fields.inference import infer, inherited
 from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
@@ -25,8 +25,8 @@ class Appender:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._stager: RowStager | None = None
-        self._step_stager: StepStager | None = None
+        self._encoder: Encoder | None = None
+        self._last_streams: tuple[object, Array, int] | None = None
         self.warnings = ResetWarnings()
 
     def add(self, row: Any, stream: Any) -> int:
@@ -35,16 +35,16 @@ class Appender:
             stream = check_stream(stream)
         with writer.lock:
             # Taken while in use, or an `add` in a signal handler would mix its row with this one.
-            stager, self._stager = self._stager, None
-            if stager:
-                staging = stager.stage(row, stream)
+            encoder, self._encoder = self._encoder, None
+            if encoder:
+                staging = encoder.row(row, stream)
             else:
                 schema = self._store.schema()
-                stager = RowStager(schema if schema.fixed else infer(schema.options, row))
-                staging = stager.stage(row, stream)
-                self._fix(stager.schema)
+                encoder = Encoder(schema if schema.fixed else infer(schema.options, row))
+                staging = encoder.row(row, stream)
+                self._fix(encoder.schema)
             end = writer.append(staging, stream)
-            self._stager = stager
+            self._encoder = encoder
             if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
         return end - 1
@@ -52,34 +52,37 @@ class Appender:
     def extend(self, rows: Any, stream: Any, where: Any) -> Array:
         writer = self._store.writing()
         mask = None if where is None else check_mask(where)
+        streams, highest = self._streams(stream)
         with writer.lock:
-            stager, self._step_stager = self._step_stager, None  # As in `add`.
-            if stager is None or not stager.is_for(stream):
-                stager = StepStager(stream)
-            staging = stager.stage(rows, mask) or self._stage(rows, stager.streams, mask)
-            if staging is None or not staging.count:
+            encoder, self._encoder = self._encoder, None  # As in `add`.
+            if not encoder and (schema := self._store.schema()).fixed:
+                encoder = Encoder(schema)
+            elif not encoder and has_rows(rows) and (mask is None or mask.any()):
+                encoder = Encoder(
+                    infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
+                )
+            if not encoder or not (staging := encoder.rows(rows, streams, mask)).count:
                 self._store.reader.latest()  # Raises if it is closed.
                 return np.empty(0, np.int64)
-            end = writer.append(staging, stager.highest)
-            schema = self._store.schema()
-            stager.used(schema)
-            self._step_stager = stager
+            self._fix(encoder.schema)
+            end = writer.append(staging, highest)
             if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
-            if stager.streams.ndim:
-                self.warnings.look_for_autoreset(schema, staging)
+            if streams.ndim:
+                self.warnings.look_for_autoreset(encoder.schema, staging)
+            self._encoder = encoder
         return np.arange(end - staging.count, end)
 
-    def _stage(self, rows: Any, streams: Array, mask: Array | None) -> Staging | None:
-        schema = self._store.schema()
-        if not schema.fixed:
-            if not has_rows(rows) or (mask is not None and not mask.any()):
-                return None
-            schema = infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
-        staging = stage_rows(schema, rows, streams, mask)
-        if staging.count:
-            self._fix(schema)
-        return staging
+    def _streams(self, given: Any) -> tuple[Array, int]:
+        """The streams, and the highest. A vector env's come again, and are not checked again."""
+        key: object = given if type(given) in (int, range) else None
+        if type(given) is np.ndarray and given.size <= STEP_ROWS:
+            key = given.dtype, given.shape, given.tobytes()
+        last = self._last_streams
+        if key is None or last is None or key != last[0]:
+            streams = check_streams(given).copy()
+            last = self._last_streams = key, streams, int(streams.max(initial=0))
+        return last[1:]
 
     def copy(self, source: Source, pieces: Iterator[Piece], *, keep_streams: bool) -> Array:
         """Append pieces of a source, all or none, with their episodes.
@@ -97,9 +100,8 @@ class Appender:
 
             def stage(piece: Piece) -> Staging:
                 streams = piece.streams if keep_streams else np.array(0)
-                staging = stage_rows(
-                    schema, trees.fill(source.schema.tree, piece.rows), streams, None
-                )
+                # An encoder for each, since the writer holds two pieces at a time.
+                staging = Encoder(schema).rows(trees.fill(source.schema.tree, piece.rows), streams)
                 staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
                 return staging
 

@@ -1,7 +1,7 @@
 """Arrays: of one shape, or ragged."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,30 +14,70 @@ from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
 INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
+_COPY_BYTES = 128 << 10  # Up to this, copying rows costs less than listing their addresses.
 _VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
-def stored_bytes(values: list[Array], compressed: bool) -> list[Array]:
+def stored_bytes(values: Iterable[Array], compressed: bool) -> list[Array]:
     """What goes to the heap for each array."""
-    values = [np.ascontiguousarray(value) for value in values]
+    arrays = [np.ascontiguousarray(value) for value in values]
     if not compressed:
-        return values
+        return arrays
     from diskreplay.fields.compression import compress
 
-    return [compress(value) for value in values]
+    return [compress(array) for array in arrays]
 
 
-def _array_stager(target: Array, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
+def _array_encoder(target: Array, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
     """A value that surely fits skips `convert`, whose checks cost more than storing it does."""
     dtype, shape, ndarray = target.dtype, target.shape, np.ndarray
 
-    def stage(value: Any) -> None:
-        if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-            target[...] = value
-        else:
-            target[...] = convert(value)
+    def encode(value: Any) -> None:
+        fits = type(value) is ndarray and value.dtype is dtype and value.shape == shape
+        target[...] = value if fits else convert(value)
 
-    return stage
+    return encode
+
+
+def _vector_encoder(target: memoryview, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
+    ndarray, array = np.ndarray, np.asarray(target)
+
+    def encode(value: Any) -> None:
+        if type(value) is ndarray:
+            try:
+                target[:] = value  # type: ignore[call-overload]
+                return
+            except ValueError:  # A memoryview takes only its own dtype and shape.
+                pass
+        array[...] = convert(value)
+
+    return encode
+
+
+def _number_encoder(target: memoryview, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
+    dtype = np.dtype(target.format)
+    exact = dtype.type
+    ranges: dict[type, tuple[float, float]] = {}
+    if dtype.kind == "f":
+        info = np.finfo(dtype)
+        limit, whole = float(info.max), 2 ** (info.nmant + 1)
+        ranges = {float: (-limit, limit), np.float64: (-limit, limit), int: (-whole, whole)}
+    elif dtype.kind in "iu":
+        bounds = np.iinfo(dtype)
+        ranges = dict.fromkeys([int, np.int64], (bounds.min, bounds.max))
+
+    def encode(value: Any) -> None:
+        kind = type(value)
+        if (
+            kind is bool
+            or kind is exact
+            or ((fit := ranges.get(kind)) and fit[0] <= value <= fit[1])
+        ):
+            target[0] = value
+        else:
+            target[0] = convert(value).item()
+
+    return encode
 
 
 class FixedArray(Codec):
@@ -63,11 +103,8 @@ class FixedArray(Codec):
     def columns(self) -> list[Column]:
         if self.heap:
             return [Column(self.name)]
-        return [
-            Column(
-                self.name, np.dtype("<u2") if is_bfloat16(self.dtype) else self.dtype, self.shape
-            )
-        ]
+        dtype = np.dtype("<u2") if is_bfloat16(self.dtype) else self.dtype
+        return [Column(self.name, dtype, self.shape)]
 
     def inline(self, staging: Staging) -> Array:
         """The staged values of a field that is not in the heap."""
@@ -98,14 +135,13 @@ class FixedArray(Codec):
             return np.stack([self._one(value) for value in rows])
         return cast(rows, self.dtype, self.name, round_integers=self.round_integers)
 
-    def stage(self, staging: Staging, rows: Array | list[Any]) -> None:
-        rows = self._many(rows)
-        if not self.heap:
-            self.inline(staging)[...] = rows
-        elif self.field.compress:
-            staging.put_each(self.name, stored_bytes(list(rows), True))
+    def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
+        """Only for heap values: `encoder` copies the others into the records itself."""
+        if self.field.compress:
+            values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
+            staging.put_each(self.name, stored_bytes(values, True))
         else:
-            staging.put_rows(self.name, np.ascontiguousarray(rows))
+            staging.put_rows(self.name, np.ascontiguousarray(self._many(rows)))
 
     def _one(self, value: Any) -> Array:
         array = as_array(value, self.name)
@@ -116,64 +152,17 @@ class FixedArray(Codec):
             )
         return cast(array, self.dtype, self.name, round_integers=self.round_integers)
 
-    def stager(self, staging: Staging) -> Callable[[Any], None]:
-        if self.field.compress:
-            return lambda value: self.stage(staging, self._one(value)[None])
+    def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
+        if self.field.compress or (many and self.heap and self.size * staging.count > _COPY_BYTES):
+            return super().encoder(staging, many)
         rows = self.memory(staging)
+        if many:
+            return _array_encoder(rows, lambda values: self._many(self._exactly(len(rows), values)))
         if len(self.shape) > 1 or not self.size or self.dtype.char not in _VIEWABLE:
-            return _array_stager(rows[0, ...], self._one)
+            return _array_encoder(rows[0, ...], self._one)
         memory: Any = rows.reshape(-1).view(np.uint8).data
-        target = memory.cast(self.dtype.char)
-        return self._vector_stager(target) if self.shape else self._number_stager(target)
-
-    def rows_stager(self, staging: Staging) -> Callable[[Any], None]:
-        if self.field.compress:
-            return super().rows_stager(staging)
-
-        def convert(values: Any) -> Array:
-            if len(rows := self.rows(values)) != staging.count:
-                raise SchemaError(f"field {self.name!r} does not have {staging.count} rows")
-            return self._many(rows)
-
-        return _array_stager(self.memory(staging), convert)
-
-    def _vector_stager(self, target: memoryview) -> Callable[[Any], None]:
-        convert, ndarray, array = self._one, np.ndarray, np.asarray(target)
-
-        def stage(value: Any) -> None:
-            if type(value) is ndarray:
-                try:
-                    target[:] = value  # type: ignore[call-overload]
-                    return
-                except ValueError:  # A memoryview takes only its own dtype and shape.
-                    pass
-            array[...] = convert(value)
-
-        return stage
-
-    def _number_stager(self, target: memoryview) -> Callable[[Any], None]:
-        convert, exact = self._one, self.dtype.type
-        ranges: dict[type, tuple[float, float]] = {}
-        if self.dtype.kind == "f":
-            info = np.finfo(self.dtype)
-            limit, whole = float(info.max), 2 ** (info.nmant + 1)
-            ranges = {float: (-limit, limit), np.float64: (-limit, limit), int: (-whole, whole)}
-        elif self.dtype.kind in "iu":
-            bounds = np.iinfo(self.dtype)
-            ranges = dict.fromkeys([int, np.int64], (bounds.min, bounds.max))
-
-        def stage(value: Any) -> None:
-            given = type(value)
-            if (
-                given is bool
-                or given is exact
-                or ((fit := ranges.get(given)) and fit[0] <= value <= fit[1])
-            ):
-                target[0] = value
-            else:
-                target[0] = convert(value).item()
-
-        return stage
+        make = _vector_encoder if self.shape else _number_encoder
+        return make(memory.cast(self.dtype.char), self._one)
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         """Only for compressed values: the gather kernel copies the others itself."""
@@ -203,7 +192,7 @@ class RaggedArray(Codec):
         sizes = Column(f"{self.name}.sizes", np.dtype("<u4"), (len(self.axes),))
         return [Column(self.name), sizes]
 
-    def stage(self, staging: Staging, rows: list[Any]) -> None:
+    def encode(self, staging: Staging, rows: list[Any]) -> None:
         arrays = [self._one(value) for value in rows]
         sizes = [[array.shape[axis] for axis in self.axes] for array in arrays]
         staging.put_inline(f"{self.name}.sizes", sizes)

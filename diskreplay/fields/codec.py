@@ -123,23 +123,20 @@ class Codec(ABC):
         )
 
     @abstractmethod
-    def stage(self, staging: Staging, rows: Any) -> None:
+    def encode(self, staging: Staging, rows: Any) -> None:
         """Check the values of `staging.count` rows, and fill this field's columns."""
 
-    def stager(self, staging: Staging) -> Callable[[Any], None]:
-        """A function that stages one row's value, again and again."""
-        return lambda value: self.stage(staging, [value])
+    def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
+        """`encode` into memory that is used again: of what `extend` takes, or of one value."""
+        if many:
+            return lambda values: self.encode(staging, self._exactly(staging.count, values))
+        return lambda value: self.encode(staging, [value])
 
-    def rows_stager(self, staging: Staging) -> Callable[[Any], None]:
-        """A function that stages what `extend` takes, for `staging.count` rows each time."""
-
-        def stage(values: Any) -> None:
-            rows = self.rows(values)
-            if rows is None or len(rows) != staging.count:
-                raise SchemaError(f"field {self.name!r} does not have {staging.count} rows")
-            self.stage(staging, rows)
-
-        return stage
+    def _exactly(self, count: int, values: Any) -> Any:
+        rows = self.rows(values)
+        if rows is None or len(rows) != count:
+            raise SchemaError(f"field {self.name!r} does not have {count} rows")
+        return rows
 
     @abstractmethod
     def decode(self, gathered: Gathered, reading: Reading) -> Any:

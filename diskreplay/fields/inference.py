@@ -172,7 +172,7 @@ def _warn_of_unlike_next_obs(schema: Schema) -> None:
                 f"{later!r} is {schema.codecs[later].field} but {name!r} is "
                 f"{schema.codecs[name].field}, so they are stored as unrelated fields and show no "
                 f"resets; to give them one form, declare fields={{{name!r}: Field(...)}}",
-                stacklevel=6,
+                stacklevel=5,
             )
 
 

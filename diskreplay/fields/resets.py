@@ -9,6 +9,7 @@ from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, RESUMED, Staging
 
 _RESETS_BEFORE_WARNING = 8
+_UNSUSPECTED = bytes(flags for flags in range(256) if flags & (RESUMED | ENDED) != RESUMED)
 
 
 class ResetWarnings:
@@ -33,11 +34,11 @@ class ResetWarnings:
             )
 
     def look_for_autoreset(self, schema: Schema, staging: Staging) -> None:
-        if self._warned_of_autoreset:
+        flags = staging.header["flags"]
+        # As bytes first, since this comes at every step and NumPy is slow to start.
+        if self._warned_of_autoreset or not flags.tobytes().translate(None, _UNSUSPECTED):
             return
-        suspects = staging.header["flags"] & (RESUMED | ENDED) == RESUMED
-        if not np.count_nonzero(suspects):
-            return
+        suspects = flags & (RESUMED | ENDED) == RESUMED
         for name in schema.roles["reward"]:
             if isinstance(codec := schema.codecs[name], FixedArray) and not codec.heap:
                 suspects &= (codec.inline(staging) == 0).reshape(staging.count, -1).all(axis=1)

@@ -78,7 +78,7 @@ class Text(Codec):
     def columns(self) -> list[Column]:
         return [Column(self.name)]
 
-    def stage(self, staging: Staging, rows: list[Any]) -> None:
+    def encode(self, staging: Staging, rows: list[Any]) -> None:
         texts = [self._to_text(value) for value in rows]
         staging.put_each(self.name, encode_texts(texts, self.field.compress))
 

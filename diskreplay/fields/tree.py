@@ -122,22 +122,25 @@ def is_void(value: Any) -> bool:
     return value is None or (type(value) is list and bool(value) and all(v is None for v in value))
 
 
-def stager(
-    tree: Tree, leaf: Callable[[str], Callable[[Any], None]], name: str = "", many: bool = False
+def walker(
+    tree: Tree, visits: Mapping[str, Callable[[Any], None]], many: bool, name: str = ""
 ) -> Callable[[Any], None]:
-    """A function that stages a row, or the columns of `many`, given one for each `leaf`."""
+    """A function that checks how a row is nested, and hands each value to its field's visit.
+
+    With `many` it takes the rows of `extend`, as a tree of lists or a list of trees.
+    """
     if isinstance(tree, str):
-        return leaf(tree)
+        return visits[tree]
     steps = [
-        (key, stager(child, leaf, join(name, key), many))
+        (key, walker(child, visits, many, join(name, key)))
         for key, child in children(tree)
         if child is not None
     ]
     count = len(steps) if isinstance(tree, dict) else -1
 
-    def stage(value: Any) -> None:
+    def walk(value: Any) -> None:
         if type(value) is not dict or len(value) != count:
-            value = (_columns_of if many else _parts)(tree, value, name)
+            value = (_columns if many else _parts)(tree, value, name)
         try:
             for key, step in steps:
                 step(value[key])
@@ -145,34 +148,21 @@ def stager(
             _parts(tree, value, name)
             raise
 
-    return stage
+    return walk
 
 
-def _columns_of(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
-    """`_parts` for many rows, which may come as a list of trees."""
+def _columns(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
     if not isinstance(value, list):
         return _parts(tree, value, name)
     rows = [_parts(tree, row, name) for row in value]
     return {key: [row[key] for row in rows] for key, child in children(tree) if child is not None}
 
 
-def columns(tree: Tree, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf's values for many rows, from a tree of lists or a list of trees."""
-    if isinstance(tree, str):
-        yield tree, value
-        return
-    parts = _columns_of(tree, value, name)
-    for key, child in children(tree):
-        if child is not None:
-            yield from columns(child, parts[key], join(name, key))
-
-
 def with_twin(tree: Tree, name: str, twin: str) -> Tree:
     """The tree with a copy of all that is under `name`, as `twin`, nested beside it."""
 
-    def copied(node: Tree) -> Tree:
-        twins: Tree = map_leaves(lambda _, leaf: leaf and twin + leaf.removeprefix(name), node)
-        return twins
+    def copied(node: Tree) -> Any:
+        return map_leaves(lambda _, leaf: leaf and twin + leaf.removeprefix(name), node)
 
     def add(node: dict[Key, Tree], prefix: str) -> dict[Key, Tree]:
         for key, child in node.items():

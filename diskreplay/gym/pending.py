@@ -59,10 +59,10 @@ class PendingRow:
         plain |= {"terminated": flag, "truncated": flag}
         if schema.fields() != plain:
             return self
-        return _StagedRow(self._buffer, self._stream, self._spaces, self._next_obs)
+        return _RowInPlace(self._buffer, self._stream, self._spaces, self._next_obs)
 
 
-class _StagedRow(PendingRow):
+class _RowInPlace(PendingRow):
     """For plain arrays: the row is kept where the writer takes it from.
 
     It is copied as bytes. A simulator's step leaves NumPy's code out of the CPU's cache, and then

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from diskreplay import CorruptStoreError, DiskReplayError, StoreLockedError
-from diskreplay.fields.encoding import stage_rows
+from diskreplay.fields.encoding import Encoder
 from diskreplay.storage import allocator, system
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
@@ -120,7 +120,7 @@ def test_a_reader_does_not_mix_a_failed_call_with_the_rows_written_over_it(store
     def die_before_the_mark():
         buffer = opened(store)
         buffer.extend(rows(0, 2))
-        staging = stage_rows(buffer.store.schema(), rows(2, 5), np.array(0), None)
+        staging = Encoder(buffer.store.schema()).rows(rows(2, 5), np.array(0))
         buffer.store.writer.chunk_writer.write(staging, False)
         os._exit(0)
 

@@ -66,7 +66,7 @@ class Graph(Codec):
             return [one_of(values, position, self.name) for position in range(len(values))]
         return super().rows(values)
 
-    def stage(self, staging: Staging, rows: list[Any]) -> None:
+    def encode(self, staging: Staging, rows: list[Any]) -> None:
         from diskreplay.fields.graphs.packing import Packed
 
         graphs = [Packed(self.name, self.anatomy, graph) for graph in rows]
