@@ -35,7 +35,7 @@ def _needing(extra: str) -> Iterator[None]:
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
-    from diskreplay.datasets.runs import NAMES
+    from diskreplay.datasets.segments import NAMES
 
     pairs = [text.partition("=") for text in given]
     if not all(equals and role in NAMES for role, equals, _ in pairs):

@@ -1,15 +1,17 @@
-"""Arrays of a source file that are read a few rows at a time."""
+"""Arrays of a source file that are read a few rows at a time, and flags derived from them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from diskreplay.errors import DatasetError
+from diskreplay.errors import DatasetError, DiskReplayError
 from diskreplay.fields.field import DTYPES
 from diskreplay.storage.layout import Array
 
@@ -19,10 +21,14 @@ MAX_COLUMNS = 10_000
 MAX_DEPTH = 16
 TEXT = np.dtype(object)
 _TEXT_BYTES = 256  # A guess, used only to size slabs.
+DERIVED = "the episode ends"
+"""The name of a flag that is not a key of the source."""
+
+_BOOL = np.dtype(bool)
 
 
 @dataclass(frozen=True)
-class Column:
+class Series:
     """An array in a file. `read(start, stop)` gives rows; nothing is read before that."""
 
     name: str
@@ -36,12 +42,12 @@ class Column:
     """Rows that the file compresses together, and so are best read together."""
 
     @classmethod
-    def of(cls, name: str, array: Array) -> Column:
+    def of(cls, name: str, array: Array) -> Series:
         """A column over an array in memory."""
         return cls(name, array.shape, array.dtype, lambda start, stop: array[start:stop])
 
     @classmethod
-    def unreadable(cls, name: str, problem: str) -> Column:
+    def unreadable(cls, name: str, problem: str) -> Series:
         """A key that exists but cannot be imported. That is an error only if it is needed."""
 
         def refuse(start: int, stop: int) -> Array:
@@ -60,7 +66,7 @@ class Column:
         itemsize = _TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize
         return math.prod(self.shape[1:]) * itemsize
 
-    def rows(self, start: int, stop: int) -> Column:
+    def rows(self, start: int, stop: int) -> Series:
         """The rows from `start` up to `stop`, as far as they exist."""
         if not self.shape:
             return self
@@ -71,7 +77,7 @@ class Column:
             read=lambda a, b: self.read(start + a, start + b),
         )
 
-    def then(self, other: Column) -> Column:
+    def then(self, other: Series) -> Series:
         """These rows followed by those of `other`."""
         seam = self.length
 
@@ -83,7 +89,7 @@ class Column:
 
         return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read)
 
-    def squeezed(self) -> Column:
+    def squeezed(self) -> Series:
         """`[N, 1]` as `[N]`; any other shape as it is."""
         if len(self.shape) < 2 or math.prod(self.shape[1:]) != 1:
             return self
@@ -101,15 +107,62 @@ class Column:
             raise DatasetError(f"{self.name!r} has shape {self.shape}: too large for an index")
         return self.read(0, self.length if self.shape else 1)
 
+    def as_flag(self, length: int) -> Series:
+        """`length` values of 0 and 1, in any numeric dtype, as `[N]` bools."""
+        column = self.squeezed()
+        if column.problem:
+            raise DatasetError(f"the flag {column.name!r} {column.problem}")
+        if column.shape != (length,):
+            raise DatasetError(
+                f"the flag {column.name!r} has shape {column.shape}, but there are {length} steps "
+                "and each needs one value; if that key is no flag, name the right one with roles="
+            )
 
-Columns = dict[str, Column]
+        def read(start: int, stop: int) -> Array:
+            values = column.read(start, stop)
+            if values.dtype == _BOOL:
+                return values
+            flags: Array = values == 1
+            wrong = np.flatnonzero(~flags & (values != 0))
+            if len(wrong):
+                raise DatasetError(
+                    f"the flag {column.name!r} holds {values[wrong[0]]} at row {start + wrong[0]}; "
+                    "a flag is 0 or 1"
+                )
+            return flags
+
+        return Series(column.name, (length,), _BOOL, read)
+
+    def true_rows(self) -> Array:
+        """The rows at which a flag is true."""
+        found = [start + np.flatnonzero(values) for start, values in self.slabs()]
+        return np.concatenate([np.empty(0, dtype=np.int64), *found])
+
+    def __invert__(self) -> Series:
+        return replace(self, read=lambda a, b: ~self.read(a, b))
+
+    def __and__(self, other: Series) -> Series:
+        return replace(self, read=lambda a, b: self.read(a, b) & other.read(a, b))
+
+    def __or__(self, other: Series) -> Series:
+        return replace(self, read=lambda a, b: self.read(a, b) | other.read(a, b))
 
 
-def unreadable(what: str, error: Exception) -> DatasetError:
-    return DatasetError(
-        f"{what} cannot be read, so the file is damaged or cut short ({error}); "
-        "fetch or save it again"
-    )
+Columns = dict[str, Series]
+
+
+@contextmanager
+def reading(what: str, damage: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Turn the errors that a library has for a damaged file into ours. The system's stay."""
+    try:
+        yield
+    except damage as error:
+        if isinstance(error, DiskReplayError) or getattr(error, "errno", None) is not None:
+            raise
+        raise DatasetError(
+            f"{what} cannot be read, so the file is damaged or cut short ({error}); "
+            "fetch or save it again"
+        ) from error
 
 
 def stored_column(
@@ -118,15 +171,15 @@ def stored_column(
     dtype: np.dtype[Any],
     read: Callable[[int, int], Array],
     block: int = 1,
-) -> Column:
+) -> Series:
     """A column for what a file's header declares, checked before anything is allocated."""
     if math.prod(shape[1:]) * dtype.itemsize > MAX_ROW_BYTES:
-        return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
+        return Series.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
     if dtype.kind in "OSU" and len(shape) <= 1:
-        return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
+        return Series(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
     if dtype.name not in DTYPES:
-        return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
-    return Column(name, shape, dtype.newbyteorder("="), read, block=block)
+        return Series.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
+    return Series(name, shape, dtype.newbyteorder("="), read, block=block)
 
 
 def _as_text(name: str, values: Array) -> Array:
@@ -144,6 +197,25 @@ def top(name: str) -> str:
     return name.partition("/")[0]
 
 
-def rows_of(columns: Mapping[str, Column], start: int, stop: int) -> Columns:
+def rows_of(columns: Mapping[str, Series], start: int, stop: int) -> Columns:
     """The same rows of every column."""
     return {name: column.rows(start, stop) for name, column in columns.items()}
+
+
+def true_at(rows: Array | list[int], length: int) -> Series:
+    """A flag that is true at the given rows, which are sorted."""
+    marked = np.asarray(rows, dtype=np.int64)
+
+    def read(start: int, stop: int) -> Array:
+        flags = np.zeros(stop - start, dtype=bool)
+        first, last = np.searchsorted(marked, [start, stop])
+        flags[marked[first:last] - start] = True
+        return flags
+
+    return Series(DERIVED, (length,), _BOOL, read)
+
+
+def spans(ends: Array, length: int) -> list[tuple[int, int]]:
+    """Each episode's (start, stop), given its last row. An unfinished tail is one too."""
+    edges = np.unique(np.concatenate([[0], ends + 1, [length]])).tolist()
+    return list(pairwise(edges))

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from diskreplay.datasets.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
     MAX_ROW_BYTES,
-    Column,
     Columns,
+    Series,
+    reading,
     stored_column,
-    unreadable,
 )
-from diskreplay.errors import DatasetError, DiskReplayError
+from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 RAGGED = "has rows of varying length"
@@ -27,18 +27,7 @@ RAGGED = "has rows of varying length"
 _MAX_CHUNK_BYTES = 1 << 30
 _ONLY_THIS_FILE = "only data inside the file is imported, so copy it in first"
 
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """Turn the errors that h5py has for a damaged file into ours."""
-    try:
-        yield
-    except DiskReplayError:
-        raise
-    except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
-        if isinstance(error, OSError) and error.errno is not None:
-            raise
-        raise unreadable(what, error) from error
+_reading = partial(reading, damage=(OSError, KeyError, RuntimeError, ValueError, TypeError))
 
 
 class Hdf5File:
@@ -97,7 +86,7 @@ class Hdf5File:
                     found[name] = self._column(name, member)
         return found
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> Series:
         """One dataset, by its path."""
         with _reading(repr(name)):
             dataset = self._root.get(name)
@@ -130,19 +119,19 @@ class Hdf5File:
                 )
             self._refuse_outside_data(source, depth + 1)
 
-    def _column(self, name: str, dataset: h5py.Dataset) -> Column:
+    def _column(self, name: str, dataset: h5py.Dataset) -> Series:
         self._refuse_outside_data(dataset)
         shape, dtype = dataset.shape, dataset.dtype
         problem = self._problem(dataset)
         if problem:
-            return Column.unreadable(name, problem)
+            return Series.unreadable(name, problem)
 
         def read(start: int, stop: int) -> Array:
             with _reading(repr(dataset.name)):
                 return np.asarray(dataset[start:stop] if shape else [dataset[()]])
 
         if h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
-            return Column(name, shape, dtype, read, problem=RAGGED)
+            return Series(name, shape, dtype, read, problem=RAGGED)
         return stored_column(name, shape, dtype, read, dataset.chunks[0] if dataset.chunks else 1)
 
     def _problem(self, dataset: h5py.Dataset) -> str | None:

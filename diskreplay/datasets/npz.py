@@ -5,8 +5,8 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 
@@ -15,25 +15,17 @@ import numpy as np
 from diskreplay.datasets.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
-    Column,
     Columns,
+    Series,
+    reading,
     stored_column,
-    unreadable,
 )
-from diskreplay.errors import DatasetError, DiskReplayError
+from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except DiskReplayError:
-        raise
-    except _DAMAGE as error:
-        raise unreadable(what, error) from error
+_reading = partial(reading, damage=_DAMAGE)
 
 
 class NpzFile:
@@ -60,19 +52,19 @@ class NpzFile:
         wanted = [name for name in self.names if name.partition("/")[0] not in without]
         return {name: self.column(name) for name in wanted}
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> Series:
         """One array, by its key."""
         if name not in self._members:
             raise DatasetError(f"the array {name!r} is missing")
         info = self._members[name]
         if not info.filename.endswith(".npy"):
-            return Column.unreadable(name, "is not an array")
+            return Series.unreadable(name, "is not an array")
         with _reading(repr(name)):
             if info.header_offset < 0:
                 raise zipfile.BadZipFile("it starts before the file does")
             member = _Member(name, self._zip, info, self._open)
         if member.dtype.hasobject:
-            return Column.unreadable(name, "is pickled, and nothing is ever unpickled")
+            return Series.unreadable(name, "is pickled, and nothing is ever unpickled")
         needed = math.prod(member.shape) * member.dtype.itemsize
         if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
             raise DatasetError(

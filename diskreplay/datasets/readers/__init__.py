@@ -1,7 +1,4 @@
-"""One reader for each format, and the choice between them."""
-
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+"""A module for each format, with `matches(file)` and `read(file, job)`, and the choice of one."""
 
 from diskreplay.datasets.files import File
 from diskreplay.datasets.readers import (
@@ -15,29 +12,21 @@ from diskreplay.datasets.readers import (
     robomimic,
     tianshou,
 )
-from diskreplay.datasets.runs import Job, Run, listed
+from diskreplay.datasets.segments import listed
 from diskreplay.errors import DatasetError
-
-
-class Reader(NamedTuple):
-    """Whether a file is of a format, and its steps if so."""
-
-    matches: Callable[[File], bool]
-    read: Callable[[File, Job], Iterator[Run]]
-
 
 # The first match wins. d3rlpy and OGBench files have D4RL's keys too, so that comes last.
 READERS = {
-    "d3rlpy": Reader(d3rlpy.matches, d3rlpy.read),
-    "d3rlpy-shifted": Reader(d3rlpy.matches, d3rlpy.read_shifted),
-    "tianshou": Reader(tianshou.matches, tianshou.read),
-    "minari": Reader(minari.matches, minari.read),
-    "maniskill": Reader(maniskill.matches, maniskill.read),
-    "robomimic": Reader(robomimic.matches, robomimic.read),
-    "imitation": Reader(imitation.matches, imitation.read),
-    "dreamer": Reader(dreamer.matches, dreamer.read),
-    "ogbench": Reader(ogbench.matches, ogbench.read),
-    "d4rl": Reader(flat.matches, flat.read),
+    "d3rlpy": d3rlpy,
+    "d3rlpy-shifted": d3rlpy,
+    "tianshou": tianshou,
+    "minari": minari,
+    "maniskill": maniskill,
+    "robomimic": robomimic,
+    "imitation": imitation,
+    "dreamer": dreamer,
+    "ogbench": ogbench,
+    "d4rl": flat,
 }
 ALIASES = {"libero": "robomimic", "drq": "dreamer", "npz": None, "hdf5": None}
 """Other names that `format=` takes. A container's name leaves the layout to be recognised."""

@@ -6,10 +6,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns
+from diskreplay.datasets.columns import Columns, spans
 from diskreplay.datasets.files import File
-from diskreplay.datasets.flags import as_flag, both, negated, spans, true_rows
-from diskreplay.datasets.runs import Job, Run, count_steps, cut, episode, pop_flags, with_roles
+from diskreplay.datasets.segments import (
+    Job,
+    Segment,
+    count_steps,
+    cut,
+    episode,
+    pop_flags,
+    with_roles,
+)
 from diskreplay.errors import DatasetError
 
 
@@ -22,24 +29,25 @@ def _is_v2(file: File) -> bool:
     return {"columns", "num_episodes"} <= set(file.names)
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """The file's steps, each with the reward in its own row."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """The file's steps, each with the reward in its own row unless the format says otherwise."""
+    if job.format == "d3rlpy-shifted":
+        return _read_shifted(file, job)
     if _is_v2(file):
-        yield from _read_v2(file, job)
-        return
+        return _read_v2(file, job)
     if "version" not in file.names:
         job.note(
             "the file has no 'version', and d3rlpy before 1.1 took a step's reward from the row "
             "after; rewards were not shifted, which format='d3rlpy-shifted' does"
         )
     columns = _read_v1(file, job)
-    yield Run(file.path.name, columns["terminated"].length, columns)
+    return iter([Segment(file.path.name, columns["terminated"].length, columns)])
 
 
-def read_shifted(file: File, job: Job) -> Iterator[Run]:
+def _read_shifted(file: File, job: Job) -> Iterator[Segment]:
     """A version 1 file in which a step's reward and flags are in the row after it."""
     columns = _read_v1(file, job)
-    ends = [true_rows(columns[flag]) for flag in ("terminated", "truncated")]
+    ends = [columns[flag].true_rows() for flag in ("terminated", "truncated")]
     episodes = spans(np.concatenate(ends), columns["terminated"].length)
     for number, rows in enumerate(cut(columns, episodes)):
         length = rows["terminated"].length - 1
@@ -59,11 +67,11 @@ def _read_v1(file: File, job: Job) -> Columns:
     columns = with_roles(columns, job)
     length = count_steps(columns)
     if {"done", "terminated"} <= columns.keys():
-        terminals = as_flag(columns["terminated"], length)
-        ends = as_flag(columns["done"], length)
-        if len(true_rows(both(terminals, negated(ends)))):
+        terminals = columns["terminated"].as_flag(length)
+        ends = columns["done"].as_flag(length)
+        if len((terminals & ~ends).true_rows()):
             job.note("'terminals' was kept only where 'episode_terminals' ends an episode")
-        columns["terminated"] = both(terminals, ends)
+        columns["terminated"] = terminals & ends
     flags = pop_flags(columns, length, job)
     if flags is None:
         raise DatasetError("the dataset 'terminals' is missing")
@@ -71,7 +79,7 @@ def _read_v1(file: File, job: Job) -> Columns:
     return columns
 
 
-def _read_v2(file: File, job: Job) -> Iterator[Run]:
+def _read_v2(file: File, job: Job) -> Iterator[Segment]:
     keys: dict[int, dict[str, str]] = defaultdict(dict)
     for name in file.names:
         if match := re.fullmatch(r"(\D+)_(\d+)(?:_(\d+))?", name):

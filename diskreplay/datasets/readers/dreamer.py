@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Column, Columns, rows_of, top
+from diskreplay.datasets.columns import Columns, Series, rows_of, spans, top, true_at
 from diskreplay.datasets.files import File
-from diskreplay.datasets.flags import as_flag, both, negated, spans, true_at, true_rows
 from diskreplay.datasets.npz import NpzFile
-from diskreplay.datasets.runs import NAMES, Job, Run, count_steps, cut, paired, with_roles
+from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, cut, paired, with_roles
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -37,8 +36,8 @@ def matches(file: File) -> bool:
     )
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each episode, or for each piece of one in a DreamerV3 chunk."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each episode, or for each piece of one in a DreamerV3 chunk."""
     chunk = _CHUNK.fullmatch(file.path.name)
     columns = _name_obs(with_roles(file.columns(), job), job)
     if chunk:
@@ -52,7 +51,7 @@ def read(file: File, job: Job) -> Iterator[Run]:
     length = count_steps(columns)
     if chunk and length:
         job.carried[chunk["successor"]] = {
-            name: Column.of(column.name, column.read(length - 1, length).copy())
+            name: Series.of(column.name, column.read(length - 1, length).copy())
             for name, column in columns.items()
             if column.length == length
         }
@@ -67,7 +66,7 @@ def read(file: File, job: Job) -> Iterator[Run]:
             elif top(name) == "action" or name in _OUTCOMES:
                 rows[name] = column.rows(1, steps + 1)
         resumes = carried is not None and number == 0
-        yield Run(file.path.name, steps, paired(rows, steps), resumes=resumes)
+        yield Segment(file.path.name, steps, paired(rows, steps), resumes=resumes)
 
 
 def in_chains(files: list[Path]) -> list[Path]:
@@ -100,7 +99,7 @@ def _name_obs(columns: Columns, job: Job) -> Columns:
 def _pop_flags(columns: Columns, length: int, whole: bool) -> Array:
     """Replace Dreamer's flags with ours, and return the rows that end an episode."""
     first, last, terminal = (
-        true_rows(as_flag(columns.pop(name), length)) if name in columns else None
+        columns.pop(name).as_flag(length).true_rows() if name in columns else None
         for name in ("is_first", "is_last", "is_terminal")
     )
     if "discount" in columns:
@@ -114,7 +113,7 @@ def _pop_flags(columns: Columns, length: int, whole: bool) -> Array:
     ends = np.union1d(ends, last)
     terminated = true_at(np.intersect1d(terminal, np.append(ends, length - 1)), length)
     columns["terminated"] = terminated
-    columns["truncated"] = both(true_at(last, length), negated(terminated))
+    columns["truncated"] = true_at(last, length) & ~terminated
     return ends
 
 

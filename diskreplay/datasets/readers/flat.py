@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.columns import TEXT, Columns, Series, spans, top, true_at
 from diskreplay.datasets.files import File
-from diskreplay.datasets.flags import as_flag, both, either, negated, spans, true_at, true_rows
-from diskreplay.datasets.runs import (
+from diskreplay.datasets.segments import (
     NAMES,
     Job,
-    Run,
+    Segment,
     count_steps,
     cut,
     listed,
@@ -35,7 +34,7 @@ def matches(file: File) -> bool:
     return True
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
+def read(file: File, job: Job) -> Iterator[Segment]:
     """The file's steps."""
     columns = file.columns(without=("virtual",))
     if "virtual" in file.names:
@@ -70,10 +69,10 @@ def _flags_from_continuation(columns: Columns, length: int) -> None:
     """TD3's `not_done` and JAXRL's `masks` are 0 where the episode ends."""
     for key in ("not_done", "not_dones"):
         if key in columns and columns.keys().isdisjoint(("done", "terminated")):
-            columns["done"] = negated(as_flag(columns.pop(key), length))
+            columns["done"] = ~columns.pop(key).as_flag(length)
     is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
     if is_jaxrl and "masks" in columns and "terminated" not in columns:
-        columns["terminated"] = negated(as_flag(columns.pop("masks"), length))
+        columns["terminated"] = ~columns.pop("masks").as_flag(length)
 
 
 def _end_episodes(columns: Columns, length: int, job: Job) -> None:
@@ -91,13 +90,13 @@ def _end_episodes(columns: Columns, length: int, job: Job) -> None:
         ends = np.array([length - 1])
     terminated, truncated = flags or (true_at([], length), true_at([], length))
     if ends is not None:
-        truncated = either(truncated, both(true_at(ends, length), negated(terminated)))
+        truncated = truncated | (true_at(ends, length) & ~terminated)
         if flags is None:
             job.note("the source does not say why episodes end, so each is marked truncated")
     elif not knows_limits and job.max_episode_steps is None:
         _without_time_limits(columns, terminated if flags else None, job)
         if len(resets := _resets_across_dtypes(columns, length)):
-            truncated = both(true_at(resets, length), negated(terminated))
+            truncated = true_at(resets, length) & ~terminated
     columns.update(terminated=terminated, truncated=truncated)
 
 
@@ -114,7 +113,7 @@ def _pop_marked_ends(columns: Columns, length: int) -> Array | None:
     key = next((key for key in ("episode_starts", "episode_start") if key in columns), None)
     index = columns.get("index")
     if key is not None:
-        starts = true_rows(as_flag(columns.pop(key), length))
+        starts = columns.pop(key).as_flag(length).true_rows()
     elif index is not None and index.dtype.kind in "iuf" and 0 < index.length < length:
         starts = np.unique(columns.pop("index").load())
         if not (starts[0] >= 0 and starts[-1] < length and (starts % 1 == 0).all()):
@@ -124,7 +123,7 @@ def _pop_marked_ends(columns: Columns, length: int) -> Array | None:
     return np.append(starts[starts > 0].astype(np.int64) - 1, length - 1)
 
 
-def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) -> None:
+def _without_time_limits(columns: Columns, terminated: Series | None, job: Job) -> None:
     """Say what stands in for the time limits that the file does not mark."""
     if any(top(name) == "next_obs" for name in columns):
         job.detect_resets = True
@@ -143,7 +142,7 @@ def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) 
     if terminated is None:
         job.note(_NO_TERMINATIONS)
         return
-    lengths = np.diff(true_rows(terminated), prepend=-1)
+    lengths = np.diff(terminated.true_rows(), prepend=-1)
     if len(lengths) > 1 and (lengths == lengths[0]).all():
         job.note(
             f"{terminated.name!r} is true every {lengths[0]} steps, like a time limit; "
@@ -170,15 +169,15 @@ def _resets_across_dtypes(columns: Columns, length: int) -> Array:
     return np.unique(np.concatenate(found))
 
 
-def _with_final_obs(name: str, columns: Columns, length: int) -> Iterator[Run]:
-    """One run, or one per episode if the observations include each episode's final one."""
+def _with_final_obs(name: str, columns: Columns, length: int) -> Iterator[Segment]:
+    """One segment, or one per episode if the observations include each episode's final one."""
     extra = _count_obs(columns) - length
     episodes = []
     if extra > 0:
-        episodes = spans(true_rows(either(columns["terminated"], columns["truncated"])), length)
+        episodes = spans((columns["terminated"] | columns["truncated"]).true_rows(), length)
     if not episodes or len(episodes) != extra:
-        yield Run(name, length, columns)
+        yield Segment(name, length, columns)
         return
-    for run in cut(columns, episodes):
-        steps = run["terminated"].length
-        yield Run(name, steps, paired(run, steps))
+    for segment in cut(columns, episodes):
+        steps = segment["terminated"].length
+        yield Segment(name, steps, paired(segment, steps))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from diskreplay.datasets.files import File
-from diskreplay.datasets.runs import Job, Run, count_steps, cut, episode, with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, cut, episode, with_roles
 from diskreplay.errors import DatasetError
 
 
@@ -15,8 +15,8 @@ def matches(file: File) -> bool:
     return {"acts", "indices"} <= set(file.names)
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each episode."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each episode."""
     columns = file.columns()
     indices = columns.pop("indices").load().ravel()
     terminal = columns.pop("terminal").load().ravel() if "terminal" in columns else None

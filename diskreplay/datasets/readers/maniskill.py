@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diskreplay.datasets.files import File, read_json
 from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.runs import Job, Run, episode, with_roles
+from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 
 
 def matches(file: File) -> bool:
@@ -12,8 +12,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and bool(file.numbered("", "traj"))
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each episode."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each episode."""
     assert isinstance(file, Hdf5File)
     job.metadata.update(read_json(file.path.with_suffix(".json")))
     names = file.numbered("", "traj")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import MAX_ROW_BYTES, Column
+from diskreplay.datasets.columns import MAX_ROW_BYTES, Series
 from diskreplay.datasets.files import File, parse_json, read_json
 from diskreplay.datasets.hdf5 import RAGGED, Hdf5File
-from diskreplay.datasets.runs import Job, Run, episode, with_roles
+from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 from diskreplay.datasets.spaces import compact, leaves
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -23,8 +23,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and bool(file.numbered("", "episode"))
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each episode."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each episode."""
     assert isinstance(file, Hdf5File)
     metadata = file.attrs()
     if file.path.name == "main_data.hdf5":
@@ -75,21 +75,21 @@ def _check_totals(metadata: dict[str, Any], names: list[str], job: Job) -> None:
         job.note(f"the metadata counts {declared} episodes, but the file holds {len(names)}")
 
 
-def _holds_jpeg(column: Column) -> bool:
+def _holds_jpeg(column: Series) -> bool:
     is_bytes = len(column.shape) == 2 if column.dtype == np.uint8 else column.problem == RAGGED
     if not is_bytes or not column.length:
         return False
     return np.asarray(column.read(0, 1)[0]).tobytes().startswith(b"\xff\xd8\xff\xe0\x00\x10JFIF")
 
 
-def _decoded(column: Column, shape: tuple[int, ...]) -> Column:
+def _decoded(column: Series, shape: tuple[int, ...]) -> Series:
     if min(shape) < 1 or math.prod(shape) > MAX_ROW_BYTES:
         raise DatasetError(f"the space of {column.name!r} declares frames of shape {shape}")
 
     def read(start: int, stop: int) -> Array:
         return np.stack([_decode(column.name, data, shape) for data in column.read(start, stop)])
 
-    return Column(column.name, (column.length, *shape), np.dtype(np.uint8), read)
+    return Series(column.name, (column.length, *shape), np.dtype(np.uint8), read)
 
 
 def _decode(name: str, data: Array, shape: tuple[int, ...]) -> Array:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from diskreplay.datasets.columns import spans
 from diskreplay.datasets.files import File
-from diskreplay.datasets.flags import as_flag, spans, true_rows
 from diskreplay.datasets.npz import NpzFile
-from diskreplay.datasets.runs import Job, Run, cut, episode, with_roles
+from diskreplay.datasets.segments import Job, Segment, cut, episode, with_roles
 
 _REQUIRED = {"observations", "actions", "terminals"}
 
@@ -16,15 +16,15 @@ def matches(file: File) -> bool:
     return isinstance(file, NpzFile) and _REQUIRED <= set(file.names) <= allowed
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each trajectory."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each trajectory."""
     job.note(
         "read as OGBench, where the row with 'terminals' set holds only a final observation; "
         "if that row is a step, pass format='d4rl'"
     )
     columns = file.columns()
     length = columns["actions"].length
-    ends = true_rows(as_flag(columns.pop("terminals"), length))
+    ends = columns.pop("terminals").as_flag(length).true_rows()
     for number, rows in enumerate(cut(columns, spans(ends, length))):
         rows["actions"] = rows["actions"].rows(0, rows["actions"].length - 1)
         yield episode(f"trajectory {number}", with_roles(rows, job), job)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay.datasets.columns import Column, Columns, top
+from diskreplay.datasets.columns import Columns, Series, top
 from diskreplay.datasets.files import File
-from diskreplay.datasets.flags import as_flag
 from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.runs import NAMES, Job, Run, count_steps, episode, with_roles
+from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, episode, with_roles
 
 # `dones` marks success, often for many steps on end, so it stays an ordinary field.
 _NAMES = {**NAMES, "next_obs": ("next_obs",), "done": ()}
@@ -19,8 +18,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and bool(file.numbered("data", "demo"))
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
-    """One run for each demonstration."""
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """One segment for each demonstration."""
     assert isinstance(file, Hdf5File)
     job.metadata.update(file.attrs("data"))
     if "problem_info" in job.metadata:
@@ -51,7 +50,7 @@ def _ends_done(columns: Columns, length: int, job: Job) -> bool | None:
         return None
     job.note("a demonstration is marked terminated if its last 'dones' is true, else truncated")
     columns["dones"] = columns["dones"].squeezed()
-    return bool(as_flag(columns["dones"], length).read(length - 1, length)[0])
+    return bool(columns["dones"].as_flag(length).read(length - 1, length)[0])
 
 
 def _align_next_obs(columns: Columns, length: int, job: Job) -> None:
@@ -64,7 +63,7 @@ def _align_next_obs(columns: Columns, length: int, job: Job) -> None:
             columns[name] = column.rows(1, length + 1)
 
 
-def _starts_with(column: Column, start: Column) -> bool:
+def _starts_with(column: Series, start: Series) -> bool:
     return all(
         np.array_equal(values, column.read(first, first + len(values)))
         for first, values in start.slabs()

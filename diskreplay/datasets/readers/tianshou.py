@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diskreplay.datasets.columns import Column, rows_of
+from diskreplay.datasets.columns import Series, rows_of
 from diskreplay.datasets.files import File
 from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.runs import Job, Run, count_steps, pop_flags, with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, pop_flags, with_roles
 from diskreplay.errors import DatasetError
 
 
@@ -15,7 +15,7 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and "_meta" in file.names
 
 
-def read(file: File, job: Job) -> Iterator[Run]:
+def read(file: File, job: Job) -> Iterator[Segment]:
     """Each ring's rows, oldest first."""
     assert isinstance(file, Hdf5File)
     attrs = file.attrs()
@@ -31,7 +31,7 @@ def read(file: File, job: Job) -> Iterator[Run]:
     for name, column in columns.items():
         if column.problem is None and column.length != size:
             problem = f"has shape {column.shape} where the buffer has {size} rows"
-            columns[name] = Column.unreadable(column.name, problem)
+            columns[name] = Series.unreadable(column.name, problem)
     flags = pop_flags(columns, size, job)
     if flags is None:
         raise DatasetError("the dataset '_meta/done' is missing")
@@ -42,8 +42,8 @@ def read(file: File, job: Job) -> Iterator[Run]:
         if not first <= head <= end:
             raise DatasetError(f"buffer {number} has its write head outside its rows, at {head}")
         name = f"buffer {number}"
-        yield Run(name, end - head, rows_of(columns, head, end))
-        yield Run(name, head - first, rows_of(columns, first, head), resumes=head < end)
+        yield Segment(name, end - head, rows_of(columns, head, end))
+        yield Segment(name, head - first, rows_of(columns, first, head), resumes=head < end)
 
 
 def _rings(file: Hdf5File, attrs: dict[str, Any]) -> list[tuple[Any, Any, Any]]:

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from diskreplay.datasets.columns import Column, Columns, top
-from diskreplay.datasets.flags import as_flag, both, either, negated, true_at, true_rows
+from diskreplay.datasets.columns import Columns, Series, top, true_at
 from diskreplay.errors import DatasetError
 from diskreplay.fields.tree import is_under
 
@@ -55,24 +54,24 @@ class Job:
         if unread := sorted(set(names).difference(read)):
             self.note(f"skipped {listed(unread)}, outside the episodes")
 
-    def skips(self, name: str, column: Column) -> bool:
+    def skips(self, name: str, column: Series) -> bool:
         """Whether the user left a column out, by its field's name or by its key."""
         return any(is_under(name, key) or is_under(column.name, key) for key in self.skip)
 
 
 @dataclass(frozen=True)
-class Run:
+class Segment:
     """Consecutive steps of a source, under their field names.
 
-    `terminated` and `truncated` are always there, and may end episodes inside the run. A column
-    need not have `length` rows; the plan decides what becomes of one that does not.
+    `terminated` and `truncated` are always there, and may end episodes inside the segment. A column
+    need not have `length` rows; `find_fields` decides what becomes of one that does not.
     """
 
     name: str
     length: int
     columns: Columns
     resumes: bool = False
-    """Whether its first step follows the last of the run before, in one episode."""
+    """Whether its first step follows the last of the segment before, in one episode."""
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
 
@@ -142,22 +141,22 @@ def count_steps(columns: Columns) -> int:
     )
 
 
-def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column] | None:
+def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Series, Series] | None:
     """Take out the source's flags, as (terminated, truncated); None if it has none."""
     roles = ("terminated", "truncated", "done")
     for name, column in columns.items():
         if top(name) in roles and name not in roles:
             raise DatasetError(f"the flag {column.name!r} is nested; each step needs one value")
     terminated, truncated, done = (
-        as_flag(columns.pop(role), length) if role in columns else None for role in roles
+        columns.pop(role).as_flag(length) if role in columns else None for role in roles
     )
     never = true_at([], length)
     if done is None:
         return (terminated or never, truncated or never) if terminated or truncated else None
     if terminated is not None:
-        return terminated, either(truncated or never, both(done, negated(terminated)))
+        return terminated, (truncated or never) | (done & ~terminated)
     if truncated is not None:
-        return both(done, negated(truncated)), truncated
+        return done & ~truncated, truncated
     job.note(
         f"{done.name!r} does not tell terminations from time limits, and was read as "
         f"terminations; if they are time limits, pass roles={{'truncated': {done.name!r}}}"
@@ -195,11 +194,11 @@ def cut(columns: Columns, episodes: Sequence[tuple[int, int]]) -> Iterator[Colum
             else:
                 # Marked, or it might fit one of the episodes by chance.
                 problem = f"has shape {column.shape} where there are {length} steps"
-                rows[name] = Column.unreadable(column.name, column.problem or problem)
+                rows[name] = Series.unreadable(column.name, column.problem or problem)
         yield rows
 
 
-def episode(name: str, columns: Columns, job: Job, terminated: bool | None = None) -> Run:
+def episode(name: str, columns: Columns, job: Job, terminated: bool | None = None) -> Segment:
     """One episode whose bounds the source gives. Its flags can only be true on its last step.
 
     `terminated` gives the cause of the end where no column does.
@@ -207,7 +206,7 @@ def episode(name: str, columns: Columns, job: Job, terminated: bool | None = Non
     length = count_steps(columns)
     if not length:
         job.note("skipped episodes that have no steps")
-        return Run(name, 0, {})
+        return Segment(name, 0, {})
     columns = dict(columns)
     flags = pop_flags(columns, length, job)
     columns = paired(columns, length)
@@ -221,8 +220,8 @@ def episode(name: str, columns: Columns, job: Job, terminated: bool | None = Non
         )
     early = False
     for role, flag in zip(("terminated", "truncated"), flags, strict=True):
-        rows = true_rows(flag)
+        rows = flag.true_rows()
         early |= bool((rows < length - 1).any())
         columns[role] = true_at(rows[rows == length - 1], length)
         columns.setdefault(f"raw_{role}", true_at(rows, length))
-    return Run(name, length, columns, early_flags=early)
+    return Segment(name, length, columns, early_flags=early)

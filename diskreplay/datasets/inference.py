@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Column, top
-from diskreplay.datasets.flags import DERIVED
-from diskreplay.datasets.runs import RAW_FLAGS, Job, Run
+from diskreplay.datasets.columns import DERIVED, TEXT, Series, top
+from diskreplay.datasets.segments import RAW_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
 
 _ESSENTIAL = ("obs", "action", "reward")
@@ -16,42 +15,34 @@ _FLAGS = ("terminated", "truncated")
 
 
 @dataclass
-class Form:
-    """The dtype and row shape of a field, over the runs seen so far."""
+class Candidate:
+    """The dtype and row shape of a field, over the segments seen so far."""
 
     key: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     lacking: str | None
-    """A run that does not have it."""
+    """A segment that does not have it."""
     problem: str | None = None
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The fields to store, and how many rows there are."""
-
-    forms: dict[str, Form]
-    rows: int
-
-
-def make_plan(runs: Iterable[Run], job: Job) -> Plan:
-    """Keep the fields that every step has. Raises if that would lose an essential one."""
-    forms: dict[str, Form] = {}
+def find_fields(segments: Iterable[Segment], job: Job) -> tuple[dict[str, Candidate], int]:
+    """The fields that every step has, and the count of steps. Raises if an essential is lost."""
+    forms: dict[str, Candidate] = {}
     first = None
     rows = 0
     early_flags = False
-    for run in runs:
-        early_flags |= run.early_flags
-        for name, column in run.columns.items():
+    for segment in segments:
+        early_flags |= segment.early_flags
+        for name, column in segment.columns.items():
             if name in _FLAGS or not job.skips(name, column):
                 shape = (column.squeezed() if name == "reward" else column).shape[1:]
-                form = forms.setdefault(name, Form(column.name, column.dtype, shape, first))
-                form.problem = form.problem or _misfit(form, column, shape, run, job)
-        for name in forms.keys() - run.columns.keys():
-            forms[name].lacking = forms[name].lacking or run.name
-        first = first or run.name
-        rows += run.length
+                form = forms.setdefault(name, Candidate(column.name, column.dtype, shape, first))
+                form.problem = form.problem or _misfit(form, column, shape, segment, job)
+        for name in forms.keys() - segment.columns.keys():
+            forms[name].lacking = forms[name].lacking or segment.name
+        first = first or segment.name
+        rows += segment.length
     if not rows:
         raise DatasetError("the source holds no steps")
     if early_flags:
@@ -61,28 +52,30 @@ def make_plan(runs: Iterable[Run], job: Job) -> Plan:
         )
     else:
         forms = {n: f for n, f in forms.items() if n not in RAW_FLAGS or f.key != DERIVED}
-    return Plan(_usable(forms, job), rows)
+    return _usable(forms, job), rows
 
 
-def _misfit(form: Form, column: Column, shape: tuple[int, ...], run: Run, job: Job) -> str | None:
+def _misfit(
+    form: Candidate, column: Series, shape: tuple[int, ...], segment: Segment, job: Job
+) -> str | None:
     """Why a column does not fit its field. One that only needs a wider dtype gets it."""
     if column.problem:
         return column.problem
-    if column.length != run.length:
-        return f"has shape {column.shape} in {run.name}, which has {run.length} steps"
+    if column.length != segment.length:
+        return f"has shape {column.shape} in {segment.name}, which has {segment.length} steps"
     if shape != form.shape:
-        return f"has rows of shape {shape} in {run.name}, but {form.shape} before"
+        return f"has rows of shape {shape} in {segment.name}, but {form.shape} before"
     if column.dtype != form.dtype:
         wider = np.promote_types(form.dtype, column.dtype)
         rounds = wider.kind == "f" and {form.dtype.kind, column.dtype.kind} == {"i", "u"}
         if wider == TEXT or rounds:
-            return f"is {column.dtype} in {run.name}, but {form.dtype} before"
+            return f"is {column.dtype} in {segment.name}, but {form.dtype} before"
         form.dtype = wider
         job.note(f"{form.key!r} changes dtype between episodes, and is stored in the wider one")
     return None
 
 
-def _usable(forms: dict[str, Form], job: Job) -> dict[str, Form]:
+def _usable(forms: dict[str, Candidate], job: Job) -> dict[str, Candidate]:
     kept = {}
     partial = {}
     for name, form in forms.items():
@@ -106,5 +99,5 @@ def _usable(forms: dict[str, Form], job: Job) -> dict[str, Form]:
     return kept
 
 
-def _way_out(form: Form) -> str:
+def _way_out(form: Candidate) -> str:
     return f"to import the rest without it, pass skip=[{form.key!r}]"
