@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -17,12 +16,13 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Field
+from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.sb3 import handles
-from diskreplay.sb3.frames import Frames, parts_of, read_arrays, whole
+from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
-_NOT_SAVED = ("_spaces", "_frames", "_stored", "_shapes", "_action_shape", "_store")
+_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -77,15 +77,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._set_up()
 
     def _set_up(self) -> None:
-        self._spaces: dict[str | None, Any] = parts_of(self.observation_space)
-        self._frames = Frames(self._spaces, self._depth, self._order) if self._depth > 1 else None
-        self._stored = {
-            key: self._frames.stackings[key].frame if self._frames else space.shape
-            for key, space in self._spaces.items()
+        space = self.observation_space
+        self._frames = Frames(space, self._depth, self._order) if self._depth > 1 else None
+        self._shapes = {
+            key: part.frame if self._frames else part.shape
+            for key, part in flatten(self._frames.stackings if self._frames else space).items()
         }
-        envs = (self.n_envs,) if self.n_envs > 1 else ()
-        self._shapes = {key: envs + shape for key, shape in self._stored.items()}
-        self._action_shape = envs + (self.action_space.shape or ())
+        """Of what is stored of an observation, by key, or under "" if it is no dict."""
+        self._envs = (self.n_envs,) if self.n_envs > 1 else ()
         self._store: ReplayBuffer | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -163,12 +162,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         terminated = [bool(ended) and not timeout for ended, timeout in ends]
         if self._frames:
             ended = np.logical_or(terminated, truncated)
-            frames = self._frames.newest(
-                store, self._view(), parts_of(obs), parts_of(next_obs), ended
-            )
-            obs, next_obs = map(whole, frames)
+            obs, next_obs = self._frames.newest(store, self._view(), obs, next_obs, ended)
         row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)}
-        row["action"] = action.reshape(self._action_shape)[()]
+        row["action"] = action.reshape(self._envs + (self.action_space.shape or ()))[()]
         if count == 1:
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
@@ -180,9 +176,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _shaped(self, obs: Any) -> Any:
         """In the store's shapes, with an axis of environments only if there are several."""
-        if None in self._shapes:
-            return obs.reshape(self._shapes[None])[()]
-        return {key: obs[key].reshape(shape)[()] for key, shape in self._shapes.items()}
+        if "" in self._shapes:
+            return obs.reshape(self._envs + self._shapes[""])[()]
+        return {key: obs[key].reshape(self._envs + to)[()] for key, to in self._shapes.items()}
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions drawn uniformly, normalized by `env`'s statistics as they are now.
@@ -207,7 +203,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
         else:
             rewards, discounts = self._returns(ids, env)
-        samples = ReplayBufferSamples if None in self._spaces else DictReplayBufferSamples
+        samples = ReplayBufferSamples if "" in self._shapes else DictReplayBufferSamples
         return samples(
             observations=self._observations(batch["obs"], env),
             actions=self._tensor(batch["action"].reshape(-1, self.action_dim)),
@@ -227,15 +223,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return rewards.sum(axis=1, keepdims=True), powers[steps.mask.sum(axis=1, keepdims=True)]
 
     def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
-        parts = parts_of(stored)
-        for key, values in parts.items():
-            if self._frames:
-                parts[key] = self._frames.stackings[key].join(values)
-            elif values.ndim == 1:
-                parts[key] = values.reshape(-1, *get_obs_shape(self._spaces[key]))
-        if env is not None:
-            parts = parts_of(env.normalize_obs(whole(parts)))
-        return whole({key: self._tensor(values) for key, values in parts.items()})
+        if self._frames:
+            obs = map_leaves(lambda _, part, how: how.join(part), stored, self._frames.stackings)
+        else:
+            obs = map_leaves(lambda _, part, to: part.reshape(-1, *to), stored, self.obs_shape)
+        obs = obs if env is None else env.normalize_obs(obs)
+        return map_leaves(lambda _, part: self._tensor(part), obs)
 
     def _tensor(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array)
@@ -246,10 +239,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _fields(self) -> dict[str, Field]:
         fields = {
-            "obs" if key is None else f"obs/{key}": Field(
-                space.dtype, self._stored[key], self._compress
-            )
-            for key, space in self._spaces.items()
+            f"obs/{key}" if key else "obs": Field(part.dtype, self._shapes[key], self._compress)
+            for key, part in flatten(self.observation_space).items()
         }
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         return fields | {"action": Field(dtype, self.action_space.shape)}

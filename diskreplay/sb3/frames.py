@@ -8,19 +8,9 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.storage.layout import Array
 from diskreplay.view import View
-
-Parts = dict[str | None, Any]
-"""An observation by key, or under `None` if it is no dict."""
-
-
-def parts_of(obs: Any) -> Parts:
-    return dict(obs) if hasattr(obs, "keys") else {None: obs}
-
-
-def whole(parts: Mapping[str | None, Any]) -> Any:
-    return parts.get(None, parts)
 
 
 def read_arrays(view: View, ids: Array) -> Any:
@@ -62,29 +52,26 @@ class Stacking:
 class Frames:
     """Keeps the newest frame of each stack, once sure that the store can give back the others."""
 
-    def __init__(
-        self,
-        parts: Mapping[str | None, spaces.Space[Any]],
-        depth: int,
-        order: str | Mapping[str, str] | None,
-    ) -> None:
-        orders: Any = order if isinstance(order, Mapping) else dict.fromkeys(parts, order)
-        self.stackings = {k: Stacking(space, depth, orders.get(k)) for k, space in parts.items()}
+    def __init__(self, space: Any, depth: int, order: str | Mapping[str, str] | None) -> None:
+        orders: Any = order if isinstance(order, Mapping) else dict.fromkeys(flatten(space), order)
+        self.stackings = map_leaves(lambda key, part: Stacking(part, depth, orders.get(key)), space)
+        """Nested as an observation is."""
         self._depth = depth
         self._open: dict[int, list[bytes]] = {}
         """The last stacks of each environment whose episode goes on."""
         self._moment: object = None
 
     def newest(
-        self, store: ReplayBuffer, view: View, obs: Parts, next_obs: Parts, ended: Array
-    ) -> tuple[Parts, Parts]:
+        self, store: ReplayBuffer, view: View, obs: Any, next_obs: Any, ended: Array
+    ) -> list[Any]:
         """The frames to store for one step. It cuts the episodes that were reset with no flag."""
         if self._moment != _moment(store):
-            self._open = _read_open(store, view, list(self.stackings))
-        before, after = (
-            {key: stacking.split(stacks[key]) for key, stacking in self.stackings.items()}
+            self._open = _read_open(store, view, self.stackings)
+        split = [
+            map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
             for stacks in (obs, next_obs)
-        )
+        ]
+        before, after = map(flatten, split)
         going_on, cut = {}, []
         for env, has_ended in enumerate(ended.tolist()):
             if self._open.get(env) != _bytes(before, env):
@@ -100,7 +87,7 @@ class Frames:
             store.end_episode(env)
         # If the rows are not stored after all, the moment will not match.
         self._open, self._moment = going_on, _moment(store, len(ended))
-        return {k: v[:, -1] for k, v in before.items()}, {k: v[:, -1] for k, v in after.items()}
+        return [map_leaves(lambda _, part: part[:, -1], frames) for frames in split]
 
     def _refusal(self, fault: str) -> ValueError:
         return ValueError(
@@ -110,7 +97,7 @@ class Frames:
         )
 
 
-def _bytes(parts: Parts, index: Any) -> list[bytes]:
+def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
     return [frames[index].tobytes() for frames in parts.values()]
 
 
@@ -119,11 +106,11 @@ def _moment(store: ReplayBuffer, later: int = 0) -> object:
     return table.state.uuid, table.state.generation, table.notes, end + later
 
 
-def _read_open(store: ReplayBuffer, view: View, keys: list[str | None]) -> dict[int, list[bytes]]:
+def _read_open(store: ReplayBuffer, view: View, stackings: Any) -> dict[int, list[bytes]]:
     table, first, end = store.store.reader.latest()
     lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
     if not lasts:
         return {}
-    stacks = parts_of(read_arrays(view, np.array(list(lasts.values())))["next_obs"])
-    stacks = {key: stacks[key] for key in keys}
+    stored = flatten(read_arrays(view, np.array(list(lasts.values())))["next_obs"])
+    stacks = {key: stored[key] for key in flatten(stackings)}
     return {stream: _bytes(stacks, index) for index, stream in enumerate(lasts)}
