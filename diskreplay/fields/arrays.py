@@ -23,7 +23,7 @@ def stored_bytes(values: Iterable[Array], compressed: bool) -> list[Array]:
     arrays = [np.ascontiguousarray(value) for value in values]
     if not compressed:
         return arrays
-    from diskreplay.fields.compression import compress
+    from diskreplay.fields.heap import compress
 
     return [compress(array) for array in arrays]
 
@@ -166,8 +166,7 @@ class FixedArray(Codec):
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         """Only for compressed values: the gather kernel copies the others itself."""
-        from diskreplay.fields.compression import expand
-        from diskreplay.fields.spans import pad_spans
+        from diskreplay.fields.heap import expand, pad_spans
 
         spans = expand(gathered.columns[0].reshape(-1, 2), self.size, reading)
         values = reading.empty(gathered.real.shape + self.shape, self.dtype)
@@ -209,8 +208,7 @@ class RaggedArray(Codec):
         return cast(array, self.dtype, self.name)
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
-        from diskreplay.fields.compression import expand
-        from diskreplay.fields.spans import pad_spans
+        from diskreplay.fields.heap import expand, pad_spans
 
         lengths = gathered.columns[1].astype(np.int64)
         shapes = np.tile([size or 0 for size in self.shape], (gathered.real.size, 1))
@@ -239,7 +237,7 @@ class RaggedArray(Codec):
         return reading.array(padded.reshape(*gathered.real.shape, *widest))
 
     def _unpadded(self, spans: Array, shapes: Array) -> list[Array]:
-        from diskreplay.fields.spans import join_spans
+        from diskreplay.fields.heap import join_spans
 
         joined, starts = join_spans(spans)
         places = zip(shapes.tolist(), starts.tolist(), strict=False)

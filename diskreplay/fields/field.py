@@ -2,7 +2,6 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,35 +11,19 @@ from diskreplay.errors import SchemaError
 
 KINDS = ("json", "str", "graph")
 MAX_RANK = 16
-_NUMBERS = (
-    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-    "bfloat16 float16 float32 float64 complex64 complex128"
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
 
 
-class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """By name. `ml_dtypes` takes most of a second to import, so only bfloat16 pays for it."""
-
-    _native = frozenset(_NUMBERS.split()) - {"bfloat16"}
-
-    def __getitem__(self, name: str) -> np.dtype[Any]:
-        if name == "bfloat16":
-            import ml_dtypes
-
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
-        if name not in self._native:
-            raise KeyError(name)
-        return np.dtype(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_NUMBERS.split())
-
-    def __len__(self) -> int:
-        return len(self._native) + 1
-
-
-DTYPES = _Dtypes()
+def dtype_named(name: str) -> np.dtype[Any]:
+    """One of `DTYPES`, in this machine's byte order. Any other name raises `KeyError`."""
+    if name not in DTYPES:
+        raise KeyError(name)
+    if name == "bfloat16":  # The import takes most of a second, so only bfloat16 pays for it.
+        import ml_dtypes  # noqa: F401 (it tells NumPy of the name)
+    return np.dtype(name)
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
@@ -93,7 +76,7 @@ def _dtype(given: Any) -> np.dtype[Any] | str | None:
         return "str"
     try:
         name = str(given).removeprefix("torch.")
-        return DTYPES[name if name in DTYPES else np.dtype(given).name]
+        return dtype_named(name if name in DTYPES else np.dtype(given).name)
     except (TypeError, ValueError, KeyError, SyntaxError):
         raise SchemaError(
             f"{given!r} is not a dtype that a field can have; use one of {[*DTYPES, *KINDS]}"

@@ -116,7 +116,7 @@ class _Inference:
         kind = declared.dtype if isinstance(declared.dtype, str) else None
         inferred = declared.dtype is None
         if kind == "graph" or (inferred and is_graph(value)):
-            from diskreplay.fields.graphs import Graph
+            from diskreplay.fields.graphs.codec import Graph
 
             return Graph.infer(name, value, declared.compress)
         if kind or (inferred and isinstance(value, str)):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.field import DTYPES, MAX_RANK, is_bfloat16
+from diskreplay.fields.field import DTYPES, MAX_RANK, dtype_named, is_bfloat16
 from diskreplay.storage.layout import Array
 
-_NATIVE = frozenset(DTYPES[name] for name in DTYPES if name != "bfloat16")
+_NATIVE = frozenset(dtype_named(name) for name in DTYPES if name != "bfloat16")
 _FEW = 64
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -37,7 +37,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if is_tensor(value):
         torch = sys.modules["torch"]
         if value.dtype is torch.bfloat16:
-            return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
+            return value.detach().view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
         return value.numpy(force=True)
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and np.ma.is_masked(value):
@@ -88,7 +88,7 @@ def as_array(value: Any, name: str) -> Array:
                 f"field {name!r} takes numbers, got {got}; a field of other values can be "
                 "declared as Field('json')"
             )
-        array = array.astype(DTYPES[array.dtype.name], copy=False)  # Another byte order.
+        array = array.astype(dtype_named(array.dtype.name), copy=False)  # Another byte order.
     return array
 
 

@@ -15,20 +15,6 @@ FLAGS = ("terminated", "truncated", "done")
 ROLES = ("obs", "next_obs", "action", "reward", *FLAGS)
 
 
-def check_roles(given: Mapping[str, str]) -> dict[str, str]:
-    for role, name in given.items():
-        if role not in ROLES or not isinstance(name, str):
-            raise SchemaError(f"roles maps any of {ROLES} to field names, got {role!r}: {name!r}")
-    if len(set(given.values())) < len(given):
-        raise SchemaError(f"a field can have one role only, got {dict(given)}")
-    return dict(given)
-
-
-def next_name(name: str) -> str:
-    head, slash, last = name.rpartition("/")
-    return f"{head}{slash}next_{last}"
-
-
 class Roles:
     """The name that each role has in a store, and the fields under that name."""
 
@@ -36,7 +22,8 @@ class Roles:
         self.names = {role: role for role in ROLES if role not in given.values()} | dict(given)
         self._fields = fields
         if "next_obs" not in given and "obs" in given:
-            derived = next_name(given["obs"])
+            head, slash, last = given["obs"].rpartition("/")
+            derived = f"{head}{slash}next_{last}"
             if self.under(derived) or not self.under("next_obs"):
                 self.names["next_obs"] = derived
 

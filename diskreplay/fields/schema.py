@@ -10,7 +10,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
-from diskreplay.fields.roles import Endings, Roles, check_roles
+from diskreplay.fields.roles import ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
 from diskreplay.storage import sealed
@@ -33,7 +33,13 @@ class Options:
         for name, declared in self.declared.items():
             if not isinstance(name, str) or not isinstance(declared, Field):
                 raise SchemaError(f"fields maps names to Field(...), got {name!r}: {declared!r}")
-        check_roles(self.roles)
+        for role, name in self.roles.items():
+            if role not in ROLES or not isinstance(name, str):
+                raise SchemaError(
+                    f"roles maps any of {ROLES} to field names, got {role!r}: {name!r}"
+                )
+        if len(set(self.roles.values())) < len(self.roles):
+            raise SchemaError(f"a field can have one role only, got {dict(self.roles)}")
 
 
 def successor_names(name: str, roles: Roles) -> list[str]:
@@ -63,7 +69,7 @@ def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]
 def _codec(name: str, description: dict[str, Any]) -> Codec:
     kind = description["kind"]
     if kind == "graph":
-        from diskreplay.fields.graphs import Graph
+        from diskreplay.fields.graphs.codec import Graph
 
         return Graph.parse(name, description)
     form = Field(description["dtype"], description["shape"], description["compress"])

@@ -48,14 +48,8 @@ def to_json(value: Any, subject: str) -> str:
     return text
 
 
-def encode_texts(texts: list[str], compress: bool) -> list[Array]:
-    encoded = [np.frombuffer(text.encode(errors="surrogatepass"), np.uint8) for text in texts]
-    return stored_bytes(encoded, compress)
-
-
-def decode_texts(spans: Array, reading: Reading) -> list[str]:
-    from diskreplay.fields.compression import expand_text
-    from diskreplay.fields.spans import join_spans
+def _decode_texts(spans: Array, reading: Reading) -> list[str]:
+    from diskreplay.fields.heap import expand_text, join_spans
 
     spans = spans.reshape(-1, 2)
     reading.guard(int(spans[:, 1].sum()))
@@ -80,10 +74,11 @@ class Text(Codec):
 
     def encode(self, staging: Staging, rows: list[Any]) -> None:
         texts = [self._to_text(value) for value in rows]
-        staging.put_each(self.name, encode_texts(texts, self.field.compress))
+        encoded = (np.frombuffer(text.encode(errors="surrogatepass"), np.uint8) for text in texts)
+        staging.put_each(self.name, stored_bytes(encoded, self.field.compress))
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
-        values = [self._from_text(text) for text in decode_texts(gathered.columns[0], reading)]
+        values = [self._from_text(text) for text in _decode_texts(gathered.columns[0], reading)]
         if gathered.real.ndim > 1:
             items, steps = gathered.real.shape
             values = [values[item * steps : (item + 1) * steps] for item in range(items)]

@@ -34,15 +34,6 @@ def copier(space: spaces.Space[Any], name: str, envs: int | None = None) -> Copy
     return one if envs is None else lambda values: [one(value) for value in values]
 
 
-def put(values: Any, env: int, value: Any) -> None:
-    """Replace one environment's value among those of all."""
-    if isinstance(values, dict | tuple):
-        for key in values if isinstance(values, dict) else range(len(values)):
-            put(values[key], env, value[key])
-    else:
-        values[env] = value
-
-
 def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Copy:
     ndarray = np.ndarray
     numbers = () if shape else (dtype.type, int) if dtype == np.int64 else (dtype.type,)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.gym.copiers import copier, put
-from diskreplay.gym.origin import begin
-from diskreplay.gym.streams import take_streams
+from diskreplay.fields.tree import map_leaves
+from diskreplay.gym.copiers import copier
+from diskreplay.gym.setup import begin, take_streams
 from diskreplay.storage.layout import Array
 
 
@@ -84,7 +85,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         elif np.count_nonzero(ended):
             next_obs = deepcopy(next_obs)
             for env in np.flatnonzero(ended).tolist():
-                put(next_obs, env, self._copy_final(_final_obs(info, env)))
+                final = self._copy_final(_final_obs(info, env))
+                map_leaves(partial(_put, env), next_obs, final)
         rows = {
             "obs": obs,
             "action": kept,
@@ -118,6 +120,10 @@ def _spec(envs: Any) -> EnvSpec | None:
     asks = envs.spec is None and hasattr(envs.unwrapped, "get_attr")
     spec: EnvSpec | None = envs.unwrapped.get_attr("spec")[0] if asks else envs.spec
     return spec
+
+
+def _put(env: int, name: str, values: Any, value: Any) -> None:
+    values[env] = value
 
 
 def _flags(values: Any) -> Array:

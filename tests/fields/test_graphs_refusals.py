@@ -8,7 +8,7 @@ import torch
 from torch_geometric.data import Batch, Data, HeteroData
 
 from diskreplay import CorruptStoreError, Field, ReplayBuffer, SchemaError
-from diskreplay.fields.graphs import Graph
+from diskreplay.fields.graphs.codec import Graph
 from tests.fields.graph_cases import Odd, assert_batch, hetero, motley, odd, plain
 
 

@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
 
 from diskreplay import Field, ReplayBuffer, SchemaError, mix
-from diskreplay.fields.graphs import Graph
+from diskreplay.fields.graphs.codec import Graph
 from tests.fields.graph_cases import MAKERS, assert_batch, assert_same, bipartite, hetero, plain
 from tests.helpers import run_python
 from tools.bench.measure import folder_bytes

@@ -1,13 +1,13 @@
 """What the graphs of one field have in common, and where each of their parts is stored."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import DTYPES, Field
+from diskreplay.fields.field import Field, dtype_named
 from diskreplay.storage.layout import MAX_ROW_BYTES
 
 StoreKey = str | tuple[str, ...] | None
@@ -15,6 +15,7 @@ StoreKey = str | tuple[str, ...] | None
 Path = tuple[str | int, ...]
 """An attribute's name, then the keys and positions that lead to a value inside it."""
 
+_BYTE = np.dtype(np.uint8)
 MAX_DEPTH = 16
 MAX_COUNT = MAX_ROW_BYTES
 """The most nodes in a store, and the longest axis."""
@@ -43,7 +44,7 @@ class Leaf:
     """The name under which PyG asks how to batch it."""
     kind: str
     """`tensor`, `number`, `array` (NumPy) or `json`."""
-    dtype: np.dtype[Any] = DTYPES["uint8"]
+    dtype: np.dtype[Any] = _BYTE
     shape: tuple[int | None, ...] = ()
     """`None` where it varies: a tensor's `__cat_dim__`, and all axes of the others."""
     stacked: bool = False
@@ -87,14 +88,6 @@ class Leaf:
 Node = Leaf | dict[Any, "Node"] | list["Node"]
 
 
-def leaves(node: Node) -> Iterator[Leaf]:
-    if isinstance(node, Leaf):
-        yield node
-    else:
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from leaves(child)
-
-
 def fill(node: Node, value: Callable[[Leaf], Any]) -> Any:
     """The dicts and lists of `node`, with each leaf's value in its place."""
     if isinstance(node, dict):
@@ -103,7 +96,7 @@ def fill(node: Node, value: Callable[[Leaf], Any]) -> Any:
 
 
 @dataclass(eq=False)
-class Store:
+class Storage:
     """The attributes of the graph itself, of a node type or of an edge type."""
 
     key: StoreKey
@@ -114,13 +107,17 @@ class Store:
     """The place of `num_nodes` among a row's numbers. The next says whether it was set."""
 
 
+Store = Storage  # Its name in the pickles of batches from version 1.0.
+
+
 class Anatomy:
     """Stores and attributes stay in the first graph's order; their places go by name."""
 
-    def __init__(self, hetero: bool, stores: list[Store]) -> None:
+    def __init__(self, hetero: bool, stores: list[Storage]) -> None:
         self.hetero, self.stores = hetero, stores
         self.by_key = {store.key: store for store in stores}
-        found = [leaf for store in stores for leaf in leaves(store.attributes)]
+        found: list[Leaf] = []
+        fill([store.attributes for store in stores], found.append)
         self.leaves = sorted(found, key=lambda leaf: leaf.label)
         self.heap = [leaf for leaf in self.leaves if leaf.kind != "number"]
         self.counted = sorted((s for s in stores if s.counted), key=lambda s: store_label(s.key))
@@ -176,7 +173,7 @@ def _plain(node: Node) -> Any:
     return {"list": list(map(_plain, node))} if isinstance(node, list) else node.describe()
 
 
-def _parse_store(data: dict[str, Any]) -> Store:
+def _parse_store(data: dict[str, Any]) -> Storage:
     key = tuple(data["key"]) if isinstance(data["key"], list) else data["key"]
     is_edge_type = isinstance(key, tuple) and len(key) == 3 and all(map(is_name, key))
     if not (key is None or is_name(key) or is_edge_type):
@@ -184,7 +181,7 @@ def _parse_store(data: dict[str, Any]) -> Store:
     attributes = {name: _parse(node, key, (name,), name) for name, node in data["attributes"]}
     if not all(map(is_name, attributes)) or "num_nodes" in attributes:
         raise ValueError(f"{list(attributes)} are not the names of attributes")
-    return Store(key, bool(data["counted"]), attributes)
+    return Storage(key, bool(data["counted"]), attributes)
 
 
 def _parse(data: dict[str, Any], store: StoreKey, path: Path, key: str) -> Node:
@@ -213,4 +210,4 @@ def _parse_array(data: dict[str, Any]) -> tuple[np.dtype[Any], tuple[int | None,
     shape = Field(None, tuple(data["shape"])).shape or ()
     if math.prod(size or 1 for size in shape) > MAX_COUNT:
         raise ValueError(f"the shape {shape} is too large")
-    return DTYPES[data["dtype"]], shape
+    return dtype_named(data["dtype"]), shape

@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from diskreplay.fields.graphs import kernels
-from diskreplay.fields.graphs.anatomy import CUSTOM, NUMBER_TYPES, Anatomy, Leaf, Store, fill
+from diskreplay.fields.graphs.anatomy import CUSTOM, NUMBER_TYPES, Anatomy, Leaf, Storage, fill
 from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.stored import blank, graph_class, rules_for
-from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
+from diskreplay.fields.graphs.unpacking import Unpacked, assign, kernel_shifts
 from diskreplay.fields.numbers import as_array, as_tensor
 
 _FLOAT = NUMBER_TYPES.index(float)
 
 
-def _stores(anatomy: Anatomy, graph: Any) -> Iterator[tuple[Store, Any]]:
+def _stores(anatomy: Anatomy, graph: Any) -> Iterator[tuple[Storage, Any]]:
     """Each store, and its counterpart in an empty graph."""
     for store in anatomy.stores:
         if store.key is None:
@@ -93,7 +92,7 @@ def _count_nodes(unpacked: Unpacked, place: int, target: Any) -> None:
         target._num_nodes, target._mapping["num_nodes"] = numbers[:, place].tolist(), total
     reading.guard(8 * total)
     batch, ptr = reading.empty([total], np.int64), reading.empty([len(numbers) + 1], np.int64)
-    kernels.assign(numbers, place, batch, ptr)
+    assign(numbers, place, batch, ptr)
     target._mapping.update(batch=torch.from_numpy(batch), ptr=torch.from_numpy(ptr))
 
 

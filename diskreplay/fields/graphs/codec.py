@@ -12,7 +12,7 @@ from diskreplay.fields.graphs.anatomy import Anatomy
 from diskreplay.storage.layout import Column, Staging
 
 if TYPE_CHECKING:
-    from diskreplay.fields.graphs.unpacking import Plans
+    from diskreplay.fields.graphs.unpacking import KernelTables
 
 
 class Graph(Codec):
@@ -38,7 +38,7 @@ class Graph(Codec):
     @classmethod
     def infer(cls, name: str, value: Any, compress: bool) -> "Graph":
         """The codec that a first graph fixes."""
-        from diskreplay.fields.graphs.inference import infer
+        from diskreplay.fields.graphs.packing import infer
 
         return cls(name, infer(name, value), compress)
 
@@ -76,17 +76,17 @@ class Graph(Codec):
             staging.put_each(f"{self.name}.{leaf.label}", arrays)
 
     @cached_property
-    def _plans(self) -> "Plans":
-        from diskreplay.fields.graphs.unpacking import Plans
+    def _tables(self) -> "KernelTables":
+        from diskreplay.fields.graphs.unpacking import KernelTables
 
-        return Plans(self.anatomy)
+        return KernelTables(self.anatomy)
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         from diskreplay.fields.graphs.unpacking import Unpacked
 
         timed = gathered.real.ndim > 1
         joined = reading.form is Form.BATCH or (reading.form is Form.ITEM and timed)
-        unpacked = Unpacked(self._plans, gathered, reading, joined)
+        unpacked = Unpacked(self._tables, gathered, reading, joined)
         if reading.form is Form.RAW:
             return unpacked.raw()
         from diskreplay.fields.graphs.building import build_batch, build_graphs

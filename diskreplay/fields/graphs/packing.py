@@ -1,4 +1,7 @@
-"""Checks a graph against its field's anatomy, and takes it apart into numbers and arrays."""
+"""Takes PyG graphs apart into numbers and arrays, by the cases of PyG's own collation.
+
+A field's first graph fixes its anatomy, and every graph is checked against that.
+"""
 
 import operator
 import struct
@@ -8,33 +11,133 @@ from typing import Any
 import numpy as np
 import torch
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.storage import NodeStorage
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.field import DTYPES
+from diskreplay.fields.field import DTYPES, dtype_named
 from diskreplay.fields.graphs import values
 from diskreplay.fields.graphs.anatomy import (
     CUSTOM,
     MAX_COUNT,
+    MAX_DEPTH,
     NUMBER_TYPES,
     Anatomy,
     Leaf,
     Node,
     Path,
-    Store,
+    Storage,
+    is_name,
     label,
 )
-from diskreplay.fields.graphs.inference import check_graph, increment_array, refusal, tensor_array
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import Array
 
-_INT64 = DTYPES["int64"]
+_INT64 = dtype_named("int64")
 _TENSOR_TYPES = {
     torch.bool: bool,
     torch.int64: int,
     torch.float32: float,
     torch.float64: np.float64,
 }
+
+
+def _refusal(name: str, attribute: str, reason: object) -> SchemaError:
+    return SchemaError(f"attribute {attribute!r} of field {name!r} cannot be stored: {reason}")
+
+
+def _check_graph(name: str, graph: Any) -> None:
+    if isinstance(graph, Batch):
+        raise SchemaError(
+            f"field {name!r} takes one graph for each row, got a PyG Batch; store its graphs "
+            "with extend(), or one of them with batch[i]"
+        )
+    if not isinstance(graph, Data | HeteroData):
+        raise SchemaError(f"field {name!r} holds PyG graphs, got {type(graph).__name__}")
+
+
+def _tensor_array(tensor: Any) -> Array:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError("it is a sparse or nested tensor; store its indices and values")
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return as_array(tensor, "") if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
+
+
+def _increment_array(answer: Any) -> Array:
+    """What `__inc__` answered, in the dtype that PyG would give it."""
+    array = _tensor_array(answer if isinstance(answer, torch.Tensor) else torch.tensor(answer))
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"its __inc__ is of dtype {array.dtype}")
+    return array
+
+
+def _tensor_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
+    array, cat_dim = _tensor_array(value), graph.__cat_dim__(key, value, store)
+    dtype, shape = array.dtype, list[int | None](array.shape)
+    if key == "edge_index" and not array.size:  # What an empty list of edges makes.
+        dtype = dtype if dtype.kind == "i" else _INT64
+        shape = [2, 0] if shape == [0] else shape
+    if cat_dim is not None and shape:
+        if not -len(shape) <= operator.index(cat_dim) < len(shape):
+            raise ValueError(f"its __cat_dim__ is {cat_dim}, and its shape {array.shape}")
+        shape[cat_dim] = None
+    inc = _increment_array(graph.__inc__(key, value, store))
+    stacked = cat_dim is None
+    return Leaf(store._key, path, key, "tensor", dtype, tuple(shape), stacked, inc.dtype, inc.shape)
+
+
+def _infer_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
+    if isinstance(value, torch.Tensor):
+        return _tensor_leaf(graph, store, path, key, value)
+    if isinstance(value, int | float):
+        inc = _increment_array(graph.__inc__(key, value, store))
+        return Leaf(store._key, path, key, "number", inc_dtype=inc.dtype, inc_shape=inc.shape)
+    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
+        return Leaf(
+            store._key, path, key, "array", dtype_named(value.dtype.name), (None,) * value.ndim
+        )
+    return Leaf(store._key, path, key, "json", shape=(None,))
+
+
+def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -> Node:
+    try:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        if not (is_name(path[-1]) or (type(path[-1]) is int and len(path) > 1)):
+            raise ValueError("names must be printable strings, and keys those or integers")
+        listed = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
+        if not listed and not isinstance(value, Mapping):
+            leaf = _infer_leaf(graph, store, path, key, value)
+            if not leaf.increment_fits():
+                raise ValueError(f"its __inc__, of shape {leaf.inc_shape}, does not fit its shape")
+            return leaf
+    except Exception as error:  # The user's `__inc__` and `__cat_dim__` may raise anything.
+        raise _refusal(name, label(store._key, path), error) from error
+    if listed:
+        return [_node(name, graph, store, (*path, i), key, part) for i, part in enumerate(value)]
+    return {k: _node(name, graph, store, (*path, k), str(k), part) for k, part in value.items()}
+
+
+def infer(name: str, graph: Any) -> Anatomy:
+    _check_graph(name, graph)
+    stores = [
+        Storage(
+            store._key,
+            isinstance(store, NodeStorage) and store.can_infer_num_nodes,
+            {
+                k: _node(name, graph, store, (k,), k, v)
+                for k, v in store.items()
+                if k != "num_nodes"
+            },
+        )
+        for store in graph.stores
+    ]
+    try:
+        # What is written must be readable, so it goes through the reader's checks.
+        return Anatomy.parse(Anatomy(isinstance(graph, HeteroData), stores).describe())
+    except ValueError as error:
+        raise SchemaError(f"the graph in field {name!r} cannot be stored: {error}") from None
 
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -71,7 +174,7 @@ def _tensor(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
         raise ValueError(f"its __cat_dim__ was {leaf.cat_dim} in the first graph, got {cat_dim}")
     if leaf.stacked and value.ndim != len(leaf.shape):
         raise ValueError(f"the first graph fixed its shape as {leaf.shape}, got {value.shape}")
-    return tensor_array(value)
+    return _tensor_array(value)
 
 
 def _array(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
@@ -112,7 +215,7 @@ def _is_index(shifted: Any) -> bool:
 def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
     if type(answer) is int and dtype == _INT64 and not leaf.inc_shape and abs(answer) < 1 << 63:
         return [answer]
-    array = increment_array(answer)
+    array = _increment_array(answer)
     if array.shape != leaf.inc_shape:
         raise ValueError(
             f"its __inc__ had shape {leaf.inc_shape} in the first graph, got {array.shape}"
@@ -126,7 +229,7 @@ class Packed:
     """One graph as a row's numbers, and an array for each of its heap columns."""
 
     def __init__(self, name: str, anatomy: Anatomy, graph: Any) -> None:
-        check_graph(name, graph)
+        _check_graph(name, graph)
         self._name, self._graph = name, graph
         self.numbers = [0] * anatomy.width
         self.arrays: dict[Leaf, Array] = {}
@@ -154,7 +257,7 @@ class Packed:
             "or edges"
         )
 
-    def _store(self, store: Store, given: Any) -> None:
+    def _store(self, store: Storage, given: Any) -> None:
         attributes = given._mapping
         if store.counted and "num_nodes" in attributes:
             attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
@@ -171,7 +274,7 @@ class Packed:
             if not 0 <= count <= MAX_COUNT:
                 raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
         except Exception as error:
-            raise refusal(self._name, label(store._key, ("num_nodes",)), error) from error
+            raise _refusal(self._name, label(store._key, ("num_nodes",)), error) from error
         attributes = store._mapping
         # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
         implied = "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
@@ -182,11 +285,11 @@ class Packed:
             try:
                 self._leaf(node, value, store)
             except Exception as error:  # The user's `__inc__` may raise anything.
-                raise refusal(self._name, node.label, error) from error
+                raise _refusal(self._name, node.label, error) from error
             return
         if not isinstance(value, Mapping if isinstance(node, dict) else list | tuple):
             reason = f"it was a {type(node).__name__} in the first graph, got {value!r:.60}"
-            raise refusal(self._name, label(store._key, path), reason)
+            raise _refusal(self._name, label(store._key, path), reason)
         if isinstance(node, list):
             node, value = dict(enumerate(node)), dict(enumerate(value))
         self._match("attribute", node, value, lambda key: label(store._key, (*path, key)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.fields.codec import DamagedValueError
-from diskreplay.fields.field import DTYPES
+from diskreplay.fields.field import DTYPES, dtype_named
 from diskreplay.fields.text import MAX_JSON_DEPTH
 
 
@@ -34,7 +34,7 @@ def _tagged_numpy(value: Any) -> Any:
         return {"strings": [value.shape, value.reshape(-1).tolist()]}
     if value.dtype.name not in DTYPES or np.ma.is_masked(value):
         raise TypeError(f"a {type(value).__name__} of dtype {value.dtype} cannot be stored")
-    content = base64.b64encode(value.astype(DTYPES[value.dtype.name]).tobytes()).decode()
+    content = base64.b64encode(value.astype(dtype_named(value.dtype.name)).tobytes()).decode()
     shape = value.shape if isinstance(value, np.ndarray) else None
     return {"numpy": [value.dtype.name, shape, content]}
 
@@ -43,7 +43,7 @@ def _untagged(tagged: dict[str, Any]) -> Any:
     ((tag, content),) = tagged.items()
     if tag == "numpy":
         dtype, shape, text = content
-        array = np.frombuffer(bytearray(base64.b64decode(text)), DTYPES[dtype])
+        array = np.frombuffer(bytearray(base64.b64decode(text)), dtype_named(dtype))
         return array[0] if shape is None else array.reshape(shape)
     if tag == "strings":
         return np.array(content[1], str).reshape(content[0])

@@ -1,16 +1,37 @@
-"""What a store's `attrs` say of the environment. Names and spaces are in Minari's form."""
+"""Readies a buffer for a wrapper: streams of its own, and the environment in `attrs`.
+
+Names and spaces there are in Minari's form.
+"""
 
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.storage.layout import Array
+from diskreplay.fields.arguments import check_count
+from diskreplay.storage.layout import MAX_STREAMS, Array
 
+_taken: WeakKeyDictionary[ReplayBuffer, WeakKeyDictionary[object, range]] = WeakKeyDictionary()
 _MAX_BOUNDS = 4096
+
+
+def take_streams(buffer: ReplayBuffer, wrapper: object, first: int | None, count: int) -> range:
+    """`count` streams from `first`, or else the lowest that no other wrapper has."""
+    if not isinstance(buffer, ReplayBuffer):
+        raise TypeError(f"recording needs a diskreplay.ReplayBuffer, got {type(buffer).__name__}")
+    taken = _taken.setdefault(buffer, WeakKeyDictionary())
+    if first is None:
+        first = 0
+        for streams in sorted(taken.values(), key=lambda streams: streams.start):
+            if streams.start < first + count:
+                first = max(first, streams.stop)
+    first = check_count(first, "stream", 0, MAX_STREAMS - count)
+    streams = taken[wrapper] = range(first, first + count)
+    return streams
 
 
 def begin(

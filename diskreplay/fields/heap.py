@@ -1,4 +1,7 @@
-"""Compresses heap values one by one with Zstandard. A value that does not shrink is kept raw."""
+"""Values in the heap, by their spans: (address, length) pairs, checked against their heaps.
+
+They are compressed one by one with Zstandard. A value that does not shrink is kept raw.
+"""
 
 import threading
 from typing import Any
@@ -8,7 +11,7 @@ import zstandard
 
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array
-from diskreplay.storage.native import address_of, copy, inner, kernel
+from diskreplay.storage.native import address_of, copy, inner, kernel, zero
 
 MAGIC = zstandard.FRAME_HEADER
 _GOOD_RATIO = 8
@@ -123,3 +126,24 @@ def expand_text(stored: bytes, reading: Reading) -> bytes:
         return _contexts.decompressor.decompress(stored)
     except zstandard.ZstdError as error:
         raise DamagedValueError(str(error)) from None
+
+
+@kernel
+def join_spans(spans: Array) -> tuple[Array, Array]:
+    """The bytes end to end, and where each span starts and the last one ends."""
+    starts = np.zeros(len(spans) + 1, np.int64)
+    for index in range(len(spans)):
+        starts[index + 1] = starts[index] + spans[index, 1]
+    joined = np.empty(starts[-1], np.uint8)
+    for index in range(len(spans)):
+        copy(address_of(joined) + starts[index], spans[index, 0], spans[index, 1])
+    return joined, starts
+
+
+@kernel
+def pad_spans(spans: Array, target: int, size: int) -> None:
+    """Copy each span, of `size` bytes at most, to its own `size` bytes. The rest is zeros."""
+    for index in range(len(spans)):
+        length = min(spans[index, 1], size)
+        copy(target + index * size, spans[index, 0], length)
+        zero(target + index * size + length, size - length)
