@@ -5,10 +5,31 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from diskreplay import inspection
-from diskreplay.cli.terminal import BAD_DATA, EXISTING, json_option, print_json, print_table, say
+from diskreplay.cli.terminal import (
+    BAD_DATA,
+    EXISTING,
+    episode_filters,
+    json_option,
+    print_json,
+    print_json_list,
+    print_table,
+    say,
+)
+from diskreplay.inspection.locating import snapshot_of
 from diskreplay.inspection.wording import counted, form, number, size, some_ids, visible
+
+_TABLE_ROWS = 50
+_BOUNDS = ("min_return", "max_return", "min_length", "max_length")
+
+limit_option = click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1),
+    help=f"Print at most so many.  [default: {_TABLE_ROWS}, or all with --json]",
+)
 
 
 @click.command()
@@ -81,13 +102,13 @@ def stats(path: Path, as_json: bool) -> None:
     found = inspection.stats(path, progress=True)
     if as_json:
         return print_json(found)
-    episodes, shown = found["episodes"], ("min", "max", "mean", "std")
-    say(f"{counted(found['rows'], 'row')}, {counted(episodes['count'], 'episode')}")
-    if episodes["count"]:
-        say("endings: " + ", ".join(f"{n:,} {how}" for how, n in episodes["endings"].items() if n))
-    if episodes["complete"]:
-        sets = {name: episodes[name] for name in ("return", "length")}
-        _print_figures(f"{episodes['complete']:,} complete", sets, (*shown, "median", "non_finite"))
+    summary, shown = found["episodes"], ("min", "max", "mean", "std")
+    say(f"{counted(found['rows'], 'row')}, {counted(summary['count'], 'episode')}")
+    if summary["count"]:
+        say("endings: " + ", ".join(f"{n:,} {how}" for how, n in summary["endings"].items() if n))
+    if summary["complete"]:
+        sets = {name: summary[name] for name in ("return", "length")}
+        _print_figures(f"{summary['complete']:,} complete", sets, (*shown, "median", "non_finite"))
     _print_figures("field", found["fields"], (*shown, "non_finite"))
     sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
     _print_figures("graph", sizes, shown)
@@ -127,4 +148,142 @@ def check(path: Path, as_json: bool) -> int:
     return BAD_DATA if findings else 0
 
 
-COMMANDS = [info, stats, check]
+class Span(click.ParamType[slice]):
+    """One number, or a range `A:B` that excludes `B`."""
+
+    name = "N|A:B"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> slice:
+        start, colon, stop = str(value).partition(":")
+        try:
+            if not colon:
+                return slice(int(start), int(start) + 1 or None)
+            return slice(int(start) if start else None, int(stop) if stop else None)
+        except ValueError:
+            self.fail(f"{value!r} is not a number, or a range such as 10:20.", param, ctx)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@click.option("--sort", type=click.Choice(["id", "return", "length", "stream"]), default="id")
+@click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
+@episode_filters
+@click.option(
+    "--ending",
+    type=click.Choice(["terminated", "truncated", "reset", "cut", "open"]),
+    help="Keep episodes that ended in this way.",
+)
+@click.option("--stream", type=int, help="Keep the episodes of this stream.")
+@limit_option
+@json_option
+def episodes(
+    path: Path, sort: str, reverse: bool, limit: int | None, as_json: bool, **filters: Any
+) -> None:
+    """List episodes, sorted and filtered.
+
+    \b
+    Examples:
+      diskreplay episodes pong.replay --sort return --reverse -n 10
+      diskreplay episodes pong.replay --ending truncated --min-length 500 --json
+    """
+    table = inspection.episodes(path, progress=True)
+    by_return = sort == "return" or any(filters[name] is not None for name in _BOUNDS[:2])
+    if by_return and "return" not in table:
+        raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
+    kept = np.flatnonzero(_passing(table, filters))
+    # Negated, not reversed, so that NaN comes last either way.
+    order = kept[np.argsort(table[sort][kept] * (-1 if reverse else 1), kind="stable")]
+    shown = order[: limit or (None if as_json else _TABLE_ROWS)]
+    found = ({name: column[row] for name, column in table.items()} for row in shown)
+    if as_json:
+        return print_json_list(found)
+    headings = [name if name in ("ending", "complete") else f">{name}" for name in table]
+    print_table(headings, ([_cell(*item) for item in row.items()] for row in found))
+    if len(shown) < len(order):
+        say(f"and {len(order) - len(shown):,} more; see --limit")
+
+
+def _passing(table: dict[str, Any], filters: dict[str, Any]) -> Any:
+    passing = table["complete"] | (not filters["complete"])
+    for name in ("ending", "stream"):
+        if filters[name] is not None:
+            passing &= table[name] == filters[name]
+    for name in _BOUNDS:
+        if (bound := filters[name]) is not None:
+            side, column = name.split("_")
+            passing &= table[column] >= bound if side == "min" else table[column] <= bound
+    return passing
+
+
+def _cell(name: str, value: Any) -> str:
+    if name == "complete":
+        return "yes" if value else "no"
+    return number(value) if name in ("return", "length") else str(value)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@click.option("--id", "ids", type=Span(), multiple=True, help="Rows by id.")
+@click.option(
+    "--position",
+    "-p",
+    "positions",
+    type=Span(),
+    multiple=True,
+    help="Rows by position; -1 is the newest.",
+)
+@click.option("--episode", "-e", type=int, metavar="ID", help="The episode that has this row.")
+@click.option("--field", "-f", "keys", multiple=True, help="Show only these fields.")
+@limit_option
+@json_option
+def show(
+    path: Path,
+    ids: tuple[slice, ...],
+    positions: tuple[slice, ...],
+    episode: int | None,
+    keys: tuple[str, ...],
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Print rows: by id, by position, or those of one episode.
+
+    A table abridges large values; --json gives them whole.
+
+    \b
+    Examples:
+      diskreplay show pong.replay --id 261
+      diskreplay show pong.replay --position -10: -f action -f reward
+      diskreplay show pong.replay --episode 5000 --json
+    """
+    from diskreplay.inspection import rows
+
+    if bool(ids) + bool(positions) + (episode is not None) > 1:
+        raise click.UsageError("Give only one of --id, --position and --episode.")
+    with snapshot_of(path, True) as snapshot:
+        try:
+            names = rows.names_under(snapshot, keys)
+            if episode is not None:
+                chosen = rows.by_episode(snapshot, episode)
+            else:
+                chosen = rows.by_id(snapshot, ids) + rows.by_position(snapshot, positions)
+        except LookupError as error:
+            raise click.UsageError(f"{error.args[0]}.") from None
+        chosen = chosen or [range(snapshot.first, snapshot.end)]
+        found = rows.read(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
+        if as_json:
+            return print_json_list(found)
+        total = sum(map(len, chosen))
+        if total == 1:
+            (row,) = found
+            cells = [(name, rows.brief(value, 64)) for name, value in row["fields"].items()]
+            return print_table(["", ""], [("id", row["id"]), ("stream", row["stream"]), *cells])
+        table = [
+            (row["id"], row["stream"], *(rows.brief(value, 4) for value in row["fields"].values()))
+            for row in found
+        ]
+    print_table([">id", ">stream", *(f"<{name}" for name in names)], table)
+    if len(table) < total:
+        say(f"and {total - len(table):,} more; see --limit")
+
+
+COMMANDS = [info, stats, check, episodes, show]

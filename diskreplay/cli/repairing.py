@@ -9,8 +9,9 @@ import click
 from diskreplay import inspection
 from diskreplay.cli.looking import print_checkpoints
 from diskreplay.cli.terminal import NEW, STORE, json_option, print_json, say
-from diskreplay.inspection.locating import require_store
+from diskreplay.inspection.overview import describe
 from diskreplay.inspection.wording import counted, visible
+from diskreplay.storage.reader import Reader
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
@@ -29,7 +30,6 @@ def verify(path: Path) -> None:
     """
     from diskreplay.progress import progress_bar
     from diskreplay.storage import verify as checks
-    from diskreplay.storage.reader import Reader
 
     reader = Reader(path)
     table, first, end = reader.latest()
@@ -85,8 +85,7 @@ def list_checkpoints(path: Path, as_json: bool) -> None:
     Example:
       diskreplay checkpoints list pong.replay
     """
-    require_store(path)
-    pins = inspection.info(path)["checkpoints"]
+    pins = describe(path, path)["checkpoints"]
     if as_json:
         print_json(pins)
     elif pins:
@@ -132,10 +131,8 @@ def _confirmed(path: Path, name: str, question: str, yes: bool) -> "ReplayBuffer
     """Opening for writing is itself a change, so it comes after every reason to refuse."""
     from diskreplay.buffer import ReplayBuffer
     from diskreplay.storage.checkpoints import find
-    from diskreplay.storage.statefile import read_state_file
 
-    require_store(path)
-    find(read_state_file(path).state, name)
+    find(Reader(path, check_tail=False).latest().table.state, name)
     if not yes:
         if not sys.stdin.isatty():
             raise click.UsageError("This cannot be undone, so outside a terminal it needs --yes.")

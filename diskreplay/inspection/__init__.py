@@ -8,20 +8,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diskreplay.inspection.episode_table import episodes
     from diskreplay.inspection.faults import check
-    from diskreplay.inspection.figures import stats
+    from diskreplay.inspection.figures import episodes, stats
     from diskreplay.inspection.overview import info
-    from diskreplay.inspection.rescue import salvage
+    from diskreplay.inspection.salvaging import salvage
 
 __all__ = ["check", "episodes", "info", "salvage", "stats"]
 
 # Imported on first use, so that `info` does not wait for Numba.
 _HOMES = {
     "check": "faults",
-    "episodes": "episode_table",
+    "episodes": "figures",
     "info": "overview",
-    "salvage": "rescue",
+    "salvage": "salvaging",
     "stats": "figures",
 }
 

@@ -99,7 +99,7 @@ class DamagedChunk(Chunk):
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             yield Extent(self.number, extent.slot + start, extent.first + start, stop - start)
 
-    def survivors(self, slot: int = 0) -> Iterator[tuple[int, Extent]]:
+    def intact_runs(self, slot: int = 0) -> Iterator[tuple[int, Extent]]:
         """The intact runs from `slot` on, with their generations, and the low bits of their ids."""
         headers = self.headers[slot:]
         generations: Array = headers["generation"]

@@ -1,4 +1,4 @@
-"""`stats`: the figures of every field, and of the episodes."""
+"""`stats` and `episodes`: the figures of every field, and of every episode."""
 
 from collections import defaultdict
 from typing import Any
@@ -9,12 +9,36 @@ from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
-from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.locating import Inspected, snapshot_of
 from diskreplay.inspection.numbers import numbers_in
 from diskreplay.moments import Moments
 from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
+
+Episodes = dict[str, Array]
+
+
+def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
+    """A table of the episodes, in the order of `buffer.episodes()`, as a dict of columns.
+
+    Returns:
+        `id` and `last_id`, of the first and the last row; `stream`; `length`; `return`, the sum
+        of all agents' rewards, if the store has any; `complete`, false if open or partly evicted;
+        and `ending`: "terminated" or "truncated" by its flags, "reset" with no flag, "cut" by
+        `end_episode` or by reopening, or "open".
+    """
+    with snapshot_of(source, progress) as snapshot:
+        return snapshot.episode_table()
+
+
+def only(table: Episodes, rows: Array) -> Episodes:
+    return {name: column[rows] for name, column in table.items()}
+
+
+def rows_of_episode(snapshot: Snapshot, id: int) -> Array:
+    """The ids of the episode that has the row `id`."""
+    _, step, remaining, _ = snapshot.index.locate(snapshot.table, np.array([id]))[:, 0]
+    return snapshot.shift(np.array(id), np.arange(-step, remaining + 1))
 
 
 def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:

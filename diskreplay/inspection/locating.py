@@ -1,6 +1,5 @@
 """Turns whatever the user named into the folder of a store."""
 
-import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -19,11 +18,6 @@ Inspected: TypeAlias = "str | os.PathLike[str] | ReplayBuffer"
 
 def path_of(source: Inspected) -> Path:
     return Path(source).expanduser() if isinstance(source, str | os.PathLike) else source.path
-
-
-def require_store(folder: Path) -> None:
-    if not holds_store(folder):
-        raise FileNotFoundError(errno.ENOENT, "No diskreplay store in this folder", str(folder))
 
 
 @contextmanager

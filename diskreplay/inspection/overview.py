@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
-from diskreplay.fields.graphs import Graph
+from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.schema import Schema
 from diskreplay.inspection.locating import Inspected, path_of, store_at
 from diskreplay.storage.chunk import chunk_number

@@ -9,7 +9,7 @@ import numpy as np
 
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
-from diskreplay.inspection.episode_table import rows_of_episode
+from diskreplay.inspection.figures import rows_of_episode
 from diskreplay.inspection.wording import counted, form, number, plain, visible
 from diskreplay.moments import Moments
 from diskreplay.snapshot import Snapshot

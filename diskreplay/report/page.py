@@ -17,9 +17,8 @@ import jinja2
 import numpy as np
 
 from diskreplay.inspection import wording
-from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.faults import find_faults
-from diskreplay.inspection.figures import measure
+from diskreplay.inspection.figures import Episodes, measure, only
 from diskreplay.inspection.locating import Inspected, path_of, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
 from diskreplay.report import plots

@@ -1,24 +1,45 @@
-"""Finds the intact rows of a damaged store, with its state file or without."""
+"""`salvage`: finds the intact records of a damaged store, and copies them byte for byte."""
 
 import json
 import os
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from diskreplay.errors import CorruptStoreError
+import numpy as np
+
+from diskreplay.atomic import staged
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import CorruptStoreError, DatasetError, StoreLockedError
 from diskreplay.fields.schema import Schema
 from diskreplay.inspection.damaged import DamagedChunk
-from diskreplay.inspection.locating import require_store
+from diskreplay.progress import progress_bar
 from diskreplay.storage import sealed
-from diskreplay.storage.chunk import chunk_number, chunk_path
-from diskreplay.storage.layout import LOW_BITS, MAX_IDS
+from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
+from diskreplay.storage.layout import (
+    ENDED,
+    FIRST,
+    LINKED,
+    LOW_BITS,
+    MAX_IDS,
+    MAX_STREAMS,
+    TERMINATED,
+    Array,
+    Layout,
+    Staging,
+)
+from diskreplay.storage.lock import has_writer
+from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent, Notes, clip
 from diskreplay.storage.statefile import STATE_FILE, Saved, read_state_file
+from diskreplay.storage.writer import Writer
+
+_PIECE_BYTES = 16 << 20
 
 
 @dataclass
-class Survey:
+class _IntactRows:
     """The `intact` extents, by id, of a store that should hold the ids from `first` to `end`."""
 
     folder: Path
@@ -56,12 +77,12 @@ class Survey:
             raise CorruptStoreError(f"{chunk.path} belongs to another store")
         return chunk
 
-    def survivors(self, numbers: list[int], first_slot: int = 0) -> list[tuple[int, Extent]]:
+    def intact_runs(self, numbers: list[int], first_slot: int = 0) -> list[tuple[int, Extent]]:
         """The intact runs of these chunks with their generations, going by the records alone."""
         found, near = [], self.end
         for number in numbers:
             if chunk := self.chunk(number):
-                for generation, run in chunk.survivors(first_slot if number == numbers[0] else 0):
+                for generation, run in chunk.intact_runs(first_slot if number == numbers[0] else 0):
                     # Of the ids with these low bits, the one nearest to the run before.
                     gap = ((run.first - near + (1 << 31)) & LOW_BITS) - (1 << 31)
                     near = near + gap if near + gap >= 0 else run.first
@@ -75,29 +96,29 @@ class Survey:
         return [(a, b - 1) for a, b in zip(starts, stops, strict=True) if a < b]
 
 
-def survey(folder: Path) -> Survey:
+def _find_intact(folder: Path) -> _IntactRows:
     numbers = sorted(n for n in map(chunk_number, os.listdir(folder)) if n is not None)
     try:
         saved = read_state_file(folder)
     except FileNotFoundError:
         if not numbers:
-            require_store(folder)
+            Reader(folder)  # Raises, and says that there is no store.
         return _from_chunks(folder, numbers, f"{folder / STATE_FILE} is missing")
     except CorruptStoreError as error:
         return _from_chunks(folder, numbers, str(error))
     return _from_state(folder, numbers, saved)
 
 
-def _from_state(folder: Path, numbers: list[int], saved: Saved) -> Survey:
+def _from_state(folder: Path, numbers: list[int], saved: Saved) -> _IntactRows:
     state, contents = saved.state, saved.state.contents
     schema = Schema.parse(state.schema, folder / STATE_FILE)
-    found = Survey(folder, state.uuid, schema, contents.first, contents.end, contents.capacity)
+    found = _IntactRows(folder, state.uuid, schema, contents.first, contents.end, contents.capacity)
     for extent in contents.extents:
         if chunk := found.chunk(extent.chunk):
             found.intact += chunk.intact_parts(extent)
     start, slot, _ = state.cursor
     tail = [start] * bool(start) + [number for number in numbers if number > start]
-    for generation, run in found.survivors(tail, slot):
+    for generation, run in found.intact_runs(tail, slot):
         if generation == state.generation and run.first >= found.end:
             found.intact.append(run)
             found.end = run.first + run.rows
@@ -109,15 +130,15 @@ def _from_state(folder: Path, numbers: list[int], saved: Saved) -> Survey:
     return found
 
 
-def _from_chunks(folder: Path, numbers: list[int], why: str) -> Survey:
-    found = Survey(folder, *_identify(folder, numbers, why))
+def _from_chunks(folder: Path, numbers: list[int], why: str) -> _IntactRows:
+    found = _IntactRows(folder, *_identify(folder, numbers, why))
     found.remarks += [
         f"{why}, and with it the capacity, attrs, checkpoints and priorities",
         "rows that had been evicted or removed may be back, rows after the last one found would "
         "not be missed, and episodes are cut wherever the store was reopened",
     ]
     newest, dropped = 0, 0
-    for generation, run in sorted(found.survivors(numbers)):
+    for generation, run in sorted(found.intact_runs(numbers)):
         if generation != newest:
             found.seams.add(run.first)
         if run.first < found.end:
@@ -146,3 +167,87 @@ def _identify(folder: Path, numbers: list[int], why: str) -> tuple[str, Schema]:
     (uuid, text), _ = votes.most_common(1)[0]
     with sealed.parsing(folder):
         return uuid, Schema.parse(json.loads(text), folder)
+
+
+def salvage(
+    source: str | os.PathLike[str], path: str | os.PathLike[str], *, progress: bool = False
+) -> dict[str, Any]:
+    """Copy every intact row of a damaged store into a new one. The source is left as it is.
+
+    Rows keep their order and streams, and get ids from 0. An episode that lost rows becomes
+    several: none is joined across a gap. The new store appears whole or not at all.
+
+    Returns:
+        `rows`, how many were copied; `lost`, the source's ids that were not, as `[first, last]`
+        runs; `lost_rows`, their count; and `notes`, on damaged files and on what was assumed.
+
+    Raises:
+        CorruptStoreError: Not even the schema is left.
+        StoreLockedError: The source has a live writer.
+        FileExistsError: `path` exists.
+    """
+    folder, target = Path(source).expanduser(), Path(path).expanduser()
+    if has_writer(folder):
+        raise StoreLockedError(f"{folder} is open for writing; stop that writer first")
+    if target.resolve().parent.is_relative_to(folder.resolve()):
+        raise DatasetError(f"{target} is inside the damaged store; choose a path outside it")
+    with staged(target) as draft:
+        found = _find_intact(folder)
+        with ReplayBuffer(draft, found.capacity, mode="x", output="numpy") as buffer:
+            _copy(found, buffer.store.writing(), progress)
+    lost = found.lost()
+    return {
+        "rows": sum(run.rows for run in found.intact),
+        "lost": [list(run) for run in lost],
+        "lost_rows": sum(last + 1 - first for first, last in lost),
+        "notes": found.remarks,
+    }
+
+
+def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
+    layout, latest = found.schema.layout, np.full(MAX_STREAMS, -1)
+    writer.edit(lambda state: replace(state, schema=found.schema.plain()), layout)
+    with progress_bar("Salvaging", sum(run.rows for run in found.intact), progress) as advance:
+        for run in found.intact:
+            if run.first in found.seams:
+                latest[:] = -1
+            chunk = found.chunks[run.chunk]
+            assert chunk is not None
+            step = 1 + _PIECE_BYTES * chunk.slots // chunk.map.size
+            for start in range(run.first, run.first + run.rows, step):
+                (piece,) = clip([run], start, start + step)
+                staging = _stage(chunk, piece, layout)
+                _link(staging.header, piece.first, latest)
+                with writer.lock, chunk.map.reading_ahead():
+                    writer.append(staging, int(staging.header["stream"].max()))
+                advance(piece.rows)
+    notes = found.notes
+    # An episode may go on only if the row that it would go on from is known to be its last.
+    still_open = {s for s, last in notes.open if latest[s] == last} if notes else set()
+    ended = set(np.flatnonzero(latest >= 0).tolist()) - still_open
+    writer.note(ended=ended, attrs=notes.attrs if notes else None)
+
+
+def _stage(chunk: Chunk, piece: Extent, layout: Layout) -> Staging:
+    staging = Staging(layout, piece.rows)
+    offset = chunk.rows_offset + piece.slot * layout.size
+    staging.bytes[:] = np.ndarray(staging.bytes.shape, np.uint8, chunk.map.bytes(), offset)
+    for name in layout.heap:
+        offsets, lengths = staging.records[name].astype(np.int64).T
+        staging.put_spans(name, chunk.heap_address + offsets, lengths, chunk)
+    return staging
+
+
+def _link(headers: Array, first: int, latest: Array) -> None:
+    """Let a row go on with its episode only if the row before it was copied.
+
+    `latest`, which is brought up to date, has the last id copied of each stream.
+    """
+    ids, streams = first + np.arange(len(headers)), headers["stream"]
+    if streams.max() >= MAX_STREAMS:
+        raise CorruptStoreError(f"the rows from id {first} on have a stream that no store can have")
+    before = ids - headers["back"]
+    copied = (before >= first) | (before == latest[streams])
+    linked = copied & (headers["flags"] & FIRST == 0)
+    headers["flags"] = headers["flags"] & (ENDED | TERMINATED) | np.where(linked, LINKED, FIRST)
+    np.maximum.at(latest, streams, ids)
