@@ -76,7 +76,7 @@ class _Joined(Remembering):
         kind = graph_class(isinstance(self, HeteroData), custom)
         graph = separate(kind, self, idx, self._slice_dict, self._inc_dict)
         if source and custom:
-            vars(graph)["_rules"] = rules_for(source[0], source[1][idx, None])
+            vars(graph)["_rules"] = rules_for(source[0], source[1][idx, None])[0]
         return graph
 
     def __inc__(self, key: str, value: Any, *args: Any, **more: Any) -> Any:
@@ -89,7 +89,9 @@ class _Joined(Remembering):
     def _known_rules(self) -> Rules:
         own = vars(self)
         if "_rules" not in own and "_source" in own:
-            own["_rules"] = rules_for(*own["_source"]) if own["_source"][1][:, CUSTOM].any() else {}
+            anatomy, numbers = own["_source"]
+            custom = numbers[:, CUSTOM].any()
+            own["_rules"] = rules_for(anatomy, numbers, joined=True)[0] if custom else {}
         return super()._known_rules()
 
     def _bookkeeping(self, name: str, make: Any) -> Any:

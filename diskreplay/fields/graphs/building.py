@@ -1,12 +1,22 @@
 """Makes PyG objects of unpacked graphs: one by one, or one batch with no object for each."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from diskreplay.fields.graphs.anatomy import CUSTOM, NUMBER_TYPES, Anatomy, Leaf, Storage, fill
+from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.graphs.anatomy import (
+    CUSTOM,
+    NUMBER_TYPES,
+    Anatomy,
+    Leaf,
+    Node,
+    Storage,
+    fill,
+)
 from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.stored import blank, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import Unpacked, assign, kernel_shifts
@@ -26,21 +36,57 @@ def _stores(anatomy: Anatomy, graph: Any) -> Iterator[tuple[Storage, Any]]:
             yield store, graph.get_edge_store(*store.key)
 
 
+def _mappings(unpacked: Unpacked, store: Storage) -> list[dict[str, Any]]:
+    """Each graph's attributes in one store."""
+
+    def each(node: Node) -> list[Any]:
+        if isinstance(node, Leaf):
+            values = unpacked.each(node)
+            if node.kind != "tensor":
+                return values
+            return list(map(as_tensor if is_bfloat16(node.dtype) else torch.from_numpy, values))
+        parts = list(map(each, node.values() if isinstance(node, dict) else node))
+        rows = zip(*parts, strict=True) if parts else [()] * len(unpacked.numbers)
+        return [dict(zip(node, row)) if isinstance(node, dict) else list(row) for row in rows]  # noqa: B905
+
+    mappings = each(store.attributes)
+    if store.counted and unpacked.highest[store.nodes + 1]:
+        counts = unpacked.numbers[:, store.nodes : store.nodes + 2].tolist()
+        for mapping, (count, was_set) in zip(mappings, counts, strict=True):
+            if was_set:
+                mapping["num_nodes"] = count
+    return mappings
+
+
+def _like(model: Any, kind: Any) -> Any:
+    """A shallow copy, as PyG makes them: its constructors cost more than the whole read."""
+    made = object.__new__(kind)
+    made.__dict__.update(model.__dict__)
+    return made
+
+
 def build_graphs(unpacked: Unpacked) -> list[Any]:
-    anatomy, graphs = unpacked.anatomy, []
-    columns = [
-        list(map(as_tensor, unpacked.each(leaf))) if leaf.kind == "tensor" else unpacked.each(leaf)
-        for leaf in anatomy.leaves
-    ]
-    for position, numbers in enumerate(unpacked.numbers.tolist()):
-        graph = blank(graph_class(anatomy.hetero, numbers[CUSTOM]))
-        for store, target in _stores(anatomy, graph):
-            target._mapping.update(fill(store.attributes, lambda x: columns[x.index][position]))  # noqa: B023
-            if store.counted and numbers[store.nodes + 1]:
-                target.num_nodes = numbers[store.nodes]
-        if numbers[CUSTOM]:
-            vars(graph)["_rules"] = rules_for(anatomy, unpacked.numbers[position, None])
-        graphs.append(graph)
+    anatomy, numbers = unpacked.anatomy, unpacked.numbers
+    model = blank(graph_class(anatomy.hetero, False))
+    customs = numbers[:, CUSTOM].tolist()
+    graphs = [_like(model, graph_class(anatomy.hetero, custom)) for custom in customs]
+    if anatomy.hetero:
+        for graph in graphs:
+            graph.__dict__.update(_node_store_dict={}, _edge_store_dict={})
+    for store, empty in _stores(anatomy, model):
+        own = "_global_store" if anatomy.hetero else "_store"
+        types = "_node_store_dict" if isinstance(store.key, str) else "_edge_store_dict"
+        for graph, mapping in zip(graphs, _mappings(unpacked, store), strict=True):
+            target = _like(empty, type(empty))
+            target.__dict__.update(_mapping=mapping, _parent=weakref.ref(graph))
+            if store.key is None:
+                graph.__dict__[own] = target
+            else:
+                graph.__dict__[types][store.key] = target
+    if any(customs):
+        for graph, custom, rules in zip(graphs, customs, rules_for(anatomy, numbers), strict=True):
+            if custom:
+                graph.__dict__["_rules"] = rules
     return graphs
 
 

@@ -4,6 +4,7 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 
@@ -27,19 +28,22 @@ Rules = dict[tuple[StoreKey, str], list[Rule]]
 """By the store and the key for which PyG asks."""
 
 
-def rules_for(anatomy: Anatomy, numbers: Array) -> Rules:
-    """The rules of one graph, or of the batch of several."""
-    rules: Rules = {}
-    totals = numbers.sum(axis=0).tolist()
+def rules_for(anatomy: Anatomy, numbers: Array, *, joined: bool = False) -> list[Rules]:
+    """The rules of each graph, or with `joined` only those of their batch."""
+    totals = (numbers.sum(axis=0, keepdims=True) if joined else numbers).tolist()
+    each: list[Rules] = [{} for _ in totals]
     for leaf in anatomy.leaves:
         if leaf.inc_dtype is not None:
-            inc = increments(leaf, numbers).sum(axis=0, dtype=leaf.inc_dtype, keepdims=True)[0, ...]
-            length = totals[leaf.own.start] if _may_be_counted(leaf) else None
-            rule = Rule(leaf.path, leaf.cat_dim, inc, length)
-            rules.setdefault((leaf.store, leaf.key), []).append(rule)
+            incs, counted = increments(leaf, numbers), _may_be_counted(leaf)
+            incs = incs.sum(axis=0, dtype=leaf.inc_dtype, keepdims=True) if joined else incs
+            for graph, rules in enumerate(each):
+                length = totals[graph][leaf.own.start] if counted else None
+                rule = Rule(leaf.path, leaf.cat_dim, incs[graph, ...], length)
+                rules.setdefault((leaf.store, leaf.key), []).append(rule)
     for store in anatomy.counted:
-        rules[store.key, "num_nodes"] = [Rule(("num_nodes",), None, None, totals[store.nodes])]
-    return rules
+        for rules, own in zip(each, totals, strict=True):
+            rules[store.key, "num_nodes"] = [Rule(("num_nodes",), None, None, own[store.nodes])]
+    return each
 
 
 def _may_be_counted(leaf: Leaf) -> bool:
@@ -86,7 +90,7 @@ class Remembering:
             )
         if counts := set(rule.inc.reshape(-1).tolist()) - {0}:
             self._check_unchanged(key, counts)
-        plain = not rule.inc.ndim and rule.inc.dtype.name == "int64"
+        plain = not rule.inc.ndim and rule.inc.dtype == np.int64
         return int(rule.inc) if plain else torch.tensor(rule.inc)
 
     def _check_unchanged(self, key: str, counts: set[int]) -> None:

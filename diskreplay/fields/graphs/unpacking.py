@@ -1,6 +1,7 @@
 """Checks the stored parts of some graphs and copies them out of the heaps, without torch."""
 
 import math
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -186,12 +187,12 @@ class Unpacked:
             rows = zip(own.tolist(), own[:, 1].view(np.float64).tolist(), strict=True)
             return [NUMBER_TYPES[kind](real if kind > 1 else whole) for (kind, whole), real in rows]
         column = self.columns[leaf]
-        start, shape, arrays = self.starts[column], [size or 0 for size in leaf.shape], []
-        for sizes, size in zip(own.tolist(), self._sizes[column].tolist(), strict=True):
-            for axis, length in zip(leaf.varying, sizes, strict=True):
-                shape[axis] = length
-            arrays.append(np.ndarray(shape, leaf.dtype, self.memory, start))
-            start += size
+        shapes = np.tile(np.array([size or 0 for size in leaf.shape], np.int64), (len(own), 1))
+        shapes[:, leaf.varying] = own
+        starts = accumulate(self._sizes[column].tolist(), initial=self.starts[column])
+        dtype, memory, ndarray = leaf.dtype, self.memory, np.ndarray
+        places = zip(shapes.tolist(), starts, strict=False)
+        arrays = [ndarray(shape, dtype, memory, start) for shape, start in places]
         if leaf.kind == "json":
             return [values.decode(array.tobytes()) for array in arrays]
         # These stay on the host when a batch is moved, and must not hold on to pinned memory.
