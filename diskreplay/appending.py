@@ -101,7 +101,8 @@ class Appender:
             def stage(piece: Piece) -> Staging:
                 streams = piece.streams if keep_streams else np.array(0)
                 # An encoder for each, since the writer holds two pieces at a time.
-                staging = Encoder(schema).rows(trees.fill(source.schema.tree, piece.rows), streams)
+                encoder = Encoder(schema, copying=True)
+                staging = encoder.rows(trees.fill(source.schema.tree, piece.rows), streams)
                 staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
                 return staging
 

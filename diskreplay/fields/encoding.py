@@ -6,6 +6,7 @@ from typing import Any
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.roles import as_flags
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import FLAGS, STREAM, Array, Staging
 
@@ -17,17 +18,20 @@ _KEPT_COUNTS, _KEPT_PATTERNS = 8, 256
 class _Records:
     """The memory for one row, or for `many`, and the functions that fill it."""
 
-    def __init__(self, schema: Schema, count: int, many: bool = True) -> None:
+    def __init__(self, schema: Schema, count: int, *, many: bool, copying: bool) -> None:
         self.staging = staging = Staging(schema.layout, count)
         self.fields = {name: codec.encoder(staging, many) for name, codec in schema.codecs.items()}
         self.encode = trees.walker(schema.tree, self.fields, many)
         self._streams, self._flags = staging.header["stream"], staging.header["flags"]
         ends = {name: codec.inline(staging) for name, codec in schema.endings.codecs.items()}
         self._ends = list(ends.values())
+
+        def flags_for(*pattern: bytes) -> Array:
+            values = ends if copying else {name: as_flags(v, name) for name, v in ends.items()}
+            return schema.endings.row_flags(values.__getitem__, count)
+
         # Few patterns of ends come up, and working one out costs as much as a whole step.
-        self._flags_for = lru_cache(_KEPT_PATTERNS)(
-            lambda *pattern: schema.endings.row_flags(ends.__getitem__, count)
-        )
+        self._flags_for = lru_cache(_KEPT_PATTERNS)(flags_for)
 
     def finish(self, streams: Array | int) -> Staging:
         """Fill in the headers, once the fields are encoded."""
@@ -37,10 +41,13 @@ class _Records:
 
 
 class Encoder:
-    """Turns rows into the records that the writer takes. The next call may reuse their memory."""
+    """Turns rows into the records that the writer takes. The next call may reuse their memory.
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema, self._one = schema, _Records(schema, 1, many=False)
+    When `copying` from a store, an end flag may be NaN: version 1.0 stored it, as an end.
+    """
+
+    def __init__(self, schema: Schema, *, copying: bool = False) -> None:
+        self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
         # For one row, memoryviews are quicker than NumPy.
         self._record = record = self._one.staging.bytes[0].data
         self._stream = record[STREAM : STREAM + 4].cast("I")
@@ -48,7 +55,8 @@ class Encoder:
         self._not_ended = [(record[at : at + size], bytes(size)) for at, size in spans]
         size = sum(codec.size for codec in schema.codecs.values() if isinstance(codec, FixedArray))
         self._most_kept = min(STEP_ROWS, _STEP_BYTES // max(size, 1))
-        self._kept = lru_cache(_KEPT_COUNTS)(partial(_Records, schema))
+        self._new = partial(_Records, schema, many=True, copying=copying)
+        self._kept = lru_cache(_KEPT_COUNTS)(self._new)
         self._given: dict[str, Any] = {}
         visits = {name: partial(self._given.__setitem__, name) for name in schema.codecs}
         self._collect = trees.walker(schema.tree, visits, many=True)
@@ -81,7 +89,7 @@ class Encoder:
             count, streams = len(kept), streams[kept] if streams.ndim else streams
         if not count:
             return Staging(self.schema.layout, 0)
-        records = self._kept(count) if count <= self._most_kept else _Records(self.schema, count)
+        records = self._kept(count) if count <= self._most_kept else self._new(count)
         for name, column in columns.items():
             records.fields[name](column)
         return records.finish(streams)

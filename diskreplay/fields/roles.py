@@ -8,11 +8,33 @@ import numpy as np
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
+from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import is_under
 from diskreplay.storage.layout import ENDED, TERMINATED, Array
 
 FLAGS = ("terminated", "truncated", "done")
 ROLES = ("obs", "next_obs", "action", "reward", *FLAGS)
+
+
+def null_flag(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} ends episodes, so it must be true or false, got NaN or a null; "
+        "fill in the missing flags, or leave those rows out"
+    )
+
+
+def as_flags(values: Any, name: str) -> Array:
+    """End flags as booleans. A NaN is refused, since `bool` would take it as true."""
+    if values is None:
+        raise null_flag(name)
+    array = as_array(values, name)
+    if array.dtype.kind not in "biu" and np.count_nonzero(array != array):
+        raise null_flag(name)
+    return array.astype(np.bool_, copy=False)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    return bool(value if type(value) in (bool, np.bool_) else as_flags(value, name))
 
 
 class Roles:

@@ -10,6 +10,7 @@ from gymnasium.error import ResetNeeded
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import FLOAT32_MAX
+from diskreplay.fields.roles import as_flag
 from diskreplay.gym.copiers import ARRAYS, copier
 from diskreplay.gym.setup import begin, take_streams
 from diskreplay.storage.layout import ENDED, FLAGS, TERMINATED, Staging
@@ -66,6 +67,9 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         row.act(action)
         self._ready = False  # If the step fails, nobody knows what state it left.
         obs, reward, terminated, truncated, info = result = self.env.step(action)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = as_flag(terminated, "terminated")
+            truncated = as_flag(truncated, "truncated")
         row.observe(obs)
         self._ready, self._ended = True, terminated or truncated
         if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
@@ -96,15 +100,15 @@ class _PendingRow:
         """Call after a step or a reset."""
         self._obs, self._next_obs = self._next_obs, self._copy_obs(obs)
 
-    def store(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def store(self, reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         several = type(reward) is np.ndarray and reward.ndim
         row = {
             "obs": self._obs,
             "action": self._action,
             "reward": reward if several else float(reward),
             "next_obs": self._next_obs,
-            "terminated": bool(terminated),
-            "truncated": bool(truncated),
+            "terminated": terminated,
+            "truncated": truncated,
         }
         if self._with_info:
             row["info"] = info
@@ -164,13 +168,12 @@ class _RowInPlace(_PendingRow):
         else:
             self._next_obs[...] = self._copy_obs(obs)
 
-    def store(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def store(self, reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         if type(reward) is np.ndarray or not -FLOAT32_MAX < (number := float(reward)) < FLOAT32_MAX:
             return super().store(reward, terminated, truncated, info)
         record = self._record
         self._reward[0] = number
-        record[self._terminated] = 1 if terminated else 0
-        record[self._truncated] = 1 if truncated else 0
+        record[self._terminated], record[self._truncated] = terminated, truncated
         record[FLAGS] = ENDED | TERMINATED if terminated else ENDED if truncated else 0
         writer = self._buffer.store.writing()
         with writer.lock:

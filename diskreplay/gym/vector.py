@@ -12,10 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
+from diskreplay.fields.roles import as_flags
 from diskreplay.fields.tree import map_leaves
 from diskreplay.gym.copiers import copier
 from diskreplay.gym.setup import begin, take_streams
-from diskreplay.storage.layout import Array
 
 
 class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
@@ -77,7 +77,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         kept = self._copy_action(actions)
         self._obs = None  # If the step fails, nobody knows what state it left.
         next_obs, reward, terminated, truncated, info = result = self.env.step(actions)
-        terminated, truncated = _flags(terminated), _flags(truncated)
+        terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated
         self._obs = next_obs = self._copy_obs(next_obs)
         if not self._same_step:
@@ -124,12 +124,6 @@ def _spec(envs: Any) -> EnvSpec | None:
 
 def _put(env: int, name: str, values: Any, value: Any) -> None:
     values[env] = value
-
-
-def _flags(values: Any) -> Array:
-    if type(values) is np.ndarray and values.dtype.kind == "b":
-        return values
-    return as_array(values, "terminated and truncated").astype(np.bool_, copy=False)
 
 
 def _final_obs(info: Any, env: int) -> Any:

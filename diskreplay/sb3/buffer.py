@@ -16,12 +16,14 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Field
+from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.sb3 import handles
 from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
+_TIMEOUT = "TimeLimit.truncated"
 _NOT_SAVED = ("_frames", "_shapes", "_envs", "_store")
 
 
@@ -156,10 +158,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Store one step of every environment."""
         store, count = self.store, self.n_envs
-        handled = self.handle_timeout_termination
-        truncated = [bool(handled and info.get("TimeLimit.truncated")) for info in infos]
-        ends = zip(done.reshape(count).tolist(), truncated, strict=True)
-        terminated = [bool(ended) and not timeout for ended, timeout in ends]
+        handled = bool(self.handle_timeout_termination)
+        truncated = [handled and as_flag(info.get(_TIMEOUT, False), _TIMEOUT) for info in infos]
+        ends = zip(as_flags(done, "done").reshape(count).tolist(), truncated, strict=True)
+        terminated = [ended and not timeout for ended, timeout in ends]
         if self._frames:
             ended = np.logical_or(terminated, truncated)
             obs, next_obs = self._frames.newest(store, self._view(), obs, next_obs, ended)

@@ -3,12 +3,15 @@
 import collections
 import contextlib
 
+import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from diskreplay import Field, ReplayBuffer, SchemaError
 from diskreplay.fields.field import DTYPES
+from diskreplay.gym import Record, RecordVector
 
 
 @pytest.mark.parametrize("name", DTYPES)
@@ -296,3 +299,103 @@ def test_a_tensordict_may_be_the_first_rows(new):
     buffer.extend(rows)
     buffer.add(rows[0])
     assert buffer[:]["obs"]["x"].tolist() == [0, 1, 0]
+
+
+NULLS = [np.nan, np.float32("nan"), None, pd.NA]
+COLUMNS_WITH_A_NULL = [
+    *([0, null, 0] for null in NULLS),
+    [None, 0, 0],
+    [None, None, None],
+    np.array([0, np.nan, 0], np.float32),
+    torch.tensor([0, np.nan, 0], dtype=torch.bfloat16),
+    *(pd.Series([0, None, 0], dtype=dtype) for dtype in ("float64", "Int64", "boolean", "object")),
+]
+
+
+@pytest.mark.parametrize("flag", ["done", "terminated", "truncated"])
+@pytest.mark.parametrize("earlier", [None, False, 0, 0.0])
+def test_a_null_end_flag_is_refused(new, flag, earlier):
+    buffer, steps = new(), 0 if earlier is None else 3
+    for _ in range(steps):
+        buffer.extend({"x": [1, 2, 3], flag: np.full(3, earlier)}, stream=range(3))
+    for null in NULLS:
+        with pytest.raises(SchemaError, match=f"'{flag}'"):
+            buffer.add({"x": 1, flag: null})
+    for column in COLUMNS_WITH_A_NULL:
+        for stream in (0, range(3)):
+            with pytest.raises(SchemaError, match=f"'{flag}'"):
+                buffer.extend({"x": [1, 2, 3], flag: column}, stream=stream)
+    assert len(buffer) == 3 * steps
+    assert bool(buffer.schema) == bool(steps)
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("null", NULLS)
+def test_a_null_flag_of_one_agent_is_refused(new, first, null):
+    named, stacked = new(roles={"done": "over"}), new()
+    if not first:
+        named.add(over={"a": 0.0, "b": 0.0})
+        stacked.add(done=[0.0, 0.0])
+    with pytest.raises(SchemaError, match="'over/b'"):
+        named.add(over={"a": 1.0, "b": null})
+    with pytest.raises(SchemaError, match="'done'"):
+        stacked.add(done=[1.0, null])
+    assert len(named) == len(stacked) == (not first)
+
+
+def test_flags_may_be_any_numbers_and_rows_that_are_left_out_may_have_nulls(new):
+    buffer = new()
+    buffer.extend(done=np.array([0, np.nan, 2]), where=[True, False, True])
+    buffer.extend(done=pd.Series([False, True], dtype="boolean"))
+    assert buffer.episode_table()["length"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("null", NULLS)
+@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize(("place", "flag"), [(2, "terminated"), (3, "truncated")])
+def test_a_recorder_refuses_a_null_end_flag(new, monkeypatch, null, vector, steps, place, flag):
+    buffer = new()
+    inner = gymnasium.make_vec("CartPole-v1", 2) if vector else gymnasium.make("CartPole-v1")
+    env, real_step = (RecordVector if vector else Record)(inner, buffer), inner.step
+
+    def step(action):
+        result = list(real_step(action))
+        result[place] = [False, null] if vector else null
+        return tuple(result)
+
+    env.reset(seed=0)
+    for _ in range(steps):
+        env.step(env.action_space.sample())
+    monkeypatch.setattr(inner, "step", step)
+    with pytest.raises(SchemaError, match=f"'{flag}'"):
+        env.step(env.action_space.sample())
+    assert len(buffer) == steps * (2 if vector else 1)
+
+
+@pytest.mark.parametrize("null", NULLS)
+@pytest.mark.parametrize("envs", [1, 2])
+def test_sb3_refuses_a_null_end_flag(tmp_path, null, envs):
+    from diskreplay.sb3 import DiskReplayBuffer
+
+    space, zeros = gymnasium.spaces.Box(0, 1, (1,)), np.zeros((envs, 1), np.float32)
+    buffer = DiskReplayBuffer(10, space, space, "cpu", envs, path=tmp_path / "store")
+    step = zeros, zeros, zeros, np.zeros(envs)
+    with pytest.raises(SchemaError, match="'done'"):
+        buffer.add(*step, np.array([null] * envs), [{}] * envs)
+    with pytest.raises(SchemaError, match=r"'TimeLimit\.truncated'"):
+        buffer.add(*step, np.ones(envs, bool), [{"TimeLimit.truncated": null}] * envs)
+    assert buffer.size() == 0
+    buffer.close()
+
+
+def test_a_store_that_holds_a_nan_flag_is_still_read_and_copied(new, monkeypatch):
+    old, copy = new(), new()
+    with monkeypatch.context() as patch:  # As version 1.0 wrote it.
+        patch.setattr("diskreplay.fields.encoding.as_flags", lambda values, name: values)
+        old.extend(obs=[1, 2, 3], reward=[1, 1, 1], done=[0, np.nan, 0])
+    copy.extend(old)
+    for buffer in (ReplayBuffer(old.path, mode="r", output="numpy"), copy):
+        np.testing.assert_array_equal(buffer[:]["done"], [0, np.nan, 0])
+        assert buffer.episode_table()["length"].tolist() == [2, 1]
+        assert buffer.transitions(2)[0]["reward"] == pytest.approx(1.99)
