@@ -15,7 +15,7 @@ from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, is_tensor
-from diskreplay.fields.roles import FLAGS, Roles
+from diskreplay.fields.roles import FLAGS, Roles, null_flag
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
@@ -63,6 +63,8 @@ class _Inference:
         is_json = isinstance(declared.dtype, str) and declared.dtype == "json"
         void = value is None if position is None else trees.is_void(value)
         if void and not (is_json and name in self.options.declared):
+            if any(Roles(self.options.roles, [name])[role] for role in FLAGS):
+                raise null_flag(name)
             return None
         mapping = None if is_graph(value) else trees.as_mapping(value)
         if mapping is not None and not is_json:
@@ -116,7 +118,7 @@ class _Inference:
         kind = declared.dtype if isinstance(declared.dtype, str) else None
         inferred = declared.dtype is None
         if kind == "graph" or (inferred and is_graph(value)):
-            from diskreplay.fields.graphs import Graph
+            from diskreplay.fields.graphs.codec import Graph
 
             return Graph.infer(name, value, declared.compress)
         if kind or (inferred and isinstance(value, str)):
@@ -172,7 +174,7 @@ def _warn_of_unlike_next_obs(schema: Schema) -> None:
                 f"{later!r} is {schema.codecs[later].field} but {name!r} is "
                 f"{schema.codecs[name].field}, so they are stored as unrelated fields and show no "
                 f"resets; to give them one form, declare fields={{{name!r}: Field(...)}}",
-                stacklevel=6,
+                stacklevel=5,
             )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
+from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import is_under
 from diskreplay.storage.layout import ENDED, TERMINATED, Array
 
@@ -15,18 +16,25 @@ FLAGS = ("terminated", "truncated", "done")
 ROLES = ("obs", "next_obs", "action", "reward", *FLAGS)
 
 
-def check_roles(given: Mapping[str, str]) -> dict[str, str]:
-    for role, name in given.items():
-        if role not in ROLES or not isinstance(name, str):
-            raise SchemaError(f"roles maps any of {ROLES} to field names, got {role!r}: {name!r}")
-    if len(set(given.values())) < len(given):
-        raise SchemaError(f"a field can have one role only, got {dict(given)}")
-    return dict(given)
+def null_flag(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} ends episodes, so it must be true or false, got NaN or a null; "
+        "fill in the missing flags, or leave those rows out"
+    )
 
 
-def next_name(name: str) -> str:
-    head, slash, last = name.rpartition("/")
-    return f"{head}{slash}next_{last}"
+def as_flags(values: Any, name: str) -> Array:
+    """End flags as booleans. A NaN is refused, since `bool` would take it as true."""
+    if values is None:
+        raise null_flag(name)
+    array = as_array(values, name)
+    if array.dtype.kind not in "biu" and np.count_nonzero(array != array):
+        raise null_flag(name)
+    return array.astype(np.bool_, copy=False)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    return bool(value if type(value) in (bool, np.bool_) else as_flags(value, name))
 
 
 class Roles:
@@ -36,7 +44,8 @@ class Roles:
         self.names = {role: role for role in ROLES if role not in given.values()} | dict(given)
         self._fields = fields
         if "next_obs" not in given and "obs" in given:
-            derived = next_name(given["obs"])
+            head, slash, last = given["obs"].rpartition("/")
+            derived = f"{head}{slash}next_{last}"
             if self.under(derived) or not self.under("next_obs"):
                 self.names["next_obs"] = derived
 

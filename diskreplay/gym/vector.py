@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.gym.copiers import copier, put
-from diskreplay.gym.origin import begin
-from diskreplay.gym.streams import take_streams
-from diskreplay.storage.layout import Array
+from diskreplay.fields.roles import as_flags
+from diskreplay.fields.tree import map_leaves
+from diskreplay.gym.copiers import copier
+from diskreplay.gym.setup import begin, take_streams
 
 
 class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
@@ -76,7 +77,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         kept = self._copy_action(actions)
         self._obs = None  # If the step fails, nobody knows what state it left.
         next_obs, reward, terminated, truncated, info = result = self.env.step(actions)
-        terminated, truncated = _flags(terminated), _flags(truncated)
+        terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated
         self._obs = next_obs = self._copy_obs(next_obs)
         if not self._same_step:
@@ -84,7 +85,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         elif np.count_nonzero(ended):
             next_obs = deepcopy(next_obs)
             for env in np.flatnonzero(ended).tolist():
-                put(next_obs, env, self._copy_final(_final_obs(info, env)))
+                final = self._copy_final(_final_obs(info, env))
+                map_leaves(partial(_put, env), next_obs, final)
         rows = {
             "obs": obs,
             "action": kept,
@@ -120,10 +122,8 @@ def _spec(envs: Any) -> EnvSpec | None:
     return spec
 
 
-def _flags(values: Any) -> Array:
-    if type(values) is np.ndarray and values.dtype.kind == "b":
-        return values
-    return as_array(values, "terminated and truncated").astype(np.bool_, copy=False)
+def _put(env: int, name: str, values: Any, value: Any) -> None:
+    values[env] = value
 
 
 def _final_obs(info: Any, env: int) -> Any:
