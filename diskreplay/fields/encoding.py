@@ -52,7 +52,7 @@ class Encoder:
         self._record = record = self._one.staging.bytes[0].data
         self._stream = record[STREAM : STREAM + 4].cast("I")
         spans = [(schema.layout.offsets[n], c.size) for n, c in schema.endings.codecs.items()]
-        self._not_ended = [(record[at : at + size], bytes(size)) for at, size in spans]
+        self._flag_bytes = [at + byte for at, size in spans for byte in range(size)]
         size = sum(codec.size for codec in schema.codecs.values() if isinstance(codec, FixedArray))
         self._most_kept = min(STEP_ROWS, _STEP_BYTES // max(size, 1))
         self._new = partial(_Records, schema, many=True, copying=copying)
@@ -63,11 +63,12 @@ class Encoder:
 
     def row(self, row: Any, stream: int) -> Staging:
         self._one.encode(row)
-        for values, zeros in self._not_ended:
-            if values != zeros:
+        record = self._record
+        for at in self._flag_bytes:
+            if record[at]:
                 return self._one.finish(stream)
         self._stream[0] = stream
-        self._record[FLAGS] = 0
+        record[FLAGS] = 0
         return self._one.staging
 
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:

@@ -15,7 +15,7 @@ from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, is_tensor
-from diskreplay.fields.roles import FLAGS, Roles, null_flag
+from diskreplay.fields.roles import FLAGS, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
@@ -63,8 +63,6 @@ class _Inference:
         is_json = isinstance(declared.dtype, str) and declared.dtype == "json"
         void = value is None if position is None else trees.is_void(value)
         if void and not (is_json and name in self.options.declared):
-            if any(Roles(self.options.roles, [name])[role] for role in FLAGS):
-                raise null_flag(name)
             return None
         mapping = None if is_graph(value) else trees.as_mapping(value)
         if mapping is not None and not is_json:

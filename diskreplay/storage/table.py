@@ -15,6 +15,7 @@ from diskreplay.storage.state import Extent, Notes, State, clip
 
 # The rows of `Table.array`, which has one column per extent.
 FIRST_ID, RECORDS, RECORD_SIZE, HEAP, HEAP_SIZE = range(5)
+_new_tuple = tuple.__new__  # Half the cost of a named tuple's own, which each `add` would pay.
 _FEW_ROWS, _SCAN_ROWS = 256, 1 << 18
 
 
@@ -50,7 +51,7 @@ class Table:
         contents = self.state.contents
         first = end - (contents.capacity or MAX_IDS)
         first = first if first > contents.first else contents.first
-        return tuple.__new__(Version, (self, first, end))  # Half the cost, for each `add`.
+        return _new_tuple(Version, (self, first, end))
 
     def with_notes(self, notes: Notes) -> "Table":
         return replace(self, notes=notes)

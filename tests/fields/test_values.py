@@ -305,7 +305,6 @@ NULLS = [np.nan, np.float32("nan"), None, pd.NA]
 COLUMNS_WITH_A_NULL = [
     *([0, null, 0] for null in NULLS),
     [None, 0, 0],
-    [None, None, None],
     np.array([0, np.nan, 0], np.float32),
     torch.tensor([0, np.nan, 0], dtype=torch.bfloat16),
     *(pd.Series([0, None, 0], dtype=dtype) for dtype in ("float64", "Int64", "boolean", "object")),
@@ -318,7 +317,8 @@ def test_a_null_end_flag_is_refused(new, flag, earlier):
     buffer, steps = new(), 0 if earlier is None else 3
     for _ in range(steps):
         buffer.extend({"x": [1, 2, 3], flag: np.full(3, earlier)}, stream=range(3))
-    for null in NULLS:
+    # In a first row, None leaves a field out.
+    for null in (null for null in NULLS if steps or null is not None):
         with pytest.raises(SchemaError, match=f"'{flag}'"):
             buffer.add({"x": 1, flag: null})
     for column in COLUMNS_WITH_A_NULL:
@@ -337,7 +337,7 @@ def test_a_null_flag_of_one_agent_is_refused(new, first, null):
         named.add(over={"a": 0.0, "b": 0.0})
         stacked.add(done=[0.0, 0.0])
     with pytest.raises(SchemaError, match="'over/b'"):
-        named.add(over={"a": 1.0, "b": null})
+        named.extend(over={"a": [1.0, 1.0], "b": [0.0, null]})
     with pytest.raises(SchemaError, match="'done'"):
         stacked.add(done=[1.0, null])
     assert len(named) == len(stacked) == (not first)

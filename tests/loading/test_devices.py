@@ -41,7 +41,9 @@ def test_a_batch_is_one_block_once_its_size_is_known(buffer):
     for batch in islice(through_cpu(buffer.transitions().prioritized().loader(8, steps=4)), 1, 4):
         tensors = [leaf for leaf in leaves(batch).values() if torch.is_tensor(leaf)]
         assert len(tensors) == 8
-        assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+        fields = [tensor for tensor in tensors if tensor is not batch.ids]
+        assert len({tensor.untyped_storage().data_ptr() for tensor in fields}) == 1
+        assert batch.ids.untyped_storage().nbytes() == 8 * 8  # So that keeping them keeps no more.
 
 
 def test_changing_one_field_does_not_upset_autograd_about_another(buffer):
