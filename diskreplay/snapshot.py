@@ -1,6 +1,7 @@
 """`Snapshot`: a store's rows at one moment. Copies, exports and figures all read through it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,18 +76,29 @@ class Snapshot:
 
     def scan(self, verb: str = "") -> Iterator[Run]:
         """All the rows, oldest first, under a progress bar that says `verb`."""
+        runs = self._runs()
+        with (
+            progress_bar(verb, self.rows, self._progress) as advance,
+            ThreadPoolExecutor(1) as ahead,
+        ):
+            following = ahead.submit(lambda: next(runs, None))
+            while run := following.result():
+                # The disk and the checksums go on while the caller looks at this run.
+                following = ahead.submit(lambda: next(runs, None))
+                yield run
+                advance(len(run.ids))
+
+    def _runs(self) -> Iterator[Run]:
         dtype = self.schema.layout.dtype
-        with progress_bar(verb, self.rows, self._progress) as advance:
-            for number, slot, first, rows in self.table.clip(self.first, self.end):
-                chunk = self.table.chunks[number]
-                records = np.ndarray(chunk.slots, dtype, chunk.map.bytes(), chunk.rows_offset)
-                heap = chunk.map.bytes()[chunk.heap_offset :][: chunk.heap_size]
-                step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
-                for start in range(0, rows, step):
-                    ids = np.arange(start, min(start + step, rows)) + first
-                    self.verify(ids)
-                    yield Run(ids, records[slot + start :][: len(ids)], heap)
-                    advance(len(ids))
+        for number, slot, first, rows in self.table.clip(self.first, self.end):
+            chunk = self.table.chunks[number]
+            records = np.ndarray(chunk.slots, dtype, chunk.map.bytes(), chunk.rows_offset)
+            heap = chunk.map.bytes()[chunk.heap_offset :][: chunk.heap_size]
+            step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
+            for start in range(0, rows, step):
+                ids = np.arange(start, min(start + step, rows)) + first
+                self.verify(ids)
+                yield Run(ids, records[slot + start :][: len(ids)], heap)
 
     def batches(
         self, ids: Array, names: Sequence[str] | None = None, form: Form = Form.ROWS

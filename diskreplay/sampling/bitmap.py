@@ -5,13 +5,23 @@ from typing import Any
 import numpy as np
 
 from diskreplay.episodes.records import OPEN, TERMINATED, episode_at, id_at
+from diskreplay.generator import below
 from diskreplay.reading.offsets import Rule
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.storage.native import address_of, count_bits, inner, kernel, load64, record_at
+from diskreplay.storage.native import (
+    address_of,
+    brief_kernel,
+    count_bits,
+    inner,
+    kernel,
+    load64,
+    record_at,
+)
 
 # The rows of `words`: the ids that pass by their episodes, and those that pass by their own
 # values; the items, which pass both; and a running count of the items.
 BY_EPISODE, BY_ROW, ITEMS, RANKS = range(4)
+_RETRY = 0x1B873593CC9E2D51  # A step to numbers far from those of any other draw.
 # The addresses are those of the words for id 0, or are 0 if every id is an item.
 _selection_at = record_at(np.dtype([(name, "i8") for name in ("items", "ranks", "first", "end")]))
 
@@ -105,9 +115,9 @@ def _nth_bit(word: int, rank: int) -> int:
     """By halving, with no branch to mispredict."""
     bit = 0
     for half in (32, 16, 8, 4, 2, 1):
-        below = count_bits(word & ((1 << half) - 1))
-        skip = half * (below <= rank)
-        rank -= below * (below <= rank)
+        lower = count_bits(word & ((1 << half) - 1))
+        skip = half * (lower <= rank)
+        rank -= lower * (lower <= rank)
         word >>= skip
         bit += skip
     return bit
@@ -142,6 +152,19 @@ def select(selections: Array, positions: Array) -> Array:
     return ids
 
 
+@brief_kernel
+def draw_dense(address: int, counter: int, out: Array) -> None:
+    """Uniform draws by trying ids until one is an item: quicker than `select` if most are."""
+    selection = _selection_at(address)
+    for index in range(len(out)):
+        key = counter + index
+        while True:
+            out[index] = id = selection.first + below(key, selection.end - selection.first)
+            if load64(selection.items + 8 * (id >> 6)) >> (id & 63) & 1:
+                break
+            key += _RETRY
+
+
 @kernel
 def contains(selections: Array, ids: Array) -> Array:
     found = np.zeros(len(ids), np.bool_)
@@ -153,3 +176,11 @@ def contains(selections: Array, ids: Array) -> Array:
                 not selection.items or load64(selection.items + 8 * (id >> 6)) >> (id & 63) & 1
             )
     return found
+
+
+@brief_kernel
+def all_within(ids: Array, first: int, end: int) -> bool:
+    within = True
+    for id in ids:
+        within &= first <= id < end
+    return within

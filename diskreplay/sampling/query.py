@@ -18,7 +18,7 @@ from diskreplay.reading.gather import END_ID, FIRST_ID
 from diskreplay.reading.items import ItemSchema
 from diskreplay.reading.offsets import Offsets
 from diskreplay.reading.program import Program
-from diskreplay.sampling import samplers
+from diskreplay.sampling import bitmap, samplers
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
@@ -74,8 +74,9 @@ class Query:
         functions = [part.transforms for part in parts]
         self.transform = Transforms(functions) if any(functions) else None
         """For the caller to apply to what `read` gives, once that is on its device."""
+        self._distinct = list(dict.fromkeys(self.stores))
         # In one order for all views, since their locks are taken in it.
-        self._distinct = sorted(set(self.stores), key=id)
+        self._lock_order = sorted(self._distinct, key=id)
         places = {store: place for place, store in enumerate(self._distinct)}
         self._places = [places[store] for store in self.stores]
         self._indexes = np.array([store.index.address for store in self.stores])
@@ -116,12 +117,12 @@ class Query:
 
     def locked(self) -> Any:
         """A context that holds every store's lock, as `follow` and `pick` need."""
-        return Locks([s.lock for s in self._distinct]) if self.mixed else self.store.lock
+        return Locks([s.lock for s in self._lock_order]) if self.mixed else self.store.lock
 
     def follow(self) -> tuple[list[Version], Selections]:
         """The stores as they are now, and their items, which hold while the locks do."""
         versions, moment = self.sampler.versions(self._distinct)
-        if self.mixed:
+        if len(versions) < len(self.stores):  # Two views of one store must see one moment.
             versions = [versions[place] for place in self._places]
         if not self._complete:
             self._compile()
@@ -202,6 +203,10 @@ class Query:
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
     ) -> Picks:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
+        if self._is_dense and not self.mixed:
+            version = _, first, end = self.store.reader.latest()
+            if bitmap.all_within(ids, first, end):
+                return Picks([version], ids)
         with self.locked():
             versions, items = self.follow()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from diskreplay.store import Locks, Store
 
 BY_SIZE = np.zeros(0)
 """The shares of a mix that has no weights."""
+_DENSE = 4
 NO_ITEMS = (
     "the view has no item to draw: the store is empty, where or split leaves no row, or no row "
     "has the rows after it that an item needs (a sequence lies within one episode, unless "
@@ -99,6 +101,10 @@ class Uniform:
         if len(items.parts) == 1 and replace and (part := items.parts[0]).count:
             if not part.members:
                 return generator.integers(part.first, part.end, count), None
+            if part.is_narrowed and _DENSE * part.count > part.end - part.first:
+                ids = np.empty(count, np.int64)
+                bitmap.draw_dense(part.address, generator.take(count), ids)
+                return ids, None
             return bitmap.select(items.addresses, generator.integers(0, part.count, count)), None
         counts = items.counts()
         if not (shares * counts if len(shares) else counts).any():
@@ -151,6 +157,8 @@ class ByPriority(Uniform):
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
         self._seen: object = None
+        self._trees: tuple[Any, ...] = (None, None)
+        """The sum trees and their addresses, after the moment and the items that they are of."""
 
     def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
@@ -173,8 +181,10 @@ class ByPriority(Uniform):
     def draw(
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
     ) -> tuple[Array, Array | None]:
-        trees = _trees(items)
-        addresses = np.array([tree.address for tree in trees])
+        if self._trees[0] is not self._seen or self._trees[1] is not items:
+            trees = _trees(items)
+            self._trees = self._seen, items, trees, np.array([tree.address for tree in trees])
+        trees, addresses = self._trees[2:]
         if len(trees) == 1 and not len(shares):
             check_total(trees[0].root)
             sources = np.zeros(count if replace else min(count, trees[0].count()), np.int64)

@@ -25,7 +25,7 @@ class Selection:
     """
 
     def __init__(self, rule: Rule | None, filters: Filters) -> None:
-        self._filters = filters
+        self._filters, self.is_narrowed = filters, filters != NO_FILTERS
         self._rule = rule or (Rule() if filters.episodes or filters.tables else None)
         self.first = self.end = self.count = 0
         self.members = 0

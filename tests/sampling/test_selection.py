@@ -274,3 +274,9 @@ def test_quantiles_do_not_hold_the_field(new):
     tracemalloc.stop()
     assert peak < values.nbytes / 2
     np.testing.assert_allclose(median[:9], np.median(values[:, :9], axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kept", [[0, 3, 4, 9, 10, 11, 19], [2, 17]])
+def test_draws_are_uniform_whether_many_rows_pass_or_few(buffer, kept):
+    counts = np.bincount(buffer.where(rows=kept).sample(40_000).ids, minlength=20)
+    assert counts / 40_000 == pytest.approx(np.isin(range(20), kept) / len(kept), abs=0.01)
