@@ -150,7 +150,9 @@ class ReplayBuffer(View, ViewKinds[View]):
         if not isinstance(rows, list) or fields:
             rows = fields if rows is None else combine(rows, fields)
             if "_mask" in rows and np.asarray(rows["_mask"]).dtype == np.bool_:
-                rows = as_rows(rows, self._field)
+                ids = self.appender.extend(as_rows(rows, self._field), stream, where)
+                self.end_episode(stream)  # Or the next item would go on from it.
+                return ids
         return self.appender.extend(rows, stream, where)
 
     def _field(self, name: str) -> Field:

@@ -79,12 +79,12 @@ class Snapshot:
         runs = self._runs()
         with (
             progress_bar(verb, self.rows, self._progress) as advance,
-            ThreadPoolExecutor(1) as ahead,
+            ThreadPoolExecutor(1) as pool,
         ):
-            following = ahead.submit(lambda: next(runs, None))
+            following = pool.submit(lambda: next(runs, None))
             while run := following.result():
                 # The disk and the checksums go on while the caller looks at this run.
-                following = ahead.submit(lambda: next(runs, None))
+                following = pool.submit(lambda: next(runs, None))
                 yield run
                 advance(len(run.ids))
 

@@ -146,14 +146,11 @@ def _descend_distinct(
 
 
 @kernel
-def draw_all(trees: Array, sources: Array, counter: int, replace: bool) -> tuple[Array, Array]:
-    """For each of `sources`, an id in proportion to the leaves of that tree, and its leaf.
-
-    Such a tree needs a leaf above 0, and without `replace`, one for each of its draws.
-    """
+def _draw_all(
+    trees: Array, sources: Array, counter: int, replace: bool, ids: Array, values: Array
+) -> None:
     order, edges = _group(sources, len(trees))
     leaves, rests = np.empty(len(sources), np.int64), np.empty(len(sources))
-    ids, values = np.empty(len(sources), np.int64), np.empty(len(sources))
     for source, address in enumerate(trees):
         tree, start, stop = _tree_at(address), edges[source], edges[source + 1]
         starts = array_at(tree.starts, tree.levels)
@@ -166,6 +163,15 @@ def draw_all(trees: Array, sources: Array, counter: int, replace: bool) -> tuple
             id = ((leaves[index] - tree.first) & (tree.size - 1)) + tree.first
             ids[order[index]] = (source << SOURCE_SHIFT) + id
             values[order[index]] = nodes[U(leaves[index])]
+
+
+def draw_all(trees: Array, sources: Array, counter: int, replace: bool) -> tuple[Array, Array]:
+    """For each of `sources`, an id in proportion to the leaves of that tree, and its leaf.
+
+    Such a tree needs a leaf above 0, and without `replace`, one for each of its draws.
+    """
+    ids, values = np.empty(len(sources), np.int64), np.empty(len(sources))
+    _draw_all(trees, sources, counter, replace, ids, values)
     return ids, values
 
 

@@ -79,10 +79,11 @@ class View:
         from diskreplay.loading.stock import items_of
 
         query, picks = self.query, self._at(positions)
+        pads = query.program and query.program.pads_items and not query.transform
+        if pads or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
+            return [self[position] for position in positions]
         if query.transform:
             return items_of(query.transform(query.read(picks)), len(picks.ids))  # type: ignore[no-any-return]
-        if query.program and query.program.pads_items:
-            return [self[position] for position in positions]
         return items_of(query.read(picks, form=Form.ROWS), len(picks.ids))  # type: ignore[no-any-return]
 
     def _at(self, position: Any) -> Picks:

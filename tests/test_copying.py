@@ -295,3 +295,19 @@ def test_views_that_cannot_be_copied(tmp_path, make, error, message):
     with pytest.raises(error, match=message):
         merge(make(ReplayBuffer(fill(tmp_path / "a"), mode="r")), tmp_path / "new")
     assert not (tmp_path / "new").exists()
+
+
+def test_the_padding_of_a_ragged_field_is_never_stored(new, tmp_path):
+    source = new(fields={"p": Field("int64", (None,))})
+    source.extend(p=[[1, 1, 1], [1], [1, 1]])
+    for function in (lambda b: {"q": b["p"] + 1}, lambda b: {"p": b["p"][:, :2]}):
+        with pytest.raises(SchemaError, match="padding would be stored"):
+            merge(source.map(function), tmp_path / "new")
+
+    def renamed(batch):
+        batch.lengths["q"] = batch.lengths["p"]
+        return {"q": batch["p"] + 1, "total": batch["p"].sum(1)}
+
+    with merge(source.map(renamed), tmp_path / "new") as copy:
+        assert [row["q"].tolist() for row in copy] == [[2, 2, 2], [2], [2, 2]]
+        assert copy[:]["total"].tolist() == [3, 1, 2]

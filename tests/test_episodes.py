@@ -92,3 +92,14 @@ def test_an_episode_goes_on_after_its_stream_has_paused_past_the_ring(new):
     assert chosen[:]["x"].tolist() == [2, 3]
     assert buffer.episodes()[-1]["x"].tolist() == [2, 3]
     assert not buffer.episode_table()["complete"].any()
+
+
+def test_streams_may_have_any_numbers(new):
+    buffer = new(4)
+    for stream in (5, 1_048_575, 0, 5, 1_048_575):
+        buffer.add(x=stream, stream=stream)
+        assert buffer.locate(buffer[-1:].ids)["stream"] == stream
+    buffer.end_episode(5)
+    table = buffer.episode_table()
+    assert table["stream"].tolist() == [1_048_575, 0, 5] and table["length"].tolist() == [2, 1, 1]
+    assert table["ending"].tolist() == ["open", "open", "cut"]

@@ -330,7 +330,10 @@ class Machine(RuleBasedStateMachine):
         for row, goal, reward in zip(
             rows, self.numbers(batch["obs"]), batch["reward"], strict=True
         ):
-            later = [items[r.id]["next_obs"] for r in self.model.around(row)[1] if r.id in items]
+            ahead = self.model.around(row)[1][: None if self.model.has_next else -1]
+            if not (later := [items[r.id]["next_obs"] for r in ahead]):
+                assert (goal, reward) == (row.values["obs"], row.values["reward"])
+                continue
             assert goal in (later[-1:] if strategy == "final" else later)
             assert reward == goal - items[row.id]["next_obs"]
         assert (batch["obs"] == batch["next_obs"]).all()

@@ -7,7 +7,7 @@ import numpy as np
 from diskreplay.episodes import lookup, records
 from diskreplay.episodes.records import ENDINGS, INDEX, OPEN, STREAM
 from diskreplay.errors import CorruptStoreError, DiskReplayError
-from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.layout import Array
 from diskreplay.storage.state import Notes
 from diskreplay.storage.table import Table, Version
 
@@ -48,10 +48,8 @@ class EpisodeIndex:
             self._advance(table, first, end)
             self._first, self._end, self._branch = first, end, branch
         if endings and table.notes is not self._notes:
-            streams, ids = np.asarray(table.notes.open, np.int64).reshape(-1, 2).T
-            lasts = np.full(max(len(self._streams), streams.max(initial=0) + 1), -1)
-            lasts[streams] = ids
-            records.apply_notes(self.address, lasts, table.notes.end)
+            pairs = np.array(table.notes.open, np.int64).reshape(-1, 2)
+            records.apply_notes(self.address, pairs, table.notes.end)
             self._notes = table.notes
         return self
 
@@ -60,9 +58,9 @@ class EpisodeIndex:
         self._branch = None
 
     def _reset(self, first: int) -> None:
-        self._memory[0] = (0, 0, 0, 0, first, first, self.stamp, 0, 0)
+        self._memory[0] = (0, 0, 0, 0, 0, 0, first, first, self.stamp, 0, 0)
         self._streams, self._pool = np.zeros(0, STREAM), np.zeros(0, np.uint8)
-        self._end, self._notes = first, None
+        self._numbers, self._end, self._notes = np.zeros(0, np.int32), first, None
 
     def _advance(self, table: Table, first: int, end: int) -> None:
         state = self._state
@@ -74,10 +72,14 @@ class EpisodeIndex:
                 state["free"] = pool.ctypes.data + records.compact(self.address, pool.ctypes.data)
                 self._pool, state["limit"] = pool, pool.ctypes.data + size
             elif status == records.NEW_STREAM:
-                streams = np.zeros(1 << needed.bit_length(), STREAM)
-                streams["head"], streams[: len(self._streams)] = MAX_IDS, self._streams
-                self._streams = streams
-                state["streams"], state["width"] = streams.ctypes.data, len(streams)
+                # Only the pages of streams in use are touched, however high their numbers.
+                streams, used = np.zeros(1 << needed.bit_length(), STREAM), int(state["used"])
+                numbers = np.zeros(len(streams), np.int32)
+                numbers[:used] = own = self._numbers[:used]
+                streams[own] = self._streams[own]
+                self._streams, self._numbers = streams, numbers
+                state["streams"], state["numbers"] = streams.ctypes.data, numbers.ctypes.data
+                state["width"] = len(streams)
             elif status == records.TOO_WIDE:
                 raise DiskReplayError(f"the episode of id {id} is spread over more than 2**32 ids")
             else:
@@ -112,7 +114,7 @@ class EpisodeIndex:
         """The address and the record of every episode, by first row."""
         addresses = lookup.changed_since(self.address, -1, -1, 0)[0][::-1].copy()
         found = lookup.copy_records(addresses)
-        if len(self._streams) == 1:
+        if self._state["used"] == 1:
             return addresses, found
         addresses = addresses[found["head"].argsort(kind="stable")]
         return addresses, lookup.copy_records(addresses)

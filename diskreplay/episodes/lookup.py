@@ -15,6 +15,7 @@ from diskreplay.episodes.records import (
     step_at,
     stream_address,
     stream_at,
+    used_stream,
 )
 from diskreplay.storage import layout as row
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
@@ -71,7 +72,7 @@ def locate(table: Array, indexes: Array, ids: Array, cold: bool) -> Array:
             prefetch(found[STREAM_AT, item])
     for item, id in enumerate(ids):
         stream = stream_at(found[STREAM_AT, item])
-        if found[STREAM_AT, item] and id & (MAX_IDS - 1) >= stream.head:
+        if found[STREAM_AT, item] and stream.stamp and id & (MAX_IDS - 1) >= stream.head:
             found[EPISODE_AT, item] = at = stream.start + SIZE * _likely_episode(
                 stream, records[item]
             )
@@ -109,25 +110,25 @@ def ids_at(episodes: Array, steps: Array) -> Array:
 
 
 @kernel
-def changed_since(address: int, stamp: int, end: int, reach: int) -> tuple[Array, Array]:
+def changed_since(address: int, stamp: int, end: int, reach: int) -> Array:
     """The episodes that may have changed since the index had `stamp` and ended at `end`.
 
-    They include those within `reach` rows of their stream's new ones. Each comes with the number
-    of rows after it in its stream, which is exact up to `reach`.
+    They include those within `reach` rows of their stream's new ones. The second row has the
+    number of rows after each in its stream, which is exact up to `reach`.
     """
     index, count = index_at(address), 0
-    episodes, later = np.empty(index.count, np.int64), np.empty(index.count, np.int64)
-    for number in range(index.width):
-        stream = stream_at(stream_address(index, number))
+    found = np.empty((2, index.count), np.int64)
+    for place in range(index.used):
+        stream = used_stream(index, place)
         at, rows, old_rows = stream.stop - SIZE, 0, 0
         while stream.stamp > stamp and at >= stream.start:
-            episodes[count], later[count] = at, rows
+            found[0, count], found[1, count] = at, rows
             count += 1
             rows += episode_at(at).length
             old_rows += episode_at(at).length if episode_at(at).last < end else 0
             # Between these and the oldest, nothing has changed.
             at = min(at - SIZE, stream.start) if old_rows > reach else at - SIZE
-    return episodes[:count], later[:count]
+    return found[:, :count].copy()
 
 
 @kernel

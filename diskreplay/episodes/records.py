@@ -52,12 +52,25 @@ STREAM = np.dtype(
         ("stop", "i8"),
         ("limit", "i8"),
         ("head", "i8"),  # The id of its oldest row.
-        ("stamp", "i8"),  # The index's stamp when it last changed.
+        ("stamp", "i8"),  # The index's stamp when it last changed, or 0 if it has had no row.
+        ("noted", "i8"),  # For `apply_notes`: the end of its open episode.
     ]
 )
-_STATE = ("streams", "width", "free", "limit", "first", "end", "stamp", "count", "needed")
+_STATE = (
+    "streams",
+    "width",
+    "numbers",
+    "used",
+    "free",
+    "limit",
+    "first",
+    "end",
+    "stamp",
+    "count",
+    "needed",
+)
 INDEX = np.dtype([(name, "i8") for name in _STATE])
-"""`width` streams lie at `streams`, and the pool is free from `free` to `limit`."""
+"""`width` streams lie at `streams`. The `used` that have had a row are listed at `numbers`."""
 _AHEAD, _FEW_STREAMS = 8, 256
 DONE, POOL_FULL, NEW_STREAM, DAMAGED, TOO_WIDE = range(5)
 SIZE, _STREAM_SIZE = EPISODE.itemsize, STREAM.itemsize
@@ -67,6 +80,11 @@ episode_at, stream_at, index_at = record_at(EPISODE), record_at(STREAM), record_
 @inner
 def stream_address(index: Any, number: int) -> Any:
     return index.streams + _STREAM_SIZE * number
+
+
+@inner
+def used_stream(index: Any, place: int) -> Any:
+    return stream_at(stream_address(index, load32(index.numbers + 4 * place)))
 
 
 @inner
@@ -208,6 +226,9 @@ def _add(index: Any, record: int, id: int) -> int:
     if status == DONE:
         by_flags = TERMINATED if flags & row.TERMINATED else TRUNCATED
         episode_at(stream.stop - SIZE).ending = by_flags if flags & row.ENDED else OPEN
+        if not stream.stamp:
+            store32(index.numbers + 4 * index.used, number)
+            index.used += 1
         stream.stamp = index.stamp
     return status
 
@@ -239,16 +260,16 @@ def advance(address: int, table: Array, first: int, end: int) -> int:
     index.stamp += 1
     if first > index.first:
         index.first, index.end = first, max(index.end, first)
-        for number in range(index.width):
-            if stream_at(stream_address(index, number)).head < first:
-                _evict(index, stream_at(stream_address(index, number)))
+        for place in range(index.used):
+            if used_stream(index, place).head < first:
+                _evict(index, used_stream(index, place))
     extent = 0
     while index.end < end:
         extent = extent_near(table, extent, index.end)
         stop = min(end, table[FIRST_ID, extent + 1]) if extent + 1 < table.shape[1] else end
         for id in range(index.end, stop):
             record = record_in(table, extent, id)
-            if index.width > _FEW_STREAMS and id + 3 * _AHEAD < stop:
+            if index.used > _FEW_STREAMS and id + 3 * _AHEAD < stop:
                 _prefetch_ahead(index, record, table[RECORD_SIZE, extent])
             status = _add(index, record, id)
             if status != DONE:
@@ -261,8 +282,8 @@ def advance(address: int, table: Array, first: int, end: int) -> int:
 def compact(address: int, pool: int) -> int:
     """Move every list to `pool`, end to end, and return their bytes. Pool 0 only measures them."""
     index, used = index_at(address), 0
-    for number in range(index.width):
-        stream = stream_at(stream_address(index, number))
+    for place in range(index.used):
+        stream = used_stream(index, place)
         for at in range(stream.start, stream.stop, SIZE):
             episode = episode_at(at)
             if episode.ids:
@@ -282,14 +303,18 @@ def compact(address: int, pool: int) -> int:
 
 
 @kernel
-def apply_notes(address: int, lasts: Array, end: int) -> None:
-    """Cut each episode that stops before `end`, unless `lasts` has its last id for its stream."""
+def apply_notes(address: int, pairs: Array, end: int) -> None:
+    """Cut each episode that stops before `end`, unless `pairs` has its stream and its last id."""
     index = index_at(address)
     index.stamp += 1
-    for number in range(index.width):
-        stream = stream_at(stream_address(index, number))
+    for number, last in pairs:
+        if number < index.width:
+            stream_at(stream_address(index, number)).noted = last + 1
+    for place in range(index.used):
+        stream = used_stream(index, place)
+        noted, stream.noted = stream.noted, 0
         if stream.start < stream.stop and episode_at(stream.stop - SIZE).ending >= CUT:
             newest = episode_at(stream.stop - SIZE)
-            ending = OPEN if newest.last >= end or newest.last == lasts[number] else CUT
+            ending = OPEN if newest.last >= end or newest.last + 1 == noted else CUT
             if ending != newest.ending:
                 newest.ending, stream.stamp = ending, index.stamp

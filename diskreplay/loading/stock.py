@@ -23,6 +23,8 @@ class Items(UserList[Any]):
 
     def __init__(self, items: Iterable[Any] | None = None, batch: Batch | None = None) -> None:
         self.batch = batch
+        self._first: _First | None = None
+        self._given: dict[str, Any] = {}
         if batch is None:
             super().__init__(items)
 
@@ -30,7 +32,8 @@ class Items(UserList[Any]):
     def data(self) -> list[Any]:  # type: ignore[override]
         batch, self.batch = self.batch, None
         assert batch is not None
-        return unbatch(batch, len(batch.ids))
+        items = unbatch(batch, len(batch.ids))
+        return items if self._first is None else [self._first, *items[1:]]
 
     def __len__(self) -> int:
         return len(self.data if self.batch is None else self.batch.ids)
@@ -39,9 +42,18 @@ class Items(UserList[Any]):
         return iter(self.data)
 
     def __getitem__(self, index: Any) -> Any:
-        if self.batch is not None and isinstance(index, int) and index == 0 < len(self):
-            return _First(unbatch(self.batch[:1], 1)[0])
-        return super().__getitem__(index)
+        if self.batch is None or not (isinstance(index, int) and index == 0 < len(self)):
+            return super().__getitem__(index)
+        if self._first is None:
+            self._first = _First(unbatch(self.batch[:1], 1)[0])
+            self._given = flatten(self._first)
+        return self._first
+
+    def untouched(self) -> Batch | None:
+        """The batch, unless a `collate_fn` may have changed an item."""
+        now = flatten(self._first or {})
+        same = now.keys() == self._given.keys() and all(now[n] is self._given[n] for n in now)
+        return self.batch if same else None
 
 
 def items_of(batch: Any, count: int) -> Any:
@@ -63,8 +75,8 @@ def _collated(value: Any) -> Any:
 
 
 def _collate(items: Any, *, collate_fn_map: Any = None) -> Any:
-    if isinstance(items, Items) and items.batch is not None:
-        return _collated(as_item(items.batch))
+    if isinstance(items, Items) and (batch := items.untouched()) is not None:
+        return _collated(as_item(batch))
     return collate([dict(item) for item in items], collate_fn_map=collate_fn_map)
 
 

@@ -103,6 +103,8 @@ def _take(batch: Batch, key: Any) -> Batch:
         if is_graph(value):
             graphs = _graphs(name, batch, value)
             return _batch_graphs([graphs[position] for position in positions])
+        if _has_parts(value):
+            return [taken(name, part) for part in value]
         if isinstance(value, list):
             return [value[position] for position in positions]
         return value[index] if _has_axis(value) else value
@@ -113,6 +115,11 @@ def _take(batch: Batch, key: Any) -> Batch:
 def _has_axis(value: Any) -> bool:
     """`map` may have put anything in a batch."""
     return bool(getattr(value, "shape", ()))
+
+
+def _has_parts(value: Any) -> bool:
+    """Whether it is a list of arrays, which `map` made, and not one with an entry for each item."""
+    return isinstance(value, list) and any(map(_has_axis, value))
 
 
 def as_item(batch: Batch) -> dict[str, Any]:
@@ -130,12 +137,12 @@ def unbatch(batch: Any, count: int) -> list[Any]:
             graphs = _graphs(name, batch, value)
             timed = name in (getattr(batch, "lengths", None) or {})
             return [_batch_graphs([own]) if timed else own[0] for own in graphs]
-        if isinstance(value, Mapping | tuple) and value:
+        if (isinstance(value, Mapping | tuple) and value) or _has_parts(value):
             keys = list(value if isinstance(value, Mapping) else range(len(value)))
             rows = zip(*(items(value[key], join(name, key)) for key in keys), strict=True)
             return (
                 list(rows)
-                if isinstance(value, tuple)
+                if not isinstance(value, Mapping)
                 else [dict(zip(keys, row, strict=True)) for row in rows]
             )
         return list(value) if isinstance(value, list) or _has_axis(value) else [value] * count
@@ -173,7 +180,7 @@ def as_rows(item: Mapping[str, Any], field: Callable[[str], Field]) -> Any:
             return value
         return [value[step] for step in real] if isinstance(value, list) else value[real]
 
-    extras = ("_mask", "_lengths", "_is_first")
+    extras = ("_mask", "_lengths")
     return map_leaves(rows, {key: value for key, value in item.items() if key not in extras})
 
 

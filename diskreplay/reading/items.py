@@ -12,7 +12,7 @@ from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.reading.offsets import AT_ITEM, AT_LAST, Offsets, Rule, Steps
 
-_NEXT = re.compile(r"(^|/)next[_/]")
+_NEXT = re.compile(r"^next_|(^|/)next/")
 
 
 class Output(NamedTuple):
@@ -98,11 +98,9 @@ class ItemSchema:
         late = {*roles["next_obs"], *schema.successors.values()}
         late.update(name for role in FLAGS for name in roles[role])
         late.update(name for name in schema.codecs if _NEXT.search(name))
-        # Whatever its name, a group that holds `next_obs` and not `obs` is of the next step.
-        parts = roles.names.get("next_obs", "").split("/")
-        for group in ("/".join(parts[:depth]) for depth in range(1, len(parts))):
-            if not is_under(roles.names.get("obs", ""), group):
-                late.update(roles.under(group))
+        # A group of another name is of the next step as far as it mirrors the row's own fields.
+        if group := roles.names.get("next_obs", "").rpartition("/")[0]:
+            late.update(n for n in roles.under(group) if n[len(group) + 1 :] in schema.codecs)
         return late - {*roles["obs"], *roles["action"]}
 
     def _stacked(self, anchor: int, newest: int, depth: int) -> Steps:

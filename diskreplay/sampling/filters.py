@@ -188,6 +188,11 @@ def episode_tests(stores: Sequence[Store], given: Any) -> list[TableFunction | E
     else:
         for store, ids in zip(stores, _by_store(given, len(stores)), strict=True):
             version = store.reader.latest()
+            if (
+                2 < given.size == version.table.count_episodes(*version[1:])
+                and np.isin(given, (0, 1)).all()
+            ):
+                raise SchemaError("episodes= has a 0 or a 1 for each episode; a mask must be bool")
             found = store.index.follow(version).locate(version.table, ids)[lookup.EPISODE_AT]
             chosen.append(lookup.copy_records(np.unique(found[found != 0])))
     return [EpisodeIds(records) for records in chosen]

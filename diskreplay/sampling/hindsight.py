@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.episodes.lookup import EPISODE_AT, REMAINING, STEP
-from diskreplay.episodes.records import TERMINATED, episode_at, id_at
+from diskreplay.episodes.records import episode_at, id_at
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.generator import Generator, below, uniform
@@ -59,32 +59,30 @@ class Goals(NamedTuple):
 @kernel
 def _draw(
     places: Array, ids: Array, follows: Array, share: float, gamma: float, final: bool, counter: int
-) -> tuple[Array, Array]:
-    """The `items` and `ids` of `Goals`. It uses `2 * len(ids) + 1` numbers."""
-    left = 0
-    for id in ids:
-        left += follows[id >> SOURCE_SHIFT] != _UNUSED
-    count, taken = min(int(share * left + uniform(counter + 2 * len(ids))), left), 0
-    items, rows = np.empty(count, np.int64), np.empty(2 * count, np.int64)
+) -> Array:
+    """The `items` of `Goals`, and then its `ids`. It uses `2 * len(ids) + 1` numbers."""
+    # Without `next_obs`, nothing shows what an episode's last row achieved.
+    aheads = np.empty(len(ids), np.int64)
     for item, id in enumerate(ids):
-        if follows[id >> SOURCE_SHIFT] == _UNUSED:
+        spare = follows[id >> SOURCE_SHIFT]
+        aheads[item] = -1 if spare == _UNUSED else places[REMAINING, item] - spare
+    left = int(np.sum(aheads >= 0))
+    count, taken = min(int(share * left + uniform(counter + 2 * len(ids))), left), 0
+    drawn = np.empty((3, count), np.int64)
+    for item, id in enumerate(ids):
+        left -= aheads[item] >= 0
+        if aheads[item] < 0 or below(counter + 2 * item, left + 1) >= count - taken:
             continue
-        left -= 1
-        if below(counter + 2 * item, left + 1) >= count - taken:
-            continue
-        episode = episode_at(places[EPISODE_AT, item])
-        # Without `next_obs`, nothing shows what a final row achieved, unless it terminated.
-        spare = follows[id >> SOURCE_SHIFT] * (episode.ending != TERMINATED)
-        ahead, chance = places[REMAINING, item] - spare, uniform(counter + 2 * item + 1)
+        ahead, chance = aheads[item], uniform(counter + 2 * item + 1)
         if gamma < 1:  # The inverse of a geometric distribution that stops at `ahead`.
             share_within = 1 - gamma ** (ahead + 1.0)
             ahead = min(int(math.log1p(-chance * share_within) / np.log(gamma)), ahead)
         elif not final:
             ahead = min(int(chance * (ahead + 1)), ahead)
-        items[taken], rows[count + taken] = item, id
-        rows[taken] = (id & -MAX_IDS) + id_at(episode, places[STEP, item] + ahead)
+        goal = id_at(episode_at(places[EPISODE_AT, item]), places[STEP, item] + ahead)
+        drawn[0, taken], drawn[1, taken], drawn[2, taken] = item, (id & -MAX_IDS) + goal, id
         taken += 1
-    return items, rows
+    return drawn
 
 
 @brief_kernel
@@ -141,7 +139,8 @@ class Relabeler:
         """The `items` and `ids` of `Goals`, given `lookup.locate`'s `places`."""
         given, counter = self._hindsight, generator.take(2 * len(ids) + 1)
         gamma, final = 1.0 if given.gamma is None else float(given.gamma), given.strategy == "final"
-        return _draw(places, ids, self._follows, float(given.share), gamma, final, counter)
+        drawn = _draw(places, ids, self._follows, float(given.share), gamma, final, counter)
+        return drawn[0], drawn[1:].reshape(-1)
 
     def relabel(self, batch: dict[str, Any], versions: Sequence[Version], goals: Goals) -> None:
         """Change a batch, by flat name, in place."""

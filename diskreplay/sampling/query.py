@@ -43,6 +43,8 @@ class Part:
 class Picks(NamedTuple):
     """Items that are chosen and located. Reading them takes no lock."""
 
+    fetcher: Fetcher | None
+    """The one that they were located for. Another thread may compile a new one meanwhile."""
     versions: list[Version]
     ids: Array
     found: Array = BY_LINKS
@@ -185,7 +187,7 @@ class Query:
         """Locate items that `follow` has just shown to be there. `generator` draws their goals."""
         fetcher = self._fetcher
         if fetcher is None or not self._locates:
-            return Picks(versions, ids, BY_LINKS, chances)
+            return Picks(fetcher, versions, ids, BY_LINKS, chances)
         for store, version in zip(self.stores, versions, strict=True):
             store.index.follow(version)
         indexes = self._indexes
@@ -197,7 +199,7 @@ class Query:
                 found = reader.find_rows(reader.locate(versions, indexes, rows), rows)
             goals.append((relabeler, Goals(items, rows, found)))
         found = fetcher.find_rows(places, ids) if fetcher.program.needs_index else BY_LINKS
-        return Picks(versions, ids, found, chances, goals)
+        return Picks(fetcher, versions, ids, found, chances, goals)
 
     def present(
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
@@ -206,7 +208,7 @@ class Query:
         if self._is_dense and not self.mixed:
             version = _, first, end = self.store.reader.latest()
             if bitmap.all_within(ids, first, end):
-                return Picks([version], ids)
+                return Picks(self._fetcher, [version], ids)
         with self.locked():
             versions, items = self.follow()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):
@@ -229,11 +231,11 @@ class Query:
             if samplers.draw_ranges(
                 counter, sources[:, FIRST_ID], sources[:, END_ID], self.shares, ids
             ):
-                return Picks(versions, ids)
+                return Picks(self._fetcher, versions, ids)
         else:
             version = _, first, end = self.store.reader.latest()
             if first < end:
-                return Picks([version], generator.integers(first, end, count))
+                return Picks(self._fetcher, [version], generator.integers(first, end, count))
         raise NotEnoughDataError(samplers.NO_ITEMS)
 
     def read(
@@ -245,8 +247,8 @@ class Query:
         output: str | None = None,
     ) -> Batch:
         """The batch of these items, with importance weights if they have chances and a `beta`."""
-        versions, ids, found, chances, goals = picks
-        fetcher, output = self._fetcher, output or self.store.output
+        fetcher, versions, ids, found, chances, goals = picks
+        output = output or self.store.output
         if fetcher is None:
             batch = Batch()
             batch.ids, batch.lengths = ids, {}
@@ -268,8 +270,8 @@ class Query:
 
     def advise(self, picks: Picks) -> None:
         """Have the disk start on items that will be read soon."""
-        if self._fetcher and len(picks.ids):
-            self._fetcher.advise(picks.versions, picks.ids, picks.found)
+        if picks.fetcher and len(picks.ids):
+            picks.fetcher.advise(picks.versions, picks.ids, picks.found)
 
 
 def _relabel(picks: Picks, values: dict[str, Any]) -> None:

@@ -33,7 +33,16 @@ class Rewriter:
         item = ItemSchema(snapshot.schema, part.offsets)
         self.names, self._tree = list(item.outputs), item.tree
         """The stored fields that are read."""
-        nested, fields = self._run(next(snapshot.batches(sample, self.names, Form.BATCH))[1])
+        batch, wider = (next(snapshot.batches(sample, self.names, Form.BATCH))[1] for _ in "12")
+        nested, fields = self._run(batch)
+        if wider.lengths:  # A shape that follows the padding would store that as data.
+            for name in wider.lengths:
+                axes = [(0, size is None) for size in self._stored.codecs[name].field.shape or ()]
+                wider[name] = np.pad(wider[name], np.array([(0, 0), *axes], int))
+            if odd := [
+                name for name, field in self._run(wider)[1].items() if field != fields[name]
+            ]:
+                raise _padded(odd[0])
         options = snapshot.schema.options
         roles = {
             role: prefix
@@ -58,29 +67,30 @@ class Rewriter:
         return rows
 
     def _run(self, flat: Batch) -> tuple[Any, dict[str, Field]]:
-        count, lengths = len(flat.ids), flat.lengths
+        count = len(flat.ids)
         if self._part.store.output == "torch" and self._part.transforms:
             flat = map_tensors(flat, lambda tensor: tensor)
-        batch = Batch(trees.fill(self._tree, flat))
-        vars(batch).update(vars(flat))
+        batch, lengths = Batch(trees.fill(self._tree, flat)), flat.lengths
+        vars(batch).update(vars(flat), lengths=dict(lengths))
         result = apply(self._part.transforms, batch)
         if not isinstance(result, Mapping):
             raise SchemaError(
                 f"to be stored, map must give a mapping, not a {type(result).__name__}"
             )
-        origins = {id(value): name for name, value in flat.items()}
+        origins = {id(value): name for name, value in [*flat.items(), *lengths.items()]}
+        given = getattr(result, "lengths", None) or batch.lengths
         fields: dict[str, Field] = {}
 
         def as_rows(name: str, value: Any) -> Any:
             if value is None:
                 return None
-            origin = origins.get(id(value), name)
+            origin = origins.get(id(given.get(name, value)), name)
             stored = self._stored.codecs[origin].field if origin in flat else Field()
             if is_tensor(value) or (
                 isinstance(value, np.ndarray) and value.dtype.kind not in "OUT"
             ):
                 value = as_array(value, name)
-                shape = _shape(value, stored, tuple(getattr(flat.get(origin), "shape", ())))
+                shape = _shape(name, value, stored, tuple(getattr(flat.get(origin), "shape", ())))
                 fields[name] = Field(value.dtype, shape, stored.compress)
                 value = unpad(value, lengths[origin], shape) if None in shape else value
             else:
@@ -97,11 +107,22 @@ class Rewriter:
         return trees.map_leaves(as_rows, result), fields
 
 
-def _shape(value: Array, stored: Field, padded: tuple[int, ...]) -> tuple[int | None, ...]:
-    """A value's shape, which is ragged where the stored one was, if those axes are as they were."""
+def _padded(name: str) -> SchemaError:
+    return SchemaError(
+        f"map makes {name!r} of a ragged field, so its padding would be stored. Leave the ragged "
+        f"axes as they are; under a new name, also set batch.lengths[{name!r}] to the field's"
+    )
+
+
+def _shape(
+    name: str, value: Array, stored: Field, padded: tuple[int, ...]
+) -> tuple[int | None, ...]:
+    """A value's shape, which is ragged where the stored one was, unless it has other axes."""
     ragged = [axis for axis, size in enumerate(stored.shape or (), 1) if size is None]
-    if value.ndim != len(padded) or any(value.shape[axis] != padded[axis] for axis in ragged):
+    if value.ndim != len(padded):
         ragged = []
+    elif any(value.shape[axis] != padded[axis] for axis in ragged):
+        raise _padded(name)
     return tuple(None if axis in ragged else size for axis, size in enumerate(value.shape))[1:]
 
 

@@ -20,7 +20,10 @@ _ADVICE_BYTES = 128 << 10  # Linux reads no more than its readahead size for one
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls: cached on disk, and run without the GIL."""
+    """Compile a function that Python calls: cached on disk, and run without the GIL.
+
+    It should not return a tuple of arrays: Numba turns a Ctrl-C at that moment into `SystemError`.
+    """
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 

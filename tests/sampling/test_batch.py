@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset, default_collate
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader as GraphLoader
 
-from diskreplay import Field, SchemaError
+from diskreplay import Field, ReplayBuffer, SchemaError
 
 
 def graph(n):
@@ -105,3 +105,29 @@ def test_an_episode_or_a_padded_sequence_is_stored_as_its_rows(new, buffer):
     assert len(new().extend(buffer.episodes(keys=["obs", "done"])[0])) == 4
     with pytest.raises(SchemaError, match="'points' is ragged"):
         new().extend(buffer.episodes()[0])
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_stock_loader_sees_items_that_were_changed(new, size):
+    class Scaled(ReplayBuffer):
+        def __getitem__(self, position):
+            return {"x": super().__getitem__(position)["x"] / 100}
+
+    def collate(items):
+        for index in range(len(items)):
+            items[index]["x"] = items[index]["x"] / 100
+        return default_collate(items)
+
+    buffer = new()
+    buffer.extend(x=[200.0, 300, 400])
+    scaled = Scaled(buffer.path, mode="r")
+    for loader in (DataLoader(buffer, size, collate_fn=collate), DataLoader(scaled, size)):
+        assert next(iter(loader))["x"].tolist() == [2, 3, 4][:size]
+
+
+def test_episodes_with_no_flag_stay_apart_when_stored_again(new):
+    source, out = new(), new()
+    source.extend(x=np.arange(6), stream=[0, 1] * 3)
+    for episode in source.episodes():
+        out.extend(episode)
+    assert [episode["x"].tolist() for episode in out.episodes()] == [[0, 2, 4], [1, 3, 5]]

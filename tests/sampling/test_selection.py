@@ -85,6 +85,7 @@ def test_an_item_reads_neighbours_that_are_not_selected(buffer):
     ("test", "message"),
     [
         ({"episodes": [True, False]}, r"each of 5 episodes, got bool of shape \(2,\)"),
+        ({"episodes": [0, 1, 1, 0, 1]}, "must be bool"),
         ({"episodes": [0.5]}, "episodes= takes ids"),
         ({"episodes": "all"}, "episodes= takes ids"),
         ({"episodes": lambda table: table["id"]}, "each of 5 episodes, got int64"),
@@ -169,6 +170,8 @@ def test_every_way_of_reading_is_mapped(buffer):
     assert pairs[5] == (10, 1)
     x, _ = next(iter(torch.utils.data.DataLoader(pairs, 4)))
     assert x.tolist() == [0, 2, 4, 6]
+    x, reward = next(iter(torch.utils.data.DataLoader(pairs.map(list), 2)))
+    assert (x.tolist(), reward.tolist()) == ([0, 2], [0, 0])
     with pytest.raises(TypeError, match="gave None"):
         buffer.map(lambda batch: None).sample(1)
 

@@ -225,10 +225,10 @@ def test_all_of_the_next_step_comes_from_the_last_row(new, group):
     buffer = new(roles={"obs": "observation"} | {r: f"{group}/{n}" for r, n in roles.items()})
     t = np.arange(5)
     later = {"observation": t + 1, "pixels": 10 * t + 10, "reward": np.ones(5), "done": t == 4}
-    buffer.extend({"observation": t, "pixels": 10 * t, group: later, "extra": {"next_key": t + 1}})
+    buffer.extend({"observation": t, "pixels": 10 * t, group: later, "task": {"next_stop": t}})
     item = buffer.transitions(n_step=3, gamma=1)[0]
     assert item[group] == {"observation": 3, "pixels": 30, "reward": 3, "done": False}
-    assert (item["pixels"], item["extra"]) == (0, {"next_key": 3})
+    assert (item["pixels"], item["task"]) == (0, {"next_stop": 0})
 
 
 def test_a_huge_n_step_takes_memory_for_the_rows_that_there_are(new):
@@ -241,3 +241,9 @@ def test_a_huge_n_step_takes_memory_for_the_rows_that_there_are(new):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (batch["reward"] == 10 - batch.ids % 10).all() and peak < 4 << 20
+
+
+def test_what_only_lies_beside_next_obs_stays_with_its_action(new):
+    buffer, t = new(roles={"next_obs": "extras/later"}), np.arange(5)
+    buffer.extend(obs=t, extras={"later": t + 1, "log_prob": t}, reward=t * 1.0, done=t == 4)
+    assert buffer.transitions(n_step=3)[0]["extras"] == {"later": 3, "log_prob": 0}
