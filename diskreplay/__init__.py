@@ -56,7 +56,7 @@ _HOMES = {
     "mix": "view",
     "split": "copying",
 }
-_INTEGRATIONS = ("gym", "ray", "sb3")
+_INTEGRATIONS = ("gym", "pettingzoo", "ray", "sb3", "torchrl")
 
 
 def __getattr__(name: str) -> Any:
