@@ -46,7 +46,7 @@ class Items(UserList[Any]):
 
 def items_of(batch: Any, count: int) -> Any:
     """The items of a batch, or of what `map` made of one."""
-    if isinstance(batch, Batch):
+    if isinstance(batch, Batch) and "ids" in vars(batch):
         values = flatten(as_item(batch)).values()
         if all(isinstance(value, np.ndarray | torch.Tensor) for value in values):
             return Items(batch=batch)

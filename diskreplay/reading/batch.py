@@ -1,17 +1,37 @@
 """A batch of items."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import wrapt
 
-from diskreplay.errors import SchemaError
+from diskreplay.errors import DiskReplayError, SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
 from diskreplay.fields.tree import is_under, join, map_leaves
+from diskreplay.reading import rebuilding
 from diskreplay.storage.layout import Array
+
+_OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths")
+_ATTRIBUTES = ("ids", *_OF_ITEMS, "weights", "source")
+
+
+class _Unset:
+    """An attribute that a batch does not have: `None`, unless it may have been lost."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch | None", owner: type | None = None) -> None:
+        if batch is not None and "ids" not in batch.__dict__:
+            # Not an AttributeError, which `getattr(batch, "mask", None)` would hide.
+            raise DiskReplayError(
+                f"batch.{self._name} is lost: this Batch was built from changed fields alone. Use "
+                f"view.map(Batch.as_dict) or batch.as_dict(), and read batch['_{self._name}']"
+            )
 
 
 class Batch(dict[str, Any]):
@@ -31,14 +51,23 @@ class Batch(dict[str, Any]):
         source: For a mix: the index of each item's view.
     """
 
-    ids: Any = None
-    discount: Any = None
-    weights: Any = None
-    mask: Any = None
-    masks: Any = None
-    is_first: Any = None
-    lengths: Any = None
-    source: Any = None
+    ids: Any = _Unset()
+    discount: Any = _Unset()
+    weights: Any = _Unset()
+    mask: Any = _Unset()
+    masks: Any = _Unset()
+    is_first: Any = _Unset()
+    lengths: Any = _Unset()
+    source: Any = _Unset()
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        super().__init__(*fields, **named)
+        for name, value in rebuilding.attributes_for(self).items():
+            setattr(self, name, value)
+
+    def items(self) -> Any:
+        rebuilding.note(self)
+        return super().items()
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is str or not (
@@ -66,14 +95,89 @@ class Batch(dict[str, Any]):
 
     def copy(self) -> "Batch":
         """A shallow copy, attributes included."""
-        batch = Batch(self)
+        batch = new_batch(self)
         vars(batch).update(vars(self))
         return batch
+
+    def as_dict(self) -> dict[str, Any]:
+        """A plain dict of the fields, with the attributes that apply as `_ids`, `_mask` and so on.
+
+        Raises:
+            SchemaError: A field has one of those names.
+        """
+        extras = _as_keys({name: getattr(self, name) for name in _ATTRIBUTES})
+        if taken := [key for key in extras if key in self]:
+            raise SchemaError(f"as_dict needs the name {taken[0]!r}; rename that field in a map")
+        return {**self, **extras}
+
+
+def new_batch(fields: Any) -> Batch:
+    """A batch with no attributes yet, which is not taken for a rebuilt one."""
+    batch = dict.__new__(Batch)
+    batch.update(fields)
+    return batch
+
+
+def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"_{name}": value
+        for name, value in attributes.items()
+        if (value if isinstance(value, dict) else value is not None)
+    }
+
+
+_Names = tuple[tuple[str, ...], tuple[str, ...]]
+"""Those of a batch's fields, and of its attributes."""
+
+
+def _flatten(batch: Batch) -> tuple[list[Any], _Names]:
+    attributes = {name: value for name, value in sorted(vars(batch).items()) if value is not None}
+    return [*batch.values(), *attributes.values()], (tuple(batch), tuple(attributes))
+
+
+def _unflatten(values: Iterable[Any], names: _Names) -> Batch:
+    values, (fields, attributes) = list(values), names
+    batch = new_batch(zip(fields, values, strict=False))
+    for name, value in zip(attributes, values[len(fields) :], strict=True):
+        setattr(batch, name, value)
+    return batch
+
+
+def _keyed(batch: Batch, item: Any, attribute: Any) -> tuple[list[tuple[Any, Any]], _Names]:
+    values, names = _flatten(batch)
+    return list(zip([*map(item, names[0]), *map(attribute, names[1])], values, strict=True)), names
+
+
+def _register_with_torch(_: object) -> None:
+    from torch.utils import _pytree as pytree  # Torch has no public name for it.
+
+    pytree.register_pytree_node(
+        Batch,
+        _flatten,
+        _unflatten,
+        serialized_type_name="diskreplay.Batch",
+        flatten_with_keys_fn=lambda batch: _keyed(batch, pytree.MappingKey, pytree.GetAttrKey),
+    )
+
+
+def _register_with_jax(jax: Any) -> None:
+    pytree = jax.tree_util
+    pytree.register_pytree_with_keys(
+        Batch,
+        lambda batch: _keyed(batch, pytree.DictKey, pytree.GetAttrKey),
+        lambda names, values: _unflatten(values, names),
+        _flatten,
+    )
+
+
+# Each runs once its library has been imported, be that before or after this.
+wrapt.register_post_import_hook(_register_with_torch, "torch")
+wrapt.register_post_import_hook(_register_with_jax, "jax")
 
 
 def _map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
     """`map_leaves` over the fields and the attributes."""
-    batch = Batch(map_leaves(function, *batches))
+    batch = new_batch(map_leaves(function, *batches))
     vars(batch).update(map_leaves(function, *map(vars, batches)))
     return batch
 
@@ -117,9 +221,14 @@ def _has_axis(value: Any) -> bool:
 
 def as_item(batch: Batch) -> dict[str, Any]:
     """A plain dict, with the attributes that an item needs as keys."""
-    extras = {name: getattr(batch, name) for name in ("discount", "mask", "masks", "is_first")}
-    extras["lengths"] = batch.lengths or None
-    return {**batch, **{f"_{name}": value for name, value in extras.items() if value is not None}}
+    return {**batch, **_as_keys({name: vars(batch).get(name) for name in _OF_ITEMS})}
+
+
+def _lengths(batch: Any) -> Mapping[str, Any]:
+    """Those of a batch, or of whatever `map` made of one."""
+    if isinstance(batch, Batch):
+        return vars(batch).get("lengths") or {}
+    return batch.get("_lengths", {}) if isinstance(batch, Mapping) else {}
 
 
 def unbatch(batch: Any, count: int) -> list[Any]:
@@ -128,7 +237,7 @@ def unbatch(batch: Any, count: int) -> list[Any]:
     def items(value: Any, name: str) -> Sequence[Any]:
         if is_graph(value):
             graphs = _graphs(name, batch, value)
-            timed = name in (getattr(batch, "lengths", None) or {})
+            timed = name in _lengths(batch)
             return [_batch_graphs([own]) if timed else own[0] for own in graphs]
         if isinstance(value, Mapping | tuple) and value:
             keys = list(value if isinstance(value, Mapping) else range(len(value)))
@@ -208,7 +317,7 @@ def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array]) -> Any:
 
 def _graphs(name: str, batch: Any, value: Any) -> list[list[Any]]:
     """The graphs of each item. It has several where there is a time axis."""
-    graphs, counts = value.to_data_list(), (getattr(batch, "lengths", None) or {}).get(name)
+    graphs, counts = value.to_data_list(), _lengths(batch).get(name)
     edges = range(len(graphs) + 1) if counts is None else [0, *counts.cumsum(0).tolist()]
     return [graphs[start:stop] for start, stop in pairwise(edges)]
 

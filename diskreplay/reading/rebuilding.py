@@ -1,0 +1,57 @@
+"""Recognises a batch that another library has rebuilt as `type(batch)(items)`.
+
+DDP and Lightning do that to move or cast its tensors. The constructor is given only the fields,
+so each thread notes the last batch whose `items` it took.
+"""
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+from diskreplay.fields.numbers import is_tensor
+from diskreplay.fields.tree import flatten, map_leaves
+
+
+class _Noted(threading.local):
+    batch: "weakref.ref[Any] | None" = None
+
+
+_noted = _Noted()
+
+
+def _is_compiling() -> bool:
+    """`torch.compile` cannot trace the note."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_compiling()
+
+
+def note(batch: dict[str, Any]) -> None:
+    if not _is_compiling():
+        _noted.batch = weakref.ref(batch)
+
+
+def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of the noted batch, if these are its fields, at most moved or cast. Otherwise none."""
+    original = None if _is_compiling() else _noted.batch and _noted.batch()
+    if original is None or not _same(original, fields):
+        return {}
+    device = next((value.device for value in flatten(fields).values() if is_tensor(value)), None)
+    moved: dict[str, Any] = map_leaves(
+        lambda _, value: value.to(device) if is_tensor(value) else value, vars(original)
+    )
+    return moved
+
+
+def _same(old: Any, new: Any) -> bool:
+    """By value: the attributes would not fit items that were reordered."""
+    if old is new:
+        return True
+    if is_tensor(old) and is_tensor(new) and old.shape == new.shape:
+        old = old.to(new.device, new.dtype)
+        return bool(new.is_meta or ((old == new) | (old != old)).all())
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return False
