@@ -13,7 +13,7 @@ from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, 
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.reading import gather as kernel
-from diskreplay.reading.batch import Batch
+from diskreplay.reading.batch import Batch, new_batch
 from diskreplay.reading.gather import gather
 from diskreplay.reading.paging import Paging
 from diskreplay.reading.program import Program, Value
@@ -130,7 +130,7 @@ class Fetcher:
             if revise:  # While they are arrays, which is quicker.
                 revise(dict(zip(program.fields, arrays)))  # noqa: B905
             values = map(convert, arrays)
-            batch = Batch(zip(program.fields, values))  # noqa: B905
+            batch = new_batch(zip(program.fields, values))  # noqa: B905
             batch.ids, batch.lengths = convert(ids), {}
             vars(batch).update(zip(program.attributes, values))  # noqa: B905
             if program.masks:
@@ -144,7 +144,7 @@ class Fetcher:
             )
 
         try:
-            batch = Batch({name: finish(value) for name, value in program.fields.items()})
+            batch = new_batch({name: finish(value) for name, value in program.fields.items()})
         except DamagedValueError as error:
             self._verify(versions, ids, found)
             self._damaged(versions, ids[0], str(error))
