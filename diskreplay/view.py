@@ -129,6 +129,7 @@ class View:
         device: Any = None,
         num_workers: int = 0,
         seed: int | None = None,
+        samples_per_insert: float | None = None,
     ) -> "Loader":
         """A `torch.utils.data.DataLoader` of batches of this view.
 
@@ -140,6 +141,8 @@ class View:
             device: Where the batches go.
             num_workers: Processes that read the batches. None are needed for speed.
             seed: Fixes the order. `None`: it comes from the buffer's generator.
+            samples_per_insert: Waits so that the items delivered, on each rank, stay within this
+                many for each row ever added. With no actor left, it raises `NotEnoughDataError`.
         """
         from diskreplay.loading import Loader
 
@@ -153,6 +156,7 @@ class View:
             device=device,
             num_workers=num_workers,
             seed=seed,
+            samples_per_insert=samples_per_insert,
         )
 
     def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":

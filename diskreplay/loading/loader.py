@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from diskreplay.fields.arguments import MAX_BATCH, check_count, check_exponent, check_seed
 from diskreplay.generator import Generator
 from diskreplay.loading import ranks
+from diskreplay.loading.epochs import Epochs, Progress, refuse_rebuilding
 from diskreplay.loading.order import Order
+from diskreplay.loading.pacing import Pace
 from diskreplay.loading.passes import Job, Runner, generators
 from diskreplay.loading.transfer import Fetch, Transfer
 from diskreplay.loading.workers import working
@@ -21,15 +23,6 @@ from diskreplay.sampling.query import Query
 _MAX_STEPS = 1 << 62
 _MAX_WORKERS = 1 << 10
 _AHEAD = 2
-
-
-@dataclass
-class _Progress:
-    """How far a pass has come."""
-
-    epoch: int
-    batches: int = 0
-    order: Order | None = None
 
 
 class Loader(DataLoader[Batch]):
@@ -51,13 +44,17 @@ class Loader(DataLoader[Batch]):
         device: Any = None,
         num_workers: int = 0,
         seed: int | None = None,
+        samples_per_insert: float | None = None,
     ) -> None:
         self._query, self._shuffle = query, bool(shuffle)
         self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
+        self._pace = None if samples_per_insert is None else Pace(query, samples_per_insert)
+        self._epochs = Epochs(view)
         super().__init__(
             view,
             self._size,
+            sampler=self._epochs,
             drop_last=bool(drop_last),
             num_workers=check_count(num_workers, "num_workers", 0, _MAX_WORKERS),
         )
@@ -68,8 +65,6 @@ class Loader(DataLoader[Batch]):
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
         self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
-        self._next = _Progress(0)
-        self._running: _Progress | None = None
 
     def _check_priorities(self) -> None:
         if self._query.alpha is not None:
@@ -91,29 +86,42 @@ class Loader(DataLoader[Batch]):
             raise ValueError("beta is for the loader of a prioritized view; use view.prioritized()")
         self._runner.beta = check_exponent(value, "beta")
 
+    @property
+    def collate_fn(self) -> Any:
+        """There is none. Only code that rebuilds a loader asks for it."""
+        refuse_rebuilding()
+
+    @collate_fn.setter
+    def collate_fn(self, function: Any) -> None:
+        if function is not default_collate:  # Which `DataLoader.__init__` sets.
+            raise TypeError(
+                "a view's loader reads whole batches and has no collate_fn; to change them, use "
+                "view.map(function).loader(...)"
+            )
+
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole pass that starts now."""
         return self._share(len(self._query)).batches if self._steps is None else self._steps
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        return self._deliver(self._start())
+
+    def _start(self) -> Progress:
         self._check_priorities()
-        progress = self._next
+        progress = self._epochs.next
         if self._steps is None and progress.order is None:
             agreed = ranks.agree(self._seed, progress.epoch, Order.of(self._query))
             self._seed, progress.epoch, progress.order = agreed
-        self._running, self._next = progress, _Progress(progress.epoch + 1)
-        return self._deliver(progress, self._jobs(progress))
+        self._epochs.running, self._epochs.next = progress, Progress(progress.epoch + 1)
+        return progress
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass this epoch's order. A loaded state of that epoch still resumes."""
-        epoch = check_count(epoch, "epoch", 0, _MAX_STEPS)
-        self._running = None
-        if epoch != self._next.epoch:
-            self._next = _Progress(epoch)
+        self._epochs.choose(check_count(epoch, "epoch", 0, _MAX_STEPS))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain data. It is the same on every rank."""
-        progress = self._running or self._next
+        progress = self._epochs.running or self._epochs.next
         order = progress.order
         return {
             "settings": self._settings(),
@@ -121,6 +129,8 @@ class Loader(DataLoader[Batch]):
             "beta": self._runner.beta,
             "epoch": progress.epoch,
             "batches": progress.batches,
+            "lead": self._epochs.lead,
+            "delivered": self._pace.delivered if self._pace else 0,
             "items": order and [order.stores, order.count, order.starts, order.shifts],
         }
 
@@ -142,7 +152,10 @@ class Loader(DataLoader[Batch]):
         if order and not order.suits(Order.of(self._query)):
             raise ValueError("this state_dict was saved during a pass over another store")
         self._seed, self._runner.beta = state["seed"], state["beta"]
-        self._running, self._next = None, _Progress(state["epoch"], state["batches"], order)
+        self._epochs.running, self._epochs.lead = None, state.get("lead", 0)
+        self._epochs.next = Progress(state["epoch"], state["batches"], order)
+        if self._pace:
+            self._pace.delivered = state.get("delivered", 0)
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -157,7 +170,7 @@ class Loader(DataLoader[Batch]):
     def _share(self, count: int) -> ranks.Share:
         return ranks.Share(count, self._size, self.drop_last, *ranks.place())
 
-    def _jobs(self, progress: _Progress) -> Iterator[Job]:
+    def _jobs(self, progress: Progress) -> Iterator[Job]:
         order, start = progress.order, progress.batches
         first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
         if order is None:
@@ -168,17 +181,25 @@ class Loader(DataLoader[Batch]):
         numbered = enumerate(generators(first, start, share.batches), start)
         return ((order.ids(share.turns(index), key), generator) for index, generator in numbered)
 
-    def _deliver(self, progress: _Progress, jobs: Iterator[Job]) -> Iterator[Batch]:
+    def _deliver(self, progress: Progress) -> Iterator[Batch]:
+        if progress.withdrawn:
+            progress = self._start()
+        progress.begun = True
         # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
         keeps_empty = progress.order is None or ranks.place()[1] > 1
-        transform = self._query.transform
+        transform, pace = self._query.transform, self._pace
+        if pace and progress.batches < (self._steps or 0):
+            pace.wait(self._size, self.timeout, to_draw=True)  # Before anything is read ahead.
         with ExitStack() as stack:
-            for batch in self._batches(stack, jobs):
+            for batch in self._batches(stack, self._jobs(progress)):
+                if pace:
+                    pace.wait(len(batch.ids), self.timeout)
+                    pace.delivered += len(batch.ids)
                 progress.batches += 1
                 if keeps_empty or len(batch.ids):
                     yield transform(batch) if transform else batch
-        if self._running is progress:
-            self._running = None
+        if self._epochs.running is progress:
+            self._epochs.running = None
 
     def _batches(self, stack: ExitStack, jobs: Iterator[Job]) -> Iterator[Batch]:
         runner = self._runner

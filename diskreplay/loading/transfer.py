@@ -27,14 +27,19 @@ class Transfer:
     """The way to one device. With CUDA, copies go on a stream of their own, beside compute."""
 
     def __init__(self, device: torch.device) -> None:
-        # Fails on the caller's thread if there is no such device, and makes "cuda" its current one.
-        self._device = torch.empty(0, device=device).device
-        self._stream = torch.cuda.Stream(self._device) if device.type == "cuda" else None
-        self._expected = 0
+        # To look at "cuda" now would start CUDA on GPU 0, before the rank has chosen its own.
+        if device != torch.device("cuda") or not torch.cuda.device_count():
+            torch.empty(0, device=device)  # Fails if there is no such device.
+        self._device, self._expected = device, 0
+        self._stream: torch.cuda.Stream | None = None
 
     def batches(self, fetch: Fetch, ahead: int) -> Generator[Batch, None, None]:
         """What `fetch` gives, on the device. Its error is raised in place of its batch."""
-        pool = ThreadPoolExecutor(1, thread_name_prefix="loader")
+        # On the caller's thread, whose current device is what "cuda" means from now on.
+        self._device = torch.empty(0, device=self._device).device
+        if self._device.type == "cuda" and self._stream is None:
+            self._stream = torch.cuda.Stream(self._device)
+        pool = ThreadPoolExecutor(1, thread_name_prefix="diskreplay-loader")
         thread = pool.submit(self._settle_in).result()
         try:
             pending = deque(pool.submit(self._send, fetch) for _ in range(ahead))
@@ -61,14 +66,13 @@ class Transfer:
         batch = stage.send(batch)
         self._expected = stage.used
         copied = None if self._stream is None else self._stream.record_event()
-        return _Sent(batch, stage.twins, copied)
+        return _Sent(batch, stage.sent, copied)
 
     def _receive(self, sent: _Sent) -> Batch:
         if sent.copied is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(sent.copied)
             # Or a later copy could reuse this memory while the caller's kernels still read it.
-            for block in sent.memory:
-                block.record_stream(stream)
-        sent.batch.ids = sent.batch.ids.clone()  # Ids are often kept, and would keep it all.
+            for tensor in sent.memory:
+                tensor.record_stream(stream)
         return sent.batch

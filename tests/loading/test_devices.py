@@ -1,6 +1,7 @@
 """The way to a device. Without a GPU it is run to the meta device, and from CPU to CPU."""
 
 import gc
+import io
 import threading
 from itertools import islice
 
@@ -23,7 +24,7 @@ def through_cpu(loader):
 
 
 def threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("loader")]
+    return [thread for thread in threading.enumerate() if "-loader" in thread.name]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=needs_gpu)])
@@ -37,13 +38,34 @@ def test_batches_arrive_whole_and_stay_so(varied, name, workers, device):
         assert_same(got, expected, device)
 
 
-def test_a_batch_is_one_block_once_its_size_is_known(buffer):
-    for batch in islice(through_cpu(buffer.transitions().prioritized().loader(8, steps=4)), 1, 4):
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_batch_can_be_saved(varied, name, device):
+    loader = varied[name].loader(5, steps=3, device=device)
+    for batch in through_cpu(loader) if device == "cpu" else loader:
+        torch.save(batch, file := io.BytesIO())
+        file.seek(0)
+        assert_same(torch.load(file, weights_only=False), batch.to("cpu"), device or "cpu")
+
+
+def test_a_tensor_that_is_kept_keeps_only_itself(buffer):
+    for batch in through_cpu(buffer.transitions().prioritized().loader(8, steps=3)):
         tensors = [leaf for leaf in leaves(batch).values() if torch.is_tensor(leaf)]
         assert len(tensors) == 8
-        fields = [tensor for tensor in tensors if tensor is not batch.ids]
-        assert len({tensor.untyped_storage().data_ptr() for tensor in fields}) == 1
-        assert batch.ids.untyped_storage().nbytes() == 8 * 8  # So that keeping them keeps no more.
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
+
+
+def test_compiled_code_may_change_a_batch_in_place(buffer):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(batch):
+        batch["reward"].mul_(2)
+        batch["pixel"].add_(1)
+        scaled = batch | {name: value * 1 for name, value in batch.items()}
+        return scaled["reward"] + scaled.discount if scaled.weights is None else None
+
+    for batch in through_cpu(buffer.transitions(gamma=0.5).loader(8, steps=3)):
+        assert step(batch).equal(2 + batch.discount)
+        assert batch["pixel"].tolist() == (batch.ids + 1).tolist()
 
 
 def test_changing_one_field_does_not_upset_autograd_about_another(buffer):
@@ -108,6 +130,21 @@ def test_a_pass_left_open_does_not_keep_the_process_alive(buffer):
 def test_a_missing_device_fails_at_once(buffer):
     with pytest.raises((AssertionError, RuntimeError), match="CUDA"):
         buffer.loader(8, device="cuda:99")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tells by the failure to start CUDA")
+def test_cuda_is_not_started_before_the_first_pass(buffer, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    loader = buffer.loader(8, device="cuda")
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
+        next(iter(loader))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_cuda_means_the_device_that_is_current_at_the_first_pass(buffer):
+    loader = buffer.loader(8, device="cuda")
+    with torch.cuda.device(1):
+        assert next(iter(loader)).ids.device.index == 1
 
 
 @needs_gpu
