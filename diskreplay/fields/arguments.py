@@ -87,7 +87,8 @@ def check_mask(given: Any) -> Array:
 
 def combine(row: Any, fields: dict[str, Any]) -> Any:
     """The one mapping that a positional row and keywords make."""
-    mapping = trees.as_mapping(row)
+    is_frame = hasattr(row, "columns") and hasattr(row, "items")
+    mapping = dict(row.items()) if is_frame else trees.as_mapping(row)
     if mapping is None:
         raise SchemaError(
             f"fields come as keywords, a mapping or a named tuple, got {type(row).__name__}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
-from diskreplay.fields.numbers import is_tensor
+from diskreplay.fields.numbers import listed
 from diskreplay.storage.layout import Array, Column, Staging
 
 Allocate = Callable[[int], Array]
@@ -114,8 +114,9 @@ class Codec(ABC):
 
     def rows(self, values: Any) -> Any:
         """What `extend` was given for this field, as a list or an array along its rows."""
-        listed = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-        if listed or ((is_tensor(values) or isinstance(values, np.ndarray)) and values.ndim):
+        values = listed(values)
+        is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+        if is_sequence or getattr(values, "ndim", 0) > 0:
             return list(values)
         raise SchemaError(
             f"extend takes a list of values for field {self.name!r}, one per row, got "

@@ -3,11 +3,15 @@
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
+from diskreplay.fields.absent import AbsentObs, check_terminal
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.roles import as_flags
 from diskreplay.fields.schema import Schema
+from diskreplay.fields.tensordicts import check_rollout
 from diskreplay.storage.layout import FLAGS, STREAM, Array, Staging
 
 STEP_ROWS, _STEP_BYTES = 4096, 4 << 20
@@ -60,9 +64,18 @@ class Encoder:
         self._given: dict[str, Any] = {}
         visits = {name: partial(self._given.__setitem__, name) for name in schema.codecs}
         self._collect = trees.walker(schema.tree, visits, many=True)
+        self._absent = AbsentObs(schema)
+        self._may_be_rollout = bool(schema.roles.under("next"))
 
     def row(self, row: Any, stream: int) -> Staging:
-        self._one.encode(row)
+        if self._may_be_rollout:
+            check_rollout(self.schema, row, 0)
+        try:
+            self._one.encode(row)
+        except SchemaError:
+            if not self._lacks_next_obs(row):
+                raise
+            return self.rows([row], np.array(stream))
         record = self._record
         for at in self._flag_bytes:
             if record[at]:
@@ -71,8 +84,19 @@ class Encoder:
         record[FLAGS] = 0
         return self._one.staging
 
+    def _lacks_next_obs(self, row: Any) -> bool:
+        try:
+            self._collect([row])
+            return bool(self._absent.fill(self._given))
+        except SchemaError:
+            return False
+        finally:
+            self._given.clear()
+
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:
         """Encode the rows that `where` keeps. `streams` is one stream, or one for each row."""
+        if self._may_be_rollout:
+            check_rollout(self.schema, rows, 1)
         if where is None and streams.ndim and 0 < len(streams) <= self._most_kept:
             records = self._kept(len(streams))
             try:
@@ -81,6 +105,7 @@ class Encoder:
             except SchemaError:  # Counting the rows first says better what is wrong.
                 pass
         self._collect(rows)
+        filled = self._absent.fill(self._given)
         columns = {n: codec.rows(self._given.pop(n)) for n, codec in self.schema.codecs.items()}
         count = _count(columns, streams, where)
         # None is an empty dict for a JSON field, which every row gets.
@@ -93,7 +118,10 @@ class Encoder:
         records = self._kept(count) if count <= self._most_kept else self._new(count)
         for name, column in columns.items():
             records.fields[name](column)
-        return records.finish(streams)
+        staging = records.finish(streams)
+        if filled:
+            check_terminal(filled, staging, where)
+        return staging
 
 
 def _count(columns: dict[str, Any], streams: Array, where: Array | None) -> int:

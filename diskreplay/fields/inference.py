@@ -14,11 +14,12 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
-from diskreplay.fields.numbers import as_array, is_tensor
-from diskreplay.fields.roles import FLAGS, Roles
+from diskreplay.fields.numbers import as_array, is_tensor, listed
+from diskreplay.fields.roles import FLAGS, Endings, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
+from diskreplay.storage.layout import TERMINATED
 
 _KEY = re.compile(r"[^\0\ud800-\udfff]+")  # What HDF5 can have in a name.
 
@@ -55,14 +56,18 @@ class _Inference:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.codecs: dict[str, Codec] = {}
+        self._values: dict[str, Any] = {}
+        self._absent: list[str] = []
 
     def walk(self, value: Any, name: str, position: int | None, depth: int = 0) -> Tree:
         declared = declaration(self.options, name) if name else Field()
         if depth > trees.MAX_DEPTH:
             raise SchemaError(f"field {name!r} is nested more than {trees.MAX_DEPTH} deep")
         is_json = isinstance(declared.dtype, str) and declared.dtype == "json"
+        value = value if position is None else listed(value)
         void = value is None if position is None else trees.is_void(value)
         if void and not (is_json and name in self.options.declared):
+            self._absent += [name] * (position is None)
             return None
         mapping = None if is_graph(value) else trees.as_mapping(value)
         if mapping is not None and not is_json:
@@ -79,8 +84,22 @@ class _Inference:
             return self.walk(self._pick(value, name, position, declared), name, None, depth)
         if name in self.codecs:
             raise SchemaError(f"two fields have the name {name!r}")
-        self.codecs[name] = self._codec(name, value, declared)
+        self.codecs[name], self._values[name] = self._codec(name, value, declared), value
         return name
+
+    def with_next_obs(self, tree: Tree) -> Tree:
+        """A `next_obs` that is `None` at a terminal step is not left out: it is like `obs`."""
+        roles = Roles(self.options.roles, [*self.codecs, *self._absent])
+        later = roles.names.get("next_obs")
+        if later not in self._absent:
+            return tree
+        roles = Roles(self.options.roles, list(self.codecs))
+        flags = Endings(roles, self.codecs).row_flags(lambda n: as_array(self._values[n], n), 1)
+        if not roles["obs"] or not flags[0] & TERMINATED:
+            return tree
+        for name in roles["obs"]:
+            self.walk(self._values[name], later + roles.part("obs", name), None)
+        return trees.with_twin(tree, roles.names["obs"], later)
 
     def _key(self, key: Any, name: str) -> trees.Key:
         if isinstance(key, int | np.integer) and not isinstance(key, bool):
@@ -108,7 +127,8 @@ class _Inference:
         if array is None or not array.ndim or len(array) <= position:
             raise SchemaError(
                 f"extend takes one value per row for field {name!r}, got {values!r:.60}; "
-                "to store one row, use add()"
+                "to store one row, use add(). A tuple holds the parts of a field, so give rows "
+                "from zip(*steps) as a list"
             )
         return array[position].tolist() if _is_python_number(values) else array[position]
 
@@ -141,7 +161,8 @@ class _Inference:
 def infer(options: Options, row: Any, position: int | None = None) -> Schema:
     """The schema that a first row fixes. With `position`, `row` holds many, as for `extend`."""
     inference = _Inference(options)
-    tree, codecs = inference.walk(row, "", position), inference.codecs
+    tree = inference.with_next_obs(inference.walk(row, "", position))
+    codecs = {name: inference.codecs[name] for name in trees.leaves(tree)}
     if not isinstance(tree, dict) or not codecs:
         raise SchemaError("a row needs at least one field, by name")
     roles = Roles(options.roles, list(codecs))

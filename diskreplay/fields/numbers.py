@@ -32,6 +32,15 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
+def listed(values: Any) -> Any:
+    """A data frame's column or an array of objects, such as strings or lists, as a list."""
+    is_column = isinstance(values, np.ndarray) or hasattr(type(values), "to_numpy")
+    if not is_column or getattr(getattr(values, "dtype", None), "kind", "O") not in "OU":
+        return values
+    array = np.asarray(values)
+    return list(array) if array.dtype == object and array.ndim else values
+
+
 def _plain(value: Any, depth: int = 0) -> Any:
     """`value` with each tensor in it made an array."""
     if is_tensor(value):
@@ -45,6 +54,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
         if value.dtype != object or not value.ndim:
             return value
         value = list(value)
+    elif hasattr(type(value), "to_numpy"):
+        value = _of_table(value)
     if isinstance(value, list | tuple) and value and type(value[0]) not in (float, int, bool):
         if depth > MAX_RANK:
             raise ValueError(f"it has more than {MAX_RANK} axes")
@@ -52,18 +63,37 @@ def _plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
+def _of_table(value: Any) -> Any:
+    """A data frame or its column. Integers beside a null come out of one as float64."""
+    array = np.asarray(value)
+    if array.dtype == object:
+        return list(array)
+    if array.dtype == np.float64 and (large := _are_large(array)).any():
+        method = next((name for name in ("to_pylist", "to_list") if hasattr(value, name)), None)
+        given = np.array(getattr(value, method)() if method else value.astype(object), object)
+        _check_exact(given[large], array[large])
+    return array
+
+
+def _are_large(array: Array) -> Array:
+    sizes = np.abs(array)
+    return (sizes >= 2.0**53) & (sizes <= 2.0**64)
+
+
+def _check_exact(given: Array, rounded: Array) -> None:
+    for item, near in zip(given, rounded, strict=True):
+        if int(item) != int(near):
+            raise OverflowError(f"no dtype holds both {item} and the values beside it")
+
+
 def _unrounded(values: list[Any] | tuple[Any, ...], array: Array) -> Array:
     """NumPy makes float64 of integers beside a float, or on both sides of 2**63."""
-    sizes = np.abs(array)
-    large = (sizes >= 2.0**53) & (sizes <= 2.0**64)
-    if not large.any():
+    if not (large := _are_large(array)).any():
         return array
     given = np.array(values, object)
     if all(isinstance(item, int | np.integer) and item >= 0 for item in given.flat):
         return given.astype(np.uint64)
-    for item, rounded in zip(given[large], array[large], strict=True):
-        if int(item) != int(rounded):
-            raise ValueError(f"no dtype holds both {item} and the numbers beside it")
+    _check_exact(given[large], array[large])
     return array
 
 
@@ -76,6 +106,11 @@ def as_array(value: Any, name: str) -> Array:
         array = np.asarray(plain)
         if isinstance(plain, list | tuple) and array.dtype == np.float64:
             array = _unrounded(plain, array)
+    except OverflowError as error:
+        raise SchemaError(
+            f"field {name!r} would be rounded: {error}; fill in any nulls, and give integers "
+            "apart from floats"
+        ) from None
     except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
         raise SchemaError(
             f"field {name!r} takes an array, and this {type(value).__name__} is not one "
@@ -85,8 +120,8 @@ def as_array(value: Any, name: str) -> Array:
         if array.dtype.name not in DTYPES:
             got = "None" if value is None else f"{type(value).__name__} of dtype {array.dtype}"
             raise SchemaError(
-                f"field {name!r} takes numbers, got {got}; a field of other values can be "
-                "declared as Field('json')"
+                f"field {name!r} takes numbers, got {got}; fill in any nulls, or declare a field "
+                "of other values as Field('json')"
             )
         array = array.astype(dtype_named(array.dtype.name), copy=False)  # Another byte order.
     return array

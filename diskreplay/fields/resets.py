@@ -1,9 +1,10 @@
-"""Warns, once each, of rows that suggest a fault in how episodes are being recorded."""
+"""Warns, once each, of rows that suggest a fault in how they are being recorded."""
 
 import warnings
 
 import numpy as np
 
+from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, RESUMED, Staging
@@ -15,11 +16,32 @@ _UNSUSPECTED = bytes(flags for flags in range(256) if flags & (RESUMED | ENDED) 
 class ResetWarnings:
     def __init__(self) -> None:
         self._resets = 0
-        self._warned_of_autoreset = False
+        self._warned_of_autoreset = self._silent = False
 
     def silence(self) -> None:
         """For callers that know a step from a reset."""
         self._resets, self._warned_of_autoreset = _RESETS_BEFORE_WARNING, True
+        self._silent = True
+
+    def look_for_zip(self, schema: Schema, rows: int) -> None:
+        """For the first `extend`: tuples of like parts may be rows, which would be transposed."""
+        fields = [child for _, child in trees.children(schema.tree)]
+        sizes = {len(field) if isinstance(field, tuple) else 0 for field in fields}
+        for key, field in trees.children(schema.tree):
+            if self._silent or not isinstance(field, tuple) or len(field) < 2:
+                continue
+            forms = [[schema.codecs[n].form() for n in trees.leaves(part)] for part in field]
+            names = {str(key), str(key).removeprefix("next_")}
+            declared = any(p.split("/")[0] in names for p in schema.options.declared)
+            alike = all(form == forms[0] for form in forms)
+            if alike and not declared and (len(field) == rows or len(sizes) == 1):
+                warnings.warn(
+                    f"{key!r} is a tuple, so it is stored as the fields '{key}/0' to "
+                    f"'{key}/{len(field) - 1}'. If it holds rows, as from zip(*steps), give it "
+                    f"as a list, to a new store; if not, declare fields={{{key!r}: Field()}}",
+                    stacklevel=4,
+                )
+                return
 
     def count_unflagged(self, resets: int) -> None:
         before = self._resets

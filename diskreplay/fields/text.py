@@ -86,7 +86,10 @@ class Text(Codec):
 
     def _to_text(self, value: Any) -> str:
         if not isinstance(value, str):
-            raise SchemaError(f"field {self.name!r} holds strings, got {type(value).__name__}")
+            raise SchemaError(
+                f"field {self.name!r} holds strings, got {type(value).__name__}; fill in any "
+                "nulls, or declare a field of other values as Field('json')"
+            )
         return value
 
     def _from_text(self, text: str) -> Any:

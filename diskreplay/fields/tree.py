@@ -5,11 +5,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from diskreplay.errors import SchemaError
+from diskreplay.fields.numbers import listed
 
 Key = str | int
 Tree = str | dict[Key, "Tree"] | tuple["Tree", ...] | None
 """`None` is a place in a tuple that was `None` in the first row."""
 MAX_DEPTH = 32
+_ABSENT_AGENTS = (
+    ". If these are agents, every row needs them all: for one that has ended, repeat its last "
+    "next_obs and its end flags, with a reward of 0; diskreplay.pettingzoo.Record takes agents "
+    "that come and go"
+)
 
 
 def join(prefix: str, key: Key) -> str:
@@ -100,6 +106,8 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 def _parts(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
     """`value` by the keys of `tree`'s children, having checked that it has those and no others."""
+    if value is None and name:  # Its fields say whether they may be absent.
+        return {key: None for key, _ in children(tree)}
     if isinstance(tree, tuple):
         parts = dict(enumerate(value)) if isinstance(value, tuple | list) else None
     else:
@@ -113,7 +121,8 @@ def _parts(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
     if missing or extra:
         faults = [f"field {name!r} is missing" for name in missing]
         faults += [f"field {name!r} is not in this store" for name in extra]
-        raise SchemaError(f"{'; '.join(faults)}: the first row fixed the fields")
+        advice = _ABSENT_AGENTS if name else ""
+        raise SchemaError(f"{'; '.join(faults)}: the first row fixed the fields{advice}")
     return parts
 
 
@@ -152,7 +161,7 @@ def walker(
 
 
 def _columns(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
-    if not isinstance(value, list):
+    if not isinstance(value := listed(value), list):
         return _parts(tree, value, name)
     rows = [_parts(tree, row, name) for row in value]
     return {key: [row[key] for row in rows] for key, child in children(tree) if child is not None}
