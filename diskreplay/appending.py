@@ -64,6 +64,8 @@ class Appender:
             if not encoder or not (staging := encoder.rows(rows, streams, mask)).count:
                 self._store.reader.latest()  # Raises if it is closed.
                 return np.empty(0, np.int64)
+            if not self._store.schema().fixed:
+                self.warnings.look_for_zip(encoder.schema, staging.count)
             self._fix(encoder.schema)
             end = writer.append(staging, highest)
             if writer.chunk_writer.place[append.RESETS]:
