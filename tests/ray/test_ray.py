@@ -30,6 +30,8 @@ from diskreplay.ray import ShardedBuffer, connect, read_store
 from tests.helpers import run_python
 
 SHIFT = 48
+LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+START_API_SERVER = Node.start_api_server
 Obs = namedtuple("Obs", "state parts")
 
 
@@ -37,9 +39,13 @@ Obs = namedtuple("Obs", "state parts")
 def instance():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
+        patch.delenv(LOOPBACK, raising=False)
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "1")
         connect(num_cpus=2, object_store_memory=100 << 20)
-    yield
+        left = {name: os.environ.get(name) for name in (LOOPBACK, "RAY_USAGE_STATS_ENABLED")}
+    yield left
     ray.shutdown()
+    assert Node.start_api_server is START_API_SERVER
 
 
 def observation(number):
@@ -140,6 +146,14 @@ def test_the_local_instance_is_on_loopback_and_has_no_api_server(filled):
     assert any(word.endswith("raylet") for word in commands)
     assert not any(word.endswith("dashboard.py") for word in commands)
     assert ray.get(ray.remote(lambda: os.environ["RAY_USAGE_STATS_ENABLED"]).remote()) == "0"
+
+
+def test_the_environment_is_put_back_and_usage_reporting_stays_off(instance):
+    from ray.data._internal.usage.collector import usage_collection_disabled
+
+    assert instance == {LOOPBACK: None, "RAY_USAGE_STATS_ENABLED": "1"}
+    assert usage_collection_disabled()
+    assert ray.get(ray.remote(lambda: os.environ[LOOPBACK]).remote()) == "0"
 
 
 @pytest.mark.parametrize(
@@ -366,11 +380,13 @@ def graphs(number):
 def two_nodes(instance):
     """A second node, on loopback too. The tests that use it come last."""
     address = ray.get_runtime_context().gcs_address
-    assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"  # What keeps new processes there.
     options = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
     parameters = RayParams(gcs_address=address, node_ip_address="127.0.0.1", **options)
-    node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
-    yield address
+    with pytest.MonkeyPatch.context() as patch:  # What keeps new processes there, and quiet.
+        patch.setenv(LOOPBACK, "0")
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        node = Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
+        yield address
     node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 
