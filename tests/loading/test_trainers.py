@@ -44,6 +44,9 @@ class Learner(lightning.LightningModule):
     def validation_step(self, batch):
         assert batch.ids is not None
 
+    def predict_step(self, batch):
+        return batch.ids
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0)
 
