@@ -101,6 +101,14 @@ class Store:
             )
         return self.writer
 
+    def declare(self, options: Options) -> None:
+        """Add to the options, as reopening with them would. It raises if they contradict rows."""
+        writer = self.writing()
+        with writer.lock:
+            merged = merge_options(self.schema(), options)
+            if merged != self.schema().options:
+                writer.edit(lambda state: replace(state, schema=Schema(merged).plain()))
+
     def read(
         self, version: Version, ids: Array, keys: Sequence[str] | None, form: Form = Form.ROWS
     ) -> Batch:
