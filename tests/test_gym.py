@@ -1,5 +1,9 @@
 """`Record` and `RecordVector` store what the environments really did."""
 
+import json
+from copy import deepcopy
+from functools import partial
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -332,3 +336,139 @@ def test_wrappers_that_share_a_buffer_keep_their_episodes_apart(new):
     episodes = buffer.episodes()[:]
     assert episodes["action"].tolist() == [[0, 0], [1, 1], [3, 3], [2, 2]]
     assert episodes["next_obs"].tolist() == [[0, 0], [4, 8], [0, 0], [1, 2]]
+
+
+class Undeclared(gymnasium.vector.VectorEnv):
+    """Two `Counter`s that reset in the same step. `tell` makes `info` from Gymnasium's."""
+
+    def __init__(self, tell, mode=AutoresetMode.SAME_STEP):
+        # Gymnasium does not copy a final observation before the reset reuses its array.
+        copying = partial(
+            gymnasium.wrappers.TransformObservation, func=np.copy, observation_space=None
+        )
+        makers = [lambda: copying(Counter(2)), lambda: copying(Counter(3))]
+        self.inner, self.tell, self.num_envs = SyncVectorEnv(makers, autoreset_mode=mode), tell, 2
+        for name in ("action_space", "single_action_space", "single_observation_space"):
+            setattr(self, name, getattr(self.inner, name))
+        self.metadata = {"render_modes": []}
+
+    def reset(self, **arguments):
+        return self.inner.reset(**arguments)
+
+    def step(self, actions):
+        *result, info = self.inner.step(actions)
+        return *result, self.tell(info, result[0])
+
+
+def as_maniskill(info, obs):
+    """The final observations are a tensor with a row for every env."""
+    if "final_obs" not in info:
+        return info
+    rows = np.stack([obs[0] if final is None else final for final in info.pop("final_obs")])
+    mask = torch.from_numpy(info.pop("_final_obs"))
+    return info | {"final_observation": torch.from_numpy(rows), "_final_observation": mask}
+
+
+def run(envs, steps=4):
+    envs.reset()
+    for _ in range(steps):
+        envs.step(np.zeros((2, 1), np.float32))
+
+
+def moves(buffer):
+    return [(row["obs"][0], row["next_obs"][0]) for row in stored(buffer)]
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
+@pytest.mark.parametrize("tell", [lambda info, obs: info, as_maniskill])
+def test_info_shows_a_reset_in_the_same_step(buffer, tell, mode):
+    envs = Undeclared(tell)
+    envs.metadata["autoreset_mode"] = mode
+    run(RecordVector(envs, buffer, info=True))
+    assert moves(buffer) == [(10, 11), (11, 12), (20, 21), (21, 22)] and len(buffer) == 8
+    assert [row["info"] for row in stored(buffer)] == [{}, {"even": {"count": 2}}] * 2
+
+
+def test_a_mode_that_nothing_shows_is_warned_of_and_can_be_said(new):
+    def silent(mode=AutoresetMode.SAME_STEP):
+        return Undeclared(lambda info, obs: {}, mode)
+
+    with pytest.warns(UserWarning, match="declares no autoreset mode") as caught:
+        run(RecordVector(silent(AutoresetMode.NEXT_STEP), guessed := new()))
+    run(RecordVector(silent(AutoresetMode.NEXT_STEP), told := new(), autoreset_mode="NextStep"))
+    assert moves(guessed) == moves(told) == [(10, 11), (11, 12), (20, 21)] and len(caught) == 1
+    with pytest.warns(UserWarning, match="last next_obs repeats"):
+        run(RecordVector(silent(), buffer := new(), autoreset_mode="SameStep"))
+    assert moves(buffer) == [(10, 11), (11, 11), (20, 21), (21, 21)]
+    (declared := silent()).metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
+    with pytest.raises(ValueError, match="pass autoreset_mode='SameStep'"):
+        run(RecordVector(declared, new()))
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_episode_statistics_are_in_the_last_info(buffer, mode):
+    envs = SyncVectorEnv([lambda: Counter(2), lambda: Counter(3)], autoreset_mode=mode)
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(envs, stats_key="totals")
+    run(RecordVector(envs, buffer, info=True))
+    infos = [row["info"] for row in stored(buffer, 1)[:3]]
+    assert [list(info) for info in infos] == [[], ["even"], ["totals"]]
+    assert infos[2]["totals"]["r"] == infos[2]["totals"]["l"] == 3
+
+
+class Drawn(gymnasium.Env):
+    """Its observations and its actions are of one space."""
+
+    def __init__(self, space):
+        self.observation_space, self.action_space = deepcopy(space), deepcopy(space)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, bool(self.np_random.random() < 0.3), False, {}
+
+
+def as_json(value):
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+
+
+PAIR, CELL = spaces.Box(0, 1, (2,)), spaces.Discrete(3)
+VARYING = {
+    "sequence": (spaces.Sequence(PAIR), "obs", Field("float32", (None, 2))),
+    "stacked": (spaces.Sequence(CELL, stack=True), "obs", Field("int64", (None,))),
+    "words": (spaces.Dict(w=spaces.Sequence(spaces.Text(3))), "obs/w", Field("json")),
+    "nested": (spaces.Sequence(spaces.Sequence(CELL)), "obs", Field("json")),
+    "alike": (spaces.OneOf([CELL, spaces.Discrete(9)]), "obs/1", Field("int64", ())),
+    "sizes": (spaces.OneOf([PAIR, spaces.Box(0, 1, (3,))]), "obs/1", Field("float32", (None,))),
+    "unlike": (spaces.OneOf([CELL, PAIR, spaces.Text(3)]), "obs/1", Field("json")),
+}
+
+
+@pytest.mark.parametrize("mode", [None, *MODES[:2]])
+@pytest.mark.parametrize("name", VARYING)
+def test_spaces_whose_form_varies_need_no_declaration(buffer, name, mode):
+    space, flat, field = VARYING[name]
+    witness = Witness(Drawn(space))
+    if mode:
+        makers = [lambda: witness, lambda: Drawn(space)]
+        play(RecordVector(SyncVectorEnv(makers, autoreset_mode=mode), buffer), 20)
+    else:
+        play(Record(witness, buffer), 20)
+    assert as_json(stored(buffer)) == as_json(witness.steps)
+    assert buffer.schema[flat] == buffer.schema[f"next_{flat}"] == field
+    assert set(buffer.episode_table()["ending"]) <= {"terminated", "open"}
+
+
+def test_a_sequence_of_dicts_is_a_dict_of_arrays_unless_it_is_declared(new):
+    space = spaces.Sequence(spaces.Dict(at=PAIR, kind=CELL))
+    buffers = new(), new(fields={"obs": Field("json"), "action": Field(compress=True)})
+    for buffer in buffers:
+        play(Record(witness := Witness(Drawn(space)), buffer), 20)
+    for plain_row, declared, step in zip(*map(stored, buffers), witness.steps, strict=True):
+        assert plain_row["obs"] == {
+            key: [item[key] for item in step["obs"]] for key in space.feature_space
+        }
+        assert declared["obs"] == list(step["obs"]) and declared["action"] == plain_row["action"]
+    assert buffers[1].schema["action/at"] == Field("float32", (None, 2), compress=True)

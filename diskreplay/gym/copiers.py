@@ -1,37 +1,60 @@
 """Turns the values of Gymnasium's spaces into values of fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from diskreplay.errors import SchemaError
+from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.fields.tree import join
+from diskreplay.fields.tree import is_under, join
+from diskreplay.gym.forms import ARRAYS, is_plain_graph
 from diskreplay.storage.layout import Array
 
 Copy = Callable[[Any], Any]
-ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def copier(space: spaces.Space[Any], name: str, envs: int | None = None) -> Copy:
+def copier(
+    space: spaces.Space[Any], name: str, fields: Mapping[str, Field], envs: int | None = None
+) -> Copy:
     """A function that copies a value of `space`, or one for each of `envs`, in the space's form.
 
-    It is a copy because environments and agents reuse their arrays.
+    It is a copy because environments and agents reuse their arrays. `fields` are the store's.
     """
     if isinstance(space, ARRAYS):
         shape = space.shape or ()
         return _array_copier(np.dtype(space.dtype), shape if envs is None else (envs, *shape), name)
     if isinstance(space, spaces.Dict):
-        named = {key: copier(part, join(name, key), envs) for key, part in space.items()}
+        named = {key: copier(part, join(name, key), fields, envs) for key, part in space.items()}
         return lambda value: {key: named.get(key, deepcopy)(part) for key, part in value.items()}
     if isinstance(space, spaces.Tuple):
-        parts = [copier(part, join(name, index), envs) for index, part in enumerate(space.spaces)]
+        parts = [copier(part, join(name, i), fields, envs) for i, part in enumerate(space.spaces)]
         return lambda value: tuple(copy(part) for copy, part in zip(parts, value, strict=True))
-    one: Copy = _graph_copier(space, name) if isinstance(space, spaces.Graph) else deepcopy
+    one: Copy = deepcopy
+    if isinstance(space, spaces.Graph) and is_plain_graph(space):
+        one = _graph_copier(space, name)
+    elif isinstance(space, spaces.Sequence) and not space.stack:
+        own = [
+            field
+            for key, field in fields.items()
+            if is_under(key, name) and field.dtype is not None
+        ]
+        if own and all(None in (field.shape or ()) for field in own):
+            one = partial(_columns, space.feature_space)
     return one if envs is None else lambda values: [one(value) for value in values]
+
+
+def _columns(space: spaces.Space[Any], items: Any) -> Any:
+    """The items of a `Sequence`, as a list for each of their arrays."""
+    if isinstance(space, spaces.Dict):
+        return {key: _columns(part, [item[key] for item in items]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_columns(part, [item[i] for item in items]) for i, part in enumerate(space))
+    return deepcopy(list(items))
 
 
 def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Copy:
@@ -55,10 +78,6 @@ def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Co
 def _graph_copier(space: spaces.Graph, name: str) -> Copy:
     import torch
     from torch_geometric.data import Data
-
-    for part in (space.node_space, space.edge_space):
-        if part is not None and not isinstance(part, ARRAYS):
-            raise SchemaError(f"the nodes and edges of {name!r} must be arrays, but have {part}")
 
     def features(values: Any, dtype: Any, shape: Any) -> Array:
         array = np.empty(0, dtype) if values is None else as_array(values, name)

@@ -1,8 +1,9 @@
-"""Readies a buffer for a wrapper: streams of its own, and the environment in `attrs`.
+"""Readies a buffer for a wrapper: streams of its own, its fields, and the environment in `attrs`.
 
 Names and spaces there are in Minari's form.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,6 +14,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.arguments import check_count
+from diskreplay.fields.field import Field
+from diskreplay.fields.inference import declaration
+from diskreplay.fields.schema import Options
+from diskreplay.gym.forms import declarations
 from diskreplay.storage.layout import MAX_STREAMS, Array
 
 _taken: WeakKeyDictionary[ReplayBuffer, WeakKeyDictionary[object, range]] = WeakKeyDictionary()
@@ -34,6 +39,20 @@ def take_streams(buffer: ReplayBuffer, wrapper: object, first: int | None, count
     return streams
 
 
+def declare(buffer: ReplayBuffer, wanted: Mapping[str, Field]) -> None:
+    """Declare fields in a store that has no row yet. What its user declared comes first."""
+    buffer.store.writing()  # A reader is refused now, not at the first step.
+    buffer.appender.warnings.silence()
+    schema, fields = buffer.store.schema(), {}
+    for name, field in wanted.items():
+        own, declared = declaration(schema.options, name), schema.options.declared
+        has_parts = any(key.startswith(f"{name}/") for key in declared)
+        if not (schema.fixed or has_parts or own.shape is not None or isinstance(own.dtype, str)):
+            keeps_dtype = own.dtype is not None and not isinstance(field.dtype, str)
+            fields[name] = Field((own if keeps_dtype else field).dtype, field.shape, own.compress)
+    buffer.store.declare(Options(fields))
+
+
 def begin(
     buffer: ReplayBuffer,
     observation_space: spaces.Space[Any],
@@ -43,8 +62,7 @@ def begin(
     with_spec: bool,
 ) -> None:
     """Ready a buffer for recording. What it says of rows that it already holds stays."""
-    buffer.store.writing()  # A reader is refused now, not at the first step.
-    buffer.appender.warnings.silence()
+    declare(buffer, declarations(observation_space, "obs") | declarations(action_space, "action"))
     if len(buffer) and "observation_space" in buffer.attrs:
         return
     text = None

@@ -1,5 +1,6 @@
 """Recording a vector environment."""
 
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
@@ -16,6 +17,19 @@ from diskreplay.fields.roles import as_flags
 from diskreplay.fields.tree import map_leaves
 from diskreplay.gym.copiers import copier
 from diskreplay.gym.setup import begin, take_streams
+from diskreplay.storage.layout import Array
+
+# Gymnasium's name; its older one, which ManiSkill keeps; and SB3's.
+_FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
+_UNDECLARED = (
+    "this vector env declares no autoreset mode, and its info has no final observation, so the "
+    "step after an episode's end is taken to be only a reset, and is not stored. Say the mode "
+    "with RecordVector(..., autoreset_mode='NextStep'), or 'SameStep' if it resets at once"
+)
+_NO_FINAL_OBS = (
+    "an episode was truncated, and info has no final observation, so its last next_obs repeats "
+    "its obs; a value that is bootstrapped from it is one step behind"
+)
 
 
 class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
@@ -29,6 +43,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         info: Whether to store each environment's `info` too, as JSON.
         stream: The first environment's stream. The others have those after it. `None`: the
             lowest that no other wrapper of this buffer has.
+        autoreset_mode: An `AutoresetMode` or its value, for an env that declares none, or the
+            wrong one. With `"SameStep"`, a `next_obs` that `info` lacks repeats the row's `obs`.
     """
 
     def __init__(
@@ -38,6 +54,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         *,
         info: bool = False,
         stream: int | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError("RecordVector takes a Gymnasium vector env; for one env, use Record")
@@ -45,13 +62,16 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         count = envs.num_envs
         if getattr(envs.unwrapped, "batch_size", count) != count:
             raise ValueError("RecordVector needs all envs in each step: leave batch_size unset")
-        self._same_step = _autoreset_mode(envs) is AutoresetMode.SAME_STEP
+        self._is_told = autoreset_mode is not None
+        mode = autoreset_mode if self._is_told else _declared_mode(envs)
+        self._mode = None if mode is None else AutoresetMode(mode)
+        self._has_warned = False
         self._streams = np.array(take_streams(buffer, self, stream, count))
         observations, actions = envs.single_observation_space, envs.single_action_space
-        self._copy_obs = copier(observations, "obs", count)
-        self._copy_final = copier(observations, "obs")
-        self._copy_action = copier(actions, "action", count)
         begin(buffer, observations, actions, _spec(envs), with_spec=False)
+        self._copy_obs = copier(observations, "obs", buffer.schema, count)
+        self._copy_final = copier(observations, "obs", buffer.schema)
+        self._copy_action = copier(actions, "action", buffer.schema, count)
         declared = getattr(buffer.schema.get("reward"), "dtype", None)
         self._reward_dtype = np.dtype(np.float32 if declared is None else declared)
         self._appender, self._with_info = buffer.appender, info
@@ -80,13 +100,13 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated
         self._obs = next_obs = self._copy_obs(next_obs)
-        if not self._same_step:
-            self._ended = ended
-        elif np.count_nonzero(ended):
+        was_reset = bool(np.count_nonzero(ended)) and self._resets_at_once(info, ended)
+        if was_reset:
             next_obs = deepcopy(next_obs)
             for env in np.flatnonzero(ended).tolist():
-                final = self._copy_final(_final_obs(info, env))
+                final = self._final(info, env, obs, terminated[env])
                 map_leaves(partial(_put, env), next_obs, final)
+        self._ended = np.zeros_like(ended) if was_reset else ended
         rows = {
             "obs": obs,
             "action": kept,
@@ -96,23 +116,43 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
             "truncated": truncated,
         }
         if self._with_info:
-            rows["info"] = [self._step_info(info, *item) for item in enumerate(ended.tolist())]
+            rows["info"] = [_step_info(info, *item) for item in enumerate(ended & was_reset)]
         self._appender.extend(
             rows, self._streams, ~had_ended if np.count_nonzero(had_ended) else None
         )
         return result
 
-    def _step_info(self, info: Any, env: int, ended: bool) -> Any:
-        own = _info_of(info, env)
-        if ended and self._same_step:  # The rest is of the reset.
-            return own.get("final_info", {})
-        return {key: value for key, value in own.items() if key not in ("final_obs", "final_info")}
+    def _resets_at_once(self, info: Any, ended: Array) -> bool:
+        """Whether the envs that have just ended were reset in the same step."""
+        # Disabled is also what a wrapper that does the resets itself passes on.
+        if self._mode in (None, AutoresetMode.DISABLED) and not self._is_told:
+            if _final_obs(_info_of(info, int(ended.argmax()))) is not None:
+                self._mode = AutoresetMode.SAME_STEP
+            elif self._mode is None:
+                self._warn(_UNDECLARED)
+        return self._mode is AutoresetMode.SAME_STEP
+
+    def _final(self, info: Any, env: int, obs: Any, terminated: bool) -> Any:
+        if (final := _final_obs(_info_of(info, env))) is not None:
+            return self._copy_final(final)
+        if not self._is_told:
+            raise ValueError(
+                f"environment {env} ended and was reset in the same step, but info has no "
+                "'final_obs'; to store its obs in place of that, pass autoreset_mode='SameStep'"
+            )
+        if not terminated:
+            self._warn(_NO_FINAL_OBS)
+        return map_leaves(lambda _, values: values[env], obs)
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=4)
 
 
-def _autoreset_mode(envs: Any) -> AutoresetMode:
+def _declared_mode(envs: Any) -> Any:
     # The attribute first: some classes, such as ALE's, share one `metadata` among instances.
-    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
-    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    return getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
 
 
 def _spec(envs: Any) -> EnvSpec | None:
@@ -126,13 +166,17 @@ def _put(env: int, name: str, values: Any, value: Any) -> None:
     values[env] = value
 
 
-def _final_obs(info: Any, env: int) -> Any:
+def _final_obs(own: dict[str, Any]) -> Any:
+    return next((own[key] for key in _FINAL_OBS if own.get(key) is not None), None)
+
+
+def _step_info(info: Any, env: int, was_reset: bool) -> Any:
     own = _info_of(info, env)
-    if own.get("final_obs") is None:
-        raise ValueError(
-            f"environment {env} ended and was reset in the same step, but info has no 'final_obs'"
-        )
-    return own["final_obs"]
+    if was_reset and any(key in own for key in ("final_obs", "final_info")):
+        # The rest is of the reset, but for what `RecordEpisodeStatistics` adds, under any key.
+        totals = {k: v for k, v in own.items() if isinstance(v, dict) and {"r", "l"} <= v.keys()}
+        return totals | own.get("final_info", {})
+    return {key: value for key, value in own.items() if key not in (*_FINAL_OBS, "final_info")}
 
 
 def _info_of(info: Any, env: int) -> dict[str, Any]:
