@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError, StoreLockedError
+from diskreplay.gym import Record
 from diskreplay.sb3 import DiskReplayBuffer
 from tools.bench.measure import folder_bytes
 
@@ -262,3 +263,96 @@ def test_bad_settings_are_named(tmp_path):
     with pytest.raises(SchemaError, match="'obs' is stored as"):
         make_model(make_envs(stack=2), path).learn(5)
     assert first.replay_buffer.size() == 5
+
+
+def saved_run(folder, path):
+    model = make_model(make_envs(), path).learn(10)
+    model.save(folder / "saves" / "model")
+    model.save_replay_buffer(folder / "saves" / "buffer")
+    model.learn(10).replay_buffer.close()
+
+
+def rows_in(path):
+    return len(ReplayBuffer(path, mode="r"))
+
+
+@pytest.mark.filterwarnings("ignore:Path .* does not exist")
+@pytest.mark.parametrize("relative", [False, True])
+@pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
+def test_a_copied_or_moved_run_uses_its_own_store(tmp_path, monkeypatch, transfer, relative):
+    (first := tmp_path / "first").mkdir()
+    monkeypatch.chdir(first)
+    saved_run(first, "data/store" if relative else first / "data" / "store")
+    transfer(first, second := tmp_path / "elsewhere" / "second")
+    monkeypatch.chdir(second if relative else tmp_path)
+    for steps in (3, 4):  # The second time, from what the new place has saved.
+        model = DQN.load(second / "saves" / "model", make_envs())
+        model.load_replay_buffer(second / "saves" / "buffer")
+        model.learn(steps).save_replay_buffer(second / "saves" / "buffer")
+        model.replay_buffer.close()
+    assert rows_in(second / "data" / "store") == 17
+    assert rows_in(first / "data" / "store") == 20 if first.exists() else transfer is shutil.move
+
+
+def test_a_save_is_restored_in_the_copy_that_the_model_names(tmp_path):
+    (tmp_path / "saves").mkdir()
+    saved_run(tmp_path, tmp_path / "store")
+    shutil.copytree(tmp_path / "store", tmp_path / "renamed")
+    shutil.copytree(tmp_path / "store", tmp_path / "saves" / "store")
+    make_model(make_envs(), tmp_path / "renamed").load_replay_buffer(tmp_path / "saves" / "buffer")
+    assert [rows_in(tmp_path / name) for name in ("store", "renamed")] == [20, 10]
+    make_model(make_envs()).load_replay_buffer(tmp_path / "saves" / "buffer")
+    assert [rows_in(tmp_path / name) for name in ("store", "saves/store")] == [10, 20]
+
+
+def test_a_loaded_model_says_when_its_store_is_another(tmp_path):
+    (tmp_path / "first" / "saves").mkdir(parents=True)
+    saved_run(tmp_path / "first", store := tmp_path / "first" / "store")
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    file = tmp_path / "second" / "saves" / "model"
+    with pytest.warns(UserWarning, match="goes on with the copy"):
+        DQN.load(file, make_envs()).learn(1).replay_buffer.close()
+    DQN.load(file, make_envs(), replay_buffer_kwargs={"path": store}).learn(2).replay_buffer.close()
+    assert [rows_in(store), rows_in(tmp_path / "second" / "store")] == [22, 21]
+    shutil.rmtree(store)
+    with pytest.warns(UserWarning, match=f"{store}, which is gone"):
+        DQN.load(file, make_envs()).learn(1)
+
+
+def test_a_save_of_the_first_release_loads(tmp_path):
+    model = make_model(make_envs(), tmp_path / "store").learn(10)
+    state = model.replay_buffer.__getstate__()
+    released = (
+        "n_steps gamma buffer_size observation_space action_space obs_shape action_dim device "
+        "n_envs optimize_memory_usage handle_timeout_termination _path _compress _depth _order"
+    )
+    saved = {key: state["_saved"][key] for key in ("store", "checkpoint", "file")}
+    model.learn(10)
+    model.replay_buffer = DiskReplayBuffer.__new__(DiskReplayBuffer)
+    model.replay_buffer.__setstate__(
+        {k: state[k] for k in [*released.split(), "_keep"]} | {"_saved": saved}
+    )
+    assert model.learn(1).replay_buffer.size() == 11
+
+
+def test_demonstrations_are_refused_as_recorded_and_preloaded_once_scaled(tmp_path):
+    with ReplayBuffer(tmp_path / "demos", output="numpy") as demos:
+        env = Record(gymnasium.make("Pendulum-v1"), demos)
+        env.reset(seed=0)
+        for _ in range(9):
+            env.step([1.8])
+    with pytest.raises(SchemaError, match=r"from -2\.0 to 2\.0.*scale_action"):
+        make_model(make_vec_env("Pendulum-v1"), tmp_path / "demos", SAC).learn(1)
+    demos = ReplayBuffer(tmp_path / "demos", mode="r", output="numpy")
+    assert len(demos) == 9 and demos.capacity is None
+
+    model = make_model(make_vec_env("Pendulum-v1", 2), tmp_path / "scaled", SAC)
+    scale = model.policy.scale_action
+    model.replay_buffer.store.extend(demos.map(lambda b: b | {"action": scale(b["action"])}))
+    assert_equal(draw(model)["actions"], torch.full((400, 1), 0.9), 1e-6)
+    assert len(model.learn(4).replay_buffer.store.episodes()) == 3
+
+    careless = make_model(make_vec_env("Pendulum-v1"), tmp_path / "unscaled", SAC)
+    careless.replay_buffer.store.extend(demos)
+    with pytest.warns(UserWarning, match=r"an action of size 1\.8"):
+        careless.learn(1)

@@ -1,5 +1,6 @@
 """A replay buffer class for Stable-Baselines3."""
 
 from diskreplay.sb3.buffer import DiskReplayBuffer
+from diskreplay.sb3.her import DiskHerReplayBuffer
 
-__all__ = ["DiskReplayBuffer"]
+__all__ = ["DiskHerReplayBuffer", "DiskReplayBuffer"]

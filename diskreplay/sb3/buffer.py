@@ -1,9 +1,10 @@
 """`DiskReplayBuffer`: SB3's replay buffer interface over a store."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,13 +19,15 @@ from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
-from diskreplay.sb3 import handles
+from diskreplay.gym.rows import RowInPlace, fits_in_place
+from diskreplay.sampling.query import Picks
+from diskreplay.sb3 import actions, handles, runs
 from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
-_TIMEOUT = "TimeLimit.truncated"
-_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store")
+_TIMEOUT, _BOOL = "TimeLimit.truncated", np.dtype(np.bool_)
+_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store", "_loaded_from", "_is_checked", "_row")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -77,6 +80,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
+        folder, model, names_path = runs.caller()
+        if getattr(model, "num_timesteps", 0) and not names_path:
+            self._loaded_from = folder
 
     def _set_up(self) -> None:
         space = self.observation_space
@@ -88,28 +94,71 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """Of what is stored of an observation, by key, or under "" if it is no dict."""
         self._envs = (self.n_envs,) if self.n_envs > 1 else ()
         self._store: ReplayBuffer | None = None
+        self._loaded_from: Path | None = None
+        """The folder of a trained model that was loaded, until its store has been found."""
+        self._is_checked = False
+        self._row: RowInPlace | Literal[False] | None = None
+        """The quick way for one env's plain arrays. `None` until a row shows whether it fits."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
         state = {key: value for key, value in vars(self).items() if key not in _NOT_SAVED}
-        return state | {"_saved": handles.save(self.store, self._keep)}
+        saved = handles.save(self.store, self._keep) | {"from": str(runs.caller().folder)}
+        return state | {"_path": self._path, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({key: value for key, value in state.items() if key != "_saved"})
         self._set_up()
+        saved, (folder, model, _) = state["_saved"], runs.caller()
+        current = getattr(model, "replay_buffer", None)
+        own = self._path
+        if isinstance(current, DiskReplayBuffer):
+            own, start = current._path, current._loaded_from  # noqa: SLF001
+            own = runs.nearest_copy(own, saved["store"], start) if start else own
+        if own != self._path and runs.identity(own) == saved["store"]:
+            self._path = own
+        elif saved.get("from") != str(folder):
+            self._path = runs.nearest_copy(self._path, saved["store"], folder)
         if not self._path.exists():
-            raise FileNotFoundError(f"this replay buffer's rows were in {self._path}, now gone")
-        handles.load(self.store, state["_saved"])
+            raise FileNotFoundError(
+                f"this replay buffer's rows were in {self._path}, now gone; if they were moved, "
+                "give the model replay_buffer_kwargs={'path': ...} with their new place"
+            )
+        handles.load(self.store, saved)
+        if isinstance(current, DiskReplayBuffer) and self._path != state["_path"]:
+            # For the model's next save.
+            model.replay_buffer_kwargs = model.replay_buffer_kwargs | {"path": str(self._path)}
 
     @property
     def store(self) -> ReplayBuffer:
         """The `diskreplay.ReplayBuffer` that holds the rows, one stream for each environment."""
         store = self._store
         if store is None or not handles.is_writing(store):
+            if self._loaded_from:
+                self._find_store(self._loaded_from)
             # The oldest rows that are sampled need the frames before them.
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
+            actions.refuse_unscaled(self._path)
             store = self._store = handles.writer_for(self._path, rows, self._fields())
+            self._row = None
         return store
+
+    def _find_store(self, folder: Path) -> None:
+        path, advice = self._path, "to choose, pass replay_buffer_kwargs={'path': ...} to load()"
+        if (store := runs.identity(path)) is None:
+            warnings.warn(
+                f"this model was trained with a store at {path}, which is gone, so it goes on "
+                f"with a new, empty one there; {advice}",
+                stacklevel=4,
+            )
+        elif (copy := runs.nearest_copy(path, store, folder)) != path:
+            self._path = copy
+            warnings.warn(
+                f"this model was trained with the store at {path}, and goes on with the copy "
+                f"that is nearer to its file, {copy}; {advice}",
+                stacklevel=4,
+            )
+        self._loaded_from = None
 
     def close(self) -> None:
         """Commit, and let another process write to the store. The next use opens it again."""
@@ -118,7 +167,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def size(self) -> int:
         """The number of steps held, each with a row for every environment."""
-        return min(len(self.store) // self.n_envs, self.buffer_size)
+        _, first, end = self.store.store.reader.latest()
+        return min((end - first) // self.n_envs, self.buffer_size)
 
     @property
     def full(self) -> bool:
@@ -158,6 +208,16 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Store one step of every environment."""
         store, count = self.store, self.n_envs
+        if (quick := self._row) and type(done) is np.ndarray and done.dtype is _BOOL:
+            timeout = self.handle_timeout_termination and infos[0].get(_TIMEOUT, False)
+            if type(timeout) is bool:
+                quick.observe(obs.reshape(shape := self._shapes[""]))
+                quick.act(action.reshape(self.action_space.shape or ()))
+                quick.observe(next_obs.reshape(shape))
+                return quick.store(reward.item(), done.item() and not timeout, timeout, None)
+        if not self._is_checked:
+            self._is_checked = True
+            actions.warn_of_unscaled(store, self.action_space)
         handled = bool(self.handle_timeout_termination)
         truncated = [handled and as_flag(info.get(_TIMEOUT, False), _TIMEOUT) for info in infos]
         ends = zip(as_flags(done, "done").reshape(count).tolist(), truncated, strict=True)
@@ -165,16 +225,25 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if self._frames:
             ended = np.logical_or(terminated, truncated)
             obs, next_obs = self._frames.newest(store, self._view(), obs, next_obs, ended)
-        row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)}
+        row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)} | self._extras(infos)
         row["action"] = action.reshape(self._envs + (self.action_space.shape or ()))[()]
         if count == 1:
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
             store.appender.add(row, 0)
+            if self._row is None:
+                own = self.observation_space, self.action_space
+                self._row = (
+                    not self._frames and fits_in_place(store, own) and RowInPlace(store, 0, own)
+                )
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
             store.appender.extend(row, range(count), None)
+
+    def _extras(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
+        """More fields for the rows of one step."""
+        return {}
 
     def _shaped(self, obs: Any) -> Any:
         """In the store's shapes, with an axis of environments only if there are several."""
@@ -193,18 +262,27 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return self._get_samples(np.random.randint(0, size, size=batch_size), env)
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        view, count = self._view(), self.n_envs
-        _, first, end = self.store.store.reader.latest()
+        store, count = self.store, self.n_envs
+        version = _, first, end = store.store.reader.latest()
         size = min((end - first) // count, self.buffer_size)
         steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
-        ids = steps * count + (end - size * count)
+        ids = (steps if count == 1 else steps * count) + (end - size * count)
         if count > 1:
             ids += np.random.randint(0, count, size=len(ids))
-        batch = read_arrays(view, ids)
         if self.n_steps == 1:
+            # Every row is an item, and none needs the index.
+            query = store.steps(self._depth, "zeros").query
+            picks = Picks([version], ids) if query.program else query.present(ids)
+            batch = query.read(picks, output="numpy")
             rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
         else:
+            batch = read_arrays(self._view(), ids)
             rewards, discounts = self._returns(ids, env)
+        return self._samples(batch, rewards, discounts, env)
+
+    def _samples(
+        self, batch: Any, rewards: Array, discounts: Array | None, env: VecNormalize | None
+    ) -> Any:
         samples = ReplayBufferSamples if "" in self._shapes else DictReplayBufferSamples
         return samples(
             observations=self._observations(batch["obs"], env),
@@ -225,6 +303,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return rewards.sum(axis=1, keepdims=True), powers[steps.mask.sum(axis=1, keepdims=True)]
 
     def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
+        if type(stored) is np.ndarray and stored.ndim > 1 and env is None and not self._frames:
+            return self._tensor(stored)
         if self._frames:
             obs = map_leaves(lambda _, part, how: how.join(part), stored, self._frames.stackings)
         else:
