@@ -1,0 +1,290 @@
+"""`DiskReplayBuffer`: the interface of TorchRL's `TensorDictReplayBuffer` over a store."""
+
+import json
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import RandomSampler, SliceSampler
+from torchrl.envs import Compose
+
+from diskreplay.atomic import staged
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arguments import check_count, check_exponent
+from diskreplay.fields.field import Field
+from diskreplay.fields.numbers import as_array
+from diskreplay.fields.schema import Options
+from diskreplay.torchrl.keys import put_together, roles_of, take_apart
+from diskreplay.torchrl.slices import Slices
+from diskreplay.torchrl.streams import TRAJECTORY, Streams
+
+_LAYOUT, _SAVE_FILE = "torchrl_layout", "diskreplay.json"
+_REDUCTIONS = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.median}
+
+
+class DiskReplayBuffer:
+    """Stands in for `TensorDictReplayBuffer` and, with `alpha`, for its prioritized twin.
+
+    A row is one step of one env, and its `"index"` is its id. The rows that the store already
+    holds are sampled too. Arguments that are not listed here are as in TorchRL.
+
+    Args:
+        path: The store's folder.
+        capacity: Rows kept. `None`: a new store is unbounded, and an existing one keeps its own.
+        sampler: A `SliceSampler`, for slices of episodes.
+        device: Where samples go.
+        prefetch: It has no effect, and is taken so that a script need not change.
+        fields: As for `ReplayBuffer`, as in `{"pixels": Field(compress=True)}`.
+        seed: Seeds the sampling. `None`: it is drawn from torch's global generator.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        capacity: float | None = None,
+        *,
+        batch_size: int | None = None,
+        alpha: float | None = None,
+        beta: float = 0.4,
+        eps: float = 1e-8,
+        priority_key: Any = "td_error",
+        reduction: str = "max",
+        sampler: Any = None,
+        transform: Any = None,
+        device: torch.device | str | None = None,
+        pin_memory: bool = False,
+        prefetch: int | None = None,
+        fields: Mapping[str, Field] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if sampler is not None and type(sampler) not in (RandomSampler, SliceSampler):
+            raise TypeError(
+                f"sampler takes a RandomSampler or a SliceSampler, got {type(sampler).__name__}; "
+                "for priorities, pass alpha= and beta="
+            )
+        if reduction not in _REDUCTIONS:
+            raise ValueError(f"reduction must be one of {list(_REDUCTIONS)}, got {reduction!r}")
+        self._slices = Slices(sampler) if type(sampler) is SliceSampler else None
+        if self._slices and alpha is not None:
+            raise ValueError("slices cannot be prioritized here; leave out alpha or sampler")
+        self.batch_size = None if batch_size is None else check_count(batch_size, "batch_size")
+        self.alpha = None if alpha is None else check_exponent(alpha, "alpha")
+        self.beta, self._eps = check_exponent(beta, "beta"), eps
+        self._sampler = RandomSampler() if sampler is None else sampler
+        self.priority_key, self._reduce = priority_key, _REDUCTIONS[reduction]
+        self._device, self._pins = device, pin_memory
+        self.transform = Compose()
+        if transform is not None:
+            self.append_transform(transform)
+        self._lock = threading.Lock()
+        self.store = ReplayBuffer(path, capacity, fields=fields, seed=seed)
+        """The `diskreplay.ReplayBuffer` that holds the rows."""
+        self.store.appender.warnings.silence()
+        if seed is None:
+            self.store.store.generator.state = int(torch.randint(1 << 62, ()))
+        self._layout: Any = self.store.attrs.get(_LAYOUT)
+        self._streams: Streams | None = None
+        if self._layout is None and self.store.store.schema().fixed:
+            self.close()
+            raise SchemaError(f"{path} has rows that did not come from TorchRL; give another path")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """Samples without end."""
+        while True:
+            yield self.sample()
+
+    def __getitem__(self, index: Any) -> Any:
+        """Rows by an int or a slice, 0 the oldest, or by their `"index"`; or one key of all."""
+        if isinstance(index, str | tuple):
+            return self[:][index]
+        if isinstance(index, slice):
+            return self._finished(self._tensordict(self.store[index]))
+        if isinstance(index, int | np.integer):
+            return self._finished(self._tensordict(self.store[[int(index)]]))[0]
+        ids = as_array(index, "index")
+        return self._finished(self._tensordict(self.store.read(ids.reshape(-1)))).reshape(ids.shape)
+
+    @property
+    def sampler(self) -> Any:
+        """For TorchRL's `Trainer`, which would take this buffer for one without priorities."""
+        if self.alpha is not None:
+            raise AttributeError(
+                "a prioritized DiskReplayBuffer has no sampler: set its own alpha and beta, and "
+                "call update_tensordict_priority from the training loop"
+            )
+        return self._sampler
+
+    @property
+    def write_count(self) -> int:
+        """How many rows were ever added."""
+        return self.store.store.reader.latest().end
+
+    def append_transform(self, transform: Any) -> Self:
+        """Apply a transform or a function to each sample, and its inverse to what is added."""
+        self.transform.append(transform)
+        return self
+
+    def add(self, data: TensorDictBase) -> int:
+        """Store one step, and return its index."""
+        if _checked(data).batch_dims:
+            raise SchemaError(f"add takes one step, got a batch of {list(data.shape)}; use extend")
+        return int(self.extend(data))
+
+    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
+        """Store a batch of any shape, all or none. Time is its axis of that name, or its last.
+
+        Returns:
+            Each step's index, which `data` gets too. It is -1 for a collector's padding.
+        """
+        steps = self.transform.inv(_checked(data)) if len(self.transform) else _checked(data)
+        axis = steps.names.index("time") if "time" in steps.names else steps.batch_dims - 1
+        index = torch.full(steps.shape, -1)
+        if steps.batch_dims:
+            steps, index = steps.transpose(axis, -1), index.transpose(axis, -1).contiguous()
+        rows, envs = steps.exclude("index").reshape(-1), np.arange(index.numel())
+        envs //= max(steps.shape[-1:].numel(), 1)
+        real = np.ones(len(envs), np.bool_)
+        for key, is_real in (("mask", np.asarray), ("traj_ids", lambda ids: ids >= 0)):
+            if (values := rows.get(("collector", key), None)) is not None:
+                real &= is_real(as_array(values, key)).reshape(len(envs))
+        if real.any():
+            rows = rows if real.all() else rows[torch.from_numpy(real)]
+            priorities = None if update_priority is False else self._priorities(rows)
+            ids = self._append(rows, envs[real])
+            index.view(-1).numpy()[real] = ids
+            if priorities is not None:
+                self.update_priority(ids, priorities)
+        index = index.transpose(axis, -1) if steps.batch_dims else index
+        if not data.is_locked and data.shape == index.shape:
+            data.set("index", index)
+        return index
+
+    def _append(self, rows: TensorDictBase, envs: Any) -> Any:
+        columns: dict[str, Any] = {}
+        layout, buffer = take_apart(rows, columns), self.store
+        with self._lock:
+            if not buffer.store.schema().fixed:
+                buffer.store.declare(Options(roles=roles_of(columns)))
+                self._layout = buffer.attrs[_LAYOUT] = layout
+            # Taken, so that after a refusal they are read from the store again.
+            streams, self._streams = self._streams or Streams(buffer), None
+            if TRAJECTORY in columns:
+                done = as_array(columns.get("done", np.zeros(len(envs))), "done")
+                trajectories = as_array(columns[TRAJECTORY], TRAJECTORY).reshape(len(envs))
+                envs = streams.of(envs, trajectories, done.reshape(len(envs), -1).all(axis=1))
+            ids = buffer.appender.extend(columns, envs, None)
+            self._streams = streams
+        return ids
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A TensorDict of `batch_size` steps, with `"index"` and any `"priority_weight"`.
+
+        Raises:
+            NotEnoughDataError: The store is empty, or no episode is as long as a slice.
+        """
+        if (count := self.batch_size if batch_size is None else batch_size) is None:
+            raise ValueError("give batch_size, to sample() or when making the buffer")
+        if self._slices:
+            batch = self._slices.sample(self.store, count)
+        elif self.alpha is not None:
+            batch = self.store.prioritized(self.alpha).sample(count, self.beta)
+        else:
+            batch = self.store.sample(count)
+        data = self._tensordict(batch)
+        info = {"index": batch.ids[:, None] if self._slices else batch.ids}  # As TorchRL shapes it.
+        if batch.weights is not None:
+            info["priority_weight"] = batch.weights
+        if self._slices:
+            self._slices.mark(data)
+        for key, value in info.items():
+            data.set(key, value)
+        data = self._finished(data)
+        return (data, info) if return_info else data
+
+    def _tensordict(self, batch: Any) -> TensorDictBase:
+        layout = self._layout if batch else {"shape": [], "keys": {}}
+        return put_together(layout, batch, len(batch.ids))
+
+    def _finished(self, data: TensorDictBase) -> TensorDictBase:
+        data = data.pin_memory() if self._pins else data
+        data = data if self._device is None else data.to(self._device)
+        return self.transform(data) if len(self.transform) else data
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of the rows that remain. Without `alpha` it does nothing."""
+        if self.alpha is not None:
+            ids, values = as_array(index, "index"), as_array(priority, "priority")
+            values = values.astype(np.float64).reshape(-1 if values.size != 1 else ())
+            self.store.prioritized(self.alpha).update(ids.reshape(-1), values + self._eps)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """The same, from a sample's `"index"` and `priority_key`."""
+        if self.alpha is not None:
+            if (priorities := self._priorities(data)) is None:
+                raise KeyError(f"the priority_key {self.priority_key!r} is not in this TensorDict")
+            self.update_priority(data["index"], priorities)
+
+    def _priorities(self, data: TensorDictBase) -> Any:
+        if self.alpha is None or (given := data.get(self.priority_key, None)) is None:
+            return None
+        values = as_array(given, "priority").astype(np.float64).reshape(data.shape.numel(), -1)
+        reduced = self._reduce(values, axis=1)  # type: ignore[operator]
+        if not ((reduced >= 0) & (reduced < np.inf)).all():
+            raise ValueError(f"{self.priority_key!r} must be finite and not negative")
+        return reduced
+
+    def empty(self) -> None:
+        """Remove all rows."""
+        self.store.clear()
+        self._streams = None
+
+    def state_dict(self, name: str | None = None) -> dict[str, Any]:
+        """Make a checkpoint, and return a few strings that refer to it. It copies no row."""
+        return self.store.state_dict(name)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go back to the rows, priorities and sampling generator of a `state_dict`."""
+        self.store.load_state_dict(state_dict)
+        self._streams = None
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Make a named checkpoint, and refer to it in the folder `path`, in place of any before."""
+        file = Path(path) / _SAVE_FILE
+        file.parent.mkdir(parents=True, exist_ok=True)
+        before = json.loads(file.read_text())["checkpoint"] if file.exists() else None
+        name = f"torchrl-{uuid.uuid4().hex[:8]}"
+        with staged(file.with_name(name)) as draft:
+            draft.write_text(json.dumps(self.state_dict(name)))
+        file.with_name(name).replace(file)
+        if before in self.store.checkpoints():
+            self.store.delete_checkpoint(str(before))
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Go back to what `dumps` saved."""
+        self.load_state_dict(json.loads((Path(path) / _SAVE_FILE).read_text()))
+
+    def close(self) -> None:
+        """Commit, and let go of the store."""
+        self.store.close()
+
+
+def _checked(data: Any) -> TensorDictBase:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"this buffer takes a TensorDict, got {type(data).__name__}")
+    return data

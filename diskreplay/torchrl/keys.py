@@ -1,0 +1,71 @@
+"""Maps the keys of TorchRL's TensorDicts to the fields of a store, and back."""
+
+from typing import Any
+
+import torch
+from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.roles import FLAGS
+
+_OUTCOME = ("reward", *FLAGS)
+"""A step's own are under `next`. Those at the root are of the step before."""
+
+
+def field_name(key: tuple[str, ...]) -> str:
+    """`next/X` becomes `next_X`, which the store pairs with `X`, and so keeps once."""
+    if key[0] == "next" and len(key) > 1:
+        return ("" if key[1] in _OUTCOME else "next_") + "/".join(key[1:])
+    return ("root_" if key[0] in _OUTCOME or key == ("info",) else "") + "/".join(key)
+
+
+def take_apart(
+    data: TensorDictBase, columns: dict[str, Any], path: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Put the values of a TensorDict of rows in `columns`, and return its layout, as JSON.
+
+    A layout has the `shape` that a TensorDict adds to the batch's, and its `keys`: for each, a
+    field's name or another layout.
+    """
+    keys: dict[str, Any] = {}
+    for key, value in data.items():
+        own, name = (*path, key), field_name((*path, key))
+        if is_non_tensor(value):
+            value = value.tolist()
+        elif isinstance(value, TensorDictBase):
+            keys[key] = take_apart(value, columns, own)
+            continue
+        if not isinstance(value, torch.Tensor) and not _are_strings(value):
+            raise SchemaError(f"{own} holds neither a tensor nor strings; exclude() that key")
+        if name in columns:
+            raise SchemaError(f"{own} and another key would both be the field {name!r}; rename one")
+        keys[key], columns[name] = name, value
+    return {"shape": list(data.batch_size[1:]), "keys": keys}
+
+
+def _are_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def put_together(layout: dict[str, Any], columns: dict[str, Any], count: int) -> TensorDict:
+    """The reverse of `take_apart`."""
+    values = {}
+    for key, part in layout["keys"].items():
+        value = columns[part] if type(part) is str else put_together(part, columns, count)
+        values[key] = NonTensorStack.from_list(value) if type(value) is list else value
+    return TensorDict(values, torch.Size((count, *layout["shape"])))
+
+
+def roles_of(columns: dict[str, Any]) -> dict[str, str]:
+    """The observation, by which the store finds resets: `observation`, or the largest pair."""
+    paired = {
+        name: value.numel()
+        for name, value in columns.items()
+        if isinstance(value, torch.Tensor)
+        and value.shape == getattr(columns.get(f"next_{name}"), "shape", None)
+    }
+    if any(name.partition("/")[0] == "observation" for name in paired):
+        obs = "observation"
+    else:
+        obs = max(sorted(paired), key=paired.__getitem__, default="")
+    return {"obs": obs, "next_obs": f"next_{obs}"} if obs else {}

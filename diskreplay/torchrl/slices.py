@@ -1,0 +1,50 @@
+"""What a `SliceSampler` asks for, drawn from a store's `sequences`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.arguments import check_count
+from diskreplay.reading.batch import Batch
+from diskreplay.sampling.query import Picks
+
+
+class Slices:
+    """Whole slices, one after another along the batch axis."""
+
+    def __init__(self, sampler: Any) -> None:
+        flat = getattr(sampler, "output_layout", "flat") == "flat"
+        if not (sampler.strict_length and flat) or any(sampler.span):
+            raise ValueError(
+                "a SliceSampler must keep its default strict_length, span and output_layout here; "
+                "for other windows, use store.sequences()"
+            )
+        self._sampler = sampler
+
+    def sample(self, buffer: ReplayBuffer, count: int) -> Batch:
+        slices, length = self._sampler.num_slices, self._sampler.slice_len
+        if check_count(count, "batch_size") % (slices or length):
+            raise ValueError(f"batch_size must be a multiple of {slices or length}, got {count}")
+        length = length or count // slices
+        query, store = buffer.sequences(length).query, buffer.store
+        with store.lock:
+            [version], starts = query.draw(store.generator, count // length)[:2]
+            ids = store.index.follow(version).shift(
+                version.table, starts[:, None], np.arange(length)
+            )
+            buffer.query.follow()  # It may not have seen a row yet.
+        return buffer.query.read(Picks([version], ids.reshape(-1)))
+
+    def mark(self, data: Any) -> None:
+        """Flag where each slice starts and ends, as TorchRL's losses and RNNs expect."""
+        sampler, count = self._sampler, len(data)
+        length = sampler.slice_len or count // sampler.num_slices
+        if key := sampler.truncated_key:
+            group = key[:-1] if isinstance(key, tuple) else ()
+            for flag in (key, (*group, "done"), (*group, "terminated")):
+                data.setdefault(flag, torch.zeros(count, 1, dtype=torch.bool))
+            data[key][length - 1 :: length] = data[*group, "done"][length - 1 :: length] = True
+        if (key := getattr(sampler, "init_key", None)) and data.get(key, None) is not None:
+            data[key][::length] = True

@@ -1,0 +1,262 @@
+"""`DiskReplayBuffer` beside TorchRL's own buffers, fed by its collectors."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from tensordict import NonTensorStack, TensorDict
+from tensordict.nn import TensorDictSequential
+from torchrl.collectors import Collector
+from torchrl.data import (
+    LazyTensorStorage,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+from torchrl.envs import GymWrapper, InitTracker, RenameTransform, SerialEnv, StepCounter
+from torchrl.modules import EGreedyModule, QValueActor
+from torchrl.objectives import DQNLoss, SoftUpdate
+
+from diskreplay import NotEnoughDataError, SchemaError
+from diskreplay.torchrl import DiskReplayBuffer
+from tools.bench.measure import folder_bytes
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
+
+
+def cartpole():
+    env = GymWrapper(gymnasium.make("CartPole-v1"), categorical_action_encoding=True)
+    return env.append_transform(StepCounter(15)).append_transform(InitTracker())
+
+
+def collector(env, policy=None, batches=4, **options):
+    env.set_seed(0)
+    torch.manual_seed(0)
+    return Collector(env, policy, frames_per_batch=60, total_frames=60 * batches, **options)
+
+
+@pytest.fixture(scope="module")
+def batches():
+    """Four of `[3 envs, 20 steps]`."""
+    return [batch.clone() for batch in collector(SerialEnv(3, cartpole))]
+
+
+@pytest.fixture
+def make(tmp_path):
+    made = []
+
+    def make(*arguments, name="store", **options):
+        made.append(DiskReplayBuffer(tmp_path / name, *arguments, **options))
+        return made[-1]
+
+    yield make
+    for buffer in made:
+        buffer.close()
+
+
+def fill(buffer, batches):
+    for batch in batches:
+        buffer.extend(batch.reshape(-1).clone())
+    return buffer
+
+
+def form(data):
+    return {
+        key: (tuple(value.shape), getattr(value, "dtype", None), type(value))
+        for key, value in data.items(include_nested=True)
+    }
+
+
+def assert_same(got, expected):
+    assert form(got) == form(expected) and (got == expected).all()
+
+
+def trajectories(batches):
+    return torch.cat(batches, dim=1)["collector", "traj_ids"].unique(return_counts=True)[1].tolist()
+
+
+SHAPES = {
+    "as collected": lambda batch: batch,
+    "flat": lambda batch: batch.reshape(-1),
+    "time first": lambda batch: batch.transpose(0, 1),
+    "interleaved": lambda batch: batch.transpose(0, 1).reshape(-1),
+    "workers": lambda batch: torch.stack(batch.unsqueeze(1).unbind(0)),
+    "no ids": lambda batch: batch.exclude("collector"),
+    "no observation key": lambda batch: batch.rename_key_("observation", "x").rename_key_(
+        ("next", "observation"), ("next", "x")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_batches_of_any_shape_keep_their_values_and_episodes(make, batches, name):
+    buffer = make()
+    for number, batch in enumerate(batches):
+        if number == 2:
+            buffer.close()
+            buffer = make()
+        given = SHAPES[name](batch.clone())
+        index = buffer.extend(given)
+        assert torch.equal(index, given["index"])
+        assert_same(buffer[index], given.exclude("index"))
+    table = buffer.store.episode_table()
+    assert sorted(table["length"]) == sorted(trajectories(batches)) and len(buffer) == 240
+    endings = torch.cat(batches, dim=1)["next", "terminated"].sum()
+    assert np.count_nonzero(table["ending"] == "terminated") == endings > 0
+    if name in ("as collected", "time first", "no ids"):
+        assert buffer.store.locate(index)["stream"].max() == 2
+
+
+def test_samples_are_those_of_the_stock_buffer(make, batches):
+    stock = fill(TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=32), batches)
+    ours = fill(make(100, batch_size=32), batches)
+    sample = next(iter(ours))
+    assert form(sample) == form(stock.sample()) and len(ours) == 100
+    assert_same(sample.exclude("index"), stock[sample["index"] % 100].exclude("index"))
+    assert_same(ours[-1], batches[-1][-1, -1])
+    assert ours["next", "reward"].shape == (100, 1) and ours.write_count == 240
+
+
+def with_priorities(buffer, batches):
+    buffer.extend(batches[0][0, :3].clone().set("td_error", torch.tensor([1.0, 4, 1])))
+    errors = torch.tensor([[25.0, 2]])
+    buffer.update_tensordict_priority(TensorDict(index=[2], td_error=errors, batch_size=1))
+    sample = buffer.sample(4000)
+    assert sample["index"].bincount() / 4000 == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.04)
+    expected = 1 / torch.tensor([1, 2, 5])[sample["index"]]
+    torch.testing.assert_close(sample["priority_weight"], expected)
+    return sample
+
+
+def test_prioritized_samples_are_those_of_the_stock_buffer(make, batches):
+    try:
+        stock = TensorDictPrioritizedReplayBuffer(storage=LazyTensorStorage(9), alpha=0.5, beta=1)
+    except RuntimeError:
+        pytest.skip("TorchRL's compiled sum tree does not load with this torch")
+    ours = make(alpha=0.5, beta=1)
+    assert form(with_priorities(ours, batches)) == form(with_priorities(stock, batches))
+
+
+def test_priorities(make, batches):
+    with_priorities(ours := make(alpha=0.5, beta=1, batch_size=99), batches)
+    ours.beta = 0
+    assert (ours.sample()["priority_weight"] == 1).all()
+    with pytest.raises(ValueError, match="finite"):
+        ours.extend(batches[0][0, :1].clone().set("td_error", torch.tensor([np.nan])))
+    assert len(ours) == 3
+
+
+@pytest.mark.parametrize("size", [{"slice_len": 12}, {"num_slices": 50}])
+def test_slices_follow_trajectories_from_batch_to_batch(make, batches, size):
+    stock = TensorDictReplayBuffer(storage=LazyTensorStorage(240), sampler=SliceSampler(**size))
+    samples = [fill(b, batches).sample(600) for b in (make(sampler=SliceSampler(**size)), stock)]
+    assert form(samples[0]) == form(samples[1])
+    for sample in samples:
+        slices = sample.reshape(50, 12)
+        assert torch.equal(slices["observation"][:, 1:], slices["next", "observation"][:, :-1])
+        for key, step in (("is_init", 0), (("next", "truncated"), 11), (("next", "done"), 11)):
+            assert (slices[key][..., 0] == (torch.arange(12) == step)).all()
+    assert (samples[0]["index"].reshape(50, 12).diff() > 1).any()
+
+
+def test_state_dict_and_dumps_rewind_rows_priorities_and_draws(make, batches, tmp_path):
+    buffer = fill(make(alpha=1.0, batch_size=16), batches[:2])
+    buffer.update_priority(torch.arange(120), torch.arange(120.0))
+    torch.save(buffer.state_dict(), tmp_path / "state.pt")
+    for _ in range(2):
+        buffer.dumps(tmp_path / "dump")
+    expected = fill(buffer, batches[2:]).sample()
+    buffer.close()
+    buffer = make(alpha=1.0, batch_size=16)
+    buffer.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert_same(fill(buffer, batches[2:]).sample(), expected)
+    buffer.empty()
+    buffer.loads(tmp_path / "dump")
+    assert_same(fill(buffer, batches[2:]).sample(), expected)
+    assert len(buffer.store.episodes()) == len(trajectories(batches))
+    assert len(buffer.store.checkpoints()) == 2
+
+
+def test_next_is_stored_once(make):
+    frames = torch.randint(256, (501, 84, 84), dtype=torch.uint8)
+    after = {"pixels": frames[1:], "depth": frames[1:] + 1}
+    buffer = make(500)
+    buffer.extend(TensorDict(pixels=frames[:-1], depth=frames[:-1] + 1, next=after, batch_size=500))
+    buffer.close()
+    assert folder_bytes(buffer.store.path) < 1.5 * 2 * frames.numel()
+
+
+def test_groups_of_agents_strings_and_transforms(make):
+    def step(time):
+        agents = TensorDict(observation=torch.full((3, 2), time).bfloat16(), batch_size=3)
+        after = {"agents": agents.clone().set("reward", torch.ones(3, 1)), "reward": [1.0]}
+        return TensorDict(agents=agents, next=after, info=time, reward=[0.5], task=f"t{time}")
+
+    buffer = make(transform=RenameTransform(["info"], ["time"]))
+    assert buffer.add(step(0)) == 0
+    buffer.extend(torch.stack([step(1), step(2)]))
+    sample = buffer.append_transform(lambda data: data.set("later", data["time"] + 1)).sample(9)
+    assert sample["next", "agents"].batch_size == (9, 3)
+    assert sample["agents", "observation"].dtype == torch.bfloat16
+    assert torch.equal(sample["later"], sample["index"] + 1)
+    assert list(sample["task"]) == [f"t{time}" for time in sample["time"]]
+    assert sample["reward"].mean() == 0.5 and sample["next", "reward"].mean() == 1
+
+
+def test_a_collectors_padding_is_left_out(make):
+    buffer = make()
+    for batch in collector(SerialEnv(2, cartpole), batches=2, split_trajs=True):
+        assert torch.equal(buffer.extend(batch) >= 0, batch["collector", "mask"])
+    assert len(buffer) == 120 and "reset" not in buffer.store.episode_table()["ending"]
+
+
+def test_trajectories_that_are_abandoned_give_up_their_streams(make):
+    buffer = make()
+    for start in range(0, 40_000, 1000):
+        ids = torch.arange(start, start + 1000)
+        buffer.extend(TensorDict(collector={"traj_ids": ids}, batch_size=1000))
+    table = buffer.store.episode_table()
+    assert len(table["id"]) == 40_000 and table["stream"].max() < 15_000
+
+
+def test_dqn_trains_and_a_collector_writes_by_itself(make):
+    env, buffer = cartpole(), make(1000, batch_size=32, alpha=0.6)
+    actor = QValueActor(torch.nn.Linear(4, 2), spec=env.action_spec)
+    policy = TensorDictSequential(actor, EGreedyModule(env.action_spec))
+    loss = DQNLoss(actor, action_space="categorical")
+    target, optimizer = SoftUpdate(loss, eps=0.99), torch.optim.Adam(loss.parameters(), 0.05)
+    losses = []
+    for _ in collector(env, policy, replay_buffer=buffer):
+        for _ in range(10):
+            losses.append(loss(sample := buffer.sample())["loss"])
+            optimizer.zero_grad(), losses[-1].backward(), optimizer.step(), target.step()
+            buffer.update_tensordict_priority(sample)
+    assert len(buffer) == 240 and sum(losses[-5:]) < sum(losses[:5])
+    assert buffer.sample()["priority_weight"].min() < 1
+
+
+def test_bad_input_is_named_and_loses_nothing(make, new, batches):
+    buffer = make()
+    with pytest.raises(NotEnoughDataError):
+        buffer.sample(1)
+    buffer.extend(batches[0].clone())
+    with pytest.raises(SchemaError, match="'action' is missing"):
+        buffer.extend(batches[1].exclude("action"))
+    with pytest.raises(SchemaError, match="neither a tensor nor strings"):
+        buffer.extend(batches[1][0, :2].clone().set("x", NonTensorStack(object(), object())))
+    with pytest.raises(SchemaError, match="both be the field 'next_observation'"):
+        buffer.extend(batches[1].clone().set("next_observation", batches[1]["observation"]))
+    with pytest.raises(TypeError, match="takes a TensorDict"):
+        buffer.extend({"observation": torch.zeros(3)})
+    with pytest.raises(ValueError, match="give batch_size"):
+        buffer.sample()
+    assert len(fill(buffer, batches[1:]).store.episodes()) == len(trajectories(batches))
+    with pytest.raises(TypeError, match="SamplerWithoutReplacement"):
+        make(sampler=SamplerWithoutReplacement())
+    with pytest.raises(ValueError, match="strict_length"):
+        make(sampler=SliceSampler(slice_len=4, strict_length=False))
+    with new() as other:
+        other.add(x=1)
+    with pytest.raises(SchemaError, match="did not come from TorchRL"):
+        make(name=other.path.name)

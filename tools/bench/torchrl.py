@@ -1,0 +1,62 @@
+"""The TorchRL adapter, beside `TensorDictReplayBuffer` with its rows in RAM."""
+
+from pathlib import Path
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import (
+    LazyTensorStorage,
+    SliceSampler,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+
+from diskreplay.torchrl import DiskReplayBuffer
+from tools.bench.measure import race, show, verdict
+
+ROWS, EPISODE, BATCH = 1_000_000, 1000, 256
+
+
+def collected() -> TensorDict:
+    """What a collector gives for HalfCheetah."""
+    torch.manual_seed(0)
+    steps, obs = torch.arange(ROWS), torch.randn(ROWS + 1, 17)
+    never, last = torch.zeros(ROWS, 1, dtype=torch.bool), (steps % EPISODE == EPISODE - 1)[:, None]
+    after = {"observation": obs[1:], "reward": torch.randn(ROWS, 1)}
+    return TensorDict(
+        observation=obs[:-1],
+        action=torch.randn(ROWS, 6),
+        done=never,
+        terminated=never,
+        truncated=never,
+        collector={"traj_ids": steps // EPISODE},
+        next=after | {"done": last, "terminated": never, "truncated": last},
+        batch_size=ROWS,
+    )
+
+
+def compare(title: str, data: TensorDict, stock: object, ours: DiskReplayBuffer) -> None:
+    with ours:
+        buffers = {"TorchRL, in RAM": stock, "DiskReplayBuffer": ours}
+        for buffer in buffers.values():
+            buffer.extend(data.copy())
+        times = race({name: buffer.sample for name, buffer in buffers.items()}, rounds=21)
+    show(f"{title}, of {ROWS:,} rows", times)
+    verdict("TorchRL's / ours", times["TorchRL, in RAM"] / times["DiskReplayBuffer"], at_least=3)
+
+
+def main(folder: Path) -> None:
+    data = collected()
+    slices = {"sampler": SliceSampler(slice_len=32, cache_values=True)}
+    for title, kind, options in (
+        ("steps", TensorDictReplayBuffer, {}),
+        ("steps by priority", TensorDictPrioritizedReplayBuffer, {"alpha": 0.6, "beta": 0.4}),
+        ("steps in slices of 32", TensorDictReplayBuffer, slices),
+    ):
+        try:
+            stock = kind(storage=LazyTensorStorage(ROWS), batch_size=BATCH, **options)
+        except RuntimeError as error:  # Its sum tree is compiled for one version of torch.
+            print(f"\nNot measured, {title}: TorchRL says {error}")
+            continue
+        ours = DiskReplayBuffer(folder / title, ROWS, batch_size=BATCH, **options)
+        compare(f"{BATCH} {title}", data, stock, ours)
