@@ -1,0 +1,196 @@
+"""The two ways in which a parallel env's step becomes rows."""
+
+from abc import ABC, abstractmethod
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import SchemaError
+from diskreplay.fields.field import Field
+from diskreplay.fields.tree import join, map_leaves
+from diskreplay.gym.copiers import Copy, copier
+from diskreplay.gym.forms import ARRAYS, declarations, leaves
+from diskreplay.gym.setup import declare, take_streams
+
+ByAgent = dict[Any, Any]
+_MOST_AGENTS = 1 << 14
+
+
+class Step(NamedTuple):
+    """What one step did. The agents that acted are the keys of `action` and `ends`."""
+
+    obs: ByAgent
+    action: ByAgent
+    reward: ByAgent
+    next_obs: ByAgent
+    ends: dict[Any, tuple[bool, bool]]
+    """Whether each terminated, and whether it was truncated."""
+    staying: set[Any]
+    info: ByAgent
+    shared: dict[str, Any]
+
+
+class Rows(ABC):
+    """Copies the agents' values in the form of their spaces, and stores steps."""
+
+    def __init__(self, env: Any, buffer: ReplayBuffer, streams: range, info: bool) -> None:
+        self._buffer, self._streams, self._with_info = buffer, streams, info
+        self._spaces = {"obs": env.observation_space, "action": env.action_space}
+        self._copiers: dict[tuple[str, Any], Copy] = {}
+
+    def reset(self) -> None:
+        self._buffer.appender.end_episode(self._streams)
+        self._copiers = {}  # A reset may bring other agents, or other spaces.
+
+    def observations(self, values: ByAgent) -> ByAgent:
+        return self._copied("obs", values)
+
+    def actions(self, values: ByAgent) -> ByAgent:
+        return self._copied("action", values)
+
+    def _copied(self, kind: str, values: ByAgent) -> ByAgent:
+        copies = {}
+        for agent, value in values.items():
+            if value is not None and (name := self._name(kind, agent)):
+                if (kind, agent) not in self._copiers:
+                    space = self._spaces[kind](agent)
+                    self._copiers[kind, agent] = copier(space, name, self._buffer.schema)
+                copies[agent] = self._copiers[kind, agent](value)
+        return copies
+
+    def _name(self, kind: str, agent: Any) -> str | None:
+        """The field of an agent's observations or actions. `None` if it is no agent."""
+        return kind
+
+    @abstractmethod
+    def store(self, step: Step) -> None: ...
+
+
+class JointRows(Rows):
+    """A row for each step. Values of like spaces are stacked; others are a dict by agent."""
+
+    def __init__(self, env: Any, buffer: ReplayBuffer, stream: int | None, info: bool) -> None:
+        super().__init__(env, buffer, take_streams(buffer, self, stream, 1), info)
+        self._agents = {agent: str(agent) for agent in env.possible_agents}
+        names = list(self._agents.values())
+        if (known := buffer.attrs.get("agents", names)) != names and len(buffer):
+            raise SchemaError(f"{buffer.path} holds the agents {known}, not {names}")
+        self._stacked, self._blanks, fields = {}, {}, dict[str, Field]()
+        for kind, space_of in self._spaces.items():
+            own = {agent: space_of(agent) for agent in self._agents}
+            self._stacked[kind] = _are_alike(list(own.values()))
+            self._blanks[kind] = {agent: _blank(space) for agent, space in own.items()}
+            for agent, space in own.items():
+                fields |= declarations(space, join(kind, self._agents[agent]))
+        declare(buffer, fields)
+        buffer.attrs["agents"] = names
+        self._blanks = {kind: self._copied(kind, own) for kind, own in self._blanks.items()}
+
+    def _name(self, kind: str, agent: Any) -> str | None:
+        if agent not in self._agents:
+            return None
+        return kind if self._stacked[kind] else join(kind, self._agents[agent])
+
+    def store(self, step: Step) -> None:
+        agents = self._agents
+        if unknown := step.staying - agents.keys():
+            raise SchemaError(f"the agents {unknown} are not in the env's possible_agents")
+        # An absent agent counts as terminated, so that the episode ends with its last agent.
+        ends = np.array(
+            [step.ends.get(agent, (agent not in step.staying, False)) for agent in agents]
+        )
+        row = {
+            "obs": self._joined("obs", step.obs),
+            "action": self._joined("action", step.action),
+            "reward": [float(step.reward.get(agent, 0)) for agent in agents],
+            "next_obs": self._joined("obs", step.next_obs),
+            "terminated": ends[:, 0],
+            "truncated": ends[:, 1],
+            "alive": [agent in step.action for agent in agents],
+        }
+        if self._with_info:
+            row["info"] = {str(agent): info for agent, info in step.info.items()}
+        self._buffer.add(row | step.shared, stream=self._streams[0])
+
+    def _joined(self, kind: str, values: ByAgent) -> Any:
+        own = [values.get(agent, blank) for agent, blank in self._blanks[kind].items()]
+        if self._stacked[kind]:
+            return map_leaves(lambda _, *parts: np.array(parts), *own)
+        return dict(zip(self._agents.values(), own, strict=True))
+
+
+class AgentRows(Rows):
+    """A row for each agent that acted, if they are not known beforehand. A life is an episode."""
+
+    def __init__(self, env: Any, buffer: ReplayBuffer, stream: int | None, info: bool) -> None:
+        super().__init__(env, buffer, take_streams(buffer, self, stream, _MOST_AGENTS), info)
+        declare(buffer, {})
+        self._living: dict[Any, int] = {}
+
+    def reset(self) -> None:
+        super().reset()
+        self._living = {}
+
+    def store(self, step: Step) -> None:
+        buffer, used = self._buffer, set(self._living.values())
+        free = (stream for stream in self._streams if stream not in used)
+        streams = {a: self._living[a] if a in self._living else next(free, -1) for a in step.ends}
+        if -1 in streams.values():
+            raise SchemaError(f"at most {_MOST_AGENTS} agents can be recorded at a time")
+        if not buffer.store.schema().fixed:
+            self._declare(next(iter(streams)))
+        rows = [
+            {
+                "agent": str(agent),
+                "obs": step.obs[agent],
+                "action": step.action[agent],
+                "reward": float(step.reward.get(agent, 0)),
+                "next_obs": step.next_obs.get(agent),
+                "terminated": terminated,
+                "truncated": truncated,
+                "info": step.info.get(agent, {}) if self._with_info else None,
+                **step.shared,
+            }
+            for agent, (terminated, truncated) in step.ends.items()
+        ]
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        with buffer.store.writing().lock:
+            columns["step"] = [buffer.store.reader.latest().end] * len(rows)
+            buffer.appender.extend(columns, list(streams.values()), None)
+        self._living = {agent: own for agent, own in streams.items() if not any(step.ends[agent])}
+        gone = step.ends.keys() - step.staying
+        self._copiers = {key: copy for key, copy in self._copiers.items() if key[1] not in gone}
+
+    def _declare(self, agent: Any) -> None:
+        """Arrays are ragged, since an agent that comes later may have a space of another size."""
+        fields = {}
+        for kind, space_of in self._spaces.items():
+            for name, leaf in leaves(space_of(agent), kind).items():
+                if isinstance(leaf, ARRAYS) and leaf.shape:
+                    fields[name] = Field(leaf.dtype, (None,) * len(leaf.shape))
+            fields |= declarations(space_of(agent), kind)
+        declare(self._buffer, fields)
+        self._copiers = {}
+
+
+def _are_alike(own: list[spaces.Space[Any]]) -> bool:
+    flat = [leaves(space, "") for space in own]
+    forms = [{name: (leaf.dtype, leaf.shape) for name, leaf in parts.items()} for parts in flat]
+    are_arrays = all(isinstance(leaf, ARRAYS) for parts in flat for leaf in parts.values())
+    return are_arrays and all(form == forms[0] for form in forms)
+
+
+def _blank(space: spaces.Space[Any]) -> Any:
+    """What stands for an absent agent's value: zeros, or any value of a space that has none."""
+    if isinstance(space, ARRAYS):
+        return np.zeros(space.shape or (), space.dtype)
+    if isinstance(space, spaces.Dict):
+        return {key: _blank(part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(_blank, space.spaces))
+    space = deepcopy(space)
+    space.seed(0)
+    return space.sample()
