@@ -56,7 +56,8 @@ def any_of(choices: list[spaces.Space[Any]], name: str) -> dict[str, Field]:
         parts = [own[key] for own in flat]
         if all(isinstance(part, spaces.Text) for part in parts):
             continue
-        if not all(isinstance(p, ARRAYS) and len(p.shape) == len(parts[0].shape) for p in parts):
+        are_arrays = all(isinstance(part, ARRAYS) for part in parts)
+        if not are_arrays or len({len(part.shape) for part in parts}) > 1:
             return {name: _JSON}
         axes = zip(*(part.shape for part in parts), strict=True)
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)

@@ -106,6 +106,17 @@ class RowInPlace(PendingRow):
         else:
             self._next_obs[...] = self._copy_obs(obs)
 
+    def fill(self, obs: Any, action: Any, next_obs: Any) -> bool:
+        """All three at once, if they have their fields' dtypes and sizes. Returns whether so."""
+        if not obs.dtype is next_obs.dtype is self._obs_form[0]:
+            return False
+        try:
+            self._obs_bytes[:], self._next_bytes[:] = obs.tobytes(), next_obs.tobytes()
+            self._action_bytes[:] = action.tobytes()
+        except ValueError:
+            return False
+        return action.dtype is self._action_form[0]
+
     def store(self, reward: Any, terminated: bool, truncated: bool, info: Any) -> None:
         if type(reward) is np.ndarray or not -FLOAT32_MAX < (number := float(reward)) < FLOAT32_MAX:
             return super().store(reward, terminated, truncated, info)

@@ -27,7 +27,7 @@ def refuse_unscaled(folder: Path) -> None:
     with ReplayBuffer(folder, mode="r") as store:
         space = store.attrs.get("action_space")
     if isinstance(space, dict) and space.get("type") == "Box":
-        low, high = space.get("low"), space.get("high")
+        low, high = space.get("low", -1), space.get("high", 1)
         if np.any(np.not_equal(low, -1)) or np.any(np.not_equal(high, 1)):
             raise SchemaError(f"{folder} is for actions from {low} to {high}, but {_ADVICE}")
 

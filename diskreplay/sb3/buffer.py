@@ -81,8 +81,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
         folder, model, names_path = runs.caller()
-        if getattr(model, "num_timesteps", 0) and not names_path:
-            self._loaded_from = folder
+        self._loaded_from = (
+            folder if getattr(model, "num_timesteps", 0) and not names_path else None
+        )
+        """The folder of a trained model that was loaded, until its store has been found."""
 
     def _set_up(self) -> None:
         space = self.observation_space
@@ -94,8 +96,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """Of what is stored of an observation, by key, or under "" if it is no dict."""
         self._envs = (self.n_envs,) if self.n_envs > 1 else ()
         self._store: ReplayBuffer | None = None
-        self._loaded_from: Path | None = None
-        """The folder of a trained model that was loaded, until its store has been found."""
+        self._loaded_from = None
         self._is_checked = False
         self._row: RowInPlace | Literal[False] | None = None
         """The quick way for one env's plain arrays. `None` until a row shows whether it fits."""
@@ -210,10 +211,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         store, count = self.store, self.n_envs
         if (quick := self._row) and type(done) is np.ndarray and done.dtype is _BOOL:
             timeout = self.handle_timeout_termination and infos[0].get(_TIMEOUT, False)
-            if type(timeout) is bool:
-                quick.observe(obs.reshape(shape := self._shapes[""]))
-                quick.act(action.reshape(self.action_space.shape or ()))
-                quick.observe(next_obs.reshape(shape))
+            if type(timeout) is bool and quick.fill(obs, action, next_obs):
                 return quick.store(reward.item(), done.item() and not timeout, timeout, None)
         if not self._is_checked:
             self._is_checked = True
@@ -303,14 +301,16 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return rewards.sum(axis=1, keepdims=True), powers[steps.mask.sum(axis=1, keepdims=True)]
 
     def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
-        if type(stored) is np.ndarray and stored.ndim > 1 and env is None and not self._frames:
-            return self._tensor(stored)
         if self._frames:
             obs = map_leaves(lambda _, part, how: how.join(part), stored, self._frames.stackings)
+        elif isinstance(shapes := self.obs_shape, dict):
+            obs = {key: stored[key].reshape(-1, *shape) for key, shape in shapes.items()}
         else:
-            obs = map_leaves(lambda _, part, to: part.reshape(-1, *to), stored, self.obs_shape)
+            obs = stored if stored.ndim > 1 else stored.reshape(-1, *shapes)
         obs = obs if env is None else env.normalize_obs(obs)
-        return map_leaves(lambda _, part: self._tensor(part), obs)
+        if isinstance(obs, dict):
+            return {key: self._tensor(part) for key, part in obs.items()}
+        return self._tensor(obs)
 
     def _tensor(self, array: Array) -> torch.Tensor:
         tensor = torch.from_numpy(array)

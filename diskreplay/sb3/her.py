@@ -27,10 +27,10 @@ class NoEpisodeError(NotEnoughDataError, RuntimeError):
 
 
 def _has_ended(records: Array) -> Array:
-    return np.not_equal(records["ending"], OPEN)
+    return np.asarray(records["ending"] != OPEN)
 
 
-class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
+class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
     """A `replay_buffer_class` that stands in for `HerReplayBuffer`, and keeps its rows in a store.
 
     Its arguments are those of `HerReplayBuffer`, and `path`, `compress` and `keep_saves` as for

@@ -80,7 +80,7 @@ class DiskReplayBuffer:
         self._sampler = RandomSampler() if sampler is None else sampler
         self.priority_key, self._reduce = priority_key, _REDUCTIONS[reduction]
         self._device, self._pins = device, pin_memory
-        self.transform = Compose()
+        self.transform: Any = None
         if transform is not None:
             self.append_transform(transform)
         self._lock = threading.Lock()
@@ -137,6 +137,7 @@ class DiskReplayBuffer:
 
     def append_transform(self, transform: Any) -> Self:
         """Apply a transform or a function to each sample, and its inverse to what is added."""
+        self.transform = self.transform or Compose()
         self.transform.append(transform)
         return self
 
@@ -152,7 +153,7 @@ class DiskReplayBuffer:
         Returns:
             Each step's index, which `data` gets too. It is -1 for a collector's padding.
         """
-        steps = self.transform.inv(_checked(data)) if len(self.transform) else _checked(data)
+        steps = self.transform.inv(_checked(data)) if self.transform else _checked(data)
         axis = steps.names.index("time") if "time" in steps.names else steps.batch_dims - 1
         index = torch.full(steps.shape, -1)
         if steps.batch_dims:
@@ -187,7 +188,8 @@ class DiskReplayBuffer:
             if TRAJECTORY in columns:
                 done = as_array(columns.get("done", np.zeros(len(envs))), "done")
                 trajectories = as_array(columns[TRAJECTORY], TRAJECTORY).reshape(len(envs))
-                envs = streams.of(envs, trajectories, done.reshape(len(envs), -1).all(axis=1))
+                ended = np.asarray(done.reshape(len(envs), -1).all(axis=1))
+                envs = streams.of(envs, trajectories, ended)
             ids = buffer.appender.extend(columns, envs, None)
             self._streams = streams
         return ids
@@ -224,7 +226,7 @@ class DiskReplayBuffer:
     def _finished(self, data: TensorDictBase) -> TensorDictBase:
         data = data.pin_memory() if self._pins else data
         data = data if self._device is None else data.to(self._device)
-        return self.transform(data) if len(self.transform) else data
+        return self.transform(data) if self.transform else data
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the rows that remain. Without `alpha` it does nothing."""

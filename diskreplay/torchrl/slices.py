@@ -39,12 +39,18 @@ class Slices:
 
     def mark(self, data: Any) -> None:
         """Flag where each slice starts and ends, as TorchRL's losses and RNNs expect."""
-        sampler, count = self._sampler, len(data)
+        sampler, count = self._sampler, data.shape[0]
         length = sampler.slice_len or count // sampler.num_slices
         if key := sampler.truncated_key:
             group = key[:-1] if isinstance(key, tuple) else ()
-            for flag in (key, (*group, "done"), (*group, "terminated")):
-                data.setdefault(flag, torch.zeros(count, 1, dtype=torch.bool))
-            data[key][length - 1 :: length] = data[*group, "done"][length - 1 :: length] = True
+            for flag, is_set in (
+                (key, True),
+                ((*group, "done"), True),
+                ((*group, "terminated"), False),
+            ):
+                if (flags := data.get(flag, None)) is None:
+                    data.set(flag, flags := torch.zeros(count, 1, dtype=torch.bool))
+                if is_set:
+                    flags.numpy()[length - 1 :: length] = True
         if (key := getattr(sampler, "init_key", None)) and data.get(key, None) is not None:
-            data[key][::length] = True
+            data.get(key).numpy()[::length] = True
