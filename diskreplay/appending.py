@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import revising
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
 from diskreplay.fields.encoding import STEP_ROWS, Encoder
@@ -15,6 +16,7 @@ from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.source import Piece, Source
 from diskreplay.storage import append
+from diskreplay.storage.entries import Change
 from diskreplay.storage.layout import FIRST, LINKED, MAX_STREAMS, Array, Staging
 from diskreplay.storage.writer import Writer
 from diskreplay.store import Store
@@ -35,15 +37,22 @@ class Appender:
             stream = check_stream(stream)
         with writer.lock:
             # Taken while in use, or an `add` in a signal handler would mix its row with this one.
-            encoder, self._encoder = self._encoder, None
+            encoder, self._encoder, changes = self._encoder, None, None
+            if writer.reader.current.table.edition:
+                schema = self._store.schema()
+                row, added = revising.split_added(schema, row)
+                changes = revising.new_rows(schema, added, writer.reader.current.end, ())
             if encoder:
                 staging = encoder.row(row, stream)
             else:
-                schema = self._store.schema()
+                schema = self._store.schema().base
                 encoder = Encoder(schema if schema.fixed else infer(schema.options, row))
                 staging = encoder.row(row, stream)
                 self._fix(encoder.schema)
-            end = writer.append(staging, stream)
+            if changes:
+                end = writer.append_revised(staging, stream, changes)
+            else:
+                end = writer.append(staging, stream)
             self._encoder = encoder
             if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
@@ -55,8 +64,11 @@ class Appender:
         streams, highest = self._streams(stream)
         with writer.lock:
             encoder, self._encoder = self._encoder, None  # As in `add`.
-            if not encoder and (schema := self._store.schema()).fixed:
-                encoder = Encoder(schema)
+            schema, added = self._store.schema(), None
+            if schema.added:
+                rows, added = revising.split_added(schema, rows)
+            if not encoder and schema.fixed:
+                encoder = Encoder(schema.base)
             elif not encoder and has_rows(rows) and (mask is None or mask.any()):
                 encoder = Encoder(
                     infer(schema.options, rows, 0 if mask is None else int(mask.argmax()))
@@ -65,7 +77,15 @@ class Appender:
                 self._store.reader.latest()  # Raises if it is closed.
                 return np.empty(0, np.int64)
             self._fix(encoder.schema)
-            end = writer.append(staging, highest)
+            if added:
+                start, count = (
+                    writer.reader.current.end,
+                    staging.count if mask is None else len(mask),
+                )
+                changes = revising.new_rows(schema, added, start, (count,), mask)
+                end = writer.append_revised(staging, highest, changes)
+            else:
+                end = writer.append(staging, highest)
             if writer.chunk_writer.place[append.RESETS]:
                 self._count_resets(writer)
             if streams.ndim:
@@ -98,16 +118,27 @@ class Appender:
                 rows = trees.fill(source.schema.tree, head.rows)
                 schema = infer(inherited(schema.options, source.schema), rows, 0)
 
-            def stage(piece: Piece) -> Staging:
+            end = start
+
+            def stage(piece: Piece) -> tuple[Staging, list[Change]]:
+                nonlocal end
                 streams = piece.streams if keep_streams else np.array(0)
                 # An encoder for each, since the writer holds two pieces at a time.
-                encoder = Encoder(schema, copying=True)
-                staging = encoder.rows(trees.fill(source.schema.tree, piece.rows), streams)
+                encoder = Encoder(schema.base, copying=True)
+                rows, added = revising.split_added(
+                    schema, trees.fill(source.schema.tree, piece.rows)
+                )
+                staging = encoder.rows(rows, streams)
                 staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
-                return staging
+                changes = revising.new_rows(schema, added, end, (staging.count,))
+                changes += revising.label_changes(end + np.flatnonzero(piece.firsts), piece.labels)
+                end += staging.count
+                return staging, changes
 
             staged = stage(head)
             self._fix(schema)
+            if head.labels:
+                revising.allow_labels(writer, source.labels(source.episodes.addresses[:1]))
             # As on reopening: only `next_obs` can show whether the next row goes on from these.
             goes_on = keep_streams and schema.has_next_obs
             left_open = source.open_streams() if goes_on else set()

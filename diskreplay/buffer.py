@@ -7,9 +7,10 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from diskreplay import revising
 from diskreplay.appending import Appender
 from diskreplay.attrs import Attrs
-from diskreplay.errors import NoCheckpointError
+from diskreplay.errors import DiskReplayError, NoCheckpointError
 from diskreplay.fields.arguments import as_integers, check_count, check_seed, combine
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import declaration
@@ -19,9 +20,11 @@ from diskreplay.reading.batch import as_rows
 from diskreplay.reading.offsets import Offsets
 from diskreplay.sampling.query import Part, Query
 from diskreplay.sampling.source import rows_to_copy
+from diskreplay.snapshot import Snapshot
 from diskreplay.storage import checkpoints
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.verify import verify
+from diskreplay.storage.writer import Writer
 from diskreplay.store import Store, open_store
 from diskreplay.view import View
 
@@ -91,12 +94,11 @@ class ReplayBuffer(View, ViewKinds[View]):
     def __repr__(self) -> str:
         if self.store.reader.closed:
             return f"<ReplayBuffer {str(self.path)!r}, closed>"
-        table, first, end = self.store.reader.latest()
         fields = ", ".join(f"{name!r}: {field.brief()}" for name, field in self.schema.items())
         return (
             f"<ReplayBuffer {str(self.path)!r}, {'writing' if self.store.writer else 'reading'}: "
-            f"rows {end - first}, capacity {self.capacity}, "
-            f"episodes {table.count_episodes(first, end)}, fields {{{fields}}}>"
+            f"rows {len(self)}, capacity {self.capacity}, "
+            f"episodes {Snapshot(self.store).count_episodes()}, fields {{{fields}}}>"
         )
 
     @property
@@ -161,15 +163,66 @@ class ReplayBuffer(View, ViewKinds[View]):
         """Cut the open episode of one stream, or of all."""
         self.appender.end_episode(stream)
 
+    def write(self, ids: Any, rows: Any = None, /, **fields: Any) -> None:
+        """Give rows new values, all or none. They are as safe from a crash as a new row is.
+
+        Args:
+            ids: Of any shape. -1 and ids that are gone are skipped; of repeats, the last counts.
+            rows: A mapping or a named tuple of fields, nested or by flat name.
+            **fields: A value for each id, or one for all.
+
+        Raises:
+            SchemaError: A value does not fit, or its field cannot be written. Only numbers of one
+                shape can, and not if they are compressed, an end flag, or an `X` with a `next_X`.
+        """
+        revising.write(self.store, ids, fields if rows is None else combine(rows, fields))
+
+    def add_field(self, name: str, field: Field, *, fill: Any = 0) -> None:
+        """Add a field of numbers of one shape, and commit. It takes no room until it is written.
+
+        Rows hold `fill` until then. Later rows may give the field, or leave it out.
+
+        Raises:
+            SchemaError: The name is taken, the field is of another kind, or the store has no row.
+        """
+        revising.add_field(self.store, name, field, fill)
+
+    def label(self, ids: Any, /, **labels: Any) -> None:
+        """Set labels on these rows' episodes, open ones too. Each is a column of `episode_table`.
+
+        Args:
+            ids: The id of any row of each episode. -1 and ids that are gone are skipped.
+            **labels: Bools, numbers or strings: one value, or one for each id.
+
+        Raises:
+            SchemaError: A label holds another type, or has the name of one of the table's columns.
+        """
+        revising.label(self.store, ids, labels)
+
+    def drop_episodes(self, ids: Any) -> None:
+        """Take these rows' episodes out of every view, count and export. Other ids do not change.
+
+        Their rows count toward the capacity until the ring passes them. `restore` brings them
+        back, and `merge` frees their space. If an open episode goes on, its new rows are dropped.
+        """
+        revising.drop_episodes(self.store, ids)
+
     def pop(self) -> dict[str, Any]:
         """Remove and return the newest row, and commit. Its id is given out again.
 
         Raises:
             IndexError: The buffer is empty.
+            DiskReplayError: The newest row is of a dropped episode.
         """
         with self.store.editing():
             if not len(self):
                 raise IndexError("pop from an empty buffer")
+            version = self.store.reader.latest()
+            if version.table.has_drops and self.shift(version.end - 1, 0) < 0:
+                raise DiskReplayError(
+                    "the newest row is of a dropped episode, so it cannot be popped; add a row "
+                    "first, or leave the dropped rows behind with merge"
+                )
             row = self[-1]
             self.store.pop()
         return row
@@ -184,11 +237,14 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def commit(self) -> None:
         """Make everything so far survive a loss of power."""
-        self.store.writing().commit()
+        self.store.commit_with(Writer.commit)
 
     def close(self) -> None:
         """Commit, and let go of the store. Batches stay valid; views do not."""
-        (self.store.writer or self.store.reader).close()
+        if self.store.writer:
+            self.store.commit_with(Writer.close)
+        else:
+            self.store.reader.close()
 
     def verify(self) -> None:
         """Check every checksum, those of checkpoints included.
@@ -203,7 +259,8 @@ class ReplayBuffer(View, ViewKinds[View]):
 
         Returns:
             `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, if the
-            store has rewards; `ending`; and `complete`, false if it is open or partly evicted.
+            store has rewards; `ending`; `complete`, false if it is open, interrupted or partly
+            evicted; and each label, with `False`, NaN or `""` for an episode that lacks it.
         """
         with self.store.lock:
             return self.store.episode_table(self.store.reader.latest(), self.store.index)
@@ -238,7 +295,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             return self.store.index.follow(version).shift(version.table, ids, steps)
 
     def checkpoint(self, name: str | None = None) -> str:
-        """Commit, and pin the rows, open episodes, priorities, `attrs` and sampling generator.
+        """Commit, and pin the rows, revisions, open episodes, priorities, `attrs` and generator.
 
         It copies no row. A named checkpoint stays until it is deleted or its name is used again;
         of the unnamed, the last three stay. Returns the name.
@@ -265,7 +322,8 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
         """Make a checkpoint, and return a few strings that refer to it."""
-        pin = checkpoints.create(self.store.writing(), name, self.store.generator.state)
+        generator = self.store.generator.state
+        pin = self.store.commit_with(lambda writer: checkpoints.create(writer, name, generator))
         store = self.store.reader.latest().table.state.uuid
         return {"store": store, "checkpoint": pin.name, "file": pin.file}
 

@@ -1,15 +1,17 @@
 """New stores from the episodes of others, and statistics of a field."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.episodes import lookup
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import as_integers, check_output
 from diskreplay.fields.field import Field, is_large
@@ -24,6 +26,7 @@ from diskreplay.view import View
 Sourced = View | str | os.PathLike[str]
 Choice = list[tuple[Source, Array]]
 """Sources, each with the positions of the episodes to take from it."""
+_BY_ID = "episodes= takes positions, and merge(buffer.where(episodes=ids), path) takes ids"
 
 
 def sources_of(given: Sourced) -> list[Source]:
@@ -60,15 +63,16 @@ def merge(
     """Copy chosen episodes into a new store, and return it open for writing.
 
     The new store is unbounded, and has the `roles` and `attrs` of the first source. Episodes keep
-    their order, each in one piece on stream 0; those that were open are closed.
+    their order and labels, each in one piece on stream 0; those that were open are closed.
 
     Args:
         sources: One store or several with the same fields, as handles or paths, or as views
             from their `where`, `split` and `map`.
         path: Where the new store goes. It appears whole or not at all.
         episodes: The positions in `episodes()` to choose from, counted on through the sources.
+            To choose by id, give `buffer.where(episodes=ids)` as the source.
         min_return: The lowest sum of rewards to keep, and likewise the next three.
-        complete: Leave out episodes that are open or partly evicted.
+        complete: Leave out episodes that are open, interrupted or partly evicted.
         fields: Declarations for the new store, as for `ReplayBuffer`, where it is to differ.
         compress: Compress the fields whose rows take 1 KiB or more, such as images.
         progress: Draw a bar, if stderr is a terminal.
@@ -180,7 +184,15 @@ def _listed(stores: list[Source], episodes: Sequence[int] | Array | None) -> lis
         positions = as_integers(episodes, "episodes")
         outside = positions[(positions < -len(chosen)) | (positions >= len(chosen))]
         if len(outside):
-            raise IndexError(f"position {outside[0]} is out of range for {len(chosen)} episodes")
+            raise IndexError(
+                f"position {outside[0]} is out of range for {len(chosen)} episodes; {_BY_ID}"
+            )
+        for store in stores if len(stores) == 1 else ():
+            heads = lookup.ids_at(*store.episodes[:2])
+            if np.isin(positions, heads).all() and (heads[positions] != positions).any():
+                warnings.warn(
+                    f"each position given is also an episode's id; {_BY_ID}", stacklevel=3
+                )
         chosen[positions] = True
     return np.split(chosen, edges[1:])[:-1]
 
@@ -189,6 +201,15 @@ def _within(values: Array, low: float | None, high: float | None) -> Array:
     return (values >= (-np.inf if low is None else low)) & (
         values <= (np.inf if high is None else high)
     )
+
+
+def _without_positions(attrs: dict[str, Any]) -> dict[str, Any]:
+    """A robomimic import lists its masks by position, which no copy keeps. Its labels hold."""
+    source = attrs.get("source")
+    if not (isinstance(source, dict) and source.get("format") == "robomimic"):
+        return attrs
+    metadata = {key: value for key, value in source.get("metadata", {}).items() if key != "mask"}
+    return attrs | {"source": source | {"metadata": metadata}}
 
 
 def _build(choice: Choice, path: Path, declared: Options, compress: bool, progress: bool) -> None:
@@ -211,7 +232,7 @@ def _build(choice: Choice, path: Path, declared: Options, compress: bool, progre
             advance(len(piece.firsts))
             return piece
 
-        buffer.attrs.update(first.snapshot.attrs)
+        buffer.attrs.update(_without_positions(first.snapshot.attrs))
         for source, positions in choice:
             pieces = map(counted, source.by_episode(positions))
             buffer.appender.copy(source, pieces, keep_streams=False)

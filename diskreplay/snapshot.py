@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.episodes.index import EpisodeIndex
+from diskreplay.episodes.lookup import EPISODE_AT
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
 from diskreplay.storage.table import Version
-from diskreplay.storage.verify import verify_rows
+from diskreplay.storage.verify import raise_faults, verify_rows
 from diskreplay.store import Store
 
 _RUN_ROWS, _RUN_BYTES = 1 << 16, 64 << 20
@@ -23,7 +24,7 @@ _OBJECT_BYTES, _GUESSED_BYTES = 100, 256 << 10
 
 
 class Run(NamedTuple):
-    """Consecutive rows of one chunk."""
+    """Rows of one chunk, consecutive but for those that are dropped."""
 
     ids: Array
     records: Array
@@ -36,7 +37,7 @@ class Run(NamedTuple):
 
 
 class Snapshot:
-    """It keeps its chunks mapped, so neither eviction nor `restore` changes it.
+    """It keeps its chunks mapped, so no eviction, revision or `restore` changes it.
 
     A row's checksum is verified when it is first read: a copy gets checksums of its own, which
     would hide any damage for good.
@@ -46,10 +47,46 @@ class Snapshot:
         self, store: Store, version: Version | None = None, progress: bool = False
     ) -> None:
         self.store, self.folder, self._progress = store, store.folder, progress
-        self.table, self.first, self.end = self.version = version or store.reader.latest()
-        self.rows, self.schema = self.end - self.first, store.schema()
-        self.attrs = self.table.notes.attrs
-        self._verified = np.zeros(self.rows // 8 + 1, np.uint8)
+        table, self.first, self.end = version or store.reader.latest()
+        self._unverified_log = table.log
+        self.table = table.with_log(table.log.alone(self.first)) if table.log else table
+        self.version = Version(self.table, self.first, self.end)
+        self.schema, self.attrs = store.schema_of(table), table.notes.attrs
+        self._verified = np.zeros((self.end - self.first) // 8 + 1, np.uint8)
+
+    @cached_property
+    def rows(self) -> int:
+        """How many there are, without those that are dropped."""
+        if self.table.has_drops:
+            return int(self.index.episodes()[1]["length"].sum())
+        return self.end - self.first
+
+    def count_episodes(self) -> int:
+        if self.table.has_drops:
+            return len(self.index.episodes()[0])
+        return self.table.count_episodes(self.first, self.end)
+
+    def has(self, ids: Array) -> Array:
+        """Whether each of these ids is there, and not dropped."""
+        if self.table.has_drops:
+            return np.not_equal(self.index.locate(self.table, ids)[EPISODE_AT], 0)
+        return (ids >= self.first) & (ids < self.end)
+
+    @cached_property
+    def ids(self) -> Array | range:
+        """Those of all the rows, by position."""
+        if self.rows == self.end - self.first:
+            return range(self.first, self.end)
+        starts = range(self.first, self.end, _RUN_ROWS)
+        runs = (np.arange(start, min(start + _RUN_ROWS, self.end)) for start in starts)
+        return np.concatenate([run[self.has(run)] for run in runs])
+
+    def at(self, positions: Array) -> Array:
+        return self.first + positions if isinstance(self.ids, range) else self.ids[positions]
+
+    def is_revised(self, name: str) -> bool:
+        """Whether the chunks may hold older values of this field."""
+        return bool(self.table.log and name in self.table.log.newest().fields)
 
     @cached_property
     def index(self) -> EpisodeIndex:
@@ -62,8 +99,15 @@ class Snapshot:
     def shift(self, ids: Array, steps: Array | int) -> Array:
         return self.index.shift(self.table, ids, steps)
 
+    def episode_of(self, ids: Array) -> Array:
+        """The id of each row's episode, or -1."""
+        return self.index.columns(self.table, ids)["episode"]
+
     def verify(self, ids: Array) -> None:
         """Raise `CorruptStoreError` if any of these rows is damaged."""
+        if self._unverified_log:
+            raise_faults(self._unverified_log.faults())
+            self._unverified_log = None
         places = ids - self.first
         bytes_, bits = places >> 3, (1 << (places & 7)).astype(np.uint8)
         if len(ids := ids[self._verified[bytes_] & bits == 0]):
@@ -84,9 +128,13 @@ class Snapshot:
                 step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
                 for start in range(0, rows, step):
                     ids = np.arange(start, min(start + step, rows)) + first
-                    self.verify(ids)
-                    yield Run(ids, records[slot + start :][: len(ids)], heap)
-                    advance(len(ids))
+                    own = records[slot + start :][: len(ids)]
+                    if self.table.has_drops:
+                        ids, own = ids[kept := self.has(ids)], own[kept]
+                    if len(ids):
+                        self.verify(ids)
+                        yield Run(ids, own, heap)
+                        advance(len(ids))
 
     def batches(
         self, ids: Array, names: Sequence[str] | None = None, form: Form = Form.ROWS

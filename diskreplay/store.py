@@ -7,16 +7,16 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from diskreplay.episodes.index import EpisodeIndex
-from diskreplay.errors import CorruptStoreError, ReadOnlyError, SchemaError
+from diskreplay.errors import CorruptStoreError, DiskReplayError, ReadOnlyError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.codec import Form
 from diskreplay.fields.inference import merge_options
@@ -29,15 +29,17 @@ from diskreplay.reading.items import ItemSchema
 from diskreplay.reading.offsets import Offsets
 from diskreplay.reading.paging import Paging
 from diskreplay.reading.program import Program
-from diskreplay.storage import checkpoints, edits
+from diskreplay.storage import checkpoints, edits, sealed
 from diskreplay.storage.folder import lock_for_writing
 from diskreplay.storage.layout import Array
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import State
 from diskreplay.storage.statefile import STATE_FILE
-from diskreplay.storage.table import Version
+from diskreplay.storage.table import Table, Version
 from diskreplay.storage.writer import Writer
 
+T = TypeVar("T")
+_PATIENCE_SECONDS = 1.0
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
@@ -78,7 +80,8 @@ class Store:
         """The selections whose sum trees follow the priorities."""
         self._seeded, self._copies = seed is not None, itertools.count()
         self._child_seed: int | None = None
-        self._fetchers: dict[tuple[str, ...] | None, Fetcher] = {}
+        self._fetchers: dict[tuple[str, ...] | None, tuple[Schema, Fetcher]] = {}
+        self._extended: tuple[object, Schema] | None = None
         self._schema = self._parse()
         _stores.add(self)
 
@@ -87,10 +90,19 @@ class Store:
         return Schema.parse(self._plain, self.folder / STATE_FILE)
 
     def schema(self) -> Schema:
-        """As of the reader's last look. Only a schema that no row has fixed can change."""
+        """As of the reader's last look."""
+        return self.schema_of(self.reader.current.table)
+
+    def schema_of(self, table: Table) -> Schema:
+        """Once a row has fixed a schema, only its added fields can change."""
         if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
             self._schema = self._parse()
-        return self._schema
+        if not (table.edition and (added := table.edition[0])):
+            return self._schema
+        if (extended := self._extended) is None or extended[0] != added:
+            with sealed.parsing(self.folder / STATE_FILE):
+                extended = self._extended = added, self._schema.with_added(added)
+        return extended[1]
 
     def writing(self) -> Writer:
         """The writer, for a call that needs one."""
@@ -106,23 +118,41 @@ class Store:
     ) -> Batch:
         """Rows as they were added, as NumPy values by flat name."""
         keys = None if keys is None else tuple(keys)
-        if keys not in self._fetchers:
-            program = Program([ItemSchema(self.schema(), Offsets(keys=keys))])
-            self._fetchers[keys] = Fetcher(program, self.paging)
-        return self._fetchers[keys].fetch([version], ids, BY_LINKS, form)
+        schema, known = self.schema_of(version.table), self._fetchers.get(keys)
+        if known is None or known[0] is not schema:
+            program = Program([ItemSchema(schema, Offsets(keys=keys))])
+            known = self._fetchers[keys] = schema, Fetcher(program, self.paging)
+        return known[1].fetch([version], ids, BY_LINKS, form)
 
     def rewards(self, version: Version, ids: Array) -> Array:
         """Each row's reward, summed over agents."""
         sums = np.zeros(len(ids))
         with np.errstate(all="ignore"):
-            for values in self.read(version, ids, self.schema().rewards).values():
+            for values in self.read(version, ids, self.schema_of(version.table).rewards).values():
                 sums += values.sum(tuple(range(1, values.ndim)), np.float64)
         return sums
 
     def episode_table(self, version: Version, index: EpisodeIndex) -> dict[str, Array]:
-        has_rewards = bool(self.schema().rewards)
-        index.follow(version, endings=True)
-        return index.table((lambda ids: self.rewards(version, ids)) if has_rewards else None)
+        names = self.schema_of(version.table).rewards
+        return index.table(version, names, lambda ids: self.rewards(version, ids))
+
+    def commit_with(self, commit: Callable[[Writer], T]) -> T:
+        """For the calls that a signal handler may make.
+
+        Its thread may hold the store's lock, and another may be waiting for that with the writer's.
+        """
+        writer = self.writing()
+        if not self.lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
+            return commit(writer)
+        if not writer.lock.acquire(timeout=_PATIENCE_SECONDS):
+            raise DiskReplayError(
+                "another thread is writing, and may be waiting for this one; in a signal handler, "
+                "set a flag and act on it from the training loop"
+            )
+        try:
+            return commit(writer)
+        finally:
+            writer.lock.release()
 
     @contextmanager
     def editing(self) -> Iterator[Writer]:
@@ -136,22 +166,18 @@ class Store:
             table, _, end = self.reader.latest()
             stream, back = (int(table.header(end - 1)[name]) for name in ("stream", "back"))
             kept = self.priorities.encode()[:-8] if self.priorities.settle() else None
-
-            def popped(state: State) -> State:
-                name = None if kept is None else writer.add_blob("priorities", "bin", kept)
-                return edits.pop(state, stream, back, name)
-
-            writer.edit(popped)
+            writer.edit(lambda state: _saving(writer, kept, edits.pop(state, stream, back)))
 
     def clear(self) -> None:
         with self.editing() as writer:
+            writer.forget_failed_commit()
             writer.edit(edits.clear)
             self.priorities.forget()
 
     def resize(self, capacity: int | None) -> None:
         with self.editing() as writer:
-            self.priorities.settle()
-            writer.edit(lambda state: edits.resize(state, capacity))
+            kept = self.priorities.encode() if self.priorities.settle() else None
+            writer.edit(lambda state: _saving(writer, kept, edits.resize(state, capacity)))
 
     def restore(self, name: str, continue_episodes: bool) -> None:
         keep_open = continue_episodes or self.schema().has_next_obs
@@ -178,8 +204,14 @@ class Store:
         if not self.lock.acquire(blocking=False):
             self.index.forget()
             self.priorities = Priorities(self.reader)
-        self.lock, self.priorities.lock = threading.RLock(), threading.RLock()
-        self.priorities.writing = False
+        self.lock = threading.RLock()
+        self.priorities.become_reader()
+
+
+def _saving(writer: Writer, priorities: bytes | None, state: State) -> State:
+    """The state with these priorities. Should its commit fail, no later one owes them."""
+    name = None if priorities is None else writer.add_blob("priorities", "bin", priorities)
+    return replace(state, contents=replace(state.contents, priorities=name))
 
 
 def open_store(

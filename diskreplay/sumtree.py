@@ -24,10 +24,10 @@ from diskreplay.storage.native import (
 _FAN = 8
 _PIECE = 1 << 18
 U = np.uint64
-_NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members")
+_NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members", "updated")
 _TREE = np.dtype([*((name, "i8") for name in _NAMES), ("power", "f8")])
 """A tree as kernels see it, so that one call can work on the trees of many stores."""
-_FIRST, _END, _MEMBERS = map(_NAMES.index, ("first", "end", "members"))
+_FIRST, _END, _MEMBERS, _UPDATED = map(_NAMES.index, ("first", "end", "members", "updated"))
 _tree_at = record_at(_TREE)
 
 
@@ -94,19 +94,18 @@ def _group(sources: Array, count: int) -> tuple[Array, Array]:
 
 
 @kernel
-def assign_all(targets: Array, ids: Array, values: Array, touched: Array) -> None:
+def assign_all(targets: Array, ids: Array, values: Array, sources: int) -> None:
     """Set leaves in many trees. `targets` has a source, then a tree's address, for each."""
-    order, edges = _group(ids >> SOURCE_SHIFT, len(touched))
+    order, edges = _group(ids >> SOURCE_SHIFT, sources)
     own_ids, own_values = np.empty(len(ids), np.int64), np.empty(len(ids))
     for index in range(edges[-1]):
         own_ids[index], own_values[index] = ids[order[index]] & (MAX_IDS - 1), values[order[index]]
     for target in range(0, len(targets), 2):
         source = targets[target]
         start, stop = edges[source], edges[source + 1]
-        if start < stop:
-            touched[source] |= _assign(
-                targets[target + 1], own_ids[start:stop], own_values[start:stop]
-            )
+        address = targets[target + 1]
+        if start < stop and _assign(address, own_ids[start:stop], own_values[start:stop]):
+            _tree_at(address).updated = 1
 
 
 @kernel
@@ -193,13 +192,29 @@ class Tree:
         self._nodes = spare[-spare.ctypes.data % 64 // 8 :]
         self._top = int(self._starts[-1])
         places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
-        state = np.array([(*places, 0, 0, 0, -1.0 if power is None else power)], _TREE)
+        state = np.array([(*places, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
         self.address: int = state.ctypes.data
         self._state = state.view(np.int64).data
 
     @property
     def root(self) -> float:
         return float(self._nodes[self._top])
+
+    @property
+    def updated(self) -> bool:
+        """Set by `assign_all` itself, so that no interrupt comes between the two."""
+        return bool(self._state[_UPDATED])
+
+    @updated.setter
+    def updated(self, value: bool) -> None:
+        self._state[_UPDATED] = value
+
+    def copy_to(self, target: Array, first: int) -> None:
+        """Fill `target` with the leaves from an id on, without holding the GIL."""
+        start = first & (self.size - 1)
+        head = min(len(target), self.size - start)
+        target[:head] = self._nodes[start : start + head]
+        target[head:] = self._nodes[: len(target) - head]
 
     def count(self) -> int:
         """How many leaves are above 0."""

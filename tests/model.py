@@ -1,7 +1,8 @@
 """A plain in-memory replay buffer, written from the API's description alone, to test against."""
 
 import copy
-from dataclasses import dataclass, field
+from bisect import bisect
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -11,7 +12,7 @@ class Row:
     episode: int
     starts: bool
     values: dict
-    open_before: "Row | None"
+    open_before: "Row | None" = field(repr=False)
 
 
 @dataclass
@@ -24,12 +25,32 @@ class Model:
     open: dict = field(default_factory=dict)
     priorities: dict = field(default_factory=dict)
     attrs: dict = field(default_factory=dict)
+    labels: dict | None = None
+    dropped: frozenset = frozenset()
+    fills: dict = field(default_factory=dict)
+    hidden: list = field(default_factory=list)
 
     def copy(self):
         copied = {name: copy.copy(value) for name, value in vars(self).items()}
         return Model(**copied)
 
+    def visible(self):
+        """What readers see. Its `hidden` has all the rows, the dropped ones too."""
+        shown = [row for row in self.rows if row.episode not in self.dropped]
+        return replace(self, rows=shown, hidden=self.rows)
+
+    def write(self, id, **values):
+        self.rows = [
+            replace(row, values=row.values | values) if row.id == id else row for row in self.rows
+        ]
+
+    def add_field(self, name, fill):
+        self.fills[name] = fill
+        for row in self.rows:
+            self.write(row.id, **self.fills)
+
     def add(self, stream, values):
+        values = self.fills | values
         before = self.open.pop(stream, None)
         # A reset can be seen only while the row before is still in the ring.
         seen = before is not None and bool(self.rows) and before.id >= self.rows[0].id
@@ -58,6 +79,7 @@ class Model:
 
     def clear(self):
         self.rows, self.open, self.priorities = [], {}, {}
+        self.labels = None
 
     def resize(self, capacity):
         self.capacity = capacity
@@ -146,7 +168,10 @@ class Model:
         """As `sequence_items`, through the ends of episodes."""
         items = {}
         for row in self.rows:
-            stream = [other for other in self.rows if other.stream == row.stream]
+            stream = [other for other in self.hidden if other.stream == row.stream]
+            gaps = [other.id for other in stream if other.episode in self.dropped]
+            stream = [o for o in stream if bisect(gaps, o.id) == bisect(gaps, row.id)]
+            stream = [other for other in stream if other.id not in gaps]
             at = [other.id for other in stream].index(row.id)
             if partial or at + length <= len(stream):
                 padded = [None] * burn_in + stream + [None] * length
@@ -156,13 +181,15 @@ class Model:
     def ending(self, last):
         if last.values["terminated"] or last.values["truncated"]:
             return "terminated" if last.values["terminated"] else "truncated"
-        if self.open.get(last.stream) is last:
+        if last.id in [row.id for row in self.open.values()]:
             return "open"
-        return "reset" if any(row.open_before is last for row in self.rows) else "cut"
+        followed = [row.open_before.id for row in self.hidden if row.open_before]
+        return "reset" if last.id in followed else "cut"
 
     def episode_table(self):
         episodes, complete = self.episode_items(False).values(), self.episode_items(True)
-        return {
+        tasks = [(self.labels or {}).get(rows[0].episode, "") for rows in episodes]
+        return ({} if self.labels is None else {"task": tasks}) | {
             "id": [rows[0].id for rows in episodes],
             "last_id": [rows[-1].id for rows in episodes],
             "stream": [rows[0].stream for rows in episodes],

@@ -37,6 +37,10 @@ class Machine(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp())
         self.handles = []
 
+    @property
+    def model(self):
+        return self.truth.visible()
+
     def teardown(self):
         for handle in self.handles:
             handle.close()
@@ -51,14 +55,14 @@ class Machine(RuleBasedStateMachine):
     )
     def create(self, capacity, has_next, form, graphs):
         self.size, compress = form
-        self.graphs = graphs
+        self.graphs, self.can_write_obs = graphs, not (compress or has_next)
         fields = {"obs": Field(compress=compress), "ragged": Field("int64", (None,))}
         self.buffer = ReplayBuffer(self.folder, capacity, fields=fields, output="numpy", seed=0)
         self.reader = ReplayBuffer(self.folder, mode="r", output="numpy", seed=1)
         self.handles = [self.buffer, self.reader]
-        self.model = Model(capacity, has_next)
+        self.truth = Model(capacity, has_next)
         self.saved, self.positions, self.serial = {}, {}, 0
-        self.chosen, self.sides = None, {}
+        self.chosen, self.sides, self.gives_extra = None, {}, False
         self.live = self.live_views(self.reader)
 
     def values(self, stream, end):
@@ -68,7 +72,8 @@ class Machine(RuleBasedStateMachine):
         if end != "no":
             del self.positions[stream]
         flags = {"terminated": end == "terminated", "truncated": end == "truncated"}
-        later = {"next_obs": self.serial} if self.model.has_next else {}
+        later = {"next_obs": self.serial} if self.truth.has_next else {}
+        later |= {"extra": self.serial} if self.truth.fills and self.gives_extra else {}
         return {"obs": obs, "reward": float(self.serial), "serial": self.serial} | flags | later
 
     def row(self, values):
@@ -82,7 +87,7 @@ class Machine(RuleBasedStateMachine):
     def add(self, stream, end):
         values = self.values(stream, end)
         with warnings.catch_warnings(action="ignore"):
-            assert self.buffer.add(self.row(values), stream=stream) == self.model.add(
+            assert self.buffer.add(self.row(values), stream=stream) == self.truth.add(
                 stream, values
             )
 
@@ -103,9 +108,9 @@ class Machine(RuleBasedStateMachine):
         with warnings.catch_warnings(action="ignore"):
             ids = self.buffer.extend(columns, stream=streams, where=where)
         added = zip(streams, values, where, strict=True)
-        assert ids.tolist() == [self.model.add(s, one) for s, one, kept in added if kept]
+        assert ids.tolist() == [self.truth.add(s, one) for s, one, kept in added if kept]
 
-    @precondition(lambda self: self.model.rows)
+    @precondition(lambda self: self.truth.rows)
     @rule()
     def refuse_a_bad_call_whole(self):
         rows = [self.row(self.values(99, "no")) for _ in range(3)]
@@ -116,27 +121,66 @@ class Machine(RuleBasedStateMachine):
     @rule(stream=st.none() | STREAMS)
     def end_episode(self, stream):
         self.buffer.end_episode(stream)
-        self.model.open = {s: row for s, row in self.model.open.items() if stream not in (None, s)}
+        self.truth.open = {s: row for s, row in self.truth.open.items() if stream not in (None, s)}
+
+    def some_rows(self, data, least=0):
+        return data.draw(st.lists(st.sampled_from(self.model.rows), min_size=least, max_size=4))
 
     @precondition(lambda self: self.model.rows)
+    @rule(data=st.data(), name=st.sampled_from(["reward", "reward", "obs", "extra"]))
+    def write(self, data, name):
+        if name not in self.buffer.schema or (name == "obs" and not self.can_write_obs):
+            name = "reward"
+        ids = [row.id for row in self.some_rows(data)] + [-1, self.truth.next_id]
+        numbers = np.array([data.draw(st.integers(0, 99)) for _ in ids])
+        values = np.repeat(numbers[:, None], self.size, 1) if name == "obs" else numbers
+        self.buffer.write(ids, {name: values})
+        for id, number in zip(ids, numbers.tolist(), strict=True):
+            self.truth.write(id, **{name: number})
+
+    @precondition(lambda self: self.model.rows)
+    @rule(gives=st.booleans())
+    def add_field(self, gives):
+        self.gives_extra = gives
+        if not self.truth.fills:
+            self.buffer.add_field("extra", Field("int32"), fill=-3)
+            self.truth.add_field("extra", -3)
+
+    @precondition(lambda self: self.model.rows)
+    @rule(data=st.data())
+    def label(self, data):
+        rows = self.some_rows(data, 1)
+        tasks = [f"task {row.id + self.serial}" for row in rows]
+        self.buffer.label([row.id for row in rows], task=tasks)
+        labels = dict(zip([row.episode for row in rows], tasks, strict=True))
+        self.truth.labels = (self.truth.labels or {}) | labels
+
+    @precondition(lambda self: len(self.model.rows) > 3)
+    @rule(data=st.data())
+    def drop_episode(self, data):
+        row = data.draw(st.sampled_from(self.model.rows))
+        self.buffer.drop_episodes(row.id)
+        self.truth.dropped |= {row.episode}
+
+    @precondition(lambda self: self.model.rows and self.model.rows[-1] is self.truth.rows[-1])
     @rule()
     def pop(self):
-        assert self.buffer.pop()["serial"] == self.model.pop()["serial"]
+        assert self.buffer.pop()["serial"] == self.truth.pop()["serial"]
 
-    @precondition(lambda self: len(self.model.rows) > 4 or self.model.capacity == 1)
+    @precondition(lambda self: len(self.truth.rows) > 4 or self.truth.capacity == 1)
     @rule()
     def clear(self):
         self.buffer.clear()
-        self.model.clear()
+        self.truth.clear()
 
     @rule(capacity=CAPACITIES)
     def resize(self, capacity):
         self.buffer.resize(capacity)
-        self.model.resize(capacity)
+        self.truth.resize(capacity)
 
     @rule()
     def set_attr(self):
-        self.buffer.attrs["serial"] = self.model.attrs["serial"] = self.serial
+        self.buffer.attrs["serial"] = self.truth.attrs["serial"] = self.serial
 
     @rule()
     def commit(self):
@@ -146,13 +190,13 @@ class Machine(RuleBasedStateMachine):
     def reopen(self):
         self.buffer.close()
         self.handles[0] = self.buffer = ReplayBuffer(self.folder, output="numpy", seed=0)
-        self.model.reopen()
+        self.truth.reopen()
         self.buffer.verify()
 
     @rule(name=st.sampled_from("ab"))
     def checkpoint(self, name):
         self.buffer.checkpoint(name)
-        self.saved[name] = self.model.copy()
+        self.saved[name] = self.truth.copy()
 
     @precondition(lambda self: self.saved)
     @rule(data=st.data(), continue_episodes=st.booleans())
@@ -160,10 +204,10 @@ class Machine(RuleBasedStateMachine):
         name = data.draw(st.sampled_from(sorted(self.saved)))
         self.buffer.restore(name, continue_episodes=continue_episodes)
         self.chosen = None  # Its ids may name other rows now.
-        episodes, self.model = self.model.episodes, self.saved[name].copy()
-        self.model.episodes = episodes
+        episodes, self.truth = self.truth.episodes, self.saved[name].copy()
+        self.truth.episodes = episodes
         if not continue_episodes:
-            self.model.reopen()
+            self.truth.reopen()
 
     @precondition(lambda self: len(self.saved) > 1)
     @rule()
@@ -174,11 +218,11 @@ class Machine(RuleBasedStateMachine):
         updates=st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0, 0.5, 2, 7])), max_size=4)
     )
     def update_priorities(self, updates):
-        ids = [self.model.next_id - age for age, _ in updates]
+        ids = [self.truth.next_id - age for age, _ in updates]
         self.buffer.prioritized().update(ids, [priority for _, priority in updates])
         for id, (_, priority) in zip(ids, updates, strict=True):
-            if id in self.model.priorities:
-                self.model.priorities[id] = priority
+            if id in self.truth.priorities:
+                self.truth.priorities[id] = priority
 
     @rule(length=st.integers(1, 3))
     def draw_by_priority(self, length):
@@ -366,6 +410,7 @@ class Machine(RuleBasedStateMachine):
             "odd": handle.sequences(2, keys="serial").where(
                 rows=lambda r: r["serial"] % 4 == 0, newest=6
             ),
+            "paid": steps.where(rows=lambda r: r["reward"] % 4 == 0),
             "across": handle.sequences(4, cross_episodes=True, keys="serial"),
             "weighted": steps.prioritized().where(episodes=lambda e: e["length"] % 2 == 0),
             "sides": steps.split(0.4),
@@ -387,7 +432,10 @@ class Machine(RuleBasedStateMachine):
         middle, pairs = np.median(table["return"] or [0]), model.sequence_items(2, 0, False)
         for name, ids in {
             "best": ids_of(total >= middle for total in table["return"]),
-            "odd": [r.id for r in model.rows[-6:] if r.id in pairs and r.values["serial"] % 4 == 0],
+            "odd": [
+                r.id for r in model.hidden[-6:] if r.id in pairs and r.values["serial"] % 4 == 0
+            ],
+            "paid": [row.id for row in model.rows if row.values["reward"] % 4 == 0],
             "across": list(model.stream_items(4, 0, False)),
             "weighted": ids_of(length % 2 == 0 for length in table["length"]),
         }.items():

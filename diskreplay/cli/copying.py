@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, episode_filters, say
+from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, say
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ def import_(source: Path, path: Path, **options: Any) -> None:
 @click.argument("target", type=NEW)
 @click.option("--format", type=click.Choice(["d4rl", "minari", "npz"]), required=True)
 @skip_option
+@episode_filters
 @click.option(
     "--derive-next-obs", is_flag=True, help="Without a stored next_obs, use the following obs."
 )
@@ -103,7 +105,8 @@ def export(path: Path, target: Path, **options: Any) -> None:
     """
     from diskreplay.datasets import export_dataset
 
-    export_dataset(path, target, **options)
+    filters = {name: options.pop(name) for name in FILTERS}
+    export_dataset(chosen_view(path, filters), target, **options)
     say(f"Exported {path} to {target}")
 
 
@@ -119,10 +122,15 @@ def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
     Examples:
       diskreplay merge monday.replay tuesday.replay both.replay
       diskreplay merge pong.replay expert.replay --min-return 18 --complete --compress
+      diskreplay merge robot.replay good.replay --label success
     """
     from diskreplay import copying
 
-    _announce("Copied", copying.merge(sources, path, output="numpy", **options), path)
+    if options["episode"] and len(sources) > 1:
+        raise click.UsageError("An id belongs to one store, so --episode takes one source.")
+    chosen = dict.fromkeys(FILTERS) | {name: options.pop(name) for name in ("episode", "label")}
+    views = [chosen_view(source, chosen) for source in sources]
+    _announce("Copied", copying.merge(views, path, output="numpy", **options), path)
 
 
 @click.command()

@@ -8,10 +8,10 @@ import click
 import numpy as np
 
 from diskreplay import inspection
+from diskreplay.cli.choosing import episode_filters, passing
 from diskreplay.cli.terminal import (
     BAD_DATA,
     EXISTING,
-    episode_filters,
     json_option,
     print_json,
     print_json_list,
@@ -22,7 +22,6 @@ from diskreplay.inspection.locating import snapshot_of
 from diskreplay.inspection.wording import counted, form, number, size, some_ids, visible
 
 _TABLE_ROWS = 50
-_BOUNDS = ("min_return", "max_return", "min_length", "max_length")
 
 limit_option = click.option(
     "--limit",
@@ -67,9 +66,11 @@ def info(path: Path, as_json: bool) -> None:
 
 def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
     rows, first, capacity = found["rows"], found["first_id"], found["capacity"]
+    dropped = f", and {found['dropped_rows']:,} dropped" if found["dropped_rows"] else ""
+    ids = f" (ids {first} to {first + rows + found['dropped_rows'] - 1})" if rows else ""
     lines = [
         ("path", found["path"]),
-        ("rows", f"{rows:,}" + (f" (ids {first} to {first + rows - 1})" if rows else "")),
+        ("rows", f"{rows:,}{dropped}{ids}"),
         ("capacity", "unbounded" if capacity is None else f"{capacity:,}"),
         ("episodes", f"{found['episodes']:,}"),
         ("on disk", f"{size(found['bytes'])}, for {size(found['raw_bytes'])} of raw values"),
@@ -170,7 +171,7 @@ class Span(click.ParamType[slice]):
 @episode_filters
 @click.option(
     "--ending",
-    type=click.Choice(["terminated", "truncated", "reset", "cut", "open"]),
+    type=click.Choice(["terminated", "truncated", "reset", "cut", "interrupted", "open"]),
     help="Keep episodes that ended in this way.",
 )
 @click.option("--stream", type=int, help="Keep the episodes of this stream.")
@@ -179,46 +180,39 @@ class Span(click.ParamType[slice]):
 def episodes(
     path: Path, sort: str, reverse: bool, limit: int | None, as_json: bool, **filters: Any
 ) -> None:
-    """List episodes, sorted and filtered.
+    """List episodes and their labels, sorted and filtered.
 
     \b
     Examples:
       diskreplay episodes pong.replay --sort return --reverse -n 10
       diskreplay episodes pong.replay --ending truncated --min-length 500 --json
+      diskreplay episodes robot.replay --label task=stack --label success
     """
-    table = inspection.episodes(path, progress=True)
-    by_return = sort == "return" or any(filters[name] is not None for name in _BOUNDS[:2])
-    if by_return and "return" not in table:
+    with snapshot_of(path, True) as snapshot:
+        table = snapshot.episode_table()
+        mask = passing(path, table, filters, snapshot.episode_of)
+    if sort not in table:
         raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
-    kept = np.flatnonzero(_passing(table, filters))
+    for name in ("ending", "stream"):
+        if filters[name] is not None:
+            mask &= table[name] == filters[name]
+    kept = np.flatnonzero(mask)
     # Negated, not reversed, so that NaN comes last either way.
     order = kept[np.argsort(table[sort][kept] * (-1 if reverse else 1), kind="stable")]
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     found = ({name: column[row] for name, column in table.items()} for row in shown)
     if as_json:
         return print_json_list(found)
-    headings = [name if name in ("ending", "complete") else f">{name}" for name in table]
+    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
     print_table(headings, ([_cell(*item) for item in row.items()] for row in found))
     if len(shown) < len(order):
         say(f"and {len(order) - len(shown):,} more; see --limit")
 
 
-def _passing(table: dict[str, Any], filters: dict[str, Any]) -> Any:
-    passing = table["complete"] | (not filters["complete"])
-    for name in ("ending", "stream"):
-        if filters[name] is not None:
-            passing &= table[name] == filters[name]
-    for name in _BOUNDS:
-        if (bound := filters[name]) is not None:
-            side, column = name.split("_")
-            passing &= table[column] >= bound if side == "min" else table[column] <= bound
-    return passing
-
-
 def _cell(name: str, value: Any) -> str:
-    if name == "complete":
+    if isinstance(value, np.bool_):
         return "yes" if value else "no"
-    return number(value) if name in ("return", "length") else str(value)
+    return number(value) if name == "length" or isinstance(value, float) else str(value)
 
 
 @click.command()
@@ -268,7 +262,7 @@ def show(
                 chosen = rows.by_id(snapshot, ids) + rows.by_position(snapshot, positions)
         except LookupError as error:
             raise click.UsageError(f"{error.args[0]}.") from None
-        chosen = chosen or [range(snapshot.first, snapshot.end)]
+        chosen = chosen or [snapshot.ids]
         found = rows.read(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
         if as_json:
             return print_json_list(found)

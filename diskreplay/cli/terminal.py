@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 from rich.console import Console
@@ -13,7 +12,6 @@ from rich.text import Text
 
 from diskreplay.inspection.wording import plain, visible
 
-Command = TypeVar("Command", bound=Callable[..., Any])
 BAD_DATA, BAD_USAGE = 1, 2
 EXISTING = click.Path(exists=True, path_type=Path)
 STORE = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -21,19 +19,6 @@ NEW = click.Path(path_type=Path)
 _UNLIMITED_WIDTH = 10_000
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-
-
-def episode_filters(command: Command) -> Command:
-    """The options that choose episodes, named as `merge` names them."""
-    for option in (
-        click.option("--complete", is_flag=True, help="Leave out open and partly evicted ones."),
-        click.option("--max-length", type=int, help="Keep episodes of at most so many rows."),
-        click.option("--min-length", type=int, help="Keep episodes of at least so many rows."),
-        click.option("--max-return", type=float, help="Keep episodes with at most this return."),
-        click.option("--min-return", type=float, help="Keep episodes with at least this return."),
-    ):
-        command = option(command)
-    return command
 
 
 def say(text: str = "") -> None:

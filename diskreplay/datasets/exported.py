@@ -66,13 +66,17 @@ class Exported:
         return attrs
 
     def slabs(self) -> Iterator[Arrays]:
-        """Every row."""
+        """Every row, for a format that knows no episodes."""
+        if labels := list(self._source.labels(self._source.episodes.addresses[:1])):
+            self.note(f"the labels {labels} are left out; 'minari' can hold them")
         return self._slabs(slice(None))
 
-    def episodes(self) -> Iterator[tuple[int, Iterator[Arrays]]]:
-        """Each episode's length, and its rows."""
+    def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Arrays]]]:
+        """Each episode's length, labels and rows."""
+        labels = self._source.labels(self._source.episodes.addresses)
         for position in np.flatnonzero(self._lengths).tolist():
-            yield int(self._lengths[position]), self._slabs([position])
+            own = {name: values[position].item() for name, values in labels.items()}
+            yield int(self._lengths[position]), own, self._slabs([position])
 
     def renamed(self, values: Mapping[str, T], key: Callable[[str], str]) -> dict[str, T]:
         """The values by their keys in the file."""

@@ -182,9 +182,12 @@ def _store(
             if open_steps and not segment.resumes:
                 _cut(buffer, job)
                 open_steps = 0
+            start = len(buffer)
             for slab in _slabs(segment, forms, thread):
                 open_steps = _append(buffer, slab, open_steps, job.max_episode_steps)
                 advance(len(slab["terminated"]))
+            if segment.labels:
+                buffer.label(np.arange(start, len(buffer)), **segment.labels)
     if open_steps:
         _cut(buffer, job)
 

@@ -74,6 +74,8 @@ class Segment:
     """Whether its first step follows the last of the segment before, in one episode."""
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
+    labels: Mapping[str, bool | float | str] = field(default_factory=dict)
+    """Those of all its episodes."""
 
 
 def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = NAMES) -> Columns:

@@ -1,13 +1,14 @@
 """`EpisodeIndex`: built from the records' headers on first use, then kept up by new rows only."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from diskreplay.episodes import lookup, records
-from diskreplay.episodes.records import ENDINGS, INDEX, OPEN, STREAM
+from diskreplay.episodes.records import ENDINGS, INDEX, INTERRUPTED, OPEN, STREAM
 from diskreplay.errors import CorruptStoreError, DiskReplayError
 from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.log import DROPPED, Log
 from diskreplay.storage.state import Notes
 from diskreplay.storage.table import Table, Version
 
@@ -15,6 +16,8 @@ _FEW_ROWS, _PIECE_ROWS = 1 << 13, 1 << 16
 _POOL_GROWTH, _POOL_BYTES = 1.75, 1 << 12
 """With lists that grow by half, this keeps an id within 10.5 bytes."""
 _ENDINGS = np.array(ENDINGS)
+COLUMNS = ("id", "last_id", "stream", "length", "return", "ending", "complete")
+"""Those of the table of episodes, but for labels."""
 
 
 class EpisodeIndex:
@@ -28,6 +31,9 @@ class EpisodeIndex:
         self._branch: int | None = None
         self._first = self._end = 0
         self._notes: Notes | None = None
+        self._killed: tuple[int, ...] = ()
+        self._drops: object = None
+        self._rewards: object = None
 
     @property
     def stamp(self) -> int:
@@ -53,16 +59,29 @@ class EpisodeIndex:
             lasts[streams] = ids
             records.apply_notes(self.address, lasts, table.notes.end)
             self._notes = table.notes
+        if endings and (killed := table.state.contents.interrupted) != self._killed:
+            lookup.mark_killed(self.address, self.locate(table, np.array(killed, np.int64)))
+            self._killed = killed
+        if table.log and table.has_drops:
+            self._mark_dropped(version, table.log)
         return self
+
+    def _mark_dropped(self, version: Version, log: Log) -> None:
+        # A dropped episode that is open may go on after all of its rows were evicted.
+        drops = log.edited(DROPPED), int(self._state["headless"])
+        if drops != self._drops and (label := log.newest().labels.get(DROPPED)):
+            addresses, found = self.episodes()
+            lookup.mark_dropped(addresses[label.of(episode_keys(version, found))])
+            self._drops = drops
 
     def forget(self) -> None:
         """Have the next `follow` start afresh."""
         self._branch = None
 
     def _reset(self, first: int) -> None:
-        self._memory[0] = (0, 0, 0, 0, first, first, self.stamp, 0, 0)
+        self._memory[0] = (0, 0, 0, 0, first, first, self.stamp, 0, 0, 0)
         self._streams, self._pool = np.zeros(0, STREAM), np.zeros(0, np.uint8)
-        self._end, self._notes = first, None
+        self._end, self._notes, self._killed, self._drops = first, None, (), None
 
     def _advance(self, table: Table, first: int, end: int) -> None:
         state = self._state
@@ -109,29 +128,60 @@ class EpisodeIndex:
         return lookup.ids_at(episodes.flatten(), steps.flatten()).reshape(steps.shape)
 
     def episodes(self) -> tuple[Array, Array]:
-        """The address and the record of every episode, by first row."""
+        """The address and the record of every episode that is not dropped, by first row."""
         addresses = lookup.changed_since(self.address, -1, -1, 0)[0][::-1].copy()
         found = lookup.copy_records(addresses)
+        if found["dropped"].any():
+            addresses, found = addresses[~found["dropped"]], found[~found["dropped"]]
         if len(self._streams) == 1:
             return addresses, found
         addresses = addresses[found["head"].argsort(kind="stable")]
         return addresses, lookup.copy_records(addresses)
 
-    def table(self, rewards: Callable[[Array], Array] | None) -> dict[str, Array]:
-        """The columns of `episode_table`. `rewards` reads those of some ids, if there are any."""
-        addresses, found = self.episodes()
+    def table(
+        self, version: Version, names: Sequence[str], rewards: Callable[[Array], Array]
+    ) -> dict[str, Array]:
+        """The columns of `episode_table`. `rewards` sums the fields `names`, for some ids."""
+        (addresses, found), log = self.follow(version, endings=True).episodes(), version.table.log
+        if (edits := [(name, log.edited(name) if log else 0) for name in names]) != self._rewards:
+            lookup.forget_rewards(addresses)
+            found["total"], found["summed"], self._rewards = 0, 0, edits
         columns = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
-        if rewards:
+        if names:
             columns["return"] = "total"
             behind = np.flatnonzero(found["summed"] < found["length"])
             own, summed = addresses[behind], found["summed"][behind]
             for ids, which in rows_of(own, summed, found["length"][behind] - summed):
                 lookup.add_rewards(own[which], rewards(ids))
             found[behind] = lookup.copy_records(own)
-        return {column: found[name].copy() for column, name in columns.items()} | {
-            "ending": _ENDINGS.take(found["ending"]),
-            "complete": found["whole"] & (found["ending"] != OPEN),
-        }
+        table = {column: found[name].copy() for column, name in columns.items()}
+        interrupted = found["killed"] & (found["ending"] != OPEN)
+        table["ending"] = _ENDINGS.take(np.where(interrupted, INTERRUPTED, found["ending"]))
+        return table | {"complete": are_complete(found)} | labels_of(version, found)
+
+
+def are_complete(found: Array) -> Array:
+    complete: Array = found["whole"] & (found["ending"] != OPEN) & ~found["killed"]
+    return complete
+
+
+def episode_keys(version: Version, found: Array) -> Array:
+    """What labels know these episodes by: their first ids, which eviction does not change.
+
+    If that row had gone before the store had any label, the key is -1 minus the stream.
+    """
+    keys = found["head"].copy()
+    if len(partial := np.flatnonzero(~found["whole"])):
+        starts = version.table.starts(version.first)
+        keys[partial] = [starts.get(s, -1 - s) for s in found["stream"][partial].tolist()]
+    return keys
+
+
+def labels_of(version: Version, found: Array) -> dict[str, Array]:
+    """Each label's values for these episodes."""
+    labels = version.table.log.newest().labels if version.table.log else {}
+    keys = episode_keys(version, found) if labels else found
+    return {name: label.of(keys) for name, label in labels.items() if name != DROPPED}
 
 
 def rows_of(episodes: Array, steps: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:

@@ -93,7 +93,8 @@ def locate(table: Array, indexes: Array, ids: Array, cold: bool) -> Array:
             episode = episode_at(found[EPISODE_AT, item])
             step = step_at(episode, id & (MAX_IDS - 1))
             found[STEP, item], found[REMAINING, item] = step, episode.length - 1 - step
-            if id_at(episode, step) != id & (MAX_IDS - 1):  # The file has changed since.
+            # Another id means that the file has changed since.
+            if episode.dropped or id_at(episode, step) != id & (MAX_IDS - 1):
                 found[EPISODE_AT, item] = 0
     return found
 
@@ -123,7 +124,7 @@ def changed_since(address: int, stamp: int, end: int, reach: int) -> tuple[Array
         while stream.stamp > stamp and at >= stream.start:
             episodes[count], later[count] = at, rows
             count += 1
-            rows += episode_at(at).length
+            rows = 0 if episode_at(at).dropped else rows + episode_at(at).length
             old_rows += episode_at(at).length if episode_at(at).last < end else 0
             # Between these and the oldest, nothing has changed.
             at = min(at - SIZE, stream.start) if old_rows > reach else at - SIZE
@@ -136,6 +137,28 @@ def copy_records(episodes: Array) -> Array:
     for item, at in enumerate(episodes):
         copy(address_of(records) + SIZE * item, at, SIZE)
     return records
+
+
+@kernel
+def mark_killed(address: int, places: Array) -> None:
+    """Mark the episodes that end at the rows which `locate` has found."""
+    index_at(address).stamp += 1
+    for item, at in enumerate(places[EPISODE_AT]):
+        if at and not places[REMAINING, item]:
+            episode_at(at).killed = True
+            stream_at(places[STREAM_AT, item]).stamp = index_at(address).stamp
+
+
+@kernel
+def mark_dropped(episodes: Array) -> None:
+    for at in episodes:
+        episode_at(at).dropped = True
+
+
+@kernel
+def forget_rewards(episodes: Array) -> None:
+    for at in episodes:
+        episode_at(at).total, episode_at(at).summed = 0.0, 0
 
 
 @kernel

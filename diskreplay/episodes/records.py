@@ -26,8 +26,8 @@ from diskreplay.storage.native import (
 )
 from diskreplay.storage.table import FIRST_ID, RECORD_SIZE
 
-ENDINGS = ("terminated", "truncated", "reset", "cut", "open")
-TERMINATED, TRUNCATED, RESET, CUT, OPEN = range(len(ENDINGS))
+ENDINGS = ("terminated", "truncated", "reset", "cut", "open", "interrupted")
+TERMINATED, TRUNCATED, RESET, CUT, OPEN, INTERRUPTED = range(len(ENDINGS))
 EPISODE = np.dtype(
     [
         ("head", "i8"),  # The id of its oldest row that is still in the store.
@@ -43,6 +43,8 @@ EPISODE = np.dtype(
         ("stream", "i4"),
         ("ending", "u1"),
         ("whole", "?"),  # False once its first row is evicted.
+        ("killed", "?"),  # A writer was killed after its last row. `ending` does not show it.
+        ("dropped", "?"),
     ],
     align=True,
 )
@@ -56,8 +58,11 @@ STREAM = np.dtype(
     ]
 )
 _STATE = ("streams", "width", "free", "limit", "first", "end", "stamp", "count", "needed")
-INDEX = np.dtype([(name, "i8") for name in _STATE])
-"""`width` streams lie at `streams`, and the pool is free from `free` to `limit`."""
+INDEX = np.dtype([(name, "i8") for name in (*_STATE, "headless")])
+"""`width` streams lie at `streams`, and the pool is free from `free` to `limit`.
+
+`headless` counts the episodes that were added without their first row.
+"""
 _AHEAD, _FEW_STREAMS = 8, 256
 DONE, POOL_FULL, NEW_STREAM, DAMAGED, TOO_WIDE = range(5)
 SIZE, _STREAM_SIZE = EPISODE.itemsize, STREAM.itemsize
@@ -160,7 +165,7 @@ def _extend(index: Any, episode: Any, id: int) -> int:
             episode.ids, episode.room = ids, room
         store32(episode.ids + 4 * episode.length, id)
         episode.room -= 1
-    episode.last = id
+    episode.last, episode.killed = id, False
     episode.length += 1
     return DONE
 
@@ -183,9 +188,11 @@ def _start(index: Any, stream: Any, record: int, id: int) -> int:
     new.head, new.last, new.length, new.stride, new.ids, new.room = id, id, 1, 1, 0, 0
     new.number, new.stream = load32(record + row.EPISODES), load32(record + row.STREAM)
     new.whole, new.total, new.summed = load8(record + row.FLAGS) & row.FIRST != 0, 0.0, 0
+    new.killed = new.dropped = False
     new.origin = id if new.whole else id - back
     stream.stop += SIZE
     index.count += 1
+    index.headless += not new.whole
     return DONE
 
 

@@ -1,23 +1,26 @@
 """A store's schema: the options it was made with and, after the first row, its fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
-from diskreplay.fields.roles import ROLES, Endings, Roles
+from diskreplay.fields.roles import FLAGS, ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
 from diskreplay.storage import sealed
-from diskreplay.storage.layout import HEADER_NAME, Column, Layout
+from diskreplay.storage.layout import HEADER_NAME, Array, Column, Layout
 
 MAX_COLUMNS = 1000
 _HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
+_PAST_RECORDS = 1 << 40
 _RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
 
 
@@ -92,13 +95,21 @@ class Schema:
     """The codecs of a store's fields, and the record that they make. It never changes."""
 
     def __init__(
-        self, options: Options, tree: Tree = None, codecs: Mapping[str, Codec] = {}
+        self,
+        options: Options,
+        tree: Tree = None,
+        codecs: Mapping[str, Codec] = {},
+        added: Mapping[str, Array] = {},
     ) -> None:
         self.options = options
         self.fixed = tree is not None
         """Whether a first row has fixed the fields."""
         self.tree: Tree = tree or {}
         self.codecs = dict(codecs)
+        self.added = dict(added)
+        """The fill of each field that `add_field` made. These have no place in the record."""
+        self.base = self
+        """The schema without them."""
         self.roles = Roles(options.roles, list(codecs))
         self.successors = find_successors(codecs, self.roles)
         self.endings = Endings(self.roles, codecs)
@@ -115,7 +126,7 @@ class Schema:
         columns: list[Column] = []
         watched = self.roles["obs"] if self.options.detect_resets else []
         for name, codec in self.codecs.items():
-            own = codec.columns()
+            own = [] if name in self.added else codec.columns()
             if name in self.successors:
                 pairs = zip(own, self.codecs[self.successors[name]].columns(), strict=True)
                 own = [replace(a, successor=b.name, watched=name in watched) for a, b in pairs]
@@ -163,6 +174,43 @@ class Schema:
             if not agrees or schema.plain()["record"] != data["record"]:
                 raise ValueError("its fields do not make its record")
             return schema
+
+    def with_added(self, fields: Sequence[Mapping[str, Any]]) -> "Schema":
+        """This schema, and fields described as the state has them."""
+        codecs, fills = dict(self.codecs), {}
+        for form in fields:
+            name = str(form["name"])
+            for other in (*codecs, *_RESERVED, *(str(key) for key, _ in trees.children(self.tree))):
+                if trees.is_under(name, other) or trees.is_under(other, name):
+                    raise SchemaError(
+                        f"the name {name!r} is taken, by {other!r}; use another, or write to that"
+                    )
+            codecs[name] = codec = FixedArray(name, Field(form["dtype"], form["shape"]), False)
+            fill = np.frombuffer(bytes.fromhex(form["fill"]), codec.dtype)
+            fills[name] = np.empty(codec.shape, codec.dtype)
+            fills[name].reshape(-1)[:] = fill
+            roles = Roles(self.options.roles, list(codecs))
+            has_twin = find_successors(codecs, roles) != self.successors
+            if has_twin or any(name in roles[role] for role in ("obs", "next_obs", *FLAGS)):
+                raise SchemaError(
+                    f"field {name!r} would be an observation, an end flag or the twin of another "
+                    "field, which only a first row can bring; use another name, or copy the store "
+                    "with merge(buffer.map(...), path)"
+                )
+        assert isinstance(self.tree, dict)
+        schema = Schema(self.options, self.tree | {name: name for name in fills}, codecs, fills)
+        schema.base = self
+        return schema
+
+    def place(self, column: Column) -> int:
+        """A column's offset in the record, negated if it is a reference into the heap.
+
+        That of an added field only names it: it lies past any record.
+        """
+        if column.name in self.added:
+            return _PAST_RECORDS + list(self.added).index(column.name)
+        offset = self.layout.offsets[column.name]
+        return -offset if column.dtype is None else offset
 
     def require_numbers(self, name: str) -> FixedArray:
         """The codec of a field that must hold real numbers of one shape."""

@@ -96,13 +96,11 @@ def _constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         return
     schema, implied = snapshot.schema, set()
     for name in sorted(schema.codecs, key=lambda name: name not in schema.successors):
-        value = snapshot.value(name, snapshot.first)
+        value = snapshot.value(name, snapshot.ids[0])
         if name in implied or _may_be_constant(snapshot, name, value) or _varies(snapshot, name):
             continue
         implied.add(schema.successors.get(name))
-        finding = _Finding("constant", name).add(
-            np.arange(snapshot.first, min(snapshot.end, snapshot.first + _MAX_LISTED_IDS))
-        )
+        finding = _Finding("constant", name).add(np.array(snapshot.ids[:_MAX_LISTED_IDS]))
         finding.count = snapshot.rows
         yield finding.plain(f"{name} is {_described(value)} in all {snapshot.rows:,} rows.")
 
@@ -118,9 +116,9 @@ def _may_be_constant(snapshot: Snapshot, name: str, value: Any) -> bool:
 
 def _varies(snapshot: Snapshot, name: str) -> bool:
     """In growing steps, since most fields show it at once."""
-    start, step = snapshot.first, 16
-    wanted = digests(snapshot, [name], np.array([start]))
-    while len(ids := np.arange(start, min(start + step, snapshot.end))):
+    start, step = 0, 16
+    wanted = digests(snapshot, [name], np.array(snapshot.ids[:1]))
+    while len(ids := snapshot.at(np.arange(start, min(start + step, snapshot.rows)))):
         if (digests(snapshot, [name], ids) != wanted).any():
             return True
         start, step = start + step, min(2 * step, _LARGEST_STEP)

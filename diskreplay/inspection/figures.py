@@ -23,9 +23,9 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
 
     Returns:
         `id` and `last_id`, of the first and the last row; `stream`; `length`; `return`, the sum
-        of all agents' rewards, if the store has any; `complete`, false if open or partly evicted;
-        and `ending`: "terminated" or "truncated" by its flags, "reset" with no flag, "cut" by
-        `end_episode` or by reopening, or "open".
+        of all agents' rewards, if the store has any; `complete`, false if open, interrupted or
+        partly evicted; `ending`: "terminated" or "truncated" by its flags, "reset" with no flag,
+        "cut" by `end_episode` or by reopening, "interrupted" by a kill, or "open"; and each label.
     """
     with snapshot_of(source, progress) as snapshot:
         return snapshot.episode_table()
@@ -95,8 +95,8 @@ def _with_median(values: Array) -> dict[str, Any]:
 
 def _shared(run: Run, name: str, later: str) -> Array:
     """The rows whose heap value `name` is the very bytes of `later` in the row before."""
-    before = run.previous() - run.ids[0]
-    rows = np.flatnonzero(before >= 0)
+    before = run.ids.searchsorted(previous := run.previous())
+    rows = np.flatnonzero(previous >= run.ids[0])
     same: Array = run.records[name][rows] == run.records[later][before[rows]]
     return rows.compress(same.all(axis=1))
 
@@ -105,7 +105,7 @@ def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
     """For plain frames, which would cost more to gather than to measure where they lie."""
     if not (isinstance(codec, FixedArray) and codec.heap and codec.dtype == np.uint8):
         return None
-    starts, lengths = run.records[codec.name][ids - run.ids[0]].astype(np.int64).T
+    starts, lengths = run.records[codec.name][run.ids.searchsorted(ids)].astype(np.int64).T
     if ((lengths != codec.size) | (starts + lengths > len(run.heap))).any():
         return None  # Compressed, or damaged.
     return Moments.of_bytes(run.heap, starts.copy(), codec.size)
@@ -138,14 +138,15 @@ class _Tally:
             rows = _shared(run, name, later)
             self._count(run, run.ids[rows], name, later)
             unread[name] = np.delete(run.ids, rows)
-            unread[later] = np.delete(run.ids, run.previous()[rows] - run.ids[0])
+            unread[later] = np.delete(run.ids, run.ids.searchsorted(run.previous()[rows]))
         for name, ids in unread.items():
             self._count(run, ids, name)
 
     def _count(self, run: Run, ids: Array, *names: str) -> None:
         """Read the first of these fields, and count its values for all of them."""
         codec = self._snapshot.schema.codecs[names[0]]
-        if (moments := _in_place(codec, run, ids)) is not None:
+        is_revised = self._snapshot.is_revised(codec.name)
+        if not is_revised and (moments := _in_place(codec, run, ids)) is not None:
             for name in names:
                 self.numbers[name][""] += moments
             return

@@ -14,6 +14,7 @@ from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.schema import Schema
 from diskreplay.inspection.locating import Inspected, path_of, store_at
 from diskreplay.storage.chunk import chunk_number
+from diskreplay.storage.entries import log_path
 from diskreplay.storage.layout import Array, Layout
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
@@ -28,11 +29,12 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
     """A summary that takes a moment, whatever the store's size.
 
     Returns:
-        `path`, `rows`, `first_id`, `capacity`, `episodes` and `attrs`; `fields`, with each one's
-        `dtype`, `shape`, `compress` and `raw_bytes`; `bytes` on disk, and `raw_bytes`, which the
-        values would take as plain arrays (estimated from a sample where sizes vary); `writer`,
-        whether one is alive; `checkpoints`, with each one's `name`, `rows` and the `bytes` that
-        it keeps beyond the current rows; and `checkpoint_bytes`, which deleting all would free.
+        `path`, `rows`, `dropped_rows`, `first_id`, `capacity`, `episodes` and `attrs`;
+        `fields`, with each one's `dtype`, `shape`, `compress` and `raw_bytes`; `bytes` on disk, and
+        `raw_bytes`, which the values would take as plain arrays (estimated from a sample where
+        sizes vary); `writer`, whether one is alive; `checkpoints`, with each one's `name`, `rows`
+        and the `bytes` that it keeps beyond the current rows; and `checkpoint_bytes`, which
+        deleting all would free.
     """
     with store_at(source, progress) as folder:
         return describe(folder, path_of(source))
@@ -41,8 +43,17 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
 def describe(folder: Path, named: Path) -> dict[str, Any]:
     """`named` is what the user gave: the folder itself, or the dataset that it was made from."""
     writer = has_writer(folder)
-    version = table, first, end = Reader(folder, check_tail=not writer).latest()
-    fields = _fields(Schema.parse(table.state.schema, folder / STATE_FILE), version)
+    reader = Reader(folder, check_tail=not writer)
+    version = table, first, end = reader.latest()
+    schema, rows = Schema.parse(table.state.schema, folder / STATE_FILE), end - first
+    episodes = table.count_episodes(first, end)
+    if table.edition and any(table.edition):  # Only such a store waits for Numba.
+        from diskreplay.snapshot import Snapshot
+        from diskreplay.store import Store
+
+        snapshot = Snapshot(Store(reader, None, "numpy"), version)
+        schema, rows, episodes = snapshot.schema, snapshot.rows, snapshot.count_episodes()
+    fields = _fields(schema, version, rows)
     sizes = _file_sizes(folder)
     held = {pin.name: _held_by(pin, table, sizes) for pin in table.state.checkpoints}
     if named != folder:
@@ -50,10 +61,11 @@ def describe(folder: Path, named: Path) -> dict[str, Any]:
             field["compress"] = False
     return {
         "path": str(named),
-        "rows": end - first,
+        "rows": rows,
+        "dropped_rows": end - first - rows,
         "first_id": first,
         "capacity": table.state.contents.capacity,
-        "episodes": table.count_episodes(first, end),
+        "episodes": episodes,
         "fields": fields,
         "bytes": sum(sizes.values()) if named == folder else _dataset_bytes(named),
         "raw_bytes": sum(field["raw_bytes"] for field in fields.values()),
@@ -82,6 +94,9 @@ def _dataset_bytes(path: Path) -> int:
 def _held_by(pin: Pin, table: Table, sizes: dict[str, int]) -> set[str]:
     """The files that a checkpoint needs and the current rows do not."""
     own = {pin.file, pin.priorities} - {table.state.contents.priorities}
+    own |= {
+        log_path(Path(), n).name for n in pin.revisions if not (table.log and n in table.log.files)
+    }
     numbers = {name: chunk_number(name) for name in sizes}
     return {
         name
@@ -90,13 +105,12 @@ def _held_by(pin: Pin, table: Table, sizes: dict[str, int]) -> set[str]:
     }
 
 
-def _fields(schema: Schema, version: Version) -> dict[str, dict[str, Any]]:
-    _, first, end = version
+def _fields(schema: Schema, version: Version, rows: int) -> dict[str, dict[str, Any]]:
     fields = {name: field.plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
-    if first < end:
+    if rows:
         records = _some_records(version, schema.layout)
         for name, codec in schema.codecs.items():
-            fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * (end - first))
+            fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * rows)
     return fields
 
 

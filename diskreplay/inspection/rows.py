@@ -1,6 +1,7 @@
 """Chosen rows, and their values as short text. A choice of nothing raises `LookupError`."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -37,12 +38,12 @@ def names_under(snapshot: Snapshot, keys: Sequence[str]) -> list[str]:
 
 
 def _absent(snapshot: Snapshot) -> LookupError:
-    held = f", with ids {snapshot.first} to {snapshot.end - 1}" if snapshot.rows else ""
+    held = f", with ids {snapshot.ids[0]} to {snapshot.ids[-1]}" if snapshot.rows else ""
     return LookupError(f"There is no such row: the store has {counted(snapshot.rows, 'row')}{held}")
 
 
 def by_position(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
-    chosen: Choice = [range(snapshot.first, snapshot.end)[span] for span in spans]
+    chosen: Choice = [snapshot.ids[span] for span in spans]
     if not all(map(len, chosen)):
         raise _absent(snapshot)
     return chosen
@@ -52,14 +53,14 @@ def by_id(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
     def position(id: int | None) -> int | None:
         if id is not None and id < 0:
             raise _absent(snapshot)
-        return None if id is None else max(id - snapshot.first, 0)
+        return None if id is None else bisect_left(snapshot.ids, id)
 
     return by_position(snapshot, [slice(position(s.start), position(s.stop)) for s in spans])
 
 
 def by_episode(snapshot: Snapshot, id: int) -> Choice:
     """The rows of the episode that has the row `id`."""
-    if not snapshot.first <= id < snapshot.end:
+    if not (0 <= id < snapshot.end and snapshot.has(np.array([id]))[0]):
         raise _absent(snapshot)
     return [rows_of_episode(snapshot, id)]
 

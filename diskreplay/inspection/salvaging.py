@@ -13,10 +13,12 @@ from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import CorruptStoreError, DatasetError, StoreLockedError
 from diskreplay.fields.schema import Schema
+from diskreplay.inspection import carrying
 from diskreplay.inspection.damaged import DamagedChunk
 from diskreplay.progress import progress_bar
 from diskreplay.storage import sealed
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
+from diskreplay.storage.entries import log_number
 from diskreplay.storage.layout import (
     ENDED,
     FIRST,
@@ -31,7 +33,7 @@ from diskreplay.storage.layout import (
 )
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Extent, Notes, clip
+from diskreplay.storage.state import Extent, Notes, State, clip
 from diskreplay.storage.statefile import STATE_FILE, Saved, read_state_file
 from diskreplay.storage.writer import Writer
 
@@ -49,6 +51,9 @@ class _IntactRows:
     end: int = 0
     capacity: int | None = None
     notes: Notes | None = None
+    state: State | None = None
+    evicted: list[Extent] = field(default_factory=list)
+    """Intact rows that the last commit has, and later rows pushed out."""
     intact: list[Extent] = field(default_factory=list)
     seams: set[int] = field(default_factory=set)
     """Ids at which every episode is cut, since the rows before may be of another history."""
@@ -123,6 +128,7 @@ def _from_state(folder: Path, numbers: list[int], saved: Saved) -> _IntactRows:
             found.intact.append(run)
             found.end = run.first + run.rows
     found.first = max(found.first, found.end - (found.capacity or MAX_IDS))
+    found.state, found.evicted = state, clip(found.intact, 0, found.first)
     found.intact = clip(found.intact, found.first, found.end)
     found.notes = next((note for note in saved.notes if note.end <= found.end), contents.notes)
     if state.checkpoints or contents.priorities:
@@ -137,6 +143,8 @@ def _from_chunks(folder: Path, numbers: list[int], why: str) -> _IntactRows:
         "rows that had been evicted or removed may be back, rows after the last one found would "
         "not be missed, and episodes are cut wherever the store was reopened",
     ]
+    if any(log_number(name) for name in os.listdir(folder)):
+        found.remarks.append("revisions are lost too: rows are as they were added, none dropped")
     newest, dropped = 0, 0
     for generation, run in sorted(found.intact_runs(numbers)):
         if generation != newest:
@@ -175,7 +183,8 @@ def salvage(
     """Copy every intact row of a damaged store into a new one. The source is left as it is.
 
     Rows keep their order and streams, and get ids from 0. An episode that lost rows becomes
-    several: none is joined across a gap. The new store appears whole or not at all.
+    several: none is joined across a gap. Intact revisions are carried over. The new store appears
+    whole or not at all.
 
     Returns:
         `rows`, how many were copied; `lost`, the source's ids that were not, as `[first, last]`
@@ -195,6 +204,7 @@ def salvage(
         found = _find_intact(folder)
         with ReplayBuffer(draft, found.capacity, mode="x", output="numpy") as buffer:
             _copy(found, buffer.store.writing(), progress)
+            _copy_revisions(found, buffer)
     lost = found.lost()
     return {
         "rows": sum(run.rows for run in found.intact),
@@ -226,6 +236,22 @@ def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
     still_open = {s for s, last in notes.open if latest[s] == last} if notes else set()
     ended = set(np.flatnonzero(latest >= 0).tolist()) - still_open
     writer.note(ended=ended, attrs=notes.attrs if notes else None)
+
+
+def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
+    if not (found.state and found.state.contents.revised and found.intact):
+        return
+    runs = [
+        (run.first, chunk.headers[run.slot : run.slot + run.rows])
+        for run in (*found.evicted, *found.intact)
+        if (chunk := found.chunks[run.chunk])
+    ]
+    faults: list[str] = []
+    log = carrying.intact_log(found.folder, found.state, found.end, faults)
+    keys = carrying.episode_keys(found.state, runs, found.first)
+    faults += carrying.carry_over(found.state, log, found.intact, keys, buffer)
+    if faults:
+        found.remarks += [*faults, "where a revision is lost, what it replaced is back"]
 
 
 def _stage(chunk: Chunk, piece: Extent, layout: Layout) -> Staging:

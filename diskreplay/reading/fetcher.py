@@ -9,9 +9,11 @@ import numpy as np
 from diskreplay.episodes import lookup
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
+from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, allocate_plain
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
+from diskreplay.fields.schema import Schema
 from diskreplay.reading import gather as kernel
 from diskreplay.reading.batch import Batch
 from diskreplay.reading.gather import gather
@@ -19,7 +21,7 @@ from diskreplay.reading.paging import Paging
 from diskreplay.reading.program import Program, Value
 from diskreplay.reading.slots import fill_slots
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.storage.table import FIRST_ID, Version
+from diskreplay.storage.table import FIRST_ID, Table, Version
 from diskreplay.storage.verify import verify_rows
 
 BY_LINKS = np.empty((0, 0), np.int64)
@@ -35,6 +37,22 @@ class Joined(NamedTuple):
     sources: Array
     tables: list[Array]
     ends: list[int]
+    revised: list[Array | None]
+
+
+def _revised_fields(schema: Schema, table: Table) -> Array | None:
+    """The kernel's records of the fields that were written or added, if there are any."""
+    if not (table.log or schema.added):
+        return None
+    written, records = table.log.newest().fields if table.log else {}, []
+    for name in written.keys() | schema.added.keys():
+        if isinstance(codec := schema.codecs.get(name), FixedArray) and codec.size:
+            pointers = (0, 0, 0)
+            if (own := written.get(name)) and own.size == codec.size:
+                pointers = own.addresses.ctypes.data, own.first, len(own.addresses)
+            fill = schema.added[name].ctypes.data if name in schema.added else 0
+            records.append((schema.place(codec.columns()[0]), codec.size, *pointers, fill))
+    return np.array([*records, (0,) * 6], kernel.REVISED_FIELD) if records else None
 
 
 class Fetcher:
@@ -44,9 +62,10 @@ class Fetcher:
         self.program, self._paging = program, paging
         items = program.items
         gammas = np.array([(item and item.offsets.gamma) or 0.0 for item in items], np.float64)
-        sources = np.zeros((len(items), 3), np.int64)
+        sources = np.zeros((len(items), kernel.REVISED + 1), np.int64)
         sources[:, kernel.GAMMA] = gammas.view(np.int64)
-        self._joined = Joined(BY_LINKS, sources, [BY_LINKS] * len(items), [0] * len(items))
+        count = len(items)
+        self._joined = Joined(BY_LINKS, sources, [BY_LINKS] * count, [0] * count, [None] * count)
         self._shifts = np.arange(len(items)) << SOURCE_SHIFT
         limits = [(i.offsets.n_step - 1, i.follows) if i else (0, 0) for i in items]
         self._limits = np.array(limits, np.int64) if program.returns else np.full_like(limits, -1)
@@ -63,7 +82,7 @@ class Fetcher:
 
     def joined(self, versions: Sequence[Version]) -> Joined:
         known = self._joined
-        for (table, _, end), array, known_end in zip(versions, *known[2:], strict=True):
+        for (table, _, end), array, known_end in zip(versions, *known[2:4], strict=True):
             if table.array is not array or end != known_end:
                 return self._join(versions, known)
         return known
@@ -83,9 +102,13 @@ class Fetcher:
             if not all(map(operator.is_, tables, known.tables)):
                 table = np.concatenate(tables, axis=1)
                 table[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
-        self._joined = joined = Joined(
-            table, sources, tables, [version.end for version in versions]
-        )
+        revised = known.revised.copy()
+        for source, item in enumerate(self.program.items):
+            if item and tables[source] is not known.tables[source]:
+                revised[source] = own = _revised_fields(item.schema, versions[source].table)
+                sources[source, kernel.REVISED] = 0 if own is None else own.ctypes.data
+        ends = [version.end for version in versions]
+        self._joined = joined = Joined(table, sources, tables, ends, revised)
         return joined
 
     def locate(self, versions: Sequence[Version], indexes: Array, ids: Array) -> Array:
@@ -174,7 +197,7 @@ class Fetcher:
     def _gather(
         self, versions: Sequence[Version], ids: Array, found: Array, allocate: Allocate, task: int
     ) -> Sequence[Array]:
-        program, (table, sources, _, _) = self.program, self.joined(versions)
+        program, (table, sources, _, _, _alive) = self.program, self.joined(versions)
         ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
         block = program.block(len(ids), ahead)
         memory = allocate(block.size)

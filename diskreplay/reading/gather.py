@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST
 from diskreplay.storage import layout as row
-from diskreplay.storage.layout import LOW_BITS, SOURCE_SHIFT, Array
+from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.native import (
     address_of,
     copy,
@@ -22,6 +22,7 @@ from diskreplay.storage.native import (
     load32,
     load64,
     prefetch,
+    record_at,
     record_in,
     request,
     store8,
@@ -36,8 +37,15 @@ READ, ADVISE, LIST_ROWS = range(3)
 FINE, GONE, DAMAGED = range(3)
 NONE = -1
 
-# The columns of `sources`: the ids that each has, and the bits of its float64 gamma.
-FIRST_ID, END_ID, GAMMA = range(3)
+# The columns of `sources`: the ids that each has, the bits of its float64 gamma, and the address
+# of its REVISED_FIELD records, which end with a place of 0; or 0.
+FIRST_ID, END_ID, GAMMA, REVISED = range(4)
+# `count` pointers, from that of id `first`, lead to newer values. Where one is 0 or missing, the
+# value is at `fill` if that is not 0, and otherwise in the row.
+REVISED_FIELD = np.dtype(
+    [(n, "i8") for n in ("place", "size", "pointers", "first", "count", "fill")]
+)
+_revised_at, _REVISED_SIZE = record_at(REVISED_FIELD), REVISED_FIELD.itemsize
 
 # The columns of `ops`, which has a row for each array of the batch. Its STEPS slots, counted from
 # its anchor, are in `slots` from SLOTS on. After PLACES come two entries for each source: where in
@@ -194,6 +202,44 @@ def _locate(
 
 
 @inner
+def _revised_field(sources: Array, source: int, op: Array) -> int:
+    """The address of the record for an op's field, or 0."""
+    at: int = sources[U(source), REVISED]
+    while at and _revised_at(at).place:
+        if _revised_at(at).place == op[PLACES + 2 * source] and _revised_at(at).size == op[SIZE]:
+            return at
+        at += _REVISED_SIZE
+    return 0
+
+
+@inner
+def _redirect(
+    sources: Array, op: Array, slots: Array, rows: Array, items: Array, spans: Array, cold: bool
+) -> None:
+    """Point an op's spans at revised values."""
+    at, anchors, steps = _revised_field(sources, 0, op), items[op[ANCHOR]], op[STEPS]
+    if at and len(sources) == 1:  # First, so that the misses overlap.
+        origin = _revised_at(at).pointers - 8 * _revised_at(at).first
+        for item in range(len(anchors)):
+            prefetch(origin + 8 * rows[_ID, U(anchors[item]), item])
+    for item in range(len(anchors) if at or len(sources) > 1 else 0):
+        source = items[_SOURCE, item]
+        at = _revised_field(sources, source, op) if len(sources) > 1 else at
+        field, follows = _revised_at(at), op[PLACES + 2 * source + 1] == IN_FOLLOWER
+        for step in range(steps if at else 0):
+            index, slot = U(item * steps + step), anchors[item] + slots[U(op[SLOTS] + step)]
+            if spans[index]:
+                slot = items[_AFTER, item] if follows and slot == items[_LAST, item] + 1 else slot
+                place = (rows[_ID, U(slot), U(item)] & (MAX_IDS - 1)) - field.first
+                newer = load64(field.pointers + 8 * place) if U(place) < U(field.count) else 0
+                older = field.fill if field.fill else spans[index]
+                spans[index] = newer if newer else older
+                if cold:
+                    will_need(newer, op[SIZE] if newer else 0)
+                prefetch(newer)
+
+
+@inner
 def _copy_values(spans: Array, target: int, size: int) -> None:
     """Small sizes have loops of their own, in which a copy is a few moves and not a call."""
     if size == 1:
@@ -316,12 +362,15 @@ def gather(
         return FINE
 
     at = large = 0
+    has_revisions = sources[:, REVISED].any()
     bad = _find_stranger(rows)
     for op in ops:
         if bad == NONE and op[KIND] == ONE_VALUE:
             bad = _locate_one(table, op, rows, items, spans[at:], cold)
         elif bad == NONE and op[KIND] <= REAL:
             bad = _locate(table, op, slots, rows, items, located[:, at:], cold)
+        if has_revisions and bad == NONE and op[KIND] <= ONE_VALUE and op[KIND] != REAL:
+            _redirect(sources, op, slots, rows, items, spans[at:], cold)
         at += count * op[STEPS]
     if bad != NONE or task == ADVISE:
         return FINE if bad == NONE else DAMAGED + 4 * bad

@@ -14,7 +14,7 @@ from diskreplay.reading import gather
 from diskreplay.reading.items import ItemSchema, Output
 from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
 from diskreplay.reading.returns import Returns
-from diskreplay.storage.layout import FIRST, FLAGS, MAX_IDS, Array, Column, struct
+from diskreplay.storage.layout import FIRST, FLAGS, MAX_IDS, Array, struct
 
 _ALIGNMENT = 64
 _LARGEST_STRUCT = 1 << 31
@@ -65,11 +65,6 @@ class Block:
             return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._arrays]
         arrays: Sequence[Array] = np.ndarray((), self._struct, memory).item()
         return arrays
-
-
-def _place(item: ItemSchema, column: Column) -> int:
-    offset = item.schema.layout.offsets[column.name]
-    return -offset if column.dtype is None else offset
 
 
 def _quickened(op: _Op) -> _Op:
@@ -163,11 +158,11 @@ class Program:
         for item, output in zip(self.items, outputs, strict=True):
             place = final = gather.NO_PLACE
             if item and output:
-                place = _place(item, output.codec.columns()[index])
+                place = item.schema.place(output.codec.columns()[index])
                 if output.final is output.codec:
                     final = gather.IN_FOLLOWER
                 elif output.final:
-                    final = _place(item, output.final.columns()[index])
+                    final = item.schema.place(output.final.columns()[index])
             places += [place, final]
         return places
 

@@ -26,11 +26,13 @@ def fill_slots(places: Array, ids: Array, offsets: Array, limits: Array, cross: 
         if cross:
             stream = stream_at(places[STREAM_AT, item])
             oldest, newest = stream.start, stream.stop - SIZE
-        while step + offsets[0] < 0 and at > oldest:
+        while step + offsets[0] < 0 and at > oldest and not episode_at(at - SIZE).dropped:
             at -= SIZE
             step += episode_at(at).length
         for slot, offset in enumerate(offsets):
             while step + offset >= episode_at(at).length and at < newest:
+                if episode_at(at + SIZE).dropped:
+                    break
                 step -= episode_at(at).length
                 at += SIZE
             length = episode_at(at).length

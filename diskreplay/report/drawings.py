@@ -34,7 +34,7 @@ class Samples(NamedTuple):
 
 def graph_samples(snapshot: Snapshot) -> dict[str, Samples]:
     names = [n for n in leading_fields(snapshot) if snapshot.schema.codecs[n].kind == "graph"]
-    ids = snapshot.first + plots.evenly(snapshot.rows, _SAMPLES)
+    ids = snapshot.at(plots.evenly(snapshot.rows, _SAMPLES))
     return {name: _samples(snapshot, name, ids) for name in names[:_FIELDS] if len(ids)}
 
 

@@ -44,7 +44,7 @@ def field_histograms(snapshot: Snapshot) -> list[Histogram]:
 def _histograms(snapshot: Snapshot, name: str) -> Iterator[Histogram]:
     codec, rng = snapshot.schema.codecs[name], np.random.default_rng(0)
     count = min(snapshot.rows, _GRAPHS if codec.kind == "graph" else _ROWS)
-    ids = snapshot.first + rng.choice(snapshot.rows, count, replace=False)
+    ids = snapshot.at(rng.choice(snapshot.rows, count, replace=False))
     parts: dict[str, list[Array]] = defaultdict(list)
     rows = numbers = 0
     for read, values in snapshot.pieces(name, ids):

@@ -24,8 +24,11 @@ def _is_set(words: Array, bit: int) -> bool:
 @inner
 def _allowed(episode: Any, later: int, rule: Rule) -> Any:
     """How many of the episode's rows can be items. They are always its first ones."""
+    if episode.dropped:
+        return 0
     if rule.heads:
-        return int(not rule.complete or (episode.whole and episode.ending != OPEN))
+        is_complete = episode.whole and episode.ending != OPEN and not episode.killed
+        return int(is_complete or not rule.complete)
     if rule.or_terminated and episode.ending == TERMINATED:
         return episode.length
     lacking = rule.followers - later * rule.cross_episodes

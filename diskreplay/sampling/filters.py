@@ -25,9 +25,13 @@ _FINEST_SHARE = 1 << 24
 class Rows(Mapping[Any, Any]):
     """The fields of some rows, nested as they were added. Each is read when it is asked for."""
 
-    def __init__(self, store: Store, version: Version, ids: Array, name: str = "") -> None:
+    def __init__(
+        self, store: Store, version: Version, ids: Array, asked: set[str], name: str = ""
+    ) -> None:
+        """The names of the fields that are read go into `asked`."""
         self.ids, self._store, self._version, self._name = ids, store, version, name
-        tree = store.schema().tree
+        self._asked, self._schema = asked, store.schema_of(version.table)
+        tree = self._schema.tree
         self._keys = [key for key, _ in trees.children(trees.subtree(tree, name) if name else tree)]
 
     def __iter__(self) -> Iterator[Any]:
@@ -37,13 +41,14 @@ class Rows(Mapping[Any, Any]):
         return len(self._keys)
 
     def __getitem__(self, key: Any) -> Any:
-        schema, name = self._store.schema(), trees.join(self._name, key)
+        schema, name = self._schema, trees.join(self._name, key)
         if name in schema.codecs:
+            self._asked.add(name)
             values = self._store.read(self._version, self.ids, [name])[name]
             return np.array(values) if schema.codecs[name].kind == "str" else values
         if not schema.roles.under(name):
             raise NoFieldError(f"there is no field {name!r}; the fields are {list(schema.codecs)}")
-        return Rows(self._store, self._version, self.ids, name)
+        return Rows(self._store, self._version, self.ids, self._asked, name)
 
 
 class _Table(dict[str, Array]):

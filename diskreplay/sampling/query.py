@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.generator import Generator
@@ -80,6 +79,7 @@ class Query:
         self._places = [places[store] for store in self.stores]
         self._indexes = np.array([store.index.address for store in self.stores])
         self._followed: object = None
+        self._editions: list[object] = [None] * len(parts)
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
         self._fetcher: Fetcher | None = None
         self._items: Selections | None = None
@@ -129,7 +129,9 @@ class Query:
         if items is not None and moment == self._followed:
             return versions, items
         self._followed = None
-        if items is None:
+        if self._is_stale(versions):
+            self._compile()
+        if (items := self._items) is None:
             parts = [
                 self.sampler.selection(part.store, item.rule if item else None, part.filters)
                 for part, item in zip(self.parts, self._item_schemas, strict=True)
@@ -140,15 +142,20 @@ class Query:
         self._followed = moment
         return versions, items
 
+    def _is_stale(self, versions: Sequence[Version]) -> bool:
+        return [version.table.edition for version in versions] != self._editions
+
     def _compile(self) -> None:
-        """Done again whenever one more store gets its first row."""
+        """Done again whenever a store gets its first row, or its table's edition changes."""
         with self.locked():
-            schemas = [
-                known or (ItemSchema(schema, part.offsets) if schema.fixed else None)
-                for known, part in zip(self._item_schemas, self.parts, strict=True)
-                for schema in [part.store.schema()]
-            ]
-            if schemas == self._item_schemas:
+            tables, schemas = [store.reader.current.table for store in self.stores], []
+            for known, part, table in zip(self._item_schemas, self.parts, tables, strict=True):
+                schema = part.store.schema_of(table)
+                if schema.fixed and not (known and known.schema is schema):
+                    known = ItemSchema(schema, part.offsets)
+                schemas.append(known)
+            editions: list[object] = [table.edition for table in tables]
+            if not any(schemas) or (schemas, editions) == (self._item_schemas, self._editions):
                 return
             fetcher, self._relabelers = Fetcher(Program(schemas), self.store.paging), []
             for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
@@ -160,7 +167,9 @@ class Query:
             self._locates = fetcher.program.needs_index or bool(self._relabelers)
             is_whole = all(item and not item.rule for item in schemas) and self.alpha is None
             is_whole &= all(part.filters == NO_FILTERS for part in self.parts)
+            is_whole &= not any(table.has_drops for table in tables)
             self._is_dense, self._complete = is_whole and not self._locates, all(schemas)
+            self._editions = editions  # Last, since `draw` reads it first, with no lock.
 
     @property
     def program(self) -> Program | None:
@@ -169,8 +178,9 @@ class Query:
 
     def __len__(self) -> int:
         if self._is_dense and not self.mixed:
-            _, first, end = self.store.reader.latest()
-            return end - first
+            table, first, end = self.store.reader.latest()
+            if not table.has_drops:
+                return end - first
         with self.locked():
             return len(self.follow()[1])
 
@@ -211,25 +221,26 @@ class Query:
             return self.pick(versions, ids, generator)
 
     def draw(self, generator: Generator, count: int, replace: bool = True) -> Picks:
-        if not (self._is_dense and replace):
-            with self.locked():
-                versions, items = self.follow()
-                drawn = self.sampler.draw(items, self.shares, generator, count, replace)
-                return self.pick(versions, drawn[0], generator, drawn[1])
-        # Every row is an item, and none needs the index, so there is nothing to lock.
-        if self.mixed:
+        # If every row is an item, and none needs the index, there is nothing to lock.
+        editions = self._editions
+        if self._is_dense and replace and not self.mixed:
+            version = table, first, end = self.store.reader.latest()
+            if first < end and table.edition == editions[0]:
+                return Picks([version], generator.integers(first, end, count))
+        elif self._is_dense and replace:
             assert self._fetcher is not None
             versions, ids = [s.reader.latest() for s in self.stores], np.zeros(count, np.int64)
-            sources, counter = self._fetcher.joined(versions).sources, generator.take(2 * count + 1)
-            if samplers.draw_ranges(
-                counter, sources[:, FIRST_ID], sources[:, END_ID], self.shares, ids
-            ):
-                return Picks(versions, ids)
-        else:
-            version = _, first, end = self.store.reader.latest()
-            if first < end:
-                return Picks([version], generator.integers(first, end, count))
-        raise NotEnoughDataError(samplers.NO_ITEMS)
+            if [version.table.edition for version in versions] == editions:
+                sources = self._fetcher.joined(versions).sources
+                starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
+                if samplers.draw_ranges(
+                    generator.take(2 * count + 1), starts, stops, self.shares, ids
+                ):
+                    return Picks(versions, ids)
+        with self.locked():
+            versions, items = self.follow()
+            drawn = self.sampler.draw(items, self.shares, generator, count, replace)
+            return self.pick(versions, drawn[0], generator, drawn[1])
 
     def read(
         self,

@@ -200,7 +200,7 @@ def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
     The stores' priorities must be caught up.
     """
     targets: list[int] = []
-    alive, touched = [], np.zeros(len(stores), np.bool_)
+    alive = []
     for source, store in enumerate(stores):
         own = store.priorities.values
         targets += source, own.address
@@ -208,10 +208,7 @@ def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
             if (selection := reference()) and selection.source is own:
                 targets += source, selection.tree.address
                 alive.append(selection)
-    saved = [(source, store.priorities) for source, store in enumerate(stores) if store.writer]
-    with Locks([priorities.lock for _, priorities in saved]):
-        try:
-            sumtree.assign_all(np.array(targets), ids, values, touched)
-        finally:  # Last, since a signal handler may commit meanwhile.
-            for source, priorities in saved:
-                priorities.changed |= bool(touched[source])
+    with Locks([store.priorities.lock for store in stores if store.writer]):
+        for source, store in enumerate(stores):
+            store.priorities.before_update(ids, source)
+        sumtree.assign_all(np.array(targets), ids, values, len(stores))

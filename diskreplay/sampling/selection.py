@@ -11,7 +11,8 @@ from diskreplay.sampling.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS
 from diskreplay.sampling.filters import NO_FILTERS, Filters, RowFunction, Rows
 from diskreplay.snapshot import row_bytes
 from diskreplay.storage.layout import SOURCE_SHIFT, Array
-from diskreplay.storage.table import Version
+from diskreplay.storage.log import DROPPED
+from diskreplay.storage.table import Table, Version
 from diskreplay.store import Store
 
 _NO_IDS = np.zeros(0, np.int64)
@@ -21,7 +22,8 @@ _PIECE_ROWS, _PIECE_BYTES = 1 << 16, 64 << 20
 class Selection:
     """A range of ids or, if not all of them are items, a bitmap. Callers hold the store's lock.
 
-    It judges a row once, and an episode again only when that has changed.
+    It judges a row once, and an episode again only when that has changed. It starts afresh when
+    episodes are dropped, or a field that it has judged by is written.
     """
 
     def __init__(self, rule: Rule | None, filters: Filters) -> None:
@@ -34,6 +36,8 @@ class Selection:
         self.address: int = self._state.ctypes.data
         self._seen: object = None
         self._branch: int | None = None
+        self._asked = {DROPPED}
+        self._revisions: object = None
 
     def follow(self, store: Store, version: Version) -> Array | None:
         """Catch up. Gives the old rows that became items or ceased to; `None` if all may have."""
@@ -43,6 +47,9 @@ class Selection:
         if self._filters.newest is not None:
             first = max(first, end - self._filters.newest)
         fresh = table.state.branch != self._branch or first < self.first or end < self.end
+        if table.log:
+            fresh |= self._revised(table) != self._revisions
+            self._rule = self._rule or (Rule() if table.has_drops else None)
         self._branch = self._seen = None  # If this is interrupted, the next call starts again.
         flipped, self.count = _NO_IDS, end - first
         if self._rule or self._filters.rows:
@@ -51,8 +58,14 @@ class Selection:
                 self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
             flipped = self._update(store, version, first)
         self.first, self.end = self._state[2], self._state[3] = first, end
+        self._revisions = self._revised(table) if table.log else None
         self._branch, self._seen = table.state.branch, version.key()
         return None if fresh else flipped
+
+    def _revised(self, table: Table) -> object:
+        assert table.log
+        names = self._asked if table.has_drops else self._asked - {DROPPED}
+        return table.edition, {name: table.log.edited(name) for name in names}
 
     def frozen(self) -> "Selection":
         """A copy that stays as this one is now."""
@@ -82,16 +95,20 @@ class Selection:
         if any(isinstance(test, RowFunction) for test in self._filters.rows):
             step = min(step, 1 + _PIECE_BYTES // row_bytes(store.schema().codecs.values()))
         for low in range(start, version.end, step):
-            rows = Rows(store, version, np.arange(low, min(low + step, version.end)))
+            rows = Rows(store, version, np.arange(low, min(low + step, version.end)), self._asked)
             passing = np.logical_and.reduce([test(rows) for test in self._filters.rows])
             bitmap.set_bits(self._words[BY_ROW], low - self._base, passing)
 
     def _judge_episodes(self, store: Store, version: Version, rule: Rule) -> tuple[int, int]:
         filters, (_, first, end) = self._filters, version
         stamp, known, masks = self._stamp, self.end, []
-        if filters.tables and first < end:  # One new episode can change the answer for any other.
+        if filters.tables:  # One new episode can change the answer for any other.
             table = store.episode_table(version, store.index)
-            stamp, known, masks = -1, -1, [test(table) for test in filters.tables]
+            stamp, known, masks = (
+                -1,
+                -1,
+                [test(table) for test in filters.tables if len(table["id"])],
+            )
         # Only now, since the user's function may have moved the index on.
         index = store.index.follow(version, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
@@ -100,7 +117,8 @@ class Selection:
         if masks or filters.episodes:
             records = lookup.copy_records(episodes)
             if masks:
-                passing[records["head"].argsort(kind="stable")] = np.logical_and.reduce(masks)
+                order = records["head"].argsort(kind="stable")
+                passing[order[~records["dropped"][order]]] = np.logical_and.reduce(masks)
             for test in filters.episodes:
                 passing &= test(records)
         self._stamp, words = index.stamp, self._words[BY_EPISODE]

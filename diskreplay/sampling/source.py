@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay.episodes import lookup
-from diskreplay.episodes.index import rows_of
+from diskreplay.episodes.index import are_complete, labels_of, rows_of
 from diskreplay.episodes.lookup import EPISODE_AT, STEP
-from diskreplay.episodes.records import OPEN
 from diskreplay.fields.codec import Form
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.query import Part, Query
@@ -26,6 +25,8 @@ class Piece(NamedTuple):
     streams: Array
     firsts: Array
     lasts: Array
+    labels: dict[str, Array]
+    """With a value for each first row."""
 
 
 class Episodes(NamedTuple):
@@ -68,7 +69,7 @@ class Source:
         else:
             addresses, steps, lengths = self._runs()
             found = lookup.copy_records(addresses)
-        complete = found["whole"] & (found["ending"] != OPEN) & (lengths == found["length"])
+        complete = are_complete(found) & (lengths == found["length"])
         return Episodes(addresses, steps, lengths, complete)
 
     def _runs(self) -> tuple[Array, Array, Array]:
@@ -127,6 +128,10 @@ class Source:
             np.add.at(returns, which, self.snapshot.rewards(ids))
         return returns
 
+    def labels(self, addresses: Array) -> dict[str, Array]:
+        """Those of the episodes at these addresses."""
+        return labels_of(self.snapshot.version, lookup.copy_records(addresses))
+
     def _pieces(self, ids: Array, names: Sequence[str] | None) -> Iterator[Piece]:
         snapshot, rewriter = self.snapshot, self._rewriter
         names, form = (rewriter.names, Form.BATCH) if rewriter else (names, Form.ROWS)
@@ -136,7 +141,9 @@ class Source:
                 rewriter.rows(batch) if rewriter else batch,
                 snapshot.index.streams(places),
             )
-            yield Piece(rows, streams, self._lacks(places, -1), self._lacks(places, 1))
+            firsts = self._lacks(places, -1)
+            labels = self.labels(places[EPISODE_AT][firsts])
+            yield Piece(rows, streams, firsts, self._lacks(places, 1), labels)
 
 
 def sources_of(query: Query) -> list[Source]:

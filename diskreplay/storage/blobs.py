@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
-from xxhash import xxh64_hexdigest
+from xxhash import xxh64, xxh64_hexdigest
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import system
 
 
-def blob_name(kind: str, suffix: str, data: bytes) -> str:
-    return f"{kind}-{xxh64_hexdigest(data)}.{suffix}"
+def blob_name(kind: str, suffix: str, data: bytes | memoryview) -> str:
+    digest = xxh64()
+    digest.update(data)  # Unlike the one-call form, this lets other threads run.
+    return f"{kind}-{digest.hexdigest()}.{suffix}"
 
 
 def read_blob(folder: Path, name: str, limit: int) -> bytes:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from diskreplay.errors import NoCheckpointError
+from diskreplay.errors import CorruptStoreError, NoCheckpointError
 from diskreplay.storage import sealed
 from diskreplay.storage.blobs import read_blob
+from diskreplay.storage.log import Log, Replay, open_files
 from diskreplay.storage.state import Contents, Pin, State, runs
 from diskreplay.storage.statefile import MAX_STATE_BYTES
 from diskreplay.storage.table import Table
@@ -46,6 +47,14 @@ def read_priorities(folder: Path, contents: Contents) -> bytes | None:
     return read_blob(folder, contents.priorities, limit) if contents.priorities else None
 
 
+def read_revisions(folder: Path, state: State, contents: Contents) -> Log:
+    spans = contents.revised.spans if contents.revised else ()
+    try:
+        return Log(spans, 0, open_files(folder, state.uuid, spans, {}), Replay(contents.first))
+    except FileNotFoundError as error:
+        raise CorruptStoreError(f"{error.filename} is missing") from None
+
+
 def create(writer: "Writer", name: str | None, generator: int) -> Pin:
     """Commit with a new checkpoint, which replaces any of the same name."""
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME):
@@ -61,6 +70,7 @@ def create(writer: "Writer", name: str | None, generator: int) -> Pin:
             contents.end - contents.first,
             runs(extent.chunk for extent in contents.extents),
             contents.priorities,
+            tuple(sorted(contents.log_files())),
         )
         pins = [old for old in state.checkpoints if old.name != pin.name] + [pin]
         expired = [old for old in pins if not old.named][:-UNNAMED_KEPT]
@@ -74,6 +84,7 @@ def create(writer: "Writer", name: str | None, generator: int) -> Pin:
 def delete(writer: "Writer", name: str) -> None:
     with writer.lock:
         pin = find(writer.reader.latest().table.state, name)
+        writer.forget_failed_commit()
         writer.commit(
             lambda state: replace(state, checkpoints=[p for p in state.checkpoints if p != pin]),
             priorities=False,  # Deleting a checkpoint is how users make room on a full disk.
@@ -90,6 +101,7 @@ def restore(writer: "Writer", name: str, *, keep_open: bool) -> int:
         chunks = reader.open_chunks(state, contents.extents)
         Table.build(state, contents.notes, contents.extents, chunks)
         read_priorities(reader.folder, contents)
+        read_revisions(reader.folder, state, contents).newest()
         if not keep_open:
             contents = replace(contents, notes=replace(contents.notes, open=[]))
         writer.edit(lambda state: replace(state, contents=contents, branch=state.branch + 1))

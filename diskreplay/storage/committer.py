@@ -3,12 +3,13 @@
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from diskreplay.storage import system
 from diskreplay.storage.chunk import chunk_number, chunk_path
+from diskreplay.storage.entries import FILE_SHIFT, log_number, log_path
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.state import BLOB_NAME, State
 from diskreplay.storage.statefile import StateWriter
@@ -19,7 +20,7 @@ class Commit(NamedTuple):
 
     state: State
     sequence: int
-    blobs: dict[str, bytes]
+    blobs: Mapping[str, bytes | memoryview]
 
 
 class Committer:
@@ -38,10 +39,10 @@ class Committer:
             sequence = self.file.sequence
             self.file = StateWriter(self._folder_lock, self._sync)
             self._newest = self.file.sequence = max(sequence, self.file.sequence)
-            self._synced_chunk = state.cursor.chunk
+            self._synced_chunk, self._synced_log = state.cursor.chunk, state.log
             self._folder_is_synced = False
 
-    def stage(self, state: State, blobs: dict[str, bytes]) -> Commit:
+    def stage(self, state: State, blobs: Mapping[str, bytes | memoryview]) -> Commit:
         """Give a state its place in the order of commits and notes."""
         self.file.sequence += 1
         return Commit(state, self.file.sequence, blobs)
@@ -79,9 +80,14 @@ class Committer:
         for number in sorted(_chunks_in_use(state)):
             if number >= self._synced_chunk:
                 self._sync(system.sync_file, chunk_path(folder, number))
+        if state.log != self._synced_log:
+            for number in sorted(state.contents.log_files()):
+                if number >= self._synced_log >> FILE_SHIFT:
+                    self._sync(system.sync_file, log_path(folder, number))
+                    self._folder_is_synced &= number << FILE_SHIFT < self._synced_log
         if last != self._synced_chunk or not self._folder_is_synced:
             self._sync(system.sync_folder, folder)
-        self._synced_chunk, self._folder_is_synced = last, True
+        self._synced_chunk, self._synced_log, self._folder_is_synced = last, state.log, True
 
     def delete_unused(self, commit: Commit, *, leftovers: bool = False) -> None:
         """Only after the commit: until it is durable, recovery may still need these files.
@@ -93,10 +99,13 @@ class Committer:
                 return
             state, folder = commit.state, self._folder_lock.folder()
             chunks, blobs = _chunks_in_use(state), state.blobs()
+            logs = state.contents.log_files().union(*(pin.revisions for pin in state.checkpoints))
             for name in os.listdir(folder):
                 number = chunk_number(name)
                 if name.endswith(system.UNFINISHED):
                     unused = leftovers and _is_ours(name.removesuffix(system.UNFINISHED))
+                elif (log := log_number(name)) is not None:
+                    unused = log not in logs and (leftovers or log < state.log >> FILE_SHIFT)
                 elif number is None:
                     unused = _is_ours(name) and name not in blobs
                 elif number > state.cursor.chunk:
@@ -110,7 +119,7 @@ class Committer:
 
 def _is_ours(name: str) -> bool:
     """Users keep files of their own beside a store's."""
-    return chunk_number(name) is not None or bool(BLOB_NAME.fullmatch(name))
+    return (chunk_number(name), log_number(name)) != (None, None) or bool(BLOB_NAME.fullmatch(name))
 
 
 def _chunks_in_use(state: State) -> set[int]:

@@ -1,32 +1,51 @@
 """Changes to a state that are not appends. Each edits the list of extents and copies no row."""
 
 from dataclasses import replace
+from typing import Any
 
 from diskreplay.storage.layout import MAX_IDS, MAX_STREAMS
-from diskreplay.storage.state import State, clip
+from diskreplay.storage.state import Revised, State, clip
 
 
 def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
     contents = state.contents
     notes = replace(contents.notes, end=end, open=list(episodes.items()))
     extents = clip(contents.extents, first, end)
-    return replace(state, contents=replace(contents, first=first, extents=extents, notes=notes))
+    killed = tuple(id for id in contents.interrupted if first <= id < end)
+    contents = replace(contents, first=first, extents=extents, notes=notes, interrupted=killed)
+    return replace(state, contents=contents)
 
 
-def pop(state: State, stream: int, back: int, priorities: str | None) -> State:
+def revise(state: State, **changes: Any) -> State:
+    """Change members of the contents' `Revised`. From then on, the store lists the feature."""
+    revised = (state.contents.revised or Revised())._replace(**changes)
+    return replace(state, contents=replace(state.contents, revised=revised), log=state.log or 1)
+
+
+def track_episodes(state: State, drops: bool) -> State:
+    """Before the first label, or the first dropped episode."""
+    revised = state.contents.revised or Revised()
+    return revise(state, starts=revised.starts or (), drops=drops or revised.drops)
+
+
+def pop(state: State, stream: int, back: int) -> State:
     """Drop the newest row. The episode that was open before it, `back` ids away, opens again."""
     end, episodes = state.contents.end - 1, dict(state.contents.notes.open)
     episodes.pop(stream, None)
     if 0 < back <= end and stream < MAX_STREAMS:  # They come from a row, which may be damaged.
         episodes[stream] = end - back
     state = _with_ids(state, state.contents.first, end, episodes)
-    contents = replace(state.contents, priorities=priorities)
-    return replace(state, contents=contents, branch=state.branch + 1)
+    if revised := state.contents.revised:  # The next row with this id must not get its revisions.
+        spans = tuple(span._replace(limit=min(span.limit, end)) for span in revised.spans)
+        state = revise(state, spans=spans)
+    return replace(state, branch=state.branch + 1)
 
 
 def clear(state: State) -> State:
     end = state.contents.end
     state = _with_ids(state, end, end, {})
+    if state.contents.revised:
+        state = revise(state, spans=())
     return replace(state, contents=replace(state.contents, priorities=None))
 
 

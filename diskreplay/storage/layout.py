@@ -33,6 +33,7 @@ TERMINATED = 4  # They end it by termination.
 MARK = 8  # It is the last row of a call, and so publishes the call.
 LINKED = 32  # Only in staging: it goes on with its stream's episode, whatever its values.
 RESUMED = 16  # Only in staging: it goes on from the last value of an episode that had ended.
+REVISED = 64  # Its call also wrote to the revision log, and counts only with those entries.
 
 MAX_STREAMS = 1 << 20
 MAX_ROW_BYTES = 1 << 31

@@ -9,7 +9,9 @@ import numpy as np
 
 from diskreplay.errors import ClosedError, CorruptStoreError
 from diskreplay.storage.chunk import Chunk, chunk_number
-from diskreplay.storage.layout import LOW_BITS, MARK
+from diskreplay.storage.entries import FILE_SHIFT
+from diskreplay.storage.layout import LOW_BITS, MARK, MAX_IDS, REVISED
+from diskreplay.storage.log import Log, read_log
 from diskreplay.storage.state import Extent, State, clip
 from diskreplay.storage.statefile import (
     LIVE_CHANGES,
@@ -71,6 +73,9 @@ class Reader:
     def resume_following(self) -> None:
         """For a forked child, in which another thread's lock would never be released."""
         self._lock = threading.RLock()
+        table, first, end = self.current
+        if table.log:
+            self.current = Version(table.with_log(table.log.alone(first)), first, end)
         if not self.closed:
             self._live, self._seen_changes = self._hints, -1
 
@@ -116,21 +121,33 @@ class Reader:
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
             try:
-                extents = self._extents(state)
+                extents, log = self._revised(state, self._extents(state))
             except FileNotFoundError as error:
                 # The ring may have turned since the state was read.
                 if read_state_file(self.folder, self._documents).state == state:
                     raise CorruptStoreError(f"{error.filename} is missing") from None
                 continue
-            if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents):
+            if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents, log):
                 break
         end = extents[-1].first + extents[-1].rows if extents else state.contents.end
         newest = next((note for note in notes if note.end <= end), state.contents.notes)
-        self.current = Table.build(state, newest, extents, self._chunks).version(end)
+        self.current = Table.build(state, newest, extents, self._chunks, log).version(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen
 
-    def _was_settled(self, state: State, extents: list[Extent]) -> bool:
+    def _revised(self, state: State, extents: list[Extent]) -> tuple[list[Extent], Log | None]:
+        """The log, and the extents without any call whose entries a loss of power took."""
+        committed, known = state.contents.end, self._checked[0] == state.generation
+        end = extents[-1].first + extents[-1].rows if extents else committed
+        before = self.current.table.log if known else None
+        if log := read_log(self.folder, state, end, before, check=self._check_tail):
+            for number, slot, first, rows in clip(extents, max(committed, log.reached), end):
+                flags = self._chunks[number].headers["flags"][slot : slot + rows]
+                if len(lost := np.flatnonzero(flags & REVISED)):
+                    return self._extents(state, first + int(lost[0])), log
+        return extents, log
+
+    def _was_settled(self, state: State, extents: list[Extent], log: Log | None) -> bool:
         """Whether the tail just read can be trusted, though the writer has committed meanwhile.
 
         The ring may have turned so far that the tail looked shorter than it was. And a new
@@ -140,6 +157,8 @@ class Reader:
         last = extents[-1] if extents else None
         has_tail = last and last.first + last.rows > state.contents.end
         if has_tail and now.generation != state.generation:
+            return False
+        if log and now.log >> FILE_SHIFT > log.cursor >> FILE_SHIFT:
             return False
         return now.cursor.chunk <= (last.chunk if last else 0) + 1
 
@@ -163,12 +182,12 @@ class Reader:
             known[number] = chunk
         return known[number]
 
-    def _extents(self, state: State) -> list[Extent]:
+    def _extents(self, state: State, limit: int = MAX_IDS) -> list[Extent]:
         """The committed extents and the tail. The last ends where the next row goes."""
         extents = list(state.contents.extents)
         for extent in extents:
             self._chunk(state, extent.chunk, self._chunks)
-        for extent in self._tail(state):
+        for extent in self._tail(state, limit):
             last = extents[-1] if extents else None
             if last and (last.chunk, last.slot + last.rows) == (extent.chunk, extent.slot):
                 extents[-1] = last._replace(rows=last.rows + extent.rows)
@@ -176,7 +195,7 @@ class Reader:
                 extents.append(extent)
         return extents
 
-    def _tail(self, state: State) -> list[Extent]:
+    def _tail(self, state: State, limit: int) -> list[Extent]:
         """The extents of the whole calls past the cursor, or else an empty one at the cursor."""
         number, slot, _ = state.cursor
         start = id = marked = state.contents.end
@@ -200,7 +219,7 @@ class Reader:
                 break
             if not chunk.metadata_is_intact():
                 break
-        tail = clip(tail, start, marked) or empty
+        tail = clip(tail, start, min(marked, limit)) or empty
         # A chunk with no published row may be made again, so its map must not be kept.
         for unpublished in range(tail[-1].chunk + 1 if tail else 1, number + 1):
             self._chunks.pop(unpublished, None)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.storage.entries import FILE_SHIFT
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS, Array
-from diskreplay.storage.sealed import encode, parsing, whole
+from diskreplay.storage.sealed import REVISIONS, encode, parsing, whole
 
 BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
 
@@ -31,6 +32,39 @@ class Cursor(NamedTuple):
     heap: int = 0
 
 
+class Span(NamedTuple):
+    """Entries of one file of the revision log. They count for the ids below `limit`."""
+
+    start: int
+    stop: int
+    limit: int
+
+
+class Revised(NamedTuple):
+    """What has been revised."""
+
+    spans: tuple[Span, ...] = ()
+    fields: tuple[dict[str, Any], ...] = ()
+    """Those that were added."""
+    starts: tuple[tuple[int, int], ...] | None = None
+    """Once there are labels: for each stream, the last evicted id that started an episode."""
+    drops: bool = False
+    """Whether any episode may have been dropped."""
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Revised":
+        spans, position = tuple(Span(*map(whole, span)) for span in data["spans"]), 0
+        for start, stop, _ in spans:
+            position = whole(stop, whole(start, position), start | (1 << FILE_SHIFT) - 1)
+        starts = data["starts"]
+        if starts is not None:
+            starts = tuple((whole(s, 0, MAX_STREAMS - 1), whole(id)) for s, id in starts)
+        return cls(spans, tuple(map(dict, data["fields"])), starts, bool(data["drops"]))
+
+    def files(self) -> set[int]:
+        return {span.start >> FILE_SHIFT for span in self.spans}
+
+
 class Pin(NamedTuple):
     """A checkpoint as the state lists it: its file, and the files that it keeps alive."""
 
@@ -41,6 +75,8 @@ class Pin(NamedTuple):
     chunks: list[tuple[int, int]]
     """Runs of chunk numbers, both ends included."""
     priorities: str | None
+    revisions: tuple[int, ...] = ()
+    """The numbers of its files of the revision log."""
 
     def holds(self, chunk: int) -> bool:
         return any(low <= chunk <= high for low, high in self.chunks)
@@ -100,6 +136,9 @@ class Contents:
     extents: list[Extent] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     priorities: str | None = None
+    revised: Revised | None = None
+    interrupted: tuple[int, ...] = ()
+    """The last ids of the episodes that were open when a writer was killed."""
 
     @property
     def end(self) -> int:
@@ -119,10 +158,17 @@ class Contents:
             raise ValueError("its extents overlap, or lie past the place of the next row")
         whole(end, notes.end, notes.end)
         capacity = None if data["capacity"] is None else whole(data["capacity"], 1, MAX_IDS)
-        return cls(capacity, first, extents, notes, _blob_name(data["priorities"]))
+        revised = Revised.parse(data["revised"]) if "revised" in data else None
+        killed = tuple(whole(id, 0, MAX_IDS) for id in data.get("interrupted", ()))
+        return cls(capacity, first, extents, notes, _blob_name(data["priorities"]), revised, killed)
 
     def plain(self) -> dict[str, Any]:
-        return {"notes": None} | vars(self) | {"notes": self.notes.plain()}
+        data = {"notes": None} | vars(self) | {"notes": self.notes.plain()}
+        data["revised"] = self.revised and self.revised._asdict()
+        return _without_unused(data, "revised", "interrupted")
+
+    def log_files(self) -> set[int]:
+        return self.revised.files() if self.revised else set()
 
 
 @dataclass(frozen=True)
@@ -138,6 +184,10 @@ class State:
     """Rises whenever ids are wound back, and so may come to name other rows."""
     cursor: Cursor = field(default_factory=Cursor)
     checkpoints: list[Pin] = field(default_factory=list)
+    log: int = 0
+    """Where the next entry of the revision log goes; 0 in a store that was never revised."""
+    writing: bool = False
+    """False once a writer has closed the store. The next can so tell that one was killed."""
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "State":
@@ -149,8 +199,9 @@ class State:
                 whole(rows),
                 [(whole(low), whole(high)) for low, high in chunks],
                 _blob_name(priorities),
+                tuple(whole(number) for numbers in logs for number in numbers),
             )
-            for name, named, file, rows, chunks, priorities in data["checkpoints"]
+            for name, named, file, rows, chunks, priorities, *logs in data["checkpoints"]
         ]
         cursor = Cursor(*map(whole, data["cursor"]))
         return cls(
@@ -161,10 +212,15 @@ class State:
             whole(data["branch"]),
             cursor,
             pins,
+            whole(data.get("log", 0)),
+            bool(data.get("writing")),
         )
 
     def plain(self) -> dict[str, Any]:
-        return {"contents": None} | vars(self) | {"contents": self.contents.plain()}
+        data = {"features": [REVISIONS] * bool(self.log), "contents": None} | vars(self)
+        data["contents"] = self.contents.plain()
+        data["checkpoints"] = [pin if pin.revisions else pin[:-1] for pin in self.checkpoints]
+        return _without_unused(data, "log", "writing")
 
     def in_next_generation(self) -> "State":
         return replace(self, generation=self.generation % (LOW_BITS - 1) + 1)
@@ -174,6 +230,10 @@ class State:
         names = {self.contents.priorities}
         names.update(name for pin in self.checkpoints for name in (pin.file, pin.priorities))
         return {name for name in names if name}
+
+
+def _without_unused(data: dict[str, Any], *optional: str) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if value or key not in optional}
 
 
 def _blob_name(name: str | None) -> str | None:

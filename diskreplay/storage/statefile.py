@@ -23,7 +23,7 @@ STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 _SLOTS, _COMMITS, _NOTES = 4, (0, 1), (2, 3)
 MAX_STATE_BYTES = 64 << 20
-_OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[\],("contents":\{"notes":\{)?"open":')
+_OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[[^]]*\],("contents":\{"notes":\{)?"open":')
 
 
 class Saved(NamedTuple):

@@ -108,7 +108,7 @@ def reserve(descriptor: int, size: int) -> None:
             write(descriptor, bytes(min(HUGE_PAGE, size - offset)), offset)
 
 
-def write(descriptor: int, data: bytes, offset: int) -> None:
+def write(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     rest = memoryview(data)
     while rest:
         count = os.pwrite(descriptor, rest, offset)
@@ -138,7 +138,7 @@ def sync_folder(path: Path) -> None:
 def create_file(
     path: Path,
     size: int,
-    pieces: Iterable[tuple[int, bytes]],
+    pieces: Iterable[tuple[int, bytes | memoryview]],
     *,
     prepare: Callable[[int], object] = lambda descriptor: None,
     sync: bool = True,

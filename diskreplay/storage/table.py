@@ -4,13 +4,14 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import ENDED, FIRST, MAX_IDS, MAX_STREAMS, Array
+from diskreplay.storage.log import Log
 from diskreplay.storage.state import Extent, Notes, State, clip
 
 # The rows of `Table.array`, which has one column per extent.
@@ -31,10 +32,19 @@ class Table:
     extents: list[Extent]
     chunks: dict[int, Chunk]
     array: Array
+    """Another object whenever the extents or the log change."""
+    log: Log | None = None
+    edition: tuple[Any, ...] = ()
+    """Changes when views must be compiled again: a field is added, or episodes are dropped."""
 
     @classmethod
     def build(
-        cls, state: State, notes: Notes, extents: list[Extent], chunks: Mapping[int, Chunk]
+        cls,
+        state: State,
+        notes: Notes,
+        extents: list[Extent],
+        chunks: Mapping[int, Chunk],
+        log: Log | None = None,
     ) -> "Table":
         used = {extent.chunk: chunks[extent.chunk] for extent in extents}
         columns = []
@@ -45,7 +55,26 @@ class Table:
             address = chunk.record_address(slot)
             columns.append((first, address, chunk.record_size, chunk.heap_address, chunk.heap_size))
         array = np.array(columns, np.int64).reshape(-1, 5).T.copy()
-        return cls(state, notes, extents, used, array)
+        revised = state.contents.revised
+        edition = (revised.fields, revised.drops) if revised else ()
+        return cls(state, notes, extents, used, array, log, edition)
+
+    @property
+    def has_drops(self) -> bool:
+        return bool(self.edition and self.edition[1])
+
+    def with_log(self, log: Log) -> "Table":
+        rows = self.state, self.notes, self.extents, self.chunks, self.array.view()
+        return Table(*rows, log, self.edition)
+
+    def starts(self, first: int) -> dict[int, int]:
+        """For each stream, the last id before `first` that is known to have started an episode."""
+        contents = self.state.contents
+        found = dict((contents.revised and contents.revised.starts) or ())
+        for start, run in self.headers(contents.first, first):
+            rows = np.flatnonzero(run["flags"] & FIRST)
+            found.update(zip(run["stream"][rows].tolist(), (rows + start).tolist(), strict=True))
+        return found
 
     def version(self, end: int) -> "Version":
         contents = self.state.contents

@@ -61,7 +61,8 @@ def _checkpoint_faults(reader: Reader, state: State, pin: Pin, seen: set[Extent]
     seen.update(extents)
     chunks = reader.open_chunks(state, extents)
     Table.build(state, contents.notes, extents, chunks)
-    return [*row_faults(chunks, extents), *_metadata_faults(chunks.values())]
+    revisions = checkpoints.read_revisions(reader.folder, state, contents).faults()
+    return [*row_faults(chunks, extents), *_metadata_faults(chunks.values()), *revisions]
 
 
 def raise_faults(faults: Iterable[str]) -> None:
@@ -70,7 +71,7 @@ def raise_faults(faults: Iterable[str]) -> None:
 
 
 def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows: None) -> None:
-    """Raise `CorruptStoreError` if any row, checkpoint or saved priority is damaged."""
+    """Raise `CorruptStoreError` if any row, revision, checkpoint or saved priority is damaged."""
     uuid = folder_reader.latest().table.state.uuid
     # Afresh, since a file may have been deleted or cut short under the maps that are open.
     reader = Reader(folder_reader.folder)
@@ -80,6 +81,7 @@ def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows
         raise CorruptStoreError(f"{reader.folder} was replaced by another store; reopen it")
     faults = [*row_faults(table.chunks, extents, advance), *_metadata_faults(table.chunks.values())]
     faults += _lost_tail(folder_reader, reader)
+    faults += table.log.faults() if table.log else []
     seen = set(extents)
     for pin in [None, *state.checkpoints]:
         try:
@@ -99,4 +101,6 @@ def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows
 def _lost_tail(old: Reader, fresh: Reader) -> Iterator[str]:
     """Damage to rows not yet committed, which a fresh reader takes for a loss of power."""
     table, _, end = old.current
-    return row_faults(table.chunks, table.clip(fresh.current.table.state.contents.end, end))
+    committed = fresh.current.table.state
+    yield from row_faults(table.chunks, table.clip(committed.contents.end, end))
+    yield from table.log.faults(committed.log) if table.log else ()

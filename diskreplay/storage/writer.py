@@ -1,20 +1,23 @@
 """The one writer of a store: appends, notes, commits, and recovery from a call that failed."""
 
-from collections.abc import Callable, Iterable, Set
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence, Set
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from functools import wraps
 from threading import RLock
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError
-from diskreplay.storage import sealed
+from diskreplay.storage import edits, sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, recovered_cursor
 from diskreplay.storage.committer import Commit, Committer
-from diskreplay.storage.layout import Layout, Staging
+from diskreplay.storage.entries import Change, next_file
+from diskreplay.storage.layout import REVISED, Layout, Staging
 from diskreplay.storage.lock import StoreMovedError, WriterLock
+from diskreplay.storage.log import Log
+from diskreplay.storage.logwriter import LogWriter
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, Notes, OpenList, State, clip
 from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
@@ -32,13 +35,23 @@ class Priorities(Protocol):
 
     lock: RLock
 
-    def dump(self, keep: Callable[[bytes], None]) -> None: ...
+    def drafting(self) -> AbstractContextManager[None]: ...
+    def dump(self, keep: Callable[[bytes | memoryview], None]) -> None: ...
 
 
-class _Unsaved(NamedTuple):
+@dataclass
+class _Unsaved:
+    """Priorities that no commit has saved yet. Naming them reads them all, so it is left late."""
+
     branch: int
-    name: str
-    data: bytes
+    data: bytes | memoryview
+    name: str = ""
+
+    def added_to(self, state: State) -> State:
+        if self.branch != state.branch:
+            return state
+        self.name = self.name or blob_name("priorities", "bin", self.data)
+        return replace(state, contents=replace(state.contents, priorities=self.name))
 
 
 def _call(method: F) -> F:
@@ -88,6 +101,7 @@ class Writer:
         self._background_error: Exception | None = None
         reader.stop_following()
         self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
+        self._was_killed = reader.current.table.state.writing
         self._recover()
 
     def append(self, staging: Staging, highest_stream: int) -> int:
@@ -111,27 +125,79 @@ class Writer:
         return end
 
     @_call
-    def append_pieces(self, pieces: Iterable[Staging], left_open: Set[int]) -> None:
+    def revise(self, changes: Sequence[Change]) -> None:
+        """Make the changes, all or none. The state must list revisions, by `edits.revise`."""
+        log, end = self._tidy_log(), self.reader.current.end
+        self._use_log(self._log_writer.append(log, changes, end, True))
+
+    @_call
+    def append_revised(self, staging: Staging, highest: int, changes: Sequence[Change]) -> int:
+        """`append`, along with changes to the new rows."""
+        self.chunk_writer.allow_stream(highest)
+        self._write(staging, changes, self._tidy_log(), True)
+        return self.reader.current.end
+
+    def _write(
+        self, staging: Staging, changes: Sequence[Change], log: Log | None, last: bool
+    ) -> Log | None:
+        """The entries go first. They count only once the rows reach their end: both, or neither."""
+        if changes:
+            assert log
+            end = self.chunk_writer.end + staging.count
+            log = self._log_writer.append(log, changes, end, last, with_rows=True)
+            staging.header["flags"] |= REVISED
+        end = self.chunk_writer.write(staging, last)
+        if last and changes and log:
+            turned = self.chunk_writer.table is not self.reader.current.table
+            self.chunk_writer.use(self.chunk_writer.table.with_log(log))
+            self._live[LIVE_CHANGES] += 1  # Before the end, which a reader would take alone.
+            self._publish(end, turned)
+        elif last:
+            self._publish(end)
+        return log
+
+    def _tidy_log(self) -> Log:
+        """The log, compacted if that is due. The next commit then frees the old files."""
+        if self._log_writer.is_due(self.reader.current):
+            table = self.reader.current.table
+            assert table.log
+            if table.state.contents.log_files() - table.log.files.keys():
+                self._commit(self._stage(self._snapshot()))  # The last has not freed them yet.
+            self._use_log(self._log_writer.compacted(self.reader.current))
+            self.background.hurry()
+        log = self.reader.current.table.log
+        assert log
+        return log
+
+    def _use_log(self, log: Log) -> None:
+        self._set_table(self.chunk_writer.table.with_log(log))
+
+    @_call
+    def append_pieces(
+        self, pieces: Iterable[tuple[Staging, Sequence[Change]]], left_open: Set[int]
+    ) -> None:
         """Store rows that need not fit in memory together, all or none.
 
-        The episodes of their streams end with them, but for those `left_open`.
+        The episodes of their streams end with them, but for those `left_open`. Either every
+        piece comes with changes to its rows, or none does.
         """
         chunk_writer, waiting, ended = self.chunk_writer, None, set[int]()
-        for piece in pieces:
+        log = chunk_writer.table.log and self._tidy_log()
+        for piece, changes in pieces:
             chunk_writer.allow_stream(int(piece.header["stream"].max()))
             ended |= set(piece.header["stream"].tolist()) - left_open
             if waiting:
-                chunk_writer.write(waiting, False)
-            waiting = piece
+                log = self._write(*waiting, log, False)
+            waiting = piece, changes
         if waiting:
             # The note goes first. It counts only once the rows reach its end: both, or neither.
             episodes, start = chunk_writer.open_episodes(), chunk_writer.end
-            follow_episodes(episodes, start, waiting.header)
+            follow_episodes(episodes, start, waiting[0].header)
             still_open = [pair for pair in episodes.items() if pair[0] not in ended]
             attrs = chunk_writer.table.notes.attrs
-            notes = Notes(start + waiting.count, OpenList(sealed.encode(still_open)), attrs)
+            notes = Notes(start + waiting[0].count, OpenList(sealed.encode(still_open)), attrs)
             self._committer.file.note(notes, chunk_writer.table.state.generation)
-            self._publish(chunk_writer.write(waiting, True))
+            self._write(*waiting, log, True)
             chunk_writer.end_episodes(ended)
             self._set_table(chunk_writer.table.with_notes(notes))
 
@@ -162,7 +228,9 @@ class Writer:
     @_call
     def edit(self, change: Callable[[State], State], layout: Layout | None = None) -> None:
         """Commit any change, and start afresh from it."""
-        self._restart(change(self._snapshot()), layout)
+        before = self._snapshot()
+        state = change(before)
+        self._restart(self._with_starts(state) if state.branch == before.branch else state, layout)
         self._unsaved = None
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
@@ -171,14 +239,18 @@ class Writer:
         self._blobs[name] = data
         return name
 
+    def forget_failed_commit(self) -> None:
+        """Before a commit that must not be refused for the background thread's last failure."""
+        self._background_error = None
+
     def close(self) -> None:
         """Commit, and let go of the store even if that fails."""
         with self.lock:
             self._refuse_reentry()
             try:
                 if not self._closed:
-                    self._background_error = None  # This commit makes up for it, or fails too.
-                    self.commit()
+                    self.forget_failed_commit()
+                    self.commit(lambda state: replace(state, writing=False))
             finally:
                 self._closed = self._needs_care = True
                 self._let_go()
@@ -197,6 +269,7 @@ class Writer:
             self._folder_lock.release()
         self.reader.close()
         self._live = no_live_words()
+        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table.state)
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
 
     def _refuse_reentry(self) -> None:
@@ -243,28 +316,34 @@ class Writer:
             self._committer.start_from(table.state)
         state = replace(table.state, cursor=recovered_cursor(table, end))
         notes = Notes(end, list(table.open_episodes(end).items()), table.notes.attrs)
+        if self._was_killed:
+            killed = {*state.contents.interrupted, *(last for _, last in notes.open)}
+            contents = replace(state.contents, interrupted=tuple(sorted(killed)))
+            state = replace(state, contents=contents)
         self._restart(self._with_contents(state, notes))
-        self._failed = False
+        self._failed = self._was_killed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
         self.chunk_writer.allocator.discard()
+        state = replace(state, log=state.log and next_file(state.log), writing=True)
         commit = self._stage(state.in_next_generation())
         # Before the commit: whether or not that lands, recovery must not use the old layout.
         self.layout = layout or self.layout
         self._committer.commit(commit)
         self.reader.load()
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
+        self._log_writer = LogWriter(self._folder_lock, commit.state)
         self._committed, self._lagging = self.reader.current.table.state.contents, False
         self._live[LIVE_CHANGES] += 1
         self._live[LIVE_END] = state.contents.end
         self._committer.delete_unused(commit, leftovers=True)
 
-    def _publish(self, end: int) -> None:
+    def _publish(self, end: int, may_have_turned: bool = True) -> None:
         table, reader = self.chunk_writer.table, self.reader
         turned = table is not reader.current.table
         reader.current = version = table.version(end)
         self._live[LIVE_END] = end
-        if turned:
+        if turned and may_have_turned:
             kept = {extent.chunk for extent in table.clip(version.first, end)}
             evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
             if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > _LAGGING_BYTES:
@@ -281,21 +360,19 @@ class Writer:
         with self._priorities.lock:
             self._priorities.dump(self._keep_priorities)
         state = self._rows_only()
-        if self._unsaved and self._unsaved.branch == state.branch:
-            return replace(state, contents=replace(state.contents, priorities=self._unsaved.name))
-        return state
+        return self._unsaved.added_to(state) if self._unsaved else state
 
-    def _snapshot_unless_held_up(self) -> State:
+    def _priorities_unless_held_up(self) -> _Unsaved | None:
         if not self._priorities.lock.acquire(timeout=_PATIENCE_SECONDS):
-            return self._rows_only()
+            return None
         try:
-            return self._snapshot()
+            self._priorities.dump(self._keep_priorities)
+            return self._unsaved
         finally:
             self._priorities.lock.release()
 
-    def _keep_priorities(self, data: bytes) -> None:
-        branch = self.reader.current.table.state.branch
-        self._unsaved = _Unsaved(branch, blob_name("priorities", "bin", data), data)
+    def _keep_priorities(self, data: bytes | memoryview) -> None:
+        self._unsaved = _Unsaved(self.reader.current.table.state.branch, data)
 
     def _rows_only(self) -> State:
         """The state now, with the priorities of the last commit."""
@@ -307,12 +384,23 @@ class Writer:
 
     def _with_contents(self, state: State, notes: Notes) -> State:
         table, first, end = self.reader.current
+        killed = tuple(id for id in state.contents.interrupted if id >= first)
         contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
-        return replace(state, contents=contents)
+        state = replace(state, contents=replace(contents, interrupted=killed))
+        if table.log:
+            state = edits.revise(replace(state, log=table.log.cursor), spans=table.log.spans)
+        return self._with_starts(state)
+
+    def _with_starts(self, state: State) -> State:
+        """Before rows go, note those that start episodes: labels know an episode by that id."""
+        revised, table = state.contents.revised, self.reader.current.table
+        if revised is None or revised.starts is None:
+            return state
+        return edits.revise(state, starts=tuple(table.starts(state.contents.first).items()))
 
     def _stage(self, state: State) -> Commit:
         unsaved = {self._unsaved.name: self._unsaved.data} if self._unsaved else {}
-        return self._committer.stage(state, self._blobs | unsaved)
+        return self._committer.stage(state, {**self._blobs, **unsaved})
 
     def _commit(self, commit: Commit) -> None:
         if self._committer.commit(commit):
@@ -330,22 +418,25 @@ class Writer:
         extents = table.closed_at(end)
         extents = clip(extents[:-1], contents.first, end) + extents[-1:]
         notes = table.notes if table.notes.end >= contents.end else contents.notes
-        self._set_table(Table.build(state, notes, extents, table.chunks))
+        self._set_table(Table.build(state, notes, extents, table.chunks, table.log))
         if self._unsaved and self._unsaved.name == contents.priorities:
             self._unsaved = None
         self._committed, self._lagging = contents, False
         return True
 
     def _commit_in_background(self) -> None:
-        """Only the snapshot holds the lock: appends go on during the syncs."""
+        """Only the snapshot holds the lock: appends go on during the copies and the syncs."""
         try:
-            with self.lock:
+            with self._priorities.drafting(), self.lock:
                 if self._closed or self._failed or self._committer.failure:
                     return
-                state = self._snapshot_unless_held_up()
-                if state.contents == self._committed:
+                unsaved, state = self._priorities_unless_held_up(), self._rows_only()
+                if state.contents == self._committed and not unsaved:
                     return
                 commit = self._stage(state)
+            if unsaved:
+                state = unsaved.added_to(state)
+                commit = Commit(state, commit.sequence, {unsaved.name: unsaved.data})
             self._commit(commit)
         except Exception as error:
             self._background_error, self._needs_care = error, True

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
+from diskreplay import ReplayBuffer
 from diskreplay.priorities import parse
 from diskreplay.storage import system
 from diskreplay.storage.statefile import read_state_file
@@ -200,3 +201,32 @@ def test_running_out_of_descriptors_does_not_end_the_handle(store):
 
     in_child(work)
     assert ids_at(store) == [0, 1]
+
+
+def test_a_full_disk_fails_a_revision_and_nothing_else(disk):
+    with ReplayBuffer(disk / "store", output="numpy") as buffer:
+        buffer.extend(small=np.zeros(50), large=np.zeros((50, 1000)))
+        buffer.write(0, small=1)
+        ballast = fill(disk)
+        with no_room():
+            buffer.write(range(50), small=2, large=np.ones(1000))
+        assert (buffer[:]["small"].sum(), buffer[:]["large"].sum()) == (1, 0)
+        ballast.unlink()
+        buffer.write(range(50), small=2, large=np.ones(1000))
+        assert (buffer[:]["small"].sum(), buffer[:]["large"].sum()) == (100, 50_000)
+
+
+@pytest.mark.parametrize("edit", [lambda buffer: buffer.pop(), lambda buffer: buffer.resize(2000)])
+def test_an_edit_refused_for_its_priorities_leaves_the_ways_out_open(disk, edit):
+    with ReplayBuffer(disk / "store", output="numpy") as buffer:
+        buffer.extend(x=np.arange(5000))
+        buffer.prioritized().update([0], [2])
+        buffer.checkpoint("a")
+        buffer.extend(x=[1, 2])
+    with ReplayBuffer(disk / "store", output="numpy") as buffer:  # Now it has no spare chunk.
+        fill(disk)
+        with no_room():
+            edit(buffer)
+        buffer.commit()
+        buffer.delete_checkpoint("a")
+        buffer.clear()

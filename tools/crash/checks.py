@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay import ReplayBuffer
 from diskreplay.priorities import parse
 from diskreplay.storage import checkpoints
-from tools.crash.model import Model, Notes
+from tools.crash.model import FILL, Model, Notes, Shown
 from tools.crash.rows import Kind, Row, wrong_fields
 from tools.crash.workload import Handle, Script
 
@@ -23,8 +23,9 @@ class BrokenPromiseError(Exception):
 class Seen(NamedTuple):
     capacity: int | None
     end: int
-    rows: list[Row]
-    previous: list[int]
+    first: int
+    rows: list[Shown]
+    has_extra: bool
     pins: list[tuple[str | None, int]]
     notes: Notes
     priorities: tuple[float, ...]
@@ -33,32 +34,42 @@ class Seen(NamedTuple):
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
     table, first, end = buffer.store.reader.latest()
-    rows, previous, priorities = [], [], []
-    if first < end:
-        batch, ids = buffer[:], np.arange(first, end)
+    shown, priorities = [], []
+    if len(buffer):
+        batch, episodes = buffer[:], buffer.episode_table()
+        ids = np.asarray(batch.ids)
         columns = batch["key"], batch["before"], buffer.locate(ids)["stream"], batch["done"]
         rows = list(map(Row, *(column.tolist() for column in columns)))
         if wrong := wrong_fields(kind, rows, batch):
             raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
-        previous = buffer.shift(ids, -1).tolist()
+        places = episodes["id"].searchsorted(buffer.locate(ids)["episode"])
+        labels = episodes["task"][places] if "task" in episodes else np.full(len(ids), "")
+        extras = batch.get("extra", np.full(len(ids), FILL))
+        rest = (
+            column.tolist() for column in (buffer.shift(ids, -1), batch["score"], extras, labels)
+        )
+        shown = list(map(Shown, ids.tolist(), rows, *rest))
+    if first < end:
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
     pins = [
         (pin.name if pin.named else None, checkpoints.read(buffer.path, table.state, pin)[1])
         for pin in table.state.checkpoints
     ]
     notes = Notes(dict(buffer.attrs), table.open_episodes(end))
-    return Seen(buffer.capacity, end, rows, previous, pins, notes, tuple(priorities))
+    has_extra = "extra" in buffer.schema
+    return Seen(buffer.capacity, end, first, shown, has_extra, pins, notes, tuple(priorities))
 
 
 def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[str]:
-    """Priorities may be those of any commit since the last explicit one; notes too, on a loss."""
+    """Priorities may be as at any time since the last explicit commit; on a loss, more may."""
+    since = 0 if power_lost else -1
     agreements = {
         "capacity": seen.capacity == model.capacity,
-        "ids": seen.end == model.end,
-        "rows": seen.rows == [stored.row for stored in model.rows],
-        "episodes": seen.previous == model.previous(),
+        "ids": (seen.first, seen.end) == (model.first, model.end),
+        "rows, episodes or revisions": seen.rows in map(model.shown, model.revisions[since:]),
+        "fields": seen.has_extra == model.has_extra,
         "checkpoints": seen.pins == [pin[:2] for pin in model.pins],
-        "attrs or open episodes": seen.notes in model.notes[0 if power_lost else -1 :],
+        "attrs or open episodes": seen.notes in model.notes[since:],
         "priorities": seen.priorities in model.priorities,
     }
     return [name for name, agrees in agreements.items() if not agrees]
@@ -70,6 +81,8 @@ def match(seen: Seen, models: Sequence[Model], *, power_lost: bool = False) -> M
     for model in reversed(models):
         found.append(differences(seen, model, power_lost=power_lost))
         if not found[-1]:
+            kept = [each for each in model.revisions if model.shown(each) == seen.rows][-1:]
+            model = replace(model, revisions=tuple(kept))
             return replace(model, exists=True, notes=(seen.notes,), priorities=(seen.priorities,))
     raise BrokenPromiseError(
         f"the store ends at id {seen.end}, and is none of the states that end at "

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from diskreplay.storage import system
 
-SYNCS = ("data", "state", "new-file", "folder", "parent")
+SYNCS = ("data", "log", "state", "new-file", "folder", "parent")
 _PAGE, _SECTOR = 4096, 512
 _file_numbers = count()
 
@@ -142,7 +142,9 @@ class Disk:
 
     def _kind_of(self, path: Path) -> str:
         kinds = {self._folder: "folder", self._folder.parent: "parent"}
-        file = {".h5": "data", system.UNFINISHED: "new-file"}.get(path.suffix, "state")
+        file = {".h5": "data", ".bin": "log", system.UNFINISHED: "new-file"}.get(
+            path.suffix, "state"
+        )
         return kinds.get(path, file)
 
 

@@ -51,10 +51,15 @@ def _graph(key: int) -> Any:
     return Data(x=torch.from_numpy(features), edge_index=torch.from_numpy(edges))
 
 
+def scored(score: int) -> dict[str, Any]:
+    """The fields that the rig writes to: one in the record, and one in the heap."""
+    return {"score": score, "proof": _noise(score, 300)}
+
+
 @lru_cache(maxsize=4096)
 def fields_of(kind: Kind, row: Row) -> dict[str, Any]:
     key, before = row.key, row.before
-    fields = {"key": key, "before": before, "done": row.done}
+    fields = {"key": key, "before": before, "done": row.done} | scored(key)
     if kind is NUMBERS:
         return fields | {"obs": _noise(key, 200)}
     if kind is GRAPHS:
@@ -77,6 +82,8 @@ def columns_of(kind: Kind, rows: list[Row]) -> dict[str, list[Any]]:
 def wrong_fields(kind: Kind, rows: list[Row], batch: Any) -> list[str]:
     """The fields of a batch that are not what these rows hold."""
     columns = columns_of(kind, rows)
+    columns["score"] = batch["score"].tolist()
+    columns["proof"] = [scored(score)["proof"] for score in columns["score"]]
     return [name for name, values in columns.items() if not _same(batch, name, values)]
 
 

@@ -3,15 +3,16 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from diskreplay import ReplayBuffer
-from diskreplay.storage import allocator
-from tools.crash.model import Model
-from tools.crash.rows import Kind, Row, columns_of, fields_of
+from diskreplay import Field, ReplayBuffer
+from diskreplay.storage import allocator, logwriter
+from tools.crash.model import FILL, Model
+from tools.crash.rows import Kind, Row, columns_of, fields_of, scored
 
 CAPACITIES = (None, 1, 7, 30, 30, 60)
 WEIGHTS = {
@@ -21,6 +22,10 @@ WEIGHTS = {
     "end_episode": 2,
     "attrs": 2,
     "update": 3,
+    "write": 5,
+    "add_field": 1,
+    "label": 2,
+    "drop_episodes": 0.7,
     "pop": 1,
     "clear": 0.5,
     "resize": 0.7,
@@ -31,6 +36,8 @@ WEIGHTS = {
     "delete_checkpoint": 1,
 }
 _UNCOMMITTED = ("add", "extend", "copy", "end_episode", "attrs", "update")
+_UNCOMMITTED += ("write", "label", "drop_episodes")
+_NEEDING_ROWS = ("copy", "pop", "update", "write", "add_field", "label", "drop_episodes")
 _STREAMS, _MOST_COPIED = (0, 0, 1, 2, 9), 50
 
 
@@ -60,8 +67,12 @@ class Call(NamedTuple):
 
 @contextmanager
 def small_chunks() -> Iterator[None]:
-    """Have chunks change every few calls, and silence the warnings that random rows earn."""
-    with patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)), warnings.catch_warnings():
+    """Have chunks and log files change every few calls, and silence random rows' warnings."""
+    with (
+        patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)),
+        patch.multiple(logwriter, SMALLEST_FILE=1, SLACK=0),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", UserWarning)
         yield
 
@@ -83,28 +94,38 @@ class Script:
             self._plan("open")
         if name == "copy" and len(self.model.rows) > _MOST_COPIED:
             name = "extend"
-        if name in ("copy", "pop", "update") and not self.model.rows:
+        if name == "add_field" and self.model.has_extra:
+            name = "write"
+        while name in _NEEDING_ROWS and not self._shows_newest():
             self._plan("extend")
         if name in ("restore", "delete_checkpoint") and not self.model.pins:
             self._plan("checkpoint")
             self._plan("extend")
         self._plan(name)
 
+    def _shows_newest(self) -> bool:
+        model = self.model
+        return bool(model.rows) and model.episodes[-1] not in model.revisions[-1].dropped
+
     def _plan(self, name: str) -> None:
         run, self.model = getattr(self, f"_{name}")()
         self.calls.append(Call(name, run, self.model))
         self.models.append(self.model)
 
-    def _rows(self, count: int) -> tuple[list[Row], Model]:
+    def _rows(self, count: int) -> tuple[list[Row], bool, Model]:
+        """New rows, whether their call gives the added field, and the model with them."""
         random, model, rows = self.random, self.model, []
-        nonce, keys = random.getrandbits(40), {row.stream: row.key for row, _, _ in model.rows}
+        gives = model.has_extra and random.random() < 0.6
+        nonce, keys = random.getrandbits(40), {row.stream: row.key for row, *_ in model.rows}
         for _ in range(count):
             stream, key = random.choice(_STREAMS), nonce << 20 | model.end
             before = keys.get(stream, key + 1) if random.random() < 0.9 else key + 1
             rows.append(Row(key, before, stream, random.random() < 0.15))
-            model = model.added(rows[-1], detect_reset=self.kind.has_next_obs)
+            model = model.added(
+                rows[-1], key, -key if gives else FILL, detect_reset=self.kind.has_next_obs
+            )
             keys[stream] = key
-        return rows, model
+        return rows, gives, model
 
     def _open(self) -> tuple[Action, Model]:
         model = self.model.committed()
@@ -120,21 +141,22 @@ class Script:
         return lambda handle: handle.buffer.commit(), self.model.committed()
 
     def _add(self) -> tuple[Action, Model]:
-        (row,), model = self._rows(1)
-        fields = fields_of(self.kind, row)
+        (row,), gives, model = self._rows(1)
+        fields = fields_of(self.kind, row) | ({"extra": -row.key} if gives else {})
         return lambda handle: handle.buffer.add(fields, stream=row.stream), model
 
     def _extend(self) -> tuple[Action, Model]:
-        rows, model = self._rows(self.random.choice((2, 5, 12, 40)))
+        rows, gives, model = self._rows(self.random.choice((2, 5, 12, 40)))
         columns, streams = columns_of(self.kind, rows), [row.stream for row in rows]
+        columns |= {"extra": [-row.key for row in rows]} if gives else {}
         return lambda handle: handle.buffer.extend(columns, stream=streams), model
 
     def _copy(self) -> tuple[Action, Model]:
-        source = model = self.model
-        for (row, _, _), previous in zip(source.rows, source.previous(), strict=True):
-            model = model.added(row, detect_reset=False, starts=previous < 0)
-        left_open = set(source.notes[-1].open) if self.kind.has_next_obs else set()
-        model = model.ended({row.stream for row, _, _ in source.rows} - left_open)
+        model, rows, lasts = self.model, self.model.shown(), self.model.notes[-1].open.values()
+        for shown in rows:
+            model = model.copied(shown)
+        left_open = {s.row.stream for s in rows if s.id in lasts and self.kind.has_next_obs}
+        model = model.ended({shown.row.stream for shown in rows} - left_open)
         return lambda handle: handle.buffer.extend(handle.buffer), model
 
     def _end_episode(self) -> tuple[Action, Model]:
@@ -153,6 +175,30 @@ class Script:
         values = [self.random.uniform(0.1, 9) for _ in ids]
         model = self.model.updated(dict(zip(ids, values, strict=True)))
         return lambda handle: handle.buffer.prioritized().update(ids, values), model
+
+    def _some_ids(self, count: int) -> list[int]:
+        return [shown.id for shown in self.random.choices(self.model.shown(), k=count)]
+
+    def _write(self) -> tuple[Action, Model]:
+        ids = self._some_ids(self.random.choice((1, 4, 25)))
+        values = [scored(self.random.getrandbits(60)) for _ in ids]
+        columns = {name: [each[name] for each in values] for name in values[0]}
+        model = self.model.revised(scores=dict(zip(ids, columns["score"], strict=True)))
+        return lambda handle: handle.buffer.write(ids, columns), model
+
+    def _add_field(self) -> tuple[Action, Model]:
+        model = replace(self.model.committed(), has_extra=True)
+        return lambda handle: handle.buffer.add_field("extra", Field("int64"), fill=FILL), model
+
+    def _label(self) -> tuple[Action, Model]:
+        ids, text = self._some_ids(3), f"task {self.random.getrandbits(20)}"
+        model = self.model.revised(labels={self.model.episodes[id]: text for id in ids})
+        return lambda handle: handle.buffer.label(ids, task=text), model
+
+    def _drop_episodes(self) -> tuple[Action, Model]:
+        ids = self._some_ids(2)
+        model = self.model.revised(dropped={self.model.episodes[id] for id in ids})
+        return lambda handle: handle.buffer.drop_episodes(ids), model
 
     def _pop(self) -> tuple[Action, Model]:
         return lambda handle: handle.buffer.pop(), self.model.popped()

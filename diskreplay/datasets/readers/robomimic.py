@@ -1,6 +1,7 @@
 """robomimic, LIBERO and robosuite: one `data/demo_<n>` group for each demonstration."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from diskreplay.datasets.columns import Columns, Series, top
 from diskreplay.datasets.files import File
 from diskreplay.datasets.hdf5 import Hdf5File
 from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, episode, with_roles
+from diskreplay.episodes.index import COLUMNS
 
 # `dones` marks success, often for many steps on end, so it stays an ordinary field.
 _NAMES = {**NAMES, "next_obs": ("next_obs",), "done": ()}
@@ -28,6 +30,8 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     names = file.numbered("data", "demo")
     job.note_unread(file.members("data"), names)
     job.note_unread(file.names, ["data"] if job.in_folder else ["data", "mask"])
+    masks = {} if job.in_folder or not file.members("mask") else _masks(file)
+    members = {_label_name(mask): set(demos) for mask, demos in masks.items()}
     for name in names:
         columns = with_roles(file.columns(f"data/{name}"), job, _NAMES)
         length = count_steps(columns)
@@ -36,13 +40,25 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         _align_next_obs(columns, length, job)
         if length:
             positions[name] = len(positions)
-        yield episode(name, columns, job, terminated=_ends_done(columns, length, job))
-    if not job.in_folder and file.members("mask"):
+        segment = episode(name, columns, job, terminated=_ends_done(columns, length, job))
+        yield replace(segment, labels={mask: name in demos for mask, demos in members.items()})
+    if masks:
         job.metadata["mask"] = {
-            mask: [positions[name] for name in column.load().tolist() if name in positions]
-            for mask, column in file.columns("mask").items()
-            if column.problem is None and len(column.shape) == 1
+            mask: [positions[name] for name in demos if name in positions]
+            for mask, demos in masks.items()
         }
+
+
+def _masks(file: Hdf5File) -> dict[str, list[str]]:
+    return {
+        mask: column.load().tolist()
+        for mask, column in file.columns("mask").items()
+        if column.problem is None and len(column.shape) == 1
+    }
+
+
+def _label_name(mask: str) -> str:
+    return f"mask_{mask}" if mask in COLUMNS else mask
 
 
 def _ends_done(columns: Columns, length: int, job: Job) -> bool | None:

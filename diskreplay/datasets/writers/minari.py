@@ -82,9 +82,11 @@ def write_minari(table: Exported, path: Path, dataset_id: str) -> None:
     seen: dict[str, _Seen] = {}
     count = 0
     with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
-        for length, slabs in table.episodes():
+        for length, labels, slabs in table.episodes():
             group = file.create_group(f"episode_{count}")
-            group.attrs.update(id=count, total_steps=length)
+            if "total_steps" in labels:
+                table.note("the label 'total_steps' is left out, since Minari has that name")
+            group.attrs.update(labels | {"id": count, "total_steps": length})
             start = 0
             for slab in slabs:
                 _write_slab(group, table, slab, start, length)

@@ -1,0 +1,68 @@
+"""The commands that revise a store in place. They need it to have no other writer."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from diskreplay.cli.choosing import any_given, assignment, chosen_ids, episode_filters
+from diskreplay.cli.terminal import STORE, say
+from diskreplay.inspection.wording import counted
+from diskreplay.storage.reader import Reader
+
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
+
+
+def _opened(path: Path) -> "ReplayBuffer":
+    from diskreplay.buffer import ReplayBuffer
+
+    Reader(path).close()  # A writer would make a store where there is none.
+    return ReplayBuffer(path, output="numpy")
+
+
+@click.command()
+@click.argument("path", type=STORE)
+@click.argument("labels", nargs=-1, required=True, metavar="NAME=VALUE...")
+@episode_filters
+@click.option("--all", "every", is_flag=True, help="Label every episode.")
+def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> None:
+    """Set labels on chosen episodes.
+
+    A value is true, false, a number or text. NAME alone sets it to true.
+
+    \b
+    Examples:
+      diskreplay label robot.replay success=true task=stack -e 0 -e 412
+      diskreplay label pong.replay expert --min-return 18
+    """
+    if not (every or any_given(filters)):
+        raise click.UsageError("Choose episodes, as with --episode ID, or give --all.")
+    with _opened(path) as buffer:
+        ids, table = chosen_ids(path, buffer, filters), buffer.episode_table()
+        buffer.label(ids, **dict(assignment(text, table) for text in labels))
+    say(f"Labelled {counted(len(ids), 'episode')} of {path}")
+
+
+@click.command()
+@click.argument("path", type=STORE)
+@episode_filters
+def drop(path: Path, **filters: Any) -> None:
+    """Take chosen episodes out of a store.
+
+    Only a checkpoint made before brings them back. `episodes`, given the same options, lists
+    what would go; `merge` into a new store frees the space.
+
+    \b
+    Examples:
+      diskreplay drop robot.replay -e 412
+      diskreplay drop robot.replay --label success=false
+    """
+    if not any_given(filters):
+        raise click.UsageError("Choose episodes, as with --episode ID or --label NAME=VALUE.")
+    with _opened(path) as buffer:
+        buffer.drop_episodes(ids := chosen_ids(path, buffer, filters))
+    say(f"Dropped {counted(len(ids), 'episode')} from {path}")
+
+
+COMMANDS = [label, drop]

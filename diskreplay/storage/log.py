@@ -1,0 +1,248 @@
+"""The revision log at one moment, and the newest values that it gives.
+
+A value is never overwritten: a reader points each row at its newest value where it lies in the
+log. So no read meets half a value, and a checkpoint is a copy of the list of spans.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from diskreplay.errors import CorruptStoreError
+from diskreplay.storage.entries import FILE_SHIFT, OFFSET, Entry, Kind, LogFile, next_file
+from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.state import Span, State
+
+DROPPED = ""
+"""The name under which dropped episodes are kept among the labels."""
+_NONE = np.zeros(0, np.int64)
+_DTYPES: dict[int, str] = {Kind.BOOL: "?", Kind.NUMBER: "<f8", Kind.DROPPED: "?"}
+
+
+class Pointers(NamedTuple):
+    """For each id from `first` on, the address of a field's newest value, or 0."""
+
+    first: int
+    addresses: Array
+    size: int
+    edited: int
+    """The position of the last entry that changed rows which were already there."""
+
+
+class Label:
+    """The values that one label has been given, by the keys of their episodes."""
+
+    def __init__(self, kind: int) -> None:
+        self.kind, self.edited = kind, 0
+        self._pieces: list[tuple[Array, Array]] = []
+        self._sorted: tuple[int, Array, Array] | None = None
+
+    def add(self, keys: Array, values: Array, position: int) -> None:
+        self._pieces.append((keys, values))
+        self.edited = position
+
+    def columns(self) -> tuple[Array, Array]:
+        """The keys in rising order, and the newest value of each."""
+        done, *known = self._sorted or (0,)
+        if fresh := self._pieces[done:]:
+            pieces = [known, *fresh] if known else fresh
+            keys, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
+            order = keys.argsort(kind="stable")
+            order = order[np.diff(keys[order], append=MAX_IDS) != 0]
+            self._sorted = done + len(fresh), keys[order], values[order]
+        assert self._sorted
+        return self._sorted[1:]
+
+    def of(self, wanted: Array) -> Array:
+        """The values for these keys: `False`, NaN or `""` where there is none."""
+        keys, values = self.columns()
+        found = np.zeros(len(wanted), values.dtype)
+        if self.kind == Kind.NUMBER:
+            found[:] = np.nan
+        if len(keys):
+            places = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
+            there = keys[places] == wanted
+            found[there] = values[places[there]]
+        return found
+
+
+class Newest(NamedTuple):
+    fields: dict[str, Pointers]
+    labels: dict[str, Label]
+
+
+class Replay:
+    """Applies entries once each, for all the moments of a log that only grows."""
+
+    def __init__(self, first: int) -> None:
+        self.first, self.position, self.lock = first, 0, threading.RLock()
+        self.newest = Newest({}, {})
+        self._files: set[LogFile] = set()  # A read of an earlier moment may be led into these.
+
+    def apply(self, file: LogFile, entry: Entry, position: int, limit: int) -> None:
+        """It can be done again, should it be interrupted."""
+        self._files.add(file)
+        kind, name, keys, values = entry.change
+        if kind != Kind.FIELD:
+            self._label(file, entry, position, keys < limit)
+        elif len(keys):
+            size, start = values.shape[1], file.map.address + entry.offset
+            places, top = keys - self.first, min(entry.stamp.end, limit) - self.first
+            addresses = np.arange(start, start + values.size, size) if size else 0 * keys
+            if places.view(np.uint64).max() >= max(top, 0):
+                kept = (places >= 0) & (places < top)
+                places, addresses = places[kept], addresses[kept]
+            _, known, known_size, edited = self.newest.fields.get(name) or (0, _NONE, size, 0)
+            if size != known_size:
+                raise CorruptStoreError(f"{file.path} has values of two sizes for {name!r}")
+            if len(known) < top:
+                grown = np.zeros(top + top // 2, np.int64)
+                grown[: len(known)] = known
+                known = grown
+            known[places] = addresses
+            edited = edited if entry.stamp.with_rows else position
+            self.newest.fields[name] = Pointers(self.first, known, size, edited)
+
+    def _label(self, file: LogFile, entry: Entry, position: int, kept: Array) -> None:
+        kind, name, keys, data = entry.change
+        label, size = self.newest.labels.get(name) or Label(kind), data.shape[1]
+        dtype = f"<U{max(size // 4, 1)}" if kind == Kind.TEXT else _DTYPES.get(kind, "?")
+        fits = size == np.dtype(dtype).itemsize
+        if not entry.is_intact() or kind != label.kind or (len(keys) and not fits):
+            raise CorruptStoreError(f"{file.path} has damaged labels, at byte {entry.offset}")
+        label.add(keys[kept], data.reshape(-1).view(dtype)[kept], position)
+        self.newest.labels[name] = label
+
+
+def _raise(fault: str) -> NoReturn:
+    raise CorruptStoreError(fault)
+
+
+class Log:
+    """The `spans` of entries that count, and the `cursor` at which the next goes."""
+
+    __slots__ = ("_newest", "cursor", "files", "reached", "replay", "spans")
+
+    def __init__(
+        self,
+        spans: tuple[Span, ...],
+        cursor: int,
+        files: Mapping[int, LogFile],
+        replay: Replay,
+        reached: int = 0,
+    ) -> None:
+        self.spans, self.cursor, self.files, self.replay = spans, cursor, files, replay
+        self.reached = reached
+        """The `end` of the last entry since the commit."""
+        self._newest: Newest | None = None
+
+    def alone(self, first: int) -> "Log":
+        """The same, for ids from `first` on, with values that no later revision changes."""
+        return Log(self.spans, self.cursor, self.files, Replay(first), self.reached)
+
+    def entries(
+        self, start: int = 0, report: Callable[[str], object] = _raise
+    ) -> Iterator[tuple[LogFile, Entry, int, int]]:
+        """Each entry from a position on, with the position after it and its span's limit."""
+        for position, stop, limit in self.spans:
+            position = max(position, start)
+            while position < stop:
+                file = self.files[position >> FILE_SHIFT]
+                if (entry := file.entry(position & OFFSET)) is None:
+                    report(f"{file.path} has damaged revisions, from byte {position & OFFSET} on")
+                    break
+                position = position & ~OFFSET | entry.stop
+                yield file, entry, position, limit
+
+    def newest(self) -> Newest:
+        """Its addresses hold while this log does. Another thread's later writes may show in it."""
+        if self._newest is None:
+            with (replay := self.replay).lock:
+                for file, entry, position, limit in self.entries(replay.position):
+                    replay.apply(file, entry, position, limit)
+                    replay.position = position
+                # Never replaced: another thread may have got here first, and use its addresses.
+                fields, labels = replay.newest
+                self._newest = self._newest or Newest(dict(fields), dict(labels))
+        return self._newest
+
+    def edited(self, name: str) -> int:
+        """Changes whenever this field does in old rows or, for `DROPPED`, the dropped episodes."""
+        fields, labels = self.newest()
+        known = labels.get(name) if name == DROPPED else fields.get(name)
+        return min(known.edited, self.cursor) if known else 0
+
+    def faults(self, start: int = 0) -> list[str]:
+        """A line for each entry that does not match its checksums."""
+        found: list[str] = []
+        for file, entry, _, _ in self.entries(start, found.append):
+            if not entry.is_intact():
+                what = repr(entry.change.name or "dropped episodes")
+                found.append(f"{file.path} has damaged revisions of {what}, at byte {entry.offset}")
+        return found
+
+
+def joined(spans: tuple[Span, ...], start: int, stop: int) -> tuple[Span, ...]:
+    """The spans, and then one that has no limit."""
+    if spans and spans[-1][1:] == (start, MAX_IDS):
+        return (*spans[:-1], Span(spans[-1].start, stop, MAX_IDS))
+    return (*spans, Span(start, stop, MAX_IDS))
+
+
+def open_files(
+    folder: Path, uuid: str, spans: tuple[Span, ...], known: Mapping[int, LogFile]
+) -> dict[int, LogFile]:
+    files: dict[int, LogFile] = {}
+    for start, stop, _ in spans:
+        number = start >> FILE_SHIFT
+        file = files.get(number) or known.get(number) or LogFile(folder, number, uuid)
+        if file.size < stop & OFFSET:
+            raise CorruptStoreError(f"{file.path} is cut short: {file.size} bytes")
+        files[number] = file
+    return files
+
+
+def read_log(
+    folder: Path, state: State, end: int, before: Log | None, *, check: bool = True
+) -> Log | None:
+    """A commit's log, and the whole calls after it that need no id from `end` on.
+
+    `before` is an earlier reading in the same generation, which this goes on from.
+    """
+    if state.contents.revised is None:
+        return None
+    spans, cursor, reached = state.contents.revised.spans, state.log, 0
+    if before and before.cursor > cursor and before.reached <= end:
+        for start, stop, _ in before.spans:
+            spans = joined(spans, max(start, cursor), stop) if stop > cursor else spans
+        cursor, reached = before.cursor, before.reached
+    files = open_files(folder, state.uuid, spans, before.files if before else {})
+
+    def entry_at(position: int, after: int) -> Entry | None:
+        number = position >> FILE_SHIFT
+        with suppress(FileNotFoundError):
+            file = files[number] = files.get(number) or LogFile(folder, number, state.uuid)
+            entry = file.entry(position & OFFSET)
+            if entry and (entry.stamp.after, entry.stamp.generation) == (after, state.generation):
+                return (
+                    entry if entry.stamp.end <= end and (not check or entry.is_intact()) else None
+                )
+        return None
+
+    tail, after = spans, cursor
+    while (entry := entry_at(at := after, after)) or (
+        entry := entry_at(at := next_file(after), after)
+    ):
+        after = at & ~OFFSET | entry.stop
+        tail = joined(tail, at, after)
+        if entry.stamp.last:
+            spans, cursor, reached = tail, after, entry.stamp.end
+    # A file with no entry that counts may be made again, so its map must not be kept.
+    files = open_files(folder, state.uuid, spans, files)
+    goes_on = before and before.spans and spans and before.spans[0].start == spans[0].start
+    replay = before.replay if before and goes_on else Replay(state.contents.first)
+    return Log(spans, cursor, files, replay, reached)

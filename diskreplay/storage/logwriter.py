@@ -1,0 +1,132 @@
+"""Appends entries to the revision log, and leaves behind those that no longer count."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from diskreplay.errors import CorruptStoreError
+from diskreplay.storage import system
+from diskreplay.storage.entries import (
+    FILE_SHIFT,
+    OFFSET,
+    Change,
+    Kind,
+    LogFile,
+    Stamp,
+    log_path,
+    next_file,
+)
+from diskreplay.storage.layout import Array
+from diskreplay.storage.lock import WriterLock
+from diskreplay.storage.log import Log, Replay, joined
+from diskreplay.storage.native import address_of, copy, kernel
+from diskreplay.storage.state import State
+from diskreplay.storage.table import Version
+
+SMALLEST_FILE, _LARGEST_FILE = 64 << 10, 256 << 20
+SLACK = 1 << 20
+"""The log is compacted once it holds twice the bytes that count, and this many more."""
+_PIECE_BYTES = 4 << 20
+_NOWHERE = np.zeros(0, np.uint8)
+
+
+@kernel
+def _fetch(addresses: Array, values: Array) -> None:
+    size = values.shape[1]
+    for row, address in enumerate(addresses):
+        copy(address_of(values) + row * size, address, size)
+
+
+def live_changes(version: Version) -> Iterator[Change]:
+    """The newest revision of each row and episode that is still in the store."""
+    table, first, end = version
+    assert table.log
+    fields, labels = table.log.newest()
+    for name, (start, addresses, size, _) in fields.items():
+        step = 1 + _PIECE_BYTES // (size + 8)
+        for low in range(first - start, min(end - start, len(addresses)), step):
+            if len(places := low + np.flatnonzero(addresses[low : low + step])):
+                values = np.empty((len(places), size), np.uint8)
+                _fetch(addresses[places], values)
+                yield Change(Kind.FIELD, name, places + start, values)
+    starts = list(table.starts(first).values()) if labels else []
+    for name, label in labels.items():
+        keys, values = label.columns()
+        kept = (keys >= first) | (keys < 0) | np.isin(keys, starts)
+        yield Change(label.kind, name, keys[kept], values[kept])
+
+
+def _live_bytes(log: Log, first: int) -> int:
+    fields, labels = log.newest()
+    rows = sum(
+        np.count_nonzero(p.addresses[first - p.first :]) * (p.size + 8) for p in fields.values()
+    )
+    columns = [label.columns() for label in labels.values()]
+    return int(rows + sum(np.count_nonzero(k >= first) * (8 + v.itemsize) for k, v in columns))
+
+
+class LogWriter:
+    """It serves one generation, and never writes to a file of an earlier one."""
+
+    def __init__(self, folder_lock: WriterLock, state: State) -> None:
+        self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
+        self._memory = _NOWHERE
+        self._due_at, self._has_turned = SLACK, False
+
+    def append(
+        self, log: Log, changes: Sequence[Change], end: int, last: bool, with_rows: bool = False
+    ) -> Log:
+        """The log with these entries. They count once one is `last`, and the ids reach `end`."""
+        spans, cursor, files = log.spans, log.cursor, log.files
+        for change in changes:
+            start, needed = cursor, change.bytes_needed()
+            if (cursor & OFFSET) + needed > len(self._memory):
+                start, held = next_file(cursor), sum(file.size for file in files.values())
+                size = max(needed, SMALLEST_FILE, min(held // 4, _LARGEST_FILE))
+                files = {**files, start >> FILE_SHIFT: self._create(start >> FILE_SHIFT, size)}
+            stamp = Stamp(cursor, end, self._generation, last and change is changes[-1], with_rows)
+            files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, stamp)
+            cursor = start + needed
+            spans = joined(spans, start, cursor)
+        return Log(spans, cursor, files, log.replay, end)
+
+    def _create(self, number: int, size: int) -> LogFile:
+        size += -size % (system.HUGE_PAGE if size > system.HUGE_PAGE else system.PAGE)
+        folder, maps = self._folder_lock.folder(), []
+
+        def prepare(descriptor: int) -> None:
+            maps.append(system.Map(descriptor, size, writable=True))
+            maps[0].prefault()
+
+        system.create_file(log_path(folder, number), size, (), prepare=prepare, sync=False)
+        self._memory, self._has_turned = maps[0].bytes(), True
+        return LogFile(folder, number, self._uuid)
+
+    def is_due(self, version: Version) -> bool:
+        """Whether compacting would free half of the log's disk, or of its readers' pointers."""
+        table, first, end = version
+        log = table.log
+        assert log
+        if first - log.replay.first > end - first + SLACK:
+            return True
+        if not self._has_turned:
+            return False
+        self._has_turned = False
+        # Not the newest file, which is mostly empty.
+        held = sum(file.size for file in log.files.values()) - len(self._memory)
+        if held > self._due_at:
+            self._due_at = 2 * _live_bytes(log, first) + SLACK
+        return held > self._due_at
+
+    def compacted(self, version: Version) -> Log:
+        """A log of only what counts. Until that is committed, its entries repeat the old ones."""
+        table, first, end = version
+        old = table.log
+        assert old
+        if faults := old.faults():  # The copies would get checksums of their own.
+            raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
+        log, self._memory = Log((), old.cursor, old.files, Replay(first)), _NOWHERE
+        for change in live_changes(version):
+            log = self.append(log, [change], end, True)
+        kept = {number: file for number, file in log.files.items() if number not in old.files}
+        return Log(log.spans, log.cursor, kept, log.replay, end)

@@ -1,0 +1,379 @@
+"""`write`, `add_field`, `label` and `drop_episodes`. The state machine tries them in any order."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import diskreplay
+from diskreplay import (
+    CorruptStoreError,
+    DiskReplayError,
+    Field,
+    ReplayBuffer,
+    SchemaError,
+    inspection,
+    merge,
+)
+from diskreplay.report import write_report
+from diskreplay.snapshot import Snapshot
+from tests.helpers import ROOT, python_blocks, shared
+
+RELEASE = "d9cf328"
+
+
+def steps(start, stop):
+    """Episodes of five rows."""
+    ids = np.arange(start, stop)
+    frames = np.repeat(ids[:, None], 400, 1).astype(np.uint8)
+    return {"obs": frames, "reward": ids.astype(np.float32), "terminated": ids % 5 == 4}
+
+
+@pytest.fixture
+def buffer(new):
+    buffer = new()
+    buffer.extend(steps(0, 20))
+    return buffer
+
+
+def reading(path):
+    return ReplayBuffer(path, mode="r", output="numpy")
+
+
+def revise_in_every_way(buffer):
+    """On `steps(0, 20)`. tests/stores/revisions-1 was made so, and is never made again."""
+    buffer.write([0, 19], reward=[100, 200])
+    buffer.checkpoint("early")
+    buffer.add_field("value", Field("float32", (2,)), fill=np.nan)
+    buffer.write(1, value=[1, 2], obs=np.full(400, 255))
+    buffer.label([0, 15], success=[True, False], task=["stack", "é"], score=0.5)
+    buffer.drop_episodes(7)
+    buffer.add({name: values[0] for name, values in steps(20, 21).items()}, value=[3, 4])
+
+
+def assert_revised_in_every_way(buffer):
+    rows, table = buffer[:], buffer.episode_table()
+    assert rows["reward"].tolist() == [100, 1, 2, 3, 4, *range(10, 19), 200, 20]
+    assert rows["obs"][:3, -1].tolist() == [0, 255, 2]
+    assert rows["value"][[1, -1]].tolist() == [[1, 2], [3, 4]]
+    assert np.isnan(rows["value"]).sum() == 28
+    assert table["return"].tolist() == [110, 60, 266, 20]
+    assert table["success"].tolist() == [True, False, False, False]
+    assert table["task"].tolist() == ["stack", "", "é", ""]
+    assert np.array_equal(table["score"], [0.5, np.nan, 0.5, np.nan], equal_nan=True)
+
+
+def test_the_kept_store_opens_whole_and_restore_undoes_later_revisions(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stores" / "revisions-1", tmp_path / "store")
+    with ReplayBuffer(tmp_path / "store", output="numpy") as buffer:
+        buffer.verify()
+        assert_revised_in_every_way(buffer)
+        assert buffer.episode_table()["ending"][-1] == "interrupted"
+        buffer.restore("early")
+        assert buffer[:]["reward"].tolist() == [100, *range(1, 19), 200]
+        assert "value" not in buffer[:] and "task" not in buffer.episode_table()
+
+
+def test_readers_workers_and_copies_see_every_revision(buffer, new, tmp_path):
+    reader = reading(buffer.path)
+    assert len(reader.sample(4)["obs"]) == 4
+    revise_in_every_way(buffer)
+    extended, other = new(), new()
+    extended.extend(buffer)
+    other.extend(steps(0, 1))
+    other.add_field("value", Field("float32", (2,)))
+    other.clear()
+    other.extend(buffer)
+    inspection.salvage(shutil.copytree(buffer.path, tmp_path / "copy"), tmp_path / "salvaged")
+    with merge(buffer, tmp_path / "merged", output="numpy") as merged:
+        copies = [extended, other, merged, reading(tmp_path / "salvaged")]
+        for handle in (buffer, reader, pickle.loads(pickle.dumps(buffer)), *copies):
+            assert_revised_in_every_way(handle)
+    assert not np.isin(reader.sample(500).ids, range(5, 10)).any()
+    loaded = np.concatenate([batch["reward"] for batch in buffer.loader(4, num_workers=1)])
+    assert loaded.sum() == 456
+
+
+def test_figures_and_the_report_see_every_revision(buffer, tmp_path):
+    revise_in_every_way(buffer)
+    info, stats = inspection.info(buffer.path), inspection.stats(buffer.path)
+    assert (info["rows"], info["dropped_rows"], info["episodes"]) == (16, 5, 4)
+    assert (stats["rows"], "value" in info["fields"]) == (16, True)
+    assert stats["fields"]["obs"]["mean"] == pytest.approx(buffer[:]["obs"].mean())
+    assert buffer.stats("reward")["mean"] == pytest.approx(456 / 16)
+    assert [(fault["field"], fault["count"]) for fault in inspection.check(buffer)[:1]] == [
+        ("value", 14)
+    ]
+    write_report(buffer.path, tmp_path / "report.html")
+    assert "266" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*was inferred from the rows")
+def test_exports_leave_out_what_is_dropped_and_keep_labels_where_they_can(new, tmp_path):
+    buffer = new()
+    buffer.extend(steps(0, 15) | {"action": np.arange(15)})
+    buffer.write(0, reward=9)
+    buffer.label(10, task="stack")
+    buffer.drop_episodes(5)
+    with pytest.warns(UserWarning, match=r"labels \['task'\] are left out"):
+        diskreplay.export_dataset(buffer, tmp_path / "out.npz", format="npz")
+    rewards = next(v for k, v in np.load(tmp_path / "out.npz").items() if k.startswith("reward"))
+    assert rewards.tolist() == [9, 1, 2, 3, 4, 10, 11, 12, 13, 14]
+    with pytest.warns(UserWarning, match="derived"):
+        diskreplay.export_dataset(buffer, tmp_path / "m-v0", format="minari", derive_next_obs=True)
+    with h5py.File(tmp_path / "m-v0" / "data" / "main_data.hdf5") as file:
+        assert [group.attrs["task"] for group in file.values()] == ["", "stack"]
+
+
+def test_write_takes_the_shapes_of_batches_and_nested_fields(new):
+    buffer = new(output="torch")
+    buffer.extend(state={"h": np.zeros((6, 2), np.float32)}, done=np.arange(6) == 3)
+    batch = buffer.sequences(3, partial=True).read([2, 4])
+    ids = buffer.shift(batch.ids[:, None], range(3))
+    buffer.write(ids, state={"h": torch.arange(12.0, requires_grad=True).reshape(2, 3, 2)})
+    buffer.write([0, 0], {"state/h": [[5, 5], [7, 7]]})
+    assert buffer[:]["state"]["h"][:, 0].tolist() == [7, 0, 0, 2, 6, 8]
+
+
+def test_a_store_without_rewards_can_be_given_them(new):
+    buffer = new()
+    buffer.extend(obs=np.arange(4.0), terminated=np.arange(4) == 3)
+    buffer.add_field("reward", Field("float32"), fill=1)
+    buffer.write(3, reward=10)
+    assert buffer.transitions(n_step=3, gamma=1)[:]["reward"].tolist() == [3, 12, 11, 10]
+    assert buffer.episode_table()["return"].tolist() == [13]
+
+
+def test_extend_may_give_an_added_field_in_some_rows(new):
+    buffer = new()
+    buffer.add(x=0)
+    buffer.add_field("y", Field("int8"), fill=-1)
+    buffer.extend([{"x": 1}, {"x": 2, "y": 2}, {"x": 3, "y": None}])
+    buffer.extend(x=[4, 5], y=[4, 5], where=[False, True])
+    with pytest.raises(SchemaError, match="'y'"):
+        buffer.extend(x=[6, 7], y=[6])
+    assert buffer[:]["y"].tolist() == [-1, -1, 2, -1, 5]
+
+
+def test_each_store_of_a_mix_has_its_own_revisions(buffer, new):
+    other = new()
+    other.extend(steps(0, 5))
+    both = diskreplay.mix([buffer, other])
+    both.sample(2)
+    other.write(1, reward=-1)
+    buffer.drop_episodes([0, 5, 10])
+    assert both[:]["reward"].tolist() == [15, 16, 17, 18, 19, 0, -1, 2, 3, 4]
+    assert set(both.sample(300)["reward"].tolist()) == set(both[:]["reward"].tolist())
+    with pytest.raises(SchemaError, match="id of a mix"):
+        other.write(both[:].ids, reward=0)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda b: b.write(0, reward=1, obs=1.0), "'obs' cannot be written.*twin.*add_field"),
+        (lambda b: b.write(0, next_obs=1.0), "'next_obs' cannot be written"),
+        (lambda b: b.write(0, done=True), "'done' cannot be written: it ends episodes"),
+        (lambda b: b.write(0, text="b"), "'text' cannot be written"),
+        (lambda b: b.write(0, packed=[1, 2]), "'packed' cannot be written: it is compressed"),
+        (lambda b: b.write(0, other=1), "no field 'other'.*add_field"),
+        (lambda b: b.write([0, 0], reward=[[1], [2]]), r"'reward'.*take \(2,\), got \(2, 1\)"),
+        (lambda b: b.write(0, reward=1, action=0.5), "'action' holds int64"),
+        (lambda b: b.write(0), "needs a field"),
+        (lambda b: b.add_field("reward", Field("float32")), "'reward' is taken"),
+        (lambda b: b.add_field("truncated", Field(bool)), "end flag"),
+        (lambda b: b.add_field("next_action", Field("int64")), "twin"),
+        (lambda b: b.add_field("x", Field("str")), "numbers of one shape"),
+        (lambda b: b.add_field("x", Field("int8"), fill=300), "cannot hold 300"),
+        (lambda b: b.label(0, task="x", success=1.0), "'success' holds bools, got numbers"),
+        (lambda b: b.label(0, length=3), "'length' would hide"),
+        (lambda b: b.label([0, 0], x=["a", 1]), "'x' takes bools"),
+        (lambda b: b.label(0, x=None), "'x' takes bools"),
+        (lambda b: b.label(0, x=2**60 + 1), "'x' takes bools"),
+        (lambda b: b.label(0, x=[1, 2]), "one for each id"),
+    ],
+)
+def test_a_bad_revision_is_refused_whole(new, call, message):
+    buffer = new(fields={"packed": Field(compress=True)})
+    buffer.add(obs=0.0, next_obs=1.0, action=1, reward=0.0, done=False, text="a", packed=[0, 0])
+    buffer.label(0, success=True)
+    before = repr((buffer[0], buffer.episode_table()))
+    with pytest.raises(SchemaError, match=message):
+        call(buffer)
+    assert repr((buffer[0], buffer.episode_table())) == before
+
+
+def test_readers_cannot_revise_and_dropped_rows_are_gone(buffer):
+    with pytest.raises(PermissionError):
+        reading(buffer.path).label(0, good=True)
+    buffer.drop_episodes(17)
+    for call in (buffer.read, buffer.locate):
+        with pytest.raises(KeyError):
+            call([15])
+    with pytest.raises(DiskReplayError, match="dropped episode"):
+        buffer.pop()
+    assert buffer.where(episodes=np.array([False, False, True]))[:].ids.tolist() == [*range(10, 15)]
+
+
+def test_a_snapshot_keeps_the_values_of_its_moment(buffer):
+    buffer.write(0, reward=5)
+    snapshot = Snapshot(buffer.store)
+    for value in range(5000):
+        buffer.write([0, 1], reward=-value, obs=np.zeros(400, np.uint8))
+    buffer.commit()
+    assert buffer[0]["reward"] == -4999
+    assert snapshot.rewards(np.arange(2)).tolist() == [5, 1]
+
+
+def test_disk_use_is_bounded_and_no_read_meets_half_a_value(new):
+    buffer, sizes, seen, done = new(), [], set(), threading.Event()
+    buffer.extend(h=np.zeros((16, 1000), np.int32))
+    reader = reading(buffer.path)
+
+    def watch():
+        while not done.is_set():
+            seen.update(np.ptp(handle.sample(8)["h"], axis=1).max() for handle in (buffer, reader))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        for value in range(1000):
+            buffer.write(range(16), h=np.full(1000, value))
+            if value % 100 == 99:
+                buffer.commit()
+                sizes.append(sum(file.stat().st_size for file in buffer.path.glob("rev*.bin")))
+        assert watcher.is_alive()
+    finally:
+        done.set()
+        watcher.join()
+    assert seen == {0} and max(sizes) < 2 << 20
+    assert (reader[:]["h"] == 999).all()
+
+
+def test_a_label_outlasts_the_row_that_it_was_set_by(new):
+    buffer = new(6)
+    buffer.extend(x=range(10), stream=[0, 1] * 5)
+    buffer.label([8, 9], task=["left", "right"])
+    for turn in range(20):
+        buffer.extend(x=[0, 0], stream=[0, 1])
+        buffer.end_episode(1)
+        if turn % 3 == 0:
+            buffer.commit()
+    for handle in (buffer, reading(buffer.path)):
+        assert handle.episode_table()["task"].tolist() == ["left", "", "", ""]
+
+
+@pytest.mark.parametrize("has_next_obs", [False, True])
+def test_an_episode_that_a_kill_ended_is_interrupted(tmp_path, has_next_obs):
+    def step(buffer, stream, obs):
+        buffer.add({"obs": obs} | ({"next_obs": obs + 1} if has_next_obs else {}), stream=stream)
+
+    def killed():
+        buffer = ReplayBuffer(tmp_path / "store")
+        step(buffer, 0, 0)
+        step(buffer, 1, 0)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if not (child := os.fork()):
+        killed()
+    os.waitpid(child, 0)
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        step(buffer, 0, 1)
+        step(buffer, 1, 50)
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        buffer.end_episode()
+        endings = ["cut" if has_next_obs else "interrupted", "interrupted", "cut", "cut"]
+        table = buffer.episode_table()
+        assert table["ending"].tolist() == endings[: 4 - has_next_obs]
+        whole = table["id"][table["ending"] == "cut"].tolist()
+        assert table["id"][table["complete"]].tolist() == whole
+        assert buffer.episodes(complete=True)[:].ids.tolist() == whole
+
+
+def test_damage_to_a_revision_is_found_and_salvage_keeps_the_rest(buffer, tmp_path):
+    buffer.write(0, reward=12345.5)
+    buffer.write(1, reward=-1)
+    buffer.close()
+    (file,) = buffer.path.glob("revisions-*")
+    whole = file.read_bytes()
+    at = whole.index(np.float32(12345.5).tobytes())
+    file.write_bytes(whole[:at] + b"\1" + whole[at + 1 :])
+    for call in (reading(buffer.path).verify, lambda: merge(buffer.path, tmp_path / "merged")):
+        with pytest.raises(CorruptStoreError, match=f"{file.name} has damaged revisions of 'rew"):
+            call()
+    assert "1 damaged values" in inspection.salvage(buffer.path, tmp_path / "new")["notes"][0]
+    assert reading(tmp_path / "new")[:3]["reward"].tolist() == [0, -1, 2]
+    for damaged in (whole[:8] + b"\1\1" + whole[10:], whole[:50], None):
+        file.write_bytes(damaged) if damaged else file.unlink()
+        with pytest.raises(CorruptStoreError, match=file.name):
+            reading(buffer.path)[:]
+    assert inspection.salvage(buffer.path, tmp_path / "bare")["rows"] == 20
+
+
+def test_a_store_of_format_1_can_be_revised(tmp_path):
+    path = shutil.copytree(ROOT / "tests" / "stores" / "format-1", tmp_path / "store")
+    with ReplayBuffer(path) as buffer:
+        buffer.write(4, reward=-4.0, large=np.zeros(100))
+        buffer.label(4, early=True)
+    with ReplayBuffer(path) as buffer:
+        buffer.verify()
+        assert (buffer[0]["reward"], buffer[0]["large"].sum()) == (-4, 0)
+        assert buffer.episode_table()["early"].tolist() == [True, False, False, False]
+
+
+def test_the_release_reads_an_unrevised_store_and_refuses_a_revised_one(buffer, new, tmp_path):
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "diskreplay"], capture_output=True, cwd=ROOT
+    )
+    if archive.returncode:
+        pytest.skip("needs the release in git's history")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    plain = new()
+    plain.extend(steps(0, 3))
+    plain.checkpoint()
+    buffer.write(0, reward=1)
+    for path, wanted in ((plain.path, '"rows": 3'), (buffer.path, "upgrade diskreplay")):
+        command = [sys.executable, "-m", "diskreplay", "info", "--json", path]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert wanted in done.stdout + done.stderr and "dropped_rows" not in done.stdout
+
+
+def test_the_format_pages_reader_gives_revised_values(buffer):
+    revise_in_every_way(buffer)
+    buffer.write(20, reward=7)
+    buffer.pop()
+    buffer.extend(steps(20, 21) | {"value": [[3, 4]]})
+    wanted, page = buffer[:], {}
+    buffer.close()
+    exec("\n".join(python_blocks("docs/format.md")), page)
+    rows = page["read_revised_rows"](buffer.path)
+    for name, values in wanted.items():
+        assert np.array_equal([rows[id][name] for id in wanted.ids], values, equal_nan=True)
+
+
+def test_merge_tells_positions_from_ids(new, tmp_path):
+    buffer = new()
+    buffer.extend(steps(0, 50))
+    with pytest.warns(UserWarning, match=r"where\(episodes=ids\)"):
+        merge(buffer, tmp_path / "a", episodes=[5]).close()
+    with pytest.raises(IndexError, match=r"where\(episodes=ids\)"):
+        merge(buffer, tmp_path / "b", episodes=[45])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_robomimic_masks_follow_their_episodes(tmp_path):
+    file = shared("robomimic/bctraj_10train_1valid.hdf5")
+    with diskreplay.import_dataset(file, tmp_path / "all") as buffer:
+        table = buffer.episode_table()
+        assert np.flatnonzero(table["valid"]).tolist() == [10] and table["train"].sum() == 10
+        with merge(buffer, tmp_path / "some", episodes=[3, 10]) as some:
+            assert some.episode_table()["train"].tolist() == [True, False]
+            assert "mask" not in some.attrs["source"]["metadata"]
