@@ -65,6 +65,9 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         super().__init__(Shards(folder, count, options), Offsets(), seeds, output)
 
     episode_table, locate, shift = refusals("episode_table", "locate", "shift")
+    write, add_field, label, drop_episodes = refusals(
+        "write", "add_field", "label", "drop_episodes"
+    )
 
     def __enter__(self) -> Self:
         return self

@@ -73,10 +73,12 @@ def _columns(
         raise KeyError(f"{store.folder} was restored, so its ids name other rows")
     codecs, stop = snapshot.schema.codecs, min(stop, snapshot.end)
     for low in range(max(start, snapshot.first), stop, _PIECE_ROWS):
-        for ids, rows in snapshot.batches(np.arange(low, min(low + _PIECE_ROWS, stop)), names):
+        piece = np.arange(low, min(low + _PIECE_ROWS, stop))
+        for ids, rows in snapshot.batches(piece[snapshot.has(piece)], names):
             streams = [run["stream"] for _, run in snapshot.table.headers(ids[0], ids[-1] + 1)]
             columns = {name: _column(codecs[name], values) for name, values in rows.items()}
-            yield columns | {"_id": ids, "_stream": np.concatenate(streams).astype(np.int64)}
+            own = np.concatenate(streams)[ids - ids[0]]
+            yield columns | {"_id": ids, "_stream": own.astype(np.int64)}
 
 
 def _column(codec: Codec, values: Any) -> Any:
