@@ -1,0 +1,96 @@
+"""Writing to old rows, reading them, the disk that this takes, labels, and saving priorities."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay import ReplayBuffer
+from tools.bench.measure import duration, folder_bytes, race, show, timed, verdict
+
+RNG = np.random.default_rng(0)
+
+
+def filled(path: Path, rows: int, length: int = 1000, **shapes: tuple) -> ReplayBuffer:
+    buffer, step = ReplayBuffer(path, output="numpy", seed=0), min(rows, 50_000)
+    values = {name: RNG.integers(0, 99, (step, *s)).astype(t) for name, (t, *s) in shapes.items()}
+    for _ in range(rows // step):
+        buffer.extend(values, reward=np.zeros(step, "f4"), done=np.arange(step) % length == 0)
+    buffer.commit()
+    return buffer
+
+
+def rewards(folder: Path) -> None:
+    plain, revised = (filled(folder / n, 10**6, obs=("f4", 17), action=("f4", 6)) for n in "ab")
+    revised.write(np.arange(10**6), reward=1)
+    calls = {"unrevised": plain.sample, "revised": revised.sample}
+    times = race({name: partial(call, 256) for name, call in calls.items()})
+    show("sample(256) of 1M rows, with every reward revised", times)
+    verdict("revised over unrevised", times["revised"] / times["unrevised"], at_most=1.25)
+    ids, values = RNG.integers(0, 10**6, 256), np.ones(256, "f4")
+    read, write = plain.steps(keys="reward").sample, partial(revised.write, ids, reward=values)
+    times = race({"sample": partial(read, 256), "write": write})
+    show("256 rewards", times)
+    verdict("write over sample", times["write"] / times["sample"], at_most=2)
+
+
+def hidden_states(folder: Path) -> None:
+    plain, revised = (filled(folder / name, 50_000, hidden=("f4", 512)) for name in "cd")
+    revised.write(np.arange(50_000), hidden=np.ones(512, "f4"))
+    views = [buffer.sequences(64, keys="hidden") for buffer in (plain, revised)]
+    batch = views[0].sample(32)
+    write = partial(revised.write, plain.shift(batch.ids[:, None], range(64)), batch)
+    reads = {"sample": partial(views[0].sample, 32), "revised": partial(views[1].sample, 32)}
+    times = race(reads) | race({"write": write}, seconds=0.5)
+    show("32 x 64 hidden states of 512 float32", times)
+    verdict("revised over unrevised", times["revised"] / times["sample"], at_most=1.25)
+    verdict("write over sample", times["write"] / times["sample"], at_most=2)
+
+
+def disk(folder: Path) -> None:
+    print("\nRelabelling every reward of 1M rows, and committing")
+    for side in (2, 32):
+        with filled(folder / f"frames-{side}", 10**6, obs=("u1", side, side)) as buffer:
+            before, ids = folder_bytes(buffer.path), np.arange(10**6)
+            seconds = timed(lambda: (buffer.write(ids, reward=1), buffer.commit()))  # noqa: B023
+            grown = sum(file.stat().st_size for file in buffer.path.glob("revisions-*")) / 1e6
+            print(
+                f"  {before / 1e6:.0f} MB store: {duration(seconds)}, {grown:.1f} MB of revisions"
+            )
+    with filled(folder / "again", 10_000) as buffer:
+        before, peak = folder_bytes(buffer.path), 0
+        for _ in range(1000):
+            buffer.write(np.arange(10_000), reward=1)
+            peak = max(peak, folder_bytes(buffer.path) - before)
+        print(f"\nRewriting 10,000 rewards 1,000 times (120 MB): at most {peak / 1e6:.1f} MB more")
+
+
+def labels(folder: Path) -> None:
+    with filled(folder / "labels", 2 * 10**6, length=2) as buffer:
+        ids = buffer.episode_table()["id"]
+        buffer.label(0, success=True)
+        times = {"label all": timed(lambda: buffer.label(ids, success=True, score=ids / 2))}
+        calls = {"label one": lambda: buffer.label(9, success=False), "table": buffer.episode_table}
+        show("1M episodes", times | race(calls, rounds=3))
+
+
+def priorities(folder: Path) -> None:
+    with filled(folder / "priorities", 10**7) as buffer:
+        view, waits = buffer.prioritized(), []
+
+        def step() -> None:
+            waits.append(timed(lambda: buffer.add(reward=0.0, done=False)))
+            started = time.perf_counter()
+            view.update(view.sample(32).ids, RNG.random(32))
+            waits.append(time.perf_counter() - started)
+
+        step()
+        race({"step": step}, seconds=10, rounds=1)
+        print(f"\nA prioritized writer of 10M rows, through 20 s of commits ({len(waits):,} calls)")
+        verdict("longest call, in ms", 1e3 * max(waits[2:]), at_most=20)
+
+
+def main(folder: Path) -> None:
+    for part in (rewards, hidden_states, disk, labels, priorities):
+        part(folder)
