@@ -69,7 +69,7 @@ class Snapshot:
     def has(self, ids: Array) -> Array:
         """Whether each of these ids is there, and not dropped."""
         if self.table.has_drops:
-            return np.not_equal(self.index.locate(self.table, ids)[EPISODE_AT], 0)
+            return np.asarray(self.index.locate(self.table, ids)[EPISODE_AT] != 0)
         return (ids >= self.first) & (ids < self.end)
 
     @cached_property

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import ReplayBuffer
 from diskreplay.priorities import parse
 from diskreplay.storage import checkpoints
-from tools.crash.model import FILL, Model, Notes, Shown
+from diskreplay.storage.log import DROPPED
+from diskreplay.storage.table import Version
+from tools.crash.model import FILL, Model, Notes, Revisions, Shown
 from tools.crash.rows import Kind, Row, wrong_fields
 from tools.crash.workload import Handle, Script
 
@@ -29,6 +31,27 @@ class Seen(NamedTuple):
     pins: list[tuple[str | None, int]]
     notes: Notes
     priorities: tuple[float, ...]
+    evicted: dict[int, tuple[str, bool]]
+    """By last id, the label of each open episode that has no row left, and if it is dropped."""
+
+    def has(self, model: Model, revisions: Revisions) -> bool:
+        episodes = {id: model.episodes[id] for id in self.evicted if id < model.end}
+        labels, dropped = revisions.labels, revisions.dropped
+        evicted = {id: (labels.get(e, ""), e in dropped) for id, e in episodes.items()}
+        return self.evicted == evicted and self.rows == model.shown(revisions)
+
+
+def _evicted(version: Version, lasts: dict[int, int]) -> dict[int, tuple[str, bool]]:
+    """No call shows these until the episode goes on, so a model could not be chosen without."""
+    table, first, _ = version
+    labels, starts = table.log.newest().labels if table.log else {}, table.starts(first)
+
+    def value(name: str, stream: int, default: Any) -> Any:
+        key = np.array([starts.get(stream, -1 - stream)])
+        return labels[name].of(key).item() if name in labels else default
+
+    gone = {stream: id for stream, id in lasts.items() if id < first}
+    return {id: (value("task", s, ""), value(DROPPED, s, False)) for s, id in gone.items()}
 
 
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
@@ -57,7 +80,17 @@ def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     ]
     notes = Notes(dict(buffer.attrs), table.open_episodes(end))
     has_extra = "extra" in buffer.schema
-    return Seen(buffer.capacity, end, first, shown, has_extra, pins, notes, tuple(priorities))
+    return Seen(
+        buffer.capacity,
+        end,
+        first,
+        shown,
+        has_extra,
+        pins,
+        notes,
+        tuple(priorities),
+        _evicted(Version(table, first, end), notes.open),
+    )
 
 
 def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[str]:
@@ -66,7 +99,7 @@ def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[s
     agreements = {
         "capacity": seen.capacity == model.capacity,
         "ids": (seen.first, seen.end) == (model.first, model.end),
-        "rows, episodes or revisions": seen.rows in map(model.shown, model.revisions[since:]),
+        "rows, episodes or revisions": any(seen.has(model, r) for r in model.revisions[since:]),
         "fields": seen.has_extra == model.has_extra,
         "checkpoints": seen.pins == [pin[:2] for pin in model.pins],
         "attrs or open episodes": seen.notes in model.notes[since:],
@@ -81,7 +114,7 @@ def match(seen: Seen, models: Sequence[Model], *, power_lost: bool = False) -> M
     for model in reversed(models):
         found.append(differences(seen, model, power_lost=power_lost))
         if not found[-1]:
-            kept = [each for each in model.revisions if model.shown(each) == seen.rows][-1:]
+            kept = [each for each in model.revisions if seen.has(model, each)][-1:]
             model = replace(model, revisions=tuple(kept))
             return replace(model, exists=True, notes=(seen.notes,), priorities=(seen.priorities,))
     raise BrokenPromiseError(
