@@ -13,7 +13,7 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.inference import infer, is_graph
 from diskreplay.fields.numbers import as_array, cast, is_tensor
 from diskreplay.fields.schema import Options
-from diskreplay.reading.batch import Batch, map_tensors, unpad
+from diskreplay.reading.batch import Batch, map_tensors, new_batch, unpad
 from diskreplay.reading.items import ItemSchema
 from diskreplay.sampling.query import Part
 from diskreplay.sampling.transforms import apply
@@ -70,7 +70,7 @@ class Rewriter:
         count = len(flat.ids)
         if self._part.store.output == "torch" and self._part.transforms:
             flat = map_tensors(flat, lambda tensor: tensor)
-        batch, lengths = Batch(trees.fill(self._tree, flat)), flat.lengths
+        batch, lengths = new_batch(trees.fill(self._tree, flat)), flat.lengths
         vars(batch).update(vars(flat), lengths=dict(lengths))
         result = apply(self._part.transforms, batch)
         if not isinstance(result, Mapping):

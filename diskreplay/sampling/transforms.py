@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import flatten
-from diskreplay.reading.batch import Batch, interleave
+from diskreplay.reading.batch import Batch, interleave, new_batch
 
 Functions = tuple[Callable[[Any], Any], ...]
 
@@ -51,7 +51,7 @@ def _mapped(functions: Functions, batch: Batch) -> Batch:
         raise SchemaError(
             f"a view that is mixed after map must give a mapping, not a {type(fields).__name__}"
         )
-    mapped = Batch(fields)
+    mapped = new_batch(fields)
     vars(mapped).update(vars(batch) | (vars(fields) if isinstance(fields, Batch) else {}))
     return mapped
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import ReplayBuffer
 from diskreplay.priorities import parse
 from diskreplay.storage import checkpoints
-from tools.crash.model import Model, Notes
+from diskreplay.storage.log import DROPPED
+from diskreplay.storage.table import Version
+from tools.crash.model import FILL, Model, Notes, Revisions, Shown
 from tools.crash.rows import Kind, Row, wrong_fields
 from tools.crash.workload import Handle, Script
 
@@ -23,42 +25,84 @@ class BrokenPromiseError(Exception):
 class Seen(NamedTuple):
     capacity: int | None
     end: int
-    rows: list[Row]
-    previous: list[int]
+    first: int
+    rows: list[Shown]
+    has_extra: bool
     pins: list[tuple[str | None, int]]
     notes: Notes
     priorities: tuple[float, ...]
+    evicted: dict[int, tuple[str, bool]]
+    """By last id, the label of each open episode that has no row left, and if it is dropped."""
+
+    def has(self, model: Model, revisions: Revisions) -> bool:
+        episodes = {id: model.episodes[id] for id in self.evicted if id < model.end}
+        labels, dropped = revisions.labels, revisions.dropped
+        evicted = {id: (labels.get(e, ""), e in dropped) for id, e in episodes.items()}
+        return self.evicted == evicted and self.rows == model.shown(revisions)
+
+
+def _evicted(version: Version, lasts: dict[int, int]) -> dict[int, tuple[str, bool]]:
+    """No call shows these until the episode goes on, so a model could not be chosen without."""
+    table, first, _ = version
+    labels, starts = table.log.newest().labels if table.log else {}, table.starts(first)
+
+    def value(name: str, stream: int, default: Any) -> Any:
+        key = np.array([starts.get(stream, -1 - stream)])
+        return labels[name].of(key).item() if name in labels else default
+
+    gone = {stream: id for stream, id in lasts.items() if id < first}
+    return {id: (value("task", s, ""), value(DROPPED, s, False)) for s, id in gone.items()}
 
 
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
     table, first, end = buffer.store.reader.latest()
-    rows, previous, priorities = [], [], []
-    if first < end:
-        batch, ids = buffer[:], np.arange(first, end)
+    shown, priorities = [], []
+    if len(buffer):
+        batch, episodes = buffer[:], buffer.episode_table()
+        ids = np.asarray(batch.ids)
         columns = batch["key"], batch["before"], buffer.locate(ids)["stream"], batch["done"]
         rows = list(map(Row, *(column.tolist() for column in columns)))
         if wrong := wrong_fields(kind, rows, batch):
             raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
-        previous = buffer.shift(ids, -1).tolist()
+        places = episodes["id"].searchsorted(buffer.locate(ids)["episode"])
+        labels = episodes["task"][places] if "task" in episodes else np.full(len(ids), "")
+        extras = batch.get("extra", np.full(len(ids), FILL))
+        rest = (
+            column.tolist() for column in (buffer.shift(ids, -1), batch["score"], extras, labels)
+        )
+        shown = list(map(Shown, ids.tolist(), rows, *rest))
+    if first < end:
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
     pins = [
         (pin.name if pin.named else None, checkpoints.read(buffer.path, table.state, pin)[1])
         for pin in table.state.checkpoints
     ]
     notes = Notes(dict(buffer.attrs), table.open_episodes(end))
-    return Seen(buffer.capacity, end, rows, previous, pins, notes, tuple(priorities))
+    has_extra = "extra" in buffer.schema
+    return Seen(
+        buffer.capacity,
+        end,
+        first,
+        shown,
+        has_extra,
+        pins,
+        notes,
+        tuple(priorities),
+        _evicted(Version(table, first, end), notes.open),
+    )
 
 
 def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[str]:
-    """Priorities may be those of any commit since the last explicit one; notes too, on a loss."""
+    """Priorities may be as at any time since the last explicit commit; on a loss, more may."""
+    since = 0 if power_lost else -1
     agreements = {
         "capacity": seen.capacity == model.capacity,
-        "ids": seen.end == model.end,
-        "rows": seen.rows == [stored.row for stored in model.rows],
-        "episodes": seen.previous == model.previous(),
+        "ids": (seen.first, seen.end) == (model.first, model.end),
+        "rows, episodes or revisions": any(seen.has(model, r) for r in model.revisions[since:]),
+        "fields": seen.has_extra == model.has_extra,
         "checkpoints": seen.pins == [pin[:2] for pin in model.pins],
-        "attrs or open episodes": seen.notes in model.notes[0 if power_lost else -1 :],
+        "attrs or open episodes": seen.notes in model.notes[since:],
         "priorities": seen.priorities in model.priorities,
     }
     return [name for name, agrees in agreements.items() if not agrees]
@@ -70,6 +114,8 @@ def match(seen: Seen, models: Sequence[Model], *, power_lost: bool = False) -> M
     for model in reversed(models):
         found.append(differences(seen, model, power_lost=power_lost))
         if not found[-1]:
+            kept = [each for each in model.revisions if seen.has(model, each)][-1:]
+            model = replace(model, revisions=tuple(kept))
             return replace(model, exists=True, notes=(seen.notes,), priorities=(seen.priorities,))
     raise BrokenPromiseError(
         f"the store ends at id {seen.end}, and is none of the states that end at "
