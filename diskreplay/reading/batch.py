@@ -62,7 +62,9 @@ class Batch(dict[str, Any]):
 
     def __init__(self, *fields: Any, **named: Any) -> None:
         super().__init__(*fields, **named)
-        for name, value in rebuilding.attributes_for(self).items():
+        is_copy = bool(fields) and isinstance(fields[0], Batch)
+        attributes = vars(fields[0]) if is_copy else rebuilding.attributes_for(self)
+        for name, value in attributes.items():
             setattr(self, name, value)
 
     def items(self) -> Any:

@@ -34,7 +34,7 @@ def note(batch: dict[str, Any]) -> None:
 def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
     """Those of the noted batch, if these are its fields, at most moved or cast. Otherwise none."""
     original = None if _is_compiling() else _noted.batch and _noted.batch()
-    if original is None or not _same(original, fields):
+    if not original or not _same(original, fields):
         return {}
     device = next((value.device for value in flatten(fields).values() if is_tensor(value)), None)
     moved: dict[str, Any] = map_leaves(
@@ -48,6 +48,9 @@ def _same(old: Any, new: Any) -> bool:
     if old is new:
         return True
     if is_tensor(old) and is_tensor(new) and old.shape == new.shape:
+        if (old.device, old.dtype) == (new.device, new.dtype):
+            # Neither moved nor cast, so equal values elsewhere may be those of other items.
+            return bool(old.data_ptr() == new.data_ptr() and old.stride() == new.stride())
         old = old.to(new.device, new.dtype)
         return bool(new.is_meta or ((old == new) | (old != old)).all())
     if isinstance(old, dict) and isinstance(new, dict):

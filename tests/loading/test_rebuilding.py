@@ -47,6 +47,16 @@ def test_a_new_batch_of_the_same_rows_takes_nothing_from_an_earlier_one(buffer):
     assert buffer.read(batch.ids).weights is None
 
 
+def test_other_items_with_equal_fields_never_lend_theirs(buffer):
+    view = buffer.transitions(keys=["reward"])
+    earlier, batch = view[0:3], view[7:10]
+    assert earlier["reward"].equal(batch["reward"])
+    earlier.items()
+    assert_same(Batch(batch), batch)
+    with pytest.raises(DiskReplayError, match="lost"):
+        _ = Batch(reward=batch["reward"]).discount
+
+
 def test_a_map_may_build_a_batch_of_its_own(buffer):
     view = buffer.map(lambda batch: Batch(x=batch["reward"] + 1))
     assert view[3] == {"x": 2}
