@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.inference import is_graph
-from diskreplay.fields.numbers import as_array, is_tensor
+from diskreplay.fields.numbers import as_array, is_frame, is_tensor
 from diskreplay.storage.layout import MAX_STREAMS, Array
 
 MAX_STEPS = 1 << 20
@@ -87,8 +87,11 @@ def check_mask(given: Any) -> Array:
 
 def combine(row: Any, fields: dict[str, Any]) -> Any:
     """The one mapping that a positional row and keywords make."""
-    is_frame = hasattr(row, "columns") and hasattr(row, "items")
-    mapping = dict(row.items()) if is_frame else trees.as_mapping(row)
+    mapping = trees.as_mapping(row)
+    if mapping is None and is_frame(row) and hasattr(row, "items"):
+        mapping = dict(row.items())
+        if len(mapping) < len(row.columns):
+            raise SchemaError(f"two columns have the same name, among {list(row.columns)}")
     if mapping is None:
         raise SchemaError(
             f"fields come as keywords, a mapping or a named tuple, got {type(row).__name__}"

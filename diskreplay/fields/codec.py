@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
-from diskreplay.fields.numbers import listed
+from diskreplay.fields.numbers import is_frame, listed
 from diskreplay.storage.layout import Array, Column, Staging
 
 Allocate = Callable[[int], Array]
@@ -116,7 +116,8 @@ class Codec(ABC):
         """What `extend` was given for this field, as a list or an array along its rows."""
         values = listed(values)
         is_sequence = isinstance(values, Sequence) and not isinstance(values, str | bytes)
-        if is_sequence or getattr(values, "ndim", 0) > 0:
+        # A data frame would give the names of its columns.
+        if is_sequence or (hasattr(type(values), "ndim") and values.ndim and not is_frame(values)):
             return list(values)
         raise SchemaError(
             f"extend takes a list of values for field {self.name!r}, one per row, got "

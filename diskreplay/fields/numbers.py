@@ -32,6 +32,11 @@ def as_tensor(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is a data frame. Asks its type, since some dicts answer to any attribute."""
+    return hasattr(type(value), "columns")
+
+
 def listed(values: Any) -> Any:
     """A data frame's column or an array of objects, such as strings or lists, as a list."""
     is_column = isinstance(values, np.ndarray) or hasattr(type(values), "to_numpy")

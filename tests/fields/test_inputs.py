@@ -137,6 +137,25 @@ def test_columns_that_do_not_fit_get_advice_that_works(new):
         assert len(new(fields={"x": field}).extend(x=column)) == 2
 
 
+def test_a_data_frame_is_refused_where_its_values_would_be_lost(new):
+    with pytest.raises(SchemaError, match="same name"):
+        new().extend(pd.DataFrame([[1, 2]], columns=["a", "a"]))
+    buffer = new(fields={"info": Field("json")})
+    buffer.add(info=[0])
+    with pytest.raises(SchemaError, match="list of values for field 'info'"):
+        buffer.extend(info=pd.DataFrame({"a": [1, 2], "b": [3, 4]}))
+
+
+def test_a_dict_whose_keys_are_its_attributes_is_a_row(new):
+    class Row(dict):
+        __getattr__ = dict.__getitem__
+
+    buffer = new()
+    buffer.add(Row(x=1))
+    buffer.extend(Row(x=[2, 3]))
+    assert buffer[:]["x"].tolist() == [1, 2, 3]
+
+
 OBSERVATIONS = {
     "array": (lambda n: np.full(400, n, np.float32), lambda v: v[:, 0].tolist()),
     "nested": (lambda n: {"a": (n, "text"), "b": [n]}, lambda v: v["a"][0].tolist()),
