@@ -119,6 +119,8 @@ class _Inference:
             return one_of(values, position, name)
         if isinstance(values, list) and not _is_python_number(values[position : position + 1]):
             return values[position]
+        if isinstance(values, list):  # Whether a row may be None is checked when it is encoded.
+            values = [values[position] if value is None else value for value in values]
         if isinstance(values, list) and declared.shape and None in declared.shape:
             return next((v for v in values[position:] if np.size(v)), values[position])
         if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "OUT":

@@ -158,6 +158,8 @@ def test_a_dict_whose_keys_are_its_attributes_is_a_row(new):
 
 OBSERVATIONS = {
     "array": (lambda n: np.full(400, n, np.float32), lambda v: v[:, 0].tolist()),
+    "number": (lambda n: n, lambda v: v.tolist()),
+    "list": (lambda n: [n, 0.5], lambda v: v[:, 0].tolist()),
     "nested": (lambda n: {"a": (n, "text"), "b": [n]}, lambda v: v["a"][0].tolist()),
     "graph": (lambda n: Data(x=torch.tensor([[n]])), lambda v: v.x[:, 0].tolist()),
 }
