@@ -20,7 +20,6 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.gym.rows import RowInPlace, fits_in_place
-from diskreplay.sampling.query import Picks
 from diskreplay.sb3 import actions, handles, runs
 from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
@@ -261,17 +260,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         store, count = self.store, self.n_envs
-        version = _, first, end = store.store.reader.latest()
+        _, first, end = store.store.reader.latest()
         size = min((end - first) // count, self.buffer_size)
         steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
         ids = (steps if count == 1 else steps * count) + (end - size * count)
         if count > 1:
             ids += np.random.randint(0, count, size=len(ids))
         if self.n_steps == 1:
-            # Every row is an item, and none needs the index.
-            query = store.steps(self._depth, "zeros").query
-            picks = Picks([version], ids) if query.program else query.present(ids)
-            batch = query.read(picks, output="numpy")
+            batch = read_arrays(store.steps(self._depth, "zeros"), ids)
             rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
         else:
             batch = read_arrays(self._view(), ids)

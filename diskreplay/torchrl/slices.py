@@ -8,7 +8,6 @@ import torch
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.arguments import check_count
 from diskreplay.reading.batch import Batch
-from diskreplay.sampling.query import Picks
 
 
 class Slices:
@@ -30,12 +29,13 @@ class Slices:
         length = length or count // slices
         query, store = buffer.sequences(length).query, buffer.store
         with store.lock:
-            [version], starts = query.draw(store.generator, count // length)[:2]
+            [version], starts = query.draw(store.generator, count // length)[1:3]
             ids = store.index.follow(version).shift(
                 version.table, starts[:, None], np.arange(length)
             )
             buffer.query.follow()  # It may not have seen a row yet.
-        return buffer.query.read(Picks([version], ids.reshape(-1)))
+            picks = buffer.query.pick([version], ids.reshape(-1))
+        return buffer.query.read(picks)
 
     def mark(self, data: Any) -> None:
         """Flag where each slice starts and ends, as TorchRL's losses and RNNs expect."""
