@@ -12,7 +12,13 @@ from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError, StoreLockedError
+from diskreplay import (
+    DiskReplayError,
+    NotEnoughDataError,
+    ReplayBuffer,
+    SchemaError,
+    StoreLockedError,
+)
 from diskreplay.gym import Record
 from diskreplay.sb3 import DiskReplayBuffer
 from tools.bench.measure import folder_bytes
@@ -356,3 +362,15 @@ def test_demonstrations_are_refused_as_recorded_and_preloaded_once_scaled(tmp_pa
     careless.replay_buffer.store.extend(demos)
     with pytest.warns(UserWarning, match=r"an action of size 1\.8"):
         careless.learn(1)
+
+
+def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
+    model = make_model(make_envs(), tmp_path / "store").learn(40)
+    store = model.replay_buffer.store
+    store.write(np.arange(40), reward=7.0)
+    assert (draw(model)["rewards"] == 7).all()
+    store.drop_episodes(0)
+    with pytest.raises(DiskReplayError, match="has dropped episodes"):
+        draw(model, 1)
+    model.learn(100, reset_num_timesteps=False)  # The ring passes them.
+    assert len(draw(model)["rewards"]) == 400

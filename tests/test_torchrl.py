@@ -76,6 +76,18 @@ def trajectories(batches):
     return torch.cat(batches, dim=1)["collector", "traj_ids"].unique(return_counts=True)[1].tolist()
 
 
+def test_a_dropped_trajectory_stays_dropped_when_it_goes_on_after_reopening(make, batches):
+    buffer = fill(make(), batches[:1])
+    table = buffer.store.episode_table()
+    doomed = table["id"][table["ending"] == "open"][0]
+    trajectory = buffer[int(doomed)]["collector", "traj_ids"]
+    buffer.store.drop_episodes(doomed)
+    buffer.close()
+    left = fill(make(), batches[1:2])[:]["collector", "traj_ids"]
+    given = torch.cat(batches[:2], dim=1)["collector", "traj_ids"]
+    assert sorted(left.tolist()) == sorted(given[given != trajectory].tolist())
+
+
 SHAPES = {
     "as collected": lambda batch: batch,
     "flat": lambda batch: batch.reshape(-1),

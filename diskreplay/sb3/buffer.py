@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.errors import NotEnoughDataError
+from diskreplay.errors import DiskReplayError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import as_flag, as_flags
@@ -260,7 +260,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         store, count = self.store, self.n_envs
-        _, first, end = store.store.reader.latest()
+        table, first, end = store.store.reader.latest()
+        if table.has_drops and len(store) < end - first:
+            raise DiskReplayError(
+                f"{self._path} has dropped episodes, and SB3 samples by position; restore them, "
+                "or train on a copy made with merge"
+            )
         size = min((end - first) // count, self.buffer_size)
         steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
         ids = (steps if count == 1 else steps * count) + (end - size * count)

@@ -19,11 +19,12 @@ class Streams:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer, self._open = buffer, dict[int, int]()
-        table, first, end = buffer.store.reader.latest()
+        version = table, first, end = buffer.store.reader.latest()
         lasts = sorted((id, stream) for stream, id in table.open_episodes(end).items())
         if (lasts := [pair for pair in lasts if pair[0] >= first]) and TRAJECTORY in buffer.schema:
             ids, streams = zip(*lasts, strict=True)
-            stored = buffer.steps(keys=TRAJECTORY).read(ids)[TRAJECTORY]
+            # Not through a view, which has no dropped rows.
+            stored = buffer.store.read(version, np.array(ids), [TRAJECTORY])[TRAJECTORY]
             self._open = dict(zip(stored.tolist(), streams, strict=True))
         self._most = len(self._open)
 
