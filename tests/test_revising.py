@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -388,3 +389,29 @@ def test_a_view_that_has_been_read_sees_the_next_revision_by_id(new):
     buffer.drop_episodes([0])
     with pytest.raises(KeyError, match="id 0 "):
         buffer.read([0])
+
+
+def test_a_thread_samples_on_while_another_drops_and_labels(tmp_path):
+    def episode():
+        return buffer.extend(obs=np.zeros(10), terminated=np.arange(10) == 9)[0]
+
+    def curate():
+        for _ in range(500):
+            kept = episode()
+            buffer.drop_episodes(episode())
+            buffer.label(kept, good=True)
+
+    interval = sys.getswitchinterval()
+    with ReplayBuffer(tmp_path / "store", 200, output="numpy") as buffer:
+        episode()
+        view = buffer.sequences(3)
+        view.sample(1)
+        sys.setswitchinterval(1e-6)
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                curating = pool.submit(curate)
+                while not curating.done():
+                    assert (view.sample(64).ids % 10 < 8).all()
+                curating.result()
+        finally:
+            sys.setswitchinterval(interval)

@@ -57,6 +57,12 @@ class Label:
         assert self._sorted
         return self._sorted[1:]
 
+    def frozen(self) -> "Label":
+        """A copy that stays as this one is now."""
+        copy = Label(self.kind)
+        copy.edited, copy._sorted = self.edited, (0, *self.columns())
+        return copy
+
     def of(self, wanted: Array) -> Array:
         """The values for these keys: `False`, NaN or `""` where there is none."""
         keys, values = self.columns()
@@ -165,9 +171,11 @@ class Log:
                 for file, entry, position, limit in self.entries(replay.position):
                     replay.apply(file, entry, position, limit)
                     replay.position = position
+                fields, labels = dict(replay.newest.fields), dict(replay.newest.labels)
+                if DROPPED in labels:  # Rows that were drawn at this moment must stay to be read.
+                    labels[DROPPED] = labels[DROPPED].frozen()
                 # Never replaced: another thread may have got here first, and use its addresses.
-                fields, labels = replay.newest
-                self._newest = self._newest or Newest(dict(fields), dict(labels))
+                self._newest = self._newest or Newest(fields, labels)
         return self._newest
 
     def edited(self, name: str) -> int:
