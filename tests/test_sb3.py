@@ -79,6 +79,18 @@ def assert_equal(got, expected, tolerance=0):
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
 
 
+def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
+    model = make_model(make_envs(), tmp_path / "store").learn(40)
+    store = model.replay_buffer.store
+    store.write(np.arange(40), reward=7.0)
+    assert (draw(model)["rewards"] == 7).all()
+    store.drop_episodes(0)
+    with pytest.raises(DiskReplayError, match="has dropped episodes"):
+        draw(model, 1)
+    model.learn(100, reset_num_timesteps=False)  # The ring passes them.
+    assert len(draw(model)["rewards"]) == 400
+
+
 CONTINUOUS = spaces.Box(-2, 2, (2,), np.float64)
 MIXED = spaces.Dict(
     {"a/b": VECTOR, "cell": spaces.Discrete(2), "bits": spaces.MultiBinary(3), "image": IMAGE}
@@ -362,15 +374,3 @@ def test_demonstrations_are_refused_as_recorded_and_preloaded_once_scaled(tmp_pa
     careless.replay_buffer.store.extend(demos)
     with pytest.warns(UserWarning, match=r"an action of size 1\.8"):
         careless.learn(1)
-
-
-def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
-    model = make_model(make_envs(), tmp_path / "store").learn(40)
-    store = model.replay_buffer.store
-    store.write(np.arange(40), reward=7.0)
-    assert (draw(model)["rewards"] == 7).all()
-    store.drop_episodes(0)
-    with pytest.raises(DiskReplayError, match="has dropped episodes"):
-        draw(model, 1)
-    model.learn(100, reset_num_timesteps=False)  # The ring passes them.
-    assert len(draw(model)["rewards"]) == 400
