@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
-from tensordict.nn import TensorDictSequential
+from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torchrl.collectors import Collector
 from torchrl.data import (
     LazyTensorStorage,
@@ -15,8 +15,15 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 from torchrl.envs import GymWrapper, InitTracker, RenameTransform, SerialEnv, StepCounter
-from torchrl.modules import EGreedyModule, QValueActor
-from torchrl.objectives import DQNLoss, SoftUpdate
+from torchrl.modules import (
+    MLP,
+    EGreedyModule,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 
 from diskreplay import NotEnoughDataError, SchemaError
 from diskreplay.torchrl import DiskReplayBuffer
@@ -260,3 +267,25 @@ def test_bad_input_is_named_and_loses_nothing(make, new, batches):
         other.add(x=1)
     with pytest.raises(SchemaError, match="did not come from TorchRL"):
         make(name=other.path.name)
+
+
+def test_sac_trains_on_a_batched_env_after_random_frames(make):
+    def pendulum():
+        return GymWrapper(gymnasium.make("Pendulum-v1")).append_transform(StepCounter(25))
+
+    env, buffer = SerialEnv(3, pendulum), make(batch_size=16, alpha=0.6)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 2), NormalParamExtractor())
+    module = TensorDictModule(net, ["observation"], ["loc", "scale"])
+    actor = ProbabilisticActor(
+        module, ["loc", "scale"], spec=env.action_spec_unbatched, distribution_class=TanhNormal
+    )
+    loss = SACLoss(actor, ValueOperator(MLP(4, 1, num_cells=[8]), ["observation", "action"]))
+    target = SoftUpdate(loss, eps=0.9)
+    with pytest.warns(UserWarning, match=r"\['loc', 'scale'\] are not stored"):
+        for _ in collector(env, actor, 3, replay_buffer=buffer, init_random_frames=60):
+            loss(sample := buffer.sample())["loss_qvalue"].backward()
+            target.step()
+            buffer.update_tensordict_priority(sample)
+    assert sorted(buffer.store.episode_table()["length"]) == [10] * 3 + [25] * 6
+    with pytest.raises(SchemaError, match="'next_late' is not in this store"):
+        buffer.extend(buffer[:2].set(("next", "late"), torch.zeros(2)))

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.arguments import check_count, check_exponent
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array
+from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Options
 from diskreplay.torchrl.keys import put_together, roles_of, take_apart
 from diskreplay.torchrl.slices import Slices
@@ -91,6 +93,7 @@ class DiskReplayBuffer:
             self.store.store.generator.state = int(torch.randint(1 << 62, ()))
         self._layout: Any = self.store.attrs.get(_LAYOUT)
         self._streams: Streams | None = None
+        self._left_out = set[str]()
         if self._layout is None and self.store.store.schema().fixed:
             self.close()
             raise SchemaError(f"{path} has rows that did not come from TorchRL; give another path")
@@ -183,6 +186,8 @@ class DiskReplayBuffer:
             if not buffer.store.schema().fixed:
                 buffer.store.declare(Options(roles=roles_of(columns)))
                 self._layout = buffer.attrs[_LAYOUT] = layout
+            elif layout != self._layout:
+                self._leave_out_late_keys(columns)
             # Taken, so that after a refusal they are read from the store again.
             streams, self._streams = self._streams or Streams(buffer), None
             if TRAJECTORY in columns:
@@ -193,6 +198,19 @@ class DiskReplayBuffer:
             ids = buffer.appender.extend(columns, envs, None)
             self._streams = streams
         return ids
+
+    def _leave_out_late_keys(self, columns: dict[str, Any]) -> None:
+        """A policy's own outputs start only after a collector's `init_random_frames`.
+
+        Keys that say what a step led to, or where episodes end, are left for the store to refuse.
+        """
+        known = {*self.store.schema, *FLAGS, "reward", TRAJECTORY}
+        late = {name for name in columns.keys() - known if not name.startswith("next_")}
+        for name in late:
+            del columns[name]
+        if new := sorted(late - self._left_out):
+            self._left_out |= late
+            warnings.warn(f"{new} are not stored, since the first batch lacked them", stacklevel=4)
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A TensorDict of `batch_size` steps, with `"index"` and any `"priority_weight"`.
