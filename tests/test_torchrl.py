@@ -289,3 +289,19 @@ def test_sac_trains_on_a_batched_env_after_random_frames(make):
     assert sorted(buffer.store.episode_table()["length"]) == [10] * 3 + [25] * 6
     with pytest.raises(SchemaError, match="'next_late' is not in this store"):
         buffer.extend(buffer[:2].set(("next", "late"), torch.zeros(2)))
+
+
+@pytest.mark.parametrize("options", [{}, {"traj_key": "run"}, {"end_key": "last"}])
+def test_slices_never_cross_trajectories_that_other_keys_mark(make, options):
+    steps = torch.arange(40)
+    marks = {"run": steps // 10, "last": steps % 10 == 9} if options else {"episode": steps // 10}
+    data = TensorDict({"step": steps} | marks, batch_size=40)
+    buffer = make(sampler=SliceSampler(slice_len=5, **options), seed=0)
+    buffer.extend(data.clone())
+    with pytest.raises(SchemaError, match="crosses the end of a trajectory"):
+        buffer.sample(500)
+    buffer = make(name="marked", sampler=SliceSampler(slice_len=5, **options))
+    buffer.extend(data.set(("next", "done"), (steps % 10 == 9)[:, None]))
+    assert not (buffer.sample(500)["step"].reshape(100, 5) // 10).diff().any()
+    with pytest.raises(ValueError, match="ends and trajectories"):
+        make(sampler=SliceSampler(slice_len=5, trajectories=steps // 10, cache_values=True))
