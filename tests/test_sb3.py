@@ -356,3 +356,13 @@ def test_demonstrations_are_refused_as_recorded_and_preloaded_once_scaled(tmp_pa
     careless.replay_buffer.store.extend(demos)
     with pytest.warns(UserWarning, match=r"an action of size 1\.8"):
         careless.learn(1)
+
+
+def test_a_run_that_has_not_moved_leaves_a_backup_beside_its_saves_alone(tmp_path):
+    (saves := tmp_path / "saves").mkdir()
+    saved_run(tmp_path, tmp_path / "store")
+    shutil.copytree(tmp_path / "store", saves / "store")
+    model = DQN.load(saves / "model", make_envs())
+    model.load_replay_buffer(saves / "buffer")
+    model.learn(3).replay_buffer.close()
+    assert [rows_in(tmp_path / "store"), rows_in(saves / "store")] == [13, 20]

@@ -112,13 +112,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._set_up()
         saved, (folder, model, _) = state["_saved"], runs.caller()
         current = getattr(model, "replay_buffer", None)
-        own = self._path
+        own, has_moved = self._path, saved.get("from") != str(folder)
         if isinstance(current, DiskReplayBuffer):
             own, start = current._path, current._loaded_from  # noqa: SLF001
-            own = runs.nearest_copy(own, saved["store"], start) if start else own
+            if start and (has_moved or own != self._path):  # Else a copy nearby is a backup.
+                own = runs.nearest_copy(own, saved["store"], start)
         if own != self._path and runs.identity(own) == saved["store"]:
             self._path = own
-        elif saved.get("from") != str(folder):
+        elif has_moved:
             self._path = runs.nearest_copy(self._path, saved["store"], folder)
         if not self._path.exists():
             raise FileNotFoundError(
