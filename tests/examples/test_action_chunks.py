@@ -2,18 +2,9 @@ import re
 
 import numpy as np
 import pytest
-import torch
 
 from tests.helpers import shared
 from tools.examples import action_chunks
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped each episode's seed")

@@ -1,18 +1,9 @@
 import re
 
-import pytest
 import torch
 
 from diskreplay import ReplayBuffer
 from tools.examples import hindsight
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 def percent_reached(capsys, *arguments):

@@ -19,14 +19,6 @@ from tools.examples import taxi_dqn
 SHORT = {"episodes": 60, "save_every": 4, "capacity": 150, "seed": 1}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, one_thread):
     folder = tmp_path_factory.mktemp("unbroken")
