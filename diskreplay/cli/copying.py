@@ -45,10 +45,12 @@ def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, 
 
 
 def _format(context: click.Context, _: Any, given: str | None) -> str | None:
-    from diskreplay.datasets.readers import ALIASES, READERS
+    from diskreplay.datasets.readers import ALIASES, FORMATS
+    from diskreplay.datasets.writers import WRITERS
 
-    if given is not None and given not in (*READERS, *ALIASES):
-        raise click.BadParameter(f"{given!r} is not one of {', '.join(READERS)}.")
+    formats, aliases = (FORMATS, ALIASES) if context.command is import_ else (tuple(WRITERS), {})
+    if given is not None and given not in (*formats, *aliases):
+        raise click.BadParameter(f"{given!r} is not one of {', '.join(formats)}.")
     return given
 
 
@@ -83,13 +85,17 @@ def import_(source: Path, path: Path, **options: Any) -> None:
     """
     from diskreplay.datasets import import_dataset
 
+    options["compress"] = options["compress"] or None
     _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
 
 
 @click.command()
 @click.argument("path", type=STORE)
 @click.argument("target", type=NEW)
-@click.option("--format", type=click.Choice(["d4rl", "minari", "npz"]), required=True)
+@click.option(
+    "--format", callback=_format, required=True, help="d4rl, minari, npz, parquet, lerobot or zarr."
+)
+@click.option("--fps", type=click.FloatRange(0, min_open=True), help="Steps a second, for LeRobot.")
 @skip_option
 @episode_filters
 @click.option(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -40,6 +40,12 @@ class Series:
     """Why it cannot be imported, as a predicate: "is pickled"."""
     block: int = 1
     """Rows that the file compresses together, and so are best read together."""
+    compress: Literal["jpeg", "video"] | None = None
+    """How the source holds these frames, and so how the store will, unless the user says otherwise.
+
+    The shape and dtype are those of the frames. With "jpeg", `read` may give an object array with
+    each frame's bytes.
+    """
 
     @classmethod
     def of(cls, name: str, array: Array) -> Series:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,17 @@ Arrays = dict[str, Array]
 class Exported:
     """The rows to export. The last row of every episode is terminated or truncated."""
 
-    def __init__(self, source: Source, skip: Collection[str], derive_next_obs: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        target: Path,
+        skip: Collection[str],
+        derive_next_obs: bool,
+        fps: float | None,
+    ) -> None:
+        self.target = target
+        """Where the writer's draft will be moved to."""
+        self.fps = _rate(source.snapshot.attrs.get("fps")) if fps is None else fps
         self.notes: dict[str, None] = {}
         self.advance: Callable[[int], None] = lambda rows: None
         self._source, self._schema = source, source.schema
@@ -57,6 +68,27 @@ class Exported:
                     "export as 'npz', which takes any fields"
                 )
 
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The stored fields that are exported, by their names here."""
+        return {new: self._fields[name] for name, new in self._names.items()}
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """The names of dimensions in `attrs`, for the fields that they still fit."""
+        known = self._source.snapshot.attrs.get("names")
+        names = {}
+        for name, new in self._names.items():
+            given = known.get(name) if isinstance(known, dict) else None
+            shape = self._fields[name].shape or (1,)
+            if isinstance(given, list) and len(given) == (len(shape) if shape[1:] else shape[0]):
+                names[new] = given
+        return names
+
+    def labels(self) -> Arrays:
+        """Each label's value for every episode that is exported, in order."""
+        return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
+
     def origin(self) -> dict[str, Any]:
         """What `attrs` says of the environment, under Minari's names."""
         attrs = dict(self._source.snapshot.attrs)
@@ -65,9 +97,10 @@ class Exported:
             return attrs | dict(source.get("metadata", {}))
         return attrs
 
-    def slabs(self) -> Iterator[Arrays]:
-        """Every row, for a format that knows no episodes."""
-        if labels := list(self._source.labels(self._source.episodes.addresses[:1])):
+    def slabs(self, with_labels: bool = False) -> Iterator[Arrays]:
+        """Every row, episode after episode. `with_labels` says that the writer keeps `labels`."""
+        labels = list(self._source.labels(self._source.episodes.addresses[:1]))
+        if labels and not with_labels:
             self.note(f"the labels {labels} are left out; 'minari' can hold them")
         return self._slabs(slice(None))
 
@@ -180,6 +213,10 @@ class Exported:
         )
         derived: Array = lengths - ~terminated
         return derived
+
+
+def _rate(value: Any) -> float | None:
+    return value if isinstance(value, int | float) and 0 < value < np.inf else None
 
 
 def _with_next_obs(slabs: Iterator[Arrays]) -> Iterator[Arrays]:

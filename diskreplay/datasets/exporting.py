@@ -2,15 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 
 from diskreplay.atomic import staged
 from diskreplay.copying import Sourced, source_of
 from diskreplay.datasets.exported import Exported
-from diskreplay.datasets.writers.flat import write_d4rl, write_npz
-from diskreplay.datasets.writers.minari import dataset_id, write_minari
+from diskreplay.datasets.writers import WRITERS
 from diskreplay.errors import DatasetError
 from diskreplay.progress import progress_bar
 
@@ -22,6 +20,7 @@ def export_dataset(
     format: str,
     skip: Collection[str] = (),
     derive_next_obs: bool = False,
+    fps: float | None = None,
     progress: bool = True,
 ) -> None:
     """Write a store in another library's format, in bounded memory.
@@ -37,6 +36,7 @@ def export_dataset(
         derive_next_obs: For a store without `next_obs`, which Minari needs, write the rows that
             `transitions()` gives: a terminated episode repeats its last observation, and any
             other loses its last step.
+        fps: Steps a second, for the formats that hold it; by default `attrs["fps"]`.
         progress: Draw a bar, if stderr is a terminal.
 
     Raises:
@@ -44,17 +44,15 @@ def export_dataset(
         FileExistsError: `target` exists.
     """
     target = Path(target).expanduser()
-    writers: dict[str, Callable[[Exported, Path], None]] = {
-        "d4rl": write_d4rl,
-        "minari": partial(write_minari, dataset_id=dataset_id(target)),
-        "npz": write_npz,
-    }
-    if format not in writers:
-        raise DatasetError(f"format {format!r} is unknown; choose from {list(writers)}")
+    if format not in WRITERS:
+        raise DatasetError(f"format {format!r} is unknown; choose from {list(WRITERS)}")
+    if fps is not None and not 0 < fps < float("inf"):
+        raise DatasetError(f"fps must be a number above 0, not {fps!r}")
+    skip = [skip] if isinstance(skip, str) else skip
     source = source_of(buffer)
     with staged(target) as draft:
-        table = Exported(source, [skip] if isinstance(skip, str) else skip, derive_next_obs)
+        table = Exported(source, target, skip, derive_next_obs, fps)
         with progress_bar("Exporting", table.rows, progress) as table.advance:
-            writers[format](table, draft)
+            WRITERS[format](table, draft)
         for note in table.notes:
             warnings.warn(f"{target.name}: {note}", stacklevel=2)

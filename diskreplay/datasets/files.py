@@ -1,7 +1,6 @@
-"""Finding the files of a source, and opening each by what it holds."""
+"""Opening a source's file by what it holds."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from diskreplay.errors import DatasetError
 
 File = Hdf5File | NpzFile
 
-_SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _MAX_JSON_BYTES = 256 << 20
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the data",
@@ -22,43 +20,6 @@ _LOOKALIKES = {
     b"\x1f\x8b": "gzipped; unpack it first",
     b"<": "a web page, which a failed download often leaves; fetch it again",
 }
-
-
-def find_files(source: Path) -> list[Path]:
-    """The file itself, a Minari folder's data file, or a folder's files in natural order."""
-    if not source.is_dir():
-        source.stat()
-        return [source]
-    for data in (source / "data", source):
-        if (data / "main_data.hdf5").is_file():
-            return [data / "main_data.hdf5"]
-    files = [
-        path
-        for path in source.iterdir()
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
-    ]
-    if not files:
-        raise DatasetError(f"{source}: {_why_no_files(source)}")
-    return sorted(files, key=_natural)
-
-
-def _why_no_files(folder: Path) -> str:
-    for data in (folder / "data", folder):
-        storage = read_json(data / "metadata.json").get("data_format", "hdf5")
-        if storage != "hdf5":
-            return (
-                f"this Minari dataset is stored as {storage!r}, and only 'hdf5' is read; "
-                "write it again with Minari's data_format='hdf5'"
-            )
-    return (
-        "the folder holds no .npz, .h5 or .hdf5 file; "
-        "give a dataset's file, a folder of such files, or one Minari dataset's folder"
-    )
-
-
-def _natural(path: Path) -> list[Any]:
-    parts = re.split(r"(\d+)", path.name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def open_file(path: Path) -> File:

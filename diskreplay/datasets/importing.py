@@ -3,34 +3,38 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
-
-import numpy as np
 
 from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, top
-from diskreplay.datasets.files import find_files, open_file
+from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.files import open_file
+from diskreplay.datasets.finding import find_parts
 from diskreplay.datasets.inference import Candidate, find_fields
 from diskreplay.datasets.nesting import nest
-from diskreplay.datasets.readers import ALIASES, READERS, recognise
-from diskreplay.datasets.readers.dreamer import in_chains
+from diskreplay.datasets.readers import (
+    ALIASES,
+    FOLDER_READERS,
+    FORMATS,
+    READERS,
+    folder_format,
+    recognise,
+)
 from diskreplay.datasets.segments import NAMES, Job, Segment, listed
+from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.field import Field, is_large
 from diskreplay.fields.tree import flatten
 from diskreplay.progress import progress_bar
-from diskreplay.storage.layout import Array
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50
-Slab = dict[str, Array]
 
 
 def import_dataset(
@@ -41,7 +45,7 @@ def import_dataset(
     roles: Mapping[str, str | None] | None = None,
     skip: Collection[str] = (),
     max_episode_steps: int | None = None,
-    compress: bool = False,
+    compress: bool | str | None = None,
     progress: bool = True,
     output: Literal["torch", "numpy"] = "torch",
 ) -> ReplayBuffer:
@@ -61,7 +65,8 @@ def import_dataset(
             are the six fields above and "done". `None` says that no key has the role.
         skip: Keys to leave out, with everything nested in them.
         max_episode_steps: Mark an episode truncated when it reaches this length.
-        compress: Compress the fields whose rows take 1 KiB or more, such as images.
+        compress: As for `Field`, for the fields whose rows take 1 KiB or more, such as images.
+            By default JPEG frames stay "jpeg", video becomes "video", and the rest stays raw.
         progress: Draw a bar, if stderr is a terminal.
         output: As for `ReplayBuffer`.
 
@@ -70,28 +75,24 @@ def import_dataset(
         FileExistsError: `path` exists.
     """
     source = Path(source).expanduser()
-    _check_options(format, roles or {}, max_episode_steps)
     check_output(output)
-    files = in_chains(find_files(source))
-    job = Job(
-        format=ALIASES.get(format or "", format),
-        roles=roles or {},
-        skip=[skip] if isinstance(skip, str) else skip,
-        max_episode_steps=max_episode_steps,
-        in_folder=source.is_dir() and files[0].name != "main_data.hdf5",
-    )
-    with staged(Path(path).expanduser()) as draft, _naming(source, job):
-        with closing(_segments(files, job)) as segments:
-            forms, rows = find_fields(segments, job)
-        fields = _declared(forms, compress)
+    with (
+        staged(Path(path).expanduser()) as draft,
+        _job(source, draft.parent, format, roles, skip, max_episode_steps) as job,
+    ):
+        root, parts = find_parts(source, job)
+        with closing(_segments(root, parts, job)) as segments:
+            plan = find_fields(segments, job)
+        fields = _declared(plan.forms, compress, job)
         with (
             ReplayBuffer(
                 draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
             ) as buffer,
-            progress_bar("Importing", rows, progress) as advance,
-            closing(_segments(files, job)) as segments,
+            progress_bar("Importing", plan.rows, progress) as advance,
+            closing(_segments(root, parts, job)) as segments,
         ):
-            _store(segments, forms, job, buffer, advance)
+            store(segments, plan, job, buffer, advance)
+            buffer.attrs.update(job.attrs)
             buffer.attrs["source"] = _describe(source, job)
             for note in buffer.attrs["source"]["notes"]:
                 warnings.warn(f"{source.name}: {note}", stacklevel=2)
@@ -99,8 +100,8 @@ def import_dataset(
 
 
 def _check_options(format: str | None, roles: Mapping[str, str | None], limit: int | None) -> None:
-    if format is not None and format not in (*READERS, *ALIASES):
-        raise DatasetError(f"format {format!r} is unknown; choose from {listed(READERS)}")
+    if format is not None and format not in (*FORMATS, *ALIASES):
+        raise DatasetError(f"format {format!r} is unknown; choose from {', '.join(FORMATS)}")
     for role in roles:
         if role not in NAMES:
             raise DatasetError(f"{role!r} is no role; roles= maps {listed(NAMES)} to source keys")
@@ -109,45 +110,80 @@ def _check_options(format: str | None, roles: Mapping[str, str | None], limit: i
 
 
 @contextmanager
-def _naming(source: Path, job: Job) -> Iterator[None]:
-    """Have errors name the file that they are about."""
-    try:
-        yield
-    except (DatasetError, SchemaError) as error:
-        raise DatasetError(f"{source / (job.reading or '')}: {error}") from error.__cause__
+def _job(
+    source: Path,
+    folder: Path | None,
+    format: str | None,
+    roles: Mapping[str, str | None] | None,
+    skip: Collection[str],
+    limit: int | None,
+) -> Iterator[Job]:
+    """An import with its scratch space in `folder`. Errors name the file that they are about."""
+    _check_options(format, roles or {}, limit)
+    skip = [skip] if isinstance(skip, str) else skip
+    with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
+        job = Job(ALIASES.get(format or "", format), roles or {}, skip, limit, Path(scratch))
+        try:
+            yield job
+        except (DatasetError, SchemaError) as error:
+            raise DatasetError(f"{source / (job.reading or '')}: {error}") from error.__cause__
 
 
-def _segments(files: list[Path], job: Job) -> Generator[Segment, None, None]:
+def _segments(root: Path, parts: list[Path], job: Job) -> Generator[Segment, None, None]:
     """The source's steps. A segment can be read only until the next is asked for."""
     job.carried.clear()
-    for path in files:
-        job.reading = path.name if job.in_folder else None
-        with closing(open_file(path)) as file:
-            found = recognise(file, job.format)
-            if job.found not in (None, found):
-                raise DatasetError(f"this is a {found} file among {job.found} files; move it away")
-            job.found = found
+    for path in parts:
+        job.reading = str(path.relative_to(root)) if job.in_folder or len(parts) > 1 else None
+        with _opened(path, job) as segments:
             resumes = True
-            for segment in READERS[found].read(file, job):
+            for segment in segments:
                 # An empty segment still parts the segments on either side of it.
                 resumes &= segment.resumes
                 if segment.length > 0:
-                    nested = job.in_folder and segment.name != path.name
-                    name = f"{segment.name} of {path.name}" if nested else segment.name
+                    name = job.reading or segment.name
+                    name = (
+                        name if segment.name in (name, path.name) else f"{segment.name} of {name}"
+                    )
                     yield replace(segment, name=name, resumes=resumes)
                     resumes = True
     job.reading = None
 
 
-def _declared(forms: dict[str, Candidate], compress: bool) -> dict[str, Field]:
+@contextmanager
+def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
+    def check(found: str) -> None:
+        if job.found not in (None, found):
+            raise DatasetError(f"this is a {found} file among {job.found} files; move it away")
+        job.found = found
+
+    if found := folder_format(path):
+        if job.format not in (None, found):
+            raise DatasetError(
+                f"this is a {found} dataset, not {job.format}; "
+                "leave format= out to have it recognised"
+            )
+        check(found)
+        yield FOLDER_READERS[found].read(path, job)
+    else:
+        with closing(open_file(path)) as file:
+            check(found := recognise(file, job.format))
+            yield READERS[found].read(file, job)
+
+
+def _declared(
+    forms: dict[str, Candidate], compress: bool | str | None, job: Job
+) -> dict[str, Field]:
     """Declare only what inference would get wrong: an `info` of arrays, and compression."""
     fields = {}
     for name, form in flatten(nest(forms)).items():
         field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
-        if compress and is_large(field):
-            fields[name] = replace(field, compress=True)
-        elif top(name) == "info":
-            fields[name] = field
+        was_video = form.compress == "video"
+        if compress is not None:
+            form.compress = is_large(field) and compress
+        if was_video and form.compress in ("jpeg", "video"):
+            job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
+        if form.compress or top(name) == "info":
+            fields[name] = replace(field, compress=form.compress)
     return fields
 
 
@@ -166,80 +202,3 @@ def _describe(source: Path, job: Job) -> dict[str, Any]:
     if len(job.notes) > _MAX_NOTES:
         notes.append(f"and {len(job.notes) - _MAX_NOTES} more notes like these")
     return {"name": source.name, "format": job.found, "notes": notes, "metadata": metadata}
-
-
-def _store(
-    segments: Iterator[Segment],
-    forms: dict[str, Candidate],
-    job: Job,
-    buffer: ReplayBuffer,
-    advance: Callable[[int], None],
-) -> None:
-    """Append every segment's values of these fields, and close the episodes that no flag ends."""
-    open_steps = 0
-    with ThreadPoolExecutor(1) as thread:
-        for segment in segments:
-            if open_steps and not segment.resumes:
-                _cut(buffer, job)
-                open_steps = 0
-            start = len(buffer)
-            for slab in _slabs(segment, forms, thread):
-                open_steps = _append(buffer, slab, open_steps, job.max_episode_steps)
-                advance(len(slab["terminated"]))
-            if segment.labels:
-                buffer.label(np.arange(start, len(buffer)), **segment.labels)
-    if open_steps:
-        _cut(buffer, job)
-
-
-def _append(buffer: ReplayBuffer, slab: Slab, open_steps: int, limit: int | None) -> int:
-    """Store rows that follow `open_steps` of an episode; return how many are open after them."""
-    if limit is not None:
-        at_limit = _steps_into_episode(slab, open_steps) % limit == 0
-        slab["truncated"] = slab["truncated"] | (at_limit & ~slab["terminated"])
-    buffer.extend(nest({name: v.tolist() if v.dtype == TEXT else v for name, v in slab.items()}))
-    ends = np.flatnonzero(slab["terminated"] | slab["truncated"])
-    count = len(slab["terminated"])
-    return count - 1 - int(ends[-1]) if len(ends) else open_steps + count
-
-
-def _cut(buffer: ReplayBuffer, job: Job) -> None:
-    job.note("the data stops in the middle of an episode; its last step has neither flag set")
-    buffer.end_episode()
-
-
-def _steps_into_episode(slab: Slab, open_steps: int) -> Array:
-    """1 for the first row of an episode, 2 for the second, and so on."""
-    ends = slab["terminated"] | slab["truncated"]
-    rows = np.arange(len(ends))
-    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
-    steps: Array = rows - np.maximum.accumulate(starts) + 1
-    return steps
-
-
-def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> Iterator[Slab]:
-    """The rows in bounded pieces. The thread reads the next while one is stored."""
-    columns = {name: segment.columns[name] for name in forms}
-    row_bytes = sum(column.row_bytes for column in columns.values())
-    step = max(SLAB_BYTES // row_bytes, 1)
-    # A compressed chunk that two slabs share is unpacked twice.
-    block = max(columns.values(), key=lambda column: column.row_bytes).block
-    if block * row_bytes <= MAX_ROW_BYTES:
-        step = max(step // block, 1) * block
-
-    def read(start: int) -> Slab:
-        stop = min(start + step, segment.length)
-        return {
-            name: columns[name]
-            .read(start, stop)
-            .astype(form.dtype, copy=False)
-            .reshape(stop - start, *form.shape)
-            for name, form in forms.items()
-        }
-
-    slab = read(0)
-    for start in range(step, segment.length, step):
-        following = thread.submit(read, start)
-        yield slab
-        slab = following.result()
-    yield slab

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets.columns import DERIVED, TEXT, Series, top
+from diskreplay.datasets.labels import Labels
 from diskreplay.datasets.segments import RAW_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
 
@@ -24,21 +25,34 @@ class Candidate:
     lacking: str | None
     """A segment that does not have it."""
     problem: str | None = None
+    compress: bool | str = False
 
 
-def find_fields(segments: Iterable[Segment], job: Job) -> tuple[dict[str, Candidate], int]:
-    """The fields that every step has, and the count of steps. Raises if an essential is lost."""
+@dataclass
+class Plan:
+    """What a source holds."""
+
+    forms: dict[str, Candidate]
+    labels: Labels
+    rows: int
+
+
+def find_fields(segments: Iterable[Segment], job: Job) -> Plan:
+    """The fields that every step has. Raises if an essential one is lost."""
+    labels = Labels(job)
     forms: dict[str, Candidate] = {}
     first = None
     rows = 0
     early_flags = False
     for segment in segments:
         early_flags |= segment.early_flags
+        labels.learn(segment)
         for name, column in segment.columns.items():
             if name in _FLAGS or not job.skips(name, column):
                 shape = (column.squeezed() if name == "reward" else column).shape[1:]
                 form = forms.setdefault(name, Candidate(column.name, column.dtype, shape, first))
                 form.problem = form.problem or _misfit(form, column, shape, segment, job)
+                form.compress = form.compress or column.compress or False
         for name in forms.keys() - segment.columns.keys():
             forms[name].lacking = forms[name].lacking or segment.name
         first = first or segment.name
@@ -52,7 +66,7 @@ def find_fields(segments: Iterable[Segment], job: Job) -> tuple[dict[str, Candid
         )
     else:
         forms = {n: f for n, f in forms.items() if n not in RAW_FLAGS or f.key != DERIVED}
-    return _usable(forms, job), rows
+    return Plan(_usable(forms, job), labels, rows)
 
 
 def _misfit(

@@ -23,9 +23,9 @@ from diskreplay.datasets.columns import (
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 
-_reading = partial(reading, damage=_DAMAGE)
+_reading = partial(reading, damage=DAMAGE)
 
 
 class NpzFile:

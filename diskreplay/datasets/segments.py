@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from diskreplay.datasets.columns import Columns, Series, top, true_at
@@ -33,7 +34,9 @@ class Job:
     roles: Mapping[str, str | None]
     skip: Collection[str]
     max_episode_steps: int | None
-    in_folder: bool
+    scratch: Path
+    """A folder for temporary files, which lasts as long as the import."""
+    in_folder: bool = False
     found: str | None = None
     """The format of the files read so far."""
     reading: str | None = None
@@ -41,6 +44,8 @@ class Job:
     detect_resets: bool = False
     metadata: dict[str, Any] = field(default_factory=dict)
     """What the source says about itself."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+    """For the store's `attrs`: "fps", and "names", which maps a field to its dimensions' names."""
     carried: dict[str, Columns] = field(default_factory=dict)
     """Rows that a reader hands from one file to the file that continues it."""
     notes: dict[str, None] = field(default_factory=dict)
@@ -54,9 +59,10 @@ class Job:
         if unread := sorted(set(names).difference(read)):
             self.note(f"skipped {listed(unread)}, outside the episodes")
 
-    def skips(self, name: str, column: Series) -> bool:
-        """Whether the user left a column out, by its field's name or by its key."""
-        return any(is_under(name, key) or is_under(column.name, key) for key in self.skip)
+    def skips(self, name: str, column: Series | None = None) -> bool:
+        """Whether the user left a column or a label out, by its field's name or by its key."""
+        names = (name, column.name) if column else (name,)
+        return any(is_under(name, key) for key in self.skip for name in names)
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,8 @@ class Segment:
     """Whether its first step follows the last of the segment before, in one episode."""
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
-    labels: Mapping[str, bool | float | str] = field(default_factory=dict)
-    """Those of all its episodes."""
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    """A plain value for all its episodes, or a `Series` that is read at each one's first step."""
 
 
 def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = NAMES) -> Columns:

@@ -120,13 +120,6 @@ def test_jpeg_bytes_are_never_taken_for_observations(tmp_path, root, frames):
         Imported(root / "made-v0", tmp_path)
 
 
-def test_other_storage_is_refused(tmp_path, root):
-    (root / "arrow-v0" / "data").mkdir(parents=True)
-    (root / "arrow-v0" / "data" / "metadata.json").write_text('{"data_format": "arrow"}')
-    with pytest.raises(DatasetError, match="stored as 'arrow'"):
-        Imported(root / "arrow-v0", tmp_path)
-
-
 def test_interleaved_streams_with_inferred_spaces(tmp_path, root):
     with ReplayBuffer(tmp_path / "store") as buffer:
         for t in range(3):

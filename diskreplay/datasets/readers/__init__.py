@@ -1,4 +1,11 @@
-"""A module for each format, with `matches(file)` and `read(file, job)`, and the choice of one."""
+"""A module for each format, with `matches(file)` and `read(file, job)`, and the choice of one.
+
+An import calls `read` twice: to learn the fields and count the steps, and then to store them. So
+`read` should leave the reading of values to its columns, which are read in order.
+"""
+
+from pathlib import Path
+from types import ModuleType
 
 from diskreplay.datasets.files import File
 from diskreplay.datasets.readers import (
@@ -28,14 +35,26 @@ READERS = {
     "ogbench": ogbench,
     "d4rl": flat,
 }
+FOLDER_READERS: dict[str, ModuleType] = {}
+"""Formats that span a folder. Their `matches` and `read` take a `Path` in place of an open file.
+
+`matches` is asked of any folder or file, and must need no extra. A zip that none of them takes as
+it is gets unpacked, and they are asked again.
+"""
+FORMATS = (*FOLDER_READERS, *READERS)
 ALIASES = {"libero": "robomimic", "drq": "dreamer", "npz": None, "hdf5": None}
 """Other names that `format=` takes. A container's name leaves the layout to be recognised."""
+
+
+def folder_format(path: Path) -> str | None:
+    """The name of the format that takes this path whole, if any does."""
+    return next((name for name, reader in FOLDER_READERS.items() if reader.matches(path)), None)
 
 
 def recognise(file: File, format: str | None) -> str:
     """The name of the file's format, which must be `format` if that is given."""
     found = next(name for name, reader in READERS.items() if reader.matches(file))
-    if format is not None and not READERS[format].matches(file):
+    if format is not None and not (format in READERS and READERS[format].matches(file)):
         raise DatasetError(
             f"this is not a {format} file: its keys are {listed(file.names)}; "
             "leave format= out to have it recognised"

@@ -1,1 +1,9 @@
-"""One writer for each format that a store can be exported to."""
+"""One writer for each format. It takes an `Exported`, and the path of a file or folder to make."""
+
+from diskreplay.datasets.writers import flat, minari
+
+WRITERS = {
+    "d4rl": flat.write_d4rl,
+    "minari": minari.write_minari,
+    "npz": flat.write_npz,
+}

@@ -63,14 +63,14 @@ class _Seen:
         return widest_box(self.dtype, self.shape)
 
 
-def dataset_id(folder: Path) -> str:
+def _dataset_id(folder: Path) -> str:
     """The name that Minari loads a folder by: its path from Minari's root, if it is there."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
     folder = folder.resolve()
     return folder.relative_to(root).as_posix() if root in folder.parents else folder.name
 
 
-def write_minari(table: Exported, path: Path, dataset_id: str) -> None:
+def write_minari(table: Exported, path: Path) -> None:
     """Write a dataset that `minari.load_dataset` reads."""
     table.require("minari", "obs", "action", "reward")
     if not table.has_next_obs:
@@ -94,7 +94,7 @@ def write_minari(table: Exported, path: Path, dataset_id: str) -> None:
                 start += len(slab["terminated"])
             count += 1
     metadata = _describe(table, seen) | {
-        "dataset_id": dataset_id,
+        "dataset_id": _dataset_id(table.target),
         "total_episodes": count,
         "total_steps": table.rows,
         "dataset_size": round((path / "data" / "main_data.hdf5").stat().st_size / 1e6, 1),

@@ -1,0 +1,117 @@
+"""Appending a source's segments to a store, a slab of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import numpy as np
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Series
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.inference import Candidate, Plan
+from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.segments import Job, Segment
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+Slab = dict[str, Array]
+
+
+def store(
+    segments: Iterator[Segment],
+    plan: Plan,
+    job: Job,
+    buffer: ReplayBuffer,
+    advance: Callable[[int], None],
+) -> None:
+    """Append every segment's values of these fields, and close the episodes that no flag ends."""
+    open_steps = stored = 0
+    with ThreadPoolExecutor(1) as thread:
+        for segment in segments:
+            if open_steps and not segment.resumes:
+                _cut(buffer, job)
+                open_steps = 0
+            start = 0
+            for slab in _slabs(segment, plan.forms, thread):
+                steps = _append(buffer, slab, open_steps, job.max_episode_steps)
+                open_steps = 0 if slab["terminated"][-1] or slab["truncated"][-1] else steps[-1]
+                if segment.labels:
+                    # The store may also cut where observations do not chain, which only it knows.
+                    firsts = np.flatnonzero((steps == 1) | job.detect_resets)
+                    if len(firsts):
+                        plan.labels.add(segment, start + firsts, stored)
+                        plan.labels.flush(buffer)
+                start += len(steps)
+                advance(len(steps))
+            stored += segment.length
+    plan.labels.flush(buffer, at_least=1)
+    if open_steps:
+        _cut(buffer, job)
+
+
+def _append(buffer: ReplayBuffer, slab: Slab, open_steps: int, limit: int | None) -> Array:
+    """Store rows that follow `open_steps` of an episode; return their steps into episodes."""
+    steps = _steps_into_episode(slab, open_steps)
+    if limit is not None:
+        slab["truncated"] = slab["truncated"] | ((steps % limit == 0) & ~slab["terminated"])
+        steps = (steps - 1) % limit + 1
+    buffer.extend(nest({name: v.tolist() if v.dtype == TEXT else v for name, v in slab.items()}))
+    return steps
+
+
+def _cut(buffer: ReplayBuffer, job: Job) -> None:
+    job.note("the data stops in the middle of an episode; its last step has neither flag set")
+    buffer.end_episode()
+
+
+def _steps_into_episode(slab: Slab, open_steps: int) -> Array:
+    """1 for the first row of an episode, 2 for the second, and so on."""
+    ends = slab["terminated"] | slab["truncated"]
+    rows = np.arange(len(ends))
+    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
+    steps: Array = rows - np.maximum.accumulate(starts) + 1
+    return steps
+
+
+def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> Iterator[Slab]:
+    """The rows in bounded pieces. The thread reads the next while one is stored."""
+    columns = {name: segment.columns[name] for name in forms}
+    row_bytes = sum(column.row_bytes for column in columns.values())
+    step = max(SLAB_BYTES // row_bytes, 1)
+    # A compressed chunk that two slabs share is unpacked twice.
+    block = max(columns.values(), key=lambda column: column.row_bytes).block
+    if block * row_bytes <= MAX_ROW_BYTES:
+        step = max(step // block, 1) * block
+
+    def read(start: int) -> Slab:
+        stop = min(start + step, segment.length)
+        return {name: _read(columns[name], form, start, stop) for name, form in forms.items()}
+
+    slab = read(0)
+    for start in range(step, segment.length, step):
+        following = thread.submit(read, start)
+        yield slab
+        slab = following.result()
+    yield slab
+
+
+def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
+    values = column.read(start, stop)
+    if column.compress == "jpeg" and values.dtype == TEXT:
+        values = np.stack([_decoded(column, data) for data in values])
+    return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
+
+
+def _decoded(column: Series, data: bytes) -> Array:
+    with needing("images"):
+        import simplejpeg
+    shape = column.shape[1:]
+    try:
+        if (size := simplejpeg.decode_jpeg_header(data)[:2]) != shape[:2]:
+            raise ValueError(f"it is {size[0]} by {size[1]}")
+        frame: Array = simplejpeg.decode_jpeg(data, "RGB" if shape[2:] == (3,) else "GRAY")
+        return frame.reshape(shape)
+    except ValueError as error:
+        raise DatasetError(
+            f"a frame of {column.name!r} is no JPEG of shape {shape} ({error})"
+        ) from error
