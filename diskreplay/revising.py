@@ -176,6 +176,11 @@ def drop_episodes(store: Store, ids: Any) -> None:
             writer.revise([Change(Kind.DROPPED, DROPPED, keys, np.ones(len(keys), np.bool_))])
 
 
+def undrop_episodes(store: Store, keys: Array) -> None:
+    """Bring dropped episodes back. They go by `episode_keys`, since no id leads to them."""
+    store.writing().revise([Change(Kind.DROPPED, DROPPED, keys, np.zeros(len(keys), np.bool_))])
+
+
 def label_changes(keys: Array, labels: Mapping[str, Array]) -> list[Change]:
     return [Change(_KINDS[v.dtype.kind], name, keys, v) for name, v in labels.items()]
 

@@ -68,8 +68,9 @@ class EpisodeIndex:
         # A dropped episode that is open may go on after all of its rows were evicted.
         drops = log.edited(DROPPED), int(self._state["headless"])
         if drops != self._drops and (label := log.newest().labels.get(DROPPED)):
-            addresses, found = self.episodes()
-            lookup.mark_dropped(addresses[label.of(episode_keys(version, found))])
+            addresses = lookup.changed_since(self.address, -1, -1, 0)[0]
+            keys = episode_keys(version, lookup.copy_records(addresses))
+            lookup.mark_dropped(addresses, label.of(keys))
             self._drops = drops
 
     def forget(self) -> None:

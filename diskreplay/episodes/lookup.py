@@ -151,9 +151,9 @@ def mark_killed(address: int, places: Array) -> None:
 
 
 @kernel
-def mark_dropped(episodes: Array) -> None:
-    for at in episodes:
-        episode_at(at).dropped = True
+def mark_dropped(episodes: Array, dropped: Array) -> None:
+    for item, at in enumerate(episodes):
+        episode_at(at).dropped = dropped[item]
 
 
 @kernel

@@ -71,7 +71,8 @@ class LogWriter:
     def __init__(self, folder_lock: WriterLock, state: State) -> None:
         self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
         self._memory = _NOWHERE
-        self._due_at, self._has_turned = SLACK, False
+        # As if it had turned, or writers that each make one revision would never compact.
+        self._due_at, self._has_turned = SLACK, True
 
     def append(
         self, log: Log, changes: Sequence[Change], end: int, last: bool, with_rows: bool = False
