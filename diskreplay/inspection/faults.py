@@ -9,35 +9,19 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import is_float
 from diskreplay.inspection import graphs
 from diskreplay.inspection.figures import Episodes, only
+from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
 from diskreplay.inspection.locating import Inspected, snapshot_of
 from diskreplay.inspection.numbers import digests, numbers_in
 from diskreplay.inspection.wording import counted, number
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
-_MAX_LISTED_IDS = 1000
 _FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
 _LARGEST_STEP = 1 << 16
 _FLAGGED = ("terminated", "truncated")
 _FEW_EPISODES = 3
 # Where some episodes do terminate early, a limit shows as a spike at a length that is not small.
 _SPIKE, _SHORT = 10, 20
-
-
-class _Finding:
-    """A kind of fault. It counts every row that has it, and keeps the ids of the first."""
-
-    def __init__(self, kind: str, field: str | None = None) -> None:
-        self.kind, self.field, self.count = kind, field, 0
-        self.ids: list[int] = []
-
-    def add(self, ids: Array) -> "_Finding":
-        self.count += len(ids)
-        self.ids += ids[: _MAX_LISTED_IDS - len(self.ids)].tolist()
-        return self
-
-    def plain(self, message: str) -> dict[str, Any]:
-        return vars(self) | {"message": message}
 
 
 def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
@@ -57,7 +41,7 @@ def find_faults(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
         *_bad_values(snapshot),
         *_unflagged_resets(snapshot, episodes),
         *_autoresets(snapshot, episodes),
-        *_time_limits(episodes),
+        *_time_limits(snapshot, episodes),
         *_constants(snapshot),
     ]
 
@@ -69,13 +53,13 @@ def _bad_values(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         if codec.kind == "graph"
         or (codec.kind not in ("str", "json") and is_float(codec.field.dtype))
     ]
-    found: dict[tuple[str, str], _Finding] = {}
+    found: dict[tuple[str, str], Finding] = {}
     for run in snapshot.scan("Checking values"):
         for codec in codecs:
             for ids, values in snapshot.pieces(codec.name, run.ids):
                 for kind, part, rows in _bad_rows(codec, values):
                     key = kind, codec.name + part
-                    found.setdefault(key, _Finding(*key)).add(ids[rows])
+                    found.setdefault(key, Finding(snapshot, *key)).add(ids[rows])
     for (kind, name), finding in found.items():
         what = "NaN or infinite values" if kind == "non_finite" else "indices out of range"
         yield finding.plain(f"{name} has {what} in {counted(finding.count, 'row')}.")
@@ -100,8 +84,8 @@ def _constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
         if name in implied or _may_be_constant(snapshot, name, value) or _varies(snapshot, name):
             continue
         implied.add(schema.successors.get(name))
-        finding = _Finding("constant", name).add(np.array(snapshot.ids[:_MAX_LISTED_IDS]))
-        finding.count = snapshot.rows
+        finding = Finding(snapshot, "constant", name)
+        finding.count, finding.ids = snapshot.rows, list(map(int, snapshot.ids[:MAX_LISTED_IDS]))
         yield finding.plain(f"{name} is {_described(value)} in all {snapshot.rows:,} rows.")
 
 
@@ -149,7 +133,7 @@ def _neighbours(episodes: Episodes) -> tuple[Episodes, Episodes]:
 
 
 def _unflagged_resets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
-    finding = _Finding("unflagged_reset")
+    finding = Finding(snapshot, "unflagged_reset")
     if snapshot.schema.options.detect_resets:
         before, after = _neighbours(episodes)
         finding.add(after["id"][before["ending"] == "reset"])
@@ -192,7 +176,7 @@ def _autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, An
     # Where states are few, an episode may end by chance just where the next one begins.
     whole = episodes["id"][snapshot.index.episodes()[1]["whole"]]
     starts = digests(snapshot, names, np.setdiff1d(whole, ids[suspect]))
-    finding = _Finding("autoreset").add(ids[suspect & ~np.isin(seen, starts)])
+    finding = Finding(snapshot, "autoreset").add(ids[suspect & ~np.isin(seen, starts)])
     if finding.count:
         yield finding.plain(
             f"An autoreset seems to be stored as a step in {counted(finding.count, 'row')}: each "
@@ -201,7 +185,7 @@ def _autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, An
         )
 
 
-def _time_limits(episodes: Episodes) -> Iterator[dict[str, Any]]:
+def _time_limits(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
     """Terminations at the greatest length that any episode reaches."""
     longest = int(episodes["length"].max(initial=0))
     done = only(episodes, episodes["complete"])
@@ -218,7 +202,7 @@ def _time_limits(episodes: Episodes) -> Iterator[dict[str, Any]]:
         share = f"{len(at_limit):,} of {total:,}"
     else:
         return
-    finding = _Finding("time_limit").add(np.sort(at_limit))
+    finding = Finding(snapshot, "time_limit").add(np.sort(at_limit))
     yield finding.plain(
         f"{share} terminations fall at step {longest:,}, so they look like a time limit. If they "
         "are, flag them as truncated: a termination tells the learner that no reward can follow."

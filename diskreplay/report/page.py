@@ -16,19 +16,21 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from diskreplay.drawing.graphs import Drawing, draw_graph
+from diskreplay.drawing.scales import COLOURS, evenly
 from diskreplay.inspection import wording
 from diskreplay.inspection.faults import find_faults
 from diskreplay.inspection.figures import Episodes, measure, only
 from diskreplay.inspection.locating import Inspected, path_of, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
 from diskreplay.report import plots
-from diskreplay.report.drawings import graph_samples
-from diskreplay.report.histograms import field_histograms
+from diskreplay.report.histograms import field_histograms, leading_fields
 from diskreplay.report.showcase import showcase
 from diskreplay.snapshot import Snapshot
 
 _HERE = Path(__file__).parent
 _ATTR_LEVELS, _LINE = 2, 120
+_GRAPH_FIELDS, _GRAPHS = 2, 8
 _OPENING = "<!doctype html>\n<!-- diskreplay report -->"
 
 
@@ -73,8 +75,8 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(only(episodes, episodes["complete"])),
         "histograms": field_histograms(snapshot),
-        "showcase": showcase(snapshot, episodes, stats["fields"]),
-        "graphs": graph_samples(snapshot),
+        "showcase": showcase(snapshot, episodes),
+        "graphs": _graphs(snapshot),
     }
 
 
@@ -110,6 +112,16 @@ def _trends(episodes: Episodes) -> list[dict[str, str]]:
     ]
 
 
+def _graphs(snapshot: Snapshot) -> dict[str, dict[int, Drawing]]:
+    names = [n for n in leading_fields(snapshot) if snapshot.schema.codecs[n].kind == "graph"]
+    ids = snapshot.at(evenly(snapshot.rows, _GRAPHS)).tolist()
+    return {
+        name: {id: draw_graph(snapshot.value(name, id)) for id in ids}
+        for name in names[:_GRAPH_FIELDS]
+        if ids
+    }
+
+
 def _render(**contents: Any) -> str:
     # Text from the store reaches the page only through the template, which escapes all of it.
     templates = jinja2.Environment(
@@ -126,7 +138,7 @@ def _render(**contents: Any) -> str:
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         style=style,
-        colours=plots.COLOURS,
+        colours=COLOURS,
         version=version("diskreplay"),
         **contents,
     )

@@ -2,7 +2,6 @@
 
 import io
 import math
-from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,13 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from diskreplay.drawing.scales import COLOURS, data_url, drawable, evenly, span
 from diskreplay.storage.layout import Array
 
 WIDE, TALL, SMALL, STRIP = (7.2, 2.1), (3.6, 2.1), (2.7, 1.3), (3.6, 1.35)
-COLOURS = ("#2f6fde", "#e8862e", "#2a9d73", "#d1495b", "#8a63c9", "#12a5b8", "#b99a1c", "#77808f")
 _MARGINS = (0.56, 0.2, 0.26, 0.08)  # Left, right, bottom and top, in inches.
 _BINS, _POINTS, _LEAST_AVERAGED = 40, 600, 5
-_LARGEST = 1e100  # Matplotlib's arithmetic overflows near the limit of float64.
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "diskreplay",
@@ -38,10 +36,6 @@ _STYLE: Any = {
     "xtick.labelcolor": "#5b6472",
     "ytick.labelcolor": "#5b6472",
 }
-
-
-def data_url(kind: str, data: bytes) -> str:
-    return f"data:image/{kind};base64,{b64encode(data).decode()}"
 
 
 class Plot:
@@ -78,21 +72,6 @@ def _label(value: float) -> str:
         if scale <= abs(value) < 1e12:
             return f"{value / scale:.5g}{suffix}"
     return f"{value:.6g}"
-
-
-def drawable(values: Array) -> Array:
-    """As float64, with NaN for what is not finite."""
-    values = values.astype(np.float64)
-    return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), np.nan)
-
-
-def span(values: Array) -> tuple[float, float]:
-    """The range of drawable values, widened if it has next to no width."""
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
-    if high - low > max(1e-9 * abs(low), 1 / _LARGEST):
-        return low, high
-    return low - max(abs(low) / 20, 0.5), high + max(abs(low) / 20, 0.5)
 
 
 def histogram(values: Array, size: tuple[float, float]) -> str:
@@ -161,8 +140,3 @@ def heatmap(steps: Array, values: Array) -> str:
         plot.axes.yaxis.set_major_locator(_ticks(4, whole=True))
         plot.axes.xaxis.set_major_locator(_ticks(6, whole=True))
     return plot.url
-
-
-def evenly(count: int, most: int) -> Array:
-    """Up to `most` of `count` positions, with the first and the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

@@ -1,15 +1,16 @@
 """The best, the median and the worst episode, side by side, as plots and as films."""
 
-import io
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from diskreplay.drawing.pictures import Camera, encoded
+from diskreplay.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.figures import Episodes, rows_of_episode
+from diskreplay.inspection.images import is_image
 from diskreplay.moments import real_numbers
 from diskreplay.report import plots
 from diskreplay.report.histograms import leading_fields
@@ -19,7 +20,7 @@ from diskreplay.storage.layout import Array
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
 _SIGNALS, _LINES, _BANDS = 6, 8, 48
 _FILMED_FIELDS, _FILM_BYTES = 2, 3_300_000
-_LEAST_SIDE, _LARGEST_SIDE, _MOST_CHANNELS = 16, 256, 15
+_LARGEST_SIDE = 256
 _SHEET_PIXELS = 12_000_000  # Phones refuse pictures that are much larger.
 
 
@@ -40,15 +41,14 @@ class Strip(NamedTuple):
     urls: list[str]
 
 
-def showcase(snapshot: Snapshot, episodes: Episodes, figures: Mapping[str, Any]) -> dict[str, Any]:
-    """`figures` are the `fields` of `stats`."""
+def showcase(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
     has_reward = bool(snapshot.schema.rewards)
     chosen = _choose(episodes, has_reward)
     traces = [_trace(snapshot, episode) for episode in chosen.values()]
     codecs = [snapshot.schema.codecs[name] for name in leading_fields(snapshot) if traces]
     arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
-    images = [codec for codec in arrays if _is_image(codec)][:_FILMED_FIELDS]
-    signals = [codec for codec in arrays if not _is_image(codec)][:_SIGNALS]
+    images = [codec for codec in arrays if is_image(codec)][:_FILMED_FIELDS]
+    signals = [codec for codec in arrays if not is_image(codec)][:_SIGNALS]
     gains = [_gains(traces)] if has_reward and traces else []
     budget = _FILM_BYTES // max(len(images) * len(traces), 1)
     return {
@@ -57,8 +57,7 @@ def showcase(snapshot: Snapshot, episodes: Episodes, figures: Mapping[str, Any])
         "sampled": any(len(trace.steps) > _PLOTTED_STEPS for trace in traces),
         "films": {
             codec.name: [
-                _make_film(snapshot, codec, trace.steps, trace.ids, figures[codec.name], budget)
-                for trace in traces
+                _make_film(snapshot, codec, trace.steps, trace.ids, budget) for trace in traces
             ]
             for codec in images
         },
@@ -83,15 +82,15 @@ def _choose(episodes: Episodes, has_reward: bool) -> dict[str, dict[str, Any]]:
 
 
 def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
-    steps = plots.evenly(episode["length"], _SAMPLED_STEPS)
+    steps = evenly(episode["length"], _SAMPLED_STEPS)
     ids = rows_of_episode(snapshot, episode["id"])
     with np.errstate(all="ignore"):
         return Trace(steps, ids[steps], np.cumsum(snapshot.rewards(ids))[steps])
 
 
 def _gains(traces: list[Trace]) -> Strip:
-    gains = [plots.drawable(trace.gains) for trace in traces]
-    limits = plots.span(np.concatenate(gains))
+    gains = [drawable(trace.gains) for trace in traces]
+    limits = span(np.concatenate(gains))
     urls = [plots.lines(t.steps, g, limits) for t, g in zip(traces, gains, strict=True)]
     return Strip("return so far", "", urls)
 
@@ -103,16 +102,16 @@ def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip
     most = _SAMPLED_STEPS if count == 1 and not dotted else _PLOTTED_STEPS
     series = []
     for trace in traces:
-        some = plots.evenly(len(trace.ids), most)
+        some = evenly(len(trace.ids), most)
         pieces = snapshot.pieces(codec.name, trace.ids[some])
-        rows = [plots.drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
+        rows = [drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
         series.append((trace.steps[some], np.concatenate(rows)))
     together = np.concatenate([values for _, values in series])
     if together.shape[1] <= _LINES:
-        limits = plots.span(together)
+        limits = span(together)
         urls = [plots.lines(steps, values, limits, dotted) for steps, values in series]
         return Strip(codec.name, f"{count} components" * (count > 1), urls)
-    low, high = np.array([plots.span(column) for column in together.T]).T
+    low, high = np.array([span(column) for column in together.T]).T
     urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]
     which = f"the first {_BANDS} of {count:,}" if count > _BANDS else str(count)
     return Strip(codec.name, f"{which} components, each from its low (dark) to its high", urls)
@@ -129,63 +128,26 @@ class Film(NamedTuple):
     lossy: bool
 
 
-def _is_picture(sides: tuple[int, ...]) -> bool:
-    return len(sides) == 2 and min(sides) >= _LEAST_SIDE
-
-
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    return _is_picture(shape[-3:-1]) and shape[-1] <= _MOST_CHANNELS
-
-
-def _is_image(codec: FixedArray) -> bool:
-    """Whether it has a height and a width, with any channels before or after, perhaps stacked."""
-    shape = codec.shape
-    return codec.dtype.kind != "c" and (_has_channels_last(shape) or _is_picture(shape[-2:]))
-
-
-def _pixels(stack: Array) -> Array:
-    """`[height, width]` or `[height, width, 3]`. Of a stack, the newest frame."""
-    value: Array = stack[(-1,) * max(stack.ndim - 3, 0)]
-    if value.ndim == 2:
-        return value
-    value = value if _has_channels_last(value.shape) else np.moveaxis(value, 0, -1)
-    channels = value.shape[-1]
-    if channels == 4 and (value[..., 3] == 255).all():
-        return value[..., :3]
-    return value[..., -3:] if channels % 3 == 0 else value[..., -1]
-
-
-def _picture(value: Array, figures: Mapping[str, Any]) -> Image.Image:
-    """Bytes are shown as they are. Other numbers, and small labels, span the field's range."""
-    pixels = _pixels(value)
-    if pixels.dtype != np.uint8 or figures["max"] < 32:
-        low, high = plots.span(plots.drawable(np.array([figures["min"], figures["max"]], float)))
-        pixels = np.nan_to_num((plots.drawable(pixels) - low) / (high - low) * 255).round()
-    picture = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    return picture
-
-
 def _make_film(
     snapshot: Snapshot,
     codec: FixedArray,
     steps: Array,
     ids: Array,
-    figures: Mapping[str, Any],
     budget: int,
 ) -> Film:
     """Lossless if that fits `budget` bytes; if not, JPEG, with as many frames as fit."""
-    width, height = _picture(snapshot.value(codec.name, ids[0]), figures).size
-    some = plots.evenly(len(ids), _SHEET_PIXELS // (width * height))
+    camera = Camera.of(snapshot, codec.name)
+    width, height = camera.picture(snapshot.value(codec.name, ids[0]), _LARGEST_SIDE).size
+    some = evenly(len(ids), _SHEET_PIXELS // (width * height))
     pieces = snapshot.pieces(codec.name, ids[some])
-    frames = [_picture(value, figures) for _, values in pieces for value in values]
+    frames = [camera.picture(value, _LARGEST_SIDE) for _, values in pieces for value in values]
     kind, kept = "png", np.arange(len(frames))
     while len(data := _sheet([frames[i] for i in kept], kind)) > budget:
         if kind == "jpeg":
-            kept = plots.evenly(len(frames), int(0.9 * len(kept) * budget / len(data)) or 1)
+            kept = evenly(len(frames), int(0.9 * len(kept) * budget / len(data)) or 1)
         kind = "jpeg"
     shown = steps[some][kept].tolist()
-    return Film(plots.data_url(kind, data), width, height, shown, kind == "jpeg")
+    return Film(data_url(kind, data), width, height, shown, kind == "jpeg")
 
 
 def _sheet(frames: list[Image.Image], kind: str) -> bytes:
@@ -195,6 +157,4 @@ def _sheet(frames: list[Image.Image], kind: str) -> bytes:
     sheet = Image.new("RGB", (columns * width, -(-len(frames) // columns) * height))
     for index, frame in enumerate(frames):
         sheet.paste(frame, (index % columns * width, index // columns * height))
-    file = io.BytesIO()
-    sheet.save(file, kind, quality=85)
-    return file.getvalue()
+    return encoded(sheet, kind)

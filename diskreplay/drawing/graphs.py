@@ -1,4 +1,4 @@
-"""A few of a field's graphs, drawn."""
+"""A graph as a drawing. No text from a store goes into one."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -6,65 +6,61 @@ from typing import NamedTuple
 import networkx  # type: ignore[import-untyped]
 import numpy as np
 
+from diskreplay.drawing.scales import COLOURS, data_url, drawable, evenly, span
 from diskreplay.inspection import graphs
-from diskreplay.report import plots
-from diskreplay.report.histograms import leading_fields
-from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
-_FIELDS, _SAMPLES = 2, 8
 _NODES, _EDGES = 120, 600
-_SIZE = (2.7, 2.3)
+_WIDTH, _HEIGHT, _MARGIN = 270, 230, 12
 
 
 class Drawing(NamedTuple):
-    id: int
     nodes: int
     edges: int
     drawn_nodes: int
     drawn_edges: int
-    url: str
-
-
-class Samples(NamedTuple):
-    drawings: list[Drawing]
     groups: list[str]
-    """The node types, or the two sides, in the order of their colours."""
+    """The node types, or the two sides, in the order of `COLOURS`."""
+    svg: str
+
+    @property
+    def url(self) -> str:
+        return data_url("svg+xml", self.svg.encode())
 
 
-def graph_samples(snapshot: Snapshot) -> dict[str, Samples]:
-    names = [n for n in leading_fields(snapshot) if snapshot.schema.codecs[n].kind == "graph"]
-    ids = snapshot.at(plots.evenly(snapshot.rows, _SAMPLES))
-    return {name: _samples(snapshot, name, ids) for name in names[:_FIELDS] if len(ids)}
-
-
-def _samples(snapshot: Snapshot, name: str, ids: Array) -> Samples:
-    drawings = [_draw(id, snapshot.value(name, id)) for id in ids.tolist()]
-    groups, _ = graphs.structure(snapshot.value(name, ids[0]))
-    return Samples(drawings, list(groups)[: len(plots.COLOURS)])
-
-
-def _draw(id: int, graph: graphs.RawGraph) -> Drawing:
+def draw_graph(graph: graphs.RawGraph) -> Drawing:
+    """Of a value as a snapshot gives it. A large graph is cut down to its first nodes."""
     groups, edges = graphs.structure(graph)
-    groups = dict(islice(groups.items(), len(plots.COLOURS)))
+    groups = dict(islice(groups.items(), len(COLOURS)))
     share = min(1, _NODES / max(sum(groups.values()), 1))
     kept = {name: int(np.ceil(count * share)) for name, count in groups.items()}
     pairs = _pairs_among(kept, edges)
-    pairs = pairs[plots.evenly(len(pairs), _EDGES)]
+    pairs = pairs[evenly(len(pairs), _EDGES)]
     kinds = np.repeat(np.arange(len(kept)), list(kept.values())).astype(np.int64)
     places = _places(graph, kinds, pairs)
     kinds = _labels(graph, len(kinds)) if len(kept) == 1 else kinds
-    with plots.drawing(_SIZE) as plot:
-        axes = plot.axes
-        axes.set_position((0.03, 0.03, 0.94, 0.94))
-        axes.set_axis_off()
-        segments = np.pad(places[pairs], ((0, 0), (0, 1), (0, 0)), constant_values=np.nan)
-        width = np.clip(70 / (len(pairs) + 1), 0.3, 1.1)
-        axes.plot(*segments.reshape(-1, 2).T, color="#a9b1bd", linewidth=width)
-        size = 7 if len(kinds) < 50 else 3.5
-        for index, colour in enumerate(plots.COLOURS):
-            axes.plot(*places[kinds % len(plots.COLOURS) == index].T, "o", c=colour, ms=size, mew=0)
-    return Drawing(id, *graphs.sizes(graph), len(kinds), len(pairs), plot.url)
+    svg = _svg(places, kinds, pairs)
+    return Drawing(*graphs.sizes(graph), len(kinds), len(pairs), list(groups), svg)
+
+
+def _svg(places: Array, kinds: Array, pairs: Array) -> str:
+    x = np.interp(places[:, 0], span(places[:, 0]), (_MARGIN, _WIDTH - _MARGIN))
+    y = np.interp(places[:, 1], span(places[:, 1]), (_HEIGHT - _MARGIN, _MARGIN))
+    placed = np.isfinite(x + y)
+    lines = (
+        f"M{x[a]:.1f} {y[a]:.1f}L{x[b]:.1f} {y[b]:.1f}" for a, b in pairs[placed[pairs].all(1)]
+    )
+    width, radius = np.clip(100 / (len(pairs) + 1), 0.4, 1.5), 5 if len(kinds) < 50 else 2.5
+    dots = (
+        f'<circle cx="{x[i]:.1f}" cy="{y[i]:.1f}" r="{radius}" fill="{COLOURS[colour]}"/>'
+        for i, colour in enumerate(kinds % len(COLOURS))
+        if placed[i]
+    )
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}">'
+        f'<path d="{"".join(lines)}" stroke="#a9b1bd" stroke-width="{width:.1f}"/>'
+        f"{''.join(dots)}</svg>"
+    )
 
 
 def _pairs_among(kept: dict[str, int], edges: list[graphs.Edges]) -> Array:
@@ -83,7 +79,7 @@ def _node_table(graph: graphs.RawGraph, name: str, count: int) -> Array | None:
     """The rows of the drawn nodes, if the graph has this attribute with several columns."""
     table = graph[None]["attributes"].get(name)
     if isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype.kind != "c":
-        return plots.drawable(table[:count]) if len(table) >= count and table.shape[1] > 1 else None
+        return drawable(table[:count]) if len(table) >= count and table.shape[1] > 1 else None
     return None
 
 

@@ -1,0 +1,43 @@
+"""`Finding`: the rows and the episodes that have one kind of fault."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay.snapshot import Snapshot
+from diskreplay.storage.layout import Array
+
+MAX_LISTED_IDS = 1000
+
+
+class Finding:
+    """It counts every row, but keeps only the lowest ids, and the lowest of each episode."""
+
+    def __init__(self, snapshot: Snapshot, kind: str, field: str | None = None) -> None:
+        self._snapshot, self.kind, self.field, self.count = snapshot, kind, field, 0
+        self.ids: list[int] = []
+        self._firsts: dict[int, int] = {}
+
+    def add(self, ids: Array) -> "Finding":
+        """Each row at most once, in any order."""
+        if len(ids):
+            ids = np.sort(ids)
+            self.count += len(ids)
+            self.ids = sorted(self.ids + ids[:MAX_LISTED_IDS].tolist())[:MAX_LISTED_IDS]
+            episodes, firsts = np.unique(self._snapshot.episode_of(ids), return_index=True)
+            for episode, id in zip(episodes.tolist(), ids[firsts].tolist(), strict=True):
+                self._firsts[episode] = min(id, self._firsts.get(episode, id))
+        return self
+
+    def plain(self, message: str) -> dict[str, Any]:
+        """`episodes` has the id of every faulty one, and `first_ids` the first such row in each."""
+        episodes = sorted(self._firsts)
+        return {
+            "kind": self.kind,
+            "field": self.field,
+            "count": self.count,
+            "ids": self.ids,
+            "episodes": episodes,
+            "first_ids": [self._firsts[episode] for episode in episodes],
+            "message": message,
+        }
