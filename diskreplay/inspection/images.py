@@ -38,7 +38,9 @@ def image_fields(schema: Schema) -> list[str]:
 
 def newest_frames(values: Array) -> Array:
     """A view of some rows as `[rows, height, width, channels]`. Of a stack, the last frame."""
-    frames: Array = values[(slice(None), *(-1,) * max(values.ndim - 4, 0))]
+    frames = values
+    while frames.ndim > 4:
+        frames = frames[:, -1]
     if frames.ndim == 3:
         return frames[..., None]
     return frames if _has_channels_last(frames.shape[1:]) else np.moveaxis(frames, 1, -1)
