@@ -1,5 +1,6 @@
 """`check`: faults in the values, and in how episodes begin and end."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,17 +8,20 @@ import numpy as np
 
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import is_float
+from diskreplay.fields.schema import Schema
 from diskreplay.inspection import graphs
+from diskreplay.inspection.constants import constants
 from diskreplay.inspection.figures import Episodes, only
-from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
+from diskreplay.inspection.findings import Finding
+from diskreplay.inspection.frames import Footage, Motion
+from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import digests, numbers_in
-from diskreplay.inspection.wording import counted, number
-from diskreplay.snapshot import Snapshot
+from diskreplay.inspection.numbers import Sample, digests, numbers_in
+from diskreplay.inspection.signals import Signal, is_clock, is_signal
+from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
 
-_FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
-_LARGEST_STEP = 1 << 16
+_STATE = re.compile("obs|state|pos|proprio|joint")
 _FLAGGED = ("terminated", "truncated")
 _FEW_EPISODES = 3
 # Where some episodes do terminate early, a limit shows as a spike at a length that is not small.
@@ -36,33 +40,76 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
         return find_faults(snapshot, snapshot.episode_table())
 
 
+@np.errstate(all="ignore")
 def find_faults(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
     return [
-        *_bad_values(snapshot),
+        *_bad_values(snapshot, episodes),
         *_unflagged_resets(snapshot, episodes),
         *_autoresets(snapshot, episodes),
         *_time_limits(snapshot, episodes),
-        *_constants(snapshot),
+        *constants(snapshot),
     ]
 
 
-def _bad_values(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
-    codecs = [
-        codec
-        for codec in snapshot.schema.codecs.values()
-        if codec.kind == "graph"
-        or (codec.kind not in ("str", "json") and is_float(codec.field.dtype))
+def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
+    """In one pass over the rows."""
+    if not snapshot.rows:
+        return []
+    schema, sample = snapshot.schema, Sample(snapshot)
+    signals = [codec for codec in schema.codecs.values() if _is_measured(schema, codec)]
+    floats = [c.name for c in signals if is_float(c.field.dtype) and not is_clock(c)]
+    states = _states(schema, floats)
+    checks: list[Signal | Footage | _Arrays] = [
+        *(Signal(sample, codec, is_state=codec.name in states) for codec in signals),
+        *(_Arrays(snapshot, codec) for codec in schema.codecs.values() if _is_scanned(codec)),
     ]
-    found: dict[tuple[str, str], Finding] = {}
+    if images := [n for n in image_fields(schema) if schema.codecs[n].field.dtype != np.bool_]:
+        motion = Motion(sample, states or [n for n in floats if n in schema.roles["action"]])
+        footage = (Footage(sample, name, motion, np.unique(episodes["stream"])) for name in images)
+        checks += [camera for camera in footage if camera.is_camera]
     for run in snapshot.scan("Checking values"):
-        for codec in codecs:
-            for ids, values in snapshot.pieces(codec.name, run.ids):
-                for kind, part, rows in _bad_rows(codec, values):
-                    key = kind, codec.name + part
-                    found.setdefault(key, Finding(snapshot, *key)).add(ids[rows])
-    for (kind, name), finding in found.items():
-        what = "NaN or infinite values" if kind == "non_finite" else "indices out of range"
-        yield finding.plain(f"{name} has {what} in {counted(finding.count, 'row')}.")
+        previous = run.previous()
+        previous[previous < snapshot.first] = -1
+        for each in checks:
+            each.add(run, previous)
+    return [finding for each in checks for finding in each.findings()]
+
+
+def _is_measured(schema: Schema, codec: Codec) -> bool:
+    """Other integers are counts and names, among which a large one means nothing."""
+    has_role = codec.name in (*schema.roles["action"], *schema.rewards)
+    return is_signal(codec) and (has_role or is_clock(codec) or is_float(codec.field.dtype))
+
+
+def _states(schema: Schema, names: list[str]) -> list[str]:
+    """Those that are observed. Where nothing is called an observation, those called a state."""
+    repeats = set(schema.successors.values())
+    observed = [name for name in names if name in schema.roles["obs"]]
+    return observed or [name for name in names if _STATE.search(name) and name not in repeats]
+
+
+def _is_scanned(codec: Codec) -> bool:
+    has_floats = codec.kind not in ("str", "json", "graph") and is_float(codec.field.dtype)
+    return codec.kind == "graph" or (has_floats and not is_signal(codec))
+
+
+class _Arrays:
+    """Numbers that are not finite in a field that is no signal, and stray indices in graphs."""
+
+    def __init__(self, snapshot: Snapshot, codec: Codec) -> None:
+        self._snapshot, self._codec = snapshot, codec
+        self._found: dict[tuple[str, str], Finding] = {}
+
+    def add(self, run: Run, previous: Array) -> None:
+        for ids, values in self._snapshot.pieces(self._codec.name, run.ids):
+            for kind, part, rows in _bad_rows(self._codec, values):
+                key = kind, self._codec.name + part
+                self._found.setdefault(key, Finding(self._snapshot, *key)).add(ids[rows])
+
+    def findings(self) -> Iterator[dict[str, Any]]:
+        for (kind, name), finding in self._found.items():
+            what = "NaN or infinite values" if kind == "non_finite" else "indices out of range"
+            yield from finding.plain(f"{name} has {what} in {finding.rows}.")
 
 
 def _bad_rows(codec: Codec, values: Any) -> Iterator[tuple[str, str, Any]]:
@@ -73,48 +120,6 @@ def _bad_rows(codec: Codec, values: Any) -> Iterator[tuple[str, str, Any]]:
         for row, graph in enumerate(values):
             for name in graphs.stray_indices(graph):
                 yield "graph_index", f".{name}", [row]
-
-
-def _constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
-    if snapshot.rows < _FEW_ROWS:
-        return
-    schema, implied = snapshot.schema, set()
-    for name in sorted(schema.codecs, key=lambda name: name not in schema.successors):
-        value = snapshot.value(name, snapshot.ids[0])
-        if name in implied or _may_be_constant(snapshot, name, value) or _varies(snapshot, name):
-            continue
-        implied.add(schema.successors.get(name))
-        finding = Finding(snapshot, "constant", name)
-        finding.count, finding.ids = snapshot.rows, list(map(int, snapshot.ids[:MAX_LISTED_IDS]))
-        yield finding.plain(f"{name} is {_described(value)} in all {snapshot.rows:,} rows.")
-
-
-def _may_be_constant(snapshot: Snapshot, name: str, value: Any) -> bool:
-    """A flag that is never set, the same reward for each step and an empty `info` are usual."""
-    if name in snapshot.schema.endings.codecs:
-        return not value.all()
-    if name in snapshot.schema.rewards:
-        return bool(value.any())
-    return value.size == 0 if isinstance(value, np.ndarray | np.generic) else value in ({}, None)
-
-
-def _varies(snapshot: Snapshot, name: str) -> bool:
-    """In growing steps, since most fields show it at once."""
-    start, step = 0, 16
-    wanted = digests(snapshot, [name], np.array(snapshot.ids[:1]))
-    while len(ids := snapshot.at(np.arange(start, min(start + step, snapshot.rows)))):
-        if (digests(snapshot, [name], ids) != wanted).any():
-            return True
-        start, step = start + step, min(2 * step, _LARGEST_STEP)
-    return False
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        low, high = value.min().item(), value.max().item()
-        if low == high:
-            return str(low).lower() if isinstance(low, bool) else number(low)
-    return "the same"
 
 
 def _observations(snapshot: Snapshot) -> tuple[list[str], list[str]]:
@@ -139,17 +144,16 @@ def _unflagged_resets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[s
         finding.add(after["id"][before["ending"] == "reset"])
         effect = "Each starts a new episode here. Flag the last step, or give each env a stream."
     else:
-        for ids in _jumps(snapshot):
+        for ids in _breaks(snapshot):
             finding.add(ids)
         effect = "The store does not detect resets, so stacks and n-step returns run across them."
-    if finding.count:
-        yield finding.plain(
-            f"In {counted(finding.count, 'row')}, obs is not the next_obs of the row before, "
-            f"which has no end flag. {effect}"
-        )
+    yield from finding.plain(
+        f"In {finding.rows}, obs is not the next_obs of the row before, "
+        f"which has no end flag. {effect}"
+    )
 
 
-def _jumps(snapshot: Snapshot) -> Iterator[Array]:
+def _breaks(snapshot: Snapshot) -> Iterator[Array]:
     names, laters = _observations(snapshot)
     if names:
         for run in snapshot.scan("Checking episodes"):
@@ -177,12 +181,11 @@ def _autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, An
     whole = episodes["id"][snapshot.index.episodes()[1]["whole"]]
     starts = digests(snapshot, names, np.setdiff1d(whole, ids[suspect]))
     finding = Finding(snapshot, "autoreset").add(ids[suspect & ~np.isin(seen, starts)])
-    if finding.count:
-        yield finding.plain(
-            f"An autoreset seems to be stored as a step in {counted(finding.count, 'row')}: each "
-            "starts at the final observation of the episode before, and has no reward. Leave them "
-            "out with extend(..., where=), or record with diskreplay.gym.RecordVector."
-        )
+    yield from finding.plain(
+        f"An autoreset seems to be stored as a step in {finding.rows}: each "
+        "starts at the final observation of the episode before, and has no reward. Leave them "
+        "out with extend(..., where=), or record with diskreplay.gym.RecordVector."
+    )
 
 
 def _time_limits(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
@@ -203,7 +206,7 @@ def _time_limits(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, A
     else:
         return
     finding = Finding(snapshot, "time_limit").add(np.sort(at_limit))
-    yield finding.plain(
+    yield from finding.plain(
         f"{share} terminations fall at step {longest:,}, so they look like a time limit. If they "
         "are, flag them as truncated: a termination tells the learner that no reward can follow."
     )

@@ -1,18 +1,57 @@
 """The numbers in some rows of a field, whatever its kind, and digests of their bytes."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
-from diskreplay.snapshot import Snapshot
+from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
+
+MAX_DIMENSIONS = 1024
+"""A larger array is only looked at as a whole."""
+_SAMPLED_ROWS = 2048
+
+
+class Sample:
+    """Some rows at random, always the same, that show what is usual."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        rng, count = np.random.default_rng(0), min(snapshot.rows, _SAMPLED_ROWS)
+        self.snapshot = snapshot
+        self.ids = snapshot.at(np.sort(rng.choice(snapshot.rows, count, replace=False)))
+        self.previous = snapshot.shift(self.ids, -1)
+        """The row before each in its episode, or -1."""
+
+    def pairs(self, most: int = _SAMPLED_ROWS) -> tuple[Array, Array]:
+        """Rows that have one before them, and those."""
+        (linked,) = np.nonzero(self.previous >= 0)
+        linked = linked[:: len(linked) // (most + 1) + 1]
+        return self.ids[linked], self.previous[linked]
+
+
+def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
+    """A field of real numbers as float64, `[rows, dimensions]`."""
+    empty = np.zeros((0, math.prod(snapshot.schema.require_numbers(name).shape)))
+    parts = [values.reshape(len(values), -1) for _, values in snapshot.pieces(name, ids)]
+    return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
+
+
+def pieces_of(snapshot: Snapshot, run: Run, name: str) -> Iterable[tuple[Array, Any]]:
+    """As `snapshot.pieces`, but with no copy of what lies in the records."""
+    codec = snapshot.schema.codecs[name]
+    is_moved = name in snapshot.schema.added or snapshot.is_revised(name)
+    if is_moved or not isinstance(codec, FixedArray) or codec.heap:
+        return snapshot.pieces(name, run.ids)
+    return [(run.ids, run.records[name].view(codec.dtype))]
 
 
 class Numbers(NamedTuple):

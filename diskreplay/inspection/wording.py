@@ -62,6 +62,20 @@ def form(field: Mapping[str, Any]) -> str:
     return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
 
 
+def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str]:
+    """Those in `attrs["names"]`, for this field or the `X` of a `next_X`, or else the indices."""
+    names = attrs.get("names")
+    for key in (name, name.replace("next_", "", 1)) if isinstance(names, Mapping) else ():
+        if isinstance(given := attrs["names"].get(key), list) and len(given) == math.prod(shape):
+            return [str(part) for part in given]
+    return [", ".join(map(str, index)) for index in np.ndindex(*shape)]
+
+
+def indexed(name: str, dimension: str) -> str:
+    """As in `action[3]` and `state[elbow]`. A single number has no index."""
+    return f"{name}[{dimension}]" if dimension else name
+
+
 def some_ids(finding: Mapping[str, Any]) -> str:
     """The first ids of a finding of `check`."""
     ids = finding["ids"][:_SHOWN_IDS]

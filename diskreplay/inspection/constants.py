@@ -1,0 +1,65 @@
+"""Fields that never change, and should."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.numbers import is_float
+from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
+from diskreplay.inspection.images import image_fields
+from diskreplay.inspection.numbers import digests
+from diskreplay.inspection.wording import number
+from diskreplay.snapshot import Snapshot
+
+_FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
+_LARGEST_STEP = 1 << 16
+
+
+def constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+    if snapshot.rows < _FEW_ROWS:
+        return
+    schema = snapshot.schema
+    # A part of these may stand still, as a robot's base does. All of one may not.
+    wholes = [schema.roles[role] for role in ("obs", "action")]
+    names = [n for whole in wholes if not any(_varies(snapshot, n) for n in whole) for n in whole]
+    for name in schema.codecs:
+        value = snapshot.value(name, snapshot.ids[0])
+        if name in names or (_should_vary(snapshot, name, value) and not _varies(snapshot, name)):
+            finding = Finding(snapshot, "constant", name)
+            finding.count, finding.ids = snapshot.rows, [*map(int, snapshot.ids[:MAX_LISTED_IDS])]
+            yield from finding.plain(f"{name} is {_described(value)} in all {finding.rows}.")
+
+
+def _should_vary(snapshot: Snapshot, name: str, value: Any) -> bool:
+    """Text, counts, settings and the parts of a nested value often hold for a whole dataset."""
+    schema = snapshot.schema
+    if name in schema.endings.codecs:
+        return bool(value.all())
+    if name in schema.rewards:
+        return not value.any()
+    if name in image_fields(schema):
+        return bool(np.ptp(value.astype(np.float32)))  # If not, it is blank, or only padding.
+    if "/" in name or name in ("discount", *schema.successors.values()):
+        return False
+    is_measured = isinstance(value, np.ndarray | np.generic) and is_float(value.dtype)
+    return is_measured and (value.size == 1 or (value.size > 1 and not value.any()))
+
+
+def _varies(snapshot: Snapshot, name: str) -> bool:
+    """In growing steps, since most fields show it at once."""
+    start, step = 0, 16
+    wanted = digests(snapshot, [name], np.array(snapshot.ids[:1]))
+    while len(ids := snapshot.at(np.arange(start, min(start + step, snapshot.rows)))):
+        if (digests(snapshot, [name], ids) != wanted).any():
+            return True
+        start, step = start + step, min(2 * step, _LARGEST_STEP)
+    return False
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        low, high = value.min().item(), value.max().item()
+        if low == high:
+            return str(low).lower() if isinstance(low, bool) else number(low)
+    return "the same"

@@ -1,0 +1,231 @@
+"""Faults in signals, which are numbers and small arrays: outliers, jumps and gaps in time.
+
+A sample shows what is usual. One quick pass marks the rows beyond that, and only those are
+looked at again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.inspection.findings import Finding, Marks
+from diskreplay.inspection.images import is_image
+from diskreplay.inspection.numbers import MAX_DIMENSIONS, Sample, matrix, pieces_of
+from diskreplay.inspection.wording import dimension_names, indexed, number
+from diskreplay.snapshot import Run
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import kernel
+
+_FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
+_USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
+_APART, _APART_TOGETHER, _APART_REWARD = 10, 3, 100
+_TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
+_LATE, _JITTER = 1.75, 10
+_PIECE_NUMBERS = 1 << 19
+_BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
+_EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
+
+
+def is_signal(codec: Codec) -> bool:
+    if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind in "bc":
+        return False
+    return codec.dtype.itemsize > 1 and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
+
+
+def is_clock(codec: Codec) -> bool:
+    return is_signal(codec) and codec.name.lower().endswith(("timestamp", "timestamps"))
+
+
+@kernel
+def _screen(values: Array, ids: Array, previous: Array, bounds: Array, marked: Array) -> int:
+    """List the rows whose value, or step from the row before, may be out of `bounds`."""
+    low, high, step_low, step_high = bounds[0], bounds[1], bounds[2], bounds[3]
+    has_steps, count = np.isfinite(step_high).any(), 0
+    for row in range(len(values)):
+        fits = True
+        for at in range(values.shape[1]):
+            fits &= (values[row, at] >= low[at]) & (values[row, at] <= high[at])
+        if has_steps and previous[row] >= 0:
+            before = row - (ids[row] - previous[row])
+            if before < 0 or ids[before] != previous[row]:
+                before = np.searchsorted(ids, previous[row])
+            fits &= ids[before] == previous[row]
+            for at in range(values.shape[1]):
+                step = values[row, at] - values[before, at]
+                fits &= (step >= step_low[at]) & (step <= step_high[at])
+        marked[count] = ids[row]
+        count += not fits
+    return count
+
+
+def _quantiles(values: Array, *shares: float) -> Array:
+    """Of each column's finite numbers, or zero."""
+    ordered = np.sort(np.where(np.isfinite(values), values, np.nan).T)
+    ranks = np.outer(shares, np.isfinite(values).sum(axis=0) - 1).astype(np.int64)
+    return np.asarray(np.nan_to_num(ordered[np.arange(len(ordered)), ranks]))
+
+
+class _Tail:
+    """The largest sizes in each column: enough to find those that stand apart from the rest."""
+
+    def __init__(self, sample: Array) -> None:
+        self._median, self.usual = _quantiles(sample, 0.5, _USUAL)
+        self.floor = _UNUSUAL * self.usual
+        self._reach = np.where(sample <= self.floor, sample, 0).max(axis=0, initial=0)
+        self._counts = np.zeros((sample.shape[1], len(_EDGES) - 1), np.int64)
+
+    def add(self, sizes: Array) -> None:
+        rows, columns = np.nonzero((sizes > self.floor) & np.isfinite(sizes))
+        bits = sizes[rows, columns].clip(max=_EDGES[-2]).astype(np.float32).view(np.uint32)
+        np.add.at(self._counts, (columns, bits >> _BUCKET_SHIFT), 1)
+
+    def limits(self, apart: Array | float, most: Array | float, least: float = 0) -> Array:
+        """For each column, the size from which at most `most` lie `apart` times beyond the rest."""
+        limits, rests = np.full(len(self.floor), np.inf), self._reach.copy()
+        apart, most = np.broadcast_to(apart, limits.shape), np.broadcast_to(most, limits.shape)
+        for column in np.flatnonzero(self._counts.any(axis=1)):
+            (used,) = self._counts[column].nonzero()
+            below = np.r_[rests[column], _EDGES[used + 1]]
+            is_rare = self._counts[column, used][::-1].cumsum()[::-1] <= most[column]
+            is_apart = below[1:] > apart[column] * below[:-1].clip(least)
+            gaps = np.flatnonzero(is_rare & is_apart & (below[:-1] > 0))
+            rests[column] = below[gaps[0] if len(gaps) else -1]
+            limits[column] = _EDGES[used[gaps[0]]] if len(gaps) else np.inf
+        # A column that is mostly at rest, as a contact force is, has no scale of its own.
+        is_bursty = (rests > _LIGHT_TAIL * self.usual) | (self.usual > _AT_REST * self._median)
+        return np.where(is_bursty, np.maximum(limits, apart * rests.max()), limits)
+
+
+class Signal:
+    """One field. `add` takes every run of rows, and then `findings` gives its faults."""
+
+    def __init__(self, sample: Sample, codec: Codec, *, is_state: bool) -> None:
+        self._snapshot, self._name, self._is_state = sample.snapshot, codec.name, is_state
+        self._is_clock, self._marks = is_clock(codec), Marks(sample.snapshot)
+        self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
+        values = matrix(self._snapshot, self._name, sample.ids)
+        self._centre = _quantiles(values, 0.5)[0]
+        self._values = _Tail(abs(values - self._centre))
+        self._bounds = np.array([[-1], [1], [-1], [1]]) * np.full(values.shape[1], np.inf)
+        self._period = np.zeros(1)
+        if self._is_clock:
+            steps = values - self._at(sample.previous)
+            self._period, slow = _quantiles(steps, 0.5, 0.9)
+            late = np.maximum(_LATE * self._period, slow + _JITTER * (slow - self._period))
+            self._bounds[2:] = 0 * late, np.where(self._period > 0, late, np.finfo(float).max)
+        else:
+            self._bounds[:2] = self._centre - self._values.floor, self._centre + self._values.floor
+        if is_state:
+            steps = _leaps(values, self._at(sample.previous))
+            self._steps = _Tail(steps)
+            self._together = _Tail(self._shared(steps))
+            self._bounds[2:] = -self._steps.floor, self._steps.floor
+        self._bounds[:2] = self._bounds[:2].clip(np.finfo(float).min, np.finfo(float).max)
+
+    def _at(self, ids: Array) -> Array:
+        """The values of these rows, with NaN for the id -1."""
+        values = np.full((len(ids), len(self._centre)), np.nan)
+        values[ids >= 0] = matrix(self._snapshot, self._name, ids[ids >= 0])
+        return values
+
+    def _shared(self, steps: Array) -> Array:
+        """The multiple of their usual steps that a third of the moving dimensions reach."""
+        moving = self._steps.usual > 0
+        if (count := moving.sum()) < _TOGETHER:
+            return np.zeros((len(steps), 1))
+        ratios = np.sort(np.nan_to_num(steps[:, moving] / self._steps.usual[moving]))
+        return ratios[:, [-max(count // 3, 2)]]
+
+    def add(self, run: Run, previous: Array) -> None:
+        marked, start = np.empty(len(run.ids), np.int64), 0
+        for ids, values in pieces_of(self._snapshot, run, self._name):
+            values = values.reshape(len(ids), -1)
+            values = values if values.dtype.char in "fd" else values.astype(np.float64)
+            count = _screen(values, ids, previous[start:], self._bounds, marked)
+            self._marks.add(marked[:count])
+            start += len(ids)
+
+    def _marked(self) -> Iterator[tuple[Array, Array, Array]]:
+        """The marked rows in pieces: their ids, their values and those of the rows before."""
+        for ids in self._marks.pieces(1 + _PIECE_NUMBERS // len(self._centre)):
+            values = before = matrix(self._snapshot, self._name, ids)
+            if self._is_state or self._is_clock:
+                before = self._at(self._snapshot.shift(ids, -1))
+            yield ids, values, before
+
+    def findings(self) -> Iterator[dict[str, Any]]:
+        broken = Finding(self._snapshot, "non_finite", self._name)
+        late, longest = Finding(self._snapshot, "time_gap", self._name), 0.0
+        for ids, values, before in self._marked():
+            broken.add(ids[~np.isfinite(values).all(axis=1)])
+            if self._is_clock:
+                steps = np.nan_to_num(values - before, posinf=0, neginf=0)
+                is_off = (steps < 0) | (steps > self._bounds[3])
+                late.add(ids[is_off.any(axis=1)])
+                longest = max([longest, *steps[is_off]], key=abs)
+            else:
+                self._values.add(abs(values - self._centre))
+            if self._is_state:
+                self._steps.add(steps := _leaps(values, before))
+                self._together.add(self._shared(steps))
+        yield from broken.plain(f"{self._name} has NaN or infinite values in {broken.rows}.")
+        yield from late.plain(
+            f"{self._name} skips or runs backward in {late.rows}, by as much as {number(longest)} "
+            f"where the usual step is {number(np.median(self._period))}."
+        )
+        if self._snapshot.rows >= _FEW_ROWS and not self._is_clock:
+            yield from self._outliers()
+            yield from self._jumps() if self._is_state else ()
+
+    def _outliers(self) -> Iterator[dict[str, Any]]:
+        snapshot, name, schema = self._snapshot, self._name, self._snapshot.schema
+        is_reward = name in schema.rewards
+        apart, least = (_APART_REWARD, 1) if is_reward else (_APART, 0)
+        limits = self._values.limits(apart, self._rare, least)
+        finding, example = Finding(snapshot, "outlier", name), ""
+        for ids, values, _ in self._marked() if np.isfinite(limits).any() else ():
+            is_far = (abs(values - self._centre) >= limits) & np.isfinite(values)
+            is_first, is_last = snapshot.shift(ids, np.array([[-1], [1]])) < 0
+            is_far[is_first] &= values[is_first] != 0  # A reset sets much to zero.
+            if is_reward:  # A prize or a penalty at the end is meant to stand out.
+                is_far[is_last] = False
+            elif name in schema.successors.values():  # The others are the next row's `X`.
+                is_far[~is_last] = False
+            if is_far.any() and not example:
+                row, column = np.argwhere(is_far)[0]
+                names = dimension_names(snapshot.attrs, name, schema.codecs[name].field.shape)
+                example = f"{indexed(name, names[column])} is {number(values[row, column])}"
+            finding.add(ids[is_far.any(axis=1)])
+        yield from finding.plain(
+            f"{name} lies far from all its other values in {finding.rows}. In the first, {example}."
+        )
+
+    def _jumps(self) -> Iterator[dict[str, Any]]:
+        snapshot = self._snapshot
+        # What one dimension does in many episodes is its habit, as with a gripper that snaps shut.
+        seldom = min(self._rare, max(snapshot.count_episodes() / 4, _FEW_FAULTS))
+        alone = self._steps.limits(_APART, seldom)
+        together = self._together.limits(_APART_TOGETHER, self._rare, 1)
+        finding = Finding(snapshot, "jump", self._name)
+        for ids, values, before in self._marked() if np.isfinite([*alone, *together]).any() else ():
+            earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
+            steps, around = (
+                _leaps(values, before),
+                np.fmax(abs(before - earlier), abs(later - values)),
+            )
+            steps[steps < _LONE * around] = 0  # A spike or a bounce is more than one large step.
+            finding.add(ids[(steps >= alone).any(axis=1) | (self._shared(steps) >= together)[:, 0]])
+        yield from finding.plain(
+            f"{self._name} jumps from the row before in {finding.rows}, and no episode ends there. "
+            "An end flag or some rows may be missing."
+        )
+
+
+def _leaps(values: Array, before: Array) -> Array:
+    """The size of each step. An angle that wraps, or a quaternion that flips, has hardly moved."""
+    steps = abs(values - before)
+    ways = [steps, abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)]
+    return np.where(np.isfinite(steps), np.minimum.reduce(ways), np.nan)
