@@ -20,6 +20,7 @@ from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Pin
 from diskreplay.storage.statefile import STATE_FILE
+from diskreplay.storage.system import followed
 from diskreplay.storage.table import Table, Version
 
 _SAMPLED_ROWS = 100
@@ -83,7 +84,7 @@ def _file_sizes(folder: Path) -> dict[str, int]:
     sizes = {}
     for name in os.listdir(folder):
         with suppress(FileNotFoundError):  # A live writer has just deleted it.
-            sizes[name] = os.lstat(folder / name).st_size
+            sizes[name] = os.lstat(followed(folder / name)).st_size
     return sizes
 
 

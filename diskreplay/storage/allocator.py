@@ -87,7 +87,7 @@ class Allocator:
         """A writable map of the chunk that was being filled before."""
         self._folder_lock.folder()
         with system.opened(chunk.path, os.O_RDWR) as descriptor:
-            system.reserve(descriptor, chunk.size)  # A copy of a store may have holes.
+            system.reserve_again(descriptor, chunk.size)
             return system.Map(descriptor, chunk.size, writable=True)
 
     def order(

@@ -26,6 +26,11 @@ def recovered_cursor(table: Table, end: int) -> Cursor:
     return cursor
 
 
+def past_chunk(table: Table, cursor: Cursor) -> Cursor:
+    """Leave the rest of a chunk to a writer that may wake up, and still has it mapped."""
+    return cursor._replace(slot=table.chunks[cursor.chunk].slots) if cursor.chunk else cursor
+
+
 class ChunkWriter:
     """The write position, the open episodes, and a table that includes unpublished rows."""
 

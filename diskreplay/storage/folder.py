@@ -3,12 +3,13 @@
 import errno
 import os
 import uuid
+import warnings
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from diskreplay.storage import system
+from diskreplay.storage import mounts, system
 from diskreplay.storage.lock import LOCK_FILE, WriterLock
 from diskreplay.storage.reader import holds_store
 from diskreplay.storage.state import Contents, State
@@ -31,10 +32,22 @@ def lock_for_writing(
         # Every time: an earlier writer may have died before it got this far.
         for entry in (folder, *new_parents):
             _sync_entry(entry)
+        _warn_of_copy_on_write(folder)
     except BaseException:
         lock.release()
         raise
     return lock
+
+
+def _warn_of_copy_on_write(folder: Path) -> None:
+    with system.opened(folder / STATE_FILE) as descriptor:
+        if mounts.copies_on_write(folder, descriptor):
+            warnings.warn(
+                f"the files of {folder} are copy-on-write, so a full disk may end the process with "
+                "SIGBUS, though no row is lost. Keep room free or, on Btrfs, copy the store into a "
+                "folder that has `chattr +C`",
+                stacklevel=5,
+            )
 
 
 def _sync_entry(folder: Path) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from diskreplay.errors import StoreLockedError
 from diskreplay.storage import system
+from diskreplay.storage.claim import Claim, distant_writer
 
 LOCK_FILE = "lock"
 # Long enough to outlast `has_writer`, or a child that a dead writer forked a moment ago.
@@ -24,25 +25,31 @@ class StoreMovedError(OSError):
     """The path that a writer opened no longer leads to its store."""
 
 
+class NoLocksError(OSError):
+    """The file system refuses `flock`."""
+
+
 class WriterLock:
-    """An exclusive `flock`, which the system drops when the process dies."""
+    """An exclusive `flock`, which the system drops when the process dies, and a `Claim`."""
 
     _descriptor = -1
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / LOCK_FILE
+        self.claim = Claim(folder)
         with _guard:
             _locks.add(self)
             self._descriptor = system.open_file(self._path, os.O_RDWR | os.O_CREAT)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
-            while system.is_held(self._descriptor, fcntl.LOCK_EX):
+            while _is_held(folder, self._descriptor, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise StoreLockedError(
                         f"{folder} is open for writing elsewhere; close that handle, "
                         "or read beside it with mode='r'"
                     )
                 time.sleep(_PATIENCE_SECONDS / 20)
+            self.claim.make()
         except BaseException:
             self.release()
             raise
@@ -52,21 +59,28 @@ class WriterLock:
         with suppress(FileNotFoundError):
             held = self._descriptor >= 0
             if held and os.path.samestat(os.lstat(self._path), os.fstat(self._descriptor)):
+                self.claim.check()
                 return self._folder
-        message = "The store or its lock file was moved, deleted or replaced while it was open"
+        message = (
+            "The store or its lock file was moved, deleted or replaced while it was open, or a "
+            "writer on another host has taken it over"
+        )
         raise StoreMovedError(errno.ESTALE, message, str(self._folder))
 
     def release(self) -> None:
         with _guard:
             if self._descriptor >= 0:
+                self.claim.withdraw()
                 # Closing alone would leave it to a child that has not yet closed its copy.
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)
                 self.forget()
 
     def forget(self) -> None:
         """Close the descriptor. If it is a forked child's copy, the parent keeps the lock."""
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
+            self.claim.stop()
             os.close(descriptor)
 
     __del__ = forget
@@ -75,10 +89,30 @@ class WriterLock:
 def has_writer(folder: Path) -> bool:
     """Whether a live process has the store open for writing."""
     try:
-        with system.opened(folder / LOCK_FILE) as descriptor:
-            return system.is_held(descriptor, fcntl.LOCK_SH)
+        with suppress(NoLocksError), system.opened(folder / LOCK_FILE) as descriptor:
+            if _is_held(folder, descriptor, fcntl.LOCK_SH):
+                return True
     except FileNotFoundError:
         return False
+    return distant_writer(folder) is not None
+
+
+def _is_held(folder: Path, descriptor: int, operation: int) -> bool:
+    """Try to `flock` the file; say whether someone else's lock was in the way."""
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+            raise
+        message = (
+            "This file system has no file locks (flock), which a writer needs. Read with "
+            "mode='r', write to a local disk with mirror= set to this folder, or mount it with "
+            "locks (Lustre: -o flock or localflock)"
+        )
+        raise NoLocksError(error.errno, message, str(folder)) from None
+    return False
 
 
 def _leave_to_parent() -> None:

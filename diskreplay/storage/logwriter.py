@@ -92,14 +92,9 @@ class LogWriter:
 
     def _create(self, number: int, size: int) -> LogFile:
         size += -size % (system.HUGE_PAGE if size > system.HUGE_PAGE else system.PAGE)
-        folder, maps = self._folder_lock.folder(), []
-
-        def prepare(descriptor: int) -> None:
-            maps.append(system.Map(descriptor, size, writable=True))
-            maps[0].prefault()
-
-        system.create_file(log_path(folder, number), size, (), prepare=prepare, sync=False)
-        self._memory, self._has_turned = maps[0].bytes(), True
+        folder = self._folder_lock.folder()
+        self._memory = system.create_mapped(log_path(folder, number), size).bytes()
+        self._has_turned = True
         return LogFile(folder, number, self._uuid)
 
     def is_due(self, version: Version) -> bool:

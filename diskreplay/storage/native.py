@@ -74,6 +74,11 @@ def _storer(bits: int, *, release: bool = False) -> Any:
     return _operation(types.none, 2, emit)
 
 
+def _acquire(builder: Any, address: Any) -> Any:
+    pointer = builder.inttoptr(address, _I32.as_pointer())
+    return builder.zext(builder.load_atomic(pointer, "acquire", 4), _I64)
+
+
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
@@ -111,6 +116,7 @@ store8: Callable[[int, int], None] = _storer(8)
 store32: Callable[[int, int], None] = _storer(32)
 store64: Callable[[int, int], None] = _storer(64)
 publish32: Callable[[int, int], None] = _storer(32, release=True)
+_acquire32: Callable[[int], int] = _operation(types.int64, 1, _acquire)
 copy: Callable[[int, int, int], None] = _operation(types.none, 3, _copy)
 zero: Callable[[int, int], None] = _operation(types.none, 2, _zero)
 equal: Callable[[int, int, int], bool] = _operation(types.boolean, 3, _equal)
@@ -123,6 +129,12 @@ _float_pointer: Callable[[int], Any] = _operation(
     types.CPointer(types.float64), 1, lambda b, at: b.inttoptr(at, ir.DoubleType().as_pointer())
 )
 count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
+
+
+@brief_kernel
+def acquire32(address: int) -> int:
+    """Load what `publish32` stored. Even on ARM, later loads then see all that was before it."""
+    return _acquire32(address)
 
 
 def record_at(dtype: Any) -> Callable[[int], Any]:

@@ -3,14 +3,20 @@
 import errno
 import os
 import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from diskreplay.errors import ClosedError, CorruptStoreError
+from diskreplay.storage import mounts, system
 from diskreplay.storage.chunk import Chunk, chunk_number
+from diskreplay.storage.claim import distant_writer
 from diskreplay.storage.entries import FILE_SHIFT
-from diskreplay.storage.layout import LOW_BITS, MARK, MAX_IDS, REVISED
+from diskreplay.storage.layout import GENERATION, LOW_BITS, MARK, MAX_IDS, REVISED
 from diskreplay.storage.log import Log, read_log
 from diskreplay.storage.state import Extent, State, clip
 from diskreplay.storage.statefile import (
@@ -36,10 +42,36 @@ def holds_store(folder: Path) -> bool:
     return False
 
 
+@cache
+def _acquire32() -> Callable[[int], int]:
+    from diskreplay.storage.native import acquire32  # Late, since `info` does without Numba.
+
+    return acquire32
+
+
+class _OverlayWords:
+    """The live words on an overlay, where a map of a lower layer's file never changes.
+
+    A descriptor does follow the file when a writer copies it up, so one is read until then.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.words, self.copied_up = folder, map_live_words(folder), False
+        self._changes = self.words[LIVE_CHANGES:][:1].tobytes()
+        self._descriptor = system.open_file(folder / STATE_FILE)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def __getitem__(self, word: int) -> int:
+        looking = word == LIVE_CHANGES and not self.copied_up
+        if looking and os.pread(self._descriptor, 8, 8 * word) != self._changes:
+            self.words, self.copied_up = map_live_words(self._folder), True
+        return self.words[word]
+
+
 class Reader:
     """The rows of a store as they stand now. It takes no lock and writes nothing.
 
-    `check_tail=False` takes uncommitted rows on trust, which is sound beside a live writer.
+    `check_tail=False` takes uncommitted rows on trust: enough to count them beside a live writer.
     """
 
     current: Version
@@ -54,7 +86,15 @@ class Reader:
         self._checked = (-1, 0)  # A generation, and the end of its rows that were checked.
         self._uuid: str | None = None
         self.closed = False
-        self._live = self._hints = map_live_words(folder)
+        on_overlay = mounts.type_of(folder) == mounts.OVERLAY
+        self._live = self._hints = _OverlayWords(folder) if on_overlay else map_live_words(folder)
+        if (host := distant_writer(folder)) is not None:
+            warnings.warn(
+                f"{folder} is being written on {host}, through another mount. Memory maps may be "
+                "stale between the two, so rows may be missed or misread; read beside the writer, "
+                "or read a copy made with push",
+                stacklevel=4,
+            )
         self._lock = threading.RLock()
         self.load()
 
@@ -92,6 +132,8 @@ class Reader:
         with self._lock:
             if self.closed:
                 raise ClosedError(f"{self.folder} is closed")
+            if isinstance(self._live, _OverlayWords) and self._live.copied_up:
+                self._live = self._hints = self._live.words
             end, changes = self._live[LIVE_END], self._live[LIVE_CHANGES]
             if changes == self._seen_changes and self._ends_a_call(end):
                 self.current = self.current.table.version(end)
@@ -109,17 +151,30 @@ class Reader:
         headers, slot = table.chunks[chunk].headers, slot + end - 1 - first
         if not 0 <= slot < len(headers):
             return False
-        _, generation, id, _, _, _, flags, _ = headers[slot].item()
-        return bool(flags & MARK and (generation, id) == (self._checked[0], (end - 1) & LOW_BITS))
+        if self._generation(table.chunks[chunk], slot) != self._checked[0]:
+            return False
+        _, _, id, _, _, _, flags, _ = headers[slot].item()
+        return bool(flags & MARK and id == (end - 1) & LOW_BITS)
+
+    def _generation(self, chunk: Chunk, slot: int) -> int:
+        """The word that publishes a row. After this, that row and all before it read whole."""
+        if not self._check_tail:
+            return int(chunk.headers["generation"][slot])
+        return _acquire32()(chunk.record_address(slot) + GENERATION)
 
     def load(self) -> None:
         """Read the last commit, and the whole calls that follow it."""
         self._chunks = dict(self.current.table.chunks) if self._uuid else {}
+        before = self.current.table.state if self._uuid else None
         while True:
             seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
             state, notes, _, _ = read_state_file(self.folder, self._documents)
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
+            if before and before.generation != state.generation:
+                # On an overlay, a new writer goes on in a copy of the last chunk: map that.
+                self._chunks = {n: c for n, c in self._chunks.items() if n < before.cursor.chunk}
+            before = state
             try:
                 extents, log = self._revised(state, self._extents(state))
             except FileNotFoundError as error:
@@ -241,6 +296,7 @@ class Reader:
             return rows
         from diskreplay.storage.checksums import intact
 
+        self._generation(chunk, slot + rows - 1)  # Or a whole row might yet look torn.
         unchecked = Extent(chunk.number, slot + known, id + known, rows - known)
         torn = np.flatnonzero(~intact(chunk, unchecked))
         return known + int(torn[0]) if len(torn) else rows

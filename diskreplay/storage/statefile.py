@@ -117,7 +117,7 @@ def map_live_words(folder: Path, *, writable: bool = False) -> "memoryview[int]"
         if size < _file_size(1) or size % PAGE:
             raise CorruptStoreError(f"{path} is cut short: {size} bytes")
         if writable:
-            system.reserve(descriptor, size)  # A copy of a store may have holes.
+            system.reserve_again(descriptor, size)
         return system.Map(descriptor, PAGE, writable=writable).bytes().data.cast("q")
 
 
@@ -174,7 +174,8 @@ class StateWriter:
         with self._growing, system.opened(self._path(), os.O_RDWR) as descriptor:
             if (size := os.fstat(descriptor).st_size) < _file_size(len(data)):
                 try:
-                    system.reserve(descriptor, _file_size(2 * len(data)))
+                    # Only the new part: without `fallocate`, libc rewrites a byte of each block.
+                    system.reserve(descriptor, _file_size(2 * len(data)), size)
                 except OSError:
                     os.ftruncate(descriptor, size)  # Part of a page would look like damage.
                     raise

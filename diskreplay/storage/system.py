@@ -16,11 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from diskreplay.errors import CorruptStoreError
+from diskreplay.storage import mounts
 
 PAGE = 4096
 UNFINISHED = ".tmp"
 HUGE_PAGE = 2 << 20
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _FALLOC_UNSHARE = 22, 0x40
+_LINKS = "DISKREPLAY_LINKS_UNDER"
+_NO_MAPS = (
+    "this file system has no shared memory maps (mmap), as with FUSE's direct_io. Copy the store "
+    "to a local disk, and save it here with push or mirror="
+)
 
 # Python's own mmap keeps a descriptor for each map, which a large store would run out of.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -38,7 +44,9 @@ class Map:
         self.address: int = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
         if self.address == -1:
             code = ctypes.get_errno()
-            raise OSError(code, f"cannot map a file of the store: {os.strerror(code)}")
+            unsupported = code in (errno.ENODEV, errno.ENOSYS, errno.EOPNOTSUPP)
+            why = _NO_MAPS if unsupported else os.strerror(code)
+            raise OSError(code, f"cannot map a file of the store: {why}")
         self.size = size
         self.__array_interface__ = {
             "version": 3,
@@ -76,10 +84,21 @@ class Map:
             _libc.madvise(self.address, min(size, 64 * HUGE_PAGE), _MADV_POPULATE_READ)
 
 
+def followed(path: Path) -> Path:
+    """Where a link leads, if that is under a folder that the user has allowed; or else `path`."""
+    if (allowed := os.environ.get(_LINKS)) and path.is_symlink():
+        target = Path(os.path.realpath(path))
+        for folder in filter(None, allowed.split(os.pathsep)):
+            if target.is_relative_to(os.path.realpath(os.path.expanduser(folder))):
+                return target
+    return path
+
+
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
     """Open a plain file. A link could leave the folder, and a pipe would hang."""
+    source = followed(path) if flags == os.O_RDONLY else path
     try:
-        descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        descriptor = os.open(source, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
     except OSError as error:
         if error.errno not in (errno.ELOOP, errno.EISDIR, errno.ENXIO):
             raise
@@ -87,7 +106,13 @@ def open_file(path: Path, flags: int = os.O_RDONLY) -> int:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):
             return descriptor
         os.close(descriptor)
-    raise CorruptStoreError(f"{path} is not a plain file; copy a store with its links followed")
+    if source.is_symlink():
+        raise CorruptStoreError(
+            f"{path} is not a plain file, but a link to {os.path.realpath(path)!r}. If you trust "
+            f"the store, set the environment variable {_LINKS} to a folder that holds the links' "
+            "targets, and open it with mode='r'. To write, copy it with its links followed (cp -rL)"
+        )
+    raise CorruptStoreError(f"{path} is not a plain file")
 
 
 @contextmanager
@@ -99,13 +124,28 @@ def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
         os.close(descriptor)
 
 
-def reserve(descriptor: int, size: int) -> None:
+def reserve(descriptor: int, size: int, start: int = 0) -> None:
     """Give the file real blocks up to `size`, so that a full disk is an error, not SIGBUS."""
     if sys.platform == "linux":
-        os.posix_fallocate(descriptor, 0, size)
+        os.posix_fallocate(descriptor, start, size - start)
     else:
         for offset in range(os.fstat(descriptor).st_size, size, HUGE_PAGE):
             write(descriptor, bytes(min(HUGE_PAGE, size - offset)), offset)
+
+
+def reserve_again(descriptor: int, size: int) -> None:
+    """`reserve` for an old file. In a copy of a store it may have holes, or share its blocks."""
+    whole = ctypes.c_int64(0), ctypes.c_int64(size)
+    shared = mounts.shares_blocks(descriptor)
+    failed = shared and _libc.fallocate(descriptor, _FALLOC_UNSHARE, *whole)
+    if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
+    try:
+        reserve(descriptor, size)
+    except OSError:
+        # A full XFS refuses even the blocks that a file has.
+        if 512 * os.fstat(descriptor).st_blocks < size:
+            raise
 
 
 def write(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -150,6 +190,7 @@ def create_file(
     unfinished = path.with_name(path.name + UNFINISHED)
     try:
         with opened(unfinished, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
+            mounts.write_in_place(unfinished, descriptor)
             reserve(descriptor, size)
             prepare(descriptor)
             for offset, data in pieces:
@@ -161,10 +202,15 @@ def create_file(
         unfinished.unlink(missing_ok=True)
 
 
-def is_held(descriptor: int, operation: int) -> bool:
-    """Try to `flock` the file; say whether someone else's lock was in the way."""
-    try:
-        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+def create_mapped(path: Path, size: int, pieces: Iterable[tuple[int, bytes]] = ()) -> Map:
+    """Make a file that is to be filled through a map, and return the map."""
+    maps = []
+
+    def prepare(descriptor: int) -> None:
+        mounts.require_spare_room(path, 2 * size)  # For this file's writes, and the last one's.
+        maps.append(Map(descriptor, size, writable=True))
+        maps[0].prefault()  # Before any write, whose small pages would be in the way.
+
+    # A sync would queue behind all the rows being written. Its first commit does that instead.
+    create_file(path, size, pieces, prepare=prepare, sync=False)
+    return maps[0]

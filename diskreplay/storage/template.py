@@ -96,12 +96,5 @@ def template_for(layout: Layout, schema: bytes, slots: int, heap_size: int) -> T
 def create_chunk(folder: Path, number: int, uuid: str, template: Template) -> system.Map:
     """Make an empty chunk, with its blocks reserved. Returns a writable map of it."""
     header = sealed.seal({"uuid": uuid, "chunk": number, **template.header})
-    pieces, size, maps = [(0, header), *template.metadata], template.header["size"], []
-
-    def prepare(descriptor: int) -> None:
-        maps.append(system.Map(descriptor, size, writable=True))
-        maps[0].prefault()  # Before any write, whose small pages would be in the way.
-
-    # A sync would queue behind all the rows being written. Its first commit does that instead.
-    system.create_file(chunk_path(folder, number), size, pieces, prepare=prepare, sync=False)
-    return maps[0]
+    pieces = [(0, header), *template.metadata]
+    return system.create_mapped(chunk_path(folder, number), template.header["size"], pieces)

@@ -11,7 +11,7 @@ from diskreplay.errors import ClosedError, DiskReplayError
 from diskreplay.storage import edits, sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
-from diskreplay.storage.chunkwriter import ChunkWriter, recovered_cursor
+from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk, recovered_cursor
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.entries import Change, next_file
 from diskreplay.storage.layout import REVISED, Layout, Staging
@@ -320,7 +320,9 @@ class Writer:
             killed = {*state.contents.interrupted, *(last for _, last in notes.open)}
             contents = replace(state.contents, interrupted=tuple(sorted(killed)))
             state = replace(state, contents=contents)
-        self._restart(self._with_contents(state, notes))
+        with self._folder_lock.claim.taking_over() as expired:
+            cursor = past_chunk(table, state.cursor) if expired else state.cursor
+            self._restart(self._with_contents(replace(state, cursor=cursor), notes))
         self._failed = self._was_killed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:

@@ -1,10 +1,12 @@
 import shutil
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from diskreplay.storage import allocator, background
+from tests.storage.mounting import Mounter
 from tests.storage.probe import make_store, use
 
 
@@ -19,6 +21,12 @@ def in_memory():
     folder = Path(tempfile.mkdtemp(dir="/dev/shm" if Path("/dev/shm").is_dir() else None))
     yield folder.resolve()
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def mount(tmp_path):
+    with ExitStack() as cleanup:
+        yield Mounter(tmp_path, cleanup)
 
 
 @pytest.fixture

@@ -3,8 +3,6 @@
 import errno
 import os
 import resource
-import shutil
-import subprocess
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -17,27 +15,9 @@ from diskreplay.storage.statefile import read_state_file
 from tests.storage.stores import ids_at, ids_in, in_child, opened, row, rows, wait_until
 
 
-def run_or_skip(*command):
-    if not shutil.which(command[0]):
-        pytest.skip(f"needs {command[0]}")
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"needs the right to mount a small file system: {done.stderr.strip()}")
-
-
-@pytest.fixture(params=["tmpfs", "ext4"])
-def disk(request, tmp_path):
-    folder, image = tmp_path / "disk", tmp_path / "image"
-    folder.mkdir()
-    if request.param == "tmpfs":
-        run_or_skip("mount", "-t", "tmpfs", "-o", "size=8m", "none", folder)
-    else:
-        image.write_bytes(bytes(8 << 20))
-        run_or_skip("mkfs.ext4", "-q", "-m", 0, "-b", 1024, image)
-        run_or_skip("mount", "-o", "loop", image, folder)
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-    image.unlink(missing_ok=True)
+@pytest.fixture(params=["tmpfs", "ext4", "xfs", "btrfs", "overlay", "fuse"])
+def disk(request, mount):
+    return getattr(mount, request.param)()
 
 
 def fill(disk, leaving=0):

@@ -1,0 +1,306 @@
+"""Containers' and clusters' file systems: overlays, locks that do not reach, copies on write."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import diskreplay
+from diskreplay import CorruptStoreError, StoreLockedError
+from diskreplay.inspection.overview import info
+from diskreplay.storage import claim, mounts, native, reader, system
+from diskreplay.storage.lock import has_writer
+from tests.storage.stores import (
+    fork,
+    ids_at,
+    ids_in,
+    in_child,
+    opened,
+    row,
+    rows,
+    status_of,
+)
+from tests.storage.test_full_disk import fill, no_room
+
+
+@pytest.fixture
+def short_claims(monkeypatch):
+    monkeypatch.setattr(claim, "_TOUCH_SECONDS", 0.02)
+    monkeypatch.setattr(claim, "_EXPIRY_SECONDS", 0.5)
+
+
+@pytest.fixture
+def hosts(mount, tmp_path):
+    """One store's path on two mounts, neither of which sees the other's locks."""
+    (tmp_path / "server").mkdir()
+    return [mount.fuse(tmp_path / "server", "-o", "attr_timeout=0.05") / "store" for _ in "ab"]
+
+
+def steps(start, stop):
+    obs = np.arange(start, stop, dtype=float)
+    return {"obs": obs, "next_obs": obs + 1, "reward": obs}
+
+
+def killed_after(work):
+    def die():
+        _kept = work()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert status_of(fork(die)) == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_store_in_a_container_image_is_resumed_and_followed(mount, store, killed):
+    def begin():
+        buffer = opened(store / "baked")
+        buffer.extend(steps(0, 20))
+        buffer.write(3, reward=-3)
+        return buffer if killed else buffer.close()
+
+    killed_after(begin)
+    path = mount.overlay(store) / "baked"
+    with opened(path, mode="r") as early, opened(path, mode="r") as idle:
+        assert len(early) == len(idle) == 20 and not any(mount.upper.iterdir())
+        with opened(path) as writer:
+            for step in range(20, 70):
+                writer.extend(steps(step, step + 1))
+                assert early[-1]["obs"] == writer[-1]["obs"] == step
+            writer.write(30, reward=-30)
+            assert early[30]["reward"] == -30
+            writer.extend(steps(70, 5000))  # Into other chunks.
+            expected = np.where(np.isin(range(5000), (3, 30)), -1, 1) * np.arange(5000)
+            for buffer in (writer, early, idle, opened(path, mode="r")):
+                assert (buffer[:]["reward"] == expected).all()
+                assert buffer.episode_table()["length"].tolist() == [5000]
+                buffer.verify()
+
+
+def test_a_writer_on_another_mount_is_refused(hosts, tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "_TOUCH_SECONDS", 0.02)
+    paths = [*hosts, tmp_path / "server/store"]
+    for turn, path in enumerate(paths * 2):
+        with opened(path) as buffer:
+            buffer.extend(rows(60 * turn, 60 * turn + 60))
+            buffer.commit()
+            for other in set(paths) - {path}:
+                with pytest.raises(StoreLockedError, match=f"on {socket.gethostname()}, through"):
+                    opened(other)
+                assert has_writer(other)
+        assert not any(map(has_writer, paths))
+    assert ids_at(hosts[0]) == ids_at(hosts[1]) == list(range(360))
+
+
+def test_a_reader_on_another_mount_is_warned(hosts):
+    with opened(hosts[0]) as buffer:
+        buffer.extend(rows(0, 5))
+        buffer.commit()
+        with pytest.warns(UserWarning, match="through another mount") as caught:
+            assert ids_in(opened(hosts[0], mode="r")) == ids_in(opened(hosts[1], mode="r"))
+        assert len(caught) == 1
+
+
+def test_of_writers_that_start_together_no_two_get_in(hosts, tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "_TOUCH_SECONDS", 0.02)
+    opened(hosts[0]).close()
+
+    def contend(path):
+        for _ in range(15):
+            with suppress(StoreLockedError), opened(path) as buffer:
+                (tmp_path / "inside").mkdir()
+                buffer.add(row(len(buffer)))
+                (tmp_path / "inside").rmdir()
+
+    children = [fork(lambda path=path: contend(path)) for path in hosts]
+    assert list(map(status_of, children)) == [0, 0] and ids_at(hosts[0])
+
+
+def test_a_killed_writers_store_opens_at_once_on_its_mount_or_a_local_disk(
+    hosts, store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(claim.Claim, "_outwait", lambda *_: pytest.fail("it waited"))
+    for path in (hosts[0], store):
+        killed_after(lambda path=path: (buffer := opened(path), buffer.add(row(0))))
+    for path in (hosts[0], shutil.copytree(store, tmp_path / "copy"), store):
+        with opened(path) as buffer:
+            assert buffer.add(row(1)) == 1
+        assert not list(path.glob(".writer*"))
+
+
+def test_another_host_takes_over_from_a_killed_writer(hosts, short_claims):
+    killed_after(lambda: (buffer := opened(hosts[0]), buffer.extend(rows(0, 9)), buffer.commit()))
+    with opened(hosts[1]) as buffer:
+        buffer.extend(rows(9, 20))
+    assert ids_at(hosts[0]) == list(range(20)) and not list(hosts[0].glob(".writer*"))
+
+
+def test_a_paused_writer_that_was_taken_over_can_do_no_harm(hosts, tmp_path, short_claims):
+    def pause_and_go_on():
+        buffer = opened(hosts[0])
+        buffer.extend(rows(0, 5))
+        buffer.commit()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        with suppress(OSError):
+            buffer.extend(rows(100, 105))
+        for chunk in hosts[0].glob("*.h5"):
+            system.sync_file(chunk)
+        for write in (buffer.commit, buffer.clear, buffer.close):
+            with pytest.raises(OSError, match="another host has taken it over"):
+                write()
+
+    child = fork(pause_and_go_on)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
+        with pytest.raises(diskreplay.SchemaError):  # A takeover that stops part-way.
+            opened(hosts[1], 7)
+        opened(hosts[1]).close()
+        buffer = opened(hosts[1])
+        buffer.extend(rows(5, 10))
+        buffer.commit()
+    finally:
+        os.kill(child, signal.SIGCONT)
+    assert status_of(child) == 0
+    buffer.close()
+    assert ids_at(tmp_path / "server/store") == list(range(10))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_without_locks_a_store_is_read_but_not_written(store, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    with opened(store) as buffer:
+        buffer.add(row(0))
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(OSError, match=r"no file locks \(flock\).*mode='r'.*mirror="):
+        opened(store)
+    assert ids_at(store) == [0] and info(store)["rows"] == 1
+
+
+def test_without_maps_the_error_says_what_to_do(mount, store):
+    with opened(store / "old") as buffer:
+        buffer.add(row(0))
+    disk = mount.fuse(store, "-o", "direct_io")
+    for use in (opened, info, lambda path: opened(path.parent / "new")):
+        with pytest.raises(OSError, match=r"no shared memory maps.*direct_io.*local disk"):
+            use(disk / "old")
+    assert ids_at(store / "old") == [0]
+
+
+@pytest.mark.parametrize("kind", ["xfs", "btrfs"])
+def test_writes_after_a_commit_need_no_more_room(mount, kind):
+    def work():
+        with opened(disk / "store") as buffer:
+            buffer.extend(rows(0, 2))
+            buffer.add_field("score", diskreplay.Field("f4", ()))
+            buffer.write(0, score=1)
+            buffer.commit()
+            fill(disk)
+            for id in range(2, 8):
+                buffer.write(0, score=id)
+                buffer.add(row(id))
+                buffer.commit()
+
+    disk = getattr(mount, kind)()
+    in_child(work)
+    assert ids_at(disk / "store") == list(range(8))
+
+
+@pytest.mark.parametrize("fills_first", [False, True])
+def test_a_copy_that_shares_its_blocks_gets_its_own_before_it_is_written(mount, fills_first):
+    def work():
+        if fills_first:
+            fill(disk)
+            with no_room():
+                opened(disk / "copy").add(row(2))
+        else:
+            with opened(disk / "copy") as buffer:
+                buffer.add(row(2))
+                fill(disk)
+                buffer.extend(rows(3, 15))
+
+    disk = mount.xfs()
+    with opened(disk / "store") as buffer:
+        buffer.extend(rows(0, 2))
+    subprocess.run(["cp", "-r", "--reflink=always", disk / "store", disk / "copy"], check=True)
+    in_child(work)
+    assert ids_at(disk / "copy") == list(range(2 if fills_first else 15))
+
+
+@pytest.mark.filterwarnings("ignore:.*copy-on-write")
+def test_a_store_that_is_copied_on_write_stops_before_it_fills_the_disk(mount, monkeypatch):
+    def work():
+        buffer = opened(disk / "store")
+        with no_room():
+            while True:
+                buffer.extend(rows(len(buffer), len(buffer) + 25))
+                buffer.commit()
+        buffer.close()
+
+    disk = mount.btrfs()
+    monkeypatch.setattr(mounts, "write_in_place", lambda *_: None)
+    in_child(work)
+    assert len(ids_at(disk / "store")) > 1000 and shutil.disk_usage(disk).free > 256 << 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_store_that_btrfs_copies_on_write_is_warned_of(mount, store):
+    disk = mount.btrfs()
+    for path in (store, disk / "own"):
+        with opened(path) as buffer:
+            buffer.add(row(0))
+    with pytest.warns(UserWarning, match=r"SIGBUS.*chattr \+C"):
+        opened(shutil.copytree(store, disk / "copied")).close()
+    (disk / "cured").mkdir()
+    subprocess.run(["chattr", "+C", disk / "cured"], check=True)
+    opened(shutil.copytree(disk / "copied", disk / "cured/store")).close()
+
+
+def test_links_are_followed_only_when_asked_only_so_far_and_only_to_read(
+    store, tmp_path, monkeypatch
+):
+    with opened(store) as buffer:
+        buffer.extend(rows(0, 50))
+        buffer.label(0, good=True)
+        buffer.prioritized().update([0], [2.0])
+        buffer.checkpoint()
+    size, blobs = info(store)["bytes"], tmp_path / "cache/blobs"
+    blobs.mkdir(parents=True)
+    for number, file in enumerate(list(store.iterdir())):
+        file.rename(blobs / str(number))
+        file.symlink_to(f"../cache/blobs/{number}")
+    before = {file: file.read_bytes() for file in blobs.iterdir()}
+
+    def refused(mode):
+        with pytest.raises(CorruptStoreError, match=r"a link to.*DISKREPLAY_LINKS_UNDER.*cp -rL"):
+            opened(store, mode=mode)
+
+    refused("r")
+    monkeypatch.setenv("DISKREPLAY_LINKS_UNDER", f":{tmp_path}/cach")
+    refused("r")
+    monkeypatch.setenv("DISKREPLAY_LINKS_UNDER", f"{tmp_path}/other:{tmp_path}/cache")
+    assert ids_at(store) == list(range(50)) and info(store)["bytes"] == size
+    assert opened(store, mode="r").episode_table()["good"].tolist() == [True]
+    refused("a")
+    assert {file: file.read_bytes() for file in blobs.iterdir()} == before
+    opened(shutil.copytree(store, tmp_path / "copy")).close()
+    blob = (store / "state").resolve()
+    blob.symlink_to(blob.rename(tmp_path / "outside"))
+    refused("r")
+
+
+def test_a_reader_takes_up_a_published_row_by_an_acquire_load(store, monkeypatch):
+    probe, loads = native.numba.njit(native.acquire32.py_func), []
+    monkeypatch.setattr(reader, "_acquire32", lambda: lambda at: loads.append(at) or probe(at))
+    with opened(store) as writer, opened(store, mode="r") as follower:
+        for id in range(2):  # Into a new chunk, and then within it.
+            writer.add(row(id))
+            assert len(follower) == id + 1
+            assert loads[-1] == follower.store.reader.current.table.chunks[1].record_address(id) + 8
+    assert "acquire, align 4" in probe.inspect_llvm(probe.signatures[0])
