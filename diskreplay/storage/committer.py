@@ -10,8 +10,9 @@ from typing import NamedTuple
 from diskreplay.storage import system
 from diskreplay.storage.chunk import chunk_number, chunk_path
 from diskreplay.storage.entries import FILE_SHIFT, log_number, log_path
+from diskreplay.storage.files import chunks_in_use, is_ours
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.state import BLOB_NAME, State
+from diskreplay.storage.state import State
 from diskreplay.storage.statefile import StateWriter
 
 
@@ -77,7 +78,7 @@ class Committer:
 
     def _sync_rows(self, state: State) -> None:
         folder, last = self._folder_lock.folder(), state.cursor.chunk
-        for number in sorted(_chunks_in_use(state)):
+        for number in sorted(chunks_in_use(state)):
             if number >= self._synced_chunk:
                 self._sync(system.sync_file, chunk_path(folder, number))
         if state.log != self._synced_log:
@@ -98,16 +99,16 @@ class Committer:
             if self.failure or not self.is_newest(commit):
                 return
             state, folder = commit.state, self._folder_lock.folder()
-            chunks, blobs = _chunks_in_use(state), state.blobs()
+            chunks, blobs = chunks_in_use(state), state.blobs()
             logs = state.contents.log_files().union(*(pin.revisions for pin in state.checkpoints))
             for name in os.listdir(folder):
                 number = chunk_number(name)
                 if name.endswith(system.UNFINISHED):
-                    unused = leftovers and _is_ours(name.removesuffix(system.UNFINISHED))
+                    unused = leftovers and is_ours(name.removesuffix(system.UNFINISHED))
                 elif (log := log_number(name)) is not None:
                     unused = log not in logs and (leftovers or log < state.log >> FILE_SHIFT)
                 elif number is None:
-                    unused = _is_ours(name) and name not in blobs
+                    unused = is_ours(name) and name not in blobs
                 elif number > state.cursor.chunk:
                     unused = leftovers
                 else:
@@ -115,12 +116,3 @@ class Committer:
                     unused = number not in chunks and not any(pin.holds(number) for pin in pins)
                 if unused:
                     (folder / name).unlink(missing_ok=True)
-
-
-def _is_ours(name: str) -> bool:
-    """Users keep files of their own beside a store's."""
-    return (chunk_number(name), log_number(name)) != (None, None) or bool(BLOB_NAME.fullmatch(name))
-
-
-def _chunks_in_use(state: State) -> set[int]:
-    return {state.cursor.chunk, *(extent.chunk for extent in state.contents.extents)} - {0}

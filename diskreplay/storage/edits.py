@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from diskreplay.storage.layout import MAX_IDS, MAX_STREAMS
-from diskreplay.storage.state import Revised, State, clip
+from diskreplay.storage.state import Notes, Revised, State, clip
+from diskreplay.storage.table import Table, Version
 
 
 def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
@@ -20,6 +21,33 @@ def revise(state: State, **changes: Any) -> State:
     """Change members of the contents' `Revised`. From then on, the store lists the feature."""
     revised = (state.contents.revised or Revised())._replace(**changes)
     return replace(state, contents=replace(state.contents, revised=revised), log=state.log or 1)
+
+
+def with_rows(state: State, version: Version, notes: Notes) -> State:
+    """Take in the rows and the revisions that have come since the commit."""
+    table, first, end = version
+    killed = tuple(id for id in state.contents.interrupted if id >= first)
+    contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
+    state = replace(state, contents=replace(contents, interrupted=killed))
+    if table.log:
+        state = revise(replace(state, log=table.log.cursor), spans=table.log.spans)
+    return with_starts(state, table)
+
+
+def with_starts(state: State, table: Table) -> State:
+    """Before rows go, note those that start episodes: labels know an episode by that id."""
+    revised = state.contents.revised
+    if revised is None or revised.starts is None:
+        return state
+    return revise(state, starts=tuple(table.starts(state.contents.first).items()))
+
+
+def interrupt(state: State) -> State:
+    """Note the episodes that a killed writer left open."""
+    contents = state.contents
+    lasts = (last for _, last in contents.notes.open if last >= contents.first)
+    killed = tuple(sorted({*contents.interrupted, *lasts}))
+    return replace(state, contents=replace(contents, interrupted=killed))
 
 
 def track_episodes(state: State, drops: bool) -> State:

@@ -117,7 +117,7 @@ class Reader:
         self._chunks = dict(self.current.table.chunks) if self._uuid else {}
         while True:
             seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
-            state, notes, _, _ = read_state_file(self.folder, self._documents)
+            state, notes, sequence, _ = read_state_file(self.folder, self._documents)
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
             try:
@@ -134,6 +134,8 @@ class Reader:
         self.current = Table.build(state, newest, extents, self._chunks, log).version(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen
+        self.sequence = sequence
+        """That of the newest commit or note, as of the last `load`."""
 
     def _revised(self, state: State, extents: list[Extent]) -> tuple[list[Extent], Log | None]:
         """The log, and the extents without any call whose entries a loss of power took."""

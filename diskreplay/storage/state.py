@@ -82,6 +82,23 @@ class Pin(NamedTuple):
         return any(low <= chunk <= high for low, high in self.chunks)
 
 
+class Stamp(NamedTuple):
+    """How far one writer had got. Its counters only rise, and the digest is of what it held."""
+
+    writer: str
+    digest: str
+    sequence: int
+    chunk: int
+    slot: int
+    log: int
+
+    def covers(self, other: "Stamp") -> bool:
+        """By every counter, since a loss of power may take rows and leave a later note."""
+        has_rows = (self.chunk, self.slot) >= (other.chunk, other.slot)
+        has_rest = self.sequence >= other.sequence and self.log >= other.log
+        return self.digest == other.digest or (has_rows and has_rest)
+
+
 @dataclass
 class OpenList:
     """Pairs of a stream and an id below `end`, kept as JSON: few who are handed them look."""
@@ -188,6 +205,10 @@ class State:
     """Where the next entry of the revision log goes; 0 in a store that was never revised."""
     writing: bool = False
     """False once a writer has closed the store. The next can so tell that one was killed."""
+    writer: str = ""
+    """The last writer's random name; none in a copy that no writer has opened."""
+    history: tuple[Stamp, ...] = ()
+    """The writers before it, oldest first."""
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "State":
@@ -214,13 +235,15 @@ class State:
             pins,
             whole(data.get("log", 0)),
             bool(data.get("writing")),
+            str(data.get("writer", "")),
+            tuple(Stamp(str(w), str(d), *map(whole, at)) for w, d, *at in data.get("history", ())),
         )
 
     def plain(self) -> dict[str, Any]:
         data = {"features": [REVISIONS] * bool(self.log), "contents": None} | vars(self)
         data["contents"] = self.contents.plain()
         data["checkpoints"] = [pin if pin.revisions else pin[:-1] for pin in self.checkpoints]
-        return _without_unused(data, "log", "writing")
+        return _without_unused(data, "log", "writing", "writer", "history")
 
     def in_next_generation(self) -> "State":
         return replace(self, generation=self.generation % (LOW_BITS - 1) + 1)

@@ -23,6 +23,7 @@ STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 _SLOTS, _COMMITS, _NOTES = 4, (0, 1), (2, 3)
 MAX_STATE_BYTES = 64 << 20
+_SPARE_BYTES = 2048  # Each opening adds to the history, and must work on a full disk.
 _OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[[^]]*\],("contents":\{"notes":\{)?"open":')
 
 
@@ -172,12 +173,13 @@ class StateWriter:
         if len(data) > MAX_STATE_BYTES:
             raise SchemaError(f"the store's state would pass {MAX_STATE_BYTES} bytes")
         with self._growing, system.opened(self._path(), os.O_RDWR) as descriptor:
-            if (size := os.fstat(descriptor).st_size) < _file_size(len(data)):
+            if (size := os.fstat(descriptor).st_size) < _file_size(len(data) + _SPARE_BYTES):
                 try:
-                    system.reserve(descriptor, _file_size(2 * len(data)))
+                    system.reserve(descriptor, _file_size(2 * len(data) + _SPARE_BYTES))
                 except OSError:
                     os.ftruncate(descriptor, size)  # Part of a page would look like damage.
-                    raise
+                    if size < _file_size(len(data)):
+                        raise
         return data
 
     def commit(self, data: bytes) -> None:

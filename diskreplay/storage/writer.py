@@ -8,10 +8,10 @@ from threading import RLock
 from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError
-from diskreplay.storage import edits, sealed
+from diskreplay.storage import edits, history, sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
-from diskreplay.storage.chunkwriter import ChunkWriter, recovered_cursor
+from diskreplay.storage.chunkwriter import ChunkWriter
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.entries import Change, next_file
 from diskreplay.storage.layout import REVISED, Layout, Staging
@@ -101,8 +101,7 @@ class Writer:
         self._background_error: Exception | None = None
         reader.stop_following()
         self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
-        self._was_killed = reader.current.table.state.writing
-        self._recover()
+        self._recover(opening=True)
 
     def append(self, staging: Staging, highest_stream: int) -> int:
         """Store the rows, all or none, and return the new end. The caller holds `lock`."""
@@ -230,7 +229,9 @@ class Writer:
         """Commit any change, and start afresh from it."""
         before = self._snapshot()
         state = change(before)
-        self._restart(self._with_starts(state) if state.branch == before.branch else state, layout)
+        if state.branch == before.branch:
+            state = edits.with_starts(state, self.reader.current.table)
+        self._restart(state, layout)
         self._unsaved = None
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
@@ -303,7 +304,7 @@ class Writer:
     def _take_care(self) -> None:
         """A write that changes nothing."""
 
-    def _recover(self) -> None:
+    def _recover(self, *, opening: bool = False) -> None:
         """Do as after a crash. The new generation disowns whatever lies past the last mark.
 
         Unsaved priorities wait for a later commit, so that this one works on a full disk.
@@ -312,16 +313,15 @@ class Writer:
         with self._committer.lock:
             self._folder_lock.folder()
             self.reader.load()
-            table, _, end = self.reader.current
-            self._committer.start_from(table.state)
-        state = replace(table.state, cursor=recovered_cursor(table, end))
-        notes = Notes(end, list(table.open_episodes(end).items()), table.notes.attrs)
-        if self._was_killed:
-            killed = {*state.contents.interrupted, *(last for _, last in notes.open)}
-            contents = replace(state.contents, interrupted=tuple(sorted(killed)))
-            state = replace(state, contents=contents)
-        self._restart(self._with_contents(state, notes))
-        self._failed = self._was_killed = False
+            before = self.reader.current.table.state
+            self._committer.start_from(before)
+        state = history.settled(self.reader)
+        if opening:
+            state = history.with_new_writer(edits.interrupt(state) if state.writing else state)
+        else:
+            state = replace(state, writer=before.writer, history=before.history)
+        self._restart(state)
+        self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
         self.chunk_writer.allocator.discard()
@@ -380,23 +380,8 @@ class Writer:
         notes = table.notes
         if notes.end != end:
             notes = Notes(end, self.chunk_writer.open_list(), notes.attrs)
-        return self._with_contents(replace(table.state, cursor=self.chunk_writer.cursor()), notes)
-
-    def _with_contents(self, state: State, notes: Notes) -> State:
-        table, first, end = self.reader.current
-        killed = tuple(id for id in state.contents.interrupted if id >= first)
-        contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
-        state = replace(state, contents=replace(contents, interrupted=killed))
-        if table.log:
-            state = edits.revise(replace(state, log=table.log.cursor), spans=table.log.spans)
-        return self._with_starts(state)
-
-    def _with_starts(self, state: State) -> State:
-        """Before rows go, note those that start episodes: labels know an episode by that id."""
-        revised, table = state.contents.revised, self.reader.current.table
-        if revised is None or revised.starts is None:
-            return state
-        return edits.revise(state, starts=tuple(table.starts(state.contents.first).items()))
+        state = replace(table.state, cursor=self.chunk_writer.cursor())
+        return edits.with_rows(state, self.reader.current, notes)
 
     def _stage(self, state: State) -> Commit:
         unsaved = {self._unsaved.name: self._unsaved.data} if self._unsaved else {}

@@ -1,0 +1,53 @@
+"""How two copies of one store tell whether one has all that the other has.
+
+Each writer takes a random name, and notes in the state how far the one before it had got. A copy
+notes the same of the store that it was made from.
+"""
+
+import uuid
+from dataclasses import replace
+
+from xxhash import xxh64_hexdigest
+
+from diskreplay.storage import edits, sealed
+from diskreplay.storage.chunkwriter import recovered_cursor
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.state import Notes, Stamp, State
+
+MAX_STAMPS = 1000
+
+
+def settled(reader: Reader) -> State:
+    """What a commit would record now, with the last writer's work added to the history."""
+    table, _, end = version = reader.current
+    notes = Notes(end, list(table.open_episodes(end).items()), table.notes.attrs)
+    state = replace(table.state, cursor=recovered_cursor(table, end))
+    state = edits.with_rows(state, version, notes)
+    if state.history and not state.writer:
+        return state
+    chunk, slot, _ = state.cursor
+    newest = table.chunks[chunk].headers["check"][slot - 1 : slot].tolist() if chunk else None
+    # Without what opening and closing change.
+    contents = replace(state.contents, notes=replace(notes, open=[]), interrupted=())
+    parts = contents.plain(), state.schema, state.checkpoints, state.cursor, newest
+    digest = xxh64_hexdigest(sealed.encode(parts))
+    stamp = Stamp(state.writer or digest, digest, reader.sequence, chunk, slot, state.log)
+    return replace(state, writer="", history=(*state.history, stamp)[-MAX_STAMPS:])
+
+
+def with_new_writer(state: State) -> State:
+    return replace(state, writer=uuid.uuid4().hex[:12])
+
+
+def shared(state: State, other: State) -> Stamp | None:
+    """If `state` has all that `other` has, the stamp up to which their files are the same.
+
+    Both are `settled`. A writer of `other` that changed nothing does not count.
+    """
+    known = {stamp.writer: stamp for stamp in state.history if state.uuid == other.uuid}
+    for stamp in reversed(other.history):
+        if stamp.digest != other.history[-1].digest:
+            break
+        if (own := known.get(stamp.writer)) and own.covers(stamp):
+            return stamp
+    return None
