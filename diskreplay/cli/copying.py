@@ -1,14 +1,12 @@
 """The commands that make a new store or file. None of them overwrites a store or a dataset."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, say
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, needing, say
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:
@@ -25,14 +23,6 @@ def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
         table, first, end = buffer.store.reader.latest()
         episodes = counted(table.count_episodes(first, end), "episode")
     say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
-
-
-@contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise click.UsageError(f"{error}; run: pip install 'diskreplay[{extra}]'.") from None
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
@@ -158,7 +148,7 @@ def record(
       diskreplay record CartPole-v1 cartpole.replay --steps 10000 --seed 0
       diskreplay record ALE/Pong-v5 pong.replay --steps 2000 --compress
     """
-    with _needing("gym"):
+    with needing("gym"):
         import gymnasium
 
     from diskreplay.buffer import ReplayBuffer
@@ -203,7 +193,7 @@ def report(path: Path, output: Path) -> None:
       diskreplay report pong.replay -o pong.html
       diskreplay report hopper.hdf5 -o hopper.html
     """
-    with _needing("report"):
+    with needing("report"):
         from diskreplay.report import write_report
 
     write_report(path, output, progress=True)
