@@ -1,14 +1,12 @@
 """The commands that make a new store or file. None of them overwrites a store or a dataset."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, say
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, needing, say
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:
@@ -27,14 +25,6 @@ def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
 
 
-@contextmanager
-def _needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise click.UsageError(f"{error}; run: pip install 'diskreplay[{extra}]'.") from None
-
-
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
     from diskreplay.datasets.segments import NAMES
 
@@ -45,10 +35,12 @@ def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, 
 
 
 def _format(context: click.Context, _: Any, given: str | None) -> str | None:
-    from diskreplay.datasets.readers import ALIASES, READERS
+    from diskreplay.datasets.readers import ALIASES, FORMATS
+    from diskreplay.datasets.writers import WRITERS
 
-    if given is not None and given not in (*READERS, *ALIASES):
-        raise click.BadParameter(f"{given!r} is not one of {', '.join(READERS)}.")
+    formats, aliases = (FORMATS, ALIASES) if context.command is import_ else (tuple(WRITERS), {})
+    if given is not None and given not in (*formats, *aliases):
+        raise click.BadParameter(f"{given!r} is not one of {', '.join(formats)}.")
     return given
 
 
@@ -83,13 +75,17 @@ def import_(source: Path, path: Path, **options: Any) -> None:
     """
     from diskreplay.datasets import import_dataset
 
+    options["compress"] = options["compress"] or None
     _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
 
 
 @click.command()
 @click.argument("path", type=STORE)
 @click.argument("target", type=NEW)
-@click.option("--format", type=click.Choice(["d4rl", "minari", "npz"]), required=True)
+@click.option(
+    "--format", callback=_format, required=True, help="d4rl, minari, npz, parquet, lerobot or zarr."
+)
+@click.option("--fps", type=click.FloatRange(0, min_open=True), help="Steps a second, for LeRobot.")
 @skip_option
 @episode_filters
 @click.option(
@@ -152,7 +148,7 @@ def record(
       diskreplay record CartPole-v1 cartpole.replay --steps 10000 --seed 0
       diskreplay record ALE/Pong-v5 pong.replay --steps 2000 --compress
     """
-    with _needing("gym"):
+    with needing("gym"):
         import gymnasium
 
     from diskreplay.buffer import ReplayBuffer
@@ -197,7 +193,7 @@ def report(path: Path, output: Path) -> None:
       diskreplay report pong.replay -o pong.html
       diskreplay report hopper.hdf5 -o hopper.html
     """
-    with _needing("report"):
+    with needing("report"):
         from diskreplay.report import write_report
 
     write_report(path, output, progress=True)
