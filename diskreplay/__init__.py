@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
     from diskreplay.reading.batch import Batch, by_agent
+    from diskreplay.threads import set_num_threads
     from diskreplay.view import mix
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "mean_std",
     "merge",
     "mix",
+    "set_num_threads",
     "split",
 ]
 
@@ -54,6 +56,7 @@ _HOMES = {
     "mean_std": "copying",
     "merge": "copying",
     "mix": "view",
+    "set_num_threads": "threads",
     "split": "copying",
 }
 _INTEGRATIONS = ("gym", "pettingzoo", "ray", "sb3", "torchrl")

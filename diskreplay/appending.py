@@ -1,6 +1,7 @@
 """`Appender`: checks rows, encodes them and hands them to the writer."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -8,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from diskreplay import revising
+from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
+from diskreplay.fields.codec import Form
 from diskreplay.fields.encoding import STEP_ROWS, Encoder
+from diskreplay.fields.images.codec import Frame
+from diskreplay.fields.images.recorder import Recorder, recorders_of
 from diskreplay.fields.inference import infer, inherited
 from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
@@ -29,6 +34,7 @@ class Appender:
         self._store = store
         self._encoder: Encoder | None = None
         self._last_streams: tuple[object, Array, int] | None = None
+        self._recorders: tuple[Schema, list[Recorder]] | None = None
         self.warnings = ResetWarnings()
 
     def add(self, row: Any, stream: Any) -> int:
@@ -44,10 +50,13 @@ class Appender:
                 changes = revising.new_rows(schema, added, writer.reader.current.end, ())
             if encoder:
                 staging = encoder.row(row, stream)
+                if staging.frames:
+                    self._record(encoder.schema, staging)
             else:
                 schema = self._store.schema().base
                 encoder = Encoder(schema if schema.fixed else infer(schema.options, row))
                 staging = encoder.row(row, stream)
+                self._record(encoder.schema, staging)
                 self._fix(encoder.schema)
             if changes:
                 end = writer.append_revised(staging, stream, changes)
@@ -78,6 +87,8 @@ class Appender:
                 return np.empty(0, np.int64)
             if not self._store.schema().fixed:
                 self.warnings.look_for_zip(encoder.schema, staging.count)
+            if staging.frames:
+                self._record(encoder.schema, staging)
             self._fix(encoder.schema)
             if added:
                 start, count = (
@@ -132,6 +143,7 @@ class Appender:
                 )
                 staging = encoder.rows(rows, streams)
                 staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
+                self._record(schema.base, staging)
                 changes = revising.new_rows(schema, added, end, (staging.count,))
                 changes += revising.label_changes(end + np.flatnonzero(piece.firsts), piece.labels)
                 end += staging.count
@@ -150,6 +162,23 @@ class Appender:
     def end_episode(self, stream: Any) -> None:
         streams = None if stream is None else check_streams(stream).reshape(-1).tolist()
         self._store.writing().note(ended=streams)
+
+    def _record(self, schema: Schema, staging: Staging) -> None:
+        """Encode the frames of the lossy fields."""
+        if self._recorders is None or self._recorders[0] is not schema:
+            self._recorders = schema, recorders_of(schema)
+        for recorder in self._recorders[1]:
+            recorder.encode(staging, self._last_frame)
+
+    def _last_frame(self, name: str, stream: int) -> Frame | None:
+        """That of a stream's newest row, so that an `obs` is stored once after any interruption."""
+        version = self._store.reader.current
+        last = self._store.writing().chunk_writer.streams[stream : stream + 1, append.LAST_END] - 1
+        if len(last) and version.first <= last[0] < version.end:
+            with suppress(CorruptStoreError):
+                frame: Frame = self._store.read(version, last, [name], Form.STORED)[name][0]
+                return frame
+        return None
 
     def _fix(self, schema: Schema) -> None:
         """Make the schema of a first row the store's, once that row has passed its checks."""

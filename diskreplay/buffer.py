@@ -12,6 +12,7 @@ from diskreplay.appending import Appender
 from diskreplay.attrs import Attrs
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 from diskreplay.fields.arguments import as_integers, check_count, check_seed, combine
+from diskreplay.fields.codec import Form
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
@@ -148,7 +149,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             if not plain or rows.query.mixed:
                 raise TypeError("extend takes one buffer, not a mix, and then nothing else")
             (source,) = rows_to_copy(rows.query)
-            return self.appender.copy(source, source.oldest_first(), keep_streams=True)
+            return self.appender.copy(source, source.oldest_first(Form.STORED), keep_streams=True)
         if not isinstance(rows, list) or fields:
             rows = fields if rows is None else combine(rows, fields)
             if "_mask" in rows and np.asarray(rows["_mask"]).dtype == np.bool_:

@@ -14,8 +14,9 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.episodes import lookup
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import as_integers, check_output
-from diskreplay.fields.field import Field, is_large
-from diskreplay.fields.inference import inherited
+from diskreplay.fields.codec import Form
+from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, compressed
+from diskreplay.fields.inference import declaration, inherited
 from diskreplay.fields.schema import Options
 from diskreplay.moments import Moments
 from diskreplay.progress import progress_bar
@@ -56,7 +57,7 @@ def merge(
     max_length: int | None = None,
     complete: bool = False,
     fields: Mapping[str, Field] | None = None,
-    compress: bool = False,
+    compress: Compress = False,
     progress: bool = True,
     output: Literal["torch", "numpy"] = "torch",
 ) -> ReplayBuffer:
@@ -74,7 +75,8 @@ def merge(
         min_return: The lowest sum of rewards to keep, and likewise the next three.
         complete: Leave out episodes that are open, interrupted or partly evicted.
         fields: Declarations for the new store, as for `ReplayBuffer`, where it is to differ.
-        compress: Compress the fields whose rows take 1 KiB or more, such as images.
+        compress: Compress the fields whose rows take 1 KiB or more, such as images. With
+            `"jpeg"` or `"video"`, the images among them are stored so, and the rest losslessly.
         progress: Draw a bar, if stderr is a terminal.
         output: As for `ReplayBuffer`.
 
@@ -84,6 +86,7 @@ def merge(
         FileExistsError: `path` exists.
     """
     check_output(output)
+    compress = check_compress(compress)
     sources = [sources] if isinstance(sources, View | str | os.PathLike) else sources
     found = [source for given in sources for source in sources_of(given) if source.rows]
     declared = Options(dict(fields or {}))
@@ -212,13 +215,24 @@ def _without_positions(attrs: dict[str, Any]) -> dict[str, Any]:
     return attrs | {"source": source | {"metadata": metadata}}
 
 
-def _build(choice: Choice, path: Path, declared: Options, compress: bool, progress: bool) -> None:
+def _compression(fields: list[Field]) -> Field:
+    """The first source's. But no source's images lose more than they have, or are encoded again."""
+    first = fields[0]
+    if first.compress in LOSSY and any(field.compress != first.compress for field in fields):
+        return Field(compress=True)
+    return first if len({field.quality for field in fields}) == 1 else replace(first, quality=None)
+
+
+def _build(
+    choice: Choice, path: Path, declared: Options, compress: Compress, progress: bool
+) -> None:
     first = choice[0][0]
     options = inherited(declared, first.schema)
     fields = dict(options.declared)
-    for name, field in first.schema.fields().items():
-        if compress and is_large(field):
-            fields[name] = replace(fields[name], compress=True)
+    for name in first.schema.codecs:
+        if not declaration(declared, name).compress:
+            stored = _compression([source.schema.codecs[name].field for source, _ in choice])
+            fields[name] = compressed(fields[name].stored_like(stored), compress)
     detect_resets = all(source.schema.options.detect_resets for source, _ in choice)
     total = sum(int(source.episodes.lengths[positions].sum()) for source, positions in choice)
     with (
@@ -234,5 +248,5 @@ def _build(choice: Choice, path: Path, declared: Options, compress: bool, progre
 
         buffer.attrs.update(_without_positions(first.snapshot.attrs))
         for source, positions in choice:
-            pieces = map(counted, source.by_episode(positions))
+            pieces = map(counted, source.by_episode(positions, form=Form.STORED))
             buffer.appender.copy(source, pieces, keep_streams=False)

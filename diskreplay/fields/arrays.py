@@ -7,25 +7,27 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import SchemaError
-from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
-from diskreplay.fields.field import Field, is_bfloat16
+from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Packed, Reading
+from diskreplay.fields.field import Field, is_bfloat16, is_image
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
 INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
 _COPY_BYTES = 128 << 10  # Up to this, copying rows costs less than listing their addresses.
+_PREDICTED_BYTES = 8 << 10  # Smaller images are read faster all in one call, with no predictor.
+_LARGE_BYTES = 64 << 10
 _VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
-def stored_bytes(values: Iterable[Array], compressed: bool) -> list[Array]:
+def stored_bytes(values: Iterable[Array], compressed: bool, predict: bool = False) -> list[Array]:
     """What goes to the heap for each array."""
     arrays = [np.ascontiguousarray(value) for value in values]
     if not compressed:
         return arrays
     from diskreplay.fields.heap import compress
 
-    return [compress(array) for array in arrays]
+    return [compress(array, predict) for array in arrays]
 
 
 def _array_encoder(target: Array, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
@@ -85,7 +87,8 @@ class FixedArray(Codec):
 
     kind = "array"
 
-    def __init__(self, name: str, field: Field, heap: bool) -> None:
+    def __init__(self, name: str, field: Field, heap: bool, predictor: bool = False) -> None:
+        """With `predictor`, a compressed image is stored as its residuals if that is smaller."""
         super().__init__(name, field)
         if field.shape is None or None in field.shape:
             raise ValueError(f"field {name!r} has no fixed shape")
@@ -94,11 +97,14 @@ class FixedArray(Codec):
         self.size = math.prod(self.shape) * self.dtype.itemsize
         if self.size > MAX_ROW_BYTES:
             raise SchemaError(f"field {name!r} has {self.size} bytes; the limit is {MAX_ROW_BYTES}")
-        self.heap = heap or field.compress
+        self.heap = heap or bool(field.compress)
+        if predictor and field.compress and is_image(field) and self.size >= _PREDICTED_BYTES:
+            self.scheme = "predictor"
         self.round_integers = False
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"heap": self.heap}
+        predictor = {"predictor": True} if self.scheme == "predictor" else {}
+        return super().describe() | {"heap": self.heap} | predictor
 
     def columns(self) -> list[Column]:
         if self.heap:
@@ -139,7 +145,7 @@ class FixedArray(Codec):
         """Only for heap values: `encoder` copies the others into the records itself."""
         if self.field.compress:
             values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
-            staging.put_each(self.name, stored_bytes(values, True))
+            staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
         else:
             staging.put_rows(self.name, np.ascontiguousarray(self._many(rows)))
 
@@ -166,12 +172,29 @@ class FixedArray(Codec):
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         """Only for compressed values: the gather kernel copies the others itself."""
+        values = reading.empty(gathered.real.shape + self.shape, self.dtype)
+        self.fill(values, gathered, reading)
+        return reading.array(values)
+
+    def fill(self, values: Array, gathered: Gathered, reading: Reading) -> None:
+        """Small values arrive now, and zeros where there is none. Large ones come at the end."""
         from diskreplay.fields.heap import expand, pad_spans
 
-        spans = expand(gathered.columns[0].reshape(-1, 2), self.size, reading)
-        values = reading.empty(gathered.real.shape + self.shape, self.dtype)
-        pad_spans(spans, values.ctypes.data, self.size)
-        return reading.array(values)
+        if self.scheme or self.size >= _LARGE_BYTES:
+            values[~gathered.real] = 0
+            targets = values.reshape(-1, *self.shape)
+            reading.packed.append(Packed(self.scheme, self.places(gathered), targets, self.unpack))
+        else:
+            spans = expand(gathered.columns[0].reshape(-1, 2), self.size, reading)
+            pad_spans(spans, values.ctypes.data, self.size)
+
+    def places(self, gathered: Gathered) -> list[tuple[int, ...]]:
+        return list(map(tuple, gathered.columns[0].reshape(-1, 2).tolist()))
+
+    def unpack(self, place: tuple[int, ...], target: Array) -> None:
+        from diskreplay.fields.heap import expand_into
+
+        expand_into(target, place[0], place[1], bool(self.scheme))
 
 
 class RaggedArray(Codec):
@@ -217,7 +240,7 @@ class RaggedArray(Codec):
         if (sizes > MAX_ROW_BYTES).any():
             raise DamagedValueError(f"field {self.name!r} has an impossible size")
         spans = expand(gathered.columns[0].reshape(-1, 2), sizes.astype(np.int64), reading)
-        if reading.form in (Form.ROWS, Form.RAW):
+        if reading.form in (Form.ROWS, Form.RAW, Form.STORED):
             return self._unpadded(spans, shapes)
         widest = [size or 0 for size in self.shape]
         for axis in self.axes:

@@ -17,6 +17,7 @@ from diskreplay.storage.layout import Array, Column, Staging
 Allocate = Callable[[int], Array]
 """Gives that many uninitialised bytes. The loader's gives pinned memory."""
 _TRUSTED_BYTES = 256 << 20
+_STORAGE = ("compress", "quality", "heap", "predictor")
 
 
 def allocate_plain(size: int) -> Array:
@@ -32,6 +33,8 @@ class Form(enum.Enum):
     """As `extend` takes them: nothing padded, and graphs as a list."""
     RAW = enum.auto()
     """As ROWS, but without torch: each graph is a dict of arrays."""
+    STORED = enum.auto()
+    """As ROWS, but lossy images stay encoded: each is a `Frame`."""
 
 
 class DamagedValueError(Exception):
@@ -44,6 +47,16 @@ class Expanded(NamedTuple):
     values: Array
     """For each value so far: its stored address and length, then its raw ones."""
     memory: Array
+
+
+class Packed(NamedTuple):
+    """Large values of one field, to be decoded along with those of the others."""
+
+    scheme: str
+    places: list[tuple[int, ...]]
+    """Where each is stored, starting with an address; 0 if there is none."""
+    targets: Array
+    unpack: Callable[[tuple[int, ...], Array], None]
 
 
 @dataclass
@@ -59,6 +72,7 @@ class Reading:
     """Checks the checksums of the batch's rows."""
     lengths: dict[str, Any] = field(default_factory=dict)
     expanded: list[Expanded] = field(default_factory=list)
+    packed: list[Packed] = field(default_factory=list)
 
     def guard(self, size: int) -> None:
         """Call before allocating a size that came from a file: damage could make it huge."""
@@ -95,6 +109,8 @@ class Codec(ABC):
     """Stores and reads one field. `name` is its flat name."""
 
     kind: ClassVar[str]
+    scheme = ""
+    """The format's feature that its values need, if any."""
 
     def __init__(self, name: str, field: Field) -> None:
         self.name = name
@@ -105,8 +121,8 @@ class Codec(ABC):
         return {"kind": self.kind, **self.field.plain()}
 
     def form(self) -> object:
-        """Equal for codecs that give the same batches, and can decode each other's columns."""
-        return {k: v for k, v in self.describe().items() if k not in ("compress", "heap")}
+        """Equal for codecs that give the same batches."""
+        return {k: v for k, v in self.describe().items() if k not in _STORAGE}
 
     @abstractmethod
     def columns(self) -> list[Column]:

@@ -2,15 +2,18 @@
 
 import math
 import operator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from diskreplay.errors import SchemaError
+from diskreplay.storage.layout import Array
 
 KINDS = ("json", "str", "graph")
-MAX_RANK = 16
+LOSSY = ("jpeg", "video")
+Compress = bool | Literal["jpeg", "video"]
+MAX_RANK, MAX_SIDE = 16, 8192
 DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
@@ -37,17 +40,21 @@ class Field:
     Args:
         dtype: A NumPy or torch dtype, or `"json"` for any JSON value, `"str"` or `"graph"`.
         shape: That of one row's value. `None` inside it is a ragged axis.
-        compress: Whether each value is compressed, losslessly and on its own.
+        compress: `True` compresses each value losslessly. `"jpeg"` and `"video"` are for uint8
+            images, and lose some detail.
+        quality: For those two: from 1 to 100, where more keeps more detail in more bytes.
     """
 
     dtype: Any = None
     shape: tuple[int | None, ...] | None = None
-    compress: bool = False
+    compress: Compress = False
+    quality: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _dtype(self.dtype))
         object.__setattr__(self, "shape", _shape(self.shape))
-        object.__setattr__(self, "compress", bool(self.compress))
+        object.__setattr__(self, "compress", check_compress(self.compress))
+        object.__setattr__(self, "quality", _quality(self.quality, self.compress))
         if isinstance(self.dtype, str) and self.shape:
             raise SchemaError(f"a {self.dtype} field has no shape, got {self.shape}")
 
@@ -58,7 +65,54 @@ class Field:
     def plain(self) -> dict[str, Any]:
         dtype = None if self.dtype is None else str(self.dtype)
         shape = None if self.shape is None else list(self.shape)
-        return {"dtype": dtype, "shape": shape, "compress": self.compress}
+        quality = {"quality": self.quality} if self.quality else {}
+        return {"dtype": dtype, "shape": shape, "compress": self.compress, **quality}
+
+    def stored_like(self, other: "Field") -> "Field":
+        """This field, with the compression of another."""
+        return replace(self, compress=other.compress, quality=other.quality)
+
+
+def check_compress(given: Any) -> Compress:
+    if not isinstance(given, str):
+        return bool(given)
+    if given not in LOSSY:
+        raise SchemaError(f"compress must be True, False, 'jpeg' or 'video', got {given!r:.40}")
+    return "jpeg" if given == "jpeg" else "video"
+
+
+def _quality(given: Any, compress: Compress) -> int | None:
+    if given is None:
+        return None
+    if compress not in LOSSY:
+        raise SchemaError(f"quality is for compress='jpeg' or 'video', not compress={compress}")
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or not 1 <= given <= 100:
+        raise SchemaError(f"quality must be an integer from 1 to 100, got {given!r:.40}")
+    return int(given)
+
+
+def is_image(field: Field) -> bool:
+    """Whether it is uint8 `[height, width]`, alone or with 1 or 3 channels first or last."""
+    shape = field.shape or ()
+    has_channels = len(shape) == 3 and not {shape[0], shape[2]}.isdisjoint((1, 3))
+    fits = all(side is not None and 0 < side <= MAX_SIDE for side in shape)
+    return str(field.dtype) == "uint8" and (len(shape) == 2 or has_channels) and fits
+
+
+def planes_of(image: Array) -> Array:
+    """A view of an image as `[channels, height, width]`. If both could be, channels are last."""
+    if image.ndim == 2:
+        return image[None]
+    return image.transpose(2, 0, 1) if image.shape[2] in (1, 3) else image
+
+
+def compressed(field: Field, compress: Compress) -> Field:
+    """A field as a whole store's `compress` leaves it: lossy only if it is a large image."""
+    if not check_compress(compress) or not is_large(field):
+        return field
+    if compress in LOSSY and compress != field.compress and is_image(field):
+        return replace(field, compress=compress, quality=None)
+    return replace(field, compress=field.compress or True)
 
 
 def is_large(field: Field) -> bool:

@@ -3,6 +3,7 @@
 They are compressed one by one with Zstandard. A value that does not shrink is kept raw.
 """
 
+import ctypes
 import threading
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import zstandard
 
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
+from diskreplay.fields.images import predictor
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array
 from diskreplay.storage.native import address_of, copy, inner, kernel, zero
 
 MAGIC = zstandard.FRAME_HEADER
+_PREDICTED = b"P"
 _GOOD_RATIO = 8
 _NOTHING = np.empty((0, 4), np.int64)
 
@@ -30,14 +33,40 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def compress(value: Array) -> Array:
+def compress(value: Array, predict: bool = False) -> Array:
     """The bytes to store for a C-contiguous array: shorter than it only if compressed."""
     raw = value.reshape(-1).view(np.uint8)
     # The quick level decodes twice as fast, and on frames it gives up little.
     packed = _contexts.quick.compress(raw.data)
     if len(packed) > len(raw) / _GOOD_RATIO:
         packed = _contexts.thorough.compress(raw.data)
+    # Drawn frames, such as Atari's, are small by now, and residuals would be slower to read.
+    if predict and len(packed) > len(raw) / _GOOD_RATIO:
+        residuals = _contexts.thorough.compress(predictor.residuals(value).data)
+        packed = min(packed, _PREDICTED + residuals, key=len)
     return np.frombuffer(packed, np.uint8) if len(packed) < len(raw) else raw
+
+
+def expand_into(target: Array, address: int, length: int, predict: bool) -> None:
+    """Decompress one value straight into a C-contiguous array."""
+    raw = target.reshape(-1).view(np.uint8)
+    if length == len(raw):
+        ctypes.memmove(raw.ctypes.data, address, length)
+        return
+    if not 0 < length < len(raw):
+        raise DamagedValueError("a stored value does not have the size of its array")
+    stored = ctypes.string_at(address, length)
+    if predicted := predict and stored.startswith(_PREDICTED):
+        raw = np.empty_like(raw)
+    frame = memoryview(stored)[predicted:]
+    try:
+        stream: Any = _contexts.decompressor.stream_reader(frame, length)
+        if zstandard.frame_content_size(frame) != len(raw) or stream.readinto(raw) != len(raw):
+            raise DamagedValueError("a compressed value does not have the size of its array")
+    except zstandard.ZstdError as error:
+        raise DamagedValueError(str(error)) from None
+    if predicted:
+        predictor.restore(raw, target)
 
 
 def expand(spans: Array, sizes: Array | int, reading: Reading) -> Array:

@@ -3,7 +3,7 @@
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
-from diskreplay.fields.field import Field
+from diskreplay.fields.field import LOSSY, Field
+from diskreplay.fields.images.codec import Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
 from diskreplay.fields.roles import FLAGS, Endings, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
@@ -123,7 +124,7 @@ class _Inference:
             values = [values[position] if value is None else value for value in values]
         if isinstance(values, list) and declared.shape and None in declared.shape:
             return next((v for v in values[position:] if np.size(v)), values[position])
-        if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "OUT":
+        if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "OSUT":
             return values[position]
         array = as_array(values, name) if is_tensor(values) or np.iterable(values) else None
         if array is None or not array.ndim or len(array) <= position:
@@ -137,10 +138,12 @@ class _Inference:
     def _codec(self, name: str, value: Any, declared: Field) -> Codec:
         kind = declared.dtype if isinstance(declared.dtype, str) else None
         inferred = declared.dtype is None
+        if declared.compress in LOSSY:
+            return _lossy(name, value, declared)
         if kind == "graph" or (inferred and is_graph(value)):
             from diskreplay.fields.graphs.codec import Graph
 
-            return Graph.infer(name, value, declared.compress)
+            return Graph.infer(name, value, bool(declared.compress))
         if kind or (inferred and isinstance(value, str)):
             form = Field(kind or "str", None, declared.compress)
             return (Json if kind == "json" else Text)(name, form)
@@ -155,9 +158,41 @@ class _Inference:
         form = Field(dtype if inferred else declared.dtype, shape, compress)
         if ragged:
             return RaggedArray(name, form)
-        codec = FixedArray(name, form, heap=False)
+        codec = FixedArray(name, form, heap=False, predictor=True)
         codec.heap |= codec.size > INLINE_BYTES and not inline
         return codec
+
+
+def _lossy(name: str, value: Any, declared: Field) -> Lossy:
+    """It raises unless the value is an image."""
+    if (data := given_jpeg(value)) is not None:
+        shape = jpeg_shape(name, data)
+        found = Field(np.uint8, shape[:2] if shape[2] == 1 else shape)
+    elif isinstance(declared.dtype, str) or isinstance(value, str) or is_graph(value):
+        found = Field("graph" if is_graph(value) else "str")
+    else:
+        array = as_array(value, name)
+        found = Field(array.dtype, array.shape)
+    dtype = found.dtype if declared.dtype is None else declared.dtype
+    return Lossy(name, replace(declared, dtype=dtype, shape=declared.shape or found.shape))
+
+
+def _stored_alike(first: Codec, later: Codec, inline: bool) -> Iterator[Codec]:
+    """Only values that are stored alike can be compared, and so stored once."""
+    like = first.field if first.field.compress else later.field
+    if later.field.compress and later.field != later.field.stored_like(like):
+        raise SchemaError(
+            f"{first.name!r} and {later.name!r} share their values, so they are compressed alike; "
+            f"declare only {first.name!r}"
+        )
+    for codec in (first, later):
+        codec.field = codec.field.stored_like(Field() if inline else like)
+        if codec.field.compress in LOSSY:
+            yield Lossy(codec.name, codec.field)
+        elif isinstance(codec, FixedArray):
+            yield FixedArray(codec.name, codec.field, heap=not inline, predictor=True)
+        else:
+            yield codec
 
 
 def infer(options: Options, row: Any, position: int | None = None) -> Schema:
@@ -174,13 +209,8 @@ def infer(options: Options, row: Any, position: int | None = None) -> Schema:
             raise SchemaError(f"field {name!r} was declared, but the first row has {list(codecs)}")
     inline = {name for role in ("reward", *FLAGS) for name in roles[role]}
     for pair in find_successors(codecs, roles).items():
-        first, later = (codecs[name] for name in pair)
-        # Only values that are stored alike can be compared, and so stored once.
-        compress = (first.field.compress or later.field.compress) and inline.isdisjoint(pair)
-        for codec in (first, later):
-            codec.field = replace(codec.field, compress=compress)
-            if isinstance(codec, FixedArray):
-                codec.heap = inline.isdisjoint(pair)
+        alike = _stored_alike(codecs[pair[0]], codecs[pair[1]], not inline.isdisjoint(pair))
+        codecs.update(zip(pair, alike, strict=True))
     schema = Schema(options, tree, codecs)
     _warn_of_unlike_next_obs(schema)
     return schema
@@ -226,9 +256,14 @@ def _check_declaration(name: str, wanted: Field, stored: Field, options: Options
     if (
         (wanted.dtype is not None and str(wanted.dtype) != str(stored.dtype))
         or (wanted.shape is not None and wanted.shape != (stored.shape or ()))
-        or (wanted.compress and not compressed)
+        or (wanted.compress and wanted.compress != compressed)
+        or wanted.quality not in (None, stored.quality)
     ):
         raise SchemaError(f"field {name!r} is stored as {stored}, and cannot change to {wanted}")
+
+
+def _repeats(own: Field, stored: Field) -> bool:
+    return own.compress == stored.compress and own.quality is None
 
 
 def inherited(options: Options, source: Schema) -> Options:
@@ -237,8 +272,7 @@ def inherited(options: Options, source: Schema) -> Options:
         name: Field(
             stored.dtype if (own := declaration(options, name)).dtype is None else own.dtype,
             stored.shape if own.shape is None else own.shape,
-            stored.compress or own.compress,
-        )
+        ).stored_like(own if own.compress and not _repeats(own, stored) else stored)
         if name != "info" or name in options.declared
         else stored
         for name, stored in source.fields().items()

@@ -11,7 +11,8 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
-from diskreplay.fields.field import Field
+from diskreplay.fields.field import LOSSY, Field
+from diskreplay.fields.images.codec import Lossy
 from diskreplay.fields.roles import FLAGS, ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
@@ -21,6 +22,7 @@ from diskreplay.storage.layout import HEADER_NAME, Array, Column, Layout
 MAX_COLUMNS = 1000
 _HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
 _PAST_RECORDS = 1 << 40
+_FORM = ("dtype", "shape", "compress")
 _RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
 
 
@@ -75,14 +77,16 @@ def _codec(name: str, description: dict[str, Any]) -> Codec:
         from diskreplay.fields.graphs.codec import Graph
 
         return Graph.parse(name, description)
-    form = Field(description["dtype"], description["shape"], description["compress"])
+    form = Field(*map(description.__getitem__, _FORM), description.get("quality"))
+    if form.compress in LOSSY:
+        return Lossy(name, form)
     if kind in ("str", "json"):
         return (Text if kind == "str" else Json)(name, form)
     if form.dtype is None or isinstance(form.dtype, str) or kind not in ("array", "ragged"):
         raise ValueError(f"field {name!r} is of an unknown kind")
-    return (
-        FixedArray(name, form, description["heap"]) if kind == "array" else RaggedArray(name, form)
-    )
+    if kind == "ragged":
+        return RaggedArray(name, form)
+    return FixedArray(name, form, description["heap"], "predictor" in description)
 
 
 def _type_bytes(column: Column) -> int:
@@ -129,7 +133,10 @@ class Schema:
             own = [] if name in self.added else codec.columns()
             if name in self.successors:
                 pairs = zip(own, self.codecs[self.successors[name]].columns(), strict=True)
-                own = [replace(a, successor=b.name, watched=name in watched) for a, b in pairs]
+                own = [
+                    replace(a, successor=b.name, watched=a.exact and name in watched)
+                    for a, b in pairs
+                ]
             columns += own
         names = [column.name for column in columns]
         if len(names) > MAX_COLUMNS or sum(map(_type_bytes, columns)) > _HDF5_TYPE_BYTES:
@@ -146,11 +153,14 @@ class Schema:
 
     def plain(self) -> dict[str, Any]:
         options = self.options
-        data = {
+        data: dict[str, Any] = {
             "declared": {name: field.plain() for name, field in options.declared.items()},
             "roles": dict(options.roles),
             "detect_resets": options.detect_resets,
         }
+        features = {codec.scheme for codec in self.codecs.values() if codec.scheme}
+        features |= {str(f.compress) for f in options.declared.values() if f.compress in LOSSY}
+        data |= {"features": sorted(features)} if features else {}
         if not self.fixed:
             return data
         return data | {

@@ -49,7 +49,9 @@ def declare(buffer: ReplayBuffer, wanted: Mapping[str, Field]) -> None:
         has_parts = any(key.startswith(f"{name}/") for key in declared)
         if not (schema.fixed or has_parts or own.shape is not None or isinstance(own.dtype, str)):
             keeps_dtype = own.dtype is not None and not isinstance(field.dtype, str)
-            fields[name] = Field((own if keeps_dtype else field).dtype, field.shape, own.compress)
+            fields[name] = Field((own if keeps_dtype else field).dtype, field.shape).stored_like(
+                own
+            )
     buffer.store.declare(Options(fields))
 
 

@@ -105,9 +105,11 @@ def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
     """For plain frames, which would cost more to gather than to measure where they lie."""
     if not (isinstance(codec, FixedArray) and codec.heap and codec.dtype == np.uint8):
         return None
+    if codec.field.compress:
+        return None
     starts, lengths = run.records[codec.name][run.ids.searchsorted(ids)].astype(np.int64).T
     if ((lengths != codec.size) | (starts + lengths > len(run.heap))).any():
-        return None  # Compressed, or damaged.
+        return None  # Damaged.
     return Moments.of_bytes(run.heap, starts.copy(), codec.size)
 
 
@@ -128,6 +130,7 @@ class _Tally:
             pair
             for pair in snapshot.schema.successors.items()
             if all(isinstance(codec := codecs[n], FixedArray) and codec.heap for n in pair)
+            and len(codecs[pair[0]].columns()) == 1
             and codecs[pair[0]].describe() == codecs[pair[1]].describe()
         ]
 

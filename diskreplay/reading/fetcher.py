@@ -18,11 +18,13 @@ from diskreplay.reading import gather as kernel
 from diskreplay.reading.batch import Batch, new_batch
 from diskreplay.reading.gather import gather
 from diskreplay.reading.paging import Paging
-from diskreplay.reading.program import Program, Value
+from diskreplay.reading.program import Block, Program, Value
 from diskreplay.reading.slots import fill_slots
+from diskreplay.reading.unpacking import unpack
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.table import FIRST_ID, Table, Version
 from diskreplay.storage.verify import verify_rows
+from diskreplay.threads import SHARE_BYTES, spread, threads_for
 
 BY_LINKS = np.empty((0, 0), np.int64)
 """The `found` of a program that needs no index."""
@@ -168,6 +170,8 @@ class Fetcher:
 
         try:
             batch = new_batch({name: finish(value) for name, value in program.fields.items()})
+            if reading.packed:
+                unpack(reading.packed)
         except DamagedValueError as error:
             self._verify(versions, ids, found)
             self._damaged(versions, ids[0], str(error))
@@ -201,9 +205,13 @@ class Fetcher:
         ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
         block = program.block(len(ids), ahead)
         memory = allocate(block.size)
-        status = self._paging.run(
-            gather, table, sources, block.ops, block.slots, ids, found, program.own, memory, task
-        )
+        if block.size > SHARE_BYTES and task == kernel.READ and threads_for(block.size) > 1:
+            status = self._gather_in_parts(table, sources, block, ids, found, memory)
+        else:
+            ops, own = block.ops, program.own
+            status = self._paging.run(
+                gather, table, sources, ops, block.slots, ids, found, own, memory, task
+            )
         if status:
             item = status >> 2
             if status & 3 == kernel.GONE:
@@ -211,6 +219,22 @@ class Fetcher:
             self._verify(versions, ids, found)
             self._damaged(versions, ids[item], "a row is not as it was written")
         return block.arrays(memory) if task == kernel.READ else ()
+
+    def _gather_in_parts(
+        self, table: Array, sources: Array, block: Block, ids: Array, found: Array, memory: Array
+    ) -> int:
+        """Each thread fills in a run of the items. Returns the status of the first bad one."""
+        threads, faults = threads_for(block.size), []
+        step = -(-len(ids) // threads)
+
+        def read(start: int) -> None:
+            part = ids[start : start + step], found[:, start : start + step].copy()
+            arguments = block.ops_from(start), block.slots, *part, self.program.own, memory
+            if status := self._paging.run(gather, table, sources, *arguments, kernel.READ):
+                faults.append(status + 4 * start)
+
+        spread(read, range(0, len(ids), step), threads)
+        return min(faults, default=kernel.FINE)
 
     def _verify(self, versions: Sequence[Version], ids: Array, found: Array) -> None:
         """Check the checksums of the rows that these items read."""

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Gathered, Reading
+from diskreplay.fields.codec import Codec, Gathered, Reading
 from diskreplay.reading import gather
 from diskreplay.reading.items import ItemSchema, Output
 from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
@@ -52,12 +53,19 @@ class Block:
             self._arrays.append((axes, dtype, self.size))
             self.size += -(-math.prod(axes) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
+        self._item_bytes = [math.prod(axes[1:]) * dtype.itemsize for axes, dtype, _ in self._arrays]
         self.slots, self._struct = np.concatenate(slots), None
         if 0 < self.size < _LARGEST_STRUCT:
             shapes, dtypes, starts = zip(*self._arrays, strict=True)
             formats = list(zip(dtypes, shapes, strict=True))
             names = [str(index) for index in range(len(formats))]
             self._struct = struct(names=names, formats=formats, offsets=starts)
+
+    def ops_from(self, item: int) -> Array:
+        """The ops that fill in the items from this one on."""
+        ops = self.ops.copy()
+        ops[:, gather.START] += item * np.array(self._item_bytes, np.int64)
+        return ops
 
     def arrays(self, memory: Array) -> Sequence[Array]:
         """Each op's array. As the members of a struct, NumPy makes them all in one call."""
@@ -67,9 +75,9 @@ class Block:
         return arrays
 
 
-def _quickened(op: _Op) -> _Op:
+def _quickened(op: _Op, items: Sequence[ItemSchema | None]) -> _Op:
     """The op as a ONE_VALUE, if it is one."""
-    places = set(zip(op.places[::2], op.places[1::2], strict=True)) - {(gather.NO_PLACE,) * 2}
+    places = set(compress(zip(op.places[::2], op.places[1::2], strict=True), items))
     if op.kind != gather.VALUE or op.size >= gather.LARGE or op.steps.axis or len(places) > 1:
         return op
     ((place, final),), steps = places, op.steps
@@ -136,7 +144,7 @@ class Program:
         return np.unique(np.concatenate(offsets))
 
     def _add(self, *op: Any) -> int:
-        self._ops.append(_quickened(_Op(*op)))
+        self._ops.append(_quickened(_Op(*op), self.items))
         return len(self._ops) - 1
 
     def _derived(self, kind: int, steps: Steps, dtype: Any = _BOOL, final: bool = False) -> int:
@@ -187,17 +195,42 @@ class Program:
             places = self._places(outputs, 0)
             return self._add(gather.VALUE, steps, codec.dtype, codec.shape, codec.size, places)
         real = self._derived(gather.REAL, steps, final=final is not None)
+        # The stores of a mix may hold one field in several ways.
+        codecs = {output.codec.scheme: output.codec for output in outputs if output}
+        columns = {
+            own: self._columns(
+                own, steps, [o if o and o.codec.scheme == s else None for o in outputs]
+            )
+            for s, own in codecs.items()
+        }
+
+        def decode(arrays: Sequence[Array], reading: Reading) -> Any:
+            parts = {
+                own: Gathered(name, arrays[real], [arrays[index] for index in indices])
+                for own, indices in columns.items()
+            }
+            if len(parts) == 1:
+                return next(own.decode(gathered, reading) for own, gathered in parts.items())
+            assert isinstance(codec, FixedArray)
+            values = reading.empty(arrays[real].shape + codec.shape, codec.dtype)
+            for own, gathered in parts.items():
+                cast(FixedArray, own).fill(values, gathered, reading)
+            return reading.array(values)
+
+        return decode
+
+    def _columns(self, codec: Codec, steps: Steps, outputs: list[Output | None]) -> list[int]:
         indices = []
         for index, column in enumerate(codec.columns()):
             size = 0 if column.dtype is None else math.prod(column.shape) * column.dtype.itemsize
-            as_span = column.dtype is None or isinstance(codec, FixedArray)
+            # A small array may be inline in one store, and compressed in another.
+            is_array = isinstance(codec, FixedArray) and index == 0
+            as_span = column.dtype is None or is_array
             form = (_INT64, (2,)) if as_span else (column.dtype, column.shape)
-            size = codec.size if isinstance(codec, FixedArray) else size
+            size = cast(FixedArray, codec).size if is_array else size
             kind = gather.SPAN if as_span else gather.VALUE
             indices.append(self._add(kind, steps, *form, size, self._places(outputs, index)))
-        return lambda arrays, reading: codec.decode(
-            Gathered(name, arrays[real], [arrays[index] for index in indices]), reading
-        )
+        return indices
 
 
 def _check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:

@@ -9,7 +9,8 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
-from diskreplay.fields.field import Field
+from diskreplay.fields.field import LOSSY, Field, is_image
+from diskreplay.fields.images.codec import Lossy
 from diskreplay.fields.inference import infer, is_graph
 from diskreplay.fields.numbers import as_array, cast, is_tensor
 from diskreplay.fields.schema import Options
@@ -29,10 +30,11 @@ class Rewriter:
     """
 
     def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
-        self._stored, self._part = snapshot.schema, part
+        self._snapshot, self._stored, self._part = snapshot, snapshot.schema, part
         item = ItemSchema(snapshot.schema, part.offsets)
         self.names, self._tree = list(item.outputs), item.tree
         """The stored fields that are read."""
+        self._origins: dict[str, str] = {}
         batch, wider = (next(snapshot.batches(sample, self.names, Form.BATCH))[1] for _ in "12")
         nested, fields = self._run(batch)
         if wider.lengths:  # A shape that follows the padding would store that as data.
@@ -66,6 +68,19 @@ class Rewriter:
                     )
         return rows
 
+    def unchanged_frames(self, ids: Array, rows: dict[str, Any]) -> dict[str, Any]:
+        """The stored frames for those of `rows`' images that are a lossy field's, untouched."""
+        found, snapshot = {}, self._snapshot
+        for name, codec in self.schema.codecs.items():
+            origin = self._origins.get(name, "")
+            stored = self._stored.codecs.get(origin)
+            if isinstance(codec, Lossy) and isinstance(stored, Lossy) and codec.keeps(stored):
+                frames = snapshot.store.read(snapshot.version, ids, [origin], Form.STORED)[origin]
+                # A function may have changed them in place.
+                if not self._part.transforms or all(map(np.array_equal, frames, rows[name])):
+                    found[name] = frames
+        return found
+
     def _run(self, flat: Batch) -> tuple[Any, dict[str, Field]]:
         count = len(flat.ids)
         if self._part.store.output == "torch" and self._part.transforms:
@@ -84,19 +99,19 @@ class Rewriter:
         def as_rows(name: str, value: Any) -> Any:
             if value is None:
                 return None
-            origin = origins.get(id(given.get(name, value)), name)
+            origin = self._origins[name] = origins.get(id(given.get(name, value)), name)
             stored = self._stored.codecs[origin].field if origin in flat else Field()
             if is_tensor(value) or (
                 isinstance(value, np.ndarray) and value.dtype.kind not in "OUT"
             ):
                 value = as_array(value, name)
                 shape = _shape(name, value, stored, tuple(getattr(flat.get(origin), "shape", ())))
-                fields[name] = Field(value.dtype, shape, stored.compress)
+                fields[name] = _stored_like(Field(value.dtype, shape), stored)
                 value = unpad(value, lengths[origin], shape) if None in shape else value
             else:
                 kind = stored.dtype if isinstance(stored.dtype, str) else None
                 is_alike = is_graph(value) == (kind == "graph")
-                fields[name] = Field(kind if is_alike else None, None, stored.compress)
+                fields[name] = _stored_like(Field(kind if is_alike else None), stored)
             if _count(value) != count:
                 raise SchemaError(
                     f"to be stored, map must give {name!r} a value for each of {count} rows; "
@@ -105,6 +120,12 @@ class Rewriter:
             return value
 
         return trees.map_leaves(as_rows, result), fields
+
+
+def _stored_like(field: Field, stored: Field) -> Field:
+    """What is no longer an image is compressed losslessly."""
+    is_unfit = stored.compress in LOSSY and not is_image(field)
+    return field.stored_like(Field(compress=True) if is_unfit else stored)
 
 
 def _padded(name: str) -> SchemaError:

@@ -112,14 +112,16 @@ class Source:
             return self.stored(name)
         return (piece.rows[name] for piece in self.oldest_first())
 
-    def oldest_first(self) -> Iterator[Piece]:
+    def oldest_first(self, form: Form = Form.ROWS) -> Iterator[Piece]:
         for ids in self._items.ids():
-            yield from self._pieces(ids, None)
+            yield from self._pieces(ids, None, form)
 
-    def by_episode(self, chosen: Any, names: Sequence[str] | None = None) -> Iterator[Piece]:
+    def by_episode(
+        self, chosen: Any, names: Sequence[str] | None = None, form: Form = Form.ROWS
+    ) -> Iterator[Piece]:
         """The episodes at these positions, one after another, with at least the fields named."""
         for ids, _ in rows_of(*(column[chosen] for column in self.episodes[:3])):
-            yield from self._pieces(ids, names)
+            yield from self._pieces(ids, names, form)
 
     def returns(self) -> Array:
         """The sum of each episode's stored rewards, over all agents if there are several."""
@@ -132,15 +134,17 @@ class Source:
         """Those of the episodes at these addresses."""
         return labels_of(self.snapshot.version, lookup.copy_records(addresses))
 
-    def _pieces(self, ids: Array, names: Sequence[str] | None) -> Iterator[Piece]:
+    def _pieces(self, ids: Array, names: Sequence[str] | None, form: Form) -> Iterator[Piece]:
         snapshot, rewriter = self.snapshot, self._rewriter
-        names, form = (rewriter.names, Form.BATCH) if rewriter else (names, Form.ROWS)
-        for own, batch in snapshot.batches(ids, names, form):
+        asked = (rewriter.names, Form.BATCH) if rewriter else (names, form)
+        for own, batch in snapshot.batches(ids, *asked):
             places = snapshot.index.locate(snapshot.table, own)
             rows, streams = (
                 rewriter.rows(batch) if rewriter else batch,
                 snapshot.index.streams(places),
             )
+            if rewriter and form is Form.STORED:
+                rows |= rewriter.unchanged_frames(own, rows)
             firsts = self._lacks(places, -1)
             labels = self.labels(places[EPISODE_AT][firsts])
             yield Piece(rows, streams, firsts, self._lacks(places, 1), labels)

@@ -53,6 +53,8 @@ class Column:
     """The column that holds this one's value a step later."""
     watched: bool = False
     """Whether a value other than the row before's successor starts an episode."""
+    exact: bool = True
+    """Whether equal values of its field always give it the same bytes. If not, none watches it."""
 
 
 class Layout:
@@ -108,6 +110,8 @@ class Staging:
         self.header: Array = self.records[HEADER_NAME]
         self.values = np.zeros((count, len(layout.heap), 2), np.int64)
         self.records_at, self.values_at = self.bytes.ctypes.data, self.values.ctypes.data
+        self.frames: dict[str, list[Any]] = {}
+        """The images of lossy fields, until they are encoded."""
         self._heap = layout.heap
         self._alive: dict[str, object] = {}
 

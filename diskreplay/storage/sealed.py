@@ -13,6 +13,7 @@ from diskreplay.errors import CorruptStoreError, DiskReplayError
 
 FORMAT = 1
 REVISIONS = "revisions"
+_FEATURES = (REVISIONS, "jpeg", "predictor", "video")
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sQQQ")  # magic, checksum of what follows it, sequence, length
 PREFIX_BYTES = _PREFIX.size
@@ -59,7 +60,8 @@ def unseal(data: bytes, path: Path, skip: slice | None = None) -> dict[str, Any]
     with parsing(path):
         document: dict[str, Any] = json.loads(text[PREFIX_BYTES:])
         version, features = document["format"], document["features"]
-    if version != FORMAT or features not in ([], [REVISIONS]):
+    is_known = isinstance(features, list) and all(name in _FEATURES for name in features)
+    if version != FORMAT or not is_known:
         raise DiskReplayError(
             f"{path} needs format {version!r:.40} with features {features!r:.200}, and this "
             f"diskreplay reads format {FORMAT}; upgrade diskreplay"

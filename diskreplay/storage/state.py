@@ -217,7 +217,8 @@ class State:
         )
 
     def plain(self) -> dict[str, Any]:
-        data = {"features": [REVISIONS] * bool(self.log), "contents": None} | vars(self)
+        features = [*[REVISIONS] * bool(self.log), *self.schema.get("features", ())]
+        data = {"features": features, "contents": None} | vars(self)
         data["contents"] = self.contents.plain()
         data["checkpoints"] = [pin if pin.revisions else pin[:-1] for pin in self.checkpoints]
         return _without_unused(data, "log", "writing")

@@ -1,0 +1,1 @@
+"""Codecs for 8-bit images: JPEG, video, and a lossless predictor."""

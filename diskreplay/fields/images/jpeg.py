@@ -1,0 +1,55 @@
+"""JPEG, through libjpeg-turbo. Pixels are `[height, width, 1 or 3]`."""
+
+import numpy as np
+import simplejpeg
+
+from diskreplay.storage.layout import Array
+
+_QUALITY = 90
+
+
+class Encoder:
+    def __init__(self, shape: tuple[int, ...], quality: int | None) -> None:
+        self._settings = (
+            quality or _QUALITY,
+            *(("GRAY", "Gray") if shape[2] == 1 else ("RGB", "420")),
+        )
+
+    def encode(self, pixels: Array, key: bool) -> bytes:
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), *self._settings)
+
+
+def shape_of(data: bytes) -> tuple[int, int, int]:
+    """Raises `ValueError` if the header is not that of a grey or colour JPEG."""
+    if not data.startswith(b"\xff\xd8"):
+        raise ValueError("it does not start as a JPEG file does")
+    try:
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+    except KeyError:
+        raise ValueError("its header is not understood") from None
+    if colors in ("CMYK", "YCCK"):
+        raise ValueError("it is CMYK")
+    return int(height), int(width), 1 if colors == "Gray" else 3
+
+
+def check(data: bytes) -> None:
+    """Raises `ValueError` if it is cut short or garbled. Decoding it small shows that soonest."""
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+    except ValueError as error:
+        # Many webcams pad the end of a frame. That warning hides any later one.
+        if "extraneous bytes" not in str(error) or b"\xff\xd9" not in data:
+            raise
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=False)
+
+
+def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
+    shape = shape_of(packets[0])
+    if shape[:2] != pixels.shape[:2]:
+        raise ValueError(f"it has the shape {shape}")
+    colors, direct = "GRAY" if pixels.shape[2] == 1 else "RGB", pixels.flags.c_contiguous
+    decoded = simplejpeg.decode_jpeg(
+        packets[0], colors, buffer=pixels if direct else None, strict=False
+    )
+    if not direct:
+        pixels.transpose(2, 0, 1)[...] = decoded.transpose(2, 0, 1)

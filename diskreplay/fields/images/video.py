@@ -1,0 +1,115 @@
+"""H.264 packets, through PyAV, with no container. Pixels are `[height, width, 1 or 3]`."""
+
+import threading
+from fractions import Fraction
+from typing import Any
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
+
+from diskreplay.storage.layout import Array
+
+_QUALITY = 75
+_KEPT_DECODERS = 8
+
+
+def _even(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Colour is kept for each two by two pixels, so an odd side gains a row or a column."""
+    return shape[0] + shape[0] % 2, shape[1] + shape[1] % 2
+
+
+class Encoder:
+    """Gives each frame's packet at once, so that a row is whole when `add` returns."""
+
+    def __init__(self, shape: tuple[int, ...], quality: int | None) -> None:
+        self._context = context = av.CodecContext.create("libx264", "w")
+        context.height, context.width = self._size = _even(shape)
+        context.pix_fmt, context.color_range = "yuv420p", ColorRange.JPEG
+        context.thread_count, context.time_base = 1, Fraction(1, 30)
+        # A fixed quantiser: no frame's quality then depends on what this encoder saw before.
+        quantiser = round(np.interp(quality or _QUALITY, (1, _QUALITY, 100), (51, 23, 4)))
+        context.options = {
+            "preset": "veryfast",
+            "tune": "zerolatency,fastdecode,psnr",
+            "forced-idr": "1",
+            "x264-params": f"qp={quantiser}:keyint=infinite:scenecut=0:ref=1",
+        }
+        self._converter = VideoReformatter()
+        self._count = 0
+
+    def encode(self, pixels: Array, key: bool) -> bytes:
+        height, width = self._size
+        if (height, width) != pixels.shape[:2]:
+            edges = (0, height - pixels.shape[0]), (0, width - pixels.shape[1]), (0, 0)
+            pixels = np.pad(pixels, edges, "edge")
+        if pixels.shape[2] == 1:
+            planes = np.full((height * 3 // 2, width), 128, np.uint8)
+            planes[:height] = pixels[..., 0]
+            frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
+        else:
+            frame = self._converter.reformat(
+                av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
+                format="yuv420p",
+                interpolation=Interpolation.AREA,
+                dst_color_range=ColorRange.JPEG,
+                threads=1,
+            )
+        frame.pts, self._count = self._count, self._count + 1
+        frame.pict_type = PictureType.I if key else PictureType.P
+        (packet,) = self._context.encode(frame)
+        return bytes(packet)
+
+
+class _Decoder:
+    """It goes on from the last frame if it can, so that a group is decoded once."""
+
+    def __init__(self, size: tuple[int, int]) -> None:
+        self._context = av.CodecContext.create("h264", "r")
+        self._context.thread_count = 1
+        # With room for FFmpeg's alignment.
+        self._context.options = {"max_pixels": str((size[0] + 64) * (size[1] + 64))}
+        self._converter = VideoReformatter()
+        self._size = size
+        self._fed: tuple[bytes, ...] = ()
+        self._frame: Any = None
+
+    def decode(self, packets: tuple[bytes, ...], pixels: Array) -> None:
+        known = len(self._fed) if packets[: len(self._fed)] == self._fed else 0
+        for data in packets[known:]:
+            packet = av.Packet(len(data))  # This has the padding that FFmpeg reads into.
+            packet.update(data)
+            (self._frame,) = self._context.decode(packet)
+        self._fed, frame = packets, self._frame
+        if (frame.height, frame.width) != self._size or frame.is_corrupt:
+            raise ValueError("it is not a whole frame of the field's size")
+        height, width, channels = pixels.shape
+        if channels == 3:
+            frame = self._converter.reformat(frame, format="rgb24", threads=1)
+        plane = frame.planes[0]
+        strides = 1, plane.line_size, channels
+        decoded: Array = np.ndarray((channels, height, width), np.uint8, plane, 0, strides)
+        pixels.transpose(2, 0, 1)[...] = decoded
+
+
+class _Decoders(threading.local):
+    def __init__(self) -> None:
+        self.by_size: dict[tuple[int, int], _Decoder] = {}
+
+
+_decoders = _Decoders()
+
+
+def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
+    """Fill `pixels` with the last frame of these packets, of which the first is a key frame."""
+    size, kept = _even(pixels.shape), _decoders.by_size
+    # Taken while in use: one that fails or is interrupted is not used again.
+    decoder = kept.pop(size, None) or _Decoder(size)
+    try:
+        decoder.decode(packets, pixels)
+    except av.FFmpegError as error:
+        raise ValueError(str(error)) from None
+    kept[size] = decoder
+    if len(kept) > _KEPT_DECODERS:
+        del kept[next(iter(kept))]

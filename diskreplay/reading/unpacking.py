@@ -1,0 +1,33 @@
+"""Decodes the large values of a batch: each once, straight into its place, on several threads."""
+
+from collections.abc import Sequence
+
+from diskreplay.fields.codec import Packed
+from diskreplay.storage.layout import Array
+from diskreplay.threads import spread, threads_for
+
+_COST = 8
+"""Decoding a byte takes at least this many times as long as copying it."""
+Place = tuple[int, ...]
+
+
+def unpack(fields: Sequence[Packed]) -> None:
+    # Frames that start with the same packet are one job, since each is decoded from those before.
+    jobs: dict[object, tuple[Packed, dict[Place, list[Array]]]] = {}
+    size = 0
+    for field in fields:
+        for place, target in zip(field.places, field.targets, strict=True):
+            if place[0]:
+                kind = place[0], field.scheme, target.shape, target.dtype
+                jobs.setdefault(kind, (field, {}))[1].setdefault(place, []).append(target)
+        size += field.targets.nbytes
+
+    def run(job: tuple[Packed, dict[Place, list[Array]]]) -> None:
+        field, wanted = job
+        for place in sorted(wanted):
+            first, *others = wanted[place]
+            field.unpack(place, first)
+            for other in others:
+                other[...] = first
+
+    spread(run, jobs.values(), threads_for(_COST * size))

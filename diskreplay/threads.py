@@ -1,0 +1,89 @@
+"""The threads that share the reading of one large batch."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import TypeVar
+
+from diskreplay.fields.arguments import check_count
+
+T = TypeVar("T")
+SHARE_BYTES = 2 << 20
+"""Copying less than this takes little longer than waking a thread does."""
+_DEFAULT_MOST, _MOST = 8, 256
+_limit: tuple[int, int] | None = None
+"""What `set_num_threads` was given, and in which process."""
+_pools: dict[int, ThreadPoolExecutor] = {}
+"""By process: a forked child has none of its parent's threads."""
+
+
+def set_num_threads(n: int | None) -> None:
+    """Read each batch with `n` threads at most, the caller's included. Results do not change.
+
+    `None` is the default: this process's share of the cores, up to 8. A `DataLoader`'s worker
+    uses one thread, unless it makes this call itself.
+    """
+    global _limit
+    _limit = None if n is None else (check_count(n, "n", 1, _MOST), os.getpid())
+
+
+def threads_for(size: int) -> int:
+    """How many threads should do work that costs as much as copying `size` bytes."""
+    if size < 2 * SHARE_BYTES:
+        return 1
+    limit, loading = _limit, sys.modules.get("torch.utils.data")
+    if loading and loading.get_worker_info() and not (limit and limit[1] == os.getpid()):
+        return 1
+    most = limit[0] if limit else min(max(_cores() // _ranks(), 1), _DEFAULT_MOST)
+    return min(most, size // SHARE_BYTES)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _ranks() -> int:
+    """Those on this machine if the launcher says, as `torchrun` does, and otherwise all."""
+    if (local := os.environ.get("LOCAL_WORLD_SIZE", "")).isdecimal():
+        return max(int(local), 1)
+    dist = sys.modules.get("torch.distributed")
+    return dist.get_world_size() if dist and dist.is_available() and dist.is_initialized() else 1
+
+
+def spread(function: Callable[[T], object], jobs: Iterable[T], threads: int) -> None:
+    """Call `function` on each job. No thread is still at work when this returns or raises."""
+    waiting = deque(jobs)
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    job = waiting.popleft()
+                except IndexError:
+                    return
+                function(job)
+        finally:
+            waiting.clear()
+
+    helpers: list[Future[None]] = []
+    try:
+        with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
+            for _ in range(min(threads, len(waiting)) - 1):
+                helpers.append(_pool().submit(work))
+        work()
+    finally:
+        if started := [helper for helper in helpers if not helper.cancel()]:
+            wait(started)
+    for helper in started:
+        helper.result()
+
+
+def _pool() -> ThreadPoolExecutor:
+    if (pid := os.getpid()) not in _pools:
+        _pools[pid] = ThreadPoolExecutor(_MOST, "diskreplay-read")
+    return _pools[pid]
