@@ -14,9 +14,9 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, has_rows
 from diskreplay.fields.codec import Form
 from diskreplay.fields.encoding import STEP_ROWS, Encoder
-from diskreplay.fields.images.codec import Frame
-from diskreplay.fields.images.recorder import Recorder, recorders_of
 from diskreplay.fields.inference import infer, inherited
+from diskreplay.fields.lossy import Frame
+from diskreplay.fields.recorder import Recorder, recorders_of
 from diskreplay.fields.resets import ResetWarnings
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.source import Piece, Source

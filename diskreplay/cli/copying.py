@@ -12,10 +12,25 @@ from diskreplay.inspection.wording import counted
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
 
+_COMPRESS = {"lossless": True, "jpeg": "jpeg", "video": "video"}
 compress_option = click.option(
-    "--compress", is_flag=True, help="Compress large fields, such as images, losslessly."
+    "--compress",
+    type=click.Choice(list(_COMPRESS)),
+    callback=lambda context, _, word: _COMPRESS.get(word),
+    help="Compress large fields. Alone, it is lossless; jpeg and video apply to images.",
 )
 skip_option = click.option("--skip", multiple=True, metavar="KEY", help="Leave this out.")
+
+
+class _Compressing(click.Command):
+    """Its `--compress` may come alone, even before a path, which Click would take as the value."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        spelled = [
+            "--compress=lossless" if word == "--compress" and after not in _COMPRESS else word
+            for word, after in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_args(context, spelled)
 
 
 def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
@@ -44,7 +59,7 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
     return given
 
 
-@click.command("import")
+@click.command("import", cls=_Compressing)
 @click.argument("source", type=EXISTING)
 @click.argument("path", type=NEW)
 @click.option("--format", callback=_format, help="Recognised from the content, unless given.")
@@ -75,7 +90,6 @@ def import_(source: Path, path: Path, **options: Any) -> None:
     """
     from diskreplay.datasets import import_dataset
 
-    options["compress"] = options["compress"] or None
     _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
 
 
@@ -106,7 +120,7 @@ def export(path: Path, target: Path, **options: Any) -> None:
     say(f"Exported {path} to {target}")
 
 
-@click.command()
+@click.command(cls=_Compressing)
 @click.argument("sources", type=STORE, nargs=-1, required=True)
 @click.argument("path", type=NEW)
 @episode_filters
@@ -118,7 +132,7 @@ def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
     Examples:
       diskreplay merge monday.replay tuesday.replay both.replay
       diskreplay merge pong.replay expert.replay --min-return 18 --complete --compress
-      diskreplay merge robot.replay good.replay --label success
+      diskreplay merge robot.replay good.replay --label success --compress video
     """
     from diskreplay import copying
 

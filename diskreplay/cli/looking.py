@@ -19,7 +19,15 @@ from diskreplay.cli.terminal import (
     say,
 )
 from diskreplay.inspection.locating import snapshot_of
-from diskreplay.inspection.wording import counted, form, number, size, some_ids, visible
+from diskreplay.inspection.wording import (
+    compression,
+    counted,
+    form,
+    number,
+    size,
+    some_ids,
+    visible,
+)
 
 _TABLE_ROWS = 50
 
@@ -51,7 +59,7 @@ def info(path: Path, as_json: bool) -> None:
     if found["fields"]:
         say()
         rows = [
-            (name, form(field), size(field["raw_bytes"]), "compressed" * field["compress"])
+            (name, form(field), size(field["raw_bytes"]), compression(field))
             for name, field in found["fields"].items()
         ]
         print_table(["field", "holds", ">raw size", ""], rows)

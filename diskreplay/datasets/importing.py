@@ -29,7 +29,7 @@ from diskreplay.datasets.segments import NAMES, Job, Segment, listed
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
-from diskreplay.fields.field import Field, is_large
+from diskreplay.fields.field import Field, check_compress, compressed
 from diskreplay.fields.tree import flatten
 from diskreplay.progress import progress_bar
 
@@ -179,7 +179,7 @@ def _declared(
         field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
         was_video = form.compress == "video"
         if compress is not None:
-            form.compress = is_large(field) and compress
+            form.compress = compressed(field, check_compress(compress)).compress
         if was_video and form.compress in ("jpeg", "video"):
             job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
         if form.compress or top(name) == "info":

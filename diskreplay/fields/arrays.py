@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Packed, Reading
-from diskreplay.fields.field import Field, is_bfloat16, is_image
+from diskreplay.fields.field import Compress, Field, is_bfloat16, is_image
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
@@ -20,7 +20,9 @@ _LARGE_BYTES = 64 << 10
 _VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
-def stored_bytes(values: Iterable[Array], compressed: bool, predict: bool = False) -> list[Array]:
+def stored_bytes(
+    values: Iterable[Array], compressed: Compress, predict: bool = False
+) -> list[Array]:
     """What goes to the heap for each array."""
     arrays = [np.ascontiguousarray(value) for value in values]
     if not compressed:

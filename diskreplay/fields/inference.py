@@ -14,7 +14,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import LOSSY, Field
-from diskreplay.fields.images.codec import Lossy, given_jpeg, jpeg_shape
+from diskreplay.fields.lossy import Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
 from diskreplay.fields.roles import FLAGS, Endings, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names

@@ -12,7 +12,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import LOSSY, Field
-from diskreplay.fields.images.codec import Lossy
+from diskreplay.fields.lossy import Lossy
 from diskreplay.fields.roles import FLAGS, ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
@@ -22,7 +22,6 @@ from diskreplay.storage.layout import HEADER_NAME, Array, Column, Layout
 MAX_COLUMNS = 1000
 _HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
 _PAST_RECORDS = 1 << 40
-_FORM = ("dtype", "shape", "compress")
 _RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
 
 
@@ -77,7 +76,8 @@ def _codec(name: str, description: dict[str, Any]) -> Codec:
         from diskreplay.fields.graphs.codec import Graph
 
         return Graph.parse(name, description)
-    form = Field(*map(description.__getitem__, _FORM), description.get("quality"))
+    dtype, shape, compress = (description[key] for key in ("dtype", "shape", "compress"))
+    form = Field(dtype, shape, compress, description.get("quality"))
     if form.compress in LOSSY:
         return Lossy(name, form)
     if kind in ("str", "json"):

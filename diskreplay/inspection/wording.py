@@ -62,6 +62,11 @@ def form(field: Mapping[str, Any]) -> str:
     return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
 
 
+def compression(field: Mapping[str, Any]) -> str:
+    """How a field of `info` is compressed: in one word, or none."""
+    return "compressed" if field["compress"] is True else field["compress"] or ""
+
+
 def some_ids(finding: Mapping[str, Any]) -> str:
     """The first ids of a finding of `check`."""
     ids = finding["ids"][:_SHOWN_IDS]

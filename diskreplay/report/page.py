@@ -83,7 +83,8 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
 def _table(fields: dict[str, Any], figures: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Each field's name, form and figures, with the arrays of a graph under it."""
     for name, field in fields.items():
-        yield name, wording.form(field) + ", compressed" * field["compress"], figures.get(name)
+        words = filter(None, (wording.form(field), wording.compression(field)))
+        yield name, ", ".join(words), figures.get(name)
         if field["dtype"] == "graph":
             parts = [part for part in figures if part.startswith(f"{name}.") and part not in fields]
             yield from ((part, "", figures[part]) for part in parts)

@@ -10,8 +10,8 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY, Field, is_image
-from diskreplay.fields.images.codec import Lossy
 from diskreplay.fields.inference import infer, is_graph
+from diskreplay.fields.lossy import Lossy
 from diskreplay.fields.numbers import as_array, cast, is_tensor
 from diskreplay.fields.schema import Options
 from diskreplay.reading.batch import Batch, map_tensors, new_batch, unpad

@@ -10,7 +10,7 @@ import zstandard
 from PIL import Image
 
 from diskreplay import CorruptStoreError, Field, ReplayBuffer, SchemaError, inspection
-from diskreplay.fields.images import codec
+from diskreplay.fields.lossy import Frame
 from tests.fields.footage import (
     SCHEMES,
     SHAPE,
@@ -185,7 +185,7 @@ def test_nonsense_under_right_checksums_is_reported(tmp_path, scheme):
         good = buffer.appender._last_frame("obs", 0)
         noise = np.random.default_rng(0).bytes(300)
         for packets in (larger, (noise,), (good.packets[0][:12],)):
-            id = buffer.add(obs=codec.Frame(good.codec, 0, packets))
+            id = buffer.add(obs=Frame(good.codec, 0, packets))
             with pytest.raises(CorruptStoreError, match="cannot be read"):
                 buffer.read([id])
             assert_near(buffer[:2]["obs"], frames(range(2)))

@@ -16,7 +16,7 @@ class Encoder:
         )
 
     def encode(self, pixels: Array, key: bool) -> bytes:
-        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), *self._settings)
+        return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), *self._settings))
 
 
 def shape_of(data: bytes) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from diskreplay.fields.images.codec import Frame, Lossy, pixels_of
+from diskreplay.fields.lossy import Frame, Lossy, pixels_of
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, FIRST, Array, Staging
 

@@ -54,7 +54,7 @@ class Frame:
 
     @property
     def nbytes(self) -> int:
-        return self.codec.size
+        return int(self.codec.size)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         image = np.empty(self.codec.shape, np.uint8)
