@@ -76,6 +76,11 @@ def indexed(name: str, dimension: str) -> str:
     return f"{name}[{dimension}]" if dimension else name
 
 
+def compression(field: Mapping[str, Any]) -> str:
+    """How a field of `info` is compressed: in one word, or none."""
+    return "compressed" if field["compress"] is True else field["compress"] or ""
+
+
 def some_ids(finding: Mapping[str, Any]) -> str:
     """The first ids of a finding of `check`."""
     ids = finding["ids"][:_SHOWN_IDS]
