@@ -12,6 +12,7 @@ from diskreplay.episodes.index import EpisodeIndex
 from diskreplay.episodes.lookup import EPISODE_AT
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
+from diskreplay.marks import Marks
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
@@ -53,7 +54,7 @@ class Snapshot:
         self.table = table.with_log(table.log.alone(self.first)) if table.log else table
         self.version = Version(self.table, self.first, self.end)
         self.schema, self.attrs = store.schema_of(table), table.notes.attrs
-        self._verified = np.zeros((self.end - self.first) // 8 + 1, np.uint8)
+        self._verified = Marks(self.first, self.end)
 
     @cached_property
     def rows(self) -> int:
@@ -109,14 +110,12 @@ class Snapshot:
         if self._unverified_log:
             raise_faults(self._unverified_log.faults())
             self._unverified_log = None
-        places = ids - self.first
-        bytes_, bits = places >> 3, (1 << (places & 7)).astype(np.uint8)
-        if len(ids := ids[self._verified[bytes_] & bits == 0]):
+        if len(ids := ids[~self._verified.has(ids)]):
             with ExitStack() as stack:
                 for extent in self.table.clip(ids.min(), ids.max() + 1):
                     stack.enter_context(self.table.chunks[extent.chunk].map.reading_ahead())
                 verify_rows(self.table, ids)
-            np.bitwise_or.at(self._verified, bytes_, bits)
+            self._verified.add(ids)
 
     def scan(self, verb: str = "") -> Iterator[Run]:
         """All the rows, oldest first, under a progress bar that says `verb`."""

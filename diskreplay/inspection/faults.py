@@ -16,7 +16,7 @@ from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.frames import Footage, Motion
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import Sample, digests, numbers_in
+from diskreplay.inspection.numbers import Sample, digests, numbers_in, rows_before
 from diskreplay.inspection.signals import Signal, is_clock, is_signal
 from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
@@ -37,11 +37,13 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
         have it, and the `ids` of the first 1,000.
     """
     with snapshot_of(source, progress) as snapshot:
-        return find_faults(snapshot, snapshot.episode_table())
+        return find_faults(snapshot)
 
 
 @np.errstate(all="ignore")
-def find_faults(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
+def find_faults(snapshot: Snapshot, episodes: Episodes | None = None) -> list[dict[str, Any]]:
+    # The returns are not needed, and would take a pass of their own.
+    episodes = episodes or snapshot.index.table(snapshot.version, (), snapshot.rewards)
     return [
         *_bad_values(snapshot, episodes),
         *_unflagged_resets(snapshot, episodes),
@@ -56,7 +58,8 @@ def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
     if not snapshot.rows:
         return []
     schema, sample = snapshot.schema, Sample(snapshot)
-    signals = [codec for codec in schema.codecs.values() if _is_measured(schema, codec)]
+    signals = [codec for codec in schema.codecs.values() if is_signal(codec)]
+    signals = [codec for codec in signals if _is_measured(schema, codec)]
     floats = [c.name for c in signals if is_float(c.field.dtype) and not is_clock(c)]
     states = _states(schema, floats)
     checks: list[Signal | Footage | _Arrays] = [
@@ -68,17 +71,16 @@ def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
         footage = (Footage(sample, name, motion, np.unique(episodes["stream"])) for name in images)
         checks += [camera for camera in footage if camera.is_camera]
     for run in snapshot.scan("Checking values"):
-        previous = run.previous()
-        previous[previous < snapshot.first] = -1
+        before = rows_before(run)
         for each in checks:
-            each.add(run, previous)
+            each.add(run, before)
     return [finding for each in checks for finding in each.findings()]
 
 
 def _is_measured(schema: Schema, codec: Codec) -> bool:
     """Other integers are counts and names, among which a large one means nothing."""
     has_role = codec.name in (*schema.roles["action"], *schema.rewards)
-    return is_signal(codec) and (has_role or is_clock(codec) or is_float(codec.field.dtype))
+    return has_role or is_clock(codec) or is_float(codec.field.dtype)
 
 
 def _states(schema: Schema, names: list[str]) -> list[str]:
@@ -100,7 +102,7 @@ class _Arrays:
         self._snapshot, self._codec = snapshot, codec
         self._found: dict[tuple[str, str], Finding] = {}
 
-    def add(self, run: Run, previous: Array) -> None:
+    def add(self, run: Run, before: Array) -> None:
         for ids, values in self._snapshot.pieces(self._codec.name, run.ids):
             for kind, part, rows in _bad_rows(self._codec, values):
                 key = kind, self._codec.name + part

@@ -7,12 +7,11 @@ import numpy as np
 
 from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import numbers_in
+from diskreplay.inspection.numbers import in_heap, numbers_in
 from diskreplay.moments import Moments
-from diskreplay.snapshot import Run, Snapshot
+from diskreplay.snapshot import Run, Snapshot, row_bytes
 from diskreplay.storage.layout import Array
 
 Episodes = dict[str, Array]
@@ -101,18 +100,6 @@ def _shared(run: Run, name: str, later: str) -> Array:
     return rows.compress(same.all(axis=1))
 
 
-def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
-    """For plain frames, which would cost more to gather than to measure where they lie."""
-    if not (isinstance(codec, FixedArray) and codec.heap and codec.dtype == np.uint8):
-        return None
-    if codec.field.compress:
-        return None
-    starts, lengths = run.records[codec.name][run.ids.searchsorted(ids)].astype(np.int64).T
-    if ((lengths != codec.size) | (starts + lengths > len(run.heap))).any():
-        return None  # Damaged.
-    return Moments.of_bytes(run.heap, starts.copy(), codec.size)
-
-
 class _Tally:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -148,8 +135,11 @@ class _Tally:
     def _count(self, run: Run, ids: Array, *names: str) -> None:
         """Read the first of these fields, and count its values for all of them."""
         codec = self._snapshot.schema.codecs[names[0]]
-        is_revised = self._snapshot.is_revised(codec.name)
-        if not is_revised and (moments := _in_place(codec, run, ids)) is not None:
+        # Plain frames would cost more to gather than to measure where they lie.
+        starts = in_heap(self._snapshot, run, codec)
+        if starts is not None and codec.field.dtype == np.uint8:
+            starts = starts[run.ids.searchsorted(ids)]
+            moments = Moments.of_bytes(run.heap, starts, row_bytes([codec]))
             for name in names:
                 self.numbers[name][""] += moments
             return

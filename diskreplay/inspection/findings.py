@@ -10,7 +10,6 @@ from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
 MAX_LISTED_IDS = 1000
-_MARKED_BYTES = 1 << 16
 
 
 class Finding:
@@ -50,27 +49,3 @@ class Finding:
             "first_ids": [self._firsts[episode] for episode in episodes],
             "message": message,
         }
-
-
-class Marks:
-    """A set of a snapshot's rows, at one bit each."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._first = snapshot.first
-        self._bytes = np.zeros((snapshot.end - snapshot.first) // 8 + 1, np.uint8)
-
-    def add(self, ids: Array) -> None:
-        places = ids - self._first
-        np.bitwise_or.at(self._bytes, places >> 3, (1 << (places & 7)).astype(np.uint8))
-
-    def has(self, ids: Array) -> Array:
-        """Whether each is marked. -1 is not."""
-        places = (ids - self._first).clip(0)
-        return np.asarray((self._bytes[places >> 3] >> (places & 7) & 1 == 1) & (ids >= 0))
-
-    def pieces(self, most: int) -> Iterator[Array]:
-        """The ids in order, up to `most` at a time."""
-        for start in range(0, len(self._bytes), _MARKED_BYTES):
-            if (own := self._bytes[start : start + _MARKED_BYTES]).any():
-                ids = np.flatnonzero(np.unpackbits(own, bitorder="little"))
-                yield from np.split(self._first + 8 * start + ids, range(most, len(ids), most))

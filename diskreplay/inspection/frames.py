@@ -8,39 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.inspection.findings import Finding, Marks
+from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.images import is_depth, newest_frames
-from diskreplay.inspection.numbers import Sample, matrix
+from diskreplay.inspection.numbers import NO_ROW, Sample, in_heap, matrix
+from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
 from diskreplay.storage.layout import HEADER_NAME, Array
 from diskreplay.storage.native import kernel
 
 _GRID, _LINES = 16, 4  # A thumbnail's cells to a side, and about how many lines each one reads.
-_SAMPLED_FRAMES, _FEW_LABELS, _PIECE_ROWS = 24, 32, 1 << 16
-_FLAT, _FLAT_PIXELS = 4, 24  # In 255ths of the range, between cells and between pixels.
+_SAMPLED_FRAMES, _FEW_LABELS, _PIECE_ROWS, _SHRUNK_ROWS = 16, 32, 1 << 16, 512
+_FLAT, _FLAT_PIXELS, _MOVED_PIXEL = 4, 24, 64  # In 255ths of the camera's range.
 _STILL, _LOSSY_NOISE, _MOST_NOISE = 0.15, 1.5, 4
-_REPEATS, _FADE, _HABIT = 5, 8, 3
+_REPEATS, _FADE = 5, 8
+U = np.uint64
 
 
 @kernel
-def _shrink(frames: Array, sums: Array, thumbnails: Array) -> None:
-    """The mean of each cell of `frames`, which are `[rows, height, width * channels]`."""
-    height, width = frames.shape[1:]
-    stride = max(height // (_GRID * _LINES), 1)
-    for row in range(len(frames)):
+def _shrink(memory: Array, starts: Array, height: int, sums: Array, thumbnails: Array) -> None:
+    """The mean of each cell of the pictures at `starts`, whose lines are as long as `sums`."""
+    width, stride = len(sums), max(height // (_GRID * _LINES), 1)
+    edges = np.arange(_GRID + 1) * width // _GRID
+    weights = (1 / np.diff(edges)).astype(np.float32)
+    for row, start in enumerate(starts):
         for band in range(_GRID):
-            sums[:] = 0
             lines = range(band * height // _GRID, (band + 1) * height // _GRID, stride)
+            sums[:] = 0
             for y in lines:
-                line = frames[row, y]
-                for x in range(width):
-                    sums[x] += line[x]
-            for cell in range(_GRID):
-                part = sums[cell * width // _GRID : (cell + 1) * width // _GRID]
-                total = np.float32(0)
-                for x in range(len(part)):
-                    total += np.float32(part[x])
-                thumbnails[row, band * _GRID + cell] = total / np.float32(len(part) * len(lines))
+                for x in range(U(width)):
+                    sums[x] += memory[U(start + y * width) + x]
+            weight = np.float32(1 / len(lines))
+            for cell in range(U(_GRID)):
+                total = sums[U(edges[cell])] + 0
+                for x in range(U(edges[cell] + 1), U(edges[cell + U(1)])):
+                    total += sums[x]
+                thumbnails[row, U(band * _GRID) + cell] = total * weights[cell] * weight
 
 
 @kernel
@@ -114,28 +116,39 @@ class Footage:
         self._noise = float(np.clip(_STILL * self._usual, least, _MOST_NOISE * self._level))
         self._is_filmed = np.quantile(shares, 0.75) > 0.5
         """Whether most pixels change at each step, as a sensor's do and a game's do not."""
-        self._held = np.zeros((len(streams), _GRID * _GRID), np.float32)
+        self._held = np.full((len(streams), _GRID * _GRID), np.inf, np.float32)
         self._counts = np.zeros(len(streams), np.int64)
         self._stills: dict[int, int] = {}
         """The id of each frame that is held for long, and how often it is repeated."""
         self._repeats = self._pauses = 0
-        self._blanks = Marks(snapshot)
+        self._blanks = Marks(snapshot.first, snapshot.end)
 
     def _frames(self, ids: Array) -> Array:
         return np.concatenate([_plain(v) for _, v in self._snapshot.pieces(self._name, ids)])
 
-    def add(self, run: Run, previous: Array) -> None:
+    def _thumbnails_of(self, run: Run) -> Iterator[tuple[Array, Array]]:
+        codec = self._snapshot.schema.require_numbers(self._name)
+        if codec.dtype != np.uint8 or (starts := in_heap(self._snapshot, run, codec)) is None:
+            for ids, values in self._snapshot.pieces(self._name, run.ids):
+                yield ids, _thumbnails(_plain(values))
+            return
+        lines = _lines(newest_frames(np.ndarray((1, *codec.shape), np.uint8, run.heap)))
+        starts += lines.ctypes.data - run.heap.ctypes.data
+        for at in range(0, len(starts), _SHRUNK_ROWS):
+            own = slice(at, at + _SHRUNK_ROWS)
+            yield run.ids[own], _shrunk(run.heap, starts[own], *lines.shape[1:])
+
+    def add(self, run: Run, before: Array) -> None:
         streams, start = self._streams.searchsorted(run.records[HEADER_NAME]["stream"]), 0
         repeats = np.empty(len(run.ids), np.int64)
-        for ids, values in self._snapshot.pieces(self._name, run.ids):
-            frames, own = _plain(values), slice(start, start := start + len(ids))
-            small = _thumbnails(frames)
+        for ids, small in self._thumbnails_of(run):
+            own, start = slice(start, start + len(ids)), start + len(ids)
             repeats[own] = _count_repeats(
-                small, streams[own], previous[own] >= 0, self._noise, self._held, self._counts
+                small, streams[own], before[own] != NO_ROW, self._noise, self._held, self._counts
             )
-            flat = np.flatnonzero(np.ptp(small, axis=1) <= _FLAT * self._level)
-            blank = [row for row in flat if _is_flat(frames[row], _FLAT_PIXELS * self._level)]
-            self._blanks.add(ids[blank])
+            flat = ids[np.ptp(small, axis=1) <= _FLAT * self._level]
+            for ids, values in self._snapshot.pieces(self._name, flat) if len(flat) else ():
+                self._blanks.add(ids[[_is_flat(frame, self._level) for frame in _plain(values)]])
         self._repeats += np.count_nonzero(repeats)
         self._pauses += np.count_nonzero(repeats == 1)
         ids, repeats = run.ids[repeats >= _REPEATS], repeats[repeats >= _REPEATS]
@@ -167,6 +180,9 @@ class Footage:
             return False
         if self._motion.is_known and not self._motion.moved(ids[1:-1], count):
             return False
+        held = self._frames(ids[[1, 3, 5]])
+        if not self._is_filmed and np.ptp(held, axis=0).max() > _MOVED_PIXEL * self._level:
+            return False  # Something small moves within a cell.
         # What only leaves the camera's sight fades out and in. A freeze starts or ends at once.
         edges = [pair for pair in (ids[:2], ids[-2:]) if pair.min() >= 0]
         return not edges or any(_change(self._frames(pair)) >= self._usual / 2 for pair in edges)
@@ -191,18 +207,31 @@ def _plain(values: Array) -> Array:
     return frames
 
 
-def _thumbnails(frames: Array) -> Array:
-    if frames.strides[3] > frames.strides[1]:  # Channels come first, so one plane is quickest.
+def _lines(frames: Array) -> Array:
+    """As `[rows, height, numbers]`. Where channels come first, one of them will do."""
+    if frames.strides[3] > frames.strides[1]:
         frames = frames[..., -2 if frames.shape[3] == 3 else -1]
-    lines = np.ascontiguousarray(frames).reshape(*frames.shape[:2], -1)
-    thumbnails = np.empty((len(lines), _GRID * _GRID), np.float32)
-    _shrink(lines, np.empty(lines.shape[2], "u2" if lines.dtype == "u1" else "f4"), thumbnails)
+    return frames.reshape(*frames.shape[:2], -1)
+
+
+def _shrunk(memory: Array, starts: Array, height: int, width: int) -> Array:
+    thumbnails = np.empty((len(starts), _GRID * _GRID), np.float32)
+    memory = memory.view()
+    memory.flags.writeable = False  # As a chunk is, so that one kernel is compiled for both.
+    sums = np.empty(width, np.uint16 if memory.dtype == np.uint8 else np.float32)
+    _shrink(memory, starts, height, sums, thumbnails)
     return thumbnails
+
+
+def _thumbnails(frames: Array) -> Array:
+    lines = _lines(frames)
+    return _shrunk(lines.ravel(), np.arange(len(lines)) * lines[0].size, *lines.shape[1:])
 
 
 def _change(pair: Array) -> float:
     return float(np.ptp(_thumbnails(pair), axis=0).max())
 
 
-def _is_flat(frame: Array, limit: float) -> bool:
+def _is_flat(frame: Array, level: float) -> bool:
+    limit = _FLAT_PIXELS * level
     return all(np.ptp(frame[..., channel]) <= limit for channel in range(frame.shape[-1]))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,12 @@ from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Run, Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
+from diskreplay.storage.native import kernel
 
 MAX_DIMENSIONS = 1024
 """A larger array is only looked at as a whole."""
+NO_ROW, EARLIER_RUN = -1, -2
 _SAMPLED_ROWS = 2048
 
 
@@ -45,13 +47,48 @@ def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
     return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
 
 
-def pieces_of(snapshot: Snapshot, run: Run, name: str) -> Iterable[tuple[Array, Any]]:
-    """As `snapshot.pieces`, but with no copy of what lies in the records."""
-    codec = snapshot.schema.codecs[name]
+def rows_before(run: Run) -> Array:
+    """For each row, where in the run its episode's last lies; or `NO_ROW`, or `EARLIER_RUN`."""
+    headers = run.records[HEADER_NAME]
+    return _rows_before(run.ids, headers["back"], headers["flags"])
+
+
+@kernel
+def _rows_before(ids: Array, backs: Array, flags: Array) -> Array:
+    places = np.full(len(ids), NO_ROW)
+    for row, id in enumerate(ids):
+        if backs[row] and not flags[row] & FIRST:
+            place, wanted = row - backs[row], id - backs[row]
+            if place < 0 or ids[place] != wanted:  # Dropped rows lie between.
+                place = np.searchsorted(ids, wanted) if wanted >= ids[0] else EARLIER_RUN
+            places[row] = place
+    return places
+
+
+def in_heap(snapshot: Snapshot, run: Run, codec: Codec) -> Array | None:
+    """Where each row's value starts in the heap, if it lies there as a plain array."""
+    if not (isinstance(codec, FixedArray) and codec.heap):
+        return None
+    if codec.field.compress or snapshot.is_revised(codec.name):
+        return None
+    starts = run.records[codec.name][:, 0].astype(np.int64)
+    return starts if starts.max() + codec.size <= len(run.heap) else None
+
+
+def in_place(snapshot: Snapshot, run: Run, codec: FixedArray) -> Iterator[tuple[Array, Array]]:
+    """A run's values in pieces, each as `table[rows]`. Floats are left where they lie."""
+    name, count = codec.name, math.prod(codec.shape)
     is_moved = name in snapshot.schema.added or snapshot.is_revised(name)
-    if is_moved or not isinstance(codec, FixedArray) or codec.heap:
-        return snapshot.pieces(name, run.ids)
-    return [(run.ids, run.records[name].view(codec.dtype))]
+    if codec.dtype.char in "fd" and (starts := in_heap(snapshot, run, codec)) is not None:
+        shape, strides = (len(run.heap) - codec.size + 1, count), (1, codec.dtype.itemsize)
+        yield np.ndarray(shape, codec.dtype, run.heap, strides=strides), starts
+        return
+    is_apart = is_moved or codec.heap
+    pieces = snapshot.pieces(name, run.ids) if is_apart else [(run.ids, run.records[name])]
+    for _, values in pieces:
+        values = values.view(codec.dtype)
+        table = values if codec.dtype.char in "fd" else values.astype(np.float64)
+        yield table.reshape(-1, count), np.arange(len(table))
 
 
 class Numbers(NamedTuple):

@@ -5,16 +5,17 @@ looked at again.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
-from diskreplay.inspection.findings import Finding, Marks
+from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.numbers import MAX_DIMENSIONS, Sample, matrix, pieces_of
+from diskreplay.inspection.numbers import MAX_DIMENSIONS, NO_ROW, Sample, in_place, matrix
 from diskreplay.inspection.wording import dimension_names, indexed, number
+from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
 from diskreplay.storage.layout import Array
 from diskreplay.storage.native import kernel
@@ -24,12 +25,13 @@ _USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which ro
 _APART, _APART_TOGETHER, _APART_REWARD = 10, 3, 100
 _TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
 _LATE, _JITTER = 1.75, 10
-_PIECE_NUMBERS = 1 << 19
+_PIECE_NUMBERS, _BLOCK = 1 << 19, 128
+_HUGE, U = np.finfo(np.float64).max, np.uint64
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
 _EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
 
 
-def is_signal(codec: Codec) -> bool:
+def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
     if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind in "bc":
         return False
     return codec.dtype.itemsize > 1 and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
@@ -40,25 +42,25 @@ def is_clock(codec: Codec) -> bool:
 
 
 @kernel
-def _screen(values: Array, ids: Array, previous: Array, bounds: Array, marked: Array) -> int:
-    """List the rows whose value, or step from the row before, may be out of `bounds`."""
-    low, high, step_low, step_high = bounds[0], bounds[1], bounds[2], bounds[3]
-    has_steps, count = np.isfinite(step_high).any(), 0
-    for row in range(len(values)):
-        fits = True
-        for at in range(values.shape[1]):
-            fits &= (values[row, at] >= low[at]) & (values[row, at] <= high[at])
-        if has_steps and previous[row] >= 0:
-            before = row - (ids[row] - previous[row])
-            if before < 0 or ids[before] != previous[row]:
-                before = np.searchsorted(ids, previous[row])
-            fits &= ids[before] == previous[row]
-            for at in range(values.shape[1]):
-                step = values[row, at] - values[before, at]
-                fits &= (step >= step_low[at]) & (step <= step_high[at])
-        marked[count] = ids[row]
-        count += not fits
-    return count
+def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, odd: Array) -> None:
+    """Flag the rows whose value, or step from the row before, may be beyond `ends`.
+
+    A column at a time keeps its ends in registers, and a block of rows stays in the cache.
+    """
+    has_steps, others = np.isfinite(ends[:, 3]).any(), np.empty(_BLOCK, U)
+    for first in range(0, len(rows), _BLOCK):
+        own, flags = rows[first : first + _BLOCK], odd[first : first + _BLOCK]
+        for row in range(len(own) if has_steps else 0):
+            place = before[first + row]
+            others[row] = rows[place - start] if place >= start else own[row]
+            flags[row] = place < start and place != NO_ROW
+        for at in range(U(table.shape[1])):
+            centre, reach, least, most = ends[at, 0], ends[at, 1], ends[at, 2], ends[at, 3]
+            for row in range(U(len(own))):
+                value = table[U(own[row]), at]
+                step = value - table[others[row], at] if has_steps else 0
+                if not (abs(value - centre) <= reach and least <= step <= most):
+                    flags[row] = True
 
 
 def _quantiles(values: Array, *shares: float) -> Array:
@@ -102,28 +104,30 @@ class _Tail:
 class Signal:
     """One field. `add` takes every run of rows, and then `findings` gives its faults."""
 
-    def __init__(self, sample: Sample, codec: Codec, *, is_state: bool) -> None:
+    def __init__(self, sample: Sample, codec: FixedArray, *, is_state: bool) -> None:
         self._snapshot, self._name, self._is_state = sample.snapshot, codec.name, is_state
-        self._is_clock, self._marks = is_clock(codec), Marks(sample.snapshot)
+        self._codec, self._is_clock = codec, is_clock(codec)
+        self._marks = Marks(self._snapshot.first, self._snapshot.end)
         self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
         values = matrix(self._snapshot, self._name, sample.ids)
         self._centre = _quantiles(values, 0.5)[0]
         self._values = _Tail(abs(values - self._centre))
-        self._bounds = np.array([[-1], [1], [-1], [1]]) * np.full(values.shape[1], np.inf)
+        reach: Any
+        least: Any
+        most: Any
+        reach, least, most = self._values.floor, -np.inf, np.inf
         self._period = np.zeros(1)
         if self._is_clock:
-            steps = values - self._at(sample.previous)
-            self._period, slow = _quantiles(steps, 0.5, 0.9)
+            self._period, slow = _quantiles(values - self._at(sample.previous), 0.5, 0.9)
             late = np.maximum(_LATE * self._period, slow + _JITTER * (slow - self._period))
-            self._bounds[2:] = 0 * late, np.where(self._period > 0, late, np.finfo(float).max)
-        else:
-            self._bounds[:2] = self._centre - self._values.floor, self._centre + self._values.floor
+            reach, least, most = _HUGE, 0, np.where(self._period > 0, late, _HUGE)
         if is_state:
             steps = _leaps(values, self._at(sample.previous))
             self._steps = _Tail(steps)
             self._together = _Tail(self._shared(steps))
-            self._bounds[2:] = -self._steps.floor, self._steps.floor
-        self._bounds[:2] = self._bounds[:2].clip(np.finfo(float).min, np.finfo(float).max)
+            least, most = -self._steps.floor, self._steps.floor
+        bounds = np.broadcast_arrays(self._centre, np.minimum(reach, _HUGE), least, most)
+        self._bounds = np.stack(bounds, axis=1)
 
     def _at(self, ids: Array) -> Array:
         """The values of these rows, with NaN for the id -1."""
@@ -139,14 +143,12 @@ class Signal:
         ratios = np.sort(np.nan_to_num(steps[:, moving] / self._steps.usual[moving]))
         return ratios[:, [-max(count // 3, 2)]]
 
-    def add(self, run: Run, previous: Array) -> None:
-        marked, start = np.empty(len(run.ids), np.int64), 0
-        for ids, values in pieces_of(self._snapshot, run, self._name):
-            values = values.reshape(len(ids), -1)
-            values = values if values.dtype.char in "fd" else values.astype(np.float64)
-            count = _screen(values, ids, previous[start:], self._bounds, marked)
-            self._marks.add(marked[:count])
-            start += len(ids)
+    def add(self, run: Run, before: Array) -> None:
+        start, is_odd = 0, np.zeros(len(run.ids), np.bool_)
+        for table, rows in in_place(self._snapshot, run, self._codec):
+            _screen(table, rows, before[start:], start, self._bounds, is_odd[start:])
+            start += len(rows)
+        self._marks.add(run.ids[is_odd])
 
     def _marked(self) -> Iterator[tuple[Array, Array, Array]]:
         """The marked rows in pieces: their ids, their values and those of the rows before."""
@@ -163,7 +165,7 @@ class Signal:
             broken.add(ids[~np.isfinite(values).all(axis=1)])
             if self._is_clock:
                 steps = np.nan_to_num(values - before, posinf=0, neginf=0)
-                is_off = (steps < 0) | (steps > self._bounds[3])
+                is_off = (steps < 0) | (steps > self._bounds[:, 3])
                 late.add(ids[is_off.any(axis=1)])
                 longest = max([longest, *steps[is_off]], key=abs)
             else:
@@ -212,11 +214,10 @@ class Signal:
         finding = Finding(snapshot, "jump", self._name)
         for ids, values, before in self._marked() if np.isfinite([*alone, *together]).any() else ():
             earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
-            steps, around = (
-                _leaps(values, before),
-                np.fmax(abs(before - earlier), abs(later - values)),
-            )
-            steps[steps < _LONE * around] = 0  # A spike or a bounce is more than one large step.
+            # A spike or a bounce is several large steps. In an episode's first, things settle.
+            around = np.maximum(abs(before - earlier), np.nan_to_num(abs(later - values)))
+            steps = _leaps(values, before)
+            steps = np.where(steps >= _LONE * around, steps, 0)
             finding.add(ids[(steps >= alone).any(axis=1) | (self._shared(steps) >= together)[:, 0]])
         yield from finding.plain(
             f"{self._name} jumps from the row before in {finding.rows}, and no episode ends there. "
