@@ -136,9 +136,10 @@ def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> 
 def check(path: Path, as_json: bool) -> int:
     """Look for faults in the data.
 
-    It finds NaN and infinite values, constant fields, resets with no flag, autoresets stored as
-    steps, time limits flagged as terminations, and graph indices out of range. If there are any,
-    it exits with 1. PATH is a store, or a dataset that `import` can read.
+    It finds NaN and infinite values, outliers, jumps in the observations, gaps in a timestamp,
+    frozen and blank frames, constant fields, resets with no flag, autoresets stored as steps, time
+    limits flagged as terminations, and graph indices out of range. If there are any, it exits
+    with 1. PATH is a store, or a dataset that `import` can read.
 
     \b
     Examples:

@@ -16,7 +16,14 @@ from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.frames import Footage, Motion
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import Sample, digests, numbers_in, rows_before
+from diskreplay.inspection.numbers import (
+    NO_ROW,
+    Sample,
+    digests,
+    numbers_in,
+    rows_before,
+    shared_rows,
+)
 from diskreplay.inspection.signals import Signal, is_clock, is_signal
 from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import Array
@@ -32,9 +39,11 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
     """The faults in the data. Damage to the files is for `verify` to find.
 
     Returns:
-        A dict for each: its `kind` ("non_finite", "graph_index", "constant", "unflagged_reset",
-        "autoreset" or "time_limit"), the `field` or `None`, a `message`, the `count` of rows that
-        have it, and the `ids` of the first 1,000.
+        A dict for each: its `kind` ("non_finite", "outlier", "jump", "time_gap", "frozen",
+        "blank", "graph_index", "unflagged_reset", "autoreset", "time_limit" or "constant"), the
+        `field` or `None`, a `message`, the `count` of rows that have it, and the `ids` of the
+        first 1,000. `episodes` has the id of every episode with such a row, and `first_ids` the
+        first such row in each; both are empty for "constant".
     """
     with snapshot_of(source, progress) as snapshot:
         return find_faults(snapshot)
@@ -68,7 +77,7 @@ def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
     ]
     if images := [n for n in image_fields(schema) if schema.codecs[n].field.dtype != np.bool_]:
         motion = Motion(sample, states or [n for n in floats if n in schema.roles["action"]])
-        footage = (Footage(sample, name, motion, np.unique(episodes["stream"])) for name in images)
+        footage = (Footage(sample, name, motion, episodes) for name in images)
         checks += [camera for camera in footage if camera.is_camera]
     for run in snapshot.scan("Checking values"):
         before = rows_before(run)
@@ -156,12 +165,14 @@ def _unflagged_resets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[s
 
 
 def _breaks(snapshot: Snapshot) -> Iterator[Array]:
-    names, laters = _observations(snapshot)
-    if names:
-        for run in snapshot.scan("Checking episodes"):
-            linked = run.previous() >= snapshot.first
-            ids, before = run.ids[linked], run.previous()[linked]
-            yield ids[digests(snapshot, names, ids) != digests(snapshot, laters, before)]
+    (names, laters), codecs = _observations(snapshot), snapshot.schema.codecs
+    for run in snapshot.scan("Checking episodes") if names else ():
+        before = rows_before(run)
+        pairs = zip(names, laters, strict=True)
+        same = np.all([shared_rows(run, before, codecs[a], codecs[b]) for a, b in pairs], axis=0)
+        earlier = snapshot.shift(ids := run.ids[~same & (before != NO_ROW)], -1)
+        ids, earlier = ids[earlier >= 0], earlier[earlier >= 0]
+        yield ids[digests(snapshot, names, ids) != digests(snapshot, laters, earlier)]
 
 
 def _autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import in_heap, numbers_in
+from diskreplay.inspection.numbers import in_heap, numbers_in, rows_before, shared_rows
 from diskreplay.moments import Moments
 from diskreplay.snapshot import Run, Snapshot, row_bytes
 from diskreplay.storage.layout import Array
@@ -92,14 +92,6 @@ def _with_median(values: Array) -> dict[str, Any]:
     return Moments.of_finite(values).plain() | {"median": median}
 
 
-def _shared(run: Run, name: str, later: str) -> Array:
-    """The rows whose heap value `name` is the very bytes of `later` in the row before."""
-    before = run.ids.searchsorted(previous := run.previous())
-    rows = np.flatnonzero(previous >= run.ids[0])
-    same: Array = run.records[name][rows] == run.records[later][before[rows]]
-    return rows.compress(same.all(axis=1))
-
-
 class _Tally:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -117,18 +109,17 @@ class _Tally:
             pair
             for pair in snapshot.schema.successors.items()
             if all(isinstance(codec := codecs[n], FixedArray) and codec.heap for n in pair)
-            and len(codecs[pair[0]].columns()) == 1
             and codecs[pair[0]].describe() == codecs[pair[1]].describe()
         ]
 
     def add(self, run: Run) -> None:
-        unread = dict.fromkeys(self.numbers, run.ids)
+        unread, codecs = dict.fromkeys(self.numbers, run.ids), self._snapshot.schema.codecs
         for name, later in self._pairs:
             # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
-            rows = _shared(run, name, later)
-            self._count(run, run.ids[rows], name, later)
-            unread[name] = np.delete(run.ids, rows)
-            unread[later] = np.delete(run.ids, run.ids.searchsorted(run.previous()[rows]))
+            before = rows_before(run)
+            same = shared_rows(run, before, codecs[name], codecs[later])
+            self._count(run, run.ids[same], name, later)
+            unread[name], unread[later] = run.ids[~same], np.delete(run.ids, before[same])
         for name, ids in unread.items():
             self._count(run, ids, name)
 

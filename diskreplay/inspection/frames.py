@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.fields.field import LOSSY
+from diskreplay.fields.numbers import is_float
+from diskreplay.inspection.figures import Episodes
 from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.images import is_depth, newest_frames
 from diskreplay.inspection.numbers import NO_ROW, Sample, in_heap, matrix
@@ -18,9 +21,10 @@ from diskreplay.storage.native import kernel
 
 _GRID, _LINES = 16, 4  # A thumbnail's cells to a side, and about how many lines each one reads.
 _SAMPLED_FRAMES, _FEW_LABELS, _PIECE_ROWS, _SHRUNK_ROWS = 16, 32, 1 << 16, 512
-_FLAT, _FLAT_PIXELS, _MOVED_PIXEL = 4, 24, 64  # In 255ths of the camera's range.
-_STILL, _LOSSY_NOISE, _MOST_NOISE = 0.15, 1.5, 4
-_REPEATS, _FADE = 5, 8
+_FLAT, _FLAT_PIXELS, _SHARP = 4, 24, 64  # In 255ths of the camera's range.
+_STILL, _LOSSY_NOISE, _MOST_NOISE, _SAME_PIXELS = 0.15, 1.5, 4, 0.9
+_REPEATS, _FADE, _SLOWEST = 5, 8, 50
+_MOVED, _LEAP = 1.75, 2  # In usual steps: of the state, and of the frames.
 U = np.uint64
 
 
@@ -69,38 +73,40 @@ class Motion:
         self._snapshot, self._names = sample.snapshot, names
         ids, previous = sample.pairs()
         values = self._read(ids)
-        spread, step = values.std(axis=0), abs(values - self._read(previous)).mean(axis=0)
-        # Dimensions that are mostly noise would seem to move at rest.
-        smooth = step < spread / 2
-        self._used = smooth if smooth.any() else spread > 0
-        self._spread = spread[self._used]
+        steps = values - self._read(previous)
+        spread, step = values.std(axis=0), abs(steps).mean(axis=0)
+        self._used = step > 0
+        # At rest, noise would seem to move, and so would a clock.
+        for telling in (step < spread / 2, steps.std(axis=0) > step / 100):
+            self._used &= telling if (self._used & telling).any() else spread > 0
+        self.is_known, self._spread = bool(self._used.any()), spread[self._used]
         self._speed = (step[self._used] / self._spread).mean() if self.is_known else 0
-
-    @property
-    def is_known(self) -> bool:
-        return bool(self._used.any())
 
     def _read(self, ids: Array) -> Array:
         parts = [matrix(self._snapshot, name, ids) for name in self._names]
         return np.nan_to_num(np.hstack([np.zeros((len(ids), 0)), *parts]), posinf=0, neginf=0)
 
-    def moved(self, ids: Array, steps: int) -> bool:
-        """From the first of these rows, which are spread over so many steps."""
+    def moved(self, ids: Array) -> bool:
+        """Whether any of these rows is further from the first than a usual step would take it."""
         values = self._read(ids)[:, self._used]
         distance = (abs(values - values[0]) / self._spread).mean(axis=1).max()
-        return bool(distance >= min(self._speed * max(steps / 8, 2), 0.5))
+        return bool(distance >= min(_MOVED * self._speed, 0.5))
 
 
 class Footage:
     """One camera or depth map. `add` takes every run of rows, then `findings` gives its faults."""
 
-    def __init__(self, sample: Sample, name: str, motion: Motion, streams: Array) -> None:
+    def __init__(self, sample: Sample, name: str, motion: Motion, episodes: Episodes) -> None:
         snapshot = self._snapshot = sample.snapshot
+        streams = np.unique(episodes["stream"])
         self._name, self._motion, self._streams = name, motion, streams
+        # RLDS pads a camera that an episode lacks with black, and says so, as in `has_image_3`.
+        flags = [v for k, v in episodes.items() if k.endswith(f"has_{name.rpartition('/')[2]}")]
+        self._absent = episodes["id"][flags[0] == 0] if flags else []
         ids, previous = sample.pairs(_SAMPLED_FRAMES)
         codec, low, high = snapshot.schema.codecs[name], np.inf, -np.inf
         changes, shares = [], []
-        for pair in zip(previous, ids, strict=True) if len(ids) else [sample.ids[[0, 0]]]:
+        for pair in zip(previous, ids, strict=True):
             frames = self._frames(np.array(pair))
             low, high = min(low, float(frames.min())), max(high, float(frames.max()))
             changes.append(_change(frames))
@@ -112,10 +118,12 @@ class Footage:
             "mask" in name or "seg" in name or (frames.dtype == np.uint8 and 0 < high < _FEW_LABELS)
         )
         self._usual = np.quantile([change for change in changes if change] or [0], 0.75)
-        least = _LOSSY_NOISE * isinstance(codec.field.compress, str)
+        least = _LOSSY_NOISE * (codec.field.compress in LOSSY)
         self._noise = float(np.clip(_STILL * self._usual, least, _MOST_NOISE * self._level))
-        self._is_filmed = np.quantile(shares, 0.75) > 0.5
+        self._is_filmed = bool(np.quantile(shares, 0.75) > 0.5)
         """Whether most pixels change at each step, as a sensor's do and a game's do not."""
+        actions = (snapshot.schema.codecs[n].field.dtype for n in snapshot.schema.roles["action"])
+        self._is_game = not motion.is_known and any(not is_float(dtype) for dtype in actions)
         self._held = np.full((len(streams), _GRID * _GRID), np.inf, np.float32)
         self._counts = np.zeros(len(streams), np.int64)
         self._stills: dict[int, int] = {}
@@ -161,11 +169,10 @@ class Footage:
 
     def _frozen(self) -> Iterator[dict[str, Any]]:
         snapshot, finding = self._snapshot, Finding(self._snapshot, "frozen", self._name)
-        never_pauses = self._is_filmed and self._pauses - len(self._stills) <= snapshot.rows / 1000
         # A camera that is slower than the control loop holds every frame for a while.
-        least = _REPEATS * (snapshot.rows // (snapshot.rows - self._repeats))
-        least = least if self._pauses > snapshot.count_episodes() else _REPEATS
-        for first, count in self._stills.items() if self._motion.is_known or never_pauses else ():
+        is_slow = self._pauses > snapshot.rows / _SLOWEST
+        least = _REPEATS * (snapshot.rows // (snapshot.rows - self._repeats) if is_slow else 1)
+        for first, count in self._stills.items() if self._is_filmed or not self._is_game else ():
             if count >= least and self._is_frozen(first, count):
                 for start in range(1, count + 1, _PIECE_ROWS):
                     steps = np.arange(start, min(start + _PIECE_ROWS, count + 1))
@@ -174,23 +181,30 @@ class Footage:
         yield from finding.plain(f"{self._name} repeats a frame in {finding.rows}{meanwhile}.")
 
     def _is_frozen(self, first: int, count: int) -> bool:
+        """Whether the scene moved on, while this frame was shown for `count` more steps."""
         steps = np.r_[-1, np.linspace(0, count, 5), count + 1].astype(np.int64)
-        ids = self._snapshot.shift(np.array(first), steps)
-        if self._blanks.has(ids[1:2])[0]:
+        ids, motion = self._snapshot.shift(np.array(first), steps), self._motion
+        if self._blanks.has(ids[1:2])[0] or (motion.is_known and not motion.moved(ids[1:-1])):
             return False
-        if self._motion.is_known and not self._motion.moved(ids[1:-1], count):
-            return False
-        held = self._frames(ids[[1, 3, 5]])
-        if not self._is_filmed and np.ptp(held, axis=0).max() > _MOVED_PIXEL * self._level:
+        moves = np.ptp(self._frames(ids[2:5]), axis=0).max() > _SHARP * self._level
+        if moves and not self._is_filmed:
             return False  # Something small moves within a cell.
-        # What only leaves the camera's sight fades out and in. A freeze starts or ends at once.
-        edges = [pair for pair in (ids[:2], ids[-2:]) if pair.min() >= 0]
-        return not edges or any(_change(self._frames(pair)) >= self._usual / 2 for pair in edges)
+        edges = ids[:2], ids[-2:]
+        start, end = (_change(self._frames(pair)) if pair.min() >= 0 else None for pair in edges)
+        if motion.is_known:  # What only leaves the camera's sight fades out and in.
+            return start is end is None or max(start or 0, end or 0) >= self._usual / 2
+        if not self._is_game and (end or 0) >= _LEAP * self._usual:  # It catches up.
+            return True
+        never_pauses = self._pauses - len(self._stills) <= self._snapshot.rows / 1000
+        frames = self._frames(self._snapshot.shift(ids[2:3], np.arange(3)))
+        lacks_noise = any(np.mean(same) > _SAME_PIXELS for same in frames[1:] == frames[:-1])
+        return self._is_filmed and never_pauses and lacks_noise
 
     def _blank(self) -> Iterator[dict[str, Any]]:
         snapshot, finding = self._snapshot, Finding(self._snapshot, "blank", self._name)
         for ids in self._blanks.pieces(_PIECE_ROWS):
-            if not (self._motion.is_known or self._is_filmed):  # A game, between two scenes.
+            ids = ids[~np.isin(snapshot.episode_of(ids), self._absent)]
+            if self._is_game and not self._is_filmed:  # It may go dark between two scenes.
                 near = self._blanks.has(snapshot.shift(ids[:, None], np.arange(-_FADE, _FADE + 1)))
                 ids = ids[near.sum(axis=1) >= _FADE]
             finding.add(ids)

@@ -9,7 +9,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Codec
+from diskreplay.fields.codec import Codec, Form
+from diskreplay.fields.field import LOSSY
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
@@ -34,8 +35,10 @@ class Sample:
         """The row before each in its episode, or -1."""
 
     def pairs(self, most: int = _SAMPLED_ROWS) -> tuple[Array, Array]:
-        """Rows that have one before them, and those."""
+        """Rows that have one before them, and those. If there are none, a row and itself."""
         (linked,) = np.nonzero(self.previous >= 0)
+        if not len(linked):
+            return self.ids[:1], self.ids[:1]
         linked = linked[:: len(linked) // (most + 1) + 1]
         return self.ids[linked], self.previous[linked]
 
@@ -63,6 +66,17 @@ def _rows_before(ids: Array, backs: Array, flags: Array) -> Array:
                 place = np.searchsorted(ids, wanted) if wanted >= ids[0] else EARLIER_RUN
             places[row] = place
     return places
+
+
+def shared_rows(run: Run, before: Array, codec: Codec, later: Codec) -> Array:
+    """Whether each row's value is surely that of `later` in the row before: the same bytes."""
+    same = before >= 0
+    for own, other in zip(codec.columns(), later.columns(), strict=True):
+        if size := run.records.dtype[own.name].itemsize:
+            word = "u8" if size % 8 == 0 else "u1"
+            now, then = (run.records[c.name].reshape(len(same), -1) for c in (own, other))
+            same &= (now.view(word) == then.view(word).take(before, 0, mode="clip")).all(axis=1)
+    return same
 
 
 def in_heap(snapshot: Snapshot, run: Run, codec: Codec) -> Array | None:
@@ -131,7 +145,11 @@ def digests(snapshot: Snapshot, names: Sequence[str], ids: Array) -> Array:
     """A number for each row, the same wherever these fields hold the same bytes."""
     found = np.zeros(len(ids), np.uint64)
     for name in names:
-        own = [digest for _, values in snapshot.pieces(name, ids) for digest in _digests(values)]
+        if snapshot.schema.codecs[name].field.compress in LOSSY:  # Of the frames as given.
+            batches = snapshot.batches(ids, [name], Form.STORED)
+            own = [frame.digest for _, rows in batches for frame in rows[name]]
+        else:
+            own = [each for _, values in snapshot.pieces(name, ids) for each in _digests(values)]
         found = found * np.uint64(31) + np.array(own, np.uint64)
     return found
 

@@ -22,9 +22,9 @@ from diskreplay.storage.native import kernel
 
 _FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
 _USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
-_APART, _APART_TOGETHER, _APART_REWARD = 10, 3, 100
+_APART, _APART_TOGETHER, _SURELY_TOGETHER, _APART_REWARD = 10, 3, 6, 100
 _TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
-_LATE, _JITTER = 1.75, 10
+_LATE, _JITTER, _WRAPPED = 1.75, 10, 3
 _PIECE_NUMBERS, _BLOCK = 1 << 19, 128
 _HUGE, U = np.finfo(np.float64).max, np.uint64
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
@@ -141,7 +141,7 @@ class Signal:
         if (count := moving.sum()) < _TOGETHER:
             return np.zeros((len(steps), 1))
         ratios = np.sort(np.nan_to_num(steps[:, moving] / self._steps.usual[moving]))
-        return ratios[:, [-max(count // 3, 2)]]
+        return ratios[:, [-max(count // 3, _TOGETHER)]]
 
     def add(self, run: Run, before: Array) -> None:
         start, is_odd = 0, np.zeros(len(run.ids), np.bool_)
@@ -210,15 +210,20 @@ class Signal:
         # What one dimension does in many episodes is its habit, as with a gripper that snaps shut.
         seldom = min(self._rare, max(snapshot.count_episodes() / 4, _FEW_FAULTS))
         alone = self._steps.limits(_APART, seldom)
-        together = self._together.limits(_APART_TOGETHER, self._rare, 1)
+        together = self._together.limits(_APART_TOGETHER, self._rare, 1).clip(max=_SURELY_TOGETHER)
+
+        def is_jump(steps: Array) -> Array:
+            return np.c_[steps >= alone, self._shared(steps) >= together].any(axis=1)
+
         finding = Finding(snapshot, "jump", self._name)
-        for ids, values, before in self._marked() if np.isfinite([*alone, *together]).any() else ():
+        for ids, values, before in self._marked():
+            found = is_jump(_leaps(values, before))
+            ids, values, before = ids[found], values[found], before[found]
             earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
             # A spike or a bounce is several large steps. In an episode's first, things settle.
             around = np.maximum(abs(before - earlier), np.nan_to_num(abs(later - values)))
             steps = _leaps(values, before)
-            steps = np.where(steps >= _LONE * around, steps, 0)
-            finding.add(ids[(steps >= alone).any(axis=1) | (self._shared(steps) >= together)[:, 0]])
+            finding.add(ids[is_jump(np.where(steps >= _LONE * around, steps, 0))])
         yield from finding.plain(
             f"{self._name} jumps from the row before in {finding.rows}, and no episode ends there. "
             "An end flag or some rows may be missing."
@@ -228,5 +233,5 @@ class Signal:
 def _leaps(values: Array, before: Array) -> Array:
     """The size of each step. An angle that wraps, or a quaternion that flips, has hardly moved."""
     steps = abs(values - before)
-    ways = [steps, abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)]
-    return np.where(np.isfinite(steps), np.minimum.reduce(ways), np.nan)
+    around = np.minimum.reduce([abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)])
+    return np.where(np.isfinite(steps), np.where(around < steps / _WRAPPED, around, steps), np.nan)

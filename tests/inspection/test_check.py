@@ -50,14 +50,34 @@ def test_every_row_is_counted_and_the_first_thousand_listed(tmp_path):
     assert (found["count"], found["ids"]) == (2500, list(range(1, 2000, 2)))
 
 
+def test_every_faulty_episode_is_named_with_its_first_faulty_row(tmp_path):
+    ids = np.arange(12_000)
+    with writer(tmp_path) as buffer:
+        buffer.extend(x=np.where(ids % 8 > 5, np.nan, ids), truncated=ids % 4 == 3)
+        (found,) = inspection.check(buffer)
+        assert (found["episodes"], found["first_ids"]) == (ids[4::8].tolist(), ids[6::8].tolist())
+        buffer.drop_episodes(found["episodes"])
+        assert inspection.check(buffer) == []
+
+
 def test_constant_fields_are_found_and_one_late_change_clears_them(tmp_path):
     rows = episode(np.random.default_rng(0), 500, "truncated")
     rows["obs"] = rows["next_obs"] = np.tile([1.0, 2.0], (500, 1))
     rows["reward"][:] = 0
-    rows |= {"task": ["open"] * 500, "late": np.arange(500) == 499, "info": [{}] * 500}
+    rows |= {"value": np.ones(500), "late": 1.0 * (np.arange(500) == 499), "info": [{}] * 500}
     with writer(tmp_path) as buffer:
         buffer.extend(rows)
-    assert set(faults(tmp_path)) == {("constant", name) for name in ("obs", "reward", "task")}
+    assert set(faults(tmp_path)) == {("constant", name) for name in ("obs", "reward", "value")}
+
+
+def test_a_fixed_base_and_one_instruction_are_no_faults(tmp_path):
+    rows = episode(np.random.default_rng(0), 100, "truncated")
+    for name in ("obs", "next_obs"):
+        rows[name] = {"arm": rows[name], "base": np.zeros((100, 3)), "height": np.ones(100)}
+    rows |= {"task": ["open"] * 100, "task_index": [3] * 100, "discount": np.ones(100)}
+    with writer(tmp_path) as buffer:
+        buffer.extend(rows, success=[False] * 100, embedding=np.tile([0.3, 0.1], (100, 1)))
+    assert faults(tmp_path) == {}
 
 
 @pytest.mark.parametrize("detect_resets", [True, False])
