@@ -90,10 +90,10 @@ class Exported:
         return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
 
     def origin(self) -> dict[str, Any]:
-        """What `attrs` says of the environment, under Minari's names."""
+        """What `attrs` says of the environment, under Minari's or LeRobot's names."""
         attrs = dict(self._source.snapshot.attrs)
         source = attrs.get("source")
-        if isinstance(source, dict) and source.get("format") == "minari":
+        if isinstance(source, dict) and source.get("format") in ("minari", "lerobot"):
             return attrs | dict(source.get("metadata", {}))
         return attrs
 

@@ -9,15 +9,19 @@ from types import ModuleType
 
 from diskreplay.datasets.files import File
 from diskreplay.datasets.readers import (
+    aloha,
     d3rlpy,
     dreamer,
     flat,
     imitation,
+    lerobot,
     maniskill,
     minari,
     ogbench,
+    rlds,
     robomimic,
     tianshou,
+    zarr,
 )
 from diskreplay.datasets.segments import listed
 from diskreplay.errors import DatasetError
@@ -33,9 +37,14 @@ READERS = {
     "imitation": imitation,
     "dreamer": dreamer,
     "ogbench": ogbench,
+    "aloha": aloha,
     "d4rl": flat,
 }
-FOLDER_READERS: dict[str, ModuleType] = {}
+FOLDER_READERS: dict[str, ModuleType] = {
+    "lerobot": lerobot,
+    "zarr": zarr,
+    "rlds": rlds,
+}
 """Formats that span a folder. Their `matches` and `read` take a `Path` in place of an open file.
 
 `matches` is asked of any folder or file, and must need no extra. A zip that none of them takes as

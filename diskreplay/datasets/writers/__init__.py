@@ -1,9 +1,11 @@
 """One writer for each format. It takes an `Exported`, and the path of a file or folder to make."""
 
-from diskreplay.datasets.writers import flat, minari
+from diskreplay.datasets.writers import flat, lerobot, minari, zarr
 
 WRITERS = {
     "d4rl": flat.write_d4rl,
+    "lerobot": lerobot.write_lerobot,
     "minari": minari.write_minari,
     "npz": flat.write_npz,
+    "zarr": zarr.write_zarr,
 }

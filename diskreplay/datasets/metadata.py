@@ -1,0 +1,45 @@
+"""Using a dataset's metadata, which may be of any form and may name any file."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from diskreplay.errors import DatasetError, DiskReplayError
+
+
+@contextmanager
+def malformed(what: str) -> Iterator[None]:
+    """Have the errors from a missing key or a value of the wrong type name their source."""
+    try:
+        yield
+    except DiskReplayError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise DatasetError(f"{what} is not as its format has it ({error!r:.200})") from error
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file with this name in a folder, or an error if the name or a link leads out of it."""
+    root = folder.resolve()
+    # Hugging Face's cache links each file of `snapshots/<revision>` to one in `blobs`.
+    caches = [above.parent / "blobs" for above in root.parents if above.name == "snapshots"]
+    if "\0" not in name and len(name) < 1000:
+        path = Path(os.path.realpath(root / name))
+        if any(path.is_relative_to(allowed) for allowed in (root, *caches)):
+            return path
+    raise DatasetError(
+        f"{name[:200]!r} leads out of the dataset's folder, and only files inside it are read; "
+        "if that is a link of your own, copy the file in"
+    )
+
+
+def filled(template: str, values: Mapping[str, Any]) -> str:
+    """`template.format(**values)`, less all that it could do but pad numbers. Unknowns stay."""
+
+    def fill(match: re.Match[str]) -> str:
+        return str(values[match[1]]).zfill(int(match[2] or 0)) if match[1] in values else match[0]
+
+    return re.sub(r"\{(\w+)(?::(?:0(\d\d?))?d)?\}", fill, template)

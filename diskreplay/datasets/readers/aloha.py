@@ -1,0 +1,33 @@
+"""ALOHA: an HDF5 file for each episode, with `action` and `observations/qpos`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from diskreplay.datasets.files import File
+from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+
+_MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)
+
+
+def matches(file: File) -> bool:
+    """Whether the file has ALOHA's keys, and is not a flat file of many episodes with the same."""
+    return (
+        isinstance(file, Hdf5File)
+        and "action" in file.names
+        and "qpos" in file.members("observations")
+        and ("sim" in file.attr_names("/") or not any(map(_MARKS_EPISODES.search, file.names)))
+    )
+
+
+def read(file: File, job: Job) -> Iterator[Segment]:
+    """The file's one episode, with its attributes as labels."""
+    assert isinstance(file, Hdf5File)
+    labels = file.attrs()
+    columns = with_roles(file.columns(without=("compress_len",)), job)
+    labels.pop("compress", None)
+    for key in ("fps", "frame_rate"):
+        if isinstance(labels.get(key), int | float):
+            job.attrs["fps"] = labels[key]
+    yield replace(episode(file.path.name, columns, job), labels=labels)

@@ -1,0 +1,21 @@
+"""LeRobot v2 and v3: steps in Parquet files, cameras in videos or beside the steps, and `meta/`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.segments import Job, Segment
+
+
+def matches(path: Path) -> bool:
+    """Whether this is a folder with `meta/info.json`."""
+    return (path / "meta" / "info.json").is_file()
+
+
+def read(path: Path, job: Job) -> Iterator[Segment]:
+    """One segment for each episode."""
+    with needing("lerobot"):
+        from diskreplay.datasets.readers.lerobot_episodes import Episodes
+    with closing(Episodes(path, job)) as episodes:
+        yield from episodes

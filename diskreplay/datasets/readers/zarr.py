@@ -1,0 +1,92 @@
+"""Zarr as Diffusion Policy and UMI write it: `data/<key>` for steps, and `meta/episode_ends`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay.datasets.columns import Columns, Series, top
+from diskreplay.datasets.demonstrations import demonstrations, renamed
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.segments import NAMES, Job, Segment, with_roles
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+OWN_ATTRS = "diskreplay"
+"""The root's attribute for what the layout has no place for: `fps`, `names` and `fields`."""
+
+
+def matches(path: Path) -> bool:
+    """Whether this is a zarr group."""
+    return (path / ".zgroup").is_file() or (path / "zarr.json").is_file()
+
+
+def read(path: Path, job: Job) -> Iterator[Segment]:
+    """One segment of all the steps."""
+    with needing("zarr"):
+        from diskreplay.datasets.zarrs import ZarrFolder
+    folder = ZarrFolder(path, job)
+    data, meta = folder.columns("data"), folder.columns("meta")
+    if not data or "episode_ends" not in meta:
+        raise DatasetError(
+            "this zarr group lacks 'data' or 'meta/episode_ends', so it is not in Diffusion "
+            "Policy's layout; put the arrays under 'data', and where each episode stops in the other"
+        )
+    job.note_unread(folder.names, ("data", "meta"))
+    job.metadata.update(folder.attrs)
+    own = job.metadata.pop(OWN_ATTRS, None)
+    own = own if isinstance(own, dict) else {}
+    job.attrs.update({key: own[key] for key in ("fps", "names") if own.get(key)})
+    ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()), job)
+    length = int(ends[-1])
+    columns = _named(with_roles(data, job), own.get("fields"))
+    if all(column.problem or column.length >= length for column in columns.values()):
+        columns = {name: column.rows(0, length) for name, column in columns.items()}
+    yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
+
+
+def _ends(column: Series, rows: int, job: Job) -> Array:
+    ends = column.load()
+    if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
+        raise DatasetError(f"'episode_ends' is {ends.dtype} of shape {ends.shape}: no list of rows")
+    ends = ends.astype(np.int64)
+    if (np.diff(ends, prepend=0) < 0).any() or ends[-1] > rows:
+        raise DatasetError(f"'episode_ends' must rise, to at most the {rows} rows of 'data'")
+    if ends[-1] < rows:
+        job.note(f"skipped the {rows - ends[-1]} rows after the last of 'episode_ends'")
+    return ends
+
+
+def _named(columns: Columns, exported: object) -> Columns:
+    """What has no role is an observation, unless one array is, or the export says otherwise."""
+    known = exported if isinstance(exported, dict) else {}
+
+    def name_of(key: str) -> str:
+        if top(key) in NAMES:
+            return key
+        if isinstance(known.get(key), str):
+            return str(known[key])
+        if "obs" in columns or key == "timestamp" or key.startswith("raw_"):
+            return key
+        follows = key.startswith("next_") and key.removeprefix("next_") in columns
+        return f"next_obs/{key.removeprefix('next_')}" if follows else f"obs/{key}"
+
+    return renamed(columns, name_of)
+
+
+def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Series]:
+    """The arrays with a value for each episode, as columns with one for each step."""
+    labels = {}
+    for name, column in meta.items():
+        if column.squeezed().shape != ends.shape:
+            problem = column.problem or "does not have one value for each episode"
+            job.note(f"skipped 'meta/{name}', which {problem}")
+            continue
+        values = column.squeezed().load()
+
+        def read(start: int, stop: int, values: Array = values) -> Array:
+            return values[np.searchsorted(ends, np.arange(start, stop), "right")]
+
+        labels[name] = replace(column, shape=(int(ends[-1]),), read=read)
+    return labels

@@ -1,0 +1,118 @@
+"""TFRecord files of `tf.train.Example`s, as TensorFlow Datasets describes them in features.json."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tfrecord import TFRecordWriter, example_pb2
+
+from diskreplay.datasets.columns import (
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    Series,
+    reading,
+    stored_column,
+)
+from diskreplay.datasets.images import encoded_frames
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import DTYPES
+from diskreplay.storage.layout import Array
+
+Example = Mapping[str, Any]
+Spec = dict[str, Any]
+
+_MAX_RECORD_BYTES = 2 << 30  # Protobuf's own limit.
+
+
+def examples(path: Path, name: str) -> Iterator[Example]:
+    """Each record's features. The library's own iterator checks neither sizes nor checksums."""
+    with path.open("rb") as file, reading(name, (DecodeError, EOFError)):
+
+        def checked(size: int) -> bytes:
+            if size + 4 > min(path.stat().st_size - file.tell(), _MAX_RECORD_BYTES):
+                raise EOFError(f"a record at byte {file.tell()} does not fit in it")
+            data = file.read(size)
+            if file.read(4) != TFRecordWriter.masked_crc(data):
+                raise DecodeError(f"a checksum before byte {file.tell()} is wrong")
+            return data
+
+        while file.peek(1):
+            size = int.from_bytes(checked(8), "little")
+            yield example_pb2.Example.FromString(checked(size)).features.feature
+
+
+def leaves(spec: Spec, name: str = "") -> dict[str, Spec]:
+    """The description of each feature, by its key in a record."""
+    if name == "steps" and "sequence" in spec:
+        spec = spec["sequence"]["feature"]
+    if "featuresDict" not in spec:
+        return {name: spec}
+    found: dict[str, Spec] = {}
+    for key, member in sorted(spec["featuresDict"].get("features", {}).items()):
+        if len(found) >= MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
+            raise DatasetError(f"there are over {MAX_COLUMNS} features, or {MAX_DEPTH} levels")
+        found |= leaves(member, f"{name}/{key}" if name else key)
+    return found
+
+
+def column(example: Example, key: str, spec: Spec) -> Series:
+    """One feature of a record, with a row for each step."""
+    kind = next((k for k in ("tensor", "image", "text", "classLabel") if k in spec), None)
+    if kind is None:
+        return Series.unreadable(key, f"is a {spec.get('pythonClassName')}, which is not read")
+    if key not in example or not (held := example[key].WhichOneof("kind")):
+        return Series.unreadable(key, "has no values")
+    values = getattr(example[key], held).value
+    form = spec[kind]
+    shape = tuple(int(size) for size in form.get("shape", {}).get("dimensions", ()))
+    dtype = form.get("dtype", "int64" if kind == "classLabel" else "string")
+    if kind == "image":
+        return _images(encoded_frames(key, len(values), lambda a, b: values[a:b]), dtype)
+    if min(shape, default=1) < 1 or dtype not in (*DTYPES, "string"):
+        return Series.unreadable(key, f"has dtype {dtype} and shape {shape}, which is not fixed")
+    if form.get("encoding", "none").lower() != "none":
+        return _packed(key, values, shape, np.dtype(dtype), form["encoding"].lower() == "zlib")
+    size = math.prod(shape)
+    if len(values) % size or (held == "bytes_list") != (dtype == "string"):
+        return Series.unreadable(key, f"does not hold {dtype} rows of shape {shape}")
+    wanted = np.dtype(object if dtype == "string" else dtype)
+
+    def read(start: int, stop: int) -> Array:
+        rows = np.array(values[start * size : stop * size], object if dtype == "string" else None)
+        return rows.astype(wanted).reshape(stop - start, *shape)
+
+    return stored_column(key, (len(values) // size, *shape), wanted, read)
+
+
+def _images(frames: Series, dtype: str) -> Series:
+    if frames.problem:
+        return frames
+    if dtype == "float32" and frames.shape[3:] == (4,):  # Each float's bytes are a PNG's pixel.
+        shape, read = (*frames.shape[:3], 1), frames.read
+        return replace(
+            frames, shape=shape, dtype=np.dtype(dtype), read=lambda a, b: read(a, b).view("<f4")
+        )
+    if frames.dtype.name != dtype:
+        return Series.unreadable(frames.name, f"holds {dtype} frames that decode as {frames.dtype}")
+    return frames
+
+
+def _packed(
+    key: str, values: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], zipped: bool
+) -> Series:
+    """Rows that are each saved as their bytes."""
+    size = math.prod(shape) * dtype.itemsize
+
+    def read(start: int, stop: int) -> Array:
+        with reading(repr(key), (zlib.error, ValueError, TypeError)):
+            rows = values[start:stop]
+            if zipped:
+                rows = [zlib.decompressobj().decompress(row, size + 1) for row in rows]
+            return np.stack([np.frombuffer(row, dtype).reshape(shape) for row in rows])
+
+    return stored_column(key, (len(values), *shape), dtype, read)

@@ -1,0 +1,99 @@
+"""Video files as columns of RGB frames, and frames as a video file."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from diskreplay.datasets.columns import Series, reading, stored_column
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+# FFmpeg also opens playlists, which name other files and hosts.
+_CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+
+
+class Video:
+    """An open video file. Reading is fastest from front to back."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.name = name
+        self._frames: Iterator[av.VideoFrame] = iter(())
+        self._frame: Any = None
+        self._converter = VideoReformatter()
+        with self._reading():
+            self._file = av.open(str(path), container_options=_CONTAINERS, metadata_errors="ignore")
+            self._stream = self._file.streams.video[0]
+            self._stream.thread_type = "AUTO"
+            shown = (p.pts for p in self._file.demux(self._stream) if p.size and not p.is_discard)
+            self._ticks = np.sort(np.fromiter(shown, np.int64))
+            self.shape = (self._stream.height, self._stream.width, 3)
+            self.times: Array = self._ticks * float(self._stream.time_base or 0)
+            """When each frame is shown, in seconds."""
+
+    def close(self) -> None:
+        """Close the file; its columns stop working."""
+        self._file.close()
+
+    def column(self, key: str, numbers: Array) -> Series:
+        """The frames with these numbers."""
+
+        def read(start: int, stop: int) -> Array:
+            pixels = np.empty((stop - start, *self.shape), np.uint8)
+            with self._reading():
+                for row, number in enumerate(numbers[start:stop].tolist()):
+                    frame = self._converter.reformat(self._decode(number), format="rgb24")
+                    pixels[row] = frame.to_ndarray()
+            return pixels
+
+        return stored_column(key, (len(numbers), *self.shape), np.dtype(np.uint8), read)
+
+    def _decode(self, number: int) -> av.VideoFrame:
+        tick = int(self._ticks[number])
+        if self._frame is None or self._frame.pts > tick:
+            self._file.seek(tick, stream=self._stream)
+            self._frames = self._file.decode(self._stream)
+            self._frame = next(self._frames, None)
+        while self._frame is not None and self._frame.pts < tick:
+            self._frame = next(self._frames, None)
+        frame: av.VideoFrame | None = self._frame
+        if frame is None or frame.pts != tick or frame.is_corrupt:
+            raise DatasetError(f"frame {number} of {self.name} is damaged; fetch the file again")
+        return frame
+
+    def _reading(self) -> Any:
+        return reading(self.name, (av.FFmpegError, IndexError, TypeError, ValueError))
+
+
+class VideoWriter:
+    """A new H.264 file, with a key frame every other frame so that any frame is quick to read."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], fps: float) -> None:
+        height, width, _ = shape
+        self._file = av.open(str(path), "w")
+        options = {"crf": "18", "g": "2", "preset": "veryfast"}
+        self._stream = self._file.add_stream(
+            "libx264", Fraction(fps).limit_denominator(1001), options
+        )
+        self._stream.height, self._stream.width = height, width
+        self._stream.thread_type = "AUTO"
+        # Halving the colours' resolution needs even sides.
+        self._stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        facts = {"height": height, "width": width, "channels": 3, "fps": fps, "codec": "h264"}
+        facts |= {"pix_fmt": self._stream.pix_fmt, "is_depth_map": False}
+        self.info = {f"video.{name}": value for name, value in facts.items()} | {"has_audio": False}
+        """The file, as LeRobot describes one."""
+
+    def write(self, frames: Array) -> None:
+        """Add RGB frames."""
+        for pixels in np.ascontiguousarray(frames):
+            self._file.mux(self._stream.encode(av.VideoFrame.from_numpy_buffer(pixels, "rgb24")))
+
+    def close(self) -> None:
+        """Finish the file."""
+        with self._file:
+            self._file.mux(self._stream.encode())

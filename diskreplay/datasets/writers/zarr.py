@@ -1,0 +1,75 @@
+"""Zarr 2 in Diffusion Policy's layout, as a folder or a zip."""
+
+import zipfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT
+from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.readers.zarr import OWN_ATTRS
+from diskreplay.storage.layout import Array
+
+_CHUNK_BYTES = 2 << 20
+_COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
+
+
+def write_zarr(table: Exported, path: Path) -> None:
+    """Write a zip if the target's name ends in `.zip`, else a folder."""
+    if path.suffix.lower() != ".zip":
+        _write_folder(table, path)
+        return
+    # A zip cannot take a chunk twice, as rows that arrive in slabs need.
+    with TemporaryDirectory(dir=path.parent) as folder, zipfile.ZipFile(path, "x") as archive:
+        _write_folder(table, Path(folder))
+        for file in filter(Path.is_file, Path(folder).rglob("*")):
+            archive.write(file, file.relative_to(folder))
+            file.unlink()
+
+
+def _write_folder(table: Exported, path: Path) -> None:
+    with needing("zarr"):
+        import zarr
+    names = table.renamed({name: name for name in (*table.fields, "terminated", "truncated")}, _key)
+    own = {"fields": names, "fps": table.fps, "names": table.names}
+    root = zarr.create_group(path, zarr_format=2, attributes={OWN_ATTRS: own})
+    data, meta = root.create_group("data"), root.create_group("meta")
+    arrays: dict[str, Any] = {}
+    ends, start = [], 0
+    for slab in table.slabs(with_labels=True):
+        arrays = arrays or {
+            name: _create(data, k, slab[name], table.rows) for k, name in names.items()
+        }
+        for name, values in slab.items():
+            arrays[name][start : start + len(values)] = values
+        ends.append(start + 1 + np.flatnonzero(slab["terminated"] | slab["truncated"]))
+        start += len(slab["terminated"])
+    labels = table.renamed(table.labels(), _label_key)
+    for key, values in (labels | {"episode_ends": np.concatenate(ends)}).items():
+        _create(meta, key, values, len(values))[:] = values
+
+
+def _key(name: str) -> str:
+    """Diffusion Policy takes no nested groups, and names an observation by its own key."""
+    flat = name.removeprefix("obs/").replace("next_obs/", "next_", 1).replace("/", "_")
+    return flat.replace("\\", "_").lstrip(".")
+
+
+def _label_key(name: str) -> str:
+    return f"raw_{name}" if name == "episode_ends" else _key(name)
+
+
+def _create(group: Any, key: str, values: Array, rows: int) -> Any:
+    shape = values.shape[1:]
+    chunk = min(max(_CHUNK_BYTES // max(values[:1].nbytes, 8), 1), rows)
+    return group.create_array(
+        key,
+        shape=(rows, *shape),
+        chunks=(chunk, *(max(size, 1) for size in shape)),
+        dtype=str if values.dtype == TEXT else values.dtype,
+        compressors=_COMPRESSOR,
+        config={"write_empty_chunks": True},
+    )
