@@ -19,6 +19,7 @@ from diskreplay.datasets.columns import (
     reading,
     stored_column,
 )
+from diskreplay.datasets.images import padded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -130,6 +131,8 @@ class Hdf5File:
             with _reading(repr(dataset.name)):
                 return np.asarray(dataset[start:stop] if shape else [dataset[()]])
 
+        if _may_hold_files(dataset) and (frames := padded_frames(name, shape[0], read)):
+            return frames
         if h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
             return Series(name, shape, dtype, read, problem=RAGGED)
         return stored_column(name, shape, dtype, read, dataset.chunks[0] if dataset.chunks else 1)
@@ -153,6 +156,15 @@ class Hdf5File:
             if declared > 2 * max(written, self.path.stat().st_size):
                 return f"declares shape {dataset.shape}, most of which was never written"
         return None
+
+
+def _may_hold_files(dataset: h5py.Dataset) -> bool:
+    """Whether each row is bytes, and enough of them for an image."""
+    shape, dtype = dataset.shape, dataset.dtype
+    if h5py.check_vlen_dtype(dtype) == np.dtype(np.uint8):
+        return len(shape) == 1 and shape[0] > 0
+    is_bytes = len(shape) == 2 if dtype == np.uint8 else len(shape) == 1 and dtype.kind == "S"
+    return is_bytes and shape[0] > 0 and 64 < math.prod(shape[1:]) * dtype.itemsize <= MAX_ROW_BYTES
 
 
 def _names(group: h5py.Group) -> list[str]:

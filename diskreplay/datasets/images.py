@@ -17,9 +17,27 @@ _CHANNELS = {"L": 1, "I;16": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 _CONVERTED = {"1": "L", "P": "RGB"}
 
 
-def is_image(data: bytes) -> bool:
-    """Whether these bytes are a JPEG or a PNG."""
-    return data.startswith(_PNG) or (data.startswith(_JPEG) and b"\xff\xd9" in data)
+class _BadFrameError(DatasetError):
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(
+            f"a frame of {name!r} cannot be read ({cause}); "
+            f"to import the rest without it, pass skip=[{name!r}]"
+        )
+
+
+def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> Series | None:
+    """Frames, if the first of these rows of bytes is an image, perhaps with zeros after it."""
+
+    def fetch(start: int, stop: int) -> list[bytes]:
+        return [bytes(row).rstrip(b"\0") for row in read(start, stop)]
+
+    first = fetch(0, 1)[0]
+    if not first.startswith(_PNG) and not (first.startswith(_JPEG) and b"\xff\xd9" in first):
+        return None
+    try:
+        return encoded_frames(name, count, fetch)
+    except _BadFrameError:
+        return None
 
 
 def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[bytes]]) -> Series:
@@ -59,10 +77,35 @@ def _with_image(name: str, data: bytes, use: Callable[[Any], Any]) -> Any:
     try:
         return use(Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DatasetError(
-            f"a frame of {name!r} cannot be read ({error}); "
-            f"to import the rest without it, pass skip=[{name!r}]"
-        ) from error
+        raise _BadFrameError(name, error) from error
+
+
+def decoded_jpegs(column: Series, files: Array) -> Array:
+    """The pixels of a column's JPEG bytes, as a "jpeg" field would give them."""
+    with needing("images"):
+        from diskreplay.fields.images import jpeg
+    frames = np.empty((len(files), *column.shape[1:]), np.uint8)
+    try:
+        for data, frame in zip(files, frames, strict=True):
+            jpeg.check(data)
+            jpeg.decode((data,), np.atleast_3d(frame))
+    except ValueError as error:
+        raise _BadFrameError(column.name, error) from error
+    return frames
+
+
+def from_opencv(column: Series) -> Series:
+    """JPEG frames whose colours are right as OpenCV decodes them, with red and blue exchanged."""
+    with needing("images"):
+        from diskreplay.fields.images.jpeg import SWAPPED
+
+    def read(start: int, stop: int) -> Array:
+        frames = column.read(start, stop)
+        if frames.dtype != TEXT:
+            return frames[..., ::-1]
+        return np.array([data + SWAPPED for data in frames], dtype=TEXT)
+
+    return replace(column, read=read)
 
 
 def as_png(frame: Array) -> bytes:

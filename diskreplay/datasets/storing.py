@@ -7,11 +7,10 @@ import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Series
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.images import decoded_jpegs
 from diskreplay.datasets.inference import Candidate, Plan
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
-from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 Slab = dict[str, Array]
@@ -98,20 +97,7 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
 def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
-        values = np.stack([_decoded(column, data) for data in values])
+        if form.compress == "jpeg":
+            return values
+        values = decoded_jpegs(column, values)
     return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
-
-
-def _decoded(column: Series, data: bytes) -> Array:
-    with needing("images"):
-        import simplejpeg
-    shape = column.shape[1:]
-    try:
-        if (size := simplejpeg.decode_jpeg_header(data)[:2]) != shape[:2]:
-            raise ValueError(f"it is {size[0]} by {size[1]}")
-        frame: Array = simplejpeg.decode_jpeg(data, "RGB" if shape[2:] == (3,) else "GRAY")
-        return frame.reshape(shape)
-    except ValueError as error:
-        raise DatasetError(
-            f"a frame of {column.name!r} is no JPEG of shape {shape} ({error})"
-        ) from error

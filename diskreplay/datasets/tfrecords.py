@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +93,7 @@ def _images(frames: Series, dtype: str) -> Series:
         return frames
     if dtype == "float32" and frames.shape[3:] == (4,):  # Each float's bytes are a PNG's pixel.
         shape, read = (*frames.shape[:3], 1), frames.read
-        return replace(
-            frames, shape=shape, dtype=np.dtype(dtype), read=lambda a, b: read(a, b).view("<f4")
-        )
+        return Series(frames.name, shape, np.dtype(dtype), lambda a, b: read(a, b).view("<f4"))
     if frames.dtype.name != dtype:
         return Series.unreadable(frames.name, f"holds {dtype} frames that decode as {frames.dtype}")
     return frames

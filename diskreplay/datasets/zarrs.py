@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, StorePath
 
 from diskreplay.datasets.columns import (
     MAX_COLUMNS,
@@ -85,7 +85,7 @@ class ZarrFolder:
                 from imagecodecs.numcodecs import register_codecs
             register_codecs(codecs, verbose=False)
         # From the description that was checked: the library might prefer another in the folder.
-        place = zarr.storage.StorePath(LocalStore(self._root, read_only=True), path)
+        place = StorePath(LocalStore(self._root, read_only=True), path)
         array = zarr.Array.from_dict(place, spec)
         shape, chunks = array.shape, array.shards or array.chunks
         if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
@@ -103,9 +103,8 @@ class ZarrFolder:
         elif codecs == {"imagecodecs_jpeg"} and _is_frame_by_frame(array, spec):
 
             def fetch(start: int, stop: int) -> list[bytes]:
-                keys = (
-                    array.metadata.encode_chunk_key((row, 0, 0, 0)) for row in range(start, stop)
-                )
+                places = ((row, 0, 0, 0) for row in range(start, stop))
+                keys = map(array.metadata.encode_chunk_key, places)
                 return [(self._root / path / key).read_bytes() for key in keys]
 
             frames = encoded_frames(name, shape[0], fetch)
@@ -142,18 +141,14 @@ def _codecs(spec: dict[str, Any]) -> Iterator[str]:
     for key in ("filters", "codecs", "index_codecs"):
         listed += spec.get(key) or []
     for codec in filter(None, listed):
-        yield from (
-            str(codec[key]).removeprefix("numcodecs.") for key in ("id", "name") if key in codec
-        )
         inner = codec.get("configuration", {})
-        if inner.get("id") or "codecs" in inner:
-            yield from _codecs(inner | {"compressor": {"id": inner.get("id", "bytes")}})
+        names = filter(None, (codec.get("id"), codec.get("name"), inner.get("id")))
+        yield from (name.removeprefix("numcodecs.") for name in names)
+        yield from _codecs(inner)
 
 
 def _is_frame_by_frame(array: Any, spec: dict[str, Any]) -> bool:
     """Whether each chunk is one whole frame, in a JPEG that any decoder reads alike."""
     settings = spec.get("compressor") or {}
-    is_plain = not any(
-        settings.get(key) for key in ("colorspace_data", "colorspace_jpeg", "tables")
-    )
+    is_plain = not any(map(settings.get, ("colorspace_data", "colorspace_jpeg", "tables")))
     return is_plain and array.ndim == 4 and array.chunks == (1, *array.shape[1:])

@@ -1,9 +1,11 @@
 """Small source files, and ways to look at what was imported from them."""
 
+import io
 import warnings
 
 import h5py
 import numpy as np
+from PIL import Image
 
 from diskreplay import import_dataset
 
@@ -36,6 +38,29 @@ def d4rl(**changes):
     return {name: array for name, array in (arrays | changes).items() if array is not None}
 
 
+def frames(count):
+    """Smooth RGB frames, each redder than the one before."""
+    pixels = np.empty((count, 32, 48, 3), np.uint8)
+    pixels[..., 0] = 14 * np.arange(count)[:, None, None] + 20
+    pixels[..., 1] = 2 * np.arange(48) + 60
+    pixels[..., 2] = 240 - np.arange(32)[:, None] - pixels[..., 0] // 2
+    return pixels
+
+
+def encoded(frame, format="JPEG"):
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, format, quality=95)
+    return file.getvalue()
+
+
+def decoded(data):
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def stored_bytes(store):
+    return b"".join(file.read_bytes() for file in store.iterdir())
+
+
 class Imported:
     """The rows, episode lengths and warnings of an import."""
 
@@ -48,6 +73,7 @@ class Imported:
             self.rows = buffer[:]
             self.lengths = episode_lengths(buffer)
             self.source = buffer.attrs["source"]
+            self.labels = buffer.episode_table()
             self.schema = dict(buffer.schema)
         self.warnings = "\n".join(str(warning.message) for warning in caught)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from diskreplay.datasets.files import File
 from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.images import from_opencv
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 
 _MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)
@@ -26,7 +27,11 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     assert isinstance(file, Hdf5File)
     labels = file.attrs()
     columns = with_roles(file.columns(without=("compress_len",)), job)
-    labels.pop("compress", None)
+    is_from_recorder = labels.pop("compress", False)
+    for name, column in columns.items():
+        if column.compress == "jpeg" and is_from_recorder:
+            job.note("ALOHA saves JPEG frames with red and blue exchanged; reading undoes that")
+            columns[name] = from_opencv(column)
     for key in ("fps", "frame_rate"):
         if isinstance(labels.get(key), int | float):
             job.attrs["fps"] = labels[key]

@@ -1,5 +1,6 @@
 """A LeRobot dataset's episodes: each one's rows of a Parquet file, and its frames of the videos."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -18,6 +19,7 @@ from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 _COUNTERS = ("index", "episode_index", "frame_index", "task_index")
+_PREFIXES = {"observation/": "obs/", "next/observation/": "next_obs/", "next/": ""}
 
 
 class Episodes:
@@ -76,16 +78,9 @@ class Episodes:
 
     def _field_name(self, key: str) -> str:
         """`observation.images.top` is `obs/images/top`. A feature cannot be a group too."""
-        first, *rest = key.split(".")
-        path = first
-        for count, part in enumerate(rest, 1):
-            path += "." if ".".join([first, *rest][:count]) in self._meta.features else "/"
-            path += part
-        for old, new in (
-            ("observation/", "obs/"),
-            ("next/observation/", "next_obs/"),
-            ("next/", ""),
-        ):
+        features = self._meta.features
+        path = re.sub(r"\.", lambda dot: "." if key[: dot.start()] in features else "/", key)
+        for old, new in _PREFIXES.items():
             if path.startswith(old):
                 return new + path.removeprefix(old)
         return path
@@ -143,9 +138,7 @@ class Episodes:
         stop = record[f"videos/{key}/to_timestamp"] if self._meta.is_v3 else np.inf
         numbers = np.arange(*np.searchsorted(video.times, [start - slack, stop - slack]))
         if len(numbers) > length:
-            self._job.note(
-                f"{key!r} has more frames than steps; each step gets the one of its time"
-            )
+            self._job.note(f"{key!r} has more frames than steps, so they are matched by time")
             clock = steps.get("timestamp")
             times = clock.squeezed().load() if clock else np.arange(length) / self._meta.fps
             numbers = _nearest(video.times, start + times.astype(float), numbers, slack)

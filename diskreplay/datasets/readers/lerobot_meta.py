@@ -93,9 +93,7 @@ class Meta:
         usual = filled((V3_PATHS if self.is_v3 else _V2_PATHS)[key], values)
         name = filled(self.info.get(key) or usual, values)
         if not inside(self.root, name).is_file() and inside(self.root, usual).is_file():
-            self._job.note(
-                f"where {key} in info.json leads to no file, LeRobot's usual one is used"
-            )
+            self._job.note(f"where info.json's {key} leads to no file, the usual one is used")
             return usual
         return name
 

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def read(file: File, job: Job) -> Iterator[Segment]:
             # By shape, since sets from before JPEG frames lack the key that turns them off.
             if key in columns and len(columns[key].shape) in (1, 2):
                 columns[key] = _decoded(columns[key], shape)
+            elif key in columns and columns[key].shape[1:] == (*shape, 1):  # Grey JPEG frames.
+                columns[key] = replace(columns[key], shape=columns[key].shape[:3])
         for column in columns.values():
             if not images and _holds_jpeg(column):
                 raise DatasetError(

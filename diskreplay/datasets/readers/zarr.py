@@ -31,7 +31,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     if not data or "episode_ends" not in meta:
         raise DatasetError(
             "this zarr group lacks 'data' or 'meta/episode_ends', so it is not in Diffusion "
-            "Policy's layout; put the arrays under 'data', and where each episode stops in the other"
+            "Policy's layout; put the arrays in the first, and each episode's end in the second"
         )
     job.note_unread(folder.names, ("data", "meta"))
     job.metadata.update(folder.attrs)

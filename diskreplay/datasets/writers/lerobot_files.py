@@ -35,6 +35,14 @@ _PREFIXES = {
     "truncated": "next.done",
 }
 _CAMERAS = ("video", "image")
+# LeRobot reads the tasks with pandas, and takes their text from the index.
+_TEXT_AS_INDEX = {
+    "index_columns": ["task"],
+    "columns": [
+        {"name": "task_index", "pandas_type": "int64", "numpy_type": "int64"},
+        {"name": "task", "pandas_type": "unicode", "numpy_type": "object"},
+    ],
+}
 
 Episode = tuple[int, dict[str, Any], Iterator[Arrays]]
 
@@ -110,15 +118,14 @@ class _Dataset:
             steps = np.arange(len(slab["terminated"])) + self.rows - first
             texts = self._task_of_each_step(slab, labels)
             tasks |= dict.fromkeys(texts)
+            numbers = [self._tasks.setdefault(text, len(self._tasks)) for text in texts]
             slab["truncated"] = slab["truncated"] | slab["terminated"]
             arrays = {key: slab[name] for key, name in self._names.items()} | {
                 "timestamp": (steps / self._fps).astype(np.float32),
                 "frame_index": steps,
                 "episode_index": np.full(len(steps), len(self._splits)),
                 "index": steps + first,
-                "task_index": np.array(
-                    [self._tasks.setdefault(t, len(self._tasks)) for t in texts]
-                ),
+                "task_index": np.array(numbers),
             }
             self._features = self._features or {k: self._feature(k, v) for k, v in arrays.items()}
             files.write(arrays, self._features)
@@ -189,19 +196,9 @@ class _Dataset:
         stats = {key: own.result(self.rows) for key, own in self._stats.items()}
         for name, value in (("info", info), ("stats", stats)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(value, indent=2))
-        # LeRobot reads this with pandas, and takes the text from the index.
         tasks = pa.table({"task_index": list(self._tasks.values()), "task": list(self._tasks)})
-        columns = [
-            {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype}
-            for name, kind, dtype in (
-                ("task_index", "int64", "int64"),
-                ("task", "unicode", "object"),
-            )
-        ]
-        layout = json.dumps({"index_columns": ["task"], "columns": columns})
-        pq.write_table(
-            tasks.replace_schema_metadata({"pandas": layout}), self._root / "meta/tasks.parquet"
-        )
+        tasks = tasks.replace_schema_metadata({"pandas": json.dumps(_TEXT_AS_INDEX)})
+        pq.write_table(tasks, self._root / "meta/tasks.parquet")
 
 
 class _Files:

@@ -40,11 +40,10 @@ def _write_folder(table: Exported, path: Path) -> None:
     arrays: dict[str, Any] = {}
     ends, start = [], 0
     for slab in table.slabs(with_labels=True):
-        arrays = arrays or {
-            name: _create(data, k, slab[name], table.rows) for k, name in names.items()
-        }
-        for name, values in slab.items():
-            arrays[name][start : start + len(values)] = values
+        for key, name in names.items():
+            if not start:
+                arrays[key] = _create(data, key, slab[name], table.rows)
+            arrays[key][start : start + len(slab[name])] = slab[name]
         ends.append(start + 1 + np.flatnonzero(slab["terminated"] | slab["truncated"]))
         start += len(slab["terminated"])
     labels = table.renamed(table.labels(), _label_key)

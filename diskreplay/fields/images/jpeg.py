@@ -5,6 +5,8 @@ import simplejpeg
 
 from diskreplay.storage.layout import Array
 
+SWAPPED = b"diskreplay:BGR"
+"""Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV."""
 _QUALITY = 90
 
 
@@ -47,7 +49,8 @@ def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
     shape = shape_of(packets[0])
     if shape[:2] != pixels.shape[:2]:
         raise ValueError(f"it has the shape {shape}")
-    colors, direct = "GRAY" if pixels.shape[2] == 1 else "RGB", pixels.flags.c_contiguous
+    order = "BGR" if packets[0].endswith(SWAPPED) else "RGB"
+    colors, direct = "GRAY" if pixels.shape[2] == 1 else order, pixels.flags.c_contiguous
     decoded = simplejpeg.decode_jpeg(
         packets[0], colors, buffer=pixels if direct else None, strict=False
     )
