@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench crash
+.PHONY: demo test test-lerobot lint bench crash
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,17 @@ demo: .venv/installed-dev
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# LeRobot needs other versions of torch and PyAV, and takes about 8 GB.
+LEROBOT_ENV ?= .venv-lerobot
+
+$(LEROBOT_ENV)/installed:
+	$(PYTHON) -m venv $(LEROBOT_ENV)
+	$(LEROBOT_ENV)/bin/python -m pip install --quiet lerobot==0.4.4 torch==2.9.1 torchvision==0.24.1
+	touch $@
+
+test-lerobot: .venv/installed-dev $(LEROBOT_ENV)/installed
+	LEROBOT_PYTHON=$(LEROBOT_ENV)/bin/python $(BIN)/python -m pytest -q tests/datasets/test_lerobot.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

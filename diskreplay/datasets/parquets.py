@@ -40,8 +40,8 @@ class ParquetColumns:
             self._check_sizes()
             self.rows: int = self._file.metadata.num_rows
             first = next(self._file.iter_batches(1, use_threads=False), None)
-        keys = first.schema.names if first else []
-        self.columns: Columns = {key: self._column(key, first[key]) for key in keys}
+        pairs = zip(first.schema.names, first.columns, strict=True) if first else ()
+        self.columns: Columns = {key: self._column(key, values) for key, values in pairs}
 
     def close(self) -> None:
         """Close the file; its columns stop working."""

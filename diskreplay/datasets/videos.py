@@ -1,6 +1,7 @@
 """Video files as columns of RGB frames, and frames as a video file."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,13 @@ class Video:
             raise DatasetError(f"frame {number} of {self.name} is damaged; fetch the file again")
         return frame
 
-    def _reading(self) -> Any:
-        return reading(self.name, (av.FFmpegError, IndexError, TypeError, ValueError))
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with reading(self.name, (IndexError, TypeError, ValueError)):
+            try:
+                yield
+            except av.FFmpegError as error:  # Its `errno` would pass for one of the system's.
+                raise ValueError(error.strerror) from error
 
 
 class VideoWriter:

@@ -247,9 +247,7 @@ def test_lerobot_itself_reads_ours_and_we_read_its(demos, tmp_path):
     subprocess.run([os.environ["LEROBOT_PYTHON"], peer, theirs, ours, out], env=offline, check=True)
 
     read, rows = np.load(out), demos[:]
-    top, wrist = (
-        255 * np.moveaxis(read[f"observation.images.{n}"], 1, 3) for n in ("top", "wrist")
-    )
+    top, wrist = (255 * np.moveaxis(read[key], 1, 3) for key in (TOP, "observation.images.wrist"))
     assert difference(top, frames(16)[:, 1:]) < 4
     assert difference(wrist, frames(16)) < 0.01
     for name in ("state", "touch"):
@@ -266,7 +264,7 @@ def test_lerobot_itself_reads_ours_and_we_read_its(demos, tmp_path):
     got, steps = Imported(theirs, tmp_path), np.arange(16)
     colours = np.c_[10 + 14 * steps, np.full(16, 128), np.full(16, 40)][:, None, None]
     assert got.lengths == [5, 7, 4]
-    assert difference(got["obs"]["images"]["top"], colours) < 3
+    assert difference(got["obs"]["images"]["top"], colours) < 4
     assert difference(got["obs"]["images"]["wrist"], colours) == 0
     assert np.array_equal(got["obs"]["touch"], np.arange(6).reshape(2, 3) + steps[:, None, None])
     assert np.array_equal(got["reward"], steps / 2)

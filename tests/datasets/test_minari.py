@@ -116,8 +116,7 @@ def test_old_metadata_in_root_attributes(tmp_path, root):
 def test_jpeg_bytes_are_never_taken_for_observations(tmp_path, root, frames):
     create(frames)
     (root / "made-v0" / "data" / "metadata.json").unlink()
-    with pytest.raises(DatasetError, match=r"JPEG frames.*metadata\.json"):
-        Imported(root / "made-v0", tmp_path)
+    assert Imported(root / "made-v0", tmp_path).schema["obs/image"].compress == "jpeg"
 
 
 def test_interleaved_streams_with_inferred_spaces(tmp_path, root):

@@ -54,7 +54,7 @@ def _shards(path: Path, job: Job) -> list[tuple[str, str, int]]:
     job.metadata.update({key: info[key] for key in ("name", "version", "citation") if key in info})
     if (storage := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise DatasetError(f"the shards are {storage!r}; only TFRecord files are read")
-    shards = []
+    shards: list[tuple[str, str, int]] = []
     with malformed("dataset_info.json"):
         for split in info["splits"]:
             name, lengths = str(split["name"]), split.get("shardLengths", [])

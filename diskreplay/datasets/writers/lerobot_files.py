@@ -120,7 +120,8 @@ class _Dataset:
             tasks |= dict.fromkeys(texts)
             numbers = [self._tasks.setdefault(text, len(self._tasks)) for text in texts]
             slab["truncated"] = slab["truncated"] | slab["terminated"]
-            arrays = {key: slab[name] for key, name in self._names.items()} | {
+            arrays = {key: slab[name] for key, name in self._names.items()}
+            arrays |= {
                 "timestamp": (steps / self._fps).astype(np.float32),
                 "frame_index": steps,
                 "episode_index": np.full(len(steps), len(self._splits)),
