@@ -1,10 +1,8 @@
 """What differs between file systems: who shares their locks, and whether they copy on write."""
 
 import ctypes
-import errno
 import fcntl
 import os
-import shutil
 import struct
 import sys
 from contextlib import suppress
@@ -58,12 +56,6 @@ def copies_on_write(path: Path, descriptor: int) -> bool:
     """Whether a write to this file needs free room, though its blocks are reserved."""
     kind = type_of(path)
     return kind == ZFS or (kind == BTRFS and not _flags(descriptor) & _NO_COPY_ON_WRITE)
-
-
-def require_spare_room(path: Path, size: int) -> None:
-    """On ZFS, and on Btrfs in older kernels, a write through a map always needs free room."""
-    if type_of(path.parent) in (BTRFS, ZFS) and shutil.disk_usage(path.parent).free < size:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
 
 def shares_blocks(descriptor: int) -> bool:

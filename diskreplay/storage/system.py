@@ -207,7 +207,11 @@ def create_mapped(path: Path, size: int, pieces: Iterable[tuple[int, bytes]] = (
     maps = []
 
     def prepare(descriptor: int) -> None:
-        mounts.require_spare_room(path, 2 * size)  # For this file's writes, and the last one's.
+        if mounts.type_of(path.parent) in (mounts.BTRFS, mounts.ZFS):
+            # ZFS, and Btrfs in older kernels, want free room for any write through a map. So see
+            # that there is some, for this file and the one before. Their own count of it lags.
+            reserve(descriptor, 3 * size, size)
+            os.ftruncate(descriptor, size)
         maps.append(Map(descriptor, size, writable=True))
         maps[0].prefault()  # Before any write, whose small pages would be in the way.
 

@@ -15,7 +15,7 @@ import pytest
 import diskreplay
 from diskreplay import CorruptStoreError, StoreLockedError
 from diskreplay.inspection.overview import info
-from diskreplay.storage import claim, mounts, native, reader, system
+from diskreplay.storage import allocator, claim, native, reader, system
 from diskreplay.storage.lock import has_writer
 from tests.storage.stores import (
     fork,
@@ -34,6 +34,11 @@ from tests.storage.test_full_disk import fill, no_room
 def short_claims(monkeypatch):
     monkeypatch.setattr(claim, "_TOUCH_SECONDS", 0.02)
     monkeypatch.setattr(claim, "_EXPIRY_SECONDS", 0.5)
+
+
+@pytest.fixture
+def megabyte_chunks(monkeypatch):
+    monkeypatch.setattr(allocator, "plan_chunk", lambda *_: (1000, 1 << 20))
 
 
 @pytest.fixture
@@ -212,41 +217,34 @@ def test_writes_after_a_commit_need_no_more_room(mount, kind):
     assert ids_at(disk / "store") == list(range(8))
 
 
-@pytest.mark.parametrize("fills_first", [False, True])
-def test_a_copy_that_shares_its_blocks_gets_its_own_before_it_is_written(mount, fills_first):
+def test_a_copy_that_shares_its_blocks_gets_its_own_before_it_is_written(mount, megabyte_chunks):
     def work():
-        if fills_first:
-            fill(disk)
+        with opened(disk / "copy") as buffer:
+            ballast = fill(disk)
             with no_room():
-                opened(disk / "copy").add(row(2))
-        else:
-            with opened(disk / "copy") as buffer:
-                buffer.add(row(2))
-                fill(disk)
-                buffer.extend(rows(3, 15))
+                buffer.extend(rows(2, 900))
+            ballast.unlink()
+            buffer.add(row(2))
+            fill(disk)
+            buffer.extend(rows(3, 900))
 
     disk = mount.xfs()
     with opened(disk / "store") as buffer:
         buffer.extend(rows(0, 2))
+    for chunk in buffer.path.glob("*.h5"):  # Only blocks that have been written are shared.
+        chunk.write_bytes(chunk.read_bytes())
     subprocess.run(["cp", "-r", "--reflink=always", disk / "store", disk / "copy"], check=True)
     in_child(work)
-    assert ids_at(disk / "copy") == list(range(2 if fills_first else 15))
+    assert ids_at(disk / "copy") == list(range(900))
 
 
-@pytest.mark.filterwarnings("ignore:.*copy-on-write")
-def test_a_store_that_is_copied_on_write_stops_before_it_fills_the_disk(mount, monkeypatch):
-    def work():
-        buffer = opened(disk / "store")
+def test_on_btrfs_a_store_leaves_room_for_the_writes_to_its_last_chunks(mount, megabyte_chunks):
+    with opened(mount.btrfs() / "store") as buffer:
         with no_room():
             while True:
-                buffer.extend(rows(len(buffer), len(buffer) + 25))
-                buffer.commit()
-        buffer.close()
-
-    disk = mount.btrfs()
-    monkeypatch.setattr(mounts, "write_in_place", lambda *_: None)
-    in_child(work)
-    assert len(ids_at(disk / "store")) > 1000 and shutil.disk_usage(disk).free > 256 << 10
+                buffer.extend(rows(len(buffer), len(buffer) + 500))
+        buffer.commit()
+        assert len(ids_in(buffer)) > 2000 and fill(buffer.path.parent).stat().st_size > 2 << 20
 
 
 @pytest.mark.filterwarnings("error")
