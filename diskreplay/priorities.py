@@ -1,22 +1,26 @@
 """One priority for each row of a store."""
 
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from diskreplay import sumtree
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.checkpoints import read_priorities
-from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.storage.entries import PRIORITIES, Change, Kind
+from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.storage.logwriter import end_of_priorities
 from diskreplay.storage.native import brief_kernel
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
-from diskreplay.storage.table import Version
+from diskreplay.storage.table import Table, Version
 from diskreplay.sumtree import Tree
 
-_SPARE_ROWS = 1 << 20
+_PIECE = 1 << 17
 
 
 def _tree_size(rows: int) -> int:
@@ -40,49 +44,56 @@ def parse(data: bytes) -> tuple[int, Array]:
     return first, values
 
 
-class _Draft(NamedTuple):
-    """A copy made with no lock held: a spare word, then the priorities of `first` to `end`."""
-
-    tree: Tree
-    first: int
-    end: int
-    words: Array
+def _origin(table: Table) -> object:
+    """Changes when the saved priorities do, other than by later entries."""
+    return table.state.contents.priorities, table.log and table.log.spans[:1] and table.log.spans[
+        0
+    ].start
 
 
 class Priorities:
-    """The priorities as one handle knows them. Callers hold the store's lock.
+    """The priorities as one handle knows them. Callers hold the store's lock, but for a commit.
 
     New rows get theirs only when someone looks, which gives the same values as at each `add`:
     the first of them has the highest priority, and so passes it on to the rest.
+
+    A writer's tree marks the values that the log lacks, and a reader's those that it has updated.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, followers: Sequence[weakref.ref[Any]] = ()) -> None:
         self.lock = threading.RLock()
-        """Held while they change, and by the commit that saves them."""
+        """Held while they change, and while a commit copies some."""
         self.values = Tree(1)
         """A new tree takes its place whenever more changes than rows coming and going."""
+        self.followers = followers
+        """The selections whose sum trees follow the values."""
         self.writing = False
         self._reader = reader
         self._end = 0  # The rows before it have their priorities.
         self._branch: int | None = None
         self._extents: list[Extent] = []
         self._seen: object = None
-        self._file: str | None = None
-        self._own = np.zeros(1, np.int64)
-        """One more than each id that a reader has updated, at the place of its leaf."""
-        self._draft: _Draft | None = None
-        self._updates: list[Array] | None = None
-        """The ids that have been updated since the draft was begun."""
+        self._origin: object = None
+        self._position = 0  # How far a reader has followed the log.
+        self._taken: list[Change] = []  # Unmarked by a commit, and not yet in the log.
+        self._taken_updates = self._saved_updates = 0
+
+    def trees(self) -> list[Tree]:
+        """All that an update must change."""
+        own = self.values
+        return [own, *(s.tree for ref in self.followers if (s := ref()) and s.source is own)]
 
     def follow(self) -> Version:
         """Catch up with the store."""
         version = self._reader.latest()
         if version.key() != self._seen:
             with self.lock:
-                state = version.table.state
-                is_newer = not self.writing and state.contents.priorities != self._file
-                if state.branch != self._branch or version.end < self._end or is_newer:
+                table = version.table
+                is_newer = not self.writing and _origin(table) != self._origin
+                if table.state.branch != self._branch or version.end < self._end or is_newer:
                     version = self._rebase(version)
+                elif not self.writing and table.log and table.log.cursor != self._position:
+                    version = self._follow_log(version)
                 self._advance(version)
                 self._extents = version.table.extents
                 self._seen = version.key()
@@ -101,86 +112,83 @@ class Priorities:
         known = np.ones(stop - low)
         known[start - low :] = values[start - first : stop - first]
         with self.lock:
-            self._fill(low, known)
-            self.values.updated = True
-            if not self.writing:
-                self.before_update(np.arange(start, stop), 0)
+            self._fill(low, known, self.writing | (np.arange(low, stop) >= start))
+            self.values.updates += 1
+            self.follow()  # Or a commit would leave the later rows their old values.
 
-    def before_update(self, ids: Array, source: int) -> None:
-        """Note which rows are about to get priorities. `source` is in their ids' high bits."""
-        updates = self._updates
-        if self.writing and updates is None:
-            return
-        ids, values = ids - (source << SOURCE_SHIFT), self.values
-        ids = ids[(ids >= values.first) & (ids < self._end)]
-        if updates is not None:
-            updates.append(ids)
-        else:
-            if len(self._own) < values.size:
-                known, self._own = self._own[self._own > 0], np.zeros(values.size, np.int64)
-                self._own[(known - 1) & (values.size - 1)] = known
-            self._own[ids & (len(self._own) - 1)] = ids + 1
+    def are_unsaved(self) -> bool:
+        branch = self._reader.current.table.state.branch
+        return self.values.updates != self._saved_updates and self._branch == branch
+
+    def take_changes(self) -> list[Change]:
+        """What the log lacks. Updates go on while most of it is copied, a piece at a time."""
+        with self.lock:
+            if not self.are_unsaved():
+                return []
+            for change in self._taken:  # Their commit has failed, or this one overtakes it.
+                self.values.mark(change.keys, True)
+            taken = self._taken = []
+        for start in [*range(0, self.values.size, _PIECE)] * 2:
+            leaves = start + np.flatnonzero(self.values.marks[start : start + _PIECE])
+            with self.lock:
+                self._take(taken, leaves)
+        with self.lock:
+            self._take(taken, np.flatnonzero(self.values.marks))
+            if taken is self._taken:
+                taken.append(end_of_priorities(self.values.first))
+                self._taken_updates = self.values.updates
+        return taken
+
+    def _take(self, taken: list[Change], leaves: Array) -> None:
+        if len(leaves) and taken is self._taken:
+            tree = self.values
+            ids = tree.first + ((leaves - tree.first) & (tree.size - 1))
+            if len(ids := ids[ids < self._end]):
+                taken.append(Change(Kind.PRIORITY, "", ids, tree.get(ids)))
+                tree.mark(ids, False)
+
+    def save(self, changes: list[Change], write: Callable[[list[Change]], None]) -> bool:
+        """Have them written, unless they were overtaken. The caller holds the log's lock."""
+        if is_due := changes is self._taken and self.are_unsaved():
+            write(changes)
+            self._taken, self._saved_updates = [], self._taken_updates
+        return is_due
 
     @contextmanager
-    def drafting(self) -> Iterator[None]:
-        """Copy them while updates go on, so that `dump` need only mend what changed meanwhile."""
+    def settling(self) -> Iterator[None]:
+        """Have an edit save the newest rows' too: their rule could not see through it later."""
+        table, were_unsaved = self._reader.latest().table, self.are_unsaved()
+        if (
+            were_unsaved
+            or table.state.contents.priorities
+            or (table.log and table.log.holds(PRIORITIES))
+        ):
+            self.follow()
+            self.values.updates += 1
         try:
-            if self.values.updated and self.lock.acquire(timeout=0.1):
-                tree, first, end = self.values, self.values.first, self._end
-                self._updates = []
-                self.lock.release()
-                words = np.empty(1 + end - first + _SPARE_ROWS)
-                tree.copy_to(words[1 : 1 + end - first], first)
-                self._draft = _Draft(tree, first, end, words)
             yield
         finally:
-            self._draft = self._updates = None
-
-    def dump(self, keep: Callable[[bytes | memoryview], None]) -> None:
-        """For a commit: hand over the priorities, unless the last ones lead to the same."""
-        if self.values.updated and self._branch == self._reader.current.table.state.branch:
-            keep(self._mended() or self.encode())
-            self.values.updated = False
-
-    def _mended(self) -> memoryview | None:
-        draft, updates, self._draft = self._draft, self._updates, None
-        values, end = self.values, self._end
-        if not draft or updates is None or draft.tree is not values:
-            return None
-        if not values.first <= draft.end <= end <= draft.end + _SPARE_ROWS:
-            return None
-        ids = np.concatenate([*updates, np.arange(draft.end, end)])
-        draft.words[1 + ids - draft.first] = values.get(ids)
-        words = draft.words[values.first - draft.first : 1 + end - draft.first]
-        words.view(np.int64)[0] = values.first
-        return words.view(np.uint8).data
-
-    def settle(self) -> bool:
-        """Before an edit, which the rule for new rows could not see through later.
-
-        Returns whether there are any priorities, which the edit must then save.
-        """
-        if self._branch is None and not self._reader.latest().table.state.contents.priorities:
-            return False
-        self.follow()
-        return True
+            if not were_unsaved:  # Should the edit find no room, no later commit needs any.
+                self._saved_updates = self.values.updates
 
     def become_reader(self) -> None:
         """In a forked child."""
         if self.writing:
-            self._file = self._reader.current.table.state.contents.priorities
+            self.values.clear_marks()
+            self._has_read(self._reader.current.table)
         self.lock, self.writing = threading.RLock(), False
-        self._draft = self._updates = None
 
     def forget(self) -> None:
         """After `clear`."""
-        self._branch, self._seen, self.values.updated = None, None, False
+        self._branch, self._seen, self._taken = None, None, []
 
-    def _fill(self, first: int, values: Array) -> None:
+    def _fill(self, first: int, values: Array, marks: Array | bool) -> None:
         tree = Tree(_tree_size(len(values)))
         tree.cover(first, first + len(values))
         tree.fill(first, tree.end, lambda ids: values[ids - first])
-        tree.updated = self.values.updated
+        if np.any(marks):
+            tree.mark(np.arange(first, tree.end), marks)
+        tree.updates = self.values.updates
         self.values, self._end, self._seen = tree, tree.end, None
 
     def _advance(self, version: Version) -> None:
@@ -191,12 +199,33 @@ class Priorities:
         values.cover(min(max(kept, values.first), known), known)
         highest, start = values.root or 1.0, max(known, first)
         if _tree_size(end - first) != values.size:
-            old = values.get(np.arange(first, start))
-            self._fill(first, np.pad(old, (0, end - start), constant_values=highest))
+            old, new = np.arange(first, start), (0, end - start)
+            marks = np.pad(values.is_marked(old), new, constant_values=self.writing)
+            self._fill(first, np.pad(values.get(old), new, constant_values=highest), marks)
             return
         values.cover(first, end)
-        values.fill(start, end, lambda ids: np.full(len(ids), highest))
+        values.fill(start, end, lambda ids: np.full(len(ids), highest), self.writing)
         self._end = end
+
+    def _has_read(self, table: Table) -> None:
+        self._origin, self._position = _origin(table), table.log.cursor if table.log else 0
+
+    def _follow_log(self, version: Version) -> Version:
+        """A reader takes the writer's newer priorities, for the rows that it has not updated."""
+        table, low, end = version
+        try:
+            saved = table.log and table.log.priorities(end, self._position)
+        except CorruptStoreError:
+            return self._rebase(version)
+        if saved and saved.end > self._end:
+            self._advance(
+                Version(table, min(max(saved.first, self.values.first), low, saved.end), saved.end)
+            )
+        for ids, values in saved.pieces if saved else ():
+            theirs = ~self.values.is_marked(ids)
+            sumtree.update([self.trees()], ids[theirs], values[theirs], False)
+        self._has_read(table)
+        return version
 
     def _rebase(self, version: Version) -> Version:
         """Start from the saved priorities.
@@ -204,43 +233,44 @@ class Priorities:
         A reader keeps its own for the rows that it has updated, or that were not saved.
         """
         own, known = self.values, self._end
-        version, first, values = self._saved(version)
+        version, first, values, are_logged = self._saved(version)
         table, low, end = version
-        self._fill(first, values[: max(end - first, 0)])
-        saved, updated, self._own = self._end, self._own, np.zeros_like(self._own)
-
-        def merged(ids: Array) -> Array:
-            places = ids & (len(updated) - 1)
-            is_own = updated[places] == ids + 1
-            self._own[places[is_own]] = ids[is_own] + 1
-            return np.where(is_own | (ids >= saved), own.get(ids), self.values.get(ids))
-
+        self._fill(first, values[: max(end - first, 0)], self.writing and not are_logged)
+        saved = self._end
         if self._branch is not None and not self.writing:
             for start, stop in _shared_ids(self._extents, table.extents):
                 start, stop = max(start, low, own.first), min(stop, end, known)
                 if start < stop > self._end:
                     self._advance(Version(table, low, stop))
-                self.values.fill(start, stop, merged)
-        self._branch, self.values.updated = table.state.branch, False
-        self._file = table.state.contents.priorities
+                ids = np.arange(start, stop)
+                ids = ids[own.is_marked(ids) | (ids >= saved)]
+                self.values.assign(ids, own.get(ids))
+                self.values.mark(ids, own.is_marked(ids))
+        self._taken, self._saved_updates = [], self.values.updates
+        self._has_read(table)
+        self._branch = table.state.branch
         return version
 
-    def _saved(self, version: Version) -> tuple[Version, int, Array]:
+    def _saved(self, version: Version) -> tuple[Version, int, Array, bool]:
+        """The first id, the values, and whether they are from the log."""
         while True:
-            contents = version.table.state.contents
+            table, folder = version.table, self._reader.folder
             try:
-                data = read_priorities(self._reader.folder, contents)
-                first, values = parse(data) if data else (version.first, np.zeros(0))
+                if saved := table.log and table.log.priorities(version.end):
+                    first, values = saved.first, saved.newest()
+                else:
+                    data = read_priorities(folder, table.state.contents)
+                    first, values = parse(data) if data else (version.first, np.zeros(0))
                 if first > version.first:
-                    raise ValueError("it does not cover the store's rows")
-                return version, first, values
+                    raise ValueError("they do not cover its rows")
+                return version, first, values, bool(saved)
             except ValueError as error:
-                path = self._reader.folder / str(contents.priorities)
-                raise CorruptStoreError(f"{path} is damaged: {error}") from None
+                path = folder / (table.state.contents.priorities or "")
+                raise CorruptStoreError(f"{path} has damaged priorities: {error}") from None
             except CorruptStoreError:
-                # A live writer may have saved newer ones, and deleted these.
+                # A live writer may have saved them anew, and deleted these.
                 version = self._reader.latest()
-                if version.table.state.contents.priorities == contents.priorities:
+                if _origin(version.table) == _origin(table):
                     raise
 
 

@@ -14,6 +14,7 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
+from diskreplay.storage.entries import REVISIONS
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
 from diskreplay.storage.table import Version
 from diskreplay.storage.verify import raise_faults, verify_rows
@@ -107,7 +108,7 @@ class Snapshot:
     def verify(self, ids: Array) -> None:
         """Raise `CorruptStoreError` if any of these rows is damaged."""
         if self._unverified_log:
-            raise_faults(self._unverified_log.faults())
+            raise_faults(self._unverified_log.faults(of=REVISIONS))
             self._unverified_log = None
         places = ids - self.first
         bytes_, bits = places >> 3, (1 << (places & 7)).astype(np.uint8)

@@ -1,6 +1,7 @@
 """`Store`: an open folder, and all that the views of one handle share.
 
-Locks are taken in this order: the writer's, the store's, the priorities'.
+Locks are taken in this order: the writer's, the store's, the priorities'. The log's is only ever
+held along with another by the thread that has the writer's.
 """
 
 import itertools
@@ -33,7 +34,6 @@ from diskreplay.storage import checkpoints, edits, sealed
 from diskreplay.storage.folder import lock_for_writing
 from diskreplay.storage.layout import Array
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import State
 from diskreplay.storage.statefile import STATE_FILE
 from diskreplay.storage.table import Table, Version
 from diskreplay.storage.writer import Writer
@@ -76,8 +76,6 @@ class Store:
         self.index, self.priorities = EpisodeIndex(), Priorities(reader)
         self.selections: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         self.last_selection: object = None
-        self.weighted: list[weakref.ref[Any]] = []
-        """The selections whose sum trees follow the priorities."""
         self._seeded, self._copies = seed is not None, itertools.count()
         self._child_seed: int | None = None
         self._fetchers: dict[tuple[str, ...] | None, tuple[Schema, Fetcher]] = {}
@@ -166,26 +164,24 @@ class Store:
     def editing(self) -> Iterator[Writer]:
         """For the edits that must keep the priorities in step."""
         writer = self.writing()
-        with writer.lock, self.lock, self.priorities.lock:
+        with writer.lock, self.lock, self.priorities.lock, writer.log_lock:
             yield writer
 
     def pop(self) -> None:
-        with self.editing() as writer:
+        with self.editing() as writer, self.priorities.settling():
             table, _, end = self.reader.latest()
             stream, back = (int(table.header(end - 1)[name]) for name in ("stream", "back"))
-            kept = self.priorities.encode()[:-8] if self.priorities.settle() else None
-            writer.edit(lambda state: _saving(writer, kept, edits.pop(state, stream, back)))
+            writer.edit(lambda state: edits.pop(state, stream, back))
 
     def clear(self) -> None:
         with self.editing() as writer:
             writer.forget_failed_commit()
-            writer.edit(edits.clear)
+            writer.edit(edits.clear, priorities=False)
             self.priorities.forget()
 
     def resize(self, capacity: int | None) -> None:
-        with self.editing() as writer:
-            kept = self.priorities.encode() if self.priorities.settle() else None
-            writer.edit(lambda state: _saving(writer, kept, edits.resize(state, capacity)))
+        with self.editing() as writer, self.priorities.settling():
+            writer.edit(lambda state: edits.resize(state, capacity))
 
     def restore(self, name: str, continue_episodes: bool) -> None:
         keep_open = continue_episodes or self.schema().has_next_obs
@@ -211,15 +207,9 @@ class Store:
         self.generator = Generator() if seed is None else Generator(seed)
         if not self.lock.acquire(blocking=False):
             self.index.forget()
-            self.priorities = Priorities(self.reader)
+            self.priorities = Priorities(self.reader, self.priorities.followers)
         self.lock = threading.RLock()
         self.priorities.become_reader()
-
-
-def _saving(writer: Writer, priorities: bytes | None, state: State) -> State:
-    """The state with these priorities. Should its commit fail, no later one owes them."""
-    name = None if priorities is None else writer.add_blob("priorities", "bin", priorities)
-    return replace(state, contents=replace(state.contents, priorities=name))
 
 
 def open_store(

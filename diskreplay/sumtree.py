@@ -19,15 +19,16 @@ from diskreplay.storage.native import (
     load64,
     prefetch,
     record_at,
+    store8,
 )
 
 _FAN = 8
 _PIECE = 1 << 18
 U = np.uint64
-_NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members", "updated")
+_NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members", "marks", "updates")
 _TREE = np.dtype([*((name, "i8") for name in _NAMES), ("power", "f8")])
 """A tree as kernels see it, so that one call can work on the trees of many stores."""
-_FIRST, _END, _MEMBERS, _UPDATED = map(_NAMES.index, ("first", "end", "members", "updated"))
+_FIRST, _END, _MEMBERS, _MARKS, _UPDATES = range(4, 9)
 _tree_at = record_at(_TREE)
 
 
@@ -58,7 +59,7 @@ def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
 
 
 @kernel
-def _assign(address: int, ids: Array, values: Array) -> bool:
+def _assign(address: int, ids: Array, values: Array, mark: bool) -> bool:
     """Set the leaves of those ids that the tree covers. Returns whether there were any."""
     tree, leaves, count = _tree_at(address), np.empty(len(ids), np.int64), 0
     starts = array_at(tree.starts, tree.levels)
@@ -72,6 +73,8 @@ def _assign(address: int, ids: Array, values: Array) -> bool:
             if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
                 value = 0.0
             nodes[U(leaves[count])] = value**tree.power if value > 0 and tree.power >= 0 else value
+            if tree.marks:
+                store8(tree.marks + leaves[count], mark)
             count += 1
     _mend(nodes, starts, leaves[:count], tree.power < 0)
     return count > 0
@@ -94,7 +97,7 @@ def _group(sources: Array, count: int) -> tuple[Array, Array]:
 
 
 @kernel
-def assign_all(targets: Array, ids: Array, values: Array, sources: int) -> None:
+def _assign_all(targets: Array, ids: Array, values: Array, sources: int, mark: bool) -> None:
     """Set leaves in many trees. `targets` has a source, then a tree's address, for each."""
     order, edges = _group(ids >> SOURCE_SHIFT, sources)
     own_ids, own_values = np.empty(len(ids), np.int64), np.empty(len(ids))
@@ -104,8 +107,16 @@ def assign_all(targets: Array, ids: Array, values: Array, sources: int) -> None:
         source = targets[target]
         start, stop = edges[source], edges[source + 1]
         address = targets[target + 1]
-        if start < stop and _assign(address, own_ids[start:stop], own_values[start:stop]):
-            _tree_at(address).updated = 1
+        if start < stop and _assign(address, own_ids[start:stop], own_values[start:stop], mark):
+            _tree_at(address).updates += 1
+
+
+def update(trees: "list[list[Tree]]", ids: Array, values: Array, mark: bool) -> None:
+    """Set leaves in the trees of each id's source, in one call that cannot be interrupted."""
+    targets = [
+        n for source, own in enumerate(trees) for tree in own for n in (source, tree.address)
+    ]
+    _assign_all(np.array(targets), ids, values, len(trees), mark)
 
 
 @kernel
@@ -198,29 +209,29 @@ class Tree:
         self._nodes = spare[-spare.ctypes.data % 64 // 8 :]
         self._top = int(self._starts[-1])
         places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
-        state = np.array([(*places, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
+        state = np.array([(*places, 0, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
         self.address: int = state.ctypes.data
         self._state = state.view(np.int64).data
+        if power is None:
+            self.clear_marks()
+
+    def clear_marks(self) -> None:
+        """A tree of maxima has a mark on each leaf, which is set or cleared along with it."""
+        marks = np.zeros(self.size, np.bool_)
+        self.marks, self._state[_MARKS] = marks, marks.ctypes.data
 
     @property
     def root(self) -> float:
         return float(self._nodes[self._top])
 
     @property
-    def updated(self) -> bool:
-        """Set by `assign_all` itself, so that no interrupt comes between the two."""
-        return bool(self._state[_UPDATED])
+    def updates(self) -> int:
+        """Counted by `update` itself, so that no interrupt comes between the two."""
+        return self._state[_UPDATES]
 
-    @updated.setter
-    def updated(self, value: bool) -> None:
-        self._state[_UPDATED] = value
-
-    def copy_to(self, target: Array, first: int) -> None:
-        """Fill `target` with the leaves from an id on, without holding the GIL."""
-        start = first & (self.size - 1)
-        head = min(len(target), self.size - start)
-        target[:head] = self._nodes[start : start + head]
-        target[head:] = self._nodes[: len(target) - head]
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._state[_UPDATES] = count
 
     def count(self) -> int:
         """How many leaves are above 0."""
@@ -229,6 +240,13 @@ class Tree:
     def get(self, ids: Array) -> Array:
         values: Array = self._nodes[ids & (self.size - 1)]
         return values
+
+    def is_marked(self, ids: Array) -> Array:
+        marks: Array = self.marks[ids & (self.size - 1)]
+        return marks
+
+    def mark(self, ids: Array, marks: Array | bool) -> None:
+        self.marks[ids & (self.size - 1)] = marks
 
     def cover(self, first: int, end: int, members: int = 0) -> None:
         """Move on to these ids, and clear the leaves of those that are left behind.
@@ -240,11 +258,13 @@ class Tree:
         self.first, self.end = first, end
         self._state[_FIRST], self._state[_END], self._state[_MEMBERS] = first, end, members
 
-    def assign(self, ids: Array, values: Array) -> None:
-        _assign(self.address, ids, values)
+    def assign(self, ids: Array, values: Array, mark: bool = False) -> None:
+        _assign(self.address, ids, values, mark)
 
-    def fill(self, start: int, stop: int, values: Callable[[Array], Array]) -> None:
+    def fill(
+        self, start: int, stop: int, values: Callable[[Array], Array], mark: bool = False
+    ) -> None:
         """Assign a range of ids, a piece at a time."""
         for low in range(start, stop, _PIECE):
             ids = np.arange(low, min(low + _PIECE, stop))
-            self.assign(ids, values(ids))
+            self.assign(ids, values(ids), mark)

@@ -52,6 +52,7 @@ def reading(path):
 def revise_in_every_way(buffer):
     """On `steps(0, 20)`. tests/stores/revisions-1 was made so, and is never made again."""
     buffer.write([0, 19], reward=[100, 200])
+    buffer.prioritized().update(range(1, 20), 0)
     buffer.checkpoint("early")
     buffer.add_field("value", Field("float32", (2,)), fill=np.nan)
     buffer.write(1, value=[1, 2], obs=np.full(400, 255))
@@ -80,6 +81,7 @@ def test_the_kept_store_opens_whole_and_restore_undoes_later_revisions(tmp_path)
         assert buffer.episode_table()["ending"][-1] == "interrupted"
         buffer.restore("early")
         assert buffer[:]["reward"].tolist() == [100, *range(1, 19), 200]
+        assert buffer.prioritized().sample(9).ids.tolist() == [0] * 9
         assert "value" not in buffer[:] and "task" not in buffer.episode_table()
 
 

@@ -47,7 +47,7 @@ def describe(folder: Path, named: Path) -> dict[str, Any]:
     version = table, first, end = reader.latest()
     schema, rows = Schema.parse(table.state.schema, folder / STATE_FILE), end - first
     episodes = table.count_episodes(first, end)
-    if table.edition and any(table.edition):  # Only such a store waits for Numba.
+    if table.edition:  # Only such a store waits for Numba.
         from diskreplay.snapshot import Snapshot
         from diskreplay.store import Store
 

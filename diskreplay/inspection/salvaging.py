@@ -18,7 +18,7 @@ from diskreplay.inspection.damaged import DamagedChunk
 from diskreplay.progress import progress_bar
 from diskreplay.storage import sealed
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
-from diskreplay.storage.entries import log_number
+from diskreplay.storage.entries import PRIORITIES, log_number
 from diskreplay.storage.layout import (
     ENDED,
     FIRST,
@@ -131,7 +131,8 @@ def _from_state(folder: Path, numbers: list[int], saved: Saved) -> _IntactRows:
     found.state, found.evicted = state, clip(found.intact, 0, found.first)
     found.intact = clip(found.intact, found.first, found.end)
     found.notes = next((note for note in saved.notes if note.end <= found.end), contents.notes)
-    if state.checkpoints or contents.priorities:
+    spans = contents.revised.spans if contents.revised else ()
+    if state.checkpoints or contents.priorities or any(span.holds & PRIORITIES for span in spans):
         found.remarks.append("checkpoints and priorities are not copied")
     return found
 

@@ -162,7 +162,8 @@ class ByPriority(Uniform):
 
     def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
-        store.weighted = [*(known for known in store.weighted if known()), weakref.ref(selection)]
+        followers = (known for known in store.priorities.followers if known())
+        store.priorities.followers = [*followers, weakref.ref(selection)]
         return selection
 
     def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
@@ -209,16 +210,6 @@ def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
 
     The stores' priorities must be caught up.
     """
-    targets: list[int] = []
-    alive = []
-    for source, store in enumerate(stores):
-        own = store.priorities.values
-        targets += source, own.address
-        for reference in store.weighted:
-            if (selection := reference()) and selection.source is own:
-                targets += source, selection.tree.address
-                alive.append(selection)
+    trees = [store.priorities.trees() for store in stores]
     with Locks([store.priorities.lock for store in stores if store.writer]):
-        for source, store in enumerate(stores):
-            store.priorities.before_update(ids, source)
-        sumtree.assign_all(np.array(targets), ids, values, len(stores))
+        sumtree.update(trees, ids, values, True)

@@ -48,7 +48,7 @@ class Selection:
             first = max(first, end - self._filters.newest)
         fresh = table.state.branch != self._branch or first < self.first or end < self.end
         if table.log:
-            fresh |= self._revised(table) != self._revisions
+            fresh |= self._revised(table) != (self._revisions or ((), {}))
             self._rule = self._rule or (Rule() if table.has_drops else None)
         self._branch = self._seen = None  # If this is interrupted, the next call starts again.
         flipped, self.count = _NO_IDS, end - first
@@ -65,7 +65,7 @@ class Selection:
     def _revised(self, table: Table) -> object:
         assert table.log
         names = self._asked if table.has_drops else self._asked - {DROPPED}
-        return table.edition, {name: table.log.edited(name) for name in names}
+        return table.edition, {name: at for name in names if (at := table.log.edited(name))}
 
     def frozen(self) -> "Selection":
         """A copy that stays as this one is now."""

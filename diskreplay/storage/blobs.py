@@ -1,18 +1,16 @@
-"""Files that are written once and named after their checksum: checkpoints and priorities."""
+"""Files that are written once and named after their checksum: checkpoints, above all."""
 
 import os
 from pathlib import Path
 
-from xxhash import xxh64, xxh64_hexdigest
+from xxhash import xxh64_hexdigest
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import system
 
 
-def blob_name(kind: str, suffix: str, data: bytes | memoryview) -> str:
-    digest = xxh64()
-    digest.update(data)  # Unlike the one-call form, this lets other threads run.
-    return f"{kind}-{digest.hexdigest()}.{suffix}"
+def blob_name(kind: str, suffix: str, data: bytes) -> str:
+    return f"{kind}-{xxh64_hexdigest(data)}.{suffix}"
 
 
 def read_blob(folder: Path, name: str, limit: int) -> bytes:

@@ -42,6 +42,7 @@ def read(folder: Path, state: State, pin: Pin) -> tuple[Contents, int]:
 
 
 def read_priorities(folder: Path, contents: Contents) -> bytes | None:
+    """As version 1.0 saved them."""
     # They may date from before some rows were evicted, but never cover more ids than were given.
     limit = 8 * (1 + contents.end)
     return read_blob(folder, contents.priorities, limit) if contents.priorities else None
@@ -101,8 +102,12 @@ def restore(writer: "Writer", name: str, *, keep_open: bool) -> int:
         chunks = reader.open_chunks(state, contents.extents)
         Table.build(state, contents.notes, contents.extents, chunks)
         read_priorities(reader.folder, contents)
-        read_revisions(reader.folder, state, contents).newest()
+        log = read_revisions(reader.folder, state, contents)
+        log.newest(), log.priorities(contents.end)
         if not keep_open:
             contents = replace(contents, notes=replace(contents.notes, open=[]))
-        writer.edit(lambda state: replace(state, contents=contents, branch=state.branch + 1))
+        writer.edit(
+            lambda state: replace(state, contents=contents, branch=state.branch + 1),
+            priorities=False,
+        )
         return generator

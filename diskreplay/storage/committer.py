@@ -21,7 +21,7 @@ class Commit(NamedTuple):
 
     state: State
     sequence: int
-    blobs: Mapping[str, bytes | memoryview]
+    blobs: Mapping[str, bytes]
 
 
 class Committer:
@@ -43,7 +43,7 @@ class Committer:
             self._synced_chunk, self._synced_log = state.cursor.chunk, state.log
             self._folder_is_synced = False
 
-    def stage(self, state: State, blobs: Mapping[str, bytes | memoryview]) -> Commit:
+    def stage(self, state: State, blobs: Mapping[str, bytes]) -> Commit:
         """Give a state its place in the order of commits and notes."""
         self.file.sequence += 1
         return Commit(state, self.file.sequence, blobs)
@@ -81,11 +81,10 @@ class Committer:
         for number in sorted(chunks_in_use(state)):
             if number >= self._synced_chunk:
                 self._sync(system.sync_file, chunk_path(folder, number))
-        if state.log != self._synced_log:
-            for number in sorted(state.contents.log_files()):
-                if number >= self._synced_log >> FILE_SHIFT:
-                    self._sync(system.sync_file, log_path(folder, number))
-                    self._folder_is_synced &= number << FILE_SHIFT < self._synced_log
+        spans = state.contents.revised.spans if state.contents.revised else ()
+        for number in sorted({s.start >> FILE_SHIFT for s in spans if s.stop > self._synced_log}):
+            self._sync(system.sync_file, log_path(folder, number))
+            self._folder_is_synced &= number << FILE_SHIFT < self._synced_log
         if last != self._synced_chunk or not self._folder_is_synced:
             self._sync(system.sync_folder, folder)
         self._synced_chunk, self._synced_log, self._folder_is_synced = last, state.log, True

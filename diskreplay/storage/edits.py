@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from diskreplay.storage.entries import PRIORITIES
 from diskreplay.storage.layout import MAX_IDS, MAX_STREAMS
 from diskreplay.storage.state import Notes, Revised, State, clip
 from diskreplay.storage.table import Table, Version
@@ -31,6 +32,8 @@ def with_rows(state: State, version: Version, notes: Notes) -> State:
     state = replace(state, contents=replace(contents, interrupted=killed))
     if table.log:
         state = revise(replace(state, log=table.log.cursor), spans=table.log.spans)
+        if state.contents.priorities and table.log.holds(PRIORITIES):
+            state = replace(state, contents=replace(state.contents, priorities=None))
     return with_starts(state, table)
 
 

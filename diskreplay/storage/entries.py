@@ -24,9 +24,17 @@ _NAME_AT = _CHECK.size + _HEADER.size
 
 
 class Kind(IntEnum):
-    """What an entry sets: a field of some rows, or something of some episodes."""
+    """What an entry sets: a field or the priority of some rows, or something of some episodes."""
 
-    FIELD, BOOL, NUMBER, TEXT, DROPPED = range(5)
+    FIELD, BOOL, NUMBER, TEXT, DROPPED, PRIORITY = range(6)
+
+
+REVISIONS, PRIORITIES, ANY = 1, 2, 3
+"""Bits for what a run of entries holds. Those who want only the one can pass over the other."""
+
+
+def bit_of(kind: int) -> int:
+    return PRIORITIES if kind == Kind.PRIORITY else REVISIONS
 
 
 class Change(NamedTuple):

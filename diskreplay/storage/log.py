@@ -13,12 +13,26 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from diskreplay.errors import CorruptStoreError
-from diskreplay.storage.entries import FILE_SHIFT, OFFSET, Entry, Kind, LogFile, next_file
+from diskreplay.storage.entries import (
+    ANY,
+    FILE_SHIFT,
+    OFFSET,
+    PRIORITIES,
+    REVISIONS,
+    Entry,
+    Kind,
+    LogFile,
+    bit_of,
+    log_path,
+    next_file,
+)
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.state import Span, State
 
 DROPPED = ""
 """The name under which dropped episodes are kept among the labels."""
+OLDEST = -1
+"""The last key of each save of priorities. Its value is the oldest id of that time."""
 _NONE = np.zeros(0, np.int64)
 _DTYPES: dict[int, str] = {Kind.BOOL: "?", Kind.NUMBER: "<f8", Kind.DROPPED: "?"}
 
@@ -79,6 +93,24 @@ class Label:
 class Newest(NamedTuple):
     fields: dict[str, Pointers]
     labels: dict[str, Label]
+
+
+class SavedPriorities(NamedTuple):
+    """Ids and their priorities, oldest first, from a store of the ids from `first` up to `end`."""
+
+    first: int
+    end: int
+    pieces: list[tuple[Array, Array]]
+
+    def newest(self) -> Array:
+        """The last value of each of those ids."""
+        if sum(len(ids) for ids, _ in self.pieces) < self.end - self.first:
+            raise ValueError("some rows have none")
+        values = np.zeros(self.end - self.first)
+        for ids, given in self.pieces:
+            kept = ids >= self.first if ids.min() < self.first else slice(None)
+            values[ids[kept] - self.first] = given[kept]
+        return values
 
 
 class Replay:
@@ -150,19 +182,44 @@ class Log:
         """The same, for ids from `first` on, with values that no later revision changes."""
         return Log(self.spans, self.cursor, self.files, Replay(first), self.reached)
 
+    def holds(self, bit: int) -> bool:
+        return any(span.holds & bit for span in self.spans)
+
     def entries(
-        self, start: int = 0, report: Callable[[str], object] = _raise
+        self, start: int = 0, report: Callable[[str], object] = _raise, of: int = REVISIONS
     ) -> Iterator[tuple[LogFile, Entry, int, int]]:
         """Each entry from a position on, with the position after it and its span's limit."""
-        for position, stop, limit in self.spans:
+        for position, stop, limit, holds in self.spans:
             position = max(position, start)
-            while position < stop:
-                file = self.files[position >> FILE_SHIFT]
+            while position < stop and holds & of:
+                if (file := self.files.get(number := position >> FILE_SHIFT)) is None:
+                    report(f"the store's file {log_path(Path(), number)} is missing")
+                    break
                 if (entry := file.entry(position & OFFSET)) is None:
                     report(f"{file.path} has damaged revisions, from byte {position & OFFSET} on")
                     break
                 position = position & ~OFFSET | entry.stop
-                yield file, entry, position, limit
+                if bit_of(entry.change.kind) & of:
+                    yield file, entry, position, limit
+
+    def priorities(self, end: int, start: int = 0) -> SavedPriorities | None:
+        """Those that were saved from a position on, for the ids below `end`."""
+        first, top, pieces = None, 0, []
+        for file, entry, _, limit in self.entries(start, of=PRIORITIES):
+            _, _, ids, data = entry.change
+            values = data.view("<f8")[:, 0] if data.shape[1] == 8 else np.full(1, np.nan)
+            if not (entry.is_intact() and len(ids) and 0 <= values.min() <= values.max() < np.inf):
+                raise CorruptStoreError(
+                    f"{file.path} has damaged priorities, at byte {entry.offset}"
+                )
+            if ids[-1] == OLDEST:
+                first, ids, values = min(int(values[-1]), end), ids[:-1], values[:-1]
+            if ids.max(initial=0) >= min(limit, end):
+                ids, values = ids[kept := ids < min(limit, end)], values[kept]
+            if len(ids):
+                pieces.append((ids, values))
+                top = max(top, int(ids.max()) + 1)
+        return None if first is None else SavedPriorities(first, max(first, top), pieces)
 
     def newest(self) -> Newest:
         """Its addresses hold while this log does. Another thread's later writes may show in it."""
@@ -184,33 +241,40 @@ class Log:
         known = labels.get(name) if name == DROPPED else fields.get(name)
         return min(known.edited, self.cursor) if known else 0
 
-    def faults(self, start: int = 0) -> list[str]:
+    def faults(self, start: int = 0, of: int = ANY) -> list[str]:
         """A line for each entry that does not match its checksums."""
         found: list[str] = []
-        for file, entry, _, _ in self.entries(start, found.append):
+        for file, entry, _, _ in self.entries(start, found.append, of):
             if not entry.is_intact():
-                what = repr(entry.change.name or "dropped episodes")
+                kind, name, _, _ = entry.change
+                what = repr(name or ("priorities" if kind == Kind.PRIORITY else "dropped episodes"))
                 found.append(f"{file.path} has damaged revisions of {what}, at byte {entry.offset}")
         return found
 
 
-def joined(spans: tuple[Span, ...], start: int, stop: int) -> tuple[Span, ...]:
+def joined(spans: tuple[Span, ...], start: int, stop: int, holds: int) -> tuple[Span, ...]:
     """The spans, and then one that has no limit."""
-    if spans and spans[-1][1:] == (start, MAX_IDS):
-        return (*spans[:-1], Span(spans[-1].start, stop, MAX_IDS))
-    return (*spans, Span(start, stop, MAX_IDS))
+    if spans and (last := spans[-1]).stop == start and last.limit == MAX_IDS:
+        return (*spans[:-1], Span(last.start, stop, MAX_IDS, last.holds | holds))
+    return (*spans, Span(start, stop, MAX_IDS, holds))
 
 
 def open_files(
     folder: Path, uuid: str, spans: tuple[Span, ...], known: Mapping[int, LogFile]
 ) -> dict[int, LogFile]:
+    """Damage to a file of priorities alone is left to be found by those who use them."""
     files: dict[int, LogFile] = {}
-    for start, stop, _ in spans:
+    for start, stop, _, holds in spans:
         number = start >> FILE_SHIFT
-        file = files.get(number) or known.get(number) or LogFile(folder, number, uuid)
-        if file.size < stop & OFFSET:
-            raise CorruptStoreError(f"{file.path} is cut short: {file.size} bytes")
-        files[number] = file
+        try:
+            files[number] = file = (
+                files.get(number) or known.get(number) or LogFile(folder, number, uuid)
+            )
+            if file.size < stop & OFFSET:
+                raise CorruptStoreError(f"{file.path} is cut short: {file.size} bytes")
+        except (FileNotFoundError, CorruptStoreError):
+            if holds & REVISIONS:
+                raise
     return files
 
 
@@ -225,8 +289,8 @@ def read_log(
         return None
     spans, cursor, reached = state.contents.revised.spans, state.log, 0
     if before and before.cursor > cursor and before.reached <= end:
-        for start, stop, _ in before.spans:
-            spans = joined(spans, max(start, cursor), stop) if stop > cursor else spans
+        for start, stop, _, holds in before.spans:
+            spans = joined(spans, max(start, cursor), stop, holds) if stop > cursor else spans
         cursor, reached = before.cursor, before.reached
     files = open_files(folder, state.uuid, spans, before.files if before else {})
 
@@ -246,7 +310,7 @@ def read_log(
         entry := entry_at(at := next_file(after), after)
     ):
         after = at & ~OFFSET | entry.stop
-        tail = joined(tail, at, after)
+        tail = joined(tail, at, after, bit_of(entry.change.kind))
         if entry.stamp.last:
             spans, cursor, reached = tail, after, entry.stamp.end
     # A file with no entry that counts may be made again, so its map must not be kept.

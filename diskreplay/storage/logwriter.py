@@ -9,19 +9,21 @@ from diskreplay.storage import system
 from diskreplay.storage.entries import (
     FILE_SHIFT,
     OFFSET,
+    PRIORITIES,
+    REVISIONS,
     Change,
     Kind,
     LogFile,
     Stamp,
+    bit_of,
     log_path,
     next_file,
 )
 from diskreplay.storage.layout import Array
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.log import Log, Replay, joined
+from diskreplay.storage.log import OLDEST, Log, Replay, joined
 from diskreplay.storage.native import address_of, copy, kernel
-from diskreplay.storage.state import State
-from diskreplay.storage.table import Version
+from diskreplay.storage.table import Table, Version
 
 SMALLEST_FILE, _LARGEST_FILE = 64 << 10, 256 << 20
 SLACK = 1 << 20
@@ -35,6 +37,10 @@ def _fetch(addresses: Array, values: Array) -> None:
     size = values.shape[1]
     for row, address in enumerate(addresses):
         copy(address_of(values) + row * size, address, size)
+
+
+def end_of_priorities(first: int) -> Change:
+    return Change(Kind.PRIORITY, "", np.array([OLDEST]), np.array([first], np.float64))
 
 
 def live_changes(version: Version) -> Iterator[Change]:
@@ -54,11 +60,17 @@ def live_changes(version: Version) -> Iterator[Change]:
         keys, values = label.columns()
         kept = (keys >= first) | (keys < 0) | np.isin(keys, starts)
         yield Change(label.kind, name, keys[kept], values[kept])
+    if saved := table.log.priorities(end):  # Evicted rows' too, which later rows get theirs from.
+        values, step = saved.newest(), _PIECE_BYTES // 16
+        for low in range(0, len(values), step):
+            piece = values[low : low + step]
+            yield Change(Kind.PRIORITY, "", np.arange(len(piece)) + saved.first + low, piece)
+        yield end_of_priorities(saved.first)
 
 
-def _live_bytes(log: Log, first: int) -> int:
+def _live_bytes(log: Log, first: int, end: int) -> int:
     fields, labels = log.newest()
-    rows = sum(
+    rows = 16 * (end - first) * log.holds(PRIORITIES) + sum(
         np.count_nonzero(p.addresses[first - p.first :]) * (p.size + 8) for p in fields.values()
     )
     columns = [label.columns() for label in labels.values()]
@@ -68,7 +80,10 @@ def _live_bytes(log: Log, first: int) -> int:
 class LogWriter:
     """It serves one generation, and never writes to a file of an earlier one."""
 
-    def __init__(self, folder_lock: WriterLock, state: State) -> None:
+    def __init__(self, folder_lock: WriterLock, table: Table) -> None:
+        state = table.state
+        self.log = table.log or Log((), state.log or 1, {}, Replay(state.contents.first))
+        """The whole calls so far."""
         self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
         self._memory = _NOWHERE
         # As if it had turned, or writers that each make one revision would never compact.
@@ -83,12 +98,13 @@ class LogWriter:
             start, needed = cursor, change.bytes_needed()
             if (cursor & OFFSET) + needed > len(self._memory):
                 start, held = next_file(cursor), sum(file.size for file in files.values())
-                size = max(needed, SMALLEST_FILE, min(held // 4, _LARGEST_FILE))
+                size = min(held // 4, 2 * len(self._memory), _LARGEST_FILE)
+                size = max(size, needed, SMALLEST_FILE)
                 files = {**files, start >> FILE_SHIFT: self._create(start >> FILE_SHIFT, size)}
             stamp = Stamp(cursor, end, self._generation, last and change is changes[-1], with_rows)
             files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, stamp)
             cursor = start + needed
-            spans = joined(spans, start, cursor)
+            spans = joined(spans, start, cursor, bit_of(change.kind))
         return Log(spans, cursor, files, log.replay, end)
 
     def _create(self, number: int, size: int) -> LogFile:
@@ -116,7 +132,7 @@ class LogWriter:
         # Not the newest file, which is mostly empty.
         held = sum(file.size for file in log.files.values()) - len(self._memory)
         if held > self._due_at:
-            self._due_at = 2 * _live_bytes(log, first) + SLACK
+            self._due_at = 2 * _live_bytes(log, first, end) + SLACK
         return held > self._due_at
 
     def compacted(self, version: Version) -> Log:
@@ -124,7 +140,7 @@ class LogWriter:
         table, first, end = version
         old = table.log
         assert old
-        if faults := old.faults():  # The copies would get checksums of their own.
+        if faults := old.faults(of=REVISIONS):  # The copies would get checksums of their own.
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
         log, self._memory = Log((), old.cursor, old.files, Replay(first)), _NOWHERE
         for change in live_changes(version):

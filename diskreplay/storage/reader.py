@@ -152,8 +152,8 @@ class Reader:
     def _was_settled(self, state: State, extents: list[Extent], log: Log | None) -> bool:
         """Whether the tail just read can be trusted, though the writer has committed meanwhile.
 
-        The ring may have turned so far that the tail looked shorter than it was. And a new
-        generation may have written over the rows of a call that failed.
+        The ring may have turned so far that the tail looked shorter than it was. A new generation
+        may have written over the rows of a call that failed, and a commit deleted a log file.
         """
         now = read_state_file(self.folder, self._documents).state
         last = extents[-1] if extents else None
@@ -161,6 +161,8 @@ class Reader:
         if has_tail and now.generation != state.generation:
             return False
         if log and now.log >> FILE_SHIFT > log.cursor >> FILE_SHIFT:
+            return False
+        if log and any(span.start >> FILE_SHIFT not in log.files for span in log.spans):
             return False
         return now.cursor.chunk <= (last.chunk if last else 0) + 1
 

@@ -38,6 +38,8 @@ class Span(NamedTuple):
     start: int
     stop: int
     limit: int
+    holds: int
+    """`REVISIONS`, `PRIORITIES` or both."""
 
 
 class Revised(NamedTuple):
@@ -54,7 +56,7 @@ class Revised(NamedTuple):
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Revised":
         spans, position = tuple(Span(*map(whole, span)) for span in data["spans"]), 0
-        for start, stop, _ in spans:
+        for start, stop, _, _ in spans:
             position = whole(stop, whole(start, position), start | (1 << FILE_SHIFT) - 1)
         starts = data["starts"]
         if starts is not None:
@@ -153,6 +155,7 @@ class Contents:
     extents: list[Extent] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     priorities: str | None = None
+    """The file in which version 1.0 saved them."""
     revised: Revised | None = None
     interrupted: tuple[int, ...] = ()
     """The last ids of the episodes that were open when a writer was killed."""

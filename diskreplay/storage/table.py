@@ -56,6 +56,7 @@ class Table:
             columns.append((first, address, chunk.record_size, chunk.heap_address, chunk.heap_size))
         array = np.array(columns, np.int64).reshape(-1, 5).T.copy()
         revised = state.contents.revised
+        revised = revised if revised and (revised.fields or revised.drops) else None
         edition = (revised.fields, revised.drops) if revised else ()
         return cls(state, notes, extents, used, array, log, edition)
 

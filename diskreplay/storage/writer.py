@@ -1,8 +1,8 @@
 """The one writer of a store: appends, notes, commits, and recovery from a call that failed."""
 
 from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import wraps
 from threading import RLock
 from typing import Any, Protocol, TypeVar, cast
@@ -21,40 +21,24 @@ from diskreplay.storage.logwriter import LogWriter
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, Notes, OpenList, State, clip
 from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
-from diskreplay.storage.table import Table, follow_episodes
+from diskreplay.storage.table import Table, Version, follow_episodes
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Evicted chunks wait for a commit. Past both of these, the next write makes that commit itself.
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
-# The priorities' holder may be in a signal handler that is waiting for the writer's lock.
-_PATIENCE_SECONDS = 0.5
 
 
 class Priorities(Protocol):
-    """What a commit saves beside the rows."""
+    """They change too often to be logged each time, so a commit asks what has changed."""
 
     lock: RLock
 
-    def drafting(self) -> AbstractContextManager[None]: ...
-    def dump(self, keep: Callable[[bytes | memoryview], None]) -> None: ...
+    def are_unsaved(self) -> bool: ...
+    def take_changes(self) -> list[Change]: ...
+    def save(self, changes: list[Change], write: Callable[[list[Change]], None]) -> bool: ...
 
 
-@dataclass
-class _Unsaved:
-    """Priorities that no commit has saved yet. Naming them reads them all, so it is left late."""
-
-    branch: int
-    data: bytes | memoryview
-    name: str = ""
-
-    def added_to(self, state: State) -> State:
-        if self.branch != state.branch:
-            return state
-        self.name = self.name or blob_name("priorities", "bin", self.data)
-        return replace(state, contents=replace(state.contents, priorities=self.name))
-
-
-def _call(method: F) -> F:
+def _call(method: F, lock: str = "log_lock") -> F:
     """Make a method one write: if it fails or is interrupted, the writer recovers.
 
     Not a context manager, which an interrupt can leave half entered.
@@ -62,7 +46,7 @@ def _call(method: F) -> F:
 
     @wraps(method)
     def guarded(self: "Writer", *arguments: Any, **options: Any) -> Any:
-        with self.lock:
+        with self.lock, getattr(self, lock):
             self._refuse_if_unfit()
             try:
                 self._busy = True
@@ -80,13 +64,18 @@ def _call(method: F) -> F:
     return cast(F, guarded)
 
 
+def _call_without_log(method: F) -> F:
+    return _call(method, "lock")
+
+
 class Writer:
     """Changes a store, and keeps `reader` up to date. Any thread may call it."""
 
     def __init__(
         self, reader: Reader, folder_lock: WriterLock, layout: Layout, priorities: Priorities
     ) -> None:
-        self.lock = RLock()
+        self.lock, self.log_lock = RLock(), RLock()
+        """The background thread saves priorities under the second alone, so that appends go on."""
         self.reader = reader
         self.layout = layout
         self._priorities = priorities
@@ -95,7 +84,6 @@ class Writer:
         self._committer = Committer(folder_lock)
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
-        self._unsaved: _Unsaved | None = None
         self._committed: Contents | None = None
         self._busy = self._closed = self._lagging = self._failed = self._needs_care = False
         self._background_error: Exception | None = None
@@ -148,6 +136,7 @@ class Writer:
         end = self.chunk_writer.write(staging, last)
         if last and changes and log:
             turned = self.chunk_writer.table is not self.reader.current.table
+            self._log_writer.log = log
             self.chunk_writer.use(self.chunk_writer.table.with_log(log))
             self._live[LIVE_CHANGES] += 1  # Before the end, which a reader would take alone.
             self._publish(end, turned)
@@ -157,19 +146,22 @@ class Writer:
 
     def _tidy_log(self) -> Log:
         """The log, compacted if that is due. The next commit then frees the old files."""
-        if self._log_writer.is_due(self.reader.current):
-            table = self.reader.current.table
-            assert table.log
-            if table.state.contents.log_files() - table.log.files.keys():
-                self._commit(self._stage(self._snapshot()))  # The last has not freed them yet.
-            self._use_log(self._log_writer.compacted(self.reader.current))
+        log_writer = self._log_writer
+        self._show_log()
+        if log_writer.is_due(self.reader.current):
+            if self.reader.current.table.state.contents.log_files() - log_writer.log.files.keys():
+                self._commit(self._stage(self._rows_only()))  # The last has not freed them yet.
+            self._use_log(log_writer.compacted(self.reader.current))
             self.background.hurry()
-        log = self.reader.current.table.log
-        assert log
-        return log
+        return log_writer.log
 
     def _use_log(self, log: Log) -> None:
-        self._set_table(self.chunk_writer.table.with_log(log))
+        self._log_writer.log = log
+        self._show_log()
+
+    def _show_log(self) -> None:
+        if (log := self._log_writer.log) is not self.chunk_writer.table.log:
+            self._set_table(self.chunk_writer.table.with_log(log))
 
     @_call
     def append_pieces(
@@ -200,7 +192,7 @@ class Writer:
             chunk_writer.end_episodes(ended)
             self._set_table(chunk_writer.table.with_notes(notes))
 
-    @_call
+    @_call_without_log
     def note(
         self, *, ended: Iterable[int] | None = (), attrs: dict[str, Any] | None = None
     ) -> None:
@@ -225,14 +217,19 @@ class Writer:
         self._commit(self._stage(change(state) if change else state))
 
     @_call
-    def edit(self, change: Callable[[State], State], layout: Layout | None = None) -> None:
+    def edit(
+        self,
+        change: Callable[[State], State],
+        layout: Layout | None = None,
+        *,
+        priorities: bool = True,
+    ) -> None:
         """Commit any change, and start afresh from it."""
-        before = self._snapshot()
+        before = self._snapshot() if priorities else self._rows_only()
         state = change(before)
         if state.branch == before.branch:
             state = edits.with_starts(state, self.reader.current.table)
         self._restart(state, layout)
-        self._unsaved = None
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
         """For a `change`: name a file that its commit writes, if the state refers to it."""
@@ -246,7 +243,7 @@ class Writer:
 
     def close(self) -> None:
         """Commit, and let go of the store even if that fails."""
-        with self.lock:
+        with self.lock, self.log_lock:
             self._refuse_reentry()
             try:
                 if not self._closed:
@@ -270,7 +267,7 @@ class Writer:
             self._folder_lock.release()
         self.reader.close()
         self._live = no_live_words()
-        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table.state)
+        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table)
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
 
     def _refuse_reentry(self) -> None:
@@ -309,19 +306,20 @@ class Writer:
 
         Unsaved priorities wait for a later commit, so that this one works on a full disk.
         """
-        self.chunk_writer.allocator.discard()
-        with self._committer.lock:
-            self._folder_lock.folder()
-            self.reader.load()
-            before = self.reader.current.table.state
-            self._committer.start_from(before)
-        state = history.settled(self.reader)
-        if opening:
-            state = history.with_new_writer(edits.interrupt(state) if state.writing else state)
-        else:
-            state = replace(state, writer=before.writer, history=before.history)
-        self._restart(state)
-        self._failed = False
+        with self.log_lock:
+            self.chunk_writer.allocator.discard()
+            with self._committer.lock:
+                self._folder_lock.folder()
+                self.reader.load()
+                before = self.reader.current.table.state
+                self._committer.start_from(before)
+            state = history.settled(self.reader)
+            if opening:
+                state = history.with_new_writer(edits.interrupt(state) if state.writing else state)
+            else:
+                state = replace(state, writer=before.writer, history=before.history)
+            self._restart(state)
+            self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
         self.chunk_writer.allocator.discard()
@@ -332,7 +330,7 @@ class Writer:
         self._committer.commit(commit)
         self.reader.load()
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
-        self._log_writer = LogWriter(self._folder_lock, commit.state)
+        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table)
         self._committed, self._lagging = self.reader.current.table.state.contents, False
         self._live[LIVE_CHANGES] += 1
         self._live[LIVE_END] = state.contents.end
@@ -357,25 +355,39 @@ class Writer:
         self._live[LIVE_CHANGES] += 1
 
     def _snapshot(self) -> State:
-        with self._priorities.lock:
-            self._priorities.dump(self._keep_priorities)
-        state = self._rows_only()
-        return self._unsaved.added_to(state) if self._unsaved else state
+        """The state now, with the priorities."""
+        if self._priorities.are_unsaved():
+            if not self.reader.current.table.log:
+                self._commit(self._stage(edits.revise(self._rows_only())))
+            with self.log_lock, self._priorities.lock:
+                self._save_priorities()
+        return self._rows_only()
 
-    def _priorities_unless_held_up(self) -> _Unsaved | None:
-        if not self._priorities.lock.acquire(timeout=_PATIENCE_SECONDS):
-            return None
-        try:
-            self._priorities.dump(self._keep_priorities)
-            return self._unsaved
-        finally:
-            self._priorities.lock.release()
+    def _save_priorities(self) -> None:
+        """As one call in the log. It needs no `lock`, and `_rows_only` then takes it in."""
+        changes = self._priorities.take_changes()
+        with self.log_lock:
+            (table, first, end), log_writer = self.reader.current, self._log_writer
+            if self._closed or self._failed or not table.log:
+                return
 
-    def _keep_priorities(self, data: bytes | memoryview) -> None:
-        self._unsaved = _Unsaved(self.reader.current.table.state.branch, data)
+            def write(changes: list[Change]) -> None:
+                log_writer.log = log_writer.append(log_writer.log, changes, end, True)
+
+            try:
+                if self._priorities.save(changes, write):
+                    # Alone, since a signal handler that waits for this may hold the replay's lock.
+                    version = Version(table.with_log(log_writer.log.alone(first)), first, end)
+                    if log_writer.is_due(version):
+                        log_writer.log = log_writer.compacted(version)
+            except BaseException:
+                self._failed = self._needs_care = True
+                raise
 
     def _rows_only(self) -> State:
-        """The state now, with the priorities of the last commit."""
+        """The state now, with the priorities as they were last saved."""
+        if self.reader.current.table.log:
+            self._show_log()
         table, _, end = self.reader.current
         notes = table.notes
         if notes.end != end:
@@ -384,8 +396,7 @@ class Writer:
         return edits.with_rows(state, self.reader.current, notes)
 
     def _stage(self, state: State) -> Commit:
-        unsaved = {self._unsaved.name: self._unsaved.data} if self._unsaved else {}
-        return self._committer.stage(state, {**self._blobs, **unsaved})
+        return self._committer.stage(state, self._blobs)
 
     def _commit(self, commit: Commit) -> None:
         if self._committer.commit(commit):
@@ -403,25 +414,29 @@ class Writer:
         extents = table.closed_at(end)
         extents = clip(extents[:-1], contents.first, end) + extents[-1:]
         notes = table.notes if table.notes.end >= contents.end else contents.notes
-        self._set_table(Table.build(state, notes, extents, table.chunks, table.log))
-        if self._unsaved and self._unsaved.name == contents.priorities:
-            self._unsaved = None
+        log = table.log or (contents.revised and self._log_writer.log)
+        self._set_table(Table.build(state, notes, extents, table.chunks, log))
         self._committed, self._lagging = contents, False
         return True
 
     def _commit_in_background(self) -> None:
         """Only the snapshot holds the lock: appends go on during the copies and the syncs."""
         try:
-            with self._priorities.drafting(), self.lock:
-                if self._closed or self._failed or self._committer.failure:
+            before = self.reader.current.table  # So its files are unmapped here, with no lock held.
+            if before.log and not self._committer.failure:
+                self._save_priorities()
+            with self.lock:
+                if self._closed or self._committer.failure:
                     return
-                unsaved, state = self._priorities_unless_held_up(), self._rows_only()
-                if state.contents == self._committed and not unsaved:
+                if self._failed:
+                    self._recover()
+                state = self._rows_only()
+                if self._priorities.are_unsaved() and not state.contents.revised:
+                    state = edits.revise(state)  # A commit must start the log before it is used.
+                    self.background.hurry()
+                if state.contents == self._committed:
                     return
                 commit = self._stage(state)
-            if unsaved:
-                state = unsaved.added_to(state)
-                commit = Commit(state, commit.sequence, {unsaved.name: unsaved.data})
             self._commit(commit)
         except Exception as error:
             self._background_error, self._needs_care = error, True

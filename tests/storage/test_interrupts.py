@@ -191,8 +191,11 @@ def test_a_checkpoint_from_a_signal_handler_in_the_middle_of_a_priority_update(
     def work():
         buffer = opened(store)
         buffer.extend(rows(0, 2))
+        buffer.prioritized().update([0], [2])
+        buffer.commit()
         with buffer.store.priorities.lock:
-            time.sleep(0.05)  # The commit thread now has the writer's lock, and wants this one.
+            buffer.prioritized().update([0], [3])
+            time.sleep(0.05)  # The commit thread now wants this lock.
             buffer.checkpoint("saved")
 
     in_child(work)

@@ -1,14 +1,17 @@
 """Saving priorities while they change, and following them from a reader."""
 
+import shutil
 import threading
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import pytest
 
-from diskreplay import DiskReplayError, ReplayBuffer
+from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, sumtree
 from diskreplay.priorities import parse
 from diskreplay.sumtree import Tree
+from tests.helpers import ROOT
 from tests.storage.test_interrupts import ctrl_c, interrupted
 
 
@@ -30,20 +33,80 @@ def test_a_reader_takes_the_writers_priorities_for_rows_that_it_has_not_updated(
         assert set(reader.prioritized().sample(20).ids.tolist()) == {2}
 
 
-def test_a_background_commit_saves_what_changed_while_it_copied(new, no_timed_commits, monkeypatch):
-    buffer, copy_to = new(8), Tree.copy_to
+@pytest.mark.parametrize("overtake", [False, True])
+def test_a_background_commit_saves_what_changed_while_it_copied(
+    new, no_timed_commits, monkeypatch, overtake
+):
+    buffer, mark = new(8), Tree.mark
     buffer.extend(x=range(11))
+    buffer.prioritized().update([3], [1])
+    buffer.commit()
     buffer.prioritized().update(range(3, 11), np.arange(3.0, 11))
 
-    def copy_then_go_on(*arguments):
-        copy_to(*arguments)
+    def mark_then_go_on(*arguments):
+        monkeypatch.undo()
+        mark(*arguments)
         buffer.extend(x=range(3))
         buffer.prioritized().update([7, 12], [0.5, 0.25])
+        if overtake:
+            buffer.commit()
 
-    monkeypatch.setattr(Tree, "copy_to", copy_then_go_on)
+    monkeypatch.setattr(Tree, "mark", mark_then_go_on)
     buffer.store.writer._commit_in_background()
     saved = priorities_of(ReplayBuffer(buffer.path, mode="r"))
     assert saved == priorities_of(buffer) == [6, 0.5, 8, 9, 10, 10, 0.25, 10]
+
+
+def test_the_disk_holds_what_changed_and_stays_bounded(new, no_timed_commits):
+    buffer, random, used = new(20_000), np.random.default_rng(0), []
+    buffer.extend(x=np.arange(20_000))
+    reader, view = ReplayBuffer(buffer.path, mode="r"), buffer.prioritized()
+    for count in [20_000, 3, *[10_000] * 30]:
+        view.update(view.sample(count).ids, random.random(count))
+        buffer.extend(x=np.arange(count // 10))
+        buffer.commit()
+        used.append(sum(file.stat().st_size for file in buffer.path.glob("revisions-*")))
+        assert priorities_of(reader) == priorities_of(buffer)
+        if count == 3:
+            assert buffer.store.reader.current.table.log.spans[-1].stop % 2**40 < 1 << 16
+    assert max(used) < 2.5e6
+    assert priorities_of(ReplayBuffer(buffer.path, mode="r")) == priorities_of(buffer)
+
+
+@pytest.mark.parametrize("damage", ["value", "id", "cut", "lost"])
+def test_damaged_priorities_stop_only_those_who_use_them(new, damage):
+    buffer = new()
+    buffer.extend(x=range(9))
+    buffer.checkpoint("early")
+    buffer.prioritized().update([0], [123.5])
+    buffer.close()
+    (file,) = buffer.path.glob("revisions-*")
+    data = bytearray(file.read_bytes())
+    data[data.index(np.float64(123.5).tobytes()) - 8 * (damage == "id")] ^= 1
+    file.unlink() if damage == "lost" else file.write_bytes(data[: 9 if damage == "cut" else None])
+    with ReplayBuffer(buffer.path) as buffer:
+        assert buffer.stats("x")["max"] == 8 and len(buffer.sample(2)["x"]) == 2
+        for use in (buffer.verify, partial(priorities_of, buffer)):
+            with pytest.raises(CorruptStoreError, match=file.name):
+                use()
+        buffer.restore("early")
+        assert priorities_of(buffer) == [1] * 9
+
+
+@pytest.mark.parametrize("edit", ["pop", "update"])
+def test_the_releases_priorities_move_into_the_log_and_its_checkpoints_keep_them(tmp_path, edit):
+    path = shutil.copytree(ROOT / "tests" / "stores" / "format-1", tmp_path / "store")
+    with ReplayBuffer(path) as buffer:
+        buffer.checkpoint("old")
+        buffer.pop() if edit == "pop" else buffer.prioritized().update([5], [3])
+    with ReplayBuffer(path) as buffer:
+        assert priorities_of(buffer) == ([0] * 7 if edit == "pop" else [0, 3, 0, 0, 0, 0, 0, 2])
+        buffer.restore("old")
+        assert priorities_of(buffer) == [0] * 7 + [2]
+        buffer.delete_checkpoint("old")
+        buffer.prioritized().update([4], [1])
+    assert not list(path.glob("priorities-*"))
+    assert priorities_of(ReplayBuffer(path, mode="r")) == [1] + [0] * 6 + [2]
 
 
 def test_an_update_that_is_interrupted_anywhere_is_saved_as_it_stands(in_memory):
@@ -57,18 +120,20 @@ def test_an_update_that_is_interrupted_anywhere_is_saved_as_it_stands(in_memory)
             assert priorities_of(ReplayBuffer(buffer.path, mode="r")) == priorities_of(buffer)
 
 
-def test_a_handler_that_checkpoints_during_an_update_does_not_deadlock(new):
+def test_a_handler_that_checkpoints_during_an_update_does_not_deadlock(new, monkeypatch):
     buffer = new()
     buffer.extend(x=range(4))
-    priorities, other = buffer.store.priorities, threading.Thread(target=buffer.commit, daemon=True)
+    update, other = sumtree.update, threading.Thread(target=buffer.commit, daemon=True)
 
-    def handler(*_):
+    def handler(*arguments):
         other.start()
         other.join(0.2)
         with suppress(DiskReplayError):
             buffer.checkpoint()
+        update(*arguments)
 
-    priorities.before_update = handler
+    buffer.prioritized().update([1], [1])
+    monkeypatch.setattr(sumtree, "update", handler)
     main = threading.Thread(target=buffer.prioritized().update, args=([0], [3]), daemon=True)
     main.start()
     main.join(60)
