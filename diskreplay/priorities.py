@@ -20,7 +20,7 @@ from diskreplay.storage.state import Extent
 from diskreplay.storage.table import Table, Version
 from diskreplay.sumtree import Tree
 
-_PIECE = 1 << 17
+PIECE = 1 << 17
 
 
 def _tree_size(rows: int) -> int:
@@ -128,8 +128,8 @@ class Priorities:
             for change in self._taken:  # Their commit has failed, or this one overtakes it.
                 self.values.mark(change.keys, True)
             taken = self._taken = []
-        for start in [*range(0, self.values.size, _PIECE)] * 2:
-            leaves = start + np.flatnonzero(self.values.marks[start : start + _PIECE])
+        for start in [*range(0, self.values.size, PIECE)] * 2:
+            leaves = start + np.flatnonzero(self.values.marks[start : start + PIECE])
             with self.lock:
                 self._take(taken, leaves)
         with self.lock:
