@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, looking, repairing, revising
+from diskreplay.cli import copying, looking, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
@@ -33,6 +33,7 @@ def diskreplay() -> None:
 
 for _command in (*looking.COMMANDS, *revising.COMMANDS, *repairing.COMMANDS, *copying.COMMANDS):
     diskreplay.add_command(_command)
+diskreplay.add_command(viewing.view)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

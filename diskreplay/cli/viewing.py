@@ -1,0 +1,59 @@
+"""The `view` command."""
+
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import webbrowser
+from pathlib import Path
+
+import click
+
+from diskreplay.cli.terminal import EXISTING, needing, say
+from diskreplay.inspection.locating import store_at
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: any free one]")
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+@click.option("--edit", is_flag=True, help="Let the page label and drop episodes.")
+def view(path: Path, port: int, no_browser: bool, edit: bool) -> None:
+    """Watch episodes in a browser, and find the bad ones.
+
+    The first line printed is the page's address. It works only on this machine, or through an SSH
+    tunnel, until Ctrl-C. PATH is a store, or a dataset that `import` can read.
+
+    \b
+    Examples:
+      diskreplay view robot.replay --edit
+      diskreplay view run.replay --port 8765 --no-browser   # then: ssh -L 8765:127.0.0.1:8765 HOST
+    """
+    with needing("viewer"):
+        from diskreplay.viewer.server import serving
+
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise click.BadParameter(f"{error.strerror}.", param_hint="'--port'") from None
+    for number in (signal.SIGTERM, signal.SIGHUP):  # So that temporary files are deleted.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: sys.exit())
+    refusal = "" if edit else "start with --edit to label and drop"
+    with (
+        listener,
+        store_at(path, True) as folder,
+        tempfile.NamedTemporaryFile("w", prefix="diskreplay-", suffix=".html") as opener,
+    ):
+        if folder != path.expanduser():
+            refusal = "this is a dataset; import it into a store to label and drop"
+        with serving(folder.resolve(), path.resolve().name, refusal, listener) as (address, run):
+            say(address)
+            click.echo(f"{f'Read-only: {refusal}. ' * bool(refusal)}Ctrl-C stops it.", err=True)
+            if not no_browser:
+                # Every user can read a browser's command line, so the token goes by a private file.
+                print(f'<meta http-equiv="refresh" content="0;{address}">', file=opener, flush=True)
+                link = Path(opener.name).as_uri()
+                threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+            run()

@@ -1,0 +1,92 @@
+"""`Catalog`: a store's episodes as they stand now, the dropped ones among them."""
+
+import threading
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from diskreplay.episodes.index import COLUMNS, EpisodeIndex, episode_keys
+from diskreplay.snapshot import Snapshot
+from diskreplay.storage.layout import Array
+from diskreplay.storage.log import DROPPED
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.table import Version
+from diskreplay.store import Store
+
+LABEL = "label:"
+"""Before a label's name in the table, so that none can hide a column that the viewer adds."""
+
+
+class Moment:
+    """The store at one moment. What is worked out from it goes when it does."""
+
+    def __init__(self, store: Store, index: EpisodeIndex, version: Version) -> None:
+        table, first, end = version
+        # The index and the snapshot are not told of drops, so a dropped episode can be watched.
+        whole = replace(table, edition=(table.edition[0], False)) if table.has_drops else table
+        self.version = Version(whole, first, end)
+        self.store, self.snapshot = store, Snapshot(store, self.version)
+        self._index = index.follow(self.version, endings=True)
+        self.branch = table.state.branch
+        """It rises with a `restore` or a `pop`, after which the same ids may name other rows."""
+        fields = table.log.newest().fields.values() if table.log else ()
+        self.revision = f"{self.branch} {max((field.edited for field in fields), default=0)}"
+        """It changes whenever the values of rows do."""
+
+    @cached_property
+    def table(self) -> dict[str, Array]:
+        """The columns of `episode_table`, and `dropped`."""
+        table = self.store.episode_table(self.version, self._index)
+        log = self.version.table.log
+        drops = log.newest().labels.get(DROPPED) if log else None
+        named = {name if name in COLUMNS else LABEL + name: table[name] for name in table}
+        return named | {
+            "dropped": drops.of(self.keys) if drops else np.zeros_like(table["id"], "?")
+        }
+
+    @cached_property
+    def keys(self) -> Array:
+        return episode_keys(self.version, self._index.episodes()[1])
+
+    def locate(self, ids: Array) -> tuple[Array, Array]:
+        """The place in the table of each row's episode, and its step there. -1 if it is gone."""
+        found = self._index.columns(self.version.table, ids)
+        places = self.table["id"].searchsorted(found["episode"])
+        return np.where(found["step"] < 0, -1, places), found["step"]
+
+    def place(self, id: int) -> tuple[int, int]:
+        """`locate` for one row, which must be there."""
+        (place,), (step,) = self.locate(self.shift(id, np.zeros(1, np.int64)))
+        return int(place), int(step)
+
+    def shift(self, id: int, steps: Array) -> Array:
+        """The ids that lie so many steps from a row, in its episode."""
+        ids = self._index.shift(self.version.table, np.array(id), steps)
+        if (ids < 0).any():
+            raise LookupError(f"The episode of row {id} is not in the store, or has lost rows.")
+        return ids
+
+
+class Catalog:
+    """All moments share one index, so hold `lock` while using one. Its snapshot needs no lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.store = Store(Reader(folder), None, "numpy")
+        self.lock = threading.RLock()
+        self._index = EpisodeIndex()
+        self._seen: Version | None = None
+        self._moment: Moment | None = None
+
+    def now(self) -> Moment:
+        if self.let_go() or self._moment is None:
+            self._seen = self.store.reader.latest()
+            self._moment = Moment(self.store, self._index, self._seen)
+        return self._moment
+
+    def let_go(self) -> bool:
+        """Forget the moment if it has passed, since its maps keep evicted chunks on the disk."""
+        if passed := self.store.reader.latest() is not self._seen:
+            self._seen = self._moment = None
+        return passed

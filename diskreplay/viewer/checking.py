@@ -1,0 +1,92 @@
+"""`Checker`: runs `check` beside the page."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.errors import DiskReplayError
+from diskreplay.inspection.faults import find_faults
+from diskreplay.inspection.locating import snapshot_of
+from diskreplay.viewer.catalog import Moment
+
+Findings = Sequence[Mapping[str, Any]]
+
+
+class Checker:
+    """A process does the work, since a thread would hold the GIL, and could not be stopped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._process: BaseProcess | None = None
+        self._checked = -1, 0, ""
+        self._status, self._error = "waiting", ""
+        self.findings: Findings = ()
+
+    def follow(self, moment: Moment) -> dict[str, Any]:
+        """The state of the check. It is stale once rows have been added or changed."""
+        with self._lock:
+            if self._status == "done" and moment.branch != self._checked[0]:
+                self._status, self.findings = "waiting", ()
+            stale = (moment.branch, moment.version.end, moment.revision) != self._checked
+            return {"status": self._status, "error": self._error, "stale": stale}
+
+    def start(self, moment: Moment) -> None:
+        with self._lock:
+            if self._status != "running":
+                context = multiprocessing.get_context("spawn")
+                ours, theirs = context.Pipe(duplex=False)
+                self._process = context.Process(
+                    target=_check, args=[self._folder, theirs], daemon=True
+                )
+                self._process.start()
+                theirs.close()
+                self._status, self._error = "running", ""
+                self._checked = moment.branch, moment.version.end, moment.revision
+                threading.Thread(target=self._wait, args=[ours], daemon=True).start()
+
+    def _wait(self, pipe: Connection) -> None:
+        try:
+            findings, error = pipe.recv()
+        except (EOFError, OSError):
+            findings, error = (), "its process died"
+        with self._lock:
+            self.findings, self._error = findings, error
+            self._status = "failed" if error else "done"
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.join()
+
+
+def _check(folder: Path, pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the viewer, which then kills this.
+    os.nice(10)
+    try:
+        with snapshot_of(folder, False) as snapshot:
+            findings = find_faults(snapshot, snapshot.episode_table())
+    except (DiskReplayError, OSError) as error:
+        return pipe.send(((), str(error)))
+    pipe.send(([_shown(finding) for finding in findings], ""))
+
+
+def _shown(finding: Mapping[str, Any]) -> dict[str, Any]:
+    """With all the ids that are known, and the one after which only each episode's first is."""
+    kind, field, ids = finding["kind"], finding["field"], finding["ids"]
+    # A fault of the whole store, such as a constant field, names no episode.
+    known = [*ids, *finding["first_ids"]] if finding["episodes"] else []
+    return {
+        "show": f"{kind}: {field}" if field else kind,
+        "field": field,
+        "message": finding["message"],
+        "ids": np.unique(np.array(known, np.int64)),
+        "listed_to": ids[-1] if finding["count"] > len(ids) else np.inf,
+    }

@@ -1,0 +1,103 @@
+"""`Editor`: labels and drops episodes, and undoes that."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.errors import ReadOnlyError
+from diskreplay.inspection.wording import counted
+from diskreplay.revising import undrop_episodes
+from diskreplay.storage.layout import Array
+from diskreplay.storage.lock import has_writer
+from diskreplay.viewer.catalog import LABEL, Catalog
+
+_UNSET = {"b": False, "U": ""}
+
+
+class Edit(NamedTuple):
+    text: str
+    column: str
+    ids: Array
+    """The last row of each episode, which is the last to be evicted."""
+    before: Array
+    after: Any
+    branch: int
+
+
+class Editor:
+    """It is the store's writer only during an edit, so it never keeps a run from starting.
+
+    Callers hold the catalog's lock. `refusal` says why nothing may be edited, or is empty.
+    """
+
+    def __init__(self, catalog: Catalog, refusal: str) -> None:
+        self._catalog, self._refusal = catalog, refusal
+        self._edits: list[Edit] = []
+
+    def state(self) -> dict[str, Any]:
+        live = has_writer(self._catalog.store.folder)
+        if self._edits and self._edits[-1].branch != self._catalog.now().branch:
+            self._edits.clear()
+        return {
+            "live": live,
+            "read_only": "another process is writing" if live else self._refusal,
+            "undo": self._edits[-1].text if self._edits else None,
+        }
+
+    def set(self, places: Array, column: str, value: Any) -> str:
+        """Give these episodes a value of `dropped` or of a label. Returns what was done."""
+        self._check()
+        if not (column == "dropped" and isinstance(value, bool)) and not column.startswith(LABEL):
+            raise ValueError(f"only labels and drops can be edited, not {column!r}")
+        moment = self._catalog.now()
+        table, unset = moment.table, _UNSET.get(np.asarray(value).dtype.kind, np.nan)
+        if column != "dropped" and table["dropped"][places].any():
+            raise ValueError("a dropped episode cannot be labelled; restore it first")
+        before = table[column][places] if column in table else np.full(len(places), unset)
+        which = counted(len(places), "episode")
+        which = f"episode {table['id'][places[0]]}" if len(places) == 1 else which
+        verb = "Labelled" if column != "dropped" else "Dropped" if value else "Restored"
+        text = f"{verb} {which}"
+        text += f" {column.removeprefix(LABEL)} = {value}" * (column != "dropped")
+        self._write(places, column, value)
+        ids = table["last_id"][places]
+        self._edits.append(Edit(text, column, ids, before, value, moment.branch))
+        return text
+
+    def undo(self) -> dict[str, Any]:
+        """Take back the last edit, but for the episodes that someone has changed since."""
+        self._check()
+        if not self._edits:
+            raise LookupError("There is nothing to undo.")
+        edit, moment = self._edits[-1], self._catalog.now()
+        places, _ = moment.locate(edit.ids)
+        same = places >= 0
+        same[same] = moment.table[edit.column][places[same]] == edit.after
+        if edit.column != "dropped":
+            same[same] = ~moment.table["dropped"][places[same]]
+        if same.any():
+            self._write(places[same], edit.column, edit.before[same])
+        self._edits.pop()
+        text = f"Undone: {edit.text}"
+        if not same.all():
+            text += f", but for {counted(int((~same).sum()), 'episode')} changed or evicted since"
+        only = moment.table["id"][places[same]].tolist() if same.sum() == 1 else [None]
+        return {"text": text, "episode": only[0]}
+
+    def _check(self) -> None:
+        if reason := self.state()["read_only"]:
+            raise ReadOnlyError(f"The store is read-only: {reason}.")
+
+    def _write(self, places: Array, column: str, values: Any) -> None:
+        moment, store = self._catalog.now(), self._catalog.store
+        ids, keys = moment.table["last_id"][places], moment.keys[places]
+        store.reader.load()  # It raises if the store is gone, where a writer would make another.
+        with ReplayBuffer(store.folder, output="numpy") as buffer:
+            if column != "dropped":
+                buffer.label(ids, **{column.removeprefix(LABEL): values})
+                return
+            drops = np.broadcast_to(values, ids.shape)
+            buffer.drop_episodes(ids[drops])
+            if len(keys := keys[~drops & moment.table["dropped"][places]]):
+                undrop_episodes(buffer.store, keys)

@@ -1,0 +1,188 @@
+"""Serves the page and its figures on loopback, to whoever has the token."""
+
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import flask
+import numpy as np
+import waitress
+from flask import request
+from werkzeug.exceptions import HTTPException
+
+from diskreplay.drawing.scales import evenly
+from diskreplay.errors import DiskReplayError
+from diskreplay.viewer import timeline
+from diskreplay.viewer.catalog import Catalog
+from diskreplay.viewer.checking import Checker
+from diskreplay.viewer.editing import Editor
+from diskreplay.viewer.listing import Listing
+
+_HERE = Path(__file__).parent
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_REQUEST_BYTES, _THREADS, _TIDY_SECONDS, _SAMPLED_STEPS = 1 << 20, 4, 5, 8
+
+
+def _files() -> dict[str, Path]:
+    """All that is ever served. Importing `uplot` would import IPython."""
+    if not (uplot := find_spec("uplot")) or not uplot.origin:
+        raise ModuleNotFoundError("No module named 'uplot'")
+    charts = Path(uplot.origin).parent / "static"
+    shared = [charts / "uPlot.iife.js", charts / "uPlot.min.css", _HERE.parent / "report/page.css"]
+    return {file.name: file for file in (*shared, *(_HERE / "static").iterdir())}
+
+
+_FILES = _files()
+
+
+class Viewer:
+    """Answers the page. Each of `CALLS` is `POST api/NAME`, with its arguments as JSON."""
+
+    CALLS = ("state", "episodes", "episode", "signal", "steps", "check", "edit", "undo")
+
+    def __init__(self, folder: Path, title: str, refusal: str) -> None:
+        self.catalog, self.checker, self._title = Catalog(folder), Checker(folder), title
+        self._editor, self._painter = Editor(self.catalog, refusal), timeline.Painter()
+        self._latest: Listing | None = None
+        self._stamp = 0
+
+    @contextmanager
+    def _listing(self) -> Iterator[Listing]:
+        with self.catalog.lock:
+            moment = self.catalog.now()
+            self._check = self.checker.follow(moment)
+            latest, findings = self._latest, self.checker.findings
+            if not (latest and latest.moment is moment and latest.findings is findings):
+                latest = self._latest = Listing(moment, findings)
+                self._stamp += 1
+            yield latest
+
+    def tidy(self) -> None:
+        """With no page open, a live ring's evicted chunks must still leave the disk."""
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            # The page's next request reports any error.
+            with self.catalog.lock, suppress(DiskReplayError, OSError):
+                if self.catalog.let_go():
+                    self._latest = None
+
+    def state(self, stamp: int | None = None) -> dict[str, Any]:
+        """With a summary, unless the page has that of this `stamp`."""
+        with self._listing() as listing:
+            state = {"title": self._title, "stamp": self._stamp, "check": self._check}
+            summary = listing.summary() if self._stamp != stamp else {}
+            return state | self._editor.state() | summary
+
+    def episodes(self, query: dict[str, Any]) -> dict[str, Any]:
+        with self._listing() as listing:
+            return listing.page(query)
+
+    def episode(self, id: int) -> dict[str, Any]:
+        with self._listing() as listing:
+            return timeline.episode(listing, id)
+
+    def signal(self, last_id: int, length: int, field: str, dimensions: list[int]) -> Any:
+        steps = timeline.plotted_steps(length)
+        with self.catalog.lock:
+            moment = self.catalog.now()
+            ids = moment.shift(last_id, steps - (length - 1))
+        return timeline.signal(moment.snapshot, field, dimensions, steps, ids)
+
+    def steps(self, last_id: int, length: int, steps: list[int]) -> Any:
+        """Steps are counted back from the last row, since eviction may take the first."""
+        with self.catalog.lock:
+            moment = self.catalog.now()
+            ids = moment.shift(last_id, np.array(steps, np.int64) - (length - 1))
+            sample = moment.shift(last_id, evenly(length, _SAMPLED_STEPS) - (length - 1))
+        return self._painter.rows(moment.snapshot, ids, sample)
+
+    def check(self) -> dict[str, Any]:
+        with self.catalog.lock:
+            self.checker.start(self.catalog.now())
+        return {}
+
+    def edit(
+        self, column: str, value: Any, id: int = -1, query: Any = None, total: int = 1
+    ) -> dict[str, Any]:
+        """One episode, or the `total` that pass a `query`."""
+        with self._listing() as listing:
+            places = listing.chosen(query) if query else np.array(listing.moment.place(id)[:1])
+            if len(places) != total or not total:
+                raise ValueError("the list has changed, so nothing was done; look at it again")
+            return {"text": self._editor.set(places, column, value)}
+
+    def undo(self) -> dict[str, Any]:
+        with self.catalog.lock:
+            return self._editor.undo()
+
+
+def application(viewer: Viewer, token: str) -> flask.Flask:
+    app = flask.Flask(__name__, static_folder=None)
+    app.json.sort_keys = False  # type: ignore[attr-defined]
+
+    @app.before_request
+    def refuse_strangers() -> None:
+        # Any port will do, since a tunnel may have another at its near end.
+        host = request.headers.get("Host", "")
+        name = host.rpartition(":")[0] if host.rpartition(":")[2].isdigit() else host
+        is_local = name in ("127.0.0.1", "localhost", "[::1]")
+        if not is_local or request.origin not in (None, f"http://{host}"):
+            flask.abort(403, "The viewer answers only its own page, on this machine.")
+        if not secrets.compare_digest(request.path.split("/")[1].encode(), token.encode()):
+            flask.abort(403, "Open the address that `diskreplay view` printed, with its token.")
+
+    @app.after_request
+    def add_headers(response: flask.Response) -> flask.Response:
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.get(f"/{token}/")
+    @app.get(f"/{token}/<name>")
+    def file(name: str = "index.html") -> flask.Response:
+        return flask.send_file(_FILES.get(name) or flask.abort(404))
+
+    @app.post(f"/{token}/api/<any({', '.join(Viewer.CALLS)}):call>")
+    def answer(call: str) -> Any:
+        try:
+            return getattr(viewer, call)(**request.get_json())
+        except HTTPException:
+            raise
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            return {"error": str(error)}, 400
+        except (DiskReplayError, OSError) as error:
+            return {"error": str(error)}, 409
+
+    return app
+
+
+@contextmanager
+def serving(
+    folder: Path, title: str, refusal: str, listener: socket.socket
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Gives the page's address, and a function that serves it until it is interrupted."""
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # Reading ahead does queue up.
+    viewer, token = Viewer(folder, title, refusal), secrets.token_urlsafe(24)
+    server = waitress.create_server(
+        application(viewer, token),
+        sockets=[listener],
+        threads=_THREADS,
+        max_request_body_size=_REQUEST_BYTES,
+    )
+    threading.Thread(target=viewer.tidy, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", server.run
+    finally:
+        viewer.checker.stop()

@@ -1,0 +1,213 @@
+// The table and the plot of the episodes, and their filters.
+
+import { $, LABEL, call, chart, counted, element, nameOf, notice, number, parse, setOptions, toast } from "./common.js";
+
+export const DEFAULTS = { show: "all", where: [], sort: "id", descending: false, plot: "", start: 0 };
+const TESTS = { number: ["≥", "≤", "=", "≠"], text: ["=", "≠", "has"], bool: ["="] };
+const ORDER = ["id", "length", "return", "faults", "ending"];
+const NEAR_PIXELS = 20;
+
+export class List {
+  query = { ...DEFAULTS };
+  page = { rows: [], start: 0, total: 0 };
+  #state;
+  #current = null; // The episode in the player,
+  #position = 0; // and its last known place in the list.
+  #requests = 0;
+
+  /** `open(id, fault)` is called to play an episode, and `changed()` after each new page. */
+  constructor(open, changed) {
+    Object.assign(this, { open, changed });
+    const form = $("filter");
+    $("show").onchange = () => this.#show($("show").value);
+    $("plotted").onchange = () => this.#ask({ plot: $("plotted").value, start: this.page.start });
+    $("previous").onclick = () => this.#ask({ start: this.page.start - 1 });
+    $("next").onclick = () => this.#ask({ start: this.page.start + this.page.size });
+    $("add-filter").onclick = () => {
+      form.hidden = !form.hidden;
+      form.column.focus();
+    };
+    form.column.onchange = () => this.#drawForm();
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      const [column, test, text] = [form.column, form.test, form.value].map((part) => part.value);
+      try {
+        const value = parse(text.trim(), this.#state.columns[column].kind);
+        this.#ask({ where: [...this.query.where, [column, test, value]] });
+        [form.hidden, form.value.value] = [true, ""];
+      } catch (error) {
+        toast(error.message, "bad");
+      }
+    };
+  }
+
+  #ask(changes) {
+    Object.assign(this.query, { start: 0 }, changes);
+    this.#position = this.query.start;
+    $("table").parentElement.scrollTop = 0;
+    return this.load();
+  }
+
+  async #show(show) {
+    await this.#ask({ show });
+    if (this.page.rows.length) this.open(this.page.rows[0].id, show);
+  }
+
+  /** With `around`, it turns to the page that has this episode. */
+  async load(state = this.#state, around = null) {
+    const request = ++this.#requests;
+    this.#state = state;
+    if (!(this.query.plot in state.columns)) {
+      this.query.plot = "return" in state.columns ? "return" : "length";
+    }
+    this.#drawControls();
+    $("table").classList.add("loading");
+    let failure;
+    const page = await call("episodes", { query: { ...this.query, around } }).catch((error) => {
+      failure = error.message;
+      return { rows: [], start: 0, total: 0, dots: { ids: [] } };
+    });
+    if (request !== this.#requests) return;
+    [this.page, this.query.start] = [page, page.start];
+    $("table").classList.remove("loading");
+    const none = state.episodes + state.dropped ? "No episode passes the filters." : "The store has no episodes yet.";
+    notice($("no-rows"), failure ?? (page.total ? "" : none), failure && "bad");
+    this.#drawTable();
+    this.#drawPlot();
+    this.changed();
+  }
+
+  /** Opens the next episode or the one before. One that has left the list counts from its gap. */
+  async move(by) {
+    const listed = this.page.rows.some((row) => row.id === this.#current);
+    const wanted = this.#position + (listed ? by : Math.min(by, 0));
+    const position = Math.max(Math.min(wanted, this.page.total - 1), 0);
+    if (!this.page.rows[position - this.page.start]) await this.#ask({ start: position });
+    const row = this.page.rows[position - this.page.start];
+    if (row && row.id !== this.#current) await this.open(row.id, this.query.show);
+  }
+
+  mark(id, scroll = true) {
+    this.#current = id;
+    const index = this.page.rows.findIndex((row) => row.id === id);
+    const rows = [...$("table").tBodies[0].rows];
+    rows.forEach((row, own) => (row.ariaCurrent = own === index ? "true" : null));
+    if (index >= 0) this.#position = this.page.start + index;
+    if (scroll) rows[index]?.scrollIntoView({ block: "nearest" });
+    $("plot").chart?.redraw();
+    return index >= 0;
+  }
+
+  #columns() {
+    const names = Object.keys(this.#state.columns);
+    const labels = names.filter((name) => name.startsWith(LABEL));
+    const first = ORDER.filter((name) => names.includes(name));
+    return [...first.slice(0, -1), ...labels, ...first.slice(-1)];
+  }
+
+  #drawControls() {
+    const { columns, findings, episodes, faulty, dropped, check } = this.#state;
+    const { show, where, plot } = this.query;
+    const shows = [["all", `All (${number(episodes)})`]];
+    if (check.status === "done") {
+      shows.push(["faulty", `With faults (${number(faulty)})`]);
+      shows.push(["clean", `Without faults (${number(episodes - faulty)})`]);
+    }
+    shows.push(["dropped", `Dropped (${number(dropped)})`]);
+    if (!shows.some(([own]) => own === show)) shows.push([show, show]);
+    setOptions($("show"), shows, show);
+
+    const pairs = [...this.#columns(), "complete", "stream"].map((name) => [name, nameOf(name)]);
+    setOptions($("plotted"), pairs.filter(([name]) => name !== "id" && columns[name].kind === "number"), plot);
+    setOptions($("filter").column, [...pairs.slice(1), pairs[0]]);
+    this.#drawForm();
+
+    const chips = where.map((filter) => {
+      const onclick = () => this.#ask({ where: where.filter((other) => other !== filter) });
+      const text = `${nameOf(filter[0])} ${filter[1]} ${filter[2]} ×`;
+      return element("button", { onclick, title: "Remove this filter" }, text);
+    });
+    $("filters").replaceChildren(...chips);
+    const lines = findings.map(({ show, message, episodes }) =>
+      element(
+        "button",
+        { className: "finding", title: message, disabled: !episodes, onclick: () => this.#show(show) },
+        element("span", {}, episodes ? show : message),
+        element("small", {}, episodes ? counted(episodes, "episode") : ""),
+      ),
+    );
+    $("findings").replaceChildren(...lines);
+  }
+
+  #drawForm() {
+    const { kind, choices } = this.#state.columns[$("filter").column.value];
+    setOptions($("filter").test, TESTS[kind].map((test) => [test, test]));
+    setOptions($("choices"), (kind === "bool" ? ["true", "false"] : choices).map((text) => [text, ""]));
+  }
+
+  #drawTable() {
+    const { rows, start, total } = this.page;
+    const { sort, descending } = this.query;
+    const names = this.#columns();
+    const align = (name) => (name !== "id" && this.#state.columns[name].kind === "number" ? "figure" : "");
+    const heading = (name) => {
+      const onclick = () => this.#ask({ sort: name, descending: name === sort && !descending });
+      const ariaSort = name !== sort ? null : descending ? "descending" : "ascending";
+      return element("th", { ariaSort, className: align(name) }, element("button", { onclick }, nameOf(name)));
+    };
+    const cell = (row, name) => {
+      const value = row[name];
+      if (name === "id") return element("td", {}, element("a", { href: `#episode=${value}`, tabIndex: -1 }, value));
+      if (name === "faults") return element("td", { className: "figure bad" }, value || "");
+      const unset = value === false || (value === "nan" && align(name) && name.startsWith(LABEL));
+      const text = unset ? "" : value === true ? "✓" : number(value);
+      return element("td", { className: align(name), title: text }, text);
+    };
+    const line = (row) => {
+      const onclick = (event) => {
+        if (event.ctrlKey || event.metaKey) return; // The link opens in a tab of its own.
+        event.preventDefault();
+        this.open(row.id, this.query.show);
+      };
+      return element("tr", { onclick }, ...names.map((name) => cell(row, name)));
+    };
+    $("table").hidden = !total;
+    $("table").tHead.replaceChildren(element("tr", {}, ...names.map(heading)));
+    $("table").tBodies[0].replaceChildren(...rows.map(line));
+    $("range").textContent = total ? `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}` : "";
+    $("previous").disabled = !start;
+    $("next").disabled = start + rows.length >= total;
+    $("drop-all").textContent = this.query.show === "dropped" ? "Restore all" : "Drop all";
+    $("drop-all").disabled = !total;
+    $("label-all").disabled = !total || this.query.show === "dropped";
+    this.mark(this.#current, false);
+  }
+
+  #drawPlot() {
+    const { ids, values, faults, sampled } = this.page.dots;
+    $("figure").hidden = !this.page.total;
+    $("figure").querySelector("small").textContent = `by episode id${sampled ? "; a sample, with the extremes" : ""}`;
+    const size = ids.length > 100 ? 4 : 7;
+    const dots = (fill) => ({ paths: () => null, points: { show: true, size, width: 0, fill } });
+    const data = [ids, ...[false, true].map((faulty) => ids.map((_, i) => (faults[i] > 0 === faulty ? values[i] : null)))];
+    const margin = (ids.at(-1) - ids[0]) / 30 || 1;
+    const ring = (plot) => {
+      const index = ids.indexOf(this.#current);
+      const at = [plot.valToPos(ids[index], "x", true), plot.valToPos(values[index], "y", true)];
+      Object.assign(plot.ctx, { strokeStyle: "#16233a", lineWidth: 1.5 * devicePixelRatio });
+      const path = new Path2D();
+      path.arc(...at, 6 * devicePixelRatio, 0, 2 * Math.PI);
+      plot.ctx.stroke(path);
+    };
+    const range = ids.length ? [ids[0] - margin, ids.at(-1) + margin] : [0, 1];
+    const plot = chart($("plot"), [dots("#2f6fde99"), dots("#d1495b")], data, range, { hooks: { draw: [ring] } });
+    $("plot").onclick = ({ clientX, clientY }) => {
+      const { left, top } = plot.over.getBoundingClientRect();
+      const distances = ids.map((id, i) =>
+        Math.hypot(left + plot.valToPos(id, "x") - clientX, top + plot.valToPos(values[i], "y") - clientY),
+      );
+      const least = Math.min(...distances);
+      if (least < NEAR_PIXELS) this.open(ids[distances.indexOf(least)], this.query.show);
+    };
+  }
+}

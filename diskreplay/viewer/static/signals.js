@@ -1,0 +1,102 @@
+// A chart for each field of numbers, with a legend in which to choose its dimensions.
+
+import { COLOURS, call, chart, element, notice, number } from "./common.js";
+
+const FIRST_DIMENSIONS = 8;
+const MOST_DIMENSIONS = 64;
+
+/** It lasts from one episode to the next, and so does what was chosen in it. */
+export class Signal {
+  #chosen;
+  #episode;
+  #drawn; // What the chart shows, or has asked for.
+  #visible = false;
+
+  constructor({ name, names, size }, seek) {
+    Object.assign(this, { name, names });
+    this.#chosen = names.slice(0, FIRST_DIMENSIONS).map((_, index) => index);
+    this.values = names.map(() => element("output"));
+    this.boxes = names.map(() => element("input", { type: "checkbox", onchange: () => this.#choose((i) => this.boxes[i].checked) }));
+    this.lines = names.map((text, i) =>
+      element("label", { title: text }, this.boxes[i], element("span", {}, text), this.values[i]),
+    );
+    const search = element("input", { placeholder: "Names, or 0-5, 9", ariaLabel: `Dimensions of ${name}` });
+    search.oninput = () => this.#search(search.value);
+    const legend = element("div", { className: "legend" }, names.length > FIRST_DIMENSIONS ? search : "", ...this.lines);
+    const remark = size > names.length ? `the first ${names.length} of ${number(size)} dimensions` : size > 1 ? `${size} dimensions` : "";
+    const summary = element("summary", {}, element("code", {}, name), " ", element("small", {}, remark));
+    this.area = element("div", { className: "chart" });
+    const className = `signal ${size === 1 ? "single" : ""}`;
+    this.element = element("details", { className, open: true }, summary, element("div", {}, this.area, legend));
+
+    this.area.onpointerdown = this.area.onpointermove = (event) => {
+      const plot = this.area.chart;
+      if (event.buttons !== 1 || !plot) return;
+      this.area.setPointerCapture(event.pointerId);
+      seek(Math.round(plot.posToVal(event.clientX - plot.over.getBoundingClientRect().left, "x")));
+    };
+    // A store may have hundreds of fields, so only those in sight are read.
+    new IntersectionObserver((entries) => {
+      this.#visible = entries.at(-1).isIntersecting;
+      this.#draw();
+    }).observe(this.area);
+  }
+
+  #search(text) {
+    const terms = text.toLowerCase().split(",").map((term) => term.trim()).filter(Boolean);
+    const fits = (term, index) => {
+      const [, low, high = low] = term.match(/^(\d+)(?:-(\d+))?$/) ?? [];
+      return low ? low <= index && index <= high : this.names[index].toLowerCase().includes(term);
+    };
+    const matches = (index) => terms.some((term) => fits(term, index));
+    this.lines.forEach((line, index) => (line.hidden = terms.length && !matches(index)));
+    this.#choose(terms.length ? matches : (index) => index < FIRST_DIMENSIONS);
+  }
+
+  #choose(test) {
+    this.#chosen = [...this.names.keys()].filter(test).slice(0, MOST_DIMENSIONS);
+    this.#draw();
+  }
+
+  reveal() {
+    this.element.open = true;
+    this.element.scrollIntoView({ block: "nearest" });
+  }
+
+  setEpisode(episode) {
+    this.#episode = episode;
+    this.#draw();
+  }
+
+  setValues(values) {
+    if (this.#visible) this.values.forEach((output, i) => (output.textContent = number(values[i])));
+    this.latest = values;
+  }
+
+  async #draw() {
+    if (!this.#visible || !this.#episode) return;
+    if (this.latest) this.setValues(this.latest);
+    const { last_id, length, revision } = this.#episode;
+    const dimensions = this.#chosen;
+    const colour = (index) => COLOURS[dimensions.indexOf(index) % COLOURS.length];
+    this.boxes.forEach((box, index) => {
+      box.checked = dimensions.includes(index);
+      box.style.setProperty("--colour", colour(index));
+    });
+    const wanted = JSON.stringify([last_id, length, revision, dimensions]);
+    if (wanted === this.#drawn) return;
+    this.#drawn = wanted;
+    this.area.classList.add("loading");
+    const answer = await call("signal", { last_id, length, field: this.name, dimensions }).catch((error) => error);
+    if (wanted !== this.#drawn) return;
+    this.area.classList.remove("loading");
+    if (answer instanceof Error) {
+      this.area.replaceChildren(element("p"));
+      return notice(this.area.firstChild, answer.message, "bad");
+    }
+    const points = { show: length < 30, size: 4 };
+    const series = dimensions.map((index) => ({ stroke: colour(index), width: 1.25, points }));
+    const plot = chart(this.area, series, [answer.steps, ...answer.series], [0, length - 1 || 1]);
+    plot.over.append(element("div", { className: "needle" }));
+  }
+}
