@@ -1,6 +1,7 @@
 """Fills chunks with rows, from a recovered table onwards."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.opencells import OpenCells
-from diskreplay.storage.state import Cursor, OpenList
+from diskreplay.storage.state import Cursor, OpenList, State
 from diskreplay.storage.table import Table, Version
 
 
@@ -24,6 +25,12 @@ def recovered_cursor(table: Table, end: int) -> Cursor:
         used = max(heap, table.chunks[number].heap_end(slot, slot + rows))
         cursor = Cursor(number, slot + rows, used)
     return cursor
+
+
+def past_chunk(state: State, table: Table) -> State:
+    """Leave the rest of a chunk to a writer that may wake up, and still has it mapped."""
+    number, _, heap = state.cursor
+    return replace(state, cursor=Cursor(number, table.chunks[number].slots if number else 0, heap))
 
 
 class ChunkWriter:

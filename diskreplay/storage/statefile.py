@@ -23,6 +23,7 @@ STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 _SLOTS, _COMMITS, _NOTES = 4, (0, 1), (2, 3)
 MAX_STATE_BYTES = 64 << 20
+_SPARE_BYTES = 2048  # Each opening adds to the history, and must work on a full disk.
 _OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[[^]]*\],("contents":\{"notes":\{)?"open":')
 
 
@@ -117,7 +118,7 @@ def map_live_words(folder: Path, *, writable: bool = False) -> "memoryview[int]"
         if size < _file_size(1) or size % PAGE:
             raise CorruptStoreError(f"{path} is cut short: {size} bytes")
         if writable:
-            system.reserve(descriptor, size)  # A copy of a store may have holes.
+            system.reserve_again(descriptor, size)
         return system.Map(descriptor, PAGE, writable=writable).bytes().data.cast("q")
 
 
@@ -172,12 +173,14 @@ class StateWriter:
         if len(data) > MAX_STATE_BYTES:
             raise SchemaError(f"the store's state would pass {MAX_STATE_BYTES} bytes")
         with self._growing, system.opened(self._path(), os.O_RDWR) as descriptor:
-            if (size := os.fstat(descriptor).st_size) < _file_size(len(data)):
+            if (size := os.fstat(descriptor).st_size) < _file_size(len(data) + _SPARE_BYTES):
                 try:
-                    system.reserve(descriptor, _file_size(2 * len(data)))
+                    # Only the new part: without `fallocate`, libc rewrites a byte of each block.
+                    system.reserve(descriptor, _file_size(2 * len(data) + _SPARE_BYTES), size)
                 except OSError:
                     os.ftruncate(descriptor, size)  # Part of a page would look like damage.
-                    raise
+                    if size < _file_size(len(data)):
+                        raise
         return data
 
     def commit(self, data: bytes) -> None:
