@@ -6,6 +6,7 @@ import sys
 import tempfile
 import threading
 import webbrowser
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -48,12 +49,13 @@ def view(path: Path, port: int, no_browser: bool, edit: bool) -> None:
     ):
         if folder != path.expanduser():
             refusal = "this is a dataset; import it into a store to label and drop"
-        with serving(folder.resolve(), path.resolve().name, refusal, listener) as (address, run):
+        with serving(folder.resolve(), path.resolve().name, refusal, listener) as address:
             say(address)
-            click.echo(f"{f'Read-only: {refusal}. ' * bool(refusal)}Ctrl-C stops it.", err=True)
+            say(f"Read-only: {refusal}. " * bool(refusal) + "Ctrl-C stops the viewer.")
             if not no_browser:
                 # Every user can read a browser's command line, so the token goes by a private file.
                 print(f'<meta http-equiv="refresh" content="0;{address}">', file=opener, flush=True)
                 link = Path(opener.name).as_uri()
                 threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
-            run()
+            with suppress(KeyboardInterrupt):
+                threading.Event().wait()

@@ -117,7 +117,8 @@ class Listing:
             parts = [own[:: len(own) // _DOTS + 1] for own in (places, faulty)]
             places = np.unique(np.concatenate([*parts, ranked[:_EXTREMES], ranked[-_EXTREMES:]]))
         dots = {"ids": self.table["id"], "values": column, "faults": self.table["faults"]}
-        return {name: own[places].tolist() for name, own in dots.items()} | {"sampled": sampled}
+        about = {"sampled": sampled, "span": [*dots["ids"][:1].tolist(), self.moment.version.end]}
+        return {name: own[places].tolist() for name, own in dots.items()} | about
 
 
 def _is_text(column: Array) -> bool:

@@ -4,8 +4,7 @@ import logging
 import secrets
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import Any
 
 import flask
 import numpy as np
-import waitress
 from flask import request
+from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from diskreplay.drawing.scales import evenly
@@ -33,7 +32,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-_REQUEST_BYTES, _THREADS, _TIDY_SECONDS, _SAMPLED_STEPS = 1 << 20, 4, 5, 8
+_REQUEST_BYTES, _TIDY_SECONDS, _SAMPLED_STEPS = 1 << 20, 5, 8
 
 
 def _files() -> dict[str, Path]:
@@ -70,11 +69,12 @@ class Viewer:
                 self._stamp += 1
             yield latest
 
-    def tidy(self) -> None:
-        """With no page open, a live ring's evicted chunks must still leave the disk."""
-        while True:
-            time.sleep(_TIDY_SECONDS)
-            # The page's next request reports any error.
+    def keep_up(self, stopped: threading.Event) -> None:
+        """The page's next request reports any error that is met here."""
+        with suppress(DiskReplayError, OSError):
+            self.state()  # While the browser starts.
+        # With no page open, a live ring's evicted chunks must still leave the disk.
+        while not stopped.wait(_TIDY_SECONDS):
             with self.catalog.lock, suppress(DiskReplayError, OSError):
                 if self.catalog.let_go():
                     self._latest = None
@@ -169,20 +169,26 @@ def application(viewer: Viewer, token: str) -> flask.Flask:
 
 
 @contextmanager
-def serving(
-    folder: Path, title: str, refusal: str, listener: socket.socket
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Gives the page's address, and a function that serves it until it is interrupted."""
+def serving(folder: Path, title: str, refusal: str, listener: socket.socket) -> Iterator[str]:
+    """Serve a store until the block ends, and give the page's address.
+
+    `refusal` says why nothing may be edited, or is empty.
+    """
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # Reading ahead does queue up.
-    viewer, token = Viewer(folder, title, refusal), secrets.token_urlsafe(24)
-    server = waitress.create_server(
-        application(viewer, token),
-        sockets=[listener],
-        threads=_THREADS,
-        max_request_body_size=_REQUEST_BYTES,
+    viewer, token, stopped = (
+        Viewer(folder, title, refusal),
+        secrets.token_hex(24),
+        threading.Event(),
     )
-    threading.Thread(target=viewer.tidy, daemon=True).start()
+    server: Any = create_server(
+        application(viewer, token), sockets=[listener], max_request_body_size=_REQUEST_BYTES
+    )
+    threading.Thread(target=server.run, daemon=True).start()
+    threading.Thread(target=viewer.keep_up, args=[stopped], daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", server.run
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/"
     finally:
+        stopped.set()
+        server.task_dispatcher.shutdown()  # An edit that has begun is finished.
+        server.trigger.pull_trigger(server.close)
         viewer.checker.stop()

@@ -1,5 +1,6 @@
 """One episode as the page asks for it: its tracks and faults, its signals, and its steps."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
     """That of the row `id`, whose own `step` is given too."""
     moment, snapshot = listing.moment, listing.moment.snapshot
     place, step = moment.place(id)
-    shown, fps = tracks(snapshot), snapshot.attrs.get("fps")
+    shown, fps = tracks(snapshot), snapshot.attrs.get("fps", 0)
     codecs = snapshot.schema.codecs
     return listing.row(place) | {
         "step": step,
@@ -63,11 +64,9 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
 
 def _dimensions(snapshot: Snapshot, name: str) -> dict[str, Any]:
     """They go by `attrs["names"]` where that has a string for each, and otherwise by number."""
-    size, names = (
-        int(np.prod(snapshot.schema.codecs[name].field.shape or 1)),
-        snapshot.attrs.get("names"),
-    )
-    names = names.get(name) if isinstance(names, dict) else None
+    size = math.prod(axis or 0 for axis in snapshot.schema.codecs[name].field.shape or ())
+    given = snapshot.attrs.get("names")
+    names = given.get(name, []) if isinstance(given, dict) else []
     fits = isinstance(names, list) and len(names) == size and all(type(n) is str for n in names)
     shown = range(min(size, _DIMENSIONS))
     return {"name": name, "size": size, "names": [names[i] if fits else str(i) for i in shown]}

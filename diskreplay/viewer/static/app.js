@@ -1,6 +1,18 @@
 // Joins the list and the player: the address, following the store, edits and the keyboard.
 
-import { $, LABEL, call, counted, element, nameOf, notice, number, parse, setOptions, toast } from "./common.js";
+import {
+  $,
+  LABEL,
+  call,
+  counted,
+  element,
+  nameOf,
+  notice,
+  number,
+  parse,
+  setOptions,
+  toast,
+} from "./common.js";
 import { DEFAULTS, List } from "./list.js";
 import { Player } from "./player.js";
 
@@ -37,7 +49,11 @@ async function readAddress() {
   for (const name of ["show", "sort", "plot"]) list.query[name] = parts.get(name) ?? DEFAULTS[name];
   list.query.descending = parts.get("descending") === "true";
   try {
-    list.query.where = JSON.parse(parts.get("where") ?? "[]").map(([name, test, value]) => [`${name}`, test, value]);
+    list.query.where = JSON.parse(parts.get("where") ?? "[]").map(([name, test, value]) => [
+      `${name}`,
+      test,
+      value,
+    ]);
   } catch {
     toast("The filters in this address cannot be read.", "bad");
   }
@@ -60,7 +76,8 @@ async function open(id, show = null, step = null) {
   opening = false;
   if (!drawEpisode(episode)) return;
   const fault = episode.faults.find((fault) => show === "faulty" || fault.show === show);
-  if (!list.mark(episode.id) && step !== Infinity) list.load(state, episode.id).then(() => list.mark(episode.id));
+  if (!list.mark(episode.id) && step !== Infinity)
+    list.load(state, episode.id).then(() => list.mark(episode.id));
   const shown = player.show(episode, step ?? fault?.first ?? episode.step);
   if (fault) player.reveal(fault);
   await shown;
@@ -84,13 +101,23 @@ function drawEpisode(episode) {
   const gain = "return" in episode ? [`return ${number(episode.return)}`] : [];
   $("name").textContent = `Episode ${id}${dropped ? ", dropped" : ""}`;
   $("name").className = dropped ? "dropped" : "";
-  $("facts").textContent = [counted(length, "step"), ...gain, ending, `stream ${stream}`].join(" · ");
-  Object.assign($("drop"), { textContent: dropped ? "Restore" : "Drop", className: `edit ${dropped ? "" : "danger"}` });
+  $("facts").textContent = [counted(length, "step"), ...gain, ending, `stream ${stream}`].join(
+    " · ",
+  );
+  Object.assign($("drop"), {
+    textContent: dropped ? "Restore" : "Drop",
+    className: `edit ${dropped ? "" : "danger"}`,
+  });
   $("label").text.disabled = dropped;
   const chips = labelsOf("bool").map((column, index) => {
     const on = Boolean(episode[column]);
     const disabled = Boolean(state.read_only) || dropped;
-    const properties = { ariaPressed: on, disabled, title: `Key ${index + 1}`, onclick: () => switchLabel(column) };
+    const properties = {
+      ariaPressed: on,
+      disabled,
+      title: `Key ${index + 1}`,
+      onclick: () => switchLabel(column),
+    };
     return element("button", properties, `${on ? "✓" : "✗"} ${nameOf(column)}`);
   });
   for (const column of [...labelsOf("text"), ...labelsOf("number")]) {
@@ -103,7 +130,9 @@ function drawEpisode(episode) {
 }
 
 const labelsOf = (kind) =>
-  Object.keys(state.columns).filter((name) => name.startsWith(LABEL) && state.columns[name].kind === kind);
+  Object.keys(state.columns).filter(
+    (name) => name.startsWith(LABEL) && state.columns[name].kind === kind,
+  );
 
 // The store
 
@@ -112,32 +141,56 @@ function drawState() {
   document.title = `${title} · diskreplay`;
   document.body.classList.toggle("editable", !read_only);
   $("title").textContent = title;
-  $("mode").textContent = read_only ? `Read-only: ${read_only}` : "Editing: each change is saved at once";
+  $("mode").textContent = read_only
+    ? `Read-only: ${read_only}`
+    : "Editing: each change is saved at once";
   $("following").hidden = !live;
   Object.assign($("undo"), { disabled: !undo, title: undo ?? "" });
   const tile = (name, value, remark, className = "") =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, element("b", { className }, value), element("small", {}, remark)));
+    element(
+      "div",
+      {},
+      element("dt", {}, name),
+      element("dd", {}, element("b", { className }, value), element("small", {}, remark)),
+    );
   const means = Object.entries(figures).filter(([, { mean }]) => mean !== null);
   const tiles = [
     tile("Rows", number(rows), ""),
     tile("Episodes", number(episodes), dropped ? `${number(dropped)} dropped` : ""),
-    ...means.map(([name, { mean, min, max }]) => tile(`Mean ${name}`, number(mean), `${number(min)} to ${number(max)}`)),
+    ...means.map(([name, { mean, min, max }]) =>
+      tile(`Mean ${name}`, number(mean), `${number(min)} to ${number(max)}`),
+    ),
     tile("Faults", ...faultFigures()),
   ];
-  if (tiles.map((own) => own.textContent).join("") !== $("tiles").textContent) $("tiles").replaceChildren(...tiles);
-  const known = Object.keys(columns).filter((name) => name.startsWith(LABEL)).flatMap((name) => {
-    const { kind, choices } = columns[name];
-    return kind === "text" ? choices.map((text) => `${nameOf(name)}=${text}`) : [nameOf(name)];
-  });
-  setOptions($("known-labels"), known.map((text) => [text, ""]));
+  if (tiles.map((own) => own.textContent).join("") !== $("tiles").textContent)
+    $("tiles").replaceChildren(...tiles);
+  const known = Object.keys(columns)
+    .filter((name) => name.startsWith(LABEL))
+    .flatMap((name) => {
+      const { kind, choices } = columns[name];
+      return kind === "text" ? choices.map((text) => `${nameOf(name)}=${text}`) : [nameOf(name)];
+    });
+  setOptions(
+    $("known-labels"),
+    known.map((text) => [text, ""]),
+  );
 }
 
 function faultFigures() {
   const { check, findings, faulty } = state;
-  const again = (text) => element("button", { onclick: () => call("check").then(refresh), title: check.error ?? "" }, text);
+  const again = (text) =>
+    element(
+      "button",
+      { onclick: () => call("check").then(refresh), title: check.error ?? "" },
+      text,
+    );
   if (check.status === "failed") return ["Unknown", again("check again"), "bad"];
   if (check.status !== "done") return ["…", "checking", "loading"];
-  const remark = check.stale ? again("check the changes") : faulty ? `in ${counted(faulty, "episode")}` : "found";
+  const remark = check.stale
+    ? again("check the changes")
+    : faulty
+      ? `in ${counted(faulty, "episode")}`
+      : "found";
   return findings.length ? [number(findings.length), remark, "bad"] : ["None", remark, "good"];
 }
 
@@ -239,7 +292,8 @@ $("label-all").onclick = () =>
 $("drop-all").onclick = () =>
   edit(async () => {
     const [target, drops] = [listed(), list.query.show !== "dropped"];
-    if (confirm(`${drops ? "Drop" : "Restore"} ${counted(target.total, "episode")}?`)) await set(target, "dropped", drops);
+    if (confirm(`${drops ? "Drop" : "Restore"} ${counted(target.total, "episode")}?`))
+      await set(target, "dropped", drops);
   });
 $("follow").onchange = () => $("follow").checked && open(state.newest, null, Infinity);
 
@@ -260,17 +314,25 @@ const ACTIONS = {
   x: () => player.episode && $("drop").click(),
   u: () => $("undo").click(),
 };
-for (let digit = 1; digit <= 9; digit++) ACTIONS[digit] = () => switchLabel(labelsOf("bool")[digit - 1]);
+for (let digit = 1; digit <= 9; digit++)
+  ACTIONS[digit] = () => switchLabel(labelsOf("bool")[digit - 1]);
 
 document.onkeydown = (event) => {
   if (event.key === "Escape") document.activeElement.blur();
-  if (event.target.matches("input:not([type]), select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (
+    event.target.matches("input:not([type]), select") ||
+    event.ctrlKey ||
+    event.metaKey ||
+    event.altKey
+  )
+    return;
   const [move, action] = [MOVES[event.key], ACTIONS[event.key.toLowerCase()]];
   if (move || action) event.preventDefault();
   move?.(event.shiftKey ? 10 : 1);
   if (!event.repeat) action?.();
 };
-document.onkeyup = (event) => event.key === " " && event.target.matches("button") && event.preventDefault();
+document.onkeyup = (event) =>
+  event.key === " " && event.target.matches("button") && event.preventDefault();
 // A menu would otherwise keep the arrow keys.
 for (const id of ["show", "plotted", "speed"]) $(id).addEventListener("change", () => $(id).blur());
 window.onhashchange = () => state.stamp && readAddress();

@@ -3,7 +3,14 @@
 export const $ = (id) => document.getElementById(id);
 export const LABEL = "label:";
 export const COLOURS = [
-  "#2f6fde", "#e8862e", "#2a9d73", "#d1495b", "#8a63c9", "#12a5b8", "#b99a1c", "#77808f",
+  "#2f6fde",
+  "#e8862e",
+  "#2a9d73",
+  "#d1495b",
+  "#8a63c9",
+  "#12a5b8",
+  "#b99a1c",
+  "#77808f",
 ];
 
 export async function call(name, body = {}) {
@@ -68,8 +75,11 @@ export function parse(text, kind) {
   return text;
 }
 
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
-const tick = (value) => (value >= 1e15 || Math.abs(value) < 1000 ? number(value) : COMPACT.format(value));
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 6 });
+const tick = (value) =>
+  Math.abs(value) < 1000 || Math.abs(value) >= 1e12
+    ? number(value)
+    : COMPACT.format(value).replace("K", "k");
 const WHOLE = Array.from({ length: 48 }, (_, i) => [1, 2, 5][i % 3] * 10 ** Math.floor(i / 3));
 const AXIS = {
   stroke: "#5b6472",
@@ -80,7 +90,8 @@ const AXIS = {
 };
 
 function padded(_, low, high) {
-  const margin = (high - low) / 12 || Math.abs(low) / 20 || 0.5;
+  const isFlat = high - low <= 1e-9 * Math.abs(low);
+  const margin = isFlat ? Math.abs(low) / 20 || 0.5 : (high - low) / 12;
   return low === null ? [0, 1] : [low - margin, high + margin];
 }
 
@@ -101,6 +112,10 @@ export function chart(parent, series, data, range, options = {}) {
   };
   if (!parent.chart) new ResizeObserver(() => parent.chart.setSize(size())).observe(parent);
   parent.replaceChildren();
-  parent.chart = new uPlot({ ...style, ...size(), ...options, series: [{}, ...series] }, data, parent);
+  parent.chart = new uPlot(
+    { ...style, ...size(), ...options, series: [{}, ...series] },
+    data,
+    parent,
+  );
   return parent.chart;
 }

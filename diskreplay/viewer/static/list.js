@@ -1,8 +1,28 @@
 // The table and the plot of the episodes, and their filters.
 
-import { $, LABEL, call, chart, counted, element, nameOf, notice, number, parse, setOptions, toast } from "./common.js";
+import {
+  $,
+  LABEL,
+  call,
+  chart,
+  counted,
+  element,
+  nameOf,
+  notice,
+  number,
+  parse,
+  setOptions,
+  toast,
+} from "./common.js";
 
-export const DEFAULTS = { show: "all", where: [], sort: "id", descending: false, plot: "", start: 0 };
+export const DEFAULTS = {
+  show: "all",
+  where: [],
+  sort: "id",
+  descending: false,
+  plot: "",
+  start: 0,
+};
 const TESTS = { number: ["≥", "≤", "=", "≠"], text: ["=", "≠", "has"], bool: ["="] };
 const ORDER = ["id", "length", "return", "faults", "ending"];
 const NEAR_PIXELS = 20;
@@ -70,7 +90,10 @@ export class List {
     if (request !== this.#requests) return;
     [this.page, this.query.start] = [page, page.start];
     $("table").classList.remove("loading");
-    const none = state.episodes + state.dropped ? "No episode passes the filters." : "The store has no episodes yet.";
+    const none =
+      state.episodes + state.dropped
+        ? "No episode passes the filters."
+        : "The store has no episodes yet.";
     notice($("no-rows"), failure ?? (page.total ? "" : none), failure && "bad");
     this.#drawTable();
     this.#drawPlot();
@@ -118,7 +141,11 @@ export class List {
     setOptions($("show"), shows, show);
 
     const pairs = [...this.#columns(), "complete", "stream"].map((name) => [name, nameOf(name)]);
-    setOptions($("plotted"), pairs.filter(([name]) => name !== "id" && columns[name].kind === "number"), plot);
+    setOptions(
+      $("plotted"),
+      pairs.filter(([name]) => name !== "id" && columns[name].kind === "number"),
+      plot,
+    );
     setOptions($("filter").column, [...pairs.slice(1), pairs[0]]);
     this.#drawForm();
 
@@ -131,7 +158,12 @@ export class List {
     const lines = findings.map(({ show, message, episodes }) =>
       element(
         "button",
-        { className: "finding", title: message, disabled: !episodes, onclick: () => this.#show(show) },
+        {
+          className: "finding",
+          title: message,
+          disabled: !episodes,
+          onclick: () => this.#show(show),
+        },
         element("span", {}, episodes ? show : message),
         element("small", {}, episodes ? counted(episodes, "episode") : ""),
       ),
@@ -141,23 +173,35 @@ export class List {
 
   #drawForm() {
     const { kind, choices } = this.#state.columns[$("filter").column.value];
-    setOptions($("filter").test, TESTS[kind].map((test) => [test, test]));
-    setOptions($("choices"), (kind === "bool" ? ["true", "false"] : choices).map((text) => [text, ""]));
+    setOptions(
+      $("filter").test,
+      TESTS[kind].map((test) => [test, test]),
+    );
+    setOptions(
+      $("choices"),
+      (kind === "bool" ? ["true", "false"] : choices).map((text) => [text, ""]),
+    );
   }
 
   #drawTable() {
     const { rows, start, total } = this.page;
     const { sort, descending } = this.query;
     const names = this.#columns();
-    const align = (name) => (name !== "id" && this.#state.columns[name].kind === "number" ? "figure" : "");
+    const align = (name) =>
+      name !== "id" && this.#state.columns[name].kind === "number" ? "figure" : "";
     const heading = (name) => {
       const onclick = () => this.#ask({ sort: name, descending: name === sort && !descending });
       const ariaSort = name !== sort ? null : descending ? "descending" : "ascending";
-      return element("th", { ariaSort, className: align(name) }, element("button", { onclick }, nameOf(name)));
+      return element(
+        "th",
+        { ariaSort, className: align(name) },
+        element("button", { onclick }, nameOf(name)),
+      );
     };
     const cell = (row, name) => {
       const value = row[name];
-      if (name === "id") return element("td", {}, element("a", { href: `#episode=${value}`, tabIndex: -1 }, value));
+      if (name === "id")
+        return element("td", {}, element("a", { href: `#episode=${value}`, tabIndex: -1 }, value));
       if (name === "faults") return element("td", { className: "figure bad" }, value || "");
       const unset = value === false || (value === "nan" && align(name) && name.startsWith(LABEL));
       const text = unset ? "" : value === true ? "✓" : number(value);
@@ -174,7 +218,9 @@ export class List {
     $("table").hidden = !total;
     $("table").tHead.replaceChildren(element("tr", {}, ...names.map(heading)));
     $("table").tBodies[0].replaceChildren(...rows.map(line));
-    $("range").textContent = total ? `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}` : "";
+    $("range").textContent = total
+      ? `${number(start + 1)}–${number(start + rows.length)} of ${number(total)}`
+      : "";
     $("previous").disabled = !start;
     $("next").disabled = start + rows.length >= total;
     $("drop-all").textContent = this.query.show === "dropped" ? "Restore all" : "Drop all";
@@ -184,13 +230,21 @@ export class List {
   }
 
   #drawPlot() {
-    const { ids, values, faults, sampled } = this.page.dots;
+    const { ids, values, faults, sampled, span } = this.page.dots;
     $("figure").hidden = !this.page.total;
-    $("figure").querySelector("small").textContent = `by episode id${sampled ? "; a sample, with the extremes" : ""}`;
+    $("plot").hidden = !ids.length;
+    if (!ids.length) return;
+    $("figure").querySelector("small").textContent =
+      `by episode id${sampled ? "; a sample, with the extremes" : ""}`;
     const size = ids.length > 100 ? 4 : 7;
     const dots = (fill) => ({ paths: () => null, points: { show: true, size, width: 0, fill } });
-    const data = [ids, ...[false, true].map((faulty) => ids.map((_, i) => (faults[i] > 0 === faulty ? values[i] : null)))];
-    const margin = (ids.at(-1) - ids[0]) / 30 || 1;
+    const data = [
+      ids,
+      ...[false, true].map((faulty) =>
+        ids.map((_, i) => (faults[i] > 0 === faulty ? values[i] : null)),
+      ),
+    ];
+    const margin = (span.at(-1) - span[0]) / 40 || 1;
     const ring = (plot) => {
       const index = ids.indexOf(this.#current);
       const at = [plot.valToPos(ids[index], "x", true), plot.valToPos(values[index], "y", true)];
@@ -199,12 +253,17 @@ export class List {
       path.arc(...at, 6 * devicePixelRatio, 0, 2 * Math.PI);
       plot.ctx.stroke(path);
     };
-    const range = ids.length ? [ids[0] - margin, ids.at(-1) + margin] : [0, 1];
-    const plot = chart($("plot"), [dots("#2f6fde99"), dots("#d1495b")], data, range, { hooks: { draw: [ring] } });
+    const range = [span[0] - margin, span.at(-1)];
+    const plot = chart($("plot"), [dots("#2f6fde99"), dots("#d1495b")], data, range, {
+      hooks: { draw: [ring] },
+    });
     $("plot").onclick = ({ clientX, clientY }) => {
       const { left, top } = plot.over.getBoundingClientRect();
       const distances = ids.map((id, i) =>
-        Math.hypot(left + plot.valToPos(id, "x") - clientX, top + plot.valToPos(values[i], "y") - clientY),
+        Math.hypot(
+          left + plot.valToPos(id, "x") - clientX,
+          top + plot.valToPos(values[i], "y") - clientY,
+        ),
       );
       const least = Math.min(...distances);
       if (least < NEAR_PIXELS) this.open(ids[distances.indexOf(least)], this.query.show);

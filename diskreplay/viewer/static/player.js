@@ -6,7 +6,7 @@ import { Signal } from "./signals.js";
 const USUAL_FPS = 20;
 const MOST_FPS = 40; // Faster than this, steps are skipped.
 const [RUN, AHEAD, KEPT] = [6, 18, 300]; // Steps in a request, asked for early, and cached.
-const [SMALL_PIXELS, MOST_CHIPS] = [200, 30];
+const [SMALL_PIXELS, MOST_CHIPS] = [100, 30];
 
 const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
@@ -65,7 +65,7 @@ export class Player {
     $("play").textContent = "Pause";
     $("follow").checked = false;
     if (this.step === this.episode.length - 1) await this.#goTo(0);
-    for (let due = performance.now(); this.#playing === playing; ) {
+    for (let due = performance.now(); this.#playing === playing;) {
       const rate = (this.episode.fps ?? USUAL_FPS) * $("speed").value;
       const stride = Math.ceil(rate / MOST_FPS);
       this.#readAhead(stride);
@@ -80,15 +80,29 @@ export class Player {
   #readAhead(stride) {
     const steps = Array.from({ length: AHEAD }, (_, i) => this.step + stride * (i + 1));
     const missing = steps.filter((step) => step < this.episode.length && !this.#cache.has(step));
-    if (missing.length >= RUN || steps.at(-1) >= this.episode.length) this.#request(missing.slice(0, RUN));
+    if (missing.length >= RUN || steps.at(-1) >= this.episode.length)
+      this.#request(missing.slice(0, RUN));
   }
 
   #request(steps) {
     if (!steps.length) return;
     const { last_id, length } = this.episode;
     const rows = call("steps", { last_id, length, steps });
-    steps.forEach((step, i) => this.#cache.set(step, rows.then((all) => all[i], (error) => error)));
+    steps.forEach((step, i) =>
+      this.#cache.set(
+        step,
+        rows.then(
+          (all) => all[i],
+          (error) => error,
+        ),
+      ),
+    );
     for (const old of [...this.#cache.keys()].slice(0, -KEPT)) this.#cache.delete(old);
+  }
+
+  #row(step) {
+    if (!this.#cache.has(step)) this.#request([step]);
+    return this.#cache.get(step);
   }
 
   /** While one step is on its way, only the last of those asked for meanwhile is fetched. */
@@ -99,11 +113,10 @@ export class Player {
   }
 
   async #catchUp() {
-    for (let step, episode; this.episode && (step !== this.step || episode !== this.episode); ) {
+    for (let step, episode; this.episode && (step !== this.step || episode !== this.episode);) {
       ({ step, episode } = this);
-      if (!this.#cache.has(step)) this.#request([step]);
       $("pictures").classList.add("loading");
-      const row = await this.#cache.get(step);
+      const row = await this.#row(step);
       const images = (row.pictures ?? []).map((src) => element("img", { src, alt: "" }));
       await Promise.allSettled(images.map((image) => image.decode()));
       $("pictures").classList.remove("loading");
@@ -124,7 +137,9 @@ export class Player {
       images[i]?.classList.toggle("small", images[i].naturalHeight < SMALL_PIXELS);
       figure.firstChild.replaceWith(images[i] ?? "");
     });
-    [...$("texts").children].forEach((line, i) => (line.lastChild.textContent = row.texts?.[i] ?? ""));
+    [...$("texts").children].forEach(
+      (line, i) => (line.lastChild.textContent = row.texts?.[i] ?? ""),
+    );
     this.#signals.forEach((signal, i) => signal.setValues(row.signals?.[i] ?? []));
     $("signals").style.setProperty("--at", `${(100 * step) / (length - 1 || 1)}%`);
     $("step").textContent = `step ${step}${fps ? ` · ${(step / fps).toFixed(2)} s` : ""}`;
@@ -136,7 +151,12 @@ export class Player {
     if (this.#tracks === (this.#tracks = JSON.stringify(this.episode.tracks))) return;
     const figures = pictures.map(({ name, graph }) => {
       const caption = element("figcaption", {}, element("code", {}, name));
-      const figure = element("figure", { className: graph ? "graph" : "" }, element("span"), caption);
+      const figure = element(
+        "figure",
+        { className: graph ? "graph" : "" },
+        element("span"),
+        caption,
+      );
       figure.onclick = () => figure.classList.toggle("alone");
       return figure;
     });
@@ -144,7 +164,9 @@ export class Player {
     $("pictures").replaceChildren(...figures);
     $("pictures").style.setProperty("--columns", Math.ceil(figures.length / rows));
     $("pictures").classList.toggle("tall", rows > 1);
-    $("texts").replaceChildren(...texts.map((name) => element("p", {}, element("code", {}, name), element("bdi"))));
+    $("texts").replaceChildren(
+      ...texts.map((name) => element("p", {}, element("code", {}, name), element("bdi"))),
+    );
     this.#signals = signals.map((signal) => new Signal(signal, (step) => this.seek(step)));
     $("signals").replaceChildren(...this.#signals.map((signal) => signal.element));
   }
@@ -159,8 +181,16 @@ export class Player {
     });
     const chips = faults.slice(0, MOST_CHIPS).map((fault) => {
       const { first, last, more } = fault;
-      const steps = more ? `from step ${first}` : first === last ? `step ${first}` : `steps ${first}–${last}`;
-      return element("button", { title: fault.message, onclick: () => this.goToFault(fault) }, `${fault.show} · ${steps}`);
+      const steps = more
+        ? `from step ${first}`
+        : first === last
+          ? `step ${first}`
+          : `steps ${first}–${last}`;
+      return element(
+        "button",
+        { title: fault.message, onclick: () => this.goToFault(fault) },
+        `${fault.show} · ${steps}`,
+      );
     });
     if (faults.length > MOST_CHIPS) chips.push(element("span", {}, "and more"));
     $("marks").replaceChildren(...marks);
@@ -168,13 +198,24 @@ export class Player {
   }
 
   /** By default the next one, and after the last the first. */
-  goToFault(fault = this.episode?.faults.find(({ first }) => first > this.step) ?? this.episode?.faults[0]) {
+  goToFault(
+    fault = this.episode?.faults.find(({ first }) => first > this.step) ?? this.episode?.faults[0],
+  ) {
     if (!fault) return;
     this.seek(fault.first);
     this.reveal(fault);
   }
 
-  reveal(fault) {
-    this.#signals.find(({ name }) => name === fault.field)?.reveal();
+  /** Shows a fault's signal, and the dimension that is not finite or has moved most at its step. */
+  async reveal({ field, first }) {
+    const index = this.#signals.findIndex(({ name }) => name === field);
+    if (index < 0) return;
+    const steps = [first, first ? first - 1 : Math.min(1, this.episode.length - 1)];
+    const rows = await Promise.all(steps.map((step) => this.#row(step)));
+    const [now, beside] = rows.map((row) => row.signals?.[index] ?? []);
+    const moves = now.map((value, i) =>
+      typeof value === "string" ? Infinity : Math.abs(value - beside[i]) || 0,
+    );
+    this.#signals[index]?.reveal(moves.indexOf(Math.max(...moves)));
   }
 }

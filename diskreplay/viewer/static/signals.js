@@ -10,24 +10,55 @@ export class Signal {
   #chosen;
   #episode;
   #drawn; // What the chart shows, or has asked for.
+  #values;
   #visible = false;
 
   constructor({ name, names, size }, seek) {
     Object.assign(this, { name, names });
     this.#chosen = names.slice(0, FIRST_DIMENSIONS).map((_, index) => index);
-    this.values = names.map(() => element("output"));
-    this.boxes = names.map(() => element("input", { type: "checkbox", onchange: () => this.#choose((i) => this.boxes[i].checked) }));
-    this.lines = names.map((text, i) =>
-      element("label", { title: text }, this.boxes[i], element("span", {}, text), this.values[i]),
+    this.outputs = names.map(() => element("output"));
+    this.boxes = names.map(() =>
+      element("input", {
+        type: "checkbox",
+        onchange: () => this.#choose((i) => this.boxes[i].checked),
+      }),
     );
-    const search = element("input", { placeholder: "Names, or 0-5, 9", ariaLabel: `Dimensions of ${name}` });
+    this.lines = names.map((text, i) =>
+      element("label", { title: text }, this.boxes[i], element("span", {}, text), this.outputs[i]),
+    );
+    const search = element("input", {
+      className: "search",
+      placeholder: "Choose: arm, 0-5, 9",
+      ariaLabel: `Dimensions of ${name}`,
+    });
     search.oninput = () => this.#search(search.value);
-    const legend = element("div", { className: "legend" }, names.length > FIRST_DIMENSIONS ? search : "", ...this.lines);
-    const remark = size > names.length ? `the first ${names.length} of ${number(size)} dimensions` : size > 1 ? `${size} dimensions` : "";
-    const summary = element("summary", {}, element("code", {}, name), " ", element("small", {}, remark));
+    const legend = element(
+      "div",
+      { className: "legend" },
+      names.length > FIRST_DIMENSIONS ? search : "",
+      ...this.lines,
+    );
+    const remark =
+      size > names.length
+        ? `the first ${names.length} of ${number(size)} dimensions`
+        : size > 1
+          ? `${size} dimensions`
+          : "";
+    const summary = element(
+      "summary",
+      {},
+      element("code", {}, name),
+      " ",
+      element("small", {}, remark),
+    );
     this.area = element("div", { className: "chart" });
     const className = `signal ${size === 1 ? "single" : ""}`;
-    this.element = element("details", { className, open: true }, summary, element("div", {}, this.area, legend));
+    this.element = element(
+      "details",
+      { className, open: true },
+      summary,
+      element("div", {}, this.area, legend),
+    );
 
     this.area.onpointerdown = this.area.onpointermove = (event) => {
       const plot = this.area.chart;
@@ -43,7 +74,11 @@ export class Signal {
   }
 
   #search(text) {
-    const terms = text.toLowerCase().split(",").map((term) => term.trim()).filter(Boolean);
+    const terms = text
+      .toLowerCase()
+      .split(",")
+      .map((term) => term.trim())
+      .filter(Boolean);
     const fits = (term, index) => {
       const [, low, high = low] = term.match(/^(\d+)(?:-(\d+))?$/) ?? [];
       return low ? low <= index && index <= high : this.names[index].toLowerCase().includes(term);
@@ -58,8 +93,13 @@ export class Signal {
     this.#draw();
   }
 
-  reveal() {
+  reveal(dimension) {
     this.element.open = true;
+    if (dimension >= 0) {
+      this.#choose((index) => index === dimension || this.#chosen.includes(index));
+      this.lines[dimension].hidden = false;
+      this.lines[dimension].scrollIntoView({ block: "nearest" });
+    }
     this.element.scrollIntoView({ block: "nearest" });
   }
 
@@ -69,13 +109,14 @@ export class Signal {
   }
 
   setValues(values) {
-    if (this.#visible) this.values.forEach((output, i) => (output.textContent = number(values[i])));
-    this.latest = values;
+    if (this.#visible)
+      this.outputs.forEach((output, i) => (output.textContent = number(values[i])));
+    this.#values = values;
   }
 
   async #draw() {
     if (!this.#visible || !this.#episode) return;
-    if (this.latest) this.setValues(this.latest);
+    if (this.#values) this.setValues(this.#values);
     const { last_id, length, revision } = this.#episode;
     const dimensions = this.#chosen;
     const colour = (index) => COLOURS[dimensions.indexOf(index) % COLOURS.length];
@@ -87,7 +128,9 @@ export class Signal {
     if (wanted === this.#drawn) return;
     this.#drawn = wanted;
     this.area.classList.add("loading");
-    const answer = await call("signal", { last_id, length, field: this.name, dimensions }).catch((error) => error);
+    const answer = await call("signal", { last_id, length, field: this.name, dimensions }).catch(
+      (error) => error,
+    );
     if (wanted !== this.#drawn) return;
     this.area.classList.remove("loading");
     if (answer instanceof Error) {

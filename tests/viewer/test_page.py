@@ -1,0 +1,189 @@
+import re
+
+import numpy as np
+import pytest
+
+from diskreplay import Field, ReplayBuffer
+from tests.inspection.graph_stores import with_graphs
+from tests.inspection.stores import writer
+from tests.report.test_report import MARKUP, PIXEL, browser  # noqa: F401 (a fixture)
+from tests.viewer.conftest import take
+
+expect = pytest.importorskip("playwright.sync_api").expect
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture
+def visit(browser, serve):  # noqa: F811
+    """Opens a store's page. It must raise nothing, and fetch nothing from elsewhere."""
+    page, errors, urls, addresses = (
+        browser.new_page(viewport={"width": 1366, "height": 768}),
+        [],
+        [],
+        [],
+    )
+    page.on("pageerror", lambda error: errors.append(str(error)))
+    page.on("console", lambda message: "Security" in message.text and errors.append(message.text))
+    page.on("request", lambda request: urls.append(request.url))
+
+    def visit(path, refusal="", check=False):
+        if not check:  # It would start a process.
+            page.route("**/api/check", lambda route: route.abort())
+        addresses.append(serve(path, refusal).address)
+        page.goto(addresses[-1])
+        return page
+
+    yield visit
+    page.close()
+    assert not errors
+    assert all(url.startswith(("data:", *addresses)) for url in urls)
+
+
+def shows(page, number, step):
+    """Every part of the player is at this step of this take."""
+    expect(page.locator("#texts bdi")).to_have_text(f"take {number}, step {step}")
+    colour = [40 + 50 * number, step, 0]
+    assert [image.evaluate(PIXEL) for image in page.locator("#pictures img").all()] == [
+        colour,
+        colour[::-1],
+    ]
+    expect(page.locator(".legend output").first).to_have_text(str(step))
+    expect(page.locator("#step")).to_contain_text(f"step {step}")
+
+
+def lists(page, *ids):
+    expect(page.locator("tbody td:first-child")).to_have_text([str(id) for id in ids])
+
+
+def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
+    page = visit(robot, "just looking")
+    shows(page, 0, 0)
+    expect(page.locator("#mode")).to_have_text("Read-only: just looking")
+    expect(page.locator("#drop")).to_be_hidden()
+    for key in ("ArrowRight", "Shift+ArrowRight", "ArrowRight", "ArrowLeft"):
+        page.keyboard.press(key)
+    shows(page, 0, 11)
+    page.keyboard.press("Space")
+    shows(page, 0, 19)
+    expect(page.locator("#play")).to_have_text("Play")
+    page.keyboard.press("ArrowDown")
+    shows(page, 1, 0)
+    chart = page.locator(".signal .u-over").first
+    chart.click(position={"x": chart.bounding_box()["width"] * 20 / 29, "y": 20})
+    shows(page, 1, 20)
+    page.locator("#scrub").fill("13")
+    shows(page, 1, 13)
+    page.get_by_label("Dimensions of obs/state").fill("hand_5, 0")
+    expect(page.locator(".signal").first.locator("label:has(:checked)")).to_have_text(
+        ["arm_013", "hand_524"]
+    )
+    page.wait_for_function("() => document.querySelector('.chart').chart.data[2][13] === 24")
+
+    page.locator("th", has_text="return").get_by_role("button").click()
+    lists(page, 20, 0, 60, 50)
+    page.locator("#add-filter").click()
+    page.get_by_label("Column", exact=True).select_option("label:task")
+    page.get_by_label("Value").fill("place")
+    page.keyboard.press("Enter")
+    lists(page, 20, 60)
+    page.wait_for_url(re.compile("episode=20&step=13&where"))
+    page.reload()
+    shows(page, 1, 13)
+    lists(page, 20, 60)
+    page.goto(page.url.split("#")[0] + "#episode=55")
+    shows(page, 2, 5)
+    page.goto(page.url.split("#")[0] + "#episode=100")
+    expect(page.locator("#no-episode")).to_contain_text("row 100 is not in the store")
+
+
+def test_a_fault_leads_to_its_frame_and_the_take_is_dropped_and_brought_back(visit, robot):
+    page, reader = visit(robot, check=True), ReplayBuffer(robot, mode="r")
+    page.locator(".finding", has_text="non_finite: obs/state").click()
+    shows(page, 1, 7)
+    lists(page, 20)
+    expect(page.locator("#faults")).to_contain_text("non_finite: obs/state · steps 7–9")  # noqa: RUF001
+    expect(page.locator(".legend label:has(:checked)", has_text="hand_4")).to_have_text("hand_4nan")
+    page.locator("#show").select_option("all")
+    shows(page, 0, 0)
+    page.keyboard.press("ArrowDown")
+    shows(page, 1, 0)
+    page.keyboard.press("f")
+    shows(page, 1, 7)
+
+    page.keyboard.press("x")
+    shows(page, 2, 0)
+    lists(page, 0, 50, 60)
+    assert len(reader) == 70
+    page.keyboard.press("l")
+    page.keyboard.type("good\n")
+    expect(page.locator("#labels button")).to_have_text("✓ good")
+    assert reader.episode_table()["good"].tolist() == [False, True, False]
+    page.keyboard.press("1")
+    expect(page.locator("#labels button")).to_have_text("✗ good")
+    page.keyboard.press("u")
+    expect(page.locator("#labels button")).to_have_text("✓ good")
+
+    page.locator("#show").select_option("dropped")
+    shows(page, 1, 0)
+    page.get_by_role("button", name="Restore", exact=True).click()
+    expect(page.locator("#no-rows")).to_have_text("No episode passes the filters.")
+    assert reader.episode_table()["good"].tolist() == [False, False, True, False]
+
+
+def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path):
+    with writer(tmp_path / "run", 50) as buffer:
+        page = visit(tmp_path / "run")
+        expect(page.locator("#no-rows")).to_have_text("The store has no episodes yet.")
+        expect(page.locator("#mode")).to_have_text("Read-only: another process is writing")
+        buffer.extend(take(0, 30))
+        shows(page, 0, 0)
+        page.locator("#scrub").fill("25")
+        buffer.extend(take(1, 30))
+        expect(page.locator("#name")).to_have_text("Episode 10")
+        expect(page.locator("#step")).to_have_text("step 15")
+        expect(page.locator("#texts bdi")).to_have_text("take 0, step 25")
+        page.locator("#follow").check()
+        shows(page, 1, 29)
+        buffer.extend(take(2, 8) | {"terminated": [False] * 8})
+        shows(page, 2, 7)
+    expect(page.locator("#drop")).to_be_visible()
+    page.route("**/api/state", lambda route: route.abort())
+    expect(page.locator("#trouble")).to_contain_text("The viewer does not answer")
+
+
+@pytest.mark.filterwarnings("error")
+def test_text_stays_text_and_awkward_values_are_shown(visit, tmp_path):
+    fields = {"ragged": Field("int8", (None,)), "info": Field("json")}
+    with writer(tmp_path / "<b>store", fields=fields) as buffer:
+        buffer.extend(
+            {MARKUP: np.full((2, 2), np.nan), f"{MARKUP}2": np.full((2, 16, 16), np.nan)},
+            text=[MARKUP] * 2,
+            info=[{"<i>": 1}] * 2,
+            ragged=[[1, 2], []],
+            wave=[1j, 2j],
+            empty=np.zeros((2, 0)),
+            reward=np.array([1e308, 1e308]),
+            tiny=np.array([1.0, 1 + 2e-16]),
+            wide=np.array([-1e300, 1e-300]),
+        )
+        buffer.label([0], **{MARKUP: MARKUP, "__proto__": True})
+        buffer.attrs["names"] = {MARKUP: [MARKUP, "<i>"]}
+    page = visit(tmp_path / "<b>store")
+    expect(page.locator("#texts bdi")).to_have_text([MARKUP, '{"<i>": 1}', "[1 2]", "1j"])
+    assert page.title() == "<b>store · diskreplay"
+    for part in ("thead", "tbody", "#labels", "#pictures", "#signals"):
+        assert MARKUP in page.locator(part).text_content()
+    expect(page.locator("#facts")).to_contain_text("return inf")
+    for signal in page.locator(".signal").all():
+        signal.scroll_into_view_if_needed()
+        expect(signal.locator("canvas")).to_be_visible()
+    assert page.locator("img[src=x], i").count() == 0
+
+
+def test_graphs_follow_the_step(visit, tmp_path):
+    page = visit(with_graphs(tmp_path / "store", faulty=True))
+    drawing = page.locator("#pictures .graph img").first
+    before = drawing.get_attribute("src")
+    page.keyboard.press("End")
+    expect(drawing).not_to_have_attribute("src", before)
+    assert drawing.evaluate("image => image.naturalWidth > 0")
