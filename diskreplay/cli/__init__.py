@@ -27,6 +27,7 @@ def diskreplay() -> None:
       diskreplay record CartPole-v1 cartpole.replay --steps 10000
       diskreplay info cartpole.replay
       diskreplay check hopper.hdf5
+      diskreplay view cartpole.replay
       diskreplay report cartpole.replay -o cartpole.html
     """
 

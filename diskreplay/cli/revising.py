@@ -50,8 +50,8 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
 def drop(path: Path, **filters: Any) -> None:
     """Take chosen episodes out of a store.
 
-    Only a checkpoint made before brings them back. `episodes`, given the same options, lists
-    what would go; `merge` into a new store frees the space.
+    `view --edit`, or an earlier checkpoint, brings them back. `episodes`, given the same options,
+    lists what would go; `merge` into a new store frees the space.
 
     \b
     Examples:
