@@ -15,6 +15,7 @@ from diskreplay.fields.codec import Codec, Form
 from diskreplay.marks import Marks
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
+from diskreplay.storage.entries import REVISIONS
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
 from diskreplay.storage.table import Version
 from diskreplay.storage.verify import raise_faults, verify_rows
@@ -108,7 +109,7 @@ class Snapshot:
     def verify(self, ids: Array) -> None:
         """Raise `CorruptStoreError` if any of these rows is damaged."""
         if self._unverified_log:
-            raise_faults(self._unverified_log.faults())
+            raise_faults(self._unverified_log.faults(of=REVISIONS))
             self._unverified_log = None
         if len(ids := ids[~self._verified.has(ids)]):
             with ExitStack() as stack:

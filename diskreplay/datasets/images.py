@@ -1,0 +1,117 @@
+"""Frames that a source holds as JPEG or PNG bytes."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, Series, stored_column
+from diskreplay.datasets.extras import needing
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_CHANNELS = {"L": 1, "I;16": 1, "LA": 2, "RGB": 3, "RGBA": 4}
+_CONVERTED = {"1": "L", "P": "RGB"}
+
+
+class _BadFrameError(DatasetError):
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(
+            f"a frame of {name!r} cannot be read ({cause}); "
+            f"to import the rest without it, pass skip=[{name!r}]"
+        )
+
+
+def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> Series | None:
+    """Frames, if the first of these rows of bytes is an image, perhaps with zeros after it."""
+
+    def fetch(start: int, stop: int) -> list[bytes]:
+        return [bytes(row).rstrip(b"\0") for row in read(start, stop)]
+
+    first = fetch(0, 1)[0]
+    if not first.startswith(_PNG) and not (first.startswith(_JPEG) and b"\xff\xd9" in first):
+        return None
+    try:
+        return encoded_frames(name, count, fetch)
+    except _BadFrameError:
+        return None
+
+
+def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[bytes]]) -> Series:
+    """A column of frames shaped like the first, given a way to fetch their bytes."""
+    first = fetch(0, 1)[0] if count else b""
+    if not first.startswith((_JPEG, _PNG)):
+        return Series.unreadable(name, "does not start with a JPEG or PNG frame")
+    shape, dtype = _with_image(name, first, _form)
+
+    def pixels(image: Any) -> Array:
+        if _form(image) != (shape, dtype):
+            raise ValueError(f"it is {_form(image)}, where the first is {shape, dtype}")
+        mode = _CONVERTED.get(image.mode)
+        return np.asarray(image.convert(mode) if mode else image).reshape(shape)
+
+    def read(start: int, stop: int) -> Array:
+        frames = fetch(start, stop)
+        if first.startswith(_JPEG) and all(data.startswith(_JPEG) for data in frames):
+            return np.array(frames, dtype=TEXT)
+        return np.stack([_with_image(name, data, pixels) for data in frames])
+
+    column = stored_column(name, (count, *shape), np.dtype(dtype), read)
+    return replace(column, compress="jpeg") if first.startswith(_JPEG) else column
+
+
+def _form(image: Any) -> tuple[tuple[int, int, int], str]:
+    mode = _CONVERTED.get(image.mode, image.mode)
+    if mode not in _CHANNELS:
+        raise ValueError(f"its colours are {mode}")
+    return (image.height, image.width, _CHANNELS[mode]), "uint16" if mode == "I;16" else "uint8"
+
+
+def _with_image(name: str, data: bytes, use: Callable[[Any], Any]) -> Any:
+    """Pillow reads the header at once, and the pixels only when asked."""
+    with needing("images"):
+        from PIL import Image
+    try:
+        return use(Image.open(io.BytesIO(data), formats=["JPEG", "PNG"]))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise _BadFrameError(name, error) from error
+
+
+def decoded_jpegs(column: Series, files: Array) -> Array:
+    """The pixels of a column's JPEG bytes, as a "jpeg" field would give them."""
+    with needing("images"):
+        from diskreplay.fields.images import jpeg
+    frames = np.empty((len(files), *column.shape[1:]), np.uint8)
+    try:
+        for data, frame in zip(files, frames, strict=True):
+            jpeg.check(data)
+            jpeg.decode((data,), np.atleast_3d(frame))
+    except ValueError as error:
+        raise _BadFrameError(column.name, error) from error
+    return frames
+
+
+def from_opencv(column: Series) -> Series:
+    """JPEG frames whose colours are right as OpenCV decodes them, with red and blue exchanged."""
+    with needing("images"):
+        from diskreplay.fields.images.jpeg import SWAPPED
+
+    def read(start: int, stop: int) -> Array:
+        frames = column.read(start, stop)
+        if frames.dtype != TEXT:
+            return frames[..., ::-1]
+        return np.array([data + SWAPPED for data in frames], dtype=TEXT)
+
+    return replace(column, read=read)
+
+
+def as_png(frame: Array) -> bytes:
+    """An RGB frame's bytes."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "PNG", compress_level=1)
+    return file.getvalue()
