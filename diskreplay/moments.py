@@ -47,13 +47,13 @@ def _measure_bytes(memory: Array, starts: Array, size: int) -> tuple[int, int, i
 class Moments:
     """Of values along axis 0, so that each figure is shaped like one value."""
 
-    count: int = 0
+    count: Any = 0
     low: Any = None
     high: Any = None
     mean: Any = 0.0
     squares: Any = 0.0
     """The sum of squared distances from the mean."""
-    non_finite: int = 0
+    non_finite: Any = 0
     """How many values were left out."""
 
     @classmethod
@@ -79,6 +79,22 @@ class Moments:
         return cls.of(values)
 
     @classmethod
+    def of_columns(cls, values: Array) -> "Moments":
+        """Of the finite numbers in each column, so that even the counts are arrays."""
+        finite = np.isfinite(values)
+        count = finite.sum(axis=0)
+        with np.errstate(all="ignore"):
+            mean = values.sum(axis=0, where=finite) / np.maximum(count, 1)
+            squares = np.square(values - mean).sum(axis=0, where=finite)
+        low = values.min(axis=0, where=finite, initial=np.inf)
+        high = values.max(axis=0, where=finite, initial=-np.inf)
+        return cls(count, low, high, mean, squares, len(values) - count)
+
+    def columns(self) -> list["Moments"]:
+        figures = self.count, self.low, self.high, self.mean, self.squares, self.non_finite
+        return [Moments(*own) for own in zip(*(each.tolist() for each in figures), strict=True)]
+
+    @classmethod
     def of_bytes(cls, memory: Array, starts: Array, size: int) -> "Moments":
         """Of the `size` bytes from each of `starts`."""
         if not (count := len(starts) * size):
@@ -88,13 +104,13 @@ class Moments:
 
     def __add__(self, other: "Moments") -> "Moments":
         non_finite = self.non_finite + other.non_finite
-        if not (self.count and other.count):
-            return replace(self if self.count else other, non_finite=non_finite)
+        if self.low is None or other.low is None:
+            return replace(other if self.low is None else self, non_finite=non_finite)
         count = self.count + other.count
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         # Each is about its own mean, so a large offset costs no precision.
         with np.errstate(all="ignore"):
-            gap, share = other.mean - self.mean, other.count / count
+            gap, share = other.mean - self.mean, other.count / np.maximum(count, 1)
             squares = self.squares + other.squares + gap * (gap * (self.count * share))
             return Moments(count, low, high, self.mean + gap * share, squares, non_finite)
 

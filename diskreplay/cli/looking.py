@@ -18,11 +18,14 @@ from diskreplay.cli.terminal import (
     print_table,
     say,
 )
+from diskreplay.fields.tree import is_under
 from diskreplay.inspection.locating import snapshot_of
 from diskreplay.inspection.wording import (
+    QUANTILES,
     compression,
     counted,
     form,
+    indexed,
     number,
     size,
     some_ids,
@@ -95,9 +98,20 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
 
 @click.command()
 @click.argument("path", type=EXISTING)
+@click.option(
+    "--quantile",
+    "-q",
+    "quantiles",
+    type=click.FloatRange(0, 1),
+    multiple=True,
+    default=QUANTILES,
+    show_default=True,
+    help="Give these quantiles of each dimension.",
+)
+@click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of these fields.")
 @json_option
-def stats(path: Path, as_json: bool) -> None:
-    """Measure every field, and the episodes.
+def stats(path: Path, quantiles: tuple[float, ...], keys: tuple[str, ...], as_json: bool) -> None:
+    """Measure every field, each of its dimensions, and the episodes.
 
     A field's figures are over all its elements, and leave out NaN and infinity. Returns and
     lengths are those of the complete episodes. PATH is a store, or a dataset that `import` can
@@ -106,9 +120,12 @@ def stats(path: Path, as_json: bool) -> None:
     \b
     Examples:
       diskreplay stats pong.replay
+      diskreplay stats robot.replay --field action -q 0.01 -q 0.99
       diskreplay stats hopper.hdf5 --json
     """
-    found = inspection.stats(path, progress=True)
+    found = inspection.stats(path, quantiles=quantiles, progress=True)
+    if keys:
+        found["dimensions"] = _under(found["dimensions"], keys)
     if as_json:
         return print_json(found)
     summary, shown = found["episodes"], ("min", "max", "mean", "std")
@@ -121,6 +138,31 @@ def stats(path: Path, as_json: bool) -> None:
     _print_figures("field", found["fields"], (*shown, "non_finite"))
     sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
     _print_figures("graph", sizes, shown)
+    _print_dimensions(found, None if keys else _TABLE_ROWS)
+
+
+def _under(fields: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    for key in keys:
+        if not any(is_under(name, key) for name in fields):
+            raise click.UsageError(f"No field {key!r} has dimensions; these do: {list(fields)}.")
+    return {name: sets for name, sets in fields.items() if any(is_under(name, k) for k in keys)}
+
+
+def _print_dimensions(found: dict[str, Any], most: int | None) -> None:
+    """Unless all are wanted, without each `next_X`, which would all but repeat its `X`."""
+    fields, rows, hidden = found["dimensions"], [], 0
+    for field, sets in fields.items():
+        if not (most and "next_" in field and field.replace("next_", "", 1) in fields):
+            hidden += len(sets) - len(sets[:most])
+            for own in sets[:most]:
+                figures = own["mean"], own["std"], own["min"], *own["quantiles"], own["max"]
+                rows.append((indexed(field, own["name"]), *map(number, figures)))
+    if rows:
+        say()
+        shares = (f">{100 * share:g}%" for share in found["quantiles"])
+        print_table(["dimension", ">mean", ">std", ">min", *shares, ">max"], rows)
+    if hidden:
+        say(f"and {hidden:,} more; see --field")
 
 
 def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> None:

@@ -1,6 +1,7 @@
 """`stats` and `episodes`: the figures of every field, and of every episode."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,12 @@ import numpy as np
 from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
+from diskreplay.inspection.dimensions import measure_dimensions
 from diskreplay.inspection.locating import Inspected, snapshot_of
 from diskreplay.inspection.numbers import in_heap, numbers_in, rows_before, shared_rows
+from diskreplay.inspection.wording import QUANTILES
 from diskreplay.moments import Moments
+from diskreplay.sampling.statistics import as_shares
 from diskreplay.snapshot import Run, Snapshot, row_bytes
 from diskreplay.storage.layout import Array
 
@@ -40,7 +44,9 @@ def rows_of_episode(snapshot: Snapshot, id: int) -> Array:
     return snapshot.shift(np.array(id), np.arange(-step, remaining + 1))
 
 
-def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
+def stats(
+    source: Inspected, *, quantiles: Sequence[float] = QUANTILES, progress: bool = False
+) -> dict[str, Any]:
     """Figures over every row. Each set has `min`, `max`, `mean`, `std` and `non_finite`.
 
     The first four leave out NaN and infinity, and are `None` if nothing else is there.
@@ -50,10 +56,14 @@ def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
         array in a graph, as in `"obs.x"`; `graphs`, a set for the `nodes` and the `edges` of each
         graph field; and `episodes`, with their `count`, how many are `complete`, a count for
         each of the `endings`, and the `length` and `return` of the complete ones, whose sets
-        have a `median` too.
+        have a `median` too. `dimensions` has, for each field of up to 1,024 real numbers that is
+        no image, a set for each of them, with its `name` and its `quantiles` at the shares listed
+        in `quantiles`. Where a field has over 8 million numbers, those are of a random sample.
     """
+    shares = as_shares(quantiles)
     with snapshot_of(source, progress) as snapshot:
-        return measure(snapshot, snapshot.episode_table())
+        figures = measure(snapshot, snapshot.episode_table()) | {"quantiles": shares.tolist()}
+        return figures | {"dimensions": measure_dimensions(snapshot, shares)}
 
 
 def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:

@@ -84,7 +84,8 @@ class Motion:
 
     def _read(self, ids: Array) -> Array:
         parts = [matrix(self._snapshot, name, ids) for name in self._names]
-        return np.nan_to_num(np.hstack([np.zeros((len(ids), 0)), *parts]), posinf=0, neginf=0)
+        values = np.hstack([np.zeros((len(ids), 0)), *parts])
+        return np.where(np.isfinite(values), values, 0)
 
     def moved(self, ids: Array) -> bool:
         """Whether any of these rows is further from the first than a usual step would take it."""
@@ -157,8 +158,8 @@ class Footage:
             flat = ids[np.ptp(small, axis=1) <= _FLAT * self._level]
             for ids, values in self._snapshot.pieces(self._name, flat) if len(flat) else ():
                 self._blanks.add(ids[[_is_flat(frame, self._level) for frame in _plain(values)]])
-        self._repeats += np.count_nonzero(repeats)
-        self._pauses += np.count_nonzero(repeats == 1)
+        self._repeats += int((repeats > 0).sum())
+        self._pauses += int((repeats == 1).sum())
         ids, repeats = run.ids[repeats >= _REPEATS], repeats[repeats >= _REPEATS]
         firsts = self._snapshot.shift(ids, -repeats)
         self._stills.update(zip(firsts.tolist(), repeats.tolist(), strict=True))

@@ -50,6 +50,16 @@ def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
     return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
 
 
+def finite_quantiles(table: Array, shares: Any, *, whole: bool = False) -> Array:
+    """Of each column's finite numbers, or zero. With `whole`, the lower of two, not a blend."""
+    ordered = np.where(np.isfinite(table), table, np.nan).T.copy()
+    ordered.sort()
+    places = np.outer(shares, np.isfinite(table).sum(axis=0) - 1).clip(0)
+    ranks = np.array([np.floor(places), np.floor(places) if whole else np.ceil(places)], np.int64)
+    low, high = np.nan_to_num(ordered[np.arange(len(ordered)), ranks])
+    return np.where(low == high, low, low * (1 - places % 1) + high * (places % 1))
+
+
 def rows_before(run: Run) -> Array:
     """For each row, where in the run its episode's last lies; or `NO_ROW`, or `EARLIER_RUN`."""
     headers = run.records[HEADER_NAME]

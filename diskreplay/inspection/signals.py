@@ -13,7 +13,14 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.numbers import MAX_DIMENSIONS, NO_ROW, Sample, in_place, matrix
+from diskreplay.inspection.numbers import (
+    MAX_DIMENSIONS,
+    NO_ROW,
+    Sample,
+    finite_quantiles,
+    in_place,
+    matrix,
+)
 from diskreplay.inspection.wording import dimension_names, indexed, number
 from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
@@ -24,7 +31,7 @@ _FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
 _USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
 _APART, _APART_TOGETHER, _SURELY_TOGETHER, _APART_REWARD = 10, 3, 6, 100
 _TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
-_LATE, _JITTER, _WRAPPED = 1.75, 10, 3
+_LATE, _JITTER = 1.75, 10
 _PIECE_NUMBERS, _BLOCK = 1 << 19, 128
 _HUGE, U = np.finfo(np.float64).max, np.uint64
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
@@ -63,18 +70,11 @@ def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, o
                     flags[row] = True
 
 
-def _quantiles(values: Array, *shares: float) -> Array:
-    """Of each column's finite numbers, or zero."""
-    ordered = np.sort(np.where(np.isfinite(values), values, np.nan).T)
-    ranks = np.outer(shares, np.isfinite(values).sum(axis=0) - 1).astype(np.int64)
-    return np.asarray(np.nan_to_num(ordered[np.arange(len(ordered)), ranks]))
-
-
 class _Tail:
     """The largest sizes in each column: enough to find those that stand apart from the rest."""
 
     def __init__(self, sample: Array) -> None:
-        self._median, self.usual = _quantiles(sample, 0.5, _USUAL)
+        self._median, self.usual = finite_quantiles(sample, [0.5, _USUAL], whole=True)
         self.floor = _UNUSUAL * self.usual
         self._reach = np.where(sample <= self.floor, sample, 0).max(axis=0, initial=0)
         self._counts = np.zeros((sample.shape[1], len(_EDGES) - 1), np.int64)
@@ -110,7 +110,7 @@ class Signal:
         self._marks = Marks(self._snapshot.first, self._snapshot.end)
         self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
         values = matrix(self._snapshot, self._name, sample.ids)
-        self._centre = _quantiles(values, 0.5)[0]
+        self._centre = finite_quantiles(values, [0.5])[0]
         self._values = _Tail(abs(values - self._centre))
         reach: Any
         least: Any
@@ -118,11 +118,12 @@ class Signal:
         reach, least, most = self._values.floor, -np.inf, np.inf
         self._period = np.zeros(1)
         if self._is_clock:
-            self._period, slow = _quantiles(values - self._at(sample.previous), 0.5, 0.9)
+            steps = values - self._at(sample.previous)
+            self._period, slow = finite_quantiles(steps, [0.5, 0.9], whole=True)
             late = np.maximum(_LATE * self._period, slow + _JITTER * (slow - self._period))
             reach, least, most = _HUGE, 0, np.where(self._period > 0, late, _HUGE)
         if is_state:
-            steps = _leaps(values, self._at(sample.previous))
+            steps = abs(values - self._at(sample.previous))
             self._steps = _Tail(steps)
             self._together = _Tail(self._shared(steps))
             least, most = -self._steps.floor, self._steps.floor
@@ -134,6 +135,13 @@ class Signal:
         values = np.full((len(ids), len(self._centre)), np.nan)
         values[ids >= 0] = matrix(self._snapshot, self._name, ids[ids >= 0])
         return values
+
+    def _leaps(self, values: Array, before: Array) -> Array:
+        """The size of each step. An angle that wraps or a quaternion that flips hardly moves."""
+        steps = abs(values - before)
+        around = np.minimum.reduce([abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)])
+        steps = np.where(around <= self._steps.floor, np.minimum(around, steps), steps)
+        return np.where(np.isfinite(steps), steps, np.nan)
 
     def _shared(self, steps: Array) -> Array:
         """The multiple of their usual steps that a third of the moving dimensions reach."""
@@ -171,7 +179,7 @@ class Signal:
             else:
                 self._values.add(abs(values - self._centre))
             if self._is_state:
-                self._steps.add(steps := _leaps(values, before))
+                self._steps.add(steps := self._leaps(values, before))
                 self._together.add(self._shared(steps))
         yield from broken.plain(f"{self._name} has NaN or infinite values in {broken.rows}.")
         yield from late.plain(
@@ -213,25 +221,18 @@ class Signal:
         together = self._together.limits(_APART_TOGETHER, self._rare, 1).clip(max=_SURELY_TOGETHER)
 
         def is_jump(steps: Array) -> Array:
-            return np.c_[steps >= alone, self._shared(steps) >= together].any(axis=1)
+            return np.hstack([steps >= alone, self._shared(steps) >= together]).any(axis=1)
 
         finding = Finding(snapshot, "jump", self._name)
         for ids, values, before in self._marked():
-            found = is_jump(_leaps(values, before))
+            found = is_jump(self._leaps(values, before))
             ids, values, before = ids[found], values[found], before[found]
             earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
             # A spike or a bounce is several large steps. In an episode's first, things settle.
             around = np.maximum(abs(before - earlier), np.nan_to_num(abs(later - values)))
-            steps = _leaps(values, before)
+            steps = self._leaps(values, before)
             finding.add(ids[is_jump(np.where(steps >= _LONE * around, steps, 0))])
         yield from finding.plain(
             f"{self._name} jumps from the row before in {finding.rows}, and no episode ends there. "
             "An end flag or some rows may be missing."
         )
-
-
-def _leaps(values: Array, before: Array) -> Array:
-    """The size of each step. An angle that wraps, or a quaternion that flips, has hardly moved."""
-    steps = abs(values - before)
-    around = np.minimum.reduce([abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)])
-    return np.where(np.isfinite(steps), np.where(around < steps / _WRAPPED, around, steps), np.nan)

@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.fields.field import is_bfloat16
 
+QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 _SHOWN_IDS = 30
 
 

@@ -14,12 +14,17 @@ from diskreplay.storage.layout import Array
 MAX_QUANTILES = 1000
 
 
-def field_stats(sources: Sequence[Source], key: str, wanted: Any) -> dict[str, Array]:
+def as_shares(wanted: Any) -> Array:
     shares = np.array(wanted, np.float64, ndmin=1)
     if shares.ndim > 1 or len(shares) > MAX_QUANTILES or not ((shares >= 0) & (shares <= 1)).all():
         raise SchemaError(
             f"quantiles are up to {MAX_QUANTILES} numbers from 0 to 1, got {wanted!r:.80}"
         )
+    return shares
+
+
+def field_stats(sources: Sequence[Source], key: str, wanted: Any) -> dict[str, Array]:
+    shares = as_shares(wanted)
     schemas = [source.snapshot.schema for source in sources]
     forms = {schema.require_numbers(key).field.brief() for schema in schemas if schema.fixed}
     if len(forms) > 1:

@@ -43,6 +43,16 @@ def test_tables_have_the_figures(run, store):
     assert "is intact: 27 rows" in run("verify", store).out
 
 
+def test_stats_lists_dimensions_by_name(run, store):
+    with writer(store) as buffer:
+        buffer.attrs["names"] = {"obs": ["hip", "knee\x1b", "foot"]}
+    out = run("stats", store).out
+    assert "obs[knee\\x1b]" in out
+    assert "next_obs[" not in out
+    out = run("stats", store, "-f", "next_obs", "-q", "0.025").out
+    assert re.search(r"min +2.5% +max\n *next_obs\[hip\]", out)
+
+
 def test_looking_changes_no_file(run, store, tmp_path):
     before = contents(store)
     for command in LOOKING:

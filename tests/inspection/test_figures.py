@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from diskreplay import Field, inspection
+from diskreplay import Field, SchemaError, inspection
 from tests.helpers import shared
 from tests.inspection.stores import episode, with_episodes, writer
 from tools.bench.measure import folder_bytes
@@ -169,3 +169,24 @@ def test_a_minari_folder_is_read_directly():
     assert (found["rows"], found["episodes"]["endings"]["truncated"]) == (6729, 25)
     assert found["episodes"]["return"]["mean"] * 25 == pytest.approx(20070.3308)
     assert inspection.info(path)["bytes"] == folder_bytes(path / "data")
+
+
+def test_each_dimension_has_its_name_figures_and_quantiles(tmp_path):
+    values = np.random.default_rng(0).normal([1e6, 0, 0], [1, 5, 1], (9000, 3))
+    values[::7, 1], values[:, 2] = np.inf, np.nan
+    with writer(tmp_path) as buffer:
+        frames = np.zeros((9000, 16, 16), np.uint8)
+        buffer.extend(state=values, grid=np.ones((9000, 2, 2), np.int8), frame=frames)
+        buffer.attrs["names"] = {"state": ["x", "y", "z"], "grid": ["too few"]}
+    found = inspection.stats(tmp_path, quantiles=[0, 0.123, 1])
+    assert (found["quantiles"], list(found["dimensions"])) == ([0, 0.123, 1], ["state", "grid"])
+    names = [each["name"] for sets in found["dimensions"].values() for each in sets]
+    assert names == ["x", "y", "z", "0, 0", "0, 1", "1, 0", "1, 1"]
+    *finite, broken = found["dimensions"]["state"]
+    for figures, column in zip(finite, values.T, strict=False):
+        assert_figures(figures, column)
+        expected = np.quantile(column[np.isfinite(column)], [0, 0.123, 1])
+        assert figures["quantiles"] == pytest.approx(expected, rel=1e-12)
+    assert (broken["mean"], broken["quantiles"], broken["non_finite"]) == (None, [None] * 3, 9000)
+    with pytest.raises(SchemaError, match="from 0 to 1"):
+        inspection.stats(tmp_path, quantiles=[50])
