@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from diskreplay.copying import mean_std, merge, split
     from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
+    from diskreplay.mirroring.transfer import pull
     from diskreplay.reading.batch import Batch, by_agent
     from diskreplay.threads import set_num_threads
     from diskreplay.view import mix
@@ -41,6 +42,7 @@ __all__ = [
     "mean_std",
     "merge",
     "mix",
+    "pull",
     "set_num_threads",
     "split",
 ]
@@ -56,6 +58,7 @@ _HOMES = {
     "mean_std": "copying",
     "merge": "copying",
     "mix": "view",
+    "pull": "mirroring.transfer",
     "set_num_threads": "threads",
     "split": "copying",
 }

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from diskreplay.storage.system import sync_file, sync_folder
+from diskreplay.urls import local_path
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """A path to build at, which is synced and renamed to `target` if the block succeeds."""
-    _refuse_existing(target)
+    _refuse_existing(local_path(target))
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".diskreplay-partial-", dir=target.parent) as folder:
         draft = Path(folder) / target.name

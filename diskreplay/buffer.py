@@ -17,6 +17,9 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
 from diskreplay.kinds import ViewKinds
+from diskreplay.mirroring.folder import Folder
+from diskreplay.mirroring.mirror import Mirror
+from diskreplay.mirroring.transfer import place_of, send
 from diskreplay.reading.batch import as_rows
 from diskreplay.reading.offsets import Offsets
 from diskreplay.sampling.query import Part, Query
@@ -27,6 +30,7 @@ from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.verify import verify
 from diskreplay.storage.writer import Writer
 from diskreplay.store import Store, open_store
+from diskreplay.urls import local_path
 from diskreplay.view import View
 
 _MAX_VIEWS = 64
@@ -53,8 +57,13 @@ class ReplayBuffer(View, ViewKinds[View]):
         detect_resets: Whether an `obs` other than the `next_obs` before it starts an episode.
         seed: Seeds this handle's sampling.
         output: Whether batches hold `"torch"` tensors or `"numpy"` arrays.
+        mirror: A folder or a URL that keeps a copy. It is pulled first, if `path` is absent or
+            behind. A writer pushes to it in the background, and in `checkpoint`, `state_dict`
+            and `close`, which raise if that fails.
+        mirror_every: The seconds from one background push to the next.
 
     Raises:
+        DiskReplayError: The store and its mirror each hold something that the other does not.
         StoreLockedError: Another handle is writing to the store.
         SchemaError: An argument contradicts what the store holds.
         CorruptStoreError: One of its files is damaged or missing.
@@ -71,12 +80,19 @@ class ReplayBuffer(View, ViewKinds[View]):
         detect_resets: bool = True,
         seed: int | None = None,
         output: Literal["torch", "numpy"] = "torch",
+        mirror: str | os.PathLike[str] | None = None,
+        mirror_every: float = 60,
     ) -> None:
         options = Options(dict(fields or {}), dict(roles or {}), bool(detect_resets))
         if seed is not None:
             seed = check_seed(seed)
-        folder = Path(path).expanduser().resolve()
-        self.__setstate__(open_store(folder, _capacity(capacity), mode, options, seed, output))
+        folder, capacity = local_path(path).resolve(), _capacity(capacity)
+        copy = None if mirror is None else Mirror(folder, mirror, mirror_every)
+        if copy:
+            copy.catch_up(mode)
+        self.__setstate__(open_store(folder, capacity, mode, options, seed, output))
+        if copy and self.store.writer:
+            self.mirror: Mirror | None = copy.start(self.store)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), self.store
@@ -84,6 +100,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     def __setstate__(self, store: Store) -> None:
         super().__init__(Query([Part(store, Offsets())]))
         self.store, self.appender = store, Appender(store)  # Inner API, like `query`.
+        self.mirror = None  # Inner API too.
         self._views: dict[object, View] = {}
 
     def __enter__(self) -> Self:
@@ -243,11 +260,35 @@ class ReplayBuffer(View, ViewKinds[View]):
         self.store.commit_with(Writer.commit)
 
     def close(self) -> None:
-        """Commit, and let go of the store. Batches stay valid; views do not."""
-        if self.store.writer:
+        """Commit, let go of the store, and push to any mirror. Batches stay valid; views do not."""
+        if not self.store.writer:
+            return self.store.reader.close()
+        try:
             self.store.commit_with(Writer.close)
-        else:
-            self.store.reader.close()
+        finally:
+            # Even after a commit that failed: the copy may then be all that lasts.
+            if self.store.reader.closed and (mirror := self.mirror):
+                self.mirror = None
+                mirror.close()
+
+    def push(self, target: str | os.PathLike[str], *, progress: bool = False) -> None:
+        """Make `target` a whole copy of the store as of now, sending only what it lacks.
+
+        Other threads and processes may write meanwhile. If this is cut short, the old copy stays.
+
+        Args:
+            target: A folder, which becomes a store, or a URL that fsspec knows.
+            progress: Whether to draw a bar, if stderr is a terminal.
+
+        Raises:
+            DiskReplayError: `target` holds another store, or changes that this one does not have.
+            CorruptStoreError: What would be sent is damaged.
+            OSError: `target` is full, or cannot be reached.
+        """
+        place, uuid = place_of(target), self.store.reader.latest().table.state.uuid
+        if self.store.writer:
+            self.commit()  # So that no loss of power here leaves the copy ahead.
+        send(Folder(self.path), place, uuid=uuid, progress=progress)
 
     def verify(self) -> None:
         """Check every checksum, those of checkpoints included.
@@ -328,6 +369,8 @@ class ReplayBuffer(View, ViewKinds[View]):
         generator = self.store.generator.state
         pin = self.store.commit_with(lambda writer: checkpoints.create(writer, name, generator))
         store = self.store.reader.latest().table.state.uuid
+        if self.mirror:
+            self.mirror.push()
         return {"store": store, "checkpoint": pin.name, "file": pin.file}
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:

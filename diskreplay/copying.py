@@ -22,6 +22,7 @@ from diskreplay.moments import Moments
 from diskreplay.progress import progress_bar
 from diskreplay.sampling.source import Piece, Source, rows_to_copy
 from diskreplay.storage.layout import Array
+from diskreplay.urls import local_path
 from diskreplay.view import View
 
 Sourced = View | str | os.PathLike[str]
@@ -103,7 +104,7 @@ def merge(
         choice.append((source, np.flatnonzero(chosen)))
     if not any(len(positions) for _, positions in choice):
         raise NotEnoughDataError(f"none of the {sum(map(len, found))} episodes is chosen")
-    with staged(Path(path).expanduser()) as draft:
+    with staged(local_path(path)) as draft:
         _build(choice, draft, declared, compress, progress)
     return ReplayBuffer(path, output=output)
 
@@ -129,7 +130,7 @@ def split(
     check_output(output)
     if not 0 < fraction < 1:
         raise DatasetError(f"fraction must be above 0 and below 1, not {fraction!r}")
-    paths = [Path(path).expanduser().resolve() for path in (train, validation)]
+    paths = [local_path(path).resolve() for path in (train, validation)]
     if paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]):
         raise DatasetError(
             f"train and validation need separate paths, not {train} and {validation}"

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from functools import partial
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
 
 
 @contextmanager
-def progress_bar(verb: str, total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    verb: str, total: int, wanted: bool, in_bytes: bool = False
+) -> Iterator[Callable[[int], None]]:
     """A function that counts rows as done. The bar is drawn on stderr, if that is a terminal."""
     with Progress(
         *Progress.get_default_columns(),
-        MofNCompleteColumn(),
+        DownloadColumn() if in_bytes else MofNCompleteColumn(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

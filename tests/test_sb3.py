@@ -384,3 +384,30 @@ def test_a_run_that_has_not_moved_leaves_a_backup_beside_its_saves_alone(tmp_pat
     model.load_replay_buffer(saves / "buffer")
     model.learn(3).replay_buffer.close()
     assert [rows_in(tmp_path / "store"), rows_in(saves / "store")] == [13, 20]
+
+
+@pytest.mark.parametrize("same_path", [True, False])
+def test_a_mirrored_run_goes_on_where_its_store_is_gone(tmp_path, same_path):
+    shared, path = tmp_path / "shared", tmp_path / "node" / "replay"
+    options = {"mirror": shared / "replay"}
+    model = make_model(make_envs(), path, options=options).learn(40)
+    model.save(shared / "model")
+    model.save_replay_buffer(shared / "buffer")
+    saved = model.replay_buffer.store[:]["obs"]
+    model.learn(8).replay_buffer.close()
+    shutil.rmtree(path.parent)
+
+    path = path if same_path else tmp_path / "other" / "replay"
+    moved = {} if same_path else {"replay_buffer_kwargs": options | {"path": path}}
+    model = DQN.load(shared / "model", make_envs(), **moved)
+    model.load_replay_buffer(shared / "buffer")
+    assert model.replay_buffer.store.path == path
+    assert torch.equal(model.replay_buffer.store[:]["obs"], saved)
+    model.learn(4).replay_buffer.close()
+    shutil.rmtree(path.parent)
+
+    model = DQN.load(shared / "model", make_envs(), **moved).learn(4)
+    assert (model.replay_buffer.store.path, model.replay_buffer.size()) == (path, 48)
+    model.replay_buffer.close()
+    with pytest.raises(ValueError, match="no password"):
+        make_model(make_envs(), path, options={"mirror": "memory://me:hunter2@host/run"})

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, looking, repairing, revising
+from diskreplay.cli import copying, looking, mirroring, repairing, revising
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
@@ -31,8 +31,9 @@ def diskreplay() -> None:
     """
 
 
-for _command in (*looking.COMMANDS, *revising.COMMANDS, *repairing.COMMANDS, *copying.COMMANDS):
-    diskreplay.add_command(_command)
+for _module in (looking, revising, repairing, copying, mirroring):
+    for _command in _module.COMMANDS:
+        diskreplay.add_command(_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from diskreplay.fields.arguments import (
@@ -18,6 +17,7 @@ from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
 from diskreplay.reading.offsets import Offsets
 from diskreplay.storage.layout import MAX_IDS
+from diskreplay.urls import local_path
 from diskreplay.view import MAX_VIEWS
 
 
@@ -61,7 +61,7 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
             "detect_resets": detect_resets,
         }
         ensure_connected()
-        folder = Path(path).expanduser().absolute()  # Links are for each node to follow.
+        folder = local_path(path).absolute()  # Links are for each node to follow.
         super().__init__(Shards(folder, count, options), Offsets(), seeds, output)
 
     episode_table, locate, shift = refusals("episode_table", "locate", "shift")

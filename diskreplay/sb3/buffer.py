@@ -13,6 +13,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from diskreplay import urls
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DiskReplayError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
@@ -20,6 +21,7 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.gym.rows import RowInPlace, fits_in_place
+from diskreplay.mirroring.mirror import Mirror
 from diskreplay.sb3 import actions, handles, runs
 from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
@@ -45,7 +47,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         compress: Whether observations are compressed.
         keep_saves: How many of the newest `save_replay_buffer` files stay loadable. Each holds
             on to the disk space of its rows. `None`: all.
+        mirror: A folder or a URL that keeps a copy, as for `ReplayBuffer`. It is pulled at first
+            use, and `save_replay_buffer` pushes to it.
+        mirror_every: The seconds from one background push to the next.
     """
+
+    _mirror: tuple[str, float] | None = None
 
     def __init__(
         self,
@@ -64,6 +71,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         channels_order: str | Mapping[str, str] | None = None,
         compress: bool = False,
         keep_saves: int | None = None,
+        mirror: str | os.PathLike[str] | None = None,
+        mirror_every: float = 60,
     ) -> None:
         if optimize_memory_usage:
             raise ValueError("leave optimize_memory_usage off: a store keeps each observation once")
@@ -75,7 +84,15 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self._path, self._compress = Path(path).expanduser().resolve(), compress
+        self._path, self._compress = urls.local_path(path).resolve(), compress
+        if mirror is not None:
+            if urls.is_url(mirror) and urls.secrets(os.fspath(mirror)):
+                raise ValueError(
+                    "SB3 saves replay_buffer_kwargs with the model, so the mirror's URL may hold "
+                    "no password or query; give credentials in the environment or a config file"
+                )
+            place = Mirror(self._path, mirror, mirror_every).name
+            self._mirror = place, mirror_every
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
@@ -114,16 +131,22 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         own, has_moved = self._path, saved.get("from") != str(folder)
         if isinstance(current, DiskReplayBuffer):
             own, start = current._path, current._loaded_from  # noqa: SLF001
-            if start and (has_moved or own != self._path):  # Else a copy nearby is a backup.
+            self._mirror = current._mirror  # noqa: SLF001
+            # If neither has moved, a copy nearby is a backup.
+            if start and not self._mirror and (has_moved or own != self._path):
                 own = runs.nearest_copy(own, saved["store"], start)
-        if own != self._path and runs.identity(own) == saved["store"]:
+        if self._mirror:  # No search, which might take the mirror itself for the run's store.
+            self._path = own
+            self._pull()
+        elif own != self._path and runs.identity(own) == saved["store"]:
             self._path = own
         elif has_moved:
             self._path = runs.nearest_copy(self._path, saved["store"], folder)
         if not self._path.exists():
             raise FileNotFoundError(
                 f"this replay buffer's rows were in {self._path}, now gone; if they were moved, "
-                "give the model replay_buffer_kwargs={'path': ...} with their new place"
+                "give the model replay_buffer_kwargs={'path': ...} with their new place, or "
+                "with the 'mirror' that holds them"
             )
         handles.load(self.store, saved)
         if isinstance(current, DiskReplayBuffer) and self._path != state["_path"]:
@@ -135,14 +158,21 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """The `diskreplay.ReplayBuffer` that holds the rows, one stream for each environment."""
         store = self._store
         if store is None or not handles.is_writing(store):
+            mirror = self._pull()
             if self._loaded_from:
                 self._find_store(self._loaded_from)
             # The oldest rows that are sampled need the frames before them.
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
             actions.refuse_unscaled(self._path)
-            store = self._store = handles.writer_for(self._path, rows, self._fields())
+            store = self._store = handles.writer_for(self._path, rows, self._fields(), mirror)
             self._row = None
         return store
+
+    def _pull(self) -> Mirror | None:
+        mirror = Mirror(self._path, *self._mirror) if self._mirror else None
+        if mirror:
+            mirror.catch_up("a")
+        return mirror
 
     def _find_store(self, folder: Path) -> None:
         path, advice = self._path, "to choose, pass replay_buffer_kwargs={'path': ...} to load()"
@@ -152,7 +182,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 f"with a new, empty one there; {advice}",
                 stacklevel=4,
             )
-        elif (copy := runs.nearest_copy(path, store, folder)) != path:
+        elif not self._mirror and (copy := runs.nearest_copy(path, store, folder)) != path:
             self._path = copy
             warnings.warn(
                 f"this model was trained with the store at {path}, and goes on with the copy "

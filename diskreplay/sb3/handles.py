@@ -15,6 +15,7 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import merge_options
 from diskreplay.fields.schema import Options
+from diskreplay.mirroring.mirror import Mirror
 from diskreplay.storage.statefile import STATE_FILE
 
 _SAVE = "sb3-"
@@ -27,7 +28,9 @@ def is_writing(store: ReplayBuffer) -> bool:
     return store.store.writer is not None and not store.store.reader.closed
 
 
-def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBuffer:
+def writer_for(
+    folder: Path, rows: int, fields: Mapping[str, Field], mirror: Mirror | None
+) -> ReplayBuffer:
     """The store's handle, with room for at least `rows`. No row is dropped to make it smaller."""
     with _lock:
         store, exists = _handles.get(folder), (folder / STATE_FILE).exists()
@@ -36,6 +39,10 @@ def writer_for(folder: Path, rows: int, fields: Mapping[str, Field]) -> ReplayBu
         else:
             store = _handles[folder] = ReplayBuffer(folder, None if exists else rows, fields=fields)
             store.appender.warnings.silence()
+        if mirror and not (store.mirror and store.mirror.name == mirror.name):
+            replaced, store.mirror = store.mirror, mirror.start(store.store)
+            if replaced:
+                replaced.finish()
     capacity = store.capacity
     if capacity != rows and (not len(store) or (capacity is not None and capacity < rows)):
         store.resize(rows)

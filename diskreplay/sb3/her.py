@@ -33,8 +33,9 @@ def _has_ended(records: Array) -> Array:
 class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
     """A `replay_buffer_class` that stands in for `HerReplayBuffer`, and keeps its rows in a store.
 
-    Its arguments are those of `HerReplayBuffer`, and `path`, `compress` and `keep_saves` as for
-    `DiskReplayBuffer`. With `copy_info_dict`, each `info` is stored as JSON.
+    Its arguments are those of `HerReplayBuffer`, and `path`, `compress`, `keep_saves`, `mirror`
+    and `mirror_every` as for `DiskReplayBuffer`. With `copy_info_dict`, each `info` is stored as
+    JSON.
     """
 
     def __init__(
@@ -54,6 +55,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         path: str | os.PathLike[str],
         compress: bool = False,
         keep_saves: int | None = None,
+        mirror: str | os.PathLike[str] | None = None,
+        mirror_every: float = 60,
     ) -> None:
         if not {_ACHIEVED, _DESIRED} <= set(getattr(observation_space, "spaces", ())):
             raise ValueError(
@@ -80,6 +83,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
             path=path,
             compress=compress,
             keep_saves=keep_saves,
+            mirror=mirror,
+            mirror_every=mirror_every,
         )
         self.env = env
 

@@ -15,6 +15,10 @@ def blob_name(kind: str, suffix: str, data: bytes | memoryview) -> str:
     return f"{kind}-{digest.hexdigest()}.{suffix}"
 
 
+def fits_name(name: str, data: memoryview) -> bool:
+    return blob_name(name.partition("-")[0], name.partition(".")[2], data) == name
+
+
 def read_blob(folder: Path, name: str, limit: int) -> bytes:
     """The file's bytes. It is damaged if it has more than `limit`."""
     path = folder / name

@@ -22,10 +22,10 @@ def lock_for_writing(
 ) -> WriterLock:
     new_parents = list(takewhile(lambda parent: not parent.exists(), folder.parents))
     folder.mkdir(parents=True, exist_ok=True)
-    _is_vacant(folder, exist_ok)  # Before the lock, whose file would litter a stranger's folder.
+    is_vacant(folder, exist_ok)  # Before the lock, whose file would litter a stranger's folder.
     lock = WriterLock(folder)
     try:
-        if _is_vacant(folder, exist_ok):
+        if is_vacant(folder, exist_ok):
             (folder / _UNFINISHED_STATE).unlink(missing_ok=True)
             create_state_file(folder, State(uuid.uuid4().hex, schema, Contents(capacity)))
         # Every time: an earlier writer may have died before it got this far.
@@ -44,7 +44,7 @@ def _sync_entry(folder: Path) -> None:
             system.sync_folder(folder.parent)
 
 
-def _is_vacant(folder: Path, exist_ok: bool) -> bool:
+def is_vacant(folder: Path, exist_ok: bool) -> bool:
     names = {name for name in os.listdir(folder) if not name.startswith(".")}
     if holds_store(folder):
         if not exist_ok:

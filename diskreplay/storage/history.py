@@ -4,7 +4,7 @@ Each writer takes a random name, and notes in the state how far the one before i
 notes the same of the store that it was made from.
 """
 
-import uuid
+import secrets
 from dataclasses import replace
 
 from xxhash import xxh64_hexdigest
@@ -36,7 +36,12 @@ def settled(reader: Reader) -> State:
 
 
 def with_new_writer(state: State) -> State:
-    return replace(state, writer=uuid.uuid4().hex[:12])
+    return replace(state, writer=secrets.token_hex(6))
+
+
+def for_copy(state: State) -> State:
+    """With a generation that no row bears: the files may hold rows that came after the state."""
+    return state.in_next_generation(1024 + secrets.randbelow(1 << 16))
 
 
 def shared(state: State, other: State) -> Stamp | None:

@@ -24,6 +24,9 @@ from diskreplay.storage.statefile import (
 )
 from diskreplay.storage.table import Table, Version
 
+INCOMING = ".incoming"
+"""Marks a folder whose first copy is not whole yet."""
+
 
 def holds_store(folder: Path) -> bool:
     """Whether a store was ever made in this folder, which must exist."""
@@ -31,7 +34,7 @@ def holds_store(folder: Path) -> bool:
     has_chunks = any(chunk_number(name) is not None for name in os.listdir(folder))
     if os.path.lexists(folder / STATE_FILE):
         return True
-    if has_chunks:
+    if has_chunks and not os.path.lexists(folder / INCOMING):
         raise CorruptStoreError(f"{folder / STATE_FILE} is missing")
     return False
 

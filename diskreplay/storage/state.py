@@ -246,8 +246,8 @@ class State:
         data["checkpoints"] = [pin if pin.revisions else pin[:-1] for pin in self.checkpoints]
         return _without_unused(data, "log", "writing", "writer", "history")
 
-    def in_next_generation(self) -> "State":
-        return replace(self, generation=self.generation % (LOW_BITS - 1) + 1)
+    def in_next_generation(self, skipped: int = 0) -> "State":
+        return replace(self, generation=(self.generation + skipped) % (LOW_BITS - 1) + 1)
 
     def blobs(self) -> set[str]:
         """The files other than chunks that this state needs."""

@@ -48,7 +48,7 @@ def verify_rows(table: Table, ids: Array) -> None:
     raise_faults(row_faults(table.chunks, extents))
 
 
-def _metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:
+def metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:
     for chunk in chunks:
         if not chunk.metadata_is_intact():
             yield f"{chunk.path} has damaged HDF5 metadata"
@@ -62,7 +62,7 @@ def _checkpoint_faults(reader: Reader, state: State, pin: Pin, seen: set[Extent]
     chunks = reader.open_chunks(state, extents)
     Table.build(state, contents.notes, extents, chunks)
     revisions = checkpoints.read_revisions(reader.folder, state, contents).faults()
-    return [*row_faults(chunks, extents), *_metadata_faults(chunks.values()), *revisions]
+    return [*row_faults(chunks, extents), *metadata_faults(chunks.values()), *revisions]
 
 
 def raise_faults(faults: Iterable[str]) -> None:
@@ -79,7 +79,7 @@ def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows
     state, extents = table.state, table.clip(first, end)
     if state.uuid != uuid:
         raise CorruptStoreError(f"{reader.folder} was replaced by another store; reopen it")
-    faults = [*row_faults(table.chunks, extents, advance), *_metadata_faults(table.chunks.values())]
+    faults = [*row_faults(table.chunks, extents, advance), *metadata_faults(table.chunks.values())]
     faults += _lost_tail(folder_reader, reader)
     faults += table.log.faults() if table.log else []
     seen = set(extents)

@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,19 +51,22 @@ def test_it_learns_from_legal_actions_alone(tmp_path):
 
 
 def test_killed_again_and_again_it_ends_as_an_unbroken_run(tmp_path, unbroken):
-    command = [sys.executable, "-m", "tools.examples.taxi_dqn", str(tmp_path)]
+    local, mirror = tmp_path / "local", tmp_path / "mirror"
+    command = [sys.executable, "-m", "tools.examples.taxi_dqn", str(local), f"--mirror={mirror}"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in SHORT.items()]
     delays = random.Random(0)
-    for _ in range(3):
+    for machine_is_lost in (True, False, True):
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
             assert run.stdout.readline().startswith("saved")
             time.sleep(delays.uniform(0, 0.04))
             run.kill()
         assert run.returncode == -signal.SIGKILL
-    assert torch.load(tmp_path / "model.pt", weights_only=True)["episode"] < SHORT["episodes"]
+        if machine_is_lost:
+            shutil.rmtree(local)
+    assert 12 <= torch.load(mirror / "model.pt", weights_only=True)["episode"] < SHORT["episodes"]
 
-    taxi_dqn.train(tmp_path, **SHORT)
-    assert outcome(tmp_path) == unbroken
+    taxi_dqn.train(local, **SHORT, mirror=mirror)
+    assert outcome(mirror) == unbroken
 
 
 class Stop(BaseException):

@@ -3,6 +3,7 @@
     python -m tools.examples.taxi_dqn runs/taxi
 
 Run the same command again after a kill: it ends with the weights of an unbroken run, bit for bit.
+With `--mirror FOLDER`, that holds even if `runs/taxi` is lost along with its machine.
 """
 
 import argparse
@@ -124,16 +125,23 @@ def load(path: Path, **parts) -> int:
     return state["episode"]
 
 
-def train(folder: Path, episodes: int, save_every: int, capacity: int, seed: int) -> Agent:
-    env, path = gym.make(ENV), folder / "model.pt"
+def train(
+    folder: Path,
+    episodes: int,
+    save_every: int,
+    capacity: int,
+    seed: int,
+    mirror: Path | None = None,
+) -> Agent:
+    env, path = gym.make(ENV), (mirror or folder) / "model.pt"  # It must outlast the machine too.
     torch.manual_seed(seed)
     agent, oracle = Agent(env.observation_space.n, env.action_space.n), solve(env)
     optimizer = torch.optim.Adam(agent.online.parameters(), lr=0.01)
-    with ReplayBuffer(folder / "replay", capacity, seed=seed) as buffer:
+    copy_of_store = mirror and mirror / "replay"
+    with ReplayBuffer(folder / "replay", capacity, seed=seed, mirror=copy_of_store) as buffer:
         parts = {"agent": agent, "optimizer": optimizer, "buffer": buffer}
-        if (
-            not path.exists()
-        ):  # Before the first row, so that there is always a state to go back to.
+        # Before the first row, so that there is always a state to go back to.
+        if not path.exists():
             save(path, 0, **parts)
         replay = buffer.transitions(N_STEP, GAMMA).prioritized(alpha=0.6)
         for episode in range(load(path, **parts), episodes):
@@ -166,6 +174,7 @@ def evaluate(agent: Agent, episodes: int = 100) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the store and the model")
+    parser.add_argument("--mirror", type=Path, help="holds the model and a copy of the store")
     parser.add_argument("--episodes", type=int, default=800)
     parser.add_argument("--save-every", type=int, default=100, help="episodes")
     parser.add_argument("--capacity", type=int, default=20_000, help="rows")

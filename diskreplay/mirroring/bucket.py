@@ -1,0 +1,218 @@
+"""A copy behind a URL. Objects cannot be locked, so none is ever overwritten.
+
+Push number `n` adds parts named `FILE.n.DIGEST`, and then `state.n`, which lists the parts of each
+file. It creates that only if it is absent, so of two pushes that overlap, one starts again.
+"""
+
+import errno
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from diskreplay import urls
+from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.mirroring.source import (
+    PART,
+    OvertakenError,
+    Source,
+    digest_of,
+    in_threads,
+    lacking,
+    needed,
+    send_each,
+)
+from diskreplay.storage import history, sealed
+from diskreplay.storage.files import is_ours
+from diskreplay.storage.state import State
+from diskreplay.storage.statefile import MAX_STATE_BYTES, STATE_FILE
+
+_KEY = re.compile(r"state\.(\d{1,18})|\w+-\w+\.\w+\.(\d{1,18})\.[0-9a-f]{32}")
+
+
+class Listing(NamedTuple):
+    """The sizes of the copy's objects, and the push that added each."""
+
+    sizes: dict[str, int]
+    pushes: dict[str, int]
+
+    def states(self) -> list[str]:
+        """Newest first."""
+        keys = (key for key in self.pushes if key.startswith(f"{STATE_FILE}."))
+        return sorted(keys, key=self.pushes.__getitem__, reverse=True)
+
+    def newest(self) -> int:
+        return max((self.pushes[key] for key in self.states()), default=0)
+
+
+class Bucket:
+    """Any place that fsspec knows. No error that it raises shows the URL's credentials."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self.name = url, urls.redact(url, url)
+
+    @cached_property
+    def _client(self) -> tuple[Any, str]:
+        import fsspec
+
+        system, root = fsspec.url_to_fs(self._url, skip_instance_cache=True)
+        return system, root.rstrip("/")
+
+    def call(self, action: Callable[[Any, str], Any]) -> Any:
+        """Run `action(file system, root)`. Whatever the client raises becomes an `OSError`."""
+        try:
+            return action(*self._client)
+        except Exception as error:
+            text = urls.redact(f"{type(error).__name__}: {error}", self._url)
+            if isinstance(error, ImportError):
+                hint = "for S3, pip install 'diskreplay[s3]'"
+                failure: Exception = ImportError(f"{self.name} needs a client ({hint}): {text}")
+            elif isinstance(error, FileNotFoundError):
+                failure = FileNotFoundError(errno.ENOENT, text, self.name)
+            else:
+                code = errno.EACCES if isinstance(error, PermissionError) else None
+                failure = OSError(code or getattr(error, "errno", 0) or errno.EIO, text, self.name)
+                vars(self).pop("_client", None)  # Its connection may be gone for good.
+        raise failure  # Out here, so that the client's own error is not kept as its context.
+
+    def get(self, key: str) -> bytes:
+        data: bytes = self.call(lambda system, root: system.cat_file(f"{root}/{key}"))
+        return data
+
+    def _put(self, key: str, data: bytes, **options: str) -> None:
+        self.call(lambda system, root: system.pipe_file(f"{root}/{key}", data, **options))
+
+    def _delete(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call(lambda system, root: system.rm_file(f"{root}/{key}"))
+
+    def listing(self) -> Listing:
+        found, listing = [], Listing({}, {})
+        with suppress(FileNotFoundError):
+            self.call(lambda system, root: system.invalidate_cache())
+            found = self.call(lambda system, root: system.ls(root, detail=True))
+        for entry in found:
+            key = entry["name"].rpartition("/")[2]
+            if key == STATE_FILE or is_ours(key):
+                raise DiskReplayError(
+                    f"{self.name} holds a store that was not pushed there, and is left as it is; "
+                    "download its files with the tool that uploaded them"
+                )
+            if match := _KEY.fullmatch(key):
+                listing.sizes[key], listing.pushes[key] = entry["size"], int(match[1] or match[2])
+        return listing
+
+    def _read(self, listing: Listing) -> "BucketSource | None":
+        """Where a write is not atomic, as over SFTP, a killed push leaves a torn state."""
+        for key in listing.states():
+            try:
+                data = self.get(key) if listing.sizes[key] <= MAX_STATE_BYTES else b""
+            except FileNotFoundError:
+                raise OvertakenError(f"{self.name} changes too fast to be copied") from None
+            if document := sealed.unseal(data, path := Path(self.name, key)):
+                with sealed.parsing(path):
+                    return BucketSource(self, listing, document)
+        if listing.states() and listing.sizes.get(f"{STATE_FILE}.1") != 0:
+            raise CorruptStoreError(f"{self.name}/{listing.states()[0]} is damaged")
+        return None
+
+    def state(self) -> State | None:
+        """`None` if there is no copy yet."""
+        copy = self._read(self.listing())
+        return copy.state if copy else None
+
+    def source(self) -> Source:
+        if copy := self._read(self.listing()):
+            return copy
+        raise FileNotFoundError(errno.ENOENT, "No diskreplay store was pushed here", self.name)
+
+    def receive(self, take: Callable[[], Source], progress: bool) -> None:
+        listing = self.listing()
+        old, source, number = self._read(listing), take(), listing.newest() + 1
+        parts = {name: old.parts.get(name, []) if old else [] for name in source.sizes}
+        names = lacking(source, self.name, old.state, old.whole_files()) if old else [*source.sizes]
+        # Those of a push that was cut short will do. Others may be deleted at any moment.
+        usable = {key for key, push in listing.pushes.items() if push == number}
+        usable.update(*parts.values())
+        known = {(key.rsplit(".", 2)[0], key[-32:], listing.sizes.get(key)): key for key in usable}
+
+        def send(name: str) -> None:
+            parts[name] = []
+            for start in range(0, source.sizes[name], PART):
+                data = bytes(source.read(name, start))  # The writer may be filling its end.
+                part = name, digest_of(data), len(data)
+                if part not in known:
+                    self._put(key := f"{name}.{number}.{part[1]}", data)
+                    known[part] = key
+                parts[name].append(known[part])
+
+        if not listing.sizes:
+            # Only where there are folders: a mistyped bucket should not be created.
+            self.call(lambda system, root: system.root_marker and system.makedirs(root, True))
+        send_each(source, names, send, progress)
+        files = {name: [size, parts[name]] for name, size in source.sizes.items()}
+        self._commit(number, history.for_copy(source.state).plain() | {"files": files})
+        self._tidy(number, {key for keys in parts.values() for key in keys})
+
+    def _commit(self, number: int, document: dict[str, Any]) -> None:
+        try:
+            self._put(f"{STATE_FILE}.{number}", sealed.seal(document), mode="create")
+        except OSError as error:
+            if isinstance(error, FileExistsError) or self.listing().newest() >= number:
+                raise OvertakenError(f"other pushes to {self.name} keep getting ahead") from None
+            raise
+
+    def _tidy(self, number: int, kept: set[str]) -> None:
+        listing = self.listing()
+        if listing.newest() != number:  # The name may have been free only because it was deleted.
+            raise OvertakenError(f"other pushes to {self.name} keep getting ahead")
+        kept.add(f"{STATE_FILE}.{number}")
+        # Not the parts of a later push, which is under way.
+        unused = [key for key, push in listing.pushes.items() if push <= number and key not in kept]
+        in_threads(self._delete, unused)
+
+
+class BucketSource:
+    """Its rows were verified as they were pushed, so a part that fits its digest is sound."""
+
+    def __init__(self, bucket: Bucket, listing: Listing, document: dict[str, Any]) -> None:
+        self._bucket, self._listing = bucket, listing
+        self.name, self.state = bucket.name, State.parse(document)
+        self.sizes: dict[str, int] = {}
+        self.parts: dict[str, list[str]] = {}
+        for name in sorted(needed(self.state, self.name)):
+            size, keys = document["files"][name]
+            self.sizes[name] = sealed.whole(size, (len(keys) - 1) * PART + 1, len(keys) * PART)
+            self.parts[name] = list(map(str, keys))  # Only those in the listing are ever read.
+
+    def _has(self, file: str) -> bool:
+        size, keys = self.sizes[file], self.parts[file]
+        sizes = (self._listing.sizes.get(key) for key in keys)
+        return all(own == min(PART, size - n * PART) for n, own in enumerate(sizes))
+
+    def whole_files(self) -> dict[str, int]:
+        return {name: size for name, size in self.sizes.items() if self._has(name)}
+
+    def verify(self, file: str) -> None:
+        if not self._has(file):
+            raise self._missing(f"a part of {self.name}/{file}")
+
+    def read(self, file: str, start: int) -> bytes:
+        key = self.parts[file][start // PART]
+        try:
+            data = self._bucket.get(key)
+        except FileNotFoundError:
+            raise self._missing(f"{self.name}/{key}") from None
+        if digest_of(data) != self.digest(file, start):
+            raise CorruptStoreError(f"{self.name}/{key} is damaged: its checksum does not match")
+        return data
+
+    def digest(self, file: str, start: int) -> str:
+        return self.parts[file][start // PART][-32:]
+
+    def _missing(self, what: str) -> DiskReplayError:
+        if self._bucket.listing() != self._listing:
+            return OvertakenError(f"{self.name} changes too fast to be copied")
+        return CorruptStoreError(f"{what} is missing or cut short")

@@ -1,0 +1,166 @@
+"""A copy in a folder, which is itself a store."""
+
+import errno
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+
+from diskreplay.errors import StoreLockedError
+from diskreplay.mirroring.source import (
+    PART,
+    FolderSource,
+    Source,
+    digest_of,
+    lacking,
+    needed,
+    send_each,
+)
+from diskreplay.storage import history, system
+from diskreplay.storage.files import is_ours
+from diskreplay.storage.folder import is_vacant
+from diskreplay.storage.lock import WriterLock
+from diskreplay.storage.reader import INCOMING, Reader
+from diskreplay.storage.state import State
+from diskreplay.storage.statefile import (
+    LIVE_CHANGES,
+    STATE_FILE,
+    StateWriter,
+    create_state_file,
+    read_state_file,
+)
+
+_PATIENCE_SECONDS = 20
+
+
+class Folder:
+    """Whoever copies into it holds the lock that a writer would."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.name = path.resolve(), str(path.resolve())
+
+    def state(self) -> State | None:
+        """`None` if there is no store yet."""
+        if not self.path.exists():
+            return None
+        if not (self.path / STATE_FILE).exists() and (
+            (self.path / INCOMING).exists() or is_vacant(self.path, exist_ok=True)
+        ):
+            return None
+        state = read_state_file(self.path).state
+        is_copy = state.history and not state.writer  # Then a lost file can be sent again.
+        return state if is_copy else history.settled(Reader(self.path))
+
+    def source(self) -> Source:
+        return FolderSource(self.path)
+
+    def receive(self, take: Callable[[], Source], progress: bool) -> None:
+        """Files first, then the state, then deletions. No byte that the old state needs changes."""
+        with self._locked() as lock:
+            folder = lock.folder()
+            old, source = self.state() if folder == self.path else None, take()
+            sizes = {e.name: e.stat().st_size for e in os.scandir(folder) if is_ours(e.name)}
+            names = lacking(source, self.name, old, sizes) if old else [*source.sizes]
+            kept = set(source.sizes)
+            if old is None:
+                (folder / INCOMING).touch()
+                system.sync_folder(folder)
+            else:
+                system.sync_file(folder / STATE_FILE)
+                committed = read_state_file(folder).state
+                kept |= needed(old, folder) | needed(committed, folder)
+                if committed.writer:  # It may have been killed before it synced its last rows.
+                    for name in needed(old, folder):
+                        system.sync_file(folder / name)
+            _delete_all_but(folder, kept)
+            send_each(source, names, lambda n: _write(source, folder / n, sizes.get(n)), progress)
+            system.sync_folder(folder)
+            _write_state(lock, history.for_copy(source.state))
+            _delete_all_but(folder, source.sizes.keys())
+            (folder / INCOMING).unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[WriterLock]:
+        """A new folder is filled under another name, and so appears whole.
+
+        Another transfer is waited for, as long as it goes on changing the folder.
+        """
+        draft = self.path.with_name(f".{self.path.name}{INCOMING}")
+        parents = [self.path, *takewhile(lambda parent: not parent.exists(), self.path.parents)]
+        deadlines: dict[int, float] = {}
+        while True:
+            _publish(draft, self.path)
+            old = self.state()  # Before the lock, whose file would litter a stranger's folder.
+            folder = self.path if self.path.exists() else draft
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                changed = folder.stat().st_mtime_ns
+                deadline = deadlines.setdefault(changed, time.monotonic() + _PATIENCE_SECONDS)
+                lock = WriterLock(folder)
+            except StoreLockedError:
+                if time.monotonic() > deadline or (old and read_state_file(folder).state.writer):
+                    raise StoreLockedError(
+                        f"{self.path} is being written to by another process or handle"
+                    ) from None
+                continue
+            except FileNotFoundError:
+                if folder.exists():
+                    raise
+                continue  # The draft was published just now.
+            try:
+                if folder == self.path or not ((draft / STATE_FILE).exists() or self.path.exists()):
+                    yield lock
+                    break
+            finally:
+                lock.release()
+        if folder == draft:
+            _publish(draft, self.path)
+            for entry in parents:
+                system.sync_folder(entry.parent)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    """A draft is whole once it has a state, whoever made it."""
+    if (draft / STATE_FILE).exists():
+        try:
+            draft.rename(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
+    if path.exists():
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(source: Source, path: Path, size_there: int | None) -> None:
+    """A file that is there gets only the parts that differ, in place, where readers see them."""
+    name, size = path.name, source.sizes[path.name]
+    starts = range(0, size, PART)
+    if size != size_there:
+        return system.create_file(path, size, ((at, source.read(name, at)) for at in starts))
+    with system.opened(path, os.O_RDWR) as descriptor:
+        for at in starts:
+            if digest_of(os.pread(descriptor, PART, at)) != source.digest(name, at):
+                system.write(descriptor, source.read(name, at), at)
+    system.sync_file(path)
+
+
+def _write_state(lock: WriterLock, state: State) -> None:
+    folder = lock.folder()
+    if not (folder / STATE_FILE).exists():
+        create_state_file(folder, state)
+        return system.sync_folder(folder)
+    file = StateWriter(lock, lambda sync, path: sync(path))
+    file.commit(file.prepare(state.plain(), file.sequence + 1))
+    with system.opened(folder / STATE_FILE, os.O_RDWR) as descriptor:
+        system.write(descriptor, os.urandom(7), 8 * LIVE_CHANGES)  # Readers then look again.
+
+
+def _delete_all_but(folder: Path, kept: Set[str]) -> None:
+    for name in set(os.listdir(folder)) - kept:
+        stem = name.removesuffix(system.UNFINISHED)
+        if is_ours(stem) or stem == STATE_FILE != name:
+            with suppress(FileNotFoundError):
+                (folder / name).unlink()

@@ -1,0 +1,67 @@
+"""`push` and `pull`, which are one transfer in its two directions."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from diskreplay import urls
+from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.mirroring.bucket import Bucket
+from diskreplay.mirroring.folder import Folder
+from diskreplay.mirroring.source import OvertakenError, Source
+
+T = TypeVar("T")
+Place = Folder | Bucket
+_ATTEMPTS = 50
+
+
+def place_of(place: str | os.PathLike[str]) -> Place:
+    text = os.fspath(place).removeprefix("file://").removeprefix("local://")
+    if not text:
+        raise ValueError("the place of a copy is a folder or a URL, got an empty string")
+    return Bucket(text) if urls.is_url(text) else Folder(urls.local_path(text))
+
+
+def retrying(action: Callable[[], T]) -> T:
+    for _ in range(_ATTEMPTS):
+        with suppress(OvertakenError):
+            return action()
+    return action()
+
+
+def send(source: Place, target: Place, *, uuid: str | None = None, progress: bool = False) -> None:
+    """Make `target` a whole copy of `source`, which must be the store `uuid` if that is given."""
+
+    # Only once the target has been read: a push that came between would seem to be ahead.
+    def take() -> Source:
+        taken = source.source()
+        if uuid not in (None, taken.state.uuid):
+            raise CorruptStoreError(f"{source.name} was replaced by another store; reopen it")
+        return taken
+
+    if source.name == target.name:
+        raise DiskReplayError(f"{source.name} cannot be a copy of itself")
+    if retrying(source.state) is None:  # Before the target is touched.
+        source.source()
+    retrying(lambda: target.receive(take, progress))
+
+
+def pull(
+    source: str | os.PathLike[str], path: str | os.PathLike[str], *, progress: bool = False
+) -> None:
+    """Make the folder `path` a whole copy of the store at `source`, fetching only what it lacks.
+
+    If this is cut short, `path` is as it was, and the next call goes on from what had arrived.
+
+    Args:
+        source: A folder, or the URL that a store was pushed to.
+        path: A new or empty folder, or an older copy of the same store.
+        progress: Whether to draw a bar, if stderr is a terminal.
+
+    Raises:
+        DiskReplayError: `path` holds another store, or changes that `source` does not have.
+        CorruptStoreError: What would be copied is damaged.
+        OSError: `source` holds no store, or cannot be reached.
+    """
+    send(place_of(source), Folder(urls.local_path(path)), progress=progress)
