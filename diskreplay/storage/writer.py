@@ -11,7 +11,7 @@ from diskreplay.errors import ClosedError, DiskReplayError
 from diskreplay.storage import edits, history, sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
-from diskreplay.storage.chunkwriter import ChunkWriter
+from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.entries import Change, next_file
 from diskreplay.storage.layout import REVISED, Layout, Staging
@@ -320,7 +320,8 @@ class Writer:
             state = history.with_new_writer(edits.interrupt(state) if state.writing else state)
         else:
             state = replace(state, writer=before.writer, history=before.history)
-        self._restart(state)
+        with self._folder_lock.claim.taking_over() as expired:
+            self._restart(past_chunk(state, self.reader.current.table) if expired else state)
         self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
