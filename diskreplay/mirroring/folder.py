@@ -42,6 +42,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path.resolve(), str(path.resolve())
 
+    @system.not_following()
     def state(self) -> State | None:
         """`None` if there is no store yet."""
         if not self.path.exists():
@@ -54,6 +55,7 @@ class Folder:
         is_copy = state.history and not state.writer  # Then a lost file can be sent again.
         return state if is_copy else history.settled(Reader(self.path))
 
+    @system.not_following()
     def source(self) -> Source:
         return FolderSource(self.path)
 
@@ -76,10 +78,10 @@ class Folder:
                     for name in needed(old, folder):
                         system.sync_file(folder / name)
             _delete_all_but(folder, kept)
-            send_each(source, names, lambda n: _write(source, folder / n, sizes.get(n)), progress)
+            send_each(source, names, lambda n: _write(source, n, lock, sizes.get(n)), progress)
             system.sync_folder(folder)
             _write_state(lock, history.for_copy(source.state))
-            _delete_all_but(folder, source.sizes.keys())
+            _delete_all_but(lock.folder(), source.sizes.keys())
             (folder / INCOMING).unlink(missing_ok=True)
 
     @contextmanager
@@ -99,7 +101,7 @@ class Folder:
             try:
                 changed = folder.stat().st_mtime_ns
                 deadline = deadlines.setdefault(changed, time.monotonic() + _PATIENCE_SECONDS)
-                lock = WriterLock(folder)
+                lock = WriterLock(folder, needs_flock=False)
             except StoreLockedError:
                 if time.monotonic() > deadline or (old and read_state_file(folder).state.writer):
                     raise StoreLockedError(
@@ -134,9 +136,9 @@ def _publish(draft: Path, path: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _write(source: Source, path: Path, size_there: int | None) -> None:
+def _write(source: Source, name: str, lock: WriterLock, size_there: int | None) -> None:
     """A file that is there gets only the parts that differ, in place, where readers see them."""
-    name, size = path.name, source.sizes[path.name]
+    path, size = lock.folder() / name, source.sizes[name]
     starts = range(0, size, PART)
     if size != size_there:
         return system.create_file(path, size, ((at, source.read(name, at)) for at in starts))

@@ -45,8 +45,8 @@ def distant_writer(folder: Path) -> str | None:
 class Claim:
     """One writer's claim on a folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._scope = folder, mounts.lock_scope(folder)
+    def __init__(self, folder: Path, scope: str = "") -> None:
+        self._folder, self._scope = folder, scope or mounts.lock_scope(folder)
         host = re.sub(r"[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         self._path = folder / f".writer-{self._scope}-{uuid.uuid4().hex[:12]}-{host}"
         self._made = False

@@ -5,6 +5,7 @@ import fcntl
 import os
 import threading
 import time
+import uuid
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -34,25 +35,33 @@ class WriterLock:
 
     _descriptor = -1
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, needs_flock: bool = True) -> None:
         self._folder, self._path = folder, folder / LOCK_FILE
         self.claim = Claim(folder)
         with _guard:
             _locks.add(self)
             self._descriptor = system.open_file(self._path, os.O_RDWR | os.O_CREAT)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
-            while _is_held(folder, self._descriptor, fcntl.LOCK_EX):
-                if time.monotonic() > deadline:
-                    raise StoreLockedError(
-                        f"{folder} is open for writing elsewhere; close that handle, "
-                        "or read beside it with mode='r'"
-                    )
-                time.sleep(_PATIENCE_SECONDS / 20)
+            try:
+                self._flock()
+            except NoLocksError:
+                if needs_flock:
+                    raise
+                self.claim = Claim(folder, scope=uuid.uuid4().hex)  # No other shares a lock.
             self.claim.make()
         except BaseException:
             self.release()
             raise
+
+    def _flock(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while _is_held(self._folder, self._descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise StoreLockedError(
+                    f"{self._folder} is open for writing elsewhere; close that handle, "
+                    "or read beside it with mode='r'"
+                )
+            time.sleep(_PATIENCE_SECONDS / 20)
 
     def folder(self) -> Path:
         """The folder, for a write. Were it deleted, another store might have taken its path."""

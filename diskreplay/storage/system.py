@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +37,27 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
+_private_will_do = ContextVar("private_will_do", default=False)
+
+
+@contextmanager
+def not_following() -> Iterator[None]:
+    """For maps that are only read, and need show no later write: FUSE's `direct_io` has those."""
+    before = _private_will_do.set(True)
+    try:
+        yield
+    finally:
+        _private_will_do.reset(before)
+
+
 class Map:
     """A shared map of a file. It lasts as long as this object or an array made from it."""
 
     def __init__(self, descriptor: int, size: int, *, writable: bool = False) -> None:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         self.address: int = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == -1 and _private_will_do.get():
+            self.address = _libc.mmap(None, size, protection, mmap.MAP_PRIVATE, descriptor, 0)
         if self.address == -1:
             code = ctypes.get_errno()
             unsupported = code in (errno.ENODEV, errno.ENOSYS, errno.EOPNOTSUPP)
