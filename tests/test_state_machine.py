@@ -14,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from torch_geometric.data import Data
 
 from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge
+from diskreplay.priorities import parse
 from tests.model import Model
 
 STREAMS = st.sampled_from([0, 0, 0, 1, 5])
@@ -185,6 +186,12 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def commit(self):
         self.buffer.commit()
+        with ReplayBuffer(self.folder, mode="r") as reader:
+            self.check_priorities(reader)
+
+    def check_priorities(self, handle):
+        first, values = parse(handle.prioritized().state_dict()["priorities"][0])
+        assert dict(enumerate(values.tolist(), first)) == self.truth.priorities
 
     @rule()
     def reopen(self):
@@ -215,14 +222,18 @@ class Machine(RuleBasedStateMachine):
         self.buffer.delete_checkpoint(self.saved.popitem()[0])
 
     @rule(
-        updates=st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0, 0.5, 2, 7])), max_size=4)
+        updates=st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0, 0.5, 2, 7])), max_size=4),
+        commit=st.booleans(),
     )
-    def update_priorities(self, updates):
+    def update_priorities(self, updates, commit):
         ids = [self.truth.next_id - age for age, _ in updates]
         self.buffer.prioritized().update(ids, [priority for _, priority in updates])
         for id, (_, priority) in zip(ids, updates, strict=True):
             if id in self.truth.priorities:
                 self.truth.priorities[id] = priority
+        if commit and self.truth.priorities.keys() & set(ids):
+            self.buffer.commit()
+            self.check_priorities(self.reader)
 
     @rule(length=st.integers(1, 3))
     def draw_by_priority(self, length):

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, looking, mirroring, repairing, revising
+from diskreplay.cli import copying, looking, mirroring, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
@@ -27,6 +27,7 @@ def diskreplay() -> None:
       diskreplay record CartPole-v1 cartpole.replay --steps 10000
       diskreplay info cartpole.replay
       diskreplay check hopper.hdf5
+      diskreplay view cartpole.replay
       diskreplay report cartpole.replay -o cartpole.html
     """
 
@@ -34,6 +35,7 @@ def diskreplay() -> None:
 for _module in (looking, revising, repairing, copying, mirroring):
     for _command in _module.COMMANDS:
         diskreplay.add_command(_command)
+diskreplay.add_command(viewing.view)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
