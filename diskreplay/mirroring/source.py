@@ -65,8 +65,8 @@ class FolderSource:
         try:
             for pin in self.state.checkpoints:
                 self._open(reader, checkpoints.read(folder, self.state, pin)[0])
-            logs = [file for log in self._logs for file in log.files.values()]
-            maps = {file.path.name: file.map for file in (*self._chunks.values(), *logs)}
+            maps = {f.path.name: f.map for log in self._logs for f in log.files.values()}
+            maps |= {name: chunk.map for name, chunk in self._chunks.items()}
             self._maps = {
                 name: maps.get(name) or _map(folder / name) for name in needed(self.state, folder)
             }
@@ -97,7 +97,7 @@ class FolderSource:
             for span, log in {s: each for each in self._logs for s in each.spans}.items():
                 if span.start >> FILE_SHIFT == number:
                     verify.raise_faults(Log((span,), 0, log.files, log.replay).faults())
-        elif not fits_name(file, self._maps[file].bytes().data):
+        elif not fits_name(file, self._maps[file].bytes().tobytes()):
             raise CorruptStoreError(f"{self.name}/{file} is damaged: its checksum does not match")
 
     def read(self, file: str, start: int) -> memoryview:

@@ -13,7 +13,7 @@ def blob_name(kind: str, suffix: str, data: bytes) -> str:
     return f"{kind}-{xxh64_hexdigest(data)}.{suffix}"
 
 
-def fits_name(name: str, data: memoryview) -> bool:
+def fits_name(name: str, data: bytes) -> bool:
     return blob_name(name.partition("-")[0], name.partition(".")[2], data) == name
 
 

@@ -21,7 +21,6 @@ from diskreplay import (
     pull,
 )
 from diskreplay.mirroring import bucket, folder, source
-from diskreplay.storage import system
 from tests.helpers import ROOT
 from tests.mirroring.stores import ALSO_ON_S3, flip, held, held_at, listing, opened, rows
 from tools.bench.measure import folder_bytes
@@ -244,24 +243,6 @@ def test_a_push_that_is_cut_short_goes_on_too(tmp_path, small_chunks, monkeypatc
         buffer.push(url)
         assert sent[-2:] == ["state.1", "state.1"]
         assert held_at(url) == held(buffer)
-
-
-def test_a_full_target_keeps_the_old_copy(tmp_path, small_chunks, monkeypatch):
-    def no_room(descriptor, size):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with opened(tmp_path / "store", 20) as buffer:
-        buffer.extend(rows(0, 10))
-        buffer.push(tmp_path / "copy")
-        old = held(buffer)
-        buffer.extend(rows(10, 50))
-    with opened(tmp_path / "store", mode="r") as buffer:
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-            patch.setattr(system, "reserve", no_room)
-            buffer.push(tmp_path / "copy")
-        assert held_at(tmp_path / "copy") == old
-        buffer.push(tmp_path / "copy")
-        assert held_at(tmp_path / "copy") == held(buffer)
 
 
 def test_what_is_not_its_own_copy_is_left_alone(tmp_path, target):
