@@ -300,11 +300,6 @@ def test_credentials_in_a_url_are_not_shown(new, form):
         assert secret not in "".join(traceback.format_exception(failure.value))
 
 
-def test_kills_and_power_losses_leave_the_old_copy_or_the_new(tmp_path):
-    with rig_chunks():
-        assert len(+run_pushes(FRAMES, tmp_path, 30, Random(0))) == 4
-
-
 @pytest.mark.parametrize("sync", ["data", "new-file", "state", "folder"])
 def test_the_rig_catches_a_push_that_skips_a_sync(tmp_path, monkeypatch, sync):
     monkeypatch.setattr("tools.crash.pushes._kill_each", lambda *_: None)

@@ -18,6 +18,7 @@ def test_kills_and_power_losses_lose_and_tear_nothing():
     report = run_python("-m", "tools.crash", "--kills", 80, "--losses", 200, "--jobs", 1)
     for moment in ("create", "writing a commit", "before a state sync", "of graphs"):
         assert re.search(rf"[1-9]\d*  {moment}\n", report)
+    assert re.search(r"[1-9]\d*  kills of a push to ", report) and "under a push" in report
 
 
 @pytest.mark.parametrize("sync", SYNCS)

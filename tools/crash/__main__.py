@@ -18,6 +18,7 @@ from tools.crash.disk import SYNCS
 from tools.crash.kills import run_kills
 from tools.crash.losses import run_losses
 from tools.crash.model import Model
+from tools.crash.pushes import run_pushes
 from tools.crash.rows import FRAMES, GRAPHS, NUMBERS, Kind
 from tools.crash.workload import WEIGHTS, Handle, Script, small_chunks
 
@@ -42,10 +43,11 @@ def _part(count: int, low: float, high: float) -> int:
 
 
 def _work(
-    folder: Path, kills: int, losses: int, seed: str, without: str | None
-) -> tuple[Counter[str], Counter[str]]:
+    folder: Path, kills: int, losses: int, pushes: int, seed: str, without: str | None
+) -> tuple[Counter[str], ...]:
     folder.mkdir()
     killed, lost, done = Counter[str](), Counter[str](), 0.0
+    copied = Counter[str]()
     with small_chunks():
         for kind, share in SHARES.items():
             own_kills, own_losses = (_part(count, done, done + share) for count in (kills, losses))
@@ -54,7 +56,10 @@ def _work(
             killed += run_kills(kind, folder, own_kills, random)
             lost += run_losses(kind, folder, own_losses, random, without)
             killed[f"of {kind.name}"], lost[f"of {kind.name}"] = own_kills, own_losses
-    return killed, lost
+            copied += run_pushes(
+                kind, folder, round(pushes * done) - copied.total(), random, without
+            )
+    return killed, lost, copied
 
 
 def _report(title: str, counts: list[Counter[str]]) -> None:
@@ -66,20 +71,30 @@ def _report(title: str, counts: list[Counter[str]]) -> None:
 @click.command()
 @click.option("--kills", default=10_000, show_default=True)
 @click.option("--losses", default=10_000, show_default=True, help="Simulated power losses.")
+@click.option("--pushes", type=int, help="Crashes of push and pull. [default: a tenth of --kills]")
 @click.option("--seed", default=0, show_default=True)
 @click.option(
     "--jobs", default=len(os.sched_getaffinity(0)), help="Processes. [default: all cores]"
 )
 @click.option("--folder", default="/dev/shm", show_default=True, help="Where the stores go.")
 @click.option("--without", type=click.Choice(SYNCS), help="Drop these syncs: the run must fail.")
-def main(kills: int, losses: int, seed: int, jobs: int, folder: str, without: str | None) -> None:
+def main(
+    kills: int,
+    losses: int,
+    pushes: int | None,
+    seed: int,
+    jobs: int,
+    folder: str,
+    without: str | None,
+) -> None:
     """Crash writers, and check each store against a model. A store that fails is kept."""
     started = time.monotonic()
+    totals = kills, losses, kills // 10 if pushes is None else pushes
     scratch = Path(tempfile.mkdtemp(prefix="diskreplay-crash-", dir=folder)).resolve()
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         futures = []
         for job in range(jobs):
-            counts = (_part(count, job / jobs, (job + 1) / jobs) for count in (kills, losses))
+            counts = (_part(count, job / jobs, (job + 1) / jobs) for count in totals)
             futures.append(
                 pool.submit(_work, scratch / str(job), *counts, f"{seed} {job}", without)
             )
@@ -91,6 +106,7 @@ def main(kills: int, losses: int, seed: int, jobs: int, folder: str, without: st
     shutil.rmtree(scratch)
     _report(f"{kills} kills; one may land in a call and in a phase:", [own[0] for own in results])
     _report(f"{losses} power losses:", [own[1] for own in results])
+    _report("Crashes of push and pull:", [own[2] for own in results])
     print(f"No row was lost or torn. Seed {seed}, {time.monotonic() - started:.0f} s.")
 
 
