@@ -167,6 +167,22 @@ def test_a_stack_takes_the_disk_of_about_one_frame(tmp_path):
     assert folder_bytes(tmp_path / "store") < 2 * 500 * 84 * 84
 
 
+@pytest.mark.parametrize("scheme", ["jpeg", "video"])
+def test_lossy_stacks_go_on_after_a_save(tmp_path, scheme):
+    space, models = spaces.Dict(eye=IMAGE, arm=VECTOR), []
+    for path in (None, tmp_path / "s"):
+        options = path and {"frame_stack": 3, "compress": scheme}
+        models.append(make_model(make_envs(space, count=2, stack=3), path, options=options))
+        for _ in range(4):
+            models[-1].learn(8, reset_num_timesteps=False)
+            models[-1].save_replay_buffer(tmp_path / "saved")
+    stock, ours = (draw(model, 50) for model in models)
+    schema = models[1].replay_buffer.store.schema
+    assert (schema["obs/eye"].compress, schema["obs/arm"].compress) == (scheme, True)
+    assert ours["observations"]["arm"].equal(stock["observations"]["arm"])
+    assert (ours["observations"]["eye"].int() - stock["observations"]["eye"]).abs().max() < 40
+
+
 def test_a_second_learn_starts_new_episodes(tmp_path):
     def make():
         """It never moves, so that only the zeros in its stack show a reset."""

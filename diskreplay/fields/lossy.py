@@ -149,14 +149,20 @@ class Lossy(FixedArray):
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         if reading.form is not Form.STORED:
             return super().decode(gathered, reading)
-        stored = zip(self.places(gathered), gathered.columns[-1].tolist(), strict=True)
-        return [Frame(self, digest, self._packets(place)) for place, digest in stored]
+        stored = zip(self.places(gathered), gathered.columns[-1].ravel().tolist(), strict=True)
+        frames = [
+            Frame(self, digest, self._packets(place)) if place[0] else np.zeros(self.shape, np.uint8)
+            for place, digest in stored
+        ]
+        if gathered.real.ndim == 1:
+            return frames
+        return [frames[item * len(real) :][: len(real)] for item, real in enumerate(gathered.real)]
 
     def places(self, gathered: Gathered) -> list[tuple[int, ...]]:
         """Each packet's span, then the check. Sorted, the frames of a group come in order."""
         *spans, checks, _ = gathered.columns
         packets = np.stack([span.reshape(-1, 2) for span in spans], axis=1)
-        packets[packets[..., 1] == 0] = 0
+        packets[:, 1:][packets[:, 1:, 1] == 0] = 0
         listed = packets.reshape(-1, 2 * self.group).tolist()
         return [(*own, check) for own, check in zip(listed, checks.ravel().tolist(), strict=True)]
 
@@ -176,6 +182,13 @@ class Lossy(FixedArray):
             self.library.decode(packets, pixels_of(image))
         except ValueError as error:
             raise DamagedValueError(f"a frame of {self.name!r} cannot be read: {error}") from None
+
+
+def digest_of(image: Frame | Array) -> int:
+    """Equal for images that were given as equal."""
+    if isinstance(image, Frame):
+        return image.digest
+    return xxh3_64_intdigest(np.ascontiguousarray(image).data)
 
 
 def _check(packets: Sequence[bytes]) -> int:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from diskreplay.fields.lossy import Frame, Lossy, pixels_of
+from diskreplay.fields.lossy import Frame, Lossy, digest_of, pixels_of
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, FIRST, Array, Staging
 
@@ -48,7 +47,7 @@ class Recorder:
             before = None if flags[row] & FIRST else before
             for column in columns:
                 if not isinstance(image := column[row], Frame):
-                    digest = xxh3_64_intdigest(image.data)
+                    digest = digest_of(image)
                     if column is not columns[-1] and not (before and before.digest == digest):
                         before = last_stored(self._codecs[-1].name, stream)
                         before = before if before and before.digest == digest else None

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import DiskReplayError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
-from diskreplay.fields.field import Field
+from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.gym.rows import RowInPlace, fits_in_place
@@ -42,7 +43,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         gamma: Their discount, needed with `n_steps`.
         frame_stack: `VecFrameStack`'s `n_stack`, to store each frame once.
         channels_order: `VecFrameStack`'s, if it is not the default for these observations.
-        compress: Whether observations are compressed.
+        compress: As for `Field`, for observations. Where it is lossy, their parts that are no
+            images are compressed losslessly.
         keep_saves: How many of the newest `save_replay_buffer` files stay loadable. Each holds
             on to the disk space of its rows. `None`: all.
     """
@@ -62,7 +64,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         frame_stack: int = 1,
         channels_order: str | Mapping[str, str] | None = None,
-        compress: bool = False,
+        compress: Compress = False,
         keep_saves: int | None = None,
     ) -> None:
         if optimize_memory_usage:
@@ -75,7 +77,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self._path, self._compress = Path(path).expanduser().resolve(), compress
+        self._path, self._compress = Path(path).expanduser().resolve(), check_compress(compress)
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
@@ -326,5 +328,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             f"obs/{key}" if key else "obs": Field(part.dtype, self._shapes[key], self._compress)
             for key, part in flatten(self.observation_space).items()
         }
+        if any(map(is_image, fields.values())) and self._compress in LOSSY:
+            fields |= {n: replace(f, compress=True) for n, f in fields.items() if not is_image(f)}
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         return fields | {"action": Field(dtype, self.action_space.shape)}

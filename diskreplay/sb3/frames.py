@@ -8,14 +8,17 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.codec import Form
+from diskreplay.fields.field import LOSSY
+from diskreplay.fields.lossy import digest_of
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.storage.layout import Array
 from diskreplay.view import View
 
 
-def read_arrays(view: View, ids: Array) -> Any:
+def read_arrays(view: View, ids: Array, form: Form = Form.BATCH) -> Any:
     """As `view.read`, in NumPy whatever the store's output is."""
-    return view.query.read(view.query.present(ids, strict=True), output="numpy")
+    return view.query.read(view.query.present(ids, strict=True), form=form, output="numpy")
 
 
 class Stacking:
@@ -57,16 +60,18 @@ class Frames:
         self.stackings = map_leaves(lambda key, part: Stacking(part, depth, orders.get(key)), space)
         """Nested as an observation is."""
         self._depth = depth
-        self._open: dict[int, list[bytes]] = {}
+        self._open: dict[int, list[object]] = {}
         """The last stacks of each environment whose episode goes on."""
         self._moment: object = None
+        self._lossy = False
 
     def newest(
         self, store: ReplayBuffer, view: View, obs: Any, next_obs: Any, ended: Array
     ) -> list[Any]:
         """The frames to store for one step. It cuts the episodes that were reset with no flag."""
         if self._moment != _moment(store):
-            self._open = _read_open(store, view, self.stackings)
+            self._lossy = any(field.compress in LOSSY for field in store.schema.values())
+            self._open = self._read_open(store, view)
         split = [
             map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
             for stacks in (obs, next_obs)
@@ -74,7 +79,7 @@ class Frames:
         before, after = map(flatten, split)
         going_on, cut = {}, []
         for env, has_ended in enumerate(ended.tolist()):
-            if self._open.get(env) != _bytes(before, env):
+            if self._open.get(env) != self._identity(before, env):
                 if any(frames[env, :-1].any() for frames in before.values()):
                     raise self._refusal("neither goes on from the last one nor starts with zeros")
                 cut += [env] if env in self._open else []
@@ -82,12 +87,28 @@ class Frames:
             if not has_ended:
                 if _bytes(before, (env, slice(1, None))) != _bytes(after, (env, slice(-1))):
                     raise self._refusal("did not move on by one frame")
-                going_on[env] = _bytes(after, env)
+                going_on[env] = self._identity(after, env)
         for env in cut:
             store.end_episode(env)
         # If the rows are not stored after all, the moment will not match.
         self._open, self._moment = going_on, _moment(store, len(ended))
         return [map_leaves(lambda _, part: part[:, -1], frames) for frames in split]
+
+    def _identity(self, stacks: dict[str, Any], index: int) -> list[object]:
+        """Equal for equal stacks. Of a lossy frame as it was given, the store has only a digest."""
+        if not self._lossy:
+            return [*_bytes(stacks, index)]
+        return [digest_of(frame) for frames in stacks.values() for frame in frames[index]]
+
+    def _read_open(self, store: ReplayBuffer, view: View) -> dict[int, list[object]]:
+        table, first, end = store.store.reader.latest()
+        lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
+        if not lasts:
+            return {}
+        ids = np.array(list(lasts.values()))
+        stored = flatten(read_arrays(view, ids, Form.STORED)["next_obs"])
+        stacks = {key: stored[key] for key in flatten(self.stackings)}
+        return {stream: self._identity(stacks, index) for index, stream in enumerate(lasts)}
 
     def _refusal(self, fault: str) -> ValueError:
         return ValueError(
@@ -104,13 +125,3 @@ def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
     table, _, end = store.store.reader.latest()
     return table.state.uuid, table.state.generation, table.notes, end + later
-
-
-def _read_open(store: ReplayBuffer, view: View, stackings: Any) -> dict[int, list[bytes]]:
-    table, first, end = store.store.reader.latest()
-    lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
-    if not lasts:
-        return {}
-    stored = flatten(read_arrays(view, np.array(list(lasts.values())))["next_obs"])
-    stacks = {key: stored[key] for key in flatten(stackings)}
-    return {stream: _bytes(stacks, index) for index, stream in enumerate(lasts)}

@@ -16,6 +16,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.generator import Generator
 from diskreplay.sampling.query import Query
+from diskreplay.fields.field import Compress
 from diskreplay.sb3.buffer import DiskReplayBuffer
 from diskreplay.storage.layout import Array
 
@@ -52,7 +53,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         copy_info_dict: bool = False,
         *,
         path: str | os.PathLike[str],
-        compress: bool = False,
+        compress: Compress = False,
         keep_saves: int | None = None,
     ) -> None:
         if not {_ACHIEVED, _DESIRED} <= set(getattr(observation_space, "spaces", ())):

@@ -173,6 +173,9 @@ def test_any_flipped_bit_in_a_packet_is_reported(tmp_path, scheme):
                 buffer[:]
             data[at] ^= 4
         assert np.array_equal(buffer[:]["next_obs"], whole)
+        np.memmap(chunk.path, offset=chunk.rows_offset)[36:40] = 0  # The first packet's length.
+        with pytest.raises(CorruptStoreError):
+            buffer[0]
 
 
 @each_scheme

@@ -16,7 +16,7 @@ from tools.crash.workload import small_chunks
 
 def test_kills_and_power_losses_lose_and_tear_nothing():
     report = run_python("-m", "tools.crash", "--kills", 80, "--losses", 200, "--jobs", 1)
-    for moment in ("create", "writing a commit", "before a state sync", "of graphs"):
+    for moment in ("create", "writing a commit", "before a state sync", "of cameras", "of graphs"):
         assert re.search(rf"[1-9]\d*  {moment}\n", report)
 
 

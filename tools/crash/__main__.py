@@ -18,11 +18,11 @@ from tools.crash.disk import SYNCS
 from tools.crash.kills import run_kills
 from tools.crash.losses import run_losses
 from tools.crash.model import Model
-from tools.crash.rows import FRAMES, GRAPHS, NUMBERS, Kind
+from tools.crash.rows import CAMERAS, FRAMES, GRAPHS, NUMBERS, Kind
 from tools.crash.workload import WEIGHTS, Handle, Script, small_chunks
 
 # Graphs come last: once torch is loaded, each fork costs several times as much.
-SHARES = {NUMBERS: 0.3, FRAMES: 0.6, GRAPHS: 0.1}
+SHARES = {NUMBERS: 0.3, FRAMES: 0.45, CAMERAS: 0.15, GRAPHS: 0.1}
 
 
 def _warm_up(kind: Kind, folder: Path) -> None:

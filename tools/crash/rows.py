@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import Field
+from tools.crash import cameras
 
 
 class Row(NamedTuple):
@@ -29,12 +30,13 @@ class Kind:
     def options(self) -> dict[str, Any]:
         declared = {"packed": Field(compress=True), "ragged": Field(shape=(None,))}
         return {
-            "fields": declared if self is FRAMES else None,
+            "fields": {FRAMES: declared, CAMERAS: cameras.FIELDS}.get(self),
             "output": "torch" if self is GRAPHS else "numpy",
         }
 
 
 NUMBERS, FRAMES, GRAPHS = Kind("numbers", False), Kind("frames", True), Kind("graphs", True)
+CAMERAS = Kind("cameras", True)
 
 
 def _noise(key: int, size: int) -> np.ndarray:
@@ -62,6 +64,9 @@ def fields_of(kind: Kind, row: Row) -> dict[str, Any]:
     fields = {"key": key, "before": before, "done": row.done} | scored(key)
     if kind is NUMBERS:
         return fields | {"obs": _noise(key, 200)}
+    if kind is CAMERAS:
+        obs, next_obs = (cameras.picture(_noise(seed, cameras.TILES)) for seed in (before, key))
+        return fields | {"obs": obs, "next_obs": next_obs, "photo": next_obs}
     if kind is GRAPHS:
         return fields | {"obs": _graph(before), "next_obs": _graph(key)}
     return fields | {
@@ -89,6 +94,8 @@ def wrong_fields(kind: Kind, rows: list[Row], batch: Any) -> list[str]:
 
 def _same(batch: Any, name: str, values: list[Any]) -> bool:
     got = batch[name]
+    if getattr(got, "ndim", 0) == 4:
+        return cameras.look_alike(got, values)
     if name == "text":
         return got == values
     if name == "ragged":

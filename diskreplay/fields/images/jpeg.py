@@ -44,12 +44,11 @@ def check(data: bytes) -> None:
 
 
 def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
-    shape = shape_of(packets[0])
-    if shape[:2] != pixels.shape[:2]:
-        raise ValueError(f"it has the shape {shape}")
+    """It allocates nothing by the header's size: a picture too large for its memory is refused."""
     colors, direct = "GRAY" if pixels.shape[2] == 1 else "RGB", pixels.flags.c_contiguous
-    decoded = simplejpeg.decode_jpeg(
-        packets[0], colors, buffer=pixels if direct else None, strict=False
-    )
+    memory = pixels if direct else np.empty(pixels.shape, np.uint8)
+    decoded = simplejpeg.decode_jpeg(packets[0], colors, buffer=memory, strict=False)
+    if decoded.shape != pixels.shape:
+        raise ValueError(f"it has the shape {decoded.shape}")
     if not direct:
         pixels.transpose(2, 0, 1)[...] = decoded.transpose(2, 0, 1)

@@ -10,9 +10,12 @@ from av.video.frame import PictureType
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from diskreplay.storage.layout import Array
+from diskreplay.storage.native import inner, kernel
 
 _QUALITY = 75
 _KEPT_DECODERS = 8
+_FORMATS = ("yuvj420p", "yuv420p")
+_START, _SEI = b"\0\0\1", b"\6"
 
 
 def _even(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -59,7 +62,12 @@ class Encoder:
         frame.pts, self._count = self._count, self._count + 1
         frame.pict_type = PictureType.I if key else PictureType.P
         (packet,) = self._context.encode(frame)
-        return bytes(packet)
+        return bytes(packet) if frame.pts else _without_notes(bytes(packet))
+
+
+def _without_notes(packet: bytes) -> bytes:
+    """An encoder's first packet lists its settings, in more bytes than a small frame takes."""
+    return _START.join(unit for unit in packet.split(_START) if not unit.startswith(_SEI))
 
 
 class _Decoder:
@@ -70,7 +78,6 @@ class _Decoder:
         self._context.thread_count = 1
         # With room for FFmpeg's alignment.
         self._context.options = {"max_pixels": str((size[0] + 64) * (size[1] + 64))}
-        self._converter = VideoReformatter()
         self._size = size
         self._fed: tuple[bytes, ...] = ()
         self._frame: Any = None
@@ -82,15 +89,54 @@ class _Decoder:
             packet.update(data)
             (self._frame,) = self._context.decode(packet)
         self._fed, frame = packets, self._frame
-        if (frame.height, frame.width) != self._size or frame.is_corrupt:
-            raise ValueError("it is not a whole frame of the field's size")
+        if (frame.height, frame.width) != self._size or frame.format.name not in _FORMATS:
+            raise ValueError("it is not a frame of the field's size and format")
+        y, u, v = (np.ndarray((p.height, p.line_size), np.uint8, p) for p in frame.planes)
         height, width, channels = pixels.shape
-        if channels == 3:
-            frame = self._converter.reformat(frame, format="rgb24", threads=1)
-        plane = frame.planes[0]
-        strides = 1, plane.line_size, channels
-        decoded: Array = np.ndarray((channels, height, width), np.uint8, plane, 0, strides)
-        pixels.transpose(2, 0, 1)[...] = decoded
+        if channels == 1:
+            pixels[..., 0] = y[:height, :width]
+        else:
+            interleaved = pixels.flags.c_contiguous
+            _to_rgb(y, u, v, pixels.ravel("K"), height, width, interleaved)
+
+
+@kernel
+def _to_rgb(
+    y: Array, u: Array, v: Array, image: Array, height: int, width: int, interleaved: bool
+) -> None:
+    """As JPEG defines it. FFmpeg's converter needs a copy after it, and rounds down."""
+    pairs = np.empty((3, (width + 1) // 2), np.uint32)
+    shifts = pairs.view(np.int16)  # What each channel adds to the luma: alike for two pixels.
+    red, green, blue = shifts[0], shifts[1], shifts[2]
+    for row in range(height):
+        luma, blues, reds = y[row], u[row // 2], v[row // 2]
+        for x in range(0 if row % 2 else pairs.shape[1]):
+            cb, cr = np.int32(blues[x]) - 128, np.int32(reds[x]) - 128
+            pairs[0, x] = _twice(91881 * cr)
+            pairs[1, x] = _twice(-22554 * cb - 46802 * cr)
+            pairs[2, x] = _twice(116130 * cb)
+        if interleaved:
+            target = image[3 * row * width :]
+            for x in range(width):
+                rgb = _byte(luma[x], red[x]), _byte(luma[x], green[x]), _byte(luma[x], blue[x])
+                target[3 * x], target[3 * x + 1], target[3 * x + 2] = rgb
+            continue
+        for channel in range(3):
+            target, shift = image[(channel * height + row) * width :], shifts[channel]
+            for x in range(width):
+                target[x] = _byte(luma[x], shift[x])
+
+
+@inner
+def _twice(scaled: Any) -> Any:
+    """A number times 65,536, rounded, in both halves of a word."""
+    half = np.uint32(np.uint32(scaled + 0x8000) >> 16)
+    return np.uint32(half | half << 16)
+
+
+@inner
+def _byte(luma: Any, shift: Any) -> Any:
+    return np.uint8(min(max(np.int16(luma + shift), np.int16(0)), np.int16(255)))
 
 
 class _Decoders(threading.local):

@@ -1,0 +1,114 @@
+"""Camera frames for the benchmarks, and the other ways to store and read them."""
+
+import io
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import av
+import lance
+import numpy as np
+import pyarrow as pa
+import simplejpeg
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+FPS, ACTIONS = 20, 16
+DEFAULT = Path(__file__).resolve().parents[3] / "shared" / "data" / "lerobot"
+Read = Callable[[np.ndarray], np.ndarray]
+"""Given rows, the frame before each and its own, as `[rows, 2, height, width, 3]`."""
+
+
+def load(count: int, height: int, width: int) -> np.ndarray:
+    """From the video or the folder of videos that `BENCH_VIDEO` names.
+
+    Small footage is tiled, from different moments: stretching it would leave little to encode.
+    """
+    source = Path(os.environ.get("BENCH_VIDEO", DEFAULT))
+    paths = sorted(source.rglob("*.mp4")) if source.is_dir() else [source] * source.exists()
+    if not paths:
+        raise SystemExit(f"there is no video at {source}; name one with BENCH_VIDEO=PATH")
+    decoded = (frame for path in itertools.cycle(paths) for frame in av.open(path).decode(video=0))
+    first = next(decoded)
+    scale = min(max(height / first.height, width / first.width), 1)
+    high, wide = round(first.height * scale), round(first.width * scale)
+    frames = np.empty((count, height, width, 3), np.uint8)
+    for top, left in itertools.product(range(0, height, high), range(0, width, wide)):
+        for tile in frames[:, top : top + high, left : left + wide]:
+            image = next(decoded).to_ndarray(format="rgb24", height=high, width=wide)
+            tile[...] = image[: tile.shape[0], : tile.shape[1]]
+    return frames
+
+
+def write_av1(path: Path, frames: np.ndarray) -> None:
+    """LeRobot's default: SVT-AV1, a key frame every 2, CRF 30."""
+    os.environ["SVT_LOG"] = "1"
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libsvtav1", FPS, options={"g": "2", "crf": "30", "preset": "12"})
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        file.mux(stream.encode())
+
+
+def pyav(path: Path) -> Read:
+    file, converter = av.open(path), VideoReformatter()
+    stream = file.streams.video[0]
+    stream.thread_count, tick = 1, int(1 / (FPS * stream.time_base))
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(rows), 2, stream.height, stream.width, 3), np.uint8)
+        for pair, row in zip(batch, rows.tolist(), strict=True):
+            file.seek((row - 1) * tick, stream=stream)
+            wanted = (frame for frame in file.decode(stream) if frame.pts >= (row - 1) * tick)
+            for target, frame in zip(pair, wanted, strict=False):
+                target[...] = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        return batch
+
+    return read
+
+
+def torchcodec(path: Path) -> Read | None:
+    """None if it does not load: it needs FFmpeg's shared libraries, and PyPI's build CUDA's."""
+    try:
+        from torchcodec.decoders import VideoDecoder
+    except (ImportError, OSError, RuntimeError):
+        return None
+    decoder = VideoDecoder(path, dimension_order="NHWC", num_ffmpeg_threads=1)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        frames = decoder.get_frames_at((rows[:, None] + [-1, 0]).ravel().tolist()).data.numpy()
+        return frames.reshape(len(rows), 2, *frames.shape[1:])
+
+    return read
+
+
+def lance_jpeg(path: Path, files: list[bytes], actions: np.ndarray) -> Read:
+    """It reads the actions too."""
+    column = pa.FixedSizeListArray.from_arrays(actions.ravel(), actions.shape[1])
+    dataset = lance.write_dataset(pa.table({"image": files, "action": column}), path)
+    shape = simplejpeg.decode_jpeg(files[0]).shape
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        ahead = np.minimum(rows[:, None] + np.arange(ACTIONS), len(files) - 1).ravel()
+        dataset.take(ahead, ["action"])["action"].combine_chunks().flatten().to_numpy()
+        images = dataset.take((rows[:, None] + [-1, 0]).ravel(), ["image"])["image"]
+        batch = np.empty((len(images), *shape), np.uint8)
+        for target, image in zip(batch, images, strict=True):
+            simplejpeg.decode_jpeg(image.as_py(), buffer=target)
+        return batch.reshape(len(rows), 2, *shape)
+
+    return read
+
+
+def png(frames: np.ndarray) -> tuple[Read, int]:
+    """Pillow's level 1, from RAM, and the bytes that it takes."""
+    files = [io.BytesIO() for _ in frames]
+    for file, frame in zip(files, frames, strict=True):
+        Image.fromarray(frame).save(file, "png", compress_level=1)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        return np.array([[Image.open(files[row + step]) for step in (-1, 0)] for row in rows])
+
+    return read, sum(file.getbuffer().nbytes for file in files)
