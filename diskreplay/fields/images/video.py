@@ -32,12 +32,12 @@ class Encoder:
         context.pix_fmt, context.color_range = "yuv420p", ColorRange.JPEG
         context.thread_count, context.time_base = 1, Fraction(1, 30)
         # A fixed quantiser: no frame's quality then depends on what this encoder saw before.
-        quantiser = round(np.interp(quality or _QUALITY, (1, _QUALITY, 100), (51, 23, 4)))
+        quantiser = round(np.interp(quality or _QUALITY, (1, _QUALITY, 100), (51, 25, 4)))
         context.options = {
             "preset": "veryfast",
             "tune": "zerolatency,fastdecode,psnr",
             "forced-idr": "1",
-            "x264-params": f"qp={quantiser}:keyint=infinite:scenecut=0:ref=1",
+            "x264-params": f"qp={quantiser}:keyint=infinite:scenecut=0:ref=1:subme=6:trellis=1",
         }
         self._converter = VideoReformatter()
         self._count = 0
