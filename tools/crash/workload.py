@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from diskreplay import Field, ReplayBuffer
+from diskreplay import Field, ReplayBuffer, priorities
 from diskreplay.storage import allocator, logwriter
 from tools.crash.model import FILL, Model
 from tools.crash.rows import Kind, Row, columns_of, fields_of, scored
@@ -71,6 +71,7 @@ def small_chunks() -> Iterator[None]:
     with (
         patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)),
         patch.multiple(logwriter, SMALLEST_FILE=1, SLACK=0),
+        patch.object(priorities, "PIECE", 8),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", UserWarning)
