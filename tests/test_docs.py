@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python_blocks, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
-RUNNABLE += ["trainers", "curating"]
+RUNNABLE += ["trainers", "curating", "images"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])

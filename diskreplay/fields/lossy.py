@@ -151,7 +151,9 @@ class Lossy(FixedArray):
             return super().decode(gathered, reading)
         stored = zip(self.places(gathered), gathered.columns[-1].ravel().tolist(), strict=True)
         frames = [
-            Frame(self, digest, self._packets(place)) if place[0] else np.zeros(self.shape, np.uint8)
+            Frame(self, digest, self._packets(place))
+            if place[0]
+            else np.zeros(self.shape, np.uint8)
             for place, digest in stored
         ]
         if gathered.real.ndim == 1:

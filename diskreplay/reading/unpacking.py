@@ -30,4 +30,7 @@ def unpack(fields: Sequence[Packed]) -> None:
             for other in others:
                 other[...] = first
 
-    spread(run, jobs.values(), threads_for(_COST * size))
+    # Neighbours would wait for each other's page faults, so each thread starts far from the rest.
+    threads, listed = threads_for(_COST * size), list(jobs.values())
+    share = -(-len(listed) // threads)
+    spread(run, (job for start in range(share) for job in listed[start::share]), threads)

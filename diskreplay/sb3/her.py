@@ -14,9 +14,9 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.episodes.records import OPEN
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
+from diskreplay.fields.field import Compress
 from diskreplay.generator import Generator
 from diskreplay.sampling.query import Query
-from diskreplay.fields.field import Compress
 from diskreplay.sb3.buffer import DiskReplayBuffer
 from diskreplay.storage.layout import Array
 

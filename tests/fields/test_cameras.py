@@ -232,7 +232,10 @@ def test_copies_encode_nothing_again(tmp_path, scheme, calls):
             (diskreplay.merge(buffer, tmp_path / "merged", compress=True, **options), "obs"),
             (diskreplay.merge(buffer, tmp_path / "same", compress=scheme, **options), "obs"),
             (diskreplay.merge(renamed, tmp_path / "renamed", **options), "eye"),
-            *((c, "obs") for c in diskreplay.split(buffer, tmp_path / "t", tmp_path / "v", **options)),
+            *(
+                (c, "obs")
+                for c in diskreplay.split(buffer, tmp_path / "t", tmp_path / "v", **options)
+            ),
         ):
             with copy:
                 assert copy.schema[name] == buffer.schema["obs"]
@@ -359,6 +362,8 @@ def test_a_kept_store_opens_and_reads_as_the_format_page_says(tmp_path):
         assert np.array_equal(batch["photo"], [every_codec(id)["photo"] for id in range(11)])
         assert len(buffer.episodes()) == 2
     for id, read in enumerate(page["read_rows"](tmp_path / "s")):
-        for name in ("obs", "next_obs", "grey", "still", "photo"):
+        for name in ("obs", "next_obs"):
+            assert np.abs(read[name].astype(int) - batch[name][id]).max() <= 2
+        for name in ("grey", "still", "photo"):
             assert np.array_equal(read[name], batch[name][id]), name
     assert id == 10

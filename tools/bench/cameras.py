@@ -119,7 +119,9 @@ def recording(folder: Path, frames: np.ndarray) -> None:
     os.sched_setaffinity(0, [min(cores)])
     for scheme in ("video", "jpeg"):
         times = []
-        with ReplayBuffer(folder / f"two-{scheme}", fields={"obs": Field(compress=scheme)}) as store:
+        with ReplayBuffer(
+            folder / f"two-{scheme}", fields={"obs": Field(compress=scheme)}
+        ) as store:
             add = partial(store.add, action=actions_for(1)[0])
             for left, right in zip(frames[:half], frames[half:], strict=True):
                 started = time.perf_counter()
