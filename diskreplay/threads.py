@@ -1,5 +1,6 @@
 """The threads that share the reading of one large batch."""
 
+import numbers
 import os
 import sys
 from collections import deque
@@ -8,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
 
-from diskreplay.fields.arguments import check_count
-
 T = TypeVar("T")
 SHARE_BYTES = 2 << 20
 """Copying less than this takes little longer than waking a thread does."""
+DECODING = 8
+"""Decoding a byte takes at least this many times as long as copying it."""
 _DEFAULT_MOST, _MOST = 8, 256
 _limit: tuple[int, int] | None = None
 """What `set_num_threads` was given, and in which process."""
@@ -27,7 +28,10 @@ def set_num_threads(n: int | None) -> None:
     uses one thread, unless it makes this call itself.
     """
     global _limit
-    _limit = None if n is None else (check_count(n, "n", 1, _MOST), os.getpid())
+    is_whole = isinstance(n, numbers.Integral) and not isinstance(n, bool)
+    if n is not None and not (is_whole and n >= 1):
+        raise ValueError(f"the number of threads must be a whole number from 1, got {n!r}")
+    _limit = None if n is None else (min(int(n), _MOST), os.getpid())
 
 
 def threads_for(size: int) -> int:
@@ -81,6 +85,15 @@ def spread(function: Callable[[T], object], jobs: Iterable[T], threads: int) -> 
             wait(started)
     for helper in started:
         helper.result()
+
+
+def in_runs(function: Callable[[slice], object], count: int, size: int) -> None:
+    """Call `function` on runs of `count` items, one for each thread. `size` is their whole cost."""
+    if (threads := min(threads_for(size), count)) <= 1:
+        function(slice(0, count))
+    else:
+        edges = [count * index // threads for index in range(threads + 1)]
+        spread(function, map(slice, edges, edges[1:]), threads)
 
 
 def _pool() -> ThreadPoolExecutor:

@@ -53,6 +53,14 @@ def test_results_do_not_depend_on_the_number_of_threads(new, workers, compress):
         assert not workers
 
 
+def test_small_compressed_values_are_shared_out_too(new, workers):
+    buffer = new(fields={"obs": Field(compress=True)})
+    values = (np.arange(700)[:, None] + np.arange(4000) // 50).astype(np.int16)
+    buffer.extend(obs=values)
+    diskreplay.set_num_threads(2)
+    assert np.array_equal(buffer[:]["obs"], values) and len(workers) == 2
+
+
 @pytest.mark.parametrize("compress", [False, "video"])
 def test_damage_that_any_thread_meets_is_reported(new, compress):
     buffer = filled(new, compress)
@@ -102,7 +110,7 @@ def test_a_worker_uses_one_thread_unless_it_asks():
     assert list(DataLoader(Counts(), None, num_workers=1, multiprocessing_context="fork")) == [1]
 
 
-@pytest.mark.parametrize("count", [0, -1, 1.5, True, "2", 1000])
+@pytest.mark.parametrize("count", [0, -1, 1.5, True, "2"])
 def test_a_senseless_count_is_refused(count):
-    with pytest.raises((TypeError, ValueError), match="whole number"):
+    with pytest.raises(ValueError, match="whole number"):
         diskreplay.set_num_threads(count)

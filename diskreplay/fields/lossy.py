@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from diskreplay.errors import SchemaError
+from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
 from diskreplay.fields.field import MAX_SIDE, Field, is_image, planes_of
@@ -58,7 +58,10 @@ class Frame:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         image = np.empty(self.codec.shape, np.uint8)
-        self.codec.draw(self.packets, image)
+        try:
+            self.codec.draw(self.packets, image)
+        except DamagedValueError as error:
+            raise CorruptStoreError(str(error)) from None
         return image.astype(dtype or np.uint8, copy=False)
 
 

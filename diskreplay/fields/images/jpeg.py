@@ -5,6 +5,8 @@ import simplejpeg
 
 from diskreplay.storage.layout import Array
 
+SWAPPED = b"diskreplay:BGR"
+"""Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV."""
 _QUALITY = 90
 
 
@@ -45,7 +47,8 @@ def check(data: bytes) -> None:
 
 def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
     """It allocates nothing by the header's size: a picture too large for its memory is refused."""
-    colors, direct = "GRAY" if pixels.shape[2] == 1 else "RGB", pixels.flags.c_contiguous
+    order = "BGR" if packets[0].endswith(SWAPPED) else "RGB"
+    colors, direct = "GRAY" if pixels.shape[2] == 1 else order, pixels.flags.c_contiguous
     memory = pixels if direct else np.empty(pixels.shape, np.uint8)
     decoded = simplejpeg.decode_jpeg(packets[0], colors, buffer=memory, strict=False)
     if decoded.shape != pixels.shape:
