@@ -163,11 +163,14 @@ class Appender:
         streams = None if stream is None else check_streams(stream).reshape(-1).tolist()
         self._store.writing().note(ended=streams)
 
+    def free_encoders(self) -> None:
+        self._recorders = None
+
     def _record(self, schema: Schema, staging: Staging) -> None:
         """Encode the frames of the lossy fields."""
-        if self._recorders is None or self._recorders[0] is not schema:
-            self._recorders = schema, recorders_of(schema)
-        for recorder in self._recorders[1]:
+        if (known := self._recorders) is None or known[0] is not schema:
+            known = self._recorders = schema, recorders_of(schema)
+        for recorder in known[1]:
             recorder.encode(staging, self._last_frame)
 
     def _last_frame(self, name: str, stream: int) -> Frame | None:

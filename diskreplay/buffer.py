@@ -245,6 +245,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     def close(self) -> None:
         """Commit, and let go of the store. Batches stay valid; views do not."""
         if self.store.writer:
+            self.appender.free_encoders()
             self.store.commit_with(Writer.close)
         else:
             self.store.reader.close()
