@@ -8,8 +8,8 @@ from typing import NoReturn
 import click
 
 from diskreplay.cli import copying, looking, repairing, revising, viewing
-from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
-from diskreplay.errors import DiskReplayError, NoCheckpointError
+from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
+from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
 
@@ -40,7 +40,7 @@ diskreplay.add_command(viewing.view)
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status. An error is one line on stderr."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+        warnings.showwarning = lambda message, *_, **__: complain("warning", as_typed(str(message)))
         sys.exit(_run(arguments))
 
 
@@ -63,6 +63,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         if isinstance(error, OSError) and error.filename:
             complain("error", f"{error.strerror}: {error.filename}")
         else:
-            complain("error", str(error))
+            complain(
+                "error", as_typed(str(error)) if isinstance(error, DatasetError) else str(error)
+            )
         misuse = FileExistsError | FileNotFoundError | NotADirectoryError | NoCheckpointError
         return BAD_USAGE if isinstance(error, misuse) else BAD_DATA

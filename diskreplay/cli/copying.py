@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, needing, say
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, as_typed, needing, print_table, say
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
 
-_COMPRESS = {"lossless": True, "jpeg": "jpeg", "video": "video"}
+_COMPRESS = {"none": False, "lossless": True, "jpeg": "jpeg", "video": "video"}
 compress_option = click.option(
     "--compress",
     type=click.Choice(list(_COMPRESS)),
@@ -41,11 +41,12 @@ def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
-    from diskreplay.datasets.segments import NAMES
+    from diskreplay.datasets.segments import MARKS, NAMES
 
+    roles = (*NAMES, *MARKS)
     pairs = [text.partition("=") for text in given]
-    if not all(equals and role in NAMES for role, equals, _ in pairs):
-        raise click.BadParameter(f"it takes ROLE=KEY, with a role among {', '.join(NAMES)}.")
+    if not all(equals and role in roles for role, equals, _ in pairs):
+        raise click.BadParameter(f"it takes ROLE=KEY, with a role among {', '.join(roles)}.")
     return {role: key or None for role, _, key in pairs}
 
 
@@ -61,7 +62,7 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
 
 @click.command("import", cls=_Compressing)
 @click.argument("source", type=EXISTING)
-@click.argument("path", type=NEW)
+@click.argument("path", type=NEW, required=False)
 @click.option("--format", callback=_format, help="Recognised from the content, unless given.")
 @click.option(
     "--role",
@@ -69,28 +70,53 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
     multiple=True,
     callback=_roles,
     metavar="ROLE=KEY",
-    help="The source's key for a role, if it is unusual. ROLE= says that it has none.",
+    help="The source's key for a role, if it is unusual. ROLE= says that it has none, and "
+    "ROLE=x,y joins columns of a table.",
 )
 @skip_option
 @click.option(
     "--max-episode-steps", type=click.IntRange(1), help="Mark an episode truncated at this length."
 )
 @compress_option
-def import_(source: Path, path: Path, **options: Any) -> None:
-    """Copy a D4RL, Minari or other dataset into a new store.
-
-    Where a message suggests roles={'obs': 's'} or max_episode_steps=, use --role obs=s or
-    --max-episode-steps.
+@click.option("--dry-run", is_flag=True, help="Say what would be stored, and store nothing.")
+def import_(source: Path, path: Path | None, dry_run: bool, **options: Any) -> None:
+    """Copy a LeRobot, D4RL, Minari or other dataset, or a table, into a new store.
 
     \b
     Examples:
       diskreplay import hopper-medium-v2.hdf5 hopper.replay
       diskreplay import ~/.minari/datasets/D4RL/door/human-v2 door.replay
       diskreplay import demos.npz demos.replay --role obs=s --compress
+      diskreplay import log.csv --dry-run
     """
     from diskreplay.datasets import import_dataset
 
-    _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
+    if dry_run:
+        _preview(source, options)
+    elif path is None:
+        raise click.UsageError("Missing argument 'PATH'.")
+    else:
+        _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
+
+
+def _preview(source: Path, options: dict[str, Any]) -> None:
+    from diskreplay.datasets.previewing import preview
+
+    found = preview(source, **options)
+    episodes = counted(found.episodes, "episode") + (" or more" if found.cuts_more else "")
+    say(f"Format: {found.format}")
+    say(f"Would store {counted(found.rows, 'row')} in {episodes}")
+    say(f"Labels: {', '.join(found.labels) or 'none'}")
+    say()
+    print_table(["Role", "Source key"], [(r, ", ".join(keys)) for r, keys in found.roles.items()])
+    say()
+    codecs = {True: "lossless", False: ""}
+    fields = [(n, f.brief(), codecs.get(f.compress, f.compress)) for n, f in found.fields.items()]
+    print_table(["Field", "Type", "Compression"], fields)
+    for number, note in enumerate(found.notes):
+        if not number:
+            say()
+        say(f"Note: {as_typed(note)}")
 
 
 @click.command()

@@ -1,6 +1,8 @@
 """What the commands print. All text passes through `visible`, and none is read as markup."""
 
 import json
+import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +20,11 @@ EXISTING = click.Path(exists=True, path_type=Path)
 STORE = click.Path(exists=True, file_okay=False, path_type=Path)
 NEW = click.Path(path_type=Path)
 _UNLIMITED_WIDTH = 10_000
+_OPTIONS = {
+    name: f"--{name.replace('_', '-')}"
+    for name in ("format", "skip", "max_episode_steps", "compress", "derive_next_obs", "fps")
+} | {"roles": "--role"}
+_VALUE = r"""'[^']*'|"[^"]*"|None|True|\.\.\."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -32,6 +39,29 @@ def needing(extra: str) -> Iterator[None]:
 
 def say(text: str = "") -> None:
     click.echo(visible(text))
+
+
+def as_typed(message: str) -> str:
+    """A message about a dataset, with its options as they are typed on the command line."""
+
+    def word(value: str) -> str:
+        if value in ("None", "...", "True", ""):
+            return {"...": "KEY", "True": "lossless"}.get(value, "")
+        return shlex.quote(value[1:-1])
+
+    def spelled(match: re.Match[str]) -> str:
+        option, given = _OPTIONS[match[1]], match[2] or ""
+        words = [word(value) for value in re.findall(_VALUE, given)]
+        if given.startswith("{"):
+            words = [f"{role}={key}" for role, key in zip(words[::2], words[1::2], strict=False)]
+        elif match[1] == "derive_next_obs":
+            words = []
+        return " ".join(f"{option} {text}" for text in words) or option
+
+    names, values = "|".join(_OPTIONS), rf"(?:(?:{_VALUE})[:, ]*)*"
+    return re.sub(
+        rf"(?<![\w/'])({names})=(\{{{values}\}}|\[{values}\]|{_VALUE})?", spelled, message
+    )
 
 
 def complain(level: str, text: str) -> None:

@@ -72,6 +72,10 @@ class Series:
         itemsize = _TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize
         return math.prod(self.shape[1:]) * itemsize
 
+    @property
+    def _slab_rows(self) -> int:
+        return max(SLAB_BYTES // max(self.row_bytes, 8), 1)
+
     def rows(self, start: int, stop: int) -> Series:
         """The rows from `start` up to `stop`, as far as they exist."""
         if not self.shape:
@@ -103,9 +107,17 @@ class Series:
 
     def slabs(self) -> Iterator[tuple[int, Array]]:
         """Every row in bounded pieces, each with the number of its first row."""
-        step = max(SLAB_BYTES // max(self.row_bytes, 8), 1)
+        step = self._slab_rows
         for start in range(0, self.length, step):
             yield start, self.read(start, min(start + step, self.length))
+
+    def take(self, rows: Array) -> Array:
+        """The values at some rows, in any order. Only the slabs that hold them are read."""
+        order = rows.argsort(kind="stable")
+        ranked = rows[order]
+        cuts = np.flatnonzero(np.diff(ranked // self._slab_rows)) + 1
+        parts = [self.read(p[0], p[-1] + 1)[p - p[0]] for p in np.split(ranked, cuts)]
+        return np.concatenate(parts)[order.argsort()]
 
     def load(self) -> Array:
         """The whole of a small array, such as an index. A scalar comes back as one row."""

@@ -43,6 +43,7 @@ class Exported:
         if self._schema.endings.count > 1:
             raise DatasetError("its end flags are per agent, and these formats hold one per step")
         self._flags = list(self._schema.endings.codecs)
+        self._zero_rewards = False
         self._names = self._choose_names(skip)
         self._derives = derive_next_obs and not self.has("next_obs")
         self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
@@ -60,12 +61,15 @@ class Exported:
         return role in map(top, self._names.values())
 
     def require(self, format: str, *roles: str) -> None:
-        """Raise unless there is a field for each role."""
+        """Raise unless there is a field for each role. Rewards that are absent become zeros."""
         for role in roles:
-            if not self.has(role):
+            if role == "reward" and not self.has(role):
+                self.note(f"{format} needs rewards and the store has none, so they are all 0")
+                self._zero_rewards = True
+            elif not self.has(role):
                 raise DatasetError(
                     f"{format} needs {role!r}, and no field of {list(self._names)} has that role; "
-                    "export as 'npz', which takes any fields"
+                    "export as 'npz' or 'parquet', which take any fields"
                 )
 
     @property
@@ -85,6 +89,11 @@ class Exported:
                 names[new] = given
         return names
 
+    @property
+    def lengths(self) -> Array:
+        """Those of the episodes that are exported, in order."""
+        return self._lengths[self._lengths > 0]
+
     def labels(self) -> Arrays:
         """Each label's value for every episode that is exported, in order."""
         return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
@@ -101,7 +110,7 @@ class Exported:
         """Every row, episode after episode. `with_labels` says that the writer keeps `labels`."""
         labels = list(self._source.labels(self._source.episodes.addresses[:1]))
         if labels and not with_labels:
-            self.note(f"the labels {labels} are left out; 'minari' can hold them")
+            self.note(f"the labels {labels} are left out; 'minari' and 'parquet' can hold them")
         return self._slabs(slice(None))
 
     def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Arrays]]]:
@@ -168,6 +177,8 @@ class Exported:
     def _arrays(self, piece: Piece) -> Arrays:
         values, count = piece.rows, len(piece.lasts)
         arrays = {new: self._array(name, values[name]) for name, new in self._names.items()}
+        if self._zero_rewards:
+            arrays["reward"] = np.zeros(count, np.float32)
         if "reward" in arrays and arrays["reward"].size == count:
             arrays["reward"] = arrays["reward"].reshape(count)
         ended, terminated = self._ends(piece)

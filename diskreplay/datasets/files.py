@@ -1,6 +1,8 @@
 """Opening a source's file by what it holds."""
 
 import json
+import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +15,58 @@ from diskreplay.errors import DatasetError
 File = Hdf5File | NpzFile
 
 _MAX_JSON_BYTES = 256 << 20
+SAVE_ARRAYS = (
+    "load it yourself, and save its arrays with numpy.savez or pass them to ReplayBuffer.extend"
+)
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the data",
-    b"\x80": "a pickle, which is never loaded; save its arrays with numpy.savez",
-    b"\x93NUMPY": "a single .npy array; save all the arrays together with numpy.savez",
-    b"\x1f\x8b": "gzipped; unpack it first",
-    b"<": "a web page, which a failed download often leaves; fetch it again",
+    rb"\x80|\([dl]p0\n": f"a pickle, which is never loaded since it can run code; {SAVE_ARRAYS}",
+    rb"PK.{28}[^/]{1,255}/data\.pkl": f"a pickle from torch.save, never loaded; {SAVE_ARRAYS}",
+    rb"PK.{28}(\[Content_Types|_rels/|docProps/|xl/|mimetype)": "a spreadsheet; save it as CSV",
+    rb"\x93NUMPY": "a single .npy array; give the folder with all of them, or use numpy.savez",
+    rb"\s*<": "a web page, which a failed download often leaves; fetch it again",
+    rb".{257}ustar": "a tar archive; unpack it first",
 }
+
+
+def natural(name: object) -> list[Any]:
+    """A key that sorts "2" before "10"."""
+    parts = re.split(r"(\d+)", str(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def open_file(path: Path) -> File:
     """Open an HDF5 or npz file, whatever its name."""
+    if path.is_dir():
+        return NpzFile(path)
     if not path.is_file():
         raise DatasetError("this is not a regular file")
     with path.open("rb") as stream:
-        head = stream.read(32)
-    if head.startswith(b"PK"):
-        return NpzFile(path)
+        head = stream.read(4096)
     if h5py.is_hdf5(path):
         return Hdf5File(path)
-    for start, description in _LOOKALIKES.items():
-        if head.startswith(start):
+    refuse_lookalike(head)
+    if head.startswith(b"PK"):
+        return NpzFile(path)
+    if head.startswith(b"\x1f\x8b"):
+        raise DatasetError("this file is gzipped; unpack it first")
+    raise DatasetError(
+        "this file is neither HDF5 nor npz; if it is CSV or JSON Lines, pass format='table'"
+    )
+
+
+def is_array_file(path: Path) -> bool:
+    """Whether the file is HDF5 or npz."""
+    return bool(h5py.is_hdf5(path)) or zipfile.is_zipfile(path)
+
+
+def refuse_lookalike(head: bytes) -> None:
+    """Say what a file is that starts so, if it is of a kind that is never read."""
+    if not head:
+        raise DatasetError("this file is empty")
+    for pattern, description in _LOOKALIKES.items():
+        if re.match(pattern, head, re.DOTALL):
             raise DatasetError(f"this file is {description}")
-    raise DatasetError("this file is neither HDF5 nor npz" if head else "this file is empty")
 
 
 def read_json(path: Path) -> dict[str, Any]:

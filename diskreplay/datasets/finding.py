@@ -4,44 +4,74 @@ import os
 import re
 import shutil
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from diskreplay.datasets.columns import MAX_DEPTH, reading
+from diskreplay.datasets.files import SAVE_ARRAYS, natural
 from diskreplay.datasets.npz import DAMAGE
-from diskreplay.datasets.readers import folder_format
+from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import Job, listed
 from diskreplay.errors import DatasetError
 
 _ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
+_SPLIT = re.compile(r"(?:^|[/_=-])(train|val|valid|validation|test|eval)(?:$|[/_.-])")
 _MAX_MEMBERS = 2_000_000
 
 
-def find_parts(source: Path, job: Job) -> tuple[Path, list[Path]]:
-    """The source, unpacked if it is a zipped folder, and its parts in natural order."""
+def find_parts(source: Path, job: Job) -> list[Path]:
+    """The source's parts in natural order. A zipped folder is unpacked to `job.root`."""
     source.stat()
     if not folder_format(source) and _is_zipped_folder(source):
         source = _unpacked(source, job.scratch / "unpacked")
+    job.root = source
     if not source.is_dir():
-        return source, [source]
+        return [source]
     found = list(_walk(source, 0))
-    parts = [path for path in found if path.is_dir() or path.suffix.lower() in _ARRAYS]
+    wholes = [path for path in found if path.is_dir()]
+    arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
+    arrays = arrays or list(dict.fromkeys(p.parent for p in found if p.suffix == ".npy"))
+    tables = [path for path in found if table.matches(path)]
+    is_table = job.format == "table" or not (wholes or arrays)
+    parts = tables if is_table else sorted({*wholes, *arrays}, key=natural)
     if not parts:
-        raise DatasetError(
-            f"the folder holds no .npz, .h5 or .hdf5 file, only {listed([p.name for p in found])}; "
-            "give a dataset's file or folder, or a folder of such files"
-        )
-    if own := [path for path in parts if path.parent == source and not path.is_dir()]:
+        raise DatasetError(_why_none(found))
+    if own := [p for p in parts if p == source or (p.parent == source and p.is_file())]:
         if others := {path.relative_to(source).parts[0] for path in set(parts).difference(own)}:
             job.note(
                 f"skipped the subfolders {listed(sorted(others))}, since the folder has files of "
                 "its own; import each by itself, and merge the stores"
             )
         parts = own
-    job.in_folder = parts[0].name != "main_data.hdf5" and not parts[0].is_dir()
-    return source, in_chains(parts)
+    if tables and not is_table:
+        job.note(
+            f"skipped the tables {listed([p.name for p in tables])}; format='table' reads them"
+        )
+    job.in_folder = parts[0].name != "main_data.hdf5" and parts[0] not in (source, *wholes)
+    if not is_table:
+        return in_chains(parts)
+    splits: dict[str | None, list[Path]] = defaultdict(list)
+    for path in parts:
+        splits[split_of(path, job)].append(path)
+    job.shards = {paths[0]: paths for paths in splits.values()}
+    return list(job.shards)
+
+
+def split_of(part: Path, job: Job) -> str | None:
+    """The split that a part's place in the source names: `val/1.npz`, `train-00001.parquet`."""
+    match = _SPLIT.search(part.relative_to(job.root).as_posix())
+    return match[1] if match else None
+
+
+def _why_none(found: list[Path]) -> str:
+    pickles = [path for path in found if path.suffix in (".pt", ".pth", ".pkl", ".pickle")]
+    return (
+        f"the folder holds no .npz, .npy, HDF5 or table file, only "
+        f"{listed([path.name for path in pickles or found])}; "
+        + (f"pickles are never loaded; {SAVE_ARRAYS}" if pickles else "give a dataset's own folder")
+    )
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
@@ -54,18 +84,13 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
     elif depth > MAX_DEPTH:
         raise DatasetError(f"folders are nested over {MAX_DEPTH} deep")
     else:
-        for path in sorted(folder.iterdir(), key=_natural):
+        for path in sorted(folder.iterdir(), key=natural):
             if path.name.startswith((".", "__MACOSX")):
                 continue
             if not path.is_dir():
                 yield path
             elif not folder.resolve().is_relative_to(path.resolve()):  # A link back up is a loop.
                 yield from _walk(path, depth + 1)
-
-
-def _natural(path: Path) -> list[Any]:
-    parts = re.split(r"(\d+)", path.name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _is_zipped_folder(path: Path) -> bool:
@@ -76,7 +101,9 @@ def _is_zipped_folder(path: Path) -> bool:
         names = archive.namelist()
     if path.suffix.lower() == ".zip":
         return not all(name.endswith(".npy") and "/" not in name for name in names)
-    return not any(name.endswith((".npy", "/data.pkl", "[Content_Types].xml")) for name in names)
+    return not any(
+        name.endswith((".npy", "/data.pkl", "[Content_Types].xml", "mimetype")) for name in names
+    )
 
 
 def _unpacked(path: Path, folder: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from diskreplay.datasets.columns import (
     reading,
     stored_column,
 )
+from diskreplay.datasets.extras import needing
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -38,7 +39,7 @@ class Hdf5File:
         with _reading("the HDF5 header"):
             self._root = h5py.File(path, "r")
         try:
-            self._refuse_external_links()
+            self._dangling = self._check_links()
             self.names = self.members("")
         except BaseException:
             self.close()
@@ -52,17 +53,19 @@ class Hdf5File:
         """The names in a group; none if there is no such group."""
         with _reading(f"group {group or '/'!r}"):
             node = self._root.get(group or "/")
-            return _names(node) if isinstance(node, h5py.Group) else []
+            return _names(node.id) if isinstance(node, h5py.Group) else []
 
     def numbered(self, group: str, prefix: str) -> list[str]:
         """The members called `<prefix>_<number>`, in the order of their numbers."""
         found = (re.fullmatch(rf"{prefix}_(\d+)", name) for name in self.members(group))
-        return [match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+        names = [match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+        return [name for name in names if f"{group}/{name}".lstrip("/") not in self._dangling]
 
-    def attrs(self, group: str = "") -> dict[str, Any]:
+    def attrs(self, group: str = "", without: Collection[str] = ()) -> dict[str, Any]:
         """A group's attributes, as plain Python values."""
         with _reading(f"the attributes of {group or '/'!r}"):
-            return {name: _plain(value) for name, value in self._root[group or "/"].attrs.items()}
+            attrs = h5py.AttributeManager(h5py.Group(self._open(group)))
+            return {name: _plain(attrs[name]) for name in attrs if name not in without}
 
     def attr_names(self, group: str) -> list[str]:
         """The names of a group's attributes, which is quicker than reading them."""
@@ -73,8 +76,8 @@ class Hdf5File:
         """Every dataset under a group, by its path from there, less the members `without`."""
         found: Columns = {}
         with _reading(f"group {group or '/'!r}"):
-            node = self._root[group or "/"]
-            if not isinstance(node, h5py.Group):
+            node = self._open(group)
+            if not isinstance(node, h5py.h5g.GroupID):
                 raise DatasetError(f"{group!r} is a dataset where a group was expected")
             for count, (name, member) in enumerate(_walk(node, "", without)):
                 if count >= MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
@@ -82,8 +85,12 @@ class Hdf5File:
                         f"group {group or '/'!r} has over {MAX_COLUMNS} members, "
                         f"or nests them over {MAX_DEPTH} deep"
                     )
-                if isinstance(member, h5py.Dataset):
-                    found[name] = self._column(name, member)
+                if isinstance(member, h5py.h5d.DatasetID):
+                    found[name] = self._column(name, member, f"/{group}/{name}".replace("//", "/"))
+                elif isinstance(member, str):
+                    found[name] = Series.unreadable(
+                        name, f"is a link to {member!r}, which is absent"
+                    )
         return found
 
     def column(self, name: str) -> Series:
@@ -92,18 +99,27 @@ class Hdf5File:
             dataset = self._root.get(name)
             if not isinstance(dataset, h5py.Dataset):
                 raise DatasetError(f"the dataset {name!r} is missing")
-            return self._column(name, dataset)
+            return self._column(name, dataset.id, dataset.name)
 
-    def _refuse_external_links(self) -> None:
+    def _open(self, path: str) -> Any:
+        """h5py's low level costs a fraction of its objects, and an episode has several datasets."""
+        return h5py.h5o.open(self._root.id, path.encode() or b"/")
+
+    def _check_links(self) -> set[str]:
+        """Refuse links that leave the file, and return those that lead nowhere."""
+        soft = []
+
         # For the whole file at once, because a soft link can lead through any other link.
         def foreign(name: bytes, info: Any) -> bytes | None:
+            if info.type == h5py.h5l.TYPE_SOFT:
+                soft.append(name)
             return None if info.type in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT) else name
 
         with _reading("the list of groups"):
-            name = self._root.id.links.visit(foreign, info=True)
-        if name is not None:
-            link = name.decode(errors="replace")
-            raise DatasetError(f"{link!r} is an external link; {_ONLY_THIS_FILE}")
+            if (name := self._root.id.links.visit(foreign, info=True)) is not None:
+                link = name.decode(errors="replace")
+                raise DatasetError(f"{link!r} is an external link; {_ONLY_THIS_FILE}")
+            return {n.decode(errors="replace") for n in soft if self._root.get(n) is None}
 
     def _refuse_outside_data(self, dataset: h5py.Dataset, depth: int = 0) -> None:
         if dataset.external:
@@ -119,56 +135,86 @@ class Hdf5File:
                 )
             self._refuse_outside_data(source, depth + 1)
 
-    def _column(self, name: str, dataset: h5py.Dataset) -> Series:
-        self._refuse_outside_data(dataset)
-        shape, dtype = dataset.shape, dataset.dtype
-        problem = self._problem(dataset)
-        if problem:
+    def _column(self, name: str, dataset: Any, path: str) -> Series:
+        settings, shape, dtype = dataset.get_create_plist(), dataset.shape, dataset.dtype
+        layout = settings.get_layout()
+        if layout == h5py.h5d.VIRTUAL or settings.get_external_count():
+            self._refuse_outside_data(h5py.Dataset(dataset))
+        chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else ()
+        if problem := self._problem(dataset, shape, dtype, chunks) or _missing_filter(settings):
             return Series.unreadable(name, problem)
 
         def read(start: int, stop: int) -> Array:
-            with _reading(repr(dataset.name)):
-                return np.asarray(dataset[start:stop] if shape else [dataset[()]])
+            with _reading(repr(path)):
+                if not shape or dtype.kind not in "biuf" or stop <= start:
+                    whole = h5py.Dataset(dataset)
+                    return np.asarray(whole[start:stop] if shape else [whole[()]])
+                values, space = np.empty((stop - start, *shape[1:]), dtype), dataset.get_space()
+                if values.size:
+                    space.select_hyperslab((start, *(0 for _ in shape[1:])), values.shape)
+                    dataset.read(h5py.h5s.create_simple(values.shape), space, values)
+                return values
 
-        if h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
+        if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
             return Series(name, shape, dtype, read, problem=RAGGED)
-        return stored_column(name, shape, dtype, read, dataset.chunks[0] if dataset.chunks else 1)
+        return stored_column(name, shape, dtype, read, chunks[0] if chunks else 1)
 
-    def _problem(self, dataset: h5py.Dataset) -> str | None:
-        if dataset.shape is None:
+    def _problem(
+        self, dataset: Any, shape: tuple[int, ...] | None, dtype: Any, chunks: tuple[int, ...]
+    ) -> str | None:
+        if shape is None:
             return "is empty"
-        if h5py.check_ref_dtype(dataset.dtype):
+        if dtype.kind == "O" and h5py.check_ref_dtype(dtype):
             return "holds HDF5 references"
         # Tianshou's mark: anything but these two is the name of a pickled class.
-        if _plain(dataset.attrs.get("__data_type__", "ndarray")) not in ("ndarray", "Tensor"):
-            return "is pickled, and nothing is ever unpickled"
-        itemsize = dataset.dtype.itemsize
-        chunk_bytes = math.prod(dataset.chunks) * itemsize if dataset.chunks else 0
+        if h5py.h5a.exists(dataset, b"__data_type__"):
+            mark = _plain(h5py.Dataset(dataset).attrs["__data_type__"])
+            if mark not in ("ndarray", "Tensor"):
+                return "is pickled, and nothing is ever unpickled"
+        chunk_bytes = math.prod(chunks) * dtype.itemsize if chunks else 0
         if chunk_bytes > _MAX_CHUNK_BYTES:
             return f"has HDF5 chunks of over {_MAX_CHUNK_BYTES >> 30} GiB"
         # HDF5 makes up what was never written. A sparse flag relies on that; so does a lie.
-        declared = math.prod(dataset.shape) * itemsize
+        declared = math.prod(shape) * dtype.itemsize
         if declared > MAX_ROW_BYTES:
-            written = dataset.id.get_num_chunks() * chunk_bytes if chunk_bytes else 0
+            written = dataset.get_num_chunks() * chunk_bytes if chunk_bytes else 0
             if declared > 2 * max(written, self.path.stat().st_size):
-                return f"declares shape {dataset.shape}, most of which was never written"
+                return f"declares shape {shape}, most of which was never written"
         return None
 
 
-def _names(group: h5py.Group) -> list[str]:
-    names = list(group)
-    for name in names:
-        if isinstance(name, bytes):
-            raise DatasetError(f"the name {name!r} is not UTF-8, so the file may be damaged")
-    return names
+def _missing_filter(settings: Any) -> str | None:
+    """hdf5plugin registers Blosc, Zstandard, LZ4 and others when it is imported."""
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            with needing("hdf5"):
+                import hdf5plugin  # noqa: F401
+            if not h5py.h5z.filter_avail(code):
+                return f"needs the HDF5 filter {code} {name[:60]!r}, which is not installed"
+    return None
 
 
-def _walk(group: h5py.Group, prefix: str, without: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _names(group: Any) -> list[str]:
+    try:
+        return [name.decode() for name in group]
+    except UnicodeDecodeError as error:
+        raise DatasetError(
+            f"the name {error.object!r} is not UTF-8, so the file may be damaged"
+        ) from None
+
+
+def _walk(group: Any, prefix: str, without: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Each member's low-level object, or for a link that leads nowhere its target."""
     for name in _names(group):
         if name not in without:
-            member = group[name]
+            try:
+                member = h5py.h5o.open(group, name.encode())
+            except KeyError:
+                if group.links.get_info(name.encode()).type != h5py.h5l.TYPE_SOFT:
+                    raise
+                member = group.links.get_val(name.encode()).decode(errors="replace")
             yield prefix + name, member
-            if isinstance(member, h5py.Group):
+            if isinstance(member, h5py.h5g.GroupID):
                 yield from _walk(member, f"{prefix}{name}/", ())
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +13,10 @@ from typing import Any, Literal
 from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.files import open_file
-from diskreplay.datasets.finding import find_parts
+from diskreplay.datasets.files import is_array_file, open_file
+from diskreplay.datasets.finding import find_parts, split_of
 from diskreplay.datasets.inference import Candidate, find_fields
+from diskreplay.datasets.labels import with_usual_labels
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.readers import (
     ALIASES,
@@ -25,16 +26,17 @@ from diskreplay.datasets.readers import (
     folder_format,
     recognise,
 )
-from diskreplay.datasets.segments import NAMES, Job, Segment, listed
+from diskreplay.datasets.segments import MARKS, NAMES, Job, Segment, listed
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
-from diskreplay.fields.field import Field, check_compress, compressed
+from diskreplay.fields.field import LOSSY, Field, check_compress, compressed, is_image
 from diskreplay.fields.tree import flatten
 from diskreplay.progress import progress_bar
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50
+Roles = Mapping[str, str | Sequence[str] | None]
 
 
 def import_dataset(
@@ -42,7 +44,7 @@ def import_dataset(
     path: str | os.PathLike[str],
     *,
     format: str | None = None,
-    roles: Mapping[str, str | None] | None = None,
+    roles: Roles | None = None,
     skip: Collection[str] = (),
     max_episode_steps: int | None = None,
     compress: bool | str | None = None,
@@ -56,13 +58,15 @@ def import_dataset(
     given as a warning, and kept in `attrs["source"]["notes"]`. Nothing is unpickled.
 
     Args:
-        source: An HDF5 or npz file, a folder of them, or a Minari dataset's folder.
+        source: A dataset's file or folder, a folder of files of one format, or a zip of any.
         path: Where the store goes. It appears whole or not at all.
-        format: Recognised from the content, unless given: "d4rl" (any flat file), "minari",
-            "robomimic", "maniskill", "d3rlpy", "d3rlpy-shifted", "tianshou", "dreamer",
-            "imitation" or "ogbench".
+        format: Recognised from the content, unless given: "lerobot", "zarr", "rlds", "aloha",
+            "table", "minari", "robomimic", "libero", "maniskill", "d3rlpy", "d3rlpy-shifted",
+            "tianshou", "dreamer", "imitation", "ogbench", "d4rl" (any flat file), "episode-major"
+            or "time-major".
         roles: The source's key for a role, where it has an unusual name: `{"obs": "s"}`. The roles
-            are the six fields above and "done". `None` says that no key has the role.
+            are the six fields above, "done", "episode" and "step". `None` says that no key has the
+            role. Several columns of a table make one vector: `{"obs": ["x", "y"]}`.
         skip: Keys to leave out, with everything nested in them.
         max_episode_steps: Mark an episode truncated when it reaches this length.
         compress: As for `Field`, for the fields whose rows take 1 KiB or more, such as images.
@@ -78,10 +82,9 @@ def import_dataset(
     check_output(output)
     with (
         staged(Path(path).expanduser()) as draft,
-        _job(source, draft.parent, format, roles, skip, max_episode_steps) as job,
+        start_job(source, draft.parent, format, roles, skip, max_episode_steps) as (job, parts),
     ):
-        root, parts = find_parts(source, job)
-        with closing(_segments(root, parts, job)) as segments:
+        with segments_of(parts, job) as segments:
             plan = find_fields(segments, job)
         fields = _declared(plan.forms, compress, job)
         with (
@@ -89,51 +92,57 @@ def import_dataset(
                 draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
             ) as buffer,
             progress_bar("Importing", plan.rows, progress) as advance,
-            closing(_segments(root, parts, job)) as segments,
+            segments_of(parts, job) as segments,
         ):
             store(segments, plan, job, buffer, advance)
-            buffer.attrs.update(job.attrs)
+            buffer.attrs.update(_rate(job.metadata) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
             for note in buffer.attrs["source"]["notes"]:
                 warnings.warn(f"{source.name}: {note}", stacklevel=2)
     return ReplayBuffer(path, output=output)
 
 
-def _check_options(format: str | None, roles: Mapping[str, str | None], limit: int | None) -> None:
+def _check_options(format: str | None, roles: Roles, limit: int | None) -> None:
     if format is not None and format not in (*FORMATS, *ALIASES):
         raise DatasetError(f"format {format!r} is unknown; choose from {', '.join(FORMATS)}")
     for role in roles:
-        if role not in NAMES:
-            raise DatasetError(f"{role!r} is no role; roles= maps {listed(NAMES)} to source keys")
+        if role not in (*NAMES, *MARKS):
+            raise DatasetError(f"{role!r} is no role; roles= takes {listed((*NAMES, *MARKS))}")
     if limit is not None and (limit < 1 or limit % 1):
         raise DatasetError(f"max_episode_steps must be a whole number above 0, not {limit!r}")
 
 
 @contextmanager
-def _job(
+def start_job(
     source: Path,
     folder: Path | None,
     format: str | None,
-    roles: Mapping[str, str | None] | None,
+    roles: Roles | None,
     skip: Collection[str],
-    limit: int | None,
-) -> Iterator[Job]:
-    """An import with its scratch space in `folder`. Errors name the file that they are about."""
-    _check_options(format, roles or {}, limit)
+    max_episode_steps: int | None,
+) -> Iterator[tuple[Job, list[Path]]]:
+    """An import with its scratch space in `folder`, and the source's parts. Errors name a file."""
+    _check_options(format, roles or {}, max_episode_steps)
+    keys = {r: k if isinstance(k, str | None) else ",".join(k) for r, k in (roles or {}).items()}
     skip = [skip] if isinstance(skip, str) else skip
     with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
-        job = Job(ALIASES.get(format or "", format), roles or {}, skip, limit, Path(scratch))
+        job = Job(ALIASES.get(format or "", format), keys, skip, max_episode_steps, Path(scratch))
         try:
-            yield job
+            yield job, find_parts(source, job)
         except (DatasetError, SchemaError) as error:
             raise DatasetError(f"{source / (job.reading or '')}: {error}") from error.__cause__
 
 
-def _segments(root: Path, parts: list[Path], job: Job) -> Generator[Segment, None, None]:
+def segments_of(parts: list[Path], job: Job) -> closing[Generator[Segment, None, None]]:
     """The source's steps. A segment can be read only until the next is asked for."""
+    return closing(_segments(parts, job))
+
+
+def _segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
     job.carried.clear()
     for path in parts:
-        job.reading = str(path.relative_to(root)) if job.in_folder or len(parts) > 1 else None
+        job.reading = str(path.relative_to(job.root)) if job.in_folder or len(parts) > 1 else None
+        facts = {"split": split} if (split := split_of(path, job)) else {}
         with _opened(path, job) as segments:
             resumes = True
             for segment in segments:
@@ -144,7 +153,7 @@ def _segments(root: Path, parts: list[Path], job: Job) -> Generator[Segment, Non
                     name = (
                         name if segment.name in (name, path.name) else f"{segment.name} of {name}"
                     )
-                    yield replace(segment, name=name, resumes=resumes)
+                    yield with_usual_labels(replace(segment, name=name, resumes=resumes), facts)
                     resumes = True
     job.reading = None
 
@@ -156,7 +165,8 @@ def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
             raise DatasetError(f"this is a {found} file among {job.found} files; move it away")
         job.found = found
 
-    if found := folder_format(path):
+    is_table = job.format == "table" and path.is_file() and not is_array_file(path)
+    if found := folder_format(path) or ("table" if is_table else None):
         if job.format not in (None, found):
             raise DatasetError(
                 f"this is a {found} dataset, not {job.format}; "
@@ -174,17 +184,26 @@ def _declared(
     forms: dict[str, Candidate], compress: bool | str | None, job: Job
 ) -> dict[str, Field]:
     """Declare only what inference would get wrong: an `info` of arrays, and compression."""
-    fields = {}
-    for name, form in flatten(nest(forms)).items():
-        field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
-        was_video = form.compress == "video"
-        if compress is not None:
-            form.compress = compressed(field, check_compress(compress)).compress
-        if was_video and form.compress in ("jpeg", "video"):
-            job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
-        if form.compress or top(name) == "info":
-            fields[name] = replace(field, compress=form.compress)
-    return fields
+    fields = {name: field_of(form, compress, job) for name, form in flatten(nest(forms)).items()}
+    return {name: field for name, field in fields.items() if field.compress or top(name) == "info"}
+
+
+def field_of(form: Candidate, compress: bool | str | None, job: Job) -> Field:
+    """How a column is stored. That is also noted in `form`."""
+    field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
+    if compress is not None:
+        field = compressed(field, check_compress(compress))
+    elif form.compress and is_image(field):
+        field = replace(field, compress=form.compress)
+    if form.compress == "video" and field.compress in LOSSY:
+        job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
+    form.compress = field.compress
+    return field
+
+
+def _rate(metadata: dict[str, Any]) -> dict[str, Any]:
+    fps = metadata.get("fps")
+    return {"fps": fps} if type(fps) in (int, float) and fps else {}
 
 
 def _describe(source: Path, job: Job) -> dict[str, Any]:

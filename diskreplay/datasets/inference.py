@@ -10,6 +10,7 @@ from diskreplay.datasets.columns import DERIVED, TEXT, Series, top
 from diskreplay.datasets.labels import Labels
 from diskreplay.datasets.segments import RAW_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
+from diskreplay.fields.field import Compress
 
 _ESSENTIAL = ("obs", "action", "reward")
 _FLAGS = ("terminated", "truncated")
@@ -25,7 +26,7 @@ class Candidate:
     lacking: str | None
     """A segment that does not have it."""
     problem: str | None = None
-    compress: bool | str = False
+    compress: Compress = False
 
 
 @dataclass

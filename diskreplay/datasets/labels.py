@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,27 @@ _KINDS = (bool, float, str)
 _MAX_TEXT = 4096
 _MAX_LABELS = 1000
 _HELD = 10_000
+
+
+_OUTCOMES = [
+    f"{group}{key}"
+    for group in ("", "next_infos/", "next_info/", "infos/", "info/")
+    for key in ("success", "is_success")
+]
+
+
+def with_usual_labels(segment: Segment, facts: dict[str, Any]) -> Segment:
+    """Add `facts`, and `success` from a field of that name, where the reader gave no such label."""
+    for column in filter(None, map(segment.columns.get, _OUTCOMES)):
+        flag = column.squeezed()
+        if flag.shape == (segment.length,) and flag.dtype.kind in "biuf":
+            facts = facts | {"success": _positive(flag)}
+            break
+    return replace(segment, labels=facts | dict(segment.labels)) if facts else segment
+
+
+def _positive(flag: Series) -> Series:
+    return replace(flag, dtype=np.dtype(bool), read=lambda a, b: flag.read(a, b) > 0)
 
 
 class Labels:
@@ -49,7 +71,7 @@ class Labels:
     def add(self, segment: Segment, rows: Array, first_id: int) -> None:
         """Label the episodes that have these rows of the segment, whose row 0 has `first_id`."""
         for name, value in _flat(segment.labels):
-            if value is not None and name in self.kinds:
+            if len(rows) and value is not None and name in self.kinds:
                 ids, values = self._held[name]
                 ids.extend((first_id + rows).tolist())
                 if isinstance(value, Series):

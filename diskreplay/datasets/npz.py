@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
@@ -29,14 +30,20 @@ _reading = partial(reading, damage=DAMAGE)
 
 
 class NpzFile:
-    """An open npz source."""
+    """An open npz source, or a folder of .npy files."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._open = ExitStack()
-        with _reading("the zip directory"):
-            self._zip = self._open.enter_context(zipfile.ZipFile(path))
-        self._members = {m.filename.removesuffix(".npy"): m for m in self._zip.infolist()}
+        self._zip = None
+        if path.is_dir():
+            files = sorted(path.glob("[!.]*.npy"))
+            infos = [zipfile.ZipInfo.from_file(f, f.name, strict_timestamps=False) for f in files]
+        else:
+            with _reading("the zip directory"):
+                self._zip = self._open.enter_context(zipfile.ZipFile(path))
+            infos = self._zip.infolist()
+        self._members = {m.filename.removesuffix(".npy"): m for m in infos}
         self.names = list(self._members)
 
     def close(self) -> None:
@@ -60,9 +67,10 @@ class NpzFile:
         if not info.filename.endswith(".npy"):
             return Series.unreadable(name, "is not an array")
         with _reading(repr(name)):
-            if info.header_offset < 0:
+            if self._zip and info.header_offset < 0:
                 raise zipfile.BadZipFile("it starts before the file does")
-            member = _Member(name, self._zip, info, self._open)
+            stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
+            member = _Member(name, stream, self._open)
         if member.dtype.hasobject:
             return Series.unreadable(name, "is pickled, and nothing is ever unpickled")
         needed = math.prod(member.shape) * member.dtype.itemsize
@@ -77,12 +85,10 @@ class NpzFile:
 class _Member:
     """One array in the zip. Quick to read forward; going back starts the member again."""
 
-    def __init__(
-        self, name: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo, opened: ExitStack
-    ) -> None:
+    def __init__(self, name: str, stream: IO[bytes], opened: ExitStack) -> None:
         self._name = name
         self._opened = opened
-        self._stream = opened.enter_context(archive.open(info))
+        self._stream = opened.enter_context(stream)
         old = np.lib.format.read_magic(self._stream) == (1, 0)
         header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         self.shape, self._fortran, self.dtype = header(self._stream)

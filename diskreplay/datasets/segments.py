@@ -23,6 +23,16 @@ NAMES: Mapping[str, tuple[str, ...]] = {
 }
 """The keys that each role commonly goes by."""
 
+MARKS = ("episode", "step")
+"""What `roles` can name besides: the keys that number episodes and steps."""
+
+# Beside `observations`, `states` is the simulator's state; alone, it is the observation.
+STATE_NAMES: Mapping[str, tuple[str, ...]] = {
+    **NAMES,
+    "obs": ("states", "state"),
+    "next_obs": (*NAMES["next_obs"], "next_states", "next_state", "states_next", "new_state"),
+}
+
 RAW_FLAGS = ("raw_terminated", "raw_truncated")
 
 
@@ -36,6 +46,8 @@ class Job:
     max_episode_steps: int | None
     scratch: Path
     """A folder for temporary files, which lasts as long as the import."""
+    root: Path = Path()
+    """The source, or where it was unpacked."""
     in_folder: bool = False
     found: str | None = None
     """The format of the files read so far."""
@@ -48,6 +60,10 @@ class Job:
     """For the store's `attrs`: "fps", and "names", which maps a field to its dimensions' names."""
     carried: dict[str, Columns] = field(default_factory=dict)
     """Rows that a reader hands from one file to the file that continues it."""
+    shards: dict[Path, list[Path]] = field(default_factory=dict)
+    """The files that make up one table, by the first of them."""
+    kept: dict[Path, Any] = field(default_factory=dict)
+    """What a reader keeps of a part from the first reading for the second."""
     notes: dict[str, None] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
@@ -81,7 +97,7 @@ class Segment:
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
     labels: Mapping[str, Any] = field(default_factory=dict)
-    """A plain value for all its episodes, or a `Series` that is read at each one's first step."""
+    """A plain value for all its episodes, or a `Series` that is read at each one's last step."""
 
 
 def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = NAMES) -> Columns:
@@ -106,6 +122,17 @@ def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] 
     return renamed
 
 
+def flat_roles(columns: Columns, job: Job) -> Columns:
+    """`with_roles` for a file that no library's rules govern."""
+    has_obs = any(plain_name(top(name)) in NAMES["obs"] for name in columns)
+    return with_roles(columns, job, NAMES if has_obs else STATE_NAMES)
+
+
+def plain_name(key: str) -> str:
+    """A key as it is compared with the usual ones: "Next Obs" is "next_obs"."""
+    return key.lower().replace(" ", "_").replace("-", "_").replace(".", "_")
+
+
 def _key_for(role: str, usual: tuple[str, ...], columns: Columns, job: Job) -> str | None:
     tops = {top(name): name for name in columns}
     if role in job.roles:
@@ -116,7 +143,7 @@ def _key_for(role: str, usual: tuple[str, ...], columns: Columns, job: Job) -> s
     found = [
         key
         for key in tops
-        if key.lower() in usual and key not in job.roles.values() and key not in job.skip
+        if plain_name(key) in usual and key not in job.roles.values() and key not in job.skip
     ]
     if len(found) > 1:
         raise DatasetError(

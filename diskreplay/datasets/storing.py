@@ -1,5 +1,6 @@
 """Appending a source's segments to a store, a slab of rows at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
@@ -33,14 +34,16 @@ def store(
                 open_steps = 0
             start = 0
             for slab in _slabs(segment, plan.forms, thread):
-                steps = _append(buffer, slab, open_steps, job.max_episode_steps)
-                open_steps = 0 if slab["terminated"][-1] or slab["truncated"][-1] else steps[-1]
+                steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+                buffer.extend(
+                    nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
+                )
                 if segment.labels:
-                    # The store may also cut where observations do not chain, which only it knows.
-                    firsts = np.flatnonzero((steps == 1) | job.detect_resets)
-                    if len(firsts):
-                        plan.labels.add(segment, start + firsts, stored)
-                        plan.labels.flush(buffer)
+                    # With `detect_resets` the store also cuts episodes, and only it knows where.
+                    lasts = slab["terminated"] | slab["truncated"] | job.detect_resets
+                    lasts[-1] |= start + len(steps) == segment.length
+                    plan.labels.add(segment, start + np.flatnonzero(lasts), stored)
+                    plan.labels.flush(buffer)
                 start += len(steps)
                 advance(len(steps))
             stored += segment.length
@@ -49,14 +52,26 @@ def store(
         _cut(buffer, job)
 
 
-def _append(buffer: ReplayBuffer, slab: Slab, open_steps: int, limit: int | None) -> Array:
-    """Store rows that follow `open_steps` of an episode; return their steps into episodes."""
+def count_episodes(segments: Iterator[Segment], job: Job) -> int:
+    """How many episodes `store` would make by the flags and the limit, reading nothing else."""
+    count = open_steps = 0
+    for segment in segments:
+        open_steps *= segment.resumes
+        flags = (segment.columns[name].slabs() for name in ("terminated", "truncated"))
+        for (_, terminated), (_, truncated) in zip(*flags, strict=True):
+            slab = {"terminated": terminated, "truncated": truncated}
+            steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+            count += int((steps == 1).sum())
+    return count
+
+
+def _limited(slab: Slab, open_steps: int, limit: int | None) -> tuple[Array, int]:
+    """Mark the time limit. Returns each row's step into its episode, and the steps left open."""
     steps = _steps_into_episode(slab, open_steps)
     if limit is not None:
         slab["truncated"] = slab["truncated"] | ((steps % limit == 0) & ~slab["terminated"])
         steps = (steps - 1) % limit + 1
-    buffer.extend(nest({name: v.tolist() if v.dtype == TEXT else v for name, v in slab.items()}))
-    return steps
+    return steps, 0 if slab["terminated"][-1] or slab["truncated"][-1] else int(steps[-1])
 
 
 def _cut(buffer: ReplayBuffer, job: Job) -> None:
@@ -98,18 +113,19 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
 def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
+        if form.compress == "jpeg":
+            return values
         values = np.stack([_decoded(column, data) for data in values])
     return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
 
 
 def _decoded(column: Series, data: bytes) -> Array:
-    with needing("images"):
-        import simplejpeg
+    with needing("cameras"):
+        from diskreplay.fields.images import jpeg
     shape = column.shape[1:]
     try:
-        if (size := simplejpeg.decode_jpeg_header(data)[:2]) != shape[:2]:
-            raise ValueError(f"it is {size[0]} by {size[1]}")
-        frame: Array = simplejpeg.decode_jpeg(data, "RGB" if shape[2:] == (3,) else "GRAY")
+        frame = np.empty((*shape[:2], math.prod(shape[2:])), np.uint8)
+        jpeg.decode((data,), frame)
         return frame.reshape(shape)
     except ValueError as error:
         raise DatasetError(

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 
 from diskreplay import import_dataset
+from diskreplay.episodes.index import COLUMNS
 
 
 def save(path, arrays):
@@ -48,6 +49,9 @@ class Imported:
             self.rows = buffer[:]
             self.lengths = episode_lengths(buffer)
             self.source = buffer.attrs["source"]
+            table = buffer.episode_table()
+            self.labels = {k: v.tolist() for k, v in table.items() if k not in COLUMNS}
+            self.attrs = dict(buffer.attrs)
             self.schema = dict(buffer.schema)
         self.warnings = "\n".join(str(warning.message) for warning in caught)
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from numpy.testing import assert_equal
 
@@ -23,3 +24,20 @@ def test_a_subfolder_beside_files_is_named(tmp_path):
     data = Imported(tmp_path / "files", tmp_path)
     assert data.lengths == [3, 2, 1]
     assert "skipped the subfolders 'more'" in data.warnings
+
+
+@pytest.mark.parametrize("npy", [False, True])
+def test_a_subfolder_for_each_episode_under_its_split(tmp_path, npy):
+    for folder, steps in {"train/2": 2, "train/10": 3, "val/1": 4}.items():
+        arrays = {"obs": np.arange(steps + 1), "action": np.ones(steps), "success": steps > 2}
+        path = save(tmp_path / "set" / folder / "episode.npz", arrays)
+        if npy:
+            path.unlink()
+            for key, values in arrays.items():
+                np.save(path.with_name(key), values)
+    (tmp_path / "set" / "progress.csv").write_text("epoch,loss\n1,0.5\n")
+    data = Imported(tmp_path / "set", tmp_path)
+    assert data.lengths == [2, 3, 4]
+    assert data["next_obs"].tolist() == [1, 2, 1, 2, 3, 1, 2, 3, 4]
+    assert data.labels == {"split": ["train", "train", "val"], "success": [False, True, True]}
+    assert "skipped the tables 'progress.csv'" in data.warnings

@@ -21,15 +21,59 @@ def test_robomimic_dones_do_not_end_a_demonstration(tmp_path):
     assert data["dones"].tolist() == [0, 1, 1, 1, 1, 0]
 
 
-def test_a_folder_of_libero_tasks(tmp_path):
-    for task in ("open", "close"):
+def test_libero_actions_are_paired_with_what_was_seen_before_them(tmp_path):
+    for task in ("close", "open"):
         last = flags(3, 2).astype(np.uint8)
-        arrays = demo("data/demo_0", 3, dones=last, rewards=last)
+        after = {"obs/x": [1, 2, 3], "robot_states": [1, 2, 3], "rewards": last, "dones": last}
+        arrays = after | {"actions": [0, 10, 20], "states": [0, 1, 2]}
+        arrays = {f"data/demo_0/{key}": values for key, values in arrays.items()}
         with h5py.File(save(tmp_path / "suite" / f"{task}.hdf5", arrays), "a") as file:
-            file["data"].attrs["problem_info"] = "{}"
-    data = Imported(tmp_path / "suite", tmp_path, format="libero")
-    assert data.lengths == [3, 3]
+            file["data"].attrs["problem_info"] = f'{{"language_instruction": "{task} it"}}'
+    data = Imported(tmp_path / "suite", tmp_path)
+    assert data["action"].tolist() == [10, 20] * 2
+    for before in (data["obs"]["x"], data["states"], data["robot_states"]):
+        assert before.tolist() == [1, 2] * 2
+    assert data["next_obs"]["x"].tolist() == [2, 3] * 2
+    assert data["reward"].tolist() == data["terminated"].tolist() == [0, 1] * 2
+    assert data.labels == {"task": ["close it", "open it"]}
     assert "LIBERO" in data.warnings
+    assert Imported(tmp_path / "suite", tmp_path, format="robomimic").lengths == [3, 3]
+
+
+def test_robomimic_says_that_dones_may_mark_failures(tmp_path):
+    source = save(tmp_path / "a.h5", demo("data/demo_0", 2, dones=[0, 1]))
+    assert "done_mode" in Imported(source, tmp_path).warnings
+    assert Imported(source, tmp_path, roles={"terminated": None}).where("truncated") == [1]
+
+
+@pytest.mark.parametrize("group", ["data/demo_{}", "traj_{}", "episode_{}", "runs/take {}"])
+def test_attributes_of_episodes_are_labels(tmp_path, group):
+    source = save(tmp_path / "a.h5", demo(group.format(0), 2) | demo(group.format(1), 3))
+    with h5py.File(source, "a") as file:
+        file[group.format(0)].attrs.update(success=True, seed=5, length=2, by="Zoë", pose=[1, 2])
+        file[group.format(1)].attrs.update(success=False, seed=np.uint64(2**63 + 1), length=3.5)
+    data = Imported(source, tmp_path)
+    assert data.labels == {
+        "success": [True, False],
+        "seed": ["5", str(2**63 + 1)],
+        "raw_length": [2, 3.5],
+        "by": ["Zoë", ""],
+    }
+    assert "skipped each episode's 'pose'" in data.warnings
+    assert "by" not in Imported(source, tmp_path, skip=["by"]).labels
+
+
+def test_success_at_the_last_step_is_a_label(tmp_path):
+    arrays = demo("traj_0", 2, success=[1, 0]) | demo("traj_1", 3, success=[0, 0, 1])
+    assert Imported(save(tmp_path / "a.h5", arrays), tmp_path).labels == {"success": [False, True]}
+
+
+def test_older_dreamer_chunks_keep_the_agents_state_out_of_obs(tmp_path):
+    arrays = {key: np.ones((3, 2)) for key in ("image", "vector", "action", "deter", "stoch")}
+    arrays |= {"reward": np.ones(3), "is_first": flags(3, 0), "reset": flags(3, 2)}
+    data = Imported(save(tmp_path / "20230101T000000F1-a-b-3.npz", arrays), tmp_path)
+    assert set(data["obs"]) == {"image", "vector"}
+    assert {"reset", "deter", "stoch"} < set(data.rows)
 
 
 @pytest.mark.parametrize(

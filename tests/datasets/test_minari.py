@@ -120,6 +120,37 @@ def test_jpeg_bytes_are_never_taken_for_observations(tmp_path, root, frames):
         Imported(root / "made-v0", tmp_path)
 
 
+@pytest.mark.parametrize(("storage", "jpeg"), [("arrow", True), ("parquet", False)])
+def test_every_storage_gives_the_same_store(tmp_path, root, storage, jpeg):
+    create(noise, jpeg_encoding=jpeg).storage.update_episode_metadata([{"by": "a"}, {"by": "b"}])
+    expected = Imported(root / "made-v0", tmp_path)
+    minari.delete_dataset("made-v0")
+    dataset = create(noise, jpeg_encoding=jpeg, data_format=storage)
+    dataset.storage.update_episode_metadata([{"by": "a"}, {"by": "b"}])
+    data = Imported(root / "made-v0", tmp_path)
+    assert_equal(dict(data.rows), dict(expected.rows))
+    assert data.schema == expected.schema
+    assert data.schema["obs/image"].compress == ("jpeg" if jpeg else False)
+    assert (data.lengths, data.labels) == ([3, 2], {"by": ["a", "b"]})
+    raw = Imported(root / "made-v0", tmp_path, compress=False)
+    assert not raw.schema["obs/image"].compress
+    assert_equal(dict(raw.rows), dict(data.rows))
+
+
+def test_demonstrations_keep_their_labels_and_get_zero_rewards(tmp_path, root):
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        buffer.extend(obs=[0, 1, 5], next_obs=[1, 2, 6], action=[1, 2, 3], done=[0, 1, 1])
+        buffer.label([0, 2], success=[True, False], task=["lift", "drop"], seed=[7, 8])
+        buffer.label(2, score=0.5)
+        with pytest.warns(UserWarning, match="needs rewards.*all 0"):
+            export_dataset(buffer, root / "demos-v0", format="minari")
+        labels = {
+            k: buffer.episode_table()[k].tolist() for k in ("success", "task", "seed", "score")
+        }
+    assert [e.rewards.tolist() for e in minari.load_dataset("demos-v0")] == [[0, 0], [0]]
+    assert_equal(Imported(root / "demos-v0", tmp_path).labels, labels)
+
+
 def test_interleaved_streams_with_inferred_spaces(tmp_path, root):
     with ReplayBuffer(tmp_path / "store") as buffer:
         for t in range(3):

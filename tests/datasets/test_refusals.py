@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from diskreplay import import_dataset
 from diskreplay.errors import DatasetError
@@ -36,6 +37,7 @@ def refused(tmp_path):
         (d4rl(terminals=np.ones((6, 4))), r"flag 'terminals' has shape \(6, 4\)"),
         (d4rl(timeouts=np.array([0, 0, 0, np.nan, 0, 0])), "'timeouts' holds nan at row 3"),
         (d4rl(terminals=None, timeouts=None, ended=flags(6, 2)), "'ended'.*where episodes end"),
+        (d4rl(terminals=None, timeouts=None, lengths=[2, 2]), "'lengths' should hold"),
         ({name: array[:0] for name, array in d4rl().items()}, "no steps"),
     ],
 )
@@ -69,6 +71,13 @@ def test_bad_options(tmp_path, refused, options, message):
 def test_files_of_other_kinds(tmp_path, refused, content, message):
     (tmp_path / "data.hdf5").write_bytes(content)
     refused(tmp_path / "data.hdf5", message)
+
+
+def test_a_file_from_torch_is_named(tmp_path, refused):
+    (tmp_path / "files").mkdir()
+    torch.save({"obs": torch.ones(3)}, tmp_path / "files" / "buffer.pt")
+    refused(tmp_path / "files" / "buffer.pt", "torch.save.*numpy.savez")
+    refused(tmp_path / "files", "'buffer.pt'; pickles are never loaded.*numpy.savez")
 
 
 @pytest.mark.parametrize("name", ["data.h5", "data.npz"])

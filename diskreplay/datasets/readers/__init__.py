@@ -15,8 +15,10 @@ from diskreplay.datasets.readers import (
     imitation,
     maniskill,
     minari,
+    minari_arrow,
     ogbench,
     robomimic,
+    table,
     tianshou,
 )
 from diskreplay.datasets.segments import listed
@@ -30,19 +32,25 @@ READERS = {
     "minari": minari,
     "maniskill": maniskill,
     "robomimic": robomimic,
+    "libero": robomimic,
     "imitation": imitation,
     "dreamer": dreamer,
     "ogbench": ogbench,
     "d4rl": flat,
+    "episode-major": flat,
+    "time-major": flat,
 }
-FOLDER_READERS: dict[str, ModuleType] = {}
+FOLDER_READERS: dict[str, ModuleType] = {
+    "minari": minari_arrow,
+    "table": table,
+}
 """Formats that span a folder. Their `matches` and `read` take a `Path` in place of an open file.
 
 `matches` is asked of any folder or file, and must need no extra. A zip that none of them takes as
 it is gets unpacked, and they are asked again.
 """
-FORMATS = (*FOLDER_READERS, *READERS)
-ALIASES = {"libero": "robomimic", "drq": "dreamer", "npz": None, "hdf5": None}
+FORMATS = tuple({**FOLDER_READERS, **READERS})
+ALIASES = {"parquet": "table", "rllib": "table", "drq": "dreamer", "npz": None, "hdf5": None}
 """Other names that `format=` takes. A container's name leaves the layout to be recognised."""
 
 

@@ -20,7 +20,8 @@ from diskreplay.storage.layout import Array
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _OUTCOMES = ("reward", "discount", "terminated", "truncated")
 _NOT_OBS = re.compile(
-    r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*)"
+    r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*"
+    r"|reset|deter|stoch|logit)"
 )
 
 
@@ -74,6 +75,7 @@ def in_chains(files: list[Path]) -> list[Path]:
     matched = [match for path in files if (match := _CHUNK.fullmatch(path.name))]
     if len(matched) < len(files):
         return files
+    paths = {path.name: path for path in files}
     # A chunk that was saved again as it grew is there twice.
     longest = {m["id"]: m for m in sorted(matched, key=lambda m: int(m["length"]))}
     successors = {match["successor"] for match in longest.values()}
@@ -81,7 +83,7 @@ def in_chains(files: list[Path]) -> list[Path]:
     for match in sorted(matched, key=lambda m: m["id"] in successors):
         key = match["id"]
         while (chunk := longest.pop(key, None)) is not None:
-            ordered.append(files[0].with_name(chunk[0]))
+            ordered.append(paths[chunk[0]])
             key = chunk["successor"]
     return ordered
 

@@ -1,31 +1,31 @@
 """D4RL and every other file whose arrays hold all the steps, one after another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from diskreplay.datasets.boundaries import numbered_ends, pop_listed_ends, possible_marks
 from diskreplay.datasets.columns import TEXT, Columns, Series, spans, top, true_at
 from diskreplay.datasets.files import File
+from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.readers import numbered, stacked
 from diskreplay.datasets.segments import (
+    MARKS,
     NAMES,
+    RAW_FLAGS,
     Job,
     Segment,
     count_steps,
     cut,
+    flat_roles,
     listed,
     paired,
     pop_flags,
-    with_roles,
 )
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
-# Beside `observations`, `states` is the simulator's state; alone, it is the observation.
-_STATE_NAMES: Mapping[str, tuple[str, ...]] = {
-    **NAMES,
-    "obs": ("states", "state"),
-    "next_obs": (*NAMES["next_obs"], "next_states", "next_state", "states_next", "new_state"),
-}
 _NO_TERMINATIONS = "no key marks terminations; if one does, name it with roles={'terminated': ...}"
 
 
@@ -36,33 +36,83 @@ def matches(file: File) -> bool:
 
 def read(file: File, job: Job) -> Iterator[Segment]:
     """The file's steps."""
+    if episodes := numbered.read(file, job):
+        return episodes
     columns = file.columns(without=("virtual",))
     if "virtual" in file.names:
         job.note("skipped 'virtual', which holds views of the other arrays")
-    _keep_metadata(columns, job)
-    has_obs = any(top(name).lower() in NAMES["obs"] for name in columns)
-    columns = with_roles(columns, job, NAMES if has_obs else _STATE_NAMES)
-    has_obs = has_obs or "obs" in job.roles or "obs" in map(top, columns)
-    if not has_obs and not {"terminated", "truncated"} <= columns.keys():
+    facts = (file.attrs() if isinstance(file, Hdf5File) else {}) | _pop_metadata(columns, job)
+    job.metadata.update(facts)
+    return segments(file.path.name, columns, job, facts)
+
+
+def segments(
+    name: str, source: Columns, job: Job, facts: dict[str, Any], files: Array | None = None
+) -> Iterator[Segment]:
+    """The steps in some columns, under the source's names.
+
+    `facts` are about the whole file. For a table, `files` has the first row of each of its files.
+    """
+    for key in map(job.roles.get, MARKS):
+        if key is not None and key not in source:
+            raise DatasetError(f"roles= names {key!r}, but the keys are {listed(source)}")
+    columns = flat_roles(source, job)
+    roles = set(map(top, columns))
+    is_known = "obs" in (*roles, *job.roles) or {"terminated", "truncated"} <= roles
+    if not is_known and (files is None or roles.isdisjoint(NAMES)):
         raise DatasetError(
-            f"no known format has the keys {listed(file.names)}; for a flat file, name its keys "
-            "with roles={'obs': ..., 'action': ..., 'reward': ..., 'terminated': ...}"
+            f"no known format has the keys {listed(dict.fromkeys(map(top, source)))}; name "
+            "them with roles={'obs': ..., 'action': ..., 'reward': ..., 'terminated': ...}"
         )
+    if (axis := stacked.episode_axis(columns, job)) is not None:
+        yield from stacked.read(columns, axis, job)
+        return
     length = count_steps(columns)
+    if not length:
+        return
     _flags_from_continuation(columns, length)
-    _end_episodes(columns, length, job)
-    yield from _with_final_obs(file.path.name, columns, length)
+    early = _end_episodes(source, columns, length, job, files)
+    ends = (columns["terminated"] | columns["truncated"]).true_rows()
+    episodes = spans(ends, length)
+    labels = _pop_labels(columns, ends, len(episodes), length, job)
+    facts = facts if job.in_folder or len(episodes) == 1 else {}
+    if _count_obs(columns) != length + len(episodes):
+        yield Segment(name, length, columns, early_flags=early, labels=facts | labels)
+        return
+    # The observations include each episode's final one.
+    for rows, own in zip(cut(columns, episodes), cut(labels, episodes), strict=True):
+        steps = rows["terminated"].length
+        yield Segment(name, steps, paired(rows, steps), early_flags=early, labels=facts | own)
 
 
-def _keep_metadata(columns: Columns, job: Job) -> None:
-    """Move scalars to `attrs`. `metadata/*` goes by name: a weight can have N rows by chance."""
+def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
+    """Take out the scalars. `metadata/*` goes by name: a weight can have N rows by chance."""
+    found = {}
     for name, column in list(columns.items()):
         if not column.shape and not column.problem and top(name).lower() not in NAMES["obs"]:
             if column.dtype == TEXT or column.dtype.kind in "biuf":
-                job.metadata[name] = columns.pop(name).load().tolist()[0]
+                found[name] = columns.pop(name).load().tolist()[0]
         elif top(name) == "metadata":
             job.note("skipped the arrays under 'metadata', which are not per step")
             del columns[name]
+    return found
+
+
+def _pop_labels(columns: Columns, ends: Array, count: int, length: int, job: Job) -> Columns:
+    """Take out the arrays that have a value for each episode, and repeat it for each step."""
+
+    def spread(name: str, values: Array) -> Series:
+        job.note(f"{name!r} has one value for each episode, and is stored as a label")
+        return Series(
+            name, (length,), values.dtype, lambda a, b: values[ends.searchsorted(np.arange(a, b))]
+        )
+
+    return {
+        name: spread(name, columns.pop(name).squeezed().load())
+        for name, column in list(columns.items())
+        if column.squeezed().shape == (count,) and count != length and top(name) not in NAMES
+        if not column.problem and column.dtype.kind != "c"
+    }
 
 
 def _flags_from_continuation(columns: Columns, length: int) -> None:
@@ -75,52 +125,74 @@ def _flags_from_continuation(columns: Columns, length: int) -> None:
         columns["terminated"] = ~columns.pop("masks").as_flag(length)
 
 
-def _end_episodes(columns: Columns, length: int, job: Job) -> None:
-    """Give `columns` a `terminated` and a `truncated` flag, from whatever marks the ends."""
+def _end_episodes(
+    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+) -> bool:
+    """Give `columns` a `terminated` and a `truncated` flag, from whatever marks the ends.
+
+    Returns whether flags that came before an episode's end were moved to `RAW_FLAGS`.
+    """
+    has_flags = not columns.keys().isdisjoint(("terminated", "truncated", "done"))
     knows_limits = "truncated" in columns or {"terminated", "done"} <= columns.keys()
-    if (
-        knows_limits
-        and columns.keys().isdisjoint(("terminated", "done"))
-        and "truncated" not in job.roles
-    ):
+    only_limits = knows_limits and columns.keys().isdisjoint(("terminated", "done"))
+    if only_limits and job.roles.keys().isdisjoint(("terminated", "truncated")):
         job.note(_NO_TERMINATIONS)
-    flags = pop_flags(columns, length, job)
-    ends = _pop_marked_ends(columns, length)
-    if ends is None and flags is None and _is_one_episode(columns, length, job):
+    ends, are_all = pop_listed_ends(columns, length, job, has_flags), True
+    if ends is None:
+        ends, are_all = numbered_ends(source, columns, length, job, files)
+    if ends is None and not has_flags and _is_one_episode(columns, length, job):
         ends = np.array([length - 1])
-    terminated, truncated = flags or (true_at([], length), true_at([], length))
-    if ends is not None:
-        truncated = truncated | (true_at(ends, length) & ~terminated)
-        if flags is None:
-            job.note("the source does not say why episodes end, so each is marked truncated")
-    elif not knows_limits and job.max_episode_steps is None:
-        _without_time_limits(columns, terminated if flags else None, job)
+    terminated, truncated = pop_flags(columns, length, job) or [true_at([], length)] * 2
+    early = are_all and ends is not None and _stays_on(terminated | truncated, ends)
+    if early:
+        columns.update(zip(RAW_FLAGS, (terminated, truncated), strict=True))
+        terminated, truncated = (flag & true_at(ends, length) for flag in (terminated, truncated))
+    elif knows_limits and _stays_on(terminated, truncated.true_rows()):
+        job.note(
+            f"{terminated.name!r} stays true for several steps, as in AntMaze, and each of them "
+            "ends an episode; roles={'terminated': None} keeps it as an ordinary field, and leaves "
+            "the ends to the time limits"
+        )
+    if ends is not None and not has_flags:
+        job.note("the source does not say why episodes end, so each is marked truncated")
+    elif not (knows_limits or job.max_episode_steps or (ends is not None and are_all)):
+        _without_time_limits(columns, terminated if has_flags else None, job)
         if len(resets := _resets_across_dtypes(columns, length)):
             truncated = true_at(resets, length) & ~terminated
+    if ends is not None:
+        truncated = truncated | (true_at(ends, length) & ~terminated)
     columns.update(terminated=terminated, truncated=truncated)
+    return early
+
+
+def _stays_on(flag: Series, ends: Array) -> bool:
+    """Whether a flag is true on two rows in a row, and the first is not one of `ends`."""
+    rows = flag.true_rows()
+    return len(ends) > 0 and not np.isin(rows[:-1][np.diff(rows) == 1], ends).all()
 
 
 def _is_one_episode(columns: Columns, length: int, job: Job) -> bool:
-    return job.in_folder or _count_obs(columns) == length + 1
+    """Whether a file without any known mark is one episode."""
+    if job.in_folder or _count_obs(columns) == length + 1:
+        return True
+    if job.max_episode_steps or "terminated" in job.roles or "next_obs" in map(top, columns):
+        return False
+    if marks := possible_marks(columns, length):
+        raise DatasetError(
+            f"{listed(marks)} may mark where episodes end; name a flag with "
+            f"roles={{'terminated': {marks[0]!r}}} and ids, lengths or offsets with "
+            f"roles={{'episode': {marks[0]!r}}}, or pass roles={{'terminated': None}} if the file "
+            "is one episode"
+        )
+    job.note(
+        "no key is known to mark where episodes end, so the file was read as one; else name it "
+        "with roles={'terminated': ...} or roles={'episode': ...}, or pass max_episode_steps="
+    )
+    return True
 
 
 def _count_obs(columns: Columns) -> int:
     return next((c.length for name, c in columns.items() if top(name) == "obs"), 0)
-
-
-def _pop_marked_ends(columns: Columns, length: int) -> Array | None:
-    """The last rows of episodes, from Stable Baselines' or NeoRL's marks of their starts."""
-    key = next((key for key in ("episode_starts", "episode_start") if key in columns), None)
-    index = columns.get("index")
-    if key is not None:
-        starts = columns.pop(key).as_flag(length).true_rows()
-    elif index is not None and index.dtype.kind in "iuf" and 0 < index.length < length:
-        starts = np.unique(columns.pop("index").load())
-        if not (starts[0] >= 0 and starts[-1] < length and (starts % 1 == 0).all()):
-            raise DatasetError(f"'index' should hold first rows of episodes, below {length}")
-    else:
-        return None
-    return np.append(starts[starts > 0].astype(np.int64) - 1, length - 1)
 
 
 def _without_time_limits(columns: Columns, terminated: Series | None, job: Job) -> None:
@@ -131,14 +203,8 @@ def _without_time_limits(columns: Columns, terminated: Series | None, job: Job) 
             "no key marks time limits, so an episode also ends wherever an observation "
             "differs from the next observation of the step before"
         )
-    elif terminated is not None or "terminated" in job.roles:
-        job.note("no key marks time limits; if the environment has one, pass max_episode_steps=")
     else:
-        raise DatasetError(
-            f"none of the keys {listed([c.name for c in columns.values()])} is known to mark "
-            "where episodes end; name it with roles={'terminated': ...} or pass "
-            "max_episode_steps=, or roles={'terminated': None} if the file is one episode"
-        )
+        job.note("no key marks time limits; if the environment has one, pass max_episode_steps=")
     if terminated is None:
         job.note(_NO_TERMINATIONS)
         return
@@ -167,17 +233,3 @@ def _resets_across_dtypes(columns: Columns, length: int) -> Array:
             unlike = (one != two) & ~(np.isnan(one) & np.isnan(two))
             found.append(start + np.flatnonzero(unlike.reshape(len(values), -1).any(axis=1)))
     return np.unique(np.concatenate(found))
-
-
-def _with_final_obs(name: str, columns: Columns, length: int) -> Iterator[Segment]:
-    """One segment, or one per episode if the observations include each episode's final one."""
-    extra = _count_obs(columns) - length
-    episodes = []
-    if extra > 0:
-        episodes = spans((columns["terminated"] | columns["truncated"]).true_rows(), length)
-    if not episodes or len(episodes) != extra:
-        yield Segment(name, length, columns)
-        return
-    for segment in cut(columns, episodes):
-        steps = segment["terminated"].length
-        yield Segment(name, steps, paired(segment, steps))

@@ -1,10 +1,13 @@
 """ManiSkill: one `traj_<n>` group for each episode, and a JSON file beside them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from diskreplay.datasets.files import File, read_json
 from diskreplay.datasets.hdf5 import Hdf5File
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+
+_NO_LABELS = ("episode_id", "elapsed_steps", "reset_kwargs")
 
 
 def matches(file: File) -> bool:
@@ -15,8 +18,13 @@ def matches(file: File) -> bool:
 def read(file: File, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     assert isinstance(file, Hdf5File)
-    job.metadata.update(read_json(file.path.with_suffix(".json")))
+    sidecar = read_json(file.path.with_suffix(".json"))
+    job.metadata.update(sidecar)
+    entries = sidecar["episodes"] if isinstance(sidecar.get("episodes"), list) else []
+    facts = {f"traj_{e.get('episode_id')}": e for e in entries if isinstance(e, dict)}
     names = file.numbered("", "traj")
     job.note_unread(file.names, names)
     for name in names:
-        yield episode(name, with_roles(file.columns(name), job), job)
+        labels = {k: v for k, v in facts.get(name, {}).items() if k not in _NO_LABELS}
+        segment = episode(name, with_roles(file.columns(name), job), job)
+        yield replace(segment, labels=labels | file.attrs(name))

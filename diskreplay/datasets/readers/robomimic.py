@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from diskreplay.datasets.columns import Columns, Series, top
-from diskreplay.datasets.files import File
+from diskreplay.datasets.files import File, parse_json
 from diskreplay.datasets.hdf5 import Hdf5File
 from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, episode, with_roles
 from diskreplay.episodes.index import COLUMNS
@@ -24,29 +25,53 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     """One segment for each demonstration."""
     assert isinstance(file, Hdf5File)
     job.metadata.update(file.attrs("data"))
-    if "problem_info" in job.metadata:
-        job.note("LIBERO may record obs after the step's action; rows are kept as in the file")
+    task = _libero_task(file.attrs("data"))
     positions: dict[str, int] = {}
     names = file.numbered("data", "demo")
     job.note_unread(file.members("data"), names)
-    job.note_unread(file.names, ["data"] if job.in_folder else ["data", "mask"])
-    masks = {} if job.in_folder or not file.members("mask") else _masks(file)
+    job.note_unread(file.names, ["data", "mask"])
+    masks = _masks(file) if file.members("mask") else {}
     members = {_label_name(mask): set(demos) for mask, demos in masks.items()}
     for name in names:
         columns = with_roles(file.columns(f"data/{name}"), job, _NAMES)
         length = count_steps(columns)
-        if file.attrs(f"data/{name}").get("num_samples", length) != length:
+        labels = task | file.attrs(f"data/{name}")
+        if labels.pop("num_samples", length) != length:
             job.note("'num_samples' disagrees with a demonstration's arrays; every row was kept")
         _align_next_obs(columns, length, job)
+        if length and (job.format == "libero" or (task and job.format is None)):
+            columns, length = _align_libero(columns, length, job)
         if length:
             positions[name] = len(positions)
         segment = episode(name, columns, job, terminated=_ends_done(columns, length, job))
-        yield replace(segment, labels={mask: name in demos for mask, demos in members.items()})
-    if masks:
+        yield replace(segment, labels=labels | {mask: name in own for mask, own in members.items()})
+    if masks and not job.in_folder:
         job.metadata["mask"] = {
             mask: [positions[name] for name in demos if name in positions]
             for mask, demos in masks.items()
         }
+
+
+def _libero_task(attrs: dict[str, Any]) -> dict[str, Any]:
+    if "problem_info" not in attrs:
+        return {}
+    task = parse_json(attrs["problem_info"], "problem_info").get("language_instruction")
+    return {"task": "".join(map(str, task)).strip('"') if isinstance(task, str | list) else None}
+
+
+def _align_libero(columns: Columns, length: int, job: Job) -> tuple[Columns, int]:
+    """LIBERO records what is seen after each action, so nothing was seen before the first."""
+    roles = set(map(top, columns))
+    if "next_obs" in roles or "obs" not in roles:
+        return columns, length
+    job.note(
+        "LIBERO records obs after the step's action, so each action is paired with the obs of the "
+        "row before, and the first is left out; format='robomimic' keeps the rows as they are"
+    )
+    return {
+        name: column if top(name) in ("obs", "robot_states") else column.rows(1, column.length)
+        for name, column in columns.items()
+    }, length - 1
 
 
 def _masks(file: Hdf5File) -> dict[str, list[str]]:
@@ -64,7 +89,13 @@ def _label_name(mask: str) -> str:
 def _ends_done(columns: Columns, length: int, job: Job) -> bool | None:
     if "dones" not in columns or not length:
         return None
-    job.note("a demonstration is marked terminated if its last 'dones' is true, else truncated")
+    if "terminated" in job.roles:
+        return False
+    job.note(
+        "a demonstration is marked terminated if its last 'dones' is true, else truncated; "
+        "robomimic's done_mode 1 and 2 set it at every end, so failures are then terminated too, "
+        "and roles={'terminated': None} marks every end truncated"
+    )
     columns["dones"] = columns["dones"].squeezed()
     return bool(columns["dones"].as_flag(length).read(length - 1, length)[0])
 

@@ -1,9 +1,10 @@
 """One writer for each format. It takes an `Exported`, and the path of a file or folder to make."""
 
-from diskreplay.datasets.writers import flat, minari
+from diskreplay.datasets.writers import flat, minari, parquet
 
 WRITERS = {
     "d4rl": flat.write_d4rl,
     "minari": minari.write_minari,
     "npz": flat.write_npz,
+    "parquet": parquet.write_parquet,
 }

@@ -86,7 +86,7 @@ def write_minari(table: Exported, path: Path) -> None:
             group = file.create_group(f"episode_{count}")
             if "total_steps" in labels:
                 table.note("the label 'total_steps' is left out, since Minari has that name")
-            group.attrs.update(labels | {"id": count, "total_steps": length})
+            group.attrs.update(_attrs(labels) | {"id": count, "total_steps": length})
             start = 0
             for slab in slabs:
                 _write_slab(group, table, slab, start, length)
@@ -103,6 +103,16 @@ def write_minari(table: Exported, path: Path) -> None:
         "minari_version": "0.5.0",
     }
     (path / "data" / "metadata.json").write_text(json.dumps(metadata))
+
+
+def _attrs(labels: dict[str, Any]) -> dict[str, Any]:
+    """The labels that an episode has. Minari reads its `seed` as an integer."""
+    attrs = {name: value for name, value in labels.items() if value == value and value != ""}
+    if "seed" in attrs:
+        digits = str(seed := attrs.pop("seed")).removesuffix(".0")
+        is_seed = digits.isdecimal() and int(digits) < 2**64
+        attrs |= {"seed": int(digits)} if is_seed else {"raw_seed": seed}
+    return attrs
 
 
 def _key(name: str) -> str:

@@ -1,0 +1,217 @@
+"""Where the episodes of flat arrays end, by any mark other than an end flag."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, Columns, Series, top
+from diskreplay.datasets.segments import NAMES, Job, listed, plain_name
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+_EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
+_NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"
+_IDS = re.compile(rf"{_EPISODE}{_NUMBER}|episodes?|ep|trajectory|traj|rollout")
+_STEPS = re.compile(rf"t|(episode_|time_?)?steps?(_{_NUMBER})?|frame_index")
+_STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|stream")
+_START_FLAGS = re.compile(r"episode_starts?|is_first")
+_BOUNDS = re.compile(
+    rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
+    rf"(_{_NUMBER})?|index"
+)
+
+
+def episode_key(columns: Columns, job: Job) -> str | None:
+    """The key that numbers each step's episode."""
+    return _key("episode", _IDS, columns, job)
+
+
+def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
+    """The key that has each episode's length, start or end."""
+    short = {
+        name: column
+        for name, column in columns.items()
+        if 0 < column.length != length and _is_scalar(column) and column.dtype.kind in "iuf"
+    }
+    if "episode" in job.roles:
+        return job.roles["episode"] if job.roles["episode"] in short else None
+    return next((name for name in short if _BOUNDS.fullmatch(plain_name(name))), None)
+
+
+def pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) -> Array | None:
+    """The last rows of episodes, from a flag on first rows or a list of lengths or offsets."""
+    for key, column in columns.items():
+        is_start = _START_FLAGS.fullmatch(plain_name(key)) and not (has_flags and key == "is_first")
+        if is_start and column.length == length:
+            starts = columns.pop(key).as_flag(length).true_rows()
+            return np.append(starts[starts > 0] - 1, length - 1)
+    name = bounds_key(columns, length, job)
+    if name is None:
+        return None
+    stops = _stops(plain_name(name), columns[name].load().ravel(), length)
+    if stops is None and has_flags and name not in ("index", job.roles.get("episode")):
+        return None
+    if stops is None:
+        raise DatasetError(
+            f"{name!r} should hold the lengths or the first rows of episodes, in {length} steps; "
+            f"if it does not, pass skip=[{name!r}]"
+        )
+    del columns[name]
+    return np.union1d(stops[stops > 0], [length]) - 1
+
+
+def _stops(name: str, values: Array, length: int) -> Array | None:
+    if not ((values >= 0) & (values <= length) & (values % 1 == 0)).all():
+        return None
+    values = values.astype(np.int64)
+    match = _BOUNDS.fullmatch(name)
+    kind = (match["kind"] or "start") if match else None
+    if kind in ("len", "length", "size") or (kind is None and values.sum() == length):
+        return values.cumsum() if values.sum() == length else None
+    if kind in ("end", None) and values.max() == length - 1 and values.min() > 0:
+        return values + 1
+    is_sorted = kind == "start" or (np.diff(values) >= 0).all()
+    return values if is_sorted and (kind != "end" or values.max() == length) else None
+
+
+def numbered_ends(
+    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+) -> tuple[Array | None, bool]:
+    """The last rows of episodes by their ids and step counts, and whether those are all of them.
+
+    An episode's rows are brought together in `columns`. `files` has the first row of each file of
+    a table; `source` has the columns as the source names them.
+    """
+    source = {name: column.squeezed() for name, column in source.items()}
+    source = {n: c for n, c in source.items() if c.length == length or c.problem}
+    id_key, step_key = episode_key(source, job), _key("step", _STEPS, source, job)
+    ids = source.get(id_key or "")
+    if ids is not None and ids.problem:
+        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_NO_IDS}")
+    keys = [] if ids is None else [ids]
+    if keys or (files is not None and "episode" not in job.roles):
+        keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]
+    files = np.zeros(1, np.int64) if files is None else files
+    step = source.get(step_key or "")
+    runs = _Runs(keys, step if step and step.dtype.kind in "iu" else None, files, length, ids)
+    if runs.breaks.sum() > length / 2:  # That is no count of steps.
+        runs = _Runs(keys, None, files, length, ids)
+    if runs.skips:
+        job.note(f"where {step_key!r} skips steps, an episode is cut, and marked truncated")
+    if (np.diff(runs.order) < 0).any():
+        job.note(
+            f"rows with the same {listed([key.name for key in keys])} lie apart or out of order, "
+            f"and were brought together; to keep the order of the file, {_NO_IDS}"
+        )
+        columns.update({name: runs.gathered(column) for name, column in columns.items()})
+    if len(runs.ends) == 1:
+        return (runs.ends if ids else None), False
+    return runs.ends, ids is not None or runs.restarts
+
+
+_NO_IDS = "pass roles={'episode': None}"
+
+
+class _Runs:
+    """Runs of rows that have the same keys and count up by one, sorted into episodes."""
+
+    def __init__(
+        self, keys: list[Series], step: Series | None, files: Array, length: int, ids: Series | None
+    ) -> None:
+        changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
+        starts = np.unique(np.concatenate([files, *changes]))
+        sizes = np.diff(starts, append=length)
+        values = [_codes(key, starts) for key in keys]
+        if not _spans_files(ids, step, files):
+            values.append(files.searchsorted(starts, "right"))
+        _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
+        episodes = seen[which.ravel()]
+        counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
+        order = np.lexsort((counts, episodes))
+        # An id that was used twice has some step twice, and then the file's order decides.
+        overlap = np.diff(counts[order]) < sizes[order][:-1]
+        if not ids or (overlap & (np.diff(episodes[order]) == 0)).any():
+            order = episodes.argsort(kind="stable")
+        same = np.diff(episodes[order]) == 0
+        gaps = np.diff(counts[order]) - sizes[order][:-1] if step else np.zeros(len(same))
+        self.order, self.breaks = order, same & (gaps != 0)
+        self.skips, self.restarts = bool((same & (gaps > 0)).any()), bool((same & (gaps < 0)).any())
+        self._stops = sizes[order].cumsum()
+        self._shifts = (starts + sizes)[order] - self._stops
+        self.ends: Array = self._stops[np.append(~same | self.breaks, True)] - 1
+
+    def gathered(self, column: Series) -> Series:
+        if column.length != self._stops[-1]:
+            problem = f"has shape {column.shape} where there are {self._stops[-1]} steps"
+            return Series.unreadable(column.name, column.problem or problem)
+
+        def read(start: int, stop: int) -> Array:
+            rows = np.arange(start, stop)
+            return column.take(rows + self._shifts[self._stops.searchsorted(rows, "right")])
+
+        return replace(column, read=read)
+
+
+def _spans_files(ids: Series | None, step: Series | None, files: Array) -> bool:
+    """Shards of one table share their ids; the logs of several runs each start them again."""
+    if ids is None:
+        return False
+    firsts = [_codes(column, files) for column in (ids, step) if column]
+    return ids.name == "eps_id" or np.unique(firsts, axis=1).shape[1] == len(files)
+
+
+def _changes(column: Series, by: int) -> Array:
+    """The rows whose value is not the one before plus `by`."""
+    found, last = [], column.read(0, 1)
+    for start, values in column.slabs():
+        before = np.concatenate([last, values[:-1]])
+        found.append(start + np.flatnonzero(values != (before + by if by else before)))
+        last = values[-1:]
+    return np.concatenate(found)
+
+
+def _codes(column: Series, rows: Array) -> Array:
+    values = column.take(rows)
+    if len(empty := np.flatnonzero(values == "" if values.dtype == TEXT else values != values)):
+        raise DatasetError(
+            f"{column.name!r} is empty at row {rows[empty[0]]}; fill it in, or {_NO_IDS}"
+        )
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _key(role: str, usual: re.Pattern[str], columns: Columns, job: Job) -> str | None:
+    if role in job.roles:
+        return job.roles[role]
+    found = [
+        name
+        for name, column in columns.items()
+        if usual.fullmatch(plain_name(name)) and name not in job.roles.values()
+        if _is_scalar(column) or column.problem
+    ]
+    return found[0] if found else None
+
+
+def _is_scalar(column: Series) -> bool:
+    return not column.problem and len(column.squeezed().shape) == 1
+
+
+def _is_id(column: Series) -> bool:
+    return _is_scalar(column) and column.dtype.kind in "iuO"
+
+
+def possible_marks(columns: Columns, length: int) -> list[str]:
+    """The keys without a role that look like a flag, an episode's id or a list of bounds."""
+    found = []
+    for name, column in columns.items():
+        if top(name) in NAMES or not _is_scalar(column) or column.dtype.kind not in "biuf":
+            continue
+        values = next(column.squeezed().slabs(), (0, np.zeros(0)))[1].astype(float)
+        if not len(values) or (values % 1 != 0).any():
+            continue
+        rises = np.diff(values)
+        is_flag = np.isin(values, (0, 1)).all() and 0 < values.mean() <= 0.5
+        is_id = (rises >= 0).all() and 0 < (rises > 0).sum() < len(rises) / 2
+        if is_flag or is_id or column.length < length:
+            found.append(column.name)
+    return found

@@ -1,0 +1,63 @@
+"""Minari's Arrow and Parquet storages: a folder for each episode, with a row more than steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from diskreplay.datasets.columns import Series, top
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.files import natural, read_json
+from diskreplay.datasets.readers.minari import episode_labels, read_metadata
+from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+from diskreplay.datasets.spaces import shape_of
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+
+def matches(path: Path) -> bool:
+    """Whether this is the `data` folder of such a dataset."""
+    try:
+        return read_json(path / "metadata.json").get("data_format") in ("arrow", "parquet")
+    except DatasetError:
+        return False
+
+
+def read(path: Path, job: Job) -> Iterator[Segment]:
+    """One segment for each episode."""
+    with needing("tables"):
+        from diskreplay.datasets.tables.loading import load
+    files = sorted((p for p in path.glob("*/part-0.*") if p.parent.name.isdecimal()), key=natural)
+    spaces = read_metadata(read_json(path / "metadata.json"), len(files), job)
+    if path not in job.kept:
+        job.kept[path] = load(files, job, path)
+    table, columns = job.kept[path], {}
+    # A tuple's items are only numbered here.
+    keys = {key.replace("/_index_", "/"): key for key in spaces}
+    for name, column in table.columns.items():
+        key = keys.get(name, name)
+        is_flat = key in spaces and not column.problem
+        columns[key] = _reshaped(column, shape_of(spaces[key])) if is_flat else column
+    for file, start, stop in zip(
+        files, table.edges.tolist(), table.edges[1:].tolist(), strict=False
+    ):
+        rows = {
+            name: column.rows(start, stop - (top(name) not in ("observations", "infos")))
+            for name, column in columns.items()
+        }
+        segment = episode(f"episode {file.parent.name}", with_roles(rows, job), job)
+        yield replace(segment, labels=episode_labels(read_json(file.with_name("metadata.json"))))
+
+
+def _reshaped(column: Series, shape: tuple[int, ...]) -> Series:
+    def read(start: int, stop: int) -> Array:
+        return column.read(start, stop).reshape(stop - start, *shape)
+
+    frames = replace(
+        column,
+        shape=(column.length, *shape),
+        read=column.read if column.compress else read,
+    )
+    if frames.row_bytes != column.row_bytes:
+        problem = f"has rows of shape {column.shape[1:]}, where its space has {shape}"
+        return Series.unreadable(column.name, problem)
+    return frames

@@ -1,0 +1,86 @@
+"""Files in which each episode has a group of any name, or keys with its number: `states_0`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from diskreplay.datasets.columns import Columns, top
+from diskreplay.datasets.files import File, natural
+from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.segments import NAMES, Job, Segment, episode, flat_roles, plain_name
+
+_KEY_THEN_NUMBER = re.compile(r"(?P<key>\D+?)[_/]?(?P<episode>\d+)")
+_NUMBER_THEN_KEY = re.compile(r"(?P<episode>\D*\d+)[_/](?P<key>.+)")
+
+
+def read(file: File, job: Job) -> Iterator[Segment] | None:
+    """One segment for each episode; None if the file is not laid out so."""
+    if _has_role(file.names, job) and not _only_numbers(file):
+        return None
+    if any(key and top(key) in map(top, file.names) for key in job.roles.values()):
+        return None
+    if isinstance(file, Hdf5File):
+        for parent in ("", *file.names[:20]):
+            names = sorted(file.members(parent), key=natural)
+            groups = [f"{parent}/{name}".lstrip("/") for name in names]
+            if any(_has_role(file.members(group), job) for group in groups[:20]):
+                job.note_unread(file.names, [parent] if parent else file.names)
+                return _groups(file, groups, job)
+    for pattern in (_NUMBER_THEN_KEY, _KEY_THEN_NUMBER):
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in _keys(file):
+            if match := pattern.fullmatch(name):
+                found[match["episode"]][match["key"]] = name
+        taken = [name for keys in found.values() for name in keys.values()]
+        rest = set(_keys(file)).difference(taken)
+        if any(_has_role(list(keys), job) for keys in found.values()) and not _has_role(rest, job):
+            job.note_unread(rest, [])
+            return _numbered(file, found, job)
+    return None
+
+
+def _keys(file: File) -> list[str]:
+    if not isinstance(file, Hdf5File):
+        return file.names
+    inner = {name: file.members(name) for name in file.names}
+    return [key for name in inner for key in [f"{name}/{m}" for m in inner[name]] or [name]]
+
+
+def _only_numbers(file: File) -> bool:
+    """Whether the actions are a group of numbered arrays, and so is all else: `actions/0`."""
+    keys = _keys(file) if "0" in _action_members(file) else []
+    return len(keys) > 1 and all(_KEY_THEN_NUMBER.fullmatch(key) for key in keys)
+
+
+def _action_members(file: File) -> list[str]:
+    if isinstance(file, Hdf5File):
+        return [member for name in NAMES["action"] for member in file.members(name)]
+    return [name.partition("/")[2] for name in file.names if top(name) in NAMES["action"]]
+
+
+def _has_role(names: list[str] | set[str], job: Job) -> bool:
+    known = (*NAMES["action"], *NAMES["reward"], *NAMES["obs"])
+    return any(plain_name(top(name)) in known or name in job.roles.values() for name in names)
+
+
+def _groups(file: Hdf5File, groups: list[str], job: Job) -> Iterator[Segment]:
+    job.metadata.update(file.attrs())
+    job.note(f"each group, such as {groups[0]!r}, was read as an episode")
+    for group in groups:
+        if _has_role(file.members(group), job):
+            yield replace(_episode(group, file.columns(group), job), labels=file.attrs(group))
+        else:
+            job.note_unread([group], [])
+
+
+def _numbered(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
+    for position, number in enumerate(sorted(found, key=natural)):
+        if not position:
+            job.note(f"the number in {min(found[number].values())!r} was read as an episode's")
+        columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
+        yield _episode(f"episode {number}", columns, job)
+
+
+def _episode(name: str, columns: Columns, job: Job) -> Segment:
+    return episode(name, flat_roles(columns, job), job)

@@ -1,0 +1,149 @@
+"""Arrays with an axis for episodes beside the one for time: `[episode, time, ...]`.
+
+A vector environment's rollouts, `[time, env, ...]`, are the same with the axes swapped.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from diskreplay.datasets.boundaries import bounds_key
+from diskreplay.datasets.columns import Columns, Series, rows_of, top
+from diskreplay.datasets.segments import NAMES, Job, Segment, paired, pop_flags
+from diskreplay.errors import DatasetError
+from diskreplay.storage.layout import Array
+
+FORMATS = ("episode-major", "time-major")
+_FLAGS = ("terminated", "truncated", "done")
+_MASKS = ("mask", "masks", "valid", "valids", "filled")
+_CHOICE = (
+    "pass format='episode-major' for [episode, time, ...], format='time-major' for "
+    "[time, env, ...], or format='d4rl' if the first axis is all the steps"
+)
+
+
+def episode_axis(columns: Columns, job: Job) -> int | None:
+    """The axis of episodes or environments; None if the arrays have none."""
+    obs, action = _first(columns, "obs"), _first(columns, "action")
+    scalars = [columns[role].squeezed() for role in (*_FLAGS, "reward") if role in columns]
+    grid = scalars[0] if scalars else action
+    if job.format in FORMATS:
+        if grid is None or len(grid.shape) < 2:
+            raise DatasetError(f"{job.format} arrays need actions or rewards with two axes")
+        return FORMATS.index(job.format)
+    if job.format or obs is None or grid is None or len(grid.shape) < (2 if scalars else 3):
+        return None
+    sizes, has_flags = grid.shape[:2], not columns.keys().isdisjoint(_FLAGS)
+    if any(column.shape[:2] != sizes for column in (*scalars, action or grid)):
+        return None
+    if obs.shape[:2] == (sizes[0], sizes[1] + 1):
+        return 0
+    if has_flags and obs.shape[:2] == (sizes[0] + 1, sizes[1]):
+        return 1
+    if obs.shape[:2] != sizes:
+        return None
+    if (later := _first(columns, "next_obs")) is not None and later.shape == obs.shape:
+        one, two = obs.read(0, min(2, obs.length)), later.read(0, 1)
+        along_time = np.array_equal(one[0, 1:2], two[0, :1])
+        if along_time != np.array_equal(one[1:, 0], two[:, 0]):
+            return 0 if along_time else 1 if has_flags else None
+    if _lengths(dict(columns), sizes, job) is not None:
+        return 0
+    if not has_flags:
+        # The second axis may be agents, if anything else says where episodes end.
+        if job.in_folder or job.max_episode_steps or later or _has_vector(columns, sizes[0]):
+            return None
+        job.note(f"the arrays were read as {sizes[0]} episodes of {sizes[1]} steps; else {_CHOICE}")
+        return 0
+    ended = np.logical_or.reduce([columns[f].load() != 0 for f in _FLAGS if f in columns])
+    if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
+        return 0
+    raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_CHOICE}")
+
+
+def _first(columns: Columns, role: str) -> Series | None:
+    return next((column for name, column in columns.items() if top(name) == role), None)
+
+
+def _has_vector(columns: Columns, size: int) -> bool:
+    return any(name.startswith("episode") and c.shape == (size,) for name, c in columns.items())
+
+
+def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None:
+    """Take out what says how many of each episode's steps are real, and not padding."""
+    key = bounds_key(columns, -1, job)
+    if key is not None and columns[key].length == sizes[0]:
+        lengths = columns[key].load().ravel()
+        if ((lengths >= 0) & (lengths <= sizes[1]) & (lengths % 1 == 0)).all():
+            del columns[key]
+            return lengths.astype(np.int64)
+    for key in _MASKS:
+        if key in columns and columns[key].shape in (sizes, (*sizes, 1)):
+            real = columns[key].load().reshape(sizes) != 0
+            # `masks` is also a name for "not terminated", which would lose each last step.
+            if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all() and key != "masks":
+                del columns[key]
+                return np.asarray(real.sum(axis=1))
+    return None
+
+
+def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
+    """One segment for each episode or environment. `columns` have their roles' names."""
+    grid = next(c for role in (*_FLAGS, "reward", "action") if (c := _first(columns, role)))
+    count, steps = grid.shape[axis], grid.shape[1 - axis]
+    lengths = None if axis else _lengths(columns, (count, steps), job)
+    facts = {
+        name: columns.pop(name).load()
+        for name, column in list(columns.items())
+        if column.squeezed().shape == (count,) and top(name) not in NAMES and count != steps * axis
+    }
+    for number in range(count):
+        rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
+        rows = paired(rows, steps)
+        length = steps if lengths is None else int(lengths[number])
+        flags = pop_flags(rows, steps, job)
+        if flags is None:
+            job.note("the source does not say why episodes end, so each is marked truncated")
+        terminated, truncated = (
+            [flag.load().copy() for flag in flags] if flags else np.zeros((2, steps), bool)
+        )
+        ends = np.flatnonzero((terminated | truncated)[: max(length - 1, 0)])
+        if len(ends) and not axis and _is_padding(rows, terminated | truncated, ends[0] + 1):
+            job.note("the steps that follow an episode's end are padding, and were left out")
+            length, ends = int(ends[0]) + 1, ends[:0]
+        if len(ends) and _first(rows, "next_obs") and not _first(columns, "next_obs"):
+            job.note("no next_obs is stored: at an episode's end it would be the next one's first")
+            rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
+        if length and not axis and not len(ends):
+            truncated[length - 1] |= not terminated[length - 1]
+        for role, flag in (("terminated", terminated), ("truncated", truncated)):
+            rows[role] = Series.of(role, flag)
+        rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
+        labels = {name: values[number] for name, values in facts.items()}
+        yield Segment(f"episode {number}", length, rows, labels=labels)
+
+
+def _one(column: Series, axis: int, count: int, number: int) -> Series:
+    """One episode's part of a column."""
+    if column.problem or len(column.shape) < 2 or column.shape[axis] != count:
+        problem = f"has shape {column.shape} where there are {count} episodes"
+        return Series.unreadable(column.name, column.problem or problem)
+
+    def read(start: int, stop: int) -> Array:
+        if axis:
+            return np.concatenate(
+                [v[:, number].copy() for _, v in column.rows(start, stop).slabs()]
+            )
+        return np.asarray(column.read(number, number + 1)[0, start:stop])
+
+    return replace(column, shape=(column.shape[1 - axis], *column.shape[2:]), read=read, block=1)
+
+
+def _is_padding(rows: Columns, ended: Array, start: int) -> bool:
+    """Whether the flag stays on from `start`, or there are only zeros for actions and rewards."""
+    rest = rows_of(rows, start, len(ended))
+    outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
+    later = [c.rows(1, c.length) if c is _first(rest, "obs") else c for c in outcomes]
+    zeros = not any(np.nan_to_num(values).any() for c in later for _, values in c.slabs())
+    return bool(ended[start:].all()) or zeros

@@ -1,0 +1,1 @@
+"""Parquet, Arrow, CSV and JSON Lines as columns. Everything in here needs pyarrow."""

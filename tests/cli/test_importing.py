@@ -1,0 +1,42 @@
+"""What `import` says before it stores anything."""
+
+import shlex
+
+import pytest
+
+from tests.datasets.sources import d4rl, flags, save
+
+
+def test_a_dry_run_says_what_would_be_stored_and_stores_nothing(tmp_path, run):
+    source = save(tmp_path / "a.npz", d4rl(odd=[1, 2], success=flags(6, 2)))
+    out = " ".join(run("import", source, "--dry-run", "--max-episode-steps", 2).out.split())
+    for part in ("Format: d4rl", "6 rows in 4 episodes", "obs observations", "Labels: success"):
+        assert part in out
+    assert "Note: skipped 'odd'" in out
+    run("import", source, tmp_path / "store", "--dry-run")
+    assert list(tmp_path.iterdir()) == [source]
+    assert "Missing argument 'PATH'" in run("import", source, status=2).err
+    assert "in 4 episodes" in run("import", source, tmp_path / "s", "--max-episode-steps", 2).out
+
+
+@pytest.mark.parametrize(
+    ("arrays", "advice"),
+    [
+        (
+            d4rl(terminals=None, timeouts=None, **{"Game Over": flags(6, 2)}),
+            "--role terminated='Game Over'",
+        ),
+        (d4rl(terminals=None, timeouts=None, over=flags(6, 2)), "--role terminated= "),
+        (d4rl(rewards=[1, 2]), "--skip rewards"),
+        (
+            {"observation": [1, 2], "action": [1, 2], "reward": [1, 1], "discount": [1, 1]},
+            "--format d4rl",
+        ),
+    ],
+)
+def test_advice_is_as_typed_and_works(tmp_path, run, arrays, advice):
+    source = save(tmp_path / "a.npz", arrays)
+    assert advice in run("import", source, tmp_path / "store", status=1).err
+    warnings = run("import", source, tmp_path / "store", *shlex.split(advice)).err
+    assert "roles=" not in warnings
+    assert "max_episode_steps" not in warnings
