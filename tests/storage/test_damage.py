@@ -30,7 +30,13 @@ def places(path):
                 for offset, size in references.reshape(-1, 2).tolist():
                     found["value"] += [(name, chunk.heap_offset + offset, size)] if size else []
     blobs = [*path.glob("*.json"), *path.glob("*.bin")]
-    return found | {"blob": [(file.name, 0, file.stat().st_size) for file in sorted(blobs)]}
+    return found | {"blob": [(file.name, 0, used(file)) for file in sorted(blobs)]}
+
+
+def used(file):
+    """The bytes that count: a file of the log ends in zeros."""
+    data = file.read_bytes()
+    return len(data.rstrip(b"\0") if file.suffix == ".bin" else data)
 
 
 def patch(file, offset, change, size=1):
@@ -97,7 +103,7 @@ def test_verify_finds_each_flipped_bit_of_a_row(in_memory):
 def test_files_that_are_cut_short_or_lost_are_named(original):
     def damage(copy, name, share):
         file = copy / name
-        file.unlink() if share is None else os.truncate(file, int(share * file.stat().st_size))
+        file.unlink() if share is None else os.truncate(file, int(share * used(file)))
 
     chunks = sorted(file.name for file in original.glob("*.h5"))
     others = sorted({file.name for file in original.iterdir()} - {"lock", *chunks})

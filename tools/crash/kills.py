@@ -18,6 +18,8 @@ import numpy as np
 from diskreplay.storage import background
 from diskreplay.storage.chunkwriter import ChunkWriter
 from diskreplay.storage.committer import Committer
+from diskreplay.storage.logwriter import LogWriter
+from diskreplay.storage.writer import Writer
 from tools.crash.checks import BrokenPromiseError, check_use, recovered
 from tools.crash.model import Model
 from tools.crash.rows import Kind
@@ -27,8 +29,11 @@ from tools.crash.workload import CAPACITIES, WEIGHTS, Handle, Script
 PHASES = {
     "chunk change": (ChunkWriter, "_make_room"),
     "writing a commit": (Committer, "commit"),
+    "saving priorities": (Writer, "_save_priorities"),
+    "compacting the log": (LogWriter, "compacted"),
     "deleting files": (Committer, "delete_unused"),
 }
+_LEADS_TO = {"saving priorities": ["update"], "compacting the log": ["update", *["write"] * 9]}
 TARGETS = ["create", "open", *WEIGHTS, *PHASES]
 _KILLS_PER_STORE, _HANG_SECONDS, _UNMEASURED = 16, 60, 0.05
 
@@ -60,11 +65,14 @@ class Killer:
         """Kill one writer, check what it left, and return the model of that."""
         random, script = self.random, Script(self.kind, model, self.random)
         target = random.choice(TARGETS[1:]) if model.exists else "create"
+        first, *calls = _LEADS_TO.get(target, ["extend" if target in PHASES else target])
         if target not in ("create", "open"):
             for _ in range(random.randrange(4)):
                 script.plan()
-            script.plan("extend" if target in PHASES else target)
+            script.plan(first)
         self._aim = target, len(script.calls), random.uniform(0, 1.1)
+        for name in calls:
+            script.plan(name)
         script.plan("commit" if target in PHASES else None)
         self._calls[:] = self._inside[:] = 0
         eager = random.random() < 0.3
