@@ -20,6 +20,7 @@ from diskreplay.datasets.columns import (
     stored_column,
 )
 from diskreplay.datasets.extras import needing
+from diskreplay.datasets.images import padded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -155,6 +156,8 @@ class Hdf5File:
                     dataset.read(h5py.h5s.create_simple(values.shape), space, values)
                 return values
 
+        if _may_hold_files(shape, dtype) and (frames := padded_frames(name, shape[0], read)):
+            return frames
         if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
             return Series(name, shape, dtype, read, problem=RAGGED)
         return stored_column(name, shape, dtype, read, chunks[0] if chunks else 1)
@@ -192,6 +195,14 @@ def _missing_filter(settings: Any) -> str | None:
             if not h5py.h5z.filter_avail(code):
                 return f"needs the HDF5 filter {code} {name[:60]!r}, which is not installed"
     return None
+
+
+def _may_hold_files(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether each row is bytes, and enough of them for an image."""
+    if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) == np.dtype(np.uint8):
+        return len(shape) == 1 and shape[0] > 0
+    is_bytes = len(shape) == 2 if dtype == np.uint8 else len(shape) == 1 and dtype.kind == "S"
+    return is_bytes and shape[0] > 0 and 64 < math.prod(shape[1:]) * dtype.itemsize <= MAX_ROW_BYTES
 
 
 def _names(group: Any) -> list[str]:

@@ -1,6 +1,5 @@
 """Appending a source's segments to a store, a slab of rows at a time."""
 
-import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
@@ -8,11 +7,10 @@ import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Series
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.images import decoded_jpegs
 from diskreplay.datasets.inference import Candidate, Plan
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
-from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 Slab = dict[str, Array]
@@ -115,19 +113,5 @@ def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
     if column.compress == "jpeg" and values.dtype == TEXT:
         if form.compress == "jpeg":
             return values
-        values = np.stack([_decoded(column, data) for data in values])
+        values = decoded_jpegs(column, values)
     return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
-
-
-def _decoded(column: Series, data: bytes) -> Array:
-    with needing("cameras"):
-        from diskreplay.fields.images import jpeg
-    shape = column.shape[1:]
-    try:
-        frame = np.empty((*shape[:2], math.prod(shape[2:])), np.uint8)
-        jpeg.decode((data,), frame)
-        return frame.reshape(shape)
-    except ValueError as error:
-        raise DatasetError(
-            f"a frame of {column.name!r} is no JPEG of shape {shape} ({error})"
-        ) from error

@@ -35,7 +35,7 @@ def load(request, tmp_path):
 def test_lengths_offsets_ids_and_step_counts(load, marks):
     data = load(PLAIN | marks | {"success": [True, False, True]})
     assert (data.lengths, data.where("truncated")) == ([3, 2, 1], [2, 4, 5])
-    assert data.labels == {"success": [True, False, True]}
+    assert data.facts == {"success": [True, False, True]}
 
 
 @pytest.mark.parametrize("values", [[3, 2, 1], [0, 3, 5], [3, 5, 6], [1, 1, 1, 4, 4, 5]])
@@ -49,7 +49,7 @@ def test_a_file_without_marks_is_one_episode_with_its_attributes(tmp_path):
     with h5py.File(save(tmp_path / "a.h5", PLAIN), "a") as file:
         file.attrs.update(success=True, fps=15)
     data = Imported(tmp_path / "a.h5", tmp_path)
-    assert (data.lengths, data.labels["success"], data.attrs["fps"]) == ([6], [True], 15)
+    assert (data.lengths, data.facts["success"], data.attrs["fps"]) == ([6], [True], 15)
     assert "read as one" in data.warnings
 
 
@@ -75,7 +75,7 @@ def test_episode_by_time_with_one_more_state(load, options):
     assert data.lengths == [4, 4, 4]
     assert_array_equal(data["obs"], states[:, :-1].reshape(12, 2))
     assert_array_equal(data["next_obs"], states[:, 1:].reshape(12, 2))
-    assert data.labels == {"goal": [7, 8, 9]}
+    assert data.facts == {"goal": [7, 8, 9]}
 
 
 REAL = np.arange(4) < np.array([[4], [2], [3]])

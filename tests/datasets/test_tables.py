@@ -95,7 +95,7 @@ def test_matrices_in_a_cell_and_columns_by_name(load):
     data = load(frame.assign(task="lift").to_csv(), roles={"action": ["u", "v"]})
     assert_equal(data["obs"], {"image": images, "x": [1, 2]})
     assert data["action"].tolist() == [[3, 5.5], [4, 6]]
-    assert (data.attrs["names"], data.labels) == ({"action": ["u", "v"]}, {"task": ["lift"]})
+    assert (data.attrs["names"], data.facts) == ({"action": ["u", "v"]}, {"task": ["lift"]})
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.jsonl"])
@@ -176,7 +176,7 @@ def test_shards_share_episodes_and_the_logs_of_runs_do_not(tmp_path):
     frame[5:].to_parquet(tmp_path / "shards" / "train-1.parquet")
     frame[:2].to_parquet(tmp_path / "shards" / "test-0.parquet")
     data = Imported(tmp_path / "shards", tmp_path)
-    assert (data.lengths, data.labels["split"]) == ([2, 3, 4, 2], ["test", *["train"] * 3])
+    assert (data.lengths, data.facts["split"]) == ([2, 3, 4, 2], ["test", *["train"] * 3])
     for count in (2, 10):
         frame[:count].to_csv(tmp_path / "runs" / f"{count}.csv")
         frame[:count].drop(columns="episode").to_csv(tmp_path / "episodes" / f"{count}.csv")
@@ -191,13 +191,12 @@ def test_rllibs_public_file(tmp_path):
     assert_array_equal(data["next_obs"][:55], data["obs"][1:56])
 
 
-def test_rllibs_own_writer(tmp_path):
-    offline = pytest.importorskip("ray.rllib.offline.json_writer")
-    writer = offline.JsonWriter(str(tmp_path / "out"), max_file_size=1, compress_columns=[])
-    for id, times, done in (("a", [0, 1], 0), ("b", [0], 1), ("a", [2, 3], 1)):
-        obs = np.float32(times)[:, None]
-        columns = {"eps_id": [id] * len(obs), "t": times, "obs": obs, "new_obs": obs + 1}
-        writer.write(offline.SampleBatch(columns, terminateds=flags(len(obs), len(obs) - done)))
+def test_rllibs_episodes_span_batches_and_files(tmp_path):
+    (tmp_path / "out").mkdir()
+    for n, (id, times, done) in enumerate([("a", [0, 1], 0), ("b", [0], 1), ("a", [2, 3], 1)]):
+        batch = {"type": "SampleBatch", "eps_id": [id] * len(times), "t": times, "obs": times}
+        batch["terminateds"] = flags(len(times), len(times) - done).tolist()
+        (tmp_path / "out" / f"output-{n}.json").write_text(json.dumps(batch))
     data = Imported(tmp_path / "out", tmp_path)
     assert data["obs"].ravel().tolist() == [0, 1, 2, 3, 0]
     assert data.where("terminated") == [3, 4]
@@ -231,11 +230,11 @@ def test_an_export_comes_back_equal(tmp_path, exported):
         assert_equal(dict(data.rows), dict(buffer[:]))
         assert data.schema == dict(buffer.schema)
     labels = {"success": [True, False], "task": ["lift", "drop"], "score": [np.nan, 0.5]}
-    assert_equal(data.labels, labels)
+    assert_equal(data.facts, labels)
     assert (data.attrs["fps"], data.attrs["names"]) == (10, {"action": ["u", "v"]})
     pq.write_table(pq.read_table(exported).take([4, 3, 0]), tmp_path / "less.parquet")
     less = Imported(tmp_path / "less.parquet", tmp_path)
-    assert (less["step"].tolist(), less.labels["task"]) == ([6, 5, 9], ["drop", "lift"])
+    assert (less["step"].tolist(), less.facts["task"]) == ([6, 5, 9], ["drop", "lift"])
 
 
 def test_an_export_answers_queries(exported):

@@ -9,17 +9,21 @@ from types import ModuleType
 
 from diskreplay.datasets.files import File
 from diskreplay.datasets.readers import (
+    aloha,
     d3rlpy,
     dreamer,
     flat,
     imitation,
+    lerobot,
     maniskill,
     minari,
     minari_arrow,
     ogbench,
+    rlds,
     robomimic,
     table,
     tianshou,
+    zarr,
 )
 from diskreplay.datasets.segments import listed
 from diskreplay.errors import DatasetError
@@ -36,11 +40,15 @@ READERS = {
     "imitation": imitation,
     "dreamer": dreamer,
     "ogbench": ogbench,
+    "aloha": aloha,
     "d4rl": flat,
     "episode-major": flat,
     "time-major": flat,
 }
 FOLDER_READERS: dict[str, ModuleType] = {
+    "lerobot": lerobot,
+    "zarr": zarr,
+    "rlds": rlds,
     "minari": minari_arrow,
     "table": table,
 }
