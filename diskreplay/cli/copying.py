@@ -110,7 +110,7 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
     say()
     print_table(["Role", "Source key"], [(r, ", ".join(keys)) for r, keys in found.roles.items()])
     say()
-    codecs = {True: "lossless", False: ""}
+    codecs: dict[Any, str] = {True: "lossless", False: ""}
     fields = [(n, f.brief(), codecs.get(f.compress, f.compress)) for n, f in found.fields.items()]
     print_table(["Field", "Type", "Compression"], fields)
     for number, note in enumerate(found.notes):

@@ -58,7 +58,7 @@ def pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) ->
             f"if it does not, pass skip=[{name!r}]"
         )
     del columns[name]
-    return np.union1d(stops[stops > 0], [length]) - 1
+    return np.asarray(np.union1d(stops[stops > 0], [length]) - 1)
 
 
 def _stops(name: str, values: Array, length: int) -> Array | None:

@@ -144,7 +144,7 @@ def _end_episodes(
         ends = np.array([length - 1])
     terminated, truncated = pop_flags(columns, length, job) or [true_at([], length)] * 2
     early = are_all and ends is not None and _stays_on(terminated | truncated, ends)
-    if early:
+    if early and ends is not None:
         columns.update(zip(RAW_FLAGS, (terminated, truncated), strict=True))
         terminated, truncated = (flag & true_at(ends, length) for flag in (terminated, truncated))
     elif knows_limits and _stays_on(terminated, truncated.true_rows()):
