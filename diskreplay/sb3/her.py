@@ -14,6 +14,7 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.episodes.records import OPEN
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
+from diskreplay.fields.field import Compress
 from diskreplay.generator import Generator
 from diskreplay.sampling.query import Query
 from diskreplay.sb3.buffer import DiskReplayBuffer
@@ -53,7 +54,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         copy_info_dict: bool = False,
         *,
         path: str | os.PathLike[str],
-        compress: bool = False,
+        compress: Compress = False,
         keep_saves: int | None = None,
         mirror: str | os.PathLike[str] | None = None,
         mirror_every: float = 60,
