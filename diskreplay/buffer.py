@@ -260,16 +260,11 @@ class ReplayBuffer(View, ViewKinds[View]):
         self.store.commit_with(Writer.commit)
 
     def close(self) -> None:
-<<<<<<< HEAD
         """Commit, let go of the store, and push to any mirror. Batches stay valid; views do not."""
         if not self.store.writer:
             return self.store.reader.close()
+        self.appender.free_encoders()
         try:
-=======
-        """Commit, and let go of the store. Batches stay valid; views do not."""
-        if self.store.writer:
-            self.appender.free_encoders()
->>>>>>> next
             self.store.commit_with(Writer.close)
         finally:
             # Even after a commit that failed: the copy may then be all that lasts.

@@ -7,15 +7,9 @@ from typing import NoReturn
 
 import click
 
-<<<<<<< HEAD
 from diskreplay.cli import copying, looking, mirroring, repairing, revising, viewing
-from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, complain
-from diskreplay.errors import DiskReplayError, NoCheckpointError
-=======
-from diskreplay.cli import copying, looking, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
 from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
->>>>>>> next
 
 _INTERRUPTED = 130
 

@@ -86,8 +86,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-<<<<<<< HEAD
-        self._path, self._compress = urls.local_path(path).resolve(), compress
+        self._path, self._compress = urls.local_path(path).resolve(), check_compress(compress)
         if mirror is not None:
             if urls.is_url(mirror) and urls.secrets(os.fspath(mirror)):
                 raise ValueError(
@@ -96,9 +95,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 )
             place = Mirror(self._path, mirror, mirror_every).name
             self._mirror = place, mirror_every
-=======
-        self._path, self._compress = Path(path).expanduser().resolve(), check_compress(compress)
->>>>>>> next
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()

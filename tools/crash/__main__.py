@@ -18,12 +18,8 @@ from tools.crash.disk import SYNCS
 from tools.crash.kills import run_kills
 from tools.crash.losses import run_losses
 from tools.crash.model import Model
-<<<<<<< HEAD
 from tools.crash.pushes import run_pushes
-from tools.crash.rows import FRAMES, GRAPHS, NUMBERS, Kind
-=======
 from tools.crash.rows import CAMERAS, FRAMES, GRAPHS, NUMBERS, Kind
->>>>>>> next
 from tools.crash.workload import WEIGHTS, Handle, Script, small_chunks
 
 # Graphs come last: once torch is loaded, each fork costs several times as much.
