@@ -136,7 +136,7 @@ def test_a_spike_is_an_outlier_and_no_jump(tmp_path):
 
 
 def test_episodes_that_lack_their_flags_jump(tmp_path):
-    rows = {"obs/state": robot()["obs/state"]}
+    rows = {"obs/state": robot()["obs/state"] + 2}  # Around zero, some would pass for flips.
     assert faults(store(tmp_path, rows)) == {("jump", "obs/state"): [100, 200, 300]}
 
 
