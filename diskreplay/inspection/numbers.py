@@ -57,7 +57,8 @@ def finite_quantiles(table: Array, shares: Any, *, whole: bool = False) -> Array
     places = np.outer(shares, np.isfinite(table).sum(axis=0) - 1).clip(0)
     ranks = np.array([np.floor(places), np.floor(places) if whole else np.ceil(places)], np.int64)
     low, high = np.nan_to_num(ordered[np.arange(len(ordered)), ranks])
-    return np.where(low == high, low, low * (1 - places % 1) + high * (places % 1))
+    blend: Array = np.where(low == high, low, low * (1 - places % 1) + high * (places % 1))
+    return blend
 
 
 def rows_before(run: Run) -> Array:

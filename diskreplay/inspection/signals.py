@@ -221,7 +221,7 @@ class Signal:
         together = self._together.limits(_APART_TOGETHER, self._rare, 1).clip(max=_SURELY_TOGETHER)
 
         def is_jump(steps: Array) -> Array:
-            return np.hstack([steps >= alone, self._shared(steps) >= together]).any(axis=1)
+            return np.asarray((steps >= alone).any(1) | (self._shared(steps) >= together)[:, 0])
 
         finding = Finding(snapshot, "jump", self._name)
         for ids, values, before in self._marked():
