@@ -87,6 +87,16 @@ def test_a_store_in_a_container_image_is_resumed_and_followed(mount, store, kill
                 buffer.verify()
 
 
+def test_a_reader_follows_a_push_into_a_container_image(mount, store, tmp_path):
+    with opened(store) as writer:
+        writer.extend(rows(0, 3))
+        writer.push(tmp_path / "image/copy")
+        with opened(mount.overlay(tmp_path / "image") / "copy", mode="r") as copy:
+            writer.extend(rows(3, 9))
+            writer.push(copy.path)
+            assert ids_in(copy) == list(range(9))
+
+
 def test_a_writer_on_another_mount_is_refused(hosts, tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "_TOUCH_SECONDS", 0.02)
     paths = [*hosts, tmp_path / "server/store"]
