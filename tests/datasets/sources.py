@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from diskreplay import import_dataset
+from diskreplay.episodes.index import COLUMNS
 
 
 def save(path, arrays):
@@ -74,6 +75,8 @@ class Imported:
             self.lengths = episode_lengths(buffer)
             self.source = buffer.attrs["source"]
             self.labels = buffer.episode_table()
+            self.facts = {k: v.tolist() for k, v in self.labels.items() if k not in COLUMNS}
+            self.attrs = dict(buffer.attrs)
             self.schema = dict(buffer.schema)
         self.warnings = "\n".join(str(warning.message) for warning in caught)
 
