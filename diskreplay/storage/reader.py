@@ -174,8 +174,8 @@ class Reader:
             state, notes, sequence, _ = read_state_file(self.folder, self._documents)
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
-            if before and (before.generation != state.generation or not state.writer):
-                # On an overlay, a new writer or a pull goes on in a copy of the last chunk.
+            if before and before.generation != state.generation:
+                # On an overlay, a new writer or a push goes on in a copy of the last chunk.
                 self._chunks = {n: c for n, c in self._chunks.items() if n < before.cursor.chunk}
             before = state
             try:
