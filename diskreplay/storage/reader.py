@@ -175,7 +175,7 @@ class Reader:
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
             if before and before.generation != state.generation:
-                # On an overlay, a new writer goes on in a copy of the last chunk: map that.
+                # On an overlay, a new writer or a push goes on in a copy of the last chunk.
                 self._chunks = {n: c for n, c in self._chunks.items() if n < before.cursor.chunk}
             before = state
             try:
