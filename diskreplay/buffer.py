@@ -30,6 +30,7 @@ from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.verify import verify
 from diskreplay.storage.writer import Writer
 from diskreplay.store import Store, open_store
+from diskreplay.summary import summary_html
 from diskreplay.urls import local_path
 from diskreplay.view import View
 
@@ -118,6 +119,9 @@ class ReplayBuffer(View, ViewKinds[View]):
             f"rows {len(self)}, capacity {self.capacity}, "
             f"episodes {Snapshot(self.store).count_episodes()}, fields {{{fields}}}>"
         )
+
+    def _repr_html_(self) -> str | None:
+        return None if self.store.reader.closed else summary_html(Snapshot(self.store))
 
     @property
     def path(self) -> Path:

@@ -1,6 +1,6 @@
 """Fields that never change, and should."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ from diskreplay.snapshot import Snapshot
 
 _FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
 _LARGEST_STEP = 1 << 16
+_MULTIPLIERS = ("discount", "weight", "weights")
 
 
-def constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+def constants(snapshot: Snapshot, labels: Container[str]) -> Iterator[dict[str, Any]]:
     if snapshot.rows < _FEW_ROWS:
         return
     schema = snapshot.schema
@@ -25,22 +26,23 @@ def constants(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
     names = [n for whole in wholes if not any(_varies(snapshot, n) for n in whole) for n in whole]
     for name in schema.codecs:
         value = snapshot.value(name, snapshot.ids[0])
-        if name in names or (_should_vary(snapshot, name, value) and not _varies(snapshot, name)):
+        is_suspect = _should_vary(snapshot, name, value, labels)
+        if name in names or (is_suspect and not _varies(snapshot, name)):
             finding = Finding(snapshot, "constant", name)
             finding.count, finding.ids = snapshot.rows, [*map(int, snapshot.ids[:MAX_LISTED_IDS])]
             yield from finding.plain(f"{name} is {_described(value)} in all {finding.rows}.")
 
 
-def _should_vary(snapshot: Snapshot, name: str, value: Any) -> bool:
+def _should_vary(snapshot: Snapshot, name: str, value: Any, labels: Container[str]) -> bool:
     """Text, counts, settings and the parts of a nested value often hold for a whole dataset."""
     schema = snapshot.schema
     if name in schema.endings.codecs:
         return bool(value.all())
-    if name in schema.rewards:
-        return not value.any()
+    if name in schema.rewards:  # Demonstrations of a task often have zeros in a reward's place.
+        return not value.any() and "task" not in labels
     if name in image_fields(schema):
         return bool(np.ptp(value.astype(np.float32)))  # If not, it is blank, or only padding.
-    if "/" in name or name in ("discount", *schema.successors.values()):
+    if "/" in name or name in (*_MULTIPLIERS, *schema.successors.values()):
         return False
     is_measured = isinstance(value, np.ndarray | np.generic) and is_float(value.dtype)
     return is_measured and (value.size == 1 or (value.size > 1 and not value.any()))

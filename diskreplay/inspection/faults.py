@@ -58,7 +58,7 @@ def find_faults(snapshot: Snapshot, episodes: Episodes | None = None) -> list[di
         *_unflagged_resets(snapshot, episodes),
         *_autoresets(snapshot, episodes),
         *_time_limits(snapshot, episodes),
-        *constants(snapshot),
+        *constants(snapshot, episodes),
     ]
 
 

@@ -76,8 +76,9 @@ class Motion:
         steps = values - self._read(previous)
         spread, step = values.std(axis=0), abs(steps).mean(axis=0)
         self._used = step > 0
-        # At rest, noise would seem to move, and so would a clock.
-        for telling in (step < spread / 2, steps.std(axis=0) > step / 100):
+        # At rest, noise would seem to move, and so would a clock or a count of contacts.
+        is_smooth, is_uneven = step < spread / 2, steps.std(axis=0) > step / 100
+        for telling in ((values % 1 != 0).any(axis=0), is_smooth, is_uneven):
             self._used &= telling if (self._used & telling).any() else spread > 0
         self.is_known, self._spread = bool(self._used.any()), spread[self._used]
         self._speed = (step[self._used] / self._spread).mean() if self.is_known else 0

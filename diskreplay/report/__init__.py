@@ -1,5 +1,6 @@
-"""One HTML page about a store, which needs no network."""
+"""Pages that need no network: one about a store, and one that plays an episode in a notebook."""
 
+from diskreplay.report.notebook import play
 from diskreplay.report.page import write_report
 
-__all__ = ["write_report"]
+__all__ = ["play", "write_report"]

@@ -51,7 +51,7 @@ def write_report(
     _refuse_other_file(target)
     with store_at(source, progress) as folder, snapshot_of(folder, progress) as snapshot:
         contents = _contents(snapshot, describe(folder, path_of(source)))
-    page = _render(title=path_of(source).resolve().name, **contents)
+    page = render("page.html", title=path_of(source).resolve().name, **contents)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(page, encoding="utf-8")
 
@@ -77,6 +77,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "histograms": field_histograms(snapshot),
         "showcase": showcase(snapshot, episodes),
         "graphs": _graphs(snapshot),
+        "repeats": list(snapshot.schema.successors.values()),
     }
 
 
@@ -123,7 +124,7 @@ def _graphs(snapshot: Snapshot) -> dict[str, dict[int, Drawing]]:
     }
 
 
-def _render(**contents: Any) -> str:
+def render(template: str, **contents: Any) -> str:
     # Text from the store reaches the page only through the template, which escapes all of it.
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE),
@@ -135,7 +136,7 @@ def _render(**contents: Any) -> str:
     shared = ("counted", "number", "size", "some_ids", "visible")
     templates.filters |= {name: getattr(wording, name) for name in shared}
     script, style = ((_HERE / name).read_text("utf-8") for name in ("player.js", "page.css"))
-    return _OPENING + templates.get_template("page.html").render(
+    return _OPENING + templates.get_template(template).render(
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
         style=style,

@@ -1,6 +1,7 @@
 """The best, the median and the worst episode, side by side, as plots and as films."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from diskreplay.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.figures import Episodes, rows_of_episode
 from diskreplay.inspection.images import is_image
+from diskreplay.inspection.wording import dimension_names, frame_rate
 from diskreplay.moments import real_numbers
 from diskreplay.report import plots
 from diskreplay.report.histograms import leading_fields
@@ -19,8 +21,8 @@ from diskreplay.storage.layout import Array
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
 _SIGNALS, _LINES, _BANDS = 6, 8, 48
-_FILMED_FIELDS, _FILM_BYTES = 2, 3_300_000
-_LARGEST_SIDE = 256
+_CAMERAS, _FILM_BYTES, _FPS = 8, 3_300_000, 20
+_LARGE_SIDE, _SMALL_SIDE, _LARGE_FILM_BYTES = 256, 160, 500_000
 _SHEET_PIXELS = 12_000_000  # Phones refuse pictures that are much larger.
 
 
@@ -39,33 +41,42 @@ class Strip(NamedTuple):
     name: str
     remark: str
     urls: list[str]
+    legend: Sequence[str] = ()
 
 
 def showcase(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
+    return side_by_side(snapshot, _choose(episodes, bool(snapshot.schema.rewards)))
+
+
+def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str, Any]:
     has_reward = bool(snapshot.schema.rewards)
-    chosen = _choose(episodes, has_reward)
-    traces = [_trace(snapshot, episode) for episode in chosen.values()]
+    traces = [_trace(snapshot, episode) for episode in episodes]
     codecs = [snapshot.schema.codecs[name] for name in leading_fields(snapshot) if traces]
     arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
-    images = [codec for codec in arrays if is_image(codec)][:_FILMED_FIELDS]
-    signals = [codec for codec in arrays if not is_image(codec)][:_SIGNALS]
+    images = [codec.name for codec in arrays if is_image(codec)]
+    signals = [codec for codec in arrays if not is_image(codec)]
     gains = [_gains(traces)] if has_reward and traces else []
-    budget = _FILM_BYTES // max(len(images) * len(traces), 1)
+    budget = _FILM_BYTES // max(len(images[:_CAMERAS]) * len(traces), 1)
+    side = _LARGE_SIDE if budget >= _LARGE_FILM_BYTES else _SMALL_SIDE
     return {
-        "episodes": [episode | {"title": title} for title, episode in chosen.items()],
+        "episodes": episodes,
         "has_reward": has_reward,
         "sampled": any(len(trace.steps) > _PLOTTED_STEPS for trace in traces),
+        "fps": frame_rate(snapshot.attrs) or _FPS,
         "films": {
-            codec.name: [
-                _make_film(snapshot, codec, trace.steps, trace.ids, budget) for trace in traces
-            ]
-            for codec in images
+            name: [_make_film(snapshot, name, trace, side, budget) for trace in traces]
+            for name in images[:_CAMERAS]
         },
-        "strips": gains + [_signal(snapshot, codec, traces) for codec in signals],
+        "strips": gains + [_signal(snapshot, codec, traces) for codec in signals[:_SIGNALS]],
+        "left_out": images[_CAMERAS:] + [codec.name for codec in signals[_SIGNALS:]],
     }
 
 
-def _choose(episodes: Episodes, has_reward: bool) -> dict[str, dict[str, Any]]:
+def episode_at(episodes: Episodes, place: int) -> dict[str, Any]:
+    return {name: column[place : place + 1].item() for name, column in episodes.items()}
+
+
+def _choose(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
     """By return, or else by length, among the complete episodes if there are any."""
     values = episodes["return" if has_reward else "length"]
     ranked = np.argsort(values, kind="stable")
@@ -75,10 +86,7 @@ def _choose(episodes: Episodes, has_reward: bool) -> dict[str, dict[str, Any]]:
     places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
     if len(ranked) < 3:
         places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
-    return {
-        title: {name: column[ranked[place]].item() for name, column in episodes.items()}
-        for title, place in places.items()
-    }
+    return [episode_at(episodes, ranked[at]) | {"title": title} for title, at in places.items()]
 
 
 def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
@@ -110,7 +118,8 @@ def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip
     if together.shape[1] <= _LINES:
         limits = span(together)
         urls = [plots.lines(steps, values, limits, dotted) for steps, values in series]
-        return Strip(codec.name, f"{count} components" * (count > 1), urls)
+        names = dimension_names(snapshot.attrs, codec.name, codec.shape)
+        return Strip(codec.name, "", urls, names if 1 < count == together.shape[1] else ())
     low, high = np.array([span(column) for column in together.T]).T
     urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]
     which = f"the first {_BANDS} of {count:,}" if count > _BANDS else str(count)
@@ -128,19 +137,13 @@ class Film(NamedTuple):
     lossy: bool
 
 
-def _make_film(
-    snapshot: Snapshot,
-    codec: FixedArray,
-    steps: Array,
-    ids: Array,
-    budget: int,
-) -> Film:
+def _make_film(snapshot: Snapshot, name: str, trace: Trace, side: int, budget: int) -> Film:
     """Lossless if that fits `budget` bytes; if not, JPEG, with as many frames as fit."""
-    camera = Camera.of(snapshot, codec.name)
-    width, height = camera.picture(snapshot.value(codec.name, ids[0]), _LARGEST_SIDE).size
+    camera, (steps, ids, _) = Camera.of(snapshot, name), trace
+    width, height = camera.picture(snapshot.value(name, ids[0]), side).size
     some = evenly(len(ids), _SHEET_PIXELS // (width * height))
-    pieces = snapshot.pieces(codec.name, ids[some])
-    frames = [camera.picture(value, _LARGEST_SIDE) for _, values in pieces for value in values]
+    pieces = snapshot.pieces(name, ids[some])
+    frames = [camera.picture(value, side) for _, values in pieces for value in values]
     kind, kept = "png", np.arange(len(frames))
     while len(data := _sheet([frames[i] for i in kept], kind)) > budget:
         if kind == "jpeg":

@@ -133,6 +133,20 @@ def test_terminations_at_one_length_look_like_a_time_limit(tmp_path, lengths, en
     assert faults(with_episodes(tmp_path, lengths, ending)).get(("time_limit", None)) == expected
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rlds/bridge_dataset/1.0.0",
+        "rllib/small.json",
+        "robomimic/robosuite_raw_lift_demo.hdf5",
+        "d4rl/door-v0_demos_clipped.hdf5",
+        "npz/1000-20240504T040956-d7ee0ea24b3e4863b1ef5e5bf1849924-501.npz",
+    ],
+)
+def test_healthy_public_data_has_no_faults(name):
+    assert inspection.check(shared(name)) == []
+
+
 def test_the_nan_actions_of_the_flow_ring_file():
     ids = faults(shared("d4rl/flow-ring-v0-idm-noise-test.hdf5"))["non_finite", "action"]
     assert (len(ids), ids[0]) == (26, 261)

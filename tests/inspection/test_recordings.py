@@ -65,8 +65,9 @@ def faults(path):
 @pytest.mark.parametrize("compress", [False, True, "jpeg", "video"])
 def test_each_planted_fault_is_found_and_a_rest_is_none(tmp_path, compress):
     fields = {"obs/camera": Field(compress=compress)}
+    touching = robot(noise=0) | {"obs/contacts": np.arange(ROWS) // 80 % 2 * 1.0}
     assert faults(store(tmp_path / "noisy", robot(), fields=fields)) == {}
-    assert faults(store(tmp_path / "rendered", robot(noise=0), fields=fields)) == {}
+    assert faults(store(tmp_path / "rendered", touching, fields=fields)) == {}
     assert faults(store(tmp_path / "bad", spoiled(robot()), fields=fields)) == FAULTS
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from diskreplay import Field
-from diskreplay.report import write_report
+from diskreplay.report import play, write_report
 from tests.inspection.graph_stores import with_graphs
 from tests.inspection.stores import with_episodes, writer
 
@@ -151,3 +151,50 @@ def test_a_report_replaces_an_earlier_one_and_needs_no_rows(tmp_path):
     writer(tmp_path / "new").close()
     for name in ("store", "new"):
         assert "Step by step" not in page_of(tmp_path / name, tmp_path)
+
+
+def test_every_camera_plays_or_is_named(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (2, 16, 16), np.uint8)
+    with writer(tmp_path / "store") as buffer:
+        buffer.extend({f"camera{n}": frames for n in range(10)})
+    page = page_of(tmp_path / "store", tmp_path)
+    assert page.count('class="film"') == 8
+    assert "Not shown: camera8, camera9." in page
+
+
+def in_a_notebook(browser, value):
+    """A page with what IPython would display."""
+    formats, _ = pytest.importorskip("IPython.core.formatters").DisplayFormatter().format(value)
+    page = browser.new_page()
+    page.set_content(formats["text/html"])
+    return page
+
+
+def test_a_notebook_shows_a_summary_of_a_buffer(browser, tmp_path):
+    with writer(tmp_path, 2000) as buffer:
+        buffer.extend({MARKUP: np.zeros((1200, 2), np.float32)}, done=np.arange(1200) == 5)
+        buffer.attrs["note"] = "<i>"
+        page = in_a_notebook(browser, buffer)
+    assert "rows 1,200 · episodes 2 · capacity 2,000" in page.inner_text("p")
+    assert page.locator("td").all_inner_texts()[:2] == [MARKUP, "float32[2]"]
+    assert page.locator("img, i").count() == 0
+    assert buffer._repr_html_() is None
+
+
+def test_a_notebook_plays_an_episode_with_its_cameras_in_step(browser, tmp_path):
+    steps = np.arange(40).repeat(2)[:, None, None] + np.zeros((80, 20, 20), np.uint8)
+    with writer(tmp_path) as buffer:
+        rows = {"front": (steps + 100).astype("u1"), MARKUP: (steps + 200).astype("u1")}
+        buffer.extend(rows, action=steps[:, 0, :2], stream=[0, 1] * 40)
+        buffer.label([1], task=MARKUP)
+        buffer.attrs.update(fps=50, names={"action": ["<i>", "grip"]})
+        frame = in_a_notebook(browser, play(buffer, 7)).frame_locator("iframe")
+        with pytest.raises(LookupError, match="no such row"):
+            play(buffer, 80)
+    assert frame.locator(".episode h3").inner_text() == "Episode 1"
+    assert MARKUP in frame.locator(".episode").inner_text()
+    assert frame.locator(".key").all_inner_texts() == ["<i>", "grip"]
+    frame.locator("input").fill("13")
+    assert [c.evaluate(PIXEL)[0] for c in frame.locator("canvas").all()] == [113, 213]
+    frame.locator("button").click()
+    frame.locator("output", has_text=re.compile("step (?!13)")).wait_for()

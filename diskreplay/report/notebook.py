@@ -1,0 +1,53 @@
+"""One episode, played in a notebook."""
+
+import operator
+from dataclasses import dataclass, field
+from html import escape
+
+import numpy as np
+
+from diskreplay.episodes.index import COLUMNS
+from diskreplay.inspection.locating import Inspected, snapshot_of
+from diskreplay.inspection.rows import by_episode
+from diskreplay.report.page import render
+from diskreplay.report.showcase import episode_at, side_by_side
+
+_COLUMNS = 3
+_HEADER_PIXELS, _CONTROL_PIXELS, _FILM_PIXELS, _STRIP_PIXELS = 90, 45, 280, 175
+
+
+@dataclass(frozen=True)
+class Player:
+    """A notebook shows it. `html` is a whole page, which needs no network."""
+
+    html: str = field(repr=False)
+    height: int
+
+    def _repr_html_(self) -> str:
+        # In a frame, its script runs in any notebook, and neither page's style leaks.
+        return (
+            f'<iframe srcdoc="{escape(self.html)}" sandbox="allow-scripts" title="An episode" '
+            f'style="width: 100%; height: {self.height}px; border: 0"></iframe>'
+        )
+
+
+def play(source: Inspected, id: int) -> Player:
+    """The episode that has the row `id`, with its cameras in step and its signals plotted.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        id: That of any row in the episode.
+
+    Raises:
+        LookupError: There is no such row.
+    """
+    with snapshot_of(source, False) as snapshot:
+        (ids,) = by_episode(snapshot, operator.index(id))
+        table = snapshot.episode_table()
+        episode = episode_at(table, int(np.searchsorted(table["id"], ids[0])))
+        shown = side_by_side(snapshot, [episode])
+    labels = {name: value for name, value in episode.items() if name not in COLUMNS}
+    films, strips = (-(-len(shown[part]) // _COLUMNS) for part in ("films", "strips"))
+    height = _HEADER_PIXELS + _CONTROL_PIXELS * bool(films) + _FILM_PIXELS * films
+    page = render("episode.html", showcase=shown, episode=episode, labels=labels)
+    return Player(page, height + _STRIP_PIXELS * strips)
