@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay import inspection
 from diskreplay.errors import DiskReplayError
-from diskreplay.inspection.faults import find_faults
-from diskreplay.inspection.locating import snapshot_of
 from diskreplay.viewer.catalog import Moment
 
 Findings = Sequence[Mapping[str, Any]]
@@ -71,8 +70,7 @@ def _check(folder: Path, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the viewer, which then kills this.
     os.nice(10)
     try:
-        with snapshot_of(folder, False) as snapshot:
-            findings = find_faults(snapshot, snapshot.episode_table())
+        findings = inspection.check(folder)
     except (DiskReplayError, OSError) as error:
         return pipe.send(((), str(error)))
     pipe.send(([_shown(finding) for finding in findings], ""))

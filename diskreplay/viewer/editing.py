@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import ReadOnlyError
 from diskreplay.inspection.wording import counted
 from diskreplay.revising import undrop_episodes
@@ -90,6 +89,8 @@ class Editor:
             raise ReadOnlyError(f"The store is read-only: {reason}.")
 
     def _write(self, places: Array, column: str, values: Any) -> None:
+        from diskreplay.buffer import ReplayBuffer  # The first page need not wait for it.
+
         moment, store = self._catalog.now(), self._catalog.store
         ids, keys = moment.table["last_id"][places], moment.keys[places]
         store.reader.load()  # It raises if the store is gone, where a writer would make another.

@@ -17,6 +17,7 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from diskreplay.drawing.scales import evenly
+from diskreplay.episodes import lookup
 from diskreplay.errors import DiskReplayError
 from diskreplay.viewer import timeline
 from diskreplay.viewer.catalog import Catalog
@@ -175,11 +176,10 @@ def serving(folder: Path, title: str, refusal: str, listener: socket.socket) -> 
     `refusal` says why nothing may be edited, or is empty.
     """
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # Reading ahead does queue up.
-    viewer, token, stopped = (
-        Viewer(folder, title, refusal),
-        secrets.token_hex(24),
-        threading.Event(),
-    )
+    # Numba starts up at its first call, and would then hold the GIL while the page loads.
+    lookup.copy_records(np.zeros(0, np.int64))
+    viewer, token = Viewer(folder, title, refusal), secrets.token_hex(24)
+    stopped = threading.Event()
     server: Any = create_server(
         application(viewer, token), sockets=[listener], max_request_body_size=_REQUEST_BYTES
     )

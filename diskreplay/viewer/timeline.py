@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.drawing.graphs import draw_graph
 from diskreplay.drawing.pictures import Camera, encoded
 from diskreplay.drawing.scales import data_url, drawable, evenly
 from diskreplay.fields.arrays import FixedArray
@@ -140,6 +139,8 @@ class Painter:
 
     def _picture(self, snapshot: Snapshot, name: str, value: Any, sample: Array) -> str:
         if snapshot.schema.codecs[name].kind == "graph":
+            from diskreplay.drawing.graphs import draw_graph  # NetworkX is slow to import.
+
             return draw_graph(value).url
         episode, camera = self._cameras.get(name) or (-1, None)
         if camera is None or (camera.limits and episode != sample[0]):

@@ -63,7 +63,7 @@ def look_at(browser: Browser, title: str, path: Path, cold: bool = False) -> Non
             finally:
                 page.close()
                 server.terminate()
-    print(f"  from the command to its address: {duration(statistics.median(starts))}")
+    print(f"  imports, until the address is printed: {duration(statistics.median(starts))}")
     verdict("from there to the table and the plot, s", statistics.median(pages), at_most=1)
     verdict("from a click to the first step, s", statistics.median(frames), at_most=0.3)
     print(f"  the slowest of {len(frames)} clicks: {duration(max(frames))}")

@@ -53,13 +53,15 @@ export function toast(text, tone = "") {
   toastTimer = setTimeout(() => ($("toast").hidden = true), tone ? 8000 : 3000);
 }
 
+const IN_FULL = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const FOUR_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
+
 /** As the commands print it. JSON has no NaN or infinity, so those come as strings. */
 export function number(value) {
   if (typeof value !== "number") return String(value ?? "–");
   const size = Math.abs(value);
   if (size >= 1e12 || (size && size < 1e-4)) return value.toExponential(2);
-  const digits = size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
-  return value.toLocaleString("en", digits);
+  return (size >= 1000 ? IN_FULL : FOUR_DIGITS).format(value);
 }
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

@@ -25,15 +25,17 @@ export const DEFAULTS = {
 };
 const TESTS = { number: ["≥", "≤", "=", "≠"], text: ["=", "≠", "has"], bool: ["="] };
 const ORDER = ["id", "length", "return", "faults", "ending"];
+const NO_PAGE = { rows: [], start: 0, total: 0, dots: { ids: [] } };
 const NEAR_PIXELS = 20;
 
 export class List {
   query = { ...DEFAULTS };
-  page = { rows: [], start: 0, total: 0 };
+  page = NO_PAGE;
   #state;
   #current = null; // The episode in the player,
   #position = 0; // and its last known place in the list.
   #requests = 0;
+  #ring = element("div", { className: "ring" });
 
   /** `open(id, fault)` is called to play an episode, and `changed()` after each new page. */
   constructor(open, changed) {
@@ -85,7 +87,7 @@ export class List {
     let failure;
     const page = await call("episodes", { query: { ...this.query, around } }).catch((error) => {
       failure = error.message;
-      return { rows: [], start: 0, total: 0, dots: { ids: [] } };
+      return NO_PAGE;
     });
     if (request !== this.#requests) return;
     [this.page, this.query.start] = [page, page.start];
@@ -117,7 +119,7 @@ export class List {
     rows.forEach((row, own) => (row.ariaCurrent = own === index ? "true" : null));
     if (index >= 0) this.#position = this.page.start + index;
     if (scroll) rows[index]?.scrollIntoView({ block: "nearest" });
-    $("plot").chart?.redraw();
+    this.#drawRing();
     return index >= 0;
   }
 
@@ -229,6 +231,16 @@ export class List {
     this.mark(this.#current, false);
   }
 
+  #drawRing() {
+    const [plot, { ids, values }] = [$("plot").chart, this.page.dots];
+    const index = ids.indexOf(this.#current);
+    this.#ring.hidden = !plot || index < 0;
+    if (this.#ring.hidden) return;
+    this.#ring.style.left = `${plot.valToPos(ids[index], "x")}px`;
+    this.#ring.style.top = `${plot.valToPos(values[index], "y")}px`;
+    plot.over.append(this.#ring);
+  }
+
   #drawPlot() {
     const { ids, values, faults, sampled, span } = this.page.dots;
     $("figure").hidden = !this.page.total;
@@ -245,17 +257,9 @@ export class List {
       ),
     ];
     const margin = (span.at(-1) - span[0]) / 40 || 1;
-    const ring = (plot) => {
-      const index = ids.indexOf(this.#current);
-      const at = [plot.valToPos(ids[index], "x", true), plot.valToPos(values[index], "y", true)];
-      Object.assign(plot.ctx, { strokeStyle: "#16233a", lineWidth: 1.5 * devicePixelRatio });
-      const path = new Path2D();
-      path.arc(...at, 6 * devicePixelRatio, 0, 2 * Math.PI);
-      plot.ctx.stroke(path);
-    };
     const range = [span[0] - margin, span.at(-1)];
     const plot = chart($("plot"), [dots("#2f6fde99"), dots("#d1495b")], data, range, {
-      hooks: { draw: [ring] },
+      hooks: { draw: [() => this.#drawRing()] },
     });
     $("plot").onclick = ({ clientX, clientY }) => {
       const { left, top } = plot.over.getBoundingClientRect();

@@ -4,6 +4,7 @@ import { $, call, element, toast } from "./common.js";
 import { Signal } from "./signals.js";
 
 const USUAL_FPS = 20;
+const PAINT_MILLISECONDS = 50;
 const MOST_FPS = 40; // Faster than this, steps are skipped.
 const [RUN, AHEAD, KEPT] = [6, 18, 300]; // Steps in a request, asked for early, and cached.
 const [SMALL_PIXELS, MOST_CHIPS] = [100, 30];
@@ -34,9 +35,11 @@ export class Player {
     $("scrub").max = episode.length - 1;
     this.#drawTracks();
     this.#drawFaults();
-    const drawn = this.#goTo(step ?? this.step);
-    for (const signal of this.#signals) signal.setEpisode(episode);
-    await drawn;
+    this.#goTo(step ?? this.step);
+    // Charts are slow to draw, and would hold up the first frame.
+    await this.#row(this.step);
+    await sleep(PAINT_MILLISECONDS);
+    for (const signal of this.#signals) signal.setEpisode(this.episode);
     this.moved();
   }
 
@@ -140,8 +143,9 @@ export class Player {
     [...$("texts").children].forEach(
       (line, i) => (line.lastChild.textContent = row.texts?.[i] ?? ""),
     );
-    this.#signals.forEach((signal, i) => signal.setValues(row.signals?.[i] ?? []));
-    $("signals").style.setProperty("--at", `${(100 * step) / (length - 1 || 1)}%`);
+    this.#signals.forEach((signal, i) =>
+      signal.setStep(step / (length - 1 || 1), row.signals?.[i] ?? []),
+    );
     $("step").textContent = `step ${step}${fps ? ` · ${(step / fps).toFixed(2)} s` : ""}`;
     $("step").title = `row ${row.id}`;
   }

@@ -10,7 +10,8 @@ export class Signal {
   #chosen;
   #episode;
   #drawn; // What the chart shows, or has asked for.
-  #values;
+  #values = [];
+  #needle = element("div", { className: "needle" });
   #visible = false;
 
   constructor({ name, names, size }, seek) {
@@ -108,15 +109,20 @@ export class Signal {
     this.#draw();
   }
 
-  setValues(values) {
-    if (this.#visible)
-      this.outputs.forEach((output, i) => (output.textContent = number(values[i])));
+  /** `share` is how far along the episode the step lies. */
+  setStep(share, values) {
+    this.#needle.style.left = `${100 * share}%`;
     this.#values = values;
+    if (this.#visible) this.#drawValues();
+  }
+
+  #drawValues() {
+    this.outputs.forEach((output, i) => (output.textContent = number(this.#values[i])));
   }
 
   async #draw() {
     if (!this.#visible || !this.#episode) return;
-    if (this.#values) this.setValues(this.#values);
+    this.#drawValues();
     const { last_id, length, revision } = this.#episode;
     const dimensions = this.#chosen;
     const colour = (index) => COLOURS[dimensions.indexOf(index) % COLOURS.length];
@@ -138,8 +144,8 @@ export class Signal {
       return notice(this.area.firstChild, answer.message, "bad");
     }
     const points = { show: length < 30, size: 4 };
-    const series = dimensions.map((index) => ({ stroke: colour(index), width: 1.25, points }));
+    const series = dimensions.map((index) => ({ stroke: colour(index), width: 1, points }));
     const plot = chart(this.area, series, [answer.steps, ...answer.series], [0, length - 1 || 1]);
-    plot.over.append(element("div", { className: "needle" }));
+    plot.over.append(this.#needle);
   }
 }
