@@ -31,20 +31,20 @@ class Moment:
         self._index = index.follow(self.version, endings=True)
         self.branch = table.state.branch
         """It rises with a `restore` or a `pop`, after which the same ids may name other rows."""
-        fields = table.log.newest().fields.values() if table.log else ()
-        self.revision = f"{self.branch} {max((field.edited for field in fields), default=0)}"
+        fields, labels = table.log.newest() if table.log else ({}, {})
+        self.revision = f"{self.branch} {max((f.edited for f in fields.values()), default=0)}"
         """It changes whenever the values of rows do."""
+        keys, dropped = labels[DROPPED].columns() if DROPPED in labels else np.zeros((2, 0), "?")
+        self.drops: Array = keys[dropped]
+        """The keys of the dropped episodes."""
 
     @cached_property
     def table(self) -> dict[str, Array]:
         """The columns of `episode_table`, and `dropped`."""
         table = self.store.episode_table(self.version, self._index)
-        log = self.version.table.log
-        drops = log.newest().labels.get(DROPPED) if log else None
         named = {name if name in COLUMNS else LABEL + name: table[name] for name in table}
-        return named | {
-            "dropped": drops.of(self.keys) if drops else np.zeros_like(table["id"], "?")
-        }
+        keys = self.keys if len(self.drops) else table["id"]
+        return named | {"dropped": np.isin(keys, self.drops)}
 
     @cached_property
     def keys(self) -> Array:

@@ -27,15 +27,17 @@ class Checker:
         self._process: BaseProcess | None = None
         self._checked = -1, 0, ""
         self._status, self._error = "waiting", ""
-        self.findings: Findings = ()
+        self._drops = np.zeros(0, np.int64)
+        self._findings: Findings = ()
 
-    def follow(self, moment: Moment) -> dict[str, Any]:
-        """The state of the check. It is stale once rows have been added or changed."""
+    def follow(self, moment: Moment) -> tuple[dict[str, Any], Findings]:
+        """How the check stands. It is stale once rows have been added, changed or restored."""
         with self._lock:
             if self._status == "done" and moment.branch != self._checked[0]:
-                self._status, self.findings = "waiting", ()
+                self._status, self._findings = "waiting", ()
             stale = (moment.branch, moment.version.end, moment.revision) != self._checked
-            return {"status": self._status, "error": self._error, "stale": stale}
+            stale |= not np.isin(self._drops, moment.drops).all()
+            return {"status": self._status, "error": self._error, "stale": stale}, self._findings
 
     def start(self, moment: Moment) -> None:
         with self._lock:
@@ -47,7 +49,7 @@ class Checker:
                 )
                 self._process.start()
                 theirs.close()
-                self._status, self._error = "running", ""
+                self._status, self._error, self._drops = "running", "", moment.drops
                 self._checked = moment.branch, moment.version.end, moment.revision
                 threading.Thread(target=self._wait, args=[ours], daemon=True).start()
 
@@ -57,7 +59,7 @@ class Checker:
         except (EOFError, OSError):
             findings, error = (), "its process died"
         with self._lock:
-            self.findings, self._error = findings, error
+            self._findings, self._error = findings, error
             self._status = "failed" if error else "done"
 
     def stop(self) -> None:

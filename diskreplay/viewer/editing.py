@@ -9,7 +9,7 @@ from diskreplay.inspection.wording import counted
 from diskreplay.revising import undrop_episodes
 from diskreplay.storage.layout import Array
 from diskreplay.storage.lock import has_writer
-from diskreplay.viewer.catalog import LABEL, Catalog
+from diskreplay.viewer.catalog import LABEL, Moment
 
 _UNSET = {"b": False, "U": ""}
 
@@ -27,16 +27,16 @@ class Edit(NamedTuple):
 class Editor:
     """It is the store's writer only during an edit, so it never keeps a run from starting.
 
-    Callers hold the catalog's lock. `refusal` says why nothing may be edited, or is empty.
+    `refusal` says why nothing may be edited, or is empty.
     """
 
-    def __init__(self, catalog: Catalog, refusal: str) -> None:
-        self._catalog, self._refusal = catalog, refusal
+    def __init__(self, refusal: str) -> None:
+        self._refusal = refusal
         self._edits: list[Edit] = []
 
-    def state(self) -> dict[str, Any]:
-        live = has_writer(self._catalog.store.folder)
-        if self._edits and self._edits[-1].branch != self._catalog.now().branch:
+    def state(self, moment: Moment) -> dict[str, Any]:
+        live = has_writer(moment.store.folder)
+        if self._edits and self._edits[-1].branch != moment.branch:
             self._edits.clear()
         return {
             "live": live,
@@ -44,12 +44,11 @@ class Editor:
             "undo": self._edits[-1].text if self._edits else None,
         }
 
-    def set(self, places: Array, column: str, value: Any) -> str:
+    def set(self, moment: Moment, places: Array, column: str, value: Any) -> str:
         """Give these episodes a value of `dropped` or of a label. Returns what was done."""
-        self._check()
+        self._check(moment)
         if not (column == "dropped" and isinstance(value, bool)) and not column.startswith(LABEL):
             raise ValueError(f"only labels and drops can be edited, not {column!r}")
-        moment = self._catalog.now()
         table, unset = moment.table, _UNSET.get(np.asarray(value).dtype.kind, np.nan)
         if column != "dropped" and table["dropped"][places].any():
             raise ValueError("a dropped episode cannot be labelled; restore it first")
@@ -59,24 +58,24 @@ class Editor:
         verb = "Labelled" if column != "dropped" else "Dropped" if value else "Restored"
         text = f"{verb} {which}"
         text += f" {column.removeprefix(LABEL)} = {value}" * (column != "dropped")
-        self._write(places, column, value)
+        _write(moment, places, column, value)
         ids = table["last_id"][places]
         self._edits.append(Edit(text, column, ids, before, value, moment.branch))
         return text
 
-    def undo(self) -> dict[str, Any]:
+    def undo(self, moment: Moment) -> dict[str, Any]:
         """Take back the last edit, but for the episodes that someone has changed since."""
-        self._check()
+        self._check(moment)
         if not self._edits:
             raise LookupError("There is nothing to undo.")
-        edit, moment = self._edits[-1], self._catalog.now()
+        edit = self._edits[-1]
         places, _ = moment.locate(edit.ids)
         same = places >= 0
         same[same] = moment.table[edit.column][places[same]] == edit.after
         if edit.column != "dropped":
             same[same] = ~moment.table["dropped"][places[same]]
         if same.any():
-            self._write(places[same], edit.column, edit.before[same])
+            _write(moment, places[same], edit.column, edit.before[same])
         self._edits.pop()
         text = f"Undone: {edit.text}"
         if not same.all():
@@ -84,21 +83,22 @@ class Editor:
         only = moment.table["id"][places[same]].tolist() if same.sum() == 1 else [None]
         return {"text": text, "episode": only[0]}
 
-    def _check(self) -> None:
-        if reason := self.state()["read_only"]:
+    def _check(self, moment: Moment) -> None:
+        if reason := self.state(moment)["read_only"]:
             raise ReadOnlyError(f"The store is read-only: {reason}.")
 
-    def _write(self, places: Array, column: str, values: Any) -> None:
-        from diskreplay.buffer import ReplayBuffer  # The first page need not wait for it.
 
-        moment, store = self._catalog.now(), self._catalog.store
-        ids, keys = moment.table["last_id"][places], moment.keys[places]
-        store.reader.load()  # It raises if the store is gone, where a writer would make another.
-        with ReplayBuffer(store.folder, output="numpy") as buffer:
-            if column != "dropped":
-                buffer.label(ids, **{column.removeprefix(LABEL): values})
-                return
-            drops = np.broadcast_to(values, ids.shape)
-            buffer.drop_episodes(ids[drops])
-            if len(keys := keys[~drops & moment.table["dropped"][places]]):
-                undrop_episodes(buffer.store, keys)
+def _write(moment: Moment, places: Array, column: str, values: Any) -> None:
+    from diskreplay.buffer import ReplayBuffer  # The first page need not wait for it.
+
+    ids = moment.table["last_id"][places]
+    moment.store.reader.load()  # It raises if the store is gone, where a writer would make another.
+    with ReplayBuffer(moment.store.folder, output="numpy") as buffer:
+        if buffer.store.reader.latest().table.state.branch != moment.branch:
+            raise ValueError("the store has just been wound back, so nothing was done")
+        if column != "dropped":
+            return buffer.label(ids, **{column.removeprefix(LABEL): values})
+        drops = np.broadcast_to(values, ids.shape)
+        buffer.drop_episodes(ids[drops])
+        if (restored := ~drops & moment.table["dropped"][places]).any():
+            undrop_episodes(buffer.store, moment.keys[places[restored]])

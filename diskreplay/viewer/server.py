@@ -55,7 +55,7 @@ class Viewer:
 
     def __init__(self, folder: Path, title: str, refusal: str) -> None:
         self.catalog, self.checker, self._title = Catalog(folder), Checker(folder), title
-        self._editor, self._painter = Editor(self.catalog, refusal), timeline.Painter()
+        self._editor, self._painter = Editor(refusal), timeline.Painter()
         self._latest: Listing | None = None
         self._stamp = 0
 
@@ -63,8 +63,7 @@ class Viewer:
     def _listing(self) -> Iterator[Listing]:
         with self.catalog.lock:
             moment = self.catalog.now()
-            self._check = self.checker.follow(moment)
-            latest, findings = self._latest, self.checker.findings
+            latest, (self._check, findings) = self._latest, self.checker.follow(moment)
             if not (latest and latest.moment is moment and latest.findings is findings):
                 latest = self._latest = Listing(moment, findings)
                 self._stamp += 1
@@ -85,7 +84,7 @@ class Viewer:
         with self._listing() as listing:
             state = {"title": self._title, "stamp": self._stamp, "check": self._check}
             summary = listing.summary() if self._stamp != stamp else {}
-            return state | self._editor.state() | summary
+            return state | self._editor.state(listing.moment) | summary
 
     def episodes(self, query: dict[str, Any]) -> dict[str, Any]:
         with self._listing() as listing:
@@ -123,11 +122,11 @@ class Viewer:
             places = listing.chosen(query) if query else np.array(listing.moment.place(id)[:1])
             if len(places) != total or not total:
                 raise ValueError("the list has changed, so nothing was done; look at it again")
-            return {"text": self._editor.set(places, column, value)}
+            return {"text": self._editor.set(listing.moment, places, column, value)}
 
     def undo(self) -> dict[str, Any]:
         with self.catalog.lock:
-            return self._editor.undo()
+            return self._editor.undo(self.catalog.now())
 
 
 def application(viewer: Viewer, token: str) -> flask.Flask:

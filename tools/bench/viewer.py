@@ -94,11 +94,10 @@ def robot_store(path: Path) -> Path:
 
 
 def main(folder: Path) -> None:
-    rewards = np.random.default_rng(0).normal(size=2 * ROWS)
-    rows = {"reward": rewards, "done": np.arange(2 * ROWS) % 2 == 1}
-    store(folder / "episodes", rows, 2 * ROWS, output="numpy").close()
+    rows = {"reward": np.random.default_rng(0).normal(size=ROWS), "done": np.ones(ROWS, bool)}
+    store(folder / "episodes", rows, ROWS, output="numpy").close()
     with chromium() as browser:
         look_at(browser, "1M rows of frames", frame_store(folder / "frames", 32), cold=True)
         shutil.rmtree(folder / "frames")
         look_at(browser, "Three 640 x 480 pictures a row", robot_store(folder / "robot"), cold=True)
-        look_at(browser, "1M episodes in 2M rows", folder / "episodes")
+        look_at(browser, "1M episodes of one row", folder / "episodes")

@@ -219,7 +219,8 @@ function refresh() {
 
 async function poll() {
   const started = performance.now();
-  if (!document.hidden || !state.stamp) await refresh();
+  // To replace a row while the button is down on it would lose the click.
+  if (!state.stamp || !(document.hidden || document.body.matches(":active"))) await refresh();
   // The check reads the whole store, so it starts only once the first episode is on the page.
   if (state.check?.status === "waiting") call("check").catch(() => {});
   // A large store that keeps changing is asked less often.
