@@ -7,11 +7,10 @@ import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Series
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.images import decoded_jpegs
 from diskreplay.datasets.inference import Candidate, Plan
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
-from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 Slab = dict[str, Array]
@@ -33,14 +32,16 @@ def store(
                 open_steps = 0
             start = 0
             for slab in _slabs(segment, plan.forms, thread):
-                steps = _append(buffer, slab, open_steps, job.max_episode_steps)
-                open_steps = 0 if slab["terminated"][-1] or slab["truncated"][-1] else steps[-1]
+                steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+                buffer.extend(
+                    nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
+                )
                 if segment.labels:
-                    # The store may also cut where observations do not chain, which only it knows.
-                    firsts = np.flatnonzero((steps == 1) | job.detect_resets)
-                    if len(firsts):
-                        plan.labels.add(segment, start + firsts, stored)
-                        plan.labels.flush(buffer)
+                    # With `detect_resets` the store also cuts episodes, and only it knows where.
+                    lasts = slab["terminated"] | slab["truncated"] | job.detect_resets
+                    lasts[-1] |= start + len(steps) == segment.length
+                    plan.labels.add(segment, start + np.flatnonzero(lasts), stored)
+                    plan.labels.flush(buffer)
                 start += len(steps)
                 advance(len(steps))
             stored += segment.length
@@ -49,14 +50,26 @@ def store(
         _cut(buffer, job)
 
 
-def _append(buffer: ReplayBuffer, slab: Slab, open_steps: int, limit: int | None) -> Array:
-    """Store rows that follow `open_steps` of an episode; return their steps into episodes."""
+def count_episodes(segments: Iterator[Segment], job: Job) -> int:
+    """How many episodes `store` would make by the flags and the limit, reading nothing else."""
+    count = open_steps = 0
+    for segment in segments:
+        open_steps *= segment.resumes
+        flags = (segment.columns[name].slabs() for name in ("terminated", "truncated"))
+        for (_, terminated), (_, truncated) in zip(*flags, strict=True):
+            slab = {"terminated": terminated, "truncated": truncated}
+            steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+            count += int((steps == 1).sum())
+    return count
+
+
+def _limited(slab: Slab, open_steps: int, limit: int | None) -> tuple[Array, int]:
+    """Mark the time limit. Returns each row's step into its episode, and the steps left open."""
     steps = _steps_into_episode(slab, open_steps)
     if limit is not None:
         slab["truncated"] = slab["truncated"] | ((steps % limit == 0) & ~slab["terminated"])
         steps = (steps - 1) % limit + 1
-    buffer.extend(nest({name: v.tolist() if v.dtype == TEXT else v for name, v in slab.items()}))
-    return steps
+    return steps, 0 if slab["terminated"][-1] or slab["truncated"][-1] else int(steps[-1])
 
 
 def _cut(buffer: ReplayBuffer, job: Job) -> None:
@@ -98,20 +111,7 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
 def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
-        values = np.stack([_decoded(column, data) for data in values])
+        if form.compress == "jpeg":
+            return values
+        values = decoded_jpegs(column, values)
     return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
-
-
-def _decoded(column: Series, data: bytes) -> Array:
-    with needing("images"):
-        import simplejpeg
-    shape = column.shape[1:]
-    try:
-        if (size := simplejpeg.decode_jpeg_header(data)[:2]) != shape[:2]:
-            raise ValueError(f"it is {size[0]} by {size[1]}")
-        frame: Array = simplejpeg.decode_jpeg(data, "RGB" if shape[2:] == (3,) else "GRAY")
-        return frame.reshape(shape)
-    except ValueError as error:
-        raise DatasetError(
-            f"a frame of {column.name!r} is no JPEG of shape {shape} ({error})"
-        ) from error
