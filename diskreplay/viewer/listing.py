@@ -12,7 +12,7 @@ from diskreplay.storage.layout import Array
 from diskreplay.viewer.catalog import Moment
 
 PAGE = 100
-_DOTS, _EXTREMES, _CHOICES, _CHARACTERS = 1200, 100, 50, 500
+_DOTS, _EXTREMES, _CHOICES, _CHARACTERS = 1200, 20, 50, 500
 _KINDS = {"b": "bool", "U": "text"}
 _TESTS: dict[str, Callable[[Array, Any], Any]] = {
     "=": operator.eq,

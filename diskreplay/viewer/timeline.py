@@ -144,8 +144,9 @@ class Painter:
             return draw_graph(value).url
         episode, camera = self._cameras.get(name) or (-1, None)
         if camera is None or (camera.limits and episode != sample[0]):
-            camera = Camera.of(snapshot, name, sample[:1])
-            camera = Camera.of(snapshot, name, sample) if camera.limits else camera
+            camera = Camera.of(snapshot, name, sample[:1])  # One photo shows that none is scaled.
+            if camera.limits:  # Not by its own episode, or a dark one would look bright.
+                camera = Camera.of(snapshot, name, sample if camera.is_depth else None)
             self._cameras[name] = sample[0], camera
         picture = camera.picture(value, _SIDE)
         kind = "png" if picture.width * picture.height <= _LOSSLESS_PIXELS else "jpeg"

@@ -80,7 +80,9 @@ export class List {
     const request = ++this.#requests;
     this.#state = state;
     if (!(this.query.plot in state.columns)) {
-      this.query.plot = "return" in state.columns ? "return" : "length";
+      const gains = state.figures.return;
+      this.query.plot =
+        gains && (gains.min !== gains.max || gains.min === null) ? "return" : "length";
     }
     this.#drawControls();
     $("table").classList.add("loading");
