@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from diskreplay.fields.codec import Packed
 from diskreplay.storage.layout import Array
-from diskreplay.threads import spread, threads_for
+from diskreplay.threads import DECODING, spread, threads_for
 
-_COST = 8
-"""Decoding a byte takes at least this many times as long as copying it."""
 Place = tuple[int, ...]
 
 
@@ -30,4 +28,7 @@ def unpack(fields: Sequence[Packed]) -> None:
             for other in others:
                 other[...] = first
 
-    spread(run, jobs.values(), threads_for(_COST * size))
+    # Neighbours would wait for each other's page faults, so each thread starts far from the rest.
+    threads, listed = threads_for(DECODING * size), list(jobs.values())
+    share = -(-len(listed) // threads)
+    spread(run, (job for start in range(share) for job in listed[start::share]), threads)
