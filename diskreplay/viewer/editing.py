@@ -58,6 +58,8 @@ class Editor:
         verb = "Labelled" if column != "dropped" else "Dropped" if value else "Restored"
         text = f"{verb} {which}"
         text += f" {column.removeprefix(LABEL)} = {value}" * (column != "dropped")
+        if column in table and np.array_equal(before, np.full(len(places), value)):
+            return f"No change to {which}"  # As after a key pressed twice; one undo is enough.
         _write(moment, places, column, value)
         ids = table["last_id"][places]
         self._edits.append(Edit(text, column, ids, before, value, moment.branch))

@@ -129,6 +129,16 @@ def test_a_fault_leads_to_its_frame_and_the_take_is_dropped_and_brought_back(vis
     expect(page.locator("#no-rows")).to_have_text("No episode passes the filters.")
     assert reader.episode_table()["good"].tolist() == [False, False, True, False]
 
+    page.locator("#show").select_option("all")
+    lists(page, 0, 20, 50, 60)
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Drop all").click()
+    lists(page)
+    assert len(reader) == 0
+    page.get_by_role("button", name="Undo").click()
+    lists(page, 0, 20, 50, 60)
+    assert len(reader) == 100
+
 
 def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path):
     with writer(tmp_path / "run", 50) as buffer:

@@ -108,6 +108,7 @@ def test_undo_gives_each_label_its_old_value_and_keeps_later_changes(serve, robo
     assert "holds strings" in ask("edit", 400, id=0, column="label:task", value=3)["error"]
     ask("edit", 400, id=0, column="length", value=3)
     ask("edit", id=55, column="label:score", value=3)
+    assert ask("edit", id=55, column="label:score", value=3)["text"] == "No change to episode 50"
     ask("edit", query=chosen, total=3, column="label:task", value="push")
     assert table_of(robot)["task"].tolist() == ["push", "push", "pick", "push"]
     with writer(robot) as buffer:

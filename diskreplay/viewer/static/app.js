@@ -22,7 +22,9 @@ const ADDRESS_MILLISECONDS = 150; // Browsers refuse a page that changes its add
 const list = new List(open, writeAddress);
 const player = new Player(writeAddress);
 let state = {};
-let [openings, opening, editing, addressTimer] = [0, false, false, null];
+let openings = 0; // Only the last episode to be asked for is shown.
+let opening = false;
+let addressTimer;
 
 // The address
 
@@ -229,17 +231,16 @@ async function poll() {
 
 // Edits
 
-/** Edits are not queued: a second key press would be meant for an episode that is not yet seen. */
-async function edit(work) {
-  if (editing || opening) return;
+/** Edits wait their turn. Each keeps the target that was on the page when it was asked for. */
+let edits = Promise.resolve();
+function edit(work) {
   if (state.read_only) return toast(`Read-only: ${state.read_only}.`, "bad");
-  editing = true;
-  try {
-    await work();
-  } catch (error) {
-    toast(error.message, "bad");
-  }
-  editing = false;
+  edits = edits.then(work).catch((error) => toast(error.message, "bad"));
+}
+
+function editWatched(work, episode = player.episode) {
+  if (opening) toast("Nothing was done: the episode is not on the page yet.", "bad");
+  else if (episode) edit(() => work({ id: episode.last_id }, episode));
 }
 
 async function set(target, column, value) {
@@ -255,19 +256,17 @@ function labelFrom(text) {
   return [column, rest.length ? parse(rest.join("=").trim(), kind) : true];
 }
 
-const watched = () => ({ id: player.episode.last_id });
-const listed = () => ({ query: { ...list.query }, total: list.page.total });
-
 function switchLabel(column) {
-  if (column && player.episode) edit(() => set(watched(), column, !player.episode[column]));
+  if (column) editWatched((target, episode) => set(target, column, !episode[column]));
 }
 
+const listed = () => ({ query: { ...list.query }, total: list.page.total });
+
 $("drop").onclick = () =>
-  edit(async () => {
-    const { id, dropped } = player.episode;
+  editWatched(async (target, { id, dropped }) => {
     const wasListed = list.page.rows.some((row) => row.id === id);
-    await set(watched(), "dropped", !dropped);
-    if (wasListed && player.episode?.id === id) await list.move(1);
+    await set(target, "dropped", !dropped);
+    if (wasListed && !opening && player.episode?.id === id) await list.move(1);
   });
 $("undo").onclick = () =>
   edit(async () => {
@@ -278,24 +277,20 @@ $("undo").onclick = () =>
   });
 $("label").onsubmit = (event) => {
   event.preventDefault();
-  const input = $("label").text;
-  edit(async () => {
-    await set(watched(), ...labelFrom(input.value));
-    input.blur(); // The text stays, so that L and Enter give the next episode the same label.
-  });
+  const text = $("label").text.value;
+  $("label").text.blur(); // The text stays, so L and Enter give the next episode the same label.
+  editWatched((target) => set(target, ...labelFrom(text)));
 };
-$("label-all").onclick = () =>
-  edit(async () => {
-    const target = listed();
-    const text = prompt(`Label ${counted(target.total, "episode")}, as name or name=value:`);
-    if (text) await set(target, ...labelFrom(text));
-  });
-$("drop-all").onclick = () =>
-  edit(async () => {
-    const [target, drops] = [listed(), list.query.show !== "dropped"];
-    if (confirm(`${drops ? "Drop" : "Restore"} ${counted(target.total, "episode")}?`))
-      await set(target, "dropped", drops);
-  });
+$("label-all").onclick = () => {
+  const target = listed();
+  const text = prompt(`Label ${counted(target.total, "episode")}, as name or name=value:`);
+  if (text) edit(() => set(target, ...labelFrom(text)));
+};
+$("drop-all").onclick = () => {
+  const [target, drops] = [listed(), list.query.show !== "dropped"];
+  const question = `${drops ? "Drop" : "Restore"} ${counted(target.total, "episode")}?`;
+  if (confirm(question)) edit(() => set(target, "dropped", drops));
+};
 $("follow").onchange = () => $("follow").checked && open(state.newest, null, Infinity);
 
 // The keyboard
@@ -312,7 +307,7 @@ const ACTIONS = {
   " ": () => player.toggle(),
   f: () => player.goToFault(),
   l: () => $("label").text.select(),
-  x: () => player.episode && $("drop").click(),
+  x: () => $("drop").click(),
   u: () => $("undo").click(),
 };
 for (let digit = 1; digit <= 9; digit++)
