@@ -10,23 +10,23 @@ Foundation publishes them.
 
 import argparse
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import diskreplay
-from diskreplay import Batch, ReplayBuffer
+from diskreplay import Batch
 
 OFFSETS = {"obs": [-1, 0], "action": range(16)}
 BATCH, WIDTH = 128, 256
 
 
-def normaliser(view) -> Callable[[Batch], Batch]:
+def normaliser(view, keys: Iterable[str]) -> Callable[[Batch], Batch]:
     """A function that scales a batch by the mean and the deviation of this view's rows."""
     scales = {}
-    for key in OFFSETS:
+    for key in keys:
         stats = view.stats(key)
         scales[key] = torch.tensor(stats["mean"]), torch.tensor(stats["std"] + 1e-3)
 
@@ -38,7 +38,9 @@ def normaliser(view) -> Callable[[Batch], Batch]:
     return normalise
 
 
-def network(obs_shape: torch.Size, chunk_shape: torch.Size) -> nn.Sequential:
+def network(item: Batch) -> nn.Sequential:
+    """A policy for items shaped like this one."""
+    obs_shape, chunk_shape = item["obs"].shape, item["action"].shape
     layers = [nn.Linear(obs_shape.numel(), WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]
     head = [nn.Linear(WIDTH, chunk_shape.numel()), nn.Unflatten(1, chunk_shape)]
     return nn.Sequential(nn.Flatten(), *layers, *head)
@@ -55,16 +57,16 @@ def evaluate(policy: nn.Module, view) -> float:
     return torch.cat([errors(policy, batch) for batch in batches]).mean().item()
 
 
-def train(buffer: ReplayBuffer, epochs: int, seed: int) -> nn.Module:
+def train(windows, network, normalised: Iterable[str], epochs: int, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     # By episode, since neighbouring windows share nearly all of their steps.
-    training, validation = buffer.windows(OFFSETS, keys=list(OFFSETS)).split(0.2, seed=seed)
+    training, validation = windows.split(0.2, seed=seed)
     print(f"{len(training)} windows to train on, {len(validation)} held out")
-    normalise = normaliser(training)  # Nothing is learnt from the held-out side, not even a mean.
+    # Nothing is learnt from the held-out side, not even a mean.
+    normalise = normaliser(training, normalised)
     training, validation = training.map(normalise), validation.map(normalise)
 
-    first = training[0]
-    policy = network(first["obs"].shape, first["action"].shape)
+    policy = network(training[0])
     optimiser = torch.optim.Adam(policy.parameters(), 3e-4)
     loader = training.loader(BATCH, seed=seed)
     print(f"untrained: validation loss {evaluate(policy, validation):.3f}")
@@ -87,7 +89,8 @@ def main(arguments: list[str] | None = None) -> None:
         tempfile.TemporaryDirectory() as scratch,
         diskreplay.import_dataset(options.dataset, Path(scratch) / "demos.replay") as buffer,
     ):
-        train(buffer, options.epochs, options.seed)
+        windows = buffer.windows(OFFSETS, keys=list(OFFSETS))
+        train(windows, network, OFFSETS, options.epochs, options.seed)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,134 @@
+"""Importing LeRobot and zarr: time beside their own libraries, and memory at ten times the size."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import statistics
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zarr
+
+from diskreplay.fields.images.video import Encoder
+from tools.bench import footage
+from tools.bench.importing import imported, peak_private_bytes
+from tools.bench.measure import show, timed, verdict
+
+EPISODE = 100
+CORES = os.cpu_count() or 1
+
+warnings.simplefilter("ignore", UserWarning)
+
+
+def write_lerobot(root: Path, video: Path, episodes: int, cameras: int) -> None:
+    """A v2 dataset, in which every camera of every episode has this video."""
+    keys = [f"observation.images.{number}" for number in range(cameras)]
+    (root / "meta").mkdir(parents=True)
+    (root / "data/chunk-000").mkdir(parents=True)
+    features = {key: {"dtype": "video"} for key in keys}
+    info = {"codebase_version": "v2.1", "fps": footage.FPS, "features": features}
+    (root / "meta/info.json").write_text(json.dumps(info))
+    (root / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": "pick"}))
+    lines = (json.dumps({"episode_index": n, "length": EPISODE}) for n in range(episodes))
+    (root / "meta/episodes.jsonl").write_text("\n".join(lines))
+    joints = list(np.random.default_rng(0).random((EPISODE, 14), np.float32))
+    steps = pa.table({"observation.state": joints, "action": joints, "task_index": [0] * EPISODE})
+    for number in range(episodes):
+        pq.write_table(steps, root / f"data/chunk-000/episode_{number:06}.parquet")
+        for key in keys:
+            (root / "videos/chunk-000" / key).mkdir(parents=True, exist_ok=True)
+            os.link(video, root / f"videos/chunk-000/{key}/episode_{number:06}.mp4")
+
+
+def write_zarr(root: Path, frames: np.ndarray, episodes: int) -> None:
+    """With the chunks and the codec of Diffusion Policy's PushT set."""
+    group = zarr.create_group(root, zarr_format=2)
+    codec = {"id": "blosc", "cname": "zstd", "clevel": 5, "shuffle": 2}
+    actions = np.random.default_rng(0).random((EPISODE, 2), np.float32)
+    for key, values in (("img", frames), ("state", actions), ("action", actions)):
+        shape = (EPISODE * episodes, *values.shape[1:])
+        array = group.create_array(
+            f"data/{key}", shape=shape, chunks=values.shape, dtype=values.dtype, compressors=codec
+        )
+        array[:EPISODE] = values
+        (chunk,) = (root / "data" / key).glob("0*")
+        for number in range(1, episodes):
+            os.link(chunk, chunk.with_name(f"{number}{chunk.name[1:]}"))
+    group.create_array("meta/episode_ends", data=EPISODE * np.arange(1, episodes + 1))
+
+
+def transcode(root: Path, _: Path) -> None:
+    """A file on each core, with the store's encoder. No colour is converted, and nothing kept."""
+
+    def one(path: Path) -> None:
+        with av.open(path) as file:
+            stream = file.streams.video[0]
+            stream.thread_count = 1
+            encoder = Encoder((stream.height, stream.width, 3), None)._context
+            for number, frame in enumerate(file.decode(stream)):
+                frame.pts, frame.time_base = number, encoder.time_base
+                frame.pict_type = av.video.frame.PictureType["P" if number % 4 else "I"]
+                encoder.encode(frame)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(one, root.rglob("*.mp4")))
+
+
+def copy_zarr(root: Path, target: Path) -> None:
+    with target.open("wb") as file:
+        for _, array in zarr.open_group(root / "data", mode="r").arrays():
+            file.write(array[:].data)
+        os.fsync(file.fileno())
+
+
+def compare(title: str, source: Path, name: str, peer: Callable, at_most: float) -> None:
+    """Medians, once warm. Deleting the copies is not timed."""
+    scratch = source.with_name("copies")
+    contenders = {"import_dataset (ends with a sync)": imported, name: peer}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, (name, call) in itertools.product(range(4), contenders.items()):
+        scratch.mkdir()
+        times[name].append(timed(partial(call, source, scratch / "copy")))
+        shutil.rmtree(scratch)
+    ours, theirs = (statistics.median(taken[1:]) for taken in times.values())
+    show(title, dict(zip(times, (ours, theirs), strict=True)))
+    verdict("import over that", ours / theirs, at_most=at_most)
+    shutil.rmtree(source)
+
+
+def memory(title: str, source: Path, write: Callable[[int], None], episodes: int) -> None:
+    print(f"\nPeak private memory of a process that imports {title}")
+    peaks, target = [], source.with_name("copy")
+    for count in (episodes, 10 * episodes):
+        write(count)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            peaks.append(fresh.submit(peak_private_bytes, source, target).result())
+        shutil.rmtree(source)
+        shutil.rmtree(target)
+        print(f"  {count * EPISODE:>10,} rows: {peaks[-1] / 1e6:.0f} MB")
+    verdict("ten times the rows", peaks[1] / peaks[0], at_most=1.1)
+
+
+def main(folder: Path) -> None:
+    source = folder / "source"
+    for height, width, episodes, cameras in ((480, 640, 3, 2), (256, 256, 16, 1)):
+        video = folder / f"{height}.mp4"
+        footage.write_av1(video, footage.load(EPISODE, height, width))
+        write_lerobot(source, video, episodes * max(CORES // 2, 1), cameras)
+        title = f"LeRobot: {cameras} AV1 cameras of {height} x {width}, on {CORES} cores"
+        compare(title, source, "PyAV: decode, encode", transcode, 1.5)
+    memory("LeRobot", source, lambda count: write_lerobot(source, video, count, 1), 8)
+
+    frames = footage.load(EPISODE, 96, 96)
+    write_zarr(source, frames, 200)
+    compare("Zarr: 20,000 frames of 96 x 96", source, "zarr: read, write, sync", copy_zarr, 2)
+    memory("zarr", source, partial(write_zarr, source, frames), 40)
