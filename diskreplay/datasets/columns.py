@@ -46,6 +46,8 @@ class Series:
     The shape and dtype are those of the frames. With "jpeg", `read` may give an object array with
     each frame's bytes.
     """
+    packed: Callable[[int, int], Array] | None = None
+    """A quicker `read` for a "video" field, which gives frames as that stores them."""
 
     @classmethod
     def of(cls, name: str, array: Array) -> Series:
@@ -81,6 +83,7 @@ class Series:
             self,
             shape=(count, *self.shape[1:]),
             read=lambda a, b: self.read(start + a, start + b),
+            packed=None,
         )
 
     def then(self, other: Series) -> Series:
@@ -93,7 +96,7 @@ class Series:
             after = other.read(max(start - seam, 0), stop - seam)
             return after if start >= seam else np.concatenate([self.read(start, seam), after])
 
-        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read)
+        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read, packed=None)
 
     def squeezed(self) -> Series:
         """`[N, 1]` as `[N]`; any other shape as it is."""

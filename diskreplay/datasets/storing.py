@@ -95,6 +95,8 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
 
 
 def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
+    if column.packed and form.compress == "video":
+        return column.packed(start, stop)
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
         if form.compress == "jpeg":

@@ -1,16 +1,19 @@
 """Video files as columns of RGB frames, and frames as a video file."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from diskreplay.datasets.columns import Series, reading, stored_column
+from diskreplay.datasets.transcoding import Transcoder
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -24,7 +27,7 @@ class Video:
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
         self._frames: Iterator[av.VideoFrame] = iter(())
-        self._frame: Any = None
+        self._tick = math.inf
         self._converter = VideoReformatter()
         with self._reading():
             self._file = av.open(str(path), container_options=_CONTAINERS, metadata_errors="ignore")
@@ -40,30 +43,45 @@ class Video:
         """Close the file; its columns stop working."""
         self._file.close()
 
-    def column(self, key: str, numbers: Array) -> Series:
+    def column(self, key: str, numbers: Array, transcoder: Transcoder) -> Series:
         """The frames with these numbers."""
 
         def read(start: int, stop: int) -> Array:
             pixels = np.empty((stop - start, *self.shape), np.uint8)
             with self._reading():
                 for row, number in enumerate(numbers[start:stop].tolist()):
-                    frame = self._converter.reformat(self._decode(number), format="rgb24")
+                    frame = self._converter.reformat(
+                        self._decode(number), format="rgb24", threads=1
+                    )
                     pixels[row] = frame.to_ndarray()
             return pixels
 
-        return stored_column(key, (len(numbers), *self.shape), np.dtype(np.uint8), read)
+        column = stored_column(key, (len(numbers), *self.shape), np.dtype(np.uint8), read)
+        if self.shape[0] % 2 or self.shape[1] % 2 or not np.diff(numbers).all():
+            return replace(column, compress="video")
+        frames = enumerate(transcoder.transcode(key, self.shape, map(self._decode, numbers)))
+
+        def packed(start: int, stop: int) -> Array:
+            rows = np.empty(stop - start, object)
+            with self._reading():
+                for row, (number, frame) in enumerate(islice(frames, len(rows))):
+                    assert number == start + row, "an import reads rows once, in order"
+                    rows[row] = frame
+            return rows
+
+        return replace(column, compress="video", packed=packed)
 
     def _decode(self, number: int) -> av.VideoFrame:
         tick = int(self._ticks[number])
-        if self._frame is None or self._frame.pts > tick:
+        if self._tick >= tick:
             self._file.seek(tick, stream=self._stream)
             self._frames = self._file.decode(self._stream)
-            self._frame = next(self._frames, None)
-        while self._frame is not None and self._frame.pts < tick:
-            self._frame = next(self._frames, None)
-        frame: av.VideoFrame | None = self._frame
+        self._tick = tick
+        frame = next((f for f in self._frames if f.pts is not None and f.pts >= tick), None)
         if frame is None or frame.pts != tick or frame.is_corrupt:
             raise DatasetError(f"frame {number} of {self.name} is damaged; fetch the file again")
+        if (frame.height, frame.width) != self.shape[:2]:
+            raise DatasetError(f"{self.name} changes its size at frame {number}")
         return frame
 
     @contextmanager

@@ -28,13 +28,18 @@ def difference(got, expected):
     return np.abs(np.asarray(got, float) - expected).mean(axis=(1, 2, 3)).max()
 
 
-def write_video(path, pixels, fps=10):
+def write_video(path, pixels, fps=10, format="yuv420p", colours="ITU601", span="MPEG"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", fps, {"crf": "10", "bf": "2"})
         stream.height, stream.width = pixels.shape[1:3]
         for frame in pixels:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            frame = av.VideoFrame.from_ndarray(frame, "rgb24")
+            frame = frame.reformat(format=format, dst_colorspace=colours, dst_color_range=span)
+            if not stream.codec_context.is_open:
+                stream.pix_fmt, stream.colorspace = format, frame.colorspace
+                stream.color_range = frame.color_range
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
 
 
@@ -114,6 +119,16 @@ def test_compress_overrides_and_keeps_the_decoded_frames(v2, tmp_path):
     with av.open(str(video_of(v2, 1))) as file:
         expected = [frame.to_ndarray(format="rgb24") for frame in file.decode()]
     assert np.array_equal(got["obs"]["images"]["top"][5:], expected)
+
+
+@pytest.mark.parametrize("compress", [None, False])
+@pytest.mark.parametrize(
+    "form", [("yuv420p", "ITU709", "MPEG"), ("yuv420p", "ITU601", "JPEG"), ("yuv444p",)]
+)
+def test_colours_are_right_however_a_video_holds_them(v2, tmp_path, form, compress):
+    write_video(video_of(v2, 1), frames(7), 10, *form)
+    got = Imported(v2, tmp_path, compress=compress)["obs"]["images"]["top"]
+    assert difference(got[5:], frames(7)) < 3.5
 
 
 def test_a_short_video_is_named(v2, tmp_path):

@@ -26,6 +26,7 @@ from tools.bench.measure import show, timed, verdict
 EPISODE = 100
 CORES = os.cpu_count() or 1
 
+os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # An import's notes, in other processes too.
 warnings.simplefilter("ignore", UserWarning)
 
 
@@ -73,11 +74,9 @@ def transcode(root: Path, _: Path) -> None:
         with av.open(path) as file:
             stream = file.streams.video[0]
             stream.thread_count = 1
-            encoder = Encoder((stream.height, stream.width, 3), None)._context
+            encoder = Encoder((stream.height, stream.width, 3), None)
             for number, frame in enumerate(file.decode(stream)):
-                frame.pts, frame.time_base = number, encoder.time_base
-                frame.pict_type = av.video.frame.PictureType["P" if number % 4 else "I"]
-                encoder.encode(frame)
+                encoder.encode_frame(frame, key=number % 4 == 0)
 
     with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(one, root.rglob("*.mp4")))

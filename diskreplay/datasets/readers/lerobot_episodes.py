@@ -14,6 +14,7 @@ from diskreplay.datasets.metadata import inside, malformed
 from diskreplay.datasets.parquets import ParquetColumns
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
 from diskreplay.datasets.segments import Job, Segment, with_roles
+from diskreplay.datasets.transcoding import Transcoder
 from diskreplay.datasets.videos import Video
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -31,6 +32,7 @@ class Episodes:
         self._steps: ParquetColumns | None = None
         self._spans: dict[int, tuple[int, int]] = {}
         self._videos: dict[str, Video] = {}
+        self._transcoder = Transcoder()
         job.attrs["fps"] = meta.fps
         job.metadata.update({key: meta.info.get(key) for key in ("codebase_version", "robot_type")})
         if any(key.startswith("annotation.") for key in meta.features):  # GR00T's are task numbers.
@@ -38,7 +40,7 @@ class Episodes:
 
     def close(self) -> None:
         """Close the files; their columns stop working."""
-        for file in filter(None, (self._steps, *self._videos.values())):
+        for file in filter(None, (self._transcoder, self._steps, *self._videos.values())):
             file.close()
 
     def __iter__(self) -> Iterator[Segment]:
@@ -147,7 +149,7 @@ class Episodes:
                 f"{name} has frames for only {len(numbers)} of the {length} steps of episode "
                 f"{record['episode_index']}; fetch it again, or pass skip=[{key!r}]"
             )
-        return {key: replace(video.column(key, numbers), compress="video")}
+        return {key: video.column(key, numbers, self._transcoder)}
 
 
 def _spans(episodes: Series) -> dict[int, tuple[int, int]]:

@@ -56,6 +56,11 @@ class Encoder:
                 dst_color_range=ColorRange.JPEG,
                 threads=1,
             )
+        return self.encode_frame(frame, key)
+
+    def encode_frame(self, frame: av.VideoFrame, key: bool) -> bytes:
+        """Takes over a frame of even sides, in full-range BT.601 yuv420p."""
+        frame.time_base = self._context.time_base
         frame.pts, self._count = self._count, self._count + 1
         frame.pict_type = PictureType.I if key else PictureType.P
         (packet,) = self._context.encode(frame)
