@@ -23,13 +23,13 @@ def malformed(what: str) -> Iterator[None]:
 
 def inside(folder: Path, name: str) -> Path:
     """The file with this name in a folder, or an error if the name or a link leads out of it."""
-    root = folder.resolve()
+    root = os.path.join(os.path.realpath(folder), "")
     # Hugging Face's cache links each file of `snapshots/<revision>` to one in `blobs`.
-    caches = [above.parent / "blobs" for above in root.parents if above.name == "snapshots"]
+    cache, found, _ = root.rpartition("/snapshots/")
     if "\0" not in name and len(name) < 1000:
-        path = Path(os.path.realpath(root / name))
-        if any(path.is_relative_to(allowed) for allowed in (root, *caches)):
-            return path
+        path = os.path.realpath(os.path.join(root, name))
+        if f"{path}/".startswith((root, f"{cache}/blobs/") if found else root):
+            return Path(path)
     raise DatasetError(
         f"{name[:200]!r} leads out of the dataset's folder, and only files inside it are read; "
         "if that is a link of your own, copy the file in"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 from av import VideoFrame
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from xxhash import xxh3_64_intdigest
@@ -14,8 +15,12 @@ from xxhash import xxh3_64_intdigest
 from diskreplay.fields.field import Field
 from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import kernel
 
 _MAX_THREADS = 16
+_BT601 = (2, 5, 6)  # FFmpeg's numbers for it, and for "unspecified".
+_LEVELS = ((16, 0, 219), (128, 128, 224), (128, 128, 224))
 
 
 class _Tools(threading.local):
@@ -55,13 +60,36 @@ class Transcoder:
         packets: tuple[bytes, ...] = ()
         stored = []
         for frame in group:
-            frame = converter.reformat(
-                frame,
-                format="yuv420p",
-                dst_colorspace=Colorspace.ITU601,
-                dst_color_range=ColorRange.JPEG,
-                threads=1,
-            )
-            packets += (encoder.encode_frame(frame, key=not packets),)
+            packets += (encoder.encode_frame(_converted(frame, converter), key=not packets),)
             stored.append(Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets))
         return stored
+
+
+def _converted(frame: VideoFrame, converter: VideoReformatter) -> VideoFrame:
+    """As the encoder takes it. Most videos only need a wider range, which FFmpeg is slow at."""
+    is_usual = frame.format.name == "yuv420p" and frame.colorspace in _BT601
+    if not is_usual or frame.color_range == ColorRange.JPEG:
+        return converter.reformat(
+            frame,
+            format="yuv420p",
+            dst_colorspace=Colorspace.ITU601,
+            dst_color_range=ColorRange.JPEG,
+            threads=1,
+        )
+    wide = VideoFrame(frame.width, frame.height, "yuv420p")
+    for *planes, levels in zip(frame.planes, wide.planes, _LEVELS, strict=True):
+        source, target = (np.ndarray((p.height, p.line_size), np.uint8, p) for p in planes)
+        _widen(source, target, planes[0].width, *levels)
+    return wide
+
+
+@kernel
+def _widen(source: Array, target: Array, width: int, old: int, new: int, span: int) -> None:
+    """Stretch `span` levels to 255, so that the level `old` becomes `new`."""
+    gain = np.int32(round(255 * 65536 / span))
+    offset = np.int32(new * 65536 + 32768 - old * gain)
+    for row in range(len(source)):
+        before, after = source[row], target[row]
+        for x in range(width):
+            level = np.int32(np.int32(before[x]) * gain + offset) >> 16
+            after[x] = min(max(np.int32(level), np.int32(0)), np.int32(255))

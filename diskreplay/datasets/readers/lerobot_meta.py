@@ -92,7 +92,8 @@ class Meta:
             values |= {name: record[f"{group}/{name}"] for name in ("chunk_index", "file_index")}
         usual = filled((V3_PATHS if self.is_v3 else _V2_PATHS)[key], values)
         name = filled(self.info.get(key) or usual, values)
-        if not inside(self.root, name).is_file() and inside(self.root, usual).is_file():
+        is_absent = name != usual and not inside(self.root, name).is_file()
+        if is_absent and inside(self.root, usual).is_file():
             self._job.note(f"where info.json's {key} leads to no file, the usual one is used")
             return usual
         return name
