@@ -18,7 +18,8 @@ from diskreplay.fields.lossy import Frame, Lossy
 from diskreplay.storage.layout import Array
 from diskreplay.storage.native import kernel
 
-_MAX_THREADS = 16
+THREADS = min(os.cpu_count() or 1, 16)
+_TASK_BYTES = 4 << 20
 _BT601 = (2, 5, 6)  # FFmpeg's numbers for it, and for "unspecified".
 _LEVELS = ((16, 0, 219), (128, 128, 224), (128, 128, 224))
 
@@ -32,8 +33,7 @@ class Transcoder:
     """Each group of frames starts with a key frame, so any thread can take it."""
 
     def __init__(self) -> None:
-        self._threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads)
+        self._pool = ThreadPoolExecutor(THREADS)
         self._tools = _Tools()
 
     def close(self) -> None:
@@ -46,20 +46,22 @@ class Transcoder:
         """These frames, whose sides are even. It works a few groups ahead of what is taken."""
         codec = Lossy(name, Field("uint8", shape, "video"))
         waiting: deque[Future[list[Frame]]] = deque()
-        while group := list(islice(frames, codec.group)):
-            waiting.append(self._pool.submit(self._encode, codec, group))
-            if len(waiting) > 2 * self._threads:
+        count = codec.group * max(_TASK_BYTES // (codec.group * codec.size), 1)
+        while groups := list(islice(frames, count)):
+            waiting.append(self._pool.submit(self._encode, codec, groups))
+            if len(waiting) > 2 * THREADS:
                 yield from waiting.popleft().result()
         for future in waiting:
             yield from future.result()
 
-    def _encode(self, codec: Lossy, group: list[VideoFrame]) -> list[Frame]:
+    def _encode(self, codec: Lossy, groups: list[VideoFrame]) -> list[Frame]:
         if codec.shape not in self._tools.by_shape:
             self._tools.by_shape[codec.shape] = VideoReformatter(), Encoder(codec.shape, None)
         converter, encoder = self._tools.by_shape[codec.shape]
         packets: tuple[bytes, ...] = ()
         stored = []
-        for frame in group:
+        for frame in groups:
+            packets = packets if len(packets) < codec.group else ()
             packets += (encoder.encode_frame(_converted(frame, converter), key=not packets),)
             stored.append(Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets))
         return stored

@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from diskreplay.datasets.columns import Series, reading, stored_column
-from diskreplay.datasets.transcoding import Transcoder
+from diskreplay.datasets.transcoding import THREADS, Transcoder
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -32,7 +32,8 @@ class Video:
         with self._reading():
             self._file = av.open(str(path), container_options=_CONTAINERS, metadata_errors="ignore")
             self._stream = self._file.streams.video[0]
-            self._stream.thread_type = "AUTO"
+            # Encoding needs the other cores, and with more threads than cores each one waits.
+            self._stream.thread_type, self._stream.thread_count = "AUTO", max(THREADS // 2, 1)
             shown = (p.pts for p in self._file.demux(self._stream) if p.size and not p.is_discard)
             self._ticks = np.sort(np.fromiter(shown, np.int64))
             self.shape = (self._stream.height, self._stream.width, 3)
