@@ -14,10 +14,12 @@ from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
 from diskreplay.fields.images import predictor
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array
 from diskreplay.storage.native import address_of, copy, inner, kernel, zero
+from diskreplay.threads import SHARE_BYTES, in_runs
 
 MAGIC = zstandard.FRAME_HEADER
 _PREDICTED = b"P"
 _GOOD_RATIO = 8
+_WRONG_SIZE = "a stored value does not have the size of its array"
 _NOTHING = np.empty((0, 4), np.int64)
 
 
@@ -54,17 +56,11 @@ def expand_into(target: Array, address: int, length: int, predict: bool) -> None
         ctypes.memmove(raw.ctypes.data, address, length)
         return
     if not 0 < length < len(raw):
-        raise DamagedValueError("a stored value does not have the size of its array")
+        raise DamagedValueError(_WRONG_SIZE)
     stored = ctypes.string_at(address, length)
     if predicted := predict and stored.startswith(_PREDICTED):
         raw = np.empty_like(raw)
-    frame = memoryview(stored)[predicted:]
-    try:
-        stream: Any = _contexts.decompressor.stream_reader(frame, length)
-        if zstandard.frame_content_size(frame) != len(raw) or stream.readinto(raw) != len(raw):
-            raise DamagedValueError("a compressed value does not have the size of its array")
-    except zstandard.ZstdError as error:
-        raise DamagedValueError(str(error)) from None
+    _decompress(memoryview(stored)[predicted:], raw)
     if predicted:
         predictor.restore(raw, target)
 
@@ -72,28 +68,43 @@ def expand_into(target: Array, address: int, length: int, predict: bool) -> None
 def expand(spans: Array, sizes: Array | int, reading: Reading) -> Array:
     """Spans of the raw bytes, given spans of the stored ones and the raw sizes.
 
-    Each distinct value is decompressed once per batch, all in one call outside the GIL.
+    Each distinct value is decompressed once per batch, in one call for each thread.
     """
     raw = spans.reshape(-1, 2).copy()
     wanted = np.empty(len(raw), np.int64)
     wanted[:] = sizes.reshape(-1) if isinstance(sizes, np.ndarray) else sizes
     total = _packed_size(raw, wanted)
     if total < 0:
-        raise DamagedValueError("a stored value does not have the size of its array")
+        raise DamagedValueError(_WRONG_SIZE)
     if total == 0:
         return spans
     reading.guard(total)
     known = reading.expanded[-1].values if reading.expanded else _NOTHING
     values, frames, memory, sound = _place_values(raw, wanted, known)
     reading.expanded.append(Expanded(values, memory))
+    if not sound:
+        raise DamagedValueError(_WRONG_SIZE)
+    new = values[len(known) :]
+
+    def expand_run(run: slice) -> None:
+        (_, start, _, at), (_, length, _, size) = new[: run.start].sum(0), new[run].sum(0)
+        _decompress(frames[start : start + length].data, memory[at : at + size])
+
+    if len(memory) < SHARE_BYTES:
+        _decompress(frames.data, memory)
+    else:
+        in_runs(expand_run, len(new), 2 * len(memory))  # Small values are quick to decode.
+    return raw.reshape(spans.shape)
+
+
+def _decompress(frames: memoryview, target: Array) -> None:
+    """Frames that lie end to end must fill `target` exactly."""
     try:
-        stream: Any = _contexts.decompressor.stream_reader(frames.data, len(frames) + 1, True)
-        sound &= stream.readinto(memory) == len(memory) - 1
+        stream: Any = _contexts.decompressor.stream_reader(frames, len(frames) + 1, True)
+        if stream.readinto(target) != len(target) or stream.read(1):
+            raise DamagedValueError(_WRONG_SIZE)
     except zstandard.ZstdError as error:
         raise DamagedValueError(str(error)) from None
-    if not sound:
-        raise DamagedValueError("a compressed value does not have the size of its array")
-    return raw.reshape(spans.shape)
 
 
 @inner
@@ -117,8 +128,8 @@ def _packed_size(spans: Array, sizes: Array) -> int:
 def _place_values(spans: Array, sizes: Array, known: Array) -> tuple[Array, Array, Array, bool]:
     """Point the spans of compressed values at where their raw bytes are, or will be.
 
-    Returns `known` with the new values, their frames end to end, the memory for them with a
-    byte to spare (to show frames that hold too much), and whether each value has one size.
+    Returns `known` with the new values, their frames end to end, the memory for them, and
+    whether each value has one size.
     """
     places = {known[index, 0]: index for index in range(len(known))}
     values, count = np.empty((len(known) + len(spans), 4), np.int64), len(known)
@@ -130,7 +141,7 @@ def _place_values(spans: Array, sizes: Array, known: Array) -> tuple[Array, Arra
             values[count, 3] = sizes[row]
             count += 1
     new = values[len(known) : count]
-    frames, memory = np.empty(new[:, 1].sum(), np.uint8), np.empty(new[:, 3].sum() + 1, np.uint8)
+    frames, memory = np.empty(new[:, 1].sum(), np.uint8), np.empty(new[:, 3].sum(), np.uint8)
     frame, raw, sound = address_of(frames), address_of(memory), True
     for value in new:
         copy(frame, value[0], value[1])
@@ -169,9 +180,17 @@ def join_spans(spans: Array) -> tuple[Array, Array]:
     return joined, starts
 
 
-@kernel
 def pad_spans(spans: Array, target: int, size: int) -> None:
     """Copy each span, of `size` bytes at most, to its own `size` bytes. The rest is zeros."""
+
+    def pad(run: slice) -> None:
+        _pad_spans(spans[run], target + run.start * size, size)
+
+    in_runs(pad, len(spans), len(spans) * size)
+
+
+@kernel
+def _pad_spans(spans: Array, target: int, size: int) -> None:
     for index in range(len(spans)):
         length = min(spans[index, 1], size)
         copy(target + index * size, spans[index, 0], length)
