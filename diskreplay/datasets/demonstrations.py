@@ -1,12 +1,13 @@
 """Steps that the readers of robot data share. Their sources mark episodes, but seldom flags."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from diskreplay.datasets.columns import MAX_DEPTH, Columns, true_at
-from diskreplay.datasets.segments import Job, Segment, count_steps, pop_flags
+from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, pop_flags, with_roles
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -37,6 +38,17 @@ def demonstrations(
     columns.setdefault("raw_truncated", true_at(truncated, length))
     early = not np.isin(np.append(terminated, truncated), lasts).all()
     return Segment(name, length, columns, early_flags=early, labels=labels)
+
+
+def renamed_with_roles(
+    columns: Columns,
+    name_of: Callable[[str], str],
+    job: Job,
+    usual: Mapping[str, tuple[str, ...]] = NAMES,
+) -> Columns:
+    """Rename first, for a format with names of its own. The user's roles name the source's keys."""
+    roles = {role: name_of(key) if isinstance(key, str) else key for role, key in job.roles.items()}
+    return with_roles(renamed(columns, name_of), replace(job, roles=roles), usual)
 
 
 def renamed(columns: Columns, name_of: Callable[[str], str]) -> Columns:

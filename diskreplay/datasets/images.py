@@ -34,18 +34,17 @@ def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> S
     first = fetch(0, 1)[0]
     if not first.startswith(_PNG) and not (first.startswith(_JPEG) and b"\xff\xd9" in first):
         return None
-    try:
-        return encoded_frames(name, count, fetch)
-    except _BadFrameError:
-        return None
+    frames = encoded_frames(name, count, fetch)
+    return None if frames.problem else frames
 
 
 def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[bytes]]) -> Series:
     """A column of frames shaped like the first, given a way to fetch their bytes."""
     first = fetch(0, 1)[0] if count else b""
-    if not first.startswith((_JPEG, _PNG)):
-        return Series.unreadable(name, "does not start with a JPEG or PNG frame")
-    shape, dtype = _with_image(name, first, _form)
+    try:
+        shape, dtype = _with_image(name, first, _form)
+    except _BadFrameError:
+        return Series.unreadable(name, "does not start with a JPEG or PNG frame that can be read")
 
     def pixels(image: Any) -> Array:
         if _form(image) != (shape, dtype):

@@ -9,6 +9,8 @@ from typing import Any
 
 from diskreplay.errors import DatasetError, DiskReplayError
 
+_MISTAKES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
 
 @contextmanager
 def malformed(what: str) -> Iterator[None]:
@@ -17,7 +19,7 @@ def malformed(what: str) -> Iterator[None]:
         yield
     except DiskReplayError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+    except _MISTAKES as error:
         raise DatasetError(f"{what} is not as its format has it ({error!r:.200})") from error
 
 

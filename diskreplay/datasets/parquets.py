@@ -1,5 +1,6 @@
 """Parquet files as Hugging Face's `datasets` writes them: arrays as lists, images as structs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -22,6 +23,7 @@ from diskreplay.datasets.metadata import inside
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
+ABSENT = "names image files that are absent"
 _IMAGES_AT_ONCE = 16
 
 
@@ -59,6 +61,9 @@ class ParquetColumns:
 
     def _column(self, key: str, first: Any) -> Series:
         if pa.types.is_struct(first.type) and "bytes" in first.type.names:
+            image = first[0].as_py() or {}
+            if not image.get("bytes") and not os.path.isfile(self._root / str(image.get("path"))):
+                return Series.unreadable(key, ABSENT)
             images = _Cursor(self._file, self.name, key, _IMAGES_AT_ONCE)
             return encoded_frames(
                 key, self.rows, lambda a, b: [self._image(key, v) for v in images(a, b).to_pylist()]

@@ -59,14 +59,14 @@ def leaves(spec: Spec, name: str = "") -> dict[str, Spec]:
     return found
 
 
-def column(example: Example, key: str, spec: Spec) -> Series:
-    """One feature of a record, with a row for each step."""
+def column(feature: Any, key: str, spec: Spec) -> Series:
+    """One feature of a record, or None, with a row for each step."""
     kind = next((k for k in ("tensor", "image", "text", "classLabel") if k in spec), None)
     if kind is None:
         return Series.unreadable(key, f"is a {spec.get('pythonClassName')}, which is not read")
-    if key not in example or not (held := example[key].WhichOneof("kind")):
+    if feature is None or not (held := feature.WhichOneof("kind")):
         return Series.unreadable(key, "has no values")
-    values = getattr(example[key], held).value
+    values = getattr(feature, held).value
     form = spec[kind]
     shape = tuple(int(size) for size in form.get("shape", {}).get("dimensions", ()))
     dtype = form.get("dtype", "int64" if kind == "classLabel" else "string")

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from av import VideoFrame
@@ -79,10 +80,13 @@ def _converted(frame: VideoFrame, converter: VideoReformatter) -> VideoFrame:
             threads=1,
         )
     wide = VideoFrame(frame.width, frame.height, "yuv420p")
-    for *planes, levels in zip(frame.planes, wide.planes, _LEVELS, strict=True):
-        source, target = (np.ndarray((p.height, p.line_size), np.uint8, p) for p in planes)
-        _widen(source, target, planes[0].width, *levels)
+    for old, new, levels in zip(frame.planes, wide.planes, _LEVELS, strict=True):
+        _widen(_as_array(old), _as_array(new), old.width, *levels)
     return wide
+
+
+def _as_array(plane: Any) -> Array:
+    return np.ndarray((plane.height, plane.line_size), np.uint8, plane)
 
 
 @kernel

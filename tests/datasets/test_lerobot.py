@@ -150,6 +150,21 @@ def test_a_camera_that_an_episode_lacks_is_left_out(v2, tmp_path):
     assert f"{TOP!r}, whose video files are absent" in got.warnings
 
 
+def test_plain_keys_and_images_in_files_of_their_own(v2, tmp_path):
+    (v2 / "0.png").write_bytes(encoded(frames(1)[0], "PNG"))
+    edit_info(v2, features={"image": {"dtype": "image"}, "gone": {"dtype": "image"}})
+    for number, length in enumerate(LENGTHS):
+        image, gone = ([{"bytes": None, "path": name}] * length for name in ("0.png", "1.png"))
+        edit_steps(v2, number, state=np.ones(length), image=image, gone=gone)
+    got = Imported(v2, tmp_path)
+    assert got["obs"].keys() == {"image", "images", "state"}
+    assert np.array_equal(got["obs"]["image"][11], frames(1)[0])
+    assert "skipped the camera 'gone'" in got.warnings
+    edit_steps(v2, 1, image=[{"bytes": None, "path": __file__}] * 7)
+    with pytest.raises(DatasetError, match="leads out"):
+        Imported(v2, tmp_path)
+
+
 def playlist(root):
     video_of(root, 1).write_text("ffconcat version 1.0\nfile episode_000000.mp4\n")
 

@@ -134,14 +134,14 @@ def test_export_and_back(tmp_path, new, name):
     buffer = new()
     for step in range(6):  # Two streams in turn, and no reward.
         buffer.add(
-            obs={"images": {"top": frames(6)[step]}, "state": np.float32([step, 0])},
+            obs={"images": {"top": frames(6)[step]}, "observation": np.float32([step, 0])},
             action=np.zeros(2),
             said=f"step {step}",
             terminated=step == 4,
             stream=step % 2,
         )
     buffer.label([0, 1], task=["lift", "poussé"], success=[True, False])
-    buffer.attrs.update(fps=10, names={"obs/state": ["x", "y"]})
+    buffer.attrs.update(fps=10, names={"obs/observation": ["x", "y"]})
     target, order = tmp_path / name, [0, 2, 4, 1, 3, 5]
     export_dataset(buffer, target, format="zarr")
     assert zipfile.is_zipfile(target) == name.endswith("zip")
@@ -149,7 +149,7 @@ def test_export_and_back(tmp_path, new, name):
     root = zarr.open_group(store, mode="r", zarr_format=2)
     assert root["meta/episode_ends"][:].tolist() == [3, 6]
     assert np.array_equal(root["data/images_top"][:], frames(6)[order])
-    assert root["data/state"][:, 0].tolist() == order
+    assert root["data/observation"][:, 0].tolist() == order
 
     got = Imported(target, tmp_path)
     assert got.schema.keys() == {*buffer.schema, "truncated"}
@@ -159,4 +159,4 @@ def test_export_and_back(tmp_path, new, name):
     assert got.labels["success"].tolist() == [True, False]
     assert "chunks" not in got.warnings
     with ReplayBuffer(got.path, mode="r") as back:
-        assert (back.attrs["fps"], back.attrs["names"]) == (10, {"obs/state": ["x", "y"]})
+        assert (back.attrs["fps"], back.attrs["names"]) == (10, {"obs/observation": ["x", "y"]})

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, Columns, Series, rows_of
-from diskreplay.datasets.demonstrations import demonstration, renamed
+from diskreplay.datasets.demonstrations import demonstration, renamed_with_roles
 from diskreplay.datasets.metadata import inside, malformed
-from diskreplay.datasets.parquets import ParquetColumns
+from diskreplay.datasets.parquets import ABSENT, ParquetColumns
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
-from diskreplay.datasets.segments import Job, Segment, with_roles
+from diskreplay.datasets.segments import NAMES, Job, Segment
 from diskreplay.datasets.transcoding import Transcoder
 from diskreplay.datasets.videos import Video
 from diskreplay.errors import DatasetError
@@ -61,6 +61,8 @@ class Episodes:
         for key, feature in self._meta.features.items():
             if feature.get("dtype") == "video":
                 steps |= self._camera(key, record, steps)
+            elif key in steps and steps[key].problem == ABSENT:
+                job.note(f"skipped the camera {key!r}, which {steps.pop(key).problem}")
             elif feature.get("is_vector") and key in steps and len(steps[key].shape) == 1:
                 steps[key] = _as_vectors(steps[key])
             elif key not in steps and key not in _COUNTERS:
@@ -69,9 +71,7 @@ class Episodes:
         if is_task_a_field:
             job.note("where the task changes, the label is the first; the field 'task' has all")
             steps["task"] = Series.of("task_index", tasks)
-        fields = renamed(steps, self._field_name)
-        roles = {role: key and self._field_name(key) for role, key in job.roles.items()}
-        fields = with_roles(fields, replace(job, roles=roles))
+        fields = renamed_with_roles(steps, self._field_name, job)
         for field, column in fields.items():
             names = self._meta.names(column.name)
             if names and (column.shape[1:] or (1,)) == (len(names),):
@@ -85,7 +85,10 @@ class Episodes:
         for old, new in _PREFIXES.items():
             if path.startswith(old):
                 return new + path.removeprefix(old)
-        return path
+        # Some datasets, such as OpenPI's, have a plain `state` and `image`.
+        is_seen = key == "state" or features.get(key, {}).get("dtype") in ("image", "video")
+        is_taken = any(name in features for name in NAMES["obs"])
+        return f"obs/{path}" if is_seen and not is_taken else path
 
     def _rows(self, record: Record) -> Columns:
         """The episode's rows of its Parquet file."""
@@ -96,6 +99,8 @@ class Episodes:
             if self._steps:
                 self._steps.close()
             self._steps = ParquetColumns(self._root, name)
+            for key in self._steps.columns:
+                self._meta.features.setdefault(key, {})
             if self._meta.is_v3:
                 self._spans = _spans(self._steps.columns["episode_index"])
         start, stop = self._spans.get(number, (0, 0)) if self._meta.is_v3 else (0, self._steps.rows)

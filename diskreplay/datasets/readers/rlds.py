@@ -1,7 +1,6 @@
 """RLDS, as TensorFlow Datasets saves it: shards of TFRecords, with an episode in each record."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,10 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         count = 0
         for count, example in enumerate(tfrecords.examples(inside(path, shard), shard), 1):
             with malformed("features.json"):
-                columns = {k: tfrecords.column(example, k, spec) for k, spec in features.items()}
+                columns = {
+                    key: tfrecords.column(example.get(key), key.removeprefix("steps/"), spec)
+                    for key, spec in features.items()
+                }
             yield _episode(f"episode {count - 1} of {shard}", columns, split, job)
         if count != expected:
             raise DatasetError(
@@ -81,8 +83,7 @@ def _episode(name: str, features: Columns, split: str, job: Job) -> Segment:
         if key in ("steps/is_first", "steps/is_last"):
             continue  # The record's bounds say the same.
         if key.startswith("steps/"):
-            key = key.removeprefix("steps/")
-            steps[key] = replace(column, name=key)
+            steps[column.name] = column
         elif column.problem or column.shape[0] != 1 or len(column.shape) > 2:
             job.note(f"skipped {key!r}, which is not one value for each episode")
         elif not job.skips(key):

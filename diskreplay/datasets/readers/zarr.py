@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.datasets.columns import Columns, Series, top
-from diskreplay.datasets.demonstrations import demonstrations, renamed
+from diskreplay.datasets.demonstrations import demonstrations, renamed, renamed_with_roles
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.segments import NAMES, Job, Segment, with_roles
 from diskreplay.errors import DatasetError
@@ -40,7 +40,11 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     job.attrs.update({key: own[key] for key in ("fps", "names") if own.get(key)})
     ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()), job)
     length = int(ends[-1])
-    columns = _named(with_roles(data, job), own.get("fields"))
+    if isinstance(names := own.get("fields"), dict):
+        usual = {role: (role,) for role in NAMES}
+        columns = renamed_with_roles(data, lambda key: str(names.get(key, key)), job, usual)
+    else:
+        columns = _as_observations(with_roles(data, job))
     if all(column.problem or column.length >= length for column in columns.values()):
         columns = {name: column.rows(0, length) for name, column in columns.items()}
     yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
@@ -58,16 +62,11 @@ def _ends(column: Series, rows: int, job: Job) -> Array:
     return ends
 
 
-def _named(columns: Columns, exported: object) -> Columns:
-    """What has no role is an observation, unless one array is, or the export says otherwise."""
-    known = exported if isinstance(exported, dict) else {}
+def _as_observations(columns: Columns) -> Columns:
+    """What has no role is part of the observation, unless one array is all of it."""
 
     def name_of(key: str) -> str:
-        if top(key) in NAMES:
-            return key
-        if isinstance(known.get(key), str):
-            return str(known[key])
-        if "obs" in columns or key == "timestamp" or key.startswith("raw_"):
+        if top(key) in NAMES or "obs" in columns or key == "timestamp" or key.startswith("raw_"):
             return key
         follows = key.startswith("next_") and key.removeprefix("next_") in columns
         return f"next_obs/{key.removeprefix('next_')}" if follows else f"obs/{key}"
