@@ -1,5 +1,6 @@
 """The numbers in some rows of a field, whatever its kind, and digests of their bytes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,12 +8,112 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from diskreplay.fields.codec import Codec
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec, Form
+from diskreplay.fields.field import LOSSY
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.snapshot import Run, Snapshot
+from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
+from diskreplay.storage.native import kernel
+
+MAX_DIMENSIONS = 1024
+"""A larger array is only looked at as a whole."""
+NO_ROW, EARLIER_RUN = -1, -2
+_SAMPLED_ROWS = 2048
+
+
+class Sample:
+    """Some rows at random, always the same, that show what is usual."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        rng, count = np.random.default_rng(0), min(snapshot.rows, _SAMPLED_ROWS)
+        self.snapshot = snapshot
+        self.ids = snapshot.at(np.sort(rng.choice(snapshot.rows, count, replace=False)))
+        self.previous = snapshot.shift(self.ids, -1)
+        """The row before each in its episode, or -1."""
+
+    def pairs(self, most: int = _SAMPLED_ROWS) -> tuple[Array, Array]:
+        """Rows that have one before them, and those. If there are none, a row and itself."""
+        (linked,) = np.nonzero(self.previous >= 0)
+        if not len(linked):
+            return self.ids[:1], self.ids[:1]
+        linked = linked[:: len(linked) // (most + 1) + 1]
+        return self.ids[linked], self.previous[linked]
+
+
+def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
+    """A field of real numbers as float64, `[rows, dimensions]`."""
+    empty = np.zeros((0, math.prod(snapshot.schema.require_numbers(name).shape)))
+    parts = [values.reshape(len(values), -1) for _, values in snapshot.pieces(name, ids)]
+    return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
+
+
+def finite_quantiles(table: Array, shares: Any, *, whole: bool = False) -> Array:
+    """Of each column's finite numbers, or zero. With `whole`, the lower of two, not a blend."""
+    ordered = np.where(np.isfinite(table), table, np.nan).T.copy()
+    ordered.sort()
+    places = np.outer(shares, np.isfinite(table).sum(axis=0) - 1).clip(0)
+    ranks = np.array([np.floor(places), np.floor(places) if whole else np.ceil(places)], np.int64)
+    low, high = np.nan_to_num(ordered[np.arange(len(ordered)), ranks])
+    blend: Array = np.where(low == high, low, low * (1 - places % 1) + high * (places % 1))
+    return blend
+
+
+def rows_before(run: Run) -> Array:
+    """For each row, where in the run its episode's last lies; or `NO_ROW`, or `EARLIER_RUN`."""
+    headers = run.records[HEADER_NAME]
+    return _rows_before(run.ids, headers["back"], headers["flags"])
+
+
+@kernel
+def _rows_before(ids: Array, backs: Array, flags: Array) -> Array:
+    places = np.full(len(ids), NO_ROW)
+    for row, id in enumerate(ids):
+        if backs[row] and not flags[row] & FIRST:
+            place, wanted = row - backs[row], id - backs[row]
+            if place < 0 or ids[place] != wanted:  # Dropped rows lie between.
+                place = np.searchsorted(ids, wanted) if wanted >= ids[0] else EARLIER_RUN
+            places[row] = place
+    return places
+
+
+def shared_rows(run: Run, before: Array, codec: Codec, later: Codec) -> Array:
+    """Whether each row's value is surely that of `later` in the row before: the same bytes."""
+    same = before >= 0
+    for own, other in zip(codec.columns(), later.columns(), strict=True):
+        if size := run.records.dtype[own.name].itemsize:
+            word = "u8" if size % 8 == 0 else "u1"
+            now, then = (run.records[c.name].reshape(len(same), -1) for c in (own, other))
+            same &= (now.view(word) == then.view(word).take(before, 0, mode="clip")).all(axis=1)
+    return same
+
+
+def in_heap(snapshot: Snapshot, run: Run, codec: Codec) -> Array | None:
+    """Where each row's value starts in the heap, if it lies there as a plain array."""
+    if not (isinstance(codec, FixedArray) and codec.heap):
+        return None
+    if codec.field.compress or snapshot.is_revised(codec.name):
+        return None
+    starts = run.records[codec.name][:, 0].astype(np.int64)
+    return starts if starts.max() + codec.size <= len(run.heap) else None
+
+
+def in_place(snapshot: Snapshot, run: Run, codec: FixedArray) -> Iterator[tuple[Array, Array]]:
+    """A run's values in pieces, each as `table[rows]`. Floats are left where they lie."""
+    name, count = codec.name, math.prod(codec.shape)
+    is_moved = name in snapshot.schema.added or snapshot.is_revised(name)
+    if codec.dtype.char in "fd" and (starts := in_heap(snapshot, run, codec)) is not None:
+        shape, strides = (len(run.heap) - codec.size + 1, count), (1, codec.dtype.itemsize)
+        yield np.ndarray(shape, codec.dtype, run.heap, strides=strides), starts
+        return
+    is_apart = is_moved or codec.heap
+    pieces = snapshot.pieces(name, run.ids) if is_apart else [(run.ids, run.records[name])]
+    for _, values in pieces:
+        values = values.view(codec.dtype)
+        table = values if codec.dtype.char in "fd" else values.astype(np.float64)
+        yield table.reshape(-1, count), np.arange(len(table))
 
 
 class Numbers(NamedTuple):
@@ -55,7 +156,11 @@ def digests(snapshot: Snapshot, names: Sequence[str], ids: Array) -> Array:
     """A number for each row, the same wherever these fields hold the same bytes."""
     found = np.zeros(len(ids), np.uint64)
     for name in names:
-        own = [digest for _, values in snapshot.pieces(name, ids) for digest in _digests(values)]
+        if snapshot.schema.codecs[name].field.compress in LOSSY:  # Of the frames as given.
+            batches = snapshot.batches(ids, [name], Form.STORED)
+            own = [frame.digest for _, rows in batches for frame in rows[name]]
+        else:
+            own = [each for _, values in snapshot.pieces(name, ids) for each in _digests(values)]
         found = found * np.uint64(31) + np.array(own, np.uint64)
     return found
 

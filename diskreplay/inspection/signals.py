@@ -1,0 +1,238 @@
+"""Faults in signals, which are numbers and small arrays: outliers, jumps and gaps in time.
+
+A sample shows what is usual. One quick pass marks the rows beyond that, and only those are
+looked at again.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
+from diskreplay.inspection.findings import Finding
+from diskreplay.inspection.images import is_image
+from diskreplay.inspection.numbers import (
+    MAX_DIMENSIONS,
+    NO_ROW,
+    Sample,
+    finite_quantiles,
+    in_place,
+    matrix,
+)
+from diskreplay.inspection.wording import dimension_names, indexed, number
+from diskreplay.marks import Marks
+from diskreplay.snapshot import Run
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import kernel
+
+_FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
+_USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
+_APART, _APART_TOGETHER, _SURELY_TOGETHER, _APART_REWARD = 10, 3, 6, 100
+_TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
+_LATE, _JITTER = 1.75, 10
+_PIECE_NUMBERS, _BLOCK = 1 << 19, 128
+_HUGE, U = np.finfo(np.float64).max, np.uint64
+_BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
+_EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
+
+
+def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
+    if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind in "bc":
+        return False
+    return codec.dtype.itemsize > 1 and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
+
+
+def is_clock(codec: Codec) -> bool:
+    return is_signal(codec) and codec.name.lower().endswith(("timestamp", "timestamps"))
+
+
+@kernel
+def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, odd: Array) -> None:
+    """Flag the rows whose value, or step from the row before, may be beyond `ends`.
+
+    A column at a time keeps its ends in registers, and a block of rows stays in the cache.
+    """
+    has_steps, others = np.isfinite(ends[:, 3]).any(), np.empty(_BLOCK, U)
+    for first in range(0, len(rows), _BLOCK):
+        own, flags = rows[first : first + _BLOCK], odd[first : first + _BLOCK]
+        for row in range(len(own) if has_steps else 0):
+            place = before[first + row]
+            others[row] = rows[place - start] if place >= start else own[row]
+            flags[row] = place < start and place != NO_ROW
+        for at in range(U(table.shape[1])):
+            centre, reach, least, most = ends[at, 0], ends[at, 1], ends[at, 2], ends[at, 3]
+            for row in range(U(len(own))):
+                value = table[U(own[row]), at]
+                step = value - table[others[row], at] if has_steps else 0
+                if not (abs(value - centre) <= reach and least <= step <= most):
+                    flags[row] = True
+
+
+class _Tail:
+    """The largest sizes in each column: enough to find those that stand apart from the rest."""
+
+    def __init__(self, sample: Array) -> None:
+        self._median, self.usual = finite_quantiles(sample, [0.5, _USUAL], whole=True)
+        self.floor = _UNUSUAL * self.usual
+        self._reach = np.where(sample <= self.floor, sample, 0).max(axis=0, initial=0)
+        self._counts = np.zeros((sample.shape[1], len(_EDGES) - 1), np.int64)
+
+    def add(self, sizes: Array) -> None:
+        rows, columns = np.nonzero((sizes > self.floor) & np.isfinite(sizes))
+        bits = sizes[rows, columns].clip(max=_EDGES[-2]).astype(np.float32).view(np.uint32)
+        np.add.at(self._counts, (columns, bits >> _BUCKET_SHIFT), 1)
+
+    def limits(self, apart: Array | float, most: Array | float, least: float = 0) -> Array:
+        """For each column, the size from which at most `most` lie `apart` times beyond the rest."""
+        limits, rests = np.full(len(self.floor), np.inf), self._reach.copy()
+        apart, most = np.broadcast_to(apart, limits.shape), np.broadcast_to(most, limits.shape)
+        for column in np.flatnonzero(self._counts.any(axis=1)):
+            (used,) = self._counts[column].nonzero()
+            below = np.r_[rests[column], _EDGES[used + 1]]
+            is_rare = self._counts[column, used][::-1].cumsum()[::-1] <= most[column]
+            is_apart = below[1:] > apart[column] * below[:-1].clip(least)
+            gaps = np.flatnonzero(is_rare & is_apart & (below[:-1] > 0))
+            rests[column] = below[gaps[0] if len(gaps) else -1]
+            limits[column] = _EDGES[used[gaps[0]]] if len(gaps) else np.inf
+        # A column that is mostly at rest, as a contact force is, has no scale of its own.
+        is_bursty = (rests > _LIGHT_TAIL * self.usual) | (self.usual > _AT_REST * self._median)
+        return np.where(is_bursty, np.maximum(limits, apart * rests.max()), limits)
+
+
+class Signal:
+    """One field. `add` takes every run of rows, and then `findings` gives its faults."""
+
+    def __init__(self, sample: Sample, codec: FixedArray, *, is_state: bool) -> None:
+        self._snapshot, self._name, self._is_state = sample.snapshot, codec.name, is_state
+        self._codec, self._is_clock = codec, is_clock(codec)
+        self._marks = Marks(self._snapshot.first, self._snapshot.end)
+        self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
+        values = matrix(self._snapshot, self._name, sample.ids)
+        self._centre = finite_quantiles(values, [0.5])[0]
+        self._values = _Tail(abs(values - self._centre))
+        reach: Any
+        least: Any
+        most: Any
+        reach, least, most = self._values.floor, -np.inf, np.inf
+        self._period = np.zeros(1)
+        if self._is_clock:
+            steps = values - self._at(sample.previous)
+            self._period, slow = finite_quantiles(steps, [0.5, 0.9], whole=True)
+            late = np.maximum(_LATE * self._period, slow + _JITTER * (slow - self._period))
+            reach, least, most = _HUGE, 0, np.where(self._period > 0, late, _HUGE)
+        if is_state:
+            steps = abs(values - self._at(sample.previous))
+            self._steps = _Tail(steps)
+            self._together = _Tail(self._shared(steps))
+            least, most = -self._steps.floor, self._steps.floor
+        bounds = np.broadcast_arrays(self._centre, np.minimum(reach, _HUGE), least, most)
+        self._bounds = np.stack(bounds, axis=1)
+
+    def _at(self, ids: Array) -> Array:
+        """The values of these rows, with NaN for the id -1."""
+        values = np.full((len(ids), len(self._centre)), np.nan)
+        values[ids >= 0] = matrix(self._snapshot, self._name, ids[ids >= 0])
+        return values
+
+    def _leaps(self, values: Array, before: Array) -> Array:
+        """The size of each step. An angle that wraps or a quaternion that flips hardly moves."""
+        steps = abs(values - before)
+        around = np.minimum.reduce([abs(values + before), abs(steps - 2 * np.pi), abs(steps - 360)])
+        steps = np.where(around <= self._steps.floor, np.minimum(around, steps), steps)
+        return np.where(np.isfinite(steps), steps, np.nan)
+
+    def _shared(self, steps: Array) -> Array:
+        """The multiple of their usual steps that a third of the moving dimensions reach."""
+        moving = self._steps.usual > 0
+        if (count := moving.sum()) < _TOGETHER:
+            return np.zeros((len(steps), 1))
+        ratios = np.sort(np.nan_to_num(steps[:, moving] / self._steps.usual[moving]))
+        return ratios[:, [-max(count // 3, _TOGETHER)]]
+
+    def add(self, run: Run, before: Array) -> None:
+        start, is_odd = 0, np.zeros(len(run.ids), np.bool_)
+        for table, rows in in_place(self._snapshot, run, self._codec):
+            _screen(table, rows, before[start:], start, self._bounds, is_odd[start:])
+            start += len(rows)
+        self._marks.add(run.ids[is_odd])
+
+    def _marked(self) -> Iterator[tuple[Array, Array, Array]]:
+        """The marked rows in pieces: their ids, their values and those of the rows before."""
+        for ids in self._marks.pieces(1 + _PIECE_NUMBERS // len(self._centre)):
+            values = before = matrix(self._snapshot, self._name, ids)
+            if self._is_state or self._is_clock:
+                before = self._at(self._snapshot.shift(ids, -1))
+            yield ids, values, before
+
+    def findings(self) -> Iterator[dict[str, Any]]:
+        broken = Finding(self._snapshot, "non_finite", self._name)
+        late, longest = Finding(self._snapshot, "time_gap", self._name), 0.0
+        for ids, values, before in self._marked():
+            broken.add(ids[~np.isfinite(values).all(axis=1)])
+            if self._is_clock:
+                steps = np.nan_to_num(values - before, posinf=0, neginf=0)
+                is_off = (steps < 0) | (steps > self._bounds[:, 3])
+                late.add(ids[is_off.any(axis=1)])
+                longest = max([longest, *steps[is_off]], key=abs)
+            else:
+                self._values.add(abs(values - self._centre))
+            if self._is_state:
+                self._steps.add(steps := self._leaps(values, before))
+                self._together.add(self._shared(steps))
+        yield from broken.plain(f"{self._name} has NaN or infinite values in {broken.rows}.")
+        yield from late.plain(
+            f"{self._name} skips or runs backward in {late.rows}, by as much as {number(longest)} "
+            f"where the usual step is {number(np.median(self._period))}."
+        )
+        if self._snapshot.rows >= _FEW_ROWS and not self._is_clock:
+            yield from self._outliers()
+            yield from self._jumps() if self._is_state else ()
+
+    def _outliers(self) -> Iterator[dict[str, Any]]:
+        snapshot, name, schema = self._snapshot, self._name, self._snapshot.schema
+        is_reward = name in schema.rewards
+        apart, least = (_APART_REWARD, 1) if is_reward else (_APART, 0)
+        limits = self._values.limits(apart, self._rare, least)
+        finding, example = Finding(snapshot, "outlier", name), ""
+        for ids, values, _ in self._marked() if np.isfinite(limits).any() else ():
+            is_far = (abs(values - self._centre) >= limits) & np.isfinite(values)
+            is_first, is_last = snapshot.shift(ids, np.array([[-1], [1]])) < 0
+            is_far[is_first] &= values[is_first] != 0  # A reset sets much to zero.
+            if is_reward:  # A prize or a penalty at the end is meant to stand out.
+                is_far[is_last] = False
+            elif name in schema.successors.values():  # The others are the next row's `X`.
+                is_far[~is_last] = False
+            if is_far.any() and not example:
+                row, column = np.argwhere(is_far)[0]
+                names = dimension_names(snapshot.attrs, name, schema.codecs[name].field.shape)
+                example = f"{indexed(name, names[column])} is {number(values[row, column])}"
+            finding.add(ids[is_far.any(axis=1)])
+        yield from finding.plain(
+            f"{name} lies far from all its other values in {finding.rows}. In the first, {example}."
+        )
+
+    def _jumps(self) -> Iterator[dict[str, Any]]:
+        snapshot = self._snapshot
+        # What one dimension does in many episodes is its habit, as with a gripper that snaps shut.
+        seldom = min(self._rare, max(snapshot.count_episodes() / 4, _FEW_FAULTS))
+        alone = self._steps.limits(_APART, seldom)
+        together = self._together.limits(_APART_TOGETHER, self._rare, 1).clip(max=_SURELY_TOGETHER)
+
+        def is_jump(steps: Array) -> Array:
+            return np.asarray((steps >= alone).any(1) | (self._shared(steps) >= together)[:, 0])
+
+        finding = Finding(snapshot, "jump", self._name)
+        for ids, values, before in self._marked():
+            found = is_jump(self._leaps(values, before))
+            ids, values, before = ids[found], values[found], before[found]
+            earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
+            # A spike or a bounce is several large steps. In an episode's first, things settle.
+            around = np.maximum(abs(before - earlier), np.nan_to_num(abs(later - values)))
+            steps = self._leaps(values, before)
+            finding.add(ids[is_jump(np.where(steps >= _LONE * around, steps, 0))])
+        yield from finding.plain(
+            f"{self._name} jumps from the row before in {finding.rows}, and no episode ends there. "
+            "An end flag or some rows may be missing."
+        )
