@@ -1,18 +1,21 @@
 """`stats` and `episodes`: the figures of every field, and of every episode."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
+from diskreplay.inspection.dimensions import measure_dimensions
 from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import numbers_in
+from diskreplay.inspection.numbers import in_heap, numbers_in, rows_before, shared_rows
+from diskreplay.inspection.wording import QUANTILES
 from diskreplay.moments import Moments
-from diskreplay.snapshot import Run, Snapshot
+from diskreplay.sampling.statistics import as_shares
+from diskreplay.snapshot import Run, Snapshot, row_bytes
 from diskreplay.storage.layout import Array
 
 Episodes = dict[str, Array]
@@ -41,7 +44,9 @@ def rows_of_episode(snapshot: Snapshot, id: int) -> Array:
     return snapshot.shift(np.array(id), np.arange(-step, remaining + 1))
 
 
-def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
+def stats(
+    source: Inspected, *, quantiles: Sequence[float] = QUANTILES, progress: bool = False
+) -> dict[str, Any]:
     """Figures over every row. Each set has `min`, `max`, `mean`, `std` and `non_finite`.
 
     The first four leave out NaN and infinity, and are `None` if nothing else is there.
@@ -51,10 +56,14 @@ def stats(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
         array in a graph, as in `"obs.x"`; `graphs`, a set for the `nodes` and the `edges` of each
         graph field; and `episodes`, with their `count`, how many are `complete`, a count for
         each of the `endings`, and the `length` and `return` of the complete ones, whose sets
-        have a `median` too.
+        have a `median` too. `dimensions` has, for each field of up to 1,024 real numbers that is
+        no image, a set for each of them, with its `name` and its `quantiles` at the shares listed
+        in `quantiles`. Where a field has over 8 million numbers, those are of a random sample.
     """
+    shares = as_shares(quantiles)
     with snapshot_of(source, progress) as snapshot:
-        return measure(snapshot, snapshot.episode_table())
+        figures = measure(snapshot, snapshot.episode_table()) | {"quantiles": shares.tolist()}
+        return figures | {"dimensions": measure_dimensions(snapshot, shares)}
 
 
 def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
@@ -93,26 +102,6 @@ def _with_median(values: Array) -> dict[str, Any]:
     return Moments.of_finite(values).plain() | {"median": median}
 
 
-def _shared(run: Run, name: str, later: str) -> Array:
-    """The rows whose heap value `name` is the very bytes of `later` in the row before."""
-    before = run.ids.searchsorted(previous := run.previous())
-    rows = np.flatnonzero(previous >= run.ids[0])
-    same: Array = run.records[name][rows] == run.records[later][before[rows]]
-    return rows.compress(same.all(axis=1))
-
-
-def _in_place(codec: Codec, run: Run, ids: Array) -> Moments | None:
-    """For plain frames, which would cost more to gather than to measure where they lie."""
-    if not (isinstance(codec, FixedArray) and codec.heap and codec.dtype == np.uint8):
-        return None
-    if codec.field.compress:
-        return None
-    starts, lengths = run.records[codec.name][run.ids.searchsorted(ids)].astype(np.int64).T
-    if ((lengths != codec.size) | (starts + lengths > len(run.heap))).any():
-        return None  # Damaged.
-    return Moments.of_bytes(run.heap, starts.copy(), codec.size)
-
-
 class _Tally:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -130,26 +119,28 @@ class _Tally:
             pair
             for pair in snapshot.schema.successors.items()
             if all(isinstance(codec := codecs[n], FixedArray) and codec.heap for n in pair)
-            and len(codecs[pair[0]].columns()) == 1
             and codecs[pair[0]].describe() == codecs[pair[1]].describe()
         ]
 
     def add(self, run: Run) -> None:
-        unread = dict.fromkeys(self.numbers, run.ids)
+        unread, codecs = dict.fromkeys(self.numbers, run.ids), self._snapshot.schema.codecs
         for name, later in self._pairs:
             # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
-            rows = _shared(run, name, later)
-            self._count(run, run.ids[rows], name, later)
-            unread[name] = np.delete(run.ids, rows)
-            unread[later] = np.delete(run.ids, run.ids.searchsorted(run.previous()[rows]))
+            before = rows_before(run)
+            same = shared_rows(run, before, codecs[name], codecs[later])
+            self._count(run, run.ids[same], name, later)
+            unread[name], unread[later] = run.ids[~same], np.delete(run.ids, before[same])
         for name, ids in unread.items():
             self._count(run, ids, name)
 
     def _count(self, run: Run, ids: Array, *names: str) -> None:
         """Read the first of these fields, and count its values for all of them."""
         codec = self._snapshot.schema.codecs[names[0]]
-        is_revised = self._snapshot.is_revised(codec.name)
-        if not is_revised and (moments := _in_place(codec, run, ids)) is not None:
+        # Plain frames would cost more to gather than to measure where they lie.
+        starts = in_heap(self._snapshot, run, codec)
+        if starts is not None and codec.field.dtype == np.uint8:
+            starts = starts[run.ids.searchsorted(ids)]
+            moments = Moments.of_bytes(run.heap, starts, row_bytes([codec]))
             for name in names:
                 self.numbers[name][""] += moments
             return
