@@ -41,7 +41,9 @@ class Camera(NamedTuple):
     def picture(self, value: Array, side: int | None = None) -> Image.Image:
         """In RGB, at most `side` pixels wide and high. A depth of zero or NaN is black."""
         pixels = _channels(newest_frames(value[None])[0])
-        is_photo = pixels.dtype == np.uint8 and not self.is_depth and pixels.max() >= _FEW_LABELS
+        is_photo = pixels.dtype == np.uint8 and not (
+            self.is_depth or 0 < pixels.max() < _FEW_LABELS
+        )
         if self.limits and not is_photo:
             (low, high), numbers = self.limits, drawable(pixels)
             pixels = np.nan_to_num((numbers - low) / (high - low) * 255).round().clip(0, 255)
