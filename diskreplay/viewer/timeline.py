@@ -10,14 +10,14 @@ from diskreplay.drawing.scales import data_url, drawable, evenly
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
-from diskreplay.inspection.wording import plain
+from diskreplay.inspection.wording import dimension_names, plain
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 from diskreplay.viewer.listing import Listing
 
 _DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 512, 64, 32, 300
-_READ_STEPS, _BUCKETS, _PIECE_BYTES = 200_000, 1000, 4 << 20
+_NAMED, _READ_STEPS, _BUCKETS, _PIECE_BYTES = 4096, 200_000, 1000, 4 << 20
 _SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 2000
 
 
@@ -62,13 +62,11 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
 
 
 def _dimensions(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    """They go by `attrs["names"]` where that has a string for each, and otherwise by number."""
-    size = math.prod(axis or 0 for axis in snapshot.schema.codecs[name].field.shape or ())
-    given = snapshot.attrs.get("names")
-    names = given.get(name, []) if isinstance(given, dict) else []
-    fits = isinstance(names, list) and len(names) == size and all(type(n) is str for n in names)
-    shown = range(min(size, _DIMENSIONS))
-    return {"name": name, "size": size, "names": [names[i] if fits else str(i) for i in shown]}
+    shape = [axis or 0 for axis in snapshot.schema.codecs[name].field.shape or ()]
+    size = math.prod(shape)
+    # Naming every number of a point cloud would take longer than showing it.
+    names = dimension_names(snapshot.attrs, name, shape if size <= _NAMED else [_DIMENSIONS])
+    return {"name": name, "size": size, "names": names[:_DIMENSIONS]}
 
 
 def _faults(listing: Listing, place: int) -> list[dict[str, Any]]:

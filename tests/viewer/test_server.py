@@ -66,7 +66,7 @@ def test_a_spike_shows_in_a_long_episode_of_interleaved_streams(serve, tmp_path)
 def test_attrs_that_do_not_fit_are_ignored(serve, tmp_path, fps):
     with writer(tmp_path / "store") as buffer:
         buffer.add(a=np.zeros(2), b=np.zeros(2), c=np.zeros(2))
-        buffer.attrs.update(fps=fps, names={"a": ["x"], "b": ["x", {}], "c": "xy"})
+        buffer.attrs.update(fps=fps, names={"a": ["x"], "b": {"x": 0, "y": 1}, "c": "xy"})
     found = serve(tmp_path / "store")("episode", id=0)
     assert found["fps"] is None
     assert [track["names"] for track in found["tracks"]["signals"]] == [["0", "1"]] * 3
