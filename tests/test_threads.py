@@ -32,6 +32,7 @@ def workers(monkeypatch):
 def filled(new, compress):
     buffer = new(fields={"obs": Field(compress=compress)})
     film, steps = frames(range(31), 0, SHAPE), np.arange(30)
+    film ^= np.random.default_rng(0).integers(0, 2, SHAPE, np.uint8)
     buffer.extend(obs=film[:-1], next_obs=film[1:], reward=steps / 2, done=steps % 11 == 10)
     buffer.write([3, 29], reward=[7.0, 8.0])
     return buffer

@@ -16,7 +16,7 @@ INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
 _COPY_BYTES = 128 << 10  # Up to this, copying rows costs less than listing their addresses.
 _PREDICTED_BYTES = 8 << 10  # Smaller images are read faster all in one call, with no predictor.
-_LARGE_BYTES = 64 << 10
+_LARGE_BYTES, _LARGE_BATCH_BYTES = 64 << 10, 32 << 20
 _VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
@@ -174,21 +174,28 @@ class FixedArray(Codec):
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         """Only for compressed values: the gather kernel copies the others itself."""
-        values = reading.empty(gathered.real.shape + self.shape, self.dtype)
-        self.fill(values, gathered, reading)
-        return reading.array(values)
-
-    def fill(self, values: Array, gathered: Gathered, reading: Reading) -> None:
-        """Small values arrive now, and zeros where there is none. Large ones come at the end."""
         from diskreplay.fields.heap import expand, pad_spans
 
-        if self.scheme or self.size >= _LARGE_BYTES:
-            values[~gathered.real] = 0
-            targets = values.reshape(-1, *self.shape)
-            reading.packed.append(Packed(self.scheme, self.places(gathered), targets, self.unpack))
+        values = reading.empty(gathered.real.shape + self.shape, self.dtype)
+        spans = gathered.columns[0].reshape(-1, 2)
+        if self._one_by_one(spans):
+            self.fill(values, gathered, reading)
         else:
-            spans = expand(gathered.columns[0].reshape(-1, 2), self.size, reading)
-            pad_spans(spans, values.ctypes.data, self.size)
+            pad_spans(expand(spans, self.size, reading), values.ctypes.data, self.size)
+        return reading.array(values)
+
+    def _one_by_one(self, spans: Array) -> bool:
+        """All in one call is quicker, until the memory that it needs on the way is large."""
+        from diskreplay.fields.heap import any_predicted
+
+        is_large = self.size >= _LARGE_BYTES and self.size * len(spans) >= _LARGE_BATCH_BYTES
+        return is_large or bool(self.scheme and any_predicted(spans))
+
+    def fill(self, values: Array, gathered: Gathered, reading: Reading) -> None:
+        """Have each of this field's values decoded into its place, at the end of the read."""
+        values[~gathered.real] = 0
+        targets = values.reshape(gathered.real.size, *self.shape)
+        reading.packed.append(Packed(self.scheme, self.places(gathered), targets, self.unpack))
 
     def places(self, gathered: Gathered) -> list[tuple[int, ...]]:
         return list(map(tuple, gathered.columns[0].reshape(-1, 2).tolist()))

@@ -13,11 +13,11 @@ import zstandard
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
 from diskreplay.fields.images import predictor
 from diskreplay.storage.layout import MAX_ROW_BYTES, Array
-from diskreplay.storage.native import address_of, copy, inner, kernel, zero
+from diskreplay.storage.native import address_of, copy, inner, kernel, load8, zero
 from diskreplay.threads import SHARE_BYTES, in_runs
 
 MAGIC = zstandard.FRAME_HEADER
-_PREDICTED = b"P"
+_PREDICTED, _PREDICTED_BYTE = b"P", ord("P")
 _GOOD_RATIO = 8
 _WRONG_SIZE = "a stored value does not have the size of its array"
 _NOTHING = np.empty((0, 4), np.int64)
@@ -47,6 +47,15 @@ def compress(value: Array, predict: bool = False) -> Array:
         residuals = _contexts.thorough.compress(predictor.residuals(value).data)
         packed = min(packed, _PREDICTED + residuals, key=len)
     return np.frombuffer(packed, np.uint8) if len(packed) < len(raw) else raw
+
+
+@kernel
+def any_predicted(spans: Array) -> bool:
+    """Whether any value may be residuals, which `expand` does not undo."""
+    for index in range(len(spans)):
+        if spans[index, 1] and load8(spans[index, 0]) == _PREDICTED_BYTE:
+            return True
+    return False
 
 
 def expand_into(target: Array, address: int, length: int, predict: bool) -> None:

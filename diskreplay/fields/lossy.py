@@ -163,6 +163,9 @@ class Lossy(FixedArray):
             return frames
         return [frames[item * len(real) :][: len(real)] for item, real in enumerate(gathered.real)]
 
+    def _one_by_one(self, spans: Array) -> bool:
+        return True
+
     def places(self, gathered: Gathered) -> list[tuple[int, ...]]:
         """Each packet's span, then the check. Sorted, the frames of a group come in order."""
         *spans, checks, _ = gathered.columns

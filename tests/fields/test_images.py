@@ -9,7 +9,7 @@ import torch
 import zstandard
 from PIL import Image
 
-from diskreplay import CorruptStoreError, Field, ReplayBuffer, SchemaError, inspection
+from diskreplay import CorruptStoreError, Field, ReplayBuffer, SchemaError, inspection, mix
 from diskreplay.fields.lossy import Frame
 from tests.fields.footage import (
     SCHEMES,
@@ -238,10 +238,30 @@ def test_other_arrays_are_stored_as_the_release_stored_them(tmp_path):
     assert b'"features":[]' in (tmp_path / "s" / "state").read_bytes()
 
 
-@pytest.mark.parametrize("shape", [(65, 67, 3), (300, 300, 4)])
-def test_a_garbled_large_value_is_reported(tmp_path, shape):
+def test_a_very_large_batch_of_other_arrays(tmp_path):
+    depth = photographs((256, 256)).astype(np.uint16) * 9
+    depth[1] = np.random.default_rng(0).integers(1 << 16, size=(256, 256))  # It does not shrink.
     with store(tmp_path / "s", True) as buffer:
-        buffer.add(obs=np.resize(photographs((65, 67, 3)), shape))
+        buffer.extend(obs=depth)
+        ids = np.arange(256) % 4
+        assert np.array_equal(buffer.read(ids)["obs"], depth[ids])
+
+
+def test_stores_with_and_without_the_predictor_mix(tmp_path):
+    film = photographs((65, 67, 3))
+    with store(tmp_path / "a", True) as packed, store(tmp_path / "b", False) as raw:
+        packed.extend(obs=[film[0], 0 * film[0] + 7])
+        raw.extend(obs=film[1:])
+        for both in (mix([packed, raw]), mix([raw, packed])):
+            whole = both[:]
+            assert len(np.unique(whole["obs"].sum(axis=(1, 2, 3)))) == 5
+            for id, image in zip(whole.ids, whole["obs"], strict=True):
+                assert np.array_equal(both.read([id])["obs"][0], image)
+
+
+def test_garbled_residuals_are_reported(tmp_path):
+    with store(tmp_path / "s", True) as buffer:
+        buffer.add(obs=photographs((65, 67, 3))[0])
         chunk = buffer.store.reader.current.table.chunk_of(0)
         np.memmap(chunk.path, offset=chunk.heap_offset)[2:12] = 255
         with pytest.raises(CorruptStoreError):
