@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, looking, repairing, revising, viewing
+from diskreplay.cli import copying, looking, mirroring, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
 from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
 
@@ -32,8 +32,9 @@ def diskreplay() -> None:
     """
 
 
-for _command in (*looking.COMMANDS, *revising.COMMANDS, *repairing.COMMANDS, *copying.COMMANDS):
-    diskreplay.add_command(_command)
+for _module in (looking, revising, repairing, copying, mirroring):
+    for _command in _module.COMMANDS:
+        diskreplay.add_command(_command)
 diskreplay.add_command(viewing.view)
 
 

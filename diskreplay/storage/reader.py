@@ -30,6 +30,9 @@ from diskreplay.storage.statefile import (
 )
 from diskreplay.storage.table import Table, Version
 
+INCOMING = ".incoming"
+"""Marks a folder whose first copy is not whole yet."""
+
 
 def holds_store(folder: Path) -> bool:
     """Whether a store was ever made in this folder, which must exist."""
@@ -37,7 +40,7 @@ def holds_store(folder: Path) -> bool:
     has_chunks = any(chunk_number(name) is not None for name in os.listdir(folder))
     if os.path.lexists(folder / STATE_FILE):
         return True
-    if has_chunks:
+    if has_chunks and not os.path.lexists(folder / INCOMING):
         raise CorruptStoreError(f"{folder / STATE_FILE} is missing")
     return False
 
@@ -172,7 +175,7 @@ class Reader:
             if state.uuid != (self._uuid or state.uuid):
                 raise CorruptStoreError(f"{self.folder} was replaced by another store; reopen it")
             if before and before.generation != state.generation:
-                # On an overlay, a new writer goes on in a copy of the last chunk: map that.
+                # On an overlay, a new writer or a push goes on in a copy of the last chunk.
                 self._chunks = {n: c for n, c in self._chunks.items() if n < before.cursor.chunk}
             before = state
             try:
