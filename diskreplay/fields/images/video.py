@@ -37,7 +37,7 @@ class Encoder:
             "preset": "veryfast",
             "tune": "zerolatency,fastdecode,psnr",
             "forced-idr": "1",
-            "x264-params": f"qp={quantiser}:keyint=infinite:scenecut=0:ref=1:subme=6:trellis=1",
+            "x264-params": f"qp={quantiser}:keyint=infinite:scenecut=0:ref=1",
         }
         self._converter = VideoReformatter()
         self._count = 0
