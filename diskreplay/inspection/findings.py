@@ -1,9 +1,11 @@
 """`Finding`: the rows and the episodes that have one kind of fault."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from diskreplay.inspection.wording import counted
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
@@ -29,10 +31,16 @@ class Finding:
                 self._firsts[episode] = min(id, self._firsts.get(episode, id))
         return self
 
-    def plain(self, message: str) -> dict[str, Any]:
-        """`episodes` has the id of every faulty one, and `first_ids` the first such row in each."""
+    @property
+    def rows(self) -> str:
+        return counted(self.count, "row")
+
+    def plain(self, message: str) -> Iterator[dict[str, Any]]:
+        """As `check` gives it, unless no row has the fault."""
+        if not self.count:
+            return
         episodes = sorted(self._firsts)
-        return {
+        yield {
             "kind": self.kind,
             "field": self.field,
             "count": self.count,
