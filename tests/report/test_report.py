@@ -194,6 +194,7 @@ def test_a_notebook_plays_an_episode_with_its_cameras_in_step(browser, tmp_path)
     assert frame.locator(".episode h3").inner_text() == "Episode 1"
     assert MARKUP in frame.locator(".episode").inner_text()
     assert frame.locator(".key").all_inner_texts() == ["<i>", "grip"]
+    assert frame.locator(".film img:visible").count() == 0
     frame.locator("input").fill("13")
     assert [c.evaluate(PIXEL)[0] for c in frame.locator("canvas").all()] == [113, 213]
     frame.locator("button").click()
