@@ -118,6 +118,5 @@ class Allocator:
         return spare
 
     def _make(self, number: int, template: Template) -> tuple[Chunk, system.Map]:
-        folder = self._folder_lock.folder()
-        writable = create_chunk(folder, number, self._uuid, template)
-        return Chunk(folder, number), writable
+        writable = create_chunk(self._folder_lock, number, self._uuid, template)
+        return Chunk(self._folder_lock.folder(cached=True), number), writable

@@ -1,9 +1,10 @@
 """Keeps out the writers that `flock` may not reach: those on other hosts, or other mounts.
 
-Each writer makes an empty file, its claim, and touches it every second. No clocks are compared:
-a newcomer watches the claim, and renames it if it stays still, which shuts its owner out.
+Each writer makes an empty file, its claim, and touches it every second. Clocks may differ, so a
+newcomer watches the claim, and deletes it if it stays still, which shuts its owner out.
 """
 
+import logging
 import os
 import re
 import socket
@@ -18,6 +19,8 @@ from diskreplay.errors import StoreLockedError
 from diskreplay.storage import mounts, system
 
 _TOUCH_SECONDS, _EXPIRY_SECONDS = 1.0, 15.0
+# A claim far older than any cache or usual difference of clocks is watched only briefly.
+_OLD_SECONDS, _BRIEF_SECONDS = 600.0, 2.5
 _EXPIRED = ".writer-expired"
 _NAME = re.compile(r"\.writer-(?P<scope>\w+)-[0-9a-f]{12}-(?P<host>[\w.-]*)", re.ASCII)
 
@@ -78,17 +81,32 @@ class Claim:
             threading.Thread(target=self._keep, name="diskreplay-claim", daemon=True).start()
 
     def _outwait(self, claims: list[re.Match[str]]) -> None:
-        deadline = time.monotonic() + _EXPIRY_SECONDS
+        """Raise if a claim is touched. Delete those that are not, and leave a mark of that."""
         seen = {claim: _touched(self._folder / claim[0]) for claim in claims}
+        if self._watch(seen, min(_BRIEF_SECONDS, _EXPIRY_SECONDS)):
+            newest = max(claims, key=seen.__getitem__)
+            if time.time() - seen[newest] < _OLD_SECONDS:
+                logging.getLogger("diskreplay").warning(
+                    "%s was left open by a writer on %s; waiting up to %g s for a sign of life",
+                    *(self._folder, newest["host"], _EXPIRY_SECONDS),
+                )
+                self._watch(seen, _EXPIRY_SECONDS - _BRIEF_SECONDS)
+        if any(seen.values()):
+            # Not one rename: NFS would let the owner go on touching the file by its old name.
+            os.close(system.open_file(self._folder / _EXPIRED, os.O_RDWR | os.O_CREAT))
+        for claim in claims:
+            (self._folder / claim[0]).unlink(missing_ok=True)
+
+    def _watch(self, seen: dict[re.Match[str], float], seconds: float) -> bool:
+        """Whether any claim is still there after that long."""
+        deadline = time.monotonic() + seconds
         while any(seen.values()) and time.monotonic() < deadline:
             time.sleep(_TOUCH_SECONDS / 10)
             for claim, before in seen.items():
                 seen[claim] = _touched(self._folder / claim[0])
                 if seen[claim] not in (before, 0):
                     raise self._refusal(claim)
-        for claim in claims:
-            with suppress(FileNotFoundError):
-                (self._folder / claim[0]).replace(self._folder / _EXPIRED)
+        return any(seen.values())
 
     @contextmanager
     def taking_over(self) -> Iterator[bool]:
@@ -109,11 +127,11 @@ class Claim:
             with suppress(OSError):  # The writer finds out for itself, by `check`.
                 os.utime(self._path)
 
-    def check(self) -> None:
+    def check(self, *, cached: bool = False) -> None:
         """Raise `FileNotFoundError` if another writer has taken over."""
         if self._made:
-            # A network's client may answer a look from its cache, but not a change.
-            (os.lstat if self._scope == mounts.LOCAL else os.utime)(self._path)
+            # A network's client may answer a look from its cache; a change goes to the server.
+            (os.lstat if cached or self._scope == mounts.LOCAL else os.utime)(self._path)
 
     def stop(self) -> None:
         """Let the claim expire."""

@@ -113,5 +113,5 @@ class Committer:
                 else:
                     pins = state.checkpoints
                     unused = number not in chunks and not any(pin.holds(number) for pin in pins)
-                if unused:
-                    (folder / name).unlink(missing_ok=True)
+                if unused:  # Checked again: after a pause, the list may be of another's files.
+                    (self._folder_lock.folder() / name).unlink(missing_ok=True)

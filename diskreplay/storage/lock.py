@@ -63,12 +63,15 @@ class WriterLock:
                 )
             time.sleep(_PATIENCE_SECONDS / 20)
 
-    def folder(self) -> Path:
-        """The folder, for a write. Were it deleted, another store might have taken its path."""
+    def folder(self, *, cached: bool = False) -> Path:
+        """The folder, for a write. Were it deleted, another store might have taken its path.
+
+        With `cached`, a takeover may be noticed late, which saves a trip over the network.
+        """
         with suppress(FileNotFoundError):
             held = self._descriptor >= 0
             if held and os.path.samestat(os.lstat(self._path), os.fstat(self._descriptor)):
-                self.claim.check()
+                self.claim.check(cached=cached)
                 return self._folder
         message = (
             "The store or its lock file was moved, deleted or replaced while it was open, or a "

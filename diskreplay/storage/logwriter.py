@@ -110,7 +110,8 @@ class LogWriter:
     def _create(self, number: int, size: int) -> LogFile:
         size += -size % (system.HUGE_PAGE if size > system.HUGE_PAGE else system.PAGE)
         folder = self._folder_lock.folder()
-        self._memory = system.create_mapped(log_path(folder, number), size).bytes()
+        path = log_path(folder, number)
+        self._memory = system.create_mapped(path, size, self._folder_lock.folder).bytes()
         self._has_turned = True
         return LogFile(folder, number, self._uuid)
 

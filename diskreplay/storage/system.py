@@ -218,11 +218,18 @@ def create_file(
         unfinished.unlink(missing_ok=True)
 
 
-def create_mapped(path: Path, size: int, pieces: Iterable[tuple[int, bytes]] = ()) -> Map:
-    """Make a file that is to be filled through a map, and return the map."""
+def create_mapped(
+    path: Path, size: int, check: Callable[[], object], pieces: Iterable[tuple[int, bytes]] = ()
+) -> Map:
+    """Make a file that is to be filled through a map, and return the map.
+
+    `check` raises if another writer has taken over. One that does so later deletes the unfinished
+    file, so this never replaces a file of that writer's.
+    """
     maps = []
 
     def prepare(descriptor: int) -> None:
+        check()
         if mounts.type_of(path.parent) in (mounts.BTRFS, mounts.ZFS):
             # ZFS, and Btrfs in older kernels, want free room for any write through a map. So see
             # that there is some, for this file and the one before. Their own count of it lags.

@@ -2,7 +2,6 @@
 
 import mmap
 from functools import lru_cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from xxhash import xxh64_intdigest
 from diskreplay.storage import sealed, system
 from diskreplay.storage.chunk import chunk_path, metadata_ranges
 from diskreplay.storage.layout import Layout
+from diskreplay.storage.lock import WriterLock
 
 PADDING = 32 << 10
 """A file is padded by up to this much, if it then ends with a whole huge page."""
@@ -93,8 +93,9 @@ def template_for(layout: Layout, schema: bytes, slots: int, heap_size: int) -> T
     return Template(header | entries, metadata)
 
 
-def create_chunk(folder: Path, number: int, uuid: str, template: Template) -> system.Map:
+def create_chunk(lock: WriterLock, number: int, uuid: str, template: Template) -> system.Map:
     """Make an empty chunk, with its blocks reserved. Returns a writable map of it."""
     header = sealed.seal({"uuid": uuid, "chunk": number, **template.header})
     pieces = [(0, header), *template.metadata]
-    return system.create_mapped(chunk_path(folder, number), template.header["size"], pieces)
+    path = chunk_path(lock.folder(), number)
+    return system.create_mapped(path, template.header["size"], lock.folder, pieces)

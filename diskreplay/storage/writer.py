@@ -26,6 +26,8 @@ from diskreplay.storage.table import Table, Version, follow_episodes
 F = TypeVar("F", bound=Callable[..., Any])
 # Evicted chunks wait for a commit. Past both of these, the next write makes that commit itself.
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
+# In sequence numbers, so that a commit which the old writer was about to write never counts.
+_TAKEOVER_LEAD = 1 << 20
 
 
 class Priorities(Protocol):
@@ -281,7 +283,7 @@ class Writer:
         if self._closed:
             raise ClosedError(f"{self.reader.folder} is closed")
         self._refuse_reentry()
-        self._folder_lock.folder()
+        self._folder_lock.folder(cached=True)
         if failure := self._committer.failure:
             self._needs_care = True
             message = f"a commit failed ({failure.strerror}); reopen the store to write again"
@@ -319,7 +321,10 @@ class Writer:
             else:
                 state = replace(state, writer=before.writer, history=before.history)
             with self._folder_lock.claim.taking_over() as expired:
-                self._restart(past_chunk(state, self.reader.current.table) if expired else state)
+                if expired:
+                    state = past_chunk(state, self.reader.current.table)
+                    self._committer.file.sequence += _TAKEOVER_LEAD
+                self._restart(state)
             self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:

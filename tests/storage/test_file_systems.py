@@ -2,11 +2,14 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import time
+import uuid
 from contextlib import suppress
 
 import numpy as np
@@ -15,8 +18,9 @@ import pytest
 import diskreplay
 from diskreplay import CorruptStoreError, StoreLockedError
 from diskreplay.inspection.overview import info
-from diskreplay.storage import allocator, claim, native, reader, system
-from diskreplay.storage.lock import has_writer
+from diskreplay.storage import allocator, claim, mounts, native, reader, system
+from diskreplay.storage.lock import StoreMovedError, has_writer
+from diskreplay.storage.statefile import read_state_file
 from tests.storage.stores import (
     fork,
     ids_at,
@@ -183,6 +187,71 @@ def test_a_paused_writer_that_was_taken_over_can_do_no_harm(hosts, tmp_path, sho
     assert status_of(child) == 0
     buffer.close()
     assert ids_at(tmp_path / "server/store") == list(range(10))
+
+
+@pytest.mark.parametrize("new_writer_works", [False, True])
+def test_a_writer_that_is_paused_just_after_any_check_of_its_claim_does_no_harm(
+    in_memory, no_timed_commits, monkeypatch, new_writer_works
+):
+    def take_over():
+        with opened(path) as new:
+            if new_writer_works:
+                new.extend(rows(len(new), 150))
+                new.label(0, good=True)
+                new.checkpoint("mine")
+            # The files as a kill would leave them.
+            expected.update(ids=ids_in(new), state=(path / "state").read_bytes())
+        if not new_writer_works:
+            (path / "state").write_bytes(expected["state"])
+        expected["writer"] = read_state_file(path).state.writer
+
+    def check_and_pause(self, **options):
+        check(self, **options)
+        if self is old_claim and next(checks) == pause_at:
+            take_over()
+
+    check, old_claim = claim.Claim.check, None
+    monkeypatch.setattr(claim.Claim, "check", check_and_pause)
+    monkeypatch.setattr(claim, "_EXPIRY_SECONDS", 0)
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(mounts, "lock_scope", lambda _: uuid.uuid4().hex)
+    monkeypatch.setattr(allocator.Allocator, "order", lambda *_: None)  # So one thread does it all.
+    for pause_at in itertools.count():
+        path, checks, expected = in_memory / str(pause_at), itertools.count(), {}
+        with suppress(StoreMovedError), opened(path) as old:
+            old.extend(rows(0, 2))
+            old.add_field("score", diskreplay.Field("f4", ()))
+            old.end_episode()
+            old_claim = old.store.writer._folder_lock.claim
+            old.write(0, score=1)
+            old.extend(rows(2, 60))
+            old.commit()
+            old_claim = None
+        if not expected:
+            break
+        assert read_state_file(path).state.writer == expected["writer"]
+        assert ids_at(path) == expected["ids"]
+        if new_writer_works:
+            with opened(path) as buffer:
+                buffer.restore("mine")
+                assert buffer.episode_table()["good"][0]
+    assert pause_at > 8
+
+
+def test_a_claim_in_a_restored_folder_is_outwaited_briefly_if_old_and_with_a_word_if_not(
+    store, tmp_path, short_claims, monkeypatch, caplog
+):
+    monkeypatch.setattr(claim, "_BRIEF_SECONDS", 0.05)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(mounts, "lock_scope", lambda _: "elsewhere")
+        killed_after(lambda: (buffer := opened(store), buffer.extend(rows(0, 9))))
+    for age in (3600, 0):
+        copy = shutil.copytree(store, tmp_path / str(age))
+        os.utime(*copy.glob(".writer-*"), (time.time() - age,) * 2)
+        with opened(copy) as buffer:
+            buffer.extend(rows(9, 20))
+        assert ids_at(copy) == list(range(20)) and not list(copy.glob(".writer*"))
+        assert ("waiting up to 0.5 s" in caplog.text) == (age == 0)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
