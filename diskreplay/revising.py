@@ -1,5 +1,6 @@
 """Checks revisions of a store's rows and episodes, and hands them to the writer."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.schema import Schema
+from diskreplay.sampling.bitmap import all_within
 from diskreplay.storage import edits
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.layout import MAX_IDS, Array
@@ -34,12 +36,13 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
         schema, keys, kept = store.schema_of(table), ids.reshape(-1), None
         if not fields:
             raise SchemaError("write needs a field, as in write(ids, reward=values)")
-        if len(keys) and (keys - first).view(np.uint64).max() >= end - first:
+        if not all_within(keys, first, end):
             _refuse_mixed(keys)
             kept = (keys >= first) & (keys < end)
             keys = keys[kept]
         changes = []
-        for name, given in _leaves(schema, fields):
+        is_flat = fields.keys() <= schema.codecs.keys()
+        for name, given in fields.items() if is_flat else _leaves(schema, fields):
             values = _fitted(_writable(schema, name), given, ids.shape)
             changes.append(Change(Kind.FIELD, name, keys, values if kept is None else values[kept]))
         if len(keys) and changes:
@@ -99,8 +102,7 @@ def _fitted(codec: FixedArray, given: Any, rows: tuple[int, ...], one: bool = Tr
         )
     values = cast(values, codec.dtype, codec.name, round_integers=codec.round_integers)
     values = values if values.shape == shape else np.broadcast_to(values, shape)
-    count = values.size if not codec.shape else int(np.prod(rows, dtype=int))
-    return np.ascontiguousarray(values).reshape(count, *codec.shape)
+    return np.ascontiguousarray(values).reshape(math.prod(rows), *codec.shape)
 
 
 def add_field(store: Store, name: str, field: Field, fill: Any) -> None:

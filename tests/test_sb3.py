@@ -79,6 +79,19 @@ def assert_equal(got, expected, tolerance=0):
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("stack", [1, 3])
+def test_collecting_goes_on_in_a_dropped_episode(tmp_path, stack):
+    envs, options = make_envs(actions=CONTINUOUS, stack=stack), {"frame_stack": stack}
+    first = make_model(envs, tmp_path / "store", SAC, options).learn(20)
+    store = first.replay_buffer.store
+    store.drop_episodes([0, 19])
+    first.learn(5, reset_num_timesteps=False)
+    assert store.store.reader.latest().end == 25 and store.shift(20, 0) == -1
+    store.drop_episodes(24)
+    first.replay_buffer.close()
+    assert len(draw(make_model(envs, tmp_path / "store", SAC, options).learn(99))["dones"]) == 400
+
+
 def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
     model = make_model(make_envs(), tmp_path / "store").learn(40)
     store = model.replay_buffer.store

@@ -41,7 +41,7 @@ NONE = -1
 # of its REVISED_FIELD records, which end with a place of 0; or 0.
 FIRST_ID, END_ID, GAMMA, REVISED = range(4)
 # `count` pointers, from that of id `first`, lead to newer values. Where one is 0 or missing, the
-# value is at `fill` if that is not 0, and otherwise in the row.
+# value is at `fill` if that is not 0, and otherwise in the row. A negative one holds the value.
 REVISED_FIELD = np.dtype(
     [(n, "i8") for n in ("place", "size", "pointers", "first", "count", "fill")]
 )
@@ -213,6 +213,16 @@ def _revised_field(sources: Array, source: int, op: Array) -> int:
 
 
 @inner
+def _newest(at: int, id: int, stored: int) -> int:
+    """The address of a row's value, given that of its field's record."""
+    field = _revised_at(at)
+    pointer: int = field.pointers + 8 * (id - field.first)
+    newer = load64(pointer) if U(id - field.first) < U(field.count) else 0
+    older: int = field.fill if field.fill else stored
+    return pointer if newer < 0 else newer if newer else older
+
+
+@inner
 def _redirect(
     sources: Array, op: Array, slots: Array, rows: Array, items: Array, spans: Array, cold: bool
 ) -> None:
@@ -222,21 +232,24 @@ def _redirect(
         origin = _revised_at(at).pointers - 8 * _revised_at(at).first
         for item in range(len(anchors)):
             prefetch(origin + 8 * rows[_ID, U(anchors[item]), item])
+        if op[KIND] == ONE_VALUE and not cold:
+            for item in range(len(anchors)):
+                spans[item] = _newest(at, rows[_ID, U(anchors[item]), item], spans[item])
+                prefetch(spans[item])
+            return
     for item in range(len(anchors) if at or len(sources) > 1 else 0):
         source = items[_SOURCE, item]
         at = _revised_field(sources, source, op) if len(sources) > 1 else at
-        field, follows = _revised_at(at), op[PLACES + 2 * source + 1] == IN_FOLLOWER
+        follows = op[PLACES + 2 * source + 1] == IN_FOLLOWER
         for step in range(steps if at else 0):
             index, slot = U(item * steps + step), anchors[item] + slots[U(op[SLOTS] + step)]
             if spans[index]:
                 slot = items[_AFTER, item] if follows and slot == items[_LAST, item] + 1 else slot
-                place = (rows[_ID, U(slot), U(item)] & (MAX_IDS - 1)) - field.first
-                newer = load64(field.pointers + 8 * place) if U(place) < U(field.count) else 0
-                older = field.fill if field.fill else spans[index]
-                spans[index] = newer if newer else older
-                if cold:
-                    will_need(newer, op[SIZE] if newer else 0)
-                prefetch(newer)
+                newest = _newest(at, rows[_ID, U(slot), U(item)] & (MAX_IDS - 1), spans[index])
+                if cold and newest != spans[index] and op[SIZE] > 4:
+                    will_need(newest, op[SIZE])
+                spans[index] = newest
+                prefetch(newest)
 
 
 @inner

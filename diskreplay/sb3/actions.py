@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import SchemaError
-from diskreplay.sb3.frames import read_arrays
 from diskreplay.storage.statefile import STATE_FILE
 
 _ROWS, _ROUNDING = 1024, 1e-3
@@ -36,8 +35,9 @@ def warn_of_unscaled(store: ReplayBuffer, space: spaces.Space[Any]) -> None:
     """Any other store shows it only by its values, of which some are read."""
     _, first, end = store.store.reader.latest()
     if isinstance(space, spaces.Box) and first < end:
-        ids = np.arange(first, end, 1 + (end - first) // _ROWS)
-        largest = np.abs(read_arrays(store.steps(keys="action"), ids)["action"]).max()
+        query = store.steps(keys="action").query
+        rows = query.present(np.arange(first, end, 1 + (end - first) // _ROWS))
+        largest = np.abs(query.read(rows, output="numpy")["action"]).max(initial=0)
         if largest > 1 + _ROUNDING:
             warnings.warn(
                 f"{store.path} holds an action of size {largest:.3g}, but {_ADVICE}", stacklevel=3

@@ -222,7 +222,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         terminated = [ended and not timeout for ended, timeout in ends]
         if self._frames:
             ended = np.logical_or(terminated, truncated)
-            obs, next_obs = self._frames.newest(store, self._view(), obs, next_obs, ended)
+            obs, next_obs = self._frames.newest(store, obs, next_obs, ended)
         row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)} | self._extras(infos)
         row["action"] = action.reshape(self._envs + (self.action_space.shape or ()))[()]
         if count == 1:

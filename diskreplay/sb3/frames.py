@@ -61,12 +61,10 @@ class Frames:
         """The last stacks of each environment whose episode goes on."""
         self._moment: object = None
 
-    def newest(
-        self, store: ReplayBuffer, view: View, obs: Any, next_obs: Any, ended: Array
-    ) -> list[Any]:
+    def newest(self, store: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
         """The frames to store for one step. It cuts the episodes that were reset with no flag."""
         if self._moment != _moment(store):
-            self._open = _read_open(store, view, self.stackings)
+            self._open = _read_open(store, store.steps(self._depth, "zeros"), self.stackings)
         split = [
             map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
             for stacks in (obs, next_obs)
@@ -111,6 +109,8 @@ def _read_open(store: ReplayBuffer, view: View, stackings: Any) -> dict[int, lis
     lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
     if not lasts:
         return {}
-    stored = flatten(read_arrays(view, np.array(list(lasts.values())))["next_obs"])
+    with view.query.locked():  # Not as items of the view: a dropped episode goes on too.
+        rows = view.query.pick(view.query.follow()[0], np.array(list(lasts.values())))
+    stored = flatten(view.query.read(rows, output="numpy")["next_obs"])
     stacks = {key: stored[key] for key in flatten(stackings)}
     return {stream: _bytes(stacks, index) for index, stream in enumerate(lasts)}

@@ -1,11 +1,10 @@
 """Decides how large each chunk is, and makes the next one off the caller's thread."""
 
 import os
-import threading
-from contextlib import suppress
 from typing import NamedTuple
 
 from diskreplay.storage import sealed, system
+from diskreplay.storage.background import Spare
 from diskreplay.storage.chunk import Chunk, chunk_path
 from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import WriterLock
@@ -66,16 +65,13 @@ class Allocator:
     def __init__(self, folder_lock: WriterLock, state: State, layout: Layout) -> None:
         self._folder_lock, self._uuid, self._layout = folder_lock, state.uuid, layout
         self._schema = sealed.encode(state.schema)
-        # Not `Thread.join`: once interrupted, it takes a running thread for a finished one.
-        self._making = threading.Lock()
-        self._order: object = None
-        self._spare: tuple[Chunk, system.Map] | None = None
+        self._spare: Spare[tuple[Chunk, system.Map]] = Spare()
 
     def take(
         self, number: int, capacity: int | None, demand: Demand, needed: int
     ) -> tuple[Chunk, system.Map]:
         """The chunk `number`, with `needed` heap bytes at least, and a writable map of it."""
-        spare = self._wait()
+        spare = self._spare.take()
         if spare and spare[0].heap_size >= needed:
             assert spare[0].number == number
             return spare
@@ -93,29 +89,14 @@ class Allocator:
     def order(
         self, number: int, capacity: int | None, demand: Demand, finished: list[object]
     ) -> None:
-        """Start making the chunk `number`. `finished` is emptied then too: unmapping is slow."""
+        """Start making the chunk `number`, and letting go of what is `finished`."""
         size = plan_chunk(self._layout.size, capacity, demand)
         template = template_for(self._layout, self._schema, *size)
-
-        def make() -> None:
-            # If it fails now, `take` tries again and its caller gets the error.
-            with self._making, suppress(OSError):
-                if self._order is make:
-                    self._spare = self._make(number, template)
-            finished.clear()
-
-        self._order = make
-        with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
-            threading.Thread(target=make, name="diskreplay-chunk", daemon=True).start()
+        self._spare.order(lambda: self._make(number, template), finished)
 
     def discard(self) -> None:
-        if spare := self._wait():
+        if spare := self._spare.take():
             chunk_path(self._folder_lock.folder(), spare[0].number).unlink(missing_ok=True)
-
-    def _wait(self) -> tuple[Chunk, system.Map] | None:
-        with self._making:
-            spare, self._spare, self._order = self._spare, None, None
-        return spare
 
     def _make(self, number: int, template: Template) -> tuple[Chunk, system.Map]:
         folder = self._folder_lock.folder()

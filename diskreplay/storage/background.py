@@ -1,16 +1,18 @@
-"""The thread that commits every few seconds, and closes a writer that nobody holds any more."""
+"""The writer's threads: one commits every few seconds, and others make the next files."""
 
 import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Generic, TypeVar
 
+T = TypeVar("T")
 _COMMIT_SECONDS = 2.0
 _CLOSE_SECONDS, _EXIT_SECONDS = 10.0, 1.0
 
 
 class Background:
-    """Calls `commit` again and again until it is stopped.
+    """Calls `commit` again and again until it is stopped, and closes a writer that nobody holds.
 
     A signal handler or the collector may run while its thread holds a lock that this thread
     needs. So no wait here is endless, and orders go by the one queue that is safe to use there.
@@ -51,3 +53,32 @@ class Background:
             commit()
         if order == "close":
             close()
+
+
+class Spare(Generic[T]):
+    """A file that is made ahead of its use, off the caller's thread."""
+
+    def __init__(self) -> None:
+        # Not `Thread.join`: once interrupted, it takes a running thread for a finished one.
+        self._making = threading.Lock()
+        self._order: object = None
+        self._made: T | None = None
+
+    def order(self, make: Callable[[], T], finished: list[object]) -> None:
+        """`finished` is emptied then too: unmapping is slow."""
+
+        def run() -> None:
+            # If it fails now, the caller tries again later and gets the error.
+            with self._making, suppress(OSError):
+                if self._order is run:
+                    self._made = make()
+            finished.clear()
+
+        self._order = run
+        with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
+            threading.Thread(target=run, name="diskreplay-file", daemon=True).start()
+
+    def take(self) -> T | None:
+        with self._making:
+            made, self._made, self._order = self._made, None, None
+        return made

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from diskreplay.storage import system
 from diskreplay.storage.layout import Array
 
-FILE_SHIFT = 40
+FILE_SHIFT = 36
 """A position in the log has the number of its file above this bit, and an offset below."""
 OFFSET = (1 << FILE_SHIFT) - 1
 _NAME = re.compile(r"revisions-(\d{8,18})\.bin")
@@ -21,6 +21,8 @@ _CHECK = struct.Struct("<Q")
 # The values' check, `after`, `end`, count, size of a value, generation, name length, kind, flags.
 _HEADER = struct.Struct("<QQQQQIHBB")
 _NAME_AT = _CHECK.size + _HEADER.size
+_CACHED_BYTES = 256 << 10
+_new = tuple.__new__  # Half the cost of a named tuple's own, which each small write would pay.
 
 
 class Kind(IntEnum):
@@ -76,7 +78,7 @@ class Entry(NamedTuple):
 
     def is_intact(self) -> bool:
         """Whether the values match their checksum. All else was checked as it was read."""
-        return xxh3_64_intdigest(self.change.values.reshape(-1).data) == self.check
+        return xxh3_64_intdigest(self.change.values.data) == self.check
 
 
 def log_path(folder: Path, number: int) -> Path:
@@ -126,23 +128,33 @@ class LogFile:
         name = str(data[offset + _NAME_AT : offset + _NAME_AT + length], "utf-8", "replace")
         keys: Array = np.ndarray(count, np.int64, data, keys_at)
         values: Array = np.ndarray((count, size), np.uint8, data, values_at)
-        stamp = Stamp(after, end, generation, bool(flags & 1), bool(flags & 2))
-        return Entry(Change(kind, name, keys, values), stamp, check, values_at, stop)
+        stamp = _new(Stamp, (after, end, generation, flags & 1 > 0, flags & 2 > 0))
+        change = _new(Change, (kind, name, keys, values))
+        return _new(Entry, (change, stamp, check, values_at, stop))
 
     def put(self, memory: Array, offset: int, change: Change, stamp: Stamp) -> None:
         """Write an entry through `memory`, a writable map of this file."""
         kind, name, keys, values = change
-        text, data, count = name.encode(), memory.data, len(keys)
-        keys_at = offset + _NAME_AT + _padded(len(text))
-        values_at = keys_at + 8 * count
-        stop = values_at + values.nbytes
-        data[offset + _NAME_AT : offset + _NAME_AT + len(text)] = text
-        memory[keys_at:values_at] = keys.view(np.uint8)
-        memory[values_at:stop] = values.reshape(-1).view(np.uint8)
-        # Of the copy, since another thread may be changing the caller's array.
-        check, size = xxh3_64_intdigest(data[values_at:stop]), values.nbytes // max(count, 1)
+        text, count, size = name.encode(), len(keys), values.nbytes // max(len(keys), 1)
+        rest = text.ljust(_padded(len(text)), b"\0") + keys.tobytes()
+        data, values_at = memory.data, offset + _NAME_AT + len(rest)
         after, end, generation, last, with_rows = stamp
-        header = check, after, end, count, size, generation, len(text), kind, last | with_rows << 1
-        _HEADER.pack_into(data, offset + _CHECK.size, *header)
-        own = xxh3_64_intdigest(data[offset + _CHECK.size : values_at], self._seed)
-        _CHECK.pack_into(data, offset, own)
+        check, flags = _copy(values, data[values_at:]), last | with_rows << 1
+        head = (
+            _HEADER.pack(check, after, end, count, size, generation, len(text), kind, flags) + rest
+        )
+        data[offset + _CHECK.size : values_at] = head
+        _CHECK.pack_into(data, offset, xxh3_64_intdigest(head, self._seed))
+
+
+def _copy(values: Array, target: memoryview) -> int:
+    """Returns the checksum of the copy, since another thread may be changing the caller's array."""
+    if values.nbytes <= _CACHED_BYTES:
+        target[: values.nbytes] = data = values.tobytes()
+        return xxh3_64_intdigest(data)
+    check, source = xxh3_64(), values.reshape(-1).view(np.uint8)
+    for start in range(0, len(source), _CACHED_BYTES):
+        piece = np.asarray(target[start : min(start + _CACHED_BYTES, len(source))])
+        piece[:] = source[start : start + _CACHED_BYTES]
+        check.update(piece.data)
+    return check.intdigest()

@@ -34,11 +34,15 @@ DROPPED = ""
 OLDEST = -1
 """The last key of each save of priorities. Its value is the oldest id of that time."""
 _NONE = np.zeros(0, np.int64)
+INLINE, _SIGN = {1: "<u1", 2: "<u2", 4: "<u4"}, np.int64(-1 << 63)
 _DTYPES: dict[int, str] = {Kind.BOOL: "?", Kind.NUMBER: "<f8", Kind.DROPPED: "?"}
 
 
 class Pointers(NamedTuple):
-    """For each id from `first` on, the address of a field's newest value, or 0."""
+    """For each id from `first` on, the address of a field's newest value, or 0.
+
+    A value of 1, 2 or 4 bytes stands there itself, under a set sign bit, which saves a cache miss.
+    """
 
     first: int
     addresses: Array
@@ -130,8 +134,11 @@ class Replay:
         elif len(keys):
             size, start = values.shape[1], file.map.address + entry.offset
             places, top = keys - self.first, min(entry.stamp.end, limit) - self.first
-            addresses = np.arange(start, start + values.size, size) if size else 0 * keys
-            if places.view(np.uint64).max() >= max(top, 0):
+            if size in INLINE:
+                addresses = np.ndarray(len(keys), INLINE[size], values) | _SIGN
+            else:
+                addresses = np.arange(start, start + values.size, size) if size else 0 * keys
+            if not 0 <= places[places.view(np.uint64).argmax()] < top:  # Quicker than `max`.
                 kept = (places >= 0) & (places < top)
                 places, addresses = places[kept], addresses[kept]
             _, known, known_size, edited = self.newest.fields.get(name) or (0, _NONE, size, 0)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from diskreplay.errors import CorruptStoreError
+from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import system
+from diskreplay.storage.background import Spare
 from diskreplay.storage.entries import (
     FILE_SHIFT,
     OFFSET,
@@ -25,10 +26,10 @@ from diskreplay.storage.log import OLDEST, Log, Replay, joined
 from diskreplay.storage.native import address_of, copy, kernel
 from diskreplay.storage.table import Table, Version
 
-SMALLEST_FILE, _LARGEST_FILE = 64 << 10, 256 << 20
+SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 256 << 20
 SLACK = 1 << 20
 """The log is compacted once it holds twice the bytes that count, and this many more."""
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 1 << 20
 _NOWHERE = np.zeros(0, np.uint8)
 
 
@@ -36,7 +37,8 @@ _NOWHERE = np.zeros(0, np.uint8)
 def _fetch(addresses: Array, values: Array) -> None:
     size = values.shape[1]
     for row, address in enumerate(addresses):
-        copy(address_of(values) + row * size, address, size)
+        source = address_of(addresses) + 8 * row if address < 0 else address
+        copy(address_of(values) + row * size, source, size)
 
 
 def end_of_priorities(first: int) -> Change:
@@ -86,6 +88,7 @@ class LogWriter:
         """The whole calls so far."""
         self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
         self._memory = _NOWHERE
+        self._spare, self._spare_number = Spare[system.Map](), 0
         # As if it had turned, or writers that each make one revision would never compact.
         self._due_at, self._has_turned = SLACK, True
 
@@ -96,23 +99,39 @@ class LogWriter:
         spans, cursor, files = log.spans, log.cursor, log.files
         for change in changes:
             start, needed = cursor, change.bytes_needed()
-            if (cursor & OFFSET) + needed > len(self._memory):
+            if not spans or (cursor & OFFSET) + needed > len(self._memory):
                 start, held = next_file(cursor), sum(file.size for file in files.values())
-                size = min(held // 4, 2 * len(self._memory), _LARGEST_FILE)
-                size = max(size, needed, SMALLEST_FILE)
-                files = {**files, start >> FILE_SHIFT: self._create(start >> FILE_SHIFT, size)}
+                files = {
+                    **files,
+                    start >> FILE_SHIFT: self._turn(start >> FILE_SHIFT, needed, held),
+                }
             stamp = Stamp(cursor, end, self._generation, last and change is changes[-1], with_rows)
             files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, stamp)
             cursor = start + needed
             spans = joined(spans, start, cursor, bit_of(change.kind))
         return Log(spans, cursor, files, log.replay, end)
 
-    def _create(self, number: int, size: int) -> LogFile:
+    def _turn(self, number: int, needed: int, held: int) -> LogFile:
+        """Go on in a new file, and have the one after it made meanwhile if that takes long."""
+        if needed > OFFSET - system.HUGE_PAGE:
+            raise SchemaError(f"a call may revise {OFFSET + 1 >> 30} GiB of a field; use several")
+        finished: list[object] = [self._memory]
+        size = max(min(held // 4, 2 * len(self._memory), _LARGEST_FILE), needed, SMALLEST_FILE)
+        spare = self._spare.take()
+        map = spare if spare and spare.size >= needed else self._create(number, size)
+        if len(self._memory) >= SLOW_FILE <= size <= _LARGEST_FILE:
+            self._spare_number = number + 1
+            self._spare.order(lambda: self._create(number + 1, size), finished)
+        self._memory, self._has_turned = map.bytes(), True
+        return LogFile(self._folder_lock.folder(), number, self._uuid)
+
+    def _create(self, number: int, size: int) -> system.Map:
         size += -size % (system.HUGE_PAGE if size > system.HUGE_PAGE else system.PAGE)
-        folder = self._folder_lock.folder()
-        self._memory = system.create_mapped(log_path(folder, number), size).bytes()
-        self._has_turned = True
-        return LogFile(folder, number, self._uuid)
+        return system.create_mapped(log_path(self._folder_lock.folder(), number), size)
+
+    def discard(self) -> None:
+        if self._spare.take():
+            log_path(self._folder_lock.folder(), self._spare_number).unlink(missing_ok=True)
 
     def is_due(self, version: Version) -> bool:
         """Whether compacting would free half of the log's disk, or of its readers' pointers."""
@@ -137,7 +156,7 @@ class LogWriter:
         assert old
         if faults := old.faults(of=REVISIONS):  # The copies would get checksums of their own.
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
-        log, self._memory = Log((), old.cursor, old.files, Replay(first)), _NOWHERE
+        log = Log((), old.cursor, old.files, Replay(first))
         for change in live_changes(version):
             log = self.append(log, [change], end, True)
         kept = {number: file for number, file in log.files.items() if number not in old.files}

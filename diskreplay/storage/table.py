@@ -65,8 +65,9 @@ class Table:
         return bool(self.edition and self.edition[1])
 
     def with_log(self, log: Log) -> "Table":
-        rows = self.state, self.notes, self.extents, self.chunks, self.array.view()
-        return Table(*rows, log, self.edition)
+        table = object.__new__(Table)  # A frozen class's own `__init__` is slow for each write.
+        vars(table).update(vars(self), array=self.array.view(), log=log)
+        return table
 
     def starts(self, first: int) -> dict[int, int]:
         """For each stream, the last id before `first` that is known to have started an episode."""

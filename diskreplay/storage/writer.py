@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from threading import RLock
 from typing import Any, Protocol, TypeVar, cast
 
@@ -38,16 +38,18 @@ class Priorities(Protocol):
     def save(self, changes: list[Change], write: Callable[[list[Change]], None]) -> bool: ...
 
 
-def _call(method: F, lock: str = "log_lock") -> F:
+def _call(method: F, lock: str = "log_lock", quick: bool = False) -> F:
     """Make a method one write: if it fails or is interrupted, the writer recovers.
 
-    Not a context manager, which an interrupt can leave half entered.
+    Not a context manager, which an interrupt can leave half entered. A `quick` one leaves it
+    to the next commit to notice that the folder has gone.
     """
 
     @wraps(method)
     def guarded(self: "Writer", *arguments: Any, **options: Any) -> Any:
         with self.lock, getattr(self, lock):
-            self._refuse_if_unfit()
+            if self._needs_care or self._busy or not quick:
+                self._refuse_if_unfit()
             try:
                 self._busy = True
                 self._finish_earlier_calls()
@@ -64,8 +66,8 @@ def _call(method: F, lock: str = "log_lock") -> F:
     return cast(F, guarded)
 
 
-def _call_without_log(method: F) -> F:
-    return _call(method, "lock")
+_quick_call = partial(_call, quick=True)
+_call_without_log = partial(_call, lock="lock")
 
 
 class Writer:
@@ -89,6 +91,7 @@ class Writer:
         self._background_error: Exception | None = None
         reader.stop_following()
         self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
+        self._log_writer = LogWriter(folder_lock, reader.current.table)
         self._recover(opening=True)
 
     def append(self, staging: Staging, highest_stream: int) -> int:
@@ -111,13 +114,13 @@ class Writer:
             self._busy = False
         return end
 
-    @_call
+    @_quick_call
     def revise(self, changes: Sequence[Change]) -> None:
         """Make the changes, all or none. The state must list revisions, by `edits.revise`."""
         log, end = self._tidy_log(), self.reader.current.end
         self._use_log(self._log_writer.append(log, changes, end, True))
 
-    @_call
+    @_quick_call
     def append_revised(self, staging: Staging, highest: int, changes: Sequence[Change]) -> int:
         """`append`, along with changes to the new rows."""
         self.chunk_writer.allow_stream(highest)
@@ -137,7 +140,7 @@ class Writer:
         if last and changes and log:
             turned = self.chunk_writer.table is not self.reader.current.table
             self._log_writer.log = log
-            self.chunk_writer.use(self.chunk_writer.table.with_log(log))
+            self.chunk_writer.table = self.chunk_writer.table.with_log(log)
             self._live[LIVE_CHANGES] += 1  # Before the end, which a reader would take alone.
             self._publish(end, turned)
         elif last:
@@ -149,10 +152,13 @@ class Writer:
         log_writer = self._log_writer
         self._show_log()
         if log_writer.is_due(self.reader.current):
-            if self.reader.current.table.state.contents.log_files() - log_writer.log.files.keys():
-                self._commit(self._stage(self._rows_only()))  # The last has not freed them yet.
+            committed = self.reader.current.table.state.contents.log_files()
+            is_lagging = committed - log_writer.log.files.keys()  # The last are not freed yet.
             self._use_log(log_writer.compacted(self.reader.current))
-            self.background.hurry()
+            if is_lagging:
+                self._commit(self._stage(self._rows_only()))
+            else:
+                self.background.hurry()
         return log_writer.log
 
     def _use_log(self, log: Log) -> None:
@@ -161,7 +167,9 @@ class Writer:
 
     def _show_log(self) -> None:
         if (log := self._log_writer.log) is not self.chunk_writer.table.log:
-            self._set_table(self.chunk_writer.table.with_log(log))
+            self.chunk_writer.table = table = self.chunk_writer.table.with_log(log)
+            self.reader.current = table.version(self.reader.current.end)
+            self._live[LIVE_CHANGES] += 1
 
     @_call
     def append_pieces(
@@ -262,13 +270,17 @@ class Writer:
         """It can be done again, should it be interrupted."""
         self.background.stop()
         with suppress(OSError):
-            self.chunk_writer.allocator.discard()
+            self._discard_spares()
         with self._committer.lock:
             self._folder_lock.release()
         self.reader.close()
         self._live = no_live_words()
         self._log_writer = LogWriter(self._folder_lock, self.reader.current.table)
         self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
+
+    def _discard_spares(self) -> None:
+        self.chunk_writer.allocator.discard()
+        self._log_writer.discard()
 
     def _refuse_reentry(self) -> None:
         if self._busy:
@@ -307,7 +319,7 @@ class Writer:
         Unsaved priorities wait for a later commit, so that this one works on a full disk.
         """
         with self.log_lock:
-            self.chunk_writer.allocator.discard()
+            self._discard_spares()
             with self._committer.lock:
                 self._folder_lock.folder()
                 self.reader.load()
@@ -323,7 +335,7 @@ class Writer:
             self._failed = False
 
     def _restart(self, state: State, layout: Layout | None = None) -> None:
-        self.chunk_writer.allocator.discard()
+        self._discard_spares()
         state = replace(state, log=state.log and next_file(state.log), writing=True)
         commit = self._stage(state.in_next_generation())
         # Before the commit: whether or not that lands, recovery must not use the old layout.

@@ -123,7 +123,7 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
     create, slow = allocator.create_chunk, [True]
 
     def create_slowly(*arguments):
-        if threading.current_thread().name == "diskreplay-chunk" and slow and slow.pop():
+        if threading.current_thread().name == "diskreplay-file" and slow and slow.pop():
             time.sleep(0.1)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.2)
@@ -138,7 +138,7 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
             time.sleep(5)
         signal.signal(signal.SIGINT, before)
         buffer.extend(rows(len(buffer), 60))
-        wait_until(lambda: "diskreplay-chunk" not in {thread.name for thread in own_threads()})
+        wait_until(lambda: "diskreplay-file" not in {thread.name for thread in own_threads()})
     assert ids_at(store) == list(range(60))
 
 
@@ -218,7 +218,7 @@ def test_the_collector_may_drop_a_handle_while_a_lock_that_it_needs_is_held(stor
     def work():
         buffer = opened(store)
         buffer.add(row(0))
-        with buffer.store.writer.chunk_writer.allocator._making:
+        with buffer.store.writer.chunk_writer.allocator._spare._making:
             del buffer
             gc.collect()
         wait_until(lambda: not held(store / "lock"))

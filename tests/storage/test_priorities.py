@@ -68,7 +68,7 @@ def test_the_disk_holds_what_changed_and_stays_bounded(new, no_timed_commits):
         used.append(sum(file.stat().st_size for file in buffer.path.glob("revisions-*")))
         assert priorities_of(reader) == priorities_of(buffer)
         if count == 3:
-            assert buffer.store.reader.current.table.log.spans[-1].stop % 2**40 < 1 << 16
+            assert buffer.store.reader.current.table.log.spans[-1].stop % 2**36 < 1 << 16
     assert max(used) < 2.5e6
     assert priorities_of(ReplayBuffer(buffer.path, mode="r")) == priorities_of(buffer)
 

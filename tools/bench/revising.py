@@ -1,7 +1,9 @@
 """Writing to old rows, reading them, the disk that this takes, labels, and saving priorities."""
 
+import os
 import time
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +41,35 @@ def hidden_states(folder: Path) -> None:
     plain, revised = (filled(folder / name, 50_000, hidden=("f4", 512)) for name in "cd")
     revised.write(np.arange(50_000), hidden=np.ones(512, "f4"))
     views = [buffer.sequences(64, keys="hidden") for buffer in (plain, revised)]
-    batch = views[0].sample(32)
-    write = partial(revised.write, plain.shift(batch.ids[:, None], range(64)), batch)
     reads = {"sample": partial(views[0].sample, 32), "revised": partial(views[1].sample, 32)}
-    times = race(reads) | race({"write": write}, seconds=0.5)
+    batch = views[0].sample(32)
+    ids = cycle([plain.shift(reads["sample"]().ids[:, None], range(64)) for _ in range(999)])
+
+    def write() -> None:
+        revised.write(next(ids), batch)
+
+    times = race(reads, rounds=5) | race({"write, back to back": write}, seconds=1, rounds=5)
+    turns = [(time.sleep(0.03), timed(reads["sample"]), timed(write))[1:] for _ in range(150)]
+    read, written = np.median(turns, axis=0)
+    times |= {"sample, in steps of 30 ms: median": read, "write, in those steps: median": written}
+    times["write, in those steps: mean"] = np.mean(turns, axis=0)[1]
+    revised.close()
+    times |= floors(folder / "floor", batch["hidden"])
     show("32 x 64 hidden states of 512 float32", times)
     verdict("revised over unrevised", times["revised"] / times["sample"], at_most=1.25)
-    verdict("write over sample", times["write"] / times["sample"], at_most=2)
+    verdict("median write over sample, in steps", written / read, at_most=2)
+    verdict(
+        "write over sample, back to back", times["write, back to back"] / times["sample"], at_most=2
+    )
+
+
+def floors(path: Path, values: np.ndarray, count: int = 50) -> dict[str, float]:
+    """What it takes to put these bytes in a plain file, with no checksum."""
+    with open(path, "wb", buffering=0) as file:
+        cached = timed(lambda: [file.write(values.data) for _ in range(count)]) / count
+        synced = timed(partial(os.fdatasync, file.fileno())) / count
+    path.unlink()
+    return {"a plain file's write": cached, "the same, and its share of a sync": cached + synced}
 
 
 def disk(folder: Path) -> None:
@@ -82,7 +106,7 @@ def priorities(folder: Path) -> None:
         def step() -> None:
             waits.append(timed(lambda: buffer.add(reward=0.0, done=False)))
             started = time.perf_counter()
-            view.update(view.sample(32).ids, RNG.random(32))
+            view.update(view.sample(256).ids, RNG.random(256))
             waits.append(time.perf_counter() - started)
 
         step()

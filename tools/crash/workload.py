@@ -70,7 +70,7 @@ def small_chunks() -> Iterator[None]:
     """Have chunks and log files change every few calls, and silence random rows' warnings."""
     with (
         patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)),
-        patch.multiple(logwriter, SMALLEST_FILE=1, SLACK=0),
+        patch.multiple(logwriter, SMALLEST_FILE=1, SLOW_FILE=1, SLACK=0),
         patch.object(priorities, "PIECE", 8),
         warnings.catch_warnings(),
     ):
