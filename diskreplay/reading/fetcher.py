@@ -24,7 +24,7 @@ from diskreplay.reading.unpacking import unpack
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.table import FIRST_ID, Table, Version
 from diskreplay.storage.verify import verify_rows
-from diskreplay.threads import SHARE_BYTES, spread, threads_for
+from diskreplay.threads import SHARE_BYTES, in_runs
 
 BY_LINKS = np.empty((0, 0), np.int64)
 """The `found` of a program that needs no index."""
@@ -205,7 +205,7 @@ class Fetcher:
         ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
         block = program.block(len(ids), ahead)
         memory = allocate(block.size)
-        if block.size > SHARE_BYTES and task == kernel.READ and threads_for(block.size) > 1:
+        if block.size >= 2 * SHARE_BYTES and task == kernel.READ:
             status = self._gather_in_parts(table, sources, block, ids, found, memory)
         else:
             ops, own = block.ops, program.own
@@ -224,16 +224,15 @@ class Fetcher:
         self, table: Array, sources: Array, block: Block, ids: Array, found: Array, memory: Array
     ) -> int:
         """Each thread fills in a run of the items. Returns the status of the first bad one."""
-        threads, faults = threads_for(block.size), []
-        step = -(-len(ids) // threads)
+        faults = []
 
-        def read(start: int) -> None:
-            part = ids[start : start + step], found[:, start : start + step].copy()
-            arguments = block.ops_from(start), block.slots, *part, self.program.own, memory
+        def read(run: slice) -> None:
+            part = ids[run], found[:, run].copy()
+            arguments = block.ops_from(run.start), block.slots, *part, self.program.own, memory
             if status := self._paging.run(gather, table, sources, *arguments, kernel.READ):
-                faults.append(status + 4 * start)
+                faults.append(status + 4 * run.start)
 
-        spread(read, range(0, len(ids), step), threads)
+        in_runs(read, len(ids), block.size)
         return min(faults, default=kernel.FINE)
 
     def _verify(self, versions: Sequence[Version], ids: Array, found: Array) -> None:

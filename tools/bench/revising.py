@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -100,19 +101,25 @@ def labels(folder: Path) -> None:
 
 
 def priorities(folder: Path) -> None:
-    with filled(folder / "priorities", 10**7) as buffer:
-        view, waits = buffer.prioritized(), []
+    def longest_wait(buffer: ReplayBuffer, *calls: Callable[[], object]) -> float:
+        view, waits, drawn = buffer.prioritized(), [], []
 
         def step() -> None:
-            waits.append(timed(lambda: buffer.add(reward=0.0, done=False)))
-            started = time.perf_counter()
-            view.update(view.sample(256).ids, RNG.random(256))
-            waits.append(time.perf_counter() - started)
+            waits.append(timed(lambda: drawn.append(view.sample(256).ids)))
+            waits.append(timed(partial(view.update, drawn.pop(), RNG.random(256))))
+            waits.extend(map(timed, calls))
 
         step()
+        waits.clear()
         race({"step": step}, seconds=10, rounds=1)
-        print(f"\nA prioritized writer of 10M rows, through 20 s of commits ({len(waits):,} calls)")
-        verdict("longest call, in ms", 1e3 * max(waits[2:]), at_most=20)
+        return max(waits)
+
+    with filled(folder / "priorities", 10**7) as buffer:
+        writer = longest_wait(buffer, partial(buffer.add, reward=0.0, done=False))
+    with ReplayBuffer(folder / "priorities", mode="r", output="numpy") as buffer:
+        times = {"a writer": writer, "a reader, which commits nothing": longest_wait(buffer)}
+    show("The longest call in 20 s of prioritized training on 10M rows", times)
+    verdict("the writer's, in ms", 1e3 * writer, at_most=20)
 
 
 def main(folder: Path) -> None:
