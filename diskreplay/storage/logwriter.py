@@ -91,6 +91,8 @@ class LogWriter:
         self._spare, self._spare_number = Spare[system.Map](), 0
         # As if it had turned, or writers that each make one revision would never compact.
         self._due_at, self._has_turned = SLACK, True
+        # Loads the kernel now: a child forked while the committing thread did so could hang.
+        _fetch(np.zeros(0, np.int64), np.zeros((0, 1), np.uint8))
 
     def append(
         self, log: Log, changes: Sequence[Change], end: int, last: bool, with_rows: bool = False
