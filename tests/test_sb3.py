@@ -407,6 +407,7 @@ def test_a_mirrored_run_goes_on_where_its_store_is_gone(tmp_path, same_path):
     shared, path = tmp_path / "shared", tmp_path / "node" / "replay"
     options = {"mirror": shared / "replay"}
     model = make_model(make_envs(), path, options=options).learn(40)
+    shared.mkdir()
     model.save(shared / "model")
     model.save_replay_buffer(shared / "buffer")
     saved = model.replay_buffer.store[:]["obs"]
