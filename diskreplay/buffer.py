@@ -17,9 +17,8 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
 from diskreplay.kinds import ViewKinds
-from diskreplay.mirroring.folder import Folder
+from diskreplay.mirroring import transfer
 from diskreplay.mirroring.mirror import Mirror
-from diskreplay.mirroring.transfer import place_of, send
 from diskreplay.reading.batch import as_rows
 from diskreplay.reading.offsets import Offsets
 from diskreplay.sampling.query import Part, Query
@@ -286,10 +285,10 @@ class ReplayBuffer(View, ViewKinds[View]):
             CorruptStoreError: What would be sent is damaged.
             OSError: `target` is full, or cannot be reached.
         """
-        place, uuid = place_of(target), self.store.reader.latest().table.state.uuid
+        uuid = self.store.reader.latest().table.state.uuid
         if self.store.writer:
             self.commit()  # So that no loss of power here leaves the copy ahead.
-        send(Folder(self.path), place, uuid=uuid, progress=progress)
+        transfer.push(self.path, target, uuid=uuid, progress=progress)
 
     def verify(self) -> None:
         """Check every checksum, those of checkpoints included.

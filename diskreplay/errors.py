@@ -29,6 +29,10 @@ class ClosedError(DiskReplayError, ValueError):
     """The handle was used after `close`."""
 
 
+class NotLocalError(DiskReplayError, ValueError):
+    """A URL was given where a store needs a local folder."""
+
+
 class DatasetError(DiskReplayError, ValueError):
     """A dataset cannot be imported or exported."""
 

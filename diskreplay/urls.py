@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from diskreplay.errors import NotLocalError
+
 _URL = re.compile(r"[a-z][\w+.:-]*://", re.I)
 _FLATTENED_URL = re.compile(r"[a-z][\w+.-]+:/", re.I)  # What `Path` makes of one.
 # A password may hold any character; over HTTP, a token may stand where the user's name does.
@@ -34,7 +36,7 @@ def redact(text: str, url: str) -> str:
 def local_path(path: str | os.PathLike[str]) -> Path:
     """The path of a store. Given a URL, `Path` would make a local folder named `s3:`."""
     if is_url(text := os.fspath(path)) or _FLATTENED_URL.match(text):
-        raise ValueError(
+        raise NotLocalError(
             f"{redact(text, text)} is a URL, and a store needs a local folder; give the URL, as "
             "a string, to mirror= or to diskreplay.pull(url, folder)"
         )

@@ -1,24 +1,22 @@
 """The commands that keep a copy of a store elsewhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import click
 
 from diskreplay.cli.terminal import say
-from diskreplay.urls import local_path
+from diskreplay.errors import NotLocalError
 
 
-def _send(source: str, target: str, local: str) -> tuple[str, str]:
-    from diskreplay.mirroring.transfer import place_of, send
-
+@contextmanager
+def _usage() -> Iterator[None]:
     try:
-        local_path(local)
-        places = place_of(source), place_of(target)
-    except ValueError as error:
-        raise click.UsageError(f"PATH must be a local folder. {error}.") from None
-    try:
-        send(*places, progress=True)
-    except ImportError as error:
-        raise click.ClickException(str(error)) from None
-    return places[0].name, places[1].name
+        yield
+    except NotLocalError:
+        raise click.UsageError("PATH must be a local folder, not a URL.") from None
+    except (ImportError, ValueError) as error:
+        raise click.UsageError(f"{error}.") from None
 
 
 @click.command()
@@ -35,7 +33,11 @@ def push(path: str, target: str) -> None:
       diskreplay push run.replay /shared/run.replay
       diskreplay push run.replay s3://bucket/run
     """
-    say("Pushed {} to {}".format(*_send(path, target, local=path)))
+    from diskreplay.mirroring import transfer
+
+    with _usage():
+        transfer.push(path, target, progress=True)
+    say(f"Pushed {path} to {transfer.place_of(target).name}")
 
 
 @click.command()
@@ -50,7 +52,11 @@ def pull(source: str, path: str) -> None:
     Example:
       diskreplay pull s3://bucket/run run.replay
     """
-    say("Pulled {} to {}".format(*_send(source, path, local=path)))
+    from diskreplay.mirroring import transfer
+
+    with _usage():
+        transfer.pull(source, path, progress=True)
+    say(f"Pulled {transfer.place_of(source).name} to {path}")
 
 
 COMMANDS = [push, pull]

@@ -32,6 +32,10 @@ from diskreplay.storage.statefile import MAX_STATE_BYTES, STATE_FILE
 _KEY = re.compile(r"state\.(\d{1,18})|\w+-\w+\.\w+\.(\d{1,18})\.[0-9a-f]{32}")
 
 
+class UploadedError(DiskReplayError):
+    """The place holds a store's plain files, as another tool would upload them."""
+
+
 class Listing(NamedTuple):
     """The sizes of the copy's objects, and the push that added each."""
 
@@ -88,20 +92,31 @@ class Bucket:
         with suppress(FileNotFoundError):
             self.call(lambda system, root: system.rm_file(f"{root}/{key}"))
 
-    def listing(self) -> Listing:
-        found, listing = [], Listing({}, {})
+    def _sizes(self) -> dict[str, int]:
+        found = []
         with suppress(FileNotFoundError):
             self.call(lambda system, root: system.invalidate_cache())
             found = self.call(lambda system, root: system.ls(root, detail=True))
-        for entry in found:
-            key = entry["name"].rpartition("/")[2]
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in found}
+
+    def download(self, folder: Path) -> None:
+        """The plain files of a store that was uploaded."""
+
+        def fetch(key: str) -> None:
+            self.call(lambda system, root: system.get_file(f"{root}/{key}", str(folder / key)))
+
+        in_threads(fetch, [key for key in self._sizes() if key == STATE_FILE or is_ours(key)])
+
+    def listing(self) -> Listing:
+        listing = Listing({}, {})
+        for key, size in self._sizes().items():
             if key == STATE_FILE or is_ours(key):
-                raise DiskReplayError(
+                raise UploadedError(
                     f"{self.name} holds a store that was not pushed there, and is left as it is; "
-                    "download its files with the tool that uploaded them"
+                    "it can be pulled, but pushes and mirrors need another place"
                 )
             if match := _KEY.fullmatch(key):
-                listing.sizes[key], listing.pushes[key] = entry["size"], int(match[1] or match[2])
+                listing.sizes[key], listing.pushes[key] = size, int(match[1] or match[2])
         return listing
 
     def _read(self, listing: Listing) -> "BucketSource | None":

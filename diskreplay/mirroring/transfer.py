@@ -1,13 +1,15 @@
 """`push` and `pull`, which are one transfer in its two directions."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from diskreplay import urls
 from diskreplay.errors import CorruptStoreError, DiskReplayError
-from diskreplay.mirroring.bucket import Bucket
+from diskreplay.mirroring.bucket import Bucket, UploadedError
 from diskreplay.mirroring.folder import Folder
 from diskreplay.mirroring.source import OvertakenError, Source
 
@@ -47,6 +49,16 @@ def send(source: Place, target: Place, *, uuid: str | None = None, progress: boo
     retrying(lambda: target.receive(take, progress))
 
 
+def push(
+    path: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    uuid: str | None = None,
+    progress: bool = False,
+) -> None:
+    send(Folder(urls.local_path(path)), place_of(target), uuid=uuid, progress=progress)
+
+
 def pull(
     source: str | os.PathLike[str], path: str | os.PathLike[str], *, progress: bool = False
 ) -> None:
@@ -55,7 +67,7 @@ def pull(
     If this is cut short, `path` is as it was, and the next call goes on from what had arrived.
 
     Args:
-        source: A folder, or the URL that a store was pushed to.
+        source: A folder, or a URL that a store was pushed or uploaded to.
         path: A new or empty folder, or an older copy of the same store.
         progress: Whether to draw a bar, if stderr is a terminal.
 
@@ -64,4 +76,12 @@ def pull(
         CorruptStoreError: What would be copied is damaged.
         OSError: `source` holds no store, or cannot be reached.
     """
-    send(place_of(source), Folder(urls.local_path(path)), progress=progress)
+    place, folder = place_of(source), Folder(urls.local_path(path))
+    try:
+        send(place, folder, progress=progress)
+    except UploadedError:
+        assert isinstance(place, Bucket)
+        disk = next(each for each in (folder.path, *folder.path.parents) if each.exists())
+        with tempfile.TemporaryDirectory(prefix=".diskreplay-download-", dir=disk) as plain:
+            place.download(Path(plain))
+            send(Folder(Path(plain)), folder, progress=progress)

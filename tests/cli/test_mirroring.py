@@ -11,5 +11,6 @@ def test_push_and_pull(run, store, tmp_path):
         copy.pop()
     assert "does not have" in run("push", store, tmp_path / "copy", status=1).err
     assert "local folder" in run("push", url, store, status=2).err
+    assert "local folder" in run("merge", store, "s3://bucket/x", status=1).err
     assert "No diskreplay store" in run("pull", f"{url}-2", tmp_path / "none", status=2).err
     assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.glob("*/*"))

@@ -117,6 +117,21 @@ def test_a_folder_copied_by_hand_is_another_job(tmp_path):
             b.push(tmp_path / "copy")
 
 
+def test_a_store_that_lost_pushed_rows_with_its_power_is_behind(tmp_path, target):
+    with opened(tmp_path / "store") as writer, opened(writer.path, mode="r") as reader:
+        writer.extend(rows(0, 5))
+        for name in ("mirrored", "plain"):
+            shutil.copytree(writer.path, tmp_path / name)
+        writer.extend(rows(5, 8))
+        reader.push(target)
+    with opened(tmp_path / "plain") as buffer:
+        buffer.extend(rows(50, 60))
+        with pytest.raises(DiskReplayError, match=REFUSED):
+            buffer.push(target)
+    with opened(tmp_path / "mirrored", mirror=target) as buffer:
+        assert buffer[:]["x"].tolist() == list(range(8))
+
+
 @ALSO_ON_S3
 @pytest.mark.parametrize("related", [True, False])
 def test_of_two_pushes_at_once_one_is_refused(tmp_path, target, monkeypatch, related):

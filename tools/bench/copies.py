@@ -148,7 +148,7 @@ def to_s3(path: Path, copy: Path, endpoint: str) -> None:
 
 def main(folder: Path, gigabytes: float = 1) -> None:
     path, copy, rows = folder / "store", folder / "copy", frame_rows()
-    with store(path, rows, int(gigabytes * 1e9) // FRAME) as buffer:
+    with store(path, rows, int(gigabytes * 1e9) // FRAME, detect_resets=False) as buffer:
         for _ in range(len(buffer) // 1000):  # Once round, so that its chunks are a ring's.
             buffer.extend(rows)
     print(f"A full ring of {folder_bytes(path) / 1e9:.2f} GB, cached")
