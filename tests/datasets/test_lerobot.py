@@ -28,13 +28,18 @@ def difference(got, expected):
     return np.abs(np.asarray(got, float) - expected).mean(axis=(1, 2, 3)).max()
 
 
-def write_video(path, pixels, fps=10):
+def write_video(path, pixels, fps=10, format="yuv420p", colours="ITU601", span="MPEG"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", fps, {"crf": "10", "bf": "2"})
         stream.height, stream.width = pixels.shape[1:3]
         for frame in pixels:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+            frame = av.VideoFrame.from_ndarray(frame, "rgb24")
+            frame = frame.reformat(format=format, dst_colorspace=colours, dst_color_range=span)
+            if not stream.codec_context.is_open:
+                stream.pix_fmt, stream.colorspace = format, frame.colorspace
+                stream.color_range = frame.color_range
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
 
 
@@ -116,6 +121,16 @@ def test_compress_overrides_and_keeps_the_decoded_frames(v2, tmp_path):
     assert np.array_equal(got["obs"]["images"]["top"][5:], expected)
 
 
+@pytest.mark.parametrize("compress", [None, False])
+@pytest.mark.parametrize(
+    "form", [("yuv420p", "ITU709", "MPEG"), ("yuv420p", "ITU601", "JPEG"), ("yuv444p",)]
+)
+def test_colours_are_right_however_a_video_holds_them(v2, tmp_path, form, compress):
+    write_video(video_of(v2, 1), frames(7), 10, *form)
+    got = Imported(v2, tmp_path, compress=compress)["obs"]["images"]["top"]
+    assert difference(got[5:], frames(7)) < 3.5
+
+
 def test_a_short_video_is_named(v2, tmp_path):
     write_video(video_of(v2, 1), frames(6))
     with pytest.raises(DatasetError, match=r"episode_000001.mp4 has frames for only 6 of the 7"):
@@ -133,6 +148,21 @@ def test_a_camera_that_an_episode_lacks_is_left_out(v2, tmp_path):
     got = Imported(v2, tmp_path)
     assert set(got["obs"]["images"]) == {"wrist"}
     assert f"{TOP!r}, whose video files are absent" in got.warnings
+
+
+def test_plain_keys_and_images_in_files_of_their_own(v2, tmp_path):
+    (v2 / "0.png").write_bytes(encoded(frames(1)[0], "PNG"))
+    edit_info(v2, features={"image": {"dtype": "image"}, "gone": {"dtype": "image"}})
+    for number, length in enumerate(LENGTHS):
+        image, gone = ([{"bytes": None, "path": name}] * length for name in ("0.png", "1.png"))
+        edit_steps(v2, number, state=np.ones(length), image=image, gone=gone)
+    got = Imported(v2, tmp_path)
+    assert got["obs"].keys() == {"image", "images", "state"}
+    assert np.array_equal(got["obs"]["image"][11], frames(1)[0])
+    assert "skipped the camera 'gone'" in got.warnings
+    edit_steps(v2, 1, image=[{"bytes": None, "path": __file__}] * 7)
+    with pytest.raises(DatasetError, match="leads out"):
+        Imported(v2, tmp_path)
 
 
 def playlist(root):
