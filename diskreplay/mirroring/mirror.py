@@ -1,8 +1,6 @@
 """`Mirror`: the copy that a writer starts from, and that a thread keeps up to date."""
 
-import atexit
 import errno
-import math
 import os
 import queue
 import threading
@@ -19,7 +17,7 @@ from diskreplay.storage import history
 from diskreplay.store import Store
 
 _FIRST_RETRY_SECONDS = 1.0
-_running: "weakref.WeakSet[Mirror]" = weakref.WeakSet()
+_running: set["Mirror"] = set()
 
 
 class Mirror:
@@ -75,35 +73,41 @@ class Mirror:
             finally:
                 self._is_pushing = False
 
+    def try_to_push(self) -> bool:
+        try:
+            if self._local.path.exists():  # A temporary folder often goes before the handle does.
+                self.push()
+        except Exception as error:
+            with suppress(Warning):  # Where warnings are errors, the thread must still go on.
+                warnings.warn(f"the push to {self.name} failed: {error}", stacklevel=1)
+            return False
+        return True
+
     def close(self) -> None:
+        _running.discard(self)
         self._orders.put("stop")
         self.push()
         self._thread.join()
 
-    def finish(self) -> None:
-        self._orders.put("last")
-        self._thread.join()
-
     def _run(self) -> None:
-        order, retry = "", math.inf
+        order, wait, retry = "", self._seconds, _FIRST_RETRY_SECONDS
         while order != "last":
             with suppress(queue.Empty):
-                order = self._orders.get(timeout=min(self._seconds, retry))
-            if order == "stop" or not self._local.path.exists():
+                order = self._orders.get(timeout=wait)
+            if order == "stop":
                 break
-            try:
-                self.push()
-                retry = math.inf
-            except Exception as error:
-                retry = _FIRST_RETRY_SECONDS if retry == math.inf else min(2 * retry, self._seconds)
-                with suppress(Warning):  # Where warnings are errors, the thread must still go on.
-                    warnings.warn(f"the push to {self.name} failed: {error}", stacklevel=1)
+            if self.try_to_push():
+                wait, retry = self._seconds, _FIRST_RETRY_SECONDS
+            else:
+                wait, retry = min(retry, self._seconds), 2 * retry
+        _running.discard(self)
 
 
-@atexit.register
-def _finish_all() -> None:
+def _push_all() -> None:
     for mirror in list(_running):
-        mirror.finish()
+        mirror.try_to_push()
 
 
+# `atexit` is too late: thread pools take no work by then, and S3's client needs one.
+threading._register_atexit(_push_all)  # type: ignore[attr-defined]  # noqa: SLF001
 os.register_at_fork(after_in_child=_running.clear)

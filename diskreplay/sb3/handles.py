@@ -42,7 +42,7 @@ def writer_for(
         if mirror and not (store.mirror and store.mirror.name == mirror.name):
             replaced, store.mirror = store.mirror, mirror.start(store.store)
             if replaced:
-                replaced.finish()
+                replaced.close()
     capacity = store.capacity
     if capacity != rows and (not len(store) or (capacity is not None and capacity < rows)):
         store.resize(rows)

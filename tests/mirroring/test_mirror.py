@@ -219,15 +219,17 @@ def test_no_call_waits_for_a_background_push(tmp_path, monkeypatch):
     assert held_at(url) == expected
 
 
-def test_a_handle_that_is_dropped_or_left_open_pushes_once_more(tmp_path, target):
-    opened(tmp_path / "store", mirror=target).extend(rows(0, 2))
+def test_a_handle_that_is_dropped_pushes_once_more(tmp_path):
+    opened(tmp_path / "store", mirror=tmp_path / "copy").extend(rows(0, 2))
     gc.collect()
-    wait_for(lambda: "diskreplay-mirror" not in [t.name for t in threading.enumerate()])
-    assert held_at(target)["x"] == [0, 1]
-    if not target.startswith("objects"):
-        program = f"buffer = diskreplay.ReplayBuffer('{tmp_path}/next', mirror='{target}')"
-        run_python("-c", f"import diskreplay; {program}; buffer.attrs['last'] = True")
-        assert held_at(target)["attrs"] == {"last": True}
+    wait_for((tmp_path / "copy").exists)
+    assert held_at(tmp_path / "copy")["x"] == [0, 1]
+
+
+def test_a_handle_that_is_left_open_pushes_at_exit(tmp_path, s3):
+    program = f"buffer = diskreplay.ReplayBuffer('{tmp_path}/store', mirror='{s3}')"
+    run_python("-c", f"import diskreplay, numpy; {program}; buffer.add(x=numpy.ones(500_000))")
+    assert held_at(s3)["x"] == [[1] * 500_000]
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), "60", None])
