@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.fields.field import is_bfloat16
 
+QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 _SHOWN_IDS = 30
 
 
@@ -60,6 +61,20 @@ def form(field: Mapping[str, Any]) -> str:
     """A field of `info`, as in `uint8[84, 84]`. A ragged axis is a star."""
     axes = ", ".join("*" if axis is None else str(axis) for axis in field["shape"] or ())
     return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
+
+
+def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str]:
+    """Those in `attrs["names"]`, for this field or the `X` of a `next_X`, or else the indices."""
+    names = attrs.get("names")
+    for key in (name, name.replace("next_", "", 1)) if isinstance(names, Mapping) else ():
+        if isinstance(given := attrs["names"].get(key), list) and len(given) == math.prod(shape):
+            return [str(part) for part in given]
+    return [", ".join(map(str, index)) for index in np.ndindex(*shape)]
+
+
+def indexed(name: str, dimension: str) -> str:
+    """As in `action[3]` and `state[elbow]`. A single number has no index."""
+    return f"{name}[{dimension}]" if dimension else name
 
 
 def compression(field: Mapping[str, Any]) -> str:
