@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,19 @@ class Hdf5File:
     def attrs(self, group: str = "", without: Collection[str] = ()) -> dict[str, Any]:
         """A group's attributes, as plain Python values."""
         with _reading(f"the attributes of {group or '/'!r}"):
-            attrs = h5py.AttributeManager(h5py.Group(self._open(group)))
-            return {name: _plain(attrs[name]) for name in attrs if name not in without}
+            node = self._open(group)
+            attrs = (h5py.h5a.open(node, index=n) for n in range(h5py.h5a.get_num_attrs(node)))
+            named = {attr.name.decode(errors="replace"): attr for attr in attrs}
+            return {n: _plain(self._attr(node, a)) for n, a in named.items() if n not in without}
+
+    @staticmethod
+    def _attr(node: Any, attr: Any) -> Any:
+        dtype = _dtype(attr.get_type().encode())
+        if dtype.kind not in "biuf" or attr.get_storage_size() != dtype.itemsize or attr.shape:
+            return h5py.Group(node).attrs[attr.name]
+        value = np.empty((), dtype)
+        attr.read(value, _memory_type(dtype))
+        return value
 
     def attr_names(self, group: str) -> list[str]:
         """The names of a group's attributes, which is quicker than reading them."""
@@ -137,12 +148,14 @@ class Hdf5File:
             self._refuse_outside_data(source, depth + 1)
 
     def _column(self, name: str, dataset: Any, path: str) -> Series:
-        settings, shape, dtype = dataset.get_create_plist(), dataset.shape, dataset.dtype
+        shape, dtype = dataset.shape, _dtype(dataset.get_type().encode())
+        settings = dataset.get_create_plist()
         layout = settings.get_layout()
         if layout == h5py.h5d.VIRTUAL or settings.get_external_count():
             self._refuse_outside_data(h5py.Dataset(dataset))
         chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else ()
-        if problem := self._problem(dataset, shape, dtype, chunks) or _missing_filter(settings):
+        problem = _missing_filter(settings) if chunks else None
+        if problem := problem or self._problem(dataset, shape, dtype, chunks):
             return Series.unreadable(name, problem)
 
         def read(start: int, stop: int) -> Array:
@@ -150,10 +163,13 @@ class Hdf5File:
                 if not shape or dtype.kind not in "biuf" or stop <= start:
                     whole = h5py.Dataset(dataset)
                     return np.asarray(whole[start:stop] if shape else [whole[()]])
-                values, space = np.empty((stop - start, *shape[1:]), dtype), dataset.get_space()
-                if values.size:
+                values = np.empty((stop - start, *shape[1:]), dtype)
+                memory = space = h5py.h5s.ALL
+                if values.size and values.shape != shape:
+                    memory, space = h5py.h5s.create_simple(values.shape), dataset.get_space()
                     space.select_hyperslab((start, *(0 for _ in shape[1:])), values.shape)
-                    dataset.read(h5py.h5s.create_simple(values.shape), space, values)
+                if values.size:
+                    dataset.read(memory, space, values, _memory_type(dtype))
                 return values
 
         if _may_hold_files(shape, dtype) and (frames := padded_frames(name, shape[0], read)):
@@ -184,6 +200,15 @@ class Hdf5File:
             if declared > 2 * max(written, self.path.stat().st_size):
                 return f"declares shape {shape}, most of which was never written"
         return None
+
+
+@lru_cache(1024)
+def _dtype(encoded: bytes) -> Any:
+    """h5py works a type out anew for each dataset, which for a bool costs more than a read."""
+    return h5py.h5t.decode(encoded).dtype
+
+
+_memory_type = lru_cache(1024)(h5py.h5t.py_create)
 
 
 def _missing_filter(settings: Any) -> str | None:

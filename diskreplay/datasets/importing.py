@@ -7,11 +7,12 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Literal
 
 from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.datasets.caching import Cache
 from diskreplay.datasets.columns import TEXT, top
 from diskreplay.datasets.files import is_array_file, open_file
 from diskreplay.datasets.finding import find_parts, split_of
@@ -83,9 +84,11 @@ def import_dataset(
     with (
         staged(Path(path).expanduser()) as draft,
         start_job(source, draft.parent, format, roles, skip, max_episode_steps) as (job, parts),
+        TemporaryFile(dir=job.scratch) as file,
     ):
+        cache = Cache(file)
         with segments_of(parts, job) as segments:
-            plan = find_fields(segments, job)
+            plan = find_fields(cache.fill(segments, job), job)
         fields = _declared(plan.forms, compress, job)
         with (
             ReplayBuffer(
@@ -94,7 +97,7 @@ def import_dataset(
             progress_bar("Importing", plan.rows, progress) as advance,
             segments_of(parts, job) as segments,
         ):
-            store(segments, plan, job, buffer, advance)
+            store(iter(cache) if cache.is_whole else segments, plan, job, buffer, advance)
             buffer.attrs.update(_rate(job.metadata) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
             for note in buffer.attrs["source"]["notes"]:

@@ -13,6 +13,7 @@ from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
 from diskreplay.storage.layout import Array
 
+_COMMIT_BYTES = 16 << 20
 Slab = dict[str, Array]
 
 
@@ -24,7 +25,7 @@ def store(
     advance: Callable[[int], None],
 ) -> None:
     """Append every segment's values of these fields, and close the episodes that no flag ends."""
-    open_steps = stored = 0
+    open_steps = stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
         for segment in segments:
             if open_steps and not segment.resumes:
@@ -42,6 +43,10 @@ def store(
                     lasts[-1] |= start + len(steps) == segment.length
                     plan.labels.add(segment, start + np.flatnonzero(lasts), stored)
                     plan.labels.flush(buffer)
+                unsynced += sum(values.nbytes for values in slab.values())
+                if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
+                    buffer.store.writing().background.hurry()
+                    unsynced = 0
                 start += len(steps)
                 advance(len(steps))
             stored += segment.length

@@ -1,6 +1,6 @@
 """A module for each format, with `matches(file)` and `read(file, job)`, and the choice of one.
 
-An import calls `read` twice: to learn the fields and count the steps, and then to store them. So
+An import may call `read` twice: to learn the fields and count the steps, and then to store them. So
 `read` should leave the reading of values to its columns, which are read in order.
 """
 

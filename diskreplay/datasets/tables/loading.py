@@ -4,6 +4,7 @@ import io
 import json
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,18 @@ class Table:
 
 def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
     """Parse the files, one after another. Folders named `key=value` under `root` give columns."""
-    with tempfile.TemporaryFile(dir=job.scratch) as file:
+    with (
+        tempfile.NamedTemporaryFile(dir=job.scratch, delete=False) as file,
+        ThreadPoolExecutor(1) as thread,
+    ):
         spool, edges, metadata, named, reading_before = Spool(file), [0], None, {}, job.reading
         for path in paths:
             job.reading = str(path.relative_to(root)) if root else reading_before
             names: set[str] = set()
-            for batch in _batches(path, spool.problems, job):
+            batches = _batches(path, spool.problems, job)
+            following = thread.submit(next, batches, None)
+            while (batch := following.result()) is not None:
+                following = thread.submit(next, batches, None)
                 metadata = metadata or batch.schema.metadata
                 if count := batch.num_rows:
                     found = _partitions(path, root, count) | leaves(batch, spool.gaps)

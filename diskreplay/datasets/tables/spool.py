@@ -3,6 +3,7 @@
 A table's length and types are known only once all of it has been parsed, and so it is parsed once.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import IO, Any
@@ -16,12 +17,11 @@ from diskreplay.storage.layout import Array
 Leaves = dict[str, Array | str | None]
 """A batch's columns: values, or why they cannot be imported, or None if all are missing."""
 
-_ALIGNMENT = 64
-
 
 @dataclass(frozen=True, slots=True)
 class _Piece:
     offset: int
+    count: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     """That of a row."""
@@ -30,7 +30,7 @@ class _Piece:
 
 
 class Spool:
-    """`add` every batch, then take the `columns`."""
+    """`add` every batch, then take the `columns`, which open the file again by its name."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.problems: dict[str, str] = {}
@@ -54,24 +54,22 @@ class Spool:
         self.edges.append(self.edges[-1] + count)
 
     def _write(self, values: Array) -> _Piece:
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset = self._file.tell()
         if values.dtype != TEXT:
             self._file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-            return _Piece(offset, values.dtype, values.shape[1:], "numbers")
+            return _Piece(offset, len(values), values.dtype, values.shape[1:], "numbers")
         is_text = isinstance(values[0], str)
         cells = [value.encode() for value in values] if is_text else values
         self._file.write(np.cumsum([0, *map(len, cells)], dtype=np.int64).data)
         self._file.write(b"".join(cells))
-        return _Piece(offset, TEXT, (), "text" if is_text else "bytes")
+        return _Piece(offset, len(values), TEXT, (), "text" if is_text else "bytes")
 
     def columns(self) -> Columns:
-        self._file.write(b"\0")  # An empty file cannot be mapped.
         self._file.flush()
-        data, edges = np.asarray(np.memmap(self._file, np.uint8, "r")), np.array(self.edges)
-        return {name: self._column(name, data, edges) for name in self._pieces}
+        edges = np.array(self.edges)
+        return {name: self._column(name, self._file.name, edges) for name in self._pieces}
 
-    def _column(self, name: str, data: Array, edges: Array) -> Series:
+    def _column(self, name: str, path: str, edges: Array) -> Series:
         pieces = self._pieces[name]
         forms = sorted({(piece.holds, piece.shape) for piece in pieces.values()})
         if name in self.problems or len(forms) != 1:
@@ -84,7 +82,7 @@ class Spool:
             dtypes.add(np.dtype(np.float32))
         dtype = np.result_type(*dtypes)
         if dtype.kind == "f" and any(
-            _is_rounded(_rows(data, piece, edges[at + 1] - edges[at]))
+            _is_rounded(_rows(path, piece, slice(0, piece.count)))
             for at, piece in pieces.items()
             if piece.dtype.kind in "iu"
         ):
@@ -94,10 +92,9 @@ class Spool:
         def read(start: int, stop: int) -> Array:
             parts = []
             for at in range(edges.searchsorted(start, "right") - 1, edges.searchsorted(stop)):
-                count = edges[at + 1] - edges[at]
-                rows = slice(max(start - edges[at], 0), min(stop - edges[at], count))
+                rows = slice(max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at])
                 if at in pieces:
-                    parts.append(_rows(data, pieces[at], count, rows).astype(dtype, copy=False))
+                    parts.append(_rows(path, pieces[at], rows).astype(dtype, copy=False))
                 else:
                     parts.append(np.full((rows.stop - rows.start, *shape), missing, dtype))
             empty = np.empty((0, *shape), dtype)
@@ -113,10 +110,14 @@ def _is_rounded(values: Array) -> bool:
     return bool(values.size) and max(-int(values.min()), int(values.max())) > 2**53
 
 
-def _rows(data: Array, piece: _Piece, count: int, rows: slice = slice(None)) -> Array:
+def _rows(path: str, piece: _Piece, rows: slice) -> Array:
+    count = rows.stop - rows.start
     if piece.holds == "numbers":
-        return np.ndarray((count, *piece.shape), piece.dtype, data, piece.offset)[rows]
-    ends = np.ndarray(count + 1, np.int64, data, piece.offset)[rows.start : rows.stop + 1].tolist()
-    blob = data[piece.offset + 8 * (count + 1) :].data
-    cells = [bytes(blob[start:stop]) for start, stop in pairwise(ends)]
+        size = math.prod(piece.shape)
+        offset = piece.offset + rows.start * size * piece.dtype.itemsize
+        return np.fromfile(path, piece.dtype, count * size, offset=offset).reshape(-1, *piece.shape)
+    ends = np.fromfile(path, np.int64, count + 1, offset=piece.offset + 8 * rows.start)
+    offset = piece.offset + 8 * (piece.count + 1) + ends[0]
+    blob = np.fromfile(path, np.uint8, ends[-1] - ends[0], offset=offset).data
+    cells = [bytes(blob[start:stop]) for start, stop in pairwise((ends - ends[0]).tolist())]
     return np.array([cell.decode() for cell in cells] if piece.holds == "text" else cells, TEXT)

@@ -1,0 +1,80 @@
+"""Small segments, kept in a scratch file from the first reading of a source for the second.
+
+Finding a short episode's arrays costs several times as much as reading them, so it is done once.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from diskreplay.datasets.columns import TEXT, Series
+from diskreplay.datasets.segments import Job, Segment
+from diskreplay.errors import DatasetError
+
+_MEAN_BYTES = 1 << 20
+_MOST_BYTES = 2 << 30
+
+
+class Cache:
+    """It holds all of a source's segments, or is of no use."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.is_whole = True
+        self._file = file
+
+    def fill(self, segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
+        """Pass the segments on, and keep them while they are small."""
+        for count, segment in enumerate(segments, 1):
+            room = min(count * _MEAN_BYTES, _MOST_BYTES) - self._file.tell()
+            if self.is_whole and not self._kept(segment, job, room):
+                self.is_whole = False
+                self._file.truncate(0)
+            yield segment
+
+    def _kept(self, segment: Segment, job: Job, room: int) -> bool:
+        length = segment.length
+        columns = {
+            name: column
+            for name, column in segment.columns.items()
+            if column.length == length and not column.problem
+            if name in ("terminated", "truncated") or not job.skips(name, column)
+        }
+        labels = {name: v for name, v in segment.labels.items() if isinstance(v, Series)}
+        every = [*columns.values(), *labels.values()]
+        if length * sum(c.row_bytes for c in every) > room or any(c.compress for c in every):
+            return False
+        try:
+            arrays = [c.read(0, length).astype(c.dtype, copy=False) for c in every]
+        except DatasetError:
+            return False  # That column may turn out not to be needed.
+        forms = [a.tolist() if a.dtype == TEXT else a.dtype.str for a in arrays]
+        plain = {name: v for name, v in segment.labels.items() if name not in labels}
+        shapes = [column.shape for column in every]
+        head = [segment.name, length, segment.resumes, plain, [*columns], [*labels], forms, shapes]
+        self._file.write(json.dumps(head, default=_plain).encode() + b"\n")
+        self._file.writelines(array.tobytes() for array in arrays if array.dtype != TEXT)
+        return True
+
+    def __iter__(self) -> Iterator[Segment]:
+        self._file.seek(0)
+        while line := self._file.readline():
+            name, length, resumes, plain, fields, labels, forms, shapes = json.loads(line)
+            every = list(map(self._column, [*fields, *labels], forms, shapes))
+            columns = dict(zip(fields, every, strict=False))
+            plain |= zip(labels, every[len(fields) :], strict=True)
+            yield Segment(name, length, columns, resumes, labels=plain)
+
+    def _column(self, name: str, form: str | list[str], shape: list[int]) -> Series:
+        if isinstance(form, list):
+            return Series.of(name, np.array(form, TEXT))
+        data = self._file.read(math.prod(shape) * np.dtype(form).itemsize)
+        return Series.of(name, np.frombuffer(data, form).reshape(shape))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
