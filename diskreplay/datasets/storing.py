@@ -25,6 +25,9 @@ def store(
     advance: Callable[[int], None],
 ) -> None:
     """Append every segment's values of these fields, and close the episodes that no flag ends."""
+    writer = buffer.store.writing()
+    # Compressed rows vary too much in size to make room for them ahead.
+    expected = 0 if any(form.compress for form in plan.forms.values()) else plan.rows
     open_steps = stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
         for segment in segments:
@@ -34,6 +37,7 @@ def store(
             start = 0
             for slab in _slabs(segment, plan.forms, thread):
                 steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+                writer.chunk_writer.expected_end = expected
                 buffer.extend(
                     nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
                 )
@@ -45,7 +49,7 @@ def store(
                     plan.labels.flush(buffer)
                 unsynced += sum(values.nbytes for values in slab.values())
                 if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
-                    buffer.store.writing().background.hurry()
+                    writer.background.hurry()
                     unsynced = 0
                 start += len(steps)
                 advance(len(steps))

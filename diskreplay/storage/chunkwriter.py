@@ -40,6 +40,8 @@ class ChunkWriter:
         table, first, end = version
         state = table.state
         self.allocator = Allocator(folder_lock, state, layout)
+        self.expected_end = 0
+        """The id that a long copy will reach, so that it gets a few large chunks."""
         self._layout = layout
         self._writable: system.Map | None = None
         self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
@@ -128,6 +130,8 @@ class ChunkWriter:
         needed, rows, end = place[append.NEEDED], place[append.SLOT], place[append.END]
         if needed > MAX_ROW_BYTES:
             raise SchemaError(f"a row may hold {MAX_ROW_BYTES} bytes at most, got {needed}")
+        # Not for all of them, since the size of a row is only an estimate.
+        pending = max(pending, (self.expected_end - end) * 3 // 4)
         demand = Demand(
             heap_per_row=place[append.HEAP_USED] / rows if rows else needed,
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
