@@ -25,6 +25,10 @@ DERIVED = "the episode ends"
 """The name of a flag that is not a key of the source."""
 
 _BOOL = np.dtype(bool)
+_WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1) | dict.fromkeys(
+    ("false", "no", "falsch", "faux", "falso"), 0
+)
+"""Flags as spreadsheets write them."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +147,8 @@ class Series:
             values = column.read(start, stop)
             if values.dtype == _BOOL:
                 return values
+            if values.dtype == TEXT:
+                values = np.array([_WORDS.get(text.lower(), text) for text in values], TEXT)
             flags: Array = values == 1
             wrong = np.flatnonzero(~flags & (values != 0))
             if len(wrong):

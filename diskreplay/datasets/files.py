@@ -25,6 +25,7 @@ _LOOKALIKES = {
     rb"PK.{28}(\[Content_Types|_rels/|docProps/|xl/|mimetype)": "a spreadsheet; save it as CSV",
     rb"\x93NUMPY": "a single .npy array; give the folder with all of them, or use numpy.savez",
     rb"\s*<": "a web page, which a failed download often leaves; fetch it again",
+    rb"\s*\[\s*\{": "one JSON list; save it as JSON Lines: to_json(orient='records', lines=True)",
     rb".{257}ustar": "a tar archive; unpack it first",
 }
 

@@ -13,11 +13,11 @@ from diskreplay.datasets.files import SAVE_ARRAYS, natural
 from diskreplay.datasets.npz import DAMAGE
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
-from diskreplay.datasets.segments import Job, listed
+from diskreplay.datasets.segments import SPLITS, Job, listed
 from diskreplay.errors import DatasetError
 
 _ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
-_SPLIT = re.compile(r"(?:^|[/_=-])(train|val|valid|validation|test|eval)(?:$|[/_.-])")
+_SPLIT = re.compile(rf"(?:^|[/_=-])({'|'.join(SPLITS)})(?:$|[/_.-])")
 _MAX_MEMBERS = 2_000_000
 
 

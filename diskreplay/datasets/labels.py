@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.datasets.columns import TEXT, Series
-from diskreplay.datasets.segments import Job, Segment
+from diskreplay.datasets.columns import TEXT, Series, top
+from diskreplay.datasets.segments import NAMES, Job, Segment
 from diskreplay.episodes.index import COLUMNS
 from diskreplay.storage.layout import Array
 
@@ -28,13 +28,21 @@ _OUTCOMES = [
 
 
 def with_usual_labels(segment: Segment, facts: dict[str, Any]) -> Segment:
-    """Add `facts`, and `success` from a field of that name, where the reader gave no such label."""
+    """Add `facts`, `success` and the scalars among the columns, unless the reader gave them."""
+    if scalars := [name for name, column in segment.columns.items() if _is_fact(name, column)]:
+        columns = dict(segment.columns)
+        facts = facts | {name: columns.pop(name).load() for name in scalars}
+        segment = replace(segment, columns=columns)
     for column in filter(None, map(segment.columns.get, _OUTCOMES)):
         flag = column.squeezed()
         if flag.shape == (segment.length,) and flag.dtype.kind in "biuf":
             facts = facts | {"success": _positive(flag)}
             break
     return replace(segment, labels=facts | dict(segment.labels)) if facts else segment
+
+
+def _is_fact(name: str, column: Series) -> bool:
+    return not column.shape and not column.problem and top(name) not in NAMES
 
 
 def _positive(flag: Series) -> Series:
@@ -84,8 +92,13 @@ class Labels:
         for name, (ids, values) in self._held.items():
             if ids and len(ids) >= at_least:
                 kind = self.kinds[name]
-                cast = [str(v).rstrip("\0") if kind is str else kind(v) for v in values]
-                buffer.label(ids, **{f"raw_{name}" if name in COLUMNS else name: cast})
+                lasts = np.flatnonzero(np.diff(buffer.locate(ids)["episode"], append=-1)).tolist()
+                cast = [
+                    str(values[n]).rstrip("\0") if kind is str else kind(values[n]) for n in lasts
+                ]
+                buffer.label(
+                    np.array(ids)[lasts], **{f"raw_{name}" if name in COLUMNS else name: cast}
+                )
                 ids.clear()
                 values.clear()
 

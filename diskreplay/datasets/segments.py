@@ -33,6 +33,7 @@ STATE_NAMES: Mapping[str, tuple[str, ...]] = {
     "next_obs": (*NAMES["next_obs"], "next_states", "next_state", "states_next", "new_state"),
 }
 
+SPLITS = ("train", "val", "valid", "validation", "test", "eval")
 RAW_FLAGS = ("raw_terminated", "raw_truncated")
 
 

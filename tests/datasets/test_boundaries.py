@@ -78,6 +78,36 @@ def test_episode_by_time_with_one_more_state(load, options):
     assert data.facts == {"goal": [7, 8, 9]}
 
 
+def test_episode_by_time_with_discrete_actions_and_nothing_else(load):
+    assert load({"states": grid(3, 5, 2), "actions": np.ones((3, 4), int)}).lengths == [4, 4, 4]
+
+
+def test_groups_are_episodes_with_their_scalars_unless_they_are_splits(tmp_path):
+    def read(groups, arrays):
+        keys = {f"{group}/{key}": values for group in groups for key, values in arrays.items()}
+        return Imported(save(tmp_path / "a.h5", keys), tmp_path)
+
+    data = read(["abc", "xyz"], PLAIN | {"success": True})
+    assert (data.lengths, data.facts) == ([6, 6], {"success": [True, True]})
+    data = read(["train", "val"], PLAIN | {"dones": flags(6, 1, 5)})
+    assert (data.lengths, data.facts["split"]) == ([2, 4] * 2, ["train", "train", "val", "val"])
+
+
+@pytest.mark.parametrize("width", [1, 400_000])
+def test_short_and_long_episodes_are_read_alike(tmp_path, width):
+    """The first are kept from the first reading, and the second are read again."""
+    for number in range(3):
+        obs = np.full((4, width), number, np.uint8)
+        arrays = {"obs": obs, "say": ["a", "é", ""], "action": [1, 2, 3 + number / 2]}
+        save(
+            tmp_path / "set" / f"{number}.npz", arrays | {"success": flags(3, number), "n": number}
+        )
+    data = Imported(tmp_path / "set", tmp_path)
+    assert data["next_obs"][:, -1].tolist() == [0] * 3 + [1] * 3 + [2] * 3
+    assert (list(data["say"]), data["action"].sum()) == (["a", "é", ""] * 3, 19.5)
+    assert data.facts == {"success": [False, False, True], "n": [0, 1, 2]}
+
+
 REAL = np.arange(4) < np.array([[4], [2], [3]])
 
 
@@ -116,6 +146,12 @@ def test_a_reset_inside_a_row_is_never_a_next_observation(load):
 def test_a_second_axis_of_agents_stays(load):
     arrays = {"obs": grid(6, 3, 2), "actions": grid(6, 3), "rewards": grid(6, 3)}
     assert load(arrays | {"dones": flags(6, 2, 5)})["reward"].shape == (6, 3)
+
+
+def test_episodes_that_only_next_obs_shows_get_their_own_labels(load):
+    obs = np.array([0, 1, 2, 10, 11, 20])
+    data = load({"obs": obs, "next_obs": obs + 1, "success": flags(6, 0, 4)})
+    assert data.facts == {"success": [False, True, False]}
 
 
 def test_antmaze_is_warned_of_with_an_option_that_works(load):

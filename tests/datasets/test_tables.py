@@ -42,6 +42,10 @@ SAVED = {
     "Excel's title": "sep=;\r\nPrüfung 5;;;;;\r\n;;;;;\r\n".encode("cp1252") + EUROPEAN.encode(),
     "empty rows": CLEAN.replace("True\n", "True\n\n,,,,,\n  \n") + "\n\n",
     "joined files": CLEAN.replace("True\n", f"True\n{CLEAN.splitlines()[0]}\n"),
+    "German flags": EUROPEAN.replace("False", "FALSCH").replace("True", "WAHR"),
+    "quoted decimal commas": '"' + EUROPEAN.strip().replace(";", '","').replace("\n", '"\n"') + '"',
+    "a comma after each row": CLEAN.replace("e\n", "e,\n").replace("done,", "done"),
+    "next.reward": CLEAN.replace("reward,done", "next.reward,next.done"),
     "savetxt": "# " + CLEAN,
     "index": "\n".join(f"{n - 1 if n else ''},{line}" for n, line in enumerate(CLEAN.splitlines())),
     "list": in_one_cell("[{}, {}]"),
@@ -89,6 +93,17 @@ def test_other_containers(tmp_path, load):
     assert_clean(Imported(tmp_path / "hive", tmp_path))
 
 
+def test_what_python_and_polars_write(tmp_path, load):
+    lines = (json.dumps({"obs": {"x": [n, np.nan]}, "task": "a", "done": True}) for n in (0, 1))
+    assert_array_equal(load("\n".join(lines), "log.jsonl")["obs"]["x"], [[0, np.nan], [1, np.nan]])
+    polars = pytest.importorskip("polars")
+    task = polars.Series(["a", "b"], dtype=polars.Categorical)
+    frame = polars.DataFrame({"episode": [0, 1], "obs": ["x", None], "task": task})
+    frame.write_ipc(tmp_path / "log.arrow")
+    data = Imported(tmp_path / "log.arrow", tmp_path)
+    assert (list(data["obs"]), data.facts) == (["x", ""], {"task": ["a", "b"]})
+
+
 def test_matrices_in_a_cell_and_columns_by_name(load):
     images = np.arange(24).reshape(2, 2, 3, 2)
     frame = pd.DataFrame({"obs_image": list(images), "obs_x": [1, 2], "u": [3, 4], "v": [5.5, 6]})
@@ -114,6 +129,8 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
     ("content", "name", "message"),
     [
         (CLEAN.replace("0.25", "#DIV/0!"), "a.csv", "'reward' holds '#DIV/0!' among its numbers"),
+        (EUROPEAN.replace("1;1;F", "1;1.000;F"), "a.csv", "separators of thousands"),
+        (CLEAN.replace("0.25", '"1,250"'), "a.csv", "separators of thousands"),
         (CLEAN.replace("-2", "oops"), "a.csv", "column 'obs_1', which holds 'oops'"),
         (CLEAN.replace("True", ""), "a.csv", "flag 'done' holds nan at row 1"),
         (CLEAN.replace("\n1,", "\n,"), "a.csv", "'episode' is empty at row 2"),

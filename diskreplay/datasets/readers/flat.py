@@ -36,7 +36,7 @@ def matches(file: File) -> bool:
 
 def read(file: File, job: Job) -> Iterator[Segment]:
     """The file's steps."""
-    if episodes := numbered.read(file, job):
+    if episodes := numbered.read(file, job, segments):
         return episodes
     columns = file.columns(without=("virtual",))
     if "virtual" in file.names:

@@ -2,20 +2,29 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from diskreplay.datasets.columns import Columns, top
 from diskreplay.datasets.files import File, natural
 from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.segments import NAMES, Job, Segment, episode, flat_roles, plain_name
+from diskreplay.datasets.segments import (
+    NAMES,
+    SPLITS,
+    Job,
+    Segment,
+    episode,
+    flat_roles,
+    plain_name,
+)
 
+Flat = Callable[[str, Columns, Job, dict[str, object]], Iterator[Segment]]
 _KEY_THEN_NUMBER = re.compile(r"(?P<key>\D+?)[_/]?(?P<episode>\d+)")
 _NUMBER_THEN_KEY = re.compile(r"(?P<episode>\D*\d+)[_/](?P<key>.+)")
 
 
-def read(file: File, job: Job) -> Iterator[Segment] | None:
-    """One segment for each episode; None if the file is not laid out so."""
+def read(file: File, job: Job, flat: Flat) -> Iterator[Segment] | None:
+    """One segment for each episode; None if the file is not laid out so. `flat` reads a split."""
     if _has_role(file.names, job) and not _only_numbers(file):
         return None
     if any(key and top(key) in map(top, file.names) for key in job.roles.values()):
@@ -26,7 +35,7 @@ def read(file: File, job: Job) -> Iterator[Segment] | None:
             groups = [f"{parent}/{name}".lstrip("/") for name in names]
             if any(_has_role(file.members(group), job) for group in groups[:20]):
                 job.note_unread(file.names, [parent] if parent else file.names)
-                return _groups(file, groups, job)
+                return _groups(file, groups, job, flat)
     for pattern in (_NUMBER_THEN_KEY, _KEY_THEN_NUMBER):
         found: dict[str, dict[str, str]] = defaultdict(dict)
         for name in _keys(file):
@@ -64,11 +73,14 @@ def _has_role(names: list[str] | set[str], job: Job) -> bool:
     return any(plain_name(top(name)) in known or name in job.roles.values() for name in names)
 
 
-def _groups(file: Hdf5File, groups: list[str], job: Job) -> Iterator[Segment]:
+def _groups(file: Hdf5File, groups: list[str], job: Job, flat: Flat) -> Iterator[Segment]:
     job.metadata.update(file.attrs())
-    job.note(f"each group, such as {groups[0]!r}, was read as an episode")
     for group in groups:
-        if _has_role(file.members(group), job):
+        if group in SPLITS:
+            for segment in flat(group, file.columns(group), job, {}):
+                yield replace(segment, labels={"split": group, **segment.labels})
+        elif _has_role(file.members(group), job):
+            job.note("each group that holds arrays was read as an episode")
             yield replace(_episode(group, file.columns(group), job), labels=file.attrs(group))
         else:
             job.note_unread([group], [])

@@ -32,8 +32,13 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         if grid is None or len(grid.shape) < 2:
             raise DatasetError(f"{job.format} arrays need actions or rewards with two axes")
         return FORMATS.index(job.format)
-    if job.format or obs is None or grid is None or len(grid.shape) < (2 if scalars else 3):
+    if job.format or obs is None or grid is None or len(grid.shape) < 2:
         return None
+    if not scalars and len(grid.shape) == 2:
+        # One number for each step's action, or else stacks of frames one deeper than it is long.
+        is_plausible = len(obs.shape) == 3 or (len(obs.shape) > 3 and grid.dtype.kind in "iu")
+        fits = is_plausible and obs.shape[:2] == (grid.shape[0], grid.shape[1] + 1)
+        return _assumed(grid, job) if fits and not job.in_folder else None
     sizes, has_flags = grid.shape[:2], not columns.keys().isdisjoint(_FLAGS)
     if any(column.shape[:2] != sizes for column in (*scalars, action or grid)):
         return None
@@ -52,14 +57,18 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         return 0
     if not has_flags:
         # The second axis may be agents, if anything else says where episodes end.
-        if job.in_folder or job.max_episode_steps or later or _has_vector(columns, sizes[0]):
-            return None
-        job.note(f"the arrays were read as {sizes[0]} episodes of {sizes[1]} steps; else {_CHOICE}")
-        return 0
+        is_told = job.in_folder or job.max_episode_steps or "terminated" in job.roles
+        return None if is_told or later or _has_vector(columns, sizes[0]) else _assumed(grid, job)
     ended = np.logical_or.reduce([columns[f].load() != 0 for f in _FLAGS if f in columns])
     if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
         return 0
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_CHOICE}")
+
+
+def _assumed(grid: Series, job: Job) -> int:
+    count, steps = grid.shape[:2]
+    job.note(f"the arrays were read as {count} episodes of {steps} steps; else {_CHOICE}")
+    return 0
 
 
 def _first(columns: Columns, role: str) -> Series | None:

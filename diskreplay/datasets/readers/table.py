@@ -61,7 +61,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         about = parse_json(table.metadata[METADATA_KEY], "the table's metadata")
         yield from _exported(path.name, columns, about, job, files)
         return
-    columns = _nested(_vectors(_chosen(columns, job), job), job)
+    columns = _nested(_vectors(_chosen(_outcomes(columns, job), job), job), job)
     for segment in flat.segments(path.name, columns, job, {}, files):
         labels = {
             plain_name(name): column
@@ -88,6 +88,18 @@ def _exported(
             columns={str(fields.get(k, k)): c for k, c in found.items() if k not in labels},
             labels={str(labels[k]): c for k, c in found.items() if k in labels and not c.problem},
         )
+
+
+def _outcomes(columns: Columns, job: Job) -> Columns:
+    """LeRobot and TorchRL have a step's outcome under `next`; a `done` beside it is the last's."""
+    columns = dict(columns)
+    for key in list(columns):
+        match = re.fullmatch(r"next[./](reward|done|terminated|truncated|success)", key)
+        if match and match[1] not in job.roles and key not in job.roles.values():
+            if match[1] in columns:
+                columns[f"raw_{match[1]}"] = columns[match[1]]
+            columns[match[1]] = columns.pop(key)
+    return columns
 
 
 def _chosen(columns: Columns, job: Job) -> Columns:

@@ -13,6 +13,7 @@ from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_PLAIN = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -38,6 +39,8 @@ def leaves(batch: pa.RecordBatch, gaps: dict[str, None]) -> Leaves:
             found[name] = _shaped(_values(array, name, gaps), field)
         except UnreadableError as error:
             found[name] = str(error)
+        except pa.ArrowException as error:
+            found[name] = f"cannot be converted ({str(error)[:200]})"
     return found
 
 
@@ -45,8 +48,12 @@ def _values(array: Any, name: str, gaps: dict[str, None]) -> Array | None:
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _values(array.storage, name, gaps)
+    # Polars writes views of strings, for which pyarrow lacks most functions.
     if pa.types.is_dictionary(kind):
-        return _values(array.dictionary_decode(), name, gaps)
+        words = array.dictionary.cast(_PLAIN.get(kind.value_type, kind.value_type))
+        return _values(words.take(array.indices), name, gaps)
+    if kind in _PLAIN:
+        return _values(array.cast(_PLAIN[kind]), name, gaps)
     if array.null_count == len(array):
         return None
     if array.null_count:

@@ -36,8 +36,6 @@ def batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.Recor
     delimiter, lines, names = _header(text, is_whole=len(head) < SLAB_BYTES)
     if len(head) < SLAB_BYTES and len(text.splitlines()) <= lines:
         return
-    if delimiter in "\t|" and re.search(rf"[{delimiter}]-?\d+,\d\d\d\b", text):
-        job.note("a comma in a number was read as a decimal point")
     places = [str(place) for place in range(len(names))]
     reader = pyarrow.csv.open_csv(
         path,
@@ -58,7 +56,7 @@ def batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.Recor
             if name and len(cells):  # pandas writes its index under no name.
                 kept.append(name)
                 try:
-                    arrays.append(_column(cells, name, is_text, delimiter != ","))
+                    arrays.append(_column(cells, name, is_text, delimiter))
                 except UnreadableError as error:
                     problems.setdefault(name, str(error))
                     arrays.append(pa.nulls(len(cells)))
@@ -91,8 +89,12 @@ def _header(text: str, is_whole: bool) -> tuple[str, int, list[str]]:
         rows = rows if is_whole or len(rows) < 2 else rows[:-1]
         widths = Counter(len(row) for _, row in rows)
         width = max(widths, key=lambda width: (widths[width], width), default=0)
+        is_padded = not any(row[-1] for _, row in rows if len(row) == width)
         headers = []
         for line, row in rows:
+            # A logger may end each row with a delimiter and not the header, or the reverse.
+            if (len(row) == width - 1 and is_padded) or row[width:] == [""]:
+                row = [*row, ""][:width]
             if len(row) == width > 1:
                 if _is_header(row):
                     headers.append((line, row))
@@ -112,6 +114,8 @@ def _is_header(row: list[str]) -> bool:
     names = [cell for cell in row if cell]
     values = [cell for cell in names if re.match(_VALUE, cell) or re.match(r"-?\d+[.,]", cell)]
     counted = values == [str(number) for number in range(len(values))] and len(values) != 1
+    if any(";" in cell for cell in names):
+        return False
     return len(names) * 2 >= len(row) and len(values) < len(names) and counted
 
 
@@ -124,7 +128,7 @@ def _without_blanks(batch: pa.RecordBatch, names: list[str]) -> list[Any]:
     return [c.filter(pc.invert(unwanted)) for c in columns] if unwanted.true_count else columns
 
 
-def _column(cells: Any, name: str, is_text: dict[str, bool], decimal_comma: bool) -> Any:
+def _column(cells: Any, name: str, is_text: dict[str, bool], delimiter: str) -> Any:
     """A column is text unless half of its first cells are values, which then all must be."""
     given = pc.if_else(pc.is_in(cells, _MISSING), None, cells)
     first = given.drop_null()[:100]
@@ -136,8 +140,17 @@ def _column(cells: Any, name: str, is_text: dict[str, bool], decimal_comma: bool
     if is_text[name]:
         return cells
     if re.match(_VECTOR, first[0].as_py(), re.IGNORECASE):
-        return _vectors(given, first[0].as_py(), decimal_comma)
-    return _numbers(pc.replace_substring(given, ",", ".") if decimal_comma else given)
+        return _vectors(given, first[0].as_py(), delimiter != ",")
+    commas = given.filter(pc.match_substring(given, ","))
+    if not len(commas):
+        return _numbers(given)
+    like_thousands = pc.match_substring_regex(commas, r"^-?[1-9]\d{0,2},\d{3}$").false_count == 0
+    if pc.match_substring(given, ".").true_count or (like_thousands and delimiter != ";"):
+        raise UnreadableError(
+            f"holds {commas[0].as_py()[:40]!r}, and may have separators of thousands; "
+            "save it without them, or with decimal points"
+        )
+    return _numbers(pc.replace_substring(given, ",", "."))
 
 
 def _numbers(cells: Any) -> Any:
@@ -146,7 +159,7 @@ def _numbers(cells: Any) -> Any:
             cells[:10].cast(kind)  # A cast goes through every cell, even once one has failed.
             return cells.cast(kind)
     odd = cells.filter(pc.invert(pc.match_substring_regex(cells, rf"(?i)^({_NUMBER})$")))
-    odd = pa.concat_arrays([odd, cells.filter(pc.match_substring(cells, ",")), cells])
+    odd = pa.concat_arrays([odd, cells])
     odd = odd.filter(pc.invert(pc.is_in(pc.utf8_lower(odd), pa.array(["true", "false"]))))
     raise UnreadableError(f"holds {odd.drop_null()[0].as_py()[:40]!r} among its numbers")
 

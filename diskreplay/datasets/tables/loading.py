@@ -1,7 +1,6 @@
 """The files of one table, as columns."""
 
 import io
-import json
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -126,23 +125,27 @@ def _json_lines(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.R
     with io.BufferedReader(pa.input_stream(path), SLAB_BYTES) as stream:
         while block := stream.read(SLAB_BYTES // 2):
             block += stream.readline(MAX_ROW_BYTES)
-            if b'"SampleBatch"' in block[:200] or b'"MultiAgentBatch"' in block[:200]:
-                lines = filter(bytes.strip, block.splitlines())
-                yield from (_rllib(parse_json(line, "a line"), problems) for line in lines)
+            lines = filter(bytes.strip, block.splitlines())
+            if b'"MultiAgentBatch"' in block[:200]:
+                raise DatasetError("these are RLlib's multi-agent batches; record one policy's")
+            if b'"SampleBatch"' in block[:200]:
+                yield from (_batch(parse_json(line, "a line"), problems) for line in lines)
+            elif b"NaN" in block or b"Infinity" in block:  # Python writes them; pyarrow refuses.
+                rows = [parse_json(line, "a line") for line in lines]
+                keys = dict.fromkeys(key for row in rows for key in row)
+                yield _batch({key: [row.get(key) for row in rows] for key in keys}, problems)
             elif block.strip():
                 options = pyarrow.json.ReadOptions(block_size=len(block) + 1)
                 yield from pyarrow.json.read_json(pa.BufferReader(block), options).to_batches()
 
 
-def _rllib(batch: dict[str, Any], problems: dict[str, str]) -> pa.RecordBatch:
-    """A line of RLlib's has a list for each column."""
-    if batch.pop("type", None) == "MultiAgentBatch":
-        raise DatasetError(
-            "these are RLlib's multi-agent batches; give each policy's a file of its own"
-        )
-    count = max((len(values) for values in batch.values() if isinstance(values, list)), default=0)
+def _batch(columns: dict[str, Any], problems: dict[str, str]) -> pa.RecordBatch:
+    """From a list for each column, as on a line of RLlib's."""
+    if columns.get("type") == "SampleBatch":
+        del columns["type"]
+    count = max((len(values) for values in columns.values() if isinstance(values, list)), default=0)
     arrays = {}
-    for name, values in batch.items():
+    for name, values in columns.items():
         arrays[name] = pa.nulls(count)
         if isinstance(values, str):
             arrays[name] = pa.repeat(values[:100], count)
@@ -151,8 +154,8 @@ def _rllib(batch: dict[str, Any], problems: dict[str, str]) -> pa.RecordBatch:
         else:
             try:
                 arrays[name] = pa.array(values)
-            except (pa.ArrowException, OverflowError):
-                arrays[name] = pa.array([json.dumps(value) for value in values])
+            except (pa.ArrowException, OverflowError) as error:
+                problems.setdefault(name, f"holds values of several types ({str(error)[:100]})")
     return pa.RecordBatch.from_pydict(arrays)
 
 
