@@ -114,6 +114,11 @@ def test_version_2(v2, tmp_path):
         assert (buffer.attrs["fps"], buffer.attrs["names"]) == (10, {"action": ["left", "right"]})
 
 
+def test_roles_name_the_keys_of_the_source(v2, tmp_path):
+    got = Imported(v2, tmp_path, roles={"truncated": "next.done"}, skip=["obs/images"])
+    assert (got.where("terminated"), got.where("truncated")) == ([], [4, 11])
+
+
 def test_compress_overrides_and_keeps_the_decoded_frames(v2, tmp_path):
     got = Imported(v2, tmp_path, compress=True)
     with av.open(str(video_of(v2, 1))) as file:

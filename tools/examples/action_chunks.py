@@ -10,7 +10,8 @@ Foundation publishes them.
 
 import argparse
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -79,16 +80,23 @@ def train(windows, network, normalised: Iterable[str], epochs: int, seed: int) -
     return policy
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", type=Path, help="the folder of a Minari dataset")
-    parser.add_argument("--epochs", type=int, default=10)
+@contextmanager
+def imported(arguments: list[str] | None, about: str, epochs: int) -> Iterator[tuple]:
+    """The dataset that the command line names, in a temporary store, and the other options."""
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    parser.add_argument("dataset", type=Path, help="the dataset's folder or file")
+    parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     with (
         tempfile.TemporaryDirectory() as scratch,
         diskreplay.import_dataset(options.dataset, Path(scratch) / "demos.replay") as buffer,
     ):
+        yield buffer, options
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with imported(arguments, __doc__, epochs=10) as (buffer, options):
         windows = buffer.windows(OFFSETS, keys=list(OFFSETS))
         train(windows, network, OFFSETS, options.epochs, options.seed)
 

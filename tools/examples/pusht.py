@@ -7,14 +7,9 @@ It takes a zarr folder or zip with `data/img` and `data/action`. PushT is a task
 The training loop is that of `action_chunks.py`.
 """
 
-import argparse
-import tempfile
-from pathlib import Path
-
 import torch
 from torch import nn
 
-import diskreplay
 from diskreplay import Batch
 from tools.examples import action_chunks
 
@@ -44,15 +39,7 @@ class Policy(nn.Module):
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("dataset", type=Path, help="a zarr folder or zip")
-    parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args(arguments)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        diskreplay.import_dataset(options.dataset, Path(scratch) / "pusht.replay") as buffer,
-    ):
+    with action_chunks.imported(arguments, __doc__, epochs=3) as (buffer, options):
         windows = buffer.windows(action_chunks.OFFSETS, keys=["obs/img", "action"])
         action_chunks.train(windows, Policy, ["action"], options.epochs, options.seed)
 
