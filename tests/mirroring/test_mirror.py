@@ -117,6 +117,21 @@ def test_a_folder_copied_by_hand_is_another_job(tmp_path):
             b.push(tmp_path / "copy")
 
 
+def test_a_store_that_lost_pushed_rows_with_its_power_is_behind(tmp_path, target):
+    with opened(tmp_path / "store") as writer, opened(writer.path, mode="r") as reader:
+        writer.extend(rows(0, 5))
+        for name in ("mirrored", "plain"):
+            shutil.copytree(writer.path, tmp_path / name)
+        writer.extend(rows(5, 8))
+        reader.push(target)
+    with opened(tmp_path / "plain") as buffer:
+        buffer.extend(rows(50, 60))
+        with pytest.raises(DiskReplayError, match=REFUSED):
+            buffer.push(target)
+    with opened(tmp_path / "mirrored", mirror=target) as buffer:
+        assert buffer[:]["x"].tolist() == list(range(8))
+
+
 @ALSO_ON_S3
 @pytest.mark.parametrize("related", [True, False])
 def test_of_two_pushes_at_once_one_is_refused(tmp_path, target, monkeypatch, related):
@@ -204,15 +219,17 @@ def test_no_call_waits_for_a_background_push(tmp_path, monkeypatch):
     assert held_at(url) == expected
 
 
-def test_a_handle_that_is_dropped_or_left_open_pushes_once_more(tmp_path, target):
-    opened(tmp_path / "store", mirror=target).extend(rows(0, 2))
+def test_a_handle_that_is_dropped_pushes_once_more(tmp_path):
+    opened(tmp_path / "store", mirror=tmp_path / "copy").extend(rows(0, 2))
     gc.collect()
-    wait_for(lambda: "diskreplay-mirror" not in [t.name for t in threading.enumerate()])
-    assert held_at(target)["x"] == [0, 1]
-    if not target.startswith("objects"):
-        program = f"buffer = diskreplay.ReplayBuffer('{tmp_path}/next', mirror='{target}')"
-        run_python("-c", f"import diskreplay; {program}; buffer.attrs['last'] = True")
-        assert held_at(target)["attrs"] == {"last": True}
+    wait_for((tmp_path / "copy").exists)
+    assert held_at(tmp_path / "copy")["x"] == [0, 1]
+
+
+def test_a_handle_that_is_left_open_pushes_at_exit(tmp_path, s3):
+    program = f"buffer = diskreplay.ReplayBuffer('{tmp_path}/store', mirror='{s3}')"
+    run_python("-c", f"import diskreplay, numpy; {program}; buffer.add(x=numpy.ones(500_000))")
+    assert held_at(s3)["x"] == [[1] * 500_000]
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), "60", None])

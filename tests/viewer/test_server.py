@@ -66,7 +66,7 @@ def test_a_spike_shows_in_a_long_episode_of_interleaved_streams(serve, tmp_path)
 def test_attrs_that_do_not_fit_are_ignored(serve, tmp_path, fps):
     with writer(tmp_path / "store") as buffer:
         buffer.add(a=np.zeros(2), b=np.zeros(2), c=np.zeros(2))
-        buffer.attrs.update(fps=fps, names={"a": ["x"], "b": ["x", {}], "c": "xy"})
+        buffer.attrs.update(fps=fps, names={"a": ["x"], "b": {"x": 0, "y": 1}, "c": "xy"})
     found = serve(tmp_path / "store")("episode", id=0)
     assert found["fps"] is None
     assert [track["names"] for track in found["tracks"]["signals"]] == [["0", "1"]] * 3
@@ -108,6 +108,7 @@ def test_undo_gives_each_label_its_old_value_and_keeps_later_changes(serve, robo
     assert "holds strings" in ask("edit", 400, id=0, column="label:task", value=3)["error"]
     ask("edit", 400, id=0, column="length", value=3)
     ask("edit", id=55, column="label:score", value=3)
+    assert ask("edit", id=55, column="label:score", value=3)["text"] == "No change to episode 50"
     ask("edit", query=chosen, total=3, column="label:task", value="push")
     assert table_of(robot)["task"].tolist() == ["push", "push", "pick", "push"]
     with writer(robot) as buffer:
