@@ -16,9 +16,9 @@ from diskreplay.storage.layout import Array
 from diskreplay.view import View
 
 
-def read_arrays(view: View, ids: Array, form: Form = Form.BATCH) -> Any:
+def read_arrays(view: View, ids: Array) -> Any:
     """As `view.read`, in NumPy whatever the store's output is."""
-    return view.query.read(view.query.present(ids, strict=True), form=form, output="numpy")
+    return view.query.read(view.query.present(ids, strict=True), output="numpy")
 
 
 class Stacking:
@@ -65,13 +65,11 @@ class Frames:
         self._moment: object = None
         self._lossy = False
 
-    def newest(
-        self, store: ReplayBuffer, view: View, obs: Any, next_obs: Any, ended: Array
-    ) -> list[Any]:
+    def newest(self, store: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
         """The frames to store for one step. It cuts the episodes that were reset with no flag."""
         if self._moment != _moment(store):
             self._lossy = any(field.compress in LOSSY for field in store.schema.values())
-            self._open = self._read_open(store, view)
+            self._open = self._read_open(store)
         split = [
             map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
             for stacks in (obs, next_obs)
@@ -100,13 +98,15 @@ class Frames:
             return [*_bytes(stacks, index)]
         return [digest_of(frame) for frames in stacks.values() for frame in frames[index]]
 
-    def _read_open(self, store: ReplayBuffer, view: View) -> dict[int, list[object]]:
+    def _read_open(self, store: ReplayBuffer) -> dict[int, list[object]]:
         table, first, end = store.store.reader.latest()
         lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
         if not lasts:
             return {}
-        ids = np.array(list(lasts.values()))
-        stored = flatten(read_arrays(view, ids, Form.STORED)["next_obs"])
+        query = store.steps(self._depth, "zeros").query
+        with query.locked():  # Not as items of the view: a dropped episode goes on too.
+            rows = query.pick(query.follow()[0], np.array(list(lasts.values())))
+        stored = flatten(query.read(rows, form=Form.STORED, output="numpy")["next_obs"])
         stacks = {key: stored[key] for key in flatten(self.stackings)}
         return {stream: self._identity(stacks, index) for index, stream in enumerate(lasts)}
 
