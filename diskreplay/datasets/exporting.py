@@ -30,8 +30,8 @@ def export_dataset(
 
     Args:
         buffer: A store, its path, or a view from its `where`, `split` or `map`.
-        target: The file, or for Minari the dataset's folder. It appears whole or not at all.
-        format: "d4rl", "minari" or "npz".
+        target: The file or folder to make. It appears whole or not at all.
+        format: "parquet", "lerobot", "zarr", "minari", "d4rl" or "npz".
         skip: Fields to leave out, with everything nested in them.
         derive_next_obs: For a store without `next_obs`, which Minari needs, write the rows that
             `transitions()` gives: a terminated episode repeats its last observation, and any
