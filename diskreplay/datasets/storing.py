@@ -13,6 +13,7 @@ from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
 from diskreplay.storage.layout import Array
 
+_COMMIT_BYTES = 16 << 20
 Slab = dict[str, Array]
 
 
@@ -24,7 +25,10 @@ def store(
     advance: Callable[[int], None],
 ) -> None:
     """Append every segment's values of these fields, and close the episodes that no flag ends."""
-    open_steps = stored = 0
+    writer = buffer.store.writing()
+    # Compressed rows vary too much in size to make room for them ahead.
+    expected = 0 if any(form.compress for form in plan.forms.values()) else plan.rows
+    open_steps = stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
         for segment in segments:
             if open_steps and not segment.resumes:
@@ -33,6 +37,7 @@ def store(
             start = 0
             for slab in _slabs(segment, plan.forms, thread):
                 steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+                writer.chunk_writer.expected_end = expected
                 buffer.extend(
                     nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
                 )
@@ -42,6 +47,10 @@ def store(
                     lasts[-1] |= start + len(steps) == segment.length
                     plan.labels.add(segment, start + np.flatnonzero(lasts), stored)
                     plan.labels.flush(buffer)
+                unsynced += sum(values.nbytes for values in slab.values())
+                if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
+                    writer.background.hurry()
+                    unsynced = 0
                 start += len(steps)
                 advance(len(steps))
             stored += segment.length
