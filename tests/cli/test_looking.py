@@ -29,7 +29,7 @@ def test_attrs_that_json_has_no_number_for_are_strings(run, store):
 def test_the_manual_s_commands_and_example_run(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "inspecting.md").read_text()
-    for line in re.findall(r"^diskreplay (.*)", page, re.MULTILINE):
+    for line in re.findall(r"^diskreplay (?!view)(.*)", page, re.MULTILINE):  # That never ends.
         run(*line.split())
     exec("\n".join(python_blocks("docs/inspecting.md")), {})
     assert inspection.info("rescued.replay")["rows"] == 10_000
