@@ -49,7 +49,9 @@ class Mounter:
         return _with_little_room(self._image(300 << 20, "mkfs.xfs", "-q"))
 
     def btrfs(self):
-        return _with_little_room(self._image(120 << 20, "mkfs.btrfs", "-q", "-m", "single"))
+        # With the default nodes, the padding may leave too little room for metadata to make a file.
+        mkfs = "mkfs.btrfs", "-q", "-m", "single", "--nodesize", 4096
+        return _with_little_room(self._image(120 << 20, *mkfs))
 
     def overlay(self, lower=None):
         """Its `upper` layer is left in an attribute."""
