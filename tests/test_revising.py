@@ -133,7 +133,7 @@ def test_exports_leave_out_what_is_dropped_and_keep_labels_where_they_can(new, t
     with pytest.warns(UserWarning, match="derived"):
         diskreplay.export_dataset(buffer, tmp_path / "m-v0", format="minari", derive_next_obs=True)
     with h5py.File(tmp_path / "m-v0" / "data" / "main_data.hdf5") as file:
-        assert [group.attrs["task"] for group in file.values()] == ["", "stack"]
+        assert [group.attrs.get("task") for group in file.values()] == [None, "stack"]
 
 
 def test_write_takes_the_shapes_of_batches_and_nested_fields(new):
