@@ -129,7 +129,8 @@ class LogWriter:
 
     def _create(self, number: int, size: int) -> system.Map:
         size += -size % (system.HUGE_PAGE if size > system.HUGE_PAGE else system.PAGE)
-        return system.create_mapped(log_path(self._folder_lock.folder(), number), size)
+        lock = self._folder_lock
+        return system.create_mapped(log_path(lock.folder(), number), size, lock.folder)
 
     def discard(self) -> None:
         if self._spare.take():
