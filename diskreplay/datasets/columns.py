@@ -51,7 +51,10 @@ class Series:
     each frame's bytes.
     """
     packed: Callable[[int, int], Array] | None = None
-    """A quicker `read` for a "video" field, which gives frames as that stores them."""
+    """A quicker `read` for a "video" field, which gives frames as that stores them.
+
+    It must be asked for every row of every segment once, in order.
+    """
 
     @classmethod
     def of(cls, name: str, array: Array) -> Series:

@@ -3,9 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,83 +12,90 @@ from av import VideoFrame
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from xxhash import xxh3_64_intdigest
 
+from diskreplay.datasets.videos import Clip, Decoder
 from diskreplay.fields.field import Field
 from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy
 from diskreplay.storage.layout import Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import brief_kernel
 
-THREADS = min(os.cpu_count() or 1, 16)
-_TASK_BYTES = 4 << 20
+_THREADS = min(os.cpu_count() or 1, 16)
+_LEAST_FRAMES, _MOST_FRAMES = 128, 512  # In a task, whose packets wait in memory.
+_MOST_PIXEL_BYTES = 256 << 20
 _BT601 = (2, 5, 6)  # FFmpeg's numbers for it, and for "unspecified".
 _LEVELS = ((16, 0, 219), (128, 128, 224), (128, 128, 224))
 
 
-class _Tools(threading.local):
-    def __init__(self) -> None:
-        self.by_shape: dict[tuple[int, ...], tuple[VideoReformatter, Encoder]] = {}
-
-
 class Transcoder:
-    """Each group of frames starts with a key frame, so any thread can take it."""
+    """Each thread decodes and encodes a clip of its own, or a piece of a long one."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(THREADS)
-        self._tools = _Tools()
+        self._pool = ThreadPoolExecutor(_THREADS)
+        self._tools: dict[tuple[int, str], tuple[Decoder, _Converter, Encoder]] = {}
+        """By thread and camera."""
 
     def close(self) -> None:
         """Stop the threads."""
         self._pool.shutdown(cancel_futures=True)
+        for decoder, _, _ in self._tools.values():
+            decoder.close()
 
-    def transcode(
-        self, name: str, shape: tuple[int, ...], frames: Iterator[VideoFrame]
-    ) -> Iterator[Frame]:
-        """These frames, whose sides are even. It works a few groups ahead of what is taken."""
-        codec = Lossy(name, Field("uint8", shape, "video"))
+    def transcode(self, camera: str, clips: Iterable[Clip]) -> Iterator[Frame]:
+        """The frames of clips of one size, with even sides. It works ahead of what is taken."""
         waiting: deque[Future[list[Frame]]] = deque()
-        count = codec.group * max(_TASK_BYTES // (codec.group * codec.size), 1)
-        while groups := list(islice(frames, count)):
-            waiting.append(self._pool.submit(self._encode, codec, groups))
-            if len(waiting) > 2 * THREADS:
-                yield from waiting.popleft().result()
-        for future in waiting:
-            yield from future.result()
+        for clip in clips:
+            codec = Lossy(camera, Field("uint8", clip.shape, "video"))
+            most = min(max(_MOST_PIXEL_BYTES // codec.size, codec.group), _MOST_FRAMES)
+            for piece in clip.pieces(min(_LEAST_FRAMES, most // 2), most):
+                waiting.append(self._pool.submit(self._encode, codec, piece))
+                if len(waiting) > _THREADS + 1:
+                    yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
 
-    def _encode(self, codec: Lossy, groups: list[VideoFrame]) -> list[Frame]:
-        if codec.shape not in self._tools.by_shape:
-            self._tools.by_shape[codec.shape] = VideoReformatter(), Encoder(codec.shape, None)
-        converter, encoder = self._tools.by_shape[codec.shape]
+    def _encode(self, codec: Lossy, clip: Clip) -> list[Frame]:
+        if (owner := (threading.get_ident(), codec.name)) not in self._tools:
+            convert = _Converter(*clip.shape[:2])
+            self._tools[owner] = Decoder(threads=1), convert, Encoder(clip.shape, None)
+        decoder, convert, encoder = self._tools[owner]
         packets: tuple[bytes, ...] = ()
         stored = []
-        for frame in groups:
+        for frame in decoder.frames(clip):
             packets = packets if len(packets) < codec.group else ()
-            packets += (encoder.encode_frame(_converted(frame, converter), key=not packets),)
+            packets += (encoder.encode_frame(convert(frame), key=not packets),)
             stored.append(Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets))
         return stored
 
 
-def _converted(frame: VideoFrame, converter: VideoReformatter) -> VideoFrame:
-    """As the encoder takes it. Most videos only need a wider range, which FFmpeg is slow at."""
-    is_usual = frame.format.name == "yuv420p" and frame.colorspace in _BT601
-    if not is_usual or frame.color_range == ColorRange.JPEG:
-        return converter.reformat(
-            frame,
-            format="yuv420p",
-            dst_colorspace=Colorspace.ITU601,
-            dst_color_range=ColorRange.JPEG,
-            threads=1,
-        )
-    wide = VideoFrame(frame.width, frame.height, "yuv420p")
-    for old, new, levels in zip(frame.planes, wide.planes, _LEVELS, strict=True):
-        _widen(_as_array(old), _as_array(new), old.width, *levels)
-    return wide
+class _Converter:
+    """Gives frames as the encoder takes them, each valid until the next."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self._general = VideoReformatter()
+        self._wide = VideoFrame(width, height, "yuv420p")
+        self._planes = [_as_array(plane) for plane in self._wide.planes]
+
+    def __call__(self, frame: VideoFrame) -> VideoFrame:
+        is_usual = frame.format.name == "yuv420p" and frame.colorspace in _BT601
+        if not is_usual or frame.color_range == ColorRange.JPEG:
+            return self._general.reformat(
+                frame,
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU601,
+                dst_color_range=ColorRange.JPEG,
+                threads=1,
+            )
+        # Most videos only need a wider range, which FFmpeg is slow at.
+        for old, new, levels in zip(frame.planes, self._planes, _LEVELS, strict=True):
+            _widen(_as_array(old), new, old.width, *levels)
+        return self._wide
 
 
 def _as_array(plane: Any) -> Array:
     return np.ndarray((plane.height, plane.line_size), np.uint8, plane)
 
 
-@kernel
+@brief_kernel
 def _widen(source: Array, target: Array, width: int, old: int, new: int, span: int) -> None:
     """Stretch `span` levels to 255, so that the level `old` becomes `new`."""
     gain = np.int32(round(255 * 65536 / span))

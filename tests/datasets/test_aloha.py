@@ -45,11 +45,24 @@ def test_compressed_frames_have_the_colours_that_the_camera_saw(tmp_path, compre
     assert field.compress == ("jpeg" if compress is None else compress)
     assert (files[2] in stored_bytes(got.path)) == (compress is None)
     assert "compress_len" not in got.warnings
+    assert "red and blue exchanged" in got.warnings
     with ReplayBuffer(got.path, mode="r") as buffer:
         copy = merge(buffer, tmp_path / "copy", output="numpy")
     with copy:
         for rows in (got, copy[:]):
             assert np.abs(rows["obs"]["images"]["cam_high"][:4].astype(int) - frames(4)).mean() < 4
+
+
+@pytest.mark.parametrize(
+    ("attrs", "format", "note"),
+    [({}, None, "as a picture viewer shows them"), ({"compress": True}, "d4rl", "")],
+)
+def test_frames_as_a_picture_viewer_shows_them(tmp_path, attrs, format, note):
+    source = write(tmp_path / "task", padded(list(map(encoded, frames(4)))), **attrs)
+    got = Imported(source, tmp_path, format=format)
+    assert got.lengths == [4, 4]
+    assert np.abs(got["obs"]["images"]["cam_high"][4:].astype(int) - frames(4)).mean() < 4
+    assert note in got.warnings
 
 
 def ragged(files):

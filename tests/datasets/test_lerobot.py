@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
+from diskreplay.datasets import transcoding
 from diskreplay.datasets.writers import lerobot_files
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes
 from tests.helpers import shared
@@ -31,7 +32,7 @@ def difference(got, expected):
 def write_video(path, pixels, fps=10, format="yuv420p", colours="ITU601", span="MPEG"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as file:
-        stream = file.add_stream("libx264", fps, {"crf": "10", "bf": "2"})
+        stream = file.add_stream("libx264", fps, {"crf": "10", "bf": "2", "g": "5"})
         stream.height, stream.width = pixels.shape[1:3]
         for frame in pixels:
             frame = av.VideoFrame.from_ndarray(frame, "rgb24")
@@ -148,6 +149,23 @@ def test_a_faster_video_is_matched_by_time(v2, tmp_path):
     assert difference(Imported(v2, tmp_path)["obs"]["images"]["top"][5:], frames(14)[::2]) < 4
 
 
+@pytest.mark.parametrize("most", [1, 2, 3, 6])
+def test_threads_can_start_at_any_frame(v2, tmp_path, monkeypatch, most):
+    monkeypatch.setattr(transcoding, "_MOST_FRAMES", most + 1)
+    write_video(video_of(v2, 0), frames(16)[11:])
+    got = Imported(v2, tmp_path)["obs"]["images"]["top"]
+    assert difference(got, frames(16)[[*range(11, 16), *range(7)]]) < 4
+
+
+@pytest.mark.parametrize("compress", [None, False])
+def test_a_frame_that_two_steps_share(v2, tmp_path, compress):
+    write_video(video_of(v2, 1), frames(9))
+    shown = np.array([0, 1, 1, 1, 4, 3, 8])
+    edit_steps(v2, 1, timestamp=shown / 10)
+    got = Imported(v2, tmp_path, compress=compress)["obs"]["images"]["top"]
+    assert difference(got[5:], frames(9)[shown]) < 4
+
+
 def test_a_camera_that_an_episode_lacks_is_left_out(v2, tmp_path):
     video_of(v2, 1).unlink()
     got = Imported(v2, tmp_path)
@@ -256,6 +274,15 @@ def test_export_and_back(demos, tmp_path, monkeypatch, seconds):
     export_dataset(got.path, tmp_path / "again", format="lerobot")
     again = json.loads((tmp_path / "again/meta/info.json").read_text())
     assert (again["fps"], again["features"]) == (29.97, info["features"])
+
+
+@pytest.mark.parametrize("compress", [False, "video"])
+def test_frames_with_channels_first_are_exported_as_a_camera(new, tmp_path, compress):
+    buffer = new(fields={"obs": Field(compress=compress)})
+    buffer.extend(obs=np.moveaxis(frames(6), 3, 1), action=np.arange(6))
+    with pytest.warns(UserWarning, match="channels last"):
+        export_dataset(buffer, tmp_path / "v3", format="lerobot", fps=10)
+    assert difference(Imported(tmp_path / "v3", tmp_path)["obs"]["image"], frames(6)) < 5
 
 
 def test_a_video_that_stops_inside_a_later_episode_is_named(demos, tmp_path):

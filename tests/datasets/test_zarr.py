@@ -129,6 +129,12 @@ def test_rows_after_the_last_episode_are_named(tmp_path):
     assert "skipped the 1 rows after" in got.warnings
 
 
+def test_an_array_with_final_states_is_not_cut_to_fit(tmp_path):
+    write(tmp_path / "demos.zarr", state=np.arange(8.0))
+    with pytest.raises(DatasetError, match=r"'state' has shape \(8,\).* 6 steps"):
+        Imported(tmp_path / "demos.zarr", tmp_path)
+
+
 @pytest.mark.parametrize("name", ["out.zarr", "out.zarr.zip"])
 def test_export_and_back(tmp_path, new, name):
     buffer = new()

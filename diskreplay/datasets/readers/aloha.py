@@ -10,6 +10,14 @@ from diskreplay.datasets.images import from_opencv
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 
 _MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)
+_SWAPPED = (
+    "the attribute 'compress' marks ALOHA's recorder, whose JPEGs have red and blue exchanged, so "
+    "they are exchanged back, as in its loader; format='d4rl' reads them as a picture viewer does"
+)
+_NOT_SWAPPED = (
+    "JPEG frames are read as a picture viewer shows them; if RGB frames were saved through OpenCV, "
+    "red and blue are exchanged, and setting the files' attribute 'compress' undoes that"
+)
 
 
 def matches(file: File) -> bool:
@@ -27,11 +35,12 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     assert isinstance(file, Hdf5File)
     labels = file.attrs()
     columns = with_roles(file.columns(without=("compress_len",)), job)
-    is_from_recorder = labels.pop("compress", False)
+    # The recorder that sets `compress` hands RGB frames to OpenCV, which takes them for BGR.
+    is_swapped = labels.pop("compress", False)
     for name, column in columns.items():
-        if column.compress == "jpeg" and is_from_recorder:
-            job.note("ALOHA saves JPEG frames with red and blue exchanged; reading undoes that")
-            columns[name] = from_opencv(column)
+        if column.compress == "jpeg" and column.shape[3] == 3:
+            job.note(_SWAPPED if is_swapped else _NOT_SWAPPED)
+            columns[name] = from_opencv(column) if is_swapped else column
     for key in ("fps", "frame_rate"):
         if isinstance(labels.get(key), int | float):
             job.attrs["fps"] = labels[key]

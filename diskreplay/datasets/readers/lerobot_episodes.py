@@ -1,8 +1,11 @@
 """A LeRobot dataset's episodes: each one's rows of a Parquet file, and its frames of the videos."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,8 +18,9 @@ from diskreplay.datasets.parquets import ABSENT, ParquetColumns
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
 from diskreplay.datasets.segments import NAMES, Job, Segment
 from diskreplay.datasets.transcoding import Transcoder
-from diskreplay.datasets.videos import Video
+from diskreplay.datasets.videos import Clip, Decoder
 from diskreplay.errors import DatasetError
+from diskreplay.fields.lossy import Frame
 from diskreplay.storage.layout import Array
 
 _COUNTERS = ("index", "episode_index", "frame_index", "task_index")
@@ -31,7 +35,10 @@ class Episodes:
         self._meta = meta = Meta(root, job)
         self._steps: ParquetColumns | None = None
         self._spans: dict[int, tuple[int, int]] = {}
-        self._videos: dict[str, Video] = {}
+        self._videos: dict[str, tuple[Clip, Array]] = {}
+        """Each camera's last file, and when its frames are shown, in seconds."""
+        self._decoders: dict[str, Decoder] = defaultdict(Decoder)
+        self._transcoded: dict[str, Iterator[Frame]] = {}
         self._transcoder = Transcoder()
         job.attrs["fps"] = meta.fps
         job.metadata.update({key: meta.info.get(key) for key in ("codebase_version", "robot_type")})
@@ -40,7 +47,7 @@ class Episodes:
 
     def close(self) -> None:
         """Close the files; their columns stop working."""
-        for file in filter(None, (self._transcoder, self._steps, *self._videos.values())):
+        for file in filter(None, (self._transcoder, self._steps, *self._decoders.values())):
             file.close()
 
     def __iter__(self) -> Iterator[Segment]:
@@ -60,7 +67,7 @@ class Episodes:
             labels.setdefault("success", bool(steps["next.success"].load().any()))
         for key, feature in self._meta.features.items():
             if feature.get("dtype") == "video":
-                steps |= self._camera(key, record, steps)
+                steps |= self._camera(key, record)
             elif key in steps and steps[key].problem == ABSENT:
                 job.note(f"skipped the camera {key!r}, which {steps.pop(key).problem}")
             elif feature.get("is_vector") and key in steps and len(steps[key].shape) == 1:
@@ -123,38 +130,57 @@ class Episodes:
         has_several = len(record.get("tasks") or ()) > 1
         return has_several and len(set(self._tasks(record, self._rows(record)))) > 1
 
-    def _camera(self, key: str, record: Record, steps: Columns) -> Columns:
+    def _camera(self, key: str, record: Record) -> Columns:
         """The camera's frames of the episode, if it has any that can be read."""
-        feature, length = self._meta.features[key], record["length"]
         if self._job.skips(key) or self._job.skips(self._field_name(key)):
             return {}
+        feature = self._meta.features[key]
         facts = (feature.get("video_info") or {}) | (feature.get("info") or {})
         if facts.get("is_depth_map") or facts.get("video.is_depth_map"):
             self._job.note(f"skipped the camera {key!r}, since videos of depth are not read")
             return {}
-        name = self._meta.file(record, key)
-        if key not in self._videos or self._videos[key].name != name:
-            if not inside(self._root, name).is_file():
-                self._job.note(f"skipped the camera {key!r}, whose video files are absent")
-                return {}
-            if key in self._videos:
-                self._videos.pop(key).close()
-            self._videos[key] = Video(inside(self._root, name), name)
-        video, slack = self._videos[key], 0.5 / self._meta.fps
+        if not inside(self._root, self._meta.file(record, key)).is_file():
+            self._job.note(f"skipped the camera {key!r}, whose video files are absent")
+            return {}
+        clip = self._clip(key, record)
+        column = self._decoders[key].column(key, clip)
+        if clip.shape[0] % 2 or clip.shape[1] % 2:
+            return {key: column}
+        return {key: replace(column, packed=partial(self._packed, key))}
+
+    def _packed(self, key: str, start: int, stop: int) -> Array:
+        """The camera's next frames, encoded. An import reads every row once, in order."""
+        if key not in self._transcoded:
+            # Another reader, since the threads work several episodes ahead of this one.
+            clips = Episodes(self._root, self._job).clips(key)
+            self._transcoded[key] = self._transcoder.transcode(key, clips)
+        return np.fromiter(self._transcoded[key], object, stop - start)
+
+    def clips(self, key: str) -> Iterator[Clip]:
+        """A camera's frames of each episode. The files are closed after the last."""
+        with closing(self):
+            yield from (self._clip(key, r) for r in self._meta.episodes() if r["length"])
+
+    def _clip(self, key: str, record: Record) -> Clip:
+        name, length, slack = self._meta.file(record, key), record["length"], 0.5 / self._meta.fps
+        if key not in self._videos or self._videos[key][0].name != name:
+            video = Clip.whole(inside(self._root, name), name)
+            self._videos[key] = video, video.ticks * video.tick_seconds
+        video, shown = self._videos[key]
         start = record[f"videos/{key}/from_timestamp"] if self._meta.is_v3 else 0
         stop = record[f"videos/{key}/to_timestamp"] if self._meta.is_v3 else np.inf
-        numbers = np.arange(*np.searchsorted(video.times, [start - slack, stop - slack]))
+        numbers = np.arange(*np.searchsorted(shown, [start - slack, stop - slack]))
         if len(numbers) > length:
             self._job.note(f"{key!r} has more frames than steps, so they are matched by time")
-            clock = steps.get("timestamp")
+            clock = self._rows(record).get("timestamp")
             times = clock.squeezed().load() if clock else np.arange(length) / self._meta.fps
-            numbers = _nearest(video.times, start + times.astype(float), numbers, slack)
+            numbers = _nearest(shown, start + times.astype(float), numbers, slack)
         if len(numbers) < length:
             raise DatasetError(
                 f"{name} has frames for only {len(numbers)} of the {length} steps of episode "
                 f"{record['episode_index']}; fetch it again, or pass skip=[{key!r}]"
             )
-        return {key: video.column(key, numbers, self._transcoder)}
+        return video[numbers]
 
 
 def _spans(episodes: Series) -> dict[int, tuple[int, int]]:

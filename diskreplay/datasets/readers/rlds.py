@@ -14,7 +14,11 @@ from diskreplay.errors import DatasetError
 
 _NAMES = {**NAMES, "terminated": ("is_terminal",)}
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_TASKS = ("language_instruction", "obs/natural_language_instruction", "obs/instruction")
+_TASKS = [
+    f"{group}{kind}instruction"
+    for group in ("", "obs/")
+    for kind in ("language_", "natural_language_", "")
+]
 
 
 def matches(path: Path) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Series, top
+from diskreplay.datasets.columns import Columns, Series, rows_of, top
 from diskreplay.datasets.demonstrations import demonstrations, renamed, renamed_with_roles
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.segments import NAMES, Job, Segment, with_roles
@@ -38,27 +38,27 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     own = job.metadata.pop(OWN_ATTRS, None)
     own = own if isinstance(own, dict) else {}
     job.attrs.update({key: own[key] for key in ("fps", "names") if own.get(key)})
-    ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()), job)
-    length = int(ends[-1])
+    ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()))
     if isinstance(names := own.get("fields"), dict):
         usual = {role: (role,) for role in NAMES}
         columns = renamed_with_roles(data, lambda key: str(names.get(key, key)), job, usual)
     else:
         columns = _as_observations(with_roles(data, job))
-    if all(column.problem or column.length >= length for column in columns.values()):
-        columns = {name: column.rows(0, length) for name, column in columns.items()}
+    # Only if all agree: one longer array may have its extra rows anywhere, as final states are.
+    lengths = {column.length for column in columns.values() if column.shape}
+    if len(lengths) == 1 and (extra := lengths.pop() - int(ends[-1])) > 0:
+        job.note(f"skipped the {extra} rows after the last of 'episode_ends'")
+        columns = rows_of(columns, 0, int(ends[-1]))
     yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
 
 
-def _ends(column: Series, rows: int, job: Job) -> Array:
+def _ends(column: Series, rows: int) -> Array:
     ends = column.load()
     if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
         raise DatasetError(f"'episode_ends' is {ends.dtype} of shape {ends.shape}: no list of rows")
     ends = ends.astype(np.int64)
     if (np.diff(ends, prepend=0) < 0).any() or ends[-1] > rows:
         raise DatasetError(f"'episode_ends' must rise, to at most the {rows} rows of 'data'")
-    if ends[-1] < rows:
-        job.note(f"skipped the {rows - ends[-1]} rows after the last of 'episode_ends'")
     return ends
 
 

@@ -19,6 +19,7 @@ from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.videos import VideoWriter
 from diskreplay.datasets.writers.lerobot_stats import Stats, measured
 from diskreplay.errors import DatasetError
+from diskreplay.fields.field import LOSSY, is_image, planes_of
 from diskreplay.storage.layout import Array
 
 _FILES_IN_CHUNK = 1000
@@ -87,12 +88,20 @@ class _Dataset:
         return key
 
     def _kind(self, name: str) -> str | None:
-        """How a camera is written. Frames that are exact stay exact."""
+        """How an RGB camera is written. Frames that are exact stay exact."""
         field = self._table.fields.get(name)
-        shape: Any = field and field.dtype == np.uint8 and field.shape
-        if not (field and shape and len(shape) == 3 and shape[2] == 3 and min(shape[:2]) >= 8):
+        if not field or not is_image(field):
             return None
-        return "video" if field.compress in ("jpeg", "video") else "image"
+        channels, *sides = planes_of(np.broadcast_to(0, field.shape)).shape
+        if channels != 3 or min(sides) < 8:
+            return None
+        return "video" if field.compress in LOSSY else "image"
+
+    def _values(self, name: str, values: Array) -> Array:
+        if not self._kind(name) or values.shape[3] == 3:
+            return values
+        self._table.note(f"the frames of {name!r} are written with their channels last")
+        return np.moveaxis(values, 1, 3)
 
     def write_file(self, episodes: Iterator[Episode]) -> None:
         """Write episodes to one file of each kind, until they are full."""
@@ -120,7 +129,7 @@ class _Dataset:
             tasks |= dict.fromkeys(texts)
             numbers = [self._tasks.setdefault(text, len(self._tasks)) for text in texts]
             slab["truncated"] = slab["truncated"] | slab["terminated"]
-            arrays = {key: slab[name] for key, name in self._names.items()}
+            arrays = {key: self._values(name, slab[name]) for key, name in self._names.items()}
             arrays |= {
                 "timestamp": (steps / self._fps).astype(np.float32),
                 "frame_index": steps,
