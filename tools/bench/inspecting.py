@@ -69,10 +69,8 @@ def stores(path: Path) -> Iterator[str]:
         yield f"{CAMERA_FRAMES:,} frames of 320 x 240, compress={compress!r}"
 
 
-def read_rows(path: Path, verify: bool = False) -> None:
+def read_rows(path: Path) -> None:
     with ReplayBuffer(path, mode="r", output="numpy") as buffer:
-        if verify:
-            buffer.verify()
         step = 1 + READ_BYTES * len(buffer) // inspection.info(path)["raw_bytes"]
         for start in range(0, len(buffer), step):
             buffer[start : start + step]
