@@ -27,6 +27,7 @@ from diskreplay.storage.layout import Array
 RAGGED = "has rows of varying length"
 
 _MAX_CHUNK_BYTES = 1 << 30
+_CACHE_BYTES = 1 << 20
 _ONLY_THIS_FILE = "only data inside the file is imported, so copy it in first"
 
 _reading = partial(reading, damage=(OSError, KeyError, RuntimeError, ValueError, TypeError))
@@ -40,6 +41,7 @@ class Hdf5File:
         with _reading("the HDF5 header"):
             self._root = h5py.File(path, "r")
         try:
+            self._limit_cache(0)
             self._dangling = self._check_links()
             self.names = self.members("")
         except BaseException:
@@ -54,7 +56,10 @@ class Hdf5File:
         """The names in a group; none if there is no such group."""
         with _reading(f"group {group or '/'!r}"):
             node = self._root.get(group or "/")
-            return _names(node.id) if isinstance(node, h5py.Group) else []
+            names = _names(node.id) if isinstance(node, h5py.Group) else []
+        if len(names) > self._most_names:
+            self._limit_cache(len(names))
+        return names
 
     def numbered(self, group: str, prefix: str) -> list[str]:
         """The members called `<prefix>_<number>`, in the order of their numbers."""
@@ -112,6 +117,14 @@ class Hdf5File:
             if not isinstance(dataset, h5py.Dataset):
                 raise DatasetError(f"the dataset {name!r} is missing")
             return self._column(name, dataset.id, dataset.name)
+
+    def _limit_cache(self, names: int) -> None:
+        """HDF5's cache of metadata would grow to 300 MB. It must hold a group's list of names."""
+        self._most_names, config = names, self._root.id.get_mdc_config()
+        config.min_size = config.max_size = config.initial_size = min(
+            max(_CACHE_BYTES, 32 * names), 32 * _CACHE_BYTES
+        )
+        self._root.id.set_mdc_config(config)
 
     def _open(self, path: str) -> Any:
         """h5py's low level costs a fraction of its objects, and an episode has several datasets."""

@@ -120,7 +120,7 @@ def imported(source: Path, target: Path) -> None:
 
 
 def compare(title: str, source: Path, peers: dict[str, Callable], at_most: float = 2) -> None:
-    """Medians, once warm. Deleting the copies is not timed."""
+    """Medians, once warm. Deleting the copies, and at last the source, is not timed."""
     scratch = source.with_name("copies")
     contenders = {"import_dataset (ends with a sync)": imported, **peers}
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -134,6 +134,11 @@ def compare(title: str, source: Path, peers: dict[str, Callable], at_most: float
         verdict(
             f"import over {name}", next(iter(medians.values())) / medians[name], at_most=at_most
         )
+    remove(source)
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def peak_private_bytes(source: Path, target: Path) -> int:
@@ -160,7 +165,8 @@ def memory(title: str, source: Path, write: Callable[[Path, int], None], rows: i
         write(source, count)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             peaks.append(fresh.submit(peak_private_bytes, source, target).result())
-        shutil.rmtree(target)
+        remove(source)
+        remove(target)
         print(f"  {count:>10,} rows: {peaks[-1] / 1e6:.0f} MB")
     verdict("ten times the rows", peaks[1] / peaks[0], at_most=1.1)
 
@@ -187,5 +193,5 @@ def times(folder: Path) -> None:
 def main(folder: Path) -> None:
     times(folder)
     memory("D4RL", folder / "source", write_hopper, ROWS)
-    memory("Parquet", folder / "source", write_parquet, ROWS // 2)
+    memory("Parquet", folder / "source", write_parquet, ROWS)
     memory("HDF5 episodes", folder / "source", partial(write_episodes, length=200), ROWS // 5)

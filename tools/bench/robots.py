@@ -1,15 +1,8 @@
 """Importing LeRobot and zarr: time beside their own libraries, and memory at ten times the size."""
 
-import itertools
 import json
-import multiprocessing
 import os
-import shutil
-import statistics
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -20,14 +13,10 @@ import zarr
 
 from diskreplay.fields.images.video import Encoder
 from tools.bench import footage
-from tools.bench.importing import imported, peak_private_bytes
-from tools.bench.measure import show, timed, verdict
+from tools.bench.importing import compare, memory
 
 EPISODE = 100
 CORES = os.cpu_count() or 1
-
-os.environ["PYTHONWARNINGS"] = "ignore::UserWarning"  # An import's notes, in other processes too.
-warnings.simplefilter("ignore", UserWarning)
 
 
 def write_lerobot(root: Path, video: Path, episodes: int, cameras: int) -> None:
@@ -89,34 +78,6 @@ def copy_zarr(root: Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def compare(title: str, source: Path, name: str, peer: Callable, at_most: float) -> None:
-    """Medians, once warm. Deleting the copies is not timed."""
-    scratch = source.with_name("copies")
-    contenders = {"import_dataset (ends with a sync)": imported, name: peer}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _, (name, call) in itertools.product(range(4), contenders.items()):
-        scratch.mkdir()
-        times[name].append(timed(partial(call, source, scratch / "copy")))
-        shutil.rmtree(scratch)
-    ours, theirs = (statistics.median(taken[1:]) for taken in times.values())
-    show(title, dict(zip(times, (ours, theirs), strict=True)))
-    verdict("import over that", ours / theirs, at_most=at_most)
-    shutil.rmtree(source)
-
-
-def memory(title: str, source: Path, write: Callable[[int], None], episodes: int) -> None:
-    print(f"\nPeak private memory of a process that imports {title}")
-    peaks, target = [], source.with_name("copy")
-    for count in (episodes, 10 * episodes):
-        write(count)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            peaks.append(fresh.submit(peak_private_bytes, source, target).result())
-        shutil.rmtree(source)
-        shutil.rmtree(target)
-        print(f"  {count * EPISODE:>10,} rows: {peaks[-1] / 1e6:.0f} MB")
-    verdict("ten times the rows", peaks[1] / peaks[0], at_most=1.1)
-
-
 def main(folder: Path) -> None:
     source = folder / "source"
     for height, width, episodes, cameras in ((480, 640, 3, 2), (256, 256, 16, 1)):
@@ -124,10 +85,10 @@ def main(folder: Path) -> None:
         footage.write_av1(video, footage.load(EPISODE, height, width))
         write_lerobot(source, video, episodes * max(CORES // 2, 1), cameras)
         title = f"LeRobot: {cameras} AV1 cameras of {height} x {width}, on {CORES} cores"
-        compare(title, source, "PyAV: decode, encode", transcode, 1.5)
-    memory("LeRobot", source, lambda count: write_lerobot(source, video, count, 1), 8)
+        compare(title, source, {"PyAV: decode, encode": transcode}, 1.5)
+    memory("LeRobot", source, lambda at, rows: write_lerobot(at, video, rows // EPISODE, 1), 800)
 
     frames = footage.load(EPISODE, 96, 96)
     write_zarr(source, frames, 200)
-    compare("Zarr: 20,000 frames of 96 x 96", source, "zarr: read, write, sync", copy_zarr, 2)
-    memory("zarr", source, partial(write_zarr, source, frames), 40)
+    compare("Zarr: 20,000 frames of 96 x 96", source, {"zarr: read, write, sync": copy_zarr})
+    memory("zarr", source, lambda at, rows: write_zarr(at, frames, rows // EPISODE), 4000)

@@ -63,6 +63,7 @@ def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
             if lacking := [path for path, names in named.items() if names and name not in names]:
                 spool.problems.setdefault(name, f"is missing from {lacking[0]}")
         columns = {name: _decoded(column) for name, column in spool.columns().items()}
+    pa.default_memory_pool().release_unused()
     for name in spool.gaps:
         if not job.skips(name):
             job.note(f"the missing values of {name!r} are stored as NaN")
@@ -111,7 +112,7 @@ def _parquet(path: Path) -> Iterator[pa.RecordBatch]:
             row_bytes = max(4 * values, group.total_byte_size) // max(group.num_rows, 1) + 1
             if row_bytes > 4 * MAX_ROW_BYTES:
                 raise DatasetError(f"a row takes over {MAX_ROW_BYTES >> 20} MiB")
-            yield from file.iter_batches(max(SLAB_BYTES // row_bytes, 1), [number])
+            yield from file.iter_batches(max(SLAB_BYTES // 2 // row_bytes, 1), [number])
 
 
 _JSON_LINES = (
