@@ -46,9 +46,8 @@ def parse(data: bytes) -> tuple[int, Array]:
 
 def _origin(table: Table) -> object:
     """Changes when the saved priorities do, other than by later entries."""
-    return table.state.contents.priorities, table.log and table.log.spans[:1] and table.log.spans[
-        0
-    ].start
+    spans = table.log.spans if table.log else ()
+    return table.state.contents.priorities, spans and spans[0].start
 
 
 class Priorities:
@@ -128,7 +127,7 @@ class Priorities:
             for change in self._taken:  # Their commit has failed, or this one overtakes it.
                 self.values.mark(change.keys, True)
             taken = self._taken = []
-        for start in [*range(0, self.values.size, PIECE)] * 2:
+        for start in [*range(0, self.values.size, PIECE)] * 2:  # The second pass leaves few.
             leaves = start + np.flatnonzero(self.values.marks[start : start + PIECE])
             with self.lock:
                 self._take(taken, leaves)
@@ -158,11 +157,8 @@ class Priorities:
     def settling(self) -> Iterator[None]:
         """Have an edit save the newest rows' too: their rule could not see through it later."""
         table, were_unsaved = self._reader.latest().table, self.are_unsaved()
-        if (
-            were_unsaved
-            or table.state.contents.priorities
-            or (table.log and table.log.holds(PRIORITIES))
-        ):
+        are_logged = table.log and table.log.holds(PRIORITIES)
+        if were_unsaved or are_logged or table.state.contents.priorities:
             self.follow()
             self.values.updates += 1
         try:
@@ -218,9 +214,8 @@ class Priorities:
         except CorruptStoreError:
             return self._rebase(version)
         if saved and saved.end > self._end:
-            self._advance(
-                Version(table, min(max(saved.first, self.values.first), low, saved.end), saved.end)
-            )
+            first = min(max(saved.first, self.values.first), low)
+            self._advance(Version(table, first, saved.end))
         for ids, values in saved.pieces if saved else ():
             theirs = ~self.values.is_marked(ids)
             sumtree.update([self.trees()], ids[theirs], values[theirs], False)
