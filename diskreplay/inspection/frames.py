@@ -104,7 +104,8 @@ class Footage:
         self._name, self._motion, self._streams = name, motion, streams
         # RLDS pads a camera that an episode lacks with black, and says so, as in `has_image_3`.
         flags = [v for k, v in episodes.items() if k.endswith(f"has_{name.rpartition('/')[2]}")]
-        self._absent = episodes["id"][flags[0] == 0] if flags else []
+        ends = np.stack([episodes["id"], episodes["last_id"]])
+        self._absent = ends[:, flags[0] == 0] if flags else ends[:, :0]
         ids, previous = sample.pairs(_SAMPLED_FRAMES)
         codec, low, high = snapshot.schema.codecs[name], np.inf, -np.inf
         changes, shares = [], []
@@ -204,8 +205,9 @@ class Footage:
 
     def _blank(self) -> Iterator[dict[str, Any]]:
         snapshot, finding = self._snapshot, Finding(self._snapshot, "blank", self._name)
+        padded = self._absent[0, self._blanks.has(self._absent).all(axis=0)]  # From end to end.
         for ids in self._blanks.pieces(_PIECE_ROWS):
-            ids = ids[~np.isin(snapshot.episode_of(ids), self._absent)]
+            ids = ids[~np.isin(snapshot.episode_of(ids), padded)]
             if self._is_game and not self._is_filmed:  # It may go dark between two scenes.
                 near = self._blanks.has(snapshot.shift(ids[:, None], np.arange(-_FADE, _FADE + 1)))
                 ids = ids[near.sum(axis=1) >= _FADE]

@@ -118,6 +118,12 @@ def test_a_slow_camera_a_mask_and_a_declared_padding_are_no_faults(tmp_path):
     assert faults(tmp_path) == {}
 
 
+def test_a_label_that_denies_a_camera_excuses_only_whole_episodes(tmp_path):
+    with writer(store(tmp_path, spoiled(robot()))) as buffer:
+        buffer.label(np.arange(0, ROWS, STEPS), has_camera=False)
+    assert faults(tmp_path) == FAULTS
+
+
 def test_wraps_flips_grippers_contacts_and_prizes_are_no_faults(tmp_path):
     rows, steps = robot(), np.arange(ROWS) % STEPS
     del rows["obs/camera"]
