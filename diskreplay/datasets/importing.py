@@ -200,6 +200,11 @@ def field_of(form: Candidate, compress: bool | str | None, job: Job) -> Field:
         field = replace(field, compress=form.compress)
     if form.compress == "video" and field.compress in LOSSY:
         job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
+    if compress in LOSSY and field.compress is True and len(form.shape) == 3:
+        job.note(
+            f"{form.key!r} is {field.brief()}, and only uint8 images can be {compress!r}, so it is "
+            "compressed without loss; to convert it, merge the store through a map"
+        )
     form.compress = field.compress
     return field
 

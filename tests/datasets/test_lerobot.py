@@ -285,6 +285,16 @@ def test_frames_with_channels_first_are_exported_as_a_camera(new, tmp_path, comp
     assert difference(Imported(tmp_path / "v3", tmp_path)["obs"]["image"], frames(6)) < 5
 
 
+def test_names_like_those_of_lerobot_come_back(new, tmp_path):
+    buffer = new()
+    buffer.extend(obs=np.eye(2), state=[5, 6])
+    buffer.label([0], data="real", stats=1)
+    export_dataset(buffer, tmp_path / "v3", format="lerobot", fps=10)
+    got = Imported(tmp_path / "v3", tmp_path)
+    assert (got["state"].tolist(), got["obs"]["state"].shape) == ([5, 6], (2, 2))
+    assert (got.facts["data"], got.facts["stats"]) == (["real"], [1])
+
+
 def test_a_video_that_stops_inside_a_later_episode_is_named(demos, tmp_path):
     export_dataset(demos, tmp_path / "v3", format="lerobot", fps=10)
     write_video(next(tmp_path.glob("v3/videos/*/*/*.mp4")), frames(15))

@@ -129,6 +129,13 @@ def test_rows_after_the_last_episode_are_named(tmp_path):
     assert "skipped the 1 rows after" in got.warnings
 
 
+def test_float_frames_stay_exact_and_say_so(tmp_path):
+    write(tmp_path / "demos.zarr", img=np.float32(frames(6)))
+    got = Imported(tmp_path / "demos.zarr", tmp_path, compress="video")
+    assert np.array_equal(got["obs"]["img"], frames(6))
+    assert "'img' is float32[32, 48, 3], and only uint8 images can be 'video'" in got.warnings
+
+
 def test_an_array_with_final_states_is_not_cut_to_fit(tmp_path):
     write(tmp_path / "demos.zarr", state=np.arange(8.0))
     with pytest.raises(DatasetError, match=r"'state' has shape \(8,\).* 6 steps"):
@@ -146,7 +153,7 @@ def test_export_and_back(tmp_path, new, name):
             terminated=step == 4,
             stream=step % 2,
         )
-    buffer.label([0, 1], task=["lift", "poussé"], success=[True, False])
+    buffer.label([0, 1], task=["lift", "poussé"], success=[True, False], **{"env/seed": 7})
     buffer.attrs.update(fps=10, names={"obs/observation": ["x", "y"]})
     target, order = tmp_path / name, [0, 2, 4, 1, 3, 5]
     export_dataset(buffer, target, format="zarr")
@@ -163,6 +170,7 @@ def test_export_and_back(tmp_path, new, name):
     assert (got.where("terminated"), got.where("truncated")) == ([2], [5])
     assert got.labels["task"].tolist() == ["lift", "poussé"]
     assert got.labels["success"].tolist() == [True, False]
+    assert got.labels["env/seed"].tolist() == [7, 7]
     assert "chunks" not in got.warnings
     with ReplayBuffer(got.path, mode="r") as back:
         assert (back.attrs["fps"], back.attrs["names"]) == (10, {"obs/observation": ["x", "y"]})

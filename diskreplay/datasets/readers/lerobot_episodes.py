@@ -94,7 +94,7 @@ class Episodes:
                 return new + path.removeprefix(old)
         # Some datasets, such as OpenPI's, have a plain `state` and `image`.
         is_seen = key == "state" or features.get(key, {}).get("dtype") in ("image", "video")
-        is_taken = any(name in features for name in NAMES["obs"])
+        is_taken = any(name in features for name in (*NAMES["obs"], f"observation.{key}"))
         return f"obs/{path}" if is_seen and not is_taken else path
 
     def _rows(self, record: Record) -> Columns:

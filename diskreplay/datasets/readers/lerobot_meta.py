@@ -1,6 +1,7 @@
 """What a LeRobot dataset's `meta/` folder says, in the same terms for v2 and v3."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,8 @@ _V2_PATHS = {
     "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "video_path": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
 }
-_BOOKKEEPING = (
-    *("episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index"),
-    *("data", "meta", "stats", "videos"),
+_BOOKKEEPING = re.compile(
+    "episode_index|tasks|length|dataset_(from|to)_index|(data|meta|stats|videos)/.*"
 )
 
 
@@ -80,7 +80,7 @@ class Meta:
     def labels(self, record: Record) -> Record:
         """An episode's split, and what else its record says of it."""
         splits = [name for name, span in self._splits.items() if record["episode_index"] in span]
-        own = {key: v for key, v in record.items() if key.partition("/")[0] not in _BOOKKEEPING}
+        own = {key: v for key, v in record.items() if not _BOOKKEEPING.fullmatch(key)}
         return ({"split": ",".join(splits)} if splits else {}) | own
 
     def file(self, record: Record, camera: str | None = None) -> str:

@@ -14,7 +14,7 @@ from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
 OWN_ATTRS = "diskreplay"
-"""The root's attribute for what the layout has no place for: `fps`, `names` and `fields`."""
+"""The root's attribute for `fps`, `names`, and the store's own names of `fields` and `labels`."""
 
 
 def matches(path: Path) -> bool:
@@ -49,6 +49,8 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     if len(lengths) == 1 and (extra := lengths.pop() - int(ends[-1])) > 0:
         job.note(f"skipped the {extra} rows after the last of 'episode_ends'")
         columns = rows_of(columns, 0, int(ends[-1]))
+    if isinstance(label_names := own.get("labels"), dict):
+        meta = {str(label_names.get(key, key)): column for key, column in meta.items()}
     yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
 
 

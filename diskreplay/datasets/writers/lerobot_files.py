@@ -92,7 +92,8 @@ class _Dataset:
         field = self._table.fields.get(name)
         if not field or not is_image(field):
             return None
-        channels, *sides = planes_of(np.broadcast_to(0, field.shape)).shape
+        shape: Any = field.shape
+        channels, *sides = planes_of(np.broadcast_to(0, shape)).shape
         if channels != 3 or min(sides) < 8:
             return None
         return "video" if field.compress in LOSSY else "image"

@@ -34,7 +34,9 @@ def _write_folder(table: Exported, path: Path) -> None:
     with needing("zarr"):
         import zarr
     names = table.renamed({name: name for name in (*table.fields, "terminated", "truncated")}, _key)
-    own = {"fields": names, "fps": table.fps, "names": table.names}
+    labels = table.labels()
+    label_names = table.renamed({name: name for name in labels}, _label_key)
+    own = {"fields": names, "labels": label_names, "fps": table.fps, "names": table.names}
     root = zarr.create_group(path, zarr_format=2, attributes={OWN_ATTRS: own})
     data, meta = root.create_group("data"), root.create_group("meta")
     arrays: dict[str, Any] = {}
@@ -46,8 +48,8 @@ def _write_folder(table: Exported, path: Path) -> None:
             arrays[key][start : start + len(slab[name])] = slab[name]
         ends.append(start + 1 + np.flatnonzero(slab["terminated"] | slab["truncated"]))
         start += len(slab["terminated"])
-    labels = table.renamed(table.labels(), _label_key)
-    for key, values in (labels | {"episode_ends": np.concatenate(ends)}).items():
+    facts = {key: labels[name] for key, name in label_names.items()}
+    for key, values in (facts | {"episode_ends": np.concatenate(ends)}).items():
         _create(meta, key, values, len(values))[:] = values
 
 

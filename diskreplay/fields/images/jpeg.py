@@ -6,7 +6,11 @@ import simplejpeg
 from diskreplay.storage.layout import Array
 
 SWAPPED = b"diskreplay:BGR"
-"""Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV."""
+"""Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV.
+
+Exchanging them back would mean encoding again. The mark is on each frame, not on the field, so that
+such frames can be merged with others as they are; decoders ignore what follows a JPEG's end.
+"""
 _QUALITY = 90
 
 
