@@ -54,6 +54,14 @@ SAVED = {
     "NumPy's str": in_one_cell("[ {}\n {}. ]"),
     "NumPy's repr": in_one_cell("array([{}, {}], dtype=float32)"),
     "NumPy's scalars": in_one_cell("[np.float32({}), np.float32({})]"),
+    "title as wide as the header": "Run,Monday,lab,robot,arm,left\n" + CLEAN,
+    "mixed case": CLEAN.replace("obs_0", "Obs_0"),
+    "typeset minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
+    "scalar tensors": CLEAN.replace("0.25", '"tensor(0.25, grad_fn=<AddBackward0>)"'),
+    "no brackets": in_one_cell("{} {}"),
+    "no brackets, with commas": in_one_cell("{},{}"),
+    "decimal commas in a list": in_one_cell("[{}; {}]").replace(".5", ",5"),
+    "list of arrays": in_one_cell("[array({}, dtype=float32), array({}, dtype=float32)]"),
     "tensor": in_one_cell("tensor([{}, {}], device='cuda:0')"),
 }
 
@@ -131,6 +139,15 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         (CLEAN.replace("0.25", "#DIV/0!"), "a.csv", "'reward' holds '#DIV/0!' among its numbers"),
         (EUROPEAN.replace("1;1;F", "1;1.000;F"), "a.csv", "separators of thousands"),
         (CLEAN.replace("0.25", '"1,250"'), "a.csv", "separators of thousands"),
+        ("obs;reward\n0,5;1.000\n1,5;750", "a.csv", "'1.000', and may have separators"),
+        ("obs;reward\n0.5;1,000\n1.5;750", "a.csv", "'1,000', and may have separators"),
+        ("obs;reward\n0;1.000,5\n1;2.500,25", "a.csv", "separators of thousands"),
+        ("obs;reward\n0;1 000\n1;2 500", "a.csv", "separators of thousands"),
+        ("obs,reward\n1,50%", "a.csv", "'reward' holds text, such as '50%'"),
+        ("obs,reward\n1,(5)", "a.csv", "'reward' holds text"),
+        ('obs,action\n"[[1,2,3],[4]]",0', "a.csv", "nested lists of varying length"),
+        ('obs,action\n"[[1,2]]",0\n"[[1],[2]]",0', "a.csv", "nested lists of varying length"),
+        ('obs,action\n"[1, 2]",0\n"[1, 2",0', "a.csv", "cut short"),
         (CLEAN.replace("-2", "oops"), "a.csv", "column 'obs_1', which holds 'oops'"),
         (CLEAN.replace("True", ""), "a.csv", "flag 'done' holds nan at row 1"),
         (CLEAN.replace("\n1,", "\n,"), "a.csv", "'episode' is empty at row 2"),
@@ -150,6 +167,25 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
 def test_a_refusal_names_the_cause(load, content, name, message):
     with pytest.raises(DatasetError, match=message):
         load(content, name)
+
+
+@pytest.mark.parametrize(
+    ("content", "obs", "warning"),
+    [
+        ('obs,action\n"1,2",0', [1.2], "read as decimal commas"),
+        ("obs;action\n1.250;0", [1.25], "read as a decimal point"),
+        ("obs,,action\n1,2,0", [1], "skipped column 2"),
+        ("obs,action\n5 m,0", ["5 m"], "'obs' is stored as text"),
+        ("obs_0,obs_2,action\n1,2,0", [[1, 2]], "joined into the vector 'obs'"),
+        ('obs,say\n1,"hello\n2,bye\n', [1], "close the quote"),
+        ("step,obs\n8,2\n0,0\n4,1", [2, 0, 1], "does not order the rows"),
+        ("episode,step,obs\n0.0,1.0,1\n0.0,0.0,0", [0, 1], "brought together"),
+    ],
+)
+def test_a_guess_is_never_silent(load, content, obs, warning):
+    data = load(content)
+    assert_array_equal(data["obs"], obs)
+    assert warning in data.warnings
 
 
 def steps(*lengths):

@@ -68,7 +68,23 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
             for name, column in segment.columns.items()
             if plain_name(name) in _LABELS and column.shape == (segment.length,)
         }
+        _check_text(segment.columns, job)
         yield replace(segment, labels=labels | dict(segment.labels))
+
+
+def _check_text(columns: Columns, job: Job) -> None:
+    """Numbers in a form that is not understood, such as 50%, come out as text."""
+    for name, column in columns.items():
+        if top(name) not in NAMES or column.problem or column.dtype != TEXT:
+            continue
+        cells = column.read(0, min(column.length, 100)).tolist()
+        if name == "reward" and not job.skips(name, column):
+            raise DatasetError(
+                f"{column.name!r} holds text, such as {cells[0][:40]!r}; save it as plain numbers, "
+                f"or pass skip=[{column.name!r}]"
+            )
+        if cell := next((cell for cell in cells if re.search(r"\d", cell)), None):
+            job.note(f"{column.name!r} is stored as text, since {cell[:40]!r} is no plain number")
 
 
 def _exported(
@@ -120,17 +136,26 @@ def _chosen(columns: Columns, job: Job) -> Columns:
 def _vectors(columns: Columns, job: Job) -> Columns:
     """Join `obs_0`, `obs_1`, ... into `obs`."""
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    stems: dict[str, str] = {}
     for name, column in columns.items():
         match = _NUMBERED.fullmatch(name)
         is_number = column.problem or (len(column.shape) == 1 and column.dtype != TEXT)
         if match and is_number and name not in job.roles.values() and not job.skips(name):
-            groups[match["stem"]].append((int(match["number"]), name))
+            groups[stems.setdefault(match["stem"].lower(), match["stem"])].append(
+                (int(match["number"]), name)
+            )
     columns = dict(columns)
     for stem, members in groups.items():
         numbers, names = zip(*sorted(members), strict=True)
         is_vector = len(set(numbers)) == len(numbers) and (len(numbers) > 1 or numbers == (0,))
         if is_vector and stem not in map(top, columns):
             columns[stem] = _vector(stem, [columns.pop(name) for name in names])
+            # Spinning Up calls the observation and the next one `obs1` and `obs2`.
+            if numbers[-1] - numbers[0] >= len(numbers) or names == ("obs1", "obs2"):
+                job.note(
+                    f"{listed(names)} were joined into the vector {stem!r}; "
+                    "a column that roles= names is kept apart"
+                )
     return columns
 
 
