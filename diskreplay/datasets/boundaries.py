@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, Columns, Series, top
-from diskreplay.datasets.segments import NAMES, Job, listed, plain_name
+from diskreplay.datasets.segments import MARKS, NAMES, Job, listed, plain_name
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -39,7 +39,47 @@ def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
     return next((name for name in short if _BOUNDS.fullmatch(plain_name(name))), None)
 
 
-def pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) -> Array | None:
+def marked_ends(
+    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+) -> tuple[Array | None, bool]:
+    """The last rows of episodes by any mark but an end flag, and whether those are all of them.
+
+    The arguments are those of `_numbered_ends`. Among arrays, a mark that is only guessed from its
+    name gives way to flags that contradict it.
+    """
+    flags = [role for role in ("terminated", "truncated", "done") if role in columns]
+    marked, notes = dict(columns), dict(job.notes)
+    ends, are_all = _pop_listed_ends(marked, length, job, bool(flags)), True
+    if ends is None:
+        ends, are_all = _numbered_ends(source, marked, length, job, files)
+    is_known = not columns.keys().isdisjoint({"index", "episode_starts"}.difference(marked))
+    is_named = any(map(job.roles.get, MARKS))
+    if ends is not None and flags and files is None and not (is_known or is_named):
+        rows = np.unique(np.concatenate([marked[f].as_flag(length).true_rows() for f in flags]))
+        if not _agree(rows, ends, is_sorted=marked[flags[0]] is columns[flags[0]]):
+            job.notes = notes
+            job.note(
+                "episodes follow the flags, though a key that looks like their ids, steps or "
+                "bounds disagrees; to follow that, name it with roles={'episode': ...} or "
+                "roles={'step': ...}"
+            )
+            return None, False
+    columns.clear()
+    columns.update(marked)
+    return ends, are_all
+
+
+def _agree(flagged: Array, ends: Array, is_sorted: bool) -> bool:
+    """Flags may come on early, and either stay on or be on at every end."""
+    if not is_sorted:
+        # A key that has each episode's return at its end would leave those steps by themselves.
+        are_alone = len(flagged) > 0 and np.isin(flagged - 1, ends).all()
+        return bool(np.isin(flagged, ends).all() and not are_alone)
+    lasts = flagged[np.diff(flagged, append=-1) != 1]
+    return bool(np.isin(lasts, ends).all() or np.isin(ends[:-1], flagged).all())
+
+
+def _pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) -> Array | None:
     """The last rows of episodes, from a flag on first rows or a list of lengths or offsets."""
     for key, column in columns.items():
         is_start = _START_FLAGS.fullmatch(plain_name(key)) and not (has_flags and key == "is_first")
@@ -75,7 +115,7 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
     return values if is_sorted and (kind != "end" or values.max() == length) else None
 
 
-def numbered_ends(
+def _numbered_ends(
     source: Columns, columns: Columns, length: int, job: Job, files: Array | None
 ) -> tuple[Array | None, bool]:
     """The last rows of episodes by their ids and step counts, and whether those are all of them.
@@ -85,18 +125,23 @@ def numbered_ends(
     """
     source = {name: column.squeezed() for name, column in source.items()}
     source = {n: c for n, c in source.items() if c.length == length or c.problem}
+    is_table = files is not None
     id_key, step_key = episode_key(source, job), _key("step", _STEPS, source, job)
     ids = source.get(id_key or "")
+    if ids and not (is_table or "episode" in job.roles or _is_id(ids)):
+        ids = None
     if ids is not None and ids.problem:
         raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_NO_IDS}")
     keys = [] if ids is None else [ids]
-    if keys or (files is not None and "episode" not in job.roles):
+    if keys or (is_table and "episode" not in job.roles):
         keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]
     files = np.zeros(1, np.int64) if files is None else files
     step = source.get(step_key or "")
-    runs = _Runs(keys, step if step and step.dtype.kind in "iu" else None, files, length, ids)
-    if runs.breaks.sum() > length / 2:  # That is no count of steps.
+    runs = _Runs(keys, step if step and _is_whole(step) else None, files, length, ids)
+    if runs.breaks.sum() > length / 2:
         runs = _Runs(keys, None, files, length, ids)
+        if is_table:
+            job.note(f"{step_key!r} does not count up by one, so it does not order the rows")
     if runs.skips:
         job.note(f"where {step_key!r} skips steps, an episode is cut, and marked truncated")
     if (np.diff(runs.order) < 0).any():
@@ -197,7 +242,14 @@ def _is_scalar(column: Series) -> bool:
 
 
 def _is_id(column: Series) -> bool:
-    return _is_scalar(column) and column.dtype.kind in "iuO"
+    return _is_scalar(column) and (column.dtype == TEXT or _is_whole(column))
+
+
+def _is_whole(column: Series) -> bool:
+    """`numpy.savetxt` writes every number as a float."""
+    if column.dtype.kind != "f" or column.problem:
+        return column.dtype.kind in "iu"
+    return all((np.isfinite(v) & (v == v.round())).all() for _, v in column.slabs())
 
 
 def possible_marks(columns: Columns, length: int) -> list[str]:

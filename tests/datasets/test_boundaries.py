@@ -170,3 +170,25 @@ def test_hdf5_filters_and_a_dangling_link(tmp_path, filter):
     data = Imported(tmp_path / "a.h5", tmp_path)
     assert data["obs"].sum() == 3000
     assert "skipped 'latest', which is a link to '/gone'" in data.warnings
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"episode": [0, 0, 5.0, 0, 7.0, 0]},
+        {"episode": [np.nan, np.nan, 5.5, np.nan, 7.5, np.nan]},
+        {"episode": [0, 0, 0, 1, 1, 0]},
+        {"episode": np.array([{}] * 6)},
+        {"traj": np.sin(range(6))},
+        {"step": [1, 2, 0, 1, 0, 1]},
+        {"offset": [1.0, 2.0]},
+    ],
+)
+def test_flags_outrank_a_key_that_only_has_a_marks_name(tmp_path, extra):
+    data = Imported(save(tmp_path / "a.npz", d4rl(**extra)), tmp_path)
+    assert data["action"].tolist() == list(range(10, 16))
+    assert (data.where("terminated"), data.where("truncated"), data.lengths) == (
+        [2],
+        [4],
+        [3, 2, 1],
+    )

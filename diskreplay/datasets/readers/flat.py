@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.boundaries import numbered_ends, pop_listed_ends, possible_marks
+from diskreplay.datasets.boundaries import marked_ends, possible_marks
 from diskreplay.datasets.columns import TEXT, Columns, Series, spans, top, true_at
 from diskreplay.datasets.files import File
 from diskreplay.datasets.hdf5 import Hdf5File
@@ -137,9 +137,7 @@ def _end_episodes(
     only_limits = knows_limits and columns.keys().isdisjoint(("terminated", "done"))
     if only_limits and job.roles.keys().isdisjoint(("terminated", "truncated")):
         job.note(_NO_TERMINATIONS)
-    ends, are_all = pop_listed_ends(columns, length, job, has_flags), True
-    if ends is None:
-        ends, are_all = numbered_ends(source, columns, length, job, files)
+    ends, are_all = marked_ends(source, columns, length, job, files)
     if ends is None and not has_flags and _is_one_episode(columns, length, job):
         ends = np.array([length - 1])
     terminated, truncated = pop_flags(columns, length, job) or [true_at([], length)] * 2
