@@ -35,6 +35,7 @@ class Appender:
         self._encoder: Encoder | None = None
         self._last_streams: tuple[object, Array, int] | None = None
         self._recorders: tuple[Schema, list[Recorder]] | None = None
+        self._branch = 0
         self.warnings = ResetWarnings()
 
     def add(self, row: Any, stream: Any) -> int:
@@ -131,7 +132,9 @@ class Appender:
                 rows = trees.fill(source.schema.tree, head.rows)
                 schema = infer(inherited(schema.options, source.schema), rows, 0)
 
-            end = start
+            # A copy's rows cannot be looked up until it ends, so it has recorders of its own.
+            self.free_encoders()
+            end, recorders = start, recorders_of(schema.base)
 
             def stage(piece: Piece) -> tuple[Staging, list[Change]]:
                 nonlocal end
@@ -143,7 +146,8 @@ class Appender:
                 )
                 staging = encoder.rows(rows, streams)
                 staging.header["flags"] |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
-                self._record(schema.base, staging)
+                for recorder in recorders:
+                    recorder.encode(staging)
                 changes = revising.new_rows(schema, added, end, (staging.count,))
                 changes += revising.label_changes(end + np.flatnonzero(piece.firsts), piece.labels)
                 end += staging.count
@@ -169,9 +173,13 @@ class Appender:
     def _record(self, schema: Schema, staging: Staging) -> None:
         """Encode the frames of the lossy fields."""
         if (known := self._recorders) is None or known[0] is not schema:
-            known = self._recorders = schema, recorders_of(schema)
+            known = self._recorders = schema, recorders_of(schema, self._last_frame)
+        if (branch := self._store.reader.current.table.state.branch) != self._branch:
+            self._branch = branch
+            for recorder in known[1]:
+                recorder.forget()
         for recorder in known[1]:
-            recorder.encode(staging, self._last_frame)
+            recorder.encode(staging)
 
     def _last_frame(self, name: str, stream: int) -> Frame | None:
         """That of a stream's newest row, so that an `obs` is stored once after any interruption."""

@@ -25,8 +25,9 @@ from torchrl.modules import (
 )
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 
-from diskreplay import NotEnoughDataError, SchemaError
+from diskreplay import Field, NotEnoughDataError, SchemaError
 from diskreplay.torchrl import DiskReplayBuffer
+from tests.fields.footage import SCHEMES, assert_near, frames
 from tools.bench.measure import folder_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
@@ -317,3 +318,17 @@ def test_slices_never_cross_trajectories_that_other_keys_mark(make, options):
     assert not (buffer.sample(500)["step"].reshape(100, 5) // 10).diff().any()
     with pytest.raises(ValueError, match="ends and trajectories"):
         make(sampler=SliceSampler(slice_len=5, trajectories=steps // 10, cache_values=True))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_lossy_pixels(make, scheme):
+    replay = make(batch_size=12, fields={"pixels": Field(compress=scheme)})
+    for start in (0, 3):
+        steps, films = np.broadcast_arrays(np.arange(start, start + 3), [[0], [1]])
+        after = {"pixels": frames(steps + 1, films), "done": np.zeros((2, 3, 1), bool)}
+        given = {"pixels": frames(steps, films), "step": steps.copy(), "film": films.copy()}
+        replay.extend(TensorDict(given | {"next": after}, [2, 3]))
+    sample = replay.sample()
+    steps, films = sample["step"].numpy(), sample["film"].numpy()
+    assert_near(sample["pixels"].numpy(), frames(steps, films))
+    assert_near(sample["next", "pixels"].numpy(), frames(steps + 1, films))

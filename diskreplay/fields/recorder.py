@@ -27,17 +27,20 @@ class _Group:
 
 
 class Recorder:
-    """What it remembers only saves bytes and time. After a `pop` or a failure it is still right."""
+    """An `obs` that repeats the `next_obs` before it gets the same packets, and so the same pixels.
 
-    def __init__(self, codecs: list[Lossy]) -> None:
-        self._codecs, self._codec = codecs, codecs[0]
+    With `last_stored` it keeps the newest frames of a few streams, and looks the others up.
+    """
+
+    def __init__(self, codecs: list[Lossy], last_stored: LastStored | None) -> None:
+        self._codecs, self._codec, self._last_stored = codecs, codecs[0], last_stored
         self._latest: dict[int, Frame] = {}
         self._groups: dict[int, _Group] = {}
         """Those that may go on, by stream, the longest idle first."""
         self._spare: list[Any] = []
         self._count = 0
 
-    def encode(self, staging: Staging, last_stored: LastStored) -> None:
+    def encode(self, staging: Staging) -> None:
         columns = [staging.frames.pop(codec.name) for codec in self._codecs]
         streams, flags = staging.header["stream"], staging.header["flags"].tolist()
         # Stream by stream, so that few groups are open at once.
@@ -49,8 +52,7 @@ class Recorder:
                 if not isinstance(image := column[row], Frame):
                     digest = digest_of(image)
                     if column is not columns[-1] and not (before and before.digest == digest):
-                        before = last_stored(self._codecs[-1].name, stream)
-                        before = before if before and before.digest == digest else None
+                        before = self._stored(stream, digest)
                     if before and before.digest == digest:
                         column[row] = before
                     else:
@@ -60,10 +62,19 @@ class Recorder:
                 self._close(stream)
             elif before:
                 self._latest[stream] = before
-                if len(self._latest) > _KEPT_FRAMES:
+                if self._last_stored and len(self._latest) > _KEPT_FRAMES:
                     del self._latest[next(iter(self._latest))]
         for codec, column in zip(self._codecs, columns, strict=True):
             codec.put(staging, column)
+
+    def forget(self) -> None:
+        """Call when rows were taken back: the newest frames may have gone with them."""
+        self._latest.clear()
+
+    def _stored(self, stream: int, digest: int) -> Frame | None:
+        """The `next_obs` of the stream's newest row, if it has this digest."""
+        frame = self._last_stored(self._codecs[-1].name, stream) if self._last_stored else None
+        return frame if frame and frame.digest == digest else None
 
     def _pack(self, stream: int, image: Array, before: Frame | None) -> tuple[bytes, ...]:
         # An encoder is on no list while in use: one that is interrupted is not used again.
@@ -92,11 +103,11 @@ class Recorder:
         return self._codec.library.Encoder(self._codec.pixel_shape, self._codec.field.quality)
 
 
-def recorders_of(schema: Schema) -> list[Recorder]:
+def recorders_of(schema: Schema, last_stored: LastStored | None = None) -> list[Recorder]:
     lossy = {name: codec for name, codec in schema.codecs.items() if isinstance(codec, Lossy)}
     twins = schema.successors
     return [
-        Recorder([codec, lossy[twins[name]]] if name in twins else [codec])
+        Recorder([codec, lossy[twins[name]]] if name in twins else [codec], last_stored)
         for name, codec in lossy.items()
         if name not in twins.values()
     ]

@@ -7,13 +7,16 @@ from random import Random
 import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import diskreplay
-from diskreplay import Field, ReplayBuffer, inspection
+from diskreplay import Field, ReplayBuffer, inspection, snapshot
 from diskreplay.cli import main
 from diskreplay.fields import recorder
+from diskreplay.fields.codec import Form
 from diskreplay.fields.images import video
 from diskreplay.gym import Record
+from diskreplay.loading.pinned import Stage
 from tests.fields.footage import (
     SCHEMES,
     SHAPE,
@@ -186,6 +189,28 @@ def test_many_streams_share_a_limited_number_of_encoders(tmp_path, calls, monkey
         assert_shared(buffer)
 
 
+def test_a_frame_seen_twice_is_shared_with_the_row_that_stays(tmp_path):
+    with store(tmp_path / "s", "video") as buffer:
+        buffer.extend(obs=frames([0, 1, 2, 3]), next_obs=frames([1, 2, 3, 1]))
+        for _ in range(3):
+            buffer.pop()
+        buffer.add(obs=frame(1), next_obs=frame(0))
+        assert len(buffer.episodes()) == 1
+        assert_shared(buffer)
+
+
+def test_a_copy_of_many_streams_encodes_each_frame_once(tmp_path, calls, monkeypatch):
+    monkeypatch.setattr(recorder, "_KEPT_FRAMES", 2)
+    monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1 << 14)
+    with store(tmp_path / "raw", False) as raw, store(tmp_path / "s", "video") as buffer:
+        for step in range(4):
+            raw.extend([row(step, film) for film in range(10)], stream=range(10))
+        buffer.extend(raw)
+        buffer.extend([row(4, film) for film in range(10)], stream=range(10))
+        assert (calls["encoded"], len(buffer.episodes())) == (60, 10)
+        assert_shared(buffer)
+
+
 def test_an_interrupted_encoder_is_not_used_again(tmp_path, monkeypatch):
     encode = video.Encoder.encode
 
@@ -212,6 +237,24 @@ def test_workers_and_pickles_read_the_same(tmp_path, scheme):
         assert len(batches) == 3
         for batch in batches:
             assert np.array_equal(batch["obs"], whole[np.asarray(batch.ids)])
+
+
+@each_scheme
+def test_frames_are_decoded_straight_into_a_loaders_memory(tmp_path, scheme):
+    with store(tmp_path / "s", scheme) as buffer:
+        buffer.extend(rows(range(6)))
+        view, stage = buffer.transitions(stack=2, pad="zeros"), Stage(torch.device("cpu"), 0)
+
+        def allocate(size):
+            (memory := stage.allocate(size))[:] = 77
+            return memory
+
+        picks = view.query.present(np.arange(6), np.random.default_rng(0))
+        batch = view.query.read(picks, None, Form.BATCH, allocate, "torch")
+        used, sent = stage.used, stage.send(batch)
+        for name in ("obs", "next_obs"):
+            assert np.array_equal(sent[name], view[:][name])
+        assert stage.used - used < frame(0).nbytes < used
 
 
 @each_scheme

@@ -185,13 +185,15 @@ def test_nonsense_under_right_checksums_is_reported(tmp_path, scheme):
         big.add(obs=np.zeros((600, 800, 3), np.uint8))
         larger = big.appender._last_frame("obs", 0).packets
         buffer.extend(obs=frames(range(2)))
-        good = buffer.appender._last_frame("obs", 0)
-        noise = np.random.default_rng(0).bytes(300)
-        for packets in (larger, (noise,), (good.packets[0][:12],)):
+        good, whole = buffer.appender._last_frame("obs", 0), buffer[:]["obs"]
+        noise, (*earlier, last) = np.random.default_rng(0).bytes(300), good.packets
+        cut = [(*earlier, last[: len(last) * tenths // 10]) for tenths in range(1, 10)]
+        no_key_frame = [(last,)] if earlier else []
+        for packets in (larger, (noise,), (good.packets[0][:12],), *cut, *no_key_frame):
             id = buffer.add(obs=Frame(good.codec, 0, packets))
             with pytest.raises(CorruptStoreError, match="cannot be read"):
                 buffer.read([id])
-            assert_near(buffer[:2]["obs"], frames(range(2)))
+            assert np.array_equal(buffer[:2]["obs"], whole)
 
 
 @pytest.mark.parametrize(("scheme", "module"), [("jpeg", "simplejpeg"), ("video", "av")])

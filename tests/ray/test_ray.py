@@ -27,6 +27,7 @@ from diskreplay import (
     mix,
 )
 from diskreplay.ray import ShardedBuffer, connect, read_store
+from tests.fields import footage
 from tests.helpers import run_python
 
 SHIFT = 48
@@ -64,6 +65,22 @@ def row(shard, number, length):
         "name": f"{shard}-{number}",
         "info": [number] if number % 2 else {"even": number},
     }
+
+
+def test_lossy_fields_cross_the_cluster(tmp_path):
+    fields = {"obs": Field(compress="video"), "still": Field(compress="jpeg")}
+    files = [footage.as_jpeg(footage.frame(step)) for step in range(6)]
+    with ShardedBuffer(tmp_path, 1, fields=fields, output="numpy") as buffer:
+        rows = [row | {"still": files[row["step"]]} for row in footage.rows(range(6))]
+        buffer.writer(0).add(rows[0])
+        buffer.writer(0).extend(rows[1:])
+        batch = buffer.sample(12)
+    footage.assert_right(batch)
+    footage.assert_near(batch["still"], footage.frames(batch["step"]))
+    (shard,) = (path for path in tmp_path.iterdir() if path.is_dir())
+    read = read_store(shard).take_batch(6)
+    for name in fields:
+        assert np.array_equal(read[name][read["step"].argsort()][batch["step"]], batch[name])
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from diskreplay.storage.layout import Array
 
 SWAPPED = b"diskreplay:BGR"
 """Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV."""
-_QUALITY = 90
+_QUALITY, _END = 90, b"\xff\xd9"
 
 
 class Encoder:
@@ -40,13 +40,16 @@ def check(data: bytes) -> None:
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
     except ValueError as error:
         # Many webcams pad the end of a frame. That warning hides any later one.
-        if "extraneous bytes" not in str(error) or b"\xff\xd9" not in data:
+        if "extraneous bytes" not in str(error) or _END not in data:
             raise
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=False)
 
 
 def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
     """It allocates nothing by the header's size: a picture too large for its memory is refused."""
+    # Strict decoding would refuse padded frames, and lenient decoding fills what is missing.
+    if packets[0].rfind(_END) < 0:
+        raise ValueError("it is cut short")
     order = "BGR" if packets[0].endswith(SWAPPED) else "RGB"
     colors, direct = "GRAY" if pixels.shape[2] == 1 else order, pixels.flags.c_contiguous
     memory = pixels if direct else np.empty(pixels.shape, np.uint8)

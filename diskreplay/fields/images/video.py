@@ -81,18 +81,23 @@ class _Decoder:
     def __init__(self, size: tuple[int, int]) -> None:
         self._context = av.CodecContext.create("h264", "r")
         self._context.thread_count = 1
-        # With room for FFmpeg's alignment.
-        self._context.options = {"max_pixels": str((size[0] + 64) * (size[1] + 64))}
+        self._context.options = {
+            "max_pixels": str((size[0] + 64) * (size[1] + 64)),  # With room for its alignment.
+            # Otherwise FFmpeg patches a bad frame with whatever it decoded last.
+            "err_detect": "explode",
+        }
         self._size = size
         self._fed: tuple[bytes, ...] = ()
         self._frame: Any = None
 
     def decode(self, packets: tuple[bytes, ...], pixels: Array) -> None:
         known = len(self._fed) if packets[: len(self._fed)] == self._fed else 0
-        for data in packets[known:]:
+        for index, data in enumerate(packets[known:], known):
             packet = av.Packet(len(data))  # This has the padding that FFmpeg reads into.
             packet.update(data)
             (self._frame,) = self._context.decode(packet)
+            if self._frame.is_corrupt or self._frame.key_frame != (index == 0):
+                raise ValueError("a packet is incomplete or out of place")
         self._fed, frame = packets, self._frame
         if (frame.height, frame.width) != self._size or frame.format.name not in _FORMATS:
             raise ValueError("it is not a frame of the field's size and format")
