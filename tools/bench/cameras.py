@@ -16,7 +16,7 @@ from tools.bench import footage
 from tools.bench.footage import ACTIONS, Read
 from tools.bench.measure import duration, folder_bytes, race, verdict
 
-BATCH, LOSSLESS_FRAMES = 32, 160
+BATCH, APART = 32, 8
 SIZES = {(256, 256): 1600, (480, 640): 400}
 
 
@@ -55,7 +55,7 @@ def on_threads(contender: Contender, count: int) -> Contender:
 
 def psnr(read: Read, frames: np.ndarray) -> float:
     """Over pairs from all parts of the film."""
-    rows = np.linspace(1, len(frames) - 1, 32).astype(int)
+    rows = np.random.default_rng(0).integers(1, len(frames), 64)
     pairs = zip(read(rows), frames[rows[:, None] + [-1, 0]], strict=True)
     error = np.mean([np.square(got.astype(np.float32) - given).mean() for got, given in pairs])
     return float(10 * np.log10(255**2 / error)) if error else np.inf
@@ -63,8 +63,11 @@ def psnr(read: Read, frames: np.ndarray) -> float:
 
 def compare(frames: np.ndarray, contenders: dict[str, Contender]) -> list[Result]:
     def drawing(read: Read) -> Callable[[], object]:
-        random = np.random.default_rng(0)
-        return lambda: read(random.integers(1, len(frames), BATCH))
+        """As in a large store, no two windows share a group of frames, which would save work."""
+        random, places = np.random.default_rng(0), len(frames) // APART
+        return lambda: read(
+            APART * random.choice(places, BATCH, replace=False) + random.integers(1, 5, BATCH)
+        )
 
     times = race({name: drawing(own.read) for name, own in contenders.items()}, rounds=5)
     results = []
@@ -105,7 +108,7 @@ def jpeg(folder: Path, frames: np.ndarray) -> None:
 
 
 def lossless(folder: Path, frames: np.ndarray) -> None:
-    frames = frames[:: len(frames) // LOSSLESS_FRAMES]
+    frames = frames[np.linspace(0, len(frames) - 1, BATCH * APART, dtype=int)]
     contenders = one_and_two("True", ours(folder / "lossless", True, frames))
     contenders |= one_and_two("False", ours(folder / "raw", False, frames))
     one, *_, png = compare(frames, contenders | {"PNG level 1": Contender(*footage.png(frames))})
