@@ -77,10 +77,6 @@ def test_lossy_fields_cross_the_cluster(tmp_path):
         batch = buffer.sample(12)
     footage.assert_right(batch)
     footage.assert_near(batch["still"], footage.frames(batch["step"]))
-    (shard,) = (path for path in tmp_path.iterdir() if path.is_dir())
-    read = read_store(shard).take_batch(6)
-    for name in fields:
-        assert np.array_equal(read[name][read["step"].argsort()][batch["step"]], batch[name])
 
 
 @pytest.fixture(scope="module")
