@@ -14,6 +14,7 @@ from diskreplay.datasets.segments import Job, Segment
 from diskreplay.storage.layout import Array
 
 _COMMIT_BYTES = 16 << 20
+_VIDEO_RATIO = 16  # Pixels to packets, by size. A low guess, used only to size slabs.
 Slab = dict[str, Array]
 
 
@@ -98,7 +99,10 @@ def _steps_into_episode(slab: Slab, open_steps: int) -> Array:
 def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> Iterator[Slab]:
     """The rows in bounded pieces. The thread reads the next while one is stored."""
     columns = {name: segment.columns[name] for name in forms}
-    row_bytes = sum(column.row_bytes for column in columns.values())
+    row_bytes = sum(
+        column.row_bytes // (_VIDEO_RATIO if _packed(column, forms[name]) else 1)
+        for name, column in columns.items()
+    )
     step = max(SLAB_BYTES // row_bytes, 1)
     # A compressed chunk that two slabs share is unpacked twice.
     block = max(columns.values(), key=lambda column: column.row_bytes).block
@@ -117,9 +121,13 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
     yield slab
 
 
+def _packed(column: Series, form: Candidate) -> Callable[[int, int], Array] | None:
+    return column.packed if form.compress == "video" else None
+
+
 def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
-    if column.packed and form.compress == "video":
-        return column.packed(start, stop)
+    if packed := _packed(column, form):
+        return packed(start, stop)
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
         if form.compress == "jpeg":
