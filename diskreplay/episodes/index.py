@@ -157,7 +157,8 @@ class EpisodeIndex:
             own, summed = addresses[behind], found["summed"][behind]
             for ids, which in rows_of(own, summed, found["length"][behind] - summed):
                 lookup.add_rewards(own[which], rewards(ids))
-            found[behind] = lookup.copy_records(own)
+                part = slice(which[0], which[-1] + 1)
+                found["total"][behind[part]] = lookup.copy_records(own[part])["total"]
         table = {column: found[name].copy() for column, name in columns.items()}
         interrupted = found["killed"] & (found["ending"] != OPEN)
         table["ending"] = _ENDINGS.take(np.where(interrupted, INTERRUPTED, found["ending"]))
