@@ -44,7 +44,7 @@ def view(path: Path, port: int, no_browser: bool, edit: bool) -> None:
     refusal = "" if edit else "start with --edit to label and drop"
     with (
         listener,
-        store_at(path, True) as folder,
+        store_at(path, True, compact=True) as folder,
         tempfile.NamedTemporaryFile("w", prefix="diskreplay-", suffix=".html") as opener,
     ):
         if folder != path.expanduser():

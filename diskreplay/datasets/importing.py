@@ -37,6 +37,8 @@ from diskreplay.progress import progress_bar
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50
+COMPACT = "compact"
+"""A `compress` for temporary stores: JPEG and video as by default, and the rest as by `True`."""
 Roles = Mapping[str, str | Sequence[str] | None]
 
 
@@ -194,10 +196,10 @@ def _declared(
 def field_of(form: Candidate, compress: bool | str | None, job: Job) -> Field:
     """How a column is stored. That is also noted in `form`."""
     field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
-    if compress is not None:
-        field = compressed(field, check_compress(compress))
-    elif form.compress and is_image(field):
+    if compress in (None, COMPACT) and form.compress and is_image(field):
         field = replace(field, compress=form.compress)
+    elif compress is not None:
+        field = compressed(field, compress == COMPACT or check_compress(compress))
     if form.compress == "video" and field.compress in LOSSY:
         job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
     if compress in LOSSY and field.compress is True and len(form.shape) == 3:

@@ -21,17 +21,20 @@ def path_of(source: Inspected) -> Path:
 
 
 @contextmanager
-def store_at(source: Inspected, progress: bool) -> Iterator[Path]:
-    """The store's own folder, or a temporary store with the rows of a dataset."""
+def store_at(source: Inspected, progress: bool, compact: bool = False) -> Iterator[Path]:
+    """The store's own folder, or a temporary store with the rows of a dataset.
+
+    With `compact`, video is encoded again, since its exact frames could fill the disk.
+    """
     path = path_of(source)
     if not path.is_file() and holds_store(path):
         yield path
         return
-    from diskreplay.datasets import import_dataset
+    from diskreplay.datasets.importing import COMPACT, import_dataset
 
     with tempfile.TemporaryDirectory(prefix="diskreplay-") as scratch:
-        folder = Path(scratch) / "store"
-        import_dataset(path, folder, compress=True, progress=progress, output="numpy").close()
+        folder, compress = Path(scratch) / "store", COMPACT if compact else True
+        import_dataset(path, folder, compress=compress, progress=progress, output="numpy").close()
         yield folder
 
 

@@ -15,6 +15,7 @@ import pytest
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
 from diskreplay.datasets import transcoding
 from diskreplay.datasets.writers import lerobot_files
+from diskreplay.inspection.locating import store_at
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes
 from tests.helpers import shared
 
@@ -118,6 +119,14 @@ def test_version_2(v2, tmp_path):
 def test_roles_name_the_keys_of_the_source(v2, tmp_path):
     got = Imported(v2, tmp_path, roles={"truncated": "next.done"}, skip=["obs/images"])
     assert (got.where("terminated"), got.where("truncated")) == ([], [4, 11])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_store_that_the_viewer_makes_is_small(v2, tmp_path):
+    np.savez(tmp_path / "raw.npz", obs=frames(5), action=np.ones(5), terminals=np.ones(5, bool))
+    for source, name, kept in (v2, "obs/images/top", "video"), (tmp_path / "raw.npz", "obs", True):
+        with store_at(source, False, compact=True) as folder, ReplayBuffer(folder) as buffer:
+            assert buffer.schema[name].compress == kept
 
 
 def test_compress_overrides_and_keeps_the_decoded_frames(v2, tmp_path):
