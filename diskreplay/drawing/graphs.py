@@ -101,5 +101,8 @@ def _places(graph: graphs.RawGraph, kinds: Array, pairs: Array) -> Array:
         return given[:, :2]
     network = networkx.empty_graph(len(kinds))
     network.add_edges_from(pairs.tolist())
+    if len(parts := list(networkx.connected_components(network))) > 1:
+        # Unless tied to a hidden node, they fly apart until each looks like one dot.
+        network.add_edges_from([(-1, min(part)) for part in parts], weight=0.3)
     places = networkx.spring_layout(network, iterations=300, seed=0)
-    return np.array([places[node] for node in network], float).reshape(-1, 2)
+    return np.array([places[node] for node in range(len(kinds))], float).reshape(-1, 2)
