@@ -1,5 +1,6 @@
 """`Catalog`: a store's episodes as they stand now, the dropped ones among them."""
 
+import operator
 import threading
 from dataclasses import replace
 from functools import cached_property
@@ -63,7 +64,8 @@ class Moment:
 
     def shift(self, id: int, steps: Array) -> Array:
         """The ids that lie so many steps from a row, in its episode."""
-        ids = self._index.shift(self.version.table, np.array(id), steps)
+        row = np.array(operator.index(id), np.int64)  # Numba would compile for another type.
+        ids = self._index.shift(self.version.table, row, steps.astype(np.int64, casting="safe"))
         if (ids < 0).any():
             raise LookupError(f"The episode of row {id} is not in the store, or has lost rows.")
         return ids

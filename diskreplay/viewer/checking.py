@@ -33,7 +33,11 @@ class Checker:
     def follow(self, moment: Moment) -> tuple[dict[str, Any], Findings]:
         """How the check stands. It is stale once rows have been added, changed or restored."""
         with self._lock:
-            if self._status == "done" and moment.branch != self._checked[0]:
+            branch, end, _ = self._checked
+            # It says nothing of a store that has been wound back since, or that had no rows.
+            if self._status == "done" and (
+                moment.branch != branch or end == 0 < moment.version.end
+            ):
                 self._status, self._findings = "waiting", ()
             stale = (moment.branch, moment.version.end, moment.revision) != self._checked
             stale |= not np.isin(self._drops, moment.drops).all()

@@ -27,8 +27,9 @@ from diskreplay.viewer.listing import Listing
 
 _HERE = Path(__file__).parent
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'",
+    # BokehJS writes its own style sheets. No script can be inline.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-store",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
@@ -37,11 +38,15 @@ _REQUEST_BYTES, _TIDY_SECONDS, _SAMPLED_STEPS = 1 << 20, 5, 8
 
 
 def _files() -> dict[str, Path]:
-    """All that is ever served. Importing `uplot` would import IPython."""
-    if not (uplot := find_spec("uplot")) or not uplot.origin:
-        raise ModuleNotFoundError("No module named 'uplot'")
-    charts = Path(uplot.origin).parent / "static"
-    shared = [charts / "uPlot.iife.js", charts / "uPlot.min.css", _HERE.parent / "report/page.css"]
+    """All that is ever served. Of Bokeh, only its JavaScript is used, so it is not imported."""
+    if not (bokeh := find_spec("bokeh")) or not bokeh.origin:
+        raise ModuleNotFoundError("No module named 'bokeh'", name="bokeh")
+    charts = Path(bokeh.origin).parent / "server/static/js"
+    shared = [
+        charts / "bokeh.min.js",
+        charts / "bokeh-api.min.js",
+        _HERE.parent / "report/page.css",
+    ]
     return {file.name: file for file in (*shared, *(_HERE / "static").iterdir())}
 
 

@@ -11,6 +11,8 @@ from tests.viewer.conftest import take
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=60_000)
+HAS_LINE = """(values) => Bokeh.documents.some((own) =>
+    own.roots()[0].renderers[0].data_source.data.y.some((line) => `${line}` === `${values}`))"""
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     expect(page.locator("#play")).to_have_text("Play")
     page.keyboard.press("ArrowDown")
     shows(page, 1, 0)
-    chart = page.locator(".signal .u-over").first
+    chart = page.locator(".signal .frame").first
     chart.click(position={"x": chart.bounding_box()["width"] * 20 / 29, "y": 20})
     shows(page, 1, 20)
     page.locator("#scrub").fill("13")
@@ -77,7 +79,7 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     expect(page.locator(".signal").first.locator("label:has(:checked)")).to_have_text(
         ["arm_013", "hand_524"]
     )
-    page.wait_for_function("() => document.querySelector('.chart').chart.data[2][13] === 24")
+    page.wait_for_function(HAS_LINE, arg=list(range(11, 41)))
 
     page.locator("th", has_text="return").get_by_role("button").click()
     lists(page, 20, 0, 60, 50)
@@ -94,6 +96,13 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     shows(page, 2, 5)
     page.goto(page.url.split("#")[0] + "#episode=100")
     expect(page.locator("#no-episode")).to_contain_text("row 100 is not in the store")
+    lists(page, 0, 20, 50, 60)
+    plot = page.locator("#plot .frame")  # Episode 50 has the highest return.
+    plot.click(position={"x": plot.bounding_box()["width"] / 2, "y": 7})
+    shows(page, 2, 0)
+    page.goto(page.url.split("#")[0] + "#show=clean")
+    expect(page.locator("#no-rows")).to_contain_text("needs the check")
+    lists(page)
 
 
 def test_a_fault_leads_to_its_frame_and_the_take_is_dropped_and_brought_back(visit, robot):
@@ -156,6 +165,8 @@ def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path)
         shows(page, 1, 29)
         buffer.extend(take(2, 8) | {"terminated": [False] * 8})
         shows(page, 2, 7)
+        buffer.extend(take(2, 2))
+        expect(page.locator("#plotted")).to_have_value("return")
     expect(page.locator("#drop")).to_be_visible()
     page.route("**/api/state", lambda route: route.abort())
     expect(page.locator("#trouble")).to_contain_text("The viewer does not answer")
@@ -186,8 +197,11 @@ def test_text_stays_text_and_awkward_values_are_shown(visit, tmp_path):
     expect(page.locator("#facts")).to_contain_text("return inf")
     for signal in page.locator(".signal").all():
         signal.scroll_into_view_if_needed()
-        expect(signal.locator("canvas")).to_be_visible()
+        expect(signal.locator("canvas").first).to_be_visible()
+        expect(signal.locator(".notice")).to_be_hidden()
     assert page.locator("img[src=x], i").count() == 0
+    ticks = "Bokeh.documents[0].roots()[0].left[0].formatter.doFormat([1.7e9, 1.7e9 + 0.5])"
+    assert page.evaluate(ticks) == ["1.7B", "+0.5"]
 
 
 def test_graphs_follow_the_step(visit, tmp_path):

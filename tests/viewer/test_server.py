@@ -1,5 +1,7 @@
+import base64
 import gc
 import os
+import re
 import shutil
 import signal
 import socket
@@ -11,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import requests
+import torch
+from torch_geometric.data import Data
 
 from diskreplay import ReplayBuffer
 from diskreplay.viewer import server
@@ -47,6 +51,8 @@ def test_episodes_are_filtered_sorted_and_paged_as_numpy_would(serve, tmp_path):
     assert len(dots["ids"]) < len(ids) / 2
     assert max(dots["values"]) == np.nanmax(table["return"])
     assert "no column 'nope'" in ask("episodes", 400, query=ask.query(sort="nope"))["error"]
+    for id in (1.5, "1", 2**70):
+        ask("episode", 400, id=id)
 
 
 def test_a_spike_shows_in_a_long_episode_of_interleaved_streams(serve, tmp_path):
@@ -60,6 +66,17 @@ def test_a_spike_shows_in_a_long_episode_of_interleaved_streams(serve, tmp_path)
     chart = ask("signal", last_id=found["last_id"], length=10_000, field="action", dimensions=[1])
     assert (len(chart["steps"]), max(chart["series"][0])) == (2000, 500)
     assert abs(chart["steps"][np.argmax(chart["series"][0])] - 6172) <= 10
+
+
+def test_the_nodes_of_a_graph_in_several_pieces_do_not_cover_each_other(serve, tmp_path):
+    ring = torch.stack([torch.arange(10), torch.arange(10).roll(1)])
+    with writer(tmp_path / "store") as buffer:
+        buffer.add(obs=Data(edge_index=torch.cat([ring, ring + 10], dim=1), num_nodes=22))
+    (url,) = serve(tmp_path / "store")("steps", last_id=0, length=1, steps=[0])[0]["pictures"]
+    drawing = base64.b64decode(url.partition(",")[2]).decode()
+    places = np.array(re.findall(r'cx="(.+?)" cy="(.+?)" r="5"', drawing), float)
+    assert len(places) == 22
+    assert torch.pdist(torch.from_numpy(places)).min() > 10
 
 
 @pytest.mark.parametrize("fps", ["30", -1, True, 1e300])
@@ -131,6 +148,16 @@ def test_nothing_is_undone_across_a_restore(serve, robot):
         buffer.restore("without")
     ask("undo", 400)
     assert table_of(robot)["id"].tolist() == [0, 50, 60]
+
+
+def test_a_check_of_no_rows_does_not_vouch_for_the_first_ones(serve, tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        ask = serve(tmp_path / "store")
+        ask("check")
+        while (status := ask("state")["check"]["status"]) == "running":
+            time.sleep(0.1)
+        buffer.add(reward=np.nan)
+        assert (status, ask("state")["check"]["status"]) == ("done", "waiting")
 
 
 def test_many_edits_leave_few_files(serve, robot):

@@ -13,6 +13,7 @@ import {
   setOptions,
   toast,
 } from "./common.js";
+import { loadCharts } from "./chart.js";
 import { DEFAULTS, List } from "./list.js";
 import { Player } from "./player.js";
 
@@ -193,7 +194,8 @@ function faultFigures() {
     : faulty
       ? `in ${counted(faulty, "episode")}`
       : "found";
-  return findings.length ? [number(findings.length), remark, "bad"] : ["None", remark, "good"];
+  if (findings.length) return [number(findings.length), remark, "bad"];
+  return check.stale ? ["None so far", remark] : ["None", remark, "good"];
 }
 
 async function update() {
@@ -291,7 +293,8 @@ $("drop-all").onclick = () => {
   const question = `${drops ? "Drop" : "Restore"} ${counted(target.total, "episode")}?`;
   if (confirm(question)) edit(() => set(target, "dropped", drops));
 };
-$("follow").onchange = () => $("follow").checked && open(state.newest, null, Infinity);
+$("follow").onchange = () =>
+  $("follow").checked && state.newest >= 0 && open(state.newest, null, Infinity);
 
 // The keyboard
 
@@ -333,3 +336,4 @@ document.onkeyup = (event) =>
 for (const id of ["show", "plotted", "speed"]) $(id).addEventListener("change", () => $(id).blur());
 window.onhashchange = () => state.stamp && readAddress();
 poll();
+loadCharts(); // While the server reads the episodes.

@@ -1,10 +1,10 @@
 // The table and the plot of the episodes, and their filters.
 
+import { Chart } from "./chart.js";
 import {
   $,
   LABEL,
   call,
-  chart,
   counted,
   element,
   nameOf,
@@ -35,7 +35,8 @@ export class List {
   #current = null; // The episode in the player,
   #position = 0; // and its last known place in the list.
   #requests = 0;
-  #ring = element("div", { className: "ring" });
+  #chart = new Chart($("plot"));
+  #ring = this.#chart.frame.appendChild(element("div", { className: "ring", hidden: true }));
 
   /** `open(id, fault)` is called to play an episode, and `changed()` after each new page. */
   constructor(open, changed) {
@@ -49,6 +50,7 @@ export class List {
       form.hidden = !form.hidden;
       form.column.focus();
     };
+    $("plot").onclick = (event) => this.#openNearest(event);
     form.column.onchange = () => this.#drawForm();
     form.onsubmit = (event) => {
       event.preventDefault();
@@ -79,28 +81,23 @@ export class List {
   async load(state = this.#state, around = null) {
     const request = ++this.#requests;
     this.#state = state;
-    if (!(this.query.plot in state.columns)) {
-      const gains = state.figures.return;
-      this.query.plot =
-        gains && (gains.min !== gains.max || gains.min === null) ? "return" : "length";
-    }
     this.#drawControls();
     $("table").classList.add("loading");
-    let failure;
-    const page = await call("episodes", { query: { ...this.query, around } }).catch((error) => {
-      failure = error.message;
-      return NO_PAGE;
-    });
+    // Until then, every episode would be listed as having no faults.
+    const waits = !["all", "dropped"].includes(this.query.show) && state.check.status !== "done";
+    const query = { ...this.query, plot: this.#plotted(), around };
+    const answer = waits ? NO_PAGE : await call("episodes", { query }).catch((error) => error);
     if (request !== this.#requests) return;
-    [this.page, this.query.start] = [page, page.start];
+    this.page = answer instanceof Error ? NO_PAGE : answer;
+    this.query.start = this.page.start;
     $("table").classList.remove("loading");
-    const none =
-      state.episodes + state.dropped
-        ? "No episode passes the filters."
-        : "The store has no episodes yet.";
-    notice($("no-rows"), failure ?? (page.total ? "" : none), failure && "bad");
-    this.#drawTable();
+    if (answer instanceof Error) notice($("no-rows"), answer.message, "bad");
+    else if (waits) notice($("no-rows"), "This list needs the check, which has not finished.");
+    else if (!state.episodes && !state.dropped)
+      notice($("no-rows"), "The store has no episodes yet.");
+    else notice($("no-rows"), answer.total ? "" : "No episode passes the filters.");
     this.#drawPlot();
+    this.#drawTable();
     this.changed();
   }
 
@@ -125,6 +122,14 @@ export class List {
     return index >= 0;
   }
 
+  /** Until one is chosen, it is the return, if that tells episodes apart. */
+  #plotted() {
+    const { columns, figures } = this.#state;
+    if (Object.hasOwn(columns, this.query.plot)) return this.query.plot;
+    const gains = figures.return;
+    return gains && (gains.min !== gains.max || gains.min === null) ? "return" : "length";
+  }
+
   #columns() {
     const names = Object.keys(this.#state.columns);
     const labels = names.filter((name) => name.startsWith(LABEL));
@@ -134,7 +139,7 @@ export class List {
 
   #drawControls() {
     const { columns, findings, episodes, faulty, dropped, check } = this.#state;
-    const { show, where, plot } = this.query;
+    const { show, where } = this.query;
     const shows = [["all", `All (${number(episodes)})`]];
     if (check.status === "done") {
       shows.push(["faulty", `With faults (${number(faulty)})`]);
@@ -148,7 +153,7 @@ export class List {
     setOptions(
       $("plotted"),
       pairs.filter(([name]) => name !== "id" && columns[name].kind === "number"),
-      plot,
+      this.#plotted(),
     );
     setOptions($("filter").column, [...pairs.slice(1), pairs[0]]);
     this.#drawForm();
@@ -234,13 +239,14 @@ export class List {
   }
 
   #drawRing() {
-    const [plot, { ids, values }] = [$("plot").chart, this.page.dots];
+    const { ids, values } = this.page.dots;
     const index = ids.indexOf(this.#current);
-    this.#ring.hidden = !plot || index < 0;
-    if (this.#ring.hidden) return;
-    this.#ring.style.left = `${plot.valToPos(ids[index], "x")}px`;
-    this.#ring.style.top = `${plot.valToPos(values[index], "y")}px`;
-    plot.over.append(this.#ring);
+    this.#ring.hidden = index < 0;
+    if (index < 0) return;
+    const [left, top] = this.#chart
+      .place(ids[index], values[index])
+      .map((share) => `${100 * share}%`);
+    Object.assign(this.#ring.style, { left, top });
   }
 
   #drawPlot() {
@@ -250,29 +256,25 @@ export class List {
     if (!ids.length) return;
     $("figure").querySelector("small").textContent =
       `by episode id${sampled ? "; a sample, with the extremes" : ""}`;
-    const size = ids.length > 100 ? 4 : 7;
-    const dots = (fill) => ({ paths: () => null, points: { show: true, size, width: 0, fill } });
-    const data = [
-      ids,
-      ...[false, true].map((faulty) =>
-        ids.map((_, i) => (faults[i] > 0 === faulty ? values[i] : null)),
-      ),
-    ];
+    const dots = ["#2f6fde99", "#d1495b"].map((colour, faulty) => ({
+      x: ids,
+      y: values.map((value, i) => (Math.sign(faults[i]) === faulty ? value : null)),
+      colour,
+    }));
     const margin = (span.at(-1) - span[0]) / 40 || 1;
-    const range = [span[0] - margin, span.at(-1)];
-    const plot = chart($("plot"), [dots("#2f6fde99"), dots("#d1495b")], data, range, {
-      hooks: { draw: [() => this.#drawRing()] },
+    this.#chart
+      .draw([span[0] - margin, span.at(-1) + margin], { dots, size: ids.length > 100 ? 4 : 7 })
+      .catch((error) => toast(error.message, "bad"));
+  }
+
+  #openNearest({ clientX, clientY }) {
+    const { ids, values } = this.page.dots;
+    const { left, top, width, height } = this.#chart.frame.getBoundingClientRect();
+    const distances = ids.map((id, i) => {
+      const [across, down] = this.#chart.place(id, values[i]);
+      return Math.hypot(left + across * width - clientX, top + down * height - clientY);
     });
-    $("plot").onclick = ({ clientX, clientY }) => {
-      const { left, top } = plot.over.getBoundingClientRect();
-      const distances = ids.map((id, i) =>
-        Math.hypot(
-          left + plot.valToPos(id, "x") - clientX,
-          top + plot.valToPos(values[i], "y") - clientY,
-        ),
-      );
-      const least = Math.min(...distances);
-      if (least < NEAR_PIXELS) this.open(ids[distances.indexOf(least)], this.query.show);
-    };
+    const least = Math.min(...distances);
+    if (least < NEAR_PIXELS) this.open(ids[distances.indexOf(least)], this.query.show);
   }
 }

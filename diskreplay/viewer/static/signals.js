@@ -1,9 +1,11 @@
 // A chart for each field of numbers, with a legend in which to choose its dimensions.
 
-import { COLOURS, call, chart, element, notice, number } from "./common.js";
+import { COLOURS, Chart } from "./chart.js";
+import { call, element, notice, number } from "./common.js";
 
 const FIRST_DIMENSIONS = 8;
 const MOST_DIMENSIONS = 64;
+const DOTTED_STEPS = 30;
 
 /** It lasts from one episode to the next, and so does what was chosen in it. */
 export class Signal {
@@ -11,6 +13,8 @@ export class Signal {
   #episode;
   #drawn; // What the chart shows, or has asked for.
   #values = [];
+  #chart;
+  #failure = element("p", { hidden: true });
   #needle = element("div", { className: "needle" });
   #visible = false;
 
@@ -52,7 +56,9 @@ export class Signal {
       " ",
       element("small", {}, remark),
     );
-    this.area = element("div", { className: "chart" });
+    this.area = element("div", { className: "chart" }, this.#failure);
+    this.#chart = new Chart(this.area);
+    this.#chart.frame.append(this.#needle);
     const className = `signal ${size === 1 ? "single" : ""}`;
     this.element = element(
       "details",
@@ -62,10 +68,10 @@ export class Signal {
     );
 
     this.area.onpointerdown = this.area.onpointermove = (event) => {
-      const plot = this.area.chart;
-      if (event.buttons !== 1 || !plot) return;
+      if (event.buttons !== 1 || !this.#episode) return;
       this.area.setPointerCapture(event.pointerId);
-      seek(Math.round(plot.posToVal(event.clientX - plot.over.getBoundingClientRect().left, "x")));
+      const { left, width } = this.#chart.frame.getBoundingClientRect();
+      seek(Math.round(((event.clientX - left) / width) * (this.#episode.length - 1)));
     };
     // A store may have hundreds of fields, so only those in sight are read.
     new IntersectionObserver((entries) => {
@@ -134,18 +140,24 @@ export class Signal {
     if (wanted === this.#drawn) return;
     this.#drawn = wanted;
     this.area.classList.add("loading");
-    const answer = await call("signal", { last_id, length, field: this.name, dimensions }).catch(
-      (error) => error,
-    );
+    let failure = "";
+    try {
+      const asked = { last_id, length, field: this.name, dimensions };
+      const { steps, series } = await call("signal", asked);
+      if (wanted !== this.#drawn) return;
+      const lines = series.map((y, i) => ({ x: steps, y, colour: colour(dimensions[i]) }));
+      // No line reaches a value between two gaps.
+      const isDotted = (y, i) => length < DOTTED_STEPS || (y[i - 1] ?? y[i + 1] ?? null) === null;
+      const dots = lines.map(({ x, y, colour }) => {
+        const kept = (_, i) => isDotted(y, i);
+        return { x: x.filter(kept), y: y.filter(kept), colour };
+      });
+      await this.#chart.draw([0, length - 1 || 1], { lines, dots });
+    } catch (error) {
+      failure = error.message;
+    }
     if (wanted !== this.#drawn) return;
     this.area.classList.remove("loading");
-    if (answer instanceof Error) {
-      this.area.replaceChildren(element("p"));
-      return notice(this.area.firstChild, answer.message, "bad");
-    }
-    const points = { show: length < 30, size: 4 };
-    const series = dimensions.map((index) => ({ stroke: colour(index), width: 1, points }));
-    const plot = chart(this.area, series, [answer.steps, ...answer.series], [0, length - 1 || 1]);
-    plot.over.append(this.#needle);
+    notice(this.#failure, failure, "bad");
   }
 }
