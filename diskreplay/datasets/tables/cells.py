@@ -162,5 +162,5 @@ def _inner_shape(cells: Any) -> tuple[int, ...]:
     forms = pc.unique(pc.replace_substring_regex(cells.drop_null(), r"[^\[\]\s]+", "0"))
     with suppress(ValueError, RecursionError):
         (form,) = {"".join(form.split()) for form in forms.to_pylist()}
-        return np.shape(json.loads(re.sub(r"(?<=[0\]])(?=[0\[])", ",", form)))[1:]
+        return tuple(np.shape(json.loads(re.sub(r"(?<=[0\]])(?=[0\[])", ",", form)))[1:])
     raise UnreadableError("holds nested lists of varying length")
