@@ -1,5 +1,7 @@
 """`DiskHerReplayBuffer` beside SB3's `HerReplayBuffer`."""
 
+import shutil
+
 import gymnasium
 import numpy as np
 import pytest
@@ -109,6 +111,22 @@ def test_saving_resuming_and_the_ring(tmp_path):
         loaded.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=truncate)
         assert sorted({row[0] for row in table(loaded)[0]}) == [1003, 1010, 1011, 1012, *newest]
     assert loaded.learn(4).replay_buffer.store[-1:].ids.tolist() == [13]
+
+
+def test_a_mirrored_run_goes_on_where_its_store_is_gone(tmp_path):
+    model = make_model(make_vec_env(Clock), tmp_path / "store", mirror=tmp_path / "copy").learn(8)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    saved = table(model, 2000)[0]
+    shutil.copytree(tmp_path / "copy", tmp_path / "as-saved")
+    model.learn(8).replay_buffer.close()
+    for mirror in ("copy", "as-saved"):
+        shutil.rmtree(tmp_path / "store")
+        options = {"path": tmp_path / "store", "mirror": tmp_path / mirror}
+        loaded = DQN.load(tmp_path / "model", make_vec_env(Clock), replay_buffer_kwargs=options)
+        loaded.load_replay_buffer(tmp_path / "buffer")
+        assert table(loaded, 2000)[0] == saved
+        loaded.replay_buffer.close()
 
 
 def test_a_seed_gives_the_same_weights_and_it_learns(tmp_path):

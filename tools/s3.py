@@ -78,9 +78,10 @@ def server(folder: Path) -> Iterator[str]:
         "s3.port.iceberg": 0,
     }
     command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
+    variables = os.environ | {"TMPDIR": str(folder)}  # For its other logs.
     with (
         (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log) as process,
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS
@@ -94,6 +95,9 @@ def server(folder: Path) -> Iterator[str]:
             yield endpoint
         finally:
             process.kill()
+            for service in services:  # No option moves these.
+                name = f"seaweedfs-{service}-grpc-{options[f'{service}.port.grpc']}.sock"
+                Path("/tmp", name).unlink(missing_ok=True)
 
 
 def _is_listening(port: int) -> bool:

@@ -1,5 +1,6 @@
 """`Mirror`: the copy that a writer starts from, and that a thread keeps up to date."""
 
+import atexit
 import errno
 import os
 import queue
@@ -73,13 +74,13 @@ class Mirror:
             finally:
                 self._is_pushing = False
 
-    def try_to_push(self) -> bool:
+    def try_to_push(self, when: str = "") -> bool:
         try:
             if self._local.path.exists():  # A temporary folder often goes before the handle does.
                 self.push()
         except Exception as error:
             with suppress(Warning):  # Where warnings are errors, the thread must still go on.
-                warnings.warn(f"the push to {self.name} failed: {error}", stacklevel=1)
+                warnings.warn(f"the push to {self.name} failed{when}: {error}", stacklevel=1)
             return False
         return True
 
@@ -103,11 +104,11 @@ class Mirror:
         _running.discard(self)
 
 
+@atexit.register
 def _push_all() -> None:
+    """S3's client fails here, since it needs a thread pool and none takes work any more."""
     for mirror in list(_running):
-        mirror.try_to_push()
+        mirror.try_to_push(" at exit (call close() before then, or run `diskreplay push` now)")
 
 
-# `atexit` is too late: thread pools take no work by then, and S3's client needs one.
-threading._register_atexit(_push_all)  # type: ignore[attr-defined]  # noqa: SLF001
 os.register_at_fork(after_in_child=_running.clear)

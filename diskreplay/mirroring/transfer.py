@@ -1,6 +1,7 @@
 """`push` and `pull`, which are one transfer in its two directions."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,7 @@ _ATTEMPTS = 50
 
 
 def place_of(place: str | os.PathLike[str]) -> Place:
-    text = os.fspath(place).removeprefix("file://").removeprefix("local://")
+    text = re.sub(r"^(file|local):(//|(?=/))", "", os.fspath(place))
     if not text:
         raise ValueError("the place of a copy is a folder or a URL, got an empty string")
     return Bucket(text) if urls.is_url(text) else Folder(urls.local_path(text))

@@ -226,10 +226,32 @@ def test_a_handle_that_is_dropped_pushes_once_more(tmp_path):
     assert held_at(tmp_path / "copy")["x"] == [0, 1]
 
 
-def test_a_handle_that_is_left_open_pushes_at_exit(tmp_path, s3):
-    program = f"buffer = diskreplay.ReplayBuffer('{tmp_path}/store', mirror='{s3}')"
-    run_python("-c", f"import diskreplay, numpy; {program}; buffer.add(x=numpy.ones(500_000))")
-    assert held_at(s3)["x"] == [[1] * 500_000]
+LEFT_OPEN = """
+import sys, diskreplay
+sys.stderr = sys.stdout
+buffers = [diskreplay.ReplayBuffer(n, output="numpy", mirror=f"{n}-far/copy") for n in "ab"]
+for buffer in buffers:
+    buffer.add(x=7)
+open("b-far", "x").close()
+"""
+
+
+def test_a_handle_that_is_left_open_pushes_at_exit_or_warns(tmp_path):
+    printed = run_python("-c", LEFT_OPEN, cwd=tmp_path)
+    assert held_at(tmp_path / "a-far" / "copy")["x"] == [7]
+    assert "b-far/copy failed at exit (call close()" in printed
+
+
+def test_many_readers_pull_into_one_folder_at_once(tmp_path, target, small_chunks):
+    def read(_):
+        with opened(tmp_path / "node", mode="r", mirror=target) as reader:
+            return reader[:]["x"].tolist()
+
+    with opened(tmp_path / "store") as writer, ThreadPoolExecutor(4) as pool:
+        for stop in (20, 40):
+            writer.extend(rows(stop - 20, stop))
+            writer.push(target)
+            assert list(pool.map(read, range(4))) == [list(range(stop))] * 4
 
 
 @pytest.mark.parametrize("seconds", [0, -1, float("nan"), "60", None])

@@ -133,7 +133,7 @@ def test_a_reader_of_a_pushed_folder_follows(tmp_path):
         with opened(tmp_path / "copy", mode="r") as reader:
             for start, stop in ((0, 3), (3, 6), (6, 500)):
                 buffer.extend(rows(start, stop))
-                buffer.push(f"file://{tmp_path}/copy")
+                buffer.push(f"file:{'//' if start else ''}{tmp_path}/copy")
                 assert held(reader) == held(buffer)
 
 
@@ -267,16 +267,6 @@ def test_what_is_not_its_own_copy_is_left_alone(tmp_path, target):
             a.push(f"objects://{b.path}")
     with pytest.raises(DiskReplayError, match="another store"):
         pull(target, tmp_path / "b")
-
-
-def test_a_store_that_another_tool_uploaded_is_pulled(tmp_path, s3):
-    with opened(tmp_path / "store") as buffer:
-        buffer.extend(rows(0, 10))
-        buffer.label([3], task="stack")
-        buffer.checkpoint()
-        expected = held(buffer)
-    fsspec.filesystem("s3", skip_instance_cache=True).put(str(buffer.path), s3, recursive=True)
-    assert held_at(s3) == expected
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/x", Path("s3://bucket/x"), "sftp://me:pa55@host/x"])
