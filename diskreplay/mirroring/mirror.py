@@ -106,7 +106,7 @@ class Mirror:
 
 @atexit.register
 def _push_all() -> None:
-    """S3's client fails here, since it needs a thread pool and none takes work any more."""
+    """A client that needs a thread pool, as S3's does to look up a host, fails this late."""
     for mirror in list(_running):
         mirror.try_to_push(" at exit (call close() before then, or run `diskreplay push` now)")
 

@@ -1,6 +1,7 @@
 """Raw memory access for Numba kernels. Addresses are plain int64s, and none need be aligned."""
 
 import mmap
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,6 +9,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from diskreplay.storage.layout import ID, Array
@@ -17,6 +19,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 _PAGE = mmap.PAGESIZE
 _ADVICE_BYTES = 128 << 10  # Linux reads no more than its readahead size for one piece of advice.
+
+# A child that was forked while another thread loaded a kernel would wait for ever to load its own.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def kernel(function: F) -> F:
