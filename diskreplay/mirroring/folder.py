@@ -94,7 +94,6 @@ class Folder:
         parents = [self.path, *takewhile(lambda parent: not parent.exists(), self.path.parents)]
         deadlines: dict[int, float] = {}
         while True:
-            _publish(draft, self.path)
             old = self.state()  # Before the lock, whose file would litter a stranger's folder.
             folder = self.path if self.path.exists() else draft
             folder.mkdir(parents=True, exist_ok=True)
@@ -118,8 +117,9 @@ class Folder:
                     break
             finally:
                 lock.release()
+            _publish(draft, self.path)  # Only after holding its lock: its maker has then let go.
+        _publish(draft, self.path)
         if folder == draft:
-            _publish(draft, self.path)
             for entry in parents:
                 system.sync_folder(entry.parent)
 
