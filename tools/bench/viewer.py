@@ -40,7 +40,7 @@ def chromium() -> Iterator[Browser]:
 def look_at(browser: Browser, title: str, path: Path, cold: bool = False) -> None:
     """Each run has a new server, whose check of the whole store goes on during the clicks."""
     print(f"\n{title}, {folder_bytes(path) / 1e9:.1f} GB{', cold' * cold}")
-    starts, pages, frames, sorts = [], [], [], []
+    starts, tables, pages, frames, sorts = [], [], [], [], []
     for _ in range(3):
         evict(*(path.iterdir() if cold else ()))
         page = browser.new_page(viewport={"width": 1366, "height": 768})
@@ -50,7 +50,9 @@ def look_at(browser: Browser, title: str, path: Path, cold: bool = False) -> Non
             try:
                 address, printed = server.stdout.readline().strip(), time.perf_counter()
                 page.goto(address, wait_until="commit")
-                page.wait_for_function("() => document.querySelector('#plot canvas')")
+                page.wait_for_function("() => document.querySelector('tbody tr')")
+                tables.append(time.perf_counter() - printed)
+                page.wait_for_function("() => window.Bokeh?.documents[0]?.is_idle")
                 starts.append(printed - started)
                 pages.append(time.perf_counter() - printed)
                 page.locator("#step", has_text="step").wait_for()
@@ -64,6 +66,7 @@ def look_at(browser: Browser, title: str, path: Path, cold: bool = False) -> Non
                 page.close()
                 server.terminate()
     print(f"  imports, until the address is printed: {duration(statistics.median(starts))}")
+    print(f"  from there to the table: {duration(statistics.median(tables))}")
     verdict("from there to the table and the plot, s", statistics.median(pages), at_most=1)
     verdict("from a click to the first step, s", statistics.median(frames), at_most=0.3)
     print(f"  the slowest of {len(frames)} clicks: {duration(max(frames))}")
