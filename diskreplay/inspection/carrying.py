@@ -9,7 +9,7 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.storage import edits
-from diskreplay.storage.entries import FILE_SHIFT, Kind, LogFile, log_path
+from diskreplay.storage.entries import FILE_SHIFT, REVISIONS, Kind, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS, Array
 from diskreplay.storage.log import DROPPED, Log, Replay, read_log
 from diskreplay.storage.state import Extent, State
@@ -20,6 +20,8 @@ def intact_log(folder: Path, state: State, end: int, remarks: list[str]) -> Log:
     assert state.contents.revised
     spans = []
     for span in state.contents.revised.spans:
+        if not span.holds & REVISIONS:  # Priorities are not carried over.
+            continue
         number = span.start >> FILE_SHIFT
         try:
             stop = (number << FILE_SHIFT) + LogFile(folder, number, state.uuid).size

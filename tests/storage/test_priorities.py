@@ -1,6 +1,8 @@
 """Saving priorities while they change, and following them from a reader."""
 
+import os
 import shutil
+import signal
 import threading
 from contextlib import suppress
 from functools import partial
@@ -8,11 +10,22 @@ from functools import partial
 import numpy as np
 import pytest
 
-from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, sumtree
+from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, inspection, sumtree
 from diskreplay.priorities import parse
 from diskreplay.sumtree import Tree
 from tests.helpers import ROOT
+from tests.storage.stores import fork, opened, status_of
 from tests.storage.test_interrupts import ctrl_c, interrupted
+
+NOT_COPIED = "checkpoints and priorities are not copied"
+# What version 1.0 gives for tests/stores/priorities-1: priorities, and draws after a restore.
+RELEASED = [1e-300, 9, 9, 0.5, 9, 9]
+RELEASED_CHECKPOINTS = {
+    "unset": ([1, 1, 1, 1], [3, 3, 2, 3, 3, 1, 2, 3]),
+    "early": ([9, 0.1, 0, 3], [3, 3, 3, 3, 3, 0, 0, 3]),
+    "grown": ([0, 3, 9, 9, 9, 9], [7, 7, 6, 6, 7, 5, 6, 7]),
+    "late": ([0, 3, 1e-300, 9, 9, 5], [7, 7, 6, 6, 7, 5, 6, 7]),
+}
 
 
 def priorities_of(buffer):
@@ -84,6 +97,8 @@ def test_damaged_priorities_stop_only_those_who_use_them(new, damage):
     data = bytearray(file.read_bytes())
     data[data.index(np.float64(123.5).tobytes()) - 8 * (damage == "id")] ^= 1
     file.unlink() if damage == "lost" else file.write_bytes(data[: 9 if damage == "cut" else None])
+    salvaged = inspection.salvage(buffer.path, buffer.path.with_name("salvaged"))
+    assert salvaged["rows"] == 9 and salvaged["notes"] == [NOT_COPIED]
     with ReplayBuffer(buffer.path) as buffer:
         assert buffer.stats("x")["max"] == 8 and len(buffer.sample(2)["x"]) == 2
         for use in (buffer.verify, partial(priorities_of, buffer)):
@@ -107,6 +122,78 @@ def test_the_releases_priorities_move_into_the_log_and_its_checkpoints_keep_them
         buffer.prioritized().update([4], [1])
     assert not list(path.glob("priorities-*"))
     assert priorities_of(ReplayBuffer(path, mode="r")) == [1] + [0] * 6 + [2]
+
+
+def write_with_priorities(path):
+    """How version 1.0 made tests/stores/priorities-1. It is never made again."""
+    with ReplayBuffer(path, 6, seed=0) as buffer:
+        buffer.extend(x=np.arange(4))
+        buffer.checkpoint("unset")
+        buffer.prioritized().update(range(4), [9, 0.1, 0, 3])
+        buffer.checkpoint("early")
+        buffer.extend(x=np.arange(4, 8))
+        buffer.checkpoint("grown")
+        buffer.prioritized().update([4, 7], [1e-300, 5])
+        buffer.checkpoint("late")
+        buffer.prioritized().update([2, 7], [7, 0.5])
+        buffer.commit()
+        buffer.extend(x=np.arange(8, 10))
+
+
+def released(path):
+    return shutil.copytree(ROOT / "tests" / "stores" / "priorities-1", path)
+
+
+def assert_restores_as_released(buffer):
+    buffer.verify()
+    for name, (priorities, drawn) in RELEASED_CHECKPOINTS.items():
+        buffer.restore(name)
+        assert priorities_of(buffer) == priorities
+        assert buffer.prioritized().sample(8).ids.tolist() == drawn
+        buffer.prioritized().update(drawn[:1], [77])
+        buffer.commit()
+        assert priorities_of(opened(buffer.path, mode="r")) == priorities_of(buffer)
+
+
+@pytest.mark.parametrize("age", ["released", "moved", "new"])
+def test_checkpoints_keep_their_priorities_through_a_push_and_salvage_works(in_memory, age):
+    path = in_memory / "store"
+    write_with_priorities(path) if age == "new" else released(path)
+    with opened(path, mode="r") as reader:
+        assert priorities_of(reader) == RELEASED
+        reader.push(in_memory / "copy")
+        if age == "moved":
+            with opened(path) as buffer:
+                buffer.prioritized().update([9], [2])
+            reader.push(in_memory / "copy")
+        wanted = [*RELEASED[:-1], 2] if age == "moved" else RELEASED
+        assert priorities_of(reader) == wanted
+    assert inspection.salvage(path, in_memory / "salvaged")["notes"] == [NOT_COPIED]
+    with opened(in_memory / "salvaged") as buffer:
+        assert buffer[:]["x"].tolist() == list(range(4, 10)) and priorities_of(buffer) == [1] * 6
+    for name in ("store", "copy"):
+        with opened(in_memory / name) as buffer:
+            assert priorities_of(buffer) == wanted
+            assert_restores_as_released(buffer)
+
+
+def test_a_kill_while_released_priorities_move_loses_none(in_memory, no_timed_commits, kills=8):
+    def move(path, point):
+        with opened(path) as buffer:
+            buffer.prioritized().update([5, 9], [4, 2])
+            return interrupted(buffer.commit, point, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+    move(released(in_memory / "warm"), 0)
+    points, found = move(released(in_memory / "whole"), 0), []
+    for point in np.linspace(1, points, kills).astype(int):
+        path = released(in_memory / str(point))
+        assert status_of(fork(partial(move, path, point))) in (-signal.SIGKILL, 0)
+        found.append(priorities_of(opened(path, mode="r")))
+        with opened(path) as buffer:
+            assert priorities_of(buffer) == found[-1]
+            assert_restores_as_released(buffer)
+    before = found.count(RELEASED)
+    assert 0 < before < kills and found[before:] == [[1e-300, 4, 9, 0.5, 9, 2]] * (kills - before)
 
 
 def test_an_update_that_is_interrupted_anywhere_is_saved_as_it_stands(in_memory):
