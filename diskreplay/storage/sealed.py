@@ -12,7 +12,7 @@ from xxhash import xxh64
 from diskreplay.errors import CorruptStoreError, DiskReplayError
 
 FORMAT = 1
-REVISIONS = "revisions"
+REVISIONS = "revision-log"
 _FEATURES = (REVISIONS, "jpeg", "predictor", "video")
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sQQQ")  # magic, checksum of what follows it, sequence, length
@@ -64,7 +64,8 @@ def unseal(data: bytes, path: Path, skip: slice | None = None) -> dict[str, Any]
     if version != FORMAT or not is_known:
         raise DiskReplayError(
             f"{path} needs format {version!r:.40} with features {features!r:.200}, and this "
-            f"diskreplay reads format {FORMAT}; upgrade diskreplay"
+            f"diskreplay reads format {FORMAT} with {list(_FEATURES)}; upgrade diskreplay, or use "
+            "the version that wrote it"
         )
     return document
 
