@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import h5py
 import numpy as np
@@ -26,7 +27,10 @@ from diskreplay import (
 )
 from diskreplay.report import write_report
 from diskreplay.snapshot import Snapshot
+from diskreplay.storage.entries import Change, Kind
+from diskreplay.storage.log import DROPPED
 from tests.helpers import ROOT, python_blocks, shared
+from tests.storage.test_interrupts import interrupted
 
 RELEASE = "d9cf328"
 
@@ -393,27 +397,34 @@ def test_a_view_that_has_been_read_sees_the_next_revision_by_id(new):
         buffer.read([0])
 
 
-def test_a_thread_samples_on_while_another_drops_and_labels(tmp_path):
-    def episode():
-        return buffer.extend(obs=np.zeros(10), terminated=np.arange(10) == 9)[0]
+def test_a_thread_samples_on_while_another_drops_and_labels(new):
+    """The other thread takes its turn at each point of a sample, and goes on until it must wait."""
 
-    def curate():
-        for _ in range(500):
-            kept = episode()
-            buffer.drop_episodes(episode())
+    def episode():
+        return buffer.extend(obs=np.zeros(10), terminated=np.arange(10) == 9)[:1]
+
+    def curate(kept, dropped, is_locked):
+        if is_locked:  # What is left of a drop once it has found its episode, and a label's start.
+            store.writer.revise([Change(Kind.DROPPED, DROPPED, dropped, np.ones(1, bool))])
+            store.reader.current.table.log.newest()
+        else:
+            buffer.drop_episodes(dropped)
             buffer.label(kept, good=True)
 
-    interval = sys.getswitchinterval()
-    with ReplayBuffer(tmp_path / "store", 200, output="numpy") as buffer:
-        episode()
-        view = buffer.sequences(3)
-        view.sample(1)
-        sys.setswitchinterval(1e-6)
-        try:
-            with ThreadPoolExecutor(1) as pool:
-                curating = pool.submit(curate)
-                while not curating.done():
-                    assert (view.sample(64).ids % 10 < 8).all()
-                curating.result()
-        finally:
-            sys.setswitchinterval(interval)
+    def take_turn(*episodes):
+        if not store.reader.current.table.log.replay.lock._is_owned():
+            pool.submit(curate, *episodes, store.lock._is_owned()).result(60)
+
+    def sample():
+        assert (view.sample(64).ids % 10 < 8).all()
+
+    buffer = new(40)
+    store, view, point, points = buffer.store, buffer.sequences(3), 0, 0
+    curate(episode(), episode(), False)
+    sample()
+    with ThreadPoolExecutor(1) as pool:
+        while point <= points:
+            curate(episode(), episode(), False)
+            turn = partial(take_turn, episode(), episode())
+            points, point = max(points, interrupted(sample, point, turn)), point + 1
+    assert points > 20
