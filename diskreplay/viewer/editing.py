@@ -47,7 +47,8 @@ class Editor:
     def set(self, moment: Moment, places: Array, column: str, value: Any) -> str:
         """Give these episodes a value of `dropped` or of a label. Returns what was done."""
         self._check(moment)
-        if not (column == "dropped" and isinstance(value, bool)) and not column.startswith(LABEL):
+        is_label = isinstance(column, str) and column.startswith(LABEL)
+        if not is_label and not (column == "dropped" and isinstance(value, bool)):
             raise ValueError(f"only labels and drops can be edited, not {column!r}")
         table, unset = moment.table, _UNSET.get(np.asarray(value).dtype.kind, np.nan)
         if column != "dropped" and table["dropped"][places].any():

@@ -123,7 +123,8 @@ def test_undo_gives_each_label_its_old_value_and_keeps_later_changes(serve, robo
         in ask("edit", 400, query=chosen, total=2, column="dropped", value=True)["error"]
     )
     assert "holds strings" in ask("edit", 400, id=0, column="label:task", value=3)["error"]
-    ask("edit", 400, id=0, column="length", value=3)
+    for column in ("length", 3, None, ["label:task"]):
+        assert "only labels" in ask("edit", 400, id=0, column=column, value=3)["error"]
     ask("edit", id=55, column="label:score", value=3)
     assert ask("edit", id=55, column="label:score", value=3)["text"] == "No change to episode 50"
     ask("edit", query=chosen, total=3, column="label:task", value="push")
