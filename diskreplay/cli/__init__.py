@@ -12,6 +12,7 @@ from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
 from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
+_LOOKING = {command.name for command in (*looking.COMMANDS, copying.report, viewing.view)}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -41,8 +42,16 @@ diskreplay.add_command(viewing.view)
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status. An error is one line on stderr."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain("warning", as_typed(str(message)))
+        warnings.showwarning = lambda text, *_, **__: complain("warning", _advice(text, arguments))
         sys.exit(_run(arguments))
+
+
+def _advice(message: object, arguments: Sequence[str] | None) -> str:
+    """A command that only looks at a dataset has none of the options that its messages name."""
+    words, typed = sys.argv[1:] if arguments is None else arguments, as_typed(str(message))
+    if typed == str(message) or words[0] not in _LOOKING:
+        return typed
+    return f"{typed} (Give options to `diskreplay import`, then run `{words[0]}` on the store.)"
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -64,8 +73,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         if isinstance(error, OSError) and error.filename:
             complain("error", f"{error.strerror}: {error.filename}")
         else:
-            complain(
-                "error", as_typed(str(error)) if isinstance(error, DatasetError) else str(error)
-            )
+            of_dataset = isinstance(error, DatasetError)
+            complain("error", _advice(error, arguments) if of_dataset else str(error))
         misuse = FileExistsError | FileNotFoundError | NotADirectoryError | NoCheckpointError
         return BAD_USAGE if isinstance(error, misuse) else BAD_DATA

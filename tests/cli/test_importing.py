@@ -40,3 +40,12 @@ def test_advice_is_as_typed_and_works(tmp_path, run, arrays, advice):
     warnings = run("import", source, tmp_path / "store", *shlex.split(advice)).err
     assert "roles=" not in warnings
     assert "max_episode_steps" not in warnings
+
+
+def test_a_command_without_the_advised_option_points_to_import(tmp_path, run):
+    pointer = "to `diskreplay import`"
+    refused = save(tmp_path / "a.npz", d4rl(rewards=[1, 2]))
+    assert pointer in run("report", refused, "-o", tmp_path / "a.html", status=1).err
+    assert pointer not in run("import", refused, tmp_path / "store", status=1).err
+    endless = save(tmp_path / "b.npz", d4rl(terminals=None, timeouts=None))
+    assert pointer in run("info", endless).err
