@@ -37,7 +37,7 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
         and the `bytes` that it keeps beyond the current rows; and `checkpoint_bytes`, which
         deleting all would free.
     """
-    with store_at(source, progress) as folder:
+    with store_at(source, progress, compact=True) as folder:
         return describe(folder, path_of(source))
 
 
