@@ -1,11 +1,11 @@
 """Fields that never change, and should."""
 
+import re
 from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.numbers import is_float
 from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.numbers import digests
@@ -14,7 +14,9 @@ from diskreplay.snapshot import Snapshot
 
 _FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
 _LARGEST_STEP = 1 << 16
-_MULTIPLIERS = ("discount", "weight", "weights")
+_SETTINGS = re.compile(
+    r"task|instruction|language|embedding|goal|base|trinsic|discount|weight|index|(\b|_)ids?$"
+)
 
 
 def constants(snapshot: Snapshot, labels: Container[str]) -> Iterator[dict[str, Any]]:
@@ -34,7 +36,7 @@ def constants(snapshot: Snapshot, labels: Container[str]) -> Iterator[dict[str, 
 
 
 def _should_vary(snapshot: Snapshot, name: str, value: Any, labels: Container[str]) -> bool:
-    """Text, counts, settings and the parts of a nested value often hold for a whole dataset."""
+    """Text, booleans, settings and the parts of a nested value often hold for a whole dataset."""
     schema = snapshot.schema
     if name in schema.endings.codecs:
         return bool(value.all())
@@ -42,10 +44,9 @@ def _should_vary(snapshot: Snapshot, name: str, value: Any, labels: Container[st
         return not value.any() and "task" not in labels
     if name in image_fields(schema):
         return bool(np.ptp(value.astype(np.float32)))  # If not, it is blank, or only padding.
-    if "/" in name or name in (*_MULTIPLIERS, *schema.successors.values()):
+    if "/" in name or name in schema.successors.values() or _SETTINGS.search(name):
         return False
-    is_measured = isinstance(value, np.ndarray | np.generic) and is_float(value.dtype)
-    return is_measured and (value.size == 1 or (value.size > 1 and not value.any()))
+    return isinstance(value, np.ndarray | np.generic) and value.dtype != bool and value.size > 0
 
 
 def _varies(snapshot: Snapshot, name: str) -> bool:

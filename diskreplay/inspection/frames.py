@@ -13,7 +13,7 @@ from diskreplay.fields.numbers import is_float
 from diskreplay.inspection.figures import Episodes
 from diskreplay.inspection.findings import Finding
 from diskreplay.inspection.images import is_depth, newest_frames
-from diskreplay.inspection.numbers import NO_ROW, Sample, in_heap, matrix
+from diskreplay.inspection.numbers import NO_ROW, Sample, digests, in_heap, matrix
 from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
 from diskreplay.storage.layout import HEADER_NAME, Array
@@ -21,10 +21,14 @@ from diskreplay.storage.native import kernel
 
 _GRID, _LINES = 16, 4  # A thumbnail's cells to a side, and about how many lines each one reads.
 _SAMPLED_FRAMES, _FEW_LABELS, _PIECE_ROWS, _SHRUNK_ROWS = 16, 32, 1 << 16, 512
-_FLAT, _FLAT_PIXELS, _SHARP = 4, 24, 64  # In 255ths of the camera's range.
-_STILL, _LOSSY_NOISE, _MOST_NOISE, _SAME_PIXELS = 0.15, 1.5, 4, 0.9
-_REPEATS, _FADE, _SLOWEST = 5, 8, 50
-_MOVED, _LEAP = 1.75, 2  # In usual steps: of the state, and of the frames.
+# In 255ths of the camera's range.
+_FLAT, _FLAT_PIXELS = 4, 24  # The most that a blank frame's cells, and its pixels, differ.
+_LOSSY_NOISE, _MOST_NOISE = 1.5, 4  # Limits to what counts as noise in a cell.
+_VISIBLE, _SHARP = 6, 64  # A change in a cell, and in a pixel, that no codec makes.
+# In usual steps: of the frames, but for `_MOVED`, which is of the state.
+_STILL, _CATCH_UP, _LEAP, _MOVED = 0.15, 1.5, 2, 1.75
+_REPEATS, _FADE, _SLOWEST = 5, 8, 50  # In rows.
+_SAME_PIXELS = 0.9
 U = np.uint64
 
 
@@ -116,15 +120,14 @@ class Footage:
             shares.append(np.mean(frames[0] != frames[1]))
         is_bytes = codec.field.dtype == np.uint8
         self._level = 1 if is_bytes else (high - low) / 255
-        # A mask, or a map of labels, may well be empty or still.
-        self.is_camera = is_depth(codec) or not (
-            "mask" in name or "seg" in name or (frames.dtype == np.uint8 and 0 < high < _FEW_LABELS)
-        )
         self._usual = np.quantile([change for change in changes if change] or [0], 0.75)
         least = _LOSSY_NOISE * (codec.field.compress in LOSSY)
         self._noise = float(np.clip(_STILL * self._usual, least, _MOST_NOISE * self._level))
         self._is_filmed = bool(np.quantile(shares, 0.75) > 0.5)
         """Whether most pixels change at each step, as a sensor's do and a game's do not."""
+        # A mask, or a map of labels, may well be empty or still.
+        has_labels = is_bytes and 0 < high < _FEW_LABELS and not self._is_filmed
+        self.is_camera = is_depth(codec) or not (has_labels or "mask" in name or "seg" in name)
         actions = (snapshot.schema.codecs[n].field.dtype for n in snapshot.schema.roles["action"])
         self._is_game = not motion.is_known and any(not is_float(dtype) for dtype in actions)
         self._held = np.full((len(streams), _GRID * _GRID), np.inf, np.float32)
@@ -194,11 +197,18 @@ class Footage:
             return False  # Something small moves within a cell.
         edges = ids[:2], ids[-2:]
         start, end = (_change(self._frames(pair)) if pair.min() >= 0 else None for pair in edges)
-        if motion.is_known:  # What only leaves the camera's sight fades out and in.
-            return start is end is None or max(start or 0, end or 0) >= self._usual / 2
+        never_pauses = self._pauses - len(self._stills) <= self._snapshot.rows / 1000
+        if motion.is_known:
+            # What only leaves the camera's sight fades out and in.
+            edge = self._usual if start is end is None else max(start or 0, end or 0)
+            if never_pauses or edge < self._usual / 2:
+                return bool(edge >= self._usual / 2)
+            # This camera often sees nothing move, so a still picture is not evidence enough.
+            catches_up = end is None or end >= _CATCH_UP * max(self._usual, start or 0)
+            is_exact = len(set(digests(self._snapshot, [self._name], ids[1:-1]))) == 1
+            return bool(edge >= _VISIBLE * self._level and (catches_up or is_exact))
         if not self._is_game and (end or 0) >= _LEAP * self._usual:  # It catches up.
             return True
-        never_pauses = self._pauses - len(self._stills) <= self._snapshot.rows / 1000
         frames = self._frames(self._snapshot.shift(ids[2:3], np.arange(3)))
         lacks_noise = any(np.mean(same) > _SAME_PIXELS for same in frames[1:] == frames[:-1])
         return self._is_filmed and never_pauses and lacks_noise

@@ -73,10 +73,13 @@ def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, o
 class _Tail:
     """The largest sizes in each column: enough to find those that stand apart from the rest."""
 
-    def __init__(self, sample: Array) -> None:
+    def __init__(self, sample: Array, *, has_one_scale: bool = False) -> None:
+        """With `has_one_scale`, a column that stands still is measured by the widest."""
         self._median, self.usual = finite_quantiles(sample, [0.5, _USUAL], whole=True)
         self.floor = _UNUSUAL * self.usual
         self._reach = np.where(sample <= self.floor, sample, 0).max(axis=0, initial=0)
+        if has_one_scale:  # At least 1, since it may be a flag that is seldom set.
+            self._reach[self._reach == 0] = max(self._reach.max(), 1)
         self._counts = np.zeros((sample.shape[1], len(_EDGES) - 1), np.int64)
 
     def add(self, sizes: Array) -> None:
@@ -111,7 +114,8 @@ class Signal:
         self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
         values = matrix(self._snapshot, self._name, sample.ids)
         self._centre = finite_quantiles(values, [0.5])[0]
-        self._values = _Tail(abs(values - self._centre))
+        is_action = self._name in self._snapshot.schema.roles["action"]
+        self._values = _Tail(abs(values - self._centre), has_one_scale=is_action)
         reach: Any
         least: Any
         most: Any

@@ -65,9 +65,11 @@ def test_constant_fields_are_found_and_one_late_change_clears_them(tmp_path):
     rows["obs"] = rows["next_obs"] = np.tile([1.0, 2.0], (500, 1))
     rows["reward"][:] = 0
     rows |= {"value": np.ones(500), "late": 1.0 * (np.arange(500) == 499), "info": [{}] * 500}
+    rows |= {"lives": np.full(500, 3), "force": np.tile([0.3, 0.1], (500, 1))}
     with writer(tmp_path) as buffer:
         buffer.extend(rows)
-    assert set(faults(tmp_path)) == {("constant", name) for name in ("obs", "reward", "value")}
+    names = ("obs", "reward", "value", "lives", "force")
+    assert set(faults(tmp_path)) == {("constant", name) for name in names}
 
 
 def test_a_fixed_base_and_one_instruction_are_no_faults(tmp_path):
@@ -75,6 +77,7 @@ def test_a_fixed_base_and_one_instruction_are_no_faults(tmp_path):
     for name in ("obs", "next_obs"):
         rows[name] = {"arm": rows[name], "base": np.zeros((100, 3)), "height": np.ones(100)}
     rows |= {"task": ["open"] * 100, "task_index": [3] * 100, "discount": np.ones(100)}
+    rows |= {"base_velocity": np.zeros((100, 3)), "env_id": [0] * 100}
     with writer(tmp_path) as buffer:
         buffer.extend(rows, success=[False] * 100, embedding=np.tile([0.3, 0.1], (100, 1)))
     assert faults(tmp_path) == {}

@@ -107,6 +107,40 @@ def test_a_camera_alone_shows_a_freeze_by_the_leap_after_it(tmp_path):
     assert faults(store(tmp_path, rows)) == {k: v for k, v in FAULTS.items() if "obs/camera" in k}
 
 
+def test_a_dim_camera_is_not_taken_for_a_map_of_labels(tmp_path):
+    rows = spoiled(robot())
+    rows["obs/camera"] //= 8
+    assert faults(store(tmp_path, rows)) == FAULTS
+
+
+def test_a_video_of_a_scene_that_the_robot_seldom_enters_is_not_frozen(tmp_path):
+    rows, steps = robot(), np.arange(ROWS) % STEPS
+    scene = rows["obs/camera"][0]
+    # A codec repeats a still picture exactly, and now and then shifts it by a level.
+    levels = np.isin(steps % 25, [0, 2, 4, 6]).cumsum() % 2
+    rows["obs/camera"] = scene + levels.astype(np.uint8).reshape(-1, 1, 1, 1)
+    assert faults(store(tmp_path, rows)) == {}
+
+
+def test_a_scene_that_often_pauses_is_frozen_only_where_it_repeats_or_catches_up(tmp_path):
+    rows = robot(noise=0)
+    camera, flicker = rows["obs/camera"], np.arange(20, dtype=np.uint8).reshape(-1, 1, 1, 1) % 2
+    camera[205:245:10] = camera[204:244:10]
+    for start, noise in ((10, flicker), (110, 0)):  # The scene goes on from where it stopped.
+        camera[start + 20 : start + 90] = camera[start + 1 : start + 71]
+        camera[start : start + 20] = camera[start] + noise
+    camera[310:330] = camera[310] + flicker
+    found = faults(store(tmp_path, rows))
+    assert found == {("frozen", "obs/camera"): [*range(111, 130), *range(311, 330)]}
+
+
+def test_an_outlier_is_found_in_an_unused_dimension_of_an_action(tmp_path):
+    rows = robot()
+    rows["action"] *= [0.01, 0.01, 0]
+    rows["action"][[42, 99], 2] = 500, 1
+    assert faults(store(tmp_path, rows)) == {("outlier", "action"): [42]}
+
+
 def test_a_slow_camera_a_mask_and_a_declared_padding_are_no_faults(tmp_path):
     rows = robot()
     rows["obs/wrist"] = rows["obs/camera"] * (np.arange(ROWS) >= STEPS).reshape(-1, 1, 1, 1)
