@@ -127,11 +127,11 @@ def test_a_scene_that_often_pauses_is_frozen_only_where_it_repeats_or_catches_up
     camera, flicker = rows["obs/camera"], np.arange(20, dtype=np.uint8).reshape(-1, 1, 1, 1) % 2
     camera[205:245:10] = camera[204:244:10]
     for start, noise in ((10, flicker), (110, 0)):  # The scene goes on from where it stopped.
-        camera[start + 20 : start + 90] = camera[start + 1 : start + 71]
+        camera[start + 20 : start + 60] = camera[start + 1 : start + 41]
         camera[start : start + 20] = camera[start] + noise
-    camera[310:330] = camera[310] + flicker
+    camera[310:320] = camera[310] + flicker[:10]
     found = faults(store(tmp_path, rows))
-    assert found == {("frozen", "obs/camera"): [*range(111, 130), *range(311, 330)]}
+    assert found == {("frozen", "obs/camera"): [*range(111, 130), *range(311, 320)]}
 
 
 def test_an_outlier_is_found_in_an_unused_dimension_of_an_action(tmp_path):
