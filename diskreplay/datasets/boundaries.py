@@ -132,6 +132,11 @@ def _numbered_ends(
         ids = None
     if ids is not None and ids.problem:
         raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_NO_IDS}")
+    if ids is not None and is_table and ids.dtype.kind == "f" and not _is_whole(ids):
+        job.note(
+            f"the ids in {ids.name!r} were read as numbers, so 1.1 and 1.10 are one episode; "
+            "if they are two, write them as 1-1 and 1-10"
+        )
     keys = [] if ids is None else [ids]
     if keys or (is_table and "episode" not in job.roles):
         keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]

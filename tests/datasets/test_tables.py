@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
-from diskreplay import ReplayBuffer, export_dataset
+from diskreplay import ReplayBuffer, export_dataset, import_dataset
 from diskreplay.errors import DatasetError
 from tests.datasets.sources import Imported, flags
 from tests.helpers import shared
@@ -301,3 +301,13 @@ def test_an_export_answers_queries(exported):
     first = np.stack(frame.action)[:, 0].astype(float)
     expected = [("drop", 2, first[3:].sum()), ("lift", 3, first[:3].sum())]
     assert duckdb.sql(query).fetchall() == expected
+
+
+def test_ids_that_differ_only_as_text_are_warned_of_and_the_advice_works(tmp_path):
+    text = "episode,obs,action\n1.1,0,0\n1.1,1,0\n1.10,2,0\n"
+    (tmp_path / "points.csv").write_text(text)
+    (tmp_path / "dashes.csv").write_text(text.replace(".", "-"))
+    with pytest.warns(UserWarning, match="1.1 and 1.10 are one episode"):
+        import_dataset(tmp_path / "points.csv", tmp_path / "points").close()
+    with import_dataset(tmp_path / "dashes.csv", tmp_path / "dashes") as buffer:
+        assert buffer.episode_table()["length"].tolist() == [2, 1]
