@@ -302,7 +302,7 @@ def test_a_copy_that_shares_its_blocks_gets_its_own_before_it_is_written(mount, 
             ballast = fill(disk)
             with no_room():
                 buffer.extend(rows(2, 900))
-            ballast.unlink()
+            os.truncate(ballast, 0)  # XFS frees a deleted file's blocks only later.
             buffer.add(row(2))
             fill(disk)
             buffer.extend(rows(3, 900))
