@@ -147,9 +147,11 @@ class EpisodeIndex:
     ) -> dict[str, Array]:
         """The columns of `episode_table`. `rewards` sums the fields `names`, for some ids."""
         (addresses, found), log = self.follow(version, endings=True).episodes(), version.table.log
-        if (edits := [(name, log.edited(name) if log else 0) for name in names]) != self._rewards:
+        edits = [(name, log.edited(name) if log else 0) for name in names]
+        if self._rewards not in (None, edits):
             lookup.forget_rewards(addresses)
-            found["total"], found["summed"], self._rewards = 0, 0, edits
+            found["total"], found["summed"] = 0, 0
+        self._rewards = edits
         columns = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
         if names:
             columns["return"] = "total"

@@ -133,10 +133,14 @@ def changed_since(address: int, stamp: int, end: int, reach: int) -> Array:
 
 
 @kernel
-def copy_records(episodes: Array) -> Array:
-    records = np.empty(len(episodes), EPISODE)
+def _copy_records(episodes: Array, records: Array) -> None:
     for item, at in enumerate(episodes):
         copy(address_of(records) + SIZE * item, at, SIZE)
+
+
+def copy_records(episodes: Array) -> Array:
+    records = np.empty(len(episodes), EPISODE)  # NumPy asks for huge pages, and Numba does not.
+    _copy_records(episodes, records)
     return records
 
 
