@@ -16,12 +16,12 @@ from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Run, Snapshot
 from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import address_of, kernel, prefetch
 
 MAX_DIMENSIONS = 1024
 """A larger array is only looked at as a whole."""
 NO_ROW, EARLIER_RUN = -1, -2
-_SAMPLED_ROWS = 2048
+_SAMPLED_ROWS, _AHEAD = 2048, 32
 
 
 class Sample:
@@ -71,6 +71,7 @@ def rows_before(run: Run) -> Array:
 def _rows_before(ids: Array, backs: Array, flags: Array) -> Array:
     places = np.full(len(ids), NO_ROW)
     for row, id in enumerate(ids):
+        prefetch(address_of(backs) + (row + _AHEAD) * backs.strides[0])
         if backs[row] and not flags[row] & FIRST:
             place, wanted = row - backs[row], id - backs[row]
             if place < 0 or ids[place] != wanted:  # Dropped rows lie between.

@@ -25,14 +25,14 @@ from diskreplay.inspection.wording import dimension_names, indexed, number
 from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
 from diskreplay.storage.layout import Array
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import address_of, kernel, prefetch
 
 _FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
 _USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
 _APART, _APART_TOGETHER, _SURELY_TOGETHER, _APART_REWARD = 10, 3, 6, 100
 _TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
 _LATE, _JITTER = 1.75, 10
-_PIECE_NUMBERS, _BLOCK = 1 << 19, 128
+_PIECE_NUMBERS, _BLOCK = 1 << 19, 32
 _HUGE, U = np.finfo(np.float64).max, np.uint64
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
 _EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
@@ -57,6 +57,10 @@ def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, o
     has_steps, others = np.isfinite(ends[:, 3]).any(), np.empty(_BLOCK, U)
     for first in range(0, len(rows), _BLOCK):
         own, flags = rows[first : first + _BLOCK], odd[first : first + _BLOCK]
+        for later in rows[first + _BLOCK : first + 2 * _BLOCK]:
+            address = address_of(table) + later * table.strides[0]
+            prefetch(address)
+            prefetch(address + table.shape[1] * table.itemsize - 1)
         for row in range(len(own) if has_steps else 0):
             place = before[first + row]
             others[row] = rows[place - start] if place >= start else own[row]
