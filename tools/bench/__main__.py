@@ -22,6 +22,9 @@ if unknown := set(arguments.names) - set(NAMES):
     parser.error(f"there is no benchmark {sorted(unknown)}")
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 if len(arguments.names) == 1:
+    import diskreplay  # Only now, so that NumPy sees those variables.
+
+    diskreplay.set_num_threads(1)  # The peers read on one thread.
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         importlib.import_module(f"tools.bench.{arguments.names[0]}").main(Path(folder))
 else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay import Field, ReplayBuffer, inspection
+from diskreplay import Field, ReplayBuffer, inspection, set_num_threads
 from tools.bench.measure import evict, folder_bytes, race, show, timed, verdict
 
 SMALL_ROWS, FRAMES, CAMERA_FRAMES = 2_000_000, 200_000, 2000
@@ -95,6 +95,7 @@ def race_check(title: str, path: Path) -> None:
 
 
 def main(folder: Path) -> None:
+    set_num_threads(None)  # `check` has a second thread, so the read may too.
     path = folder / "store"
     for title in stores(path):
         race_check(title, path)
