@@ -10,7 +10,7 @@ from diskreplay.drawing.scales import data_url, drawable, evenly
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
-from diskreplay.inspection.wording import dimension_names, plain
+from diskreplay.inspection.wording import dimension_names, frame_rate, plain
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
@@ -44,11 +44,11 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
     """That of the row `id`, whose own `step` is given too."""
     moment, snapshot = listing.moment, listing.moment.snapshot
     place, step = moment.place(id)
-    shown, fps = tracks(snapshot), snapshot.attrs.get("fps", 0)
+    shown = tracks(snapshot)
     codecs = snapshot.schema.codecs
     return listing.row(place) | {
         "step": step,
-        "fps": fps if type(fps) in (int, float) and 1e-3 <= fps <= 1e6 else None,
+        "fps": frame_rate(snapshot.attrs),
         "revision": moment.revision,
         "faults": _faults(listing, place),
         "tracks": {
