@@ -41,32 +41,41 @@ def _capacity(given: float | None) -> int | None:
 
 
 class ReplayBuffer(View, ViewKinds[View]):
-    """An experience store on disk, which also acts as its own `steps()` view.
+    """Opens a store, adds rows to it, and makes views to sample from.
 
-    A call that returned survives a kill of the process; `commit` makes it survive a loss of
-    power too. A call stores all of its rows or none.
+    A *store* is a folder of *rows*. A row is one step of an environment, made of named *fields*.
+    Its *id* counts the rows added before it. A *stream* is one environment's rows, in order.
+
+    A call stores all of its rows or none. Once it returns, they survive a kill of the process.
+    They survive a power loss after the next commit, which starts every 2 seconds.
+
+    A buffer is also a `View` of its rows, the same as `steps()`. Use `with`, or call `close`.
 
     Args:
-        path: The store's folder.
-        capacity: Rows kept; the oldest go first. `None`: a new store is unbounded, and an
-            existing one keeps its own.
-        mode: `"a"` creates or resumes, `"x"` only creates, `"r"` only reads.
-        fields: `{name: Field(...)}`, where inference from the first row is not enough.
-        roles: Other names for `obs`, `next_obs`, `action`, `reward`, `terminated`, `truncated`
-            and `done`, as in `{"obs": "state"}`.
-        detect_resets: Whether an `obs` other than the `next_obs` before it starts an episode.
-        seed: Seeds this handle's sampling.
+        path: The store's folder, on a local or mounted file system.
+        capacity: How many rows to keep; the oldest are evicted first. With `None`, a new store
+            has no limit and an existing one keeps its own.
+        mode: `"a"` creates or reopens a store, `"x"` only creates one, and `"r"` only reads.
+            A store has one writer at a time, and any number of readers.
+        fields: `{name: Field(...)}`, to set what is otherwise inferred from the first row.
+        roles: Your names for the fields `obs`, `next_obs`, `action`, `reward`, `terminated`,
+            `truncated` and `done`, as in `{"obs": "state"}`.
+        detect_resets: Whether a row starts a new episode if its `obs` is not the `next_obs` of
+            the row before.
+        seed: Seeds this buffer's sampling. No global generator is used.
         output: Whether batches hold `"torch"` tensors or `"numpy"` arrays.
-        mirror: A folder or a URL that keeps a copy. It is pulled first, if `path` is absent or
-            behind. A writer pushes to it in the background, and in `checkpoint`, `state_dict`
-            and `close`, which raise if that fails.
-        mirror_every: The seconds from one background push to the next.
+        mirror: A folder or URL that keeps a copy of the store. If `path` is missing or older, it
+            is first fetched from there. A writer then updates the copy in the background, and in
+            `checkpoint`, `state_dict` and `close`, which raise if that fails.
+        mirror_every: Seconds between background updates of the mirror.
 
     Raises:
-        DiskReplayError: The store and its mirror each hold something that the other does not.
-        StoreLockedError: Another handle is writing to the store.
+        FileNotFoundError: The mode is `"r"`, and there is no store.
+        FileExistsError: The mode is `"x"`, and there is one.
+        StoreLockedError: Another buffer is writing to the store.
         SchemaError: An argument contradicts what the store holds.
-        CorruptStoreError: One of its files is damaged or missing.
+        CorruptStoreError: One of the store's files is damaged or missing.
+        DiskReplayError: The store and its mirror each have changes that the other lacks.
     """
 
     def __init__(
@@ -134,35 +143,45 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     @property
     def schema(self) -> dict[str, Field]:
-        """The fields by flat name. Before the first row, those that were declared."""
+        """Each field by its flat name, such as `"obs/image"`. Before any row, those declared."""
         self.store.reader.latest()
         return self.store.schema().fields()
 
     @property
     def attrs(self) -> Attrs:
-        """A small, persistent mapping of JSON values."""
+        """A dict of JSON values that is kept in the store, up to 1 MiB. Reads give copies."""
         return Attrs(self.store)
 
     def add(self, row: Any = None, /, *, stream: int = 0, **fields: Any) -> int:
-        """Store one row, given as keywords, a mapping or a named tuple. Returns its id.
+        """Store one row, and return its id. The first row fixes the names, shapes and dtypes.
+
+        Args:
+            row: The fields as a mapping or a named tuple, if they are not keywords.
+            stream: The number of the environment that the row is from.
+            **fields: Arrays, tensors, numbers, strings or PyG graphs, or dicts or tuples of them.
 
         Raises:
             SchemaError: A field is missing or extra, or its value does not fit.
+            OSError: The disk is full. Nothing was stored.
         """
         return self.appender.add(fields if row is None else combine(row, fields), stream)
 
     def extend(
         self, rows: Any = None, /, *, stream: Any = 0, where: Any = None, **fields: Any
     ) -> Array:
-        """Store rows that lie along axis 0, and return their ids.
+        """Store many rows, all or none, and return their ids as an int64 array.
 
         Args:
-            rows: A mapping or a named tuple of fields, a list of rows, or an item of `episodes`.
-                Or another buffer, or its `where` or `map`, whose rows are appended oldest first,
-                with their streams and episodes.
-            stream: One int, or one for each row: `range(n_envs)` is a step of a vector env.
-            where: A mask of the rows to store, to leave out those that are only an autoreset.
-            **fields: Arrays; or lists, for graphs, strings, JSON and ragged arrays.
+            rows: A mapping, named tuple or data frame of fields; a list of rows; or an item of
+                `episodes` or `sequences`. Or another buffer, or its `where` or `map`, whose rows
+                are appended oldest first, with their streams and episodes.
+            stream: One int, or one for each row. For a step of a vector env, `range(n_envs)`.
+            where: A bool mask of the rows to store, such as those that are not an autoreset.
+            **fields: Arrays shaped `[rows, ...]`; lists for graphs, text, JSON and ragged arrays.
+
+        Raises:
+            SchemaError: A field is missing or extra, or its values do not fit.
+            OSError: The disk is full.
         """
         if isinstance(rows, View):
             plain = isinstance(stream, int) and not stream and where is None and not fields
@@ -183,27 +202,30 @@ class ReplayBuffer(View, ViewKinds[View]):
         return schema.fields().get(name) or declaration(schema.options, name)
 
     def end_episode(self, stream: int | None = None) -> None:
-        """Cut the open episode of one stream, or of all."""
+        """End the running episode of one stream, or of all. No row's end flags change."""
         self.appender.end_episode(stream)
 
     def write(self, ids: Any, rows: Any = None, /, **fields: Any) -> None:
-        """Give rows new values, all or none. They are as safe from a crash as a new row is.
+        """Change fields of stored rows, all or none. This survives a crash as a new row does.
 
         Args:
-            ids: Of any shape. -1 and ids that are gone are skipped; of repeats, the last counts.
-            rows: A mapping or a named tuple of fields, nested or by flat name.
-            **fields: A value for each id, or one for all.
+            ids: Row ids, in any shape. -1 and evicted ids are skipped; of repeats, the last counts.
+            rows: The fields as a mapping or a named tuple, nested or by flat name.
+            **fields: For each field, values shaped `[*ids.shape, ...]`, or one value for all.
 
         Raises:
-            SchemaError: A value does not fit, or its field cannot be written. Only numbers of one
-                shape can, and not if they are compressed, an end flag, or an `X` with a `next_X`.
+            SchemaError: A value does not fit, or its field cannot be changed. Only numbers of a
+                fixed shape can, and not a compressed field, an end flag, or an `X` and `next_X`.
         """
         revising.write(self.store, ids, fields if rows is None else combine(rows, fields))
 
     def add_field(self, name: str, field: Field, *, fill: Any = 0) -> None:
-        """Add a field of numbers of one shape, and commit. It takes no room until it is written.
+        """Add a field to every row, and commit. It takes no disk space until it is written.
 
-        Rows hold `fill` until then. Later rows may give the field, or leave it out.
+        Args:
+            name: A new top-level name. Later rows may give this field, or leave it out.
+            field: Its dtype and shape. It must hold uncompressed numbers of a fixed shape.
+            fill: The value of a row that was not given one.
 
         Raises:
             SchemaError: The name is taken, the field is of another kind, or the store has no row.
@@ -211,31 +233,31 @@ class ReplayBuffer(View, ViewKinds[View]):
         revising.add_field(self.store, name, field, fill)
 
     def label(self, ids: Any, /, **labels: Any) -> None:
-        """Set labels on these rows' episodes, open ones too. Each is a column of `episode_table`.
+        """Give episodes named values, such as `success=True`, as columns of `episode_table`.
 
         Args:
-            ids: The id of any row of each episode. -1 and ids that are gone are skipped.
-            **labels: Bools, numbers or strings: one value, or one for each id.
+            ids: The id of any row of each episode, ended or not. -1 and evicted ids are skipped.
+            **labels: Bools, numbers or strings: one value for all, or one for each id.
 
         Raises:
-            SchemaError: A label holds another type, or has the name of one of the table's columns.
+            SchemaError: A label already holds another type, or is named like a built-in column.
         """
         revising.label(self.store, ids, labels)
 
     def drop_episodes(self, ids: Any) -> None:
-        """Take these rows' episodes out of every view, count and export. Other ids do not change.
+        """Hide the episodes of these rows from every view, count and export. No id changes.
 
-        Their rows count toward the capacity until the ring passes them. `restore` brings them
-        back, and `merge` frees their space. If an open episode goes on, its new rows are dropped.
+        Dropped rows count toward the capacity until they are evicted. `restore` brings them back,
+        and a copy made by `merge` omits them. If a dropped episode goes on, so does the drop.
         """
         revising.drop_episodes(self.store, ids)
 
     def pop(self) -> dict[str, Any]:
-        """Remove and return the newest row, and commit. Its id is given out again.
+        """Remove and return the newest row, and commit. The next row added gets its id.
 
         Raises:
             IndexError: The buffer is empty.
-            DiskReplayError: The newest row is of a dropped episode.
+            DiskReplayError: The newest row is in a dropped episode.
         """
         with self.store.editing():
             if not len(self):
@@ -251,19 +273,19 @@ class ReplayBuffer(View, ViewKinds[View]):
         return row
 
     def clear(self) -> None:
-        """Remove all rows, and commit. Fields, `attrs` and checkpoints stay, and ids go on."""
+        """Remove all rows, and commit. Fields, `attrs` and checkpoints stay; no id is reused."""
         self.store.clear()
 
     def resize(self, capacity: float | None) -> None:
-        """Change the capacity, and commit. A smaller one drops the oldest rows; `None`, none."""
+        """Change the capacity, and commit. A smaller one evicts old rows; `None` is no limit."""
         self.store.resize(_capacity(capacity))
 
     def commit(self) -> None:
-        """Make everything so far survive a loss of power."""
+        """Sync to disk, so that every change so far survives a power loss."""
         self.store.commit_with(Writer.commit)
 
     def close(self) -> None:
-        """Commit, let go of the store, and push to any mirror. Batches stay valid; views do not."""
+        """Commit, release the store, and update any mirror. Batches stay usable; views do not."""
         if not self.store.writer:
             return self.store.reader.close()
         self.appender.free_encoders()
@@ -276,13 +298,13 @@ class ReplayBuffer(View, ViewKinds[View]):
                 mirror.close()
 
     def push(self, target: str | os.PathLike[str], *, progress: bool = False) -> None:
-        """Make `target` a whole copy of the store as of now, sending only what it lacks.
+        """Make `target` a copy of the store as it is now, sending only what it lacks.
 
         Other threads and processes may write meanwhile. If this is cut short, the old copy stays.
 
         Args:
-            target: A folder, which becomes a store, or a URL that fsspec knows.
-            progress: Whether to draw a bar, if stderr is a terminal.
+            target: A folder, which becomes a store, or an fsspec URL such as `s3://bucket/run`.
+            progress: Whether to draw a progress bar, if stderr is a terminal.
 
         Raises:
             DiskReplayError: `target` holds another store, or changes that this one does not have.
@@ -295,33 +317,35 @@ class ReplayBuffer(View, ViewKinds[View]):
         transfer.push(self.path, target, uuid=uuid, progress=progress)
 
     def verify(self) -> None:
-        """Check every checksum, those of checkpoints included.
+        """Check every checksum in the store and its checkpoints. Sampling does not check them.
 
         Raises:
-            CorruptStoreError: It names the damaged files and ids.
+            CorruptStoreError: Something is damaged. The message names the files and the row ids.
         """
         verify(self.store.reader)
 
     def episode_table(self) -> dict[str, Array]:
-        """NumPy columns with an entry for each episode, in the order of `episodes()`.
+        """A dict of NumPy columns with one entry for each episode, in the order of `episodes()`.
 
         Returns:
-            `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, if the
-            store has rewards; `ending`; `complete`, false if it is open, interrupted or partly
+            `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, the sum of
+            its rewards, if the store has any; `ending`, such as `"terminated"` or `"open"`;
+            `complete`, false if it is still running, was interrupted by a kill or is partly
             evicted; and each label, with `False`, NaN or `""` for an episode that lacks it.
         """
         with self.store.lock:
             return self.store.episode_table(self.store.reader.latest(), self.store.index)
 
     def locate(self, ids: Any) -> dict[str, Array]:
-        """Where rows lie in their episodes, as NumPy columns shaped like `ids`.
+        """Find each row's episode, and its place there.
 
         Returns:
-            `episode`, the id of its first row in the store; `stream`; `step`, the number of its
-            rows before this one; and `remaining`, of those after. For an id of -1, all are -1.
+            NumPy arrays shaped like `ids`: `episode`, the id of the episode's first stored row;
+            `stream`; `step`, the number of its stored rows before this one; and `remaining`, the
+            number after. For an id of -1, all are -1.
 
         Raises:
-            KeyError: An id is gone.
+            KeyError: An id is not in the store.
         """
         ids = as_integers(ids, "ids", flat=False)
         with self.store.lock:
@@ -332,10 +356,10 @@ class ReplayBuffer(View, ViewKinds[View]):
         return {name: column.reshape(ids.shape) for name, column in columns.items()}
 
     def shift(self, ids: Any, steps: Any) -> Array:
-        """The ids `steps` rows later (or earlier) in the same episode, -1 where there is none.
+        """The ids `steps` rows later (earlier, if negative) in the same episode, or -1 if none.
 
-        The arguments broadcast: `shift(batch.ids[:, None], range(8))` names each row of a batch
-        of sequences. An id that is gone gives -1.
+        The arguments broadcast: `shift(batch.ids[:, None], range(8))` gives the `[B, 8]` ids of
+        the rows in a batch of sequences. An id that is not in the store gives -1.
         """
         ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
         with self.store.lock:
@@ -343,10 +367,17 @@ class ReplayBuffer(View, ViewKinds[View]):
             return self.store.index.follow(version).shift(version.table, ids, steps)
 
     def checkpoint(self, name: str | None = None) -> str:
-        """Commit, and pin the rows, revisions, open episodes, priorities, `attrs` and generator.
+        """Commit, and record the present state so that `restore` can return to it.
 
-        It copies no row. A named checkpoint stays until it is deleted or its name is used again;
-        of the unnamed, the last three stay. Returns the name.
+        That is the rows, their revisions and labels, running episodes, priorities, `attrs` and
+        the sampling generator. No row is copied, but the rows stay on disk after their eviction.
+
+        Args:
+            name: A named checkpoint stays until it is deleted or its name is used again. Of those
+                made with no name, the last three stay.
+
+        Returns:
+            The checkpoint's name.
         """
         return str(self.state_dict(name)["checkpoint"])
 
@@ -355,21 +386,24 @@ class ReplayBuffer(View, ViewKinds[View]):
         return [pin.name for pin in self.store.reader.latest().table.state.checkpoints]
 
     def restore(self, name: str, *, continue_episodes: bool = False) -> None:
-        """Return to a checkpoint, and commit. The other checkpoints stay valid.
+        """Return to a checkpoint, and commit. The other checkpoints stay valid, later ones too.
 
-        Open episodes are treated as on reopening, unless `continue_episodes`.
+        Args:
+            name: What `checkpoint` returned.
+            continue_episodes: Whether episodes that were running go on in a store that has no
+                `next_obs`. Pass `True` if you restored the environments too.
 
         Raises:
-            KeyError: There is no such checkpoint.
+            NoCheckpointError: There is no such checkpoint.
         """
         self.store.restore(name, continue_episodes)
 
     def delete_checkpoint(self, name: str) -> None:
-        """Drop a checkpoint, and free the disk space that only it held."""
+        """Delete a checkpoint, and free the disk space that only it held."""
         checkpoints.delete(self.store.writing(), name)
 
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
-        """Make a checkpoint, and return a few strings that refer to it."""
+        """Make a `checkpoint`, and return a few strings that refer to it, to save with a model."""
         generator = self.store.generator.state
         pin = self.store.commit_with(lambda writer: checkpoints.create(writer, name, generator))
         store = self.store.reader.latest().table.state.uuid
@@ -378,10 +412,10 @@ class ReplayBuffer(View, ViewKinds[View]):
         return {"store": store, "checkpoint": pin.name, "file": pin.file}
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
-        """Restore the checkpoint of a `state_dict`.
+        """`restore` the checkpoint that a `state_dict` refers to.
 
         Raises:
-            KeyError: It has expired, was replaced, or is of another store. Nothing has changed.
+            NoCheckpointError: It is gone, was replaced, or is of another store. Nothing changed.
         """
         stored, name = self.store.reader.latest().table.state, state["checkpoint"]
         if state["store"] != stored.uuid:

@@ -24,14 +24,14 @@ class ViewKinds(Generic[V]):
     def _view(self, make: Callable[..., Offsets], *arguments: Any) -> V: ...
 
     def steps(self, stack: Stack = 1, pad: Pad = "repeat", *, keys: Keys = None) -> V:
-        """A view in which an item is a row.
+        """A view in which an item is one row.
 
         Args:
-            stack: Above 1, `obs` and `next_obs` gain an axis of that many frames, oldest
-                first. A mapping gives the depth for other fields by name.
-            pad: What stands for frames from before the episode, or no longer in the ring: the
-                earliest frame (`"repeat"`), or `"zeros"`.
-            keys: The fields to read. `None`: all.
+            stack: Frame stacking. Above 1, `obs` and `next_obs` become `[stack, ...]`, oldest frame
+                first. A mapping such as `{"obs/image": 4}` stacks the fields that it names.
+            pad: What replaces frames that are evicted or before the episode's start: its earliest
+                frame (`"repeat"`), or `"zeros"`.
+            keys: The fields to read, each with all that is nested in it. `None` reads all.
         """
         return self._view(steps, stack, pad, keys)
 
@@ -44,12 +44,16 @@ class ViewKinds(Generic[V]):
         *,
         keys: Keys = None,
     ) -> V:
-        """A view in which an item is a row and up to `n_step - 1` more of its episode.
+        """A view in which an item is a transition, for a TD target.
 
-        `reward` is their discounted sum; the end flags and `next_*` are the last row's.
-        `batch.discount` is `gamma ** rows_used`, or 0 on termination. Without a stored
-        `next_obs`, a row is an item only if it terminated or another follows it. `stack`, `pad`
-        and `keys` are as for `steps`.
+        The target is `batch["reward"] + batch.discount * value(batch["next_obs"])`. If `next_obs`
+        is not stored, it is the following row's `obs`, and a row is an item only if it has a
+        following row or terminated. `stack`, `pad` and `keys` are as for `steps`.
+
+        Args:
+            n_step: How many rows an item covers, or fewer at an episode's end. `reward` is their
+                discounted sum; the end flags and `next_*` fields are those of the last.
+            gamma: The discount factor. `batch.discount` is `gamma ** rows`, or 0 on termination.
 
         Raises:
             SchemaError: The store has no reward, or no end flag.
@@ -65,40 +69,45 @@ class ViewKinds(Generic[V]):
         cross_episodes: bool = False,
         keys: Keys = None,
     ) -> V:
-        """A view in which an item is `burn_in + length` consecutive rows of one episode.
+        """A view in which an item is consecutive rows of an episode, `[burn_in + length, ...]`.
 
-        Its id is that of the first row after the burn-in. `partial=True` admits windows that run
-        past the episode's end. Rows that do not exist are zeros, and false in `batch.mask`.
+        Rows that do not exist are zeros, and false in `batch.mask`, which is `[B, T]`.
 
-        With `cross_episodes`, an item follows its stream through the ends of episodes, and
-        `batch.is_first` marks the rows that start one.
+        Args:
+            length: The rows to train on. The first of them gives the item its id.
+            burn_in: The rows before those, to warm up a recurrent state.
+            partial: Whether to include sequences that run past the episode's end.
+            cross_episodes: Whether a sequence runs on into its stream's next episode, as in
+                Dreamer. `batch.is_first` then marks the rows that start an episode.
+            keys: As for `steps`.
         """
         return self._view(sequences, length, burn_in, partial, cross_episodes, keys)
 
     def windows(
         self, offsets: Mapping[str, Iterable[int]], pad: Pad = "repeat", *, keys: Keys = None
     ) -> V:
-        """A view in which an item is a row, with some fields read at steps around it.
+        """A view in which an item is a row with some fields read at nearby steps: action chunks.
 
         Args:
-            offsets: The steps for the fields under each name, as in `{"obs": [-1, 0]}`. They gain
-                an axis, and `batch.masks[name]` marks the steps that lie within the episode.
-            pad: What stands for the others: the episode's nearest row (`"repeat"`), or `"zeros"`.
-            keys: The fields to read. `None`: all.
+            offsets: For each field, the steps to read, counted from the item's row, as in
+                `{"obs": [-1, 0], "action": range(16)}`. The field becomes `[len(steps), ...]`, and
+                `batch.masks[name]` marks the steps that lie within the episode.
+            pad: What replaces the others: the episode's nearest row (`"repeat"`), or `"zeros"`.
+            keys: As for `steps`.
 
         Raises:
-            SchemaError: A name is no field's, or its offsets are not a list of integers.
+            SchemaError: There is no such field, or its offsets are not a list of integers.
         """
         return self._view(windows, offsets, pad, keys)
 
     def episodes(self, complete: bool = False, *, keys: Keys = None, bootstrap: bool = False) -> V:
         """A view in which an item is an episode, `[T, ...]`, with the id of its first row.
 
-        Batches are padded with zeros, which are false in `batch.mask`.
+        A batch is padded with zeros to its longest episode. `batch.mask` marks the real steps.
 
         Args:
-            complete: Whether to leave out episodes that are open or partly evicted.
-            keys: The fields to read. `None`: all.
+            complete: Whether to leave out episodes that are running, interrupted or partly evicted.
+            keys: As for `steps`.
             bootstrap: Whether `obs` has `T + 1` steps, ending with the last `next_obs`.
         """
         return self._view(episodes, complete, bootstrap, keys)

@@ -35,10 +35,16 @@ _POLL_SECONDS = 0.01
 
 
 class View:
-    """Says what one item is, and how items are drawn. It is cheap, live, and pickles by path.
+    """A way to read a store's rows as *items*, such as transitions, sequences or episodes.
 
     Views come from a buffer's `steps`, `transitions`, `sequences`, `windows` and `episodes`, or
     from `mix`. `where`, `split`, `map`, `hindsight` and `prioritized` make new ones, in any order.
+    A view copies no rows and follows the store as it changes. Pickled, it opens the store again,
+    as a reader.
+
+    `len(view)` counts the items. `view[i]` is the item at position `i` (0 is the oldest) as a
+    dict, and a slice, a mask or an array of positions gives a `Batch`. An item's *id* is that of
+    the row it is built around, its *own row*. Positions shift as rows are evicted; ids do not.
     """
 
     def __init__(self, query: Query) -> None:
@@ -96,19 +102,22 @@ class View:
         return transform(batch) if transform else batch
 
     def read(self, ids: Any) -> Batch:
-        """The items with these ids, in the order given.
+        """A batch of the items with these ids, in the order given. Ids may repeat.
 
         Raises:
-            KeyError: An id is gone, or is not an item of this view.
+            KeyError: An id is not in the store, or is not an item of this view.
         """
         picks = self.query.present(as_integers(ids, "ids"), strict=True)
         return self._mapped(self.query.read(picks))
 
     def sample(self, batch_size: int, beta: float | None = None, *, replace: bool = True) -> Batch:
-        """Items drawn at random. With `replace=False` they are distinct, and all if too few.
+        """A batch of random items, with each field shaped `[batch_size, ...]`.
 
-        A prioritized view gives `batch.weights`: `(N * P) ** -beta` over its maximum, with a
-        `beta` of 0.4 unless it is given.
+        Args:
+            batch_size: How many items to draw.
+            beta: For a prioritized view; 0.4 by default. `batch.weights` is `(N * P) ** -beta` over
+                its maximum in the batch, for `N` items and an item's probability `P`.
+            replace: With `False`, no item repeats, and a view with too few gives all that it has.
 
         Raises:
             NotEnoughDataError: The view has no item, or none with a priority above 0.
@@ -132,18 +141,18 @@ class View:
         seed: int | None = None,
         samples_per_insert: float | None = None,
     ) -> "Loader":
-        """A `torch.utils.data.DataLoader` of batches of this view.
+        """A `torch.utils.data.DataLoader` of this view's batches. Each loop over it is a *pass*.
 
         Args:
             batch_size: Items in a batch, on each `torch.distributed` rank.
-            steps: How many sampled batches make a pass. `None`: every item once.
+            steps: A pass is this many sampled batches. With `None`, it gives every item once.
             shuffle: Whether a pass over every item is in random order.
             drop_last: Whether such a pass leaves out a last, smaller batch.
-            device: Where the batches go.
-            num_workers: Processes that read the batches. None are needed for speed.
-            seed: Fixes the order. `None`: it comes from the buffer's generator.
-            samples_per_insert: Waits so that the items delivered, on each rank, stay within this
-                many for each row ever added. With no actor left, it raises `NotEnoughDataError`.
+            device: Where a background thread copies the batches, such as `"cuda"`.
+            num_workers: Processes that read the batches. Usually 0 is fastest.
+            seed: Fixes the order. With `None`, it comes from the buffer's generator.
+            samples_per_insert: Waits for writers, so that each rank gets at most this many items
+                for each row ever added. With no writer left, it raises `NotEnoughDataError`.
         """
         from diskreplay.loading import Loader
 
@@ -161,27 +170,34 @@ class View:
         )
 
     def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":
-        """Only the items whose own row passes every test given. They still read their neighbours.
+        """A view of the items whose own row passes every test given.
+
+        The other rows that an item reads, such as stacked frames, need not pass.
 
         Args:
-            episodes: The id of any row of each; a bool mask over `episode_table()`; or a function
-                from that table to a mask, which is called again whenever the table changes.
-            rows: Ids, or a function from a mapping of fields, in NumPy, to a mask. It is called
-                once for each run of rows, and must judge each row alone.
-            newest: How many of the store's newest rows pass.
+            episodes: The id of any row of each episode; a bool mask over `episode_table()`; or a
+                function from that table to a mask, called again whenever the table changes.
+            rows: Row ids, or a function from a mapping of NumPy fields, `[rows, ...]`, to a mask.
+                It gets the rows a batch at a time, and must judge each row alone.
+            newest: Keeps only this many of the store's newest rows.
 
         Raises:
-            SchemaError: A mask does not fit. For a function's, that is when the view is used.
+            SchemaError: A mask has the wrong shape. A function's is checked when the view is used.
         """
         return View(self.query.narrowed(episodes, rows, newest))
 
     def split(
         self, fraction: float = 0.1, *, seed: int = 0, by: Literal["episode", "row"] = "episode"
     ) -> tuple["View", "View"]:
-        """Disjoint views `(train, validation)`, of which the second has `fraction` of the episodes.
+        """Two views with no item in common, `(train, validation)`.
 
-        An item keeps its side as the store grows or is reopened. A partly evicted episode is on
-        neither. `by="row"` is for stores without episodes.
+        An item stays on its side as the store grows or is reopened.
+
+        Args:
+            fraction: The share that goes to validation.
+            seed: Chooses which.
+            by: `"episode"` keeps each episode together, and leaves out a partly evicted one.
+                `"row"` is for stores without episodes.
         """
         if not 0 < fraction < 1:
             raise SchemaError(f"fraction must be above 0 and below 1, got {fraction!r}")
@@ -197,10 +213,10 @@ class View:
         return side(False), side(True)
 
     def map(self, function: Callable[[Batch], Any]) -> "View":
-        """Gives `function(batch)` in place of each batch; in a loader, once that is on the device.
+        """A view that gives `function(batch)` in place of each batch, as for normalizing.
 
-        `batch | {"obs": ...}` replaces fields and keeps the attributes. `where`, `hindsight` and
-        `stats` go on seeing the stored values.
+        In a loader, it runs after the copy to the device. Return `batch | {"obs": ...}` to replace
+        fields and keep the attributes. `where`, `hindsight` and `stats` still see stored values.
         """
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, got {function!r:.80}")
@@ -218,19 +234,22 @@ class View:
         strategy: Literal["future", "final"] = "future",
         gamma: float | None = None,
     ) -> "View":
-        """One-step transitions, of which `share` get a goal that their episode achieved.
+        """Hindsight experience replay: one-step transitions with goals that were in fact reached.
 
         Goals are drawn anew at each read. End flags and `batch.discount` stay as they were stored:
         for a task that ends at its goal, set them in a `map`.
 
         Args:
-            achieved: The field whose `next_` twin gives the new goals.
-            goal: The field that they replace, along with its `next_` twin.
-            reward: Gives those items' rewards from `(next_achieved, new_goal)`, as NumPy arrays.
-                `None` leaves rewards as they are.
+            achieved: The field with the goal reached, such as `"obs/achieved_goal"`. New goals are
+                values of its `next_` field.
+            goal: The field to replace, such as `"obs/desired_goal"`, along with its `next_` field.
+            reward: Computes the changed items' rewards from `(next_achieved, new_goal)`, as NumPy
+                arrays. `None` leaves rewards as they are.
+            share: The fraction of items that get a new goal.
             strategy: The goal is from the item's own row or a later one (`"future"`), or from the
                 episode's last (`"final"`).
-            gamma: For `"future"`: the row `k` steps on is drawn in proportion to `gamma ** k`.
+            gamma: For `"future"`: the row `k` steps later is drawn in proportion to `gamma ** k`.
+                With `None`, all are equally likely.
 
         Raises:
             SchemaError: The view is not of one-step transitions, or a field does not fit.
@@ -245,23 +264,24 @@ class View:
         return View(self.query.changed(change))
 
     def stats(self, key: str, quantiles: Any = ()) -> dict[str, Array]:
-        """Figures of a stored field over the items' own rows; for episodes, over all their rows.
+        """Statistics of the field `key` over the items' own rows; for episodes, over all rows.
 
         Returns:
-            `mean`, `std`, `min` and `max`, each shaped like one value, and `quantiles`, as
-            `[len(quantiles), ...]`. They are exact, and a NaN in the data gives a NaN.
+            NumPy arrays: `mean`, `std`, `min` and `max`, each shaped like one value, and
+            `quantiles`, as `[len(quantiles), ...]`. They are exact. A NaN in the data gives a NaN.
 
         Raises:
-            SchemaError: There is no such field, or it does not hold real numbers of one shape.
+            SchemaError: There is no such field, or it does not hold real numbers of a fixed shape.
             NotEnoughDataError: The view has no item.
         """
         return field_stats(sources_of(self.query), key, quantiles)
 
     def prioritized(self, alpha: float = 0.6) -> "View":
-        """The same items, drawn in proportion to `priority ** alpha`.
+        """Prioritized replay: the same items, sampled in proportion to `priority ** alpha`.
 
-        A row has one priority, which all the views of a handle share. A new row gets the highest
-        priority among the rows that remain once it is in, or 1 if none is above 0.
+        Each row has one priority, which all of a buffer's views share and `update` sets. A new row
+        gets the highest priority then in the store, or 1 if none is above 0. A writer saves the
+        priorities at each commit, so a kill loses the updates since the last.
         """
         # Kept, so that one made anew for each sample is not compiled anew.
         if self._by_priority is None or self._by_priority.query.alpha != alpha:
@@ -270,7 +290,11 @@ class View:
         return self._by_priority
 
     def update(self, ids: Any, priorities: Any) -> None:
-        """Set a prioritized view's priorities, as `[B]` or `[B, 1]`. Ids that are gone are skipped.
+        """Set the priorities of a prioritized view's items, usually to their absolute TD errors.
+
+        Args:
+            ids: Usually `batch.ids`. Evicted ids are skipped.
+            priorities: An array or a tensor on any device, `[B]` or `[B, 1]`, or one number.
 
         Raises:
             ValueError: A priority is negative or not finite. Nothing has changed.
@@ -289,7 +313,7 @@ class View:
         self.query.set_priorities(ids, values)
 
     def state_dict(self) -> dict[str, Any]:
-        """The sampling generator and any priorities, for a reader, whose own are not saved."""
+        """The sampling generator and any priorities, for a reader, which cannot checkpoint."""
         query = self.query
         with query.locked():
             stores = [version.table.state.uuid for version in query.follow()[0]]
@@ -298,7 +322,11 @@ class View:
         return {"stores": stores, "priorities": priorities, "generator": generator}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to a `state_dict`. Rows added since then are new rows again."""
+        """Return to a `state_dict`. Rows added since then get the priority of a new row.
+
+        Raises:
+            ValueError: It is of another store.
+        """
         stores = self.query.stores
         if list(state["stores"]) != [store.reader.latest().table.state.uuid for store in stores]:
             raise ValueError("this state_dict is of other stores, or of the same in another order")
@@ -313,7 +341,7 @@ class View:
             raise TypeError(f"{what} is for a prioritized view; use view.prioritized()")
 
     def wait(self, count: int, *, timeout: float | None = None) -> None:
-        """Return once other threads or processes have given the view `count` items.
+        """Block until the view has `count` items, as other threads or processes add rows.
 
         Raises:
             NotEnoughDataError: `timeout` seconds passed first.
@@ -326,17 +354,18 @@ class View:
 
 
 def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:
-    """One view over several stores, each of which may have a live writer.
+    """One view over the items of several stores, such as one for each actor.
 
-    An id has its view's index in its high bits, and `batch.source` gives that index. The
-    sampling generator and the output type are those of the first view.
+    Each store may have a live writer. `batch.source` gives the index of an item's view, and its id
+    is `index * 2**48` plus the row's id. The sampling generator and `output` are the first view's.
 
     Args:
-        views: Views whose items have the same form. A buffer stands for its `steps()`.
-        weights: Each view's share of the draws, among the views that have items. `None`: by size.
+        views: Views whose items have the same fields. A buffer stands for its `steps()`.
+        weights: Each view's share of a sample, among the views that have items. With `None`, every
+            item is equally likely.
 
     Raises:
-        SchemaError: The views disagree on a field, which it names.
+        SchemaError: The views disagree on a field. The message names it.
     """
     views = [views] if isinstance(views, View) else list(views)
     if not all(isinstance(view, View) and not view.query.mixed for view in views):
