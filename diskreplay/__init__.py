@@ -5,12 +5,23 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from diskreplay.errors import (
+    ClosedError,
     CorruptStoreError,
     DatasetError,
     DiskReplayError,
+    NoCheckpointError,
+    NoEpisodeError,
+    NoFieldError,
+    NoLocksError,
     NotEnoughDataError,
+    NotLocalError,
+    OvertakenError,
+    ReadOnlyError,
     SchemaError,
     StoreLockedError,
+    StoreMovedError,
+    UnsupportedError,
+    UploadedError,
 )
 
 if sys.platform == "win32":
@@ -21,21 +32,35 @@ if TYPE_CHECKING:
     from diskreplay.copying import mean_std, merge, split
     from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
+    from diskreplay.loading import Loader
     from diskreplay.mirroring.transfer import pull
     from diskreplay.reading.batch import Batch, by_agent
     from diskreplay.threads import set_num_threads
-    from diskreplay.view import mix
+    from diskreplay.view import View, mix
 
 __all__ = [
     "Batch",
+    "ClosedError",
     "CorruptStoreError",
     "DatasetError",
     "DiskReplayError",
     "Field",
+    "Loader",
+    "NoCheckpointError",
+    "NoEpisodeError",
+    "NoFieldError",
+    "NoLocksError",
     "NotEnoughDataError",
+    "NotLocalError",
+    "OvertakenError",
+    "ReadOnlyError",
     "ReplayBuffer",
     "SchemaError",
     "StoreLockedError",
+    "StoreMovedError",
+    "UnsupportedError",
+    "UploadedError",
+    "View",
     "by_agent",
     "export_dataset",
     "import_dataset",
@@ -51,7 +76,9 @@ __all__ = [
 _HOMES = {
     "Batch": "reading.batch",
     "Field": "fields.field",
+    "Loader": "loading",
     "ReplayBuffer": "buffer",
+    "View": "view",
     "by_agent": "reading.batch",
     "export_dataset": "datasets",
     "import_dataset": "datasets",

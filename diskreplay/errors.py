@@ -1,8 +1,8 @@
-"""The errors that diskreplay raises. The system's own errors keep their types."""
+"""The errors that diskreplay defines. It also raises built-in ones, such as `TypeError`."""
 
 
 class DiskReplayError(Exception):
-    """The base of every error that diskreplay defines."""
+    """The base of diskreplay's own errors, except `StoreMovedError` and `NoLocksError`."""
 
 
 class SchemaError(DiskReplayError, ValueError):
@@ -10,7 +10,7 @@ class SchemaError(DiskReplayError, ValueError):
 
 
 class StoreLockedError(DiskReplayError):
-    """Another handle has the store open for writing."""
+    """Another buffer has the store open for writing."""
 
 
 class CorruptStoreError(DiskReplayError):
@@ -18,15 +18,19 @@ class CorruptStoreError(DiskReplayError):
 
 
 class NotEnoughDataError(DiskReplayError):
-    """There is no item to draw."""
+    """A view has no item to sample, or the rows that were waited for did not come."""
+
+
+class NoEpisodeError(NotEnoughDataError, RuntimeError):
+    """The HER buffer for Stable-Baselines3 was sampled before any episode had ended."""
 
 
 class ReadOnlyError(DiskReplayError, PermissionError):
-    """A write was asked of a reader."""
+    """A reader was asked to write. A forked or unpickled buffer is a reader too."""
 
 
 class ClosedError(DiskReplayError, ValueError):
-    """The handle was used after `close`."""
+    """A buffer, or one of its views, was used after `close`."""
 
 
 class NotLocalError(DiskReplayError, ValueError):
@@ -38,16 +42,32 @@ class DatasetError(DiskReplayError, ValueError):
 
 
 class NoCheckpointError(DiskReplayError, KeyError):
-    """The checkpoint has expired, was deleted or replaced, or never was."""
+    """The checkpoint has expired, was deleted or replaced, or never existed."""
 
     __str__ = Exception.__str__  # A KeyError would print its message in quotes.
 
 
 class NoFieldError(SchemaError, KeyError):
-    """A function given to `where` asked for a field or a column that there is not."""
+    """A function given to `where` asked for a field or a column that does not exist."""
 
     __str__ = Exception.__str__
 
 
 class UnsupportedError(SchemaError, NotImplementedError):
-    """A sharded buffer cannot do this."""
+    """A sharded buffer does not have this method."""
+
+
+class OvertakenError(DiskReplayError):
+    """A push or a pull gave up, since other processes kept changing one of its two sides."""
+
+
+class UploadedError(DiskReplayError):
+    """A push found a store that another tool uploaded to its URL. That can only be pulled."""
+
+
+class StoreMovedError(OSError):
+    """A writer's folder was moved, deleted or replaced, or another writer took it over."""
+
+
+class NoLocksError(OSError):
+    """The file system has no `flock`, which a writer needs."""

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay import urls
-from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError, UploadedError
 from diskreplay.mirroring.source import (
     PART,
-    OvertakenError,
     Source,
     digest_of,
     in_threads,
@@ -30,10 +29,6 @@ from diskreplay.storage.state import State
 from diskreplay.storage.statefile import MAX_STATE_BYTES, STATE_FILE
 
 _KEY = re.compile(r"state\.(\d{1,18})|\w+-\w+\.\w+\.(\d{1,18})\.[0-9a-f]{32}")
-
-
-class UploadedError(DiskReplayError):
-    """The place holds a store's plain files, as another tool would upload them."""
 
 
 class Listing(NamedTuple):

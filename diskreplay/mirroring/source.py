@@ -9,7 +9,7 @@ from typing import Protocol
 
 from xxhash import xxh3_128
 
-from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError
 from diskreplay.progress import progress_bar
 from diskreplay.storage import checkpoints, files, history, sealed, system, verify
 from diskreplay.storage.blobs import fits_name
@@ -23,10 +23,6 @@ from diskreplay.storage.table import Table
 
 PART = 8 << 20
 _THREADS = 8
-
-
-class OvertakenError(DiskReplayError):
-    """Another process changed one of the two sides meanwhile. The transfer starts again."""
 
 
 class Source(Protocol):

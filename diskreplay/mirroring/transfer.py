@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from diskreplay import urls
-from diskreplay.errors import CorruptStoreError, DiskReplayError
-from diskreplay.mirroring.bucket import Bucket, UploadedError
+from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError, UploadedError
+from diskreplay.mirroring.bucket import Bucket
 from diskreplay.mirroring.folder import Folder
-from diskreplay.mirroring.source import OvertakenError, Source
+from diskreplay.mirroring.source import Source
 
 T = TypeVar("T")
 Place = Folder | Bucket

@@ -12,7 +12,7 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.episodes.records import OPEN
-from diskreplay.errors import NotEnoughDataError
+from diskreplay.errors import NoEpisodeError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Compress
 from diskreplay.generator import Generator
@@ -21,10 +21,6 @@ from diskreplay.sb3.buffer import DiskReplayBuffer
 from diskreplay.storage.layout import Array
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
-
-
-class NoEpisodeError(NotEnoughDataError, RuntimeError):
-    """SB3's own buffer raises a `RuntimeError`."""
 
 
 def _has_ended(records: Array) -> Array:

@@ -10,7 +10,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from diskreplay.errors import StoreLockedError
+from diskreplay.errors import NoLocksError, StoreLockedError, StoreMovedError
 from diskreplay.storage import system
 from diskreplay.storage.claim import Claim, distant_writer
 
@@ -20,14 +20,6 @@ _PATIENCE_SECONDS = 0.1
 
 _locks: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 _guard = threading.RLock()
-
-
-class StoreMovedError(OSError):
-    """The path that a writer opened no longer leads to its store."""
-
-
-class NoLocksError(OSError):
-    """The file system refuses `flock`."""
 
 
 class WriterLock:

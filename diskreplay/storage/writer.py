@@ -7,7 +7,7 @@ from functools import partial, wraps
 from threading import RLock
 from typing import Any, Protocol, TypeVar, cast
 
-from diskreplay.errors import ClosedError, DiskReplayError
+from diskreplay.errors import ClosedError, DiskReplayError, StoreMovedError
 from diskreplay.storage import edits, history, sealed
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
@@ -15,7 +15,7 @@ from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.entries import Change, next_file
 from diskreplay.storage.layout import REVISED, Layout, Staging
-from diskreplay.storage.lock import StoreMovedError, WriterLock
+from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.log import Log
 from diskreplay.storage.logwriter import LogWriter
 from diskreplay.storage.reader import Reader

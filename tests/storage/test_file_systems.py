@@ -17,9 +17,10 @@ import pytest
 
 import diskreplay
 from diskreplay import CorruptStoreError, StoreLockedError
+from diskreplay.errors import StoreMovedError
 from diskreplay.inspection.overview import info
 from diskreplay.storage import allocator, claim, mounts, native, reader, system
-from diskreplay.storage.lock import StoreMovedError, has_writer
+from diskreplay.storage.lock import has_writer
 from diskreplay.storage.statefile import read_state_file
 from tests.storage.stores import (
     fork,
