@@ -51,3 +51,36 @@ def torchrl(rows: Rows, folder: Path, **options: object) -> TorchRLBuffer:
     buffer = TorchRLBuffer(storage=LazyMemmapStorage(count, scratch_dir=folder), **options)
     buffer.extend(TensorDict(as_tensors(rows), [count]))
     return buffer
+
+
+class PlainTensors:
+    """The buffer that people write by hand: a ring of preallocated tensors, and `index_select`.
+
+    It starts full of `rows`. It writes through NumPy views, which is quicker than through torch.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self.tensors = {name: torch.tensor(values) for name, values in rows.items()}
+        self._arrays = {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        self.capacity, self._next = len(next(iter(rows.values()))), 0
+
+    def add(self, **row: object) -> None:
+        at = self._next
+        for name, array in self._arrays.items():
+            array[at] = row[name]
+        self._next = (at + 1) % self.capacity
+
+    def extend(self, **rows: np.ndarray) -> None:
+        start, count = self._next, len(next(iter(rows.values())))
+        fit = min(count, self.capacity - start)
+        for name, array in self._arrays.items():
+            array[start : start + fit] = rows[name][:fit]
+            if fit < count:
+                array[: count - fit] = rows[name][fit:]
+        self._next = (start + count) % self.capacity
+
+    def sample(self, count: int) -> dict[str, torch.Tensor]:
+        return self.read(torch.randint(self.capacity, (count,)))
+
+    def read(self, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {name: tensor.index_select(0, positions) for name, tensor in self.tensors.items()}
