@@ -1,4 +1,4 @@
-"""`Store`: an open folder, and all that the views of one handle share.
+"""`Store`: an open folder, and all that the views of one `ReplayBuffer` share.
 
 Locks are taken in this order: the writer's, the store's, the priorities'. The log's is only ever
 held along with another by the thread that has the writer's.
@@ -143,9 +143,10 @@ class Store:
         return index.table(version, names, lambda ids: self.rewards(version, ids))
 
     def commit_with(self, commit: Callable[[Writer], T]) -> T:
-        """For the calls that a signal handler may make.
+        """Run `commit`, which a signal handler may be calling, without risk of a deadlock.
 
-        Its thread may hold the store's lock, and another may be waiting for that with the writer's.
+        The handler's thread may hold the store's lock, while another thread holds the writer's
+        and waits for the store's.
         """
         writer = self.writing()
         if not self.lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001

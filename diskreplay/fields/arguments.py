@@ -87,6 +87,8 @@ def check_mask(given: Any) -> Array:
 
 def combine(row: Any, fields: dict[str, Any]) -> Any:
     """The one mapping that a positional row and keywords make."""
+    if type(row) is dict and not fields:
+        return row
     mapping = trees.as_mapping(row)
     if mapping is None and is_frame(row) and hasattr(row, "items"):
         mapping = dict(row.items())
@@ -102,6 +104,7 @@ def combine(row: Any, fields: dict[str, Any]) -> Any:
 
 
 def has_rows(rows: Any, depth: int = 0) -> bool:
+    """Whether what `extend` was given may hold a row, and so can fix a new store's fields."""
     parts = rows.values() if isinstance(rows, Mapping) else rows
     if isinstance(rows, Mapping | tuple) and depth <= trees.MAX_DEPTH:
         return (not depth and not list(parts)) or any(has_rows(part, depth + 1) for part in parts)

@@ -116,8 +116,7 @@ class FixedArray(Codec):
 
     def inline(self, staging: Staging) -> Array:
         """The staged values of a field that is not in the heap."""
-        values: Array = staging.records[self.name].view(self.dtype)
-        return values
+        return staging.inline[self.name].view(self.dtype)
 
     def memory(self, staging: Staging) -> Array:
         """An array from which the writer will take this field's rows, if it is not compressed."""
@@ -144,7 +143,7 @@ class FixedArray(Codec):
         return cast(rows, self.dtype, self.name, round_integers=self.round_integers)
 
     def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
-        """Only for heap values: `encoder` copies the others into the records itself."""
+        """Only for values that are compressed or many: `encoder` copies the others itself."""
         if self.field.compress:
             values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
             staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
@@ -161,7 +160,7 @@ class FixedArray(Codec):
         return cast(array, self.dtype, self.name, round_integers=self.round_integers)
 
     def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
-        if self.field.compress or (many and self.heap and self.size * staging.count > _COPY_BYTES):
+        if self.field.compress or (many and self.size * staging.count > _COPY_BYTES):
             return super().encoder(staging, many)
         rows = self.memory(staging)
         if many:

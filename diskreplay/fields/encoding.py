@@ -27,12 +27,14 @@ class _Records:
         self.fields = {name: codec.encoder(staging, many) for name, codec in schema.codecs.items()}
         self.encode = trees.walker(schema.tree, self.fields, many)
         self._streams, self._flags = staging.header["stream"], staging.header["flags"]
-        ends = {name: codec.inline(staging) for name, codec in schema.endings.codecs.items()}
-        self._ends = list(ends.values())
+        self._ends = ends = schema.endings.codecs
+
+        def values(name: str) -> Array:
+            given = ends[name].inline(staging)
+            return given if copying else as_flags(given, name)
 
         def flags_for(*pattern: bytes) -> Array:
-            values = ends if copying else {name: as_flags(v, name) for name, v in ends.items()}
-            return schema.endings.row_flags(values.__getitem__, count)
+            return schema.endings.row_flags(values, count)
 
         # Few patterns of ends come up, and working one out costs as much as a whole step.
         self._flags_for = lru_cache(_KEPT_PATTERNS)(flags_for)
@@ -40,7 +42,8 @@ class _Records:
     def finish(self, streams: Array | int) -> Staging:
         """Fill in the headers, once the fields are encoded."""
         self._streams[...] = streams
-        self._flags[...] = self._flags_for(*[values.tobytes() for values in self._ends])
+        inline = self.staging.inline
+        self._flags[...] = self._flags_for(*[inline[name].tobytes() for name in self._ends])
         return self.staging
 
 
@@ -53,7 +56,7 @@ class Encoder:
     def __init__(self, schema: Schema, *, copying: bool = False) -> None:
         self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
         # For one row, memoryviews are quicker than NumPy.
-        self._record = record = self._one.staging.bytes[0].data
+        self._record = record = self._one.staging.bytes.data
         self._stream = record[STREAM : STREAM + 4].cast("I")
         spans = [(schema.layout.offsets[n], c.size) for n, c in schema.endings.codecs.items()]
         self._flag_bytes = [at + byte for at, size in spans for byte in range(size)]

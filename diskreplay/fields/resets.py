@@ -60,18 +60,22 @@ class ResetWarnings:
         # As bytes first, since this comes at every step and NumPy is slow to start.
         if self._warned_of_autoreset or not flags.tobytes().translate(None, _UNSUSPECTED):
             return
-        suspects = flags & (RESUMED | ENDED) == RESUMED
+        suspects = np.flatnonzero(flags & (RESUMED | ENDED) == RESUMED)
         for name in schema.roles["reward"]:
             if isinstance(codec := schema.codecs[name], FixedArray) and not codec.heap:
-                suspects &= (codec.inline(staging) == 0).reshape(staging.count, -1).all(axis=1)
+                unrewarded = codec.inline(staging)[suspects] == 0
+                suspects = suspects[unrewarded.all(tuple(range(1, unrewarded.ndim)))]
         # A reset gives a new observation, which is not stored as a twin of the row's own.
-        moved = np.zeros(staging.count, np.bool_)
-        for name in schema.successors.keys() & schema.roles["obs"]:
-            pair = (schema.codecs[n].columns() for n in (name, schema.successors[name]))
-            for one, two in zip(*pair, strict=True):
-                unlike = staging.records[one.name] != staging.records[two.name]
-                moved |= unlike.reshape(staging.count, -1).any(axis=1)
-        if (suspects & moved).any():
+        pairs = [
+            (staging.written(one.name)[suspects], staging.written(two.name)[suspects])
+            for name in schema.successors.keys() & schema.roles["obs"]
+            for one, two in zip(
+                schema.codecs[name].columns(),
+                schema.codecs[schema.successors[name]].columns(),
+                strict=True,
+            )
+        ]
+        if any((one != two).any() for one, two in pairs):
             self._warned_of_autoreset = True
             warnings.warn(
                 "a row looks like a vector env's autoreset, not a step: it starts at the final "

@@ -87,7 +87,7 @@ class RowInPlace(PendingRow):
         self._obs, self._action, self._next_obs, _ = arrays
         memory: list[Any] = [array.reshape(-1).view(np.uint8).data for array in arrays]
         self._obs_bytes, self._action_bytes, self._next_bytes, reward = memory
-        self._reward, self._record = reward.cast("f"), staging.bytes[0].data
+        self._reward, self._record = reward.cast("f"), staging.bytes.data
         self._obs_form = self._obs.dtype, self._obs.shape
         self._action_form = self._action.dtype, self._action.shape
         self._terminated = schema.layout.offsets["terminated"]

@@ -258,9 +258,11 @@ def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
 def _stage(chunk: Chunk, piece: Extent, layout: Layout) -> Staging:
     staging = Staging(layout, piece.rows)
     offset = chunk.rows_offset + piece.slot * layout.size
-    staging.bytes[:] = np.ndarray(staging.bytes.shape, np.uint8, chunk.map.bytes(), offset)
+    records: Array = np.ndarray(piece.rows, layout.dtype, chunk.map.bytes(), offset)
+    for name in layout.inline:
+        staging.put_inline(name, records[name])
     for name in layout.heap:
-        offsets, lengths = staging.records[name].astype(np.int64).T
+        offsets, lengths = records[name].astype(np.int64).T
         staging.put_spans(name, chunk.heap_address + offsets, lengths, chunk)
     return staging
 

@@ -25,6 +25,6 @@ def read_blob(folder: Path, name: str, limit: int) -> bytes:
             data = file.read() if os.fstat(descriptor).st_size <= limit else b""
     except FileNotFoundError:
         raise CorruptStoreError(f"{path} is missing") from None
-    if xxh64_hexdigest(data) not in name:
+    if not fits_name(name, data):
         raise CorruptStoreError(f"{path} is damaged: its checksum does not match")
     return data

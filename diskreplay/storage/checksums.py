@@ -17,7 +17,7 @@ from diskreplay.storage.native import (
     record_in,
 )
 from diskreplay.storage.state import Extent
-from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
+from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE, table_array
 
 U = np.uint64
 _KNOWN_DIGESTS = 1024
@@ -91,34 +91,25 @@ def _is_intact(
 
 
 @kernel
-def _check_rows(
-    records: int, size: int, references: int, heap: int, heap_size: int, id: int, good: Array
-) -> None:
-    known = np.zeros((_KNOWN_DIGESTS, 3), np.int64)
-    for row in range(len(good)):
-        record = records + row * size
-        good[row] = _is_intact(record, size, references, heap, heap_size, id + row, known)
-
-
-@kernel
-def check_ids(table: Array, references: int, ids: Array) -> Array:
-    """As `intact`, for any ids of a table."""
-    good, known = np.empty(len(ids), np.bool_), np.zeros((_KNOWN_DIGESTS, 3), np.int64)
+def _check_ids(table: Array, references: int, ids: Array, known: Array, good: Array) -> None:
     extent = 0
-    for row, id in enumerate(ids):
+    for row in range(len(ids)):
+        id = ids[row]
         extent = extent_near(table, extent, id)
         record, size = record_in(table, extent, id), table[RECORD_SIZE, extent]
         heap, heap_size = table[HEAP, extent], table[HEAP_SIZE, extent]
         good[row] = _is_intact(record, size, references, heap, heap_size, id, known)
+
+
+def check_ids(table: Array, references: int, ids: Array) -> Array:
+    """For each of these ids of a table, whether its row has that id and matches its checksum."""
+    good = np.empty(len(ids), np.bool_)
+    _check_ids(table, references, ids, np.zeros((_KNOWN_DIGESTS, 3), np.int64), good)
     return good
 
 
 def intact(chunk: Chunk, extent: Extent) -> Array:
-    """For each row of the extent, whether it has its id and matches its checksum."""
-    good = np.empty(extent.rows, np.bool_)
-    records, heap = chunk.record_address(extent.slot), chunk.heap_address
+    """`check_ids` for the rows of one extent."""
+    table, ids = table_array([extent], [chunk]), np.arange(extent.rows) + extent.first
     with chunk.map.reading_ahead():
-        _check_rows(
-            records, chunk.record_size, chunk.references, heap, chunk.heap_size, extent.first, good
-        )
-    return good
+        return check_ids(table, chunk.references, ids)

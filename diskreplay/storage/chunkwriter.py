@@ -44,14 +44,18 @@ class ChunkWriter:
         """The id that a long copy will reach, so that it gets a few large chunks."""
         self._layout = layout
         self._writable: system.Map | None = None
-        self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
+        self._place = np.zeros(append.PLACE_WORDS, np.int64)
+        self._draft = np.zeros(layout.size, np.uint8)
         self.place = place = self._place.data
         self._address = self._place.ctypes.data
         self.use(table)
-        place[append.RECORD_SIZE], place[append.COLUMNS] = layout.size, len(layout.heap)
-        place[append.SHARING] = layout.sharing.ctypes.data
-        place[append.WATCHING] = layout.watching.ctypes.data
-        place[append.WATCHED] = len(layout.watching)
+        for address, length, array in (
+            (append.DRAFT, append.RECORD_SIZE, self._draft),
+            (append.PLACING, append.INLINE, layout.placing),
+            (append.SHARING, append.COLUMNS, layout.sharing),
+            (append.WATCHING, append.WATCHED, layout.watching),
+        ):
+            place[address], place[length] = array.ctypes.data, len(array)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
         place[append.END] = end
@@ -70,7 +74,7 @@ class ChunkWriter:
             self.allow_stream(stream)
             self.streams[stream, : append.DIGESTS] = last + 1, True
         self._cells = OpenCells()
-        # Loads the kernel now: a child forked while the committing thread did so could hang.
+        # Loads its kernel now, or the first commit would do so while it holds up every write.
         self._cells.json(self.streams[:0], end)
 
     @property
@@ -111,12 +115,12 @@ class ChunkWriter:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
         count, done = staging.count, 0
         if count == 1 and mark:
-            end = append_row(self._address, staging.records_at, staging.values_at)
+            end = append_row(self._address, staging.sources_at, staging.values_at)
             if end:
                 return end
         while True:
             done = append_rows(
-                self._address, staging.records_at, staging.values_at, count, done, mark
+                self._address, staging.sources_at, staging.values_at, count, done, mark
             )
             if done == count:
                 return self.place[append.END]

@@ -52,8 +52,8 @@ class Change(NamedTuple):
         return _NAME_AT + name + self.keys.nbytes + _padded(self.values.nbytes)
 
 
-class Stamp(NamedTuple):
-    """What ties an entry to its place in the store's history."""
+class Origin(NamedTuple):
+    """When an entry was written. Recovery takes it only if that fits the rows and the log."""
 
     after: int
     """The position at which the entry before it stops."""
@@ -70,7 +70,7 @@ class Entry(NamedTuple):
     """A change as a file holds it. Its values are bytes, `[count, size]`."""
 
     change: Change
-    stamp: Stamp
+    origin: Origin
     check: int
     offset: int
     """That of the values."""
@@ -128,17 +128,17 @@ class LogFile:
         name = str(data[offset + _NAME_AT : offset + _NAME_AT + length], "utf-8", "replace")
         keys: Array = np.ndarray(count, np.int64, data, keys_at)
         values: Array = np.ndarray((count, size), np.uint8, data, values_at)
-        stamp = _new(Stamp, (after, end, generation, flags & 1 > 0, flags & 2 > 0))
+        origin = _new(Origin, (after, end, generation, flags & 1 > 0, flags & 2 > 0))
         change = _new(Change, (kind, name, keys, values))
-        return _new(Entry, (change, stamp, check, values_at, stop))
+        return _new(Entry, (change, origin, check, values_at, stop))
 
-    def put(self, memory: Array, offset: int, change: Change, stamp: Stamp) -> None:
+    def put(self, memory: Array, offset: int, change: Change, origin: Origin) -> None:
         """Write an entry through `memory`, a writable map of this file."""
         kind, name, keys, values = change
         text, count, size = name.encode(), len(keys), values.nbytes // max(len(keys), 1)
         rest = text.ljust(_padded(len(text)), b"\0") + keys.tobytes()
         data, values_at = memory.data, offset + _NAME_AT + len(rest)
-        after, end, generation, last, with_rows = stamp
+        after, end, generation, last, with_rows = origin
         check, flags = _copy(values, data[values_at:]), last | with_rows << 1
         head = (
             _HEADER.pack(check, after, end, count, size, generation, len(text), kind, flags) + rest

@@ -11,7 +11,7 @@ _MAX_PINNED = 1 << 24
 
 
 def is_ours(name: str) -> bool:
-    """Users keep files of their own beside a store's."""
+    """Whether a store may have a file of this name. Users keep their own files beside those."""
     return (chunk_number(name), log_number(name)) != (None, None) or bool(BLOB_NAME.fullmatch(name))
 
 

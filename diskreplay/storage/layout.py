@@ -35,6 +35,9 @@ LINKED = 32  # Only in staging: it goes on with its stream's episode, whatever i
 RESUMED = 16  # Only in staging: it goes on from the last value of an episode that had ended.
 REVISED = 64  # Its call also wrote to the revision log, and counts only with those entries.
 
+# A staged heap value: where the caller has it, and then what the writer finds out about it.
+ADDRESS, LENGTH, OFFSET, DIGEST, VALUE_WORDS = range(5)
+
 MAX_STREAMS = 1 << 20
 MAX_ROW_BYTES = 1 << 31
 SOURCE_SHIFT = 48
@@ -74,6 +77,11 @@ class Layout:
         # HDF5 has no type for an array of no elements.
         self.file_dtype = self._record({n: m for n, m in members.items() if m.itemsize})
         self.heap = {column.name: index for index, column in enumerate(heap)}
+        own = [name for name in members if name not in self.heap]
+        self.inline = {name: index for index, name in enumerate(own)}
+        """The header, and the columns whose values lie in the record."""
+        self.placing = np.array([(self.offsets[n], members[n].itemsize) for n in own], np.int64)
+        """The offset and the size of each of those."""
         self.sharing = self._plan_sharing(heap)
         self.watching = np.array(
             [
@@ -101,27 +109,40 @@ class Layout:
 
 
 class Staging:
-    """Rows on their way in: their records, and the (address, length) of each heap value."""
+    """Rows on their way in, column by column. The writer puts each record together from these.
+
+    It takes large columns straight from the caller's arrays, so that they are copied only once.
+    """
 
     def __init__(self, layout: Layout, count: int) -> None:
         self.count = count
-        self.bytes = np.zeros((count, layout.size), np.uint8)
-        self.records: Array = self.bytes.view(layout.dtype)[:, 0]
-        self.header: Array = self.records[HEADER_NAME]
-        self.values = np.zeros((count, len(layout.heap), 2), np.int64)
-        self.records_at, self.values_at = self.bytes.ctypes.data, self.values.ctypes.data
+        self.bytes = np.zeros(count * layout.size, np.uint8)
+        """Room for the inline columns, end to end. Those of one row make its record."""
+        self.inline: dict[str, Array] = {
+            name: np.ndarray((count, *m.shape), m.base, self.bytes, count * layout.offsets[name])
+            for name, m in layout.members.items()
+            if name in layout.inline
+        }
+        self.header = self.inline[HEADER_NAME]
+        self._sources = self.bytes.ctypes.data + count * layout.placing[:, 0]
+        self._values = np.zeros((count, len(layout.heap), VALUE_WORDS), np.int64)
+        self.sources_at, self.values_at = self._sources.ctypes.data, self._values.ctypes.data
         self.frames: dict[str, list[Any]] = {}
         """The images of lossy fields, until they are encoded."""
-        self._heap = layout.heap
+        self._layout = layout
         self._alive: dict[str, object] = {}
 
     def put_inline(self, name: str, values: Any) -> None:
-        self.records[name] = values
+        """Copy the values of an inline column."""
+        self.inline[name][...] = values
 
     def put_rows(self, name: str, rows: Array) -> None:
-        """Give a heap column the rows of a C-contiguous array."""
-        size = rows.nbytes // self.count
-        self.put_spans(name, rows.ctypes.data + size * np.arange(self.count), size, rows)
+        """Give any column the rows of a C-contiguous array, without copying them."""
+        if name in self.inline:
+            self.inline[name], self._sources[self._layout.inline[name]] = rows, rows.ctypes.data
+        else:
+            size = rows.nbytes // self.count
+            self.put_spans(name, rows.ctypes.data + size * np.arange(self.count), size, rows)
 
     def put_each(self, name: str, values: Sequence[Array]) -> None:
         """Give a heap column one C-contiguous array per row."""
@@ -130,6 +151,12 @@ class Staging:
 
     def put_spans(self, name: str, addresses: Any, lengths: Any, owner: object) -> None:
         """Give a heap column raw memory, which `owner` keeps alive."""
-        self.values[:, self._heap[name], 0] = addresses
-        self.values[:, self._heap[name], 1] = lengths
+        self._values[:, self._layout.heap[name], ADDRESS] = addresses
+        self._values[:, self._layout.heap[name], LENGTH] = lengths
         self._alive[name] = owner
+
+    def written(self, name: str) -> Array:
+        """Once the rows are written: a column's values, or where in the heap they went."""
+        if name in self.inline:
+            return self.inline[name]
+        return self._values[:, self._layout.heap[name], LENGTH : OFFSET + 1]

@@ -133,7 +133,7 @@ class Replay:
             self._label(file, entry, position, keys < limit)
         elif len(keys):
             size, start = values.shape[1], file.map.address + entry.offset
-            places, top = keys - self.first, min(entry.stamp.end, limit) - self.first
+            places, top = keys - self.first, min(entry.origin.end, limit) - self.first
             if size in INLINE:
                 addresses = np.ndarray(len(keys), INLINE[size], values) | _SIGN
             else:
@@ -149,7 +149,7 @@ class Replay:
                 grown[: len(known)] = known
                 known = grown
             known[places] = addresses
-            edited = edited if entry.stamp.with_rows else position
+            edited = edited if entry.origin.with_rows else position
             self.newest.fields[name] = Pointers(self.first, known, size, edited)
 
     def _label(self, file: LogFile, entry: Entry, position: int, kept: Array) -> None:
@@ -306,9 +306,9 @@ def read_log(
         with suppress(FileNotFoundError):
             file = files[number] = files.get(number) or LogFile(folder, number, state.uuid)
             entry = file.entry(position & OFFSET)
-            if entry and (entry.stamp.after, entry.stamp.generation) == (after, state.generation):
+            if entry and (entry.origin.after, entry.origin.generation) == (after, state.generation):
                 return (
-                    entry if entry.stamp.end <= end and (not check or entry.is_intact()) else None
+                    entry if entry.origin.end <= end and (not check or entry.is_intact()) else None
                 )
         return None
 
@@ -318,8 +318,8 @@ def read_log(
     ):
         after = at & ~OFFSET | entry.stop
         tail = joined(tail, at, after, bit_of(entry.change.kind))
-        if entry.stamp.last:
-            spans, cursor, reached = tail, after, entry.stamp.end
+        if entry.origin.last:
+            spans, cursor, reached = tail, after, entry.origin.end
     # A file with no entry that counts may be made again, so its map must not be kept.
     files = open_files(folder, state.uuid, spans, files)
     goes_on = before and before.spans and spans and before.spans[0].start == spans[0].start

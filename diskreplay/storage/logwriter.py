@@ -15,7 +15,7 @@ from diskreplay.storage.entries import (
     Change,
     Kind,
     LogFile,
-    Stamp,
+    Origin,
     bit_of,
     log_path,
     next_file,
@@ -91,8 +91,6 @@ class LogWriter:
         self._spare, self._spare_number = Spare[system.Map](), 0
         # As if it had turned, or writers that each make one revision would never compact.
         self._due_at, self._has_turned = SLACK, True
-        # Loads the kernel now: a child forked while the committing thread did so could hang.
-        _fetch(np.zeros(0, np.int64), np.zeros((0, 1), np.uint8))
 
     def append(
         self, log: Log, changes: Sequence[Change], end: int, last: bool, with_rows: bool = False
@@ -107,8 +105,8 @@ class LogWriter:
                     **files,
                     start >> FILE_SHIFT: self._turn(start >> FILE_SHIFT, needed, held),
                 }
-            stamp = Stamp(cursor, end, self._generation, last and change is changes[-1], with_rows)
-            files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, stamp)
+            origin = Origin(cursor, end, self._generation, last and change is changes[-1], with_rows)
+            files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, origin)
             cursor = start + needed
             spans = joined(spans, start, cursor, bit_of(change.kind))
         return Log(spans, cursor, files, log.replay, end)

@@ -12,8 +12,8 @@ from xxhash import xxh64
 from diskreplay.errors import CorruptStoreError, DiskReplayError
 
 FORMAT = 1
-REVISIONS = "revision-log"
-_FEATURES = (REVISIONS, "jpeg", "predictor", "video")
+LOG_FEATURE = "revision-log"
+_FEATURES = (LOG_FEATURE, "jpeg", "predictor", "video")
 _MAGIC = b"DSKRPLAY"
 _PREFIX = struct.Struct("<8sQQQ")  # magic, checksum of what follows it, sequence, length
 PREFIX_BYTES = _PREFIX.size

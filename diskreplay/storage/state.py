@@ -10,7 +10,7 @@ import numpy as np
 
 from diskreplay.storage.entries import FILE_SHIFT
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS, Array
-from diskreplay.storage.sealed import REVISIONS, encode, parsing, whole
+from diskreplay.storage.sealed import LOG_FEATURE, encode, parsing, whole
 
 BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
 
@@ -243,7 +243,7 @@ class State:
         )
 
     def plain(self) -> dict[str, Any]:
-        features = [*[REVISIONS] * bool(self.log), *self.schema.get("features", ())]
+        features = [*[LOG_FEATURE] * bool(self.log), *self.schema.get("features", ())]
         data = {"features": features, "contents": None} | vars(self)
         data["contents"] = self.contents.plain()
         data["checkpoints"] = [pin if pin.revisions else pin[:-1] for pin in self.checkpoints]

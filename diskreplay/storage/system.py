@@ -37,17 +37,17 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-_private_will_do = ContextVar("private_will_do", default=False)
+_private_maps_allowed = ContextVar("private_maps_allowed", default=False)
 
 
 @contextmanager
 def not_following() -> Iterator[None]:
-    """For maps that are only read, and need show no later write: FUSE's `direct_io` has those."""
-    before = _private_will_do.set(True)
+    """Allow private maps, which may miss later writes. FUSE's `direct_io` has no shared ones."""
+    before = _private_maps_allowed.set(True)
     try:
         yield
     finally:
-        _private_will_do.reset(before)
+        _private_maps_allowed.reset(before)
 
 
 class Map:
@@ -56,7 +56,7 @@ class Map:
     def __init__(self, descriptor: int, size: int, *, writable: bool = False) -> None:
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         self.address: int = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == -1 and _private_will_do.get():
+        if self.address == -1 and _private_maps_allowed.get():
             self.address = _libc.mmap(None, size, protection, mmap.MAP_PRIVATE, descriptor, 0)
         if self.address == -1:
             code = ctypes.get_errno()

@@ -20,6 +20,15 @@ _new_tuple = tuple.__new__  # Half the cost of a named tuple's own, which each `
 _FEW_ROWS, _SCAN_ROWS = 256, 1 << 18
 
 
+def table_array(extents: list[Extent], chunks: list[Chunk]) -> Array:
+    """What kernels need to find a row, given the chunk of each extent."""
+    columns = [
+        (first, chunk.record_address(slot), chunk.record_size, chunk.heap_address, chunk.heap_size)
+        for (_, slot, first, _), chunk in zip(extents, chunks, strict=True)
+    ]
+    return np.array(columns, np.int64).reshape(-1, 5).T.copy()
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """Extents and their maps. A thread that holds a table can read from it, whatever follows.
@@ -47,14 +56,11 @@ class Table:
         log: Log | None = None,
     ) -> "Table":
         used = {extent.chunk: chunks[extent.chunk] for extent in extents}
-        columns = []
-        for number, slot, first, rows in extents:
-            chunk = used[number]
-            if slot + rows > chunk.slots:
-                raise CorruptStoreError(f"{chunk.path} has fewer rows than the state file says")
-            address = chunk.record_address(slot)
-            columns.append((first, address, chunk.record_size, chunk.heap_address, chunk.heap_size))
-        array = np.array(columns, np.int64).reshape(-1, 5).T.copy()
+        for number, slot, _, rows in extents:
+            if slot + rows > used[number].slots:
+                path = used[number].path
+                raise CorruptStoreError(f"{path} has fewer rows than the state file says")
+        array = table_array(extents, [used[extent.chunk] for extent in extents])
         revised = state.contents.revised
         revised = revised if revised and (revised.fields or revised.drops) else None
         edition = (revised.fields, revised.drops) if revised else ()
@@ -92,9 +98,9 @@ class Table:
         extents = [extent for extent in self.closed_at(end) if extent.rows]
         chunks = {extent.chunk: self.chunks[extent.chunk] for extent in extents}
         fresh = Extent(chunk.number, 0, end, 0)
-        last = Table.build(self.state, self.notes, [fresh], {chunk.number: chunk})
-        array = np.hstack([self.array[:, : len(extents)], last.array])
-        return replace(self, extents=[*extents, fresh], chunks=chunks | last.chunks, array=array)
+        chunks[chunk.number] = chunk
+        array = np.hstack([self.array[:, : len(extents)], table_array([fresh], [chunk])])
+        return replace(self, extents=[*extents, fresh], chunks=chunks, array=array)
 
     def closed_at(self, end: int) -> list[Extent]:
         """The extents, with the last one given its true length."""

@@ -40,7 +40,7 @@ class Priorities(Protocol):
     def save(self, changes: list[Change], write: Callable[[list[Change]], None]) -> bool: ...
 
 
-def _call(method: F, lock: str = "log_lock", quick: bool = False) -> F:
+def _atomic(method: F, lock: str = "log_lock", quick: bool = False) -> F:
     """Make a method one write: if it fails or is interrupted, the writer recovers.
 
     Not a context manager, which an interrupt can leave half entered. A `quick` one leaves it
@@ -50,14 +50,14 @@ def _call(method: F, lock: str = "log_lock", quick: bool = False) -> F:
     @wraps(method)
     def guarded(self: "Writer", *arguments: Any, **options: Any) -> Any:
         with self.lock, getattr(self, lock):
-            if self._needs_care or self._busy or not quick:
-                self._refuse_if_unfit()
+            if self._must_check or self._busy or not quick:
+                self._check_writable()
             try:
                 self._busy = True
                 self._finish_earlier_calls()
                 return method(self, *arguments, **options)
             except BaseException:
-                self._failed = self._needs_care = True
+                self._failed = self._must_check = True
                 with suppress(OSError):  # Then the next write tries again.
                     self._recover()
                 raise
@@ -68,8 +68,8 @@ def _call(method: F, lock: str = "log_lock", quick: bool = False) -> F:
     return cast(F, guarded)
 
 
-_quick_call = partial(_call, quick=True)
-_call_without_log = partial(_call, lock="lock")
+_atomic_quick = partial(_atomic, quick=True)
+_atomic_without_log = partial(_atomic, lock="lock")
 
 
 class Writer:
@@ -83,13 +83,14 @@ class Writer:
         self.reader = reader
         self.layout = layout
         self._priorities = priorities
-        self.background = Background(self._commit_in_background, self._close_unheld)
+        self.background = Background(self._commit_in_background, self._close_abandoned)
         self._folder_lock = folder_lock
         self._committer = Committer(folder_lock)
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
         self._committed: Contents | None = None
-        self._busy = self._closed = self._lagging = self._failed = self._needs_care = False
+        self._busy = self._closed = self._lagging = self._failed = self._must_check = False
+        """`_must_check` says that one of the others, or an error, needs the next write's notice."""
         self._background_error: Exception | None = None
         reader.stop_following()
         self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
@@ -98,9 +99,9 @@ class Writer:
 
     def append(self, staging: Staging, highest_stream: int) -> int:
         """Store the rows, all or none, and return the new end. The caller holds `lock`."""
-        if self._needs_care or self._busy:
-            self._take_care()
-        try:  # As `_call` does, without its cost.
+        if self._must_check or self._busy:
+            self._check()
+        try:  # As `_atomic` does, without its cost.
             self._busy = True
             chunk_writer = self.chunk_writer
             if highest_stream:
@@ -108,7 +109,7 @@ class Writer:
             end = chunk_writer.write(staging, True)
             self._publish(end)
         except BaseException:
-            self._failed = self._needs_care = True
+            self._failed = self._must_check = True
             with suppress(OSError):
                 self._recover()
             raise
@@ -116,17 +117,17 @@ class Writer:
             self._busy = False
         return end
 
-    @_quick_call
+    @_atomic_quick
     def revise(self, changes: Sequence[Change]) -> None:
         """Make the changes, all or none. The state must list revisions, by `edits.revise`."""
-        log, end = self._tidy_log(), self.reader.current.end
+        log, end = self._compact_log_if_due(), self.reader.current.end
         self._use_log(self._log_writer.append(log, changes, end, True))
 
-    @_quick_call
+    @_atomic_quick
     def append_revised(self, staging: Staging, highest: int, changes: Sequence[Change]) -> int:
         """`append`, along with changes to the new rows."""
         self.chunk_writer.allow_stream(highest)
-        self._write(staging, changes, self._tidy_log(), True)
+        self._write(staging, changes, self._compact_log_if_due(), True)
         return self.reader.current.end
 
     def _write(
@@ -149,31 +150,31 @@ class Writer:
             self._publish(end)
         return log
 
-    def _tidy_log(self) -> Log:
+    def _compact_log_if_due(self) -> Log:
         """The log, compacted if that is due. The next commit then frees the old files."""
         log_writer = self._log_writer
-        self._show_log()
+        self._publish_log()
         if log_writer.is_due(self.reader.current):
             committed = self.reader.current.table.state.contents.log_files()
             is_lagging = committed - log_writer.log.files.keys()  # The last are not freed yet.
             self._use_log(log_writer.compacted(self.reader.current))
             if is_lagging:
-                self._commit(self._stage(self._rows_only()))
+                self._commit(self._stage(self._state()))
             else:
                 self.background.hurry()
         return log_writer.log
 
     def _use_log(self, log: Log) -> None:
         self._log_writer.log = log
-        self._show_log()
+        self._publish_log()
 
-    def _show_log(self) -> None:
+    def _publish_log(self) -> None:
         if (log := self._log_writer.log) is not self.chunk_writer.table.log:
             self.chunk_writer.table = table = self.chunk_writer.table.with_log(log)
             self.reader.current = table.version(self.reader.current.end)
             self._live[LIVE_CHANGES] += 1
 
-    @_call
+    @_atomic
     def append_pieces(
         self, pieces: Iterable[tuple[Staging, Sequence[Change]]], left_open: Set[int]
     ) -> None:
@@ -183,7 +184,7 @@ class Writer:
         piece comes with changes to its rows, or none does.
         """
         chunk_writer, waiting, ended = self.chunk_writer, None, set[int]()
-        log = chunk_writer.table.log and self._tidy_log()
+        log = chunk_writer.table.log and self._compact_log_if_due()
         for piece, changes in pieces:
             chunk_writer.allow_stream(int(piece.header["stream"].max()))
             ended |= set(piece.header["stream"].tolist()) - left_open
@@ -202,7 +203,7 @@ class Writer:
             chunk_writer.end_episodes(ended)
             self._set_table(chunk_writer.table.with_notes(notes))
 
-    @_call_without_log
+    @_atomic_without_log
     def note(
         self, *, ended: Iterable[int] | None = (), attrs: dict[str, Any] | None = None
     ) -> None:
@@ -215,7 +216,7 @@ class Writer:
             self._committer.file.note(notes, table.state.generation)
             self._set_table(self.chunk_writer.table.with_notes(notes))
 
-    @_call
+    @_atomic
     def commit(
         self, change: Callable[[State], State] | None = None, *, priorities: bool = True
     ) -> None:
@@ -223,10 +224,10 @@ class Writer:
 
         Without new `priorities`, a commit seldom needs any room on the disk.
         """
-        state = self._snapshot() if priorities else self._rows_only()
+        state = self._state(priorities=priorities)
         self._commit(self._stage(change(state) if change else state))
 
-    @_call
+    @_atomic
     def edit(
         self,
         change: Callable[[State], State],
@@ -235,7 +236,7 @@ class Writer:
         priorities: bool = True,
     ) -> None:
         """Commit any change, and start afresh from it."""
-        before = self._snapshot() if priorities else self._rows_only()
+        before = self._state(priorities=priorities)
         state = change(before)
         if state.branch == before.branch:
             state = edits.with_starts(state, self.reader.current.table)
@@ -260,15 +261,15 @@ class Writer:
                     self.forget_failed_commit()
                     self.commit(lambda state: replace(state, writing=False))
             finally:
-                self._closed = self._needs_care = True
-                self._let_go()
+                self._closed = self._must_check = True
+                self._release()
         self.background.join()
 
-    def _close_unheld(self) -> None:
+    def _close_abandoned(self) -> None:
         with suppress(StoreMovedError):  # A temporary folder often goes before the handle does.
             self.close()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         """It can be done again, should it be interrupted."""
         self.background.stop()
         with suppress(OSError):
@@ -291,13 +292,13 @@ class Writer:
                 "act on it from the training loop"
             )
 
-    def _refuse_if_unfit(self) -> None:
+    def _check_writable(self) -> None:
         if self._closed:
             raise ClosedError(f"{self.reader.folder} is closed")
         self._refuse_reentry()
         self._folder_lock.folder(cached=True)
         if failure := self._committer.failure:
-            self._needs_care = True
+            self._must_check = True
             message = f"a commit failed ({failure.strerror}); reopen the store to write again"
             raise OSError(failure.errno, message, str(self.reader.folder)) from failure
         if error := self._background_error:
@@ -308,15 +309,16 @@ class Writer:
         if self._failed:
             self._recover()
         elif self._lagging:
-            self._commit(self._stage(self._snapshot()))
-        self._needs_care = self._background_error is not None
+            self._commit(self._stage(self._state(priorities=True)))
+        self._must_check = self._background_error is not None
 
-    @_call
-    def _take_care(self) -> None:
-        """A write that changes nothing."""
+    @_atomic
+    def _check(self) -> None:
+        """An empty write: it raises if the store cannot be written, or finishes earlier calls."""
 
     def _recover(self, *, opening: bool = False) -> None:
-        """Do as after a crash. The new generation disowns whatever lies past the last mark.
+        """Recover as after a crash. Rows past the last whole call keep the old generation, and
+        so never count.
 
         Unsaved priorities wait for a later commit, so that this one works on a full disk.
         """
@@ -363,7 +365,7 @@ class Writer:
             kept = {extent.chunk for extent in table.clip(version.first, end)}
             evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
             if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > _LAGGING_BYTES:
-                self._lagging = self._needs_care = True
+                self._lagging = self._must_check = True
             if evicted:
                 self.background.hurry()
 
@@ -372,17 +374,8 @@ class Writer:
         self.reader.current = table.version(self.reader.current.end)
         self._live[LIVE_CHANGES] += 1
 
-    def _snapshot(self) -> State:
-        """The state now, with the priorities."""
-        if self._priorities.are_unsaved():
-            if not self.reader.current.table.log:
-                self._commit(self._stage(edits.revise(self._rows_only())))
-            with self.log_lock, self._priorities.lock:
-                self._save_priorities()
-        return self._rows_only()
-
     def _save_priorities(self) -> None:
-        """As one call in the log. It needs no `lock`, and `_rows_only` then takes it in."""
+        """Log those that changed, as one call. It needs no `lock`; `_state` then takes them in."""
         changes = self._priorities.take_changes()
         with self.log_lock:
             (table, first, end), log_writer = self.reader.current, self._log_writer
@@ -399,13 +392,18 @@ class Writer:
                     if log_writer.is_due(version):
                         log_writer.log = log_writer.compacted(version)
             except BaseException:
-                self._failed = self._needs_care = True
+                self._failed = self._must_check = True
                 raise
 
-    def _rows_only(self) -> State:
-        """The state now, with the priorities as they were last saved."""
+    def _state(self, *, priorities: bool = False) -> State:
+        """The state to commit now. With `priorities`, those that changed are logged first."""
+        if priorities and self._priorities.are_unsaved():
+            if not self.reader.current.table.log:
+                self._commit(self._stage(edits.revise(self._state())))
+            with self.log_lock, self._priorities.lock:
+                self._save_priorities()
         if self.reader.current.table.log:
-            self._show_log()
+            self._publish_log()
         table, _, end = self.reader.current
         notes = table.notes
         if notes.end != end:
@@ -438,7 +436,7 @@ class Writer:
         return True
 
     def _commit_in_background(self) -> None:
-        """Only the snapshot holds the lock: appends go on during the copies and the syncs."""
+        """It holds the lock only to take the state: appends go on during the copies and syncs."""
         try:
             before = self.reader.current.table  # So its files are unmapped here, with no lock held.
             if before.log and not self._committer.failure:
@@ -448,7 +446,7 @@ class Writer:
                     return
                 if self._failed:
                     self._recover()
-                state = self._rows_only()
+                state = self._state()
                 if self._priorities.are_unsaved() and not state.contents.revised:
                     state = edits.revise(state)  # A commit must start the log before it is used.
                     self.background.hurry()
@@ -457,4 +455,4 @@ class Writer:
                 commit = self._stage(state)
             self._commit(commit)
         except Exception as error:
-            self._background_error, self._needs_care = error, True
+            self._background_error, self._must_check = error, True
