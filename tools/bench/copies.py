@@ -21,6 +21,7 @@ from tools.bench.measure import duration, folder_bytes, show, timed, verdict
 from tools.bench.workloads import FRAME, frame_rows, store
 
 _ROUNDS = 3
+_FILES_AT_ONCE = 8  # As a push has. With its default, s3fs runs out of memory on 10 GB.
 
 
 def in_turn(
@@ -80,6 +81,9 @@ def training(path: Path, target: str | Path, has_arrived: Callable[[], bool]) ->
             time.sleep(0.2)
         arrived.set()
 
+    with ReplayBuffer(path, output="numpy") as buffer:  # Or the push could end during a compile.
+        calls = iter((True, False))
+        longest_call(buffer, lambda: next(calls))
     with ReplayBuffer(path, output="numpy", mirror=target, mirror_every=0.5) as buffer:
         buffer.transitions().sample(32)
         threading.Thread(target=watch, daemon=True).start()
@@ -124,10 +128,11 @@ def to_s3(path: Path, copy: Path, endpoint: str) -> None:
 
     def upload(to: str) -> None:
         files = [file for file in path.iterdir() if file.suffix != ".tmp"]
-        client.put([str(file) for file in files], [f"{to}/{file.name}" for file in files])
+        names = [f"{to}/{file.name}" for file in files]
+        client.put([str(file) for file in files], names, batch_size=_FILES_AT_ONCE)
 
     def download() -> None:
-        client.get(f"{root}/plain/", f"{copy}/", recursive=True)
+        client.get(f"{root}/plain/", f"{copy}/", recursive=True, batch_size=_FILES_AT_ONCE)
         synced(copy)
 
     def sent() -> int:
