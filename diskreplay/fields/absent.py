@@ -15,8 +15,6 @@ from diskreplay.storage.layout import TERMINATED, Staging
 
 
 class AbsentObs:
-    """Works on the values of `extend`, by flat name."""
-
     def __init__(self, schema: Schema) -> None:
         self._codecs = codecs = schema.codecs
         self._obs = {
@@ -25,8 +23,15 @@ class AbsentObs:
             if name in schema.successors and not isinstance(codecs[name], Json)  # None is JSON.
         }
 
+    def lacks_next_obs(self, values: tuple[Any, ...]) -> bool:
+        """Given the values of one row, in the order of the fields."""
+        return any(v is None and n in self._obs for n, v in zip(self._codecs, values, strict=True))
+
     def fill(self, given: dict[str, Any]) -> dict[int, str]:
-        """Put `obs` in place of each `None`. Returns the rows that had one, with its field."""
+        """Put `obs` in place of each `None` among the values of `extend`, by flat name.
+
+        Returns the rows that had one, each with its field.
+        """
         filled: dict[int, str] = {}
         for later, name in self._obs.items():
             values = listed(given[later])

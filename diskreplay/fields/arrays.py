@@ -17,7 +17,6 @@ INLINE_BYTES = 256
 _COPY_BYTES = 128 << 10  # Up to this, copying rows costs less than listing their addresses.
 _PREDICTED_BYTES = 8 << 10  # Smaller images are read faster all in one call, with no predictor.
 _LARGE_BYTES, _LARGE_BATCH_BYTES = 64 << 10, 32 << 20
-_VIEWABLE = "?bBhHiIlLqQfd"  # The dtypes that a memoryview can hold.
 
 
 def stored_bytes(
@@ -30,58 +29,6 @@ def stored_bytes(
     from diskreplay.fields.heap import compress
 
     return [compress(array, predict) for array in arrays]
-
-
-def _array_encoder(target: Array, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
-    """A value that surely fits skips `convert`, whose checks cost more than storing it does."""
-    dtype, shape, ndarray = target.dtype, target.shape, np.ndarray
-
-    def encode(value: Any) -> None:
-        fits = type(value) is ndarray and value.dtype is dtype and value.shape == shape
-        target[...] = value if fits else convert(value)
-
-    return encode
-
-
-def _vector_encoder(target: memoryview, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
-    ndarray, array = np.ndarray, np.asarray(target)
-
-    def encode(value: Any) -> None:
-        if type(value) is ndarray:
-            try:
-                target[:] = value  # type: ignore[call-overload]
-                return
-            except ValueError:  # A memoryview takes only its own dtype and shape.
-                pass
-        array[...] = convert(value)
-
-    return encode
-
-
-def _number_encoder(target: memoryview, convert: Callable[[Any], Array]) -> Callable[[Any], None]:
-    dtype = np.dtype(target.format)
-    exact = dtype.type
-    ranges: dict[type, tuple[float, float]] = {}
-    if dtype.kind == "f":
-        info = np.finfo(dtype)
-        limit, whole = float(info.max), 2 ** (info.nmant + 1)
-        ranges = {float: (-limit, limit), np.float64: (-limit, limit), int: (-whole, whole)}
-    elif dtype.kind in "iu":
-        bounds = np.iinfo(dtype)
-        ranges = dict.fromkeys([int, np.int64], (bounds.min, bounds.max))
-
-    def encode(value: Any) -> None:
-        kind = type(value)
-        if (
-            kind is bool
-            or kind is exact
-            or ((fit := ranges.get(kind)) and fit[0] <= value <= fit[1])
-        ):
-            target[0] = value
-        else:
-            target[0] = convert(value).item()
-
-    return encode
 
 
 class FixedArray(Codec):
@@ -117,14 +64,6 @@ class FixedArray(Codec):
     def inline(self, staging: Staging) -> Array:
         """The staged values of a field that is not in the heap."""
         return staging.inline[self.name].view(self.dtype)
-
-    def memory(self, staging: Staging) -> Array:
-        """An array from which the writer will take this field's rows, if it is not compressed."""
-        if not self.heap:
-            return self.inline(staging)
-        rows = np.zeros((staging.count, *self.shape), self.dtype)
-        staging.put_rows(self.name, rows)
-        return rows
 
     def rows(self, values: Any) -> Array | list[Any]:
         if isinstance(values, list) and len(set(map(type, values))) > 1:
@@ -162,14 +101,22 @@ class FixedArray(Codec):
     def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
         if self.field.compress or (many and self.size * staging.count > _COPY_BYTES):
             return super().encoder(staging, many)
-        rows = self.memory(staging)
-        if many:
-            return _array_encoder(rows, lambda values: self._many(self._exactly(len(rows), values)))
-        if len(self.shape) > 1 or not self.size or self.dtype.char not in _VIEWABLE:
-            return _array_encoder(rows[0, ...], self._one)
-        memory: Any = rows.reshape(-1).view(np.uint8).data
-        make = _vector_encoder if self.shape else _number_encoder
-        return make(memory.cast(self.dtype.char), self._one)
+        dtype, shape = self.dtype, (staging.count, *self.shape)
+        rows = staging.targets[self.name] = (
+            np.zeros(shape, dtype) if self.heap else self.inline(staging)
+        )
+        if self.heap:
+            staging.put_rows(self.name, rows)
+
+        def copy_one(value: Any) -> None:
+            rows[0] = self._one(value)
+
+        def copy_many(values: Any) -> None:
+            # What surely fits skips the checks, which cost more than copying it does.
+            fits = type(values) is np.ndarray and values.dtype is dtype and values.shape == shape
+            rows[...] = values if fits else self._many(self._exactly(len(rows), values))
+
+        return copy_many if many else copy_one
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         """Only for compressed values: the gather kernel copies the others itself."""

@@ -1,5 +1,6 @@
 """Checks what `add` and `extend` were given, and encodes it. Nothing here touches the disk."""
 
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,7 +13,8 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.roles import as_flags
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tensordicts import check_rollout
-from diskreplay.storage.layout import FLAGS, STREAM, Array, Staging
+from diskreplay.fields.unboxing import Plan, unbox
+from diskreplay.storage.layout import Array, Staging
 
 STEP_ROWS, _STEP_BYTES = 4096, 4 << 20
 """A call up to this size may be a step of a vector env, and so worth keeping memory for."""
@@ -24,8 +26,7 @@ class _Records:
 
     def __init__(self, schema: Schema, count: int, *, many: bool, copying: bool) -> None:
         self.staging = staging = Staging(schema.layout, count)
-        self.fields = {name: codec.encoder(staging, many) for name, codec in schema.codecs.items()}
-        self.encode = trees.walker(schema.tree, self.fields, many)
+        self.encoders = [codec.encoder(staging, many) for codec in schema.codecs.values()]
         self._streams, self._flags = staging.header["stream"], staging.header["flags"]
         self._ends = ends = schema.endings.codecs
 
@@ -39,9 +40,14 @@ class _Records:
         # Few patterns of ends come up, and working one out costs as much as a whole step.
         self._flags_for = lru_cache(_KEPT_PATTERNS)(flags_for)
 
-    def finish(self, streams: Array | int) -> Staging:
-        """Fill in the headers, once the fields are encoded."""
+    def encode(self, values: Iterable[Any], streams: Array) -> Staging:
+        for encode, value in zip(self.encoders, values, strict=True):
+            encode(value)
         self._streams[...] = streams
+        return self.with_flags()
+
+    def with_flags(self) -> Staging:
+        """Note in the headers which rows end their episodes, once the fields are encoded."""
         inline = self.staging.inline
         self._flags[...] = self._flags_for(*[inline[name].tobytes() for name in self._ends])
         return self.staging
@@ -55,61 +61,44 @@ class Encoder:
 
     def __init__(self, schema: Schema, *, copying: bool = False) -> None:
         self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
-        # For one row, memoryviews are quicker than NumPy.
-        self._record = record = self._one.staging.bytes.data
-        self._stream = record[STREAM : STREAM + 4].cast("I")
-        spans = [(schema.layout.offsets[n], c.size) for n, c in schema.endings.codecs.items()]
-        self._flag_bytes = [at + byte for at, size in spans for byte in range(size)]
+        self._plan = Plan(self._one.staging, schema.codecs, schema.endings.codecs)
+        self._values = trees.flattener(schema.tree, many=False)
+        self._columns = trees.flattener(schema.tree, many=True)
         size = sum(codec.size for codec in schema.codecs.values() if isinstance(codec, FixedArray))
         self._most_kept = min(STEP_ROWS, _STEP_BYTES // max(size, 1))
         self._new = partial(_Records, schema, many=True, copying=copying)
         self._kept = lru_cache(_KEPT_COUNTS)(self._new)
-        self._given: dict[str, Any] = {}
-        visits = {name: partial(self._given.__setitem__, name) for name in schema.codecs}
-        self._collect = trees.walker(schema.tree, visits, many=True)
         self._absent = AbsentObs(schema)
         self._may_be_rollout = bool(schema.roles.under("next"))
 
     def row(self, row: Any, stream: int) -> Staging:
         if self._may_be_rollout:
             check_rollout(self.schema, row, 0)
+        values = self._values(row)
+        if unbox(self._plan.at, id(values), stream):
+            return self._one.staging
         try:
-            self._one.encode(row)
+            for index in self._plan.is_left.nonzero()[0].tolist():
+                self._one.encoders[index](values[index])
         except SchemaError:
-            if not self._lacks_next_obs(row):
+            if not self._absent.lacks_next_obs(values):
                 raise
             return self.rows([row], np.array(stream))
-        record = self._record
-        for at in self._flag_bytes:
-            if record[at]:
-                return self._one.finish(stream)
-        self._stream[0] = stream
-        record[FLAGS] = 0
-        return self._one.staging
-
-    def _lacks_next_obs(self, row: Any) -> bool:
-        try:
-            self._collect([row])
-            return bool(self._absent.fill(self._given))
-        except SchemaError:
-            return False
-        finally:
-            self._given.clear()
+        return self._one.with_flags()
 
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:
         """Encode the rows that `where` keeps. `streams` is one stream, or one for each row."""
         if self._may_be_rollout:
             check_rollout(self.schema, rows, 1)
+        values, codecs = self._columns(rows), self.schema.codecs
         if where is None and streams.ndim and 0 < len(streams) <= self._most_kept:
-            records = self._kept(len(streams))
             try:
-                records.encode(rows)
-                return records.finish(streams)
+                return self._kept(len(streams)).encode(values, streams)
             except SchemaError:  # Counting the rows first says better what is wrong.
                 pass
-        self._collect(rows)
-        filled = self._absent.fill(self._given)
-        columns = {n: codec.rows(self._given.pop(n)) for n, codec in self.schema.codecs.items()}
+        given = dict(zip(codecs, values, strict=True))
+        filled = self._absent.fill(given)
+        columns = {name: codec.rows(given[name]) for name, codec in codecs.items()}
         count = _count(columns, streams, where)
         # None is an empty dict for a JSON field, which every row gets.
         columns = {name: [{}] * count if c is None else c for name, c in columns.items()}
@@ -119,9 +108,7 @@ class Encoder:
         if not count:
             return Staging(self.schema.layout, 0)
         records = self._kept(count) if count <= self._most_kept else self._new(count)
-        for name, column in columns.items():
-            records.fields[name](column)
-        staging = records.finish(streams)
+        staging = records.encode(columns.values(), streams)
         if filled:
             check_terminal(filled, staging, where)
         return staging

@@ -131,33 +131,33 @@ def is_void(value: Any) -> bool:
     return value is None or (type(value) is list and bool(value) and all(v is None for v in value))
 
 
-def walker(
-    tree: Tree, visits: Mapping[str, Callable[[Any], None]], many: bool, name: str = ""
-) -> Callable[[Any], None]:
-    """A function that checks how a row is nested, and hands each value to its field's visit.
+def flattener(tree: Tree, many: bool, name: str = "") -> Callable[[Any], tuple[Any, ...]]:
+    """A function that checks how a row is nested, and gives its values in the order of `leaves`.
 
     With `many` it takes the rows of `extend`, as a tree of lists or a list of trees.
     """
     if isinstance(tree, str):
-        return visits[tree]
-    steps = [
-        (key, walker(child, visits, many, join(name, key)))
-        for key, child in children(tree)
-        if child is not None
-    ]
-    count = len(steps) if isinstance(tree, dict) else -1
+        return lambda value: (value,)
+    nodes = {key: child for key, child in children(tree) if child is not None}
+    parts = [(key, flattener(child, many, join(name, key))) for key, child in nodes.items()]
+    count = len(nodes) if isinstance(tree, dict) else -1
 
-    def walk(value: Any) -> None:
+    def nested(value: Any) -> tuple[Any, ...]:
+        return tuple([leaf for key, part in parts for leaf in part(value[key])])
+
+    is_flat = len(nodes) > 1 and all(isinstance(child, str) for child in nodes.values())
+    pick: Callable[[Any], tuple[Any, ...]] = operator.itemgetter(*nodes) if is_flat else nested
+
+    def flat(value: Any) -> tuple[Any, ...]:
         if type(value) is not dict or len(value) != count:
             value = (_columns if many else _parts)(tree, value, name)
         try:
-            for key, step in steps:
-                step(value[key])
+            return pick(value)
         except KeyError:
             _parts(tree, value, name)
             raise
 
-    return walk
+    return flat
 
 
 def _columns(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:

@@ -3,11 +3,12 @@
 from typing import Any, SupportsFloat
 
 import gymnasium
+import numpy as np
 from gymnasium.error import ResetNeeded
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.roles import as_flag
-from diskreplay.gym.rows import PendingRow
+from diskreplay.gym.copiers import copier
 from diskreplay.gym.setup import begin, take_streams
 
 
@@ -36,11 +37,13 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise TypeError("Record takes one environment; for a vector env, use RecordVector")
         super().__init__(env)
         [self._stream] = take_streams(buffer, self, stream, 1)
-        spaces = env.observation_space, env.action_space
-        begin(buffer, *spaces, env.spec, with_spec=True)
-        self._buffer, self._row = buffer, PendingRow(buffer, self._stream, spaces, info)
+        begin(buffer, env.observation_space, env.action_space, env.spec, with_spec=True)
+        self._copy_obs = copier(env.observation_space, "obs", buffer.schema)
+        self._copy_action = copier(env.action_space, "action", buffer.schema)
+        self._buffer, self._appender, self._with_info = buffer, buffer.appender, info
+        self._obs: Any = None
         self._may_be_open = True
-        self._ready = self._ended = self._has_stored = False
+        self._ready = self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -50,26 +53,33 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._buffer.end_episode(self._stream)
         self._ready = False
         obs, info = self.env.reset(seed=seed, options=options)
-        self._row.observe(obs)
+        self._obs = self._copy_obs(obs)
         self._ready, self._ended = True, False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and store the transition."""
-        row, had_ended = self._row, self._ended
         if not self._ready:
             raise ResetNeeded("call reset() on the Record wrapper before step()")
-        row.act(action)
+        obs, had_ended, kept = self._obs, self._ended, self._copy_action(action)
         self._ready = False  # If the step fails, nobody knows what state it left.
-        obs, reward, terminated, truncated, info = result = self.env.step(action)
+        next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = as_flag(terminated, "terminated")
             truncated = as_flag(truncated, "truncated")
-        row.observe(obs)
+        self._obs = next_obs = self._copy_obs(next_obs)
         self._ready, self._ended = True, terminated or truncated
         if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
-            row.store(reward, terminated, truncated, info)
+            row = {
+                "obs": obs,
+                "action": kept,
+                "reward": reward if type(reward) is np.ndarray and reward.ndim else float(reward),
+                "next_obs": next_obs,
+                "terminated": terminated,
+                "truncated": truncated,
+            }
+            if self._with_info:
+                row["info"] = info
+            self._appender.add(row, self._stream)
             self._may_be_open = not self._ended
-            if not self._has_stored:
-                self._row, self._has_stored = row.quickest(), True
         return result

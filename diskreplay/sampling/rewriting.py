@@ -61,7 +61,8 @@ class Rewriter:
         rows = trees.flatten(nested)
         for name, codec in self.schema.codecs.items():
             if isinstance(codec, FixedArray):
-                rows[name] = cast(as_array(rows[name], name), codec.dtype, name)
+                # A copy, since the function may use its array again before this one is stored.
+                rows[name] = cast(as_array(rows[name], name), codec.dtype, name).copy()
                 if (shape := rows[name].shape[1:]) != codec.shape:
                     raise SchemaError(
                         f"map gave {name!r} the shape {codec.shape}, and then {shape}"

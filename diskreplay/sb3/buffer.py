@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +21,14 @@ from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
-from diskreplay.gym.rows import RowInPlace, fits_in_place
 from diskreplay.mirroring.mirror import Mirror
 from diskreplay.sb3 import actions, handles, runs
 from diskreplay.sb3.frames import Frames, read_arrays
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
-_TIMEOUT, _BOOL = "TimeLimit.truncated", np.dtype(np.bool_)
-_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store", "_loaded_from", "_is_checked", "_row")
+_TIMEOUT = "TimeLimit.truncated"
+_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store", "_loaded_from", "_is_checked")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -116,8 +115,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._store: ReplayBuffer | None = None
         self._loaded_from = None
         self._is_checked = False
-        self._row: RowInPlace | Literal[False] | None = None
-        """The quick way for one env's plain arrays. `None` until a row shows whether it fits."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
@@ -167,7 +164,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
             actions.refuse_unscaled(self._path)
             store = self._store = handles.writer_for(self._path, rows, self._fields(), mirror)
-            self._row = None
         return store
 
     def _pull(self) -> Mirror | None:
@@ -241,10 +237,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         """Store one step of every environment."""
         store, count = self.store, self.n_envs
-        if (quick := self._row) and type(done) is np.ndarray and done.dtype is _BOOL:
-            timeout = self.handle_timeout_termination and infos[0].get(_TIMEOUT, False)
-            if type(timeout) is bool and quick.fill(obs, action, next_obs):
-                return quick.store(reward.item(), done.item() and not timeout, timeout, None)
         if not self._is_checked:
             self._is_checked = True
             actions.warn_of_unscaled(store, self.action_space)
@@ -261,11 +253,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
             store.appender.add(row, 0)
-            if self._row is None:
-                own = self.observation_space, self.action_space
-                self._row = (
-                    not self._frames and fits_in_place(store, own) and RowInPlace(store, 0, own)
-                )
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)

@@ -107,10 +107,10 @@ def _store_values(place: Array, sharing: Array, values: Array, stream: Array) ->
 
 
 @kernel
-def append_rows(at: int, sources_at: int, spans: int, count: int, start: int, mark: bool) -> int:
+def append_rows(at: int, staged: int, count: int, start: int, mark: bool) -> int:
     """Write staged rows from `start` on, until the chunk is full. Returns where it stopped.
 
-    `at` is the address of `place`, and the next two are those of a `Staging`.
+    `at` is the address of `place`, and `staged` is a `Staging.at`.
     """
     place = array_at(at, PLACE_WORDS)
     draft, size, columns = place[DRAFT], place[RECORD_SIZE], place[COLUMNS]
@@ -118,10 +118,11 @@ def append_rows(at: int, sources_at: int, spans: int, count: int, start: int, ma
     sharing = array_at(place[SHARING], (columns, 3))
     watching = array_at(place[WATCHING], (place[WATCHED], 3))
     table = array_at(place[TABLE], (HEAP_SIZE + 1, place[EXTENTS]))
+    spans = load64(staged + 8 * len(placing))
     for index in range(start, count):
         for column in range(len(placing)):
             width = placing[column, 1]
-            copy(draft + placing[column, 0], load64(sources_at + 8 * column) + index * width, width)
+            copy(draft + placing[column, 0], load64(staged + 8 * column) + index * width, width)
         values = array_at(spans + index * columns * 8 * VALUE_WORDS, (columns, VALUE_WORDS))
         words = DIGESTS + columns
         stream = array_at(place[STREAMS] + 8 * words * load32(draft + row.STREAM), words)
@@ -170,7 +171,7 @@ def append_rows(at: int, sources_at: int, spans: int, count: int, start: int, ma
         publish32(record + row.GENERATION, place[GENERATION])
 
         if obs == _SAME and load8(before + row.FLAGS) & row.ENDED:
-            store8(load64(sources_at) + index * REFERENCES + row.FLAGS, flags | row.RESUMED)
+            store8(load64(staged) + index * REFERENCES + row.FLAGS, flags | row.RESUMED)
         stream[LAST_END], stream[IS_OPEN] = id + 1, not flags & row.ENDED
         place[END] += 1
         place[SLOT] += 1
@@ -178,9 +179,9 @@ def append_rows(at: int, sources_at: int, spans: int, count: int, start: int, ma
 
 
 @brief_kernel
-def append_row(at: int, sources_at: int, spans: int) -> int:
+def append_row(at: int, staged: int) -> int:
     """`append_rows` for a call of one row. Returns the new end, or 0 if the chunk is full."""
     start, count = np.int64(0), np.int64(1)  # Not literals, for which it would be compiled again.
-    if not append_rows(at, sources_at, spans, count, start, count > 0):  # type: ignore[arg-type]
+    if not append_rows(at, staged, count, start, count > 0):  # type: ignore[arg-type]
         return 0
     return load64(at + 8 * END)

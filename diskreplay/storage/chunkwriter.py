@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.errors import SchemaError
 from diskreplay.storage import append, system
 from diskreplay.storage.allocator import Allocator, Demand
-from diskreplay.storage.append import append_row, append_rows
+from diskreplay.storage.append import append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
@@ -47,7 +47,7 @@ class ChunkWriter:
         self._place = np.zeros(append.PLACE_WORDS, np.int64)
         self._draft = np.zeros(layout.size, np.uint8)
         self.place = place = self._place.data
-        self._address = self._place.ctypes.data
+        self.at = self._place.ctypes.data
         self.use(table)
         for address, length, array in (
             (append.DRAFT, append.RECORD_SIZE, self._draft),
@@ -114,14 +114,8 @@ class ChunkWriter:
     def write(self, staging: Staging, mark: bool) -> int:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
         count, done = staging.count, 0
-        if count == 1 and mark:
-            end = append_row(self._address, staging.sources_at, staging.values_at)
-            if end:
-                return end
         while True:
-            done = append_rows(
-                self._address, staging.sources_at, staging.values_at, count, done, mark
-            )
+            done = append_rows(self.at, staging.at, count, done, mark)
             if done == count:
                 return self.place[append.END]
             self._make_room(count - done)

@@ -116,17 +116,20 @@ class Staging:
 
     def __init__(self, layout: Layout, count: int) -> None:
         self.count = count
-        self.bytes = np.zeros(count * layout.size, np.uint8)
-        """Room for the inline columns, end to end. Those of one row make its record."""
+        self._memory = memory = np.zeros(count * layout.size, np.uint8)
         self.inline: dict[str, Array] = {
-            name: np.ndarray((count, *m.shape), m.base, self.bytes, count * layout.offsets[name])
+            name: np.ndarray((count, *m.shape), m.base, memory, count * layout.offsets[name])
             for name, m in layout.members.items()
             if name in layout.inline
         }
         self.header = self.inline[HEADER_NAME]
-        self._sources = self.bytes.ctypes.data + count * layout.placing[:, 0]
         self._values = np.zeros((count, len(layout.heap), VALUE_WORDS), np.int64)
-        self.sources_at, self.values_at = self._sources.ctypes.data, self._values.ctypes.data
+        starts = memory.ctypes.data + count * layout.placing[:, 0]
+        self._sources = np.append(starts, self._values.ctypes.data)
+        self.at = self._sources.ctypes.data
+        """Where the kernel finds the address of each inline column, and then of the heap values."""
+        self.targets: dict[str, Array] = {}
+        """The arrays into which fields are copied, for those that are stored just as they come."""
         self.frames: dict[str, list[Any]] = {}
         """The images of lossy fields, until they are encoded."""
         self._layout = layout

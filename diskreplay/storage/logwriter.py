@@ -105,7 +105,9 @@ class LogWriter:
                     **files,
                     start >> FILE_SHIFT: self._turn(start >> FILE_SHIFT, needed, held),
                 }
-            origin = Origin(cursor, end, self._generation, last and change is changes[-1], with_rows)
+            origin = Origin(
+                cursor, end, self._generation, last and change is changes[-1], with_rows
+            )
             files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, origin)
             cursor = start + needed
             spans = joined(spans, start, cursor, bit_of(change.kind))

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError, StoreMovedError
 from diskreplay.storage import edits, history, sealed
+from diskreplay.storage.append import append_row
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
@@ -106,8 +107,11 @@ class Writer:
             chunk_writer = self.chunk_writer
             if highest_stream:
                 chunk_writer.allow_stream(highest_stream)
-            end = chunk_writer.write(staging, True)
-            self._publish(end)
+            if staging.count == 1 and (end := append_row(chunk_writer.at, staging.at)):
+                self.reader.current = chunk_writer.table.version(end)
+                self._live[LIVE_END] = end
+            else:
+                self._publish(end := chunk_writer.write(staging, True))
         except BaseException:
             self._failed = self._must_check = True
             with suppress(OSError):
