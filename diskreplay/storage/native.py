@@ -1,7 +1,6 @@
 """Raw memory access for Numba kernels. Addresses are plain int64s, and none need be aligned."""
 
 import mmap
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -9,9 +8,10 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
+from numba.np.arrayobj import np_cfarray
 
+from diskreplay.storage.compiler import Inner, Kernel
 from diskreplay.storage.layout import ID, Array
 from diskreplay.storage.table import FIRST_ID, RECORD_SIZE, RECORDS
 
@@ -20,31 +20,23 @@ _I32, _I64, _BYTES = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
 _PAGE = mmap.PAGESIZE
 _ADVICE_BYTES = 128 << 10  # Linux reads no more than its readahead size for one piece of advice.
 
-# A child that was forked while another thread loaded a kernel would wait for ever to load its own.
-os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)
-
 
 def kernel(function: F) -> F:
     """Compile a function that Python calls: cached on disk, and run without the GIL.
 
     It should not return a tuple of arrays: Numba turns a Ctrl-C at that moment into `SystemError`.
     """
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    return cast(F, Kernel(function, keeps_gil=False))
 
 
 def brief_kernel(function: F) -> F:
     """A kernel that keeps the GIL. Getting it back from a busy thread would take milliseconds."""
-    return cast(F, numba.njit(cache=True, error_model="numpy")(function))
+    return cast(F, Kernel(function, keeps_gil=True))
 
 
 def inner(function: F) -> F:
     """Compile a function that only kernels call. It may not allocate, and counts no references."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return cast(F, numba.njit(forceinline=True, error_model="numpy", **options)(function))
+    return cast(F, Inner(function, forceinline=True, _nrt=False))
 
 
 def _operation(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
@@ -131,12 +123,6 @@ zero: Callable[[int, int], None] = _operation(types.none, 2, _zero)
 equal: Callable[[int, int, int], bool] = _operation(types.boolean, 3, _equal)
 prefetch: Callable[[int], None] = _operation(types.none, 1, _prefetch)
 _advise: Callable[[int, int], None] = _operation(types.none, 2, _will_need)
-_pointer: Callable[[int], Any] = _operation(
-    types.CPointer(types.int64), 1, lambda builder, at: builder.inttoptr(at, _I64.as_pointer())
-)
-_float_pointer: Callable[[int], Any] = _operation(
-    types.CPointer(types.float64), 1, lambda b, at: b.inttoptr(at, ir.DoubleType().as_pointer())
-)
 count_bits: Callable[[int], int] = _operation(types.int64, 1, lambda b, word: b.ctpop(word))
 
 
@@ -154,25 +140,32 @@ def record_at(dtype: Any) -> Callable[[int], Any]:
     return at
 
 
-@inner
-def address_of(array: Array) -> Any:
-    return numba.int64(array.ctypes.data)
+def _address_of(typing: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.data_model_manager[array].get(builder, arguments[0], "data")
+        return builder.ptrtoint(data, _I64)
+
+    return types.int64(array), generate
 
 
-def _floats_at(address: int, size: int) -> Array:
-    array: Array = numba.carray(_float_pointer(address), size)
-    return array
+def _array_of(dtype: Any) -> Any:
+    def define(typing: Any, address: Any, shape: Any) -> Any:
+        shape = types.unliteral(shape)
+        kind = types.Array(dtype, len(shape) if isinstance(shape, types.BaseTuple) else 1, "C")
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = builder.inttoptr(arguments[0], _BYTES)
+            return np_cfarray(context, builder, signature, (pointer, arguments[1]))
+
+        return kind(types.int64, shape), generate
+
+    return intrinsic(define)
 
 
-def _array_at(address: int, shape: Any) -> Array:
-    """The C-contiguous int64 array there. An address is far cheaper to pass than an array."""
-    array: Array = numba.carray(_pointer(address), shape)
-    return array
-
-
-# Not `inner`, which cannot return an array.
-array_at: Callable[[int, Any], Array] = numba.njit(inline="always")(_array_at)
-floats_at: Callable[[int, int], Array] = numba.njit(inline="always")(_floats_at)
+address_of: Callable[[Array], Any] = intrinsic(_address_of)
+# The C-contiguous array at an address, which is far cheaper to pass than an array.
+array_at: Callable[[int, Any], Array] = _array_of(types.int64)
+floats_at: Callable[[int, int], Array] = _array_of(types.float64)
 
 
 @inner

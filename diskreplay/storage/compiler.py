@@ -1,0 +1,172 @@
+"""How Numba compiles the kernels, arranged so that the first run is short.
+
+Left alone, Numba optimises every function that a kernel calls and makes machine code of it, then
+does both again in each caller. Here that happens once, to the whole kernel. Each function is
+also typed once, whichever constants it is called with.
+"""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.cpu import CPUContext
+from numba.core.environment import Environment
+from numba.core.registry import CPUDispatcher
+from numba.core.targetconfig import ConfigStack
+
+from diskreplay.storage.pipeline import Pipeline
+
+_WRAPPER = "_ZN7cpython"  # How the name of a function that Python calls starts.
+_OPTIONS = {
+    "nopython": True,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+
+# A child that was forked while another thread loaded a kernel would wait for ever to load its own.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
+
+
+class _Library(JITCodeLibrary):  # type: ignore[misc]
+    """The code of one function. Unless Python calls it, it is only a *part*, and stays LLVM IR."""
+
+    is_part = False
+
+    def finalize(self) -> None:
+        if any(function.name.startswith(_WRAPPER) for function in self._final_module.functions):
+            self._link(self._final_module, "internal")
+            self._linking_libraries: list[Any] = []
+            super().finalize()
+        else:
+            self.is_part = self._finalized = True
+
+    def _get_module_for_linking(self) -> Any:
+        """Numba shares its own functions, such as `np.empty`, with those of our users."""
+        if self.is_part:
+            return self._link(self._final_module.clone(), "linkonce_odr")
+        return super()._get_module_for_linking()
+
+    def _link(self, module: Any, linkage: str) -> Any:
+        pending, found = list(self._linking_libraries), {}
+        while pending:
+            if (library := pending.pop()) not in found:
+                found[library] = getattr(library, "is_part", False)
+                if found[library]:
+                    module.link_in(library._final_module, preserve=True)  # noqa: SLF001
+                    pending += library._linking_libraries  # noqa: SLF001
+        for function in module.functions:
+            if not function.is_declaration and not function.name.startswith(_WRAPPER):
+                function.linkage = linkage
+        for library in (library for library, is_part in found.items() if not is_part):
+            module.link_in(library._get_module_for_linking(), preserve=True)  # noqa: SLF001
+        return module
+
+    @property
+    def codegen(self) -> Any:
+        # Without machine code, there is no place for the address of a function's environment.
+        return SimpleNamespace(set_env=lambda *_: None) if self.is_part else super().codegen
+
+
+_resolve = types.Function.get_call_type
+_resolved: dict[Any, Any] = {}
+
+
+def _resolve_once(function: Any, context: Any, args: Any, kws: Any) -> Any:
+    """The signature of an operator or a built-in call, which Numba seeks afresh at every use."""
+    if kws or not (flags := ConfigStack.top_or_none()):
+        return _resolve(function, context, args, kws)
+    key = function, tuple(args), flags.nrt, flags.forceinline
+    if key not in _resolved:
+        signature = _resolve(function, context, args, kws)
+        _resolved[key] = signature, function.get_impl_key(signature)
+    signature, function._impl_keys[signature.args] = _resolved[key]  # noqa: SLF001
+    return signature
+
+
+@contextmanager
+def _compiling(codegen: Any) -> Iterator[None]:
+    """For the holder of Numba's lock, so that nobody else's functions are affected."""
+    changes = [
+        (codegen, "create_library", partial(_Library, codegen)),
+        (types.Function, "get_call_type", _resolve_once),
+        (CPUContext, "create_cfunc_wrapper", lambda *_: None),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+    collects = gc.isenabled()
+    try:
+        for change in changes:
+            setattr(*change)
+        gc.disable()
+        yield
+    finally:
+        for change in before:
+            setattr(*change)
+        if collects:
+            gc.enable()
+
+
+class Inner(CPUDispatcher):  # type: ignore[misc]
+    """A function that only compiled code calls."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        super().__init__(function, targetoptions=_OPTIONS | options, pipeline_class=Pipeline)
+
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        return super().get_call_template(tuple(map(types.unliteral, args)), kws)
+
+
+class Kernel(CPUDispatcher):  # type: ignore[misc]
+    """A function that Python calls. Other kernels call its body, an `Inner`."""
+
+    def __init__(self, function: Callable[..., Any], *, keeps_gil: bool) -> None:
+        super().__init__(function, targetoptions=_OPTIONS)
+        self._body, self._keeps_gil = Inner(function), keeps_gil
+        self._saved = FunctionCache(function)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return types.Dispatcher(self._body)
+
+    def compile(self, sig: tuple[Any, ...]) -> Any:
+        with global_compiler_lock:
+            if sig not in self.overloads:
+                if (result := self._saved.load_overload(sig, self.targetctx)) is None:
+                    result = self._build(sig)
+                    self._saved.save_overload(sig, result)
+                self.add_overload(result)
+            return self.overloads[sig].entry_point
+
+    def _build(self, sig: tuple[Any, ...]) -> Any:
+        self.targetctx.refresh()  # First, since Numba's own runtime must become machine code.
+        with _compiling(codegen := self.targetctx.codegen()):
+            self._body.compile(sig)
+            body = self._body.overloads[sig]
+            function = copy(body.fndesc)
+            function.env_name += "_wrapper"  # Other kernels' caches hold the body's environment.
+            environment = Environment.from_fndesc(function)
+            context = body.target_context.subtarget(environment=environment, fndesc=function)
+            library = codegen.create_library(function.qualname)
+            library.enable_object_caching()
+            library.add_linking_library(body.library)
+            with context.push_code_library(library):
+                context.create_cpython_wrapper(
+                    library, function, environment, body.call_helper, not self._keeps_gil
+                )
+            entry = context.get_executable(library, function, environment)
+        return body._replace(
+            library=library, entry_point=entry, fndesc=function, environment=environment
+        )
