@@ -1,20 +1,35 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its reference is current."""
 
 import re
 
 import pytest
 
+import diskreplay
+from diskreplay import errors
 from tests.helpers import ROOT, python_blocks, run_python
+from tools import reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Other tests run the code of format.md and inspecting.md.
 RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
-RUNNABLE += ["trainers", "curating", "images"]
+RUNNABLE += ["trainers", "curating", "images", "datasets"]
+RUN_EACH = """
+import os, runpy, sys
+for script in sys.argv[1:]:
+    os.chdir(os.path.dirname(script))
+    runpy.run_path(script)
+"""
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])
-def test_the_examples_run(page, tmp_path):
-    run_python("-c", "\n".join(python_blocks(page)), cwd=tmp_path)
-    assert list(tmp_path.glob("*.replay/state"))
+def test_the_examples_run(tmp_path):
+    scripts = []
+    for page in ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)]:
+        (tmp_path / page).mkdir(parents=True)
+        scripts.append(tmp_path / page / "example.py")
+        scripts[-1].write_text("\n".join(python_blocks(page)))
+    run_python("-c", RUN_EACH, *scripts)  # One process, since its imports take most of the time.
+    for script in scripts:
+        assert list(script.parent.glob("*.replay/state")), script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,3 +41,14 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), flags=re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_public_name_has_a_docstring_and_the_reference_is_current():
+    assert reference.page() == reference.PAGE.read_text(), "run `make reference`"
+
+
+def test_every_public_name_and_error_is_importable_from_the_top():
+    wanted = {"View", "Loader", *(name for name in vars(errors) if name.endswith("Error"))}
+    assert wanted <= set(diskreplay.__all__)
+    for name in diskreplay.__all__:
+        assert getattr(diskreplay, name).__name__ == name
