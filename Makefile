@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lerobot lint bench crash
+.PHONY: demo test test-lerobot lint bench crash reference
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -36,3 +36,6 @@ bench: .venv/installed-bench
 
 crash: .venv/installed-dev
 	$(BIN)/python -m tools.crash
+
+reference:
+	$(PYTHON) -m tools.reference

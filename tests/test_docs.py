@@ -27,7 +27,8 @@ def test_the_examples_run(tmp_path):
         (tmp_path / page).mkdir(parents=True)
         scripts.append(tmp_path / page / "example.py")
         scripts[-1].write_text("\n".join(python_blocks(page)))
-    run_python("-c", RUN_EACH, *scripts)  # One process, since its imports take most of the time.
+    # One process, since imports take most of the time.
+    run_python("-c", RUN_EACH, *scripts, timeout=900)
     for script in scripts:
         assert list(script.parent.glob("*.replay/state")), script
 
