@@ -35,11 +35,11 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
 
 @dataclass(frozen=True)
 class Field:
-    """The form of a field. What is left as `None` is inferred from the first row.
+    """Declares a field's dtype, shape and compression. `None` is inferred from the first row.
 
     Args:
         dtype: A NumPy or torch dtype, or `"json"` for any JSON value, `"str"` or `"graph"`.
-        shape: That of one row's value. `None` inside it is a ragged axis.
+        shape: That of one row's value. `None` inside it is an axis whose size varies (ragged).
         compress: `True` compresses each value losslessly. `"jpeg"` and `"video"` are for uint8
             images, and lose some detail.
         quality: For those two: from 1 to 100, where more keeps more detail in more bytes.

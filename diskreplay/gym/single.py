@@ -45,7 +45,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset the environment, and cut the episode that was open."""
+        """Reset the environment, and end the stored episode if it was still open."""
         if self._may_be_open:
             self._buffer.end_episode(self._stream)
         self._ready = False

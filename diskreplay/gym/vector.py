@@ -81,7 +81,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all environments, or those of `options["reset_mask"]`, and cut their episodes."""
+        """Reset all environments, or those of `options["reset_mask"]`, and end their episodes."""
         chosen = (options or {}).get("reset_mask", slice(None))  # Now: the reset removes it.
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)

@@ -1,4 +1,4 @@
-"""What is in a store, and what is wrong with it: the figures of the `diskreplay` command.
+"""What is in a store, and what is wrong with it: the data behind the `diskreplay` command.
 
 All but `salvage` take a store's folder, an open buffer, or a dataset that `import_dataset` reads.
 With `progress=True` they draw a bar, if stderr is a terminal.

@@ -50,7 +50,7 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
         self._obs: dict[Any, Any] | None = None
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        """Reset the environment, and cut the episode that was open."""
+        """Reset the environment, and end the stored episode if it was still open."""
         self._obs = None
         obs, _ = result = self.env.reset(seed=seed, options=options)
         self._rows.reset()

@@ -36,7 +36,7 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
     Raises:
         FileNotFoundError: Some shards have rows, and another is on no live node.
         SchemaError: An argument contradicts what the shards hold.
-        StoreLockedError: Another handle is writing to a shard.
+        StoreLockedError: Another buffer is writing to a shard.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         self.close()
 
     def writer(self, shard: int) -> ShardWriter:
-        """What adds rows to a shard. Processes that share one need streams of their own."""
+        """A `ShardWriter` for one shard. Processes that share a shard need different streams."""
         return ShardWriter(self._shards, check_count(shard, "shard", 0, self._shards.count - 1))
 
     def commit(self) -> None:

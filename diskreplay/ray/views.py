@@ -183,7 +183,7 @@ class PrioritizedShardedView(ShardedView):
         return self._prefetched(sample, steps, prefetch)
 
     def update(self, ids: Any, priorities: Any) -> None:
-        """Set priorities, given as `[B]` or `[B, 1]`. Ids that are gone are skipped.
+        """Set priorities, given as `[B]` or `[B, 1]`. Evicted ids are skipped.
 
         Raises:
             ValueError: A priority is negative or not finite. Nothing has changed.

@@ -32,7 +32,7 @@ _REDUCTIONS = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.media
 
 
 class DiskReplayBuffer:
-    """Stands in for `TensorDictReplayBuffer` and, with `alpha`, for its prioritized twin.
+    """Replaces `TensorDictReplayBuffer` or, with `alpha`, `TensorDictPrioritizedReplayBuffer`.
 
     A row is one step of one env, and its `"index"` is its id. The rows that the store already
     holds are sampled too. Arguments that are not listed here are as in TorchRL.
@@ -254,7 +254,7 @@ class DiskReplayBuffer:
             self.store.prioritized(self.alpha).update(ids.reshape(-1), values + self._eps)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """The same, from a sample's `"index"` and `priority_key`."""
+        """Set priorities from a sample's `"index"` and `priority_key`."""
         if self.alpha is not None:
             if (priorities := self._priorities(data)) is None:
                 raise KeyError(f"the priority_key {self.priority_key!r} is not in this TensorDict")
@@ -300,7 +300,7 @@ class DiskReplayBuffer:
         self.load_state_dict(json.loads((Path(path) / _SAVE_FILE).read_text()))
 
     def close(self) -> None:
-        """Commit, and let go of the store."""
+        """Commit, and release the store."""
         self.store.close()
 
 
