@@ -1,5 +1,6 @@
 """Numba's passes from Python to LLVM IR, without the work that kernels do not need."""
 
+import inspect
 from typing import Any
 
 from numba import types
@@ -83,10 +84,11 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
 class Pipeline(CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         pipeline = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        has_closures = any(map(inspect.iscode, self.state.func_id.code.co_consts))
         pipeline.passes = [
             (_Lowering if step is typed_passes.NativeLowering else step, description)
             for step, description in pipeline.passes
-            if step not in _UNUSED
+            if has_closures or step not in _UNUSED
         ]
         pipeline.finalize()
         return [pipeline]
