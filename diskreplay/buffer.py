@@ -90,14 +90,14 @@ class ReplayBuffer(View, ViewKinds[View]):
         copy = None if mirror is None else Mirror(folder, mirror, mirror_every)
         if copy:
             copy.catch_up(mode)
-        self.__setstate__(open_store(folder, capacity, mode, options, seed, output))
+        self._attach(open_store(folder, capacity, mode, options, seed, output))
         if copy and self.store.writer:
             self.mirror: Mirror | None = copy.start(self.store)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.store
+        return _attached, (type(self), self.store)
 
-    def __setstate__(self, store: Store) -> None:
+    def _attach(self, store: Store) -> None:
         super().__init__(Query([Part(store, Offsets())]))
         self.store, self.appender = store, Appender(store)  # Inner API, like `query`.
         self.mirror = None  # Inner API too.
@@ -410,3 +410,10 @@ class ReplayBuffer(View, ViewKinds[View]):
         ):
             self._views[make, arguments] = view
         return view
+
+
+def _attached(kind: type[ReplayBuffer], store: Store) -> ReplayBuffer:
+    """Pickles name this function, those from version 1.0 too."""
+    buffer = object.__new__(kind)
+    buffer._attach(store)
+    return buffer

@@ -194,7 +194,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         uuid = self.reader.current.table.state.uuid
-        return _reopen, (str(self.folder), uuid, self._seed_for_copy(), self.output)
+        return reopen, (str(self.folder), uuid, self._seed_for_copy(), self.output)
 
     def before_fork(self) -> None:
         self._child_seed = self._seed_for_copy()
@@ -258,7 +258,7 @@ def _close_abandoned(writer: Writer, pid: int) -> None:
         writer.background.close()
 
 
-def _reopen(folder: str, uuid: str, seed: int | None, output: str) -> Store:
+def reopen(folder: str, uuid: str, seed: int | None, output: str) -> Store:
     reader = Reader(Path(folder))
     if reader.current.table.state.uuid != uuid:
         raise CorruptStoreError(f"{folder} is not the store that this view was made from")
