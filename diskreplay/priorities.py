@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,8 +37,9 @@ def are_valid(values: Array) -> bool:
     return valid
 
 
-def parse(data: bytes) -> tuple[int, Array]:
-    """The first id and the priorities that `Priorities.encode` wrote."""
+def parse(saved: str | bytes) -> tuple[int, Array]:
+    """The first id and the priorities that `Priorities.encode` wrote; in version 1.0, as bytes."""
+    data = b64decode(saved) if isinstance(saved, str) else saved
     first, values = int.from_bytes(data[:8], "little"), np.frombuffer(data[8:], "<f8").copy()
     if first > MAX_IDS or not are_valid(values):
         raise ValueError("these are not priorities")
@@ -98,10 +100,11 @@ class Priorities:
                 self._seen = version.key()
         return version
 
-    def encode(self) -> bytes:
+    def encode(self) -> str:
+        """As text, since torch 2.4 does not load bytes with `weights_only`."""
         values = self.values
         ids = np.arange(values.first, self._end)
-        return values.first.to_bytes(8, "little") + values.get(ids).tobytes()
+        return b64encode(values.first.to_bytes(8, "little") + values.get(ids).tobytes()).decode()
 
     def replace(self, first: int, values: Array) -> None:
         """Take these for the rows that they cover. Later rows are new again."""

@@ -456,8 +456,7 @@ class Machine(RuleBasedStateMachine):
             assert self.live[name][:].ids.tolist() == ids, name
         if ids := set(self.live["weighted"][:].ids.tolist()):
             # The reader has the writer's priorities for some rows, and those may be 0.
-            first, *values = np.frombuffer(self.live["weighted"].state_dict()["priorities"][0])
-            first = int(first.view(np.int64))
+            first, values = parse(self.live["weighted"].state_dict()["priorities"][0])
             if ids := {id for id in ids if values[id - first]}:
                 assert set(self.live["weighted"].sample(999, replace=False).ids.tolist()) == ids
         if self.chosen:

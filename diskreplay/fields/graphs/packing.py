@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric import EdgeIndex
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import NodeStorage
 
@@ -60,7 +60,8 @@ def _tensor_array(tensor: Any) -> Array:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("it is a sparse or nested tensor; store its indices and values")
     if type(tensor) is not torch.Tensor:
-        tensor = tensor.as_subclass(torch.Tensor)
+        wraps = isinstance(tensor, EdgeIndex | Index)  # These hold no memory of their own.
+        tensor = tensor.as_tensor() if wraps else tensor.as_subclass(torch.Tensor)
     return as_array(tensor, "") if tensor.dtype is torch.bfloat16 else tensor.numpy(force=True)
 
 
