@@ -64,6 +64,9 @@ def _run(arguments: Sequence[str] | None) -> int:
         command = error.ctx.command_path if error.ctx else "diskreplay"
         complain("error", f"{' '.join(error.format_message().split())} See '{command} --help'.")
         return BAD_USAGE
+    except ModuleNotFoundError as error:
+        complain("error", str(error))
+        return BAD_USAGE
     except click.Abort:
         return _INTERRUPTED
     except click.ClickException as error:

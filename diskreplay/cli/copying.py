@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, as_typed, needing, print_table, say
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, as_typed, print_table, say
+from diskreplay.extras import needing
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:
@@ -233,8 +234,7 @@ def report(path: Path, output: Path) -> None:
       diskreplay report pong.replay -o pong.html
       diskreplay report hopper.hdf5 -o hopper.html
     """
-    with needing("report"):
-        from diskreplay.report import write_report
+    from diskreplay.report import write_report
 
     write_report(path, output, progress=True)
     say(f"Wrote {output}")

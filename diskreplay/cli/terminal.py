@@ -4,8 +4,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import click
@@ -27,14 +26,6 @@ _OPTIONS = {
 _VALUE = r"""'[^']*'|"[^"]*"|None|True|\.\.\."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-
-
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise click.UsageError(f"{error}; run: pip install 'diskreplay[{extra}]'.") from None
 
 
 def say(text: str = "") -> None:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import click
 
-from diskreplay.cli.terminal import EXISTING, needing, say
+from diskreplay.cli.terminal import EXISTING, say
+from diskreplay.extras import needing
 from diskreplay.inspection.locating import store_at
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from diskreplay import extras
 from diskreplay.errors import DatasetError
 
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Have an import that fails inside the block name the extra that installs it."""
     try:
-        yield
+        with extras.needing(extra, "this dataset"):
+            yield
     except ModuleNotFoundError as error:
-        raise DatasetError(f"{error}; run: pip install 'diskreplay[{extra}]'") from error
+        raise DatasetError(str(error)) from error

@@ -15,6 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from diskreplay.errors import CorruptStoreError, SchemaError
+from diskreplay.extras import needing
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
 from diskreplay.fields.field import MAX_SIDE, Field, is_image, planes_of
@@ -28,14 +29,8 @@ _UINT64 = np.dtype("<u8")
 
 def library(name: str, scheme: str) -> Any:
     """The module `jpeg` or `video`, for the field `name`."""
-    try:
+    with needing("cameras", f"field {name!r}, stored as {scheme},"):
         return importlib.import_module(f"diskreplay.fields.images.{scheme}")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"field {name!r} is stored as {scheme}, which needs {error.name}; "
-            "run: pip install 'diskreplay[cameras]'",
-            name=error.name,
-        ) from None
 
 
 def pixels_of(image: Array) -> Array:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from diskreplay import urls
 from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.extras import advice
 from diskreplay.mirroring.source import (
     PART,
     OvertakenError,
@@ -71,7 +72,7 @@ class Bucket:
         except Exception as error:
             text = urls.redact(f"{type(error).__name__}: {error}", self._url)
             if isinstance(error, ImportError):
-                hint = "for S3, pip install 'diskreplay[s3]'"
+                hint = f"for S3, {advice('s3')}"
                 failure: Exception = ImportError(f"{self.name} needs a client ({hint}): {text}")
             elif isinstance(error, FileNotFoundError):
                 failure = FileNotFoundError(errno.ENOENT, text, self.name)

@@ -1,5 +1,8 @@
 """A PettingZoo wrapper that stores every step of a parallel env."""
 
-from diskreplay.pettingzoo.record import Record
+from diskreplay.extras import needing
+
+with needing("pettingzoo", __name__):
+    from diskreplay.pettingzoo.record import Record
 
 __all__ = ["Record"]

@@ -1,5 +1,8 @@
 """A replay buffer for TorchRL that keeps its rows in a store."""
 
-from diskreplay.torchrl.buffer import DiskReplayBuffer
+from diskreplay.extras import needing
+
+with needing("torchrl", __name__):
+    from diskreplay.torchrl.buffer import DiskReplayBuffer
 
 __all__ = ["DiskReplayBuffer"]
