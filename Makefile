@@ -1,18 +1,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lerobot lint bench crash
+.PHONY: demo test test-oldest test-lerobot lint bench crash
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
 	touch $@
 
-demo: .venv/installed-dev
+demo: .venv/installed-demo
 	$(BIN)/python -m tools.examples.demo
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+# The lower bounds in pyproject.toml, in about 7 GB. Ray and TorchRL are left out, since they need a
+# newer PyArrow and torch; `make test` has their lowest releases.
+OLDEST_ENV ?= .venv-oldest
+UV := $(OLDEST_ENV)/bin/uv
+OLDEST_EXTRAS := gym hdf5 lerobot pettingzoo report rlds s3 sb3 viewer zarr
+
+$(OLDEST_ENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST_ENV)
+	$(OLDEST_ENV)/bin/python -m pip install --quiet uv
+	$(UV) pip compile --python $(OLDEST_ENV) pyproject.toml $(OLDEST_EXTRAS:%=--extra %) \
+		--resolution lowest-direct --annotation-style line | grep 'diskreplay (' > $(OLDEST_ENV)/bounds.txt
+	$(UV) pip install --quiet --python $(OLDEST_ENV) -r $(OLDEST_ENV)/bounds.txt -e ".[test]"
+	touch $@
+
+test-oldest: $(OLDEST_ENV)/installed
+	NUMBA_CACHE_DIR=$(abspath $(OLDEST_ENV))/kernels $(OLDEST_ENV)/bin/python -m pytest -q \
+		--ignore tests/ray --ignore tests/test_torchrl.py
 
 # LeRobot needs other versions of torch and PyAV, and takes about 8 GB.
 LEROBOT_ENV ?= .venv-lerobot
