@@ -1,6 +1,6 @@
 """Checks what `add` and `extend` were given, and encodes it. Nothing here touches the disk."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from diskreplay.fields.schema import Schema
 from diskreplay.fields.tensordicts import check_rollout
 from diskreplay.fields.unboxing import Plan, unbox
 from diskreplay.storage.layout import Array, Staging
+from diskreplay.storage.native import entry_point
 
 STEP_ROWS, _STEP_BYTES = 4096, 4 << 20
 """A call up to this size may be a step of a vector env, and so worth keeping memory for."""
@@ -62,6 +63,7 @@ class Encoder:
     def __init__(self, schema: Schema, *, copying: bool = False) -> None:
         self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
         self._plan = Plan(self._one.staging, schema.codecs, schema.endings.codecs)
+        self._unbox: Callable[[int, int, int], bool] | None = None
         self._values = trees.flattener(schema.tree, many=False)
         self._columns = trees.flattener(schema.tree, many=True)
         size = sum(codec.size for codec in schema.codecs.values() if isinstance(codec, FixedArray))
@@ -75,7 +77,8 @@ class Encoder:
         if self._may_be_rollout:
             check_rollout(self.schema, row, 0)
         values = self._values(row)
-        if unbox(self._plan.at, id(values), stream):
+        self._unbox = take = self._unbox or entry_point(unbox, 3)
+        if take(self._plan.at, id(values), stream):
             return self._one.staging
         try:
             for index in self._plan.is_left.nonzero()[0].tolist():

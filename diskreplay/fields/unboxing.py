@@ -12,7 +12,7 @@ from numba import types
 
 from diskreplay.fields.field import MAX_RANK
 from diskreplay.fields.numbers import FLOAT32_MAX
-from diskreplay.storage.layout import FLAGS, STREAM, Staging
+from diskreplay.storage.layout import FLAGS, STREAM, Staging, struct
 from diskreplay.storage.native import (
     brief_kernel,
     copy,
@@ -29,39 +29,29 @@ from diskreplay.storage.native import (
 # the value of a NumPy scalar or a Python float comes next.
 _HEAD, _ITEMS = object.__basicsize__, tuple.__basicsize__
 _TYPE, _C_CONTIGUOUS, _BIG_ENDIAN = _HEAD - 8, 1, ord(">")
-_ARRAY = ["data", "ndim", "shape", "strides", "base", "dtype", "flags"]
 _array_at = record_at(
-    np.dtype([(n, "i4" if n in ("ndim", "flags") else "i8") for n in _ARRAY], True)
+    struct(
+        names=["data", "ndim", "shape", "dtype", "flags"],
+        formats=["i8", "i4", "i8", "i8", "i4"],
+        offsets=[0, 8, 16, 40, 48],
+    )
 )
-_dtype_at = record_at(np.dtype([("type", "i8"), ("kind", "u1"), ("char", "u1"), ("order", "u1")]))
+_dtype_at = record_at(struct(names=["type", "order"], formats=["i8", "u1"], offsets=[0, 10]))
 _float32_at, _float64_at = (record_at(np.dtype([("value", kind)])) for kind in ("f4", "f8"))
 _as_int64 = types.ExternalFunction(
     "PyLong_AsLongLongAndOverflow", types.int64(types.int64, types.int64)
 )
 
-# A plan starts with the address of the staged header and those of the types that the kernel knows.
+# A plan starts with the address of the staged header, and those of the types that the kernel knows.
 _KNOWN = {"ndarray": np.ndarray, "int": int, "bool": bool, "float": float, "float64": np.float64}
 _PLAN = np.dtype([(name, "i8") for name in ("header", "count", *_KNOWN)])
-# Then come the fields. One holds the integers from `low` to `high` exactly.
-_WORDS = [
-    "target",
-    "size",
-    "type",
-    "ndim",
-    "low",
-    "high",
-    "is_float",
-    "is_flag",
-    "whole",
-    "overflow",
-    "is_left",
-]
-_FIELD = np.dtype([*((name, "i8") for name in _WORDS), ("shape", "i8", MAX_RANK)])
+# Then come the fields. Each holds the integers from `low` to `high` exactly.
+_GIVEN = ("target", "size", "type", "ndim", "low", "high", "is_float", "is_flag")
+_FOUND = ("whole", "overflow", "is_left")
+_FIELD = np.dtype([*((name, "i8") for name in _FOUND + _GIVEN), ("shape", "i8", MAX_RANK)])
+_WHOLE, _OVERFLOW, _SHAPE = 0, 8, _FIELD.itemsize - 8 * MAX_RANK
 _plan_at, _field_at = record_at(_PLAN), record_at(_FIELD)
 _PLAN_BYTES, _FIELD_BYTES = _PLAN.itemsize, _FIELD.itemsize
-_WHOLE, _OVERFLOW, _SHAPE = (
-    8 * i for i in (_WORDS.index("whole"), _WORDS.index("overflow"), len(_WORDS))
-)
 
 
 @inner

@@ -14,6 +14,7 @@ from diskreplay.storage.native import (
     load32,
     load64,
     load_unsigned,
+    prefetch,
     record_in,
 )
 from diskreplay.storage.state import Extent
@@ -21,6 +22,7 @@ from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE, table_array
 
 U = np.uint64
 _KNOWN_DIGESTS = 1024
+_AHEAD = 8192  # Values lie end to end, so the next one's memory can be fetched meanwhile.
 _P1, _P2, _P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
 _P4, _P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
 
@@ -48,6 +50,7 @@ def xxh64(address: int, size: int) -> Any:
             c = _absorb(c, load_unsigned(address + 16))
             d = _absorb(d, load_unsigned(address + 24))
             address += 32
+            prefetch(address + _AHEAD)
         digest = _rotate(a, U(1)) + _rotate(b, U(7)) + _rotate(c, U(12)) + _rotate(d, U(18))
         for lane in (a, b, c, d):
             digest = (digest ^ _absorb(U(0), lane)) * _P1 + _P4

@@ -34,6 +34,11 @@ def brief_kernel(function: F) -> F:
     return cast(F, Kernel(function, keeps_gil=True))
 
 
+def entry_point(function: Any, arity: int) -> Callable[..., Any]:
+    """A kernel that takes `arity` ints, without Numba's search for their types at each call."""
+    return cast(Callable[..., Any], function.compile((types.int64,) * arity))
+
+
 def inner(function: F) -> F:
     """Compile a function that only kernels call. It may not allocate, and counts no references."""
     return cast(F, Inner(function, forceinline=True, _nrt=False))

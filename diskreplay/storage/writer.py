@@ -19,6 +19,7 @@ from diskreplay.storage.layout import REVISED, Layout, Staging
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.log import Log
 from diskreplay.storage.logwriter import LogWriter
+from diskreplay.storage.native import entry_point
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, Notes, OpenList, State, clip
 from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
@@ -89,6 +90,7 @@ class Writer:
         self._committer = Committer(folder_lock)
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
+        self._append_row: Callable[[int, int], int] | None = None
         self._committed: Contents | None = None
         self._busy = self._closed = self._lagging = self._failed = self._must_check = False
         """`_must_check` says that one of the others, or an error, needs the next write's notice."""
@@ -100,6 +102,7 @@ class Writer:
 
     def append(self, staging: Staging, highest_stream: int) -> int:
         """Store the rows, all or none, and return the new end. The caller holds `lock`."""
+        end: int
         if self._must_check or self._busy:
             self._check()
         try:  # As `_atomic` does, without its cost.
@@ -107,11 +110,13 @@ class Writer:
             chunk_writer = self.chunk_writer
             if highest_stream:
                 chunk_writer.allow_stream(highest_stream)
-            if staging.count == 1 and (end := append_row(chunk_writer.at, staging.at)):
-                self.reader.current = chunk_writer.table.version(end)
-                self._live[LIVE_END] = end
-            else:
-                self._publish(end := chunk_writer.write(staging, True))
+            if staging.count == 1:
+                self._append_row = append_one = self._append_row or entry_point(append_row, 2)
+                if end := append_one(chunk_writer.at, staging.at):
+                    self.reader.current = chunk_writer.table.version(end)
+                    self._live[LIVE_END] = end
+                    return end
+            self._publish(end := chunk_writer.write(staging, True))
         except BaseException:
             self._failed = self._must_check = True
             with suppress(OSError):
