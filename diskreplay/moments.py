@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.field import widened
 from diskreplay.storage.layout import Array
 from diskreplay.storage.native import kernel
 
@@ -15,9 +15,7 @@ _BLOCK = 1 << 16  # So many squares of a byte fit in 32 bits.
 
 def real_numbers(values: Array) -> Array:
     """Flat, and of a dtype that NumPy computes in. A complex number counts as its two parts."""
-    values = np.ascontiguousarray(values).reshape(-1)
-    if is_bfloat16(values.dtype):
-        return values.astype(np.float32)
+    values = widened(np.ascontiguousarray(values).reshape(-1))
     if values.dtype.kind == "c":
         return values.view(values.real.dtype)
     return values.view(np.uint8) if values.dtype == np.bool_ else values
@@ -45,7 +43,7 @@ def _measure_bytes(memory: Array, starts: Array, size: int) -> tuple[int, int, i
 
 @dataclass(frozen=True)
 class Moments:
-    """Of values along axis 0, so that each figure is shaped like one value."""
+    """Of values along axis 0, so that each is shaped like one value. `+` joins two pieces."""
 
     count: Any = 0
     low: Any = None
@@ -60,7 +58,7 @@ class Moments:
     def of(cls, values: Array) -> "Moments":
         if not len(values):
             return cls()
-        values = values.astype(np.float32) if is_bfloat16(values.dtype) else values
+        values = widened(values)
         with np.errstate(all="ignore"):
             wide = values.astype(np.float64)
             mean = wide.mean(axis=0)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import is_bfloat16
 from diskreplay.storage.layout import Array
 from diskreplay.storage.native import kernel
 
@@ -24,12 +23,12 @@ def _as_keys(values: Array) -> Array:
 
 
 def _as_values(keys: Array, dtype: np.dtype[Any]) -> Array:
+    """The reverse of `_as_keys`, as float64."""
     bits = keys.astype(f"u{dtype.itemsize}")
     sign = bits.dtype.type(1 << (8 * dtype.itemsize - 1))
     if dtype.kind not in "bu":
         bits = bits ^ sign if dtype.kind == "i" else np.where(bits & sign, bits ^ sign, ~bits)
-    values = bits.view(dtype)
-    return (values.astype(np.float32) if is_bfloat16(dtype) else values).astype(np.float64)
+    return bits.view(dtype).astype(np.float64)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""`Snapshot`: a store's rows at one moment. Copies, exports and figures all read through it."""
+"""`Snapshot`: a store's rows at one moment. Copies, exports and statistics read through it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from diskreplay.marks import Marks
 from diskreplay.progress import progress_bar
 from diskreplay.reading.batch import Batch
 from diskreplay.storage.entries import REVISIONS
-from diskreplay.storage.layout import FIRST, HEADER_NAME, Array
+from diskreplay.storage.layout import Array
 from diskreplay.storage.table import Version
 from diskreplay.storage.verify import raise_faults, verify_rows
 from diskreplay.store import Store
@@ -32,11 +32,6 @@ class Run(NamedTuple):
     ids: Array
     records: Array
     heap: Array
-
-    def previous(self) -> Array:
-        """The id of the row before each in its episode, or -1."""
-        back, flags = (self.records[HEADER_NAME][name] for name in ("back", "flags"))
-        return np.where((flags & FIRST == 0) & (back > 0), self.ids - back, -1)
 
 
 class Snapshot:
@@ -77,7 +72,7 @@ class Snapshot:
 
     @cached_property
     def ids(self) -> Array | range:
-        """Those of all the rows, by position."""
+        """The ids of all the rows, oldest first."""
         if self.rows == self.end - self.first:
             return range(self.first, self.end)
         starts = range(self.first, self.end, _RUN_ROWS)
@@ -85,6 +80,7 @@ class Snapshot:
         return np.concatenate([run[self.has(run)] for run in runs])
 
     def at(self, positions: Array) -> Array:
+        """The ids at these positions."""
         return self.first + positions if isinstance(self.ids, range) else self.ids[positions]
 
     def is_revised(self, name: str) -> bool:
@@ -105,6 +101,11 @@ class Snapshot:
     def episode_of(self, ids: Array) -> Array:
         """The id of each row's episode, or -1."""
         return self.index.columns(self.table, ids)["episode"]
+
+    def episode_ids(self, id: int) -> Array:
+        """The ids of all the rows in this row's episode."""
+        _, step, remaining, _ = self.index.locate(self.table, np.array([id]))[:, 0]
+        return self.shift(np.array(id), np.arange(-step, remaining + 1))
 
     def verify(self, ids: Array) -> None:
         """Raise `CorruptStoreError` if any of these rows is damaged."""

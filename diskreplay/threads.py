@@ -22,10 +22,14 @@ _pools: dict[int, ThreadPoolExecutor] = {}
 
 
 def set_num_threads(n: int | None) -> None:
-    """Read each batch with `n` threads at most, the caller's included. Results do not change.
+    """Limit the threads that read one large batch. The batches themselves do not change.
 
-    `None` is the default: this process's share of the cores, up to 8. A `DataLoader`'s worker
-    uses one thread, unless it makes this call itself.
+    Args:
+        n: The most threads, the caller's included. `None` is the default: this process's share
+            of the cores, up to 8. A `DataLoader`'s worker uses one, unless it makes this call.
+
+    Raises:
+        ValueError: `n` is not a whole number from 1.
     """
     global _limit
     is_whole = isinstance(n, numbers.Integral) and not isinstance(n, bool)

@@ -76,7 +76,7 @@ class View:
 
     def __getitems__(self, positions: Sequence[int]) -> Sequence[dict[str, Any]]:
         """`[view[i] for i in positions]` in one read, for torch's and PyG's own loaders."""
-        from diskreplay.loading.stock import items_of
+        from diskreplay.loading.collating import items_of
 
         query, picks = self.query, self._at(positions)
         pads = query.program and query.program.pads_items and not query.transform
@@ -149,7 +149,6 @@ class View:
 
         return Loader(
             self,
-            self.query,
             batch_size,
             steps=steps,
             shuffle=shuffle,

@@ -19,7 +19,7 @@ from diskreplay.cli.terminal import (
     say,
 )
 from diskreplay.fields.tree import is_under
-from diskreplay.inspection.locating import snapshot_of
+from diskreplay.inspection.opening import snapshot_of
 from diskreplay.inspection.wording import (
     QUANTILES,
     compression,

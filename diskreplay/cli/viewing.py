@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from diskreplay.cli.terminal import EXISTING, needing, say
-from diskreplay.inspection.locating import store_at
+from diskreplay.inspection.opening import store_at
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""A graph as a drawing. No text from a store goes into one."""
+"""Draws a graph as SVG. No text from a store goes into the drawing."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -21,11 +21,7 @@ class Drawing(NamedTuple):
     drawn_edges: int
     groups: list[str]
     """The node types, or the two sides, in the order of `COLOURS`."""
-    svg: str
-
-    @property
-    def url(self) -> str:
-        return data_url("svg+xml", self.svg.encode())
+    url: str
 
 
 def draw_graph(graph: graphs.RawGraph) -> Drawing:
@@ -39,8 +35,8 @@ def draw_graph(graph: graphs.RawGraph) -> Drawing:
     kinds = np.repeat(np.arange(len(kept)), list(kept.values())).astype(np.int64)
     places = _places(graph, kinds, pairs)
     kinds = _labels(graph, len(kinds)) if len(kept) == 1 else kinds
-    svg = _svg(places, kinds, pairs)
-    return Drawing(*graphs.sizes(graph), len(kinds), len(pairs), list(groups), svg)
+    url = data_url("svg+xml", _svg(places, kinds, pairs).encode())
+    return Drawing(*graphs.sizes(graph), len(kinds), len(pairs), list(groups), url)
 
 
 def _svg(places: Array, kinds: Array, pairs: Array) -> str:

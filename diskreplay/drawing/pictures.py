@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from diskreplay.drawing.scales import drawable, evenly, span
-from diskreplay.inspection.images import is_depth, newest_frames
+from diskreplay.inspection.images import MASK_LABELS, is_depth, newest_frames
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
-_SAMPLED_FRAMES, _FEW_LABELS = 8, 32
+_SAMPLED_FRAMES = 8
 _NEAR_TO_FAR = np.array([(255, 236, 140), (240, 130, 50), (170, 50, 120), (40, 40, 130)])
 _DEPTH_COLOURS = np.stack(
     [np.interp(np.linspace(0, 3, 256), range(4), channel) for channel in _NEAR_TO_FAR.T], axis=1
@@ -32,7 +32,7 @@ class Camera(NamedTuple):
             ids = snapshot.at(evenly(snapshot.rows, _SAMPLED_FRAMES))
         depth, ends = is_depth(snapshot.schema.codecs[name]), [np.zeros(0)]
         for _, values in snapshot.pieces(name, ids[evenly(len(ids), _SAMPLED_FRAMES)]):
-            if not depth and values.dtype == np.uint8 and values.max() >= _FEW_LABELS:
+            if not depth and values.dtype == np.uint8 and values.max() >= MASK_LABELS:
                 return cls(False, None)
             numbers = drawable(newest_frames(values))
             ends.append(np.array(span(numbers[numbers != 0] if depth else numbers)))
@@ -42,7 +42,7 @@ class Camera(NamedTuple):
         """In RGB, at most `side` pixels wide and high. A depth of zero or NaN is black."""
         pixels = _channels(newest_frames(value[None])[0])
         is_photo = pixels.dtype == np.uint8 and not (
-            self.is_depth or 0 < pixels.max() < _FEW_LABELS
+            self.is_depth or 0 < pixels.max() < MASK_LABELS
         )
         if self.limits and not is_photo:
             (low, high), numbers = self.limits, drawable(pixels)

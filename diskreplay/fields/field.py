@@ -33,6 +33,11 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return bool(dtype.type.__name__ == "bfloat16")
 
 
+def widened(values: Any) -> Any:
+    """NumPy values with bfloat16, which few libraries know, made float32."""
+    return values.astype(np.float32) if is_bfloat16(values.dtype) else values
+
+
 @dataclass(frozen=True)
 class Field:
     """The form of a field. What is left as `None` is inferred from the first row.

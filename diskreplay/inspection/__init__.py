@@ -1,27 +1,23 @@
-"""What is in a store, and what is wrong with it: the figures of the `diskreplay` command.
-
-All but `salvage` take a store's folder, an open buffer, or a dataset that `import_dataset` reads.
-With `progress=True` they draw a bar, if stderr is a terminal.
-"""
+"""What is in a store, and what is wrong with it: the `diskreplay` command's answers as data."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diskreplay.inspection.faults import check
-    from diskreplay.inspection.figures import episodes, stats
+    from diskreplay.inspection.checks.faults import check
     from diskreplay.inspection.overview import info
-    from diskreplay.inspection.salvaging import salvage
+    from diskreplay.inspection.salvaging.rows import salvage
+    from diskreplay.inspection.statistics import episodes, stats
 
 __all__ = ["check", "episodes", "info", "salvage", "stats"]
 
 # Imported on first use, so that `info` does not wait for Numba.
 _HOMES = {
-    "check": "faults",
-    "episodes": "figures",
+    "check": "checks.faults",
+    "episodes": "statistics",
     "info": "overview",
-    "salvage": "salvaging",
-    "stats": "figures",
+    "salvage": "salvaging.rows",
+    "stats": "statistics",
 }
 
 

@@ -1,4 +1,4 @@
-"""Graphs in their raw form, which needs no torch: a dict of stores, as the graph codec gives it."""
+"""Looks into a graph without torch, in the raw form that a snapshot reads: a dict of PyG stores."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -7,6 +7,8 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import Array
 
+MASK_LABELS = 32
+"""An image whose bytes are all below this is taken for a mask or a map of labels, not a photo."""
 _LEAST_SIDE, _MOST_CHANNELS = 16, 15
 
 

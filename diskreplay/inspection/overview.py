@@ -12,7 +12,7 @@ from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.schema import Schema
-from diskreplay.inspection.locating import Inspected, path_of, store_at
+from diskreplay.inspection.opening import Inspected, path_of, store_at
 from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.entries import log_path
 from diskreplay.storage.layout import Array, Layout
@@ -27,7 +27,11 @@ _SAMPLED_ROWS = 100
 
 
 def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
-    """A summary that takes a moment, whatever the store's size.
+    """A summary of a store. It reads only a few rows, so it is quick at any size.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        progress: Whether to draw a bar, if stderr is a terminal.
 
     Returns:
         `path`, `rows`, `dropped_rows`, `first_id`, `capacity`, `episodes` and `attrs`;
@@ -36,6 +40,9 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
         sizes vary); `writer`, whether one is alive; `checkpoints`, with each one's `name`, `rows`
         and the `bytes` that it keeps beyond the current rows; and `checkpoint_bytes`, which
         deleting all would free.
+
+    Raises:
+        CorruptStoreError: One of the store's files is damaged or missing.
     """
     with store_at(source, progress, compact=True) as folder:
         return describe(folder, path_of(source))
@@ -54,10 +61,9 @@ def describe(folder: Path, named: Path) -> dict[str, Any]:
 
         snapshot = Snapshot(Store(reader, None, "numpy"), version)
         schema, rows, episodes = snapshot.schema, snapshot.rows, snapshot.count_episodes()
-    fields = _fields(schema, version, rows)
-    sizes = _file_sizes(folder)
+    fields, sizes = _fields(schema, version, rows), _file_sizes(folder)
     held = {pin.name: _held_by(pin, table, sizes) for pin in table.state.checkpoints}
-    if named != folder:
+    if named != folder:  # It is the temporary store that is compressed, not the dataset.
         for field in fields.values():
             field["compress"] = False
     return {

@@ -1,4 +1,4 @@
-"""Chosen rows, and their values as short text. A choice of nothing raises `LookupError`."""
+"""For `diskreplay show`: chooses rows, or raises `LookupError`, and abridges their values."""
 
 import json
 from bisect import bisect_left
@@ -10,7 +10,6 @@ import numpy as np
 
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
-from diskreplay.inspection.figures import rows_of_episode
 from diskreplay.inspection.wording import counted, form, number, plain, visible
 from diskreplay.moments import Moments
 from diskreplay.snapshot import Snapshot
@@ -62,7 +61,7 @@ def by_episode(snapshot: Snapshot, id: int) -> Choice:
     """The rows of the episode that has the row `id`."""
     if not (0 <= id < snapshot.end and snapshot.has(np.array([id]))[0]):
         raise _absent(snapshot)
-    return [rows_of_episode(snapshot, id)]
+    return [snapshot.episode_ids(id)]
 
 
 def read(

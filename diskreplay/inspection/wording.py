@@ -1,4 +1,4 @@
-"""Figures and names as they are shown: in a terminal, on a page or as JSON."""
+"""Formats numbers, names and values for a terminal, a page or JSON."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.field import widened
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 _SHOWN_IDS = 30
@@ -21,9 +21,9 @@ def visible(text: object, limit: int | None = None) -> str:
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON. What that has no number for is a string, such as `"nan"` or `"(1+2j)"`."""
+    """As strict JSON. A number that JSON lacks becomes a string, such as `"nan"` or `"(1+2j)"`."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.astype(np.float32) if is_bfloat16(value.dtype) else value
+        value = widened(value)
         kind = value.dtype.kind
         fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
         return value.tolist() if fits else plain(value.tolist())

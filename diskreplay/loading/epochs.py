@@ -10,8 +10,8 @@ from diskreplay.loading.order import Order
 
 
 @dataclass
-class Progress:
-    """How far a pass has come."""
+class Pass:
+    """One run through a loader, and how far it has come."""
 
     epoch: int
     batches: int = 0
@@ -19,7 +19,7 @@ class Progress:
     begun: bool = False
     """Whether its iterator has been asked for a batch."""
     withdrawn: bool = False
-    """Whether that iterator must start the next pass in place of this one."""
+    """Whether the epoch changed before that, so the iterator must start the next pass instead."""
 
 
 def refuse_rebuilding() -> NoReturn:
@@ -38,8 +38,8 @@ class Epochs(DistributedSampler[int]):
 
     def __init__(self, view: Sized) -> None:
         self._view = view
-        self.running: Progress | None = None
-        self.next = Progress(0)
+        self.running: Pass | None = None
+        self.next = Pass(0)
         self.lead = 0
         """How many epochs the loader is ahead of its trainer, having been used before."""
 
@@ -53,7 +53,7 @@ class Epochs(DistributedSampler[int]):
         """As `Loader.set_epoch`."""
         self.running = None
         if epoch != self.next.epoch:
-            self.next = Progress(epoch)
+            self.next = Pass(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Follow a trainer's count of epochs, but never back to an order that has been used.

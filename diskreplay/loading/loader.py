@@ -11,14 +11,12 @@ from torch.utils.data import DataLoader, default_collate
 from diskreplay.fields.arguments import MAX_BATCH, check_count, check_exponent, check_seed
 from diskreplay.generator import Generator
 from diskreplay.loading import ranks
-from diskreplay.loading.epochs import Epochs, Progress, refuse_rebuilding
+from diskreplay.loading.devices import Fetch, Transfer
+from diskreplay.loading.epochs import Epochs, Pass, refuse_rebuilding
+from diskreplay.loading.jobs import Job, Runner, generators, read_by_workers
 from diskreplay.loading.order import Order
 from diskreplay.loading.pacing import Pace
-from diskreplay.loading.passes import Job, Runner, generators
-from diskreplay.loading.transfer import Fetch, Transfer
-from diskreplay.loading.workers import working
 from diskreplay.reading.batch import Batch
-from diskreplay.sampling.query import Query
 
 _MAX_STEPS = 1 << 62
 _MAX_WORKERS = 1 << 10
@@ -26,16 +24,20 @@ _AHEAD = 2
 
 
 class Loader(DataLoader[Batch]):
-    """A `DataLoader` of a view's batches. Its arguments are those of `View.loader`.
+    """A `DataLoader` of a view's batches. Make one with `View.loader`, which lists the arguments.
 
-    Each `iter` starts a pass, with the next epoch's order. Under `torch.distributed`, all ranks
-    must start a pass over every item together, since they agree on its items then.
+    Each loop over it is a *pass*: every item once, in a new order, or `steps` sampled batches.
+    Under `torch.distributed` it splits a pass over the ranks by itself. All ranks must start a
+    pass over every item together, since they agree on its items then.
+
+    Raises:
+        ValueError: An argument is out of range, or the view is prioritized and the loader has no
+            `steps` or has workers.
     """
 
     def __init__(
         self,
         view: Any,
-        query: Query,
         batch_size: int,
         *,
         steps: int | None = None,
@@ -46,6 +48,7 @@ class Loader(DataLoader[Batch]):
         seed: int | None = None,
         samples_per_insert: float | None = None,
     ) -> None:
+        query = view.query
         self._query, self._shuffle = query, bool(shuffle)
         self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
@@ -106,36 +109,39 @@ class Loader(DataLoader[Batch]):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return self._deliver(self._start())
 
-    def _start(self) -> Progress:
+    def _start(self) -> Pass:
         self._check_priorities()
-        progress = self._epochs.next
-        if self._steps is None and progress.order is None:
-            agreed = ranks.agree(self._seed, progress.epoch, Order.of(self._query))
-            self._seed, progress.epoch, progress.order = agreed
-        self._epochs.running, self._epochs.next = progress, Progress(progress.epoch + 1)
-        return progress
+        current = self._epochs.next
+        if self._steps is None and current.order is None:
+            agreed = ranks.agree(self._seed, current.epoch, Order.of(self._query))
+            self._seed, current.epoch, current.order = agreed
+        self._epochs.running, self._epochs.next = current, Pass(current.epoch + 1)
+        return current
 
     def set_epoch(self, epoch: int) -> None:
-        """Give the next pass this epoch's order. A loaded state of that epoch still resumes."""
+        """Give the next pass the order of this epoch. Without this call, epochs count up from 0.
+
+        If a state that was saved during that epoch has been loaded, the pass still resumes it.
+        """
         self._epochs.choose(check_count(epoch, "epoch", 0, _MAX_STEPS))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain data. It is the same on every rank."""
-        progress = self._epochs.running or self._epochs.next
-        order = progress.order
+        current = self._epochs.running or self._epochs.next
+        order = current.order
         return {
             "settings": self._settings(),
             "seed": self._seed,
             "beta": self._runner.beta,
-            "epoch": progress.epoch,
-            "batches": progress.batches,
+            "epoch": current.epoch,
+            "batches": current.batches,
             "lead": self._epochs.lead,
             "delivered": self._pace.delivered if self._pace else 0,
             "items": order and [order.stores, order.count, order.starts, order.shifts],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a `state_dict`.
+        """Have the next pass go on from `state`, which `state_dict` returned.
 
         Raises:
             ValueError: It was saved during a pass, with other arguments, another number of
@@ -153,7 +159,7 @@ class Loader(DataLoader[Batch]):
             raise ValueError("this state_dict was saved during a pass over another store")
         self._seed, self._runner.beta = state["seed"], state["beta"]
         self._epochs.running, self._epochs.lead = None, state.get("lead", 0)
-        self._epochs.next = Progress(state["epoch"], state["batches"], order)
+        self._epochs.next = Pass(state["epoch"], state["batches"], order)
         if self._pace:
             self._pace.delivered = state.get("delivered", 0)
 
@@ -170,41 +176,41 @@ class Loader(DataLoader[Batch]):
     def _share(self, count: int) -> ranks.Share:
         return ranks.Share(count, self._size, self.drop_last, *ranks.place())
 
-    def _jobs(self, progress: Progress) -> Iterator[Job]:
-        order, start = progress.order, progress.batches
-        first = Generator(progress.epoch, 1 + ranks.place()[0], self._seed)
+    def _jobs(self, current: Pass) -> Iterator[Job]:
+        order, start = current.order, current.batches
+        first = Generator(current.epoch, 1 + ranks.place()[0], self._seed)
         if order is None:
             assert self._steps is not None
             return ((None, generator) for generator in generators(first, start, self._steps))
-        key = Generator(progress.epoch, 0, self._seed).state if self._shuffle else None
+        key = Generator(current.epoch, 0, self._seed).state if self._shuffle else None
         share = self._share(order.count)
         numbered = enumerate(generators(first, start, share.batches), start)
         return ((order.ids(share.turns(index), key), generator) for index, generator in numbered)
 
-    def _deliver(self, progress: Progress) -> Iterator[Batch]:
-        if progress.withdrawn:
-            progress = self._start()
-        progress.begun = True
+    def _deliver(self, current: Pass) -> Iterator[Batch]:
+        if current.withdrawn:
+            current = self._start()
+        current.begun = True
         # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
-        keeps_empty = progress.order is None or ranks.place()[1] > 1
+        keeps_empty = current.order is None or ranks.place()[1] > 1
         transform, pace = self._query.transform, self._pace
-        if pace and progress.batches < (self._steps or 0):
+        if pace and current.batches < (self._steps or 0):
             pace.wait(self._size, self.timeout, to_draw=True)  # Before anything is read ahead.
         with ExitStack() as stack:
-            for batch in self._batches(stack, self._jobs(progress)):
+            for batch in self._batches(stack, self._jobs(current)):
                 if pace:
                     pace.wait(len(batch.ids), self.timeout)
                     pace.delivered += len(batch.ids)
-                progress.batches += 1
+                current.batches += 1
                 if keeps_empty or len(batch.ids):
                     yield transform(batch) if transform else batch
-        if self._epochs.running is progress:
+        if self._epochs.running is current:
             self._epochs.running = None
 
     def _batches(self, stack: ExitStack, jobs: Iterator[Job]) -> Iterator[Batch]:
         runner = self._runner
         if self.num_workers:
-            batches = stack.enter_context(working(self, runner, jobs))
+            batches = stack.enter_context(read_by_workers(self, runner, jobs))
             if self._transfer is None:
                 return batches
             return self._sent(stack, lambda allocate: next(batches, None))

@@ -61,7 +61,7 @@ class Order:
         return np.array(self.starts[1:], np.int64), np.array(self.shifts, np.int64)
 
     def ids(self, turns: Array, key: int | None) -> Array:
-        """The ids that come at these turns, in the order that `key` picks, or oldest first."""
+        """The ids at these places in the pass, shuffled by `key`, or else oldest first."""
         if key is not None:
             _permute(turns, self.count, max(_MIN_SIDE, math.isqrt(self.count) + 1), key)
         ends, shifts = self._runs

@@ -12,7 +12,7 @@ from diskreplay.storage.layout import Array
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of `count` turns: every `ranks`-th, in as many batches as any other's."""
+    """One rank's part of a pass over `count` items: every `ranks`-th of them."""
 
     count: int
     batch_size: int
@@ -27,7 +27,7 @@ class Share:
         return self.count // step if self.drop_last else -(-self.count // step)
 
     def turns(self, index: int) -> Array:
-        """The turns of one batch."""
+        """The places in the pass that this rank's batch number `index` takes."""
         rank, ranks, size, batches = self.rank, self.ranks, self.batch_size, self.batches
         own = len(range(rank, self.count, ranks))
         if own < batches:  # Too few to go round, so the last is one that another rank has too.
@@ -46,7 +46,7 @@ def place() -> tuple[int, int]:
 
 
 def agree(seed: int, epoch: int, order: Order) -> tuple[int, int, Order]:
-    """Rank 0's, since each rank looked at a live store at a moment of its own."""
+    """Rank 0's three values, since each rank looked at a live store at a moment of its own."""
     _, ranks = place()
     if ranks == 1:
         return seed, epoch, order

@@ -26,6 +26,10 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
         info: Whether to store the infos too, as JSON.
         state: Whether to store `env.state()` too, as `state` and `next_state`.
         stream: The first stream. `None`: the lowest that no other wrapper of this buffer has.
+
+    Raises:
+        TypeError: `env` is not a parallel env.
+        SchemaError: The buffer holds other agents, or fields that do not fit the env's spaces.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """A buffer sharded over Ray actors, and a store as a Ray Data source."""
 
 from diskreplay.ray.buffer import ShardedBuffer
+from diskreplay.ray.connecting import connect
 from diskreplay.ray.data import read_store
-from diskreplay.ray.instance import connect
 
 __all__ = ["ShardedBuffer", "connect", "read_store"]

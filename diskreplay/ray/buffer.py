@@ -4,15 +4,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
-from diskreplay.fields.arguments import (
-    check_count,
-    check_output,
-    check_seed,
-)
+from diskreplay.fields.arguments import check_count, check_output, check_seed
 from diskreplay.fields.field import Field
 from diskreplay.kinds import ViewKinds
 from diskreplay.ray.cluster import Shards
-from diskreplay.ray.instance import ensure_connected
+from diskreplay.ray.connecting import ensure_connected
 from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
 from diskreplay.reading.offsets import Offsets
@@ -76,7 +72,10 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         self.close()
 
     def writer(self, shard: int) -> ShardWriter:
-        """What adds rows to a shard. Processes that share one need streams of their own."""
+        """A writer for the shard with this index, which can be passed to any task or actor.
+
+        Processes that write to the same shard each need a `stream` of their own.
+        """
         return ShardWriter(self._shards, check_count(shard, "shard", 0, self._shards.count - 1))
 
     def commit(self) -> None:

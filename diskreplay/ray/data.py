@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.ray.instance import ensure_connected
+from diskreplay.ray.connecting import ensure_connected
 from diskreplay.reading.offsets import Keys, steps
 
 if TYPE_CHECKING:
@@ -22,6 +22,9 @@ def read_store(path: str | os.PathLike[str], *, keys: Keys = None, **options: An
         path: The store's folder, which the nodes that read must see.
         keys: The fields to read. `None`: all.
         **options: For `ray.data.read_datasource`, such as `override_num_blocks`.
+
+    Returns:
+        A `ray.data.Dataset`, with a row for each of the store's.
 
     Raises:
         SchemaError: A field holds graphs or complex numbers, which Arrow cannot.

@@ -11,12 +11,11 @@ from ray.data.block import Block, BlockAccessor, BlockMetadata
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec
-from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.field import widened
 from diskreplay.fields.text import to_json
 from diskreplay.reading.items import ItemSchema
 from diskreplay.reading.offsets import Offsets
 from diskreplay.snapshot import Snapshot, size_of
-from diskreplay.storage.layout import Array
 from diskreplay.store import Store
 
 _ADDED = ("_id", "_stream")
@@ -33,10 +32,8 @@ class StoreSource(ray.data.Datasource):
         names = list(ItemSchema(schema, offsets).outputs) if schema.fixed else []
         self._columns = partial(_columns, store, names, table.state.branch)
         for name in names:
-            if (
-                str(schema.codecs[name].field.dtype).startswith(("graph", "complex"))
-                or name in _ADDED
-            ):
+            dtype = str(schema.codecs[name].field.dtype)
+            if dtype.startswith(("graph", "complex")) or name in _ADDED:
                 raise SchemaError(
                     f"field {name!r} cannot be a column, which holds no graphs or complex numbers "
                     f"and is none of {_ADDED}; leave it out with keys="
@@ -85,9 +82,5 @@ def _column(codec: Codec, values: Any) -> Any:
     if codec.kind == "json":
         return [to_json(value, codec.name) for value in values]
     if codec.kind == "ragged":
-        return [_widened(value) for value in values]
-    return values if codec.kind == "str" else _widened(values)
-
-
-def _widened(array: Array) -> Array:
-    return array.astype(np.float32) if is_bfloat16(array.dtype) else array
+        return [widened(value) for value in values]
+    return values if codec.kind == "str" else widened(values)

@@ -1,35 +1,37 @@
-"""Draws batches across shards."""
+"""The views of a sharded buffer: each draws items from the shards, and joins them in a batch."""
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partialmethod
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from diskreplay.errors import NotEnoughDataError, UnsupportedError
-from diskreplay.fields.arguments import (
-    MAX_BATCH,
-    as_integers,
-    check_count,
-    check_exponent,
-)
+from diskreplay.errors import NotEnoughDataError, SchemaError, UnsupportedError
+from diskreplay.fields.arguments import MAX_BATCH, as_integers, check_count, check_exponent
 from diskreplay.fields.numbers import as_array
+from diskreplay.fields.schema import Schema
+from diskreplay.fields.tree import flatten
 from diskreplay.generator import Generator
 from diskreplay.ray.cluster import Shards, results
-from diskreplay.ray.merging import Merger
-from diskreplay.reading.batch import Batch
+from diskreplay.reading.batch import Batch, interleave
+from diskreplay.reading.items import ItemSchema
 from diskreplay.reading.offsets import Offsets
+from diskreplay.reading.program import Program
 from diskreplay.sampling.samplers import NO_ITEMS, check_total, importance_weights
 from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.view import View
 
 _MAX_PREFETCH = 64
+_PADDING = {"str": "", "json": None}
 
 
 def refusals(*names: str) -> list[Callable[..., NoReturn]]:
+    """Methods with these names, which say that a sharded buffer does not have them."""
+
     def refuse(self: object, name: str, /, *arguments: Any, **options: Any) -> NoReturn:
         raise UnsupportedError(
             f"a sharded buffer has no {name}(); each shard is an ordinary store, so open it with "
@@ -68,10 +70,10 @@ class ShardedView:
     ) -> None:
         self._alpha = alpha
         self._shards, self._offsets, self._seeds, self._output = shards, offsets, seeds, output
-        self._merger: Merger | None = None
+        self._joiner: _Joiner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_merger": None}
+        return vars(self) | {"_joiner": None}
 
     def __repr__(self) -> str:
         shards = f"{self._shards.count} shards of {str(self._shards.path)!r}"
@@ -100,7 +102,7 @@ class ShardedView:
         return self._sampler(batch_size, None)(self._seeds.take())
 
     def batches(self, batch_size: int, *, steps: int, prefetch: int = 2) -> Iterator[Batch]:
-        """`steps` samples, of which `prefetch` are drawn while the caller works."""
+        """Yield `steps` samples. The next `prefetch` are drawn while the caller works."""
         return self._prefetched(self._sampler(batch_size, None), steps, prefetch)
 
     def _prefetched(
@@ -139,7 +141,7 @@ class ShardedView:
 
     def _draw(self, generator: Generator, count: int) -> tuple[Batch, Array] | None:
         """A batch, and the chance of each item. `None` if a shard ran out after it was asked."""
-        shares, merger = self._shares()
+        shares, joiner = self._shares()
         sources = generator.sources(shares, count)
         places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
         parts = results(
@@ -153,19 +155,19 @@ class ShardedView:
         chances = shares[sources]
         for own, (_, within) in zip(places.values(), parts, strict=True):
             chances[own] *= within
-        return merger.merge([batch for batch, _ in parts], list(places.values())), chances
+        return joiner.join([batch for batch, _ in parts], list(places.values())), chances
 
-    def _shares(self) -> tuple[Array, Merger]:
-        """Each shard's share of the draws, and a merger for their schemas as they are now."""
+    def _shares(self) -> tuple[Array, "_Joiner"]:
+        """Each shard's share of the draws, and a joiner for their schemas as they are now."""
         answers = self._shards.call_each("total", self._offsets, self._alpha)
         totals = np.array([total for total, _ in answers], np.float64)
         if self._alpha is None and not totals.any():
             raise NotEnoughDataError(NO_ITEMS)
         check_total(totals.sum())
-        merger, schemas = self._merger, [schema for _, schema in answers]
-        if merger is None or merger.schemas != schemas:
-            merger = self._merger = Merger(self._shards.path, self._offsets, schemas)
-        return totals / totals.sum(), merger
+        joiner, schemas = self._joiner, [schema for _, schema in answers]
+        if joiner is None or joiner.schemas != schemas:
+            joiner = self._joiner = _Joiner(self._shards.path, self._offsets, schemas)
+        return totals / totals.sum(), joiner
 
 
 class PrioritizedShardedView(ShardedView):
@@ -178,7 +180,7 @@ class PrioritizedShardedView(ShardedView):
     def batches(
         self, batch_size: int, beta: float = 0.4, *, steps: int, prefetch: int = 2
     ) -> Iterator[Batch]:
-        """`steps` samples, each by the priorities of up to `prefetch` steps before."""
+        """Yield `steps` samples. Each is drawn early, and may miss the last `prefetch` updates."""
         sample = self._sampler(batch_size, check_exponent(beta, "beta"))
         return self._prefetched(sample, steps, prefetch)
 
@@ -191,3 +193,32 @@ class PrioritizedShardedView(ShardedView):
         # Every shard gets them all, so that a bad one is refused by every shard alike.
         given = as_integers(ids, "ids"), as_array(priorities, "priorities")
         self._shards.call_each("update", self._offsets, self._alpha, *given)
+
+
+class _Joiner:
+    """Makes one batch of the shards' parts, having checked that they agree on the fields."""
+
+    def __init__(self, path: Path, offsets: Offsets, schemas: list[dict[str, Any]]) -> None:
+        self.schemas = schemas
+        parsed = [Schema.parse(schema, path) for schema in schemas]
+        items = [ItemSchema(schema, offsets) if schema.fixed else None for schema in parsed]
+        try:
+            Program(items)
+        except SchemaError as error:
+            raise SchemaError(f"the shards of {path} disagree; {error}") from None
+        outputs = next(item.outputs for item in items if item)
+        self._padding = {
+            name: _PADDING[output.codec.kind]
+            for name, output in outputs.items()
+            if output.steps.to_last and output.codec.kind in _PADDING
+        }
+
+    def join(self, parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
+        """A batch with the items of each part at its places."""
+        batch = interleave(parts, places)
+        fields = flatten(batch)
+        for name, padding in self._padding.items():
+            longest = max(map(len, fields[name]))
+            for steps in fields[name]:
+                steps += [padding] * (longest - len(steps))
+        return batch

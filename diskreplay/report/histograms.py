@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
-from diskreplay.inspection.numbers import numbers_in
+from diskreplay.inspection.values import numbers_in, shown_fields
 from diskreplay.report import plots
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
@@ -24,25 +25,19 @@ class Histogram(NamedTuple):
     """How many were read for it."""
 
 
-def leading_fields(snapshot: Snapshot) -> list[str]:
-    """The fields worth a plot, those with a role first. A `next_X` would only repeat its `X`."""
-    schema = snapshot.schema
-    skipped = {*schema.successors.values(), *schema.endings.codecs}
-    ordered = [name for role in ("reward", "action", "obs") for name in schema.roles[role]]
-    return [
-        name
-        for name in dict.fromkeys([*ordered, *schema.codecs])
-        if name not in skipped and schema.codecs[name].kind not in ("str", "json")
-    ]
+def plotted_fields(snapshot: Snapshot) -> list[Codec]:
+    codecs = snapshot.schema.codecs
+    names = shown_fields(snapshot.schema, ("reward", "action", "obs"))
+    return [codecs[name] for name in names if codecs[name].kind not in ("str", "json")]
 
 
 def field_histograms(snapshot: Snapshot) -> list[Histogram]:
-    every = (found for name in leading_fields(snapshot) for found in _histograms(snapshot, name))
+    every = (found for codec in plotted_fields(snapshot) for found in _histograms(snapshot, codec))
     return list(islice(every, _MOST))
 
 
-def _histograms(snapshot: Snapshot, name: str) -> Iterator[Histogram]:
-    codec, rng = snapshot.schema.codecs[name], np.random.default_rng(0)
+def _histograms(snapshot: Snapshot, codec: Codec) -> Iterator[Histogram]:
+    name, rng = codec.name, np.random.default_rng(0)
     count = min(snapshot.rows, _GRAPHS if codec.kind == "graph" else _ROWS)
     ids = snapshot.at(rng.choice(snapshot.rows, count, replace=False))
     parts: dict[str, list[Array]] = defaultdict(list)

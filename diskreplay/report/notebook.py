@@ -7,10 +7,10 @@ from html import escape
 import numpy as np
 
 from diskreplay.episodes.index import COLUMNS
-from diskreplay.inspection.locating import Inspected, snapshot_of
+from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.rows import by_episode
+from diskreplay.report.episodes import episode_at, side_by_side
 from diskreplay.report.page import render
-from diskreplay.report.showcase import episode_at, side_by_side
 
 _COLUMNS = 3
 _HEADER_PIXELS, _CONTROL_PIXELS, _FILM_PIXELS, _STRIP_PIXELS = 90, 45, 280, 175
@@ -18,7 +18,12 @@ _HEADER_PIXELS, _CONTROL_PIXELS, _FILM_PIXELS, _STRIP_PIXELS = 90, 45, 280, 175
 
 @dataclass(frozen=True)
 class Player:
-    """A notebook shows it. `html` is a whole page, which needs no network."""
+    """What `play` returns. A notebook shows it when it ends a cell.
+
+    Attributes:
+        html: A whole page, which needs no network.
+        height: That of the page in the notebook, in pixels.
+    """
 
     html: str = field(repr=False)
     height: int
@@ -32,11 +37,14 @@ class Player:
 
 
 def play(source: Inspected, id: int) -> Player:
-    """The episode that has the row `id`, with its cameras in step and its signals plotted.
+    """Show one episode in a notebook, with its cameras playing together and its signals plotted.
 
     Args:
         source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
-        id: That of any row in the episode.
+        id: The id of any row in the episode.
+
+    Returns:
+        An object that a notebook shows. Its `html` is a whole page, to save or to embed.
 
     Raises:
         LookupError: There is no such row.
@@ -49,5 +57,5 @@ def play(source: Inspected, id: int) -> Player:
     labels = {name: value for name, value in episode.items() if name not in COLUMNS}
     films, strips = (-(-len(shown[part]) // _COLUMNS) for part in ("films", "strips"))
     height = _HEADER_PIXELS + _CONTROL_PIXELS * bool(films) + _FILM_PIXELS * films
-    page = render("episode.html", showcase=shown, episode=episode, labels=labels)
+    page = render("episode.html", shown=shown, episode=episode, labels=labels)
     return Player(page, height + _STRIP_PIXELS * strips)

@@ -19,13 +19,13 @@ import numpy as np
 from diskreplay.drawing.graphs import Drawing, draw_graph
 from diskreplay.drawing.scales import COLOURS, evenly
 from diskreplay.inspection import wording
-from diskreplay.inspection.faults import find_faults
-from diskreplay.inspection.figures import Episodes, measure, only
-from diskreplay.inspection.locating import Inspected, path_of, snapshot_of, store_at
+from diskreplay.inspection.checks.faults import find_faults
+from diskreplay.inspection.opening import Inspected, path_of, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
+from diskreplay.inspection.statistics import Episodes, measure, only
 from diskreplay.report import plots
-from diskreplay.report.histograms import field_histograms, leading_fields
-from diskreplay.report.showcase import showcase
+from diskreplay.report.episodes import best_median_worst, side_by_side
+from diskreplay.report.histograms import field_histograms, plotted_fields
 from diskreplay.snapshot import Snapshot
 
 _HERE = Path(__file__).parent
@@ -37,15 +37,18 @@ _OPENING = "<!doctype html>\n<!-- diskreplay report -->"
 def write_report(
     source: Inspected, target: str | os.PathLike[str], *, progress: bool = False
 ) -> None:
-    """Write the page of `diskreplay report`. It is under 10 MB, whatever the store.
+    """Write one HTML file with a store's statistics, faults, plots and playable frames.
+
+    It is the page of `diskreplay report`: under 10 MB whatever the store, and it needs no network.
 
     Args:
         source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
         target: The HTML file. An earlier report there is replaced.
-        progress: Draw a bar, if stderr is a terminal.
+        progress: Whether to draw a bar, if stderr is a terminal.
 
     Raises:
         FileExistsError: `target` is a file, and not a report.
+        CorruptStoreError: A row does not match its checksum.
     """
     target = Path(target).expanduser()
     _refuse_other_file(target)
@@ -75,7 +78,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(only(episodes, episodes["complete"])),
         "histograms": field_histograms(snapshot),
-        "showcase": showcase(snapshot, episodes),
+        "shown": side_by_side(snapshot, best_median_worst(episodes, "return" in episodes)),
         "graphs": _graphs(snapshot),
         "repeats": list(snapshot.schema.successors.values()),
     }
@@ -115,7 +118,7 @@ def _trends(episodes: Episodes) -> list[dict[str, str]]:
 
 
 def _graphs(snapshot: Snapshot) -> dict[str, dict[int, Drawing]]:
-    names = [n for n in leading_fields(snapshot) if snapshot.schema.codecs[n].kind == "graph"]
+    names = [codec.name for codec in plotted_fields(snapshot) if codec.kind == "graph"]
     ids = snapshot.at(evenly(snapshot.rows, _GRAPHS)).tolist()
     return {
         name: {id: draw_graph(snapshot.value(name, id)) for id in ids}

@@ -2,9 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import matplotlib.rcsetup
@@ -38,29 +36,20 @@ _STYLE: Any = {
 }
 
 
-class Plot:
-    """Its `url` is set when the block of `drawing` ends."""
-
-    url: str
-
-    def __init__(self, size: tuple[float, float]) -> None:
-        (width, height), (left, right, bottom, top) = size, _MARGINS
-        self.figure = Figure(figsize=size)
-        box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
-        self.axes: Axes = self.figure.add_axes(box)
-        for axis, ticks in ((self.axes.xaxis, 1.4 * width), (self.axes.yaxis, 3 * height)):
-            axis.set_major_locator(_ticks(round(ticks)))
-            axis.set_major_formatter(FuncFormatter(lambda value, _: _label(value)))
+def _axes(size: tuple[float, float]) -> Axes:
+    (width, height), (left, right, bottom, top) = size, _MARGINS
+    box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
+    axes = Figure(figsize=size).add_axes(box)
+    for axis, ticks in ((axes.xaxis, 1.4 * width), (axes.yaxis, 3 * height)):
+        axis.set_major_locator(_ticks(round(ticks)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: _label(value)))
+    return axes
 
 
-@contextmanager
-def drawing(size: tuple[float, float]) -> Iterator[Plot]:
-    with matplotlib.rc_context(_STYLE):
-        plot, file = Plot(size), io.BytesIO()
-        yield plot
-        metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        plot.figure.savefig(file, format="svg", transparent=True, metadata=metadata)
-    plot.url = data_url("svg+xml", file.getvalue())
+def _url(axes: Axes) -> str:
+    file, metadata = io.BytesIO(), dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    cast(Figure, axes.figure).savefig(file, format="svg", transparent=True, metadata=metadata)
+    return data_url("svg+xml", file.getvalue())
 
 
 def _ticks(most: int, whole: bool = False) -> MaxNLocator:
@@ -74,6 +63,7 @@ def _label(value: float) -> str:
     return f"{value:.6g}"
 
 
+@matplotlib.rc_context(_STYLE)
 def histogram(values: Array, size: tuple[float, float]) -> str:
     """The share of the values in each bin. Whole numbers get bins of a whole width."""
     values = drawable(values)
@@ -87,56 +77,54 @@ def histogram(values: Array, size: tuple[float, float]) -> str:
     else:
         edges = np.linspace(low, high, bins + 1)
     shares = np.histogram(values, edges)[0] / max(len(values), 1)
-    with drawing(size) as plot:
-        axes, widths = plot.axes, np.diff(edges)
-        axes.bar(edges[:-1] + widths / 2, shares, 0.88 * widths)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
-        axes.xaxis.set_major_locator(_ticks(5, whole=is_whole))
-        if len(edges) < 4:
-            axes.set_xlim(edges[0] - 0.4, edges[-1] + 0.4)
-        axes.grid(axis="y")
-    return plot.url
+    axes, widths = _axes(size), np.diff(edges)
+    axes.bar(edges[:-1] + widths / 2, shares, 0.88 * widths)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.3g}%"))
+    axes.xaxis.set_major_locator(_ticks(5, whole=is_whole))
+    if len(edges) < 4:
+        axes.set_xlim(edges[0] - 0.4, edges[-1] + 0.4)
+    axes.grid(axis="y")
+    return _url(axes)
 
 
+@matplotlib.rc_context(_STYLE)
 def over_time(ids: Array, values: Array) -> str:
     """A dot for each episode, or for an even sample of them, and their moving average."""
     values = drawable(values)
     ids, values = ids[np.isfinite(values)], values[np.isfinite(values)]
-    some = evenly(len(ids), _POINTS)
-    with drawing(WIDE) as plot:
-        many = len(some) > 100
-        plot.axes.plot(ids[some], values[some], "o", ms=3 if many else 4.5, mew=0, alpha=0.55)
-        if len(ids) > 2 * _LEAST_AVERAGED:
-            width = max(_LEAST_AVERAGED, len(ids) // 50, min(len(ids) // 6, 30))
-            starts = evenly(len(ids) - width + 1, 200)
-            means = ([v[start : start + width].mean() for start in starts] for v in (ids, values))
-            plot.axes.plot(*means, color="#16233a", linewidth=1.3)
-        plot.axes.grid(axis="y")
-    return plot.url
+    axes, some = _axes(WIDE), evenly(len(ids), _POINTS)
+    axes.plot(ids[some], values[some], "o", ms=3 if len(some) > 100 else 4.5, mew=0, alpha=0.55)
+    if len(ids) > 2 * _LEAST_AVERAGED:
+        width = max(_LEAST_AVERAGED, len(ids) // 50, min(len(ids) // 6, 30))
+        starts = evenly(len(ids) - width + 1, 200)
+        means = ([v[start : start + width].mean() for start in starts] for v in (ids, values))
+        axes.plot(*means, color="#16233a", linewidth=1.3)
+    axes.grid(axis="y")
+    return _url(axes)
 
 
+@matplotlib.rc_context(_STYLE)
 def lines(steps: Array, values: Array, limits: tuple[float, float], dotted: bool = False) -> str:
     """A line for each column of `values`. Dots suit choices, which have nothing in between."""
-    low, high = limits
-    with drawing(STRIP) as plot:
-        style = "o" if dotted else "-o" if len(steps) < 10 else "-"
-        plot.axes.plot(steps, values, style, linewidth=0.9, ms=2.5, mew=0, clip_on=False)
-        if dotted:
-            plot.axes.yaxis.set_major_locator(_ticks(4, whole=True))
-        plot.axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
-        plot.axes.margins(x=0)
-        plot.axes.xaxis.set_major_locator(_ticks(6, whole=True))
-        plot.axes.grid(axis="y")
-    return plot.url
+    axes, (low, high) = _axes(STRIP), limits
+    style = "o" if dotted else "-o" if len(steps) < 10 else "-"
+    axes.plot(steps, values, style, linewidth=0.9, ms=2.5, mew=0, clip_on=False)
+    if dotted:
+        axes.yaxis.set_major_locator(_ticks(4, whole=True))
+    axes.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
+    axes.margins(x=0)
+    axes.xaxis.set_major_locator(_ticks(6, whole=True))
+    axes.grid(axis="y")
+    return _url(axes)
 
 
+@matplotlib.rc_context(_STYLE)
 def heatmap(steps: Array, values: Array) -> str:
     """A band for each column of `values`, which lie from 0 to 1."""
-    with drawing(STRIP) as plot:
-        extent = -0.5, steps[-1] + 0.5, values.shape[1] - 0.5, -0.5
-        plot.axes.imshow(
-            values.T, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
-        )
-        plot.axes.yaxis.set_major_locator(_ticks(4, whole=True))
-        plot.axes.xaxis.set_major_locator(_ticks(6, whole=True))
-    return plot.url
+    axes, extent = _axes(STRIP), (-0.5, steps[-1] + 0.5, values.shape[1] - 0.5, -0.5)
+    axes.imshow(
+        values.T, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
+    )
+    axes.yaxis.set_major_locator(_ticks(4, whole=True))
+    axes.xaxis.set_major_locator(_ticks(6, whole=True))
+    return _url(axes)

@@ -32,7 +32,7 @@ def refuse_unscaled(folder: Path) -> None:
 
 
 def warn_of_unscaled(store: ReplayBuffer, space: spaces.Space[Any]) -> None:
-    """Any other store shows it only by its values, of which some are read."""
+    """For a store that names no space: read some of its actions, and warn if one is beyond 1."""
     _, first, end = store.store.reader.latest()
     if isinstance(space, spaces.Box) and first < end:
         query = store.steps(keys="action").query

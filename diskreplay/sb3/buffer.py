@@ -1,10 +1,8 @@
 """`DiskReplayBuffer`: SB3's replay buffer interface over a store."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -23,8 +21,8 @@ from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.gym.rows import RowInPlace, fits_in_place
 from diskreplay.mirroring.mirror import Mirror
-from diskreplay.sb3 import actions, handles, runs
-from diskreplay.sb3.frames import Frames, read_arrays
+from diskreplay.sb3 import actions, handles, relocating
+from diskreplay.sb3.stacks import Frames
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
@@ -37,7 +35,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     It samples what SB3's own buffer would, with NumPy's global generator as that does. The store
     is opened at first use, so loading a model to predict does not touch it, and rows that it
-    already holds are sampled too. The keyword arguments come from `replay_buffer_kwargs`.
+    already holds are sampled too. SB3 itself passes the arguments before `path`. Give the others
+    in `replay_buffer_kwargs`.
 
     Args:
         path: The store's folder.
@@ -52,6 +51,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         mirror: A folder or a URL that keeps a copy, as for `ReplayBuffer`. It is pulled at first
             use, and `save_replay_buffer` pushes to it.
         mirror_every: The seconds from one background push to the next.
+
+    Raises:
+        ValueError: `optimize_memory_usage` is on, `n_steps` comes without `gamma`, or the
+            observations do not hold `frame_stack` frames.
+        SchemaError: At first use, the store has other fields, or actions that are not scaled.
     """
 
     _mirror: tuple[str, float] | None = None
@@ -98,7 +102,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         self._set_up()
-        folder, model, names_path = runs.caller()
+        folder, model, names_path = relocating.caller()
         self._loaded_from = (
             folder if getattr(model, "num_timesteps", 0) and not names_path else None
         )
@@ -122,13 +126,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
         state = {key: value for key, value in vars(self).items() if key not in _NOT_SAVED}
-        saved = handles.save(self.store, self._keep) | {"from": str(runs.caller().folder)}
+        saved = handles.save(self.store, self._keep) | {"from": str(relocating.caller().folder)}
         return state | {"_path": self._path, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({key: value for key, value in state.items() if key != "_saved"})
         self._set_up()
-        saved, (folder, model, _) = state["_saved"], runs.caller()
+        saved, (folder, model, _) = state["_saved"], relocating.caller()
         current = getattr(model, "replay_buffer", None)
         own, has_moved = self._path, saved.get("from") != str(folder)
         if isinstance(current, DiskReplayBuffer):
@@ -136,14 +140,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._mirror = current._mirror  # noqa: SLF001
             # If neither has moved, a copy nearby is a backup.
             if start and not self._mirror and (has_moved or own != self._path):
-                own = runs.nearest_copy(own, saved["store"], start)
+                own = relocating.nearest_copy(own, saved["store"], start)
         if self._mirror:  # No search, which might take the mirror itself for the run's store.
             self._path = own
             self._pull()
-        elif own != self._path and runs.identity(own) == saved["store"]:
+        elif own != self._path and relocating.identity(own) == saved["store"]:
             self._path = own
         elif has_moved:
-            self._path = runs.nearest_copy(self._path, saved["store"], folder)
+            self._path = relocating.nearest_copy(self._path, saved["store"], folder)
         if not self._path.exists():
             raise FileNotFoundError(
                 f"this replay buffer's rows were in {self._path}, now gone; if they were moved, "
@@ -161,8 +165,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         store = self._store
         if store is None or not handles.is_writing(store):
             mirror = self._pull()
-            if self._loaded_from:
-                self._find_store(self._loaded_from)
+            if start := self._loaded_from:
+                self._path = relocating.store_of_model(self._path, start, search=not mirror)
+                self._loaded_from = None
             # The oldest rows that are sampled need the frames before them.
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
             actions.refuse_unscaled(self._path)
@@ -175,23 +180,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if mirror:
             mirror.catch_up("a")
         return mirror
-
-    def _find_store(self, folder: Path) -> None:
-        path, advice = self._path, "to choose, pass replay_buffer_kwargs={'path': ...} to load()"
-        if (store := runs.identity(path)) is None:
-            warnings.warn(
-                f"this model was trained with a store at {path}, which is gone, so it goes on "
-                f"with a new, empty one there; {advice}",
-                stacklevel=4,
-            )
-        elif not self._mirror and (copy := runs.nearest_copy(path, store, folder)) != path:
-            self._path = copy
-            warnings.warn(
-                f"this model was trained with the store at {path}, and goes on with the copy "
-                f"that is nearer to its file, {copy}; {advice}",
-                stacklevel=4,
-            )
-        self._loaded_from = None
 
     def close(self) -> None:
         """Commit, and let another process write to the store. The next use opens it again."""
@@ -284,8 +272,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions drawn uniformly, normalized by `env`'s statistics as they are now.
 
+        Returns:
+            SB3's `ReplayBufferSamples` or, for `Dict` observations, `DictReplayBufferSamples`.
+
         Raises:
             NotEnoughDataError: The buffer is empty.
+            DiskReplayError: The store has dropped episodes, and SB3 samples by position.
         """
         if not (size := self.size()):
             raise NotEnoughDataError(f"{self._path} has no step to sample")
@@ -305,10 +297,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if count > 1:
             ids += np.random.randint(0, count, size=len(ids))
         if self.n_steps == 1:
-            batch = read_arrays(store.steps(self._depth, "zeros"), ids)
+            batch = _read(store.steps(self._depth, "zeros"), ids)
             rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
         else:
-            batch = read_arrays(self._view(), ids)
+            batch = _read(store.transitions(self.n_steps, stack=self._depth, pad="zeros"), ids)
             rewards, discounts = self._returns(ids, env)
         return self._samples(batch, rewards, discounts, env)
 
@@ -327,8 +319,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _returns(self, ids: Array, env: VecNormalize | None) -> tuple[Array, Array]:
         """Not the view's own sums, since `VecNormalize` clips each reward before it is summed."""
-        view = self.store.sequences(self.n_steps, partial=True, keys="reward")
-        steps = read_arrays(view, ids)
+        steps = _read(self.store.sequences(self.n_steps, partial=True, keys="reward"), ids)
         assert self.gamma is not None
         powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
         rewards = self._normalize_reward(steps["reward"], env) * powers[:-1]
@@ -350,9 +341,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
-    def _view(self) -> View:
-        return self.store.transitions(self.n_steps, stack=self._depth, pad="zeros")
-
     def _fields(self) -> dict[str, Field]:
         fields = {
             f"obs/{key}" if key else "obs": Field(part.dtype, self._shapes[key], self._compress)
@@ -362,3 +350,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             fields |= {n: replace(f, compress=True) for n, f in fields.items() if not is_image(f)}
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         return fields | {"action": Field(dtype, self.action_space.shape)}
+
+
+def _read(view: View, ids: Array) -> Any:
+    """As `view.read`, in NumPy whatever the store's output is."""
+    return view.query.read(view.query.present(ids, strict=True), output="numpy")

@@ -1,4 +1,4 @@
-"""One writing handle for each store in a process.
+"""One writing handle for each store in a process, and the checkpoints that SB3's saves refer to.
 
 SB3 makes a second buffer on a path while the first still lives, in `load` and in
 `load_replay_buffer`, and a store has one writer.

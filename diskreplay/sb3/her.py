@@ -37,6 +37,10 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
     Its arguments are those of `HerReplayBuffer`, and `path`, `compress`, `keep_saves`, `mirror`
     and `mirror_every` as for `DiskReplayBuffer`. With `copy_info_dict`, each `info` is stored as
     JSON.
+
+    Raises:
+        ValueError: The observations lack `achieved_goal` or `desired_goal`, or the
+            `goal_selection_strategy` is not `"future"`, `"final"` or `"episode"`.
     """
 
     def __init__(

@@ -35,16 +35,32 @@ class DiskReplayBuffer:
     """Stands in for `TensorDictReplayBuffer` and, with `alpha`, for its prioritized twin.
 
     A row is one step of one env, and its `"index"` is its id. The rows that the store already
-    holds are sampled too. Arguments that are not listed here are as in TorchRL.
+    holds are sampled too.
 
     Args:
         path: The store's folder.
         capacity: Rows kept. `None`: a new store is unbounded, and an existing one keeps its own.
-        sampler: A `SliceSampler`, for slices of episodes.
+        batch_size: The steps in a sample, unless `sample` is given another number.
+        alpha: The exponent of the priorities. `None`: draws are uniform.
+        beta: The exponent of a sample's `"priority_weight"`. It and `alpha` can be set later.
+        eps: What is added to each priority.
+        priority_key: The key of a TensorDict that holds its priorities.
+        reduction: Makes one priority of a step's several: `"max"`, `"min"`, `"mean"` or `"median"`.
+        sampler: A `SliceSampler`, for slices of episodes. It cannot go with `alpha`.
+        transform: As for `append_transform`.
         device: Where samples go.
+        pin_memory: Whether samples are put in page-locked memory.
         prefetch: It has no effect, and is taken so that a script need not change.
         fields: As for `ReplayBuffer`, as in `{"pixels": Field(compress=True)}`.
         seed: Seeds the sampling. `None`: it is drawn from torch's global generator.
+
+    Attributes:
+        store: The `diskreplay.ReplayBuffer` that holds the rows.
+
+    Raises:
+        TypeError: `sampler` is neither a `RandomSampler` nor a `SliceSampler`.
+        SchemaError: The store has rows that did not come from TorchRL.
+        StoreLockedError: Another handle is writing to the store.
     """
 
     def __init__(
@@ -87,7 +103,6 @@ class DiskReplayBuffer:
             self.append_transform(transform)
         self._lock = threading.Lock()
         self.store = ReplayBuffer(path, capacity, fields=fields, seed=seed)
-        """The `diskreplay.ReplayBuffer` that holds the rows."""
         self.store.appender.warnings.silence()
         if seed is None:
             self.store.store.generator.state = int(torch.randint(1 << 62, ()))
@@ -153,8 +168,15 @@ class DiskReplayBuffer:
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> torch.Tensor:
         """Store a batch of any shape, all or none. Time is its axis of that name, or its last.
 
+        Args:
+            data: The steps, as a collector gives them.
+            update_priority: Unless it is `False`, any `priority_key` in `data` sets the priorities.
+
         Returns:
             Each step's index, which `data` gets too. It is -1 for a collector's padding.
+
+        Raises:
+            SchemaError: A key is missing, or its value does not fit the store.
         """
         steps = self.transform.inv(_checked(data)) if self.transform else _checked(data)
         axis = steps.names.index("time") if "time" in steps.names else steps.batch_dims - 1
@@ -215,6 +237,8 @@ class DiskReplayBuffer:
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A TensorDict of `batch_size` steps, with `"index"` and any `"priority_weight"`.
 
+        With `return_info`, a dict of those two keys is returned beside it.
+
         Raises:
             NotEnoughDataError: The store is empty, or no episode is as long as a slice.
         """
@@ -254,7 +278,7 @@ class DiskReplayBuffer:
             self.store.prioritized(self.alpha).update(ids.reshape(-1), values + self._eps)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """The same, from a sample's `"index"` and `priority_key`."""
+        """As `update_priority`, from a sample's `"index"` and `priority_key`."""
         if self.alpha is not None:
             if (priorities := self._priorities(data)) is None:
                 raise KeyError(f"the priority_key {self.priority_key!r} is not in this TensorDict")
@@ -284,7 +308,10 @@ class DiskReplayBuffer:
         self._streams = None
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Make a named checkpoint, and refer to it in the folder `path`, in place of any before."""
+        """Make a checkpoint, and write its name into the folder `path`. No row is copied.
+
+        The checkpoint of an earlier `dumps` to that folder is deleted.
+        """
         file = Path(path) / _SAVE_FILE
         file.parent.mkdir(parents=True, exist_ok=True)
         before = json.loads(file.read_text())["checkpoint"] if file.exists() else None
@@ -296,7 +323,7 @@ class DiskReplayBuffer:
             self.store.delete_checkpoint(str(before))
 
     def loads(self, path: str | os.PathLike[str]) -> None:
-        """Go back to what `dumps` saved."""
+        """Go back to what `dumps` saved in the folder `path`."""
         self.load_state_dict(json.loads((Path(path) / _SAVE_FILE).read_text()))
 
     def close(self) -> None:

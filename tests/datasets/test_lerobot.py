@@ -15,7 +15,7 @@ import pytest
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
 from diskreplay.datasets import transcoding
 from diskreplay.datasets.writers import lerobot_files
-from diskreplay.inspection.locating import store_at
+from diskreplay.inspection.opening import store_at
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes
 from tests.helpers import shared
 

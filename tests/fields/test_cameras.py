@@ -16,7 +16,7 @@ from diskreplay.fields import recorder
 from diskreplay.fields.codec import Form
 from diskreplay.fields.images import video
 from diskreplay.gym import Record
-from diskreplay.loading.pinned import Stage
+from diskreplay.loading.devices import Stage
 from tests.fields.footage import (
     SCHEMES,
     SHAPE,

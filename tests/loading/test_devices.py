@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from diskreplay import NotEnoughDataError
-from diskreplay.loading.transfer import Transfer
+from diskreplay.loading.devices import Transfer
 from tests.helpers import run_python
 from tests.loading.rows import assert_same, checked_ids, leaves
 

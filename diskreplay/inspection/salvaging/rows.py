@@ -13,8 +13,8 @@ from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import CorruptStoreError, DatasetError, StoreLockedError
 from diskreplay.fields.schema import Schema
-from diskreplay.inspection import carrying
-from diskreplay.inspection.damaged import DamagedChunk
+from diskreplay.inspection.salvaging import revisions
+from diskreplay.inspection.salvaging.chunks import DamagedChunk
 from diskreplay.progress import progress_bar
 from diskreplay.storage import sealed
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
@@ -55,7 +55,7 @@ class _IntactRows:
     evicted: list[Extent] = field(default_factory=list)
     """Intact rows that the last commit has, and later rows pushed out."""
     intact: list[Extent] = field(default_factory=list)
-    seams: set[int] = field(default_factory=set)
+    cuts: set[int] = field(default_factory=set)
     """Ids at which every episode is cut, since the rows before may be of another history."""
     remarks: list[str] = field(default_factory=list)
     chunks: dict[int, DamagedChunk | None] = field(default_factory=dict)
@@ -149,7 +149,7 @@ def _from_chunks(folder: Path, numbers: list[int], why: str) -> _IntactRows:
     newest, dropped = 0, 0
     for generation, run in sorted(found.intact_runs(numbers)):
         if generation != newest:
-            found.seams.add(run.first)
+            found.cuts.add(run.first)
         if run.first < found.end:
             dropped += sum(old.rows for old in clip(found.intact, run.first, found.end))
             found.intact = clip(found.intact, 0, run.first)
@@ -187,6 +187,11 @@ def salvage(
     several: none is joined across a gap. Intact revisions are carried over. The new store appears
     whole or not at all.
 
+    Args:
+        source: The damaged store's folder.
+        path: Where the new store goes.
+        progress: Whether to draw a bar, if stderr is a terminal.
+
     Returns:
         `rows`, how many were copied; `lost`, the source's ids that were not, as `[first, last]`
         runs; `lost_rows`, their count; and `notes`, on damaged files and on what was assumed.
@@ -195,6 +200,7 @@ def salvage(
         CorruptStoreError: Not even the schema is left.
         StoreLockedError: The source has a live writer.
         FileExistsError: `path` exists.
+        DatasetError: `path` is inside `source`.
     """
     folder, target = Path(source).expanduser(), Path(path).expanduser()
     if has_writer(folder):
@@ -220,7 +226,7 @@ def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
     writer.edit(lambda state: replace(state, schema=found.schema.plain()), layout)
     with progress_bar("Salvaging", sum(run.rows for run in found.intact), progress) as advance:
         for run in found.intact:
-            if run.first in found.seams:
+            if run.first in found.cuts:
                 latest[:] = -1
             chunk = found.chunks[run.chunk]
             assert chunk is not None
@@ -248,9 +254,9 @@ def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
         if (chunk := found.chunks[run.chunk])
     ]
     faults: list[str] = []
-    log = carrying.intact_log(found.folder, found.state, found.end, faults)
-    keys = carrying.episode_keys(found.state, runs, found.first)
-    faults += carrying.carry_over(found.state, log, found.intact, keys, buffer)
+    log = revisions.intact_log(found.folder, found.state, found.end, faults)
+    keys = revisions.episode_keys(found.state, runs, found.first)
+    faults += revisions.carry_over(found.state, log, found.intact, keys, buffer)
     if faults:
         found.remarks += [*faults, "where a revision is lost, what it replaced is back"]
 

@@ -1,4 +1,4 @@
-"""`stats` and `episodes`: the figures of every field, and of every episode."""
+"""`stats` and `episodes`: the statistics of every field, and the table of episodes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,20 +9,32 @@ import numpy as np
 from diskreplay.episodes.records import ENDINGS
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
-from diskreplay.inspection.dimensions import measure_dimensions
-from diskreplay.inspection.locating import Inspected, snapshot_of
-from diskreplay.inspection.numbers import in_heap, numbers_in, rows_before, shared_rows
-from diskreplay.inspection.wording import QUANTILES
+from diskreplay.inspection.images import is_image
+from diskreplay.inspection.opening import Inspected, snapshot_of
+from diskreplay.inspection.values import (
+    MAX_DIMENSIONS,
+    finite_quantiles,
+    in_heap,
+    numbers_in,
+    rows_before,
+    shared_rows,
+)
+from diskreplay.inspection.wording import QUANTILES, dimension_names, visible
 from diskreplay.moments import Moments
 from diskreplay.sampling.statistics import as_shares
 from diskreplay.snapshot import Run, Snapshot, row_bytes
 from diskreplay.storage.layout import Array
 
 Episodes = dict[str, Array]
+_SORTED_NUMBERS = 1 << 23
 
 
 def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
-    """A table of the episodes, in the order of `buffer.episodes()`, as a dict of columns.
+    """A table of the episodes, in the order of `buffer.episodes()`, as a dict of NumPy columns.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        progress: Whether to draw a bar, if stderr is a terminal.
 
     Returns:
         `id` and `last_id`, of the first and the last row; `stream`; `length`; `return`, the sum
@@ -34,39 +46,67 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
         return snapshot.episode_table()
 
 
-def only(table: Episodes, rows: Array) -> Episodes:
-    return {name: column[rows] for name, column in table.items()}
-
-
-def rows_of_episode(snapshot: Snapshot, id: int) -> Array:
-    """The ids of the episode that has the row `id`."""
-    _, step, remaining, _ = snapshot.index.locate(snapshot.table, np.array([id]))[:, 0]
-    return snapshot.shift(np.array(id), np.arange(-step, remaining + 1))
+def only(table: Episodes, chosen: Array) -> Episodes:
+    """The episodes of a table that a mask or some positions choose."""
+    return {name: column[chosen] for name, column in table.items()}
 
 
 def stats(
     source: Inspected, *, quantiles: Sequence[float] = QUANTILES, progress: bool = False
 ) -> dict[str, Any]:
-    """Figures over every row. Each set has `min`, `max`, `mean`, `std` and `non_finite`.
+    """Statistics of every field, of each of its dimensions, and of the episodes.
 
-    The first four leave out NaN and infinity, and are `None` if nothing else is there.
+    A *summary* below is a dict of `min`, `max`, `mean` and `std`, which leave out NaN and infinity
+    and are `None` if nothing else is there, and of `non_finite`, which counts what they left out.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        quantiles: Those to give for each dimension, from 0 to 1. Where a field has over 8 million
+            numbers, they are taken from a random sample.
+        progress: Whether to draw a bar, if stderr is a terminal.
 
     Returns:
-        `rows`; `fields`, a set for each field of numbers, over all its elements, and for each
-        array in a graph, as in `"obs.x"`; `graphs`, a set for the `nodes` and the `edges` of each
-        graph field; and `episodes`, with their `count`, how many are `complete`, a count for
-        each of the `endings`, and the `length` and `return` of the complete ones, whose sets
-        have a `median` too. `dimensions` has, for each field of up to 1,024 real numbers that is
-        no image, a set for each of them, with its `name` and its `quantiles` at the shares listed
-        in `quantiles`. Where a field has over 8 million numbers, those are of a random sample.
+        `rows`; `quantiles`, as given; `fields`, a summary of each field of numbers, and of each
+        array in a graph, as in `"obs.x"`; `dimensions`, for each field of up to 1,024 real numbers
+        that is no image, a summary of each number with its `name` and `quantiles`; `graphs`, a
+        summary of the `nodes` and the `edges` of each graph field; and `episodes`, with their
+        `count`, how many are `complete`, a count for each of the `endings`, and a summary with a
+        `median` of the `length` and the `return` of the complete ones.
+
+    Raises:
+        SchemaError: A quantile is not from 0 to 1.
+        CorruptStoreError: A row does not match its checksum.
     """
     shares = as_shares(quantiles)
     with snapshot_of(source, progress) as snapshot:
-        figures = measure(snapshot, snapshot.episode_table()) | {"quantiles": shares.tolist()}
-        return figures | {"dimensions": measure_dimensions(snapshot, shares)}
+        figures = measure(snapshot, snapshot.episode_table())
+        dimensions = {
+            name: _dimensions(snapshot, codec, shares)
+            for name, codec in snapshot.schema.codecs.items()
+            if isinstance(codec, FixedArray) and codec.dtype.kind != "c" and not is_image(codec)
+            if snapshot.rows and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
+        }
+    return figures | {"quantiles": shares.tolist(), "dimensions": dimensions}
+
+
+def _dimensions(snapshot: Snapshot, codec: FixedArray, shares: Array) -> list[dict[str, Any]]:
+    names, rng = dimension_names(snapshot.attrs, codec.name, codec.shape), np.random.default_rng(0)
+    chance = _SORTED_NUMBERS / len(names) / snapshot.rows
+    moments, kept = Moments(), []
+    for run in snapshot.scan(f"Measuring {visible(codec.name, 40)}"):
+        for _, values in snapshot.pieces(codec.name, run.ids):
+            table = values.reshape(len(values), -1).astype(np.float64)
+            moments += Moments.of_columns(table)
+            kept.append(table[rng.random(len(table)) < chance])
+    quantiles = finite_quantiles(np.concatenate(kept), shares).T.tolist()
+    return [
+        {"name": name, **column.plain(), "quantiles": [q if column.count else None for q in own]}
+        for name, column, own in zip(names, moments.columns(), quantiles, strict=True)
+    ]
 
 
 def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
+    """`stats` without the dimensions, in one pass."""
     tally = _Tally(snapshot)
     for run in snapshot.scan("Measuring"):
         tally.add(run)
@@ -103,6 +143,8 @@ def _with_median(values: Array) -> dict[str, Any]:
 
 
 class _Tally:
+    """The moments of every field so far."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         codecs = snapshot.schema.codecs
@@ -111,7 +153,7 @@ class _Tally:
             for name, codec in codecs.items()
             if codec.kind not in ("str", "json")
         }
-        """By field, and then by what the name of an array in it adds to the field's."""
+        """By field, and then by suffix, as `numbers_in` gives them."""
         self.sizes: dict[str, dict[str, Moments]] = {
             name: defaultdict(Moments) for name, codec in codecs.items() if codec.kind == "graph"
         }

@@ -13,12 +13,6 @@ from diskreplay.fields.field import LOSSY
 from diskreplay.fields.lossy import digest_of
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.storage.layout import Array
-from diskreplay.view import View
-
-
-def read_arrays(view: View, ids: Array) -> Any:
-    """As `view.read`, in NumPy whatever the store's output is."""
-    return view.query.read(view.query.present(ids, strict=True), output="numpy")
 
 
 class Stacking:
@@ -123,5 +117,6 @@ def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
 
 
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
+    """It changes with any write but one of `later` rows, after which `_open` must be read again."""
     table, _, end = store.store.reader.latest()
     return table.state.uuid, table.state.generation, table.notes, end + later

@@ -1,4 +1,4 @@
-"""Turns whatever the user named into the folder of a store."""
+"""Opens what the user named, be it a store, an open buffer or a dataset, as a store."""
 
 import os
 import tempfile

@@ -37,9 +37,10 @@ def intact_log(folder: Path, state: State, end: int, remarks: list[str]) -> Log:
 
 
 def episode_keys(state: State, runs: Iterable[tuple[int, Array]], first: int) -> dict[int, int]:
-    """The episode's key for each id from `first` on that may head a salvaged episode, if known.
+    """For each id from `first` on that may start a salvaged episode, the key of its labels.
 
-    `runs` has the first id and the headers of each run of intact rows.
+    `runs` has the first id and the headers of each run of intact rows. An id is left out if the
+    rows that would show its key are lost.
     """
     assert state.contents.revised
     starts, is_whole = dict(state.contents.revised.starts or ()), True
@@ -63,7 +64,7 @@ def episode_keys(state: State, runs: Iterable[tuple[int, Array]], first: int) ->
 def carry_over(
     state: State, log: Log, runs: Sequence[Extent], keys: dict[int, int], buffer: ReplayBuffer
 ) -> list[str]:
-    """`buffer` holds the rows of `runs`, with ids from 0. Returns what is wrong with the log."""
+    """Replay the log in `buffer`, which has the rows of `runs` from id 0. Returns its damage."""
     assert state.contents.revised
     firsts, counts = (np.array([run[column] for run in runs]) for column in (2, 3))
     bases, fields = np.cumsum(counts) - counts, state.contents.revised.fields
@@ -85,14 +86,14 @@ def carry_over(
             values = values.view(codec.dtype).reshape(len(ids), *codec.shape)
             buffer.write(np.where(ids < limit, new_ids(ids), -1), {name: values})
     heads, known = (np.array(list(column), np.int64) for column in (keys, keys.values()))
-    for name, label in replay.newest.labels.items():
-        if name == DROPPED:
-            continue
-        buffer.label(new_ids(heads), **{name: label.of(known)})
-    if replay.newest.labels and (unknown := len(buffer.episodes()) - len(heads)) > 0:
+    labels = {name: label.of(known) for name, label in replay.newest.labels.items()}
+    for name, values in labels.items():
+        if name != DROPPED:
+            buffer.label(new_ids(heads), **{name: values})
+    if labels and (unknown := len(buffer.episodes()) - len(heads)) > 0:
         faults.append(
             f"episodes that may have lost their labels with their first rows: {unknown:,}"
         )
-    if DROPPED in replay.newest.labels:
-        buffer.drop_episodes(new_ids(heads)[replay.newest.labels[DROPPED].of(known)])
+    if DROPPED in labels:
+        buffer.drop_episodes(new_ids(heads)[labels[DROPPED]])
     return faults

@@ -1,4 +1,4 @@
-"""The numbers in some rows of a field, whatever its kind, and digests of their bytes."""
+"""Reads a field for the statistics and the checks: as numbers, in place, or as digests."""
 
 import math
 from collections import defaultdict
@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
 from diskreplay.fields.field import LOSSY
+from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
 from diskreplay.moments import real_numbers
@@ -35,12 +36,19 @@ class Sample:
         """The row before each in its episode, or -1."""
 
     def pairs(self, most: int = _SAMPLED_ROWS) -> tuple[Array, Array]:
-        """Rows that have one before them, and those. If there are none, a row and itself."""
+        """Some ids, and the id before each in its episode. If none has one, a row and itself."""
         (linked,) = np.nonzero(self.previous >= 0)
         if not len(linked):
             return self.ids[:1], self.ids[:1]
         linked = linked[:: len(linked) // (most + 1) + 1]
         return self.ids[linked], self.previous[linked]
+
+
+def shown_fields(schema: Schema, roles: Sequence[str]) -> list[str]:
+    """Those with these roles first. End flags and each `next_X` would only repeat other things."""
+    skipped = {*schema.successors.values(), *schema.endings.codecs}
+    leading = [name for role in roles for name in schema.roles[role]]
+    return [name for name in dict.fromkeys([*leading, *schema.codecs]) if name not in skipped]
 
 
 def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
@@ -62,7 +70,7 @@ def finite_quantiles(table: Array, shares: Any, *, whole: bool = False) -> Array
 
 
 def rows_before(run: Run) -> Array:
-    """For each row, where in the run its episode's last lies; or `NO_ROW`, or `EARLIER_RUN`."""
+    """For each row, the place in the run of the step before; or `NO_ROW`, or `EARLIER_RUN`."""
     headers = run.records[HEADER_NAME]
     return _rows_before(run.ids, headers["back"], headers["flags"])
 
@@ -122,7 +130,7 @@ class Numbers(NamedTuple):
 
     values: Array
     ends: Array
-    """Where each row's stop."""
+    """Where each row's numbers end in `values`."""
 
     def rows_with(self, marked: Array) -> Array:
         """The rows that have any of the marked values."""
@@ -130,7 +138,7 @@ class Numbers(NamedTuple):
 
 
 def numbers_in(codec: Codec, rows: Any) -> dict[str, Numbers]:
-    """By what each array adds to the field's name: nothing, or `".x"` for one in a graph."""
+    """The numbers of some rows, by suffix: `""` for an array, `".x"` for a graph's `x`."""
     if codec.kind == "array":
         values = real_numbers(rows)
         return {"": Numbers(values, np.arange(1, len(rows) + 1) * (len(values) // len(rows)))}

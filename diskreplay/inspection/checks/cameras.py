@@ -1,4 +1,4 @@
-"""Faults in footage: cameras that freeze, and frames with nothing on them.
+"""Faults in cameras and depth maps: frames that freeze, and frames with nothing on them.
 
 Frames are compared as thumbnails, in which the noise of a sensor or a lossy codec averages out.
 """
@@ -10,25 +10,30 @@ import numpy as np
 
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.numbers import is_float
-from diskreplay.inspection.figures import Episodes
-from diskreplay.inspection.findings import Finding
-from diskreplay.inspection.images import is_depth, newest_frames
-from diskreplay.inspection.numbers import NO_ROW, Sample, digests, in_heap, matrix
+from diskreplay.inspection.checks.findings import Finding
+from diskreplay.inspection.images import MASK_LABELS, is_depth, newest_frames
+from diskreplay.inspection.statistics import Episodes
+from diskreplay.inspection.values import NO_ROW, Sample, digests, in_heap, matrix
 from diskreplay.marks import Marks
 from diskreplay.snapshot import Run
 from diskreplay.storage.layout import HEADER_NAME, Array
 from diskreplay.storage.native import kernel
 
 _GRID, _LINES = 16, 4  # A thumbnail's cells to a side, and about how many lines each one reads.
-_SAMPLED_FRAMES, _FEW_LABELS, _PIECE_ROWS, _SHRUNK_ROWS = 16, 32, 1 << 16, 512
+_SAMPLED_FRAMES, _PIECE_ROWS, _SHRUNK_ROWS = 16, 1 << 16, 512
 # In 255ths of the camera's range.
 _FLAT, _FLAT_PIXELS = 4, 24  # The most that a blank frame's cells, and its pixels, differ.
 _LOSSY_NOISE, _MOST_NOISE = 1.5, 4  # Limits to what counts as noise in a cell.
 _VISIBLE, _SHARP = 6, 64  # A change in a cell, and in a pixel, that no codec makes.
-# In usual steps: of the frames, but for `_MOVED`, which is of the state.
-_STILL, _CATCH_UP, _LEAP, _MOVED = 0.15, 1.5, 2, 1.75
-_REPEATS, _FADE, _SLOWEST = 5, 8, 50  # In rows.
-_SAME_PIXELS = 0.9
+# In multiples of the usual change from one step to the next.
+_STILL = 0.15  # A picture that changes less stands still.
+_CATCH_UP, _LEAP = 1.5, 2  # A frozen picture then changes by this: with a state, and without.
+_MOVED = 1.75  # A state that goes further has moved.
+# In rows.
+_REPEATS = 5  # The shortest freeze.
+_FADE = 8  # A game may be dark for less, between two scenes.
+_SLOWEST = 50  # A camera that pauses once in so many is only slower than the control loop.
+_SAME_PIXELS = 0.9  # Two frames that share more of their pixels lack a sensor's noise.
 U = np.uint64
 
 
@@ -99,7 +104,7 @@ class Motion:
         return bool(distance >= min(_MOVED * self._speed, 0.5))
 
 
-class Footage:
+class CameraCheck:
     """One camera or depth map. `add` takes every run of rows, then `findings` gives its faults."""
 
     def __init__(self, sample: Sample, name: str, motion: Motion, episodes: Episodes) -> None:
@@ -126,7 +131,7 @@ class Footage:
         self._is_filmed = bool(np.quantile(shares, 0.75) > 0.5)
         """Whether most pixels change at each step, as a sensor's do and a game's do not."""
         # A mask, or a map of labels, may well be empty or still.
-        has_labels = is_bytes and 0 < high < _FEW_LABELS and not self._is_filmed
+        has_labels = is_bytes and 0 < high < MASK_LABELS and not self._is_filmed
         self.is_camera = is_depth(codec) or not (has_labels or "mask" in name or "seg" in name)
         actions = (snapshot.schema.codecs[n].field.dtype for n in snapshot.schema.roles["action"])
         self._is_game = not motion.is_known and any(not is_float(dtype) for dtype in actions)
@@ -175,10 +180,11 @@ class Footage:
 
     def _frozen(self) -> Iterator[dict[str, Any]]:
         snapshot, finding = self._snapshot, Finding(self._snapshot, "frozen", self._name)
-        # A camera that is slower than the control loop holds every frame for a while.
+        if self._is_game and not self._is_filmed:  # A game may pause for as long as it likes.
+            return
         is_slow = self._pauses > snapshot.rows / _SLOWEST
         least = _REPEATS * (snapshot.rows // (snapshot.rows - self._repeats) if is_slow else 1)
-        for first, count in self._stills.items() if self._is_filmed or not self._is_game else ():
+        for first, count in self._stills.items():
             if count >= least and self._is_frozen(first, count):
                 for start in range(1, count + 1, _PIECE_ROWS):
                     steps = np.arange(start, min(start + _PIECE_ROWS, count + 1))
@@ -218,7 +224,7 @@ class Footage:
         padded = self._absent[0, self._blanks.has(self._absent).all(axis=0)]  # From end to end.
         for ids in self._blanks.pieces(_PIECE_ROWS):
             ids = ids[~np.isin(snapshot.episode_of(ids), padded)]
-            if self._is_game and not self._is_filmed:  # It may go dark between two scenes.
+            if self._is_game and not self._is_filmed:
                 near = self._blanks.has(snapshot.shift(ids[:, None], np.arange(-_FADE, _FADE + 1)))
                 ids = ids[near.sum(axis=1) >= _FADE]
             finding.add(ids)
@@ -257,6 +263,7 @@ def _thumbnails(frames: Array) -> Array:
 
 
 def _change(pair: Array) -> float:
+    """The most that any cell differs between two frames."""
     return float(np.ptp(_thumbnails(pair), axis=0).max())
 
 

@@ -6,6 +6,7 @@ under way show that, so they are read from the stack.
 
 import inspect
 import os
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +47,27 @@ def caller() -> Caller:
 
 
 def identity(folder: Path) -> str | None:
-    """What a store shares with its copies. `None` if there is no store."""
+    """The UUID, which a store shares with its copies. `None` if there is no store."""
     return Reader(folder).current.table.state.uuid if os.path.exists(folder / STATE_FILE) else None
+
+
+def store_of_model(path: Path, start: Path, *, search: bool) -> Path:
+    """The store for a model that was trained with `path`, and loaded from the folder `start`."""
+    store, advice = identity(path), "to choose, pass replay_buffer_kwargs={'path': ...} to load()"
+    if store is None:
+        warnings.warn(
+            f"this model was trained with a store at {path}, which is gone, so it goes on "
+            f"with a new, empty one there; {advice}",
+            stacklevel=4,
+        )
+    elif search and (copy := nearest_copy(path, store, start)) != path:
+        warnings.warn(
+            f"this model was trained with the store at {path}, and goes on with the copy "
+            f"that is nearer to its file, {copy}; {advice}",
+            stacklevel=4,
+        )
+        return copy
+    return path
 
 
 def nearest_copy(path: Path, store: str, start: Path) -> Path:

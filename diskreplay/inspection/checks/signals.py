@@ -1,4 +1,4 @@
-"""Faults in signals, which are numbers and small arrays: outliers, jumps and gaps in time.
+"""Faults in signals, the fields that hold a number or a small array: outliers, jumps, time gaps.
 
 A sample shows what is usual. One quick pass marks the rows beyond that, and only those are
 looked at again.
@@ -11,9 +11,9 @@ import numpy as np
 
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
-from diskreplay.inspection.findings import Finding
+from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.numbers import (
+from diskreplay.inspection.values import (
     MAX_DIMENSIONS,
     NO_ROW,
     Sample,
@@ -27,11 +27,16 @@ from diskreplay.snapshot import Run
 from diskreplay.storage.layout import Array
 from diskreplay.storage.native import address_of, kernel, prefetch
 
-_FEW_ROWS, _FEW_FAULTS, _RARE = 30, 3, 0.01
+_FEW_ROWS = 30  # Fewer do not show what is usual.
+_RARE, _FEW_FAULTS = 0.01, 3  # A fault is in at most this share of the rows, or in this many.
 _USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
-_APART, _APART_TOGETHER, _SURELY_TOGETHER, _APART_REWARD = 10, 3, 6, 100
-_TOGETHER, _LONE, _LIGHT_TAIL, _AT_REST = 3, 2, 3, 50
-_LATE, _JITTER = 1.75, 10
+_APART, _APART_REWARD = 10, 100  # How many times a faulty value or step exceeds all the rest.
+_TOGETHER = 3  # So many dimensions that leap at once need to exceed the rest by less:
+_APART_TOGETHER, _SURELY_TOGETHER = 3, 6  # by this factor, or else their usual steps by this one.
+_LONE = 2  # How many times a jump exceeds the steps before and after it.
+_LIGHT_TAIL, _AT_REST = 3, 50  # In a steady column, the most of largest/usual and of usual/median.
+_LATE, _JITTER = 1.75, 10  # A gap in time is so many usual steps, and so many times the jitter.
+_CENTRE, _REACH, _LEAST_STEP, _MOST_STEP = range(4)  # The columns of a signal's `bounds`.
 _PIECE_NUMBERS, _BLOCK = 1 << 19, 32
 _HUGE, U = np.finfo(np.float64).max, np.uint64
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
@@ -49,12 +54,12 @@ def is_clock(codec: Codec) -> bool:
 
 
 @kernel
-def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, odd: Array) -> None:
-    """Flag the rows whose value, or step from the row before, may be beyond `ends`.
+def _mark(table: Array, rows: Array, before: Array, start: int, bounds: Array, odd: Array) -> None:
+    """Flag in `odd` the rows whose value, or step from the row before, may be out of `bounds`.
 
-    A column at a time keeps its ends in registers, and a block of rows stays in the cache.
+    A column at a time keeps its bounds in registers, and a block of rows stays in the cache.
     """
-    has_steps, others = np.isfinite(ends[:, 3]).any(), np.empty(_BLOCK, U)
+    has_steps, others = np.isfinite(bounds[:, _MOST_STEP]).any(), np.empty(_BLOCK, U)
     for first in range(0, len(rows), _BLOCK):
         own, flags = rows[first : first + _BLOCK], odd[first : first + _BLOCK]
         for later in rows[first + _BLOCK : first + 2 * _BLOCK]:
@@ -66,7 +71,8 @@ def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, o
             others[row] = rows[place - start] if place >= start else own[row]
             flags[row] = place < start and place != NO_ROW
         for at in range(U(table.shape[1])):
-            centre, reach, least, most = ends[at, 0], ends[at, 1], ends[at, 2], ends[at, 3]
+            centre, reach = bounds[at, _CENTRE], bounds[at, _REACH]
+            least, most = bounds[at, _LEAST_STEP], bounds[at, _MOST_STEP]
             for row in range(U(len(own))):
                 value = table[U(own[row]), at]
                 step = value - table[others[row], at] if has_steps else 0
@@ -75,7 +81,7 @@ def _screen(table: Array, rows: Array, before: Array, start: int, ends: Array, o
 
 
 class _Tail:
-    """The largest sizes in each column: enough to find those that stand apart from the rest."""
+    """A histogram of the largest sizes in each column, in which faults show beyond a wide gap."""
 
     def __init__(self, sample: Array, *, has_one_scale: bool = False) -> None:
         """With `has_one_scale`, a column that stands still is measured by the widest."""
@@ -92,7 +98,10 @@ class _Tail:
         np.add.at(self._counts, (columns, bits >> _BUCKET_SHIFT), 1)
 
     def limits(self, apart: Array | float, most: Array | float, least: float = 0) -> Array:
-        """For each column, the size from which at most `most` lie `apart` times beyond the rest."""
+        """For each column, the size from which a value is a fault, or infinity.
+
+        Faults are at most `most`, and are `apart` times as large as all the rest, and as `least`.
+        """
         limits, rests = np.full(len(self.floor), np.inf), self._reach.copy()
         apart, most = np.broadcast_to(apart, limits.shape), np.broadcast_to(most, limits.shape)
         for column in np.flatnonzero(self._counts.any(axis=1)):
@@ -108,7 +117,7 @@ class _Tail:
         return np.where(is_bursty, np.maximum(limits, apart * rests.max()), limits)
 
 
-class Signal:
+class SignalCheck:
     """One field. `add` takes every run of rows, and then `findings` gives its faults."""
 
     def __init__(self, sample: Sample, codec: FixedArray, *, is_state: bool) -> None:
@@ -120,23 +129,21 @@ class Signal:
         self._centre = finite_quantiles(values, [0.5])[0]
         is_action = self._name in self._snapshot.schema.roles["action"]
         self._values = _Tail(abs(values - self._centre), has_one_scale=is_action)
-        reach: Any
-        least: Any
-        most: Any
-        reach, least, most = self._values.floor, -np.inf, np.inf
+        bounds = self._bounds = np.array([(c, _HUGE, -np.inf, np.inf) for c in self._centre])
         self._period = np.zeros(1)
         if self._is_clock:
             steps = values - self._at(sample.previous)
             self._period, slow = finite_quantiles(steps, [0.5, 0.9], whole=True)
             late = np.maximum(_LATE * self._period, slow + _JITTER * (slow - self._period))
-            reach, least, most = _HUGE, 0, np.where(self._period > 0, late, _HUGE)
+            bounds[:, _LEAST_STEP] = 0
+            bounds[:, _MOST_STEP] = np.where(self._period > 0, late, _HUGE)
+        else:
+            bounds[:, _REACH] = np.minimum(self._values.floor, _HUGE)
         if is_state:
             steps = abs(values - self._at(sample.previous))
             self._steps = _Tail(steps)
             self._together = _Tail(self._shared(steps))
-            least, most = -self._steps.floor, self._steps.floor
-        bounds = np.broadcast_arrays(self._centre, np.minimum(reach, _HUGE), least, most)
-        self._bounds = np.stack(bounds, axis=1)
+            bounds[:, _LEAST_STEP], bounds[:, _MOST_STEP] = -self._steps.floor, self._steps.floor
 
     def _at(self, ids: Array) -> Array:
         """The values of these rows, with NaN for the id -1."""
@@ -162,7 +169,7 @@ class Signal:
     def add(self, run: Run, before: Array) -> None:
         start, is_odd = 0, np.zeros(len(run.ids), np.bool_)
         for table, rows in in_place(self._snapshot, run, self._codec):
-            _screen(table, rows, before[start:], start, self._bounds, is_odd[start:])
+            _mark(table, rows, before[start:], start, self._bounds, is_odd[start:])
             start += len(rows)
         self._marks.add(run.ids[is_odd])
 
@@ -181,7 +188,7 @@ class Signal:
             broken.add(ids[~np.isfinite(values).all(axis=1)])
             if self._is_clock:
                 steps = np.nan_to_num(values - before, posinf=0, neginf=0)
-                is_off = (steps < 0) | (steps > self._bounds[:, 3])
+                is_off = (steps < 0) | (steps > self._bounds[:, _MOST_STEP])
                 late.add(ids[is_off.any(axis=1)])
                 longest = max([longest, *steps[is_off]], key=abs)
             else:

@@ -1,4 +1,4 @@
-"""Fields that never change, and should."""
+"""Faults of a whole field: one that should vary, and is the same in every row."""
 
 import re
 from collections.abc import Container, Iterator
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.inspection.findings import MAX_LISTED_IDS, Finding
+from diskreplay.inspection.checks.findings import MAX_LISTED_IDS, Finding
 from diskreplay.inspection.images import image_fields
-from diskreplay.inspection.numbers import digests
+from diskreplay.inspection.values import digests
 from diskreplay.inspection.wording import number
 from diskreplay.snapshot import Snapshot
 

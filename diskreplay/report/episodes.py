@@ -1,4 +1,4 @@
-"""The best, the median and the worst episode, side by side, as plots and as films."""
+"""Episodes side by side, step by step: their signals as plots, and their cameras as films."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from PIL import Image
 from diskreplay.drawing.pictures import Camera, encoded
 from diskreplay.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.inspection.figures import Episodes, rows_of_episode
 from diskreplay.inspection.images import is_image
+from diskreplay.inspection.statistics import Episodes
 from diskreplay.inspection.wording import dimension_names, frame_rate
 from diskreplay.moments import real_numbers
 from diskreplay.report import plots
-from diskreplay.report.histograms import leading_fields
+from diskreplay.report.histograms import plotted_fields
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array
 
@@ -31,7 +31,7 @@ class Trace(NamedTuple):
 
     steps: Array
     ids: Array
-    gains: Array
+    returns: Array
     """The return up to and including each."""
 
 
@@ -44,18 +44,15 @@ class Strip(NamedTuple):
     legend: Sequence[str] = ()
 
 
-def showcase(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
-    return side_by_side(snapshot, _choose(episodes, bool(snapshot.schema.rewards)))
-
-
 def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """What the templates need to show these episodes, each given as by `episode_at`."""
     has_reward = bool(snapshot.schema.rewards)
     traces = [_trace(snapshot, episode) for episode in episodes]
-    codecs = [snapshot.schema.codecs[name] for name in leading_fields(snapshot) if traces]
+    codecs = plotted_fields(snapshot) if traces else []
     arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
     images = [codec.name for codec in arrays if is_image(codec)]
     signals = [codec for codec in arrays if not is_image(codec)]
-    gains = [_gains(traces)] if has_reward and traces else []
+    returns = [_returns(traces)] if has_reward and traces else []
     budget = _FILM_BYTES // max(len(images[:_CAMERAS]) * len(traces), 1)
     side = _LARGE_SIDE if budget >= _LARGE_FILM_BYTES else _SMALL_SIDE
     return {
@@ -67,7 +64,7 @@ def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str
             name: [_make_film(snapshot, name, trace, side, budget) for trace in traces]
             for name in images[:_CAMERAS]
         },
-        "strips": gains + [_signal(snapshot, codec, traces) for codec in signals[:_SIGNALS]],
+        "strips": returns + [_signal(snapshot, codec, traces) for codec in signals[:_SIGNALS]],
         "left_out": images[_CAMERAS:] + [codec.name for codec in signals[_SIGNALS:]],
     }
 
@@ -76,7 +73,7 @@ def episode_at(episodes: Episodes, place: int) -> dict[str, Any]:
     return {name: column[place : place + 1].item() for name, column in episodes.items()}
 
 
-def _choose(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
+def best_median_worst(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
     """By return, or else by length, among the complete episodes if there are any."""
     values = episodes["return" if has_reward else "length"]
     ranked = np.argsort(values, kind="stable")
@@ -91,15 +88,14 @@ def _choose(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
 
 def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
     steps = evenly(episode["length"], _SAMPLED_STEPS)
-    ids = rows_of_episode(snapshot, episode["id"])
+    ids = snapshot.episode_ids(episode["id"])
     with np.errstate(all="ignore"):
         return Trace(steps, ids[steps], np.cumsum(snapshot.rewards(ids))[steps])
 
 
-def _gains(traces: list[Trace]) -> Strip:
-    gains = [drawable(trace.gains) for trace in traces]
-    limits = span(np.concatenate(gains))
-    urls = [plots.lines(t.steps, g, limits) for t, g in zip(traces, gains, strict=True)]
+def _returns(traces: list[Trace]) -> Strip:
+    limits = span(drawable(np.concatenate([trace.returns for trace in traces])))
+    urls = [plots.lines(trace.steps, drawable(trace.returns), limits) for trace in traces]
     return Strip("return so far", "", urls)
 
 

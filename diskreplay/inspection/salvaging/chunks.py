@@ -1,4 +1,4 @@
-"""What is left of a chunk. Checksums judge every row, so a wrong guess here only loses rows."""
+"""Finds a damaged chunk's intact rows. Checksums judge each, so a wrong guess only loses rows."""
 
 import os
 from collections.abc import Iterator

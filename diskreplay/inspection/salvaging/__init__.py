@@ -1,0 +1,1 @@
+"""`salvage`: copies what is intact of a damaged store. `rows.py` is where it starts."""
