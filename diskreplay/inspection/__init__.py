@@ -1,4 +1,4 @@
-"""What is in a store, and what is wrong with it: the `diskreplay` command's answers as data."""
+"""What is in a store, and what is wrong with it: the data behind the `diskreplay` command."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,10 @@
 """A buffer sharded over Ray actors, and a store as a Ray Data source."""
 
-from diskreplay.ray.buffer import ShardedBuffer
-from diskreplay.ray.connecting import connect
-from diskreplay.ray.data import read_store
+from diskreplay.extras import needing
+
+with needing("ray", __name__):
+    from diskreplay.ray.buffer import ShardedBuffer
+    from diskreplay.ray.connecting import connect
+    from diskreplay.ray.data import read_store
 
 __all__ = ["ShardedBuffer", "connect", "read_store"]
