@@ -305,6 +305,8 @@ class DiskReplayBuffer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go back to the rows, priorities and sampling generator of a `state_dict`."""
         self.store.load_state_dict(state_dict)
+        if self._layout:  # A checkpoint from before the first row has none, yet the fields stay.
+            self.store.attrs[_LAYOUT] = self._layout
         self._streams = None
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
