@@ -33,7 +33,7 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return bool(dtype.type.__name__ == "bfloat16")
 
 
-def widened(values: Any) -> Any:
+def widened(values: Array) -> Array:
     """NumPy values with bfloat16, which few libraries know, made float32."""
     return values.astype(np.float32) if is_bfloat16(values.dtype) else values
 

@@ -23,7 +23,7 @@ def visible(text: object, limit: int | None = None) -> str:
 def plain(value: Any) -> Any:
     """As strict JSON. A number that JSON lacks becomes a string, such as `"nan"` or `"(1+2j)"`."""
     if isinstance(value, np.ndarray | np.generic):
-        value = widened(value)
+        value = widened(np.asarray(value))
         kind = value.dtype.kind
         fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
         return value.tolist() if fits else plain(value.tolist())
