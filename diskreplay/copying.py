@@ -1,4 +1,4 @@
-"""New stores from the episodes of others, and statistics of a field."""
+"""`merge` and `split`, which copy episodes into new stores, and `mean_std`."""
 
 import os
 import warnings
@@ -26,12 +26,13 @@ from diskreplay.urls import local_path
 from diskreplay.view import View
 
 Sourced = View | str | os.PathLike[str]
+"""What a copy reads: a buffer, a view of its rows, or the path of a store."""
 Choice = list[tuple[Source, Array]]
 """Sources, each with the positions of the episodes to take from it."""
 _BY_ID = "episodes= takes positions, and merge(buffer.where(episodes=ids), path) takes ids"
 
 
-def sources_of(given: Sourced) -> list[Source]:
+def _sources(given: Sourced) -> list[Source]:
     """The rows that a view, or the store at a path, has now. A mix has several sources."""
     if isinstance(given, str | os.PathLike):
         given = ReplayBuffer(given, mode="r", output="numpy")
@@ -41,7 +42,8 @@ def sources_of(given: Sourced) -> list[Source]:
 
 
 def source_of(given: Sourced) -> Source:
-    source, *others = sources_of(given)
+    """The rows that a view of one store, or the store at a path, has now."""
+    source, *others = _sources(given)
     if others:
         raise TypeError("this takes one store, not a mix; merge the mix into a store first")
     return source
@@ -70,30 +72,38 @@ def merge(
     Args:
         sources: One store or several with the same fields, as handles or paths, or as views
             from their `where`, `split` and `map`.
-        path: Where the new store goes. It appears whole or not at all.
-        episodes: The positions in `episodes()` to choose from, counted on through the sources.
-            To choose by id, give `buffer.where(episodes=ids)` as the source.
-        min_return: The lowest sum of rewards to keep, and likewise the next three.
+        path: The new store's folder. It appears whole or not at all.
+        episodes: Copy only the episodes at these positions in `episodes()`, counted on through
+            the sources. To choose by id, give `buffer.where(episodes=ids)` as the source.
+        min_return: Keep episodes whose rewards sum to at least this.
+        max_return: Keep episodes whose rewards sum to at most this.
+        min_length: Keep episodes of at least so many rows.
+        max_length: Keep episodes of at most so many rows.
         complete: Leave out episodes that are open, interrupted or partly evicted.
-        fields: Declarations for the new store, as for `ReplayBuffer`, where it is to differ.
-        compress: Compress the fields whose rows take 1 KiB or more, such as images. With
-            `"jpeg"` or `"video"`, the images among them are stored so, and the rest losslessly.
-        progress: Draw a bar, if stderr is a terminal.
-        output: As for `ReplayBuffer`.
+        fields: A `Field`, by name, for each field whose dtype or compression is to change.
+        compress: `True` compresses the fields whose rows take 1 KiB or more, without loss. With
+            `"jpeg"` or `"video"`, the images among them are stored in that way instead.
+        progress: Draw a progress bar, if stderr is a terminal.
+        output: Whether the returned buffer gives torch tensors or NumPy arrays.
+
+    Returns:
+        The new store, open for writing.
 
     Raises:
-        SchemaError: The sources have different fields.
+        SchemaError: The sources have different fields, or a return is asked of one with no reward.
         NotEnoughDataError: No episode is chosen.
+        IndexError: A position in `episodes` is out of range.
+        CorruptStoreError: A row fails its checksum.
         FileExistsError: `path` exists.
     """
     check_output(output)
     compress = check_compress(compress)
     sources = [sources] if isinstance(sources, View | str | os.PathLike) else sources
-    found = [source for given in sources for source in sources_of(given) if source.rows]
+    found = [source for given in sources for source in _sources(given) if source.rows]
     declared = Options(dict(fields or {}))
     _check_alike(found, declared)
     choice = []
-    for source, chosen in zip(found, _listed(found, episodes), strict=True):
+    for source, chosen in zip(found, _episode_masks(found, episodes), strict=True):
         chosen &= _within(source.episodes.lengths, min_length, max_length)
         if complete:
             chosen &= source.episodes.complete
@@ -119,12 +129,27 @@ def split(
     progress: bool = True,
     output: Literal["torch", "numpy"] = "torch",
 ) -> tuple[ReplayBuffer, ReplayBuffer]:
-    """Copy each episode into one of two new stores, as `merge` does, and return them.
+    """Copy each episode into one of two new stores, for training and validation.
 
-    `fraction` of the episodes, drawn by `seed`, go to `validation`. Each store gets at least one.
+    Episodes are copied as by `merge`. To split without copying, use the method `View.split`.
+
+    Args:
+        source: A store, its path, or a view from its `where`, `split` or `map`.
+        train: The folder of the new store for training.
+        validation: The folder of the new store for validation.
+        fraction: The share of the episodes that go to `validation`, drawn at random. Each store
+            gets at least one.
+        seed: The same seed draws the same episodes.
+        progress: Draw a progress bar, if stderr is a terminal.
+        output: Whether the returned buffers give torch tensors or NumPy arrays.
+
+    Returns:
+        The two new stores, `(train, validation)`, open for writing.
 
     Raises:
+        DatasetError: `fraction` is not between 0 and 1, or one path lies inside the other.
         NotEnoughDataError: The source has fewer than two episodes.
+        CorruptStoreError: A row fails its checksum.
         FileExistsError: One of the two paths exists.
     """
     check_output(output)
@@ -149,7 +174,12 @@ def split(
 def mean_std(source: Sourced, key: str) -> tuple[Array, Array]:
     """The mean and population standard deviation of a field over all rows, in one pass.
 
-    Both are float64 arrays shaped like one row's value. A NaN in the data gives a NaN.
+    Args:
+        source: A store, its path, or a view from its `where`, `split` or `map`.
+        key: The field's name, such as `"action"` or `"obs/state"`.
+
+    Returns:
+        `(mean, std)`, as float64 arrays shaped like one row's value. A NaN in the data gives NaN.
 
     Raises:
         SchemaError: There is no such field, or it does not hold real numbers of one shape.
@@ -164,6 +194,8 @@ def mean_std(source: Sourced, key: str) -> tuple[Array, Array]:
 
 
 def _check_alike(sources: list[Source], declared: Options) -> None:
+    """Raise unless the sources have the same fields and roles, once `declared` is applied."""
+
     def forms(source: Source) -> dict[str, str]:
         schema = source.schema
         roles = {f"the role {role}": repr(name) for role, name in schema.roles.names.items()}
@@ -180,9 +212,9 @@ def _check_alike(sources: list[Source], declared: Options) -> None:
                 )
 
 
-def _listed(stores: list[Source], episodes: Sequence[int] | Array | None) -> list[Array]:
-    """For each store, which of its episodes are among `episodes`."""
-    edges = np.cumsum([0, *map(len, stores)])
+def _episode_masks(sources: list[Source], episodes: Sequence[int] | Array | None) -> list[Array]:
+    """For each source, which of its episodes are among the positions `episodes`."""
+    edges = np.cumsum([0, *map(len, sources)])
     chosen = np.full(edges[-1], episodes is None)
     if episodes is not None:
         positions = as_integers(episodes, "episodes")
@@ -191,8 +223,8 @@ def _listed(stores: list[Source], episodes: Sequence[int] | Array | None) -> lis
             raise IndexError(
                 f"position {outside[0]} is out of range for {len(chosen)} episodes; {_BY_ID}"
             )
-        for store in stores if len(stores) == 1 else ():
-            heads = lookup.ids_at(*store.episodes[:2])
+        if len(sources) == 1:
+            heads = lookup.ids_at(*sources[0].episodes[:2])
             if np.isin(positions, heads).all() and (heads[positions] != positions).any():
                 warnings.warn(
                     f"each position given is also an episode's id; {_BY_ID}", stacklevel=3
@@ -227,6 +259,7 @@ def _compression(fields: list[Field]) -> Field:
 def _build(
     choice: Choice, path: Path, declared: Options, compress: Compress, progress: bool
 ) -> None:
+    """Make a store of the chosen episodes."""
     first = choice[0][0]
     options = inherited(declared, first.schema)
     fields = dict(options.declared)

@@ -1,4 +1,4 @@
-"""The progress bar of a long copy."""
+"""The progress bar of a long copy or scan."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
 def progress_bar(
     verb: str, total: int, wanted: bool, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """A function that counts rows as done. The bar is drawn on stderr, if that is a terminal."""
+    """Give a function that counts more as done. If `wanted`, a bar is drawn on a terminal."""
     with Progress(
         *Progress.get_default_columns(),
         DownloadColumn() if in_bytes else MofNCompleteColumn(),

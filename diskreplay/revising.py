@@ -1,4 +1,7 @@
-"""Checks revisions of a store's rows and episodes, and hands them to the writer."""
+"""The work of `write`, `add_field`, `label` and `drop_episodes`, which `ReplayBuffer` documents.
+
+Each checks its arguments, and hands the writer a list of changes for the revision log.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -60,6 +63,7 @@ def _refuse_mixed(ids: Array) -> None:
 
 
 def _leaves(schema: Schema, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values by flat name. A tuple given for a field is its value, not a group."""
     parts = None if name in schema.codecs else trees.as_mapping(value)
     if parts is None and isinstance(value, tuple) and name not in schema.codecs:
         parts = dict(enumerate(value))
@@ -174,7 +178,7 @@ def drop_episodes(store: Store, ids: Any) -> None:
     with writer.lock:
         if _keys(store, ids)[0].any():
             allow_labels(writer, {}, drops=True)
-            keys = np.unique(_keys(store, ids)[1])
+            keys = np.unique(_keys(store, ids)[1])  # Only now do episodes have lasting keys.
             writer.revise([Change(Kind.DROPPED, DROPPED, keys, np.ones(len(keys), np.bool_))])
 
 
@@ -188,7 +192,10 @@ def label_changes(keys: Array, labels: Mapping[str, Array]) -> list[Change]:
 
 
 def allow_labels(writer: Writer, labels: Mapping[str, Array], drops: bool = False) -> None:
-    """Check the labels' types, and have the store know its episodes by their keys from now on."""
+    """Check that each label keeps its type, and have the store track its episodes' keys.
+
+    An episode's key is the id of its first row, even once that row is evicted.
+    """
     table = writer.reader.latest().table
     for name, values in labels.items():
         known = table.log.newest().labels.get(name) if table.log else None

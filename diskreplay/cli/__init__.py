@@ -12,15 +12,16 @@ from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
 from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
-_LOOKING = {command.name for command in (*looking.COMMANDS, copying.report, viewing.view)}
+_LOOKING = {command.name for command in (*looking.COMMANDS, *viewing.COMMANDS)}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="diskreplay", message="diskreplay %(version)s")
 def diskreplay() -> None:
-    """See what is in a store of experience, and what is wrong with it.
+    """Inspect, check, convert and repair stores of RL experience.
 
-    Commands that only look write nothing, and work beside a live writer.
+    A store is the folder that a ReplayBuffer keeps its rows in. Commands that only read a store
+    work while another process writes to it.
     The exit status is 0 if all is well, 1 for bad data and 2 for bad usage.
 
     \b
@@ -33,10 +34,9 @@ def diskreplay() -> None:
     """
 
 
-for _module in (looking, revising, repairing, copying, mirroring):
+for _module in (looking, viewing, revising, repairing, copying, mirroring):
     for _command in _module.COMMANDS:
         diskreplay.add_command(_command)
-diskreplay.add_command(viewing.view)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

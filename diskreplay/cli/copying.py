@@ -19,7 +19,9 @@ compress_option = click.option(
     callback=lambda context, _, word: _COMPRESS.get(word),
     help="Compress large fields. Alone, it is lossless; jpeg and video apply to images.",
 )
-skip_option = click.option("--skip", multiple=True, metavar="KEY", help="Leave this out.")
+skip_option = click.option(
+    "--skip", multiple=True, metavar="KEY", help="Leave out this key and all that is nested in it."
+)
 
 
 class _Compressing(click.Command):
@@ -33,7 +35,7 @@ class _Compressing(click.Command):
         return super().parse_args(context, spelled)
 
 
-def _announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
+def _close_and_announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     with buffer:
         table, first, end = buffer.store.reader.latest()
         episodes = counted(table.count_episodes(first, end), "episode")
@@ -63,15 +65,15 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
 @click.command("import", cls=_Compressing)
 @click.argument("source", type=EXISTING)
 @click.argument("path", type=NEW, required=False)
-@click.option("--format", callback=_format, help="Recognised from the content, unless given.")
+@click.option("--format", callback=_format, help="Name the format, if it is not recognised.")
 @click.option(
     "--role",
     "roles",
     multiple=True,
     callback=_roles,
     metavar="ROLE=KEY",
-    help="The source's key for a role, if it is unusual. ROLE= says that it has none, and "
-    "ROLE=x,y joins columns of a table.",
+    help="The source's key for obs, action, reward, next_obs, terminated, truncated, done, episode "
+    "or step, if it is unusual. ROLE= says that it has none, and ROLE=x,y joins a table's columns.",
 )
 @skip_option
 @click.option(
@@ -81,6 +83,9 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
 @click.option("--dry-run", is_flag=True, help="Say what would be stored, and store nothing.")
 def import_(source: Path, path: Path | None, dry_run: bool, **options: Any) -> None:
     """Copy a LeRobot, D4RL, Minari or other dataset, or a table, into a new store.
+
+    SOURCE is a file, a folder or a zip. PATH is the new store, which --dry-run does not need.
+    Whatever is skipped or assumed is printed as a warning.
 
     \b
     Examples:
@@ -96,7 +101,8 @@ def import_(source: Path, path: Path | None, dry_run: bool, **options: Any) -> N
     elif path is None:
         raise click.UsageError("Missing argument 'PATH'.")
     else:
-        _announce("Imported", import_dataset(source, path, output="numpy", **options), path)
+        buffer = import_dataset(source, path, output="numpy", **options)
+        _close_and_announce("Imported", buffer, path)
 
 
 def _preview(source: Path, options: dict[str, Any]) -> None:
@@ -113,9 +119,9 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
     codecs: dict[Any, str] = {True: "lossless", False: ""}
     fields = [(n, f.brief(), codecs.get(f.compress, f.compress)) for n, f in found.fields.items()]
     print_table(["Field", "Type", "Compression"], fields)
-    for number, note in enumerate(found.notes):
-        if not number:
-            say()
+    if found.notes:
+        say()
+    for note in found.notes:
         say(f"Note: {as_typed(note)}")
 
 
@@ -129,10 +135,12 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
 @skip_option
 @episode_filters
 @click.option(
-    "--derive-next-obs", is_flag=True, help="Without a stored next_obs, use the following obs."
+    "--derive-next-obs", is_flag=True, help="If no next_obs is stored, use the following row's obs."
 )
 def export(path: Path, target: Path, **options: Any) -> None:
     """Write a store in another library's format.
+
+    PATH is the store, and TARGET the file or folder to make, which must not exist.
 
     \b
     Examples:
@@ -154,6 +162,8 @@ def export(path: Path, target: Path, **options: Any) -> None:
 def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
     """Copy the episodes of one or more stores into a new one.
 
+    SOURCES are stores with the same fields. PATH is the new store, which must not exist.
+
     \b
     Examples:
       diskreplay merge monday.replay tuesday.replay both.replay
@@ -164,15 +174,18 @@ def merge(sources: tuple[Path, ...], path: Path, **options: Any) -> None:
 
     if options["episode"] and len(sources) > 1:
         raise click.UsageError("An id belongs to one store, so --episode takes one source.")
+    # `copying.merge` applies the other filters itself.
     chosen = dict.fromkeys(FILTERS) | {name: options.pop(name) for name in ("episode", "label")}
     views = [chosen_view(source, chosen) for source in sources]
-    _announce("Copied", copying.merge(views, path, output="numpy", **options), path)
+    _close_and_announce("Copied", copying.merge(views, path, output="numpy", **options), path)
 
 
 @click.command()
 @click.argument("env_id")
 @click.argument("path", type=NEW)
-@click.option("--steps", type=click.IntRange(1), default=10_000, show_default=True)
+@click.option(
+    "--steps", type=click.IntRange(1), default=10_000, show_default=True, help="Steps to record."
+)
 @click.option("--seed", type=click.IntRange(0), help="Seeds the environment and the policy.")
 @click.option("--info", is_flag=True, help="Store each step's info too.")
 @click.option("--compress", is_flag=True, help="Compress the observations, losslessly.")
@@ -181,7 +194,8 @@ def record(
 ) -> None:
     """Record a random policy in a Gymnasium environment.
 
-    PATH must be new. An environment from a package other than ale-py is named MODULE:ID.
+    ENV_ID is a name for gymnasium.make; for a package other than ale-py, write MODULE:ID.
+    PATH is the new store, which must not exist.
 
     \b
     Examples:
@@ -211,33 +225,7 @@ def record(
                 if terminated or truncated:
                     env.reset()
                 advance(1)
-        _announce("Recorded", buffer, path)
+        _close_and_announce("Recorded", buffer, path)
 
 
-@click.command()
-@click.argument("path", type=EXISTING)
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="The HTML file. An earlier report there is replaced; any other file is not.",
-)
-def report(path: Path, output: Path) -> None:
-    """Write one HTML page with faults, plots and frames.
-
-    The page needs no network. PATH is a store, or a dataset that `import` can read.
-
-    \b
-    Examples:
-      diskreplay report pong.replay -o pong.html
-      diskreplay report hopper.hdf5 -o hopper.html
-    """
-    with needing("report"):
-        from diskreplay.report import write_report
-
-    write_report(path, output, progress=True)
-    say(f"Wrote {output}")
-
-
-COMMANDS = [report, import_, export, merge, record]
+COMMANDS = [import_, export, merge, record]

@@ -1,4 +1,4 @@
-"""The commands that only look."""
+"""The commands that print what a store or a dataset holds, and change nothing."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from diskreplay import inspection
-from diskreplay.cli.choosing import episode_filters, passing
+from diskreplay.cli.choosing import chosen_mask, episode_filters
 from diskreplay.cli.terminal import (
     BAD_DATA,
     EXISTING,
@@ -106,9 +106,9 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
     multiple=True,
     default=QUANTILES,
     show_default=True,
-    help="Give these quantiles of each dimension.",
+    help="A quantile to give for each dimension. Repeat it for several.",
 )
-@click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of these fields.")
+@click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of this field.")
 @json_option
 def stats(path: Path, quantiles: tuple[float, ...], keys: tuple[str, ...], as_json: bool) -> None:
     """Measure every field, each of its dimensions, and the episodes.
@@ -149,7 +149,7 @@ def _under(fields: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _print_dimensions(found: dict[str, Any], most: int | None) -> None:
-    """Unless all are wanted, without each `next_X`, which would all but repeat its `X`."""
+    """With a limit of `most` for each field, `next_X` is left out: it nearly repeats `X`."""
     fields, rows, hidden = found["dimensions"], [], 0
     for field, sets in fields.items():
         if not (most and "next_" in field and field.replace("next_", "", 1) in fields):
@@ -200,7 +200,7 @@ def check(path: Path, as_json: bool) -> int:
     return BAD_DATA if findings else 0
 
 
-class Span(click.ParamType[slice]):
+class _Span(click.ParamType[slice]):
     """One number, or a range `A:B` that excludes `B`."""
 
     name = "N|A:B"
@@ -217,21 +217,28 @@ class Span(click.ParamType[slice]):
 
 @click.command()
 @click.argument("path", type=EXISTING)
-@click.option("--sort", type=click.Choice(["id", "return", "length", "stream"]), default="id")
+@click.option(
+    "--sort",
+    type=click.Choice(["id", "return", "length", "stream"]),
+    default="id",
+    help="The column to sort by.",
+)
 @click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
 @episode_filters
 @click.option(
     "--ending",
     type=click.Choice(["terminated", "truncated", "reset", "cut", "interrupted", "open"]),
-    help="Keep episodes that ended in this way.",
+    help="Only episodes that ended in this way.",
 )
-@click.option("--stream", type=int, help="Keep the episodes of this stream.")
+@click.option("--stream", type=int, help="Only the episodes of this stream (one env of several).")
 @limit_option
 @json_option
 def episodes(
     path: Path, sort: str, reverse: bool, limit: int | None, as_json: bool, **filters: Any
 ) -> None:
     """List episodes and their labels, sorted and filtered.
+
+    An episode's id is that of its first row. PATH is a store, or a dataset that `import` can read.
 
     \b
     Examples:
@@ -241,7 +248,7 @@ def episodes(
     """
     with snapshot_of(path, True) as snapshot:
         table = snapshot.episode_table()
-        mask = passing(path, table, filters, snapshot.episode_of)
+        mask = chosen_mask(path, snapshot, table, filters)
     if sort not in table:
         raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
     for name in ("ending", "stream"):
@@ -268,17 +275,17 @@ def _cell(name: str, value: Any) -> str:
 
 @click.command()
 @click.argument("path", type=EXISTING)
-@click.option("--id", "ids", type=Span(), multiple=True, help="Rows by id.")
+@click.option("--id", "ids", type=_Span(), multiple=True, help="Rows by id; A:B leaves out B.")
 @click.option(
     "--position",
     "-p",
     "positions",
-    type=Span(),
+    type=_Span(),
     multiple=True,
-    help="Rows by position; -1 is the newest.",
+    help="Rows by position; 0 is the oldest, and -1 the newest.",
 )
 @click.option("--episode", "-e", type=int, metavar="ID", help="The episode that has this row.")
-@click.option("--field", "-f", "keys", multiple=True, help="Show only these fields.")
+@click.option("--field", "-f", "keys", multiple=True, help="Only this field. Repeat it for more.")
 @limit_option
 @json_option
 def show(
@@ -292,7 +299,8 @@ def show(
 ) -> None:
     """Print rows: by id, by position, or those of one episode.
 
-    A table abridges large values; --json gives them whole.
+    PATH is a store, or a dataset that `import` can read. The table shortens large values; --json
+    gives them whole.
 
     \b
     Examples:

@@ -10,7 +10,7 @@ from diskreplay.errors import NotLocalError
 
 
 @contextmanager
-def _usage() -> Iterator[None]:
+def _as_usage_errors() -> Iterator[None]:
     try:
         yield
     except NotLocalError:
@@ -25,8 +25,8 @@ def _usage() -> Iterator[None]:
 def push(path: str, target: str) -> None:
     """Copy a store to a folder or a URL, sending only what is new.
 
-    It works beside a live writer. TARGET is always a whole copy, the old one or the new, and
-    is never overwritten if it holds anything that the store does not.
+    PATH is the store; another process may go on writing to it. TARGET is always a whole copy, the
+    old one or the new, and is never overwritten if it holds anything that the store does not.
 
     \b
     Examples:
@@ -35,7 +35,7 @@ def push(path: str, target: str) -> None:
     """
     from diskreplay.mirroring import transfer
 
-    with _usage():
+    with _as_usage_errors():
         transfer.push(path, target, progress=True)
     say(f"Pushed {path} to {transfer.place_of(target).name}")
 
@@ -46,7 +46,8 @@ def push(path: str, target: str) -> None:
 def pull(source: str, path: str) -> None:
     """Fetch a pushed store, or bring an older copy up to date.
 
-    If it is cut short, run it again: it goes on from what had arrived.
+    SOURCE is the folder or URL that was pushed to, and PATH a local folder. If the command is cut
+    short, run it again: it goes on from what had arrived.
 
     \b
     Example:
@@ -54,7 +55,7 @@ def pull(source: str, path: str) -> None:
     """
     from diskreplay.mirroring import transfer
 
-    with _usage():
+    with _as_usage_errors():
         transfer.pull(source, path, progress=True)
     say(f"Pulled {transfer.place_of(source).name} to {path}")
 

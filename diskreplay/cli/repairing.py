@@ -24,6 +24,8 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def verify(path: Path) -> None:
     """Check every checksum, and name the damaged files and ids.
 
+    PATH is the store. If it is damaged, the exit status is 1, and `salvage` copies what is intact.
+
     \b
     Example:
       diskreplay verify pong.replay
@@ -46,7 +48,8 @@ def verify(path: Path) -> None:
 def salvage(source: Path, path: Path, as_json: bool) -> None:
     """Copy every intact row of a damaged store into a new one.
 
-    SOURCE is left as it is. The lost ids are listed, and no episode is joined across them.
+    SOURCE, the damaged store, is left as it is. PATH is the new one, which must not exist. The
+    lost ids are listed, and no episode is joined across them.
 
     \b
     Example:
@@ -66,6 +69,8 @@ def salvage(source: Path, path: Path, as_json: bool) -> None:
 @click.group()
 def checkpoints() -> None:
     """List, restore and delete checkpoints.
+
+    A checkpoint is a named earlier state of a store, which the store can return to.
 
     \b
     Examples:
@@ -99,7 +104,9 @@ def list_checkpoints(path: Path, as_json: bool) -> None:
 @click.argument("name")
 @yes_option
 def restore(path: Path, name: str, yes: bool) -> None:
-    """Return the store to a checkpoint. Rows that no checkpoint holds are lost.
+    """Return the store at PATH to the checkpoint NAME.
+
+    Rows added since are lost, unless another checkpoint holds them.
 
     \b
     Example:
@@ -116,7 +123,7 @@ def restore(path: Path, name: str, yes: bool) -> None:
 @click.argument("name")
 @yes_option
 def delete(path: Path, name: str, yes: bool) -> None:
-    """Delete a checkpoint, and free the disk space that only it held.
+    """Delete the checkpoint NAME, and free the disk space that only it held.
 
     \b
     Example:
@@ -128,7 +135,7 @@ def delete(path: Path, name: str, yes: bool) -> None:
 
 
 def _confirmed(path: Path, name: str, question: str, yes: bool) -> "ReplayBuffer":
-    """Opening for writing is itself a change, so it comes after every reason to refuse."""
+    """Open the store for writing. That is itself a change, so check and ask first."""
     from diskreplay.buffer import ReplayBuffer
     from diskreplay.storage.checkpoints import find
 

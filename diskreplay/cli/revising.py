@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.cli.choosing import any_given, assignment, chosen_ids, episode_filters
+from diskreplay.cli.choosing import any_given, chosen_ids, episode_filters, parse_label
 from diskreplay.cli.terminal import STORE, say
 from diskreplay.inspection.wording import counted
 from diskreplay.storage.reader import Reader
@@ -29,7 +29,8 @@ def _opened(path: Path) -> "ReplayBuffer":
 def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> None:
     """Set labels on chosen episodes.
 
-    A value is true, false, a number or text. NAME alone sets it to true.
+    A value is true, false, a number or text. NAME alone sets it to true. PATH is a store that no
+    other process is writing to.
 
     \b
     Examples:
@@ -40,7 +41,7 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
         raise click.UsageError("Choose episodes, as with --episode ID, or give --all.")
     with _opened(path) as buffer:
         ids, table = chosen_ids(path, buffer, filters), buffer.episode_table()
-        buffer.label(ids, **dict(assignment(text, table) for text in labels))
+        buffer.label(ids, **dict(parse_label(text, table) for text in labels))
     say(f"Labelled {counted(len(ids), 'episode')} of {path}")
 
 
@@ -50,8 +51,9 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
 def drop(path: Path, **filters: Any) -> None:
     """Take chosen episodes out of a store.
 
-    `view --edit`, or an earlier checkpoint, brings them back. `episodes`, given the same options,
-    lists what would go; `merge` into a new store frees the space.
+    PATH is a store that no other process is writing to. `episodes`, given the same options, lists
+    what would go. `view --edit`, or an earlier checkpoint, brings dropped episodes back; `merge`
+    into a new store frees their space.
 
     \b
     Examples:

@@ -42,7 +42,7 @@ def say(text: str = "") -> None:
 
 
 def as_typed(message: str) -> str:
-    """A message about a dataset, with its options as they are typed on the command line."""
+    """Respell the Python arguments in a message as options: `skip=['x']` becomes `--skip x`."""
 
     def word(value: str) -> str:
         if value in ("None", "...", "True", ""):

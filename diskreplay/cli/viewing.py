@@ -1,4 +1,4 @@
-"""The `view` command."""
+"""The commands that show a store in a browser."""
 
 import signal
 import socket
@@ -17,7 +17,9 @@ from diskreplay.inspection.locating import store_at
 
 @click.command()
 @click.argument("path", type=EXISTING)
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: any free one]")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="Serve here.  [default: any free port]"
+)
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 @click.option("--edit", is_flag=True, help="Let the page label and drop episodes.")
 def view(path: Path, port: int, no_browser: bool, edit: bool) -> None:
@@ -59,3 +61,32 @@ def view(path: Path, port: int, no_browser: bool, edit: bool) -> None:
                 threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
             with suppress(KeyboardInterrupt):
                 threading.Event().wait()
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The HTML file. An earlier report there is replaced; any other file is not.",
+)
+def report(path: Path, output: Path) -> None:
+    """Write one HTML page with faults, plots and frames.
+
+    The page needs no network. PATH is a store, or a dataset that `import` can read.
+
+    \b
+    Examples:
+      diskreplay report pong.replay -o pong.html
+      diskreplay report hopper.hdf5 -o hopper.html
+    """
+    with needing("report"):
+        from diskreplay.report import write_report
+
+    write_report(path, output, progress=True)
+    say(f"Wrote {output}")
+
+
+COMMANDS = [view, report]

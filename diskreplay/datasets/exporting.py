@@ -33,14 +33,18 @@ def export_dataset(
         target: The file or folder to make. It appears whole or not at all.
         format: "parquet", "lerobot", "zarr", "minari", "d4rl" or "npz".
         skip: Fields to leave out, with everything nested in them.
-        derive_next_obs: For a store without `next_obs`, which Minari needs, write the rows that
-            `transitions()` gives: a terminated episode repeats its last observation, and any
-            other loses its last step.
-        fps: Steps a second, for the formats that hold it; by default `attrs["fps"]`.
-        progress: Draw a bar, if stderr is a terminal.
+        derive_next_obs: If the store has no `next_obs`, which Minari needs, take it from each
+            following row, as `transitions()` does. A terminated episode repeats its last
+            observation, and any other loses its last step.
+        fps: Steps a second, which LeRobot needs and Parquet and zarr keep. By default it is the
+            store's `attrs["fps"]`.
+        progress: Draw a progress bar, if stderr is a terminal.
 
     Raises:
-        DatasetError: The format cannot hold what the store has, or needs what it lacks.
+        DatasetError: There are no rows, or the format cannot hold what the store has, needs what
+            it lacks, or needs an extra that is not installed.
+        CorruptStoreError: A row fails its checksum.
+        TypeError: `buffer` is a mix, or a view whose items are not single rows.
         FileExistsError: `target` exists.
     """
     target = Path(target).expanduser()

@@ -61,24 +61,32 @@ def import_dataset(
     given as a warning, and kept in `attrs["source"]["notes"]`. Nothing is unpickled.
 
     Args:
-        source: A dataset's file or folder, a folder of files of one format, or a zip of any.
-        path: Where the store goes. It appears whole or not at all.
+        source: A dataset's file or folder, a folder of files of one format, or a zip of these.
+        path: The new store's folder. It appears whole or not at all.
         format: Recognised from the content, unless given: "lerobot", "zarr", "rlds", "aloha",
             "table", "minari", "robomimic", "libero", "maniskill", "d3rlpy", "d3rlpy-shifted",
             "tianshou", "dreamer", "imitation", "ogbench", "d4rl" (any flat file), "episode-major"
             or "time-major".
         roles: The source's key for a role, where it has an unusual name: `{"obs": "s"}`. The roles
-            are the six fields above, "done", "episode" and "step". `None` says that no key has the
-            role. Several columns of a table make one vector: `{"obs": ["x", "y"]}`.
-        skip: Keys to leave out, with everything nested in them.
+            are the six fields above, "done" (an end of either kind), "episode" (each step's
+            episode id, or each episode's length, start or end) and "step" (a count within the
+            episode). `None` says that no key has the role. Several columns of a table make one
+            vector: `{"obs": ["x", "y"]}`.
+        skip: Keys or labels to leave out, with everything nested in them.
         max_episode_steps: Mark an episode truncated when it reaches this length.
-        compress: As for `Field`, for the fields whose rows take 1 KiB or more, such as images.
-            By default JPEG frames stay "jpeg", video becomes "video", and the rest stays raw.
-        progress: Draw a bar, if stderr is a terminal.
-        output: As for `ReplayBuffer`.
+        compress: `True`, `"jpeg"` or `"video"`, as for `Field`, for the fields whose rows take
+            1 KiB or more, such as images. `False` stores everything raw. By default JPEG frames
+            stay "jpeg", video becomes "video", and the rest stays raw.
+        progress: Draw a progress bar, if stderr is a terminal.
+        output: Whether the returned buffer gives torch tensors or NumPy arrays.
+
+    Returns:
+        The new store, open for writing.
 
     Raises:
-        DatasetError: The source is damaged, ambiguous or of no known format.
+        DatasetError: The source is damaged, ambiguous or of no known format, an option does not
+            fit it, or its format needs an extra that is not installed.
+        FileNotFoundError: `source` does not exist.
         FileExistsError: `path` exists.
     """
     source = Path(source).expanduser()

@@ -15,6 +15,8 @@ _QUALITY, _END = 90, b"\xff\xd9"
 
 
 class Encoder:
+    """It has the interface of `video.Encoder`, but every JPEG is a key frame."""
+
     def __init__(self, shape: tuple[int, ...], quality: int | None) -> None:
         self._settings = (
             quality or _QUALITY,
@@ -50,7 +52,7 @@ def check(data: bytes) -> None:
 
 
 def decode(packets: tuple[bytes, ...], pixels: Array) -> None:
-    """It allocates nothing by the header's size: a picture too large for its memory is refused."""
+    """Fill `pixels` from one JPEG. A header that claims a larger picture is refused."""
     # Strict decoding would refuse padded frames, and lenient decoding fills what is missing.
     if packets[0].rfind(_END) < 0:
         raise ValueError("it is cut short")
