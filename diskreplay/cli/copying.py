@@ -43,9 +43,9 @@ def _close_and_announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
-    from diskreplay.datasets.segments import MARKS, NAMES
+    from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS
 
-    roles = (*NAMES, *MARKS)
+    roles = (*ROLE_KEYS, *COUNTER_ROLES)
     pairs = [text.partition("=") for text in given]
     if not all(equals and role in roles for role, equals, _ in pairs):
         raise click.BadParameter(f"it takes ROLE=KEY, with a role among {', '.join(roles)}.")

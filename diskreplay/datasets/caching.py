@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Series
+from diskreplay.datasets.columns import TEXT, Column
 from diskreplay.datasets.segments import Job, Segment
 from diskreplay.errors import DatasetError
 
@@ -42,7 +42,7 @@ class Cache:
             if column.length == length and not column.problem
             if name in ("terminated", "truncated") or not job.skips(name, column)
         }
-        labels = {name: v for name, v in segment.labels.items() if isinstance(v, Series)}
+        labels = {name: v for name, v in segment.labels.items() if isinstance(v, Column)}
         every = [*columns.values(), *labels.values()]
         if length * sum(c.row_bytes for c in every) > room or any(c.compress for c in every):
             return False
@@ -67,11 +67,11 @@ class Cache:
             plain |= zip(labels, every[len(fields) :], strict=True)
             yield Segment(name, length, columns, resumes, labels=plain)
 
-    def _column(self, name: str, form: str | list[str], shape: list[int]) -> Series:
+    def _column(self, name: str, form: str | list[str], shape: list[int]) -> Column:
         if isinstance(form, list):
-            return Series.of(name, np.array(form, TEXT))
+            return Column.of(name, np.array(form, TEXT))
         data = self._file.read(math.prod(shape) * np.dtype(form).itemsize)
-        return Series.of(name, np.frombuffer(data, form).reshape(shape))
+        return Column.of(name, np.frombuffer(data, form).reshape(shape))
 
 
 def _plain(value: Any) -> Any:

@@ -32,7 +32,7 @@ _WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1) | dict.f
 
 
 @dataclass(frozen=True)
-class Series:
+class Column:
     """An array in a file. `read(start, stop)` gives rows; nothing is read before that."""
 
     name: str
@@ -57,12 +57,12 @@ class Series:
     """
 
     @classmethod
-    def of(cls, name: str, array: Array) -> Series:
+    def of(cls, name: str, array: Array) -> Column:
         """A column over an array in memory."""
         return cls(name, array.shape, array.dtype, lambda start, stop: array[start:stop])
 
     @classmethod
-    def unreadable(cls, name: str, problem: str) -> Series:
+    def unreadable(cls, name: str, problem: str) -> Column:
         """A key that exists but cannot be imported. That is an error only if it is needed."""
 
         def refuse(start: int, stop: int) -> Array:
@@ -85,7 +85,7 @@ class Series:
     def _slab_rows(self) -> int:
         return max(SLAB_BYTES // max(self.row_bytes, 8), 1)
 
-    def rows(self, start: int, stop: int) -> Series:
+    def rows(self, start: int, stop: int) -> Column:
         """The rows from `start` up to `stop`, as far as they exist."""
         if not self.shape:
             return self
@@ -94,10 +94,10 @@ class Series:
             self,
             shape=(count, *self.shape[1:]),
             read=lambda a, b: self.read(start + a, start + b),
-            packed=None,
+            read_packets=None,
         )
 
-    def then(self, other: Series) -> Series:
+    def then(self, other: Column) -> Column:
         """These rows followed by those of `other`."""
         seam = self.length
 
@@ -107,9 +107,9 @@ class Series:
             after = other.read(max(start - seam, 0), stop - seam)
             return after if start >= seam else np.concatenate([self.read(start, seam), after])
 
-        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read, packed=None)
+        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read, read_packets=None)
 
-    def squeezed(self) -> Series:
+    def squeezed(self) -> Column:
         """`[N, 1]` as `[N]`; any other shape as it is."""
         if len(self.shape) < 2 or math.prod(self.shape[1:]) != 1:
             return self
@@ -135,7 +135,7 @@ class Series:
             raise DatasetError(f"{self.name!r} has shape {self.shape}: too large for an index")
         return self.read(0, self.length if self.shape else 1)
 
-    def as_flag(self, length: int) -> Series:
+    def as_flag(self, length: int) -> Column:
         """`length` values of 0 and 1, in any numeric dtype, as `[N]` bools."""
         column = self.squeezed()
         if column.problem:
@@ -161,24 +161,24 @@ class Series:
                 )
             return flags
 
-        return Series(column.name, (length,), _BOOL, read)
+        return Column(column.name, (length,), _BOOL, read)
 
     def true_rows(self) -> Array:
         """The rows at which a flag is true."""
         found = [start + np.flatnonzero(values) for start, values in self.slabs()]
         return np.concatenate([np.empty(0, dtype=np.int64), *found])
 
-    def __invert__(self) -> Series:
+    def __invert__(self) -> Column:
         return replace(self, read=lambda a, b: ~self.read(a, b))
 
-    def __and__(self, other: Series) -> Series:
+    def __and__(self, other: Column) -> Column:
         return replace(self, read=lambda a, b: self.read(a, b) & other.read(a, b))
 
-    def __or__(self, other: Series) -> Series:
+    def __or__(self, other: Column) -> Column:
         return replace(self, read=lambda a, b: self.read(a, b) | other.read(a, b))
 
 
-Columns = dict[str, Series]
+Columns = dict[str, Column]
 
 
 @contextmanager
@@ -201,15 +201,15 @@ def stored_column(
     dtype: np.dtype[Any],
     read: Callable[[int, int], Array],
     block: int = 1,
-) -> Series:
+) -> Column:
     """A column for what a file's header declares, checked before anything is allocated."""
     if math.prod(shape[1:]) * dtype.itemsize > MAX_ROW_BYTES:
-        return Series.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
+        return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
     if dtype.kind in "OSU" and len(shape) <= 1:
-        return Series(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
+        return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
     if dtype.name not in DTYPES:
-        return Series.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
-    return Series(name, shape, dtype.newbyteorder("="), read, block=block)
+        return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
+    return Column(name, shape, dtype.newbyteorder("="), read, block=block)
 
 
 def _as_text(name: str, values: Array) -> Array:
@@ -227,12 +227,12 @@ def top(name: str) -> str:
     return name.partition("/")[0]
 
 
-def rows_of(columns: Mapping[str, Series], start: int, stop: int) -> Columns:
+def rows_of(columns: Mapping[str, Column], start: int, stop: int) -> Columns:
     """The same rows of every column."""
     return {name: column.rows(start, stop) for name, column in columns.items()}
 
 
-def true_at(rows: Array | list[int], length: int) -> Series:
+def true_at(rows: Array | list[int], length: int) -> Column:
     """A flag that is true at the given rows, which are sorted."""
     marked = np.asarray(rows, dtype=np.int64)
 
@@ -242,7 +242,7 @@ def true_at(rows: Array | list[int], length: int) -> Series:
         flags[marked[first:last] - start] = True
         return flags
 
-    return Series(DERIVED, (length,), _BOOL, read)
+    return Column(DERIVED, (length,), _BOOL, read)
 
 
 def spans(ends: Array, length: int) -> list[tuple[int, int]]:

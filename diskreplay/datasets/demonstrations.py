@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets.columns import MAX_DEPTH, Columns, true_at
-from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, pop_flags, with_roles
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, count_steps, pop_flags, with_roles
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -44,7 +44,7 @@ def renamed_with_roles(
     columns: Columns,
     name_of: Callable[[str], str],
     job: Job,
-    usual: Mapping[str, tuple[str, ...]] = NAMES,
+    usual: Mapping[str, tuple[str, ...]] = ROLE_KEYS,
 ) -> Columns:
     """Rename first, for a format with names of its own. The user's roles name the source's keys."""
     roles = {role: name_of(key) if isinstance(key, str) else key for role, key in job.roles.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from diskreplay.atomic import staged
 from diskreplay.copying import Sourced, source_of
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.writers import WRITERS
 from diskreplay.errors import DatasetError
 from diskreplay.progress import progress_bar
@@ -55,8 +55,8 @@ def export_dataset(
     skip = [skip] if isinstance(skip, str) else skip
     source = source_of(buffer)
     with staged(target) as draft:
-        table = Exported(source, target, skip, derive_next_obs, fps)
-        with progress_bar("Exporting", table.rows, progress) as table.advance:
-            WRITERS[format](table, draft)
-        for note in table.notes:
+        table = Export(source, target, skip, derive_next_obs, fps)
+        with progress_bar("Exporting", export.rows, progress) as export.advance:
+            WRITERS[format](export, draft)
+        for note in export.notes:
             warnings.warn(f"{target.name}: {note}", stacklevel=2)

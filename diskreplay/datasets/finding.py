@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diskreplay.datasets.columns import MAX_DEPTH, reading
-from diskreplay.datasets.files import SAVE_ARRAYS, natural
-from diskreplay.datasets.npz import DAMAGE
+from diskreplay.datasets.files.opening import SAVE_ARRAYS, natural_key
+from diskreplay.datasets.files.npz import DAMAGE
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS, Job, listed
@@ -35,7 +35,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     arrays = arrays or list(dict.fromkeys(p.parent for p in found if p.suffix == ".npy"))
     tables = [path for path in found if table.matches(path)]
     is_table = job.format == "table" or not (wholes or arrays)
-    parts = tables if is_table else sorted({*wholes, *arrays}, key=natural)
+    parts = tables if is_table else sorted({*wholes, *arrays}, key=natural_key)
     if not parts:
         raise DatasetError(_why_none(found))
     if own := [p for p in parts if p == source or (p.parent == source and p.is_file())]:
@@ -84,7 +84,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
     elif depth > MAX_DEPTH:
         raise DatasetError(f"folders are nested over {MAX_DEPTH} deep")
     else:
-        for path in sorted(folder.iterdir(), key=natural):
+        for path in sorted(folder.iterdir(), key=natural_key):
             if path.name.startswith((".", "__MACOSX")):
                 continue
             if not path.is_dir():

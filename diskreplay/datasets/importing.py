@@ -14,9 +14,9 @@ from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.caching import Cache
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.files import is_array_file, open_file
+from diskreplay.datasets.files.opening import is_array_file, open_file
 from diskreplay.datasets.finding import find_parts, split_of
-from diskreplay.datasets.inference import Candidate, find_fields
+from diskreplay.datasets.planning import PlannedField, make_plan
 from diskreplay.datasets.labels import with_usual_labels
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.readers import (
@@ -27,7 +27,7 @@ from diskreplay.datasets.readers import (
     folder_format,
     recognise,
 )
-from diskreplay.datasets.segments import MARKS, NAMES, Job, Segment, listed
+from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, Job, Segment, listed
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
@@ -98,8 +98,8 @@ def import_dataset(
     ):
         cache = Cache(file)
         with segments_of(parts, job) as segments:
-            plan = find_fields(cache.fill(segments, job), job)
-        fields = _declared(plan.forms, compress, job)
+            plan = make_plan(cache.fill(segments, job), job)
+        fields = _declared(plan.fields, compress, job)
         with (
             ReplayBuffer(
                 draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
@@ -119,8 +119,8 @@ def _check_options(format: str | None, roles: Roles, limit: int | None) -> None:
     if format is not None and format not in (*FORMATS, *ALIASES):
         raise DatasetError(f"format {format!r} is unknown; choose from {', '.join(FORMATS)}")
     for role in roles:
-        if role not in (*NAMES, *MARKS):
-            raise DatasetError(f"{role!r} is no role; roles= takes {listed((*NAMES, *MARKS))}")
+        if role not in (*ROLE_KEYS, *COUNTER_ROLES):
+            raise DatasetError(f"{role!r} is no role; roles= takes {listed((*ROLE_KEYS, *COUNTER_ROLES))}")
     if limit is not None and (limit < 1 or limit % 1):
         raise DatasetError(f"max_episode_steps must be a whole number above 0, not {limit!r}")
 
@@ -143,7 +143,7 @@ def start_job(
         try:
             yield job, find_parts(source, job)
         except (DatasetError, SchemaError) as error:
-            raise DatasetError(f"{source / (job.reading or '')}: {error}") from error.__cause__
+            raise DatasetError(f"{source / (job.current_file or '')}: {error}") from error.__cause__
 
 
 def segments_of(parts: list[Path], job: Job) -> closing[Generator[Segment, None, None]]:
@@ -154,7 +154,7 @@ def segments_of(parts: list[Path], job: Job) -> closing[Generator[Segment, None,
 def _segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
     job.carried.clear()
     for path in parts:
-        job.reading = str(path.relative_to(job.root)) if job.in_folder or len(parts) > 1 else None
+        job.current_file = str(path.relative_to(job.root)) if job.in_folder or len(parts) > 1 else None
         facts = {"split": split} if (split := split_of(path, job)) else {}
         with _opened(path, job) as segments:
             resumes = True
@@ -162,21 +162,21 @@ def _segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
                 # An empty segment still parts the segments on either side of it.
                 resumes &= segment.resumes
                 if segment.length > 0:
-                    name = job.reading or segment.name
+                    name = job.current_file or segment.name
                     name = (
                         name if segment.name in (name, path.name) else f"{segment.name} of {name}"
                     )
                     yield with_usual_labels(replace(segment, name=name, resumes=resumes), facts)
                     resumes = True
-    job.reading = None
+    job.current_file = None
 
 
 @contextmanager
 def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
     def check(found: str) -> None:
-        if job.found not in (None, found):
-            raise DatasetError(f"this is a {found} file among {job.found} files; move it away")
-        job.found = found
+        if job.found_format not in (None, found):
+            raise DatasetError(f"this is a {found} file among {job.found_format} files; move it away")
+        job.found_format = found
 
     is_table = job.format == "table" and path.is_file() and not is_array_file(path)
     if found := folder_format(path) or ("table" if is_table else None):
@@ -194,14 +194,14 @@ def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
 
 
 def _declared(
-    forms: dict[str, Candidate], compress: bool | str | None, job: Job
+    forms: dict[str, PlannedField], compress: bool | str | None, job: Job
 ) -> dict[str, Field]:
     """Declare only what inference would get wrong: an `info` of arrays, and compression."""
     fields = {name: field_of(form, compress, job) for name, form in flatten(nest(forms)).items()}
     return {name: field for name, field in fields.items() if field.compress or top(name) == "info"}
 
 
-def field_of(form: Candidate, compress: bool | str | None, job: Job) -> Field:
+def field_of(form: PlannedField, compress: bool | str | None, job: Job) -> Field:
     """How a column is stored. That is also noted in `form`."""
     field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
     if compress in (None, COMPACT) and form.compress and is_image(field):
@@ -238,4 +238,4 @@ def _describe(source: Path, job: Job) -> dict[str, Any]:
     notes = [note[:1000] for note in list(job.notes)[:_MAX_NOTES]]
     if len(job.notes) > _MAX_NOTES:
         notes.append(f"and {len(job.notes) - _MAX_NOTES} more notes like these")
-    return {"name": source.name, "format": job.found, "notes": notes, "metadata": metadata}
+    return {"name": source.name, "format": job.found_format, "notes": notes, "metadata": metadata}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.datasets.columns import TEXT, Series, top
-from diskreplay.datasets.segments import NAMES, Job, Segment
+from diskreplay.datasets.columns import TEXT, Column, top
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment
 from diskreplay.episodes.index import COLUMNS
 from diskreplay.storage.layout import Array
 
@@ -41,11 +41,11 @@ def with_usual_labels(segment: Segment, facts: dict[str, Any]) -> Segment:
     return replace(segment, labels=facts | dict(segment.labels)) if facts else segment
 
 
-def _is_fact(name: str, column: Series) -> bool:
-    return not column.shape and not column.problem and top(name) not in NAMES
+def _is_fact(name: str, column: Column) -> bool:
+    return not column.shape and not column.problem and top(name) not in ROLE_KEYS
 
 
-def _positive(flag: Series) -> Series:
+def _positive(flag: Column) -> Column:
     return replace(flag, dtype=np.dtype(bool), read=lambda a, b: flag.read(a, b) > 0)
 
 
@@ -82,7 +82,7 @@ class Labels:
             if len(rows) and value is not None and name in self.kinds:
                 ids, values = self._held[name]
                 ids.extend((first_id + rows).tolist())
-                if isinstance(value, Series):
+                if isinstance(value, Column):
                     values.extend(value.read(rows[0], rows[-1] + 1)[rows - rows[0]].tolist())
                 else:
                     values.extend([value] * len(rows))
@@ -114,7 +114,7 @@ def _flat(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _kind(value: Any) -> type | None:
-    if isinstance(value, Series):
+    if isinstance(value, Column):
         return str if value.dtype == TEXT else bool if value.dtype == np.bool_ else float
     if isinstance(value, int) and not isinstance(value, bool):
         return float if abs(value) <= 2**53 else str  # Rounded, a seed would be of no use.

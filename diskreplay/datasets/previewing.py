@@ -7,8 +7,8 @@ from typing import Any
 
 from diskreplay.datasets.columns import DERIVED, top
 from diskreplay.datasets.importing import field_of, segments_of, start_job
-from diskreplay.datasets.inference import find_fields
-from diskreplay.datasets.segments import NAMES
+from diskreplay.datasets.planning import make_plan
+from diskreplay.datasets.segments import ROLE_KEYS
 from diskreplay.datasets.storing import count_episodes
 from diskreplay.fields.field import Field
 
@@ -31,15 +31,15 @@ def preview(source: Path, compress: bool | str | None = None, **options: Any) ->
     """The options are those of `import_dataset`."""
     with start_job(source.expanduser(), None, **options) as (job, parts):
         with segments_of(parts, job) as segments:
-            plan = find_fields(segments, job)
+            plan = make_plan(segments, job)
         with segments_of(parts, job) as segments:
             episodes = count_episodes(segments, job)
-        fields = {name: field_of(form, compress, job) for name, form in plan.forms.items()}
+        fields = {name: field_of(form, compress, job) for name, form in plan.fields.items()}
     roles = defaultdict(list)
-    for name, form in plan.forms.items():
-        if top(name) in NAMES and form.key != DERIVED:
+    for name, form in plan.fields.items():
+        if top(name) in ROLE_KEYS and form.key != DERIVED:
             roles[top(name)].append(form.key)
     labels, notes = list(plan.labels.kinds), list(job.notes)
     return Preview(
-        str(job.found), plan.rows, episodes, job.detect_resets, roles, fields, labels, notes
+        str(job.found_format), plan.rows, episodes, job.detect_resets, roles, fields, labels, notes
     )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.columns import Columns, Series, top, true_at
+from diskreplay.datasets.columns import Columns, Column, top, true_at
 from diskreplay.errors import DatasetError
 from diskreplay.fields.tree import is_under
 
-NAMES: Mapping[str, tuple[str, ...]] = {
+ROLE_KEYS: Mapping[str, tuple[str, ...]] = {
     "obs": ("observations", "observation", "obs"),
     "action": ("actions", "action", "acts", "act"),
     "reward": ("rewards", "reward", "rews", "rew"),
@@ -23,14 +23,14 @@ NAMES: Mapping[str, tuple[str, ...]] = {
 }
 """The keys that each role commonly goes by."""
 
-MARKS = ("episode", "step")
+COUNTER_ROLES = ("episode", "step")
 """What `roles` can name besides: the keys that number episodes and steps."""
 
 # Beside `observations`, `states` is the simulator's state; alone, it is the observation.
-STATE_NAMES: Mapping[str, tuple[str, ...]] = {
-    **NAMES,
+STATE_ROLE_KEYS: Mapping[str, tuple[str, ...]] = {
+    **ROLE_KEYS,
     "obs": ("states", "state"),
-    "next_obs": (*NAMES["next_obs"], "next_states", "next_state", "states_next", "new_state"),
+    "next_obs": (*ROLE_KEYS["next_obs"], "next_states", "next_state", "states_next", "new_state"),
 }
 
 SPLITS = ("train", "val", "valid", "validation", "test", "eval")
@@ -76,7 +76,7 @@ class Job:
         if unread := sorted(set(names).difference(read)):
             self.note(f"skipped {listed(unread)}, outside the episodes")
 
-    def skips(self, name: str, column: Series | None = None) -> bool:
+    def skips(self, name: str, column: Column | None = None) -> bool:
         """Whether the user left a column or a label out, by its field's name or by its key."""
         names = (name, column.name) if column else (name,)
         return any(is_under(name, key) for key in self.skip for name in names)
@@ -87,7 +87,7 @@ class Segment:
     """Consecutive steps of a source, under their field names.
 
     `terminated` and `truncated` are always there, and may end episodes inside the segment. A column
-    need not have `length` rows; `find_fields` decides what becomes of one that does not.
+    need not have `length` rows; `make_plan` decides what becomes of one that does not.
     """
 
     name: str
@@ -98,12 +98,12 @@ class Segment:
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
     labels: Mapping[str, Any] = field(default_factory=dict)
-    """A plain value for all its episodes, or a `Series` that is read at each one's last step."""
+    """A plain value for all its episodes, or a `Column` that is read at each one's last step."""
 
 
-def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = NAMES) -> Columns:
+def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = ROLE_KEYS) -> Columns:
     """Rename the keys that play a role, and put them first. Other keys keep their names."""
-    keys = {role: _key_for(role, names.get(role, ()), columns, job) for role in NAMES}
+    keys = {role: _key_for(role, names.get(role, ()), columns, job) for role in ROLE_KEYS}
     if keys["terminated"] and keys["truncated"] and "done" not in (keys["done"], *job.roles):
         keys["done"] = None  # Those two say it all, and a `dones` beside them may mean success.
     renamed: Columns = {}
@@ -116,7 +116,7 @@ def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] 
     for name, column in columns.items():
         if name in taken or job.skips(name, column):
             continue
-        if top(name) in NAMES:
+        if top(name) in ROLE_KEYS:
             job.note(f"{top(name)!r} is stored as 'raw_{top(name)}', since it has no such role")
             name = f"raw_{name}"
         renamed[name] = column
@@ -125,8 +125,8 @@ def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] 
 
 def flat_roles(columns: Columns, job: Job) -> Columns:
     """`with_roles` for a file that no library's rules govern."""
-    has_obs = any(plain_name(top(name)) in NAMES["obs"] for name in columns)
-    return with_roles(columns, job, NAMES if has_obs else STATE_NAMES)
+    has_obs = any(plain_name(top(name)) in ROLE_KEYS["obs"] for name in columns)
+    return with_roles(columns, job, ROLE_KEYS if has_obs else STATE_ROLE_KEYS)
 
 
 def plain_name(key: str) -> str:
@@ -177,7 +177,7 @@ def count_steps(columns: Columns) -> int:
     )
 
 
-def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Series, Series] | None:
+def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column] | None:
     """Take out the source's flags, as (terminated, truncated); None if it has none."""
     roles = ("terminated", "truncated", "done")
     for name, column in columns.items():
@@ -200,13 +200,13 @@ def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Series, Series] 
     return done, never
 
 
-def paired(columns: Columns, length: int) -> Columns:
+def with_next_states(columns: Columns, length: int) -> Columns:
     """Split each state that has one row more than there are steps into `X` and `next_X`."""
     tops = {top(name) for name in columns}
     before: Columns = {}
     after: Columns = {}
     for name, column in columns.items():
-        is_state = top(name) == "obs" or top(name) not in NAMES
+        is_state = top(name) == "obs" or top(name) not in ROLE_KEYS
         if is_state and column.length == length + 1 and f"next_{top(name)}" not in tops:
             after[f"next_{name}"] = column.rows(1, length + 1)
             column = column.rows(0, length)
@@ -230,7 +230,7 @@ def cut(columns: Columns, episodes: Sequence[tuple[int, int]]) -> Iterator[Colum
             else:
                 # Marked, or it might fit one of the episodes by chance.
                 problem = f"has shape {column.shape} where there are {length} steps"
-                rows[name] = Series.unreadable(column.name, column.problem or problem)
+                rows[name] = Column.unreadable(column.name, column.problem or problem)
         yield rows
 
 
@@ -245,7 +245,7 @@ def episode(name: str, columns: Columns, job: Job, terminated: bool | None = Non
         return Segment(name, 0, {})
     columns = dict(columns)
     flags = pop_flags(columns, length, job)
-    columns = paired(columns, length)
+    columns = with_next_states(columns, length)
     if flags is None:
         if terminated is None:
             job.note("the source does not say why episodes end, so each is marked truncated")

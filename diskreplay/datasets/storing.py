@@ -6,9 +6,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Series
-from diskreplay.datasets.images import decoded_jpegs
-from diskreplay.datasets.inference import Candidate, Plan
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column
+from diskreplay.datasets.files.images import decoded_jpegs
+from diskreplay.datasets.planning import PlannedField, Plan
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import Job, Segment
 from diskreplay.storage.layout import Array
@@ -28,7 +28,7 @@ def store(
     """Append every segment's values of these fields, and close the episodes that no flag ends."""
     writer = buffer.store.writing()
     # Compressed rows vary too much in size to make room for them ahead.
-    expected = 0 if any(form.compress for form in plan.forms.values()) else plan.rows
+    expected = 0 if any(planned.compress for planned in plan.fields.values()) else plan.rows
     open_steps = stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
         for segment in segments:
@@ -36,7 +36,7 @@ def store(
                 _cut(buffer, job)
                 open_steps = 0
             start = 0
-            for slab in _slabs(segment, plan.forms, thread):
+            for slab in _slabs(segment, plan.fields, thread):
                 steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
                 writer.chunk_writer.expected_end = expected
                 buffer.extend(
@@ -96,11 +96,11 @@ def _steps_into_episode(slab: Slab, open_steps: int) -> Array:
     return steps
 
 
-def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> Iterator[Slab]:
+def _slabs(segment: Segment, fields: dict[str, PlannedField], thread: Executor) -> Iterator[Slab]:
     """The rows in bounded pieces. The thread reads the next while one is stored."""
-    columns = {name: segment.columns[name] for name in forms}
+    columns = {name: segment.columns[name] for name in fields}
     row_bytes = sum(
-        column.row_bytes // (_VIDEO_RATIO if _packed(column, forms[name]) else 1)
+        column.row_bytes // (_VIDEO_RATIO if _packed(column, fields[name]) else 1)
         for name, column in columns.items()
     )
     step = max(SLAB_BYTES // row_bytes, 1)
@@ -111,7 +111,7 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
 
     def read(start: int) -> Slab:
         stop = min(start + step, segment.length)
-        return {name: _read(columns[name], form, start, stop) for name, form in forms.items()}
+        return {name: _read(columns[name], planned, start, stop) for name, planned in fields.items()}
 
     slab = read(0)
     for start in range(step, segment.length, step):
@@ -121,16 +121,16 @@ def _slabs(segment: Segment, forms: dict[str, Candidate], thread: Executor) -> I
     yield slab
 
 
-def _packed(column: Series, form: Candidate) -> Callable[[int, int], Array] | None:
-    return column.packed if form.compress == "video" else None
+def _packed(column: Column, planned: PlannedField) -> Callable[[int, int], Array] | None:
+    return column.read_packets if planned.compress == "video" else None
 
 
-def _read(column: Series, form: Candidate, start: int, stop: int) -> Array:
-    if packed := _packed(column, form):
+def _read(column: Column, planned: PlannedField, start: int, stop: int) -> Array:
+    if packed := _packed(column, planned):
         return packed(start, stop)
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
-        if form.compress == "jpeg":
+        if planned.compress == "jpeg":
             return values
         values = decoded_jpegs(column, values)
-    return values.astype(form.dtype, copy=False).reshape(stop - start, *form.shape)
+    return values.astype(planned.dtype, copy=False).reshape(stop - start, *planned.shape)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
-from diskreplay.datasets import transcoding
+from diskreplay.datasets.files import transcoding
 from diskreplay.datasets.writers import lerobot_files
 from diskreplay.inspection.locating import store_at
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes

@@ -7,7 +7,7 @@ An import may call `read` twice: to learn the fields and count the steps, and th
 from pathlib import Path
 from types import ModuleType
 
-from diskreplay.datasets.files import File
+from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.readers import (
     aloha,
     d3rlpy,

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from diskreplay.datasets.files import File
-from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.images import from_opencv
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 
 _MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)

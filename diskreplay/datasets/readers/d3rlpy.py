@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from diskreplay.datasets.columns import Columns, spans
-from diskreplay.datasets.files import File
+from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.segments import (
     Job,
     Segment,

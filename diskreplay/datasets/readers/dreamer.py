@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Series, rows_of, spans, top, true_at
-from diskreplay.datasets.files import File
-from diskreplay.datasets.npz import NpzFile
-from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, cut, paired, with_roles
+from diskreplay.datasets.columns import Columns, Column, rows_of, spans, top, true_at
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.npz import NpzFile
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, count_steps, cut, with_next_states, with_roles
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -28,7 +28,7 @@ _NOT_OBS = re.compile(
 def matches(file: File) -> bool:
     """Whether an npz file has these keys, and none that only a flat file has."""
     names = set(file.names)
-    flat = {name for role in ("next_obs", "terminated", "done") for name in NAMES[role]}
+    flat = {name for role in ("next_obs", "terminated", "done") for name in ROLE_KEYS[role]}
     return (
         isinstance(file, NpzFile)
         and {"action", "reward"} <= names
@@ -52,7 +52,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     length = count_steps(columns)
     if chunk and length:
         job.carried[chunk["successor"]] = {
-            name: Series.of(column.name, column.read(length - 1, length).copy())
+            name: Column.of(column.name, column.read(length - 1, length).copy())
             for name, column in columns.items()
             if column.length == length
         }
@@ -67,7 +67,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
             elif top(name) == "action" or name in _OUTCOMES:
                 rows[name] = column.rows(1, steps + 1)
         resumes = carried is not None and number == 0
-        yield Segment(file.path.name, steps, paired(rows, steps), resumes=resumes)
+        yield Segment(file.path.name, steps, with_next_states(rows, steps), resumes=resumes)
 
 
 def in_chains(files: list[Path]) -> list[Path]:
@@ -92,7 +92,7 @@ def _name_obs(columns: Columns, job: Job) -> Columns:
     """Dreamer spreads a dict observation over the file's keys."""
     if "obs" in job.roles or any(top(name) == "obs" for name in columns):
         return columns
-    parts = [name for name in columns if not _NOT_OBS.fullmatch(name) and top(name) not in NAMES]
+    parts = [name for name in columns if not _NOT_OBS.fullmatch(name) and top(name) not in ROLE_KEYS]
     job.note(f"'obs' was made of {', '.join(map(repr, parts))}; roles={{'obs': ...}} picks one key")
     names = {name: f"obs/{name}" if len(parts) > 1 else "obs" for name in parts}
     return {names.get(name, name): column for name, column in columns.items()}

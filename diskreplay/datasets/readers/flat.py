@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.boundaries import marked_ends, possible_marks
-from diskreplay.datasets.columns import TEXT, Columns, Series, spans, top, true_at
-from diskreplay.datasets.files import File
-from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.readers.boundaries import marked_ends, possible_marks
+from diskreplay.datasets.columns import TEXT, Columns, Column, spans, top, true_at
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.readers import numbered, stacked
 from diskreplay.datasets.segments import (
-    MARKS,
-    NAMES,
+    COUNTER_ROLES,
+    ROLE_KEYS,
     RAW_FLAGS,
     Job,
     Segment,
@@ -20,7 +20,7 @@ from diskreplay.datasets.segments import (
     cut,
     flat_roles,
     listed,
-    paired,
+    with_next_states,
     pop_flags,
 )
 from diskreplay.errors import DatasetError
@@ -47,19 +47,19 @@ def read(file: File, job: Job) -> Iterator[Segment]:
 
 
 def segments(
-    name: str, source: Columns, job: Job, facts: dict[str, Any], files: Array | None = None
+    name: str, source: Columns, job: Job, facts: dict[str, Any], file_starts: Array | None = None
 ) -> Iterator[Segment]:
     """The steps in some columns, under the source's names.
 
-    `facts` are about the whole file. For a table, `files` has the first row of each of its files.
+    `facts` are about the whole file. For a table, `files` has the first row of each of its file_starts.
     """
-    for key in map(job.roles.get, MARKS):
+    for key in map(job.roles.get, COUNTER_ROLES):
         if key is not None and key not in source:
             raise DatasetError(f"roles= names {key!r}, but the keys are {listed(source)}")
     columns = flat_roles(source, job)
     roles = set(map(top, columns))
     is_known = "obs" in (*roles, *job.roles) or {"terminated", "truncated"} <= roles
-    if not is_known and (files is None or roles.isdisjoint(NAMES)):
+    if not is_known and (file_starts is None or roles.isdisjoint(ROLE_KEYS)):
         raise DatasetError(
             f"no known format has the keys {listed(dict.fromkeys(map(top, source)))}; name "
             "them with roles={'obs': ..., 'action': ..., 'reward': ..., 'terminated': ...}"
@@ -71,7 +71,7 @@ def segments(
     if not length:
         return
     _flags_from_continuation(columns, length)
-    early = _end_episodes(source, columns, length, job, files)
+    early = _end_episodes(source, columns, length, job, file_starts)
     ends = (columns["terminated"] | columns["truncated"]).true_rows()
     episodes = spans(ends, length)
     labels = _pop_labels(columns, ends, len(episodes), length, job)
@@ -82,14 +82,14 @@ def segments(
     # The observations include each episode's final one.
     for rows, own in zip(cut(columns, episodes), cut(labels, episodes), strict=True):
         steps = rows["terminated"].length
-        yield Segment(name, steps, paired(rows, steps), early_flags=early, labels=facts | own)
+        yield Segment(name, steps, with_next_states(rows, steps), early_flags=early, labels=facts | own)
 
 
 def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
     """Take out the scalars. `metadata/*` goes by name: a weight can have N rows by chance."""
     found = {}
     for name, column in list(columns.items()):
-        if not column.shape and not column.problem and top(name).lower() not in NAMES["obs"]:
+        if not column.shape and not column.problem and top(name).lower() not in ROLE_KEYS["obs"]:
             if column.dtype == TEXT or column.dtype.kind in "biuf":
                 found[name] = columns.pop(name).load().tolist()[0]
         elif top(name) == "metadata":
@@ -101,16 +101,16 @@ def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
 def _pop_labels(columns: Columns, ends: Array, count: int, length: int, job: Job) -> Columns:
     """Take out the arrays that have a value for each episode, and repeat it for each step."""
 
-    def spread(name: str, values: Array) -> Series:
+    def spread(name: str, values: Array) -> Column:
         job.note(f"{name!r} has one value for each episode, and is stored as a label")
-        return Series(
+        return Column(
             name, (length,), values.dtype, lambda a, b: values[ends.searchsorted(np.arange(a, b))]
         )
 
     return {
         name: spread(name, columns.pop(name).squeezed().load())
         for name, column in list(columns.items())
-        if column.squeezed().shape == (count,) and count != length and top(name) not in NAMES
+        if column.squeezed().shape == (count,) and count != length and top(name) not in ROLE_KEYS
         if not column.problem and column.dtype.kind != "c"
     }
 
@@ -126,7 +126,7 @@ def _flags_from_continuation(columns: Columns, length: int) -> None:
 
 
 def _end_episodes(
-    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> bool:
     """Give `columns` a `terminated` and a `truncated` flag, from whatever marks the ends.
 
@@ -137,7 +137,7 @@ def _end_episodes(
     only_limits = knows_limits and columns.keys().isdisjoint(("terminated", "done"))
     if only_limits and job.roles.keys().isdisjoint(("terminated", "truncated")):
         job.note(_NO_TERMINATIONS)
-    ends, are_all = marked_ends(source, columns, length, job, files)
+    ends, are_all = marked_ends(source, columns, length, job, file_starts)
     if ends is None and not has_flags and _is_one_episode(columns, length, job):
         ends = np.array([length - 1])
     terminated, truncated = pop_flags(columns, length, job) or [true_at([], length)] * 2
@@ -163,7 +163,7 @@ def _end_episodes(
     return early
 
 
-def _stays_on(flag: Series, ends: Array) -> bool:
+def _stays_on(flag: Column, ends: Array) -> bool:
     """Whether a flag is true on two rows in a row, and the first is not one of `ends`."""
     rows = flag.true_rows()
     return len(ends) > 0 and not np.isin(rows[:-1][np.diff(rows) == 1], ends).all()
@@ -193,7 +193,7 @@ def _count_obs(columns: Columns) -> int:
     return next((c.length for name, c in columns.items() if top(name) == "obs"), 0)
 
 
-def _without_time_limits(columns: Columns, terminated: Series | None, job: Job) -> None:
+def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) -> None:
     """Say what stands in for the time limits that the file does not mark."""
     if any(top(name) == "next_obs" for name in columns):
         job.detect_resets = True

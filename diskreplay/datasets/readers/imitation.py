@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from diskreplay.datasets.files import File
+from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.segments import Job, Segment, count_steps, cut, episode, with_roles
 from diskreplay.errors import DatasetError
 

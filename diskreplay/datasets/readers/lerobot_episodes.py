@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Series, rows_of
+from diskreplay.datasets.columns import TEXT, Columns, Column, rows_of
 from diskreplay.datasets.demonstrations import demonstration, renamed_with_roles
-from diskreplay.datasets.metadata import inside, malformed
-from diskreplay.datasets.parquets import ABSENT, ParquetColumns
+from diskreplay.datasets.files.metadata import inside, malformed
+from diskreplay.datasets.files.parquet import ABSENT, ParquetColumns
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
-from diskreplay.datasets.segments import NAMES, Job, Segment
-from diskreplay.datasets.transcoding import Transcoder
-from diskreplay.datasets.videos import Clip, Decoder
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment
+from diskreplay.datasets.files.transcoding import Transcoder
+from diskreplay.datasets.files.video import Clip, Decoder
 from diskreplay.errors import DatasetError
 from diskreplay.fields.lossy import Frame
 from diskreplay.storage.layout import Array
@@ -77,7 +77,7 @@ class Episodes:
         steps = {k: v for k, v in steps.items() if k not in _COUNTERS and not job.skips(k)}
         if is_task_a_field:
             job.note("where the task changes, the label is the first; the field 'task' has all")
-            steps["task"] = Series.of("task_index", tasks)
+            steps["task"] = Column.of("task_index", tasks)
         fields = renamed_with_roles(steps, self._field_name, job)
         for field, column in fields.items():
             names = self._meta.names(column.name)
@@ -94,7 +94,7 @@ class Episodes:
                 return new + path.removeprefix(old)
         # Some datasets, such as OpenPI's, have a plain `state` and `image`.
         is_seen = key == "state" or features.get(key, {}).get("dtype") in ("image", "video")
-        is_taken = any(name in features for name in (*NAMES["obs"], f"observation.{key}"))
+        is_taken = any(name in features for name in (*ROLE_KEYS["obs"], f"observation.{key}"))
         return f"obs/{path}" if is_seen and not is_taken else path
 
     def _rows(self, record: Record) -> Columns:
@@ -146,7 +146,7 @@ class Episodes:
         column = self._decoders[key].column(key, clip)
         if clip.shape[0] % 2 or clip.shape[1] % 2:
             return {key: column}
-        return {key: replace(column, packed=partial(self._packed, key))}
+        return {key: replace(column, read_packets=partial(self._packed, key))}
 
     def _packed(self, key: str, start: int, stop: int) -> Array:
         """The camera's next frames, encoded. An import reads every row once, in order."""
@@ -183,7 +183,7 @@ class Episodes:
         return video[numbers]
 
 
-def _spans(episodes: Series) -> dict[int, tuple[int, int]]:
+def _spans(episodes: Column) -> dict[int, tuple[int, int]]:
     """Each episode's (start, stop) in a file."""
     numbers = episodes.squeezed().load()
     edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
@@ -197,5 +197,5 @@ def _nearest(shown: Array, times: Array, numbers: Array, slack: float) -> Array:
     return nearest[abs(shown[nearest] - times) <= slack]
 
 
-def _as_vectors(column: Series) -> Series:
+def _as_vectors(column: Column) -> Column:
     return replace(column, shape=(column.length, 1), read=lambda a, b: column.read(a, b)[:, None])

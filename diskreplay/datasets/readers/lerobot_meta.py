@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES
-from diskreplay.datasets.files import parse_json, read_json
-from diskreplay.datasets.metadata import filled, inside, malformed
-from diskreplay.datasets.parquets import reading_parquet
+from diskreplay.datasets.files.opening import parse_json, read_json
+from diskreplay.datasets.files.metadata import fill_template, inside, malformed
+from diskreplay.datasets.files.parquet import reading_parquet
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 
@@ -90,8 +90,8 @@ class Meta:
         values = {"episode_chunk": chunk, "chunk_index": chunk, **record, "video_key": camera}
         if self.is_v3:
             values |= {name: record[f"{group}/{name}"] for name in ("chunk_index", "file_index")}
-        usual = filled((V3_PATHS if self.is_v3 else _V2_PATHS)[key], values)
-        name = filled(self.info.get(key) or usual, values)
+        usual = fill_template((V3_PATHS if self.is_v3 else _V2_PATHS)[key], values)
+        name = fill_template(self.info.get(key) or usual, values)
         is_absent = name != usual and not inside(self.root, name).is_file()
         if is_absent and inside(self.root, usual).is_file():
             self._job.note(f"where info.json's {key} leads to no file, the usual one is used")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from diskreplay.datasets.files import File, read_json
-from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.files.opening import File, read_json
+from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
 
 _NO_LABELS = ("episode_id", "elapsed_steps", "reset_kwargs")

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.files import File, parse_json, read_json
-from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.files.opening import File, parse_json, read_json
+from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
-from diskreplay.datasets.spaces import Space, compact, leaves, shape_of
+from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
 from diskreplay.errors import DatasetError
 
 _SPACES = {"observations": "observation_space", "actions": "action_space"}

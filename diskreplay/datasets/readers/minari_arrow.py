@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from diskreplay.datasets.columns import Series, top
+from diskreplay.datasets.columns import Column, top
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files import natural, read_json
+from diskreplay.datasets.files.opening import natural_key, read_json
 from diskreplay.datasets.readers.minari import episode_labels, read_metadata
 from diskreplay.datasets.segments import Job, Segment, episode, with_roles
-from diskreplay.datasets.spaces import shape_of
+from diskreplay.datasets.minari_spaces import shape_of
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -26,11 +26,11 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     with needing("tables"):
         from diskreplay.datasets.tables.loading import load
-    files = sorted((p for p in path.glob("*/part-0.*") if p.parent.name.isdecimal()), key=natural)
+    files = sorted((p for p in path.glob("*/part-0.*") if p.parent.name.isdecimal()), key=natural_key)
     spaces = read_metadata(read_json(path / "metadata.json"), len(files), job)
-    if path not in job.kept:
-        job.kept[path] = load(files, job, path)
-    table, columns = job.kept[path], {}
+    if path not in job.tables:
+        job.tables[path] = load(files, job, path)
+    table, columns = job.tables[path], {}
     # A tuple's items are only numbered here.
     keys = {key.replace("/_index_", "/"): key for key in spaces}
     for name, column in table.columns.items():
@@ -48,7 +48,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         yield replace(segment, labels=episode_labels(read_json(file.with_name("metadata.json"))))
 
 
-def _reshaped(column: Series, shape: tuple[int, ...]) -> Series:
+def _reshaped(column: Column, shape: tuple[int, ...]) -> Column:
     def read(start: int, stop: int) -> Array:
         return column.read(start, stop).reshape(stop - start, *shape)
 
@@ -59,5 +59,5 @@ def _reshaped(column: Series, shape: tuple[int, ...]) -> Series:
     )
     if frames.row_bytes != column.row_bytes:
         problem = f"has rows of shape {column.shape[1:]}, where its space has {shape}"
-        return Series.unreadable(column.name, problem)
+        return Column.unreadable(column.name, problem)
     return frames

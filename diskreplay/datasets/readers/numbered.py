@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from diskreplay.datasets.columns import Columns, top
-from diskreplay.datasets.files import File, natural
-from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.files.opening import File, natural_key
+from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.segments import (
-    NAMES,
+    ROLE_KEYS,
     SPLITS,
     Job,
     Segment,
@@ -31,7 +31,7 @@ def read(file: File, job: Job, flat: Flat) -> Iterator[Segment] | None:
         return None
     if isinstance(file, Hdf5File):
         for parent in ("", *file.names[:20]):
-            names = sorted(file.members(parent), key=natural)
+            names = sorted(file.members(parent), key=natural_key)
             groups = [f"{parent}/{name}".lstrip("/") for name in names]
             if any(_has_role(file.members(group), job) for group in groups[:20]):
                 job.note_unread(file.names, [parent] if parent else file.names)
@@ -64,12 +64,12 @@ def _only_numbers(file: File) -> bool:
 
 def _action_members(file: File) -> list[str]:
     if isinstance(file, Hdf5File):
-        return [member for name in NAMES["action"] for member in file.members(name)]
-    return [name.partition("/")[2] for name in file.names if top(name) in NAMES["action"]]
+        return [member for name in ROLE_KEYS["action"] for member in file.members(name)]
+    return [name.partition("/")[2] for name in file.names if top(name) in ROLE_KEYS["action"]]
 
 
 def _has_role(names: list[str] | set[str], job: Job) -> bool:
-    known = (*NAMES["action"], *NAMES["reward"], *NAMES["obs"])
+    known = (*ROLE_KEYS["action"], *ROLE_KEYS["reward"], *ROLE_KEYS["obs"])
     return any(plain_name(top(name)) in known or name in job.roles.values() for name in names)
 
 
@@ -87,7 +87,7 @@ def _groups(file: Hdf5File, groups: list[str], job: Job, flat: Flat) -> Iterator
 
 
 def _numbered(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
-    for position, number in enumerate(sorted(found, key=natural)):
+    for position, number in enumerate(sorted(found, key=natural_key)):
         if not position:
             job.note(f"the number in {min(found[number].values())!r} was read as an episode's")
         columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from diskreplay.datasets.columns import spans
-from diskreplay.datasets.files import File
-from diskreplay.datasets.npz import NpzFile
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.segments import Job, Segment, cut, episode, with_roles
 
 _REQUIRED = {"observations", "actions", "terminals"}

@@ -7,12 +7,12 @@ from typing import Any
 from diskreplay.datasets.columns import TEXT, Columns
 from diskreplay.datasets.demonstrations import demonstration
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files import read_json
-from diskreplay.datasets.metadata import filled, inside, malformed
-from diskreplay.datasets.segments import NAMES, Job, Segment, with_roles
+from diskreplay.datasets.files.opening import read_json
+from diskreplay.datasets.files.metadata import fill_template, inside, malformed
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_roles
 from diskreplay.errors import DatasetError
 
-_NAMES = {**NAMES, "terminated": ("is_terminal",)}
+_ROLE_KEYS = {**ROLE_KEYS, "terminated": ("is_terminal",)}
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _TASKS = [
     f"{group}{kind}instruction"
@@ -29,9 +29,9 @@ def matches(path: Path) -> bool:
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment for each record, of every split."""
     with needing("rlds"):
-        from diskreplay.datasets import tfrecords
+        from diskreplay.datasets.files import tfrecord
     with malformed("features.json"):
-        features = tfrecords.leaves(read_json(inside(path, "features.json")))
+        features = tfrecord.leaves(read_json(inside(path, "features.json")))
     if not any(key.startswith("steps/") for key in features):
         raise DatasetError("features.json has no 'steps', so this TFDS dataset is not RLDS")
     job.note(
@@ -40,10 +40,10 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     )
     for split, shard, expected in _shards(path, job):
         count = 0
-        for count, example in enumerate(tfrecords.examples(inside(path, shard), shard), 1):
+        for count, example in enumerate(tfrecord.examples(inside(path, shard), shard), 1):
             with malformed("features.json"):
                 columns = {
-                    key: tfrecords.column(example.get(key), key.removeprefix("steps/"), spec)
+                    key: tfrecord.column(example.get(key), key.removeprefix("steps/"), spec)
                     for key, spec in features.items()
                 }
             yield _episode(f"episode {count - 1} of {shard}", columns, split, job)
@@ -70,7 +70,7 @@ def _shards(path: Path, job: Job) -> list[tuple[str, str, int]]:
             for index, length in enumerate(lengths):
                 values["SHARD_INDEX"] = f"{index:05}"
                 values["SHARD_X_OF_Y"] = f"{index:05}-of-{len(lengths):05}"
-                shard = filled(split.get("filepathTemplate", _TEMPLATE), values)
+                shard = fill_template(split.get("filepathTemplate", _TEMPLATE), values)
                 if inside(path, shard).is_file():
                     shards.append((name, shard, int(length)))
             if absent := len(lengths) - len(shards) + before:
@@ -92,7 +92,7 @@ def _episode(name: str, features: Columns, split: str, job: Job) -> Segment:
             job.note(f"skipped {key!r}, which is not one value for each episode")
         elif not job.skips(key):
             labels[key.removeprefix("episode_metadata/")] = column.load()[0]
-    steps = with_roles(steps, job, _NAMES)
+    steps = with_roles(steps, job, _ROLE_KEYS)
     for column in filter(None, map(steps.get, _TASKS)):
         if column.dtype == TEXT and column.length:
             labels.setdefault("task", column.read(0, 1)[0])

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Series, top
-from diskreplay.datasets.files import File, parse_json
-from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.segments import NAMES, Job, Segment, count_steps, episode, with_roles
+from diskreplay.datasets.columns import Columns, Column, top
+from diskreplay.datasets.files.opening import File, parse_json
+from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, count_steps, episode, with_roles
 from diskreplay.episodes.index import COLUMNS
 
 # `dones` marks success, often for many steps on end, so it stays an ordinary field.
-_NAMES = {**NAMES, "next_obs": ("next_obs",), "done": ()}
+_ROLE_KEYS = {**ROLE_KEYS, "next_obs": ("next_obs",), "done": ()}
 
 
 def matches(file: File) -> bool:
@@ -33,7 +33,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     masks = _masks(file) if file.members("mask") else {}
     members = {_label_name(mask): set(demos) for mask, demos in masks.items()}
     for name in names:
-        columns = with_roles(file.columns(f"data/{name}"), job, _NAMES)
+        columns = with_roles(file.columns(f"data/{name}"), job, _ROLE_KEYS)
         length = count_steps(columns)
         labels = task | file.attrs(f"data/{name}")
         if labels.pop("num_samples", length) != length:
@@ -110,7 +110,7 @@ def _align_next_obs(columns: Columns, length: int, job: Job) -> None:
             columns[name] = column.rows(1, length + 1)
 
 
-def _starts_with(column: Series, start: Series) -> bool:
+def _starts_with(column: Column, start: Column) -> bool:
     return all(
         np.array_equal(values, column.read(first, first + len(values)))
         for first, values in start.slabs()

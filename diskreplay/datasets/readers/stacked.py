@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.datasets.boundaries import bounds_key
-from diskreplay.datasets.columns import Columns, Series, rows_of, top
-from diskreplay.datasets.segments import NAMES, Job, Segment, paired, pop_flags
+from diskreplay.datasets.readers.boundaries import bounds_key
+from diskreplay.datasets.columns import Columns, Column, rows_of, top
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_next_states, pop_flags
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -65,13 +65,13 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_CHOICE}")
 
 
-def _assumed(grid: Series, job: Job) -> int:
+def _assumed(grid: Column, job: Job) -> int:
     count, steps = grid.shape[:2]
     job.note(f"the arrays were read as {count} episodes of {steps} steps; else {_CHOICE}")
     return 0
 
 
-def _first(columns: Columns, role: str) -> Series | None:
+def _first(columns: Columns, role: str) -> Column | None:
     return next((column for name, column in columns.items() if top(name) == role), None)
 
 
@@ -105,11 +105,11 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     facts = {
         name: columns.pop(name).load()
         for name, column in list(columns.items())
-        if column.squeezed().shape == (count,) and top(name) not in NAMES and count != steps * axis
+        if column.squeezed().shape == (count,) and top(name) not in ROLE_KEYS and count != steps * axis
     }
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        rows = paired(rows, steps)
+        rows = with_next_states(rows, steps)
         length = steps if lengths is None else int(lengths[number])
         flags = pop_flags(rows, steps, job)
         if flags is None:
@@ -127,17 +127,17 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
         if length and not axis and not len(ends):
             truncated[length - 1] |= not terminated[length - 1]
         for role, flag in (("terminated", terminated), ("truncated", truncated)):
-            rows[role] = Series.of(role, flag)
+            rows[role] = Column.of(role, flag)
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
         labels = {name: values[number] for name, values in facts.items()}
         yield Segment(f"episode {number}", length, rows, labels=labels)
 
 
-def _one(column: Series, axis: int, count: int, number: int) -> Series:
+def _one(column: Column, axis: int, count: int, number: int) -> Column:
     """One episode's part of a column."""
     if column.problem or len(column.shape) < 2 or column.shape[axis] != count:
         problem = f"has shape {column.shape} where there are {count} episodes"
-        return Series.unreadable(column.name, column.problem or problem)
+        return Column.unreadable(column.name, column.problem or problem)
 
     def read(start: int, stop: int) -> Array:
         if axis:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Series, top
+from diskreplay.datasets.columns import TEXT, Columns, Column, top
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files import parse_json
+from diskreplay.datasets.files.opening import parse_json
 from diskreplay.datasets.readers import flat
-from diskreplay.datasets.segments import NAMES, STATE_NAMES, Job, Segment, listed, plain_name
+from diskreplay.datasets.segments import ROLE_KEYS, STATE_ROLE_KEYS, Job, Segment, listed, plain_name
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -41,13 +41,13 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     """The steps of this file, and of the others that make up one table with it."""
     with needing("tables"):
         from diskreplay.datasets.tables.loading import load
-    if path not in job.kept:
-        job.kept[path] = load(
+    if path not in job.tables:
+        job.tables[path] = load(
             job.shards.get(path, [path]), job, job.root if job.root.is_dir() else None
         )
-    table = job.kept[path]
+    table = job.tables[path]
     if len(job.shards.get(path, ())) > 1:
-        job.reading = None
+        job.current_file = None
     columns = {name: c for name, c in table.columns.items() if not _INDEX.fullmatch(name)}
     if not columns:
         return
@@ -75,7 +75,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
 def _check_text(columns: Columns, job: Job) -> None:
     """Numbers in a form that is not understood, such as 50%, come out as text."""
     for name, column in columns.items():
-        if top(name) not in NAMES or column.problem or column.dtype != TEXT:
+        if top(name) not in ROLE_KEYS or column.problem or column.dtype != TEXT:
             continue
         cells = column.read(0, min(column.length, 100)).tolist()
         if name == "reward" and not job.skips(name, column):
@@ -159,29 +159,29 @@ def _vectors(columns: Columns, job: Job) -> Columns:
     return columns
 
 
-def _vector(name: str, parts: list[Series]) -> Series:
+def _vector(name: str, parts: list[Column]) -> Column:
     for part in parts:
         if part.problem or part.dtype == TEXT or len(part.shape) > 1:
             problem = part.problem or "is not one number for each step"
-            return Series.unreadable(name, f"has the column {part.name!r}, which {problem}")
+            return Column.unreadable(name, f"has the column {part.name!r}, which {problem}")
     dtype = np.result_type(*{part.dtype for part in parts})
 
     def read(start: int, stop: int) -> Array:
         return np.stack([part.read(start, stop) for part in parts], axis=1, dtype=dtype)
 
-    return Series(name, (parts[0].length, len(parts)), dtype, read)
+    return Column(name, (parts[0].length, len(parts)), dtype, read)
 
 
 def _nested(columns: Columns, job: Job) -> Columns:
     """Put `obs_x` and `obs.y` under `obs`, unless a column has that role by itself."""
-    usual = {name for names in (NAMES, STATE_NAMES) for role in names.values() for name in role}
+    usual = {name for names in (ROLE_KEYS, STATE_ROLE_KEYS) for role in names.values() for name in role}
     free = [n for n in columns if plain_name(top(n)) not in usual and n not in job.roles.values()]
     for role in ("next_obs", "obs", "action"):
-        if role in job.roles or any(plain_name(top(name)) in NAMES[role] for name in columns):
+        if role in job.roles or any(plain_name(top(name)) in ROLE_KEYS[role] for name in columns):
             continue
-        stems = "|".join(sorted({*NAMES[role], *STATE_NAMES[role]}, key=len, reverse=True))
+        stems = "|".join(sorted({*ROLE_KEYS[role], *STATE_ROLE_KEYS[role]}, key=len, reverse=True))
         found = {n: m for n in free if (m := re.match(rf"({stems})_(?=.)", plain_name(n)))}
-        if found and not any(plain_name(top(name)) in STATE_NAMES[role] for name in columns):
+        if found and not any(plain_name(top(name)) in STATE_ROLE_KEYS[role] for name in columns):
             job.note(
                 f"{role!r} was made of {listed(found)}; roles={{{role!r}: ...}} chooses others"
             )

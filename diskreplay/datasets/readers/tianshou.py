@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diskreplay.datasets.columns import Series, rows_of
-from diskreplay.datasets.files import File
-from diskreplay.datasets.hdf5 import Hdf5File
+from diskreplay.datasets.columns import Column, rows_of
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.segments import Job, Segment, count_steps, pop_flags, with_roles
 from diskreplay.errors import DatasetError
 
@@ -31,7 +31,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     for name, column in columns.items():
         if column.problem is None and column.length != size:
             problem = f"has shape {column.shape} where the buffer has {size} rows"
-            columns[name] = Series.unreadable(column.name, problem)
+            columns[name] = Column.unreadable(column.name, problem)
     flags = pop_flags(columns, size, job)
     if flags is None:
         raise DatasetError("the dataset '_meta/done' is missing")

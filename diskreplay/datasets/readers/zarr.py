@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Series, rows_of, top
+from diskreplay.datasets.columns import Columns, Column, rows_of, top
 from diskreplay.datasets.demonstrations import demonstrations, renamed, renamed_with_roles
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.segments import NAMES, Job, Segment, with_roles
+from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_roles
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -25,7 +25,7 @@ def matches(path: Path) -> bool:
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment of all the steps."""
     with needing("zarr"):
-        from diskreplay.datasets.zarrs import ZarrFolder
+        from diskreplay.datasets.files.zarr import ZarrFolder
     folder = ZarrFolder(path, job)
     data, meta = folder.columns("data"), folder.columns("meta")
     if not data or "episode_ends" not in meta:
@@ -40,7 +40,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     job.attrs.update({key: own[key] for key in ("fps", "names") if own.get(key)})
     ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()))
     if isinstance(names := own.get("fields"), dict):
-        usual = {role: (role,) for role in NAMES}
+        usual = {role: (role,) for role in ROLE_KEYS}
         columns = renamed_with_roles(data, lambda key: str(names.get(key, key)), job, usual)
     else:
         columns = _as_observations(with_roles(data, job))
@@ -54,7 +54,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
 
 
-def _ends(column: Series, rows: int) -> Array:
+def _ends(column: Column, rows: int) -> Array:
     ends = column.load()
     if ends.ndim != 1 or ends.dtype.kind not in "iu" or not len(ends):
         raise DatasetError(f"'episode_ends' is {ends.dtype} of shape {ends.shape}: no list of rows")
@@ -68,7 +68,7 @@ def _as_observations(columns: Columns) -> Columns:
     """What has no role is part of the observation, unless one array is all of it."""
 
     def name_of(key: str) -> str:
-        if top(key) in NAMES or "obs" in columns or key == "timestamp" or key.startswith("raw_"):
+        if top(key) in ROLE_KEYS or "obs" in columns or key == "timestamp" or key.startswith("raw_"):
             return key
         follows = key.startswith("next_") and key.removeprefix("next_") in columns
         return f"next_obs/{key.removeprefix('next_')}" if follows else f"obs/{key}"
@@ -76,7 +76,7 @@ def _as_observations(columns: Columns) -> Columns:
     return renamed(columns, name_of)
 
 
-def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Series]:
+def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet
 
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Columns, Series, reading
-from diskreplay.datasets.files import parse_json, refuse_lookalike
-from diskreplay.datasets.images import encoded_frames
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Columns, Column, reading
+from diskreplay.datasets.files.opening import parse_json, refuse_lookalike
+from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.datasets.segments import Job
-from diskreplay.datasets.tables import delimited
+from diskreplay.datasets.tables import csv
 from diskreplay.datasets.tables.arrow import leaves
 from diskreplay.datasets.tables.spool import Leaves, Spool
 from diskreplay.errors import DatasetError
@@ -43,9 +43,9 @@ def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
         tempfile.NamedTemporaryFile(dir=job.scratch, delete=False) as file,
         ThreadPoolExecutor(1) as thread,
     ):
-        spool, edges, metadata, named, reading_before = Spool(file), [0], None, {}, job.reading
+        spool, edges, metadata, named, reading_before = Spool(file), [0], None, {}, job.current_file
         for path in paths:
-            job.reading = str(path.relative_to(root)) if root else reading_before
+            job.current_file = str(path.relative_to(root)) if root else reading_before
             names: set[str] = set()
             batches = _batches(path, spool.problems, job)
             following = thread.submit(next, batches, None)
@@ -57,8 +57,8 @@ def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
                     spool.add(count, found)
                     names.update(found)
             edges.append(spool.edges[-1])
-            named[path.name if root is None else job.reading] = names
-        job.reading = reading_before
+            named[path.name if root is None else job.current_file] = names
+        job.current_file = reading_before
         for name in set().union(*named.values()):
             if lacking := [path for path, names in named.items() if names and name not in names]:
                 spool.problems.setdefault(name, f"is missing from {lacking[0]}")
@@ -98,7 +98,7 @@ def _batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.Reco
         else:
             is_json = start.startswith(b"{") or ".json" in path.name
             try:
-                yield from (_json_lines if is_json else delimited.batches)(path, problems, job)
+                yield from (_json_lines if is_json else csv.batches)(path, problems, job)
             except pa.ArrowInvalid as error:
                 advice = _JSON_LINES if is_json else "mend that row, or take it out"
                 raise DatasetError(f"{str(error)[:300]}; {advice}") from error
@@ -160,11 +160,11 @@ def _batch(columns: dict[str, Any], problems: dict[str, str]) -> pa.RecordBatch:
     return pa.RecordBatch.from_pydict(arrays)
 
 
-def _decoded(column: Series) -> Series:
+def _decoded(column: Column) -> Column:
     """Bytes are images, or else of no use."""
     first = column.read(0, 1)[0] if column.dtype == TEXT and column.length else ""
     if isinstance(first, str) and first.startswith(_PACKED):
-        return Series.unreadable(
+        return Column.unreadable(
             column.name,
             "is pickled by RLlib, and nothing is ever unpickled; record it again with "
             "output_compress_columns=[]",

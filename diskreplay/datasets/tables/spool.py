@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, TEXT, Columns, Series
+from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, TEXT, Columns, Column
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -69,12 +69,12 @@ class Spool:
         edges = np.array(self.edges)
         return {name: self._column(name, self._file.name, edges) for name in self._pieces}
 
-    def _column(self, name: str, path: str, edges: Array) -> Series:
+    def _column(self, name: str, path: str, edges: Array) -> Column:
         pieces = self._pieces[name]
         forms = sorted({(piece.holds, piece.shape) for piece in pieces.values()})
         if name in self.problems or len(forms) != 1:
             mixed = " and ".join(f"{holds} of shape {shape}" for holds, shape in forms[:2])
-            return Series.unreadable(name, self.problems.get(name, f"holds {mixed or 'no values'}"))
+            return Column.unreadable(name, self.problems.get(name, f"holds {mixed or 'no values'}"))
         ((holds, shape),) = forms
         dtypes = {piece.dtype for piece in pieces.values()}
         if holds == "numbers" and len(pieces) < len(edges) - 1:
@@ -86,7 +86,7 @@ class Spool:
             for at, piece in pieces.items()
             if piece.dtype.kind in "iu"
         ):
-            return Series.unreadable(name, ROUNDED)
+            return Column.unreadable(name, ROUNDED)
         missing = {"numbers": np.nan, "text": "", "bytes": b""}[holds]
 
         def read(start: int, stop: int) -> Array:
@@ -100,7 +100,7 @@ class Spool:
             empty = np.empty((0, *shape), dtype)
             return parts[0] if len(parts) == 1 else np.concatenate([empty, *parts])
 
-        return Series(name, (self.edges[-1], *shape), dtype, read)
+        return Column(name, (self.edges[-1], *shape), dtype, read)
 
 
 ROUNDED = "holds integers over 2**53 beside floats or missing values, and would be rounded"

@@ -1,4 +1,4 @@
-"""One writer for each format. It takes an `Exported`, and the path of a file or folder to make."""
+"""One writer for each format. It takes an `Export`, and the path of a file or folder to make."""
 
 from diskreplay.datasets.writers import flat, lerobot, minari, parquet, zarr
 

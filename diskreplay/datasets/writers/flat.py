@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.storage.layout import Array
 
 _KEYS = {
@@ -26,28 +26,28 @@ _KEYS = {
 }
 
 
-def _slabs(table: Exported) -> Iterator[dict[str, Array]]:
+def _slabs(export: Export) -> Iterator[dict[str, Array]]:
     """The table's rows, by their keys in the file."""
-    for slab in table.slabs():
+    for slab in export.slabs():
         keys = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
         for head in set(keys.values()).intersection(map(top, slab)):
-            table.note(f"{head!r} is written as 'raw_{head}', since it has no such role")
+            export.note(f"{head!r} is written as 'raw_{head}', since it has no such role")
             keys[head] = f"raw_{head}"
-        yield table.renamed(slab, partial(_key, keys))
+        yield export.renamed(slab, partial(_key, keys))
 
 
 def _key(keys: dict[str, str], name: str) -> str:
     return keys.get(top(name), top(name)) + name[len(top(name)) :]
 
 
-def write_d4rl(table: Exported, path: Path) -> None:
+def write_d4rl(export: Export, path: Path) -> None:
     """Write an HDF5 file that D4RL's loader reads."""
-    table.require("d4rl", "obs", "action", "reward")
+    export.require("d4rl", "obs", "action", "reward")
     with h5py.File(path, "x") as file:
         start = 0
-        for slab in _slabs(table):
+        for slab in _slabs(export):
             for key, values in slab.items():
-                write_rows(file, key, values, start, table.rows)
+                write_rows(file, key, values, start, export.rows)
             start += len(slab["terminals"])
 
 
@@ -60,11 +60,11 @@ def write_rows(group: h5py.Group, key: str, values: Array, start: int, total: in
         group[key][start : start + len(values)] = values
 
 
-def write_npz(table: Exported, path: Path) -> None:
+def write_npz(export: Export, path: Path) -> None:
     """Write an npz file. A zip takes one member at a time, so each field is spooled first."""
     spools: dict[str, _Spool] = {}
     with ExitStack() as stack:
-        for slab in _slabs(table):
+        for slab in _slabs(export):
             for key, values in slab.items():
                 if key not in spools:
                     spools[key] = _Spool(
@@ -74,7 +74,7 @@ def write_npz(table: Exported, path: Path) -> None:
         with zipfile.ZipFile(path, "x") as archive:
             for key, spool in spools.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    spool.drain(member, table.rows)
+                    spool.drain(member, export.rows)
 
 
 class _Spool:

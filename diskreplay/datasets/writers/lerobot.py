@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.extras import needing
 
 
-def write_lerobot(table: Exported, path: Path) -> None:
+def write_lerobot(table: Export, path: Path) -> None:
     """Write a folder that `LeRobotDataset` loads."""
     with needing("lerobot"):
         from diskreplay.datasets.writers.lerobot_files import write

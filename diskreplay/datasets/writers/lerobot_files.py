@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.exported import Arrays, Exported
-from diskreplay.datasets.images import as_png
+from diskreplay.datasets.writers.export import Arrays, Export
+from diskreplay.datasets.files.images import as_png
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
-from diskreplay.datasets.videos import VideoWriter
+from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.writers.lerobot_stats import Stats, measured
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY, is_image, planes_of
@@ -48,13 +48,13 @@ _TEXT_AS_INDEX = {
 Episode = tuple[int, dict[str, Any], Iterator[Arrays]]
 
 
-def write(table: Exported, path: Path) -> None:
+def write(export: Export, path: Path) -> None:
     """Write a folder that `LeRobotDataset` loads."""
-    if (fps := table.fps) is None:
+    if (fps := export.fps) is None:
         raise DatasetError("lerobot needs the steps a second, which attrs lacks; pass fps=30, say")
-    dataset = _Dataset(table, path, int(fps) if fps % 1 == 0 else float(fps))
-    episodes = table.episodes()
-    while dataset.rows < table.rows:
+    dataset = _Dataset(export, path, int(fps) if fps % 1 == 0 else float(fps))
+    episodes = export.episodes()
+    while dataset.rows < export.rows:
         dataset.write_file(episodes)
     dataset.write_meta()
 
@@ -62,20 +62,20 @@ def write(table: Exported, path: Path) -> None:
 class _Dataset:
     """What has been written so far."""
 
-    def __init__(self, table: Exported, root: Path, fps: float) -> None:
+    def __init__(self, export: Export, root: Path, fps: float) -> None:
         self.rows = 0
-        self._table, self._root, self._fps = table, root, fps
+        self._export, self._root, self._fps = export, root, fps
         self._files = 0
         self._splits: list[str] = []
         self._tasks: dict[str, int] = {}
         self._features: dict[str, dict[str, Any]] = {}
         self._stats: dict[str, Stats] = {}
-        names = {name: name for name in (*table.fields, "terminated", "truncated")}
-        if "task" in names and table.fields["task"].dtype == "str":
+        names = {name: name for name in (*export.fields, "terminated", "truncated")}
+        if "task" in names and export.fields["task"].dtype == "str":
             del names["task"]
-        if "timestamp" in names and "codebase_version" in table.origin():
+        if "timestamp" in names and "codebase_version" in export.origin():
             del names["timestamp"]  # LeRobot made it from the frame rate, as this does.
-        self._names = table.renamed(names, self._key)
+        self._names = export.renamed(names, self._key)
 
     def _key(self, name: str) -> str:
         head = top(name)
@@ -83,13 +83,13 @@ class _Dataset:
             name += "/image" if self._kind(name) in _CAMERAS else "/state"
         key = (_PREFIXES.get(head, head) + name[len(head) :]).replace("/", ".")
         if key in (*_OWN_KEYS, "task"):
-            self._table.note(f"{key!r} is written as 'raw_{key}', since LeRobot has its own")
+            self._export.note(f"{key!r} is written as 'raw_{key}', since LeRobot has its own")
             return f"raw_{key}"
         return key
 
     def _kind(self, name: str) -> str | None:
         """How an RGB camera is written. Frames that are exact stay exact."""
-        field = self._table.fields.get(name)
+        field = self._export.fields.get(name)
         if not field or not is_image(field):
             return None
         shape: Any = field.shape
@@ -101,7 +101,7 @@ class _Dataset:
     def _values(self, name: str, values: Array) -> Array:
         if not self._kind(name) or values.shape[3] == 3:
             return values
-        self._table.note(f"the frames of {name!r} are written with their channels last")
+        self._export.note(f"the frames of {name!r} are written with their channels last")
         return np.moveaxis(values, 1, 3)
 
     def write_file(self, episodes: Iterator[Episode]) -> None:
@@ -159,7 +159,7 @@ class _Dataset:
         if "task" in slab and "task" not in self._names.values():
             return list(slab["task"])
         if "task" not in labels:
-            self._table.note("no episode has the label 'task', so every task is ''")
+            self._export.note("no episode has the label 'task', so every task is ''")
         return [str(labels.get("task", ""))] * len(slab["terminated"])
 
     def _feature(self, key: str, values: Array) -> dict[str, Any]:
@@ -171,10 +171,10 @@ class _Dataset:
             )
         if kind := self._kind(name):
             how = "encoded again, as H.264" if kind == "video" else "written as PNG, not as video"
-            self._table.note(f"the frames of {name!r} are {how}")
+            self._export.note(f"the frames of {name!r} are {how}")
             return {"dtype": kind, "shape": shape, "names": ["height", "width", "channels"]}
         dtype = "string" if values.dtype == TEXT else values.dtype.name
-        feature = {"dtype": dtype, "shape": shape or [1], "names": self._table.names.get(name)}
+        feature = {"dtype": dtype, "shape": shape or [1], "names": self._export.dimension_names.get(name)}
         # LeRobot saves a vector of one value as a scalar.
         return feature | ({"is_vector": True} if shape == [1] else {})
 
@@ -183,7 +183,7 @@ class _Dataset:
             if values.dtype != TEXT:
                 is_camera = self._features[key]["dtype"] in _CAMERAS
                 if key not in self._stats:
-                    self._stats[key] = Stats(0 if is_camera else self._table.rows)
+                    self._stats[key] = Stats(0 if is_camera else self._export.rows)
                 numbers = measured(values, is_camera)
                 self._stats[key].add(numbers)
                 own[key].add(numbers)
@@ -192,7 +192,7 @@ class _Dataset:
         """Describe the whole dataset."""
         info = {
             "codebase_version": "v3.0",
-            "robot_type": self._table.origin().get("robot_type"),
+            "robot_type": self._export.origin().get("robot_type"),
             "total_episodes": len(self._splits),
             "total_frames": self.rows,
             "total_tasks": len(self._tasks),

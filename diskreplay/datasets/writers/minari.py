@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.nesting import nest
-from diskreplay.datasets.spaces import Space, composed, expanded, leaves, shape_of, widest_box
+from diskreplay.datasets.minari_spaces import Space, composed, expanded, leaves, shape_of, widest_box
 from diskreplay.datasets.writers.flat import write_rows
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -70,10 +70,10 @@ def _dataset_id(folder: Path) -> str:
     return folder.relative_to(root).as_posix() if root in folder.parents else folder.name
 
 
-def write_minari(table: Exported, path: Path) -> None:
+def write_minari(export: Export, path: Path) -> None:
     """Write a dataset that `minari.load_dataset` reads."""
-    table.require("minari", "obs", "action", "reward")
-    if not table.has_next_obs:
+    export.require("minari", "obs", "action", "reward")
+    if not export.has_next_obs:
         raise DatasetError(
             "Minari holds each episode's final observation, and the store has no next_obs; "
             "export as 'd4rl', or pass derive_next_obs=True to export what transitions() gives"
@@ -82,21 +82,21 @@ def write_minari(table: Exported, path: Path) -> None:
     seen: dict[str, _Seen] = {}
     count = 0
     with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
-        for length, labels, slabs in table.episodes():
+        for length, labels, slabs in export.episodes():
             group = file.create_group(f"episode_{count}")
             if "total_steps" in labels:
-                table.note("the label 'total_steps' is left out, since Minari has that name")
+                export.note("the label 'total_steps' is left out, since Minari has that name")
             group.attrs.update(_attrs(labels) | {"id": count, "total_steps": length})
             start = 0
             for slab in slabs:
-                _write_slab(group, table, slab, start, length)
+                _write_slab(group, export, slab, start, length)
                 _observe(seen, slab)
                 start += len(slab["terminated"])
             count += 1
-    metadata = _describe(table, seen) | {
-        "dataset_id": _dataset_id(table.target),
+    metadata = _describe(export, seen) | {
+        "dataset_id": _dataset_id(export.target),
         "total_episodes": count,
-        "total_steps": table.rows,
+        "total_steps": export.rows,
         "dataset_size": round((path / "data" / "main_data.hdf5").stat().st_size / 1e6, 1),
         "data_format": "hdf5",
         "jpeg_encoding": False,
@@ -122,7 +122,7 @@ def _key(name: str) -> str:
 
 
 def _write_slab(
-    group: h5py.Group, table: Exported, slab: dict[str, Array], start: int, length: int
+    group: h5py.Group, export: Export, slab: dict[str, Array], start: int, length: int
 ) -> None:
     """Write steps from `start` on. A state and its `next_` value share one dataset of T + 1."""
     states = [name for name in slab if top(name) in ("obs", "infos") and f"next_{name}" in slab]
@@ -130,7 +130,7 @@ def _write_slab(
         if top(name) == "obs" and name not in states:
             raise DatasetError(f"Minari holds final observations, and {name!r} has no next value")
     followers = {f"next_{name}" for name in states}
-    names = table.renamed({name: name for name in slab if name not in followers}, _key)
+    names = export.renamed({name: name for name in slab if name not in followers}, _key)
     for key, name in names.items():
         values = slab[name]
         if name not in states:
@@ -164,16 +164,16 @@ def _observe(seen: dict[str, _Seen], slab: dict[str, Array]) -> None:
                 leaf.add(slab[f"next_{name}"][-1:])
 
 
-def _describe(table: Exported, seen: dict[str, _Seen]) -> dict[str, Any]:
+def _describe(export: Export, seen: dict[str, _Seen]) -> dict[str, Any]:
     """The spaces, and what else the store knows of its origin."""
-    known = table.origin()
+    known = export.origin()
     metadata = {key: known[key] for key in _INHERITED if known.get(key) is not None}
     for role, entry in (("obs", "observation_space"), ("action", "action_space")):
         forms = {name: leaf for name, leaf in seen.items() if top(name) == role}
         space: Any = known.get(entry)
         if not _fits(space, role, forms):
             space = composed(nest(forms)[role])
-            table.note(f"the store does not hold its {entry}, so that was inferred from the rows")
+            export.note(f"the store does not hold its {entry}, so that was inferred from the rows")
         metadata[entry] = json.dumps(expanded(space))
     return metadata
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.readers.table import METADATA_KEY
 from diskreplay.errors import DatasetError
@@ -18,39 +18,39 @@ from diskreplay.storage.layout import Array
 _GROUP_BYTES = 32 << 20
 
 
-def write_parquet(table: Exported, path: Path) -> None:
+def write_parquet(export: Export, path: Path) -> None:
     """Write `episode`, `step`, each field, and each label on every row of its episode."""
     with needing("tables"):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-    lengths, labels = table.lengths, table.labels()
+    lengths, labels = export.lengths, export.labels()
     starts = lengths.cumsum() - lengths
     labels = {name: v.astype(TEXT) if v.dtype.kind == "U" else v for name, v in labels.items()}
     held: list[Any] = []
     done = 0
     with ExitStack() as stack:
-        for slab in table.slabs(with_labels=True):
+        for slab in export.slabs(with_labels=True):
             rows = done + np.arange(len(slab["terminated"]))
             episodes = starts.searchsorted(rows, "right") - 1
             columns = {"episode": episodes, "step": rows - starts[episodes]}
-            fields = _free_names(slab, columns, "raw_", table)
+            fields = _free_names(slab, columns, "raw_", export)
             columns |= {column: slab[name] for column, name in fields.items()}
-            own = _free_names(labels, columns, "label_", table)
+            own = _free_names(labels, columns, "label_", export)
             columns |= {column: labels[name][episodes] for column, name in own.items()}
             held.append(pa.table({name: _arrow(name, values) for name, values in columns.items()}))
             if not done:
-                about = {"fields": fields, "labels": own, "fps": table.fps, "names": table.names}
+                about = {"fields": fields, "labels": own, "fps": export.fps, "names": export.dimension_names}
                 schema = held[0].schema.with_metadata({METADATA_KEY: json.dumps(about)})
                 writer = stack.enter_context(pq.ParquetWriter(path, schema, compression="zstd"))
             done += len(rows)
-            if done == table.rows or sum(piece.nbytes for piece in held) >= _GROUP_BYTES:
+            if done == export.rows or sum(piece.nbytes for piece in held) >= _GROUP_BYTES:
                 writer.write_table(pa.concat_tables(held))
                 held.clear()
 
 
 def _free_names(
-    names: Collection[str], taken: Collection[str], prefix: str, table: Exported
+    names: Collection[str], taken: Collection[str], prefix: str, export: Export
 ) -> dict[str, str]:
     """Each name by its column. SQL ignores case, so that makes no difference."""
     columns: dict[str, str] = {}
@@ -60,7 +60,7 @@ def _free_names(
         while column.lower() in used or (column != name and column in names):
             column = prefix + column
         if column != name:
-            table.note(f"{name!r} is written as {column!r}, since another column has that name")
+            export.note(f"{name!r} is written as {column!r}, since another column has that name")
         columns[column] = name
         used.add(column.lower())
     return columns

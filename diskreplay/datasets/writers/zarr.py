@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.exported import Exported
+from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.readers.zarr import OWN_ATTRS
 from diskreplay.storage.layout import Array
@@ -17,34 +17,34 @@ _CHUNK_BYTES = 2 << 20
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}
 
 
-def write_zarr(table: Exported, path: Path) -> None:
+def write_zarr(export: Export, path: Path) -> None:
     """Write a zip if the target's name ends in `.zip`, else a folder."""
     if path.suffix.lower() != ".zip":
-        _write_folder(table, path)
+        _write_folder(export, path)
         return
     # A zip cannot take a chunk twice, as rows that arrive in slabs need.
     with TemporaryDirectory(dir=path.parent) as folder, zipfile.ZipFile(path, "x") as archive:
-        _write_folder(table, Path(folder))
+        _write_folder(export, Path(folder))
         for file in filter(Path.is_file, Path(folder).rglob("*")):
             archive.write(file, file.relative_to(folder))
             file.unlink()
 
 
-def _write_folder(table: Exported, path: Path) -> None:
+def _write_folder(export: Export, path: Path) -> None:
     with needing("zarr"):
         import zarr
-    names = table.renamed({name: name for name in (*table.fields, "terminated", "truncated")}, _key)
-    labels = table.labels()
-    label_names = table.renamed({name: name for name in labels}, _label_key)
-    own = {"fields": names, "labels": label_names, "fps": table.fps, "names": table.names}
+    names = export.renamed({name: name for name in (*export.fields, "terminated", "truncated")}, _key)
+    labels = export.labels()
+    label_names = export.renamed({name: name for name in labels}, _label_key)
+    own = {"fields": names, "labels": label_names, "fps": export.fps, "names": export.dimension_names}
     root = zarr.create_group(path, zarr_format=2, attributes={OWN_ATTRS: own})
     data, meta = root.create_group("data"), root.create_group("meta")
     arrays: dict[str, Any] = {}
     ends, start = [], 0
-    for slab in table.slabs(with_labels=True):
+    for slab in export.slabs(with_labels=True):
         for key, name in names.items():
             if not start:
-                arrays[key] = _create(data, key, slab[name], table.rows)
+                arrays[key] = _create(data, key, slab[name], export.rows)
             arrays[key][start : start + len(slab[name])] = slab[name]
         ends.append(start + 1 + np.flatnonzero(slab["terminated"] | slab["truncated"]))
         start += len(slab["terminated"])

@@ -12,7 +12,7 @@ from av import VideoFrame
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from xxhash import xxh3_64_intdigest
 
-from diskreplay.datasets.videos import Clip, Decoder
+from diskreplay.datasets.files.video import Clip, Decoder
 from diskreplay.fields.field import Field
 from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy

@@ -38,7 +38,7 @@ def inside(folder: Path, name: str) -> Path:
     )
 
 
-def filled(template: str, values: Mapping[str, Any]) -> str:
+def fill_template(template: str, values: Mapping[str, Any]) -> str:
     """`template.format(**values)`, less all that it could do but pad numbers. Unknowns stay."""
 
     def fill(match: re.Match[str]) -> str:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 Arrays = dict[str, Array]
 
 
-class Exported:
+class Export:
     """The rows to export. The last row of every episode is terminated or truncated."""
 
     def __init__(

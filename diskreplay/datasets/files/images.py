@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Series, stored_column
+from diskreplay.datasets.columns import TEXT, Column, stored_column
 from diskreplay.datasets.extras import needing
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -25,7 +25,7 @@ class _BadFrameError(DatasetError):
         )
 
 
-def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> Series | None:
+def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> Column | None:
     """Frames, if the first of these rows of bytes is an image, perhaps with zeros after it."""
 
     def fetch(start: int, stop: int) -> list[bytes]:
@@ -38,13 +38,13 @@ def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> S
     return None if frames.problem else frames
 
 
-def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[bytes]]) -> Series:
+def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[bytes]]) -> Column:
     """A column of frames shaped like the first, given a way to fetch their bytes."""
     first = fetch(0, 1)[0] if count else b""
     try:
         shape, dtype = _with_image(name, first, _form)
     except _BadFrameError:
-        return Series.unreadable(name, "does not start with a JPEG or PNG frame that can be read")
+        return Column.unreadable(name, "does not start with a JPEG or PNG frame that can be read")
 
     def pixels(image: Any) -> Array:
         if _form(image) != (shape, dtype):
@@ -79,7 +79,7 @@ def _with_image(name: str, data: bytes, use: Callable[[Any], Any]) -> Any:
         raise _BadFrameError(name, error) from error
 
 
-def decoded_jpegs(column: Series, files: Array) -> Array:
+def decoded_jpegs(column: Column, files: Array) -> Array:
     """The pixels of a column's JPEG bytes, as a "jpeg" field would give them."""
     with needing("images"):
         from diskreplay.fields.images import jpeg
@@ -93,7 +93,7 @@ def decoded_jpegs(column: Series, files: Array) -> Array:
     return frames
 
 
-def from_opencv(column: Series) -> Series:
+def from_opencv(column: Column) -> Column:
     """JPEG frames whose colours are right as OpenCV decodes them, with red and blue exchanged."""
     with needing("images"):
         from diskreplay.fields.images.jpeg import SWAPPED

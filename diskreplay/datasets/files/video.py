@@ -11,7 +11,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from diskreplay.datasets.columns import Series, reading, stored_column
+from diskreplay.datasets.columns import Column, reading, stored_column
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -85,7 +85,7 @@ class Decoder:
                     self._frame, self._tick = self._decode(clip, tick), tick
                 yield self._frame
 
-    def column(self, key: str, clip: Clip) -> Series:
+    def column(self, key: str, clip: Clip) -> Column:
         """The clip as RGB frames."""
 
         def read(start: int, stop: int) -> Array:

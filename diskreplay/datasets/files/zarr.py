@@ -16,14 +16,14 @@ from diskreplay.datasets.columns import (
     MAX_DEPTH,
     MAX_ROW_BYTES,
     Columns,
-    Series,
+    Column,
     reading,
     stored_column,
 )
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files import read_json
-from diskreplay.datasets.images import encoded_frames
-from diskreplay.datasets.metadata import inside, malformed
+from diskreplay.datasets.files.opening import read_json
+from diskreplay.datasets.files.images import encoded_frames
+from diskreplay.datasets.files.metadata import inside, malformed
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -74,12 +74,12 @@ class ZarrFolder:
                 if member.is_dir():
                     yield from self._walk(f"{path}/{member.name}")
 
-    def _column(self, name: str, path: str, spec: dict[str, Any]) -> Series:
+    def _column(self, name: str, path: str, spec: dict[str, Any]) -> Column:
         codecs = set(_codecs(spec))
         for codec in codecs - _CODECS:
             pickled = "is pickled, and nothing is ever unpickled"
             unknown = f"needs the codec {codec!r}, which is not read"
-            return Series.unreadable(name, pickled if codec == "pickle" else unknown)
+            return Column.unreadable(name, pickled if codec == "pickle" else unknown)
         if codecs & _IMAGE_CODECS:
             with needing("zarr"):
                 from imagecodecs.numcodecs import register_codecs
@@ -89,12 +89,12 @@ class ZarrFolder:
         array = zarr.Array.from_dict(place, spec)
         shape, chunks = array.shape, array.shards or array.chunks
         if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
-            return Series.unreadable(name, f"has chunks of over {_MAX_CHUNK_BYTES >> 30} GiB")
+            return Column.unreadable(name, f"has chunks of over {_MAX_CHUNK_BYTES >> 30} GiB")
         expected = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
         absent = expected - self._count_chunks(path)
         # Zarr makes up what was never written. A sparse flag relies on that; so does a lie.
         if 2 * absent > expected and array.nbytes > MAX_ROW_BYTES:
-            return Series.unreadable(name, f"has shape {shape}, most of which was never written")
+            return Column.unreadable(name, f"has shape {shape}, most of which was never written")
         if absent > 0:
             self._job.note(
                 f"{absent} of the {expected} chunks of {name!r} have no file and were read as "

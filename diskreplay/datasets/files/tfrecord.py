@@ -13,11 +13,11 @@ from tfrecord import TFRecordWriter, example_pb2
 from diskreplay.datasets.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
-    Series,
+    Column,
     reading,
     stored_column,
 )
-from diskreplay.datasets.images import encoded_frames
+from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import DTYPES
 from diskreplay.storage.layout import Array
@@ -59,13 +59,13 @@ def leaves(spec: Spec, name: str = "") -> dict[str, Spec]:
     return found
 
 
-def column(feature: Any, key: str, spec: Spec) -> Series:
+def column(feature: Any, key: str, spec: Spec) -> Column:
     """One feature of a record, or None, with a row for each step."""
     kind = next((k for k in ("tensor", "image", "text", "classLabel") if k in spec), None)
     if kind is None:
-        return Series.unreadable(key, f"is a {spec.get('pythonClassName')}, which is not read")
+        return Column.unreadable(key, f"is a {spec.get('pythonClassName')}, which is not read")
     if feature is None or not (held := feature.WhichOneof("kind")):
-        return Series.unreadable(key, "has no values")
+        return Column.unreadable(key, "has no values")
     values = getattr(feature, held).value
     form = spec[kind]
     shape = tuple(int(size) for size in form.get("shape", {}).get("dimensions", ()))
@@ -73,12 +73,12 @@ def column(feature: Any, key: str, spec: Spec) -> Series:
     if kind == "image":
         return _images(encoded_frames(key, len(values), lambda a, b: values[a:b]), dtype)
     if min(shape, default=1) < 1 or dtype not in (*DTYPES, "string"):
-        return Series.unreadable(key, f"has dtype {dtype} and shape {shape}, which is not fixed")
+        return Column.unreadable(key, f"has dtype {dtype} and shape {shape}, which is not fixed")
     if form.get("encoding", "none").lower() != "none":
         return _packed(key, values, shape, np.dtype(dtype), form["encoding"].lower() == "zlib")
     size = math.prod(shape)
     if len(values) % size or (held == "bytes_list") != (dtype == "string"):
-        return Series.unreadable(key, f"does not hold {dtype} rows of shape {shape}")
+        return Column.unreadable(key, f"does not hold {dtype} rows of shape {shape}")
     wanted = np.dtype(object if dtype == "string" else dtype)
 
     def read(start: int, stop: int) -> Array:
@@ -88,20 +88,20 @@ def column(feature: Any, key: str, spec: Spec) -> Series:
     return stored_column(key, (len(values) // size, *shape), wanted, read)
 
 
-def _images(frames: Series, dtype: str) -> Series:
+def _images(frames: Column, dtype: str) -> Column:
     if frames.problem:
         return frames
     if dtype == "float32" and frames.shape[3:] == (4,):  # Each float's bytes are a PNG's pixel.
         shape, read = (*frames.shape[:3], 1), frames.read
-        return Series(frames.name, shape, np.dtype(dtype), lambda a, b: read(a, b).view("<f4"))
+        return Column(frames.name, shape, np.dtype(dtype), lambda a, b: read(a, b).view("<f4"))
     if frames.dtype.name != dtype:
-        return Series.unreadable(frames.name, f"holds {dtype} frames that decode as {frames.dtype}")
+        return Column.unreadable(frames.name, f"holds {dtype} frames that decode as {frames.dtype}")
     return frames
 
 
 def _packed(
     key: str, values: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], zipped: bool
-) -> Series:
+) -> Column:
     """Rows that are each saved as their bytes."""
     size = math.prod(shape) * dtype.itemsize
 

@@ -17,7 +17,7 @@ from diskreplay.datasets.columns import (
     MAX_COLUMNS,
     MAX_DEPTH,
     Columns,
-    Series,
+    Column,
     reading,
     stored_column,
 )
@@ -59,20 +59,20 @@ class NpzFile:
         wanted = [name for name in self.names if name.partition("/")[0] not in without]
         return {name: self.column(name) for name in wanted}
 
-    def column(self, name: str) -> Series:
+    def column(self, name: str) -> Column:
         """One array, by its key."""
         if name not in self._members:
             raise DatasetError(f"the array {name!r} is missing")
         info = self._members[name]
         if not info.filename.endswith(".npy"):
-            return Series.unreadable(name, "is not an array")
+            return Column.unreadable(name, "is not an array")
         with _reading(repr(name)):
             if self._zip and info.header_offset < 0:
                 raise zipfile.BadZipFile("it starts before the file does")
             stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
             member = _Member(name, stream, self._open)
         if member.dtype.hasobject:
-            return Series.unreadable(name, "is pickled, and nothing is ever unpickled")
+            return Column.unreadable(name, "is pickled, and nothing is ever unpickled")
         needed = math.prod(member.shape) * member.dtype.itemsize
         if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
             raise DatasetError(

@@ -15,12 +15,12 @@ from diskreplay.datasets.columns import (
     MAX_DEPTH,
     MAX_ROW_BYTES,
     Columns,
-    Series,
+    Column,
     reading,
     stored_column,
 )
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.images import padded_frames
+from diskreplay.datasets.files.images import padded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -105,12 +105,12 @@ class Hdf5File:
                 if isinstance(member, h5py.h5d.DatasetID):
                     found[name] = self._column(name, member, f"/{group}/{name}".replace("//", "/"))
                 elif isinstance(member, str):
-                    found[name] = Series.unreadable(
+                    found[name] = Column.unreadable(
                         name, f"is a link to {member!r}, which is absent"
                     )
         return found
 
-    def column(self, name: str) -> Series:
+    def column(self, name: str) -> Column:
         """One dataset, by its path."""
         with _reading(repr(name)):
             dataset = self._root.get(name)
@@ -160,7 +160,7 @@ class Hdf5File:
                 )
             self._refuse_outside_data(source, depth + 1)
 
-    def _column(self, name: str, dataset: Any, path: str) -> Series:
+    def _column(self, name: str, dataset: Any, path: str) -> Column:
         shape, dtype = dataset.shape, _dtype(dataset.get_type().encode())
         settings = dataset.get_create_plist()
         layout = settings.get_layout()
@@ -169,7 +169,7 @@ class Hdf5File:
         chunks = settings.get_chunk() if layout == h5py.h5d.CHUNKED else ()
         problem = _missing_filter(settings) if chunks else None
         if problem := problem or self._problem(dataset, shape, dtype, chunks):
-            return Series.unreadable(name, problem)
+            return Column.unreadable(name, problem)
 
         def read(start: int, stop: int) -> Array:
             with _reading(repr(path)):
@@ -188,7 +188,7 @@ class Hdf5File:
         if _may_hold_files(shape, dtype) and (frames := padded_frames(name, shape[0], read)):
             return frames
         if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
-            return Series(name, shape, dtype, read, problem=RAGGED)
+            return Column(name, shape, dtype, read, problem=RAGGED)
         return stored_column(name, shape, dtype, read, chunks[0] if chunks else 1)
 
     def _problem(

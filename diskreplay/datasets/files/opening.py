@@ -8,8 +8,8 @@ from typing import Any
 
 import h5py
 
-from diskreplay.datasets.hdf5 import Hdf5File
-from diskreplay.datasets.npz import NpzFile
+from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.errors import DatasetError
 
 File = Hdf5File | NpzFile
@@ -30,7 +30,7 @@ _LOOKALIKES = {
 }
 
 
-def natural(name: object) -> list[Any]:
+def natural_key(name: object) -> list[Any]:
     """A key that sorts "2" before "10"."""
     parts = re.split(r"(\d+)", str(name))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -14,12 +14,12 @@ from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     SLAB_BYTES,
     Columns,
-    Series,
+    Column,
     reading,
     stored_column,
 )
-from diskreplay.datasets.images import encoded_frames
-from diskreplay.datasets.metadata import inside
+from diskreplay.datasets.files.images import encoded_frames
+from diskreplay.datasets.files.metadata import inside
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -59,11 +59,11 @@ class ParquetColumns:
                         f"{MAX_ROW_BYTES >> 20} MiB a row"
                     )
 
-    def _column(self, key: str, first: Any) -> Series:
+    def _column(self, key: str, first: Any) -> Column:
         if pa.types.is_struct(first.type) and "bytes" in first.type.names:
             image = first[0].as_py() or {}
             if not image.get("bytes") and not os.path.isfile(self._root / str(image.get("path"))):
-                return Series.unreadable(key, ABSENT)
+                return Column.unreadable(key, ABSENT)
             images = _Cursor(self._file, self.name, key, _IMAGES_AT_ONCE)
             return encoded_frames(
                 key, self.rows, lambda a, b: [self._image(key, v) for v in images(a, b).to_pylist()]
@@ -71,7 +71,7 @@ class ParquetColumns:
         try:
             row = _as_array(first)
         except ValueError as error:
-            return Series.unreadable(key, str(error))
+            return Column.unreadable(key, str(error))
         batch = min(max(SLAB_BYTES // max(row.nbytes, 1), 1), 4096)
         cursor = _Cursor(self._file, self.name, key, batch)
 

@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from diskreplay.datasets.columns import SLAB_BYTES
-from diskreplay.datasets.segments import MARKS, NAMES, STATE_NAMES, Job
-from diskreplay.datasets.tables.cells import VALUE, Cells
+from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, STATE_ROLE_KEYS, Job
+from diskreplay.datasets.tables.csv_cells import VALUE, Cells
 from diskreplay.errors import DatasetError
 
-_USUAL = {*MARKS, *STATE_NAMES["obs"], *(name for names in NAMES.values() for name in names)}
+_USUAL = {*COUNTER_ROLES, *STATE_ROLE_KEYS["obs"], *(name for names in ROLE_KEYS.values() for name in names)}
 
 
 def batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.RecordBatch]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Series, top
-from diskreplay.datasets.segments import MARKS, NAMES, Job, listed, plain_name
+from diskreplay.datasets.columns import TEXT, Columns, Column, top
+from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, Job, listed, plain_name
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -40,7 +40,7 @@ def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
 
 
 def marked_ends(
-    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> tuple[Array | None, bool]:
     """The last rows of episodes by any mark but an end flag, and whether those are all of them.
 
@@ -51,10 +51,10 @@ def marked_ends(
     marked, notes = dict(columns), dict(job.notes)
     ends, are_all = _pop_listed_ends(marked, length, job, bool(flags)), True
     if ends is None:
-        ends, are_all = _numbered_ends(source, marked, length, job, files)
+        ends, are_all = _numbered_ends(source, marked, length, job, file_starts)
     is_known = not columns.keys().isdisjoint({"index", "episode_starts"}.difference(marked))
-    is_named = any(map(job.roles.get, MARKS))
-    if ends is not None and flags and files is None and not (is_known or is_named):
+    is_named = any(map(job.roles.get, COUNTER_ROLES))
+    if ends is not None and flags and file_starts is None and not (is_known or is_named):
         rows = np.unique(np.concatenate([marked[f].as_flag(length).true_rows() for f in flags]))
         if not _agree(rows, ends, is_sorted=marked[flags[0]] is columns[flags[0]]):
             job.notes = notes
@@ -116,7 +116,7 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
 
 
 def _numbered_ends(
-    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> tuple[Array | None, bool]:
     """The last rows of episodes by their ids and step counts, and whether those are all of them.
 
@@ -125,7 +125,7 @@ def _numbered_ends(
     """
     source = {name: column.squeezed() for name, column in source.items()}
     source = {n: c for n, c in source.items() if c.length == length or c.problem}
-    is_table = files is not None
+    is_table = file_starts is not None
     id_key, step_key = episode_key(source, job), _key("step", _STEPS, source, job)
     ids = source.get(id_key or "")
     if ids and not (is_table or "episode" in job.roles or _is_id(ids)):
@@ -140,11 +140,11 @@ def _numbered_ends(
     keys = [] if ids is None else [ids]
     if keys or (is_table and "episode" not in job.roles):
         keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]
-    files = np.zeros(1, np.int64) if files is None else files
+    file_starts = np.zeros(1, np.int64) if file_starts is None else files
     step = source.get(step_key or "")
-    runs = _Runs(keys, step if step and _is_whole(step) else None, files, length, ids)
+    runs = _Runs(keys, step if step and _is_whole(step) else None, file_starts, length, ids)
     if runs.breaks.sum() > length / 2:
-        runs = _Runs(keys, None, files, length, ids)
+        runs = _Runs(keys, None, file_starts, length, ids)
         if is_table:
             job.note(f"{step_key!r} does not count up by one, so it does not order the rows")
     if runs.skips:
@@ -167,14 +167,14 @@ class _Runs:
     """Runs of rows that have the same keys and count up by one, sorted into episodes."""
 
     def __init__(
-        self, keys: list[Series], step: Series | None, files: Array, length: int, ids: Series | None
+        self, keys: list[Column], step: Column | None, file_starts: Array, length: int, ids: Column | None
     ) -> None:
         changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
-        starts = np.unique(np.concatenate([files, *changes]))
+        starts = np.unique(np.concatenate([file_starts, *changes]))
         sizes = np.diff(starts, append=length)
         values = [_codes(key, starts) for key in keys]
-        if not _spans_files(ids, step, files):
-            values.append(files.searchsorted(starts, "right"))
+        if not _spans_files(ids, step, file_starts):
+            values.append(file_starts.searchsorted(starts, "right"))
         _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
         episodes = seen[which.ravel()]
         counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
@@ -191,10 +191,10 @@ class _Runs:
         self._shifts = (starts + sizes)[order] - self._stops
         self.ends: Array = self._stops[np.append(~same | self.breaks, True)] - 1
 
-    def gathered(self, column: Series) -> Series:
+    def gathered(self, column: Column) -> Column:
         if column.length != self._stops[-1]:
             problem = f"has shape {column.shape} where there are {self._stops[-1]} steps"
-            return Series.unreadable(column.name, column.problem or problem)
+            return Column.unreadable(column.name, column.problem or problem)
 
         def read(start: int, stop: int) -> Array:
             rows = np.arange(start, stop)
@@ -203,15 +203,15 @@ class _Runs:
         return replace(column, read=read)
 
 
-def _spans_files(ids: Series | None, step: Series | None, files: Array) -> bool:
+def _spans_files(ids: Column | None, step: Column | None, file_starts: Array) -> bool:
     """Shards of one table share their ids; the logs of several runs each start them again."""
     if ids is None:
         return False
-    firsts = [_codes(column, files) for column in (ids, step) if column]
-    return ids.name == "eps_id" or np.unique(firsts, axis=1).shape[1] == len(files)
+    firsts = [_codes(column, file_starts) for column in (ids, step) if column]
+    return ids.name == "eps_id" or np.unique(firsts, axis=1).shape[1] == len(file_starts)
 
 
-def _changes(column: Series, by: int) -> Array:
+def _changes(column: Column, by: int) -> Array:
     """The rows whose value is not the one before plus `by`."""
     found, last = [], column.read(0, 1)
     for start, values in column.slabs():
@@ -221,7 +221,7 @@ def _changes(column: Series, by: int) -> Array:
     return np.concatenate(found)
 
 
-def _codes(column: Series, rows: Array) -> Array:
+def _codes(column: Column, rows: Array) -> Array:
     values = column.take(rows)
     if len(empty := np.flatnonzero(values == "" if values.dtype == TEXT else values != values)):
         raise DatasetError(
@@ -242,15 +242,15 @@ def _key(role: str, usual: re.Pattern[str], columns: Columns, job: Job) -> str |
     return found[0] if found else None
 
 
-def _is_scalar(column: Series) -> bool:
+def _is_scalar(column: Column) -> bool:
     return not column.problem and len(column.squeezed().shape) == 1
 
 
-def _is_id(column: Series) -> bool:
+def _is_id(column: Column) -> bool:
     return _is_scalar(column) and (column.dtype == TEXT or _is_whole(column))
 
 
-def _is_whole(column: Series) -> bool:
+def _is_whole(column: Column) -> bool:
     """`numpy.savetxt` writes every number as a float."""
     if column.dtype.kind != "f" or column.problem:
         return column.dtype.kind in "iu"
@@ -261,7 +261,7 @@ def possible_marks(columns: Columns, length: int) -> list[str]:
     """The keys without a role that look like a flag, an episode's id or a list of bounds."""
     found = []
     for name, column in columns.items():
-        if top(name) in NAMES or not _is_scalar(column) or column.dtype.kind not in "biuf":
+        if top(name) in ROLE_KEYS or not _is_scalar(column) or column.dtype.kind not in "biuf":
             continue
         values = next(column.squeezed().slabs(), (0, np.zeros(0)))[1].astype(float)
         if not len(values) or (values % 1 != 0).any():
