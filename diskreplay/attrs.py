@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from diskreplay.errors import SchemaError
@@ -10,6 +10,12 @@ from diskreplay.fields.text import to_json
 from diskreplay.store import Store
 
 MAX_ATTRS_BYTES = 1 << 20
+
+
+def frame_rate(attrs: Mapping[str, Any]) -> float | None:
+    """`attrs["fps"]`, if that is a number that a player can use."""
+    fps = attrs.get("fps", 0)
+    return fps if type(fps) in (int, float) and 1e-3 <= fps <= 1e6 else None
 
 
 class Attrs(MutableMapping[str, Any]):

@@ -43,7 +43,7 @@ def _close_and_announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
-    from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS
+    from diskreplay.datasets.roles import COUNTER_ROLES, ROLE_KEYS
 
     roles = (*ROLE_KEYS, *COUNTER_ROLES)
     pairs = [text.partition("=") for text in given]
@@ -106,10 +106,10 @@ def import_(source: Path, path: Path | None, dry_run: bool, **options: Any) -> N
 
 
 def _preview(source: Path, options: dict[str, Any]) -> None:
-    from diskreplay.datasets.previewing import preview
+    from diskreplay.datasets.importing import preview
 
     found = preview(source, **options)
-    episodes = counted(found.episodes, "episode") + (" or more" if found.cuts_more else "")
+    episodes = counted(found.episodes, "episode") + (" or more" if found.detects_resets else "")
     say(f"Format: {found.format}")
     say(f"Would store {counted(found.rows, 'row')} in {episodes}")
     say(f"Labels: {', '.join(found.labels) or 'none'}")

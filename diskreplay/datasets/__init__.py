@@ -1,4 +1,16 @@
-"""Other libraries' dataset files: importing them, and exporting to them."""
+"""Other libraries' dataset files: importing them, and exporting to them.
+
+An import (`importing`) goes through these modules:
+
+1. `finding` lists the files of the source.
+2. `files` and `tables` open each as *columns*: arrays that are read only when asked.
+3. One of the `readers` knows the library's layout, and gives *segments*: runs of steps, with their
+   columns under the store's field names.
+4. `planning` goes over all the segments, and decides the fields.
+5. `storing` goes over them again, and appends them in *slabs*: a few megabytes of rows at a time.
+
+An export (`exporting`) hands slabs of the store to one of the `writers`.
+"""
 
 from diskreplay.datasets.exporting import export_dataset
 from diskreplay.datasets.importing import import_dataset

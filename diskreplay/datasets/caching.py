@@ -1,4 +1,4 @@
-"""Small segments, kept in a scratch file from the first reading of a source for the second.
+"""A scratch file of small segments, which an import's first reading fills for its second.
 
 Finding a short episode's arrays costs several times as much as reading them, so it is done once.
 """
@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, Column
-from diskreplay.datasets.segments import Job, Segment
+from diskreplay.datasets.segments import END_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
 
 _MEAN_BYTES = 1 << 20
@@ -19,7 +19,7 @@ _MOST_BYTES = 2 << 30
 
 
 class Cache:
-    """It holds all of a source's segments, or is of no use."""
+    """Iterate over it only if it `is_whole`: it gives up on a source whose segments are large."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.is_whole = True
@@ -29,18 +29,19 @@ class Cache:
         """Pass the segments on, and keep them while they are small."""
         for count, segment in enumerate(segments, 1):
             room = min(count * _MEAN_BYTES, _MOST_BYTES) - self._file.tell()
-            if self.is_whole and not self._kept(segment, job, room):
+            if self.is_whole and not self._write(segment, job, room):
                 self.is_whole = False
                 self._file.truncate(0)
             yield segment
 
-    def _kept(self, segment: Segment, job: Job, room: int) -> bool:
+    def _write(self, segment: Segment, job: Job, room: int) -> bool:
+        """Write a line of JSON and then the arrays' bytes, or return False if they do not fit."""
         length = segment.length
         columns = {
             name: column
             for name, column in segment.columns.items()
             if column.length == length and not column.problem
-            if name in ("terminated", "truncated") or not job.skips(name, column)
+            if name in END_FLAGS or not job.skips(name, column)
         }
         labels = {name: v for name, v in segment.labels.items() if isinstance(v, Column)}
         every = [*columns.values(), *labels.values()]
@@ -50,6 +51,7 @@ class Cache:
             arrays = [c.read(0, length).astype(c.dtype, copy=False) for c in every]
         except DatasetError:
             return False  # That column may turn out not to be needed.
+        # For numbers, the dtype; for text, the values themselves.
         forms = [a.tolist() if a.dtype == TEXT else a.dtype.str for a in arrays]
         plain = {name: v for name, v in segment.labels.items() if name not in labels}
         shapes = [column.shape for column in every]

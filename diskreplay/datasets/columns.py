@@ -1,4 +1,4 @@
-"""Arrays of a source file that are read a few rows at a time, and flags derived from them."""
+"""`Column`: an array of a source file, which is read a few rows at a time."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ from diskreplay.storage.layout import Array
 
 SLAB_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 1 << 30
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 16
 TEXT = np.dtype(object)
+"""The dtype of a column of strings."""
+PICKLED = "is pickled, and nothing is ever unpickled"
 _TEXT_BYTES = 256  # A guess, used only to size slabs.
 DERIVED = "the episode ends"
 """The name of a flag that is not a key of the source."""
@@ -41,7 +44,7 @@ class Column:
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
     problem: str | None = None
-    """Why it cannot be imported, as a predicate: "is pickled"."""
+    """Why it cannot be imported, in words that follow its name: "is pickled"."""
     block: int = 1
     """Rows that the file compresses together, and so are best read together."""
     compress: Literal["jpeg", "video"] | None = None
@@ -50,8 +53,8 @@ class Column:
     The shape and dtype are those of the frames. With "jpeg", `read` may give an object array with
     each frame's bytes.
     """
-    packed: Callable[[int, int], Array] | None = None
-    """A quicker `read` for a "video" field, which gives frames as that stores them.
+    read_packets: Callable[[int, int], Array] | None = None
+    """A quicker `read` for a "video" field, which gives frames that are already encoded.
 
     It must be asked for every row of every segment once, in order.
     """
@@ -69,6 +72,10 @@ class Column:
             raise DatasetError(f"{name!r} {problem}")
 
         return cls(name, (), TEXT, refuse, problem)
+
+    def misfit(self, where: str) -> Column:
+        """This column as unreadable, because its shape does not fit: "there are 5 steps"."""
+        return self.unreadable(self.name, self.problem or f"has shape {self.shape} where {where}")
 
     @property
     def length(self) -> int:
@@ -107,7 +114,9 @@ class Column:
             after = other.read(max(start - seam, 0), stop - seam)
             return after if start >= seam else np.concatenate([self.read(start, seam), after])
 
-        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read, read_packets=None)
+        return replace(
+            self, shape=(seam + other.length, *self.shape[1:]), read=read, read_packets=None
+        )
 
     def squeezed(self) -> Column:
         """`[N, 1]` as `[N]`; any other shape as it is."""
@@ -195,6 +204,18 @@ def reading(what: str, damage: tuple[type[Exception], ...]) -> Iterator[None]:
         ) from error
 
 
+def check_limits(count: int, name: str) -> None:
+    """Raise if `count` arrays are too many, or if a name is nested too deep."""
+    if count > MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
+        raise DatasetError(
+            f"there are over {MAX_COLUMNS} arrays, or names nested over {MAX_DEPTH} deep"
+        )
+
+
+def skip_advice(key: str) -> str:
+    return f"to import the rest without it, pass skip=[{key!r}]"
+
+
 def stored_column(
     name: str,
     shape: tuple[int, ...],
@@ -227,6 +248,16 @@ def top(name: str) -> str:
     return name.partition("/")[0]
 
 
+def with_top(tops: Mapping[str, str], name: str) -> str:
+    """A nested name with its first part replaced, if `tops` has another for it."""
+    return tops.get(top(name), top(name)) + name.removeprefix(top(name))
+
+
+def first_under(columns: Columns, role: str) -> Column | None:
+    """The first column that has this role, or is nested in it."""
+    return next((column for name, column in columns.items() if top(name) == role), None)
+
+
 def rows_of(columns: Mapping[str, Column], start: int, stop: int) -> Columns:
     """The same rows of every column."""
     return {name: column.rows(start, stop) for name, column in columns.items()}
@@ -243,6 +274,13 @@ def true_at(rows: Array | list[int], length: int) -> Column:
         return flags
 
     return Column(DERIVED, (length,), _BOOL, read)
+
+
+def per_step(name: str, values: Array, ends: Array, length: int) -> Column:
+    """A value for each episode, repeated for each of its steps. `ends` are the last rows."""
+    return Column(
+        name, (length,), values.dtype, lambda a, b: values[ends.searchsorted(np.arange(a, b))]
+    )
 
 
 def spans(ends: Array, length: int) -> list[tuple[int, int]]:

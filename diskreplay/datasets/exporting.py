@@ -1,4 +1,4 @@
-"""The one path from a store to any writer."""
+"""`export_dataset`."""
 
 import os
 import warnings
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from diskreplay.atomic import staged
 from diskreplay.copying import Sourced, source_of
-from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.writers import WRITERS
+from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
 from diskreplay.progress import progress_bar
 
@@ -55,7 +55,7 @@ def export_dataset(
     skip = [skip] if isinstance(skip, str) else skip
     source = source_of(buffer)
     with staged(target) as draft:
-        table = Export(source, target, skip, derive_next_obs, fps)
+        export = Export(source, target, skip, derive_next_obs, fps)
         with progress_bar("Exporting", export.rows, progress) as export.advance:
             WRITERS[format](export, draft)
         for note in export.notes:

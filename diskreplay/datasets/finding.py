@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diskreplay.datasets.columns import MAX_DEPTH, reading
-from diskreplay.datasets.files.opening import SAVE_ARRAYS, natural_key
 from diskreplay.datasets.files.npz import DAMAGE
+from diskreplay.datasets.files.opening import SAVE_ARRAYS, natural_key
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS, Job, listed
@@ -30,7 +30,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     if not source.is_dir():
         return [source]
     found = list(_walk(source, 0))
-    wholes = [path for path in found if path.is_dir()]
+    wholes = [path for path in found if path.is_dir()]  # Such as LeRobot datasets.
     arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
     arrays = arrays or list(dict.fromkeys(p.parent for p in found if p.suffix == ".npy"))
     tables = [path for path in found if table.matches(path)]
@@ -75,6 +75,7 @@ def _why_none(found: list[Path]) -> str:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    """Every file that is not hidden. A folder that is one dataset stands for all of its files."""
     if folder_format(folder):
         yield folder
     elif (folder / "main_data.hdf5").is_file():

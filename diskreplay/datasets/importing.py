@@ -1,24 +1,24 @@
-"""The one path from any reader into a new store."""
+"""`import_dataset`, and `preview`, which says what that would store."""
 
 import json
 import os
 import warnings
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Literal
 
 from diskreplay.atomic import staged
+from diskreplay.attrs import frame_rate
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.caching import Cache
-from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.columns import DERIVED, top
 from diskreplay.datasets.files.opening import is_array_file, open_file
 from diskreplay.datasets.finding import find_parts, split_of
-from diskreplay.datasets.planning import PlannedField, make_plan
 from diskreplay.datasets.labels import with_usual_labels
-from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.planning import make_plan
 from diskreplay.datasets.readers import (
     ALIASES,
     FOLDER_READERS,
@@ -27,18 +27,17 @@ from diskreplay.datasets.readers import (
     folder_format,
     recognise,
 )
-from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, Job, Segment, listed
-from diskreplay.datasets.storing import store
+from diskreplay.datasets.roles import COUNTER_ROLES, ROLE_KEYS
+from diskreplay.datasets.segments import Job, Segment, listed
+from diskreplay.datasets.storing import count_episodes, store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
-from diskreplay.fields.field import LOSSY, Field, check_compress, compressed, is_image
-from diskreplay.fields.tree import flatten
+from diskreplay.fields.field import Field
+from diskreplay.fields.roles import ROLES
 from diskreplay.progress import progress_bar
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50
-COMPACT = "compact"
-"""A `compress` for temporary stores: JPEG and video as by default, and the rest as by `True`."""
 Roles = Mapping[str, str | Sequence[str] | None]
 
 
@@ -91,91 +90,127 @@ def import_dataset(
     """
     source = Path(source).expanduser()
     check_output(output)
+    options = format, roles or {}, skip, max_episode_steps, compress
     with (
         staged(Path(path).expanduser()) as draft,
-        start_job(source, draft.parent, format, roles, skip, max_episode_steps) as (job, parts),
+        _start(source, draft.parent, *options) as (job, parts),
         TemporaryFile(dir=job.scratch) as file,
     ):
         cache = Cache(file)
-        with segments_of(parts, job) as segments:
+        with closing(_segments(parts, job)) as segments:
             plan = make_plan(cache.fill(segments, job), job)
-        fields = _declared(plan.fields, compress, job)
+        fields = plan.declarations()
         with (
             ReplayBuffer(
                 draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
             ) as buffer,
             progress_bar("Importing", plan.rows, progress) as advance,
-            segments_of(parts, job) as segments,
+            closing(_segments(parts, job)) as segments,
         ):
             store(iter(cache) if cache.is_whole else segments, plan, job, buffer, advance)
-            buffer.attrs.update(_rate(job.metadata) | job.attrs)
+            fps = frame_rate(job.metadata)
+            buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
             for note in buffer.attrs["source"]["notes"]:
                 warnings.warn(f"{source.name}: {note}", stacklevel=2)
     return ReplayBuffer(path, output=output)
 
 
+@dataclass
+class Preview:
+    format: str
+    rows: int
+    episodes: int
+    detects_resets: bool
+    """Whether the store would end more episodes, where an `obs` is not the `next_obs` before it."""
+    roles: dict[str, list[str]]
+    """The source's keys for each role."""
+    fields: dict[str, Field]
+    labels: list[str]
+    notes: list[str]
+
+
+def preview(source: Path, **options: Any) -> Preview:
+    """What `import_dataset` would store, given these options. No store is made."""
+    with _start(source.expanduser(), None, **options) as (job, parts):
+        with closing(_segments(parts, job)) as segments:
+            plan = make_plan(segments, job)
+        with closing(_segments(parts, job)) as segments:
+            episodes = count_episodes(segments, job)
+        fields = {name: planned.field() for name, planned in plan.fields.items()}
+    roles: dict[str, list[str]] = {}
+    for name, planned in plan.fields.items():
+        if top(name) in ROLES and planned.key != DERIVED:
+            roles.setdefault(top(name), []).append(planned.key)
+    labels, notes = list(plan.labels.kinds), list(job.notes)
+    return Preview(
+        str(job.found_format), plan.rows, episodes, job.detect_resets, roles, fields, labels, notes
+    )
+
+
 def _check_options(format: str | None, roles: Roles, limit: int | None) -> None:
     if format is not None and format not in (*FORMATS, *ALIASES):
         raise DatasetError(f"format {format!r} is unknown; choose from {', '.join(FORMATS)}")
+    known = (*ROLE_KEYS, *COUNTER_ROLES)
     for role in roles:
-        if role not in (*ROLE_KEYS, *COUNTER_ROLES):
-            raise DatasetError(f"{role!r} is no role; roles= takes {listed((*ROLE_KEYS, *COUNTER_ROLES))}")
+        if role not in known:
+            raise DatasetError(f"{role!r} is no role; roles= takes {listed(known)}")
     if limit is not None and (limit < 1 or limit % 1):
         raise DatasetError(f"max_episode_steps must be a whole number above 0, not {limit!r}")
 
 
 @contextmanager
-def start_job(
+def _start(
     source: Path,
     folder: Path | None,
     format: str | None,
-    roles: Roles | None,
+    roles: Roles,
     skip: Collection[str],
     max_episode_steps: int | None,
+    compress: bool | str | None,
 ) -> Iterator[tuple[Job, list[Path]]]:
-    """An import with its scratch space in `folder`, and the source's parts. Errors name a file."""
-    _check_options(format, roles or {}, max_episode_steps)
-    keys = {r: k if isinstance(k, str | None) else ",".join(k) for r, k in (roles or {}).items()}
+    """A job with its scratch space in `folder`, and the source's parts. Errors name the file."""
+    _check_options(format, roles, max_episode_steps)
+    format = ALIASES.get(format or "", format)
+    keys = {role: k if isinstance(k, str | None) else ",".join(k) for role, k in roles.items()}
     skip = [skip] if isinstance(skip, str) else skip
     with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
-        job = Job(ALIASES.get(format or "", format), keys, skip, max_episode_steps, Path(scratch))
+        job = Job(format, keys, skip, max_episode_steps, compress, Path(scratch))
         try:
             yield job, find_parts(source, job)
         except (DatasetError, SchemaError) as error:
-            raise DatasetError(f"{source / (job.current_file or '')}: {error}") from error.__cause__
-
-
-def segments_of(parts: list[Path], job: Job) -> closing[Generator[Segment, None, None]]:
-    """The source's steps. A segment can be read only until the next is asked for."""
-    return closing(_segments(parts, job))
+            place = source / (job.current_file or "")
+            raise DatasetError(f"{place}: {error}") from error.__cause__
 
 
 def _segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
+    """The source's steps. A segment can be read only until the next is asked for."""
     job.carried.clear()
     for path in parts:
-        job.current_file = str(path.relative_to(job.root)) if job.in_folder or len(parts) > 1 else None
-        facts = {"split": split} if (split := split_of(path, job)) else {}
+        is_one_of_many = job.in_folder or len(parts) > 1
+        job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
+        labels = {"split": split} if (split := split_of(path, job)) else {}
         with _opened(path, job) as segments:
             resumes = True
             for segment in segments:
-                # An empty segment still parts the segments on either side of it.
+                # An empty segment still separates the segments on either side of it.
                 resumes &= segment.resumes
                 if segment.length > 0:
                     name = job.current_file or segment.name
-                    name = (
-                        name if segment.name in (name, path.name) else f"{segment.name} of {name}"
-                    )
-                    yield with_usual_labels(replace(segment, name=name, resumes=resumes), facts)
+                    if segment.name not in (name, path.name):
+                        name = f"{segment.name} of {name}"
+                    yield with_usual_labels(replace(segment, name=name, resumes=resumes), labels)
                     resumes = True
     job.current_file = None
 
 
 @contextmanager
 def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
+    """One part's segments, from the reader of its format."""
+
     def check(found: str) -> None:
-        if job.found_format not in (None, found):
-            raise DatasetError(f"this is a {found} file among {job.found_format} files; move it away")
+        if (before := job.found_format) not in (None, found):
+            raise DatasetError(f"this is a {found} file among {before} files; move it away")
         job.found_format = found
 
     is_table = job.format == "table" and path.is_file() and not is_array_file(path)
@@ -191,37 +226,6 @@ def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
         with closing(open_file(path)) as file:
             check(found := recognise(file, job.format))
             yield READERS[found].read(file, job)
-
-
-def _declared(
-    forms: dict[str, PlannedField], compress: bool | str | None, job: Job
-) -> dict[str, Field]:
-    """Declare only what inference would get wrong: an `info` of arrays, and compression."""
-    fields = {name: field_of(form, compress, job) for name, form in flatten(nest(forms)).items()}
-    return {name: field for name, field in fields.items() if field.compress or top(name) == "info"}
-
-
-def field_of(form: PlannedField, compress: bool | str | None, job: Job) -> Field:
-    """How a column is stored. That is also noted in `form`."""
-    field = Field(str) if form.dtype == TEXT else Field(form.dtype, form.shape)
-    if compress in (None, COMPACT) and form.compress and is_image(field):
-        field = replace(field, compress=form.compress)
-    elif compress is not None:
-        field = compressed(field, compress == COMPACT or check_compress(compress))
-    if form.compress == "video" and field.compress in LOSSY:
-        job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
-    if compress in LOSSY and field.compress is True and len(form.shape) == 3:
-        job.note(
-            f"{form.key!r} is {field.brief()}, and only uint8 images can be {compress!r}, so it is "
-            "compressed without loss; to convert it, merge the store through a map"
-        )
-    form.compress = field.compress
-    return field
-
-
-def _rate(metadata: dict[str, Any]) -> dict[str, Any]:
-    fps = metadata.get("fps")
-    return {"fps": fps} if type(fps) in (int, float) and fps else {}
 
 
 def _describe(source: Path, job: Job) -> dict[str, Any]:

@@ -9,8 +9,9 @@ import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import TEXT, Column, top
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment
+from diskreplay.datasets.segments import Job, Segment
 from diskreplay.episodes.index import COLUMNS
+from diskreplay.fields.roles import ROLES
 from diskreplay.storage.layout import Array
 
 _KINDS = (bool, float, str)
@@ -18,8 +19,6 @@ _KINDS = (bool, float, str)
 _MAX_TEXT = 4096
 _MAX_LABELS = 1000
 _HELD = 10_000
-
-
 _OUTCOMES = [
     f"{group}{key}"
     for group in ("", "next_infos/", "next_info/", "infos/", "info/")
@@ -27,22 +26,22 @@ _OUTCOMES = [
 ]
 
 
-def with_usual_labels(segment: Segment, facts: dict[str, Any]) -> Segment:
-    """Add `facts`, `success` and the scalars among the columns, unless the reader gave them."""
-    if scalars := [name for name, column in segment.columns.items() if _is_fact(name, column)]:
+def with_usual_labels(segment: Segment, labels: dict[str, Any]) -> Segment:
+    """Add `labels`, `success` and the scalars among the columns, unless the reader gave them."""
+    if scalars := [name for name, column in segment.columns.items() if _is_label(name, column)]:
         columns = dict(segment.columns)
-        facts = facts | {name: columns.pop(name).load() for name in scalars}
+        labels = labels | {name: columns.pop(name).load() for name in scalars}
         segment = replace(segment, columns=columns)
     for column in filter(None, map(segment.columns.get, _OUTCOMES)):
         flag = column.squeezed()
         if flag.shape == (segment.length,) and flag.dtype.kind in "biuf":
-            facts = facts | {"success": _positive(flag)}
+            labels = labels | {"success": _positive(flag)}
             break
-    return replace(segment, labels=facts | dict(segment.labels)) if facts else segment
+    return replace(segment, labels=labels | dict(segment.labels)) if labels else segment
 
 
-def _is_fact(name: str, column: Column) -> bool:
-    return not column.shape and not column.problem and top(name) not in ROLE_KEYS
+def _is_label(name: str, column: Column) -> bool:
+    return not column.shape and not column.problem and top(name) not in ROLES
 
 
 def _positive(flag: Column) -> Column:
@@ -50,7 +49,7 @@ def _positive(flag: Column) -> Column:
 
 
 class Labels:
-    """`learn` from every segment first, since a label has one type; then `add` and `flush`."""
+    """`learn` every segment first, since a label has one type; then `read`, `add` and `flush`."""
 
     def __init__(self, job: Job) -> None:
         self.kinds: dict[str, type] = {}
@@ -76,31 +75,36 @@ class Labels:
             if name in COLUMNS:
                 self._job.note(f"the label {name!r} is stored as 'raw_{name}'; its name is taken")
 
-    def add(self, segment: Segment, rows: Array, first_id: int) -> None:
-        """Label the episodes that have these rows of the segment, whose row 0 has `first_id`."""
-        for name, value in _flat(segment.labels):
-            if len(rows) and value is not None and name in self.kinds:
-                ids, values = self._held[name]
-                ids.extend((first_id + rows).tolist())
-                if isinstance(value, Column):
-                    values.extend(value.read(rows[0], rows[-1] + 1)[rows - rows[0]].tolist())
-                else:
-                    values.extend([value] * len(rows))
+    def read(self, segment: Segment, start: int, stop: int) -> dict[str, Any]:
+        """Each label at these rows of a segment: one value, or an array with one for each row."""
+        return {
+            name: value.read(start, stop) if isinstance(value, Column) else value
+            for name, value in _flat(segment.labels)
+            if value is not None and name in self.kinds
+        }
+
+    def add(self, labels: dict[str, Any], rows: Array, first_id: int) -> None:
+        """Hold what `read` gave, for the episodes of some of its rows. Row 0 has `first_id`."""
+        for name, value in labels.items():
+            ids, values = self._held[name]
+            ids += (first_id + rows).tolist()
+            values += value[rows].tolist() if isinstance(value, np.ndarray) else [value] * len(rows)
 
     def flush(self, buffer: ReplayBuffer, at_least: int = _HELD) -> None:
-        """One call labels many episodes for little more than the cost of one."""
+        """Write the labels that have so many values held. One call for many episodes is quick."""
         for name, (ids, values) in self._held.items():
             if ids and len(ids) >= at_least:
-                kind = self.kinds[name]
+                # Of an episode's values, the last counts.
                 lasts = np.flatnonzero(np.diff(buffer.locate(ids)["episode"], append=-1)).tolist()
-                cast = [
-                    str(values[n]).rstrip("\0") if kind is str else kind(values[n]) for n in lasts
-                ]
-                buffer.label(
-                    np.array(ids)[lasts], **{f"raw_{name}" if name in COLUMNS else name: cast}
-                )
+                cast = _text if self.kinds[name] is str else self.kinds[name]
+                label = f"raw_{name}" if name in COLUMNS else name
+                buffer.label(np.array(ids)[lasts], **{label: [cast(values[n]) for n in lasts]})
                 ids.clear()
                 values.clear()
+
+
+def _text(value: Any) -> str:
+    return str(value).rstrip("\0")
 
 
 def _flat(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

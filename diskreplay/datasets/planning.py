@@ -1,19 +1,22 @@
 """Which fields a source gives, decided over all its episodes before any row is stored."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import DERIVED, TEXT, Column, top
+from diskreplay.datasets.columns import DERIVED, TEXT, Column, skip_advice, top
 from diskreplay.datasets.labels import Labels
-from diskreplay.datasets.segments import RAW_FLAGS, Job, Segment
+from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.segments import END_FLAGS, RAW_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
-from diskreplay.fields.field import Compress
+from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, compressed, is_image
+from diskreplay.fields.tree import flatten
 
 _ESSENTIAL = ("obs", "action", "reward")
-_FLAGS = ("terminated", "truncated")
+COMPACT = "compact"
+"""A `compress` for temporary stores: JPEG and video as by default, and the rest as by `True`."""
 
 
 @dataclass
@@ -21,21 +24,31 @@ class PlannedField:
     """The dtype and row shape of a field, over the segments seen so far."""
 
     key: str
+    """Its name in the source."""
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     lacking: str | None
     """A segment that does not have it."""
     problem: str | None = None
     compress: Compress = False
+    """How the source holds its frames, until `make_plan` ends; then how the store will."""
+
+    def field(self) -> Field:
+        return Field(str) if self.dtype == TEXT else Field(self.dtype, self.shape, self.compress)
 
 
 @dataclass
 class Plan:
-    """What a source holds."""
+    """What the new store will hold."""
 
     fields: dict[str, PlannedField]
     labels: Labels
     rows: int
+
+    def declarations(self) -> dict[str, Field]:
+        """What the store would not infer from the rows: an `info` of arrays, and compression."""
+        fields = {name: own.field() for name, own in flatten(nest(self.fields)).items()}
+        return {name: own for name, own in fields.items() if own.compress or top(name) == "info"}
 
 
 def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
@@ -49,9 +62,11 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
         early_flags |= segment.early_flags
         labels.learn(segment)
         for name, column in segment.columns.items():
-            if name in _FLAGS or not job.skips(name, column):
+            if name in END_FLAGS or not job.skips(name, column):
                 shape = (column.squeezed() if name == "reward" else column).shape[1:]
-                planned = fields.setdefault(name, PlannedField(column.name, column.dtype, shape, first))
+                if name not in fields:
+                    fields[name] = PlannedField(column.name, column.dtype, shape, lacking=first)
+                planned = fields[name]
                 planned.problem = planned.problem or _misfit(planned, column, shape, segment, job)
                 planned.compress = planned.compress or column.compress or False
         for name in fields.keys() - segment.columns.keys():
@@ -67,7 +82,10 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
         )
     else:
         fields = {n: f for n, f in fields.items() if n not in RAW_FLAGS or f.key != DERIVED}
-    return Plan(_usable(fields, job), labels, rows)
+    fields = _usable(fields, job)
+    for planned in fields.values():
+        planned.compress = _compression(planned, job)
+    return Plan(fields, labels, rows)
 
 
 def _misfit(
@@ -91,6 +109,7 @@ def _misfit(
 
 
 def _usable(fields: dict[str, PlannedField], job: Job) -> dict[str, PlannedField]:
+    """Leave out the fields that some segment lacks or cannot give."""
     kept = {}
     partial = {}
     for name, planned in fields.items():
@@ -99,14 +118,14 @@ def _usable(fields: dict[str, PlannedField], job: Job) -> dict[str, PlannedField
         elif planned.problem is None:
             kept[name] = planned
         elif top(name) in (*_ESSENTIAL, "next_obs"):
-            raise DatasetError(f"{planned.key!r} {planned.problem}; {_way_out(planned)}")
+            raise DatasetError(f"{planned.key!r} {planned.problem}; {skip_advice(planned.key)}")
         else:
             job.note(f"skipped {planned.key!r}, which {planned.problem}")
     for name, reason in partial.items():
         if top(name) in _ESSENTIAL and top(name) not in map(top, kept):
-            raise DatasetError(f"{reason}; {_way_out(fields[name])}")
+            raise DatasetError(f"{reason}; {skip_advice(fields[name].key)}")
         job.note(f"skipped {name!r} in every episode, since {reason}")
-    if kept.keys() <= {*_FLAGS, *RAW_FLAGS}:
+    if kept.keys() <= {*END_FLAGS, *RAW_FLAGS}:
         raise DatasetError("no array is left to import")
     for role in _ESSENTIAL:
         if role not in map(top, fields):
@@ -114,5 +133,18 @@ def _usable(fields: dict[str, PlannedField], job: Job) -> dict[str, PlannedField
     return kept
 
 
-def _way_out(planned: PlannedField) -> str:
-    return f"to import the rest without it, pass skip=[{planned.key!r}]"
+def _compression(planned: PlannedField, job: Job) -> Compress:
+    """As the user asked; by default, as the source holds its frames."""
+    asked, field = job.compress, replace(planned.field(), compress=False)
+    if asked in (None, COMPACT) and planned.compress and is_image(field):
+        chosen = planned.compress
+    else:
+        chosen = compressed(field, asked == COMPACT or check_compress(asked)).compress
+    if planned.compress == "video" and chosen in LOSSY:
+        job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
+    if asked in LOSSY and chosen is True and len(planned.shape) == 3:
+        job.note(
+            f"{planned.key!r} is {field.brief()}, and only uint8 images can be {asked!r}, so it is "
+            "compressed without loss; to convert it, merge the store through a map"
+        )
+    return chosen

@@ -1,40 +1,24 @@
-"""What every reader produces, and the steps that readers share."""
+"""A reader takes a `Job` and gives `Segment`s. These, and the usual ways to make a segment."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.columns import Columns, Column, top, true_at
+import numpy as np
+
+from diskreplay.datasets.columns import Column, Columns, top, true_at
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under
-
-ROLE_KEYS: Mapping[str, tuple[str, ...]] = {
-    "obs": ("observations", "observation", "obs"),
-    "action": ("actions", "action", "acts", "act"),
-    "reward": ("rewards", "reward", "rews", "rew"),
-    "next_obs": (
-        *("next_observations", "next_observation", "next_obs"),
-        *("observations_next", "obs_next", "obs2", "new_obs"),
-    ),
-    "terminated": ("terminals", "terminal", "terminated", "terminations", "terminateds"),
-    "truncated": ("timeouts", "timeout", "truncated", "truncations", "truncateds"),
-    "done": ("dones", "done", "dones_float", "episode_terminals"),
-}
-"""The keys that each role commonly goes by."""
-
-COUNTER_ROLES = ("episode", "step")
-"""What `roles` can name besides: the keys that number episodes and steps."""
-
-# Beside `observations`, `states` is the simulator's state; alone, it is the observation.
-STATE_ROLE_KEYS: Mapping[str, tuple[str, ...]] = {
-    **ROLE_KEYS,
-    "obs": ("states", "state"),
-    "next_obs": (*ROLE_KEYS["next_obs"], "next_states", "next_state", "states_next", "new_state"),
-}
+from diskreplay.storage.layout import Array
 
 SPLITS = ("train", "val", "valid", "validation", "test", "eval")
+END_FLAGS = ("terminated", "truncated")
 RAW_FLAGS = ("raw_terminated", "raw_truncated")
+"""The source's own flags, which are stored too if any is true before its episode's last step."""
+UNEXPLAINED_ENDS = "the source does not say why episodes end, so each is marked truncated"
+_EMPTY_EPISODES = "skipped episodes that have no steps"
 
 
 @dataclass
@@ -45,16 +29,19 @@ class Job:
     roles: Mapping[str, str | None]
     skip: Collection[str]
     max_episode_steps: int | None
+    compress: bool | str | None
     scratch: Path
     """A folder for temporary files, which lasts as long as the import."""
     root: Path = Path()
     """The source, or where it was unpacked."""
     in_folder: bool = False
-    found: str | None = None
+    """Whether the source is a folder of loose files, each of which may be one episode."""
+    found_format: str | None = None
     """The format of the files read so far."""
-    reading: str | None = None
+    current_file: str | None = None
     """The name of the file of a folder that is open, for messages."""
     detect_resets: bool = False
+    """Whether the store must also end episodes where an `obs` is not the `next_obs` before it."""
     metadata: dict[str, Any] = field(default_factory=dict)
     """What the source says about itself."""
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -63,8 +50,8 @@ class Job:
     """Rows that a reader hands from one file to the file that continues it."""
     shards: dict[Path, list[Path]] = field(default_factory=dict)
     """The files that make up one table, by the first of them."""
-    kept: dict[Path, Any] = field(default_factory=dict)
-    """What a reader keeps of a part from the first reading for the second."""
+    tables: dict[Path, Any] = field(default_factory=dict)
+    """The tables that the first reading parsed, for the second."""
     notes: dict[str, None] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
@@ -101,59 +88,6 @@ class Segment:
     """A plain value for all its episodes, or a `Column` that is read at each one's last step."""
 
 
-def with_roles(columns: Columns, job: Job, names: Mapping[str, tuple[str, ...]] = ROLE_KEYS) -> Columns:
-    """Rename the keys that play a role, and put them first. Other keys keep their names."""
-    keys = {role: _key_for(role, names.get(role, ()), columns, job) for role in ROLE_KEYS}
-    if keys["terminated"] and keys["truncated"] and "done" not in (keys["done"], *job.roles):
-        keys["done"] = None  # Those two say it all, and a `dones` beside them may mean success.
-    renamed: Columns = {}
-    taken = set()
-    for role, key in keys.items():
-        for name, column in columns.items():
-            if key is not None and is_under(name, key):
-                renamed[role + name[len(key) :]] = column
-                taken.add(name)
-    for name, column in columns.items():
-        if name in taken or job.skips(name, column):
-            continue
-        if top(name) in ROLE_KEYS:
-            job.note(f"{top(name)!r} is stored as 'raw_{top(name)}', since it has no such role")
-            name = f"raw_{name}"
-        renamed[name] = column
-    return renamed
-
-
-def flat_roles(columns: Columns, job: Job) -> Columns:
-    """`with_roles` for a file that no library's rules govern."""
-    has_obs = any(plain_name(top(name)) in ROLE_KEYS["obs"] for name in columns)
-    return with_roles(columns, job, ROLE_KEYS if has_obs else STATE_ROLE_KEYS)
-
-
-def plain_name(key: str) -> str:
-    """A key as it is compared with the usual ones: "Next Obs" is "next_obs"."""
-    return key.lower().replace(" ", "_").replace("-", "_").replace(".", "_")
-
-
-def _key_for(role: str, usual: tuple[str, ...], columns: Columns, job: Job) -> str | None:
-    tops = {top(name): name for name in columns}
-    if role in job.roles:
-        key = job.roles[role]
-        if key is not None and not any(is_under(name, key) for name in columns):
-            raise DatasetError(f"roles= names {key!r}, but the keys are {listed(tops)}")
-        return key
-    found = [
-        key
-        for key in tops
-        if plain_name(key) in usual and key not in job.roles.values() and key not in job.skip
-    ]
-    if len(found) > 1:
-        raise DatasetError(
-            f"each of {listed(found)} could be {role!r}; "
-            f"choose with roles={{{role!r}: {found[0]!r}}}"
-        )
-    return found[0] if found else None
-
-
 def listed(names: Collection[str]) -> str:
     """Names for a message: quoted, and not too many."""
     shown = ", ".join(repr(name) for name in list(names)[:12])
@@ -162,7 +96,7 @@ def listed(names: Collection[str]) -> str:
 
 def count_steps(columns: Columns) -> int:
     """The number of steps, from the roles that never have a row more than that."""
-    for role in ("action", "reward", "terminated", "truncated", "done", "next_obs", "obs"):
+    for role in ("action", "reward", *FLAGS, "next_obs", "obs"):
         for name, column in columns.items():
             if top(name) == role and column.shape:
                 return column.length
@@ -179,12 +113,11 @@ def count_steps(columns: Columns) -> int:
 
 def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column] | None:
     """Take out the source's flags, as (terminated, truncated); None if it has none."""
-    roles = ("terminated", "truncated", "done")
     for name, column in columns.items():
-        if top(name) in roles and name not in roles:
+        if top(name) in FLAGS and name not in FLAGS:
             raise DatasetError(f"the flag {column.name!r} is nested; each step needs one value")
     terminated, truncated, done = (
-        columns.pop(role).as_flag(length) if role in columns else None for role in roles
+        columns.pop(role).as_flag(length) if role in columns else None for role in FLAGS
     )
     never = true_at([], length)
     if done is None:
@@ -206,7 +139,7 @@ def with_next_states(columns: Columns, length: int) -> Columns:
     before: Columns = {}
     after: Columns = {}
     for name, column in columns.items():
-        is_state = top(name) == "obs" or top(name) not in ROLE_KEYS
+        is_state = top(name) == "obs" or top(name) not in ROLES
         if is_state and column.length == length + 1 and f"next_{top(name)}" not in tops:
             after[f"next_{name}"] = column.rows(1, length + 1)
             column = column.rows(0, length)
@@ -229,35 +162,67 @@ def cut(columns: Columns, episodes: Sequence[tuple[int, int]]) -> Iterator[Colum
                 rows[name] = column.rows(start + number, stop + number + 1)
             else:
                 # Marked, or it might fit one of the episodes by chance.
-                problem = f"has shape {column.shape} where there are {length} steps"
-                rows[name] = Column.unreadable(column.name, column.problem or problem)
+                rows[name] = column.misfit(f"there are {length} steps")
         yield rows
 
 
-def episode(name: str, columns: Columns, job: Job, terminated: bool | None = None) -> Segment:
+def episode(
+    name: str,
+    columns: Columns,
+    job: Job,
+    labels: Mapping[str, Any] | None = None,
+    terminated: bool | None = None,
+) -> Segment:
     """One episode whose bounds the source gives. Its flags can only be true on its last step.
 
     `terminated` gives the cause of the end where no column does.
     """
     length = count_steps(columns)
     if not length:
-        job.note("skipped episodes that have no steps")
+        job.note(_EMPTY_EPISODES)
         return Segment(name, 0, {})
     columns = dict(columns)
     flags = pop_flags(columns, length, job)
     columns = with_next_states(columns, length)
     if flags is None:
         if terminated is None:
-            job.note("the source does not say why episodes end, so each is marked truncated")
+            job.note(UNEXPLAINED_ENDS)
         last = [length - 1]
         flags = (
             true_at(last if terminated else [], length),
             true_at([] if terminated else last, length),
         )
     early = False
-    for role, flag in zip(("terminated", "truncated"), flags, strict=True):
+    for role, flag in zip(END_FLAGS, flags, strict=True):
         rows = flag.true_rows()
         early |= bool((rows < length - 1).any())
         columns[role] = true_at(rows[rows == length - 1], length)
         columns.setdefault(f"raw_{role}", true_at(rows, length))
-    return Segment(name, length, columns, early_flags=early)
+    return Segment(name, length, columns, early_flags=early, labels=labels or {})
+
+
+def demonstrations(
+    name: str, columns: Columns, job: Job, labels: Mapping[str, Any], stops: Array | None = None
+) -> Segment:
+    """Finished episodes that stop before the rows `stops`; by default, one episode.
+
+    Robot datasets seldom set their flags, so an episode that does not terminate is truncated.
+    """
+    stops = np.array([count_steps(columns)]) if stops is None else stops
+    length, lasts = int(stops[-1]), np.unique(stops[stops > 0]) - 1
+    if len(lasts) < len(stops):
+        job.note(_EMPTY_EPISODES)
+    if not length:
+        return Segment(name, 0, {})
+    columns = dict(columns)
+    flags = pop_flags(columns, length, job)
+    if flags is None:
+        job.note(UNEXPLAINED_ENDS)
+    terminated, truncated = (flag.true_rows() for flag in flags or [true_at([], length)] * 2)
+    is_terminated = np.isin(lasts, terminated)
+    columns["terminated"] = true_at(lasts[is_terminated], length)
+    columns["truncated"] = true_at(lasts[~is_terminated | np.isin(lasts, truncated)], length)
+    columns.setdefault("raw_terminated", true_at(terminated, length))
+    columns.setdefault("raw_truncated", true_at(truncated, length))
+    early = not np.isin(np.append(terminated, truncated), lasts).all()
+    return Segment(name, length, columns, early_flags=early, labels=labels)

@@ -8,9 +8,9 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column
 from diskreplay.datasets.files.images import decoded_jpegs
-from diskreplay.datasets.planning import PlannedField, Plan
 from diskreplay.datasets.nesting import nest
-from diskreplay.datasets.segments import Job, Segment
+from diskreplay.datasets.planning import Plan, PlannedField
+from diskreplay.datasets.segments import END_FLAGS, Job, Segment
 from diskreplay.storage.layout import Array
 
 _COMMIT_BYTES = 16 << 20
@@ -25,7 +25,7 @@ def store(
     buffer: ReplayBuffer,
     advance: Callable[[int], None],
 ) -> None:
-    """Append every segment's values of these fields, and close the episodes that no flag ends."""
+    """Append the planned fields of every segment, and close the episodes that no flag ends."""
     writer = buffer.store.writing()
     # Compressed rows vary too much in size to make room for them ahead.
     expected = 0 if any(planned.compress for planned in plan.fields.values()) else plan.rows
@@ -35,26 +35,24 @@ def store(
             if open_steps and not segment.resumes:
                 _cut(buffer, job)
                 open_steps = 0
-            start = 0
-            for slab in _slabs(segment, plan.fields, thread):
-                steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+            for slab, labels in _slabs(segment, plan, thread):
+                steps, open_steps = _count_steps(slab, open_steps, job.max_episode_steps)
                 writer.chunk_writer.expected_end = expected
                 buffer.extend(
                     nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
                 )
-                if segment.labels:
+                if labels:
                     # With `detect_resets` the store also cuts episodes, and only it knows where.
-                    lasts = slab["terminated"] | slab["truncated"] | job.detect_resets
-                    lasts[-1] |= start + len(steps) == segment.length
-                    plan.labels.add(segment, start + np.flatnonzero(lasts), stored)
+                    may_be_last = slab["terminated"] | slab["truncated"] | job.detect_resets
+                    may_be_last[-1] = True
+                    plan.labels.add(labels, np.flatnonzero(may_be_last), stored)
                     plan.labels.flush(buffer)
                 unsynced += sum(values.nbytes for values in slab.values())
                 if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
                     writer.background.hurry()
                     unsynced = 0
-                start += len(steps)
+                stored += len(steps)
                 advance(len(steps))
-            stored += segment.length
     plan.labels.flush(buffer, at_least=1)
     if open_steps:
         _cut(buffer, job)
@@ -65,17 +63,23 @@ def count_episodes(segments: Iterator[Segment], job: Job) -> int:
     count = open_steps = 0
     for segment in segments:
         open_steps *= segment.resumes
-        flags = (segment.columns[name].slabs() for name in ("terminated", "truncated"))
+        flags = (segment.columns[name].slabs() for name in END_FLAGS)
         for (_, terminated), (_, truncated) in zip(*flags, strict=True):
             slab = {"terminated": terminated, "truncated": truncated}
-            steps, open_steps = _limited(slab, open_steps, job.max_episode_steps)
+            steps, open_steps = _count_steps(slab, open_steps, job.max_episode_steps)
             count += int((steps == 1).sum())
     return count
 
 
-def _limited(slab: Slab, open_steps: int, limit: int | None) -> tuple[Array, int]:
-    """Mark the time limit. Returns each row's step into its episode, and the steps left open."""
-    steps = _steps_into_episode(slab, open_steps)
+def _count_steps(slab: Slab, open_steps: int, limit: int | None) -> tuple[Array, int]:
+    """Each row's step in its episode, from 1, and the length of the episode that is left open.
+
+    `open_steps` is that length before the slab. Rows that reach `limit` are marked truncated.
+    """
+    ends = slab["terminated"] | slab["truncated"]
+    rows = np.arange(len(ends))
+    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
+    steps = rows - np.maximum.accumulate(starts) + 1
     if limit is not None:
         slab["truncated"] = slab["truncated"] | ((steps % limit == 0) & ~slab["terminated"])
         steps = (steps - 1) % limit + 1
@@ -87,20 +91,12 @@ def _cut(buffer: ReplayBuffer, job: Job) -> None:
     buffer.end_episode()
 
 
-def _steps_into_episode(slab: Slab, open_steps: int) -> Array:
-    """1 for the first row of an episode, 2 for the second, and so on."""
-    ends = slab["terminated"] | slab["truncated"]
-    rows = np.arange(len(ends))
-    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
-    steps: Array = rows - np.maximum.accumulate(starts) + 1
-    return steps
-
-
-def _slabs(segment: Segment, fields: dict[str, PlannedField], thread: Executor) -> Iterator[Slab]:
-    """The rows in bounded pieces. The thread reads the next while one is stored."""
+def _slabs(segment: Segment, plan: Plan, thread: Executor) -> Iterator[tuple[Slab, dict[str, Any]]]:
+    """The rows in bounded pieces, with their labels. The thread reads one while one is stored."""
+    fields = plan.fields
     columns = {name: segment.columns[name] for name in fields}
     row_bytes = sum(
-        column.row_bytes // (_VIDEO_RATIO if _packed(column, fields[name]) else 1)
+        column.row_bytes // (_VIDEO_RATIO if _packet_reader(column, fields[name]) else 1)
         for name, column in columns.items()
     )
     step = max(SLAB_BYTES // row_bytes, 1)
@@ -109,9 +105,11 @@ def _slabs(segment: Segment, fields: dict[str, PlannedField], thread: Executor) 
     if block * row_bytes <= MAX_ROW_BYTES:
         step = max(step // block, 1) * block
 
-    def read(start: int) -> Slab:
+    def read(start: int) -> tuple[Slab, dict[str, Any]]:
         stop = min(start + step, segment.length)
-        return {name: _read(columns[name], planned, start, stop) for name, planned in fields.items()}
+        slab = {name: _read(column, fields[name], start, stop) for name, column in columns.items()}
+        # Labels too: one may share a field's place in the file, which two threads cannot move.
+        return slab, plan.labels.read(segment, start, stop)
 
     slab = read(0)
     for start in range(step, segment.length, step):
@@ -121,13 +119,13 @@ def _slabs(segment: Segment, fields: dict[str, PlannedField], thread: Executor) 
     yield slab
 
 
-def _packed(column: Column, planned: PlannedField) -> Callable[[int, int], Array] | None:
+def _packet_reader(column: Column, planned: PlannedField) -> Callable[[int, int], Array] | None:
     return column.read_packets if planned.compress == "video" else None
 
 
 def _read(column: Column, planned: PlannedField, start: int, stop: int) -> Array:
-    if packed := _packed(column, planned):
-        return packed(start, stop)
+    if read_packets := _packet_reader(column, planned):
+        return read_packets(start, stop)
     values = column.read(start, stop)
     if column.compress == "jpeg" and values.dtype == TEXT:
         if planned.compress == "jpeg":

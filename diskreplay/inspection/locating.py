@@ -30,7 +30,8 @@ def store_at(source: Inspected, progress: bool, compact: bool = False) -> Iterat
     if not path.is_file() and holds_store(path):
         yield path
         return
-    from diskreplay.datasets.importing import COMPACT, import_dataset
+    from diskreplay.datasets.importing import import_dataset
+    from diskreplay.datasets.planning import COMPACT
 
     with tempfile.TemporaryDirectory(prefix="diskreplay-") as scratch:
         folder, compress = Path(scratch) / "store", COMPACT if compact else True

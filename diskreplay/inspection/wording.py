@@ -72,12 +72,6 @@ def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str
     return [", ".join(map(str, index)) for index in np.ndindex(*shape)]
 
 
-def frame_rate(attrs: Mapping[str, Any]) -> float | None:
-    """`attrs["fps"]`, if that is a number that a player can use."""
-    fps = attrs.get("fps", 0)
-    return fps if type(fps) in (int, float) and 1e-3 <= fps <= 1e6 else None
-
-
 def indexed(name: str, dimension: str) -> str:
     """As in `action[3]` and `state[elbow]`. A single number has no index."""
     return f"{name}[{dimension}]" if dimension else name

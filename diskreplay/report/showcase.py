@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from diskreplay.attrs import frame_rate
 from diskreplay.drawing.pictures import Camera, encoded
 from diskreplay.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.figures import Episodes, rows_of_episode
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.wording import dimension_names, frame_rate
+from diskreplay.inspection.wording import dimension_names
 from diskreplay.moments import real_numbers
 from diskreplay.report import plots
 from diskreplay.report.histograms import leading_fields

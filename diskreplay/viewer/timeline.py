@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.attrs import frame_rate
 from diskreplay.drawing.pictures import Camera, encoded
 from diskreplay.drawing.scales import data_url, drawable, evenly
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
-from diskreplay.inspection.wording import dimension_names, frame_rate, plain
+from diskreplay.inspection.wording import dimension_names, plain
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.layout import Array

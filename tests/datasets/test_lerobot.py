@@ -14,7 +14,7 @@ import pytest
 
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
 from diskreplay.datasets.files import transcoding
-from diskreplay.datasets.writers import lerobot_files
+from diskreplay.datasets.writers import lerobot as lerobot_writer
 from diskreplay.inspection.locating import store_at
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes
 from tests.helpers import shared
@@ -262,7 +262,7 @@ def demos(new):
 
 @pytest.mark.parametrize("seconds", [300, 0.3])
 def test_export_and_back(demos, tmp_path, monkeypatch, seconds):
-    monkeypatch.setattr(lerobot_files, "_VIDEO_SECONDS", seconds)
+    monkeypatch.setattr(lerobot_writer, "_VIDEO_SECONDS", seconds)
     target = tmp_path / "v3"
     with pytest.raises(DatasetError, match="fps=30"):
         export_dataset(demos, target, format="lerobot")

@@ -11,11 +11,12 @@ import h5py
 import numpy as np
 
 from diskreplay.datasets.columns import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
+    MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
-    Columns,
+    PICKLED,
     Column,
+    Columns,
+    check_limits,
     reading,
     stored_column,
 )
@@ -24,9 +25,6 @@ from diskreplay.datasets.files.images import padded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
-RAGGED = "has rows of varying length"
-
-_MAX_CHUNK_BYTES = 1 << 30
 _CACHE_BYTES = 1 << 20
 _ONLY_THIS_FILE = "only data inside the file is imported, so copy it in first"
 
@@ -77,17 +75,13 @@ class Hdf5File:
 
     @staticmethod
     def _attr(node: Any, attr: Any) -> Any:
+        """A single number is read at h5py's low level, which is quicker."""
         dtype = _dtype(attr.get_type().encode())
         if dtype.kind not in "biuf" or attr.get_storage_size() != dtype.itemsize or attr.shape:
             return h5py.Group(node).attrs[attr.name]
         value = np.empty((), dtype)
         attr.read(value, _memory_type(dtype))
         return value
-
-    def attr_names(self, group: str) -> list[str]:
-        """The names of a group's attributes, which is quicker than reading them."""
-        with _reading(f"the attributes of {group!r}"):
-            return list(self._root[group].attrs)
 
     def columns(self, group: str = "", without: tuple[str, ...] = ()) -> Columns:
         """Every dataset under a group, by its path from there, less the members `without`."""
@@ -96,18 +90,13 @@ class Hdf5File:
             node = self._open(group)
             if not isinstance(node, h5py.h5g.GroupID):
                 raise DatasetError(f"{group!r} is a dataset where a group was expected")
-            for count, (name, member) in enumerate(_walk(node, "", without)):
-                if count >= MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
-                    raise DatasetError(
-                        f"group {group or '/'!r} has over {MAX_COLUMNS} members, "
-                        f"or nests them over {MAX_DEPTH} deep"
-                    )
+            for count, (name, member) in enumerate(_walk(node, "", without), 1):
+                check_limits(count, name)
                 if isinstance(member, h5py.h5d.DatasetID):
                     found[name] = self._column(name, member, f"/{group}/{name}".replace("//", "/"))
                 elif isinstance(member, str):
-                    found[name] = Column.unreadable(
-                        name, f"is a link to {member!r}, which is absent"
-                    )
+                    problem = f"is a link to {member!r}, which is absent"
+                    found[name] = Column.unreadable(name, problem)
         return found
 
     def column(self, name: str) -> Column:
@@ -185,10 +174,10 @@ class Hdf5File:
                     dataset.read(memory, space, values, _memory_type(dtype))
                 return values
 
-        if _may_hold_files(shape, dtype) and (frames := padded_frames(name, shape[0], read)):
+        if _may_hold_images(shape, dtype) and (frames := padded_frames(name, shape[0], read)):
             return frames
         if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
-            return Column(name, shape, dtype, read, problem=RAGGED)
+            return Column(name, shape, dtype, read, problem="has rows of varying length")
         return stored_column(name, shape, dtype, read, chunks[0] if chunks else 1)
 
     def _problem(
@@ -202,11 +191,12 @@ class Hdf5File:
         if h5py.h5a.exists(dataset, b"__data_type__"):
             mark = _plain(h5py.Dataset(dataset).attrs["__data_type__"])
             if mark not in ("ndarray", "Tensor"):
-                return "is pickled, and nothing is ever unpickled"
+                return PICKLED
         chunk_bytes = math.prod(chunks) * dtype.itemsize if chunks else 0
-        if chunk_bytes > _MAX_CHUNK_BYTES:
-            return f"has HDF5 chunks of over {_MAX_CHUNK_BYTES >> 30} GiB"
-        # HDF5 makes up what was never written. A sparse flag relies on that; so does a lie.
+        if chunk_bytes > MAX_CHUNK_BYTES:
+            return f"has HDF5 chunks of over {MAX_CHUNK_BYTES >> 30} GiB"
+        # HDF5 fills in what was never written. That suits a sparse flag, but it also lets a tiny
+        # file claim any size.
         declared = math.prod(shape) * dtype.itemsize
         if declared > MAX_ROW_BYTES:
             written = dataset.get_num_chunks() * chunk_bytes if chunk_bytes else 0
@@ -235,7 +225,7 @@ def _missing_filter(settings: Any) -> str | None:
     return None
 
 
-def _may_hold_files(shape: tuple[int, ...], dtype: Any) -> bool:
+def _may_hold_images(shape: tuple[int, ...], dtype: Any) -> bool:
     """Whether each row is bytes, and enough of them for an image."""
     if dtype.kind == "O" and h5py.check_vlen_dtype(dtype) == np.dtype(np.uint8):
         return len(shape) == 1 and shape[0] > 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Column, stored_column
+from diskreplay.datasets.columns import TEXT, Column, skip_advice, stored_column
 from diskreplay.datasets.extras import needing
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -19,10 +19,7 @@ _CONVERTED = {"1": "L", "P": "RGB"}
 
 class _BadFrameError(DatasetError):
     def __init__(self, name: str, cause: Exception) -> None:
-        super().__init__(
-            f"a frame of {name!r} cannot be read ({cause}); "
-            f"to import the rest without it, pass skip=[{name!r}]"
-        )
+        super().__init__(f"a frame of {name!r} cannot be read ({cause}); {skip_advice(name)}")
 
 
 def padded_frames(name: str, count: int, read: Callable[[int, int], Array]) -> Column | None:

@@ -1,5 +1,6 @@
-"""Using a dataset's metadata, which may be of any form and may name any file."""
+"""Reading a dataset's metadata, which may be malformed, and may name files outside the dataset."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from diskreplay.errors import DatasetError, DiskReplayError
 
+_MAX_JSON_BYTES = 256 << 20
 _MISTAKES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
@@ -39,9 +41,29 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def fill_template(template: str, values: Mapping[str, Any]) -> str:
-    """`template.format(**values)`, less all that it could do but pad numbers. Unknowns stay."""
+    """Fill in `{name}` and `{name:03d}`. `str.format` would also look up any attribute."""
 
     def fill(match: re.Match[str]) -> str:
         return str(values[match[1]]).zfill(int(match[2] or 0)) if match[1] in values else match[0]
 
     return re.sub(r"\{(\w+)(?::(?:0(\d\d?))?d)?\}", fill, template)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file beside the data; empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise DatasetError(f"{path.name} is over {_MAX_JSON_BYTES >> 20} MiB")
+    return parse_json(path.read_bytes(), path.name)
+
+
+def parse_json(text: Any, what: str) -> dict[str, Any]:
+    """The JSON object in `text`."""
+    try:
+        value = json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DatasetError(f"{what} is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise DatasetError(f"{what} is not a JSON object")
+    return value

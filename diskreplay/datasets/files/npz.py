@@ -14,12 +14,13 @@ from typing import IO
 import numpy as np
 
 from diskreplay.datasets.columns import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
-    Columns,
+    PICKLED,
     Column,
+    Columns,
+    check_limits,
     reading,
     stored_column,
+    top,
 )
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -52,12 +53,9 @@ class NpzFile:
 
     def columns(self, *, without: tuple[str, ...] = ()) -> Columns:
         """Every array by its key, less those nested in a name in `without`."""
-        if len(self.names) > MAX_COLUMNS or any(n.count("/") >= MAX_DEPTH for n in self.names):
-            raise DatasetError(
-                f"there are over {MAX_COLUMNS} arrays, or names nested over {MAX_DEPTH} deep"
-            )
-        wanted = [name for name in self.names if name.partition("/")[0] not in without]
-        return {name: self.column(name) for name in wanted}
+        for name in self.names:
+            check_limits(len(self.names), name)
+        return {name: self.column(name) for name in self.names if top(name) not in without}
 
     def column(self, name: str) -> Column:
         """One array, by its key."""
@@ -72,7 +70,7 @@ class NpzFile:
             stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
             member = _Member(name, stream, self._open)
         if member.dtype.hasobject:
-            return Column.unreadable(name, "is pickled, and nothing is ever unpickled")
+            return Column.unreadable(name, PICKLED)
         needed = math.prod(member.shape) * member.dtype.itemsize
         if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
             raise DatasetError(

@@ -1,6 +1,5 @@
-"""Opening a source's file by what it holds."""
+"""Opening an HDF5 or npz file by what it holds, and saying what any other file is."""
 
-import json
 import re
 import zipfile
 from pathlib import Path
@@ -14,7 +13,6 @@ from diskreplay.errors import DatasetError
 
 File = Hdf5File | NpzFile
 
-_MAX_JSON_BYTES = 256 << 20
 SAVE_ARRAYS = (
     "load it yourself, and save its arrays with numpy.savez or pass them to ReplayBuffer.extend"
 )
@@ -68,23 +66,3 @@ def refuse_lookalike(head: bytes) -> None:
     for pattern, description in _LOOKALIKES.items():
         if re.match(pattern, head, re.DOTALL):
             raise DatasetError(f"this file is {description}")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file beside the data; empty if there is no such file."""
-    if not path.is_file():
-        return {}
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise DatasetError(f"{path.name} is over {_MAX_JSON_BYTES >> 20} MiB")
-    return parse_json(path.read_bytes(), path.name)
-
-
-def parse_json(text: Any, what: str) -> dict[str, Any]:
-    """The JSON object in `text`."""
-    try:
-        value = json.loads(text)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DatasetError(f"{what} is not valid JSON ({error})") from error
-    if not isinstance(value, dict):
-        raise DatasetError(f"{what} is not a JSON object")
-    return value

@@ -1,4 +1,7 @@
-"""Parquet files as Hugging Face's `datasets` writes them: arrays as lists, images as structs."""
+"""LeRobot's Parquet files, as Hugging Face writes them: arrays as lists, images as structs.
+
+They are read in place, a column at a time. Any other Parquet file goes through `tables`.
+"""
 
 import os
 from collections.abc import Iterator
@@ -13,9 +16,10 @@ import pyarrow.parquet as pq
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     SLAB_BYTES,
-    Columns,
     Column,
+    Columns,
     reading,
+    skip_advice,
     stored_column,
 )
 from diskreplay.datasets.files.images import encoded_frames
@@ -79,10 +83,7 @@ class ParquetColumns:
             try:
                 return _as_array(cursor(start, stop), row.shape[1:])
             except ValueError as error:
-                raise DatasetError(
-                    f"{key!r} {error} in {self.name}; "
-                    f"to import the rest without it, pass skip=[{key!r}]"
-                ) from None
+                raise DatasetError(f"{key!r} {error} in {self.name}; {skip_advice(key)}") from None
 
         return stored_column(key, (self.rows, *row.shape[1:]), row.dtype, read)
 

@@ -11,15 +11,14 @@ from google.protobuf.message import DecodeError
 from tfrecord import TFRecordWriter, example_pb2
 
 from diskreplay.datasets.columns import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
     Column,
+    check_limits,
     reading,
     stored_column,
 )
 from diskreplay.datasets.files.images import encoded_frames
-from diskreplay.errors import DatasetError
 from diskreplay.fields.field import DTYPES
+from diskreplay.fields.tree import join
 from diskreplay.storage.layout import Array
 
 Example = Mapping[str, Any]
@@ -53,9 +52,8 @@ def leaves(spec: Spec, name: str = "") -> dict[str, Spec]:
         return {name: spec}
     found: dict[str, Spec] = {}
     for key, member in sorted(spec["featuresDict"].get("features", {}).items()):
-        if len(found) >= MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
-            raise DatasetError(f"there are over {MAX_COLUMNS} features, or {MAX_DEPTH} levels")
-        found |= leaves(member, f"{name}/{key}" if name else key)
+        check_limits(len(found) + 1, name)
+        found |= leaves(member, join(name, key))
     return found
 
 
@@ -75,7 +73,7 @@ def column(feature: Any, key: str, spec: Spec) -> Column:
     if min(shape, default=1) < 1 or dtype not in (*DTYPES, "string"):
         return Column.unreadable(key, f"has dtype {dtype} and shape {shape}, which is not fixed")
     if form.get("encoding", "none").lower() != "none":
-        return _packed(key, values, shape, np.dtype(dtype), form["encoding"].lower() == "zlib")
+        return _from_bytes(key, values, shape, np.dtype(dtype), form["encoding"].lower() == "zlib")
     size = math.prod(shape)
     if len(values) % size or (held == "bytes_list") != (dtype == "string"):
         return Column.unreadable(key, f"does not hold {dtype} rows of shape {shape}")
@@ -99,7 +97,7 @@ def _images(frames: Column, dtype: str) -> Column:
     return frames
 
 
-def _packed(
+def _from_bytes(
     key: str, values: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], zipped: bool
 ) -> Column:
     """Rows that are each saved as their bytes."""

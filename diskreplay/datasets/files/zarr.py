@@ -12,23 +12,22 @@ import zarr
 from zarr.storage import LocalStore, StorePath
 
 from diskreplay.datasets.columns import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
+    MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
-    Columns,
+    PICKLED,
     Column,
+    Columns,
+    check_limits,
     reading,
     stored_column,
 )
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.opening import read_json
 from diskreplay.datasets.files.images import encoded_frames
-from diskreplay.datasets.files.metadata import inside, malformed
+from diskreplay.datasets.files.metadata import inside, malformed, read_json
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
-_MAX_CHUNK_BYTES = 1 << 30
 _IMAGE_CODECS = {
     f"imagecodecs_{name}" for name in ("avif", "jpeg", "jpeg2k", "jpegls", "jpegxl", "png", "webp")
 }
@@ -52,12 +51,8 @@ class ZarrFolder:
     def columns(self, group: str) -> Columns:
         """Every array under a group, by its path from there."""
         found: Columns = {}
-        for count, (path, spec) in enumerate(self._walk(group)):
-            if count >= MAX_COLUMNS or path.count("/") > MAX_DEPTH:
-                raise DatasetError(
-                    f"{group!r} has over {MAX_COLUMNS} members, or nests them over {MAX_DEPTH} deep"
-                )
-            name = path.removeprefix(f"{group}/")
+        for count, (path, spec) in enumerate(self._walk(group), 1):
+            check_limits(count, name := path.removeprefix(f"{group}/"))
             if "shape" in spec and not self._job.skips(name):
                 with malformed(f"the description of {path!r}"):
                     found[name] = self._column(name, path, spec)
@@ -76,10 +71,9 @@ class ZarrFolder:
 
     def _column(self, name: str, path: str, spec: dict[str, Any]) -> Column:
         codecs = set(_codecs(spec))
-        for codec in codecs - _CODECS:
-            pickled = "is pickled, and nothing is ever unpickled"
-            unknown = f"needs the codec {codec!r}, which is not read"
-            return Column.unreadable(name, pickled if codec == "pickle" else unknown)
+        if unknown := codecs - _CODECS:
+            problem = f"needs the codec {min(unknown)!r}, which is not read"
+            return Column.unreadable(name, PICKLED if "pickle" in unknown else problem)
         if codecs & _IMAGE_CODECS:
             with needing("zarr"):
                 from imagecodecs.numcodecs import register_codecs
@@ -88,11 +82,11 @@ class ZarrFolder:
         place = StorePath(LocalStore(self._root, read_only=True), path)
         array = zarr.Array.from_dict(place, spec)
         shape, chunks = array.shape, array.shards or array.chunks
-        if math.prod(array.chunks) * array.dtype.itemsize > _MAX_CHUNK_BYTES:
-            return Column.unreadable(name, f"has chunks of over {_MAX_CHUNK_BYTES >> 30} GiB")
+        if math.prod(array.chunks) * array.dtype.itemsize > MAX_CHUNK_BYTES:
+            return Column.unreadable(name, f"has chunks of over {MAX_CHUNK_BYTES >> 30} GiB")
         expected = math.prod(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
         absent = expected - self._count_chunks(path)
-        # Zarr makes up what was never written. A sparse flag relies on that; so does a lie.
+        # As in HDF5, what was never written is filled in, so a tiny folder can claim any size.
         if 2 * absent > expected and array.nbytes > MAX_ROW_BYTES:
             return Column.unreadable(name, f"has shape {shape}, most of which was never written")
         if absent > 0:

@@ -2,6 +2,9 @@
 
 An import may call `read` twice: to learn the fields and count the steps, and then to store them. So
 `read` should leave the reading of values to its columns, which are read in order.
+
+`flat` takes every file that no other reader does, with the help of `boundaries`, `numbered` and
+`stacked`.
 """
 
 from pathlib import Path

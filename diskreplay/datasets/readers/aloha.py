@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
-from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.images import from_opencv
-from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, episode
 
 _MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)
 _SWAPPED = (
@@ -26,13 +26,12 @@ def matches(file: File) -> bool:
         isinstance(file, Hdf5File)
         and "action" in file.names
         and "qpos" in file.members("observations")
-        and ("sim" in file.attr_names("/") or not any(map(_MARKS_EPISODES.search, file.names)))
+        and (not any(map(_MARKS_EPISODES.search, file.names)) or "sim" in file.attrs())
     )
 
 
-def read(file: File, job: Job) -> Iterator[Segment]:
+def read(file: Hdf5File, job: Job) -> Iterator[Segment]:
     """The file's one episode, with its attributes as labels."""
-    assert isinstance(file, Hdf5File)
     labels = file.attrs()
     columns = with_roles(file.columns(without=("compress_len",)), job)
     # The recorder that sets `compress` hands RGB frames to OpenCV, which takes them for BGR.
@@ -44,4 +43,4 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     for key in ("fps", "frame_rate"):
         if isinstance(labels.get(key), int | float):
             job.attrs["fps"] = labels[key]
-    yield replace(episode(file.path.name, columns, job), labels=labels)
+    yield episode(file.path.name, columns, job, labels)

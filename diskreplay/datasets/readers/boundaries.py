@@ -1,13 +1,19 @@
-"""Where the episodes of flat arrays end, by any mark other than an end flag."""
+"""Where the episodes of flat arrays end, by any mark other than an end flag.
+
+A mark is a flag on first rows, a short list of each episode's length, start or end, or a column
+with each row's episode id or step count. Marks are found by their usual names, or named in `roles`.
+"""
 
 import re
 from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Column, top
-from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, Job, listed, plain_name
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.roles import COUNTER_ROLES, plain_name
+from diskreplay.datasets.segments import Job, listed
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.storage.layout import Array
 
 _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
@@ -20,11 +26,7 @@ _BOUNDS = re.compile(
     rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
     rf"(_{_NUMBER})?|index"
 )
-
-
-def episode_key(columns: Columns, job: Job) -> str | None:
-    """The key that numbers each step's episode."""
-    return _key("episode", _IDS, columns, job)
+_NO_IDS = "pass roles={'episode': None}"
 
 
 def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
@@ -44,19 +46,22 @@ def marked_ends(
 ) -> tuple[Array | None, bool]:
     """The last rows of episodes by any mark but an end flag, and whether those are all of them.
 
-    The arguments are those of `_numbered_ends`. Among arrays, a mark that is only guessed from its
-    name gives way to flags that contradict it.
+    `source` has the columns by the source's names, and `columns` by their roles. `columns` is
+    changed: a list or a flag that was used is taken out, and each episode's rows are brought
+    together. Only a table has `file_starts`. In any other file, a mark that is only guessed from
+    its name gives way to flags that contradict it.
     """
-    flags = [role for role in ("terminated", "truncated", "done") if role in columns]
+    flags = [role for role in FLAGS if role in columns]
     marked, notes = dict(columns), dict(job.notes)
     ends, are_all = _pop_listed_ends(marked, length, job, bool(flags)), True
     if ends is None:
         ends, are_all = _numbered_ends(source, marked, length, job, file_starts)
-    is_known = not columns.keys().isdisjoint({"index", "episode_starts"}.difference(marked))
+    # These two are no guesses: they are NeoRL's and Stable Baselines' own.
+    is_known = any(key in columns and key not in marked for key in ("index", "episode_starts"))
     is_named = any(map(job.roles.get, COUNTER_ROLES))
     if ends is not None and flags and file_starts is None and not (is_known or is_named):
         rows = np.unique(np.concatenate([marked[f].as_flag(length).true_rows() for f in flags]))
-        if not _agree(rows, ends, is_sorted=marked[flags[0]] is columns[flags[0]]):
+        if not _agree(rows, ends, kept_order=marked[flags[0]] is columns[flags[0]]):
             job.notes = notes
             job.note(
                 "episodes follow the flags, though a key that looks like their ids, steps or "
@@ -69,9 +74,12 @@ def marked_ends(
     return ends, are_all
 
 
-def _agree(flagged: Array, ends: Array, is_sorted: bool) -> bool:
-    """Flags may come on early, and either stay on or be on at every end."""
-    if not is_sorted:
+def _agree(flagged: Array, ends: Array, kept_order: bool) -> bool:
+    """Whether flags fit these ends. They may come on early, if they stay on or are on at every end.
+
+    If the mark would move rows, they must be on at ends alone.
+    """
+    if not kept_order:
         # A key that has each episode's return at its end would leave those steps by themselves.
         are_alone = len(flagged) > 0 and np.isin(flagged - 1, ends).all()
         return bool(np.isin(flagged, ends).all() and not are_alone)
@@ -102,6 +110,7 @@ def _pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) -
 
 
 def _stops(name: str, values: Array, length: int) -> Array | None:
+    """The rows at which episodes stop, if the values fit the kind of list that `name` suggests."""
     if not ((values >= 0) & (values <= length) & (values % 1 == 0)).all():
         return None
     values = values.astype(np.int64)
@@ -118,15 +127,11 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
 def _numbered_ends(
     source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> tuple[Array | None, bool]:
-    """The last rows of episodes by their ids and step counts, and whether those are all of them.
-
-    An episode's rows are brought together in `columns`. `files` has the first row of each file of
-    a table; `source` has the columns as the source names them.
-    """
+    """`marked_ends` by each row's episode id, stream and step count."""
     source = {name: column.squeezed() for name, column in source.items()}
     source = {n: c for n, c in source.items() if c.length == length or c.problem}
     is_table = file_starts is not None
-    id_key, step_key = episode_key(source, job), _key("step", _STEPS, source, job)
+    id_key, step_key = _key("episode", _IDS, source, job), _key("step", _STEPS, source, job)
     ids = source.get(id_key or "")
     if ids and not (is_table or "episode" in job.roles or _is_id(ids)):
         ids = None
@@ -140,7 +145,7 @@ def _numbered_ends(
     keys = [] if ids is None else [ids]
     if keys or (is_table and "episode" not in job.roles):
         keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]
-    file_starts = np.zeros(1, np.int64) if file_starts is None else files
+    file_starts = np.zeros(1, np.int64) if file_starts is None else file_starts
     step = source.get(step_key or "")
     runs = _Runs(keys, step if step and _is_whole(step) else None, file_starts, length, ids)
     if runs.breaks.sum() > length / 2:
@@ -160,14 +165,20 @@ def _numbered_ends(
     return runs.ends, ids is not None or runs.restarts
 
 
-_NO_IDS = "pass roles={'episode': None}"
-
-
 class _Runs:
-    """Runs of rows that have the same keys and count up by one, sorted into episodes."""
+    """Runs of rows that have the same keys and count up by one, sorted into episodes.
+
+    `order` sorts the runs, and `ends` are the episodes' last rows after that. `breaks` says where
+    the count does not go on between runs with the same keys: there it `skips` or `restarts`.
+    """
 
     def __init__(
-        self, keys: list[Column], step: Column | None, file_starts: Array, length: int, ids: Column | None
+        self,
+        keys: list[Column],
+        step: Column | None,
+        file_starts: Array,
+        length: int,
+        ids: Column | None,
     ) -> None:
         changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
         starts = np.unique(np.concatenate([file_starts, *changes]))
@@ -192,9 +203,9 @@ class _Runs:
         self.ends: Array = self._stops[np.append(~same | self.breaks, True)] - 1
 
     def gathered(self, column: Column) -> Column:
+        """A column with its rows in the new order."""
         if column.length != self._stops[-1]:
-            problem = f"has shape {column.shape} where there are {self._stops[-1]} steps"
-            return Column.unreadable(column.name, column.problem or problem)
+            return column.misfit(f"there are {self._stops[-1]} steps")
 
         def read(start: int, stop: int) -> Array:
             rows = np.arange(start, stop)
@@ -222,6 +233,7 @@ def _changes(column: Column, by: int) -> Array:
 
 
 def _codes(column: Column, rows: Array) -> Array:
+    """The ids at some rows, as small integers."""
     values = column.take(rows)
     if len(empty := np.flatnonzero(values == "" if values.dtype == TEXT else values != values)):
         raise DatasetError(
@@ -261,7 +273,7 @@ def possible_marks(columns: Columns, length: int) -> list[str]:
     """The keys without a role that look like a flag, an episode's id or a list of bounds."""
     found = []
     for name, column in columns.items():
-        if top(name) in ROLE_KEYS or not _is_scalar(column) or column.dtype.kind not in "biuf":
+        if top(name) in ROLES or not _is_scalar(column) or column.dtype.kind not in "biuf":
             continue
         values = next(column.squeezed().slabs(), (0, np.zeros(0)))[1].astype(float)
         if not len(values) or (values % 1 != 0).any():

@@ -8,14 +8,15 @@ import numpy as np
 
 from diskreplay.datasets.columns import Columns, spans
 from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import (
+    END_FLAGS,
     Job,
     Segment,
     count_steps,
     cut,
     episode,
     pop_flags,
-    with_roles,
 )
 from diskreplay.errors import DatasetError
 
@@ -47,12 +48,12 @@ def read(file: File, job: Job) -> Iterator[Segment]:
 def _read_shifted(file: File, job: Job) -> Iterator[Segment]:
     """A version 1 file in which a step's reward and flags are in the row after it."""
     columns = _read_v1(file, job)
-    ends = [columns[flag].true_rows() for flag in ("terminated", "truncated")]
+    ends = [columns[flag].true_rows() for flag in END_FLAGS]
     episodes = spans(np.concatenate(ends), columns["terminated"].length)
     for number, rows in enumerate(cut(columns, episodes)):
         length = rows["terminated"].length - 1
         for name, column in rows.items():
-            if name in ("reward", "terminated", "truncated"):
+            if name in ("reward", *END_FLAGS):
                 rows[name] = column.rows(1, length + 1)
             elif name == "action":
                 rows[name] = column.rows(0, length)
@@ -92,4 +93,4 @@ def _read_v2(file: File, job: Job) -> Iterator[Segment]:
         terminated = bool(file.column(f"terminated_{number}").load().any())
         names = keys[number]
         columns = {key: file.column(name) for key, name in names.items() if key != "terminated"}
-        yield episode(f"episode {number}", with_roles(columns, job), job, terminated)
+        yield episode(f"episode {number}", with_roles(columns, job), job, terminated=terminated)

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Column, rows_of, spans, top, true_at
-from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, spans, top, true_at
 from diskreplay.datasets.files.npz import NpzFile
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, count_steps, cut, with_next_states, with_roles
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import ROLE_KEYS, with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, cut, with_next_states
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import ROLES
 from diskreplay.storage.layout import Array
 
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
@@ -90,9 +92,9 @@ def in_chains(files: list[Path]) -> list[Path]:
 
 def _name_obs(columns: Columns, job: Job) -> Columns:
     """Dreamer spreads a dict observation over the file's keys."""
-    if "obs" in job.roles or any(top(name) == "obs" for name in columns):
+    if "obs" in job.roles or first_under(columns, "obs"):
         return columns
-    parts = [name for name in columns if not _NOT_OBS.fullmatch(name) and top(name) not in ROLE_KEYS]
+    parts = [name for name in columns if not _NOT_OBS.fullmatch(name) and top(name) not in ROLES]
     job.note(f"'obs' was made of {', '.join(map(repr, parts))}; roles={{'obs': ...}} picks one key")
     names = {name: f"obs/{name}" if len(parts) > 1 else "obs" for name in parts}
     return {names.get(name, name): column for name, column in columns.items()}

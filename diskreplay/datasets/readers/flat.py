@@ -5,25 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.readers.boundaries import marked_ends, possible_marks
-from diskreplay.datasets.columns import TEXT, Columns, Column, spans, top, true_at
-from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.columns import (
+    TEXT,
+    Column,
+    Columns,
+    first_under,
+    per_step,
+    spans,
+    top,
+    true_at,
+)
 from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.readers import numbered, stacked
+from diskreplay.datasets.readers.boundaries import marked_ends, possible_marks
+from diskreplay.datasets.roles import COUNTER_ROLES, ROLE_KEYS, flat_roles
 from diskreplay.datasets.segments import (
-    COUNTER_ROLES,
-    ROLE_KEYS,
+    END_FLAGS,
     RAW_FLAGS,
+    UNEXPLAINED_ENDS,
     Job,
     Segment,
     count_steps,
     cut,
-    flat_roles,
     listed,
-    with_next_states,
     pop_flags,
+    with_next_states,
 )
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.storage.layout import Array
 
 _NO_TERMINATIONS = "no key marks terminations; if one does, name it with roles={'terminated': ...}"
@@ -41,25 +51,26 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     columns = file.columns(without=("virtual",))
     if "virtual" in file.names:
         job.note("skipped 'virtual', which holds views of the other arrays")
-    facts = (file.attrs() if isinstance(file, Hdf5File) else {}) | _pop_metadata(columns, job)
-    job.metadata.update(facts)
-    return segments(file.path.name, columns, job, facts)
+    metadata = (file.attrs() if isinstance(file, Hdf5File) else {}) | _pop_metadata(columns, job)
+    job.metadata.update(metadata)
+    return segments(file.path.name, columns, job, metadata)
 
 
 def segments(
-    name: str, source: Columns, job: Job, facts: dict[str, Any], file_starts: Array | None = None
+    name: str, source: Columns, job: Job, metadata: dict[str, Any], file_starts: Array | None = None
 ) -> Iterator[Segment]:
-    """The steps in some columns, under the source's names.
+    """The steps in some columns, which have the source's names.
 
-    `facts` are about the whole file. For a table, `files` has the first row of each of its file_starts.
+    `metadata` is about the whole file, and becomes labels if that may be one episode. Only a table
+    has `file_starts`: the first row of each of its files.
     """
     for key in map(job.roles.get, COUNTER_ROLES):
         if key is not None and key not in source:
             raise DatasetError(f"roles= names {key!r}, but the keys are {listed(source)}")
     columns = flat_roles(source, job)
     roles = set(map(top, columns))
-    is_known = "obs" in (*roles, *job.roles) or {"terminated", "truncated"} <= roles
-    if not is_known and (file_starts is None or roles.isdisjoint(ROLE_KEYS)):
+    is_known = "obs" in (*roles, *job.roles) or roles.issuperset(END_FLAGS)
+    if not is_known and (file_starts is None or roles.isdisjoint(ROLES)):
         raise DatasetError(
             f"no known format has the keys {listed(dict.fromkeys(map(top, source)))}; name "
             "them with roles={'obs': ..., 'action': ..., 'reward': ..., 'terminated': ...}"
@@ -75,14 +86,15 @@ def segments(
     ends = (columns["terminated"] | columns["truncated"]).true_rows()
     episodes = spans(ends, length)
     labels = _pop_labels(columns, ends, len(episodes), length, job)
-    facts = facts if job.in_folder or len(episodes) == 1 else {}
+    shared = metadata if job.in_folder or len(episodes) == 1 else {}
     if _count_obs(columns) != length + len(episodes):
-        yield Segment(name, length, columns, early_flags=early, labels=facts | labels)
+        yield Segment(name, length, columns, early_flags=early, labels=shared | labels)
         return
     # The observations include each episode's final one.
     for rows, own in zip(cut(columns, episodes), cut(labels, episodes), strict=True):
         steps = rows["terminated"].length
-        yield Segment(name, steps, with_next_states(rows, steps), early_flags=early, labels=facts | own)
+        rows = with_next_states(rows, steps)
+        yield Segment(name, steps, rows, early_flags=early, labels=shared | own)
 
 
 def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
@@ -99,20 +111,14 @@ def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
 
 
 def _pop_labels(columns: Columns, ends: Array, count: int, length: int, job: Job) -> Columns:
-    """Take out the arrays that have a value for each episode, and repeat it for each step."""
-
-    def spread(name: str, values: Array) -> Column:
-        job.note(f"{name!r} has one value for each episode, and is stored as a label")
-        return Column(
-            name, (length,), values.dtype, lambda a, b: values[ends.searchsorted(np.arange(a, b))]
-        )
-
-    return {
-        name: spread(name, columns.pop(name).squeezed().load())
-        for name, column in list(columns.items())
-        if column.squeezed().shape == (count,) and count != length and top(name) not in ROLE_KEYS
-        if not column.problem and column.dtype.kind != "c"
-    }
+    """Take out the arrays with a value for each of `count` episodes, and repeat it every step."""
+    labels = {}
+    for name, column in list(columns.items()):
+        fits = column.squeezed().shape == (count,) and count != length and top(name) not in ROLES
+        if fits and not column.problem and column.dtype.kind != "c":
+            job.note(f"{name!r} has one value for each episode, and is stored as a label")
+            labels[name] = per_step(name, columns.pop(name).squeezed().load(), ends, length)
+    return labels
 
 
 def _flags_from_continuation(columns: Columns, length: int) -> None:
@@ -132,10 +138,10 @@ def _end_episodes(
 
     Returns whether flags that came before an episode's end were moved to `RAW_FLAGS`.
     """
-    has_flags = not columns.keys().isdisjoint(("terminated", "truncated", "done"))
+    has_flags = not columns.keys().isdisjoint(FLAGS)
     knows_limits = "truncated" in columns or {"terminated", "done"} <= columns.keys()
     only_limits = knows_limits and columns.keys().isdisjoint(("terminated", "done"))
-    if only_limits and job.roles.keys().isdisjoint(("terminated", "truncated")):
+    if only_limits and job.roles.keys().isdisjoint(END_FLAGS):
         job.note(_NO_TERMINATIONS)
     ends, are_all = marked_ends(source, columns, length, job, file_starts)
     if ends is None and not has_flags and _is_one_episode(columns, length, job):
@@ -152,7 +158,7 @@ def _end_episodes(
             "the ends to the time limits"
         )
     if ends is not None and not has_flags:
-        job.note("the source does not say why episodes end, so each is marked truncated")
+        job.note(UNEXPLAINED_ENDS)
     elif not (knows_limits or job.max_episode_steps or (ends is not None and are_all)):
         _without_time_limits(columns, terminated if has_flags else None, job)
         if len(resets := _resets_across_dtypes(columns, length)):
@@ -173,7 +179,7 @@ def _is_one_episode(columns: Columns, length: int, job: Job) -> bool:
     """Whether a file without any known mark is one episode."""
     if job.in_folder or _count_obs(columns) == length + 1:
         return True
-    if job.max_episode_steps or "terminated" in job.roles or "next_obs" in map(top, columns):
+    if job.max_episode_steps or "terminated" in job.roles or first_under(columns, "next_obs"):
         return False
     if marks := possible_marks(columns, length):
         raise DatasetError(
@@ -190,12 +196,12 @@ def _is_one_episode(columns: Columns, length: int, job: Job) -> bool:
 
 
 def _count_obs(columns: Columns) -> int:
-    return next((c.length for name, c in columns.items() if top(name) == "obs"), 0)
+    return obs.length if (obs := first_under(columns, "obs")) else 0
 
 
 def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) -> None:
     """Say what stands in for the time limits that the file does not mark."""
-    if any(top(name) == "next_obs" for name in columns):
+    if first_under(columns, "next_obs"):
         job.detect_resets = True
         job.note(
             "no key marks time limits, so an episode also ends wherever an observation "
@@ -215,7 +221,7 @@ def _without_time_limits(columns: Columns, terminated: Column | None, job: Job) 
 
 
 def _resets_across_dtypes(columns: Columns, length: int) -> Array:
-    """The rows before a reset, where `obs` and `next_obs` differ in dtype and a store sees none."""
+    """The rows before resets, which a store cannot find if `obs` and `next_obs` differ in dtype."""
     found = [np.empty(0, np.int64)]
     for name, obs in columns.items():
         later = columns.get(f"next_{name}") if top(name) == "obs" else None

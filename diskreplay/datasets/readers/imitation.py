@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from diskreplay.datasets.files.opening import File
-from diskreplay.datasets.segments import Job, Segment, count_steps, cut, episode, with_roles
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, cut, episode
 from diskreplay.errors import DatasetError
 
 
@@ -39,4 +40,4 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         terminated = None if terminal is None else bool(terminal[number])
         if "terminated" in job.roles:
             terminated = False
-        yield episode(f"episode {number}", rows, job, terminated)
+        yield episode(f"episode {number}", rows, job, terminated=terminated)

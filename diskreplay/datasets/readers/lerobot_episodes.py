@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Column, rows_of
-from diskreplay.datasets.demonstrations import demonstration, renamed_with_roles
+from diskreplay.datasets.columns import TEXT, Column, Columns, rows_of
 from diskreplay.datasets.files.metadata import inside, malformed
 from diskreplay.datasets.files.parquet import ABSENT, ParquetColumns
-from diskreplay.datasets.readers.lerobot_meta import Meta, Record
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment
 from diskreplay.datasets.files.transcoding import Transcoder
 from diskreplay.datasets.files.video import Clip, Decoder
+from diskreplay.datasets.readers.lerobot_meta import Meta, Record
+from diskreplay.datasets.roles import ROLE_KEYS, renamed_with_roles
+from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError
 from diskreplay.fields.lossy import Frame
 from diskreplay.storage.layout import Array
@@ -59,7 +59,7 @@ class Episodes:
     def _episode(self, record: Record, is_task_a_field: bool) -> Segment:
         name, job = f"episode {record['episode_index']}", self._job
         if not record["length"]:
-            return demonstration(name, {}, job, {})
+            return demonstrations(name, {}, job, {})
         steps, labels = self._rows(record), self._meta.labels(record)
         tasks = self._tasks(record, steps)
         labels["task"] = tasks[0]
@@ -83,7 +83,7 @@ class Episodes:
             names = self._meta.names(column.name)
             if names and (column.shape[1:] or (1,)) == (len(names),):
                 job.attrs.setdefault("names", {})[field] = names
-        return demonstration(name, fields, job, labels)
+        return demonstrations(name, fields, job, labels)
 
     def _field_name(self, key: str) -> str:
         """`observation.images.top` is `obs/images/top`. A feature cannot be a group too."""
@@ -93,9 +93,9 @@ class Episodes:
             if path.startswith(old):
                 return new + path.removeprefix(old)
         # Some datasets, such as OpenPI's, have a plain `state` and `image`.
-        is_seen = key == "state" or features.get(key, {}).get("dtype") in ("image", "video")
+        is_obs = key == "state" or features.get(key, {}).get("dtype") in ("image", "video")
         is_taken = any(name in features for name in (*ROLE_KEYS["obs"], f"observation.{key}"))
-        return f"obs/{path}" if is_seen and not is_taken else path
+        return f"obs/{path}" if is_obs and not is_taken else path
 
     def _rows(self, record: Record) -> Columns:
         """The episode's rows of its Parquet file."""
@@ -146,9 +146,9 @@ class Episodes:
         column = self._decoders[key].column(key, clip)
         if clip.shape[0] % 2 or clip.shape[1] % 2:
             return {key: column}
-        return {key: replace(column, read_packets=partial(self._packed, key))}
+        return {key: replace(column, read_packets=partial(self._packets, key))}
 
-    def _packed(self, key: str, start: int, stop: int) -> Array:
+    def _packets(self, key: str, start: int, stop: int) -> Array:
         """The camera's next frames, encoded. An import reads every row once, in order."""
         if key not in self._transcoded:
             # Another reader, since the threads work several episodes ahead of this one.

@@ -9,8 +9,13 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES
-from diskreplay.datasets.files.opening import parse_json, read_json
-from diskreplay.datasets.files.metadata import fill_template, inside, malformed
+from diskreplay.datasets.files.metadata import (
+    fill_template,
+    inside,
+    malformed,
+    parse_json,
+    read_json,
+)
 from diskreplay.datasets.files.parquet import reading_parquet
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError

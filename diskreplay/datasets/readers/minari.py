@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.files.opening import File, parse_json, read_json
 from diskreplay.datasets.files.hdf5 import Hdf5File
-from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+from diskreplay.datasets.files.metadata import parse_json, read_json
+from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, episode
 from diskreplay.errors import DatasetError
 
 _SPACES = {"observations": "observation_space", "actions": "action_space"}
-_NO_LABELS = ("id", "total_steps", *(f"rewards_{f}" for f in ("sum", "mean", "std", "min", "max")))
+NO_LABELS = ("id", "total_steps", *(f"rewards_{f}" for f in ("sum", "mean", "std", "min", "max")))
+"""The metadata of an episode that Minari derives from its rows."""
 
 
 def matches(file: File) -> bool:
@@ -21,9 +24,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and bool(file.numbered("", "episode"))
 
 
-def read(file: File, job: Job) -> Iterator[Segment]:
+def read(file: Hdf5File, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
-    assert isinstance(file, Hdf5File)
     metadata = file.attrs()
     if file.path.name == "main_data.hdf5":
         metadata |= read_json(file.path.with_name("metadata.json"))
@@ -41,13 +43,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
                 columns[key] = replace(columns[key], shape=columns[key].shape[:3])
             elif key in columns and columns[key].shape[1:] != shape:
                 raise DatasetError(f"{key!r} of {name} does not hold frames of shape {shape}")
-        segment = episode(name, with_roles(columns, job), job)
-        yield replace(segment, labels=file.attrs(name, without=_NO_LABELS))
-
-
-def episode_labels(facts: dict[str, Any]) -> dict[str, Any]:
-    """An episode's own metadata, less what Minari derives from its rows."""
-    return {key: value for key, value in facts.items() if key not in _NO_LABELS}
+        yield episode(name, with_roles(columns, job), job, file.attrs(name, without=NO_LABELS))
 
 
 def read_metadata(metadata: dict[str, Any], episodes: int, job: Job) -> dict[str, Space]:
@@ -66,6 +62,5 @@ def read_metadata(metadata: dict[str, Any], episodes: int, job: Job) -> dict[str
     job.metadata.update(metadata)
     if (declared := metadata.get("total_episodes", episodes)) != episodes:
         job.note(f"the metadata counts {declared} episodes, but there are {episodes}")
-    return (
-        {} if metadata.get("flattened_observation") or metadata.get("flattened_action") else spaces
-    )
+    is_flattened = metadata.get("flattened_observation") or metadata.get("flattened_action")
+    return {} if is_flattened else spaces

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from diskreplay.datasets.columns import Column, top
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.opening import natural_key, read_json
-from diskreplay.datasets.readers.minari import episode_labels, read_metadata
-from diskreplay.datasets.segments import Job, Segment, episode, with_roles
+from diskreplay.datasets.files.metadata import read_json
+from diskreplay.datasets.files.opening import natural_key
 from diskreplay.datasets.minari_spaces import shape_of
+from diskreplay.datasets.readers.minari import NO_LABELS, read_metadata
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, episode
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -26,7 +29,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     with needing("tables"):
         from diskreplay.datasets.tables.loading import load
-    files = sorted((p for p in path.glob("*/part-0.*") if p.parent.name.isdecimal()), key=natural_key)
+    files = sorted(
+        (p for p in path.glob("*/part-0.*") if p.parent.name.isdecimal()), key=natural_key
+    )
     spaces = read_metadata(read_json(path / "metadata.json"), len(files), job)
     if path not in job.tables:
         job.tables[path] = load(files, job, path)
@@ -37,25 +42,23 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         key = keys.get(name, name)
         is_flat = key in spaces and not column.problem
         columns[key] = _reshaped(column, shape_of(spaces[key])) if is_flat else column
-    for file, start, stop in zip(
-        files, table.edges.tolist(), table.edges[1:].tolist(), strict=False
-    ):
+    for file, (start, stop) in zip(files, pairwise(table.edges.tolist()), strict=True):
         rows = {
             name: column.rows(start, stop - (top(name) not in ("observations", "infos")))
             for name, column in columns.items()
         }
-        segment = episode(f"episode {file.parent.name}", with_roles(rows, job), job)
-        yield replace(segment, labels=episode_labels(read_json(file.with_name("metadata.json"))))
+        metadata = read_json(file.with_name("metadata.json"))
+        labels = {key: value for key, value in metadata.items() if key not in NO_LABELS}
+        yield episode(f"episode {file.parent.name}", with_roles(rows, job), job, labels)
 
 
 def _reshaped(column: Column, shape: tuple[int, ...]) -> Column:
     def read(start: int, stop: int) -> Array:
         return column.read(start, stop).reshape(stop - start, *shape)
 
+    # JPEG frames are read as bytes, which have no shape.
     frames = replace(
-        column,
-        shape=(column.length, *shape),
-        read=column.read if column.compress else read,
+        column, shape=(column.length, *shape), read=column.read if column.compress else read
     )
     if frames.row_bytes != column.row_bytes:
         problem = f"has rows of shape {column.shape[1:]}, where its space has {shape}"

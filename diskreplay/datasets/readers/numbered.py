@@ -6,17 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from diskreplay.datasets.columns import Columns, top
-from diskreplay.datasets.files.opening import File, natural_key
 from diskreplay.datasets.files.hdf5 import Hdf5File
-from diskreplay.datasets.segments import (
-    ROLE_KEYS,
-    SPLITS,
-    Job,
-    Segment,
-    episode,
-    flat_roles,
-    plain_name,
-)
+from diskreplay.datasets.files.opening import File, natural_key
+from diskreplay.datasets.roles import ROLE_KEYS, flat_roles, plain_name
+from diskreplay.datasets.segments import SPLITS, Job, Segment, episode
 
 Flat = Callable[[str, Columns, Job, dict[str, object]], Iterator[Segment]]
 _KEY_THEN_NUMBER = re.compile(r"(?P<key>\D+?)[_/]?(?P<episode>\d+)")
@@ -50,6 +43,7 @@ def read(file: File, job: Job, flat: Flat) -> Iterator[Segment] | None:
 
 
 def _keys(file: File) -> list[str]:
+    """The file's names, with those in each group of the top level in place of the group's."""
     if not isinstance(file, Hdf5File):
         return file.names
     inner = {name: file.members(name) for name in file.names}
@@ -81,18 +75,15 @@ def _groups(file: Hdf5File, groups: list[str], job: Job, flat: Flat) -> Iterator
                 yield replace(segment, labels={"split": group, **segment.labels})
         elif _has_role(file.members(group), job):
             job.note("each group that holds arrays was read as an episode")
-            yield replace(_episode(group, file.columns(group), job), labels=file.attrs(group))
+            yield episode(group, flat_roles(file.columns(group), job), job, file.attrs(group))
         else:
             job.note_unread([group], [])
 
 
 def _numbered(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
-    for position, number in enumerate(sorted(found, key=natural_key)):
-        if not position:
-            job.note(f"the number in {min(found[number].values())!r} was read as an episode's")
+    """`found` has the arrays' names in the file, by episode and then by key."""
+    numbers = sorted(found, key=natural_key)
+    job.note(f"the number in {min(found[numbers[0]].values())!r} was read as an episode's")
+    for number in numbers:
         columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
-        yield _episode(f"episode {number}", columns, job)
-
-
-def _episode(name: str, columns: Columns, job: Job) -> Segment:
-    return episode(name, flat_roles(columns, job), job)
+        yield episode(f"episode {number}", flat_roles(columns, job), job)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from diskreplay.datasets.columns import spans
-from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.files.npz import NpzFile
-from diskreplay.datasets.segments import Job, Segment, cut, episode, with_roles
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, cut, episode
 
 _REQUIRED = {"observations", "actions", "terminals"}
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.datasets.columns import TEXT, Columns
-from diskreplay.datasets.demonstrations import demonstration
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.opening import read_json
-from diskreplay.datasets.files.metadata import fill_template, inside, malformed
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_roles
+from diskreplay.datasets.files.metadata import fill_template, inside, malformed, read_json
+from diskreplay.datasets.roles import ROLE_KEYS, with_roles
+from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError
 
 _ROLE_KEYS = {**ROLE_KEYS, "terminated": ("is_terminal",)}
@@ -96,4 +95,4 @@ def _episode(name: str, features: Columns, split: str, job: Job) -> Segment:
     for column in filter(None, map(steps.get, _TASKS)):
         if column.dtype == TEXT and column.length:
             labels.setdefault("task", column.read(0, 1)[0])
-    return demonstration(name, steps, job, labels | {"split": split})
+    return demonstrations(name, steps, job, labels | {"split": split})

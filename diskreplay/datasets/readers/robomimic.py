@@ -1,15 +1,16 @@
 """robomimic, LIBERO and robosuite: one `data/demo_<n>` group for each demonstration."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Column, top
-from diskreplay.datasets.files.opening import File, parse_json
+from diskreplay.datasets.columns import Column, Columns, top
 from diskreplay.datasets.files.hdf5 import Hdf5File
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, count_steps, episode, with_roles
+from diskreplay.datasets.files.metadata import parse_json
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import ROLE_KEYS, with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, episode
 from diskreplay.episodes.index import COLUMNS
 
 # `dones` marks success, often for many steps on end, so it stays an ordinary field.
@@ -21,9 +22,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and bool(file.numbered("data", "demo"))
 
 
-def read(file: File, job: Job) -> Iterator[Segment]:
+def read(file: Hdf5File, job: Job) -> Iterator[Segment]:
     """One segment for each demonstration."""
-    assert isinstance(file, Hdf5File)
     job.metadata.update(file.attrs("data"))
     task = _libero_task(file.attrs("data"))
     positions: dict[str, int] = {}
@@ -31,7 +31,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     job.note_unread(file.members("data"), names)
     job.note_unread(file.names, ["data", "mask"])
     masks = _masks(file) if file.members("mask") else {}
-    members = {_label_name(mask): set(demos) for mask, demos in masks.items()}
+    members = {f"mask_{m}" if m in COLUMNS else m: set(demos) for m, demos in masks.items()}
     for name in names:
         columns = with_roles(file.columns(f"data/{name}"), job, _ROLE_KEYS)
         length = count_steps(columns)
@@ -43,8 +43,8 @@ def read(file: File, job: Job) -> Iterator[Segment]:
             columns, length = _align_libero(columns, length, job)
         if length:
             positions[name] = len(positions)
-        segment = episode(name, columns, job, terminated=_ends_done(columns, length, job))
-        yield replace(segment, labels=labels | {mask: name in own for mask, own in members.items()})
+        labels |= {mask: name in demos for mask, demos in members.items()}
+        yield episode(name, columns, job, labels, terminated=_ends_done(columns, length, job))
     if masks and not job.in_folder:
         job.metadata["mask"] = {
             mask: [positions[name] for name in demos if name in positions]
@@ -82,11 +82,8 @@ def _masks(file: Hdf5File) -> dict[str, list[str]]:
     }
 
 
-def _label_name(mask: str) -> str:
-    return f"mask_{mask}" if mask in COLUMNS else mask
-
-
 def _ends_done(columns: Columns, length: int, job: Job) -> bool | None:
+    """Whether a demonstration terminates; None if the file does not say."""
     if "dones" not in columns or not length:
         return None
     if "terminated" in job.roles:

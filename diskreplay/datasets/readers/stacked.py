@@ -8,15 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.readers.boundaries import bounds_key
-from diskreplay.datasets.columns import Columns, Column, rows_of, top
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_next_states, pop_flags
+from diskreplay.datasets.segments import UNEXPLAINED_ENDS, Job, Segment, pop_flags, with_next_states
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.storage.layout import Array
 
 FORMATS = ("episode-major", "time-major")
-_FLAGS = ("terminated", "truncated", "done")
-_MASKS = ("mask", "masks", "valid", "valids", "filled")
+# Not `masks`, which is also a name for "not terminated", and would lose each last step.
+_MASKS = ("mask", "valid", "valids", "filled")
 _CHOICE = (
     "pass format='episode-major' for [episode, time, ...], format='time-major' for "
     "[time, env, ...], or format='d4rl' if the first axis is all the steps"
@@ -25,9 +26,9 @@ _CHOICE = (
 
 def episode_axis(columns: Columns, job: Job) -> int | None:
     """The axis of episodes or environments; None if the arrays have none."""
-    obs, action = _first(columns, "obs"), _first(columns, "action")
-    scalars = [columns[role].squeezed() for role in (*_FLAGS, "reward") if role in columns]
-    grid = scalars[0] if scalars else action
+    obs, action = first_under(columns, "obs"), first_under(columns, "action")
+    scalars = [columns[role].squeezed() for role in (*FLAGS, "reward") if role in columns]
+    grid = scalars[0] if scalars else action  # Its first two axes may be episodes and time.
     if job.format in FORMATS:
         if grid is None or len(grid.shape) < 2:
             raise DatasetError(f"{job.format} arrays need actions or rewards with two axes")
@@ -35,11 +36,11 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
     if job.format or obs is None or grid is None or len(grid.shape) < 2:
         return None
     if not scalars and len(grid.shape) == 2:
-        # One number for each step's action, or else stacks of frames one deeper than it is long.
+        # The actions may be `[episode, time]`, or `[step, size]` beside stacks of size + 1 frames.
         is_plausible = len(obs.shape) == 3 or (len(obs.shape) > 3 and grid.dtype.kind in "iu")
         fits = is_plausible and obs.shape[:2] == (grid.shape[0], grid.shape[1] + 1)
         return _assumed(grid, job) if fits and not job.in_folder else None
-    sizes, has_flags = grid.shape[:2], not columns.keys().isdisjoint(_FLAGS)
+    sizes, has_flags = grid.shape[:2], not columns.keys().isdisjoint(FLAGS)
     if any(column.shape[:2] != sizes for column in (*scalars, action or grid)):
         return None
     if obs.shape[:2] == (sizes[0], sizes[1] + 1):
@@ -48,7 +49,7 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         return 1
     if obs.shape[:2] != sizes:
         return None
-    if (later := _first(columns, "next_obs")) is not None and later.shape == obs.shape:
+    if (later := first_under(columns, "next_obs")) is not None and later.shape == obs.shape:
         one, two = obs.read(0, min(2, obs.length)), later.read(0, 1)
         along_time = np.array_equal(one[0, 1:2], two[0, :1])
         if along_time != np.array_equal(one[1:, 0], two[:, 0]):
@@ -58,8 +59,9 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
     if not has_flags:
         # The second axis may be agents, if anything else says where episodes end.
         is_told = job.in_folder or job.max_episode_steps or "terminated" in job.roles
-        return None if is_told or later or _has_vector(columns, sizes[0]) else _assumed(grid, job)
-    ended = np.logical_or.reduce([columns[f].load() != 0 for f in _FLAGS if f in columns])
+        is_flat = is_told or later or _has_episode_ids(columns, sizes[0])
+        return None if is_flat else _assumed(grid, job)
+    ended = np.logical_or.reduce([columns[f].load() != 0 for f in FLAGS if f in columns])
     if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
         return 0
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_CHOICE}")
@@ -71,11 +73,7 @@ def _assumed(grid: Column, job: Job) -> int:
     return 0
 
 
-def _first(columns: Columns, role: str) -> Column | None:
-    return next((column for name, column in columns.items() if top(name) == role), None)
-
-
-def _has_vector(columns: Columns, size: int) -> bool:
+def _has_episode_ids(columns: Columns, size: int) -> bool:
     return any(name.startswith("episode") and c.shape == (size,) for name, c in columns.items())
 
 
@@ -90,8 +88,7 @@ def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None
     for key in _MASKS:
         if key in columns and columns[key].shape in (sizes, (*sizes, 1)):
             real = columns[key].load().reshape(sizes) != 0
-            # `masks` is also a name for "not terminated", which would lose each last step.
-            if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all() and key != "masks":
+            if real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all():
                 del columns[key]
                 return np.asarray(real.sum(axis=1))
     return None
@@ -99,13 +96,13 @@ def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None
 
 def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     """One segment for each episode or environment. `columns` have their roles' names."""
-    grid = next(c for role in (*_FLAGS, "reward", "action") if (c := _first(columns, role)))
+    grid = next(c for role in (*FLAGS, "reward", "action") if (c := first_under(columns, role)))
     count, steps = grid.shape[axis], grid.shape[1 - axis]
     lengths = None if axis else _lengths(columns, (count, steps), job)
-    facts = {
+    per_episode = {
         name: columns.pop(name).load()
         for name, column in list(columns.items())
-        if column.squeezed().shape == (count,) and top(name) not in ROLE_KEYS and count != steps * axis
+        if column.squeezed().shape == (count,) and top(name) not in ROLES and count != steps * axis
     }
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
@@ -113,7 +110,7 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
         length = steps if lengths is None else int(lengths[number])
         flags = pop_flags(rows, steps, job)
         if flags is None:
-            job.note("the source does not say why episodes end, so each is marked truncated")
+            job.note(UNEXPLAINED_ENDS)
         terminated, truncated = (
             [flag.load().copy() for flag in flags] if flags else np.zeros((2, steps), bool)
         )
@@ -121,7 +118,7 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
         if len(ends) and not axis and _is_padding(rows, terminated | truncated, ends[0] + 1):
             job.note("the steps that follow an episode's end are padding, and were left out")
             length, ends = int(ends[0]) + 1, ends[:0]
-        if len(ends) and _first(rows, "next_obs") and not _first(columns, "next_obs"):
+        if len(ends) and first_under(rows, "next_obs") and not first_under(columns, "next_obs"):
             job.note("no next_obs is stored: at an episode's end it would be the next one's first")
             rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
         if length and not axis and not len(ends):
@@ -129,15 +126,14 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
         for role, flag in (("terminated", terminated), ("truncated", truncated)):
             rows[role] = Column.of(role, flag)
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
-        labels = {name: values[number] for name, values in facts.items()}
+        labels = {name: values[number] for name, values in per_episode.items()}
         yield Segment(f"episode {number}", length, rows, labels=labels)
 
 
 def _one(column: Column, axis: int, count: int, number: int) -> Column:
     """One episode's part of a column."""
     if column.problem or len(column.shape) < 2 or column.shape[axis] != count:
-        problem = f"has shape {column.shape} where there are {count} episodes"
-        return Column.unreadable(column.name, column.problem or problem)
+        return column.misfit(f"there are {count} episodes")
 
     def read(start: int, stop: int) -> Array:
         if axis:
@@ -153,6 +149,6 @@ def _is_padding(rows: Columns, ended: Array, start: int) -> bool:
     """Whether the flag stays on from `start`, or there are only zeros for actions and rewards."""
     rest = rows_of(rows, start, len(ended))
     outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
-    later = [c.rows(1, c.length) if c is _first(rest, "obs") else c for c in outcomes]
+    later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]
     zeros = not any(np.nan_to_num(values).any() for c in later for _, values in c.slabs())
     return bool(ended[start:].all()) or zeros

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Column, top
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.opening import parse_json
+from diskreplay.datasets.files.metadata import parse_json
 from diskreplay.datasets.readers import flat
-from diskreplay.datasets.segments import ROLE_KEYS, STATE_ROLE_KEYS, Job, Segment, listed, plain_name
+from diskreplay.datasets.roles import COUNTER_ROLES, ROLE_KEYS, STATE_ROLE_KEYS, plain_name
+from diskreplay.datasets.segments import END_FLAGS, Job, Segment, listed
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import ROLES
 from diskreplay.storage.layout import Array
 
 METADATA_KEY = b"diskreplay"
@@ -23,7 +25,8 @@ _NAME = re.compile(
 )
 _NUMBERED = re.compile(r"(?P<stem>.*?[^\d_. /\[(-])[_. /\[(-]?(?P<number>\d{1,6})[\])]?")
 _INDEX = re.compile(r"Unnamed: 0|__index_level_0__")
-_OWN = ("episode", "step", "terminated", "truncated")
+_OWN = (*COUNTER_ROLES, *END_FLAGS)
+"""The columns that every exported table has."""
 _LABELS = ("task", "split")
 
 
@@ -42,9 +45,8 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     with needing("tables"):
         from diskreplay.datasets.tables.loading import load
     if path not in job.tables:
-        job.tables[path] = load(
-            job.shards.get(path, [path]), job, job.root if job.root.is_dir() else None
-        )
+        root = job.root if job.root.is_dir() else None
+        job.tables[path] = load(job.shards.get(path, [path]), job, root)
     table = job.tables[path]
     if len(job.shards.get(path, ())) > 1:
         job.current_file = None
@@ -56,13 +58,14 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
             "these look like RLlib's packed episodes; record with output_write_episodes=False "
             "and output_compress_columns=[]"
         )
-    files = np.unique(table.edges[table.edges < table.edges[-1]])
+    file_starts = np.unique(table.edges[table.edges < table.edges[-1]])
     if METADATA_KEY in table.metadata and not job.roles and set(_OWN) <= columns.keys():
         about = parse_json(table.metadata[METADATA_KEY], "the table's metadata")
-        yield from _exported(path.name, columns, about, job, files)
+        yield from _exported(path.name, columns, about, job, file_starts)
         return
-    columns = _nested(_vectors(_chosen(_outcomes(columns, job), job), job), job)
-    for segment in flat.segments(path.name, columns, job, {}, files):
+    for rename in (_lift_outcomes, _join_named, _join_numbered, _nest_prefixed):
+        columns = rename(columns, job)
+    for segment in flat.segments(path.name, columns, job, {}, file_starts):
         labels = {
             plain_name(name): column
             for name, column in segment.columns.items()
@@ -75,7 +78,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
 def _check_text(columns: Columns, job: Job) -> None:
     """Numbers in a form that is not understood, such as 50%, come out as text."""
     for name, column in columns.items():
-        if top(name) not in ROLE_KEYS or column.problem or column.dtype != TEXT:
+        if top(name) not in ROLES or column.problem or column.dtype != TEXT:
             continue
         cells = column.read(0, min(column.length, 100)).tolist()
         if name == "reward" and not job.skips(name, column):
@@ -88,17 +91,18 @@ def _check_text(columns: Columns, job: Job) -> None:
 
 
 def _exported(
-    name: str, columns: Columns, about: dict[str, Any], job: Job, files: Array
+    name: str, columns: Columns, about: dict[str, Any], job: Job, file_starts: Array
 ) -> Iterator[Segment]:
-    """A file of ours. Its names are exact, but its rows may have been filtered or sorted since."""
+    """A file from `export_dataset`. Its names are exact; its rows may be filtered or sorted."""
     fields, labels = about.get("fields"), about.get("labels")
     if not (isinstance(fields, dict) and isinstance(labels, dict)):
         raise DatasetError("the table's metadata does not list its fields and labels")
     job.attrs.update({key: about[key] for key in ("fps", "names") if about.get(key)})
-    # Under these names, no column is taken for a role or a mark.
-    hidden = {key if key in _OWN else f"#{key.replace('/', '#')}#": key for key in columns}
-    for segment in flat.segments(name, {h: columns[hidden[h]] for h in hidden}, job, {}, files):
-        found = {hidden.get(h, h): c for h, c in segment.columns.items() if h not in _OWN[:2]}
+    # Under these names, no column is taken for a role or for an episode's id.
+    keys = {key if key in _OWN else f"#{key.replace('/', '#')}#": key for key in columns}
+    hidden = {alias: columns[key] for alias, key in keys.items()}
+    for segment in flat.segments(name, hidden, job, {}, file_starts):
+        found = {keys.get(k, k): c for k, c in segment.columns.items() if k not in COUNTER_ROLES}
         yield replace(
             segment,
             columns={str(fields.get(k, k)): c for k, c in found.items() if k not in labels},
@@ -106,8 +110,8 @@ def _exported(
         )
 
 
-def _outcomes(columns: Columns, job: Job) -> Columns:
-    """LeRobot and TorchRL have a step's outcome under `next`; a `done` beside it is the last's."""
+def _lift_outcomes(columns: Columns, job: Job) -> Columns:
+    """Rename `next.done` to `done`. In LeRobot and TorchRL, a plain `done` is the step before's."""
     columns = dict(columns)
     for key in list(columns):
         match = re.fullmatch(r"next[./](reward|done|terminated|truncated|success)", key)
@@ -118,7 +122,7 @@ def _outcomes(columns: Columns, job: Job) -> Columns:
     return columns
 
 
-def _chosen(columns: Columns, job: Job) -> Columns:
+def _join_named(columns: Columns, job: Job) -> Columns:
     """Join the columns that `roles` lists for one role, as in "x,y"."""
     columns = dict(columns)
     for role, key in job.roles.items():
@@ -133,7 +137,7 @@ def _chosen(columns: Columns, job: Job) -> Columns:
     return columns
 
 
-def _vectors(columns: Columns, job: Job) -> Columns:
+def _join_numbered(columns: Columns, job: Job) -> Columns:
     """Join `obs_0`, `obs_1`, ... into `obs`."""
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
     stems: dict[str, str] = {}
@@ -141,9 +145,8 @@ def _vectors(columns: Columns, job: Job) -> Columns:
         match = _NUMBERED.fullmatch(name)
         is_number = column.problem or (len(column.shape) == 1 and column.dtype != TEXT)
         if match and is_number and name not in job.roles.values() and not job.skips(name):
-            groups[stems.setdefault(match["stem"].lower(), match["stem"])].append(
-                (int(match["number"]), name)
-            )
+            stem = stems.setdefault(match["stem"].lower(), match["stem"])
+            groups[stem].append((int(match["number"]), name))
     columns = dict(columns)
     for stem, members in groups.items():
         numbers, names = zip(*sorted(members), strict=True)
@@ -172,16 +175,16 @@ def _vector(name: str, parts: list[Column]) -> Column:
     return Column(name, (parts[0].length, len(parts)), dtype, read)
 
 
-def _nested(columns: Columns, job: Job) -> Columns:
+def _nest_prefixed(columns: Columns, job: Job) -> Columns:
     """Put `obs_x` and `obs.y` under `obs`, unless a column has that role by itself."""
-    usual = {name for names in (ROLE_KEYS, STATE_ROLE_KEYS) for role in names.values() for name in role}
-    free = [n for n in columns if plain_name(top(n)) not in usual and n not in job.roles.values()]
+    taken = {key for keys in (*ROLE_KEYS.values(), *STATE_ROLE_KEYS.values()) for key in keys}
+    free = [n for n in columns if plain_name(top(n)) not in taken and n not in job.roles.values()]
     for role in ("next_obs", "obs", "action"):
-        if role in job.roles or any(plain_name(top(name)) in ROLE_KEYS[role] for name in columns):
+        usual = {*ROLE_KEYS[role], *STATE_ROLE_KEYS[role]}
+        if role in job.roles or any(plain_name(top(name)) in usual for name in columns):
             continue
-        stems = "|".join(sorted({*ROLE_KEYS[role], *STATE_ROLE_KEYS[role]}, key=len, reverse=True))
-        found = {n: m for n in free if (m := re.match(rf"({stems})_(?=.)", plain_name(n)))}
-        if found and not any(plain_name(top(name)) in STATE_ROLE_KEYS[role] for name in columns):
+        stems = "|".join(sorted(usual, key=len, reverse=True))
+        if found := {n: m for n in free if (m := re.match(rf"({stems})_(?=.)", plain_name(n)))}:
             job.note(
                 f"{role!r} was made of {listed(found)}; roles={{{role!r}: ...}} chooses others"
             )

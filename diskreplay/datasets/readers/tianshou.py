@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from diskreplay.datasets.columns import Column, rows_of
-from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.columns import rows_of
 from diskreplay.datasets.files.hdf5 import Hdf5File
-from diskreplay.datasets.segments import Job, Segment, count_steps, pop_flags, with_roles
+from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.segments import Job, Segment, count_steps, pop_flags
 from diskreplay.errors import DatasetError
 
 
@@ -15,9 +16,8 @@ def matches(file: File) -> bool:
     return isinstance(file, Hdf5File) and "_meta" in file.names
 
 
-def read(file: File, job: Job) -> Iterator[Segment]:
+def read(file: Hdf5File, job: Job) -> Iterator[Segment]:
     """Each ring's rows, oldest first."""
-    assert isinstance(file, Hdf5File)
     attrs = file.attrs()
     job.metadata.update({key: attrs[key] for key in ("maxsize", "stack_num") if key in attrs})
     if attrs.get("stack_num", 1) != 1:
@@ -30,8 +30,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     size = count_steps(columns)
     for name, column in columns.items():
         if column.problem is None and column.length != size:
-            problem = f"has shape {column.shape} where the buffer has {size} rows"
-            columns[name] = Column.unreadable(column.name, problem)
+            columns[name] = column.misfit(f"the buffer has {size} rows")
     flags = pop_flags(columns, size, job)
     if flags is None:
         raise DatasetError("the dataset '_meta/done' is missing")

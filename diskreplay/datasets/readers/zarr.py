@@ -1,16 +1,16 @@
 """Zarr as Diffusion Policy and UMI write it: `data/<key>` for steps, and `meta/episode_ends`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from diskreplay.datasets.columns import Columns, Column, rows_of, top
-from diskreplay.datasets.demonstrations import demonstrations, renamed, renamed_with_roles
+from diskreplay.datasets.columns import Column, Columns, per_step, rows_of, top
 from diskreplay.datasets.extras import needing
-from diskreplay.datasets.segments import ROLE_KEYS, Job, Segment, with_roles
+from diskreplay.datasets.roles import ROLE_KEYS, renamed, renamed_with_roles, with_roles
+from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import ROLES
 from diskreplay.storage.layout import Array
 
 OWN_ATTRS = "diskreplay"
@@ -51,7 +51,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         columns = rows_of(columns, 0, int(ends[-1]))
     if isinstance(label_names := own.get("labels"), dict):
         meta = {str(label_names.get(key, key)): column for key, column in meta.items()}
-    yield demonstrations("data", columns, ends, job, _labels(meta, ends, job))
+    yield demonstrations("data", columns, job, _labels(meta, ends, job), stops=ends)
 
 
 def _ends(column: Column, rows: int) -> Array:
@@ -68,7 +68,7 @@ def _as_observations(columns: Columns) -> Columns:
     """What has no role is part of the observation, unless one array is all of it."""
 
     def name_of(key: str) -> str:
-        if top(key) in ROLE_KEYS or "obs" in columns or key == "timestamp" or key.startswith("raw_"):
+        if top(key) in ROLES or "obs" in columns or key == "timestamp" or key.startswith("raw_"):
             return key
         follows = key.startswith("next_") and key.removeprefix("next_") in columns
         return f"next_obs/{key.removeprefix('next_')}" if follows else f"obs/{key}"
@@ -80,14 +80,9 @@ def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():
-        if column.squeezed().shape != ends.shape:
+        if column.squeezed().shape == ends.shape:
+            labels[name] = per_step(column.name, column.squeezed().load(), ends - 1, int(ends[-1]))
+        else:
             problem = column.problem or "does not have one value for each episode"
             job.note(f"skipped 'meta/{name}', which {problem}")
-            continue
-        values = column.squeezed().load()
-
-        def read(start: int, stop: int, values: Array = values) -> Array:
-            return values[np.searchsorted(ends, np.arange(start, stop), "right")]
-
-        labels[name] = replace(column, shape=(int(ends[-1]),), read=read)
     return labels

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from diskreplay.datasets.columns import MAX_ROW_BYTES, TEXT
-from diskreplay.datasets.tables.spool import ROUNDED, Leaves
+from diskreplay.datasets.tables.spool import ROUNDED, Leaves, would_round
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -18,7 +18,7 @@ _TICKS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 class UnreadableError(Exception):
-    """Why a column cannot be imported, as a predicate."""
+    """Why a column cannot be imported, in words that follow its name."""
 
 
 def leaves(batch: pa.RecordBatch, gaps: dict[str, None]) -> Leaves:
@@ -86,7 +86,7 @@ def _with_gaps(array: Any, name: str, gaps: dict[str, None]) -> Array | None:
         raise UnreadableError(f"has rows of shape {given.shape[1:]}, most of which are missing")
     if given.dtype == TEXT:
         values = np.full(len(array), given[0][:0], TEXT)
-    elif given.dtype.kind in "iu" and max(-int(given.min()), int(given.max())) > 2**53:
+    elif given.dtype.kind in "iu" and would_round(given):
         raise UnreadableError(ROUNDED)
     else:
         gaps[name] = None

@@ -16,11 +16,16 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from diskreplay.datasets.columns import SLAB_BYTES
-from diskreplay.datasets.segments import COUNTER_ROLES, ROLE_KEYS, STATE_ROLE_KEYS, Job
+from diskreplay.datasets.roles import COUNTER_ROLES, ROLE_KEYS, STATE_ROLE_KEYS
+from diskreplay.datasets.segments import Job
 from diskreplay.datasets.tables.csv_cells import VALUE, Cells
 from diskreplay.errors import DatasetError
 
-_USUAL = {*COUNTER_ROLES, *STATE_ROLE_KEYS["obs"], *(name for names in ROLE_KEYS.values() for name in names)}
+_USUAL = {
+    *COUNTER_ROLES,
+    *STATE_ROLE_KEYS["obs"],
+    *(name for names in ROLE_KEYS.values() for name in names),
+}
 
 
 def batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.RecordBatch]:
@@ -48,9 +53,8 @@ def batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.Recor
     cells = Cells(delimiter, problems, job)
     for batch in reader:
         arrays, kept = [], []
-        for place, (name, column) in enumerate(
-            zip(names, _without_blanks(batch, names), strict=True)
-        ):
+        columns = _without_blanks(batch, names)
+        for place, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name and len(column):
                 kept.append(name)
                 arrays.append(cells.convert(name, column))

@@ -30,7 +30,7 @@ class Cells:
         self._delimiter, self._problems, self._job = delimiter, problems, job
         self._is_text: dict[str, bool] = {}
         self._marked: dict[str, dict[str, str]] = defaultdict(dict)
-        """For each column, a cell with each decimal mark; if possible, one unlike thousands."""
+        """By column and decimal mark, a cell that has it: if possible, one that is unlike 1,000."""
 
     def convert(self, name: str, cells: Any) -> Any:
         """A column is text unless half of its first cells are values, which then all must be."""

@@ -14,9 +14,10 @@ import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet
 
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Columns, Column, reading
-from diskreplay.datasets.files.opening import parse_json, refuse_lookalike
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column, Columns, reading
 from diskreplay.datasets.files.images import encoded_frames
+from diskreplay.datasets.files.metadata import parse_json
+from diskreplay.datasets.files.opening import refuse_lookalike
 from diskreplay.datasets.segments import Job
 from diskreplay.datasets.tables import csv
 from diskreplay.datasets.tables.arrow import leaves
@@ -24,8 +25,12 @@ from diskreplay.datasets.tables.spool import Leaves, Spool
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
-_PACKED = "BCJNG"
+_RLLIB_PICKLE = "BCJNG"
 """How an LZ4 frame starts in base64."""
+_JSON_LINES = (
+    "JSON Lines has one step's object on each line, with one type for each key, "
+    "as from DataFrame.to_json(orient='records', lines=True)"
+)
 
 
 @dataclass
@@ -43,9 +48,10 @@ def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
         tempfile.NamedTemporaryFile(dir=job.scratch, delete=False) as file,
         ThreadPoolExecutor(1) as thread,
     ):
-        spool, edges, metadata, named, reading_before = Spool(file), [0], None, {}, job.current_file
+        spool, edges, metadata, file_before = Spool(file), [0], None, job.current_file
+        names_by_file = {}
         for path in paths:
-            job.current_file = str(path.relative_to(root)) if root else reading_before
+            job.current_file = str(path.relative_to(root)) if root else file_before
             names: set[str] = set()
             batches = _batches(path, spool.problems, job)
             following = thread.submit(next, batches, None)
@@ -57,10 +63,11 @@ def load(paths: list[Path], job: Job, root: Path | None = None) -> Table:
                     spool.add(count, found)
                     names.update(found)
             edges.append(spool.edges[-1])
-            named[path.name if root is None else job.current_file] = names
-        job.current_file = reading_before
-        for name in set().union(*named.values()):
-            if lacking := [path for path, names in named.items() if names and name not in names]:
+            if names:
+                names_by_file[job.current_file if root else path.name] = names
+        job.current_file = file_before
+        for name in set().union(*names_by_file.values()):
+            if lacking := [path for path, names in names_by_file.items() if name not in names]:
                 spool.problems.setdefault(name, f"is missing from {lacking[0]}")
         columns = {name: _decoded(column) for name, column in spool.columns().items()}
     pa.default_memory_pool().release_unused()
@@ -98,7 +105,9 @@ def _batches(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.Reco
         else:
             is_json = start.startswith(b"{") or ".json" in path.name
             try:
-                yield from (_json_lines if is_json else csv.batches)(path, problems, job)
+                yield from (
+                    _json_lines(path, problems) if is_json else csv.batches(path, problems, job)
+                )
             except pa.ArrowInvalid as error:
                 advice = _JSON_LINES if is_json else "mend that row, or take it out"
                 raise DatasetError(f"{str(error)[:300]}; {advice}") from error
@@ -115,13 +124,7 @@ def _parquet(path: Path) -> Iterator[pa.RecordBatch]:
             yield from file.iter_batches(max(SLAB_BYTES // 2 // row_bytes, 1), [number])
 
 
-_JSON_LINES = (
-    "JSON Lines has one step's object on each line, with one type for each key, "
-    "as from DataFrame.to_json(orient='records', lines=True)"
-)
-
-
-def _json_lines(path: Path, problems: dict[str, str], job: Job) -> Iterator[pa.RecordBatch]:
+def _json_lines(path: Path, problems: dict[str, str]) -> Iterator[pa.RecordBatch]:
     """Each block is typed by itself, since a column of zeros may go on with floats."""
     with io.BufferedReader(pa.input_stream(path), SLAB_BYTES) as stream:
         while block := stream.read(SLAB_BYTES // 2):
@@ -161,9 +164,9 @@ def _batch(columns: dict[str, Any], problems: dict[str, str]) -> pa.RecordBatch:
 
 
 def _decoded(column: Column) -> Column:
-    """Bytes are images, or else of no use."""
+    """A column of bytes as images, which is all that bytes are read as. Others stay as they are."""
     first = column.read(0, 1)[0] if column.dtype == TEXT and column.length else ""
-    if isinstance(first, str) and first.startswith(_PACKED):
+    if isinstance(first, str) and first.startswith(_RLLIB_PICKLE):
         return Column.unreadable(
             column.name,
             "is pickled by RLlib, and nothing is ever unpickled; record it again with "

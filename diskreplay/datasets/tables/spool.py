@@ -10,16 +10,18 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, TEXT, Columns, Column
-from diskreplay.errors import DatasetError
+from diskreplay.datasets.columns import TEXT, Column, Columns, check_limits
 from diskreplay.storage.layout import Array
 
 Leaves = dict[str, Array | str | None]
 """A batch's columns: values, or why they cannot be imported, or None if all are missing."""
+ROUNDED = "holds integers over 2**53 beside floats or missing values, and would be rounded"
 
 
 @dataclass(frozen=True, slots=True)
 class _Piece:
+    """Where one batch of one column lies in the file."""
+
     offset: int
     count: int
     dtype: np.dtype[Any]
@@ -37,16 +39,14 @@ class Spool:
         self.gaps: dict[str, None] = {}
         """The columns of numbers in which values were missing."""
         self.edges = [0]
+        """The first row of each batch, and the end of the last."""
         self._file = file
         self._pieces: dict[str, dict[int, _Piece]] = {}
 
     def add(self, count: int, leaves: Leaves) -> None:
         for name, values in leaves.items():
             pieces = self._pieces.setdefault(name, {})
-            if len(self._pieces) > MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
-                raise DatasetError(
-                    f"there are over {MAX_COLUMNS} columns, or names nested over {MAX_DEPTH} deep"
-                )
+            check_limits(len(self._pieces), name)
             if isinstance(values, str):
                 self.problems.setdefault(name, values)
             elif values is not None and name not in self.problems:
@@ -82,8 +82,8 @@ class Spool:
             dtypes.add(np.dtype(np.float32))
         dtype = np.result_type(*dtypes)
         if dtype.kind == "f" and any(
-            _is_rounded(_rows(path, piece, slice(0, piece.count)))
-            for at, piece in pieces.items()
+            would_round(_rows(path, piece, slice(0, piece.count)))
+            for piece in pieces.values()
             if piece.dtype.kind in "iu"
         ):
             return Column.unreadable(name, ROUNDED)
@@ -103,10 +103,8 @@ class Spool:
         return Column(name, (self.edges[-1], *shape), dtype, read)
 
 
-ROUNDED = "holds integers over 2**53 beside floats or missing values, and would be rounded"
-
-
-def _is_rounded(values: Array) -> bool:
+def would_round(values: Array) -> bool:
+    """Whether some of these integers are too large for a float64."""
     return bool(values.size) and max(-int(values.min()), int(values.max())) > 2**53
 
 

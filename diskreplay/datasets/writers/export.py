@@ -1,12 +1,13 @@
-"""A store as exporters see it: flat arrays under the usual names, with both end flags."""
+"""`Export`: a store as the writers see it, as flat arrays named by role, with both end flags."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from diskreplay.attrs import frame_rate
 from diskreplay.datasets.columns import TEXT, top
 from diskreplay.datasets.nesting import flatten, nest
 from diskreplay.errors import DatasetError
@@ -16,7 +17,6 @@ from diskreplay.fields.tree import is_under
 from diskreplay.sampling.source import Piece, Source
 from diskreplay.storage.layout import Array
 
-T = TypeVar("T")
 Arrays = dict[str, Array]
 
 
@@ -33,11 +33,12 @@ class Export:
     ) -> None:
         self.target = target
         """Where the writer's draft will be moved to."""
-        self.fps = _rate(source.snapshot.attrs.get("fps")) if fps is None else fps
+        self.fps = frame_rate(source.snapshot.attrs) if fps is None else fps
         self.notes: dict[str, None] = {}
         self.advance: Callable[[int], None] = lambda rows: None
+        """Told of the rows as they are written."""
         self._source, self._schema = source, source.schema
-        self._fields = self._schema.fields()
+        self._stored = self._schema.fields()
         if not source.rows:
             raise DatasetError("the store is empty, or the view leaves no row")
         if self._schema.endings.count > 1:
@@ -45,20 +46,25 @@ class Export:
         self._flags = list(self._schema.endings.codecs)
         self._zero_rewards = False
         self._names = self._choose_names(skip)
+        self.fields = {new: self._stored[name] for name, new in self._names.items()}
+        """The fields that are exported, by their names here. The end flags are not among them."""
         self._derives = derive_next_obs and not self.has("next_obs")
+        if self._derives:
+            self.fields |= {f"next_{n}": f for n, f in self.fields.items() if top(n) == "obs"}
         self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
-        self.rows = int(self._lengths.sum())
+        self.lengths = self._lengths[self._lengths > 0]
+        """Those of the episodes that are exported, in order."""
+        self.rows = int(self.lengths.sum())
         if not self.rows:
             raise DatasetError("no step of the store has a next observation")
-        self.has_next_obs = self._derives or self.has("next_obs")
 
     def note(self, text: str) -> None:
         """Tell the user, once, of something changed or assumed."""
         self.notes[text] = None
 
     def has(self, role: str) -> bool:
-        """Whether a stored field that is exported has this role."""
-        return role in map(top, self._names.values())
+        """Whether a field that is exported has this role."""
+        return role in map(top, self.fields)
 
     def require(self, format: str, *roles: str) -> None:
         """Raise unless there is a field for each role. Rewards that are absent become zeros."""
@@ -73,30 +79,24 @@ class Export:
                 )
 
     @property
-    def fields(self) -> dict[str, Field]:
-        """The stored fields that are exported, by their names here."""
-        return {new: self._fields[name] for name, new in self._names.items()}
-
-    @property
-    def names(self) -> dict[str, Any]:
+    def dimension_names(self) -> dict[str, Any]:
         """The names of dimensions in `attrs`, for the fields that they still fit."""
         known = self._source.snapshot.attrs.get("names")
         names = {}
         for name, new in self._names.items():
             given = known.get(name) if isinstance(known, dict) else None
-            shape = self._fields[name].shape or (1,)
+            shape = self._stored[name].shape or (1,)
             if isinstance(given, list) and len(given) == (len(shape) if shape[1:] else shape[0]):
                 names[new] = given
         return names
 
-    @property
-    def lengths(self) -> Array:
-        """Those of the episodes that are exported, in order."""
-        return self._lengths[self._lengths > 0]
-
     def labels(self) -> Arrays:
         """Each label's value for every episode that is exported, in order."""
         return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
+
+    def description(self, fields: dict[str, str], labels: dict[str, str]) -> dict[str, Any]:
+        """What a file needs to import back equal, given each field's and label's name by key."""
+        return {"fields": fields, "labels": labels, "fps": self.fps, "names": self.dimension_names}
 
     def origin(self) -> dict[str, Any]:
         """What `attrs` says of the environment, under Minari's or LeRobot's names."""
@@ -115,32 +115,20 @@ class Export:
 
     def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Arrays]]]:
         """Each episode's length, labels and rows."""
-        labels = self._source.labels(self._source.episodes.addresses)
-        for position in np.flatnonzero(self._lengths).tolist():
-            own = {name: values[position].item() for name, values in labels.items()}
-            yield int(self._lengths[position]), own, self._slabs([position])
-
-    def renamed(self, values: Mapping[str, T], key: Callable[[str], str]) -> dict[str, T]:
-        """The values by their keys in the file."""
-        renamed: dict[str, T] = {}
-        for name, value in values.items():
-            if key(name) in renamed:
-                raise DatasetError(
-                    f"two fields would be written as {key(name)!r}; leave one out with skip="
-                )
-            renamed[key(name)] = value
-        nest(renamed)  # Raises if a key would be both an array and a group.
-        return renamed
+        labels = self.labels()
+        for number, position in enumerate(np.flatnonzero(self._lengths).tolist()):
+            own = {name: values[number].item() for name, values in labels.items()}
+            yield int(self.lengths[number]), own, self._slabs([position])
 
     def _choose_names(self, skip: Collection[str]) -> dict[str, str]:
         """Each exported field's name here, by its name in the store."""
         for key in skip:
-            if not any(is_under(name, key) for name in self._fields):
-                raise DatasetError(f"skip= names {key!r}, but the fields are {list(self._fields)}")
+            if not any(is_under(name, key) for name in self._stored):
+                raise DatasetError(f"skip= names {key!r}, but the fields are {list(self._stored)}")
         names = {}
         for path, name in flatten(self._schema.tree):
             if name and name not in self._flags and not any(is_under(name, key) for key in skip):
-                self._check(name, self._fields[name])
+                self._check(name, self._stored[name])
                 names[name] = self._usual_name(name, path)
         return names
 
@@ -198,7 +186,7 @@ class Export:
         return ended[:, 0], terminated[:, 0]
 
     def _array(self, name: str, values: Any) -> Array:
-        dtype = self._fields[name].dtype
+        dtype = self._stored[name].dtype
         if not isinstance(dtype, str):
             return np.asarray(values, np.float32 if is_bfloat16(dtype) else dtype)
         texts = list(map(json.dumps, values)) if dtype == "json" else values
@@ -226,8 +214,14 @@ class Export:
         return derived
 
 
-def _rate(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and 0 < value < np.inf else None
+def by_key(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:
+    """Each name by its key in the file. Raises if two keys collide."""
+    found: dict[str, str] = {}
+    for name in names:
+        if found.setdefault(key := key_of(name), name) != name:
+            raise DatasetError(f"two fields would be written as {key!r}; leave one out with skip=")
+    nest(found)  # Raises if a key would be both an array and a group.
+    return found
 
 
 def _with_next_obs(slabs: Iterator[Arrays]) -> Iterator[Arrays]:

@@ -12,8 +12,8 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.writers.export import Export
+from diskreplay.datasets.columns import TEXT, top, with_top
+from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.storage.layout import Array
 
 _KEYS = {
@@ -27,17 +27,13 @@ _KEYS = {
 
 
 def _slabs(export: Export) -> Iterator[dict[str, Array]]:
-    """The table's rows, by their keys in the file."""
+    """The rows, by their keys in the file."""
     for slab in export.slabs():
         keys = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
         for head in set(keys.values()).intersection(map(top, slab)):
             export.note(f"{head!r} is written as 'raw_{head}', since it has no such role")
             keys[head] = f"raw_{head}"
-        yield export.renamed(slab, partial(_key, keys))
-
-
-def _key(keys: dict[str, str], name: str) -> str:
-    return keys.get(top(name), top(name)) + name[len(top(name)) :]
+        yield {key: slab[name] for key, name in by_key(slab, partial(with_top, keys)).items()}
 
 
 def write_d4rl(export: Export, path: Path) -> None:
@@ -67,9 +63,8 @@ def write_npz(export: Export, path: Path) -> None:
         for slab in _slabs(export):
             for key, values in slab.items():
                 if key not in spools:
-                    spools[key] = _Spool(
-                        stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-                    )
+                    file = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
+                    spools[key] = _Spool(file)
                 spools[key].add(values.astype(str) if values.dtype == TEXT else values)
         with zipfile.ZipFile(path, "x") as archive:
             for key, spool in spools.items():

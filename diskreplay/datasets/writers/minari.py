@@ -9,10 +9,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, top
-from diskreplay.datasets.writers.export import Export
+from diskreplay.datasets.columns import TEXT, top, with_top
+from diskreplay.datasets.minari_spaces import (
+    Space,
+    composed,
+    expanded,
+    leaves,
+    shape_of,
+    widest_box,
+)
 from diskreplay.datasets.nesting import nest
-from diskreplay.datasets.minari_spaces import Space, composed, expanded, leaves, shape_of, widest_box
+from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.datasets.writers.flat import write_rows
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -33,7 +40,7 @@ _INHERITED = (
 
 
 class _Seen:
-    """What the values of one leaf of the observation or action have been."""
+    """The range of one field of the observation or action so far, from which to infer its space."""
 
     def __init__(self, name: str, values: Array) -> None:
         self.name, self.dtype, self.shape = name, values.dtype, values.shape[1:]
@@ -46,10 +53,8 @@ class _Seen:
             self.high = max(self.high, *map(len, values))
             self.characters.update(*values)
         elif self.is_discrete:
-            self.low, self.high = (
-                min(self.low, int(values.min())),
-                max(self.high, int(values.max())),
-            )
+            self.low = min(self.low, int(values.min()))
+            self.high = max(self.high, int(values.max()))
 
     def space(self) -> Space:
         if self.dtype == TEXT:
@@ -73,29 +78,27 @@ def _dataset_id(folder: Path) -> str:
 def write_minari(export: Export, path: Path) -> None:
     """Write a dataset that `minari.load_dataset` reads."""
     export.require("minari", "obs", "action", "reward")
-    if not export.has_next_obs:
+    if not export.has("next_obs"):
         raise DatasetError(
             "Minari holds each episode's final observation, and the store has no next_obs; "
             "export as 'd4rl', or pass derive_next_obs=True to export what transitions() gives"
         )
     (path / "data").mkdir(parents=True)
     seen: dict[str, _Seen] = {}
-    count = 0
     with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
-        for length, labels, slabs in export.episodes():
-            group = file.create_group(f"episode_{count}")
+        for number, (length, labels, slabs) in enumerate(export.episodes()):
+            group = file.create_group(f"episode_{number}")
             if "total_steps" in labels:
                 export.note("the label 'total_steps' is left out, since Minari has that name")
-            group.attrs.update(_attrs(labels) | {"id": count, "total_steps": length})
+            group.attrs.update(_attrs(labels) | {"id": number, "total_steps": length})
             start = 0
             for slab in slabs:
-                _write_slab(group, export, slab, start, length)
+                _write_slab(group, slab, start, length)
                 _observe(seen, slab)
                 start += len(slab["terminated"])
-            count += 1
     metadata = _describe(export, seen) | {
         "dataset_id": _dataset_id(export.target),
-        "total_episodes": count,
+        "total_episodes": len(export.lengths),
         "total_steps": export.rows,
         "dataset_size": round((path / "data" / "main_data.hdf5").stat().st_size / 1e6, 1),
         "data_format": "hdf5",
@@ -118,20 +121,17 @@ def _attrs(labels: dict[str, Any]) -> dict[str, Any]:
 def _key(name: str) -> str:
     if top(name) not in _KEYS or name == "infos":
         return f"infos/{name}"
-    return _KEYS[top(name)] + name[len(top(name)) :]
+    return with_top(_KEYS, name)
 
 
-def _write_slab(
-    group: h5py.Group, export: Export, slab: dict[str, Array], start: int, length: int
-) -> None:
+def _write_slab(group: h5py.Group, slab: dict[str, Array], start: int, length: int) -> None:
     """Write steps from `start` on. A state and its `next_` value share one dataset of T + 1."""
     states = [name for name in slab if top(name) in ("obs", "infos") and f"next_{name}" in slab]
     for name in slab:
         if top(name) == "obs" and name not in states:
             raise DatasetError(f"Minari holds final observations, and {name!r} has no next value")
     followers = {f"next_{name}" for name in states}
-    names = export.renamed({name: name for name in slab if name not in followers}, _key)
-    for key, name in names.items():
+    for key, name in by_key((name for name in slab if name not in followers), _key).items():
         values = slab[name]
         if name not in states:
             write_rows(group, key, values, start, length)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.readers.table import METADATA_KEY
+from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
 
@@ -38,9 +38,9 @@ def write_parquet(export: Export, path: Path) -> None:
             columns |= {column: slab[name] for column, name in fields.items()}
             own = _free_names(labels, columns, "label_", export)
             columns |= {column: labels[name][episodes] for column, name in own.items()}
-            held.append(pa.table({name: _arrow(name, values) for name, values in columns.items()}))
+            held.append(pa.table({name: as_arrow(name, v) for name, v in columns.items()}))
             if not done:
-                about = {"fields": fields, "labels": own, "fps": export.fps, "names": export.dimension_names}
+                about = export.description(fields, own)
                 schema = held[0].schema.with_metadata({METADATA_KEY: json.dumps(about)})
                 writer = stack.enter_context(pq.ParquetWriter(path, schema, compression="zstd"))
             done += len(rows)
@@ -52,7 +52,7 @@ def write_parquet(export: Export, path: Path) -> None:
 def _free_names(
     names: Collection[str], taken: Collection[str], prefix: str, export: Export
 ) -> dict[str, str]:
-    """Each name by its column. SQL ignores case, so that makes no difference."""
+    """Each name by its column, which is prefixed until it is free. As in SQL, case is ignored."""
     columns: dict[str, str] = {}
     used = {name.lower() for name in taken}
     for name in names:
@@ -66,7 +66,7 @@ def _free_names(
     return columns
 
 
-def _arrow(name: str, values: Array) -> Any:
+def as_arrow(name: str, values: Array) -> Any:
     """Each axis of a row is a list of fixed size."""
     import pyarrow as pa
 

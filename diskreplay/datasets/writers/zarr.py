@@ -5,12 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.readers.zarr import OWN_ATTRS
+from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.storage.layout import Array
 
 _CHUNK_BYTES = 2 << 20
@@ -33,23 +32,21 @@ def write_zarr(export: Export, path: Path) -> None:
 def _write_folder(export: Export, path: Path) -> None:
     with needing("zarr"):
         import zarr
-    names = export.renamed({name: name for name in (*export.fields, "terminated", "truncated")}, _key)
     labels = export.labels()
-    label_names = export.renamed({name: name for name in labels}, _label_key)
-    own = {"fields": names, "labels": label_names, "fps": export.fps, "names": export.dimension_names}
-    root = zarr.create_group(path, zarr_format=2, attributes={OWN_ATTRS: own})
+    names, label_names = by_key((*export.fields, *END_FLAGS), _key), by_key(labels, _label_key)
+    attributes = {OWN_ATTRS: export.description(names, label_names)}
+    root = zarr.create_group(path, zarr_format=2, attributes=attributes)
     data, meta = root.create_group("data"), root.create_group("meta")
     arrays: dict[str, Any] = {}
-    ends, start = [], 0
+    start = 0
     for slab in export.slabs(with_labels=True):
         for key, name in names.items():
             if not start:
                 arrays[key] = _create(data, key, slab[name], export.rows)
             arrays[key][start : start + len(slab[name])] = slab[name]
-        ends.append(start + 1 + np.flatnonzero(slab["terminated"] | slab["truncated"]))
         start += len(slab["terminated"])
-    facts = {key: labels[name] for key, name in label_names.items()}
-    for key, values in (facts | {"episode_ends": np.concatenate(ends)}).items():
+    per_episode = {key: labels[name] for key, name in label_names.items()}
+    for key, values in (per_episode | {"episode_ends": export.lengths.cumsum()}).items():
         _create(meta, key, values, len(values))[:] = values
 
 
