@@ -137,7 +137,7 @@ def _compression(planned: PlannedField, job: Job) -> Compress:
     """As the user asked; by default, as the source holds its frames."""
     asked, field = job.compress, replace(planned.field(), compress=False)
     if asked in (None, COMPACT) and planned.compress and is_image(field):
-        chosen = planned.compress
+        chosen: Compress = planned.compress
     else:
         chosen = compressed(field, asked == COMPACT or check_compress(asked)).compress
     if planned.compress == "video" and chosen in LOSSY:
