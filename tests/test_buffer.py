@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from diskreplay import DiskReplayError, Field, ReplayBuffer, SchemaError, StoreLockedError
-from tests.helpers import run_python
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes, run_python
 
 
 def test_reopening_neither_doubles_nor_loses_rows(tmp_path):

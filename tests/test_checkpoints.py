@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from diskreplay import ReplayBuffer
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes
 
 
 def fill(buffer, count, seed=0):

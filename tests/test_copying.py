@@ -18,8 +18,7 @@ from diskreplay import (
     mix,
     split,
 )
-from tests.helpers import run_python
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes, run_warm
 
 EPISODES = [[0, 2], [1, 3, 5], [4, 6, 8, 10], [7], [9, 11]]
 """Terminated, cut, truncated, cut and open, on two streams that take turns."""
@@ -166,7 +165,7 @@ def test_mean_std_keeps_its_precision_over_slabs(tmp_path):
 
 
 def test_the_offline_example_runs():
-    printed = run_python("-m", "tools.examples.offline_td3bc", "--steps", 20, "--episodes", 2)
+    printed = run_warm("-m", "tools.examples.offline_td3bc", "--steps", 20, "--episodes", 2)
     assert "mean return of the policy: -" in printed
 
 

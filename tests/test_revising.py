@@ -29,7 +29,8 @@ from diskreplay.report import write_report
 from diskreplay.snapshot import Snapshot
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
-from tests.helpers import ROOT, python_blocks, shared
+from tests.helpers import ROOT, copy_live, python_blocks, shared
+from tests.storage.stores import fork, status_of
 from tests.storage.test_interrupts import interrupted
 
 RELEASE = "d9cf328"
@@ -99,7 +100,7 @@ def test_readers_workers_and_copies_see_every_revision(buffer, new, tmp_path):
     other.add_field("value", Field("float32", (2,)))
     other.clear()
     other.extend(buffer)
-    inspection.salvage(shutil.copytree(buffer.path, tmp_path / "copy"), tmp_path / "salvaged")
+    inspection.salvage(copy_live(buffer.path, tmp_path / "copy"), tmp_path / "salvaged")
     with merge(buffer, tmp_path / "merged", output="numpy") as merged:
         copies = [extended, other, merged, reading(tmp_path / "salvaged")]
         for handle in (buffer, reader, pickle.loads(pickle.dumps(buffer)), *copies):
@@ -289,9 +290,7 @@ def test_an_episode_that_a_kill_ended_is_interrupted(tmp_path, has_next_obs):
         step(buffer, 1, 0)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if not (child := os.fork()):
-        killed()
-    os.waitpid(child, 0)
+    assert status_of(fork(killed)) == -signal.SIGKILL
     with ReplayBuffer(tmp_path / "store") as buffer:
         step(buffer, 0, 1)
         step(buffer, 1, 50)

@@ -21,7 +21,7 @@ from diskreplay import (
 )
 from diskreplay.gym import Record
 from diskreplay.sb3 import DiskReplayBuffer
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
 IMAGE, VECTOR = spaces.Box(0, 255, (36, 40, 1), np.uint8), spaces.Box(-9, 9, (3,))

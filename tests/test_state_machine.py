@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch_geometric.data import Data
 
@@ -488,6 +489,12 @@ class Machine(RuleBasedStateMachine):
                 (handle.episodes(True, keys=keys), model.episode_items(True)),
             ]:
                 assert view[:].ids.tolist() == list(items)
+
+
+@pytest.fixture(autouse=True)
+def same_examples_always(monkeypatch):
+    """Hypothesis also draws the constants of whichever modules earlier tests have imported."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
 TestMachine = Machine.TestCase

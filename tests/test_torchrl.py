@@ -28,7 +28,7 @@ from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 from diskreplay import Field, NotEnoughDataError, SchemaError
 from diskreplay.torchrl import DiskReplayBuffer
 from tests.fields.footage import SCHEMES, assert_near, frames
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
 

@@ -1,7 +1,7 @@
 import torch
 
 from diskreplay import ReplayBuffer, by_agent
-from tests.helpers import run_python
+from tests.helpers import run_warm
 from tools.examples import multi_agent
 from tools.examples.multi_agent import AGENTS, CUES, ENVS, HIDDEN, TIME_LIMIT
 
@@ -34,7 +34,7 @@ def test_stored_episodes_replay_to_what_the_agents_computed(tmp_path):
 
 
 def test_it_learns_to_remember_and_keeps_one_rollout(tmp_path):
-    words = run_python("-m", "tools.examples.multi_agent", tmp_path, "--rollouts=25").split()
+    words = run_warm("-m", "tools.examples.multi_agent", tmp_path, "--rollouts=25").split()
     first, last = (int(word[:-1]) for word in words if word.endswith("%"))
     assert first < 40
     assert last > 90  # An agent with no memory gets about half.

@@ -1,11 +1,7 @@
 import itertools
 import os
-import random
 import shutil
 import signal
-import subprocess
-import sys
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +9,7 @@ import pytest
 import torch
 
 from diskreplay import ReplayBuffer
-from tests.helpers import ROOT
+from tests.helpers import run_warm
 from tools.examples import taxi_dqn
 
 # The ring is so small that it turns between two saves.
@@ -21,7 +17,7 @@ SHORT = {"episodes": 60, "save_every": 4, "capacity": 150, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, one_thread):
+def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     taxi_dqn.train(folder, **SHORT)
     return outcome(folder)
@@ -50,17 +46,21 @@ def test_it_learns_from_legal_actions_alone(tmp_path):
     assert masks[rows["obs"], rows["action"]].all()
 
 
+# The kernel ends it, so it gets no further on a busy machine. No handler runs, as with SIGKILL.
+DOOMED = """
+import signal, sys
+from tools.examples import taxi_dqn
+delays = [float(sys.argv.pop())]
+taxi_dqn.print = lambda *_, **__: delays and signal.setitimer(signal.ITIMER_REAL, delays.pop())
+taxi_dqn.main()
+"""
+
+
 def test_killed_again_and_again_it_ends_as_an_unbroken_run(tmp_path, unbroken):
     local, mirror = tmp_path / "local", tmp_path / "mirror"
-    command = [sys.executable, "-m", "tools.examples.taxi_dqn", str(local), f"--mirror={mirror}"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in SHORT.items()]
-    delays = random.Random(0)
-    for machine_is_lost in (True, False, True):
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
-            assert run.stdout.readline().startswith("saved")
-            time.sleep(delays.uniform(0, 0.04))
-            run.kill()
-        assert run.returncode == -signal.SIGKILL
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in SHORT.items()]
+    for machine_is_lost, delay in ((True, 0.034), (False, 0.03), (True, 0.017)):
+        run_warm("-c", DOOMED, local, f"--mirror={mirror}", *options, delay, status=-signal.SIGALRM)
         if machine_is_lost:
             shutil.rmtree(local)
     assert 12 <= torch.load(mirror / "model.pt", weights_only=True)["episode"] < SHORT["episodes"]

@@ -3,7 +3,7 @@ import h5py
 import numpy as np
 
 from diskreplay import Field
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes
 
 
 def test_breakout_frames_are_exact_and_ten_times_smaller(new):

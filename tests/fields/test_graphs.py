@@ -21,7 +21,7 @@ from tests.fields.graph_cases import (
     odd,
     plain,
 )
-from tests.helpers import run_python
+from tests.helpers import run_warm
 
 every_kind = pytest.mark.parametrize("make", MAKERS)
 
@@ -123,7 +123,7 @@ buffer = ReplayBuffer(sys.argv[1], mode="r")
 batches = buffer[:]["state"], Batch.from_data_list([row["state"] for row in buffer])
 torch.save([batch.to_dict() for batch in batches], sys.argv[2])
 """
-    run_python("-c", script, buffer.path, tmp_path / "read.pt", cwd=tmp_path)
+    run_warm("-c", script, buffer.path, tmp_path / "read.pt", cwd=tmp_path)
     for read in torch.load(tmp_path / "read.pt"):
         assert_same(read, Batch.from_data_list(graphs).to_dict())
         second = read["edge_index"][:, graphs[0].num_edges :]

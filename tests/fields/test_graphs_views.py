@@ -11,8 +11,7 @@ from torch_geometric.loader import DataLoader
 from diskreplay import Field, ReplayBuffer, SchemaError, mix
 from diskreplay.fields.graphs.codec import Graph
 from tests.fields.graph_cases import MAKERS, assert_batch, assert_same, bipartite, hetero, plain
-from tests.helpers import run_python
-from tools.bench.measure import folder_bytes
+from tests.helpers import folder_bytes, run_python
 
 EPISODES = [[0, 1, 2, 3], [4, 5], [6, 7, 8]]
 ENDS = {3: 20, 5: 21, 8: 22}

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from diskreplay import Field, SchemaError, inspection
-from tests.helpers import shared
+from tests.helpers import folder_bytes, shared
 from tests.inspection.stores import episode, with_episodes, writer
-from tools.bench.measure import folder_bytes
 
 
 def assert_figures(found, values):

@@ -9,7 +9,7 @@ import pytest
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, mix
 from diskreplay.loading import pacing
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_warm
 from tests.loading.rows import checked_ids, rows
 
 ACTOR = """
@@ -84,7 +84,7 @@ try:
 except diskreplay.NotEnoughDataError as error:
     print(error)
 """
-    assert "after 8 items from 10, and no actor is left" in run_python("-c", code, timeout=60)
+    assert "after 8 items from 10, and no actor is left" in run_warm("-c", code)
 
 
 def test_the_count_is_resumed_and_a_last_small_batch_counts_as_it_is(buffer):

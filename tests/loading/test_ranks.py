@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from diskreplay import ReplayBuffer
 from diskreplay.loading.ranks import Share
-from tests.helpers import run_python
+from tests.helpers import PATIENCE, run_warm
 from tests.loading.rows import checked_ids, flat, rows
 
 
@@ -43,7 +43,7 @@ def train(loader):
 
 def run_rank(folder, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    meeting, limit = f"file://{folder}/meeting", timedelta(seconds=120)
+    meeting, limit = f"file://{folder}/meeting", timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", meeting, limit, world_size=2, rank=rank)
     writer = None if rank else ReplayBuffer(folder / "store")
     buffer = ReplayBuffer(folder / "store", mode="r")
@@ -86,7 +86,7 @@ def ranks(tmp_path_factory):
         buffer.extend(rows(0, 101))
     with ThreadPoolExecutor(2) as pool:
         module = "tests.loading.test_ranks"
-        outputs = pool.map(lambda rank: run_python("-m", module, folder, rank), range(2))
+        outputs = pool.map(lambda rank: run_warm("-m", module, folder, rank), range(2))
         return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from diskreplay import ReplayBuffer
-from tests.helpers import run_python
+from tests.helpers import PATIENCE, run_warm
 from tests.loading.rows import checked_ids, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -120,7 +120,7 @@ def test_lightning_raises_where_it_would_rebuild_a_loader(buffer):
 def run_rank(folder, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    meeting, limit = f"file://{folder}/meeting", timedelta(seconds=120)
+    meeting, limit = f"file://{folder}/meeting", timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", meeting, limit, world_size=2, rank=rank)
     learner = Learner()
     ddp = trainer(strategy="ddp", devices=2, max_epochs=2, plugins=[LightningEnvironment()])
@@ -131,7 +131,7 @@ def run_rank(folder, rank):
 def test_lightnings_ddp_shares_each_epoch_with_no_option_set(buffer, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         module = "tests.loading.test_trainers"
-        outputs = pool.map(lambda rank: run_python("-m", module, tmp_path, rank), range(2))
+        outputs = pool.map(lambda rank: run_warm("-m", module, tmp_path, rank), range(2))
         seen = flat(json.loads(output.splitlines()[-1]) for output in outputs)
     first, second = (flat(ids for epoch, ids in seen if epoch == wanted) for wanted in (0, 1))
     assert first != second and sorted(first) == sorted(second) == list(range(100))

@@ -3,25 +3,18 @@
 import gc
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from diskreplay import DiskReplayError, pull
 from diskreplay.mirroring import source
-from tests.helpers import run_python
+from tests.helpers import copy_live, run_python
 from tests.mirroring.stores import ALSO_ON_S3, held, held_at, opened, rows
+from tests.storage.stores import wait_until
 from tools.crash.pushes import Objects
 
 REFUSED = "changes that .* does not have"
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @ALSO_ON_S3
@@ -121,7 +114,7 @@ def test_a_store_that_lost_pushed_rows_with_its_power_is_behind(tmp_path, target
     with opened(tmp_path / "store") as writer, opened(writer.path, mode="r") as reader:
         writer.extend(rows(0, 5))
         for name in ("mirrored", "plain"):
-            shutil.copytree(writer.path, tmp_path / name)
+            copy_live(writer.path, tmp_path / name)
         writer.extend(rows(5, 8))
         reader.push(target)
     with opened(tmp_path / "plain") as buffer:
@@ -181,15 +174,15 @@ def test_a_background_push_that_fails_warns_and_is_tried_again(tmp_path, monkeyp
         raise ConnectionError("the network is down")
 
     with opened(tmp_path / "store", mirror=url, mirror_every=0.02) as buffer:
-        wait_for(lambda: list(tmp_path.glob("far/state.*")))
+        wait_until(lambda: list(tmp_path.glob("far/state.*")))
         with monkeypatch.context() as patch:
             patch.setattr(Objects, "pipe_file", unreachable)
             buffer.extend(rows(0, 5))
-            wait_for(lambda: any("network is down" in str(w.message) for w in recwarn))
+            wait_until(lambda: any("network is down" in str(w.message) for w in recwarn))
             with pytest.raises(OSError, match="network is down"):
                 buffer.checkpoint("kept")
             buffer.extend(rows(5, 9))
-        wait_for(lambda: held_at(url) == held(buffer))
+        wait_until(lambda: held_at(url) == held(buffer))
         monkeypatch.setattr(Objects, "pipe_file", unreachable)
         with pytest.raises(OSError, match="network is down"):
             buffer.close()
@@ -222,7 +215,7 @@ def test_no_call_waits_for_a_background_push(tmp_path, monkeypatch):
 def test_a_handle_that_is_dropped_pushes_once_more(tmp_path):
     opened(tmp_path / "store", mirror=tmp_path / "copy").extend(rows(0, 2))
     gc.collect()
-    wait_for((tmp_path / "copy").exists)
+    wait_until((tmp_path / "copy").exists)
     assert held_at(tmp_path / "copy")["x"] == [0, 1]
 
 

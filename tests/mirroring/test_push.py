@@ -21,9 +21,8 @@ from diskreplay import (
     pull,
 )
 from diskreplay.mirroring import bucket, folder, source
-from tests.helpers import ROOT
+from tests.helpers import ROOT, folder_bytes
 from tests.mirroring.stores import ALSO_ON_S3, flip, held, held_at, listing, opened, rows
-from tools.bench.measure import folder_bytes
 from tools.crash.checks import BrokenPromiseError
 from tools.crash.pushes import Objects, run_pushes
 from tools.crash.rows import FRAMES

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, mix
+from tests.helpers import PATIENCE
 
 
 def filled(buffer, start, count, **more):
@@ -118,7 +119,7 @@ def test_a_learner_samples_live_actors_and_outlasts_one_that_is_killed(tmp_path)
     try:
         for actor in actors:
             actor.start()
-        view.wait(4000, timeout=120)
+        view.wait(4000, timeout=PATIENCE)
         for loader in (view.loader(32, steps=100), view.prioritized().loader(32, steps=100)):
             sources = set()
             for batch in loader:

@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from contextlib import ExitStack
@@ -11,6 +12,14 @@ from tests.storage.probe import make_store, use
 
 
 @pytest.fixture
+def tmp_path():
+    """On the real disk, unlike that of the other tests."""
+    disk = os.environ["DISKREPLAY_TEST_DISK"]
+    with tempfile.TemporaryDirectory(dir=disk, ignore_cleanup_errors=True) as folder:
+        yield Path(folder).resolve()
+
+
+@pytest.fixture
 def store(tmp_path):
     return tmp_path / "store"
 
@@ -18,15 +27,16 @@ def store(tmp_path):
 @pytest.fixture
 def in_memory():
     """A folder where syncs cost nothing, for tests that make thousands."""
-    folder = Path(tempfile.mkdtemp(dir="/dev/shm" if Path("/dev/shm").is_dir() else None))
-    yield folder.resolve()
-    shutil.rmtree(folder)
+    memory = "/dev/shm" if Path("/dev/shm").is_dir() else None
+    with tempfile.TemporaryDirectory(dir=memory, ignore_cleanup_errors=True) as folder:
+        yield Path(folder).resolve()
 
 
 @pytest.fixture
-def mount(tmp_path):
+def mount(tmp_path, tmp_path_factory):
+    """It takes `tmp_path` so as to unmount before that is deleted."""
     with ExitStack() as cleanup:
-        yield Mounter(tmp_path, cleanup)
+        yield Mounter(tmp_path_factory.mktemp("mounts"), cleanup)
 
 
 @pytest.fixture
@@ -37,11 +47,6 @@ def small_chunks(monkeypatch):
 @pytest.fixture
 def eager_commits(monkeypatch):
     monkeypatch.setattr(background, "_COMMIT_SECONDS", 0.005)
-
-
-@pytest.fixture
-def no_timed_commits(monkeypatch):
-    monkeypatch.setattr(background, "_COMMIT_SECONDS", 3600)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import resource
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +104,6 @@ def each_in_a_child(cases, work, scratch):
     """`work(case)` for each, in a child that may not crash, hang or take much more memory."""
 
     def run():
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # Its pool of threads does not survive a fork.
         pages = int(Path("/proc/self/statm").read_text().split()[5])
         limit = pages * os.sysconf("SC_PAGE_SIZE") + _MEMORY
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -116,5 +113,5 @@ def each_in_a_child(cases, work, scratch):
             results.append(work(case))
         (scratch / "results").write_bytes(pickle.dumps(results))
 
-    assert status_of(fork(run, 240)) == 0, (scratch / "case").read_text()
+    assert status_of(fork(run)) == 0, (scratch / "case").read_text()
     return pickle.loads((scratch / "results").read_bytes())

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay import ReplayBuffer
+from tests.helpers import PATIENCE
 
 FRAME = 1000
 
@@ -45,14 +46,14 @@ def ids_at(path):
         return ids_in(buffer)
 
 
-def wait_until(condition, seconds=20):
+def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.002)
 
 
-def fork(work, seconds=60):
+def fork(work, seconds=PATIENCE):
     """Start `work` in a child, which dies if it hangs."""
     if child := os.fork():
         return child

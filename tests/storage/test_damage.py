@@ -175,7 +175,7 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(store):
     assert ids_at(store) == list(range(295, 300))
 
 
-def test_damage_after_the_last_commit_ends_the_store_at_the_call_before(store, no_timed_commits):
+def test_damage_after_the_last_commit_ends_the_store_at_the_call_before(store):
     def die():
         buffer = opened(store)
         for start in (0, 3, 6):

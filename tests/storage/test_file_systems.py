@@ -192,7 +192,7 @@ def test_a_paused_writer_that_was_taken_over_can_do_no_harm(hosts, tmp_path, sho
 
 @pytest.mark.parametrize("new_writer_works", [False, True])
 def test_a_writer_that_is_paused_just_after_any_check_of_its_claim_does_no_harm(
-    in_memory, no_timed_commits, monkeypatch, new_writer_works
+    in_memory, monkeypatch, new_writer_works
 ):
     def take_over():
         with opened(path) as new:

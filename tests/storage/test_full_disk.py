@@ -12,6 +12,7 @@ from diskreplay import ReplayBuffer
 from diskreplay.priorities import parse
 from diskreplay.storage import system
 from diskreplay.storage.statefile import read_state_file
+from tests.helpers import settle
 from tests.storage.stores import ids_at, ids_in, in_child, opened, row, rows, wait_until
 
 
@@ -21,6 +22,7 @@ def disk(request, mount):
 
 
 def fill(disk, leaving=0):
+    settle()
     ballast = disk / "ballast"
     with open(ballast, "ab", buffering=0) as file:
         for size in (1 << 16, 1 << 10) * 2:
@@ -74,7 +76,7 @@ def test_a_store_opens_and_makes_room_on_a_full_disk(disk):
         assert ids_in(buffer) == [1000] and priorities_of(buffer) == [5]
 
 
-def test_edits_that_find_no_room_change_nothing(disk, no_timed_commits):
+def test_edits_that_find_no_room_change_nothing(disk):
     with opened(disk / "store") as buffer:
         buffer.extend(rows(0, 3))
         buffer.prioritized().update([0, 1, 2], [3.0, 2.0, 0.5])

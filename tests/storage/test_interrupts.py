@@ -19,7 +19,7 @@ from diskreplay.storage import allocator, system
 from diskreplay.storage.layout import Column, Layout
 from diskreplay.storage.statefile import read_state_file
 from diskreplay.storage.template import template_for
-from tests.helpers import run_python
+from tests.helpers import PATIENCE, run_python
 from tests.storage.stores import (
     held,
     ids_at,
@@ -131,11 +131,11 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
 
     with opened(store) as buffer:
         buffer.add(row(0))
-        monkeypatch.setattr(allocator, "create_chunk", create_slowly)
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
+            monkeypatch.setattr(allocator, "create_chunk", create_slowly)
             buffer.extend(rows(1, 50))
-            time.sleep(5)
+            wait_until(lambda: False, 60)
         signal.signal(signal.SIGINT, before)
         buffer.extend(rows(len(buffer), 60))
         wait_until(lambda: "diskreplay-file" not in {thread.name for thread in own_threads()})
@@ -202,7 +202,7 @@ def test_a_checkpoint_from_a_signal_handler_in_the_middle_of_a_priority_update(
     assert opened(store, mode="r").checkpoints() == ["saved"]
 
 
-def test_a_dropped_handle_commits_and_lets_go(store, no_timed_commits):
+def test_a_dropped_handle_commits_and_lets_go(store):
     threads = own_threads()
     buffer = opened(store)
     buffer.extend(rows(0, 500))
@@ -263,13 +263,13 @@ def test_appends_do_not_wait_for_the_background_commit(store, eager_commits, mon
     def stall(path):
         if threading.current_thread().name == "diskreplay-commit" and path.suffix == ".h5":
             syncing.set()
-            assert go_on.wait(20)
+            assert go_on.wait(PATIENCE)
         sync(path)
 
     monkeypatch.setattr(system, "sync_file", stall)
     with opened(store) as buffer:
         buffer.add(row(0))
-        assert syncing.wait(20)
+        assert syncing.wait(PATIENCE)
         buffer.extend(rows(1, 300))
         buffer.attrs["late"] = 1
         go_on.set()
@@ -305,6 +305,6 @@ def test_threads_write_edit_and_sample_together(in_memory, small_chunks, eager_c
         threads = [threading.Thread(target=repeat, args=[call], daemon=True) for call in calls]
         for thread in threads:
             thread.start()
-        wait_until(lambda: not any(thread.is_alive() for thread in threads), 120)
+        wait_until(lambda: not any(thread.is_alive() for thread in threads))
         buffer.verify()
     assert not errors

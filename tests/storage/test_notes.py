@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import struct
 import threading
@@ -14,9 +13,8 @@ from xxhash import xxh64_intdigest
 
 from diskreplay import CorruptStoreError
 from diskreplay.storage import system
+from tests.helpers import copy_live
 from tests.storage.stores import fork, opened, status_of
-
-pytestmark = pytest.mark.usefixtures("no_timed_commits")
 
 
 def slots(folder):
@@ -46,11 +44,6 @@ def notes_of(buffer):
 def notes_at(folder):
     with opened(folder, mode="r") as buffer:
         return notes_of(buffer)
-
-
-def copied(store, target):
-    """As a kill would leave it, but for a chunk that another thread is still making."""
-    return shutil.copytree(store, target, ignore=shutil.ignore_patterns("*.tmp"))
 
 
 def step(buffer, episodes, streams, ending=()):
@@ -102,7 +95,7 @@ def test_a_random_run_over_thousands_of_streams(in_memory, seed):
         if random.random() < 0.5:
             assert notes_of(reader) == (episodes, attrs)
         if random.random() < 0.1:
-            copy = copied(store, in_memory / f"copy-{turn}")
+            copy = copy_live(store, in_memory / f"copy-{turn}")
             assert notes_at(copy) == (episodes, attrs)
     writer.close()
     assert notes_of(reader) == notes_at(store) == plain_notes(store) == (episodes, attrs)
@@ -169,7 +162,7 @@ def test_a_bad_list_is_refused_on_opening(store, tmp_path, places, bad, mode):
         step(buffer, {}, [0, 1])
         buffer.commit()
         buffer.attrs["a"] = 1
-        copy = copied(store, tmp_path / "copy")
+        copy = copy_live(store, tmp_path / "copy")
     sequence, text = list(slots(copy))[places[0]]
     assert text.count(b"[1,1]") == 1
     text = text.replace(b"[1,1]", bad.encode())

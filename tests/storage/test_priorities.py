@@ -13,7 +13,7 @@ import pytest
 from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, inspection, sumtree
 from diskreplay.priorities import parse
 from diskreplay.sumtree import Tree
-from tests.helpers import ROOT
+from tests.helpers import PATIENCE, ROOT
 from tests.storage.stores import fork, opened, status_of
 from tests.storage.test_interrupts import ctrl_c, interrupted
 
@@ -47,9 +47,7 @@ def test_a_reader_takes_the_writers_priorities_for_rows_that_it_has_not_updated(
 
 
 @pytest.mark.parametrize("overtake", [False, True])
-def test_a_background_commit_saves_what_changed_while_it_copied(
-    new, no_timed_commits, monkeypatch, overtake
-):
+def test_a_background_commit_saves_what_changed_while_it_copied(new, monkeypatch, overtake):
     buffer, mark = new(8), Tree.mark
     buffer.extend(x=range(11))
     buffer.prioritized().update([3], [1])
@@ -70,7 +68,7 @@ def test_a_background_commit_saves_what_changed_while_it_copied(
     assert saved == priorities_of(buffer) == [6, 0.5, 8, 9, 10, 10, 0.25, 10]
 
 
-def test_the_disk_holds_what_changed_and_stays_bounded(new, no_timed_commits):
+def test_the_disk_holds_what_changed_and_stays_bounded(new):
     buffer, random, used = new(20_000), np.random.default_rng(0), []
     buffer.extend(x=np.arange(20_000))
     reader, view = ReplayBuffer(buffer.path, mode="r"), buffer.prioritized()
@@ -177,7 +175,7 @@ def test_checkpoints_keep_their_priorities_through_a_push_and_salvage_works(in_m
             assert_restores_as_released(buffer)
 
 
-def test_a_kill_while_released_priorities_move_loses_none(in_memory, no_timed_commits, kills=8):
+def test_a_kill_while_released_priorities_move_loses_none(in_memory, kills=8):
     def move(path, point):
         with opened(path) as buffer:
             buffer.prioritized().update([5, 9], [4, 2])
@@ -223,7 +221,7 @@ def test_a_handler_that_checkpoints_during_an_update_does_not_deadlock(new, monk
     monkeypatch.setattr(sumtree, "update", handler)
     main = threading.Thread(target=buffer.prioritized().update, args=([0], [3]), daemon=True)
     main.start()
-    main.join(60)
-    other.join(5)
+    main.join(PATIENCE)
+    other.join(PATIENCE)
     assert not main.is_alive() and not other.is_alive()
     assert priorities_of(buffer) == [3, 1, 1, 1]

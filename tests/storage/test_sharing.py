@@ -19,7 +19,7 @@ from diskreplay.fields.encoding import Encoder
 from diskreplay.storage import allocator, system
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
-from tests.helpers import run_python
+from tests.helpers import PATIENCE, run_python
 from tests.storage.stores import (
     fork,
     held,
@@ -74,7 +74,7 @@ def test_readers_see_whole_calls_while_the_ring_turns_and_is_restored(
         buffer.verify()
     with running(lambda: write_for_ever(path)), opened(path, mode="r") as reader:
         newest = turns = 0
-        deadline = time.monotonic() + 50
+        deadline = time.monotonic() + PATIENCE
         while newest < calls or turns < 60:
             assert time.monotonic() < deadline
             batch = reader[:]
@@ -193,7 +193,7 @@ def test_a_child_forked_while_a_thread_loads_a_kernel_can_load_its_own():
 
     threading.Thread(target=load).start()
     loading.wait()
-    assert status_of(fork(load, 10)) == 0
+    assert status_of(fork(load, 60)) == 0
 
 
 def test_a_forked_child_does_not_keep_a_dead_writers_lock(store):

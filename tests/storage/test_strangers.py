@@ -131,7 +131,7 @@ def test_counters_at_their_limits(store):
         opened(store)
 
 
-def test_a_row_with_an_impossible_stream_is_refused(store, no_timed_commits):
+def test_a_row_with_an_impossible_stream_is_refused(store):
     with opened(store) as buffer:
         buffer.add(row(0))
         table = buffer.store.reader.current.table

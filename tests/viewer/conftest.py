@@ -6,6 +6,7 @@ import pytest
 import requests
 
 from diskreplay.viewer.server import serving
+from tests.helpers import PATIENCE
 from tests.inspection.stores import writer
 
 
@@ -16,7 +17,7 @@ class Client:
         self.address = address
 
     def __call__(self, name, status=200, **arguments):
-        response = requests.post(f"{self.address}api/{name}", json=arguments, timeout=120)
+        response = requests.post(f"{self.address}api/{name}", json=arguments, timeout=PATIENCE)
         assert response.status_code == status, response.text
         return response.json()
 

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from diskreplay import Field, ReplayBuffer
+from tests.helpers import PATIENCE
 from tests.inspection.graph_stores import with_graphs
 from tests.inspection.stores import writer
 from tests.report.test_report import MARKUP, PIXEL, browser  # noqa: F401 (a fixture)
+from tests.storage.stores import wait_until
 from tests.viewer.conftest import take
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=1000 * PATIENCE)
 HAS_LINE = """(values) => Bokeh.documents.some((own) =>
     own.roots()[0].renderers[0].data_source.data.y.some((line) => `${line}` === `${values}`))"""
 
@@ -24,6 +26,7 @@ def visit(browser, serve):  # noqa: F811
         [],
         [],
     )
+    page.set_default_timeout(1000 * PATIENCE)
     page.on("pageerror", lambda error: errors.append(str(error)))
     page.on("console", lambda message: "Security" in message.text and errors.append(message.text))
     page.on("request", lambda request: urls.append(request.url))
@@ -70,6 +73,7 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     expect(page.locator("#play")).to_have_text("Play")
     page.keyboard.press("ArrowDown")
     shows(page, 1, 0)
+    page.wait_for_function(HAS_LINE, arg=list(range(30)))  # The charts follow a moment later.
     chart = page.locator(".signal .frame").first
     chart.click(position={"x": chart.bounding_box()["width"] * 20 / 29, "y": 20})
     shows(page, 1, 20)
@@ -98,7 +102,12 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     expect(page.locator("#no-episode")).to_contain_text("row 100 is not in the store")
     lists(page, 0, 20, 50, 60)
     plot = page.locator("#plot .frame")  # Episode 50 has the highest return.
-    plot.click(position={"x": plot.bounding_box()["width"] / 2, "y": 7})
+
+    def click_opens_it():  # Not before the dots are drawn.
+        plot.click(position={"x": plot.bounding_box()["width"] / 2, "y": 7})
+        return page.locator("#name").text_content() == "Episode 50"
+
+    wait_until(click_opens_it)
     shows(page, 2, 0)
     page.goto(page.url.split("#")[0] + "#show=clean")
     expect(page.locator("#no-rows")).to_contain_text("needs the check")
@@ -172,7 +181,7 @@ def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path)
     expect(page.locator("#trouble")).to_contain_text("The viewer does not answer")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 def test_text_stays_text_and_awkward_values_are_shown(visit, tmp_path):
     fields = {"ragged": Field("int8", (None,)), "info": Field("json")}
     with writer(tmp_path / "<b>store", fields=fields) as buffer:

@@ -18,8 +18,9 @@ from torch_geometric.data import Data
 
 from diskreplay import ReplayBuffer
 from diskreplay.viewer import server
-from tests.helpers import ROOT
+from tests.helpers import PATIENCE, ROOT
 from tests.inspection.stores import contents, episode, flip_value, with_episodes, writer
+from tests.storage.stores import wait_until
 
 
 def table_of(path):
@@ -221,10 +222,7 @@ def test_an_idle_viewer_lets_evicted_chunks_go(serve, tmp_path, monkeypatch):
         while (path / "chunk-00000001.h5").exists():
             buffer.extend(episode(np.random.default_rng(0), 1000))
     gc.collect()
-    deadline = time.monotonic() + 30
-    while f"{path}/chunk-00000001.h5" in Path("/proc/self/maps").read_text():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(lambda: f"{path}/chunk-00000001.h5" not in Path("/proc/self/maps").read_text())
 
 
 def test_the_command_serves_a_dataset_and_leaves_nothing_behind(tmp_path):
@@ -248,12 +246,10 @@ def test_the_command_serves_a_dataset_and_leaves_nothing_behind(tmp_path):
         try:
             address = process.stdout.readline().strip()
             assert address.startswith(f"http://127.0.0.1:{port}/")
-            state = requests.post(f"{address}api/state", json={}, timeout=120).json()
+            state = requests.post(f"{address}api/state", json={}, timeout=PATIENCE).json()
             assert (state["title"], state["rows"]) == ("data.npz", 7)
             assert "import it" in state["read_only"]
-            deadline = time.monotonic() + 30
-            while not opened.exists() and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_until(opened.exists)
             link = Path(opened.read_text().strip().removeprefix("file://"))
             assert address in link.read_text()
             assert link.stat().st_mode & 0o077 == 0

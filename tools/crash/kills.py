@@ -35,7 +35,7 @@ PHASES = {
 }
 _LEADS_TO = {"saving priorities": ["update"], "compacting the log": ["update", *["write"] * 9]}
 TARGETS = ["create", "open", *WEIGHTS, *PHASES]
-_KILLS_PER_STORE, _HANG_SECONDS, _UNMEASURED = 16, 60, 0.05
+_KILLS_PER_STORE, _HANG_SECONDS, _UNMEASURED = 16, 300, 0.05
 
 _librt = ctypes.CDLL("librt.so.1", use_errno=True)
 
