@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import multiprocessing
 import os
 import random
 import shutil
@@ -66,6 +67,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_protocol(item):
     gc.collect()  # Or one test's garbage warns, or closes a store, in the middle of another.
     gc.freeze()
+    multiprocessing.set_start_method("fork", force=True)  # Importing TorchRL changes it to spawn.
     for seed in (_entropy.seed, random.seed, np.random.seed):
         seed(0)
     if torch := sys.modules.get("torch"):
