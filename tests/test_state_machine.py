@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch_geometric.data import Data
 
@@ -456,8 +457,7 @@ class Machine(RuleBasedStateMachine):
             assert self.live[name][:].ids.tolist() == ids, name
         if ids := set(self.live["weighted"][:].ids.tolist()):
             # The reader has the writer's priorities for some rows, and those may be 0.
-            first, *values = np.frombuffer(self.live["weighted"].state_dict()["priorities"][0])
-            first = int(first.view(np.int64))
+            first, values = parse(self.live["weighted"].state_dict()["priorities"][0])
             if ids := {id for id in ids if values[id - first]}:
                 assert set(self.live["weighted"].sample(999, replace=False).ids.tolist()) == ids
         if self.chosen:
@@ -488,6 +488,12 @@ class Machine(RuleBasedStateMachine):
                 (handle.episodes(True, keys=keys), model.episode_items(True)),
             ]:
                 assert view[:].ids.tolist() == list(items)
+
+
+@pytest.fixture(autouse=True)
+def same_examples_always(monkeypatch):
+    """Hypothesis also draws the constants of whichever modules earlier tests have imported."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
 TestMachine = Machine.TestCase

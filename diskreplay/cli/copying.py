@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.cli.choosing import FILTERS, chosen_view, episode_filters
-from diskreplay.cli.terminal import EXISTING, NEW, STORE, as_typed, needing, print_table, say
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, as_typed, print_table, say
+from diskreplay.extras import needing
 from diskreplay.inspection.wording import counted
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import click
 
-from diskreplay.cli.terminal import EXISTING, needing, say
+from diskreplay.cli.terminal import EXISTING, say
+from diskreplay.extras import needing
 from diskreplay.inspection.locating import store_at
 
 
@@ -82,8 +83,7 @@ def report(path: Path, output: Path) -> None:
       diskreplay report pong.replay -o pong.html
       diskreplay report hopper.hdf5 -o hopper.html
     """
-    with needing("report"):
-        from diskreplay.report import write_report
+    from diskreplay.report import write_report
 
     write_report(path, output, progress=True)
     say(f"Wrote {output}")
