@@ -242,7 +242,7 @@ def _within(values: Array, low: float | None, high: float | None) -> Array:
 def _without_positions(attrs: dict[str, Any]) -> dict[str, Any]:
     """A robomimic import lists its masks by position, which no copy keeps. Its labels hold."""
     source = attrs.get("source")
-    if not (isinstance(source, dict) and source.get("format") == "robomimic"):
+    if not (isinstance(source, dict) and source.get("format") in ("robomimic", "libero")):
         return attrs
     metadata = {key: value for key, value in source.get("metadata", {}).items() if key != "mask"}
     return attrs | {"source": source | {"metadata": metadata}}

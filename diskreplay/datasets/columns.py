@@ -188,6 +188,8 @@ class Column:
 
 
 Columns = dict[str, Column]
+Slab = dict[str, Array]
+"""The same few megabytes of rows of several columns, in memory."""
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column, Slab
 from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.planning import Plan, PlannedField
@@ -16,7 +16,6 @@ from diskreplay.storage.layout import Array
 
 _COMMIT_BYTES = 16 << 20
 _VIDEO_RATIO = 16  # Pixels to packets, by size. A low guess, used only to size slabs.
-Slab = dict[str, Array]
 
 
 def store(

@@ -26,11 +26,15 @@ _BOUNDS = re.compile(
     rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
     rf"(_{_NUMBER})?|index"
 )
+_LENGTHS = ("len", "length", "size")
 _NO_IDS = "pass roles={'episode': None}"
 
 
-def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
-    """The key that has each episode's length, start or end."""
+def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) -> str | None:
+    """The key that has each episode's length, start or end.
+
+    `padded` episodes each have a row of the arrays, so only a length or an end can bound them.
+    """
     short = {
         name: column
         for name, column in columns.items()
@@ -38,7 +42,11 @@ def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
     }
     if "episode" in job.roles:
         return job.roles["episode"] if job.roles["episode"] in short else None
-    return next((name for name in short if _BOUNDS.fullmatch(plain_name(name))), None)
+    for name in short:
+        match = _BOUNDS.fullmatch(plain_name(name))
+        if match and (not padded or match["kind"] in (*_LENGTHS, "end")):
+            return name
+    return None
 
 
 def marked_ends(
@@ -116,7 +124,9 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
     values = values.astype(np.int64)
     match = _BOUNDS.fullmatch(name)
     kind = (match["kind"] or "start") if match else None
-    if kind in ("len", "length", "size") or (kind is None and values.sum() == length):
+    if kind == "split" and (np.diff(values) <= 0).any():
+        return None  # Not the cuts of `numpy.split`, but each episode's train or test split.
+    if kind in _LENGTHS or (kind is None and values.sum() == length):
         return values.cumsum() if values.sum() == length else None
     if kind in ("end", None) and values.max() == length - 1 and values.min() > 0:
         return values + 1

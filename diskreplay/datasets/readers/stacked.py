@@ -25,7 +25,11 @@ _CHOICE = (
 
 
 def episode_axis(columns: Columns, job: Job) -> int | None:
-    """The axis of episodes or environments; None if the arrays have none."""
+    """The axis of episodes or environments; None if the arrays have none.
+
+    The evidence, strongest first: the user's `format`, an axis on which `obs` has one more value,
+    the axis along which `next_obs` is the following `obs`, and marks of padding.
+    """
     obs, action = first_under(columns, "obs"), first_under(columns, "action")
     scalars = [columns[role].squeezed() for role in (*FLAGS, "reward") if role in columns]
     grid = scalars[0] if scalars else action  # Its first two axes may be episodes and time.
@@ -79,10 +83,15 @@ def _has_episode_ids(columns: Columns, size: int) -> bool:
 
 def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None:
     """Take out what says how many of each episode's steps are real, and not padding."""
-    key = bounds_key(columns, -1, job)
+    key = bounds_key(columns, -1, job, padded=True)
     if key is not None and columns[key].length == sizes[0]:
         lengths = columns[key].load().ravel()
         if ((lengths >= 0) & (lengths <= sizes[1]) & (lengths % 1 == 0)).all():
+            if "len" not in key.lower() and (lengths < sizes[1]).any():
+                job.note(
+                    f"{key!r} was read as each episode's length, and later steps as padding; "
+                    "if it is not, pass roles={'episode': None}"
+                )
             del columns[key]
             return lengths.astype(np.int64)
     for key in _MASKS:
@@ -146,7 +155,7 @@ def _one(column: Column, axis: int, count: int, number: int) -> Column:
 
 
 def _is_padding(rows: Columns, ended: Array, start: int) -> bool:
-    """Whether the flag stays on from `start`, or there are only zeros for actions and rewards."""
+    """Whether the flag stays on from `start`, or the steps from there hold only zeros."""
     rest = rows_of(rows, start, len(ended))
     outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
     later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]

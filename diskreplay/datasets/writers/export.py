@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.attrs import frame_rate
-from diskreplay.datasets.columns import TEXT, top
+from diskreplay.datasets.columns import TEXT, Slab, top
 from diskreplay.datasets.nesting import flatten, nest
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import Field, is_bfloat16
@@ -16,8 +16,6 @@ from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under
 from diskreplay.sampling.source import Piece, Source
 from diskreplay.storage.layout import Array
-
-Arrays = dict[str, Array]
 
 
 class Export:
@@ -90,7 +88,7 @@ class Export:
                 names[new] = given
         return names
 
-    def labels(self) -> Arrays:
+    def labels(self) -> dict[str, Array]:
         """Each label's value for every episode that is exported, in order."""
         return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
 
@@ -106,14 +104,14 @@ class Export:
             return attrs | dict(source.get("metadata", {}))
         return attrs
 
-    def slabs(self, with_labels: bool = False) -> Iterator[Arrays]:
+    def slabs(self, with_labels: bool = False) -> Iterator[Slab]:
         """Every row, episode after episode. `with_labels` says that the writer keeps `labels`."""
         labels = list(self._source.labels(self._source.episodes.addresses[:1]))
         if labels and not with_labels:
             self.note(f"the labels {labels} are left out; 'minari' and 'parquet' can hold them")
         return self._slabs(slice(None))
 
-    def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Arrays]]]:
+    def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Slab]]]:
         """Each episode's length, labels and rows."""
         labels = self.labels()
         for number, position in enumerate(np.flatnonzero(self._lengths).tolist()):
@@ -156,13 +154,13 @@ class Export:
         if kind in ("json", "bfloat16"):
             self.note(f"{name!r} is written as {'JSON text' if kind == 'json' else 'float32'}")
 
-    def _slabs(self, positions: slice | list[int]) -> Iterator[Arrays]:
+    def _slabs(self, positions: slice | list[int]) -> Iterator[Slab]:
         slabs = map(self._arrays, self._source.by_episode(positions, [*self._names, *self._flags]))
         for arrays in _with_next_obs(slabs) if self._derives else slabs:
             yield arrays
             self.advance(len(arrays["terminated"]))
 
-    def _arrays(self, piece: Piece) -> Arrays:
+    def _arrays(self, piece: Piece) -> Slab:
         values, count = piece.rows, len(piece.lasts)
         arrays = {new: self._array(name, values[name]) for name, new in self._names.items()}
         if self._zero_rewards:
@@ -224,9 +222,9 @@ def by_key(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]
     return found
 
 
-def _with_next_obs(slabs: Iterator[Arrays]) -> Iterator[Arrays]:
+def _with_next_obs(slabs: Iterator[Slab]) -> Iterator[Slab]:
     """Give each row the `obs` after it. A slab's last row waits for the next slab if it must."""
-    waiting: Arrays = {}
+    waiting: Slab = {}
     for slab in slabs:
         rows = {name: np.concatenate([waiting.get(name, v[:0]), v]) for name, v in slab.items()}
         terminated = rows["terminated"]

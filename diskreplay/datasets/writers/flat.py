@@ -12,7 +12,7 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, top, with_top
+from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.storage.layout import Array
 
@@ -26,7 +26,7 @@ _KEYS = {
 }
 
 
-def _slabs(export: Export) -> Iterator[dict[str, Array]]:
+def _slabs(export: Export) -> Iterator[Slab]:
     """The rows, by their keys in the file."""
     for slab in export.slabs():
         keys = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from diskreplay.datasets.columns import TEXT, with_top
+from diskreplay.datasets.columns import TEXT, Slab, with_top
 from diskreplay.datasets.files.images import as_png
 from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS
-from diskreplay.datasets.writers.export import Arrays, Export, by_key
+from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.datasets.writers.lerobot_stats import Stats
 from diskreplay.datasets.writers.parquet import as_arrow
 from diskreplay.errors import DatasetError
@@ -46,7 +46,7 @@ _TEXT_AS_INDEX = {
     ],
 }
 
-Episode = tuple[int, dict[str, Any], Iterator[Arrays]]
+Episode = tuple[int, dict[str, Any], Iterator[Slab]]
 
 
 def write_lerobot(export: Export, path: Path) -> None:
@@ -154,7 +154,7 @@ class _Dataset:
         labels.pop("task", None)
         return record | {f"raw_{n}" if n in record else n: value for n, value in labels.items()}
 
-    def _task_of_each_step(self, slab: Arrays, labels: dict[str, Any]) -> list[str]:
+    def _task_of_each_step(self, slab: Slab, labels: dict[str, Any]) -> list[str]:
         if "task" in slab and "task" not in self._names.values():
             return list(slab["task"])
         if "task" not in labels:
@@ -178,7 +178,7 @@ class _Dataset:
         # LeRobot saves a vector of one value as a scalar.
         return feature | ({"is_vector": True} if shape == [1] else {})
 
-    def _measure(self, arrays: Arrays) -> None:
+    def _measure(self, arrays: Slab) -> None:
         for key, values in arrays.items():
             if values.dtype != TEXT:
                 if key not in self._stats:
@@ -225,7 +225,7 @@ class _Files:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def write(self, arrays: Arrays, features: dict[str, dict[str, Any]]) -> None:
+    def write(self, arrays: Slab, features: dict[str, dict[str, Any]]) -> None:
         columns = {}
         for key, values in arrays.items():
             if features[key]["dtype"] != "video":

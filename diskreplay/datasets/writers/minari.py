@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, top, with_top
+from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.minari_spaces import (
     Space,
     composed,
@@ -124,7 +124,7 @@ def _key(name: str) -> str:
     return with_top(_KEYS, name)
 
 
-def _write_slab(group: h5py.Group, slab: dict[str, Array], start: int, length: int) -> None:
+def _write_slab(group: h5py.Group, slab: Slab, start: int, length: int) -> None:
     """Write steps from `start` on. A state and its `next_` value share one dataset of T + 1."""
     states = [name for name in slab if top(name) in ("obs", "infos") and f"next_{name}" in slab]
     for name in slab:
@@ -155,7 +155,7 @@ def _equal(one: Array, other: Array) -> bool:
     return np.array_equal(one, other, equal_nan=one.dtype.kind in "fc")
 
 
-def _observe(seen: dict[str, _Seen], slab: dict[str, Array]) -> None:
+def _observe(seen: dict[str, _Seen], slab: Slab) -> None:
     for name, values in slab.items():
         if top(name) in ("obs", "action"):
             leaf = seen.setdefault(name, _Seen(name, values))
