@@ -1,4 +1,4 @@
-"""Arrays of a source file that are read a few rows at a time, and flags derived from them."""
+"""`Column`: an array of a source file, which is read a few rows at a time."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ from diskreplay.storage.layout import Array
 
 SLAB_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 1 << 30
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 16
 TEXT = np.dtype(object)
+"""The dtype of a column of strings."""
+PICKLED = "is pickled, and nothing is ever unpickled"
 _TEXT_BYTES = 256  # A guess, used only to size slabs.
 DERIVED = "the episode ends"
 """The name of a flag that is not a key of the source."""
@@ -32,7 +35,7 @@ _WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero"), 1) | dict.f
 
 
 @dataclass(frozen=True)
-class Series:
+class Column:
     """An array in a file. `read(start, stop)` gives rows; nothing is read before that."""
 
     name: str
@@ -41,7 +44,7 @@ class Series:
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
     problem: str | None = None
-    """Why it cannot be imported, as a predicate: "is pickled"."""
+    """Why it cannot be imported, in words that follow its name: "is pickled"."""
     block: int = 1
     """Rows that the file compresses together, and so are best read together."""
     compress: Literal["jpeg", "video"] | None = None
@@ -50,25 +53,29 @@ class Series:
     The shape and dtype are those of the frames. With "jpeg", `read` may give an object array with
     each frame's bytes.
     """
-    packed: Callable[[int, int], Array] | None = None
-    """A quicker `read` for a "video" field, which gives frames as that stores them.
+    read_packets: Callable[[int, int], Array] | None = None
+    """A quicker `read` for a "video" field, which gives frames that are already encoded.
 
     It must be asked for every row of every segment once, in order.
     """
 
     @classmethod
-    def of(cls, name: str, array: Array) -> Series:
+    def of(cls, name: str, array: Array) -> Column:
         """A column over an array in memory."""
         return cls(name, array.shape, array.dtype, lambda start, stop: array[start:stop])
 
     @classmethod
-    def unreadable(cls, name: str, problem: str) -> Series:
+    def unreadable(cls, name: str, problem: str) -> Column:
         """A key that exists but cannot be imported. That is an error only if it is needed."""
 
         def refuse(start: int, stop: int) -> Array:
             raise DatasetError(f"{name!r} {problem}")
 
         return cls(name, (), TEXT, refuse, problem)
+
+    def misfit(self, where: str) -> Column:
+        """This column as unreadable, because its shape does not fit: "there are 5 steps"."""
+        return self.unreadable(self.name, self.problem or f"has shape {self.shape} where {where}")
 
     @property
     def length(self) -> int:
@@ -85,7 +92,7 @@ class Series:
     def _slab_rows(self) -> int:
         return max(SLAB_BYTES // max(self.row_bytes, 8), 1)
 
-    def rows(self, start: int, stop: int) -> Series:
+    def rows(self, start: int, stop: int) -> Column:
         """The rows from `start` up to `stop`, as far as they exist."""
         if not self.shape:
             return self
@@ -94,10 +101,10 @@ class Series:
             self,
             shape=(count, *self.shape[1:]),
             read=lambda a, b: self.read(start + a, start + b),
-            packed=None,
+            read_packets=None,
         )
 
-    def then(self, other: Series) -> Series:
+    def then(self, other: Column) -> Column:
         """These rows followed by those of `other`."""
         seam = self.length
 
@@ -107,9 +114,11 @@ class Series:
             after = other.read(max(start - seam, 0), stop - seam)
             return after if start >= seam else np.concatenate([self.read(start, seam), after])
 
-        return replace(self, shape=(seam + other.length, *self.shape[1:]), read=read, packed=None)
+        return replace(
+            self, shape=(seam + other.length, *self.shape[1:]), read=read, read_packets=None
+        )
 
-    def squeezed(self) -> Series:
+    def squeezed(self) -> Column:
         """`[N, 1]` as `[N]`; any other shape as it is."""
         if len(self.shape) < 2 or math.prod(self.shape[1:]) != 1:
             return self
@@ -135,7 +144,7 @@ class Series:
             raise DatasetError(f"{self.name!r} has shape {self.shape}: too large for an index")
         return self.read(0, self.length if self.shape else 1)
 
-    def as_flag(self, length: int) -> Series:
+    def as_flag(self, length: int) -> Column:
         """`length` values of 0 and 1, in any numeric dtype, as `[N]` bools."""
         column = self.squeezed()
         if column.problem:
@@ -161,24 +170,26 @@ class Series:
                 )
             return flags
 
-        return Series(column.name, (length,), _BOOL, read)
+        return Column(column.name, (length,), _BOOL, read)
 
     def true_rows(self) -> Array:
         """The rows at which a flag is true."""
         found = [start + np.flatnonzero(values) for start, values in self.slabs()]
         return np.concatenate([np.empty(0, dtype=np.int64), *found])
 
-    def __invert__(self) -> Series:
+    def __invert__(self) -> Column:
         return replace(self, read=lambda a, b: ~self.read(a, b))
 
-    def __and__(self, other: Series) -> Series:
+    def __and__(self, other: Column) -> Column:
         return replace(self, read=lambda a, b: self.read(a, b) & other.read(a, b))
 
-    def __or__(self, other: Series) -> Series:
+    def __or__(self, other: Column) -> Column:
         return replace(self, read=lambda a, b: self.read(a, b) | other.read(a, b))
 
 
-Columns = dict[str, Series]
+Columns = dict[str, Column]
+Slab = dict[str, Array]
+"""The same few megabytes of rows of several columns, in memory."""
 
 
 @contextmanager
@@ -195,21 +206,33 @@ def reading(what: str, damage: tuple[type[Exception], ...]) -> Iterator[None]:
         ) from error
 
 
+def check_limits(count: int, name: str) -> None:
+    """Raise if `count` arrays are too many, or if a name is nested too deep."""
+    if count > MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
+        raise DatasetError(
+            f"there are over {MAX_COLUMNS} arrays, or names nested over {MAX_DEPTH} deep"
+        )
+
+
+def skip_advice(key: str) -> str:
+    return f"to import the rest without it, pass skip=[{key!r}]"
+
+
 def stored_column(
     name: str,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     read: Callable[[int, int], Array],
     block: int = 1,
-) -> Series:
+) -> Column:
     """A column for what a file's header declares, checked before anything is allocated."""
     if math.prod(shape[1:]) * dtype.itemsize > MAX_ROW_BYTES:
-        return Series.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
+        return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
     if dtype.kind in "OSU" and len(shape) <= 1:
-        return Series(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
+        return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
     if dtype.name not in DTYPES:
-        return Series.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
-    return Series(name, shape, dtype.newbyteorder("="), read, block=block)
+        return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
+    return Column(name, shape, dtype.newbyteorder("="), read, block=block)
 
 
 def _as_text(name: str, values: Array) -> Array:
@@ -227,12 +250,22 @@ def top(name: str) -> str:
     return name.partition("/")[0]
 
 
-def rows_of(columns: Mapping[str, Series], start: int, stop: int) -> Columns:
+def with_top(tops: Mapping[str, str], name: str) -> str:
+    """A nested name with its first part replaced, if `tops` has another for it."""
+    return tops.get(top(name), top(name)) + name.removeprefix(top(name))
+
+
+def first_under(columns: Columns, role: str) -> Column | None:
+    """The first column that has this role, or is nested in it."""
+    return next((column for name, column in columns.items() if top(name) == role), None)
+
+
+def rows_of(columns: Mapping[str, Column], start: int, stop: int) -> Columns:
     """The same rows of every column."""
     return {name: column.rows(start, stop) for name, column in columns.items()}
 
 
-def true_at(rows: Array | list[int], length: int) -> Series:
+def true_at(rows: Array | list[int], length: int) -> Column:
     """A flag that is true at the given rows, which are sorted."""
     marked = np.asarray(rows, dtype=np.int64)
 
@@ -242,7 +275,14 @@ def true_at(rows: Array | list[int], length: int) -> Series:
         flags[marked[first:last] - start] = True
         return flags
 
-    return Series(DERIVED, (length,), _BOOL, read)
+    return Column(DERIVED, (length,), _BOOL, read)
+
+
+def per_step(name: str, values: Array, ends: Array, length: int) -> Column:
+    """A value for each episode, repeated for each of its steps. `ends` are the last rows."""
+    return Column(
+        name, (length,), values.dtype, lambda a, b: values[ends.searchsorted(np.arange(a, b))]
+    )
 
 
 def spans(ends: Array, length: int) -> list[tuple[int, int]]:
