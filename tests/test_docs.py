@@ -9,7 +9,7 @@ from diskreplay import errors
 from tests.helpers import ROOT, python_blocks, run_python
 from tools import reference
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests run the code of format.md and inspecting.md.
 RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
 RUNNABLE += ["trainers", "curating", "images", "datasets"]
