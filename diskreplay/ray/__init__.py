@@ -4,7 +4,7 @@ from diskreplay.extras import needing
 
 with needing("ray", __name__):
     from diskreplay.ray.buffer import ShardedBuffer
+    from diskreplay.ray.connecting import connect
     from diskreplay.ray.data import read_store
-    from diskreplay.ray.instance import connect
 
 __all__ = ["ShardedBuffer", "connect", "read_store"]

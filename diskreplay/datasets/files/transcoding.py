@@ -1,0 +1,107 @@
+"""Encoding a video's frames as a "video" field stores them, on every core and never as RGB."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from av import VideoFrame
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from xxhash import xxh3_64_intdigest
+
+from diskreplay.datasets.files.video import Clip, Decoder
+from diskreplay.fields.field import Field
+from diskreplay.fields.images.video import Encoder
+from diskreplay.fields.lossy import Frame, Lossy
+from diskreplay.storage.layout import Array
+from diskreplay.storage.native import brief_kernel
+
+_THREADS = min(os.cpu_count() or 1, 16)
+_LEAST_FRAMES, _MOST_FRAMES = 128, 512  # In a task, whose packets wait in memory.
+_MOST_PIXEL_BYTES = 256 << 20
+_BT601 = (2, 5, 6)  # FFmpeg's numbers for it, and for "unspecified".
+_LEVELS = ((16, 0, 219), (128, 128, 224), (128, 128, 224))
+
+
+class Transcoder:
+    """Each thread decodes and encodes a clip of its own, or a piece of a long one."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_THREADS)
+        self._tools: dict[tuple[int, str], tuple[Decoder, _Converter, Encoder]] = {}
+        """By thread and camera."""
+
+    def close(self) -> None:
+        """Stop the threads."""
+        self._pool.shutdown(cancel_futures=True)
+        for decoder, _, _ in self._tools.values():
+            decoder.close()
+
+    def transcode(self, camera: str, clips: Iterable[Clip]) -> Iterator[Frame]:
+        """The frames of clips of one size, with even sides. It works ahead of what is taken."""
+        waiting: deque[Future[list[Frame]]] = deque()
+        for clip in clips:
+            codec = Lossy(camera, Field("uint8", clip.shape, "video"))
+            most = min(max(_MOST_PIXEL_BYTES // codec.size, codec.group), _MOST_FRAMES)
+            for piece in clip.pieces(min(_LEAST_FRAMES, most // 2), most):
+                waiting.append(self._pool.submit(self._encode, codec, piece))
+                if len(waiting) > _THREADS + 1:
+                    yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+
+    def _encode(self, codec: Lossy, clip: Clip) -> list[Frame]:
+        if (owner := (threading.get_ident(), codec.name)) not in self._tools:
+            convert = _Converter(*clip.shape[:2])
+            self._tools[owner] = Decoder(threads=1), convert, Encoder(clip.shape, None)
+        decoder, convert, encoder = self._tools[owner]
+        packets: tuple[bytes, ...] = ()
+        stored = []
+        for frame in decoder.frames(clip):
+            packets = packets if len(packets) < codec.group else ()
+            packets += (encoder.encode_frame(convert(frame), key=not packets),)
+            stored.append(Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets))
+        return stored
+
+
+class _Converter:
+    """Gives frames as the encoder takes them, each valid until the next."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self._general = VideoReformatter()
+        self._wide = VideoFrame(width, height, "yuv420p")
+        self._planes = [_as_array(plane) for plane in self._wide.planes]
+
+    def __call__(self, frame: VideoFrame) -> VideoFrame:
+        is_usual = frame.format.name == "yuv420p" and frame.colorspace in _BT601
+        if not is_usual or frame.color_range == ColorRange.JPEG:
+            return self._general.reformat(
+                frame,
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU601,
+                dst_color_range=ColorRange.JPEG,
+                threads=1,
+            )
+        # Most videos only need a wider range, which FFmpeg is slow at.
+        for old, new, levels in zip(frame.planes, self._planes, _LEVELS, strict=True):
+            _widen(_as_array(old), new, old.width, *levels)
+        return self._wide
+
+
+def _as_array(plane: Any) -> Array:
+    return np.ndarray((plane.height, plane.line_size), np.uint8, plane)
+
+
+@brief_kernel
+def _widen(source: Array, target: Array, width: int, old: int, new: int, span: int) -> None:
+    """Stretch `span` levels to 255, so that the level `old` becomes `new`."""
+    gain = np.int32(round(255 * 65536 / span))
+    offset = np.int32(new * 65536 + 32768 - old * gain)
+    for row in range(len(source)):
+        before, after = source[row], target[row]
+        for x in range(width):
+            level = np.int32(np.int32(before[x]) * gain + offset) >> 16
+            after[x] = min(max(np.int32(level), np.int32(0)), np.int32(255))

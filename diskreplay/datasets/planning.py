@@ -1,0 +1,150 @@
+"""Which fields a source gives, decided over all its episodes before any row is stored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.datasets.columns import DERIVED, TEXT, Column, skip_advice, top
+from diskreplay.datasets.labels import Labels
+from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.segments import END_FLAGS, RAW_FLAGS, Job, Segment
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, compressed, is_image
+from diskreplay.fields.tree import flatten
+
+_ESSENTIAL = ("obs", "action", "reward")
+COMPACT = "compact"
+"""A `compress` for temporary stores: JPEG and video as by default, and the rest as by `True`."""
+
+
+@dataclass
+class PlannedField:
+    """The dtype and row shape of a field, over the segments seen so far."""
+
+    key: str
+    """Its name in the source."""
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    lacking: str | None
+    """A segment that does not have it."""
+    problem: str | None = None
+    compress: Compress = False
+    """How the source holds its frames, until `make_plan` ends; then how the store will."""
+
+    def field(self) -> Field:
+        return Field(str) if self.dtype == TEXT else Field(self.dtype, self.shape, self.compress)
+
+
+@dataclass
+class Plan:
+    """What the new store will hold."""
+
+    fields: dict[str, PlannedField]
+    labels: Labels
+    rows: int
+
+    def declarations(self) -> dict[str, Field]:
+        """What the store would not infer from the rows: an `info` of arrays, and compression."""
+        fields = {name: own.field() for name, own in flatten(nest(self.fields)).items()}
+        return {name: own for name, own in fields.items() if own.compress or top(name) == "info"}
+
+
+def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
+    """The fields that every step has. Raises if an essential one is lost."""
+    labels = Labels(job)
+    fields: dict[str, PlannedField] = {}
+    first = None
+    rows = 0
+    early_flags = False
+    for segment in segments:
+        early_flags |= segment.early_flags
+        labels.learn(segment)
+        for name, column in segment.columns.items():
+            if name in END_FLAGS or not job.skips(name, column):
+                shape = (column.squeezed() if name == "reward" else column).shape[1:]
+                if name not in fields:
+                    fields[name] = PlannedField(column.name, column.dtype, shape, lacking=first)
+                planned = fields[name]
+                planned.problem = planned.problem or _misfit(planned, column, shape, segment, job)
+                planned.compress = planned.compress or column.compress or False
+        for name in fields.keys() - segment.columns.keys():
+            fields[name].lacking = fields[name].lacking or segment.name
+        first = first or segment.name
+        rows += segment.length
+    if not rows:
+        raise DatasetError("the source holds no steps")
+    if early_flags:
+        job.note(
+            "some episodes go on after a step that is terminated or truncated; the flags are kept "
+            "on last steps only, and in full as 'raw_terminated' and 'raw_truncated'"
+        )
+    else:
+        fields = {n: f for n, f in fields.items() if n not in RAW_FLAGS or f.key != DERIVED}
+    fields = _usable(fields, job)
+    for planned in fields.values():
+        planned.compress = _compression(planned, job)
+    return Plan(fields, labels, rows)
+
+
+def _misfit(
+    planned: PlannedField, column: Column, shape: tuple[int, ...], segment: Segment, job: Job
+) -> str | None:
+    """Why a column does not fit its field. One that only needs a wider dtype gets it."""
+    if column.problem:
+        return column.problem
+    if column.length != segment.length:
+        return f"has shape {column.shape} in {segment.name}, which has {segment.length} steps"
+    if shape != planned.shape:
+        return f"has rows of shape {shape} in {segment.name}, but {planned.shape} before"
+    if column.dtype != planned.dtype:
+        wider = np.promote_types(planned.dtype, column.dtype)
+        rounds = wider.kind == "f" and {planned.dtype.kind, column.dtype.kind} == {"i", "u"}
+        if wider == TEXT or rounds:
+            return f"is {column.dtype} in {segment.name}, but {planned.dtype} before"
+        planned.dtype = wider
+        job.note(f"{planned.key!r} changes dtype between episodes, and is stored in the wider one")
+    return None
+
+
+def _usable(fields: dict[str, PlannedField], job: Job) -> dict[str, PlannedField]:
+    """Leave out the fields that some segment lacks or cannot give."""
+    kept = {}
+    partial = {}
+    for name, planned in fields.items():
+        if planned.lacking:
+            partial[name] = f"{planned.key!r} is missing from {planned.lacking}"
+        elif planned.problem is None:
+            kept[name] = planned
+        elif top(name) in (*_ESSENTIAL, "next_obs"):
+            raise DatasetError(f"{planned.key!r} {planned.problem}; {skip_advice(planned.key)}")
+        else:
+            job.note(f"skipped {planned.key!r}, which {planned.problem}")
+    for name, reason in partial.items():
+        if top(name) in _ESSENTIAL and top(name) not in map(top, kept):
+            raise DatasetError(f"{reason}; {skip_advice(fields[name].key)}")
+        job.note(f"skipped {name!r} in every episode, since {reason}")
+    if kept.keys() <= {*END_FLAGS, *RAW_FLAGS}:
+        raise DatasetError("no array is left to import")
+    for role in _ESSENTIAL:
+        if role not in map(top, fields):
+            job.note(f"the store has no {role!r}; if a key holds it, name that key with roles=")
+    return kept
+
+
+def _compression(planned: PlannedField, job: Job) -> Compress:
+    """As the user asked; by default, as the source holds its frames."""
+    asked, field = job.compress, replace(planned.field(), compress=False)
+    if asked in (None, COMPACT) and planned.compress and is_image(field):
+        chosen: Compress = planned.compress
+    else:
+        chosen = compressed(field, asked == COMPACT or check_compress(asked)).compress
+    if planned.compress == "video" and chosen in LOSSY:
+        job.note("video was decoded and encoded again; compress=True keeps the decoded frames")
+    if asked in LOSSY and chosen is True and len(planned.shape) == 3:
+        job.note(
+            f"{planned.key!r} is {field.brief()}, and only uint8 images can be {asked!r}, so it is "
+            "compressed without loss; to convert it, merge the store through a map"
+        )
+    return chosen

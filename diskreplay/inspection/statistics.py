@@ -1,0 +1,197 @@
+"""`stats` and `episodes`: the statistics of every field, and the table of episodes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diskreplay.episodes.records import ENDINGS
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection import graphs
+from diskreplay.inspection.images import is_image
+from diskreplay.inspection.opening import Inspected, snapshot_of
+from diskreplay.inspection.values import (
+    MAX_DIMENSIONS,
+    finite_quantiles,
+    in_heap,
+    numbers_in,
+    rows_before,
+    shared_rows,
+)
+from diskreplay.inspection.wording import QUANTILES, dimension_names, visible
+from diskreplay.moments import Moments
+from diskreplay.sampling.statistics import as_shares
+from diskreplay.snapshot import Run, Snapshot, row_bytes
+from diskreplay.storage.layout import Array
+
+Episodes = dict[str, Array]
+_SORTED_NUMBERS = 1 << 23
+
+
+def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
+    """A table of the episodes, in the order of `buffer.episodes()`, as a dict of NumPy columns.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        progress: Whether to draw a bar, if stderr is a terminal.
+
+    Returns:
+        `id` and `last_id`, of the first and the last row; `stream`; `length`; `return`, the sum
+        of all agents' rewards, if the store has any; `complete`, false if open, interrupted or
+        partly evicted; `ending`: "terminated" or "truncated" by its flags, "reset" with no flag,
+        "cut" by `end_episode` or by reopening, "interrupted" by a kill, or "open"; and each label.
+    """
+    with snapshot_of(source, progress) as snapshot:
+        return snapshot.episode_table()
+
+
+def only(table: Episodes, chosen: Array) -> Episodes:
+    """The episodes of a table that a mask or some positions choose."""
+    return {name: column[chosen] for name, column in table.items()}
+
+
+def stats(
+    source: Inspected, *, quantiles: Sequence[float] = QUANTILES, progress: bool = False
+) -> dict[str, Any]:
+    """Statistics of every field, of each of its dimensions, and of the episodes.
+
+    A *summary* below is a dict of `min`, `max`, `mean` and `std`, which leave out NaN and infinity
+    and are `None` if nothing else is there, and of `non_finite`, which counts what they left out.
+
+    Args:
+        source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
+        quantiles: Those to give for each dimension, from 0 to 1. Where a field has over 8 million
+            numbers, they are taken from a random sample.
+        progress: Whether to draw a bar, if stderr is a terminal.
+
+    Returns:
+        `rows`; `quantiles`, as given; `fields`, a summary of each field of numbers, and of each
+        array in a graph, as in `"obs.x"`; `dimensions`, for each field of up to 1,024 real numbers
+        that is no image, a summary of each number with its `name` and `quantiles`; `graphs`, a
+        summary of the `nodes` and the `edges` of each graph field; and `episodes`, with their
+        `count`, how many are `complete`, a count for each of the `endings`, and a summary with a
+        `median` of the `length` and the `return` of the complete ones.
+
+    Raises:
+        SchemaError: A quantile is not from 0 to 1.
+        CorruptStoreError: A row does not match its checksum.
+    """
+    shares = as_shares(quantiles)
+    with snapshot_of(source, progress) as snapshot:
+        figures = measure(snapshot, snapshot.episode_table())
+        dimensions = {
+            name: _dimensions(snapshot, codec, shares)
+            for name, codec in snapshot.schema.codecs.items()
+            if isinstance(codec, FixedArray) and codec.dtype.kind != "c" and not is_image(codec)
+            if snapshot.rows and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
+        }
+    return figures | {"quantiles": shares.tolist(), "dimensions": dimensions}
+
+
+def _dimensions(snapshot: Snapshot, codec: FixedArray, shares: Array) -> list[dict[str, Any]]:
+    names, rng = dimension_names(snapshot.attrs, codec.name, codec.shape), np.random.default_rng(0)
+    chance = _SORTED_NUMBERS / len(names) / snapshot.rows
+    moments, kept = Moments(), []
+    for run in snapshot.scan(f"Measuring {visible(codec.name, 40)}"):
+        for _, values in snapshot.pieces(codec.name, run.ids):
+            table = values.reshape(len(values), -1).astype(np.float64)
+            moments += Moments.of_columns(table)
+            kept.append(table[rng.random(len(table)) < chance])
+    quantiles = finite_quantiles(np.concatenate(kept), shares).T.tolist()
+    return [
+        {"name": name, **column.plain(), "quantiles": [q if column.count else None for q in own]}
+        for name, column, own in zip(names, moments.columns(), quantiles, strict=True)
+    ]
+
+
+def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
+    """`stats` without the dimensions, in one pass."""
+    tally = _Tally(snapshot)
+    for run in snapshot.scan("Measuring"):
+        tally.add(run)
+    return {
+        "rows": snapshot.rows,
+        "fields": {
+            name + part: moments.plain()
+            for name, parts in tally.numbers.items()
+            for part, moments in parts.items()
+        },
+        "graphs": {
+            name: {size: moments.plain() for size, moments in sizes.items()}
+            for name, sizes in tally.sizes.items()
+        },
+        "episodes": _episode_figures(episodes),
+    }
+
+
+def _episode_figures(episodes: Episodes) -> dict[str, Any]:
+    done = only(episodes, episodes["complete"])
+    return {
+        "count": len(episodes["id"]),
+        "complete": len(done["id"]),
+        "endings": {ending: int((episodes["ending"] == ending).sum()) for ending in ENDINGS},
+        "length": _with_median(done["length"]),
+        "return": _with_median(done["return"]) if "return" in done else None,
+    }
+
+
+def _with_median(values: Array) -> dict[str, Any]:
+    halves = values[np.isfinite(values)] / 2  # So that the middle two cannot overflow.
+    median = 2 * float(np.median(halves)) if len(halves) else None
+    return Moments.of_finite(values).plain() | {"median": median}
+
+
+class _Tally:
+    """The moments of every field so far."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        codecs = snapshot.schema.codecs
+        self.numbers: dict[str, dict[str, Moments]] = {
+            name: defaultdict(Moments)
+            for name, codec in codecs.items()
+            if codec.kind not in ("str", "json")
+        }
+        """By field, and then by suffix, as `numbers_in` gives them."""
+        self.sizes: dict[str, dict[str, Moments]] = {
+            name: defaultdict(Moments) for name, codec in codecs.items() if codec.kind == "graph"
+        }
+        self._pairs = [
+            pair
+            for pair in snapshot.schema.successors.items()
+            if all(isinstance(codec := codecs[n], FixedArray) and codec.heap for n in pair)
+            and codecs[pair[0]].describe() == codecs[pair[1]].describe()
+        ]
+
+    def add(self, run: Run) -> None:
+        unread, codecs = dict.fromkeys(self.numbers, run.ids), self._snapshot.schema.codecs
+        for name, later in self._pairs:
+            # A frame that is stored once, as an `obs` and a `next_obs`, is read once.
+            before = rows_before(run)
+            same = shared_rows(run, before, codecs[name], codecs[later])
+            self._count(run, run.ids[same], name, later)
+            unread[name], unread[later] = run.ids[~same], np.delete(run.ids, before[same])
+        for name, ids in unread.items():
+            self._count(run, ids, name)
+
+    def _count(self, run: Run, ids: Array, *names: str) -> None:
+        """Read the first of these fields, and count its values for all of them."""
+        codec = self._snapshot.schema.codecs[names[0]]
+        # Plain frames would cost more to gather than to measure where they lie.
+        starts = in_heap(self._snapshot, run, codec)
+        if starts is not None and codec.field.dtype == np.uint8:
+            starts = starts[run.ids.searchsorted(ids)]
+            moments = Moments.of_bytes(run.heap, starts, row_bytes([codec]))
+            for name in names:
+                self.numbers[name][""] += moments
+            return
+        for _, values in self._snapshot.pieces(codec.name, ids):
+            for part, numbers in numbers_in(codec, values).items():
+                moments = Moments.of_finite(numbers.values)
+                for name in names:
+                    self.numbers[name][part] += moments
+            if codec.kind == "graph":
+                sizes = np.array([graphs.sizes(graph) for graph in values]).T
+                for size, counts in zip(("nodes", "edges"), sizes, strict=True):
+                    self.sizes[codec.name][size] += Moments.of_finite(counts)

@@ -1,0 +1,160 @@
+"""Episodes side by side, step by step: their signals as plots, and their cameras as films."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from diskreplay.attrs import frame_rate
+from diskreplay.drawing.pictures import Camera, encoded
+from diskreplay.drawing.scales import data_url, drawable, evenly, span
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.images import is_image
+from diskreplay.inspection.statistics import Episodes
+from diskreplay.inspection.wording import dimension_names
+from diskreplay.moments import real_numbers
+from diskreplay.report import plots
+from diskreplay.report.histograms import plotted_fields
+from diskreplay.snapshot import Snapshot
+from diskreplay.storage.layout import Array
+
+_SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
+_SIGNALS, _LINES, _BANDS = 6, 8, 48
+_CAMERAS, _FILM_BYTES, _FPS = 8, 3_300_000, 20
+_LARGE_SIDE, _SMALL_SIDE, _LARGE_FILM_BYTES = 256, 160, 500_000
+_SHEET_PIXELS = 12_000_000  # Phones refuse pictures that are much larger.
+
+
+class Trace(NamedTuple):
+    """An even sample of an episode's rows."""
+
+    steps: Array
+    ids: Array
+    returns: Array
+    """The return up to and including each."""
+
+
+class Strip(NamedTuple):
+    """One signal, with a plot for each episode."""
+
+    name: str
+    remark: str
+    urls: list[str]
+    legend: Sequence[str] = ()
+
+
+def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str, Any]:
+    """What the templates need to show these episodes, each given as by `episode_at`."""
+    has_reward = bool(snapshot.schema.rewards)
+    traces = [_trace(snapshot, episode) for episode in episodes]
+    codecs = plotted_fields(snapshot) if traces else []
+    arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
+    images = [codec.name for codec in arrays if is_image(codec)]
+    signals = [codec for codec in arrays if not is_image(codec)]
+    returns = [_returns(traces)] if has_reward and traces else []
+    budget = _FILM_BYTES // max(len(images[:_CAMERAS]) * len(traces), 1)
+    side = _LARGE_SIDE if budget >= _LARGE_FILM_BYTES else _SMALL_SIDE
+    return {
+        "episodes": episodes,
+        "has_reward": has_reward,
+        "sampled": any(len(trace.steps) > _PLOTTED_STEPS for trace in traces),
+        "fps": frame_rate(snapshot.attrs) or _FPS,
+        "films": {
+            name: [_make_film(snapshot, name, trace, side, budget) for trace in traces]
+            for name in images[:_CAMERAS]
+        },
+        "strips": returns + [_signal(snapshot, codec, traces) for codec in signals[:_SIGNALS]],
+        "left_out": images[_CAMERAS:] + [codec.name for codec in signals[_SIGNALS:]],
+    }
+
+
+def episode_at(episodes: Episodes, place: int) -> dict[str, Any]:
+    return {name: column[place : place + 1].item() for name, column in episodes.items()}
+
+
+def best_median_worst(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
+    """By return, or else by length, among the complete episodes if there are any."""
+    values = episodes["return" if has_reward else "length"]
+    ranked = np.argsort(values, kind="stable")
+    for preferred in (episodes["complete"], np.isfinite(values)):
+        ranked = ranked[preferred[ranked]] if preferred[ranked].any() else ranked
+    top, bottom = ("Best", "Worst") if has_reward else ("Longest", "Shortest")
+    places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
+    if len(ranked) < 3:
+        places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
+    return [episode_at(episodes, ranked[at]) | {"title": title} for title, at in places.items()]
+
+
+def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
+    steps = evenly(episode["length"], _SAMPLED_STEPS)
+    ids = snapshot.episode_ids(episode["id"])
+    with np.errstate(all="ignore"):
+        return Trace(steps, ids[steps], np.cumsum(snapshot.rewards(ids))[steps])
+
+
+def _returns(traces: list[Trace]) -> Strip:
+    limits = span(drawable(np.concatenate([trace.returns for trace in traces])))
+    urls = [plots.lines(trace.steps, drawable(trace.returns), limits) for trace in traces]
+    return Strip("return so far", "", urls)
+
+
+def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip:
+    """A few components are drawn as lines, and many as bands of colour."""
+    count = codec.size // codec.dtype.itemsize
+    dotted = count == 1 and codec.dtype.kind in "iu"
+    most = _SAMPLED_STEPS if count == 1 and not dotted else _PLOTTED_STEPS
+    series = []
+    for trace in traces:
+        some = evenly(len(trace.ids), most)
+        pieces = snapshot.pieces(codec.name, trace.ids[some])
+        rows = [drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
+        series.append((trace.steps[some], np.concatenate(rows)))
+    together = np.concatenate([values for _, values in series])
+    if together.shape[1] <= _LINES:
+        limits = span(together)
+        urls = [plots.lines(steps, values, limits, dotted) for steps, values in series]
+        names = dimension_names(snapshot.attrs, codec.name, codec.shape)
+        return Strip(codec.name, "", urls, names if 1 < count == together.shape[1] else ())
+    low, high = np.array([span(column) for column in together.T]).T
+    urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]
+    which = f"the first {_BANDS} of {count:,}" if count > _BANDS else str(count)
+    return Strip(codec.name, f"{which} components, each from its low (dark) to its high", urls)
+
+
+class Film(NamedTuple):
+    """The frames of an episode, tiled into one picture that the page plays."""
+
+    url: str
+    width: int
+    height: int
+    steps: list[int]
+    """The step in the episode that each frame shows."""
+    lossy: bool
+
+
+def _make_film(snapshot: Snapshot, name: str, trace: Trace, side: int, budget: int) -> Film:
+    """Lossless if that fits `budget` bytes; if not, JPEG, with as many frames as fit."""
+    camera, (steps, ids, _) = Camera.of(snapshot, name), trace
+    width, height = camera.picture(snapshot.value(name, ids[0]), side).size
+    some = evenly(len(ids), _SHEET_PIXELS // (width * height))
+    pieces = snapshot.pieces(name, ids[some])
+    frames = [camera.picture(value, side) for _, values in pieces for value in values]
+    kind, kept = "png", np.arange(len(frames))
+    while len(data := _sheet([frames[i] for i in kept], kind)) > budget:
+        if kind == "jpeg":
+            kept = evenly(len(frames), int(0.9 * len(kept) * budget / len(data)) or 1)
+        kind = "jpeg"
+    shown = steps[some][kept].tolist()
+    return Film(data_url(kind, data), width, height, shown, kind == "jpeg")
+
+
+def _sheet(frames: list[Image.Image], kind: str) -> bytes:
+    """Row by row, in a grid that is about square."""
+    width, height = frames[0].size
+    columns = min(math.isqrt(len(frames) * height // width) + 1, len(frames))
+    sheet = Image.new("RGB", (columns * width, -(-len(frames) // columns) * height))
+    for index, frame in enumerate(frames):
+        sheet.paste(frame, (index % columns * width, index // columns * height))
+    return encoded(sheet, kind)

@@ -1,0 +1,122 @@
+"""Takes the stacks of `VecFrameStack` apart, so that each frame is stored once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import StackedObservations
+
+from diskreplay.buffer import ReplayBuffer
+from diskreplay.fields.codec import Form
+from diskreplay.fields.field import LOSSY
+from diskreplay.fields.lossy import digest_of
+from diskreplay.fields.tree import flatten, map_leaves
+from diskreplay.storage.layout import Array
+
+
+class Stacking:
+    """How `depth` frames lie in one observation: side by side, along its first or last axis."""
+
+    def __init__(self, space: spaces.Space[Any], depth: int, order: str | None) -> None:
+        if not isinstance(space, spaces.Box) or not space.shape:
+            raise ValueError(f"frame_stack needs observations that are arrays, got {space}")
+        self._first = StackedObservations.compute_stacking(1, space, order)[0]
+        self._depth, self._dtype, self._shape = depth, space.dtype, space.shape
+        frame, axis = list(space.shape), 0 if self._first else -1
+        if frame[axis] % depth:
+            raise ValueError(
+                f"observations of shape {space.shape} do not hold frame_stack={depth} frames along "
+                f"their {'first' if self._first else 'last'} axis"
+            )
+        frame[axis] //= depth
+        self.frame = tuple(frame)
+
+    def split(self, stacks: Array) -> Array:
+        """A copy, as `[envs, depth, *frame]`."""
+        if self._first:
+            frames = stacks.reshape(-1, self._depth, *self.frame)
+        else:
+            frames = stacks.reshape(-1, *self.frame[:-1], self._depth, self.frame[-1])
+            frames = np.moveaxis(frames, -2, 1)
+        return frames.astype(self._dtype, order="C")
+
+    def join(self, frames: Array) -> Array:
+        """The reverse of `split`."""
+        return (frames if self._first else np.moveaxis(frames, 1, -2)).reshape(-1, *self._shape)
+
+
+class Frames:
+    """Keeps the newest frame of each stack, once sure that the store can give back the others."""
+
+    def __init__(self, space: Any, depth: int, order: str | Mapping[str, str] | None) -> None:
+        orders: Any = order if isinstance(order, Mapping) else dict.fromkeys(flatten(space), order)
+        self.stackings = map_leaves(lambda key, part: Stacking(part, depth, orders.get(key)), space)
+        """Nested as an observation is."""
+        self._depth = depth
+        self._open: dict[int, list[object]] = {}
+        """The last stacks of each environment whose episode goes on."""
+        self._moment: object = None
+        self._lossy = False
+
+    def newest(self, store: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
+        """The frames to store for one step. It cuts the episodes that were reset with no flag."""
+        if self._moment != _moment(store):
+            self._lossy = any(field.compress in LOSSY for field in store.schema.values())
+            self._open = self._read_open(store)
+        split = [
+            map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
+            for stacks in (obs, next_obs)
+        ]
+        before, after = map(flatten, split)
+        going_on, cut = {}, []
+        for env, has_ended in enumerate(ended.tolist()):
+            if self._open.get(env) != self._identity(before, env):
+                if any(frames[env, :-1].any() for frames in before.values()):
+                    raise self._refusal("neither goes on from the last one nor starts with zeros")
+                cut += [env] if env in self._open else []
+            # Not at an episode's end, where `VecNormalize` hands over a rounded copy.
+            if not has_ended:
+                if _bytes(before, (env, slice(1, None))) != _bytes(after, (env, slice(-1))):
+                    raise self._refusal("did not move on by one frame")
+                going_on[env] = self._identity(after, env)
+        for env in cut:
+            store.end_episode(env)
+        # If the rows are not stored after all, the moment will not match.
+        self._open, self._moment = going_on, _moment(store, len(ended))
+        return [map_leaves(lambda _, part: part[:, -1], frames) for frames in split]
+
+    def _identity(self, stacks: dict[str, Any], index: int) -> list[object]:
+        """Equal for equal stacks. Of a lossy frame as it was given, the store has only a digest."""
+        if not self._lossy:
+            return [*_bytes(stacks, index)]
+        return [digest_of(frame) for frames in stacks.values() for frame in frames[index]]
+
+    def _read_open(self, store: ReplayBuffer) -> dict[int, list[object]]:
+        table, first, end = store.store.reader.latest()
+        lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
+        if not lasts:
+            return {}
+        query = store.steps(self._depth, "zeros").query
+        with query.locked():  # Not as items of the view: a dropped episode goes on too.
+            rows = query.pick(query.follow()[0], np.array(list(lasts.values())))
+        stored = flatten(query.read(rows, form=Form.STORED, output="numpy")["next_obs"])
+        stacks = {key: stored[key] for key in flatten(self.stackings)}
+        return {stream: self._identity(stacks, index) for index, stream in enumerate(lasts)}
+
+    def _refusal(self, fault: str) -> ValueError:
+        return ValueError(
+            f"an observation {fault}, so it cannot be stored as single frames. "
+            f"frame_stack={self._depth} needs VecFrameStack(n_stack={self._depth}) with the same "
+            "channels_order, and envs that are reset after the buffer is reset or rewound"
+        )
+
+
+def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
+    return [frames[index].tobytes() for frames in parts.values()]
+
+
+def _moment(store: ReplayBuffer, later: int = 0) -> object:
+    """It changes with any write but one of `later` rows, after which `_open` must be read again."""
+    table, _, end = store.store.reader.latest()
+    return table.state.uuid, table.state.generation, table.notes, end + later
