@@ -1,4 +1,4 @@
-"""`Catalog`: a store's episodes as they stand now, the dropped ones among them."""
+"""A `Catalog` has a store's episodes, dropped ones too. A `Watcher` keeps it up to date."""
 
 import operator
 import threading
@@ -20,8 +20,8 @@ LABEL = "label:"
 """Before a label's name in the table, so that none can hide a column that the viewer adds."""
 
 
-class Moment:
-    """The store at one moment. What is worked out from it goes when it does."""
+class Catalog:
+    """The episodes at one moment. When the store changes, a new catalog is made."""
 
     def __init__(self, store: Store, index: EpisodeIndex, version: Version) -> None:
         table, first, end = version
@@ -71,24 +71,24 @@ class Moment:
         return ids
 
 
-class Catalog:
-    """All moments share one index, so hold `lock` while using one. Its snapshot needs no lock."""
+class Watcher:
+    """Its catalogs share one index, so hold `lock` while using one. Their snapshots need none."""
 
     def __init__(self, folder: Path) -> None:
         self.store = Store(Reader(folder), None, "numpy")
         self.lock = threading.RLock()
         self._index = EpisodeIndex()
         self._seen: Version | None = None
-        self._moment: Moment | None = None
+        self._catalog: Catalog | None = None
 
-    def now(self) -> Moment:
-        if self.let_go() or self._moment is None:
+    def now(self) -> Catalog:
+        if self.let_go() or self._catalog is None:
             self._seen = self.store.reader.latest()
-            self._moment = Moment(self.store, self._index, self._seen)
-        return self._moment
+            self._catalog = Catalog(self.store, self._index, self._seen)
+        return self._catalog
 
     def let_go(self) -> bool:
-        """Forget the moment if it has passed, since its maps keep evicted chunks on the disk."""
+        """Forget a catalog that is out of date, since its maps keep evicted chunks on the disk."""
         if passed := self.store.reader.latest() is not self._seen:
-            self._seen = self._moment = None
+            self._seen = self._catalog = None
         return passed

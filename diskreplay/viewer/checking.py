@@ -14,7 +14,7 @@ import numpy as np
 
 from diskreplay import inspection
 from diskreplay.errors import DiskReplayError
-from diskreplay.viewer.catalog import Moment
+from diskreplay.viewer.catalog import Catalog
 
 Findings = Sequence[Mapping[str, Any]]
 
@@ -30,20 +30,20 @@ class Checker:
         self._drops = np.zeros(0, np.int64)
         self._findings: Findings = ()
 
-    def follow(self, moment: Moment) -> tuple[dict[str, Any], Findings]:
+    def follow(self, catalog: Catalog) -> tuple[dict[str, Any], Findings]:
         """How the check stands. It is stale once rows have been added, changed or restored."""
         with self._lock:
             branch, end, _ = self._checked
             # It says nothing of a store that has been wound back since, or that had no rows.
             if self._status == "done" and (
-                moment.branch != branch or end == 0 < moment.version.end
+                catalog.branch != branch or end == 0 < catalog.version.end
             ):
                 self._status, self._findings = "waiting", ()
-            stale = (moment.branch, moment.version.end, moment.revision) != self._checked
-            stale |= not np.isin(self._drops, moment.drops).all()
+            stale = (catalog.branch, catalog.version.end, catalog.revision) != self._checked
+            stale |= not np.isin(self._drops, catalog.drops).all()
             return {"status": self._status, "error": self._error, "stale": stale}, self._findings
 
-    def start(self, moment: Moment) -> None:
+    def start(self, catalog: Catalog) -> None:
         with self._lock:
             if self._status != "running":
                 context = multiprocessing.get_context("spawn")
@@ -53,8 +53,8 @@ class Checker:
                 )
                 self._process.start()
                 theirs.close()
-                self._status, self._error, self._drops = "running", "", moment.drops
-                self._checked = moment.branch, moment.version.end, moment.revision
+                self._status, self._error, self._drops = "running", "", catalog.drops
+                self._checked = catalog.branch, catalog.version.end, catalog.revision
                 threading.Thread(target=self._wait, args=[ours], daemon=True).start()
 
     def _wait(self, pipe: Connection) -> None:

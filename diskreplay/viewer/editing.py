@@ -9,7 +9,7 @@ from diskreplay.inspection.wording import counted
 from diskreplay.revising import undrop_episodes
 from diskreplay.storage.layout import Array
 from diskreplay.storage.lock import has_writer
-from diskreplay.viewer.catalog import LABEL, Moment
+from diskreplay.viewer.catalog import LABEL, Catalog
 
 _UNSET = {"b": False, "U": ""}
 
@@ -34,9 +34,9 @@ class Editor:
         self._refusal = refusal
         self._edits: list[Edit] = []
 
-    def state(self, moment: Moment) -> dict[str, Any]:
-        live = has_writer(moment.store.folder)
-        if self._edits and self._edits[-1].branch != moment.branch:
+    def state(self, catalog: Catalog) -> dict[str, Any]:
+        live = has_writer(catalog.store.folder)
+        if self._edits and self._edits[-1].branch != catalog.branch:
             self._edits.clear()
         return {
             "live": live,
@@ -44,13 +44,13 @@ class Editor:
             "undo": self._edits[-1].text if self._edits else None,
         }
 
-    def set(self, moment: Moment, places: Array, column: str, value: Any) -> str:
+    def set(self, catalog: Catalog, places: Array, column: str, value: Any) -> str:
         """Give these episodes a value of `dropped` or of a label. Returns what was done."""
-        self._check(moment)
+        self._check(catalog)
         is_label = isinstance(column, str) and column.startswith(LABEL)
         if not is_label and not (column == "dropped" and isinstance(value, bool)):
             raise ValueError(f"only labels and drops can be edited, not {column!r}")
-        table, unset = moment.table, _UNSET.get(np.asarray(value).dtype.kind, np.nan)
+        table, unset = catalog.table, _UNSET.get(np.asarray(value).dtype.kind, np.nan)
         if column != "dropped" and table["dropped"][places].any():
             raise ValueError("a dropped episode cannot be labelled; restore it first")
         before = table[column][places] if column in table else np.full(len(places), unset)
@@ -61,47 +61,47 @@ class Editor:
         text += f" {column.removeprefix(LABEL)} = {value}" * (column != "dropped")
         if column in table and np.array_equal(before, np.full(len(places), value)):
             return f"No change to {which}"  # As after a key pressed twice; one undo is enough.
-        _write(moment, places, column, value)
+        _write(catalog, places, column, value)
         ids = table["last_id"][places]
-        self._edits.append(Edit(text, column, ids, before, value, moment.branch))
+        self._edits.append(Edit(text, column, ids, before, value, catalog.branch))
         return text
 
-    def undo(self, moment: Moment) -> dict[str, Any]:
+    def undo(self, catalog: Catalog) -> dict[str, Any]:
         """Take back the last edit, but for the episodes that someone has changed since."""
-        self._check(moment)
+        self._check(catalog)
         if not self._edits:
             raise LookupError("There is nothing to undo.")
         edit = self._edits[-1]
-        places, _ = moment.locate(edit.ids)
+        places, _ = catalog.locate(edit.ids)
         same = places >= 0
-        same[same] = moment.table[edit.column][places[same]] == edit.after
+        same[same] = catalog.table[edit.column][places[same]] == edit.after
         if edit.column != "dropped":
-            same[same] = ~moment.table["dropped"][places[same]]
+            same[same] = ~catalog.table["dropped"][places[same]]
         if same.any():
-            _write(moment, places[same], edit.column, edit.before[same])
+            _write(catalog, places[same], edit.column, edit.before[same])
         self._edits.pop()
         text = f"Undone: {edit.text}"
         if not same.all():
             text += f", but for {counted(int((~same).sum()), 'episode')} changed or evicted since"
-        only = moment.table["id"][places[same]].tolist() if same.sum() == 1 else [None]
+        only = catalog.table["id"][places[same]].tolist() if same.sum() == 1 else [None]
         return {"text": text, "episode": only[0]}
 
-    def _check(self, moment: Moment) -> None:
-        if reason := self.state(moment)["read_only"]:
+    def _check(self, catalog: Catalog) -> None:
+        if reason := self.state(catalog)["read_only"]:
             raise ReadOnlyError(f"The store is read-only: {reason}.")
 
 
-def _write(moment: Moment, places: Array, column: str, values: Any) -> None:
+def _write(catalog: Catalog, places: Array, column: str, values: Any) -> None:
     from diskreplay.buffer import ReplayBuffer  # The first page need not wait for it.
 
-    ids = moment.table["last_id"][places]
-    moment.store.reader.load()  # It raises if the store is gone, where a writer would make another.
-    with ReplayBuffer(moment.store.folder, output="numpy") as buffer:
-        if buffer.store.reader.latest().table.state.branch != moment.branch:
+    ids = catalog.table["last_id"][places]
+    catalog.store.reader.load()  # It raises if the store is gone; a writer would make another.
+    with ReplayBuffer(catalog.store.folder, output="numpy") as buffer:
+        if buffer.store.reader.latest().table.state.branch != catalog.branch:
             raise ValueError("the store has just been wound back, so nothing was done")
         if column != "dropped":
             return buffer.label(ids, **{column.removeprefix(LABEL): values})
         drops = np.broadcast_to(values, ids.shape)
         buffer.drop_episodes(ids[drops])
-        if (restored := ~drops & moment.table["dropped"][places]).any():
-            undrop_episodes(buffer.store, moment.keys[places[restored]])
+        if (restored := ~drops & catalog.table["dropped"][places]).any():
+            undrop_episodes(buffer.store, catalog.keys[places[restored]])

@@ -9,7 +9,7 @@ import numpy as np
 from diskreplay.inspection.wording import plain
 from diskreplay.moments import Moments
 from diskreplay.storage.layout import Array
-from diskreplay.viewer.catalog import Moment
+from diskreplay.viewer.catalog import Catalog
 
 PAGE = 100
 _DOTS, _EXTREMES, _CHOICES, _CHARACTERS = 1200, 20, 50, 500
@@ -24,16 +24,16 @@ _TESTS: dict[str, Callable[[Array, Any], Any]] = {
 
 
 class Listing:
-    """The episodes of a moment, with the `findings` of `check` laid over them."""
+    """The episodes of a catalog, with the `findings` of `check` laid over them."""
 
-    def __init__(self, moment: Moment, findings: Sequence[Mapping[str, Any]]) -> None:
-        self.moment, self.findings = moment, findings
-        self.located = [moment.locate(finding["ids"]) for finding in findings]
+    def __init__(self, catalog: Catalog, findings: Sequence[Mapping[str, Any]]) -> None:
+        self.catalog, self.findings = catalog, findings
+        self.located = [catalog.locate(finding["ids"]) for finding in findings]
         self._places = [np.unique(places[places >= 0]) for places, _ in self.located]
-        faults = np.zeros_like(moment.table["id"])
+        faults = np.zeros_like(catalog.table["id"])
         for places in self._places:
             faults[places] += 1
-        self.table = moment.table | {"faults": faults}
+        self.table = catalog.table | {"faults": faults}
         self._last: tuple[object, Array] | None = None
 
     def summary(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class Listing:
         """The rows from `start` on or, if it passes, those around the episode `around`."""
         places, start = self.chosen(query), max(int(query["start"]), 0)
         if query.get("around") is not None:
-            (wanted,), _ = self.moment.locate(np.array([query["around"]], np.int64))
+            (wanted,), _ = self.catalog.locate(np.array([query["around"]], np.int64))
             start = int(next(iter(np.flatnonzero(places == wanted)), start))
         start = max(min(start, len(places) - 1), 0) // PAGE * PAGE
         return {
@@ -117,7 +117,7 @@ class Listing:
             parts = [own[:: len(own) // _DOTS + 1] for own in (places, faulty)]
             places = np.unique(np.concatenate([*parts, ranked[:_EXTREMES], ranked[-_EXTREMES:]]))
         dots = {"ids": self.table["id"], "values": column, "faults": self.table["faults"]}
-        about = {"sampled": sampled, "span": [*dots["ids"][:1].tolist(), self.moment.version.end]}
+        about = {"sampled": sampled, "span": [*dots["ids"][:1].tolist(), self.catalog.version.end]}
         return {name: own[places].tolist() for name, own in dots.items()} | about
 
 

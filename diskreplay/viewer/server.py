@@ -20,7 +20,7 @@ from diskreplay.drawing.scales import evenly
 from diskreplay.episodes import lookup
 from diskreplay.errors import DiskReplayError
 from diskreplay.viewer import timeline
-from diskreplay.viewer.catalog import Catalog
+from diskreplay.viewer.catalog import Watcher
 from diskreplay.viewer.checking import Checker
 from diskreplay.viewer.editing import Editor
 from diskreplay.viewer.listing import Listing
@@ -59,18 +59,18 @@ class Viewer:
     CALLS = ("state", "episodes", "episode", "signal", "steps", "check", "edit", "undo")
 
     def __init__(self, folder: Path, title: str, refusal: str) -> None:
-        self.catalog, self.checker, self._title = Catalog(folder), Checker(folder), title
+        self.watcher, self.checker, self._title = Watcher(folder), Checker(folder), title
         self._editor, self._painter = Editor(refusal), timeline.Painter()
         self._latest: Listing | None = None
         self._stamp = 0
 
     @contextmanager
     def _listing(self) -> Iterator[Listing]:
-        with self.catalog.lock:
-            moment = self.catalog.now()
-            latest, (self._check, findings) = self._latest, self.checker.follow(moment)
-            if not (latest and latest.moment is moment and latest.findings is findings):
-                latest = self._latest = Listing(moment, findings)
+        with self.watcher.lock:
+            catalog = self.watcher.now()
+            latest, (self._check, findings) = self._latest, self.checker.follow(catalog)
+            if not (latest and latest.catalog is catalog and latest.findings is findings):
+                latest = self._latest = Listing(catalog, findings)
                 self._stamp += 1
             yield latest
 
@@ -80,8 +80,8 @@ class Viewer:
             self.state()  # While the browser starts.
         # With no page open, a live ring's evicted chunks must still leave the disk.
         while not stopped.wait(_TIDY_SECONDS):
-            with self.catalog.lock, suppress(DiskReplayError, OSError):
-                if self.catalog.let_go():
+            with self.watcher.lock, suppress(DiskReplayError, OSError):
+                if self.watcher.let_go():
                     self._latest = None
 
     def state(self, stamp: int | None = None) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Viewer:
         with self._listing() as listing:
             state = {"title": self._title, "stamp": self._stamp, "check": self._check}
             summary = listing.summary() if self._stamp != stamp else {}
-            return state | self._editor.state(listing.moment) | summary
+            return state | self._editor.state(listing.catalog) | summary
 
     def episodes(self, query: dict[str, Any]) -> dict[str, Any]:
         with self._listing() as listing:
@@ -101,22 +101,22 @@ class Viewer:
 
     def signal(self, last_id: int, length: int, field: str, dimensions: list[int]) -> Any:
         steps = timeline.plotted_steps(length)
-        with self.catalog.lock:
-            moment = self.catalog.now()
-            ids = moment.shift(last_id, steps - (length - 1))
-        return timeline.signal(moment.snapshot, field, dimensions, steps, ids)
+        with self.watcher.lock:
+            catalog = self.watcher.now()
+            ids = catalog.shift(last_id, steps - (length - 1))
+        return timeline.signal(catalog.snapshot, field, dimensions, steps, ids)
 
     def steps(self, last_id: int, length: int, steps: list[int]) -> Any:
         """Steps are counted back from the last row, since eviction may take the first."""
-        with self.catalog.lock:
-            moment = self.catalog.now()
-            ids = moment.shift(last_id, np.array(steps, np.int64) - (length - 1))
-            sample = moment.shift(last_id, evenly(length, _SAMPLED_STEPS) - (length - 1))
-        return self._painter.rows(moment.snapshot, ids, sample)
+        with self.watcher.lock:
+            catalog = self.watcher.now()
+            ids = catalog.shift(last_id, np.array(steps, np.int64) - (length - 1))
+            sample = catalog.shift(last_id, evenly(length, _SAMPLED_STEPS) - (length - 1))
+        return self._painter.rows(catalog.snapshot, ids, sample)
 
     def check(self) -> dict[str, Any]:
-        with self.catalog.lock:
-            self.checker.start(self.catalog.now())
+        with self.watcher.lock:
+            self.checker.start(self.watcher.now())
         return {}
 
     def edit(
@@ -124,14 +124,14 @@ class Viewer:
     ) -> dict[str, Any]:
         """One episode, or the `total` that pass a `query`."""
         with self._listing() as listing:
-            places = listing.chosen(query) if query else np.array(listing.moment.place(id)[:1])
+            places = listing.chosen(query) if query else np.array(listing.catalog.place(id)[:1])
             if len(places) != total or not total:
                 raise ValueError("the list has changed, so nothing was done; look at it again")
-            return {"text": self._editor.set(listing.moment, places, column, value)}
+            return {"text": self._editor.set(listing.catalog, places, column, value)}
 
     def undo(self) -> dict[str, Any]:
-        with self.catalog.lock:
-            return self._editor.undo(self.catalog.now())
+        with self.watcher.lock:
+            return self._editor.undo(self.watcher.now())
 
 
 def application(viewer: Viewer, token: str) -> flask.Flask:

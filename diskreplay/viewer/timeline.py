@@ -11,6 +11,7 @@ from diskreplay.drawing.scales import data_url, drawable, evenly
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
+from diskreplay.inspection.values import shown_fields
 from diskreplay.inspection.wording import dimension_names, plain
 from diskreplay.moments import real_numbers
 from diskreplay.snapshot import Snapshot
@@ -23,15 +24,10 @@ _SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 2000
 
 
 def tracks(snapshot: Snapshot) -> dict[str, list[str]]:
-    """The fields, by how they are shown. The end flags and each `next_X` would only repeat."""
-    schema = snapshot.schema
-    skipped = {*schema.successors.values(), *schema.endings.codecs}
-    leading = [name for role in ("action", "obs", "reward") for name in schema.roles[role]]
+    """The fields, by how they are shown."""
     found: dict[str, list[str]] = {"pictures": [], "texts": [], "signals": []}
-    for name in dict.fromkeys([*leading, *schema.codecs]):
-        codec = schema.codecs[name]
-        if name in skipped:
-            continue
+    for name in shown_fields(snapshot.schema, ("action", "obs", "reward")):
+        codec = snapshot.schema.codecs[name]
         if is_image(codec) or codec.kind == "graph":
             found["pictures"].append(name)
         elif not isinstance(codec, FixedArray) or codec.dtype.kind == "c":
@@ -42,15 +38,15 @@ def tracks(snapshot: Snapshot) -> dict[str, list[str]]:
 
 
 def episode(listing: Listing, id: int) -> dict[str, Any]:
-    """That of the row `id`, whose own `step` is given too."""
-    moment, snapshot = listing.moment, listing.moment.snapshot
-    place, step = moment.place(id)
+    """The episode that has the row `id`, and that row's `step` in it."""
+    catalog, snapshot = listing.catalog, listing.catalog.snapshot
+    place, step = catalog.place(id)
     shown = tracks(snapshot)
     codecs = snapshot.schema.codecs
     return listing.row(place) | {
         "step": step,
         "fps": frame_rate(snapshot.attrs),
-        "revision": moment.revision,
+        "revision": catalog.revision,
         "faults": _faults(listing, place),
         "tracks": {
             "pictures": [
