@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
-from diskreplay.errors import StoreLockedError
+from diskreplay.errors import CorruptStoreError, OvertakenError, StoreLockedError
 from diskreplay.mirroring.source import (
     PART,
     FolderSource,
@@ -45,12 +45,16 @@ class Folder:
     @system.not_following()
     def state(self) -> State | None:
         """`None` if there is no store yet."""
-        if not self.path.exists():
-            return None
-        if not (self.path / STATE_FILE).exists() and (
-            (self.path / INCOMING).exists() or is_vacant(self.path, exist_ok=True)
-        ):
-            return None
+        try:
+            if not self.path.exists() or is_vacant(self.path, exist_ok=True):
+                return None
+        except (FileExistsError, CorruptStoreError):
+            # Last, and in this order, since a first copy may have begun or ended meanwhile.
+            has_begun = (self.path / INCOMING).exists()
+            if not (self.path / STATE_FILE).exists():
+                if has_begun:
+                    return None
+                raise
         state = read_state_file(self.path).state
         is_copy = state.history and not state.writer  # Then a lost file can be sent again.
         return state if is_copy else history.settled(Reader(self.path))
@@ -83,6 +87,11 @@ class Folder:
             _write_state(lock, history.for_copy(source.state))
             _delete_all_but(lock.folder(), source.sizes.keys())
             (folder / INCOMING).unlink(missing_ok=True)
+        # A draft is thrown away if its place was taken while it was being filled.
+        if folder != self.path and not (
+            (now := self.state()) and history.shared(now, source.state)
+        ):
+            raise OvertakenError(f"other processes keep making {self.path} first")
 
     @contextmanager
     def _locked(self) -> Iterator[WriterLock]:
@@ -96,8 +105,8 @@ class Folder:
         while True:
             old = self.state()  # Before the lock, whose file would litter a stranger's folder.
             folder = self.path if self.path.exists() else draft
-            folder.mkdir(parents=True, exist_ok=True)
             try:
+                folder.mkdir(parents=True, exist_ok=True)
                 changed = folder.stat().st_mtime_ns
                 deadline = deadlines.setdefault(changed, time.monotonic() + _PATIENCE_SECONDS)
                 lock = WriterLock(folder, needs_flock=False)
@@ -107,8 +116,8 @@ class Folder:
                         f"{self.path} is being written to by another process or handle"
                     ) from None
                 continue
-            except FileNotFoundError:
-                if folder.exists():
+            except OSError:
+                if folder == self.path or not self.path.exists():
                     raise
                 continue  # The draft was published just now.
             try:
