@@ -133,6 +133,12 @@ def test_of_two_pushes_at_once_one_is_refused(tmp_path, target, monkeypatch, rel
             buffer.extend(rows(0, 5))
         pull(target, tmp_path / "1")
     both, verify = threading.Barrier(2), source.FolderSource.verify
+    one_at_a_time, pipe_file = threading.Lock(), Objects.pipe_file
+
+    def put(*arguments, **options):
+        """Atomic, as in an object store. fsspec's own looks for the file, and then writes."""
+        with one_at_a_time:
+            pipe_file(*arguments, **options)
 
     def meet(self, file):
         """Both have judged the same copy, unless a lock keeps one of them out."""
@@ -145,6 +151,7 @@ def test_of_two_pushes_at_once_one_is_refused(tmp_path, target, monkeypatch, rel
         b.extend(rows(200, 202))
         with monkeypatch.context() as patch:
             patch.setattr(source.FolderSource, "verify", meet)
+            patch.setattr(Objects, "pipe_file", put)
             errors = [f.exception() for f in [pool.submit(job.push, target) for job in (a, b)]]
         (refusal,) = filter(None, errors)
         assert isinstance(refusal, DiskReplayError) and "left as it is" in str(refusal)
