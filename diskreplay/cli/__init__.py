@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, looking, mirroring, repairing, revising, viewing
+from diskreplay.cli import compiling, copying, looking, mirroring, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_typed, complain
 from diskreplay.errors import DatasetError, DiskReplayError, NoCheckpointError
 
@@ -34,7 +34,7 @@ def diskreplay() -> None:
     """
 
 
-for _module in (looking, viewing, revising, repairing, copying, mirroring):
+for _module in (looking, viewing, revising, repairing, copying, mirroring, compiling):
     for _command in _module.COMMANDS:
         diskreplay.add_command(_command)
 

@@ -14,8 +14,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numba
 from numba import types
-from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
@@ -23,9 +23,9 @@ from numba.core.environment import Environment
 from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
 
-from diskreplay.storage.pipeline import Pipeline
+from diskreplay.storage import kernelcache
+from diskreplay.storage.pipeline import Pipeline, direct
 
-_WRAPPER = "_ZN7cpython"  # How the name of a function that Python calls starts.
 _OPTIONS = {
     "nopython": True,
     "error_model": "numpy",
@@ -41,13 +41,25 @@ os.register_at_fork(
 )
 
 
+def _is_wrapper(function: Any) -> bool:
+    """Whether this LLVM function is one that Python calls."""
+    return bool(function.name.startswith("_ZN7cpython"))
+
+
 class _Library(JITCodeLibrary):  # type: ignore[misc]
     """The code of one function. Unless Python calls it, it is only a *part*, and stays LLVM IR."""
 
     is_part = False
 
+    def _optimize_functions(self, module: Any) -> None:
+        """Numba 0.62 began to set its passes up anew for each function, even if only declared."""
+        if numba.version_info.short >= (0, 62):
+            own = (each for each in module.functions if not each.is_declaration)
+            module = SimpleNamespace(functions=[each for each in own if not _is_wrapper(each)])
+        super()._optimize_functions(module)
+
     def finalize(self) -> None:
-        if any(function.name.startswith(_WRAPPER) for function in self._final_module.functions):
+        if any(map(_is_wrapper, self._final_module.functions)):
             self._link(self._final_module, "internal")
             self._linking_libraries: list[Any] = []
             super().finalize()
@@ -69,7 +81,7 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
                     module.link_in(library._final_module, preserve=True)  # noqa: SLF001
                     pending += library._linking_libraries  # noqa: SLF001
         for function in module.functions:
-            if not function.is_declaration and not function.name.startswith(_WRAPPER):
+            if not function.is_declaration and not _is_wrapper(function):
                 function.linkage = linkage
         for library in (library for library, is_part in found.items() if not is_part):
             module.link_in(library._get_module_for_linking(), preserve=True)  # noqa: SLF001
@@ -91,8 +103,9 @@ def _resolve_once(function: Any, context: Any, args: Any, kws: Any) -> Any:
         return _resolve(function, context, args, kws)
     key = function, tuple(args), flags.nrt, flags.forceinline
     if key not in _resolved:
-        signature = _resolve(function, context, args, kws)
-        _resolved[key] = signature, function.get_impl_key(signature)
+        chosen = direct(function, context, args)
+        signature = _resolve(chosen, context, args, kws)
+        _resolved[key] = signature, chosen.get_impl_key(signature)
     signature, function._impl_keys[signature.args] = _resolved[key]  # noqa: SLF001
     return signature
 
@@ -110,7 +123,7 @@ def _compiling(codegen: Any) -> Iterator[None]:
     try:
         for change in changes:
             setattr(*change)
-        gc.disable()
+        gc.disable()  # Compiling makes many objects, and each full collection goes through torch's.
         yield
     finally:
         for change in before:
@@ -135,7 +148,6 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any], *, keeps_gil: bool) -> None:
         super().__init__(function, targetoptions=_OPTIONS)
         self._body, self._keeps_gil = Inner(function), keeps_gil
-        self._saved = FunctionCache(function)
 
     @property
     def _numba_type_(self) -> Any:
@@ -144,9 +156,11 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
     def compile(self, sig: tuple[Any, ...]) -> Any:
         with global_compiler_lock:
             if sig not in self.overloads:
-                if (result := self._saved.load_overload(sig, self.targetctx)) is None:
+                name = f"{self.py_func.__module__}.{self.py_func.__name__}{sig}"
+                if (result := kernelcache.load(name)) is None:
+                    kernelcache.announce()
                     result = self._build(sig)
-                    self._saved.save_overload(sig, result)
+                    kernelcache.save(name, result)
                 self.add_overload(result)
             return self.overloads[sig].entry_point
 

@@ -1,6 +1,7 @@
 """Numba's passes from Python to LLVM IR, without the work that kernels do not need."""
 
 import inspect
+import operator
 from typing import Any
 
 from numba import types
@@ -8,6 +9,7 @@ from numba.core import cgutils, typed_passes, untyped_passes
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
+from numba.extending import intrinsic
 from numba.np.arrayobj import load_item, store_item
 
 # For `with`, closures, `inline=`, `literal_unroll`, and fusing arithmetic on whole arrays.
@@ -19,6 +21,30 @@ _UNUSED = {
     untyped_passes.LiteralUnroll,
     typed_passes.NopythonRewrites,
 }
+
+
+def _choice(comparison: Any) -> Any:
+    def define(typing: Any, a: Any, b: Any) -> Any:
+        kind = typing.unify_types(a, b)
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            is_second = context.get_function(comparison, types.boolean(kind, kind))
+            return builder.select(is_second(builder, values[::-1]), values[1], values[0])
+
+        return kind(kind, kind), generate
+
+    return intrinsic(define)
+
+
+_DIRECT = {(min, 2): _choice(operator.lt), (max, 2): _choice(operator.gt)}
+
+
+def direct(function: Any, context: Any, args: Any) -> Any:
+    """An instruction for `min` or `max`, of which Numba would compile a function."""
+    key = function.typing_key, len(args)
+    if key in _DIRECT and all(isinstance(each, types.Integer | types.Float) for each in args):
+        return context.resolve_value_type(_DIRECT[key])
+    return function
 
 
 class _Lower(Lower):  # type: ignore[misc]
