@@ -26,7 +26,7 @@ def compile() -> None:
 
     if problem := kernelcache.problem():
         raise click.ClickException(problem)
-    say("Compiling the kernels, which takes about a minute")
+    say("Compiling the kernels, which takes up to a minute")
     name, features = kernelcache.portable_cpu()
     settings = {
         "NUMBA_CPU_NAME": name,

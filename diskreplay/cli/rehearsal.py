@@ -90,7 +90,8 @@ def rehearse(folder: Path) -> None:
 
     pictures = np.arange((_ROWS + 2) * 64 * 64 * 3).reshape(-1, 64, 64, 3) // 7 % 251
     lossy = all(map(importlib.util.find_spec, ("av", "simplejpeg")))
-    for compress in (False, True, "jpeg", "video")[: 4 if lossy else 2]:
+    codecs: list[Any] = [False, True, "jpeg", "video"]
+    for compress in codecs if lossy else codecs[:2]:
         fields = {"obs": Field(compress=compress)}
         with ReplayBuffer(folder / f"pictures-{compress}", fields=fields) as buffer:
             _fill(buffer, pictures.astype(np.uint8))
