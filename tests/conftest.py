@@ -20,7 +20,7 @@ import pytest
 from diskreplay import ReplayBuffer
 from diskreplay.storage import background
 
-# These leave threads and fork handlers behind (gRPC's, Arrow's, asyncio's) that can kill or stall
+# These leave threads and their locks behind (gRPC's, Arrow's, asyncio's), which can kill or stall
 # a forked child. So they run after all the others, and may not fork.
 LAST = ["ray", "viewer", "examples", "report", "mirroring", "datasets"]
 _MEMORY, _ROOM = "/dev/shm", 8 << 30

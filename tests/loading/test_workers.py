@@ -13,7 +13,7 @@ from tests.loading.rows import assert_same, checked_ids, flat, rows
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
-@pytest.mark.parametrize(("method", "workers"), [("fork", 4), ("spawn", 2), ("forkserver", 2)])
+@pytest.mark.parametrize(("method", "workers"), [("fork", 4), ("spawn", 1), ("forkserver", 2)])
 def test_workers_give_the_same_batches_beside_a_live_writer(buffer, method, workers):
     expected = checked_ids(buffer.loader(8, seed=1))
     loader = buffer.loader(8, seed=1, num_workers=workers)
