@@ -13,7 +13,7 @@ import click
 
 from diskreplay.cli.terminal import EXISTING, say
 from diskreplay.extras import needing
-from diskreplay.inspection.locating import store_at
+from diskreplay.inspection.opening import store_at
 
 
 @click.command()
