@@ -44,7 +44,7 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
     least = _SMALL_BYTES if demand.stored_bytes else _FIRST_BYTES
     size = min(max(size, least, min(_FEW_ROWS * row, _FEW_ROWS_BYTES)), _LARGEST_BYTES)
     if size >= system.HUGE_PAGE:  # With its metadata and padding, the file is whole huge pages.
-        size -= size % system.HUGE_PAGE + PADDING
+        size = round(size / system.HUGE_PAGE) * system.HUGE_PAGE - PADDING
     else:
         size = _rounded(int(size))
     # Slack on both sides, so that the one that runs out first is the one that costs more.
