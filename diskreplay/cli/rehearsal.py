@@ -19,6 +19,7 @@ from torch_geometric.data import Data
 from diskreplay import Field, ReplayBuffer, inspection, merge, mix
 from diskreplay.episodes.lookup import mark_killed
 from diskreplay.storage import kernelcache
+from diskreplay.storage.logwriter import live_changes
 from diskreplay.view import View
 
 _ROWS = 64
@@ -62,6 +63,7 @@ def _use_views(buffer: ReplayBuffer) -> None:
 def _revise(buffer: ReplayBuffer) -> None:
     buffer.checkpoint("start")
     buffer.write([0], reward=0.0)
+    list(live_changes(buffer.store.reader.current))  # As when the log is compacted.
     buffer.label([0], success=True)
     buffer.drop_episodes([1])
     buffer.episode_table()
@@ -87,6 +89,10 @@ def rehearse(folder: Path) -> None:
             _revise(buffer)
             _inspect(buffer)
         merge(buffer.path, folder / f"merged-{dtype}")
+
+    with ReplayBuffer(folder / "steps") as buffer:
+        for obs in random.random((8, 2)):
+            buffer.add(obs=obs, action=1, reward=1.0, next_obs=obs, terminated=True)
 
     pictures = np.arange((_ROWS + 2) * 64 * 64 * 3).reshape(-1, 64, 64, 3) // 7 % 251
     lossy = all(map(importlib.util.find_spec, ("av", "simplejpeg")))
