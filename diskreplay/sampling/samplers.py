@@ -46,7 +46,9 @@ def draw_ranges(counter: int, starts: Array, stops: Array, shares: Array, out: A
 @brief_kernel
 def importance_weights(chances: Array, beta: float, weights: Array) -> None:
     """`(N * P) ** -beta` over its maximum, given numbers in proportion to each `P`."""
-    lowest = chances.min()
+    lowest = np.inf
+    for chance in chances:  # Numba is slow to compile `chances.min()`.
+        lowest = min(lowest, chance)
     for index in range(len(chances)):
         weights[index] = (lowest / chances[index]) ** beta
 
