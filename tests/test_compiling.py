@@ -118,14 +118,15 @@ def test_the_rehearsal_uses_every_kernel(tmp_path, monkeypatch):
         for name, value in vars(module).items()
         if isinstance(value, Kernel)
     }
-    used = {"_widen", "acquire32", "mark_killed"}  # For imports; looked up once; not called.
+    used = {"_widen", "acquire32"}  # One is only for imports, and the other is looked up once.
 
     def noting(own):
         def call(*arguments):
             used.update([own.__name__, *own.py_func.__code__.co_names])
             return own(*arguments)
 
-        call._numba_type_, call.compile = own._numba_type_, own.compile
+        call._numba_type_ = own._numba_type_
+        call.compile = lambda types: used.add(own.__name__) or own.compile(types)
         return call
 
     for (module, name), own in kernels.items():
