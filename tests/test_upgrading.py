@@ -16,7 +16,8 @@ def saved(tmp_path, monkeypatch):
     """Each kind of view of the store format-1, and all its items, as version 1.0 pickled them."""
     shutil.copytree(ROOT / "tests/stores/format-1", tmp_path / "format-1")
     monkeypatch.chdir(tmp_path)
-    return pickle.loads((ROOT / "tests/stores/pickles-1.pkl").read_bytes())
+    data = (ROOT / "tests/stores/pickles-1.pkl").read_bytes()
+    return pickle.loads(data.replace(b"numpy._core", b"numpy.core"))  # NumPy 1 knows only this.
 
 
 def test_its_views_give_the_batches_that_they_gave(saved):

@@ -200,7 +200,7 @@ def check(path: Path, as_json: bool) -> int:
     return BAD_DATA if findings else 0
 
 
-class Span(click.ParamType[slice]):
+class Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no parameter.
     """One number, or a range `A:B` that excludes `B`."""
 
     name = "N|A:B"
