@@ -1,4 +1,4 @@
-"""The one path from a store to any writer."""
+"""`export_dataset`."""
 
 import os
 import warnings
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from diskreplay.atomic import staged
 from diskreplay.copying import Sourced, source_of
-from diskreplay.datasets.exported import Exported
 from diskreplay.datasets.writers import WRITERS
+from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
 from diskreplay.progress import progress_bar
 
@@ -33,14 +33,18 @@ def export_dataset(
         target: The file or folder to make. It appears whole or not at all.
         format: "parquet", "lerobot", "zarr", "minari", "d4rl" or "npz".
         skip: Fields to leave out, with everything nested in them.
-        derive_next_obs: For a store without `next_obs`, which Minari needs, write the rows that
-            `transitions()` gives: a terminated episode repeats its last observation, and any
-            other loses its last step.
-        fps: Steps a second, for the formats that hold it; by default `attrs["fps"]`.
-        progress: Draw a bar, if stderr is a terminal.
+        derive_next_obs: If the store has no `next_obs`, which Minari needs, take it from each
+            following row, as `transitions()` does. A terminated episode repeats its last
+            observation, and any other loses its last step.
+        fps: Steps a second, which LeRobot needs and Parquet and zarr keep. By default it is the
+            store's `attrs["fps"]`.
+        progress: Draw a progress bar, if stderr is a terminal.
 
     Raises:
-        DatasetError: The format cannot hold what the store has, or needs what it lacks.
+        DatasetError: There are no rows, or the format cannot hold what the store has, needs what
+            it lacks, or needs an extra that is not installed.
+        CorruptStoreError: A row fails its checksum.
+        TypeError: `buffer` is a mix, or a view whose items are not single rows.
         FileExistsError: `target` exists.
     """
     target = Path(target).expanduser()
@@ -51,8 +55,8 @@ def export_dataset(
     skip = [skip] if isinstance(skip, str) else skip
     source = source_of(buffer)
     with staged(target) as draft:
-        table = Exported(source, target, skip, derive_next_obs, fps)
-        with progress_bar("Exporting", table.rows, progress) as table.advance:
-            WRITERS[format](table, draft)
-        for note in table.notes:
+        export = Export(source, target, skip, derive_next_obs, fps)
+        with progress_bar("Exporting", export.rows, progress) as export.advance:
+            WRITERS[format](export, draft)
+        for note in export.notes:
             warnings.warn(f"{target.name}: {note}", stacklevel=2)

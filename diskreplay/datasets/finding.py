@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diskreplay.datasets.columns import MAX_DEPTH, reading
-from diskreplay.datasets.files import SAVE_ARRAYS, natural
-from diskreplay.datasets.npz import DAMAGE
+from diskreplay.datasets.files.npz import DAMAGE
+from diskreplay.datasets.files.opening import SAVE_ARRAYS, natural_key
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS, Job, listed
@@ -30,12 +30,12 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     if not source.is_dir():
         return [source]
     found = list(_walk(source, 0))
-    wholes = [path for path in found if path.is_dir()]
+    wholes = [path for path in found if path.is_dir()]  # Such as LeRobot datasets.
     arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
     arrays = arrays or list(dict.fromkeys(p.parent for p in found if p.suffix == ".npy"))
     tables = [path for path in found if table.matches(path)]
     is_table = job.format == "table" or not (wholes or arrays)
-    parts = tables if is_table else sorted({*wholes, *arrays}, key=natural)
+    parts = tables if is_table else sorted({*wholes, *arrays}, key=natural_key)
     if not parts:
         raise DatasetError(_why_none(found))
     if own := [p for p in parts if p == source or (p.parent == source and p.is_file())]:
@@ -75,6 +75,7 @@ def _why_none(found: list[Path]) -> str:
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    """Every file that is not hidden. A folder that is one dataset stands for all of its files."""
     if folder_format(folder):
         yield folder
     elif (folder / "main_data.hdf5").is_file():
@@ -84,7 +85,7 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
     elif depth > MAX_DEPTH:
         raise DatasetError(f"folders are nested over {MAX_DEPTH} deep")
     else:
-        for path in sorted(folder.iterdir(), key=natural):
+        for path in sorted(folder.iterdir(), key=natural_key):
             if path.name.startswith((".", "__MACOSX")):
                 continue
             if not path.is_dir():

@@ -1,4 +1,4 @@
-"""Figures and names as they are shown: in a terminal, on a page or as JSON."""
+"""Formats numbers, names and values for a terminal, a page or JSON."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.field import widened
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 _SHOWN_IDS = 30
@@ -21,9 +21,9 @@ def visible(text: object, limit: int | None = None) -> str:
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON. What that has no number for is a string, such as `"nan"` or `"(1+2j)"`."""
+    """As strict JSON. A number that JSON lacks becomes a string, such as `"nan"` or `"(1+2j)"`."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.astype(np.float32) if is_bfloat16(value.dtype) else value
+        value = widened(np.asarray(value))
         kind = value.dtype.kind
         fits = kind in "biuU" or (kind == "f" and np.isfinite(value).all())
         return value.tolist() if fits else plain(value.tolist())
@@ -70,12 +70,6 @@ def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str
         if isinstance(given := attrs["names"].get(key), list) and len(given) == math.prod(shape):
             return [str(part) for part in given]
     return [", ".join(map(str, index)) for index in np.ndindex(*shape)]
-
-
-def frame_rate(attrs: Mapping[str, Any]) -> float | None:
-    """`attrs["fps"]`, if that is a number that a player can use."""
-    fps = attrs.get("fps", 0)
-    return fps if type(fps) in (int, float) and 1e-3 <= fps <= 1e6 else None
 
 
 def indexed(name: str, dimension: str) -> str:

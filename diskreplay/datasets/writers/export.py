@@ -1,0 +1,240 @@
+"""`Export`: a store as the writers see it, as flat arrays named by role, with both end flags."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from diskreplay.attrs import frame_rate
+from diskreplay.datasets.columns import TEXT, Slab, top
+from diskreplay.datasets.nesting import flatten, nest
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import Field, is_bfloat16
+from diskreplay.fields.roles import FLAGS, ROLES
+from diskreplay.fields.tree import is_under
+from diskreplay.sampling.source import Piece, Source
+from diskreplay.storage.layout import Array
+
+
+class Export:
+    """The rows to export. The last row of every episode is terminated or truncated."""
+
+    def __init__(
+        self,
+        source: Source,
+        target: Path,
+        skip: Collection[str],
+        derive_next_obs: bool,
+        fps: float | None,
+    ) -> None:
+        self.target = target
+        """Where the writer's draft will be moved to."""
+        self.fps = frame_rate(source.snapshot.attrs) if fps is None else fps
+        self.notes: dict[str, None] = {}
+        self.advance: Callable[[int], None] = lambda rows: None
+        """Told of the rows as they are written."""
+        self._source, self._schema = source, source.schema
+        self._stored = self._schema.fields()
+        if not source.rows:
+            raise DatasetError("the store is empty, or the view leaves no row")
+        if self._schema.endings.count > 1:
+            raise DatasetError("its end flags are per agent, and these formats hold one per step")
+        self._flags = list(self._schema.endings.codecs)
+        self._zero_rewards = False
+        self._names = self._choose_names(skip)
+        self.fields = {new: self._stored[name] for name, new in self._names.items()}
+        """The fields that are exported, by their names here. The end flags are not among them."""
+        self._derives = derive_next_obs and not self.has("next_obs")
+        if self._derives:
+            self.fields |= {f"next_{n}": f for n, f in self.fields.items() if top(n) == "obs"}
+        self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
+        self.lengths = self._lengths[self._lengths > 0]
+        """Those of the episodes that are exported, in order."""
+        self.rows = int(self.lengths.sum())
+        if not self.rows:
+            raise DatasetError("no step of the store has a next observation")
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, of something changed or assumed."""
+        self.notes[text] = None
+
+    def has(self, role: str) -> bool:
+        """Whether a field that is exported has this role."""
+        return role in map(top, self.fields)
+
+    def require(self, format: str, *roles: str) -> None:
+        """Raise unless there is a field for each role. Rewards that are absent become zeros."""
+        for role in roles:
+            if role == "reward" and not self.has(role):
+                self.note(f"{format} needs rewards and the store has none, so they are all 0")
+                self._zero_rewards = True
+            elif not self.has(role):
+                raise DatasetError(
+                    f"{format} needs {role!r}, and no field of {list(self._names)} has that role; "
+                    "export as 'npz' or 'parquet', which take any fields"
+                )
+
+    @property
+    def dimension_names(self) -> dict[str, Any]:
+        """The names of dimensions in `attrs`, for the fields that they still fit."""
+        known = self._source.snapshot.attrs.get("names")
+        names = {}
+        for name, new in self._names.items():
+            given = known.get(name) if isinstance(known, dict) else None
+            shape = self._stored[name].shape or (1,)
+            if isinstance(given, list) and len(given) == (len(shape) if shape[1:] else shape[0]):
+                names[new] = given
+        return names
+
+    def labels(self) -> dict[str, Array]:
+        """Each label's value for every episode that is exported, in order."""
+        return self._source.labels(self._source.episodes.addresses[self._lengths > 0])
+
+    def description(self, fields: dict[str, str], labels: dict[str, str]) -> dict[str, Any]:
+        """What a file needs to import back equal, given each field's and label's name by key."""
+        return {"fields": fields, "labels": labels, "fps": self.fps, "names": self.dimension_names}
+
+    def origin(self) -> dict[str, Any]:
+        """What `attrs` says of the environment, under Minari's or LeRobot's names."""
+        attrs = dict(self._source.snapshot.attrs)
+        source = attrs.get("source")
+        if isinstance(source, dict) and source.get("format") in ("minari", "lerobot"):
+            return attrs | dict(source.get("metadata", {}))
+        return attrs
+
+    def slabs(self, with_labels: bool = False) -> Iterator[Slab]:
+        """Every row, episode after episode. `with_labels` says that the writer keeps `labels`."""
+        labels = list(self._source.labels(self._source.episodes.addresses[:1]))
+        if labels and not with_labels:
+            self.note(f"the labels {labels} are left out; 'minari' and 'parquet' can hold them")
+        return self._slabs(slice(None))
+
+    def episodes(self) -> Iterator[tuple[int, dict[str, Any], Iterator[Slab]]]:
+        """Each episode's length, labels and rows."""
+        labels = self.labels()
+        for number, position in enumerate(np.flatnonzero(self._lengths).tolist()):
+            own = {name: values[number].item() for name, values in labels.items()}
+            yield int(self.lengths[number]), own, self._slabs([position])
+
+    def _choose_names(self, skip: Collection[str]) -> dict[str, str]:
+        """Each exported field's name here, by its name in the store."""
+        for key in skip:
+            if not any(is_under(name, key) for name in self._stored):
+                raise DatasetError(f"skip= names {key!r}, but the fields are {list(self._stored)}")
+        names = {}
+        for path, name in flatten(self._schema.tree):
+            if name and name not in self._flags and not any(is_under(name, key) for key in skip):
+                self._check(name, self._stored[name])
+                names[name] = self._usual_name(name, path)
+        return names
+
+    def _usual_name(self, name: str, path: str) -> str:
+        for role, prefix in self._schema.roles.names.items():
+            if role not in FLAGS and is_under(name, prefix):
+                return "/".join([role, *path.split("/")[prefix.count("/") + 1 :]])
+        if top(path) in ROLES:
+            self.note(f"{top(path)!r} is written as 'raw_{top(path)}', since it has no such role")
+            return f"raw_{path}"
+        return path
+
+    def _check(self, name: str, field: Field) -> None:
+        kind = str(field.dtype)
+        problem = None
+        if kind == "graph" or None in (field.shape or ()):
+            problem = f"holds {'graphs' if kind == 'graph' else 'ragged arrays'}"
+        elif not {"", ".", ".."}.isdisjoint(name.split("/")):
+            problem = "has a name"
+        if problem:
+            raise DatasetError(
+                f"field {name!r} {problem} that these formats cannot hold; "
+                f"to export the rest, pass skip=[{name!r}]"
+            )
+        if kind in ("json", "bfloat16"):
+            self.note(f"{name!r} is written as {'JSON text' if kind == 'json' else 'float32'}")
+
+    def _slabs(self, positions: slice | list[int]) -> Iterator[Slab]:
+        slabs = map(self._arrays, self._source.by_episode(positions, [*self._names, *self._flags]))
+        for arrays in _with_next_obs(slabs) if self._derives else slabs:
+            yield arrays
+            self.advance(len(arrays["terminated"]))
+
+    def _arrays(self, piece: Piece) -> Slab:
+        values, count = piece.rows, len(piece.lasts)
+        arrays = {new: self._array(name, values[name]) for name, new in self._names.items()}
+        if self._zero_rewards:
+            arrays["reward"] = np.zeros(count, np.float32)
+        if "reward" in arrays and arrays["reward"].size == count:
+            arrays["reward"] = arrays["reward"].reshape(count)
+        ended, terminated = self._ends(piece)
+        flagged = np.zeros(count, dtype=bool)
+        for name in self._schema.roles["truncated"]:
+            flagged = values[name].reshape(count) != 0
+        if (piece.lasts & ~ended).any():
+            self.note("episodes that are open, or ended with no flag, are marked truncated")
+        return arrays | {
+            "terminated": terminated,
+            "truncated": flagged | (piece.lasts & ~terminated),
+        }
+
+    def _ends(self, piece: Piece) -> tuple[Array, Array]:
+        """Whether each row's flags end its episode, and whether they terminate it."""
+        ended, terminated = self._schema.endings.per_agent(piece.rows.__getitem__, len(piece.lasts))
+        return ended[:, 0], terminated[:, 0]
+
+    def _array(self, name: str, values: Any) -> Array:
+        dtype = self._stored[name].dtype
+        if not isinstance(dtype, str):
+            return np.asarray(values, np.float32 if is_bfloat16(dtype) else dtype)
+        texts = list(map(json.dumps, values)) if dtype == "json" else values
+        joined = "".join(texts)
+        if "\0" in joined or joined.encode(errors="replace").decode() != joined:
+            raise DatasetError(
+                f"field {name!r} holds a NUL or a lone surrogate, which these formats cannot; "
+                f"to export the rest, pass skip=[{name!r}]"
+            )
+        return np.array(texts, dtype=TEXT)
+
+    def _derived_lengths(self) -> Array:
+        """An episode that did not terminate gives up its last step, for a final observation."""
+        self.require("derive_next_obs", "obs")
+        lengths = self._source.episodes.lengths
+        terminated = np.zeros(len(lengths), dtype=bool)
+        if self._flags:
+            pieces = self._source.by_episode(slice(None), self._flags)
+            terminated = np.concatenate([self._ends(piece)[1][piece.lasts] for piece in pieces])
+        self.note(
+            f"next_obs was derived: {terminated.sum()} terminated episodes repeat their last "
+            f"observation, and {(~terminated).sum()} steps with no next one were left out"
+        )
+        derived: Array = lengths - ~terminated
+        return derived
+
+
+def by_key(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:
+    """Each name by its key in the file. Raises if two keys collide."""
+    found: dict[str, str] = {}
+    for name in names:
+        if found.setdefault(key := key_of(name), name) != name:
+            raise DatasetError(f"two fields would be written as {key!r}; leave one out with skip=")
+    nest(found)  # Raises if a key would be both an array and a group.
+    return found
+
+
+def _with_next_obs(slabs: Iterator[Slab]) -> Iterator[Slab]:
+    """Give each row the `obs` after it. A slab's last row waits for the next slab if it must."""
+    waiting: Slab = {}
+    for slab in slabs:
+        rows = {name: np.concatenate([waiting.get(name, v[:0]), v]) for name, v in slab.items()}
+        terminated = rows["terminated"]
+        unfinished = rows["truncated"] & ~terminated
+        is_open = not (terminated[-1] or unfinished[-1])
+        waiting = {name: values[-1:] for name, values in rows.items()} if is_open else {}
+        kept = np.flatnonzero(~unfinished[: len(terminated) - is_open])
+        following = np.where(terminated[kept], kept, kept + 1)
+        derived = {name: values[kept] for name, values in rows.items()}
+        derived["truncated"] |= unfinished[following]
+        derived |= {f"next_{name}": v[following] for name, v in rows.items() if top(name) == "obs"}
+        if len(kept):
+            yield derived
