@@ -14,12 +14,13 @@ def progress_bar(
     verb: str, total: int, wanted: bool, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
     """Give a function that counts more as done. If `wanted`, a bar is drawn on a terminal."""
+    shown = wanted and sys.stderr is not None and sys.stderr.isatty()
     with Progress(
         *Progress.get_default_columns(),
         DownloadColumn() if in_bytes else MofNCompleteColumn(),
-        console=Console(stderr=True),
+        console=Console(stderr=True, quiet=not shown),  # Rich 13 ends even a hidden bar's line.
         transient=True,
         redirect_stdout=False,
-        disable=not (wanted and sys.stderr is not None and sys.stderr.isatty()),
+        disable=not shown,
     ) as bar:
         yield partial(bar.advance, bar.add_task(verb, total=total))

@@ -156,8 +156,9 @@ def test_mean_std_keeps_its_precision_over_slabs(tmp_path):
         buffer.extend(obs={"x": values, "pixel": pixels}, text=["a"] * 5000)
         for key, kept in (("obs/x", values[500:]), ("obs/pixel", pixels[500:])):
             mean, std = mean_std(buffer, key)
-            assert_allclose(mean, kept.mean(axis=0), rtol=1e-13, strict=True)
-            assert_allclose(std, kept.std(axis=0), rtol=1e-5, strict=True)
+            assert mean.shape == std.shape == kept.shape[1:] and mean.dtype == std.dtype == "f8"
+            assert_allclose(mean, kept.mean(axis=0), rtol=1e-13)
+            assert_allclose(std, kept.std(axis=0), rtol=1e-5)
         with pytest.raises(SchemaError, match=r"the fields are .*'obs/x'"):
             mean_std(buffer, "obs")
         with pytest.raises(SchemaError, match="not real numbers"):

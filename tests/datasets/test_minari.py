@@ -14,7 +14,7 @@ from diskreplay.errors import DatasetError
 from tests.datasets.sources import Imported, d4rl, save
 from tests.helpers import shared
 
-minari = pytest.importorskip("minari")
+minari = pytest.importorskip("minari", "0.5.4")  # The first whose JPEG frames are optional.
 gymnasium = pytest.importorskip("gymnasium")
 spaces = gymnasium.spaces
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -20,6 +20,7 @@ ROLLOUT |= {"obs": "observation", "next_obs": "next/observation"}
 @pytest.fixture(scope="module")
 def rollout():
     """A collector's batch of 2 envs and 60 steps."""
+    pytest.importorskip("torchrl")
     from torchrl.collectors import Collector
     from torchrl.envs import GymEnv, SerialEnv
 

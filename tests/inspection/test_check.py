@@ -16,8 +16,9 @@ def faults(path):
 
 @pytest.mark.parametrize(
     ("name", "limit"),
-    [("CartPole-v1", 25), ("Pendulum-v1", 50), ("MountainCar-v0", 50), ("CliffWalking-v1", 4)],
+    [("CartPole-v1", 25), ("Pendulum-v1", 50), ("MountainCar-v0", 50), ("CliffWalking", 4)],
 )
+@pytest.mark.filterwarnings("ignore:.*Using the latest versioned")
 def test_a_clean_recording_has_no_faults(tmp_path, name, limit):
     with writer(tmp_path) as buffer:
         env = Record(gymnasium.make(name, max_episode_steps=limit), buffer, info=limit > 4)

@@ -55,6 +55,7 @@ def test_a_tensor_that_is_kept_keeps_only_itself(buffer):
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 cannot trace a Batch")
 def test_compiled_code_may_change_a_batch_in_place(buffer):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def step(batch):
@@ -128,7 +129,7 @@ def test_a_pass_left_open_does_not_keep_the_process_alive(buffer):
 
 
 def test_a_missing_device_fails_at_once(buffer):
-    with pytest.raises((AssertionError, RuntimeError), match="CUDA"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
         buffer.loader(8, device="cuda:99")
 
 

@@ -246,8 +246,10 @@ def test_stats_are_numpys(new, dtype):
     view, shares = buffer.windows({"x": [0, 5]}).split(0.3)[0], [0, 0.01, 0.5, 0.777, 1]
     kept, stats = values.astype(dtype).astype("f8")[ids(view)], view.stats("x", shares)
     for name in ("mean", "std", "min", "max"):
-        np.testing.assert_allclose(stats[name].astype("f8"), getattr(kept, name)(0), strict=True)
-    np.testing.assert_allclose(stats["quantiles"], np.quantile(kept, shares, axis=0), strict=True)
+        assert stats[name].shape == kept.shape[1:]
+        np.testing.assert_allclose(stats[name].astype("f8"), getattr(kept, name)(0))
+    assert (stats["quantiles"].shape[1:], stats["quantiles"].dtype) == (kept.shape[1:], "f8")
+    np.testing.assert_allclose(stats["quantiles"], np.quantile(kept, shares, axis=0))
     assert view.stats("x")["quantiles"].shape == (0, 2, 3)
 
 

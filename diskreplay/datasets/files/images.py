@@ -47,7 +47,7 @@ def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[b
         if _form(image) != (shape, dtype):
             raise ValueError(f"it is {_form(image)}, where the first is {shape, dtype}")
         mode = _CONVERTED.get(image.mode)
-        return np.asarray(image.convert(mode) if mode else image).reshape(shape)
+        return np.asarray(image.convert(mode) if mode else image, dtype).reshape(shape)
 
     def read(start: int, stop: int) -> Array:
         frames = fetch(start, stop)
@@ -61,6 +61,7 @@ def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[b
 
 def _form(image: Any) -> tuple[tuple[int, int, int], str]:
     mode = _CONVERTED.get(image.mode, image.mode)
+    mode = "I;16" if mode == "I" else mode  # As Pillow 10.0 calls a 16-bit PNG.
     if mode not in _CHANNELS:
         raise ValueError(f"its colours are {mode}")
     return (image.height, image.width, _CHANNELS[mode]), "uint16" if mode == "I;16" else "uint8"
