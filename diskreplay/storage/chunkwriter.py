@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.errors import SchemaError
 from diskreplay.storage import append, system
 from diskreplay.storage.allocator import Allocator, Demand
-from diskreplay.storage.append import append_row, append_rows
+from diskreplay.storage.append import append_rows
 from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
@@ -44,14 +44,18 @@ class ChunkWriter:
         """The id that a long copy will reach, so that it gets a few large chunks."""
         self._layout = layout
         self._writable: system.Map | None = None
-        self._place = np.zeros(append.SCRATCH + 2 * len(layout.heap), np.int64)
+        self._place = np.zeros(append.PLACE_WORDS, np.int64)
+        self._draft = np.zeros(layout.size, np.uint8)
         self.place = place = self._place.data
-        self._address = self._place.ctypes.data
+        self.at = self._place.ctypes.data
         self.use(table)
-        place[append.RECORD_SIZE], place[append.COLUMNS] = layout.size, len(layout.heap)
-        place[append.SHARING] = layout.sharing.ctypes.data
-        place[append.WATCHING] = layout.watching.ctypes.data
-        place[append.WATCHED] = len(layout.watching)
+        for address, length, array in (
+            (append.DRAFT, append.RECORD_SIZE, self._draft),
+            (append.PLACING, append.INLINE, layout.placing),
+            (append.SHARING, append.COLUMNS, layout.sharing),
+            (append.WATCHING, append.WATCHED, layout.watching),
+        ):
+            place[address], place[length] = array.ctypes.data, len(array)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
         place[append.END] = end
@@ -70,7 +74,7 @@ class ChunkWriter:
             self.allow_stream(stream)
             self.streams[stream, : append.DIGESTS] = last + 1, True
         self._cells = OpenCells()
-        # Loads the kernel now: a child forked while the committing thread did so could hang.
+        # Loads its kernel now, or the first commit would do so while it holds up every write.
         self._cells.json(self.streams[:0], end)
 
     @property
@@ -110,14 +114,8 @@ class ChunkWriter:
     def write(self, staging: Staging, mark: bool) -> int:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
         count, done = staging.count, 0
-        if count == 1 and mark:
-            end = append_row(self._address, staging.records_at, staging.values_at)
-            if end:
-                return end
         while True:
-            done = append_rows(
-                self._address, staging.records_at, staging.values_at, count, done, mark
-            )
+            done = append_rows(self.at, staging.at, count, done, mark)
             if done == count:
                 return self.place[append.END]
             self._make_room(count - done)
