@@ -62,11 +62,11 @@ def _use_views(buffer: ReplayBuffer) -> None:
 
 def _revise(buffer: ReplayBuffer) -> None:
     buffer.checkpoint("start")
-    buffer.write([0], reward=0.0)
+    buffer.write([0], reward=0.0, action=[0, 0])
     list(live_changes(buffer.store.reader.current))  # As when the log is compacted.
     buffer.label([0], success=True)
     buffer.drop_episodes([1])
-    buffer.episode_table()
+    _inspect(buffer)
     buffer.restore("start")
     buffer.end_episode(0)
     buffer.pop()
