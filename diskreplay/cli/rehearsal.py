@@ -66,6 +66,7 @@ def _revise(buffer: ReplayBuffer) -> None:
     list(live_changes(buffer.store.reader.current))  # As when the log is compacted.
     buffer.label([0], success=True)
     buffer.drop_episodes([1])
+    buffer.episode_table()
     _inspect(buffer)
     buffer.restore("start")
     buffer.end_episode(0)
