@@ -18,9 +18,9 @@ def compile() -> None:
     folder that DISKREPLAY_CACHE_DIR names, or else in ~/.cache/diskreplay.
 
     \b
-    Example, in a Dockerfile:
-      ENV DISKREPLAY_CACHE_DIR=/opt/diskreplay
-      RUN diskreplay compile
+    Example:
+      export DISKREPLAY_CACHE_DIR=/opt/diskreplay
+      diskreplay compile    # in a container image, after the last pip install
     """
     from diskreplay.storage import kernelcache
 
