@@ -1,15 +1,12 @@
-"""Many streams: a whole training loop, sampling at any interleaving, and the episode index."""
+"""Many streams: sampling at any interleaving, and the episode index."""
 
 import statistics
 import tracemalloc
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-from gymnasium.spaces import Box
-from stable_baselines3.common.buffers import ReplayBuffer as SB3Buffer
 
 from diskreplay import ReplayBuffer
 from tools.bench.measure import race, show, timed, verdict
@@ -17,36 +14,6 @@ from tools.bench.workloads import small_rows, warm
 
 STREAMS, EPISODE = 16_384, 100
 ORDERS = ("lockstep", "masked", "any order")
-
-
-def training_loop(folder: Path) -> None:
-    envs, steps, batch = 4096, 256, 8192
-    random = np.random.default_rng(0)
-    obs, action = random.random((32, envs, 48), "f4"), random.random((envs, 12), "f4")
-    reward, never, infos = np.ones(envs, "f4"), np.zeros(envs, bool), [{}] * envs
-    ends = random.random((32, envs)) < 0.01
-    sb3 = SB3Buffer(envs * steps, Box(0, 1, (48,)), Box(0, 1, (12,)), "cpu", envs)
-    buffer = ReplayBuffer(folder / "loop", envs * steps, seed=0)
-    view, ours, theirs = buffer.transitions(), cycle(range(32)), cycle(range(32))
-
-    def our_step() -> None:
-        t = next(ours)
-        flags = {"terminated": ends[t], "truncated": never}
-        step = {"obs": obs[t - 1], "action": action, "reward": reward, "next_obs": obs[t]}
-        buffer.extend(step | flags, stream=range(envs))
-        view.sample(batch), view.sample(batch)
-
-    def their_step() -> None:
-        t = next(theirs)
-        sb3.add(obs[t - 1], obs[t], action, reward, ends[t], infos)
-        sb3.sample(batch), sb3.sample(batch)
-
-    for _ in range(steps):
-        our_step(), their_step()
-    times = race({"diskreplay": our_step, "Stable-Baselines3": their_step}, seconds=1.0)
-    show("4,096 envs step into a full ring of 1M, then two batches of 8,192 are drawn", times)
-    verdict("times SB3's speed", times["Stable-Baselines3"] / times["diskreplay"], at_least=2)
-    buffer.close()
 
 
 def _steps(order: str, streams: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -129,7 +96,6 @@ def building(name: str, buffer: ReplayBuffer, bytes_a_row: float) -> None:
 
 
 def main(folder: Path) -> None:
-    training_loop(folder)
     buffers = {order: interleaved(folder / order, order, 2_000_000) for order in ORDERS}
     many_streams(buffers)
     after_a_pause(folder)

@@ -45,10 +45,19 @@ def show(title: str, times: Mapping[str, float]) -> None:
 def verdict(
     what: str, ratio: float, *, at_least: float | None = None, at_most: float | None = None
 ) -> None:
-    """Print a measured ratio beside its target."""
-    met = ratio >= at_least if at_least is not None else ratio <= at_most
-    target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
-    print(f"  {what}: {ratio:.2f} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
+    """Print a measured ratio, beside its target if it has one."""
+    line = f"  {what}: {ratio:.2f}"
+    if at_least is not None:
+        line += f" (target: at least {at_least}) {'met' if ratio >= at_least else 'MISSED'}"
+    if at_most is not None:
+        line += f" (target: at most {at_most}) {'met' if ratio <= at_most else 'MISSED'}"
+    print(line, flush=True)
+
+
+def speedup(times: Mapping[str, float], peer: str, *, at_least: float | None = None) -> None:
+    """The `verdict` on how many times as fast as `peer` the first contender is."""
+    ours = next(iter(times.values()))
+    verdict(f"times the speed of {peer}", times[peer] / ours, at_least=at_least)
 
 
 def _proc_value(file: str, key: str) -> int:

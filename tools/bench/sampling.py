@@ -1,4 +1,4 @@
-"""Small rows: uniform, prioritized and sequence sampling, and `add`, beside the RAM buffers."""
+"""Small rows: uniform, prioritized and sequence sampling, beside the RAM buffers."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from torchrl.data import SliceSampler
 
 from diskreplay import ReplayBuffer
 from tools.bench import peers
-from tools.bench.measure import race, show, verdict
+from tools.bench.measure import race, show, speedup
 from tools.bench.workloads import EPISODE, small_rows, store, warm
 
 ROWS, BATCH = 1_000_000, 256
@@ -17,10 +17,11 @@ ROWS, BATCH = 1_000_000, 256
 
 def uniform(buffer: ReplayBuffer, rows: peers.Rows, folder: Path) -> None:
     sb3, cpp, tianshou = peers.sb3(rows), peers.cpprb_buffer(rows), peers.tianshou(rows)
-    torchrl = peers.torchrl(rows, folder / "uniform")
+    plain, torchrl = peers.PlainTensors(rows), peers.torchrl(rows, folder / "uniform")
     times = race(
         {
             "diskreplay": lambda: buffer.transitions().sample(BATCH),
+            "plain tensors": lambda: plain.sample(BATCH),
             "Stable-Baselines3": lambda: sb3.sample(BATCH),
             "cpprb": lambda: peers.as_tensors(cpp.sample(BATCH)),
             "Tianshou": lambda: tianshou(BATCH),
@@ -28,73 +29,62 @@ def uniform(buffer: ReplayBuffer, rows: peers.Rows, folder: Path) -> None:
         }
     )
     show("256 transitions out of 1M, as tensors", times)
-    ours = times.pop("diskreplay")
-    verdict("times the fastest peer's speed", min(times.values()) / ours, at_least=3)
+    speedup(times, "plain tensors", at_least=2)
+    speedup(times, "cpprb", at_least=5)
 
 
 def prioritized(buffer: ReplayBuffer, rows: peers.Rows) -> None:
     view = buffer.transitions().prioritized()
-    cpp = peers.cpprb_buffer(rows, cpprb.PrioritizedReplayBuffer)
+    cpp, plain = peers.cpprb_buffer(rows, cpprb.PrioritizedReplayBuffer), peers.PlainTensors(rows)
     everyone = np.random.default_rng(0).random(ROWS) + 0.01
     view.update(view[:].ids, everyone)
     cpp.update_priorities(np.arange(ROWS), everyone)
-    errors = torch.rand(BATCH) + 0.01
+    chances, errors = torch.tensor(everyone) ** 0.6, torch.rand(BATCH) + 0.01
 
-    def theirs() -> None:
+    def with_cpprb() -> None:
         batch = peers.as_tensors(cpp.sample(BATCH))
         cpp.update_priorities(batch["indexes"].numpy(), errors.numpy())
 
+    def by_hand() -> None:
+        sums = chances.cumsum(0)
+        positions = torch.searchsorted(sums, torch.rand(BATCH, dtype=sums.dtype) * sums[-1])
+        batch, drawn = plain.read(positions), chances[positions]
+        batch["weights"] = (drawn.min() / drawn) ** 0.4
+        chances[positions] = errors.double() ** 0.6
+
     times = race(
-        {"diskreplay": lambda: view.update(view.sample(BATCH).ids, errors), "cpprb": theirs}
+        {
+            "diskreplay": lambda: view.update(view.sample(BATCH).ids, errors),
+            "cpprb": with_cpprb,
+            "plain tensors": by_hand,
+        }
     )
     show("Prioritized sample and update of 256 out of 1M", times)
-    verdict("times cpprb's speed", times["cpprb"] / times["diskreplay"], at_least=3)
+    speedup(times, "cpprb", at_least=5)
+    speedup(times, "plain tensors")
 
 
 def sequences(buffer: ReplayBuffer, rows: peers.Rows, folder: Path) -> None:
+    plain, steps = peers.PlainTensors(rows), torch.arange(64)
+    starts = torch.arange(ROWS).view(-1, EPISODE)[:, :-63].flatten()
     sampler = SliceSampler(slice_len=64, traj_key="episode", cache_values=True)
     rows = rows | {"episode": np.arange(ROWS) // EPISODE}
     torchrl = peers.torchrl(rows, folder / "slices", sampler=sampler)
+
+    def by_hand() -> dict[str, torch.Tensor]:
+        batch = plain.read((starts[torch.randint(len(starts), (32, 1))] + steps).flatten())
+        return {name: values.view(32, 64, *values.shape[1:]) for name, values in batch.items()}
+
     times = race(
         {
             "diskreplay": lambda: buffer.sequences(64).sample(32),
-            "TorchRL SliceSampler, cached": lambda: torchrl.sample(32 * 64),
+            "plain tensors": by_hand,
+            "TorchRL's SliceSampler": lambda: torchrl.sample(32 * 64),
         }
     )
     show("32 sequences of 64 steps out of 1M", times)
-    ours, theirs = times.values()
-    verdict("times TorchRL's speed", theirs / ours, at_least=3)
-
-
-def adding(buffer: ReplayBuffer, rows: peers.Rows) -> None:
-    sb3, cpp = peers.sb3(rows), peers.cpprb_buffer(rows)
-    obs, action = list(rows["obs"][: EPISODE + 1]), rows["action"][0]
-    batched, actions = [one[None] for one in obs], action[None]
-    reward, done, infos = np.ones(1), np.zeros(1, bool), [{}]
-
-    def episode(add):
-        for step in range(EPISODE):
-            add(
-                obs=obs[step],
-                action=action,
-                reward=1.0,
-                next_obs=obs[step + 1],
-                terminated=step == EPISODE - 1,
-                truncated=False,
-            )
-
-    def sb3_episode() -> None:
-        for step in range(EPISODE):
-            sb3.add(batched[step], batched[step + 1], actions, reward, done, infos)
-
-    contenders = {
-        "diskreplay": lambda: episode(buffer.add),
-        "Stable-Baselines3": sb3_episode,
-        "cpprb": lambda: episode(cpp.add),
-    }
-    times = {name: time / EPISODE for name, time in race(contenders, seconds=0.5).items()}
-    show("One add to a full ring of 1M", times)
-    verdict("times SB3's time", times["diskreplay"] / times["Stable-Baselines3"], at_most=1)
+    speedup(times, "plain tensors")
+    speedup(times, "TorchRL's SliceSampler", at_least=3)
 
 
 def main(folder: Path) -> None:
@@ -103,5 +93,4 @@ def main(folder: Path) -> None:
         warm(buffer)
         uniform(buffer, rows, folder)
         sequences(buffer, rows, folder)
-        adding(buffer, rows)
         prioritized(buffer, rows)

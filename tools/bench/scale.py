@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from diskreplay import ReplayBuffer, mix
-from tools.bench.measure import duration, private_bytes, race, show, timed, verdict
+from tools.bench.measure import duration, private_bytes, race, show, speedup, timed, verdict
+from tools.bench.peers import PlainTensors
 from tools.bench.workloads import EPISODE, small_rows, store, warm
 
 
@@ -72,9 +73,15 @@ def many_stores(folder: Path) -> None:
     for reader in readers:
         warm(reader)
     one, mixed = readers[0].transitions(), mix(reader.transitions() for reader in readers[1:])
-    times = race({"one store": lambda: one.sample(256), "16 stores": lambda: mixed.sample(256)})
+    buffers = {
+        "16 stores": mixed,
+        "one store": one,
+        "plain tensors": PlainTensors(small_rows(10**6)),
+    }
+    times = race({name: partial(buffer.sample, 256) for name, buffer in buffers.items()})
     show("256 transitions out of 1M", times)
     verdict("times one store's time", times["16 stores"] / times["one store"], at_most=2)
+    speedup(times, "plain tensors")
 
 
 def main(folder: Path) -> None:

@@ -12,7 +12,8 @@ from torchrl.data import (
 )
 
 from diskreplay.torchrl import DiskReplayBuffer
-from tools.bench.measure import race, show, verdict
+from tools.bench.measure import race, show, speedup
+from tools.bench.peers import PlainTensors
 
 ROWS, EPISODE, BATCH = 1_000_000, 1000, 256
 
@@ -35,18 +36,23 @@ def collected() -> TensorDict:
     )
 
 
-def compare(title: str, data: TensorDict, stock: object, ours: DiskReplayBuffer) -> None:
+def compare(
+    title: str, data: TensorDict, stock: object, ours: DiskReplayBuffer, plain: PlainTensors
+) -> None:
     with ours:
-        buffers = {"TorchRL, in RAM": stock, "DiskReplayBuffer": ours}
+        buffers = {"DiskReplayBuffer": ours, "TorchRL, in RAM": stock}
         for buffer in buffers.values():
             buffer.extend(data.copy())
-        times = race({name: buffer.sample for name, buffer in buffers.items()}, rounds=21)
+        contenders = {name: buffer.sample for name, buffer in buffers.items()}
+        contenders["plain tensors, uniform, as a dict"] = lambda: plain.sample(BATCH)
+        times = race(contenders, rounds=21)
     show(f"{title}, of {ROWS:,} rows", times)
-    verdict("TorchRL's / ours", times["TorchRL, in RAM"] / times["DiskReplayBuffer"], at_least=3)
+    speedup(times, "TorchRL, in RAM", at_least=3)
 
 
 def main(folder: Path) -> None:
     data = collected()
+    plain = PlainTensors(data.flatten_keys().numpy())
     slices = {"sampler": SliceSampler(slice_len=32, cache_values=True)}
     for title, kind, options in (
         ("steps", TensorDictReplayBuffer, {}),
@@ -59,4 +65,4 @@ def main(folder: Path) -> None:
             print(f"\nNot measured, {title}: TorchRL says {error}")
             continue
         ours = DiskReplayBuffer(folder / title, ROWS, batch_size=BATCH, **options)
-        compare(f"{BATCH} {title}", data, stock, ours)
+        compare(f"{BATCH} {title}", data, stock, ours, plain)

@@ -14,7 +14,9 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.loader import DataLoader as GraphLoader
 
 from diskreplay import ReplayBuffer, mix
-from tools.bench.measure import race, show, verdict
+from diskreplay.fields.tree import flatten
+from tools.bench.measure import race, show, speedup, verdict
+from tools.bench.peers import PlainTensors
 from tools.bench.workloads import small_rows, store, warm
 
 ROWS, BATCH = 1_000_000, 256
@@ -30,11 +32,13 @@ def narrowed(buffer: ReplayBuffer) -> None:
         "where(newest=500,000)": whole.where(newest=500_000),
         "split, train": train,
         "split, validation": validation,
+        "plain tensors, all rows": PlainTensors(small_rows(ROWS)),
     }
     times = race({name: partial(view.sample, BATCH) for name, view in views.items()})
     show("256 transitions out of 1M", times)
-    plain = times.pop("the whole view")
-    verdict("the slowest over the whole view", max(times.values()) / plain, at_most=1.5)
+    whole_time, *narrowed_times, by_hand = times.values()
+    verdict("the slowest over the whole view", max(narrowed_times) / whole_time, at_most=1.5)
+    verdict("the slowest over plain tensors", max(narrowed_times) / by_hand)
 
 
 def sparse_reward(achieved: np.ndarray, goal: np.ndarray, *info: object) -> np.ndarray:
@@ -48,6 +52,18 @@ class GoalTask(Env):
     observation_space = spaces.Dict({name: spaces.Box(0, 1, (size,)) for name, size in sizes})
     action_space = spaces.Box(0, 1, (4,))
     compute_reward = staticmethod(sparse_reward)
+
+
+def hindsight_by_hand(plain: PlainTensors, length: int) -> dict[str, torch.Tensor]:
+    """It counts on episodes that all have this length."""
+    positions, count = torch.randint(plain.capacity, (BATCH,)), int(0.8 * BATCH)
+    batch, own = plain.read(positions), positions[:count]
+    later = own + (torch.rand(count) * (length - own % length)).long()
+    goals = plain.tensors["next_obs/achieved_goal"].index_select(0, later)
+    batch["obs/desired_goal"][:count] = batch["next_obs/desired_goal"][:count] = goals
+    achieved = batch["next_obs/achieved_goal"][:count]
+    batch["reward"][:count] = torch.from_numpy(sparse_reward(achieved.numpy(), goals.numpy()))
+    return batch
 
 
 def hindsight(folder: Path, length: int) -> None:
@@ -76,12 +92,17 @@ def hindsight(folder: Path, length: int) -> None:
         warm(buffer)
         plain = buffer.transitions()
         view = plain.hindsight("obs/achieved_goal", "obs/desired_goal", reward=sparse_reward)
-        contenders = {"plain transitions": plain, "hindsight": view, "SB3's HerReplayBuffer": sb3}
-        times = race({name: partial(one.sample, BATCH) for name, one in contenders.items()})
+        contenders = {
+            "hindsight": partial(view.sample, BATCH),
+            "transitions alone": partial(plain.sample, BATCH),
+            "plain tensors": partial(hindsight_by_hand, PlainTensors(flatten(rows)), length),
+            "SB3's HerReplayBuffer": partial(sb3.sample, BATCH),
+        }
+        times = race(contenders)
     show(f"256 items out of 1M, episodes of {length:,}", times)
-    plain, ours, theirs = times.values()
-    verdict("over plain transitions", ours / plain, at_most=2.5)
-    verdict("times SB3's speed", theirs / ours, at_least=5)
+    verdict("over transitions alone", times["hindsight"] / times["transitions alone"], at_most=2.5)
+    speedup(times, "plain tensors")
+    speedup(times, "SB3's HerReplayBuffer", at_least=5)
 
 
 def action_chunks(folder: Path, side: int, count: int) -> None:
