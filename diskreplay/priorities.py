@@ -66,6 +66,8 @@ class Priorities:
         """A new tree takes its place whenever more changes than rows coming and going."""
         self.followers = followers
         """The selections whose sum trees follow the values."""
+        self.moment: object = None
+        """After `follow`: changes with the store's version, and when `values` is another tree."""
         self.writing = False
         self._reader = reader
         self._end = 0  # The rows before it have their priorities.
@@ -79,8 +81,11 @@ class Priorities:
 
     def trees(self) -> list[Tree]:
         """All that an update must change."""
-        own = self.values
-        return [own, *(s.tree for ref in self.followers if (s := ref()) and s.source is own)]
+        trees = [self.values]
+        for follower in self.followers:
+            if (selection := follower()) and selection.source is self.values:
+                trees.append(selection.tree)
+        return trees
 
     def follow(self) -> Version:
         """Catch up with the store."""
@@ -95,6 +100,7 @@ class Priorities:
                     version = self._follow_log(version)
                 self._advance(version)
                 self._extents = version.table.extents
+                self.moment = version.key(), self.values
                 self._seen = version.key()
         return version
 

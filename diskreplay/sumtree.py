@@ -44,18 +44,15 @@ def _combine(nodes: Array, at: int, maximum: bool) -> float:
 
 @inner
 def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
-    """Work out the nodes above the `changed` leaves, a list that this uses up."""
-    count = len(changed)
+    """Work out the nodes above the `changed` leaves. Near the top, that is every node."""
     for level in range(1, len(starts)):
-        below, start, kept = starts[level - 1], starts[level], U(0)
-        for index in range(count):
-            parent = changed[index] >> 3
-            value = _combine(nodes, below + _FAN * parent, maximum)
-            # A node that is as it was, or was mended a moment ago, changes nothing above it.
-            changed[kept] = parent
-            kept += U(value != nodes[U(start + parent)])
-            nodes[U(start + parent)] = value
-        count = np.int64(kept)  # type: ignore[assignment]
+        below, start, last = starts[level - 1], starts[level], -1
+        width = (start - below) // _FAN
+        for index in range(min(width, len(changed))):
+            parent = index if width <= len(changed) else changed[index] >> 3 * level
+            if parent != last:
+                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
+            last = parent
 
 
 @kernel
@@ -113,10 +110,11 @@ def _assign_all(targets: Array, ids: Array, values: Array, sources: int, mark: b
 
 def update(trees: "list[list[Tree]]", ids: Array, values: Array, mark: bool) -> None:
     """Set leaves in the trees of each id's source, in one call that cannot be interrupted."""
-    targets = [
-        n for source, own in enumerate(trees) for tree in own for n in (source, tree.address)
-    ]
-    _assign_all(np.array(targets), ids, values, len(trees), mark)
+    targets: list[int] = []
+    for source, own in enumerate(trees):
+        for tree in own:
+            targets += source, tree.address
+    _assign_all(np.array(targets, np.int64), ids, values, len(trees), mark)
 
 
 @kernel
@@ -152,7 +150,7 @@ def _descend_distinct(
         _mend(nodes, starts, one, False)
     for index in range(len(leaves)):
         nodes[leaves[index]] = values[index]
-    _mend(nodes, starts, leaves.copy(), False)
+    _mend(nodes, starts, leaves, False)
 
 
 @kernel
@@ -211,6 +209,7 @@ class Tree:
         places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
         state = np.array([(*places, 0, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
         self.address: int = state.ctypes.data
+        self.addresses = np.array([self.address])
         self._state = state.view(np.int64).data
         if power is None:
             self.clear_marks()

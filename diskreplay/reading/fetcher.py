@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -30,6 +31,8 @@ BY_LINKS = np.empty((0, 0), np.int64)
 """The `found` of a program that needs no index."""
 _NOWHERE = np.empty(0, np.uint8)
 _FEW_STEPS = 8
+_BATCH = Form.BATCH  # Looking up a member of an enum is slow.
+Revise = Callable[[dict[str, Any]], None] | None
 
 
 class Joined(NamedTuple):
@@ -83,7 +86,16 @@ class Fetcher:
         return self._outputs[name]
 
     def joined(self, versions: Sequence[Version]) -> Joined:
+        """The kernels' arrays for these versions. Only what has changed is worked out again."""
         known = self._joined
+        if len(versions) == 1 and versions[0].table.array is known.table:
+            _, first, end = versions[0]
+            if end == known.ends[0]:
+                return known
+            sources = known.sources.copy()  # Another thread may be reading with the old one.
+            sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID] = first, end
+            self._joined = known = Joined(known.table, sources, known.tables, [end], known.revised)
+            return known
         for (table, _, end), array, known_end in zip(versions, *known[2:4], strict=True):
             if table.array is not array or end != known_end:
                 return self._join(versions, known)
@@ -91,19 +103,12 @@ class Fetcher:
 
     def _join(self, versions: Sequence[Version], known: Joined) -> Joined:
         tables, sources = [version.table.array for version in versions], known.sources.copy()
-        if len(versions) == 1:
-            table, (_, sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID]) = (
-                tables[0],
-                versions[0],
-            )
-        else:
-            sources[:, : kernel.GAMMA] = [version[1:] for version in versions] + self._shifts[
-                :, None
-            ]
-            table = known.table
-            if not all(map(operator.is_, tables, known.tables)):
-                table = np.concatenate(tables, axis=1)
-                table[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
+        bounds = [version[1:] for version in versions]
+        sources[:, : kernel.GAMMA] = bounds + self._shifts[:, None]
+        table = tables[0] if len(tables) == 1 else known.table
+        if len(tables) > 1 and not all(map(operator.is_, tables, known.tables)):
+            table = np.concatenate(tables, axis=1)
+            table[FIRST_ID] += np.repeat(self._shifts, [one.shape[1] for one in tables])
         revised = known.revised.copy()
         for source, item in enumerate(self.program.items):
             if item and tables[source] is not known.tables[source]:
@@ -141,27 +146,36 @@ class Fetcher:
         form: Form = Form.BATCH,
         allocate: Allocate = allocate_plain,
         output: str = "numpy",
-        revise: Callable[[dict[str, Any]], None] | None = None,
+        revise: Revise = None,
     ) -> Batch:
         """The items with these ids, by flat name. `revise` may change their values in place."""
         program, convert = self.program, self._outputs.get(output) or self.output(output)
         arrays = self._gather(versions, ids, found, allocate, kernel.READ)
-        if program.returns and (lasts := program.returns.earlier_ends(arrays)) is not None:
+        returns = program.returns
+        if returns and returns.may_end_early and (lasts := returns.early_ends(arrays)) is not None:
             found = found.copy()
             for row, slot in ((kernel.LAST, program.own), (kernel.AFTER, program.own + 1)):
                 np.minimum(found[row], slot + lasts, out=found[row])
             arrays = self._gather(versions, ids, found, allocate, kernel.READ)
-        if program.is_direct and form is Form.BATCH:
-            if revise:  # While they are arrays, which is quicker.
-                revise(dict(zip(program.fields, arrays)))  # noqa: B905
-            values = map(convert, arrays)
-            batch = new_batch(zip(program.fields, values))  # noqa: B905
-            batch.ids, batch.lengths = convert(ids), {}
-            vars(batch).update(zip(program.attributes, values))  # noqa: B905
-            if program.masks:
-                batch.masks = dict(zip(program.masks, values, strict=True))
-            return batch
-        reading = Reading(ids, form, allocate, convert, lambda: self._verify(versions, ids, found))
+        if not program.is_direct or form is not _BATCH:
+            check = partial(self._verify, versions, ids, found)
+            return self._finish(versions, arrays, Reading(ids, form, allocate, convert, check), revise)
+        if revise:  # While they are arrays, which is quicker.
+            revise(dict(zip(program.fields, arrays)))  # noqa: B905
+        values = map(convert, arrays)
+        batch = new_batch(zip(program.fields, values))  # noqa: B905
+        batch.ids, batch.lengths = convert(ids), {}
+        for name in program.attributes:
+            setattr(batch, name, next(values))
+        if program.masks:
+            batch.masks = dict(zip(program.masks, values, strict=True))
+        return batch
+
+    def _finish(
+        self, versions: Sequence[Version], arrays: Sequence[Array], reading: Reading, revise: Revise
+    ) -> Batch:
+        """The batch, where codecs or returns have work left to do on the kernel's arrays."""
+        program, ids = self.program, reading.ids
 
         def finish(value: Value) -> Any:
             return (
@@ -173,7 +187,7 @@ class Fetcher:
             if reading.packed:
                 unpack(reading.packed)
         except DamagedValueError as error:
-            self._verify(versions, ids, found)
+            reading.check_rows()
             self._damaged(versions, ids[0], str(error))
         if revise:
             revise(batch)
@@ -192,16 +206,16 @@ class Fetcher:
 
     def nest(self, batch: Batch) -> Batch:
         """Nest a batch's fields as they were added."""
-        if not self.program.is_flat:
-            nested = trees.fill(self.program.tree, dict(batch))
-            batch.clear()
-            batch.update(nested)
+        nested = trees.fill(self.program.tree, dict(batch))
+        batch.clear()
+        batch.update(nested)
         return batch
 
     def _gather(
         self, versions: Sequence[Version], ids: Array, found: Array, allocate: Allocate, task: int
     ) -> Sequence[Array]:
-        program, (table, sources, _, _, _alive) = self.program, self.joined(versions)
+        program, joined = self.program, self.joined(versions)  # It keeps `revised` alive.
+        table, sources = joined.table, joined.sources
         ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
         block = program.block(len(ids), ahead)
         memory = allocate(block.size)
@@ -213,8 +227,8 @@ class Fetcher:
                 gather, table, sources, ops, block.slots, ids, found, own, memory, task
             )
         if status:
-            item = status >> 2
-            if status & 3 == kernel.GONE:
+            item, fault = divmod(status, kernel.FAULTS)
+            if fault == kernel.GONE:
                 raise KeyError(f"id {ids[item]} is not an item of this view")
             self._verify(versions, ids, found)
             self._damaged(versions, ids[item], "a row is not as it was written")
@@ -230,7 +244,7 @@ class Fetcher:
             part = ids[run], found[:, run].copy()
             arguments = block.ops_from(run.start), block.slots, *part, self.program.own, memory
             if status := self._paging.run(gather, table, sources, *arguments, kernel.READ):
-                faults.append(status + 4 * run.start)
+                faults.append(status + kernel.FAULTS * run.start)
 
         in_runs(read, len(ids), block.size)
         return min(faults, default=kernel.FINE)

@@ -1,7 +1,8 @@
 """The kernel that reads a batch: it finds each item's records, then copies all of their fields.
 
-It works in passes over the whole batch, asking for the memory of each pass before using any
-of it, so that the misses overlap: in the CPU's cache when warm, and on the disk when cold.
+It works in passes, asking for the memory of each pass before using any of it, so that the misses
+overlap. When the store is cold they are the disk's, and a pass covers the whole batch. When it is
+warm they are the CPU's, and a pass covers only a run of items that fits in its cache.
 
 An item reads rows at some offsets from its own. Each distinct offset is a *slot*, in rising order.
 """
@@ -13,6 +14,7 @@ from diskreplay.storage import layout as row
 from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.native import (
     address_of,
+    array_at,
     copy,
     extent_near,
     find_extents,
@@ -34,8 +36,9 @@ from diskreplay.storage.native import (
 from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
 
 READ, ADVISE, LIST_ROWS = range(3)
-FINE, GONE, DAMAGED = range(3)
+FINE, GONE, DAMAGED, FAULTS = range(4)
 NONE = -1
+_RUN_ROWS, _LEAST_RUN = 256, 32
 
 # The columns of `sources`: the ids that each has, the bits of its float64 gamma, and the address
 # of its REVISED_FIELD records, which end with a place of 0; or 0.
@@ -50,8 +53,8 @@ _revised_at, _REVISED_SIZE = record_at(REVISED_FIELD), REVISED_FIELD.itemsize
 # The columns of `ops`, which has a row for each array of the batch. Its STEPS slots, counted from
 # its anchor, are in `slots` from SLOTS on. After PLACES come two entries for each source: where in
 # its record the value is, and where the value one step past the last row is. A negative place is
-# that of a reference into the heap.
-KIND, SIZE, ANCHOR, SLOTS, STEPS, REPEAT, START, PLACES = range(8)
+# that of a reference into the heap. The array is at START in the batch, with STRIDE bytes an item.
+KIND, SIZE, ANCHOR, SLOTS, STEPS, REPEAT, START, STRIDE, PLACES = range(9)
 # A ONE_VALUE is a small VALUE of one row, at one place in every source: the common, quick case.
 # A RETURN is the discounted sum of its steps, each one float32 or float64.
 VALUE, SPAN, RETURN, REAL, ONE_VALUE, DISCOUNT, DECAY = range(7)
@@ -80,26 +83,32 @@ def _place_row(
 
 
 @inner
-def _find_sources(sources: Array, ids: Array, items: Array) -> int:
-    """Returns an item that is gone."""
-    for item, id in enumerate(ids):
+def _start_items(sources: Array, ids: Array, own: int, items: Array) -> int:
+    """Find each item's source, and have it use its own row alone. Returns an item that is gone."""
+    for item in range(len(ids)):
+        id = ids[item]
         source = U(id) >> U(SOURCE_SHIFT)
         if source >= len(sources) or not sources[source, FIRST_ID] <= id < sources[source, END_ID]:
             return item
+        items[_OWN, item] = items[_LAST, item] = items[_AFTER, item] = items[_LOW, item] = own
         items[_SOURCE, item] = source
     return NONE
 
 
 @inner
-def _place_found(table: Array, found: Array, rows: Array, items: Array, cold: bool) -> None:
-    """Place the rows that the episode index has found."""
-    find_extents(table, found[0], rows[_EXTENT, 0])
-    for item in range(items.shape[1]):
-        items[_LAST, item], items[_AFTER, item] = found[LAST, item], found[AFTER, item]
-        items[_LOW, item], extent, record = found[LOW, item], rows[_EXTENT, 0, item], 0
+def _place_found(
+    table: Array, found: Array, first: int, rows: Array, items: Array, cold: bool
+) -> None:
+    """Place the rows that the episode index has found, for the items from `first` on."""
+    count = items.shape[1]
+    find_extents(table, found[0][first : first + count], rows[_EXTENT, 0])
+    for item in range(count):
+        at, extent, record = U(first + item), rows[_EXTENT, 0, item], 0
+        items[_LAST, item], items[_AFTER, item] = found[LAST, at], found[AFTER, at]
+        items[_LOW, item] = found[LOW, at]
         for slot in range(rows.shape[1]):
-            extent = extent_near(table, extent, found[slot, item])
-            record = _place_row(table, rows, item, slot, found[slot, item], extent, cold, record)
+            extent = extent_near(table, extent, found[slot, at])
+            record = _place_row(table, rows, item, slot, found[slot, at], extent, cold, record)
 
 
 @inner
@@ -122,7 +131,7 @@ def _walk_back(
 
 
 @inner
-def _find_stranger(rows: Array) -> int:
+def _find_wrong_id(rows: Array) -> int:
     """An item with a record that does not bear its id."""
     for slot in range(rows.shape[1]):
         for item in range(rows.shape[2]):
@@ -329,7 +338,7 @@ def _write(op: Array, spans: Array, lengths: Array, target: int) -> None:
 
 
 @inner
-def _copy_large(ops: Array, spans: Array, count: int, target: int) -> None:
+def _copy_large(ops: Array, spans: Array, first: int, count: int, target: int) -> None:
     """Item by item, so that the frames that `obs` and `next_obs` share are read from cache."""
     for item in range(count):
         at = 0
@@ -337,7 +346,7 @@ def _copy_large(ops: Array, spans: Array, count: int, target: int) -> None:
             steps, size = op[STEPS], op[SIZE]
             if op[KIND] == VALUE and size >= LARGE:
                 own = spans[at + item * steps : at + (item + 1) * steps]
-                _copy_values(own, target + op[START] + item * steps * size, size)
+                _copy_values(own, target + op[START] + (first + item) * op[STRIDE], size)
             at += count * steps
 
 
@@ -354,52 +363,60 @@ def gather(
     task: int,
     cold: bool,
 ) -> int:
-    """Fill `out` for these ids. Returns FINE, or GONE or DAMAGED plus 4 times the item.
+    """Fill `out` for these ids. Returns FINE, or GONE or DAMAGED plus FAULTS times the item.
 
     `own` is the slot of an item's own row. `found` is empty if no slot lies after that one.
     """
-    count, target = len(ids), address_of(out)
-    rows = np.empty((3, len(found) + LAST if len(found) else own + 1, count), np.int64)
-    items = np.full((5, count), own, np.int64)
-    located = np.empty((2, count * ops[:, STEPS].sum()), np.int64)
-    spans, lengths = located[0], located[1]
-    bad = _find_sources(sources, ids, items)
-    if bad != NONE:
-        return GONE + 4 * bad
-    if len(found):
-        _place_found(table, found, rows, items, cold)
-    else:
-        _walk_back(table, sources, ids, rows, items, cold)
-    if task == LIST_ROWS:
-        copy(target, address_of(rows), len(out))
-        return FINE
-
-    at = large = 0
-    has_revisions = sources[:, REVISED].any()
-    bad = _find_stranger(rows)
-    for op in ops:
-        if bad == NONE and op[KIND] == ONE_VALUE:
-            bad = _locate_one(table, op, rows, items, spans[at:], cold)
-        elif bad == NONE and op[KIND] <= REAL:
-            bad = _locate(table, op, slots, rows, items, located[:, at:], cold)
-        if has_revisions and bad == NONE and op[KIND] <= ONE_VALUE and op[KIND] != REAL:
-            _redirect(sources, op, slots, rows, items, spans[at:], cold)
-        at += count * op[STEPS]
-    if bad != NONE or task == ADVISE:
-        return FINE if bad == NONE else DAMAGED + 4 * bad
-
-    # Backwards, which gives the heap values, whose ops tend to come first, longest to arrive.
-    for index in range(len(ops) - 1, -1, -1):
-        op = ops[index]
-        stop, at = at, at - count * op[STEPS]
-        if op[KIND] >= DISCOUNT:
-            _write_discounts(sources, rows, items, target + op[START], op[KIND] == DISCOUNT)
-        elif op[KIND] == RETURN:
-            _write_returns(sources, items, spans[at:stop], target + op[START], op[SIZE])
-        elif op[KIND] == VALUE and op[SIZE] >= LARGE:
-            large += 1
+    depth, steps, has_revisions = len(found) + LAST if len(found) else own + 1, 0, False
+    for index in range(len(ops)):
+        steps += ops[index, STEPS]
+    for source in range(len(sources)):
+        has_revisions |= sources[source, REVISED] != 0
+    run = len(ids) if cold or task != READ else min(max(_RUN_ROWS // depth, _LEAST_RUN), len(ids))
+    scratch, target = np.empty(run * (3 * depth + 5 + 2 * steps), np.int64), address_of(out)
+    for first in range(0, len(ids), max(run, 1)):
+        count = min(run, len(ids) - first)
+        own_ids = ids[first : first + count]
+        rows = array_at(address_of(scratch), (3, depth, count))
+        items = array_at(address_of(rows) + 8 * rows.size, (5, count))
+        located = array_at(address_of(items) + 8 * items.size, (2, count * steps))
+        spans, lengths = located[0], located[1]
+        bad = _start_items(sources, own_ids, own, items)
+        if bad != NONE:
+            return GONE + FAULTS * (first + bad)
+        if len(found):
+            _place_found(table, found, first, rows, items, cold)
         else:
-            _write(op, spans[at:stop], lengths[at:stop], target + op[START])
-    if large:
-        _copy_large(ops, spans, count, target)
+            _walk_back(table, sources, own_ids, rows, items, cold)
+        if task == LIST_ROWS:
+            copy(target, address_of(rows), len(out))
+            return FINE
+
+        at = large = 0
+        bad = _find_wrong_id(rows)
+        for op in ops:
+            if bad == NONE and op[KIND] == ONE_VALUE:
+                bad = _locate_one(table, op, rows, items, spans[at:], cold)
+            elif bad == NONE and op[KIND] <= REAL:
+                bad = _locate(table, op, slots, rows, items, located[:, at:], cold)
+            if has_revisions and bad == NONE and op[KIND] <= ONE_VALUE and op[KIND] != REAL:
+                _redirect(sources, op, slots, rows, items, spans[at:], cold)
+            at += count * op[STEPS]
+        if bad != NONE or task == ADVISE:
+            return FINE if bad == NONE else DAMAGED + FAULTS * (first + bad)
+
+        # Backwards, which gives the heap values, whose ops tend to come first, longest to arrive.
+        for index in range(len(ops) - 1, -1, -1):
+            op = ops[index]
+            stop, at, to = at, at - count * op[STEPS], target + op[START] + first * op[STRIDE]
+            if op[KIND] >= DISCOUNT:
+                _write_discounts(sources, rows, items, to, op[KIND] == DISCOUNT)
+            elif op[KIND] == RETURN:
+                _write_returns(sources, items, spans[at:stop], to, op[SIZE])
+            elif op[KIND] == VALUE and op[SIZE] >= LARGE:
+                large += 1
+            else:
+                _write(op, spans[at:stop], lengths[at:stop], to)
+        if large:
+            _copy_large(ops, spans, first, count, target)
     return FINE

@@ -46,14 +46,14 @@ class Block:
         for kind, (offsets, anchor, axis, repeat, to_last), dtype, shape, size, places in ops:
             steps = np.arange(len(offsets) + ahead) if to_last else np.array(offsets)
             start = sum(map(len, slots))
-            rows.append([kind, size, anchor, start, len(steps), repeat, self.size, *places])
             is_sparse = anchor == AT_ITEM and not to_last
             slots.append(self.offsets.searchsorted(steps) - own if is_sparse else steps)
-            axes = (count, len(steps), *shape) if axis else (count, *shape)
-            self._arrays.append((axes, dtype, self.size))
-            self.size += -(-math.prod(axes) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            axes = (len(steps), *shape) if axis else shape
+            stride = math.prod(axes) * dtype.itemsize
+            rows.append([kind, size, anchor, start, len(steps), repeat, self.size, stride, *places])
+            self._arrays.append(((count, *axes), dtype, self.size))
+            self.size += -(-count * stride // _ALIGNMENT) * _ALIGNMENT
         self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
-        self._item_bytes = [math.prod(axes[1:]) * dtype.itemsize for axes, dtype, _ in self._arrays]
         self.slots, self._struct = np.concatenate(slots), None
         if 0 < self.size < _LARGEST_STRUCT:
             shapes, dtypes, starts = zip(*self._arrays, strict=True)
@@ -64,7 +64,7 @@ class Block:
     def ops_from(self, item: int) -> Array:
         """The ops that fill in the items from this one on."""
         ops = self.ops.copy()
-        ops[:, gather.START] += item * np.array(self._item_bytes, np.int64)
+        ops[:, gather.START] += item * ops[:, gather.STRIDE]
         return ops
 
     def arrays(self, memory: Array) -> Sequence[Array]:

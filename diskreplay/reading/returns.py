@@ -67,6 +67,8 @@ class Returns:
         self._flags = {
             name: over(name) for name in endings.codecs if by_agent and endings.count > 1
         }
+        self.may_end_early = bool(self._flags) and self._sums and not self._is_scalar
+        """Whether to ask for `early_ends`."""
 
     def _ends(self, arrays: Sequence[Array]) -> tuple[Array, Array, Array]:
         """As `[items, rows, agents]`: who is in a row, who ends there, and who terminates."""
@@ -79,13 +81,11 @@ class Returns:
         present = ended.cumsum(axis=1) == ended
         return present, present & ended, present & terminated
 
-    def earlier_ends(self, arrays: Sequence[Array]) -> Array | None:
+    def early_ends(self, arrays: Sequence[Array]) -> Array | None:
         """The last row that each item may use, if any must stop early.
 
         A truncated agent bootstraps from that row's `next_obs`, which is read for all agents.
         """
-        if not (self._flags and self._sums) or self._is_scalar:
-            return None
         _, ended, terminated = self._ends(arrays)
         stops = np.asarray((ended & ~terminated).any(axis=2))
         if not stops[:, :-1].any():

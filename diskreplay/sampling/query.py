@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from diskreplay import sumtree
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.generator import Generator
@@ -172,18 +173,27 @@ class Query:
             is_whole &= all(part.filters == NO_FILTERS for part in self.parts)
             is_whole &= not any(table.has_drops for table in tables)
             self._is_dense, self._complete = is_whole and not self._locates, all(schemas)
-            self._editions = editions  # Last, since `draw` reads it first, with no lock.
+            self._editions = editions  # Last, since `_unlocked` reads it first.
 
     @property
     def program(self) -> Program | None:
         """`None` until a store has fields."""
         return self._fetcher.program if self._fetcher else None
 
+    def _unlocked(self) -> list[Version] | None:
+        """The stores as they are now, if no lock is needed: every row is an item, with no index."""
+        editions, versions = self._editions, []  # Before `_is_dense`, which `_compile` sets first.
+        if not self._is_dense:
+            return None
+        for store in self.stores:
+            versions.append(version := store.reader.latest())
+            if version.table.edition != editions[len(versions) - 1]:
+                return None
+        return versions
+
     def __len__(self) -> int:
-        if self._is_dense and not self.mixed:
-            table, first, end = self.store.reader.latest()
-            if not table.has_drops:
-                return end - first
+        if not self.mixed and (versions := self._unlocked()):
+            return versions[0].end - versions[0].first
         with self.locked():
             return len(self.follow()[1])
 
@@ -215,11 +225,9 @@ class Query:
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
     ) -> Picks:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
-        editions = self._editions
-        if self._is_dense and not self.mixed:
-            version = table, first, end = self.store.reader.latest()
-            if table.edition == editions[0] and bitmap.all_within(ids, first, end):
-                return Picks(self._fetcher, [version], ids)
+        versions = None if self.mixed else self._unlocked()
+        if versions and bitmap.all_within(ids, versions[0].first, versions[0].end):
+            return Picks(self._fetcher, versions, ids)
         with self.locked():
             versions, items = self.follow()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):
@@ -229,22 +237,17 @@ class Query:
             return self.pick(versions, ids, generator)
 
     def draw(self, generator: Generator, count: int, replace: bool = True) -> Picks:
-        # If every row is an item, and none needs the index, there is nothing to lock.
-        editions = self._editions
-        if self._is_dense and replace and not self.mixed:
-            version = table, first, end = self.store.reader.latest()
-            if first < end and table.edition == editions[0]:
-                return Picks(self._fetcher, [version], generator.integers(first, end, count))
-        elif self._is_dense and replace:
-            assert self._fetcher is not None
-            versions, ids = [s.reader.latest() for s in self.stores], np.zeros(count, np.int64)
-            if [version.table.edition for version in versions] == editions:
-                sources = self._fetcher.joined(versions).sources
-                starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
-                if samplers.draw_ranges(
-                    generator.take(2 * count + 1), starts, stops, self.shares, ids
-                ):
-                    return Picks(self._fetcher, versions, ids)
+        """Items at random, by the view's sampler."""
+        versions = self._unlocked() if replace else None
+        if versions and not self.mixed:
+            _, first, end = versions[0]
+            if first < end:
+                return Picks(self._fetcher, versions, generator.integers(first, end, count))
+        elif versions and (fetcher := self._fetcher):
+            sources, ids = fetcher.joined(versions).sources, np.zeros(count, np.int64)
+            starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
+            if samplers.draw_ranges(generator.take(2 * count + 1), starts, stops, self.shares, ids):
+                return Picks(fetcher, versions, ids)
         with self.locked():
             versions, items = self.follow()
             drawn = self.sampler.draw(items, self.shares, generator, count, replace)
@@ -273,12 +276,20 @@ class Query:
             weights = np.empty(len(ids), np.float32)
             samplers.importance_weights(chances, beta, weights)
             batch.weights = fetcher.output(output)(weights)
-        return fetcher.nest(batch)
+        return batch if fetcher.program.is_flat else fetcher.nest(batch)
 
     def set_priorities(self, ids: Array, values: Array) -> None:
+        """Change the priorities and their sum trees, in one call that cannot be interrupted."""
         with self.locked():
-            self.sampler.versions(self._distinct)
-            samplers.set_priorities(self.stores, ids, values)
+            trees, locks = [], []
+            for store in self._distinct:
+                store.priorities.follow()
+            for store in self.stores:
+                trees.append(store.priorities.trees())
+                if store.writer:  # Its commits copy them.
+                    locks.append(store.priorities.lock)
+            with locks[0] if len(locks) == 1 else Locks(locks):
+                sumtree.update(trees, ids, values, True)
 
     def advise(self, picks: Picks) -> None:
         """Have the disk start on items that will be read soon."""

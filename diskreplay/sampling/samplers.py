@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from diskreplay.sampling.selection import Selection, Selections
 from diskreplay.storage.layout import SOURCE_SHIFT, Array
 from diskreplay.storage.native import brief_kernel
 from diskreplay.storage.table import Version
-from diskreplay.store import Locks, Store
+from diskreplay.store import Store
 
 BY_SIZE = np.zeros(0)
 """The shares of a mix that has no weights."""
@@ -156,9 +155,6 @@ class ByPriority(Uniform):
 
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
-        self._seen: object = None
-        self._trees: tuple[Any, ...] = (None, None)
-        """The sum trees and their addresses, after the moment and the items that they are of."""
 
     def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
@@ -167,14 +163,11 @@ class ByPriority(Uniform):
         return selection
 
     def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
-        versions, keys = super().versions(stores)
-        if (keys, [store.priorities.values for store in stores]) != self._seen:
-            versions = [store.priorities.follow() for store in stores]
-            self._seen = (
-                [*map(Version.key, versions)],
-                [store.priorities.values for store in stores],
-            )
-        return versions, self._seen
+        versions, moments = [], []
+        for store in stores:
+            versions.append(store.priorities.follow())
+            moments.append(store.priorities.moment)
+        return versions, moments
 
     def total(self, items: Selections) -> float:
         return sum(tree.root for tree in _trees(items))
@@ -182,14 +175,12 @@ class ByPriority(Uniform):
     def draw(
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
     ) -> tuple[Array, Array | None]:
-        if self._trees[0] is not self._seen or self._trees[1] is not items:
-            trees = _trees(items)
-            self._trees = self._seen, items, trees, np.array([tree.address for tree in trees])
-        trees, addresses = self._trees[2:]
+        trees = _trees(items)
         if len(trees) == 1 and not len(shares):
             check_total(trees[0].root)
             sources = np.zeros(count if replace else min(count, trees[0].count()), np.int64)
-            return sumtree.draw_all(addresses, sources, generator.take(count), replace)
+            return sumtree.draw_all(trees[0].addresses, sources, generator.take(count), replace)
+        addresses = np.array([tree.address for tree in trees])
         totals = sumtree.roots(addresses)
         weights = shares * (totals > 0) if len(shares) else totals
         check_total(totals.sum() if weights.any() else 0)
@@ -203,13 +194,3 @@ class ByPriority(Uniform):
 
 def _trees(items: Selections) -> list[sumtree.Tree]:
     return [part.tree for part in items.parts]  # type: ignore[attr-defined]
-
-
-def set_priorities(stores: Sequence[Store], ids: Array, values: Array) -> None:
-    """Give rows new priorities, and the sum trees too, in one call that cannot be interrupted.
-
-    The stores' priorities must be caught up.
-    """
-    trees = [store.priorities.trees() for store in stores]
-    with Locks([store.priorities.lock for store in stores if store.writer]):
-        sumtree.update(trees, ids, values, True)
