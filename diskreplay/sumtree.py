@@ -33,12 +33,19 @@ _tree_at = record_at(_TREE)
 
 
 @inner
+def _larger(a: float, b: float) -> float:
+    """One instruction, where `max` takes several to allow for NaN."""
+    return a if a > b else b
+
+
+@inner
 def _combine(nodes: Array, at: int, maximum: bool) -> float:
     """In pairs, so that the CPU can work on several at once."""
     a, b, c, d = nodes[U(at)], nodes[U(at + 1)], nodes[U(at + 2)], nodes[U(at + 3)]
     e, f, g, h = nodes[U(at + 4)], nodes[U(at + 5)], nodes[U(at + 6)], nodes[U(at + 7)]
     if maximum:
-        return float(max(max(max(a, b), max(c, d)), max(max(e, f), max(g, h))))
+        left, right = _larger(_larger(a, b), _larger(c, d)), _larger(_larger(e, f), _larger(g, h))
+        return _larger(left, right)
     return float(((a + b) + (c + d)) + ((e + f) + (g + h)))
 
 
@@ -58,23 +65,30 @@ def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
 @kernel
 def _assign(address: int, ids: Array, values: Array, mark: bool) -> bool:
     """Set the leaves of those ids that the tree covers. Returns whether there were any."""
-    tree, leaves, count = _tree_at(address), np.empty(len(ids), np.int64), 0
-    starts = array_at(tree.starts, tree.levels)
-    nodes = floats_at(tree.nodes, starts[-1] + 1)
+    tree, changed, count = _tree_at(address), np.empty(len(ids), np.int64), 0
+    starts, mask, maximum = array_at(tree.starts, tree.levels), tree.size - 1, tree.power < 0
+    nodes, covers = floats_at(tree.nodes, starts[-1] + 1), False
     for id in ids:
-        prefetch(tree.nodes + 8 * (id & (tree.size - 1)))
-        prefetch(tree.nodes + 8 * (starts[1] + ((id & (tree.size - 1)) >> 3)))
+        prefetch(tree.nodes + 8 * (id & mask))
+        parent = tree.nodes + 8 * (starts[1] + ((id & mask) >> 3))
+        prefetch(tree.marks + (id & mask) if maximum else parent)
     for index, id in enumerate(ids):
-        if tree.first <= id < tree.end:
-            value, leaves[count] = values[index], id & (tree.size - 1)
-            if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
-                value = 0.0
-            nodes[U(leaves[count])] = value**tree.power if value > 0 and tree.power >= 0 else value
-            if tree.marks:
-                store8(tree.marks + leaves[count], mark)
+        if not tree.first <= id < tree.end:
+            continue
+        value, leaf, covers = values[index], id & mask, True
+        if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
+            value = 0.0
+        changed[U(count)] = leaf
+        if maximum:
+            higher, nodes[U(leaf)] = _larger(nodes[U(leaf)], value), value
+            store8(tree.marks + leaf, mark)
+            # Most leaves are below a sibling before and after, and change nothing above them.
+            count += higher >= _combine(nodes, leaf & -_FAN, True)
+        else:
+            nodes[U(leaf)] = value**tree.power if value > 0 else value
             count += 1
-    _mend(nodes, starts, leaves[:count], tree.power < 0)
-    return count > 0
+    _mend(nodes, starts, changed[:count], maximum)
+    return covers
 
 
 @kernel
@@ -205,7 +219,7 @@ class Tree:
         self._starts = np.cumsum([0, *widths])
         spare = np.zeros(self._starts[-1] + 2 * _FAN, np.float64)
         self._nodes = spare[-spare.ctypes.data % 64 // 8 :]
-        self._top = int(self._starts[-1])
+        self._root = self._nodes[self._starts[-1] :].data
         places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
         state = np.array([(*places, 0, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
         self.address: int = state.ctypes.data
@@ -221,7 +235,7 @@ class Tree:
 
     @property
     def root(self) -> float:
-        return float(self._nodes[self._top])
+        return self._root[0]
 
     @property
     def updates(self) -> int:

@@ -127,7 +127,8 @@ class View:
             self._require_priorities("beta")
             beta = check_exponent(beta, "beta")
         picks = query.draw(query.store.generator, count, replace)
-        return self._mapped(query.read(picks, 0.4 if beta is None else beta))
+        batch = query.read(picks, 0.4 if beta is None else beta)
+        return query.transform(batch) if query.transform else batch
 
     def loader(
         self,
@@ -305,8 +306,9 @@ class View:
             raise ValueError(
                 f"{len(ids)} ids need as many real priorities, got shape {given.shape}"
             )
-        values = np.empty(len(ids))
-        values[:] = given.reshape(-1)
+        values = given.astype(np.float64)
+        if values.ndim != 1:
+            values = values.ravel() if values.ndim else np.full(len(ids), values)
         if not saved.are_valid(values):
             bad = values[~((values >= 0) & (values < np.inf))][0]
             raise ValueError(f"priorities must be finite and not negative, got {bad}")

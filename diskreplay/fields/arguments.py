@@ -16,6 +16,7 @@ from diskreplay.storage.layout import MAX_STREAMS, Array
 
 MAX_STEPS = 1 << 20
 MAX_BATCH = 1 << 31
+_INT64 = np.dtype(np.int64)
 
 
 def check_count(value: Any, name: str, least: int = 1, most: int = MAX_STEPS) -> int:
@@ -51,6 +52,8 @@ def as_integers(values: Any, name: str, *, flat: bool = True) -> Array:
     if not (type(values) is np.ndarray or is_tensor(values)) and isinstance(values, Iterator | Set):
         values = list(values)
     array = as_array(values, name)
+    if array.dtype is _INT64 and array.ndim == 1:
+        return array.copy()
     is_flat = not array.ndim or array.size in array.shape
     if array.size and (array.dtype.kind not in "iu" or (flat and not is_flat)):
         wanted = "a flat array of integers" if flat else "integers"

@@ -109,7 +109,7 @@ def as_array(value: Any, name: str) -> Array:
     try:
         plain = _plain(value)
         array = np.asarray(plain)
-        if isinstance(plain, list | tuple) and array.dtype == np.float64:
+        if plain is not array and isinstance(plain, list | tuple) and array.dtype == np.float64:
             array = _unrounded(plain, array)
     except OverflowError as error:
         raise SchemaError(

@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,14 +36,17 @@ _BATCH = Form.BATCH  # Looking up a member of an enum is slow.
 Revise = Callable[[dict[str, Any]], None] | None
 
 
-class Joined(NamedTuple):
+@dataclass(slots=True)
+class Joined:
     """The kernels' arrays for some versions. It holds no map, so a view may keep it."""
 
     table: Array
     sources: Array
     tables: list[Array]
+    """Each store's own part of `table`. This and `ends` tell whether a version is the same."""
     ends: list[int]
     revised: list[Array | None]
+    """Keeps alive the records whose addresses are in `sources`."""
 
 
 def _revised_fields(schema: Schema, table: Table) -> Array | None:
@@ -89,15 +93,15 @@ class Fetcher:
         """The kernels' arrays for these versions. Only what has changed is worked out again."""
         known = self._joined
         if len(versions) == 1 and versions[0].table.array is known.table:
-            _, first, end = versions[0]
-            if end == known.ends[0]:
+            if versions[0].end == known.ends[0]:
                 return known
+            _, first, end = versions[0]
             sources = known.sources.copy()  # Another thread may be reading with the old one.
             sources[0, kernel.FIRST_ID], sources[0, kernel.END_ID] = first, end
             self._joined = known = Joined(known.table, sources, known.tables, [end], known.revised)
             return known
-        for (table, _, end), array, known_end in zip(versions, *known[2:4], strict=True):
-            if table.array is not array or end != known_end:
+        for version, array, end in zip(versions, known.tables, known.ends, strict=True):
+            if version.table.array is not array or version.end != end:
                 return self._join(versions, known)
         return known
 
@@ -159,7 +163,9 @@ class Fetcher:
             arrays = self._gather(versions, ids, found, allocate, kernel.READ)
         if not program.is_direct or form is not _BATCH:
             check = partial(self._verify, versions, ids, found)
-            return self._finish(versions, arrays, Reading(ids, form, allocate, convert, check), revise)
+            return self._finish(
+                versions, arrays, Reading(ids, form, allocate, convert, check), revise
+            )
         if revise:  # While they are arrays, which is quicker.
             revise(dict(zip(program.fields, arrays)))  # noqa: B905
         values = map(convert, arrays)
@@ -214,7 +220,7 @@ class Fetcher:
     def _gather(
         self, versions: Sequence[Version], ids: Array, found: Array, allocate: Allocate, task: int
     ) -> Sequence[Array]:
-        program, joined = self.program, self.joined(versions)  # It keeps `revised` alive.
+        program, joined = self.program, self.joined(versions)
         table, sources = joined.table, joined.sources
         ahead = len(found) + kernel.LAST - program.own - 1 if program.ahead else 0
         block = program.block(len(ids), ahead)

@@ -147,6 +147,10 @@ def _locate_one(
     """`_locate` for a ONE_VALUE."""
     steps, place, size = items[op[ANCHOR]], op[PLACES], op[SIZE]
     records, extents = rows[_RECORD], rows[_EXTENT]
+    if place > 0 and len(records) == 1:  # A loop that the compiler can vectorize.
+        for item in range(len(steps)):
+            spans[item] = records[0, item] + place
+        return NONE
     if place > 0:
         for item in range(len(steps)):
             spans[item] = records[U(steps[item]), item] + place

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -40,14 +40,15 @@ class Part:
     transforms: Functions = ()
 
 
-class Picks(NamedTuple):
+@dataclass(slots=True)
+class Picks:
     """Items that are chosen and located. Reading them takes no lock."""
 
     fetcher: Fetcher | None
     """The one that they were located for. Another thread may compile a new one meanwhile."""
     versions: list[Version]
     ids: Array
-    found: Array = BY_LINKS
+    found: Array
     chances: Array | None = None
     goals: Sequence[tuple[Relabeler, Goals]] = ()
 
@@ -227,7 +228,7 @@ class Query:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
         versions = None if self.mixed else self._unlocked()
         if versions and bitmap.all_within(ids, versions[0].first, versions[0].end):
-            return Picks(self._fetcher, versions, ids)
+            return Picks(self._fetcher, versions, ids, BY_LINKS)
         with self.locked():
             versions, items = self.follow()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):
@@ -240,14 +241,15 @@ class Query:
         """Items at random, by the view's sampler."""
         versions = self._unlocked() if replace else None
         if versions and not self.mixed:
-            _, first, end = versions[0]
+            first, end = versions[0].first, versions[0].end
             if first < end:
-                return Picks(self._fetcher, versions, generator.integers(first, end, count))
+                ids = generator.integers(first, end, count)
+                return Picks(self._fetcher, versions, ids, BY_LINKS)
         elif versions and (fetcher := self._fetcher):
             sources, ids = fetcher.joined(versions).sources, np.zeros(count, np.int64)
             starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
             if samplers.draw_ranges(generator.take(2 * count + 1), starts, stops, self.shares, ids):
-                return Picks(fetcher, versions, ids)
+                return Picks(fetcher, versions, ids, BY_LINKS)
         with self.locked():
             versions, items = self.follow()
             drawn = self.sampler.draw(items, self.shares, generator, count, replace)
@@ -262,14 +264,14 @@ class Query:
         output: str | None = None,
     ) -> Batch:
         """The batch of these items, with importance weights if they have chances and a `beta`."""
-        fetcher, versions, ids, found, chances, goals = picks
+        fetcher, ids, chances = picks.fetcher, picks.ids, picks.chances
         output = output or self.store.output
         if fetcher is None:
             batch = new_batch({})
             batch.ids, batch.lengths = ids, {}
             return batch
-        revise = partial(_relabel, picks) if goals else None
-        batch = fetcher.fetch(versions, ids, found, form, allocate, output, revise)
+        revise = partial(_relabel, picks) if picks.goals else None
+        batch = fetcher.fetch(picks.versions, ids, picks.found, form, allocate, output, revise)
         if self.mixed:
             batch.source = fetcher.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:

@@ -177,9 +177,10 @@ class ByPriority(Uniform):
     ) -> tuple[Array, Array | None]:
         trees = _trees(items)
         if len(trees) == 1 and not len(shares):
-            check_total(trees[0].root)
-            sources = np.zeros(count if replace else min(count, trees[0].count()), np.int64)
-            return sumtree.draw_all(trees[0].addresses, sources, generator.take(count), replace)
+            [tree] = trees
+            check_total(tree.root)
+            sources = np.zeros(count if replace else min(count, tree.count()), np.int64)
+            return sumtree.draw_all(tree.addresses, sources, generator.take(count), replace)
         addresses = np.array([tree.address for tree in trees])
         totals = sumtree.roots(addresses)
         weights = shares * (totals > 0) if len(shares) else totals

@@ -39,7 +39,8 @@ class Slices:
         length = length or count // slices
         query, store = buffer.sequences(length).query, buffer.store
         with store.lock:
-            [version], starts = query.draw(store.generator, count // length)[1:3]
+            drawn = query.draw(store.generator, count // length)
+            [version], starts = drawn.versions, drawn.ids
             ids = store.index.follow(version).shift(
                 version.table, starts[:, None], np.arange(length)
             )
