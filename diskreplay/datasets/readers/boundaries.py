@@ -1,13 +1,19 @@
-"""Where the episodes of flat arrays end, by any mark other than an end flag."""
+"""Where the episodes of flat arrays end, by any mark other than an end flag.
+
+A mark is a flag on first rows, a short list of each episode's length, start or end, or a column
+with each row's episode id or step count. Marks are found by their usual names, or named in `roles`.
+"""
 
 import re
 from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Columns, Series, top
-from diskreplay.datasets.segments import MARKS, NAMES, Job, listed, plain_name
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.roles import COUNTER_ROLES, plain_name
+from diskreplay.datasets.segments import Job, listed
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.storage.layout import Array
 
 _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
@@ -20,15 +26,15 @@ _BOUNDS = re.compile(
     rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
     rf"(_{_NUMBER})?|index"
 )
+_LENGTHS = ("len", "length", "size")
+_NO_IDS = "pass roles={'episode': None}"
 
 
-def episode_key(columns: Columns, job: Job) -> str | None:
-    """The key that numbers each step's episode."""
-    return _key("episode", _IDS, columns, job)
+def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) -> str | None:
+    """The key that has each episode's length, start or end.
 
-
-def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
-    """The key that has each episode's length, start or end."""
+    `padded` episodes each have a row of the arrays, so only a length or an end can bound them.
+    """
     short = {
         name: column
         for name, column in columns.items()
@@ -36,27 +42,34 @@ def bounds_key(columns: Columns, length: int, job: Job) -> str | None:
     }
     if "episode" in job.roles:
         return job.roles["episode"] if job.roles["episode"] in short else None
-    return next((name for name in short if _BOUNDS.fullmatch(plain_name(name))), None)
+    for name in short:
+        match = _BOUNDS.fullmatch(plain_name(name))
+        if match and (not padded or match["kind"] in (*_LENGTHS, "end")):
+            return name
+    return None
 
 
 def marked_ends(
-    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> tuple[Array | None, bool]:
     """The last rows of episodes by any mark but an end flag, and whether those are all of them.
 
-    The arguments are those of `_numbered_ends`. Among arrays, a mark that is only guessed from its
-    name gives way to flags that contradict it.
+    `source` has the columns by the source's names, and `columns` by their roles. `columns` is
+    changed: a list or a flag that was used is taken out, and each episode's rows are brought
+    together. Only a table has `file_starts`. In any other file, a mark that is only guessed from
+    its name gives way to flags that contradict it.
     """
-    flags = [role for role in ("terminated", "truncated", "done") if role in columns]
+    flags = [role for role in FLAGS if role in columns]
     marked, notes = dict(columns), dict(job.notes)
     ends, are_all = _pop_listed_ends(marked, length, job, bool(flags)), True
     if ends is None:
-        ends, are_all = _numbered_ends(source, marked, length, job, files)
-    is_known = not columns.keys().isdisjoint({"index", "episode_starts"}.difference(marked))
-    is_named = any(map(job.roles.get, MARKS))
-    if ends is not None and flags and files is None and not (is_known or is_named):
+        ends, are_all = _numbered_ends(source, marked, length, job, file_starts)
+    # These two are no guesses: they are NeoRL's and Stable Baselines' own.
+    is_known = any(key in columns and key not in marked for key in ("index", "episode_starts"))
+    is_named = any(map(job.roles.get, COUNTER_ROLES))
+    if ends is not None and flags and file_starts is None and not (is_known or is_named):
         rows = np.unique(np.concatenate([marked[f].as_flag(length).true_rows() for f in flags]))
-        if not _agree(rows, ends, is_sorted=marked[flags[0]] is columns[flags[0]]):
+        if not _agree(rows, ends, kept_order=marked[flags[0]] is columns[flags[0]]):
             job.notes = notes
             job.note(
                 "episodes follow the flags, though a key that looks like their ids, steps or "
@@ -69,9 +82,12 @@ def marked_ends(
     return ends, are_all
 
 
-def _agree(flagged: Array, ends: Array, is_sorted: bool) -> bool:
-    """Flags may come on early, and either stay on or be on at every end."""
-    if not is_sorted:
+def _agree(flagged: Array, ends: Array, kept_order: bool) -> bool:
+    """Whether flags fit these ends. They may come on early, if they stay on or are on at every end.
+
+    If the mark would move rows, they must be on at ends alone.
+    """
+    if not kept_order:
         # A key that has each episode's return at its end would leave those steps by themselves.
         are_alone = len(flagged) > 0 and np.isin(flagged - 1, ends).all()
         return bool(np.isin(flagged, ends).all() and not are_alone)
@@ -102,12 +118,15 @@ def _pop_listed_ends(columns: Columns, length: int, job: Job, has_flags: bool) -
 
 
 def _stops(name: str, values: Array, length: int) -> Array | None:
+    """The rows at which episodes stop, if the values fit the kind of list that `name` suggests."""
     if not ((values >= 0) & (values <= length) & (values % 1 == 0)).all():
         return None
     values = values.astype(np.int64)
     match = _BOUNDS.fullmatch(name)
     kind = (match["kind"] or "start") if match else None
-    if kind in ("len", "length", "size") or (kind is None and values.sum() == length):
+    if kind == "split" and (np.diff(values) <= 0).any():
+        return None  # Not the cuts of `numpy.split`, but each episode's train or test split.
+    if kind in _LENGTHS or (kind is None and values.sum() == length):
         return values.cumsum() if values.sum() == length else None
     if kind in ("end", None) and values.max() == length - 1 and values.min() > 0:
         return values + 1
@@ -116,17 +135,13 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
 
 
 def _numbered_ends(
-    source: Columns, columns: Columns, length: int, job: Job, files: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
 ) -> tuple[Array | None, bool]:
-    """The last rows of episodes by their ids and step counts, and whether those are all of them.
-
-    An episode's rows are brought together in `columns`. `files` has the first row of each file of
-    a table; `source` has the columns as the source names them.
-    """
+    """`marked_ends` by each row's episode id, stream and step count."""
     source = {name: column.squeezed() for name, column in source.items()}
     source = {n: c for n, c in source.items() if c.length == length or c.problem}
-    is_table = files is not None
-    id_key, step_key = episode_key(source, job), _key("step", _STEPS, source, job)
+    is_table = file_starts is not None
+    id_key, step_key = _key("episode", _IDS, source, job), _key("step", _STEPS, source, job)
     ids = source.get(id_key or "")
     if ids and not (is_table or "episode" in job.roles or _is_id(ids)):
         ids = None
@@ -140,11 +155,11 @@ def _numbered_ends(
     keys = [] if ids is None else [ids]
     if keys or (is_table and "episode" not in job.roles):
         keys += [c for n, c in source.items() if _STREAMS.fullmatch(plain_name(n)) and _is_id(c)]
-    files = np.zeros(1, np.int64) if files is None else files
+    file_starts = np.zeros(1, np.int64) if file_starts is None else file_starts
     step = source.get(step_key or "")
-    runs = _Runs(keys, step if step and _is_whole(step) else None, files, length, ids)
+    runs = _Runs(keys, step if step and _is_whole(step) else None, file_starts, length, ids)
     if runs.breaks.sum() > length / 2:
-        runs = _Runs(keys, None, files, length, ids)
+        runs = _Runs(keys, None, file_starts, length, ids)
         if is_table:
             job.note(f"{step_key!r} does not count up by one, so it does not order the rows")
     if runs.skips:
@@ -160,21 +175,27 @@ def _numbered_ends(
     return runs.ends, ids is not None or runs.restarts
 
 
-_NO_IDS = "pass roles={'episode': None}"
-
-
 class _Runs:
-    """Runs of rows that have the same keys and count up by one, sorted into episodes."""
+    """Runs of rows that have the same keys and count up by one, sorted into episodes.
+
+    `order` sorts the runs, and `ends` are the episodes' last rows after that. `breaks` says where
+    the count does not go on between runs with the same keys: there it `skips` or `restarts`.
+    """
 
     def __init__(
-        self, keys: list[Series], step: Series | None, files: Array, length: int, ids: Series | None
+        self,
+        keys: list[Column],
+        step: Column | None,
+        file_starts: Array,
+        length: int,
+        ids: Column | None,
     ) -> None:
         changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
-        starts = np.unique(np.concatenate([files, *changes]))
+        starts = np.unique(np.concatenate([file_starts, *changes]))
         sizes = np.diff(starts, append=length)
         values = [_codes(key, starts) for key in keys]
-        if not _spans_files(ids, step, files):
-            values.append(files.searchsorted(starts, "right"))
+        if not _spans_files(ids, step, file_starts):
+            values.append(file_starts.searchsorted(starts, "right"))
         _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
         episodes = seen[which.ravel()]
         counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
@@ -191,10 +212,10 @@ class _Runs:
         self._shifts = (starts + sizes)[order] - self._stops
         self.ends: Array = self._stops[np.append(~same | self.breaks, True)] - 1
 
-    def gathered(self, column: Series) -> Series:
+    def gathered(self, column: Column) -> Column:
+        """A column with its rows in the new order."""
         if column.length != self._stops[-1]:
-            problem = f"has shape {column.shape} where there are {self._stops[-1]} steps"
-            return Series.unreadable(column.name, column.problem or problem)
+            return column.misfit(f"there are {self._stops[-1]} steps")
 
         def read(start: int, stop: int) -> Array:
             rows = np.arange(start, stop)
@@ -203,15 +224,15 @@ class _Runs:
         return replace(column, read=read)
 
 
-def _spans_files(ids: Series | None, step: Series | None, files: Array) -> bool:
+def _spans_files(ids: Column | None, step: Column | None, file_starts: Array) -> bool:
     """Shards of one table share their ids; the logs of several runs each start them again."""
     if ids is None:
         return False
-    firsts = [_codes(column, files) for column in (ids, step) if column]
-    return ids.name == "eps_id" or np.unique(firsts, axis=1).shape[1] == len(files)
+    firsts = [_codes(column, file_starts) for column in (ids, step) if column]
+    return ids.name == "eps_id" or np.unique(firsts, axis=1).shape[1] == len(file_starts)
 
 
-def _changes(column: Series, by: int) -> Array:
+def _changes(column: Column, by: int) -> Array:
     """The rows whose value is not the one before plus `by`."""
     found, last = [], column.read(0, 1)
     for start, values in column.slabs():
@@ -221,7 +242,8 @@ def _changes(column: Series, by: int) -> Array:
     return np.concatenate(found)
 
 
-def _codes(column: Series, rows: Array) -> Array:
+def _codes(column: Column, rows: Array) -> Array:
+    """The ids at some rows, as small integers."""
     values = column.take(rows)
     if len(empty := np.flatnonzero(values == "" if values.dtype == TEXT else values != values)):
         raise DatasetError(
@@ -242,15 +264,15 @@ def _key(role: str, usual: re.Pattern[str], columns: Columns, job: Job) -> str |
     return found[0] if found else None
 
 
-def _is_scalar(column: Series) -> bool:
+def _is_scalar(column: Column) -> bool:
     return not column.problem and len(column.squeezed().shape) == 1
 
 
-def _is_id(column: Series) -> bool:
+def _is_id(column: Column) -> bool:
     return _is_scalar(column) and (column.dtype == TEXT or _is_whole(column))
 
 
-def _is_whole(column: Series) -> bool:
+def _is_whole(column: Column) -> bool:
     """`numpy.savetxt` writes every number as a float."""
     if column.dtype.kind != "f" or column.problem:
         return column.dtype.kind in "iu"
@@ -261,7 +283,7 @@ def possible_marks(columns: Columns, length: int) -> list[str]:
     """The keys without a role that look like a flag, an episode's id or a list of bounds."""
     found = []
     for name, column in columns.items():
-        if top(name) in NAMES or not _is_scalar(column) or column.dtype.kind not in "biuf":
+        if top(name) in ROLES or not _is_scalar(column) or column.dtype.kind not in "biuf":
             continue
         values = next(column.squeezed().slabs(), (0, np.zeros(0)))[1].astype(float)
         if not len(values) or (values % 1 != 0).any():

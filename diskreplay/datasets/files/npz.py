@@ -14,12 +14,13 @@ from typing import IO
 import numpy as np
 
 from diskreplay.datasets.columns import (
-    MAX_COLUMNS,
-    MAX_DEPTH,
+    PICKLED,
+    Column,
     Columns,
-    Series,
+    check_limits,
     reading,
     stored_column,
+    top,
 )
 from diskreplay.errors import DatasetError
 from diskreplay.storage.layout import Array
@@ -52,27 +53,24 @@ class NpzFile:
 
     def columns(self, *, without: tuple[str, ...] = ()) -> Columns:
         """Every array by its key, less those nested in a name in `without`."""
-        if len(self.names) > MAX_COLUMNS or any(n.count("/") >= MAX_DEPTH for n in self.names):
-            raise DatasetError(
-                f"there are over {MAX_COLUMNS} arrays, or names nested over {MAX_DEPTH} deep"
-            )
-        wanted = [name for name in self.names if name.partition("/")[0] not in without]
-        return {name: self.column(name) for name in wanted}
+        for name in self.names:
+            check_limits(len(self.names), name)
+        return {name: self.column(name) for name in self.names if top(name) not in without}
 
-    def column(self, name: str) -> Series:
+    def column(self, name: str) -> Column:
         """One array, by its key."""
         if name not in self._members:
             raise DatasetError(f"the array {name!r} is missing")
         info = self._members[name]
         if not info.filename.endswith(".npy"):
-            return Series.unreadable(name, "is not an array")
+            return Column.unreadable(name, "is not an array")
         with _reading(repr(name)):
             if self._zip and info.header_offset < 0:
                 raise zipfile.BadZipFile("it starts before the file does")
             stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
             member = _Member(name, stream, self._open)
         if member.dtype.hasobject:
-            return Series.unreadable(name, "is pickled, and nothing is ever unpickled")
+            return Column.unreadable(name, PICKLED)
         needed = math.prod(member.shape) * member.dtype.itemsize
         if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
             raise DatasetError(
