@@ -13,7 +13,7 @@ _STATES = 1 << 62
 
 @inner
 def uniform(counter: int) -> Any:
-    """The counter's number, from 0 up to 1."""
+    """The random number for this value of the counter, from 0 up to 1."""
     bits = U(counter) * U(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> U(30))) * U(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> U(27))) * U(0x94D049BB133111EB)

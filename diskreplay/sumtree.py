@@ -33,19 +33,12 @@ _tree_at = record_at(_TREE)
 
 
 @inner
-def _larger(a: float, b: float) -> float:
-    """One instruction, where `max` takes several to allow for NaN."""
-    return a if a > b else b
-
-
-@inner
 def _combine(nodes: Array, at: int, maximum: bool) -> float:
     """In pairs, so that the CPU can work on several at once."""
     a, b, c, d = nodes[U(at)], nodes[U(at + 1)], nodes[U(at + 2)], nodes[U(at + 3)]
     e, f, g, h = nodes[U(at + 4)], nodes[U(at + 5)], nodes[U(at + 6)], nodes[U(at + 7)]
     if maximum:
-        left, right = _larger(_larger(a, b), _larger(c, d)), _larger(_larger(e, f), _larger(g, h))
-        return _larger(left, right)
+        return float(max(max(max(a, b), max(c, d)), max(max(e, f), max(g, h))))
     return float(((a + b) + (c + d)) + ((e + f) + (g + h)))
 
 
@@ -80,7 +73,7 @@ def _assign(address: int, ids: Array, values: Array, mark: bool) -> bool:
             value = 0.0
         changed[U(count)] = leaf
         if maximum:
-            higher, nodes[U(leaf)] = _larger(nodes[U(leaf)], value), value
+            higher, nodes[U(leaf)] = max(nodes[U(leaf)], value), value
             store8(tree.marks + leaf, mark)
             # Most leaves are below a sibling before and after, and change nothing above them.
             count += higher >= _combine(nodes, leaf & -_FAN, True)

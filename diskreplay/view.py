@@ -157,18 +157,8 @@ class View:
         """
         from diskreplay.loading import Loader
 
-        return Loader(
-            self,
-            self.query,
-            batch_size,
-            steps=steps,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            device=device,
-            num_workers=num_workers,
-            seed=seed,
-            samples_per_insert=samples_per_insert,
-        )
+        options = steps, shuffle, drop_last, device, num_workers, seed, samples_per_insert
+        return Loader(self, batch_size, *options)
 
     def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":
         """A view of the items whose own row passes every test given.

@@ -26,7 +26,7 @@ _AHEAD = 2
 
 
 class Loader(DataLoader[Batch]):
-    """A `DataLoader` of a view's batches. Its arguments are those of `View.loader`.
+    """A `DataLoader` of a view's batches, as `View.loader` makes it.
 
     Each `iter` starts a pass, with the next epoch's order. Under `torch.distributed`, all ranks
     must start a pass over every item together, since they agree on its items then.
@@ -35,17 +35,16 @@ class Loader(DataLoader[Batch]):
     def __init__(
         self,
         view: Any,
-        query: Query,
         batch_size: int,
-        *,
-        steps: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        device: Any = None,
-        num_workers: int = 0,
-        seed: int | None = None,
-        samples_per_insert: float | None = None,
+        steps: int | None,
+        shuffle: bool,
+        drop_last: bool,
+        device: Any,
+        num_workers: int,
+        seed: int | None,
+        samples_per_insert: float | None,
     ) -> None:
+        query: Query = view.query
         self._query, self._shuffle = query, bool(shuffle)
         self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)

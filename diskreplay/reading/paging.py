@@ -17,9 +17,9 @@ def _disk_reads() -> int:
 
 
 class Paging:
-    """The cold way costs a system call for each range, so it lasts only while the disk is read.
+    """A cold read costs a system call for each range, so it lasts only while the disk is read.
 
-    It is also the first way, since a needless cold batch costs less than a mistaken warm one.
+    A store starts cold, since a needless cold batch costs less than a mistaken warm one.
     """
 
     def __init__(self) -> None:

@@ -75,7 +75,7 @@ class Block:
         return arrays
 
 
-def _quickened(op: _Op, items: Sequence[ItemSchema | None]) -> _Op:
+def _simplified(op: _Op, items: Sequence[ItemSchema | None]) -> _Op:
     """The op as a ONE_VALUE, if it is one."""
     places = set(compress(zip(op.places[::2], op.places[1::2], strict=True), items))
     if op.kind != gather.VALUE or op.size >= gather.LARGE or op.steps.axis or len(places) > 1:
@@ -144,7 +144,7 @@ class Program:
         return np.unique(np.concatenate(offsets))
 
     def _add(self, *op: Any) -> int:
-        self._ops.append(_quickened(_Op(*op), self.items))
+        self._ops.append(_simplified(_Op(*op), self.items))
         return len(self._ops) - 1
 
     def _derived(self, kind: int, steps: Steps, dtype: Any = _BOOL, final: bool = False) -> int:

@@ -1,4 +1,4 @@
-"""`Query`: the workings of a view, for the loader, the adapters and the copies to build on."""
+"""`Query`: the inner API of a view, for the loader, the adapters and the copies to build on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
