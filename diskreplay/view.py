@@ -82,7 +82,7 @@ class View:
 
     def __getitems__(self, positions: Sequence[int]) -> Sequence[dict[str, Any]]:
         """`[view[i] for i in positions]` in one read, for torch's and PyG's own loaders."""
-        from diskreplay.loading.stock import items_of
+        from diskreplay.loading.collating import items_of
 
         query, picks = self.query, self._at(positions)
         pads = query.program and query.program.pads_items and not query.transform
@@ -157,8 +157,17 @@ class View:
         """
         from diskreplay.loading import Loader
 
-        options = steps, shuffle, drop_last, device, num_workers, seed, samples_per_insert
-        return Loader(self, batch_size, *options)
+        return Loader(
+            self,
+            batch_size,
+            steps=steps,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            device=device,
+            num_workers=num_workers,
+            seed=seed,
+            samples_per_insert=samples_per_insert,
+        )
 
     def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":
         """A view of the items whose own row passes every test given.

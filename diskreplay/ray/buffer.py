@@ -4,15 +4,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
-from diskreplay.fields.arguments import (
-    check_count,
-    check_output,
-    check_seed,
-)
+from diskreplay.fields.arguments import check_count, check_output, check_seed
 from diskreplay.fields.field import Field
 from diskreplay.kinds import ViewKinds
 from diskreplay.ray.cluster import Shards
-from diskreplay.ray.instance import ensure_connected
+from diskreplay.ray.connecting import ensure_connected
 from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
 from diskreplay.reading.offsets import Offsets
