@@ -14,13 +14,15 @@ from diskreplay.storage.native import (
     load32,
     load64,
     load_unsigned,
+    prefetch,
     record_in,
 )
 from diskreplay.storage.state import Extent
-from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE
+from diskreplay.storage.table import HEAP, HEAP_SIZE, RECORD_SIZE, table_array
 
 U = np.uint64
 _KNOWN_DIGESTS = 1024
+_AHEAD = 8192  # Values lie end to end, so the next one's memory can be fetched meanwhile.
 _P1, _P2, _P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
 _P4, _P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
 
@@ -48,6 +50,7 @@ def xxh64(address: int, size: int) -> Any:
             c = _absorb(c, load_unsigned(address + 16))
             d = _absorb(d, load_unsigned(address + 24))
             address += 32
+            prefetch(address + _AHEAD)
         digest = _rotate(a, U(1)) + _rotate(b, U(7)) + _rotate(c, U(12)) + _rotate(d, U(18))
         for lane in (a, b, c, d):
             digest = (digest ^ _absorb(U(0), lane)) * _P1 + _P4
@@ -91,34 +94,25 @@ def _is_intact(
 
 
 @kernel
-def _check_rows(
-    records: int, size: int, references: int, heap: int, heap_size: int, id: int, good: Array
-) -> None:
-    known = np.zeros((_KNOWN_DIGESTS, 3), np.int64)
-    for row in range(len(good)):
-        record = records + row * size
-        good[row] = _is_intact(record, size, references, heap, heap_size, id + row, known)
-
-
-@kernel
-def check_ids(table: Array, references: int, ids: Array) -> Array:
-    """As `intact`, for any ids of a table."""
-    good, known = np.empty(len(ids), np.bool_), np.zeros((_KNOWN_DIGESTS, 3), np.int64)
+def _check_ids(table: Array, references: int, ids: Array, known: Array, good: Array) -> None:
     extent = 0
-    for row, id in enumerate(ids):
+    for row in range(len(ids)):
+        id = ids[row]
         extent = extent_near(table, extent, id)
         record, size = record_in(table, extent, id), table[RECORD_SIZE, extent]
         heap, heap_size = table[HEAP, extent], table[HEAP_SIZE, extent]
         good[row] = _is_intact(record, size, references, heap, heap_size, id, known)
+
+
+def check_ids(table: Array, references: int, ids: Array) -> Array:
+    """For each of these ids of a table, whether its row has that id and matches its checksum."""
+    good = np.empty(len(ids), np.bool_)
+    _check_ids(table, references, ids, np.zeros((_KNOWN_DIGESTS, 3), np.int64), good)
     return good
 
 
 def intact(chunk: Chunk, extent: Extent) -> Array:
-    """For each row of the extent, whether it has its id and matches its checksum."""
-    good = np.empty(extent.rows, np.bool_)
-    records, heap = chunk.record_address(extent.slot), chunk.heap_address
+    """`check_ids` for the rows of one extent."""
+    table, ids = table_array([extent], [chunk]), np.arange(extent.rows) + extent.first
     with chunk.map.reading_ahead():
-        _check_rows(
-            records, chunk.record_size, chunk.references, heap, chunk.heap_size, extent.first, good
-        )
-    return good
+        return check_ids(table, chunk.references, ids)
