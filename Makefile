@@ -12,6 +12,7 @@ demo: .venv/installed-demo
 	$(BIN)/python -m tools.examples.demo
 
 test: .venv/installed-dev
+	$(BIN)/python -m diskreplay compile
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 # The lower bounds in pyproject.toml, in about 7 GB. Ray and TorchRL are left out, since they need a
