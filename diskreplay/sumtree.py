@@ -44,40 +44,44 @@ def _combine(nodes: Array, at: int, maximum: bool) -> float:
 
 @inner
 def _mend(nodes: Array, starts: Array, changed: Array, maximum: bool) -> None:
-    """Work out the nodes above the `changed` leaves, a list that this uses up."""
-    count = len(changed)
+    """Work out the nodes above the `changed` leaves. Near the top, that is every node."""
     for level in range(1, len(starts)):
-        below, start, kept = starts[level - 1], starts[level], U(0)
-        for index in range(count):
-            parent = changed[index] >> 3
-            value = _combine(nodes, below + _FAN * parent, maximum)
-            # A node that is as it was, or was mended a moment ago, changes nothing above it.
-            changed[kept] = parent
-            kept += U(value != nodes[U(start + parent)])
-            nodes[U(start + parent)] = value
-        count = np.int64(kept)  # type: ignore[assignment]
+        below, start, last = starts[level - 1], starts[level], -1
+        width = (start - below) // _FAN
+        for index in range(min(width, len(changed))):
+            parent = index if width <= len(changed) else changed[index] >> 3 * level
+            if parent != last:
+                nodes[U(start + parent)] = _combine(nodes, below + _FAN * parent, maximum)
+            last = parent
 
 
 @kernel
 def _assign(address: int, ids: Array, values: Array, mark: bool) -> bool:
     """Set the leaves of those ids that the tree covers. Returns whether there were any."""
-    tree, leaves, count = _tree_at(address), np.empty(len(ids), np.int64), 0
-    starts = array_at(tree.starts, tree.levels)
-    nodes = floats_at(tree.nodes, starts[-1] + 1)
+    tree, changed, count = _tree_at(address), np.empty(len(ids), np.int64), 0
+    starts, mask, maximum = array_at(tree.starts, tree.levels), tree.size - 1, tree.power < 0
+    nodes, covers = floats_at(tree.nodes, starts[-1] + 1), False
     for id in ids:
-        prefetch(tree.nodes + 8 * (id & (tree.size - 1)))
-        prefetch(tree.nodes + 8 * (starts[1] + ((id & (tree.size - 1)) >> 3)))
+        prefetch(tree.nodes + 8 * (id & mask))
+        parent = tree.nodes + 8 * (starts[1] + ((id & mask) >> 3))
+        prefetch(tree.marks + (id & mask) if maximum else parent)
     for index, id in enumerate(ids):
-        if tree.first <= id < tree.end:
-            value, leaves[count] = values[index], id & (tree.size - 1)
-            if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
-                value = 0.0
-            nodes[U(leaves[count])] = value**tree.power if value > 0 and tree.power >= 0 else value
-            if tree.marks:
-                store8(tree.marks + leaves[count], mark)
+        if not tree.first <= id < tree.end:
+            continue
+        value, leaf, covers = values[index], id & mask, True
+        if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
+            value = 0.0
+        changed[U(count)] = leaf
+        if maximum:
+            higher, nodes[U(leaf)] = max(nodes[U(leaf)], value), value
+            store8(tree.marks + leaf, mark)
+            # Most leaves are below a sibling before and after, and change nothing above them.
+            count += higher >= _combine(nodes, leaf & -_FAN, True)
+        else:
+            nodes[U(leaf)] = value**tree.power if value > 0 else value
             count += 1
-    _mend(nodes, starts, leaves[:count], tree.power < 0)
-    return count > 0
+    _mend(nodes, starts, changed[:count], maximum)
+    return covers
 
 
 @kernel
@@ -113,10 +117,11 @@ def _assign_all(targets: Array, ids: Array, values: Array, sources: int, mark: b
 
 def update(trees: "list[list[Tree]]", ids: Array, values: Array, mark: bool) -> None:
     """Set leaves in the trees of each id's source, in one call that cannot be interrupted."""
-    targets = [
-        n for source, own in enumerate(trees) for tree in own for n in (source, tree.address)
-    ]
-    _assign_all(np.array(targets), ids, values, len(trees), mark)
+    targets: list[int] = []
+    for source, own in enumerate(trees):
+        for tree in own:
+            targets += source, tree.address
+    _assign_all(np.array(targets, np.int64), ids, values, len(trees), mark)
 
 
 @kernel
@@ -152,7 +157,7 @@ def _descend_distinct(
         _mend(nodes, starts, one, False)
     for index in range(len(leaves)):
         nodes[leaves[index]] = values[index]
-    _mend(nodes, starts, leaves.copy(), False)
+    _mend(nodes, starts, leaves, False)
 
 
 @kernel
@@ -207,10 +212,11 @@ class Tree:
         self._starts = np.cumsum([0, *widths])
         spare = np.zeros(self._starts[-1] + 2 * _FAN, np.float64)
         self._nodes = spare[-spare.ctypes.data % 64 // 8 :]
-        self._top = int(self._starts[-1])
+        self._root = self._nodes[self._starts[-1] :].data
         places = self._nodes.ctypes.data, self._starts.ctypes.data, len(self._starts), size
         state = np.array([(*places, 0, 0, 0, 0, 0, -1.0 if power is None else power)], _TREE)
         self.address: int = state.ctypes.data
+        self.addresses = np.array([self.address])
         self._state = state.view(np.int64).data
         if power is None:
             self.clear_marks()
@@ -222,7 +228,7 @@ class Tree:
 
     @property
     def root(self) -> float:
-        return float(self._nodes[self._top])
+        return self._root[0]
 
     @property
     def updates(self) -> int:
