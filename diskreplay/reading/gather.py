@@ -163,6 +163,8 @@ def _locate_one(
         spans[item] = address = table[HEAP, extent] + offset
         if not cold:
             prefetch(address)
+            for line in range(64, size - 32, 64):
+                prefetch(address + line)
             prefetch(address + size - 1)
         elif not item or (address + size) >> 12 != spans[item - 1] >> 12:
             will_need(address, size)

@@ -222,6 +222,8 @@ def request(record: int, size: int, cold: bool, beside: int) -> None:
     if not cold:
         prefetch(record + ID)
         prefetch(record + min(size - 1, ID + 64))
+        if size > ID + 80:
+            prefetch(record + min(size - 1, ID + 128))
     elif record >> 12 != beside >> 12 or (record + size) >> 12 != beside >> 12:
         will_need(record, size)
 
