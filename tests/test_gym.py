@@ -472,3 +472,30 @@ def test_a_sequence_of_dicts_is_a_dict_of_arrays_unless_it_is_declared(new):
         }
         assert declared["obs"] == list(step["obs"]) and declared["action"] == plain_row["action"]
     assert buffers[1].schema["action/at"] == Field("float32", (None, 2), compress=True)
+
+
+def test_an_env_may_give_each_step_in_another_form(buffer):
+    forms = [lambda a: a] * 2 + [list, lambda a: a.astype(">f4"), lambda a: np.repeat(a, 2)[::2]]
+
+    class Fickle(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Box(0, 99, (2,))
+        obs = np.zeros(2, np.float32)
+
+        def reset(self, *, seed=None, options=None):
+            return self.obs, {}
+
+        def step(self, action):
+            action[0], self.obs[:] = 99, self.obs + 1
+            count = int(self.obs[0])
+            reward = np.float16(count) if count % 3 else count
+            return forms[count % 5](self.obs), reward, count == 20, False, {}
+
+    env = Record(Fickle(), buffer)
+    env.reset()
+    for step in range(20):
+        env.step(forms[step // 4](np.full(2, step, np.float32)))
+    rows, steps = buffer[:], np.repeat(np.arange(20), 2).reshape(20, 2)
+    assert rows["obs"].tolist() == rows["action"].tolist() == steps.tolist()
+    assert rows["next_obs"].tolist() == (steps + 1).tolist()
+    assert rows["reward"].tolist() == list(range(1, 21))
+    assert len(buffer.episodes(complete=True)) == 1

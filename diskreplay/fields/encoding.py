@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,7 @@ class Encoder:
     def __init__(self, schema: Schema, *, copying: bool = False) -> None:
         self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
         self._plan = Plan(self._one.staging, schema.codecs, schema.endings.codecs)
+        self._indices = range(len(schema.codecs))
         self._unbox: Callable[[int, int, int], bool] | None = None
         self._values = trees.flattener(schema.tree, many=False)
         self._columns = trees.flattener(schema.tree, many=True)
@@ -81,13 +83,13 @@ class Encoder:
         if take(self._plan.at, id(values), stream):
             return self._one.staging
         try:
-            for index in self._plan.is_left.nonzero()[0].tolist():
+            for index in compress(self._indices, self._plan.is_left):
                 self._one.encoders[index](values[index])
         except SchemaError:
             if not self._absent.lacks_next_obs(values):
                 raise
             return self.rows([row], np.array(stream))
-        return self._one.with_flags()
+        return self._one.with_flags() if self._plan.may_end[0] else self._one.staging
 
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:
         """Encode the rows that `where` keeps. `streams` is one stream, or one for each row."""

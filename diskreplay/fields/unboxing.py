@@ -4,7 +4,9 @@ It takes only the values that surely fit their fields, and leaves the rest to th
 small rows, the same checks in Python cost more than all the rest of `add`.
 """
 
+import ctypes
 from collections.abc import Collection, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,22 +31,21 @@ from diskreplay.storage.native import (
 # the value of a NumPy scalar or a Python float comes next.
 _HEAD, _ITEMS = object.__basicsize__, tuple.__basicsize__
 _TYPE, _C_CONTIGUOUS, _BIG_ENDIAN = _HEAD - 8, 1, ord(">")
-_array_at = record_at(
-    struct(
-        names=["data", "ndim", "shape", "dtype", "flags"],
-        formats=["i8", "i4", "i8", "i8", "i4"],
-        offsets=[0, 8, 16, 40, 48],
-    )
+_ARRAY = struct(
+    names=["data", "ndim", "shape", "dtype", "flags"],
+    formats=["i8", "i4", "i8", "i8", "i4"],
+    offsets=[0, 8, 16, 40, 48],
 )
-_dtype_at = record_at(struct(names=["type", "order"], formats=["i8", "u1"], offsets=[0, 10]))
+_DTYPE = struct(names=["type", "order"], formats=["i8", "u1"], offsets=[0, 10])
+_array_at, _dtype_at = record_at(_ARRAY), record_at(_DTYPE)
 _float32_at, _float64_at = (record_at(np.dtype([("value", kind)])) for kind in ("f4", "f8"))
 _as_int64 = types.ExternalFunction(
     "PyLong_AsLongLongAndOverflow", types.int64(types.int64, types.int64)
 )
 
-# A plan starts with the address of the staged header, and those of the types that the kernel knows.
+# A plan starts with the addresses of the staged header and of the types that the kernel knows.
 _KNOWN = {"ndarray": np.ndarray, "int": int, "bool": bool, "float": float, "float64": np.float64}
-_PLAN = np.dtype([(name, "i8") for name in ("header", "count", *_KNOWN)])
+_PLAN = np.dtype([(name, "i8") for name in ("may_end", "header", "count", *_KNOWN)])
 # Then come the fields. Each holds the integers from `low` to `high` exactly.
 _GIVEN = ("target", "size", "type", "ndim", "low", "high", "is_float", "is_flag")
 _FOUND = ("whole", "overflow", "is_left")
@@ -94,17 +95,19 @@ def _take(plan: Any, at: int, value: int) -> bool:
 @brief_kernel
 def unbox(plan_at: int, values: int, stream: int) -> bool:
     """Stage the tuple whose `id` is `values`. True if it took them all, and no end flag is set."""
-    plan, is_done = _plan_at(plan_at), True
+    plan = _plan_at(plan_at)
+    is_done, may_end = True, not plan.count
     for index in range(plan.count):
         at = plan_at + _PLAN_BYTES + index * _FIELD_BYTES
         field = _field_at(at)
         field.is_left = not _take(plan, at, load64(values + _ITEMS + 8 * index))
         is_done &= not field.is_left
         for byte in range(field.size * field.is_flag):
-            is_done &= not load8(field.target + byte)
+            may_end |= (field.is_left | load8(field.target + byte)) != 0
     store32(plan.header + STREAM, stream)
     store8(plan.header + FLAGS, 0)
-    return is_done
+    plan.may_end = may_end
+    return is_done and not may_end
 
 
 class Plan:
@@ -113,12 +116,15 @@ class Plan:
     def __init__(self, staging: Staging, names: Collection[str], flags: Iterable[str]) -> None:
         self._memory = np.zeros(_PLAN_BYTES + len(names) * _FIELD_BYTES, np.uint8)
         self.at = self._memory.ctypes.data
-        head = staging.header.ctypes.data, len(names), *map(id, _KNOWN.values())
+        count = len(names) if _layouts_are_known() else 0
+        head = True, staging.header.ctypes.data, count, *map(id, _KNOWN.values())
         self._memory[:_PLAN_BYTES].view(_PLAN)[0] = head
         fields = self._memory[_PLAN_BYTES:].view(_FIELD)
-        self.is_left = fields["is_left"]
+        self.may_end = self._memory[:8].view(np.int64).data
+        """Its one item: whether the last call found an end flag that is set, or left one."""
+        self.is_left = fields["is_left"].data
         """For each field, whether the last call left it to its codec."""
-        fields["ndim"] = -1  # No value fits.
+        fields["is_left"], fields["ndim"] = True, -1  # No value fits.
         for field, name in zip(fields, names, strict=True):
             if (rows := staging.targets.get(name)) is not None:
                 dtype, shape = rows.dtype, rows.shape[1:]
@@ -127,6 +133,26 @@ class Plan:
                 field["shape"][: len(shape)] = shape
                 field["low"], field["high"] = _exact_integers(dtype)
                 field["is_float"], field["is_flag"] = dtype.char in "fd", name in flags
+
+
+@cache
+def _layouts_are_known() -> bool:
+    """Whether this Python and this NumPy keep things where the kernel looks for them."""
+
+    def read(address: int, form: Any) -> Any:
+        return np.frombuffer(ctypes.string_at(address, np.dtype(form).itemsize), form)[0]
+
+    array, numbers = np.zeros((3, 5), ">i2"), (0.1, np.float64(0.2), np.int64(3))
+    found = read(id(array) + _HEAD, _ARRAY)
+    wanted = array.ctypes.data, 2, id(array.dtype), array.flags.num
+    return bool(
+        found[["data", "ndim", "dtype", "flags"]].item() == wanted
+        and read(int(found["shape"]), "i8,i8").item() == array.shape
+        and read(id(array.dtype) + _HEAD, _DTYPE).item() == (id(np.int16), _BIG_ENDIAN)
+        and read(id(array) + _TYPE, "i8") == id(np.ndarray)
+        and read(id(numbers) + _ITEMS, "i8") == id(numbers[0])
+        and all(read(id(number) + _HEAD, type(number)) == number for number in numbers)
+    )
 
 
 def _exact_integers(dtype: np.dtype[Any]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from gymnasium.error import ResetNeeded
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.fields.roles import as_flag
 from diskreplay.gym.copiers import copier
+from diskreplay.gym.rows import RowInPlace, fits_in_place
 from diskreplay.gym.setup import begin, take_streams
 
 
@@ -40,10 +41,11 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         begin(buffer, env.observation_space, env.action_space, env.spec, with_spec=True)
         self._copy_obs = copier(env.observation_space, "obs", buffer.schema)
         self._copy_action = copier(env.action_space, "action", buffer.schema)
-        self._buffer, self._appender, self._with_info = buffer, buffer.appender, info
+        self._buffer, self._with_info = buffer, info
         self._obs: Any = None
+        self._row: RowInPlace | None = None
         self._may_be_open = True
-        self._ready = self._ended = False
+        self._ready = self._ended = self._has_stored = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -61,14 +63,24 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         """Step the environment, and store the transition."""
         if not self._ready:
             raise ResetNeeded("call reset() on the Record wrapper before step()")
-        obs, had_ended, kept = self._obs, self._ended, self._copy_action(action)
+        obs, had_ended, quick = self._obs, self._ended, self._row
+        if quick and (quick.begin(obs, action) or quick.begin(obs, self._copy_action(action))):
+            obs, kept = quick.obs, quick.action
+        else:
+            quick, kept = None, self._copy_action(action)
         self._ready = False  # If the step fails, nobody knows what state it left.
         next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = as_flag(terminated, "terminated")
             truncated = as_flag(truncated, "truncated")
+        self._ended = terminated or truncated
+        if quick and not had_ended and quick.finish(next_obs, reward, terminated, truncated):
+            self._obs, self._ready = quick.next_obs, True
+            quick.store()
+            self._may_be_open = not self._ended
+            return result
         self._obs = next_obs = self._copy_obs(next_obs)
-        self._ready, self._ended = True, terminated or truncated
+        self._ready = True
         if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
             row = {
                 "obs": obs,
@@ -80,6 +92,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             }
             if self._with_info:
                 row["info"] = info
-            self._appender.add(row, self._stream)
+            self._buffer.appender.add(row, self._stream)
             self._may_be_open = not self._ended
+            if not self._has_stored:  # Only now are the store's fields sure to be fixed.
+                self._has_stored, store = True, self._buffer.store
+                if fits_in_place(store.schema(), self.observation_space, self.action_space):
+                    self._row = RowInPlace(store, self._stream)
         return result

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
+from diskreplay.gym.rows import RowInPlace, fits_in_place
 from diskreplay.mirroring.mirror import Mirror
 from diskreplay.sb3 import actions, handles, relocating
 from diskreplay.sb3.stacks import Frames
@@ -26,7 +27,7 @@ from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
-_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store", "_loaded_from", "_is_checked")
+_NOT_SAVED = ("_frames", "_shapes", "_envs", "_store", "_loaded_from", "_is_checked", "_row")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -119,6 +120,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._store: ReplayBuffer | None = None
         self._loaded_from = None
         self._is_checked = False
+        self._row: RowInPlace | Literal[False] | None = None
+        """The quick way for one env's plain arrays. `None` until a row shows whether it fits."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
@@ -169,6 +172,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             rows = (self.buffer_size + self._depth - 1) * self.n_envs
             actions.refuse_unscaled(self._path)
             store = self._store = handles.writer_for(self._path, rows, self._fields(), mirror)
+            self._row = None
         return store
 
     def _pull(self) -> Mirror | None:
@@ -229,6 +233,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._is_checked = True
             actions.warn_of_unscaled(store, self.action_space)
         handled = bool(self.handle_timeout_termination)
+        if (quick := self._row) and type(done) is np.ndarray and type(end := done.item()) is bool:
+            timeout = handled and infos[0].get(_TIMEOUT, False)
+            has_begun = type(timeout) is bool and quick.begin(obs, action)
+            if has_begun and quick.finish(next_obs, reward.item(), end and not timeout, timeout):
+                return quick.store()
         truncated = [handled and as_flag(info.get(_TIMEOUT, False), _TIMEOUT) for info in infos]
         ends = zip(as_flags(done, "done").reshape(count).tolist(), truncated, strict=True)
         terminated = [ended and not timeout for ended, timeout in ends]
@@ -241,6 +250,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
             store.appender.add(row, 0)
+            if self._row is None:
+                fits = fits_in_place(
+                    store.store.schema(), self.observation_space, self.action_space
+                )
+                self._row = fits and not self._frames and RowInPlace(store.store, 0, batched=True)
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)

@@ -25,6 +25,7 @@ from diskreplay.storage.native import (
     load8,
     load32,
     load64,
+    prefetch,
     publish32,
     record_in,
     store8,
@@ -48,6 +49,7 @@ LAST_END, IS_OPEN, DIGESTS = range(3)
 _NEW, _TWIN = -1, -2
 # Whether a row's `obs` is the `next_obs` before it. Of several columns, the highest counts.
 _UNKNOWN, _SAME, _OTHER = range(3)
+_CACHE_LINE = 64
 
 
 @inner
@@ -165,6 +167,8 @@ def append_rows(at: int, staged: int, count: int, start: int, mark: bool) -> int
             check = with_value(check, column, values[column, DIGEST])
 
         record = place[RECORDS] + place[SLOT] * size
+        for line in range(0, size, _CACHE_LINE):  # Or writing the next record would wait for it.
+            prefetch(record + 2 * size + line)
         store64(record + row.CHECK, check)
         copy(record + row.ID, draft + row.ID, size - row.ID)
         # Last: to a live reader, the row is there once it bears the generation.

@@ -27,6 +27,7 @@ from diskreplay.storage.table import Table, Version, follow_episodes
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Evicted chunks wait for a commit. Past both of these, the next write makes that commit itself.
+# A ring's first chunks are small, so they count by their share of the newest one's size.
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
 # In sequence numbers, so that a commit which the old writer was about to write never counts.
 _TAKEOVER_LEAD = 1 << 20
@@ -373,7 +374,8 @@ class Writer:
         if turned and may_have_turned:
             kept = {extent.chunk for extent in table.clip(version.first, end)}
             evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
-            if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > _LAGGING_BYTES:
+            allowed = max(_LAGGING_CHUNKS * table.chunks[max(table.chunks)].size, _LAGGING_BYTES)
+            if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > allowed:
                 self._lagging = self._must_check = True
             if evicted:
                 self.background.hurry()

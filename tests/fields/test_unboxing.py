@@ -1,11 +1,13 @@
 """`add` copies plain values straight out of their objects, and `extend` out of large arrays."""
 
+import enum
 import pickle
 
 import numpy as np
 import pytest
 
 from diskreplay import Field, ReplayBuffer, SchemaError
+from diskreplay.fields import unboxing
 from diskreplay.fields.field import DTYPES, dtype_named
 
 WHOLE = [0, 1, -1, 2, 255, 256, -129, 2**24, 2**24 + 1, 2**31, 2**53 + 1, 2**63, -(2**63), 2**70]
@@ -76,3 +78,37 @@ def test_a_copy_keeps_what_a_map_gave_in_an_array_that_it_uses_again(tmp_path):
         with ReplayBuffer(tmp_path / "b", output="numpy") as copy:
             copy.extend(source.map(doubled))
             assert np.array_equal(copy[:]["x"], 2 * rows)
+
+
+def test_subclasses_and_arrays_without_axes_give_their_own_values(tmp_path):
+    class Shifted(np.float32):
+        pass
+
+    class Level(enum.IntEnum):
+        HIGH = 7
+
+    given = [np.float32(1), Shifted(2), Level.HIGH, np.array(4, "f4"), np.array(5, ">f4")]
+    given += [np.arange(9, dtype="f4")[6, ...], np.ma.array(np.float32(8))]
+    with ReplayBuffer(tmp_path, output="numpy") as buffer:
+        for value in given:
+            buffer.add(x=value)
+        with pytest.raises(SchemaError, match="masked"):
+            buffer.add(x=np.ma.array(np.float32(8), mask=True))
+        assert buffer[:]["x"].tolist() == [1, 2, 7, 4, 5, 6, 8]
+
+
+@pytest.mark.parametrize("offset", [None, "_ITEMS", "_TYPE", "_HEAD"])
+def test_objects_of_another_layout_are_left_to_the_codecs(tmp_path, monkeypatch, offset):
+    check = unboxing._layouts_are_known.__wrapped__
+    with monkeypatch.context() as moved:
+        if offset:
+            moved.setattr(unboxing, offset, getattr(unboxing, offset) - 8)
+        is_known = check()
+    assert is_known == (offset is None)
+    monkeypatch.setattr(unboxing, "_layouts_are_known", lambda: is_known)
+    with ReplayBuffer(tmp_path, output="numpy") as buffer:
+        for step in range(6):
+            done = [step == 2, np.array([step == 2])[0, ...], float(step == 2)][step % 3]
+            buffer.add(x=np.full(2, step), done=done, stream=step % 2)
+        assert buffer[:]["x"][:, 1].tolist() == list(range(6))
+        assert buffer.locate(range(6))["step"].tolist() == [0, 0, 1, 1, 0, 2]
