@@ -23,6 +23,7 @@ from diskreplay.storage.native import (
 )
 
 _FAN = 8
+_AHEAD = 16  # A leaf is asked for this many ids early, so that work goes on while it arrives.
 _PIECE = 1 << 18
 U = np.uint64
 _NAMES = ("nodes", "starts", "levels", "size", "first", "end", "members", "marks", "updates")
@@ -61,14 +62,17 @@ def _assign(address: int, ids: Array, values: Array, mark: bool) -> bool:
     tree, changed, count = _tree_at(address), np.empty(len(ids), np.int64), 0
     starts, mask, maximum = array_at(tree.starts, tree.levels), tree.size - 1, tree.power < 0
     nodes, covers = floats_at(tree.nodes, starts[-1] + 1), False
-    for id in ids:
-        prefetch(tree.nodes + 8 * (id & mask))
-        parent = tree.nodes + 8 * (starts[1] + ((id & mask) >> 3))
-        prefetch(tree.marks + (id & mask) if maximum else parent)
-    for index, id in enumerate(ids):
+    for index in range(-_AHEAD, len(ids)):
+        if index + _AHEAD < len(ids):
+            later = ids[U(index + _AHEAD)] & mask
+            prefetch(tree.nodes + 8 * later)
+            prefetch(tree.marks + later if maximum else tree.nodes + 8 * (starts[1] + (later >> 3)))
+        if index < 0:
+            continue
+        id = ids[U(index)]
         if not tree.first <= id < tree.end:
             continue
-        value, leaf, covers = values[index], id & mask, True
+        value, leaf, covers = values[U(index)], id & mask, True
         if tree.members and not load64(tree.members + 8 * (id >> 6)) >> (id & 63) & 1:
             value = 0.0
         changed[U(count)] = leaf

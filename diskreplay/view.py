@@ -126,8 +126,7 @@ class View:
         if beta is not None:
             self._require_priorities("beta")
             beta = check_exponent(beta, "beta")
-        picks = query.draw(query.store.generator, count, replace)
-        batch = query.read(picks, 0.4 if beta is None else beta)
+        batch = query.sample(count, 0.4 if beta is None else beta, replace)
         return query.transform(batch) if query.transform else batch
 
     def loader(

@@ -16,6 +16,7 @@ from diskreplay.reading.items import ItemSchema, Output
 from diskreplay.reading.offsets import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
 from diskreplay.reading.returns import Returns
 from diskreplay.storage.layout import FIRST, FLAGS, MAX_IDS, Array, struct
+from diskreplay.storage.system import expect_blocks
 
 _ALIGNMENT = 64
 _LARGEST_STRUCT = 1 << 31
@@ -53,6 +54,7 @@ class Block:
             rows.append([kind, size, anchor, start, len(steps), repeat, self.size, stride, *places])
             self._arrays.append(((count, *axes), dtype, self.size))
             self.size += -(-count * stride // _ALIGNMENT) * _ALIGNMENT
+        expect_blocks(self.size)
         self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
         self.slots, self._struct = np.concatenate(slots), None
         if 0 < self.size < _LARGEST_STRUCT:

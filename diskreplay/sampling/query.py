@@ -255,6 +255,17 @@ class Query:
             drawn = self.sampler.draw(items, self.shares, generator, count, replace)
             return self.pick(versions, drawn[0], generator, drawn[1])
 
+    def sample(self, count: int, beta: float, replace: bool) -> Batch:
+        """`draw`, then `read`. The commonest case skips both, which cost a tenth of its time."""
+        store, edition = self.store, self._editions[0]  # As in `_unlocked`.
+        if self._is_dense and replace and not self.mixed:
+            table, first, end = version = store.reader.latest()
+            if first < end and table.edition == edition and (fetcher := self._fetcher):
+                ids = store.generator.integers(first, end, count)
+                batch = fetcher.fetch([version], ids, output=store.output)
+                return batch if fetcher.program.is_flat else fetcher.nest(batch)
+        return self.read(self.draw(store.generator, count, replace), beta)
+
     def read(
         self,
         picks: Picks,

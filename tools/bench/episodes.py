@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from diskreplay import ReplayBuffer
-from tools.bench.measure import race, show, timed, verdict
+from tools.bench.measure import race, show, speedup, timed, verdict
+from tools.bench.peers import PlainTensors
 from tools.bench.workloads import small_rows, warm
 
 STREAMS, EPISODE = 16_384, 100
@@ -46,12 +48,37 @@ def interleaved(path: Path, order: str, count: int) -> ReplayBuffer:
 
 
 def many_streams(buffers: dict[str, ReplayBuffer]) -> None:
-    for title, make in {
-        "256 3-step transitions": lambda buffer: buffer.transitions(3),
-        "256 sequences of 16": lambda buffer: buffer.sequences(16),
-    }.items():
-        times = race({order: partial(make(b).sample, 256) for order, b in buffers.items()})
+    """Plain tensors can hold only the lockstep rows, where a stream's are a fixed stride apart."""
+    plain = PlainTensors({name: rows.numpy() for name, rows in buffers["lockstep"][:].items()})
+    tensors, steps, powers = plain.tensors, STREAMS * torch.arange(16), 0.99 ** torch.arange(4)
+    starts = buffers["lockstep"].sequences(16, keys=["reward"])[:].ids
+    starts -= buffers["lockstep"][:1].ids
+
+    def transitions() -> dict[str, torch.Tensor]:
+        own = torch.randint(plain.capacity - 2 * STREAMS, (256,))
+        rows = own[:, None] + steps[:3]
+        ends = tensors["terminated"].take(rows) | tensors["truncated"].take(rows)
+        used = ends.cumsum(1) == ends
+        counts = used.sum(1)
+        batch = {name: tensors[name].index_select(0, own) for name in ("obs", "action")}
+        last = own + STREAMS * (counts - 1)
+        for name in ("next_obs", "terminated", "truncated"):
+            batch[name] = tensors[name].index_select(0, last)
+        batch["reward"] = (tensors["reward"].take(rows) * used) @ powers[:3]
+        return batch | {"discount": powers.take(counts) * ~batch["terminated"]}
+
+    def sequences() -> dict[str, torch.Tensor]:
+        batch = plain.read((starts.take(torch.randint(len(starts), (256, 1))) + steps).flatten())
+        return {name: values.view(256, 16, *values.shape[1:]) for name, values in batch.items()}
+
+    for title, make, by_hand in (
+        ("256 3-step transitions", lambda buffer: buffer.transitions(3), transitions),
+        ("256 sequences of 16", lambda buffer: buffer.sequences(16), sequences),
+    ):
+        ours = {order: partial(make(buffer).sample, 256) for order, buffer in buffers.items()}
+        times = race(ours | {"plain tensors, lockstep": by_hand})
         show(f"{title} out of 2M rows in {STREAMS:,} streams", times)
+        speedup(times, "plain tensors, lockstep")
         for order in ORDERS[1:]:
             verdict(f"{order} over lockstep", times[order] / times["lockstep"], at_most=1.5)
 
