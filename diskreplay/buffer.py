@@ -202,7 +202,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         return schema.fields().get(name) or declaration(schema.options, name)
 
     def end_episode(self, stream: int | None = None) -> None:
-        """End the running episode of one stream, or of all. No row's end flags change."""
+        """End the open episode of one stream, or of all. No row's end flags change."""
         self.appender.end_episode(stream)
 
     def write(self, ids: Any, rows: Any = None, /, **fields: Any) -> None:
@@ -248,7 +248,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         """Hide the episodes of these rows from every view, count and export. No id changes.
 
         Dropped rows count toward the capacity until they are evicted. `restore` brings them back,
-        and a copy made by `merge` omits them. If a dropped episode goes on, so does the drop.
+        and a copy made by `merge` omits them. Later rows of a dropped episode are dropped too.
         """
         revising.drop_episodes(self.store, ids)
 
@@ -330,7 +330,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         Returns:
             `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, the sum of
             its rewards, if the store has any; `ending`, such as `"terminated"` or `"open"`;
-            `complete`, false if it is still running, was interrupted by a kill or is partly
+            `complete`, false if it is still open, was interrupted by a kill or is partly
             evicted; and each label, with `False`, NaN or `""` for an episode that lacks it.
         """
         with self.store.lock:
@@ -369,7 +369,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     def checkpoint(self, name: str | None = None) -> str:
         """Commit, and record the present state so that `restore` can return to it.
 
-        That is the rows, their revisions and labels, running episodes, priorities, `attrs` and
+        That is the rows, their revisions and labels, open episodes, priorities, `attrs` and
         the sampling generator. No row is copied, but the rows stay on disk after their eviction.
 
         Args:
@@ -390,7 +390,7 @@ class ReplayBuffer(View, ViewKinds[View]):
 
         Args:
             name: What `checkpoint` returned.
-            continue_episodes: Whether episodes that were running go on in a store that has no
+            continue_episodes: Whether episodes that were open go on in a store that has no
                 `next_obs`. Pass `True` if you restored the environments too.
 
         Raises:

@@ -70,7 +70,7 @@ def merge(
     their order and labels, each in one piece on stream 0; those that were open are closed.
 
     Args:
-        sources: One store or several with the same fields, as handles or paths, or as views
+        sources: One store or several with the same fields, as buffers or paths, or as views
             from their `where`, `split` and `map`.
         path: The new store's folder. It appears whole or not at all.
         episodes: Copy only the episodes at these positions in `episodes()`, counted on through

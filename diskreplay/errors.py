@@ -58,11 +58,11 @@ class UnsupportedError(SchemaError, NotImplementedError):
 
 
 class OvertakenError(DiskReplayError):
-    """A push or a pull gave up, since other processes kept changing one of its two sides."""
+    """A push or a pull gave up, since other processes kept changing its source or target."""
 
 
 class UploadedError(DiskReplayError):
-    """A push found a store that another tool uploaded to its URL. That can only be pulled."""
+    """A push's target holds a store that another tool uploaded, which can only be pulled."""
 
 
 class StoreMovedError(OSError):

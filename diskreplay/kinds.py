@@ -106,7 +106,7 @@ class ViewKinds(Generic[V]):
         A batch is padded with zeros to its longest episode. `batch.mask` marks the real steps.
 
         Args:
-            complete: Whether to leave out episodes that are running, interrupted or partly evicted.
+            complete: Whether to leave out episodes that are open, interrupted or partly evicted.
             keys: As for `steps`.
             bootstrap: Whether `obs` has `T + 1` steps, ending with the last `next_obs`.
         """

@@ -26,7 +26,10 @@ def test_the_examples_run(tmp_path):
     for page in ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)]:
         (tmp_path / page).mkdir(parents=True)
         scripts.append(tmp_path / page / "example.py")
-        scripts[-1].write_text("\n".join(python_blocks(page)))
+        blocks = python_blocks(page)
+        if page == "README.md":  # Its first example may be run again, as a notebook's cell.
+            blocks.insert(0, blocks[0])
+        scripts[-1].write_text("\n".join(blocks))
     # One process, since imports take most of the time.
     run_python("-c", RUN_EACH, *scripts, timeout=900)
     for script in scripts:

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "reference.md"
 PACKAGES = ("", ".gym", ".pettingzoo", ".sb3", ".torchrl", ".ray", ".inspection", ".report")
-# Users get these from methods, and have no need to import them.
+# Users get these from methods. The package does not export them, so their headings do not name it.
 RETURNED = {
     "diskreplay.ray": {
         "ShardWriter": "diskreplay.ray.writer",
@@ -26,6 +27,8 @@ INNER = {
     *("Loader.__init__", "Loader.collate_fn", "View.__init__", "DiskReplayBuffer.sampler"),
     *("ShardWriter.__init__", "ShardedView.__init__"),
 }
+# Defaults that the source gives by an inner name.
+DEFAULTS = {"QUANTILES": "diskreplay.inspection.wording"}
 Definition = ast.ClassDef | ast.FunctionDef
 
 
@@ -47,10 +50,10 @@ def find(module: str, name: str) -> Definition:
     raise LookupError(f"{module} has no {name}")
 
 
-def exported(package: str) -> list[str]:
-    assignments = [node for node in parse(package).body if isinstance(node, ast.Assign)]
-    (names,) = [node.value for node in assignments if ast.unparse(node.targets[0]) == "__all__"]
-    return list(ast.literal_eval(names))
+def constant(module: str, name: str) -> Any:
+    assignments = [node for node in parse(module).body if isinstance(node, ast.Assign)]
+    (value,) = [node.value for node in assignments if ast.unparse(node.targets[0]) == name]
+    return ast.literal_eval(value)
 
 
 def methods(owner: ast.ClassDef) -> dict[str, ast.FunctionDef]:
@@ -79,6 +82,7 @@ def signature(name: str, node: Definition) -> str:
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         text = re.sub(r"^self(, )?(/, )?", "", ast.unparse(node.args)).replace("'", '"')
+        text = re.sub(r"(?<==)[A-Z_]{2,}\b", lambda m: str(constant(DEFAULTS[m[0]], m[0])), text)
     return f"`{name}({text})`"
 
 
@@ -103,8 +107,7 @@ def entry(prefix: str, node: Definition) -> Iterator[str]:
 
 
 def section(package: str) -> Iterator[str]:
-    homes = dict.fromkeys(exported(package), package) | RETURNED.get(package, {})
-    nodes = [find(module, name) for name, module in homes.items()]
+    nodes = [find(package, name) for name in constant(package, "__all__")]
     errors = [node for node in nodes if node.name.endswith("Error")]
     # The classes that users meet first come first.
     nodes.sort(key=lambda node: node.name not in ("ReplayBuffer", "View"))
@@ -112,6 +115,8 @@ def section(package: str) -> Iterator[str]:
     for node in nodes:
         if node not in errors:
             yield from entry(f"{package}.".removeprefix("diskreplay."), node)
+    for name, module in RETURNED.get(package, {}).items():
+        yield from entry("", find(module, name))
     if errors:
         rows = ["| Error | Derives from | Meaning |", "|---|---|---|"]
         for error in errors:

@@ -60,7 +60,7 @@ class DiskReplayBuffer:
     Raises:
         TypeError: `sampler` is neither a `RandomSampler` nor a `SliceSampler`.
         SchemaError: The store has rows that did not come from TorchRL.
-        StoreLockedError: Another handle is writing to the store.
+        StoreLockedError: Another buffer is writing to the store.
     """
 
     def __init__(
