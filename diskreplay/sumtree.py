@@ -13,6 +13,7 @@ from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.storage.native import (
     address_of,
     array_at,
+    deferred,
     floats_at,
     inner,
     kernel,
@@ -124,11 +125,13 @@ def update(trees: "list[list[Tree]]", ids: Array, values: Array, mark: bool) -> 
     _assign_all(np.array(targets, np.int64), ids, values, len(trees), mark)
 
 
-@kernel
-def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Array) -> None:
+@inner
+def _descend(
+    nodes: Array, starts: Array, counter: int, leaves: Array, rests: Array, sums: Array
+) -> None:
     for index in range(len(leaves)):
         leaves[index], rests[index] = 0, uniform(counter + index) * nodes[starts[-1]]
-    sums = np.zeros(_FAN)
+    sums[0] = 0.0
     for level in range(len(starts) - 2, -1, -1):
         start, below = starts[level], address_of(nodes) + 8 * starts[max(level - 1, 0)]
         for index in range(len(leaves)):
@@ -145,15 +148,15 @@ def _descend(nodes: Array, starts: Array, counter: int, leaves: Array, rests: Ar
                 prefetch(below + 8 * _FAN * leaves[index])
 
 
-@kernel
+@deferred
 def _descend_distinct(
-    nodes: Array, starts: Array, counter: int, leaves: Array, values: Array
+    nodes: Array, starts: Array, counter: int, leaves: Array, values: Array, sums: Array
 ) -> None:
     """Take each leaf out as it is drawn, and put them back afterwards."""
-    one = np.empty(1, np.int64)
     for index in range(len(leaves)):
-        _descend(nodes, starts, counter + index, one, values[index:])
-        leaves[index], values[index], nodes[one[0]] = one[0], nodes[one[0]], 0.0
+        one = leaves[index : index + 1]
+        _descend(nodes, starts, counter + index, one, values[index:], sums)
+        values[index], nodes[one[0]] = nodes[one[0]], 0.0
         _mend(nodes, starts, one, False)
     for index in range(len(leaves)):
         nodes[leaves[index]] = values[index]
@@ -165,15 +168,16 @@ def _draw_all(
     trees: Array, sources: Array, counter: int, replace: bool, ids: Array, values: Array
 ) -> None:
     order, edges = _group(sources, len(trees))
-    leaves, rests = np.empty(len(sources), np.int64), np.empty(len(sources))
+    leaves, rests, sums = np.empty(len(sources), np.int64), np.empty(len(sources)), np.empty(_FAN)
     for source, address in enumerate(trees):
         tree, start, stop = _tree_at(address), edges[source], edges[source + 1]
         starts = array_at(tree.starts, tree.levels)
         nodes = floats_at(tree.nodes, starts[-1] + 1)
+        own_leaves, own_rests = leaves[start:stop], rests[start:stop]
         if replace:
-            _descend(nodes, starts, counter + start, leaves[start:stop], rests[start:stop])
+            _descend(nodes, starts, counter + start, own_leaves, own_rests, sums)
         else:
-            _descend_distinct(nodes, starts, counter + start, leaves[start:stop], rests[start:stop])
+            _descend_distinct(nodes, starts, counter + start, own_leaves, own_rests, sums)
         for index in range(start, stop):
             id = ((leaves[index] - tree.first) & (tree.size - 1)) + tree.first
             ids[order[index]] = (source << SOURCE_SHIFT) + id

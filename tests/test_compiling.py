@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -13,9 +14,9 @@ import numpy as np
 import pytest
 
 from diskreplay.cli import main, rehearsal
-from diskreplay.storage import kernelcache
+from diskreplay.storage import deferring, kernelcache
 from diskreplay.storage.compiler import Kernel
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import deferred, kernel
 from tests.helpers import ROOT
 
 PROBE = """
@@ -32,6 +33,11 @@ print(more(1), more(0.5))
 
 def double(x):
     return 2 * x
+
+
+@deferred
+def triple(x) -> int:
+    return 3 * x
 
 
 def compiles():
@@ -60,6 +66,39 @@ def test_a_change_in_another_file_compiles_again_and_says_so_once(tmp_path):
         assert done.stdout.strip() == printed, done.stderr
         assert done.stderr.count("`diskreplay compile`") == notices
         assert set(site.rglob("*")) == before
+
+
+def test_a_kernel_follows_the_constants_that_it_was_imported_with(folder):
+    """They differ from the files' if the package was upgraded after the process began."""
+    source = "amount = kernel(lambda: AMOUNT); more = kernel(lambda x: x + amount())"
+    for amount in 1, 2:
+        scope = {"__name__": __name__, "kernel": kernel, "AMOUNT": amount}
+        exec(source, scope)
+        assert scope["more"](1) == 1 + amount
+
+    def adder(amount):
+        return kernel(lambda x: x + amount)
+
+    assert [adder(amount)(1) for amount in (1, 2)] == [2, 3]
+
+
+def test_a_deferred_function_is_compiled_when_reached_and_ctrl_c_waits_for_it(folder, monkeypatch):
+    tripled, save = kernel(lambda x: triple(x) if x > 1 else x), kernelcache.save
+    assert tripled(1) == 1 and len(list(folder.iterdir())) == 1
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        save(*arguments)
+
+    monkeypatch.setattr(kernelcache, "save", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tripled(2)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(list(folder.iterdir())) == 2
+    assert tripled(2) == 6 and gc.isenabled()
 
 
 def test_a_kernel_is_loaded_only_if_it_is_whole_and_nobody_else_could_write_it(folder):
@@ -133,3 +172,5 @@ def test_the_rehearsal_uses_every_kernel(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, noting(own))
     rehearsal.rehearse(tmp_path)
     assert {own.__name__ for own in kernels.values()} <= used
+    for name, own in deferring.functions.items():
+        assert own.overloads or not name.startswith("diskreplay."), name

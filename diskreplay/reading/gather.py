@@ -16,6 +16,7 @@ from diskreplay.storage.native import (
     address_of,
     array_at,
     copy,
+    deferred,
     extent_near,
     find_extents,
     inner,
@@ -95,7 +96,7 @@ def _start_items(sources: Array, ids: Array, own: int, items: Array) -> int:
     return NONE
 
 
-@inner
+@deferred
 def _place_found(
     table: Array, found: Array, first: int, rows: Array, items: Array, cold: bool
 ) -> None:
@@ -169,18 +170,19 @@ def _locate_one(
     return NONE
 
 
-@inner
+@deferred
 def _locate(
     table: Array, op: Array, slots: Array, rows: Array, items: Array, located: Array, cold: bool
 ) -> int:
     """Find an op's bytes for each item and step; address 0 is padding. Returns a bad item."""
     kind, size, anchors, repeat, index = op[KIND], op[SIZE], items[op[ANCHOR]], op[REPEAT], U(0)
     asked = asked_end = 0
+    steps, records = slots[op[SLOTS] : op[SLOTS] + op[STEPS]], rows[_RECORD]
     for item in range(len(anchors)):
         places, low, last = PLACES + 2 * items[_SOURCE, item], items[_LOW, item], items[_LAST, item]
         own, final = op[places], op[places + 1]
-        for step in range(op[SLOTS], op[SLOTS] + op[STEPS]):
-            slot, place, address, length = anchors[item] + slots[U(step)], own, 0, 0
+        for step in range(len(steps)):
+            slot, place, address, length = anchors[item] + steps[step], own, 0, 0
             if slot == last + 1 and final == IN_FOLLOWER:
                 slot = items[_AFTER, item]
             elif slot == last + 1 and final != NO_PLACE:
@@ -192,9 +194,9 @@ def _locate(
             elif kind == REAL:
                 address = 1
             elif place > 0:
-                address, length = rows[_RECORD, U(slot), item] + place, size
+                address, length = records[U(slot), item] + place, size
             else:
-                reference = rows[_RECORD, U(slot), item] - place
+                reference = records[U(slot), item] - place
                 extent = U(rows[_EXTENT, U(slot), item])
                 offset, length = load32(reference), load32(reference + 4)
                 if offset + length > table[HEAP_SIZE, extent] or (kind != SPAN and length != size):
@@ -235,7 +237,7 @@ def _newest(at: int, id: int, stored: int) -> int:
     return pointer if newer < 0 else newer if newer else older
 
 
-@inner
+@deferred
 def _redirect(
     sources: Array, op: Array, slots: Array, rows: Array, items: Array, spans: Array, cold: bool
 ) -> None:
@@ -311,7 +313,7 @@ def _write_discounts(
         store32(target + 4 * item, int(np.float32(discount).view(np.int32)))
 
 
-@inner
+@deferred
 def _write_returns(sources: Array, items: Array, spans: Array, target: int, size: int) -> None:
     steps = len(spans) // max(items.shape[1], 1)
     for item in range(items.shape[1]):
@@ -341,7 +343,7 @@ def _write(op: Array, spans: Array, lengths: Array, target: int) -> None:
         _copy_values(spans, target, op[SIZE])
 
 
-@inner
+@deferred
 def _copy_large(ops: Array, spans: Array, first: int, count: int, target: int) -> None:
     """Item by item, so that the frames that `obs` and `next_obs` share are read from cache."""
     for item in range(count):

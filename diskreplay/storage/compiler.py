@@ -7,6 +7,8 @@ also typed once, whichever constants it is called with.
 
 import gc
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -119,17 +121,41 @@ def _compiling(codegen: Any) -> Iterator[None]:
         (CPUContext, "create_cfunc_wrapper", lambda *_: None),
     ]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
-    collects = gc.isenabled()
     try:
         for change in changes:
             setattr(*change)
-        gc.disable()  # Compiling makes many objects, and each full collection goes through torch's.
         yield
     finally:
         for change in before:
             setattr(*change)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes many objects, and each full collection goes through torch's."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
         if collects:
             gc.enable()
+
+
+@contextmanager
+def _holding_ctrl_c() -> Iterator[None]:
+    """Raised inside Numba, it may be swallowed, or leave the compiler half set up."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 class Inner(CPUDispatcher):  # type: ignore[misc]
@@ -154,13 +180,14 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
         return types.Dispatcher(self._body)
 
     def compile(self, sig: tuple[Any, ...]) -> Any:
-        with global_compiler_lock:
+        with global_compiler_lock, _without_collection():
             if sig not in self.overloads:
-                name = f"{self.py_func.__module__}.{self.py_func.__name__}{sig}"
+                name = kernelcache.describe(self.py_func, sig)
                 if (result := kernelcache.load(name)) is None:
                     kernelcache.announce()
-                    result = self._build(sig)
-                    kernelcache.save(name, result)
+                    with _holding_ctrl_c():
+                        result = self._build(sig)
+                        kernelcache.save(name, result)
                 self.add_overload(result)
             return self.overloads[sig].entry_point
 
@@ -177,10 +204,13 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
             library.enable_object_caching()
             library.add_linking_library(body.library)
             with context.push_code_library(library):
-                context.create_cpython_wrapper(
-                    library, function, environment, body.call_helper, not self._keeps_gil
-                )
+                self._wrap(context, library, body)
             entry = context.get_executable(library, function, environment)
-        return body._replace(
-            library=library, entry_point=entry, fndesc=function, environment=environment
+        own = {"library": library, "fndesc": function, "environment": environment}
+        return body._replace(entry_point=entry, type_annotation=None, **own)
+
+    def _wrap(self, context: Any, library: Any, body: Any) -> None:
+        """Give the library the one function that is called from outside it."""
+        context.create_cpython_wrapper(
+            library, context.fndesc, context.environment, body.call_helper, not self._keeps_gil
         )

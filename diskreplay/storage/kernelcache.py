@@ -5,6 +5,7 @@ kernel's, would write into site-packages, and raises where it cannot write.
 """
 
 import errno
+import inspect
 import logging
 import mmap
 import multiprocessing
@@ -62,6 +63,34 @@ def portable_cpu() -> tuple[str, str]:
     """The name and the features of a CPU whose code runs on this one, and on nearly any other."""
     features = cpu_target.target_context.codegen().magic_tuple()[2]
     return "generic", ",".join(sorted(_COMMON_FEATURES.intersection(features.split(","))))
+
+
+def describe(function: Any, types: Any) -> str:
+    """A kernel's name in the cache, with a digest of the code and constants that it now uses.
+
+    The version alone is not enough: a module may be imported after its file has changed.
+    """
+    facts, functions = [], [function]
+    for own in functions:
+        code, scope = own.__code__, own.__globals__
+        names = dict.fromkeys(code.co_names)
+        values = [cell.cell_contents for cell in own.__closure__ or ()]
+        values += [scope[name] for name in names if name in scope]
+        for module in list(filter(inspect.ismodule, values)):
+            if module.__name__.startswith("diskreplay"):
+                values += [vars(module)[name] for name in names if name in vars(module)]
+        facts += [code.co_code, code.co_names]
+        for value in *code.co_consts, *(own.__defaults__ or ()), *values:
+            if inspect.isfunction(called := getattr(value, "py_func", value)):
+                functions += [called] * (called not in functions)
+            elif isinstance(value, int | float | str | tuple | np.generic | np.dtype):
+                facts.append(value)
+            elif isinstance(value, np.ndarray):
+                facts += [value.dtype, value.shape, value.tobytes()]
+            else:  # As `record_at` sets.
+                facts.append(getattr(value, "record_type", None))
+    digest = xxh3_128_hexdigest(repr(facts).encode())
+    return f"{function.__module__}.{function.__name__}{types}{digest}"
 
 
 def load(kernel: str) -> Any:

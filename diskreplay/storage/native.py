@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import np_cfarray
 
 from diskreplay.storage.compiler import Inner, Kernel
+from diskreplay.storage.deferring import defer
 from diskreplay.storage.layout import ID, Array
 from diskreplay.storage.table import FIRST_ID, RECORD_SIZE, RECORDS
 
@@ -42,6 +43,15 @@ def entry_point(function: Any, arity: int) -> Callable[..., Any]:
 def inner(function: F) -> F:
     """Compile a function that only kernels call. It may not allocate, and counts no references."""
     return cast(F, Inner(function, forceinline=True, _nrt=False))
+
+
+def deferred(function: F) -> F:
+    """An `inner` function that many runs never reach, and so is compiled at its first call.
+
+    It returns an `int` or `None`. The call may raise, as when Ctrl-C stops the compiler.
+    """
+    defer(function)
+    return function
 
 
 def _operation(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
@@ -141,8 +151,9 @@ def record_at(dtype: Any) -> Callable[[int], Any]:
     """A function that takes an address as a record of `dtype`, with attributes to get and set."""
     kind = numba.from_dtype(dtype)
     pointer = ir.ArrayType(ir.IntType(8), dtype.itemsize).as_pointer()
-    at: Callable[[int], Any] = _operation(kind, 1, lambda builder, a: builder.inttoptr(a, pointer))
-    return at
+    at = _operation(kind, 1, lambda builder, address: builder.inttoptr(address, pointer))
+    at.record_type = dtype
+    return cast(Callable[[int], Any], at)
 
 
 def _address_of(typing: Any, array: Any) -> Any:
