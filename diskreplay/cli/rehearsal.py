@@ -5,12 +5,14 @@ A kernel is compiled for the types of its arguments, and only real calls show wh
 
 import importlib.util
 import logging
+import platform
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, cast
 
+import llvmlite.binding
 import numba
 import numpy as np
 import torch
@@ -118,6 +120,9 @@ def rehearse(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if platform.machine() == "x86_64":
+        # For a generic CPU, LLVM would put branches into the binary searches that avoid them.
+        llvmlite.binding.set_option("", "-x86-cmov-converter=false")
     logging.disable()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as temporary:
