@@ -346,10 +346,14 @@ def test_the_release_reads_an_unrevised_store_and_refuses_a_revised_one(buffer, 
     plain.extend(steps(0, 3))
     plain.checkpoint()
     buffer.write(0, reward=1)
-    for path, wanted in ((plain.path, '"rows": 3'), (buffer.path, "upgrade diskreplay")):
-        command = [sys.executable, "-m", "diskreplay", "info", "--json", path]
+    # Not by its command, which needs a newer Click than the oldest that is allowed.
+    script = "import sys, diskreplay as d; "
+    script += "print(d.__file__, len(d.ReplayBuffer(sys.argv[1], mode='r')))"
+    release = tmp_path / "diskreplay" / "__init__.py"
+    for path, wanted in ((plain.path, f"{release} 3"), (buffer.path, "upgrade diskreplay")):
+        command = [sys.executable, "-c", script, path]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-        assert wanted in done.stdout + done.stderr and "dropped_rows" not in done.stdout
+        assert wanted in done.stdout + done.stderr
 
 
 def test_the_format_pages_reader_gives_revised_values(buffer):
