@@ -74,8 +74,10 @@ def _run(option, program, arguments, cwd, environment, *outputs):
 def settle():
     """Wait for the files that writers make ahead, so that a look at the disk has one answer."""
     for thread in threading.enumerate():
-        if thread.name == "diskreplay-file" and thread.is_alive():
-            thread.join(PATIENCE)
+        if thread.name == "diskreplay-file":
+            thread.orders.put((done := threading.Event()).set)
+            while thread.is_alive() and not done.wait(0.001):
+                pass
 
 
 def folder_bytes(folder):

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -55,14 +56,31 @@ class Background:
             close()
 
 
+class _Maker(threading.Thread):
+    """Runs its `orders` in turn, up to a `None`."""
+
+    def __init__(self) -> None:
+        super().__init__(name="diskreplay-file", daemon=True)
+        self.orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        while order := self.orders.get():
+            order()
+            del order  # It keeps its `Spare` alive.
+
+
 class Spare(Generic[T]):
-    """A file that is made ahead of its use, off the caller's thread."""
+    """A file that is made ahead of its use, off the caller's thread.
+
+    One thread makes them all, since starting one holds up the caller until it runs.
+    """
 
     def __init__(self) -> None:
         # Not `Thread.join`: once interrupted, it takes a running thread for a finished one.
         self._making = threading.Lock()
         self._order: object = None
         self._made: T | None = None
+        self._maker: _Maker | None = None
 
     def order(self, make: Callable[[], T], finished: list[object]) -> None:
         """`finished` is emptied then too: unmapping is slow."""
@@ -76,7 +94,11 @@ class Spare(Generic[T]):
 
         self._order = run
         with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
-            threading.Thread(target=run, name="diskreplay-file", daemon=True).start()
+            if not (self._maker and self._maker.is_alive()):
+                self._maker = _Maker()
+                weakref.finalize(self, self._maker.orders.put, None)
+                self._maker.start()
+            self._maker.orders.put(run)
 
     def take(self) -> T | None:
         with self._making:

@@ -19,7 +19,7 @@ from diskreplay.storage import allocator, system
 from diskreplay.storage.layout import Column, Layout
 from diskreplay.storage.statefile import read_state_file
 from diskreplay.storage.template import template_for
-from tests.helpers import PATIENCE, run_python
+from tests.helpers import PATIENCE, run_python, settle
 from tests.storage.stores import (
     held,
     ids_at,
@@ -138,7 +138,7 @@ def test_a_chunk_that_is_still_being_made_at_an_interrupt_replaces_no_other(
             wait_until(lambda: False, 60)
         signal.signal(signal.SIGINT, before)
         buffer.extend(rows(len(buffer), 60))
-        wait_until(lambda: "diskreplay-file" not in {thread.name for thread in own_threads()})
+        settle()
     assert ids_at(store) == list(range(60))
 
 
