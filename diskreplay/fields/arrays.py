@@ -14,7 +14,7 @@ from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
 
 INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
-_COPY_BYTES = 128 << 10  # Up to this, copying rows costs less than listing their addresses.
+_COPY_BYTES = 32 << 10  # Up to this, copying rows costs less than finding their address.
 _PREDICTED_BYTES = 8 << 10  # Smaller images are read faster all in one call, with no predictor.
 _LARGE_BYTES, _LARGE_BATCH_BYTES = 64 << 10, 32 << 20
 
@@ -82,12 +82,9 @@ class FixedArray(Codec):
         return cast(rows, self.dtype, self.name, round_integers=self.round_integers)
 
     def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
-        """Only for values that are compressed or many: `encoder` copies the others itself."""
-        if self.field.compress:
-            values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
-            staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
-        else:
-            staging.put_rows(self.name, np.ascontiguousarray(self._many(rows)))
+        """Only for compressed values: `encoder` stages the others itself."""
+        values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
+        staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
 
     def _one(self, value: Any) -> Array:
         array = as_array(value, self.name)
@@ -99,9 +96,18 @@ class FixedArray(Codec):
         return cast(array, self.dtype, self.name, round_integers=self.round_integers)
 
     def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
-        if self.field.compress or (many and self.size * staging.count > _COPY_BYTES):
+        if self.field.compress:
             return super().encoder(staging, many)
         dtype, shape = self.dtype, (staging.count, *self.shape)
+
+        def checked(values: Any) -> Array:
+            # What surely fits skips the checks, which cost more than copying it does.
+            if type(values) is np.ndarray and values.dtype is dtype and values.shape == shape:
+                return values
+            return self._many(self._exactly(staging.count, values))
+
+        if many and self.size * staging.count > _COPY_BYTES:
+            return lambda values: staging.put_rows(self.name, np.ascontiguousarray(checked(values)))
         rows = staging.targets[self.name] = (
             np.zeros(shape, dtype) if self.heap else self.inline(staging)
         )
@@ -112,9 +118,7 @@ class FixedArray(Codec):
             rows[0] = self._one(value)
 
         def copy_many(values: Any) -> None:
-            # What surely fits skips the checks, which cost more than copying it does.
-            fits = type(values) is np.ndarray and values.dtype is dtype and values.shape == shape
-            rows[...] = values if fits else self._many(self._exactly(len(rows), values))
+            rows[...] = checked(values)
 
         return copy_many if many else copy_one
 

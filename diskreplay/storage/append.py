@@ -34,9 +34,9 @@ from diskreplay.storage.native import (
 )
 from diskreplay.storage.table import HEAP, HEAP_SIZE
 
-# The entries of `place`, the writer's position. The kernel moves the first five on.
-END, SLOT, HEAP_USED, EPISODES, REACH = range(5)
-RECORDS, SLOTS, HEAP_START, HEAP_ROOM, GENERATION, FLOOR, CAPACITY = range(5, 12)
+# The entries of `place`, the writer's position. The kernel moves the first six on.
+OLDEST, END, SLOT, HEAP_USED, EPISODES, REACH = range(6)
+RECORDS, SLOTS, HEAP_START, HEAP_ROOM, GENERATION, CAPACITY = range(6, 12)
 # What it reports: the heap bytes of a row that did not fit, and the resets that it found.
 NEEDED, RESETS = range(12, 14)
 # The addresses and the lengths of the arrays that it uses. Each record is made in `DRAFT`.
@@ -121,16 +121,21 @@ def append_rows(at: int, staged: int, count: int, start: int, mark: bool) -> int
     watching = array_at(place[WATCHING], (place[WATCHED], 3))
     table = array_at(place[TABLE], (HEAP_SIZE + 1, place[EXTENTS]))
     spans = load64(staged + 8 * len(placing))
+    runs = array_at(staged + 8 * len(placing) + 8, (columns, 2))
     for index in range(start, count):
         for column in range(len(placing)):
             width = placing[column, 1]
             copy(draft + placing[column, 0], load64(staged + 8 * column) + index * width, width)
         values = array_at(spans + index * columns * 8 * VALUE_WORDS, (columns, VALUE_WORDS))
+        for column in range(columns):
+            if runs[column, ADDRESS]:
+                values[column, ADDRESS] = runs[column, ADDRESS] + index * runs[column, LENGTH]
+                values[column, LENGTH] = runs[column, LENGTH]
         words = DIGESTS + columns
         stream = array_at(place[STREAMS] + 8 * words * load32(draft + row.STREAM), words)
         id, last = place[END], stream[LAST_END] - 1
         extent = before = needed = total = 0
-        if last >= place[FLOOR] and last >= id - place[CAPACITY]:
+        if last >= place[OLDEST]:
             extent = find_extent(table, last)
             before = record_in(table, extent, last)
         obs = _find_twins(table, sharing, values, extent, before)
@@ -177,6 +182,7 @@ def append_rows(at: int, staged: int, count: int, start: int, mark: bool) -> int
         if obs == _SAME and load8(before + row.FLAGS) & row.ENDED:
             store8(load64(staged) + index * REFERENCES + row.FLAGS, flags | row.RESUMED)
         stream[LAST_END], stream[IS_OPEN] = id + 1, not flags & row.ENDED
+        place[OLDEST] = max(place[OLDEST], id + 1 - place[CAPACITY])
         place[END] += 1
         place[SLOT] += 1
     return count

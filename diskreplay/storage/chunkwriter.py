@@ -58,11 +58,10 @@ class ChunkWriter:
             place[address], place[length] = array.ctypes.data, len(array)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
-        place[append.END] = end
+        place[append.OLDEST], place[append.END] = first, end
         place[append.SLOT] = place[append.SLOTS] = cursor.slot  # No room, until it is mapped.
         place[append.HEAP_USED] = cursor.heap
         place[append.GENERATION] = state.generation
-        place[append.FLOOR] = state.contents.first
         place[append.CAPACITY] = state.contents.capacity or MAX_IDS
         if first < end:
             newest = table.header(end - 1)

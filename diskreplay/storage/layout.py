@@ -125,9 +125,13 @@ class Staging:
         self.header = self.inline[HEADER_NAME]
         self._values = np.zeros((count, len(layout.heap), VALUE_WORDS), np.int64)
         starts = memory.ctypes.data + count * layout.placing[:, 0]
-        self._sources = np.append(starts, self._values.ctypes.data)
+        self._sources = np.append(starts, [self._values.ctypes.data] + [0, 0] * len(layout.heap))
+        self._runs = self._sources[len(starts) + 1 :].reshape(-1, 2)
         self.at = self._sources.ctypes.data
-        """Where the kernel finds the address of each inline column, and then of the heap values."""
+        """Where the kernel finds the address of each inline column, and then of the heap values.
+
+        Then come the runs: for a heap column whose values lie end to end, the first one's span.
+        """
         self.targets: dict[str, Array] = {}
         """The arrays into which fields are copied, for those that are stored just as they come."""
         self.frames: dict[str, list[Any]] = {}
@@ -144,8 +148,8 @@ class Staging:
         if name in self.inline:
             self.inline[name], self._sources[self._layout.inline[name]] = rows, rows.ctypes.data
         else:
-            size = rows.nbytes // self.count
-            self.put_spans(name, rows.ctypes.data + size * np.arange(self.count), size, rows)
+            self._runs[self._layout.heap[name]] = rows.ctypes.data, rows.nbytes // self.count
+            self._alive[name] = rows
 
     def put_each(self, name: str, values: Sequence[Array]) -> None:
         """Give a heap column one C-contiguous array per row."""
@@ -156,7 +160,7 @@ class Staging:
         """Give a heap column raw memory, which `owner` keeps alive."""
         self._values[:, self._layout.heap[name], ADDRESS] = addresses
         self._values[:, self._layout.heap[name], LENGTH] = lengths
-        self._alive[name] = owner
+        self._runs[self._layout.heap[name], ADDRESS], self._alive[name] = 0, owner
 
     def written(self, name: str) -> Array:
         """Once the rows are written: a column's values, or where in the heap they went."""

@@ -16,7 +16,6 @@ from diskreplay.storage.state import Extent, Notes, State, clip
 
 # The rows of `Table.array`, which has one column per extent.
 FIRST_ID, RECORDS, RECORD_SIZE, HEAP, HEAP_SIZE = range(5)
-_new_tuple = tuple.__new__  # Half the cost of a named tuple's own, which each `add` would pay.
 _FEW_ROWS, _SCAN_ROWS = 256, 1 << 18
 
 
@@ -86,9 +85,7 @@ class Table:
 
     def version(self, end: int) -> "Version":
         contents = self.state.contents
-        first = end - (contents.capacity or MAX_IDS)
-        first = first if first > contents.first else contents.first
-        return _new_tuple(Version, (self, first, end))
+        return Version(self, max(end - (contents.capacity or MAX_IDS), contents.first), end)
 
     def with_notes(self, notes: Notes) -> "Table":
         return replace(self, notes=notes)

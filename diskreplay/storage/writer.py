@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError, StoreMovedError
 from diskreplay.storage import edits, history, sealed
-from diskreplay.storage.append import append_row
+from diskreplay.storage.append import OLDEST, append_row
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
@@ -31,6 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
 # In sequence numbers, so that a commit which the old writer was about to write never counts.
 _TAKEOVER_LEAD = 1 << 20
+_new_tuple = tuple.__new__  # Half the cost of a named tuple's own, which each `add` would pay.
 
 
 class Priorities(Protocol):
@@ -114,7 +115,8 @@ class Writer:
             if staging.count == 1:
                 self._append_row = append_one = self._append_row or entry_point(append_row, 2)
                 if end := append_one(chunk_writer.at, staging.at):
-                    self.reader.current = chunk_writer.table.version(end)
+                    version = chunk_writer.table, chunk_writer.place[OLDEST], end
+                    self.reader.current = _new_tuple(Version, version)
                     self._live[LIVE_END] = end
                     return end
             self._publish(end := chunk_writer.write(staging, True))
