@@ -397,7 +397,9 @@ def gather(
         else:
             _walk_back(table, sources, own_ids, rows, items, cold)
         if task == LIST_ROWS:
-            copy(target, address_of(rows), len(out))
+            # Not from `rows`: Numba frees `scratch` on a path that no longer names it.
+            for index in range(depth * count):
+                store64(target + 8 * index, scratch[index])
             return FINE
 
         at = large = 0

@@ -7,7 +7,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from diskreplay import CorruptStoreError
+from diskreplay import CorruptStoreError, ReplayBuffer
+from diskreplay.storage.layout import ID
 from diskreplay.storage.system import PAGE
 from tests.storage.probe import each_in_a_child, use
 from tests.storage.stores import ids_at, in_child, opened, rows
@@ -148,6 +149,16 @@ def test_a_damaged_row_is_not_copied_under_a_new_checksum(store, tmp_path):
         with pytest.raises(CorruptStoreError, match="ids 30"):
             target.extend(source)
         assert len(target) == 0
+
+
+def test_a_very_large_batch_names_its_damaged_row(store):
+    """The kernel's scratch memory is then a map of its own, so any use after its end crashes."""
+    with ReplayBuffer(store) as buffer:
+        buffer.extend({f"field{n}": np.zeros(3, np.uint8) for n in range(100)})
+    name, start, _ = places(store)["record"][1]
+    patch(store / name, start + ID, b"\1")
+    with ReplayBuffer(store, mode="r") as buffer, pytest.raises(CorruptStoreError, match=r"ids 1$"):
+        buffer.read([0] * 50_000 + [1])
 
 
 def test_popping_a_row_with_a_damaged_stream_leaves_a_store_that_opens(store):
