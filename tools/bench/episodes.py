@@ -67,10 +67,7 @@ def many_streams(buffers: dict[str, ReplayBuffer]) -> None:
         batch["reward"] = (tensors["reward"].take(rows) * used) @ powers[:3]
         return batch | {"discount": powers.take(counts) * ~batch["terminated"]}
 
-    def sequences() -> dict[str, torch.Tensor]:
-        batch = plain.read((starts.take(torch.randint(len(starts), (256, 1))) + steps).flatten())
-        return {name: values.view(256, 16, *values.shape[1:]) for name, values in batch.items()}
-
+    sequences = partial(plain.runs, starts, 256, steps)
     for title, make, by_hand in (
         ("256 3-step transitions", lambda buffer: buffer.transitions(3), transitions),
         ("256 sequences of 16", lambda buffer: buffer.sequences(16), sequences),
@@ -96,9 +93,12 @@ def after_a_pause(folder: Path) -> None:
         buffer.commit()
         warm(buffer)
         views[name] = buffer.episodes()
-    times = race({name: partial(view.sample, 8) for name, view in views.items()})
+    plain, starts = PlainTensors(small_rows(10**6)), torch.arange(0, 10**6, 1000)
+    ours = {name: partial(view.sample, 8) for name, view in views.items()}
+    times = race(ours | {"plain tensors": partial(plain.runs, starts, 8, torch.arange(1000))})
     show("8 episodes of 1,000 out of 1M rows, where a second stream paused for 900,000", times)
-    for name in list(times)[1:]:
+    speedup(times, "plain tensors")
+    for name in list(views)[1:]:
         verdict(f"{name} over none", times[name] / times["no pause"], at_most=1.5)
 
 

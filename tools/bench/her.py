@@ -1,5 +1,7 @@
 """`DiskHerReplayBuffer` beside SB3's `HerReplayBuffer`: their speed, and what DQN learns."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -9,7 +11,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from diskreplay.fields.tree import flatten
 from diskreplay.sb3 import DiskHerReplayBuffer
+from tools.bench import peers
 from tools.bench.measure import race, show, verdict
 
 BITS, CAPACITY, BATCH, EPISODE = 10, 1_000_000, 256, 50
@@ -18,6 +22,16 @@ BITS, CAPACITY, BATCH, EPISODE = 10, 1_000_000, 256, 50
 
 def kinds(path: Path) -> dict[str, tuple[type, dict]]:
     return {"SB3's": (HerReplayBuffer, {}), "ours": (DiskHerReplayBuffer, {"path": path})}
+
+
+def by_hand(steps: list[tuple], rows: int, reward: Callable) -> Callable[[], object]:
+    """Plain tensors cannot be partly full, so they have room for only the `rows` that are held."""
+    names = ("obs", "next_obs", "action", "reward", "done")
+    flat = [flatten(dict(zip(names, step, strict=False))) for step in steps]
+    episode = {name: np.concatenate([step[name] for step in flat]) for name in flat[0]}
+    plain = peers.PlainTensors({n: v[np.arange(rows) % EPISODE] for n, v in episode.items()})
+    later = cycle([{name: values[0] for name, values in step.items()} for step in flat])
+    return lambda: (plain.add(**next(later)), peers.hindsight(plain, BATCH, EPISODE, reward))
 
 
 def speed(folder: Path, capacity: int, rows: int) -> None:
@@ -41,9 +55,11 @@ def speed(folder: Path, capacity: int, rows: int) -> None:
             buffer.sample(BATCH)
 
         contenders[name] = train
-    times = race(contenders, rounds=15)
+    reward_of = partial(envs.envs[0].unwrapped.compute_reward, _info=None)
+    times = race(contenders | {"plain tensors": by_hand(steps, rows, reward_of)}, rounds=15)
     show(f"Add a step and sample {BATCH}, with {rows:,} rows in room for {capacity:,}", times)
     verdict("SB3's / ours", times["SB3's"] / times["ours"], at_least=3)
+    verdict("plain tensors / ours", times["plain tensors"] / times["ours"])
 
 
 def success(kind: type, options: dict, seed: int) -> float:

@@ -1,6 +1,6 @@
 """A batch from the loader, beside `sample` and torch's `DataLoader` over tensors in RAM."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -11,12 +11,18 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from diskreplay import ReplayBuffer
 from tools.bench.measure import race, show
+from tools.bench.peers import PlainTensors
 
 ROWS, FRAMES = 1_000_000, 20_000
 
 
 def endless(loader: Iterable) -> Callable[[], object]:
     return partial(next, chain.from_iterable(repeat(loader)))
+
+
+def shuffled(plain: PlainTensors, batch_size: int) -> Iterator[object]:
+    while True:
+        yield from map(plain.read, torch.randperm(plain.capacity).split(batch_size))
 
 
 def compare(title: str, rows: dict, path: Path, batch_size: int, stack: int) -> None:
@@ -36,6 +42,10 @@ def compare(title: str, rows: dict, path: Path, batch_size: int, stack: int) -> 
             "loader, 1 worker": endless(view.loader(batch_size, num_workers=1)),
             peer: endless(DataLoader(tensors, batch_size, shuffle=True)),
         }
+        if stack == 1:
+            plain = PlainTensors(rows)
+            contenders["plain tensors, sampled"] = partial(plain.sample, batch_size)
+            contenders["plain tensors, every item once"] = endless(shuffled(plain, batch_size))
         if torch.cuda.is_available():
             contenders["loader to CUDA"] = endless(view.loader(batch_size, device="cuda"))
             contenders["sample().to('cuda')"] = lambda: view.sample(batch_size).to("cuda")

@@ -13,7 +13,7 @@ from tianshou.data import ReplayBuffer as TianshouBuffer
 from torchrl.data import LazyMemmapStorage
 from torchrl.data import ReplayBuffer as TorchRLBuffer
 
-Rows = dict[str, np.ndarray]
+Rows, Tensors = dict[str, np.ndarray], dict[str, torch.Tensor]
 
 
 def sb3(rows: Rows, action_dtype: type = np.float32) -> SB3Buffer:
@@ -34,7 +34,7 @@ def cpprb_buffer(rows: Rows, kind: type = cpprb.ReplayBuffer) -> cpprb.ReplayBuf
     return buffer
 
 
-def as_tensors(batch: Rows) -> dict[str, torch.Tensor]:
+def as_tensors(batch: Rows) -> Tensors:
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
@@ -79,8 +79,42 @@ class PlainTensors:
                 array[: count - fit] = rows[name][fit:]
         self._next = (start + count) % self.capacity
 
-    def sample(self, count: int) -> dict[str, torch.Tensor]:
+    def sample(self, count: int) -> Tensors:
         return self.read(torch.randint(self.capacity, (count,)))
 
-    def read(self, positions: torch.Tensor) -> dict[str, torch.Tensor]:
+    def read(self, positions: torch.Tensor) -> Tensors:
         return {name: tensor.index_select(0, positions) for name, tensor in self.tensors.items()}
+
+    def runs(self, starts: torch.Tensor, count: int, steps: torch.Tensor) -> Tensors:
+        """`count` sequences, each of the rows at `steps` from one of the `starts`."""
+        batch = self.read((starts.take(torch.randint(len(starts), (count, 1))) + steps).flatten())
+        return {name: rows.view(count, -1, *rows.shape[1:]) for name, rows in batch.items()}
+
+
+class PlainPriorities:
+    """Prioritized replay by hand: a running sum of the priorities, and `searchsorted`."""
+
+    def __init__(self, plain: PlainTensors, priorities: np.ndarray) -> None:
+        self._plain, self._chances = plain, torch.tensor(priorities) ** 0.6
+
+    def sample(self, count: int) -> Tensors:
+        sums = self._chances.cumsum(0)
+        positions = torch.searchsorted(sums, torch.rand(count, dtype=sums.dtype) * sums[-1])
+        drawn = self._chances[positions]
+        weights = (drawn.min() / drawn) ** 0.4
+        return self._plain.read(positions) | {"ids": positions, "weights": weights}
+
+    def update(self, positions: torch.Tensor, priorities: torch.Tensor) -> None:
+        self._chances[positions] = priorities.double() ** 0.6
+
+
+def hindsight(plain: PlainTensors, count: int, length: int, reward: Callable) -> Tensors:
+    """Hindsight replay by hand. It counts on episodes that all have this length."""
+    positions, changed = torch.randint(plain.capacity, (count,)), int(0.8 * count)
+    batch, own = plain.read(positions), positions[:changed]
+    later = own + (torch.rand(changed) * (length - own % length)).long()
+    goals = plain.tensors["next_obs/achieved_goal"].index_select(0, later)
+    batch["obs/desired_goal"][:changed] = batch["next_obs/desired_goal"][:changed] = goals
+    achieved = batch["next_obs/achieved_goal"][:changed]
+    batch["reward"][:changed] = torch.from_numpy(reward(achieved.numpy(), goals.numpy()))
+    return batch

@@ -35,28 +35,22 @@ def uniform(buffer: ReplayBuffer, rows: peers.Rows, folder: Path) -> None:
 
 def prioritized(buffer: ReplayBuffer, rows: peers.Rows) -> None:
     view = buffer.transitions().prioritized()
-    cpp, plain = peers.cpprb_buffer(rows, cpprb.PrioritizedReplayBuffer), peers.PlainTensors(rows)
+    cpp = peers.cpprb_buffer(rows, cpprb.PrioritizedReplayBuffer)
     everyone = np.random.default_rng(0).random(ROWS) + 0.01
     view.update(view[:].ids, everyone)
     cpp.update_priorities(np.arange(ROWS), everyone)
-    chances, errors = torch.tensor(everyone) ** 0.6, torch.rand(BATCH) + 0.01
+    plain = peers.PlainPriorities(peers.PlainTensors(rows), everyone)
+    errors = torch.rand(BATCH) + 0.01
 
     def with_cpprb() -> None:
         batch = peers.as_tensors(cpp.sample(BATCH))
         cpp.update_priorities(batch["indexes"].numpy(), errors.numpy())
 
-    def by_hand() -> None:
-        sums = chances.cumsum(0)
-        positions = torch.searchsorted(sums, torch.rand(BATCH, dtype=sums.dtype) * sums[-1])
-        batch, drawn = plain.read(positions), chances[positions]
-        batch["weights"] = (drawn.min() / drawn) ** 0.4
-        chances[positions] = errors.double() ** 0.6
-
     times = race(
         {
             "diskreplay": lambda: view.update(view.sample(BATCH).ids, errors),
             "cpprb": with_cpprb,
-            "plain tensors": by_hand,
+            "plain tensors": lambda: plain.update(plain.sample(BATCH)["ids"], errors),
         }
     )
     show("Prioritized sample and update of 256 out of 1M", times)
@@ -71,14 +65,10 @@ def sequences(buffer: ReplayBuffer, rows: peers.Rows, folder: Path) -> None:
     rows = rows | {"episode": np.arange(ROWS) // EPISODE}
     torchrl = peers.torchrl(rows, folder / "slices", sampler=sampler)
 
-    def by_hand() -> dict[str, torch.Tensor]:
-        batch = plain.read((starts[torch.randint(len(starts), (32, 1))] + steps).flatten())
-        return {name: values.view(32, 64, *values.shape[1:]) for name, values in batch.items()}
-
     times = race(
         {
             "diskreplay": lambda: buffer.sequences(64).sample(32),
-            "plain tensors": by_hand,
+            "plain tensors": lambda: plain.runs(starts, 32, steps),
             "TorchRL's SliceSampler": lambda: torchrl.sample(32 * 64),
         }
     )

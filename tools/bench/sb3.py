@@ -1,4 +1,4 @@
-"""SB3's DQN with `DiskReplayBuffer`, beside the same with SB3's own buffer."""
+"""SB3's DQN with `DiskReplayBuffer`, beside the same with SB3's own buffer or plain tensors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,13 +6,42 @@ from pathlib import Path
 import ale_py
 import gymnasium
 import numpy as np
+import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from diskreplay.sb3 import DiskReplayBuffer
 from tools.bench.measure import race, show, verdict
+from tools.bench.peers import PlainTensors
+
+
+class PlainBuffer(ReplayBuffer):
+    """Plain tensors behind SB3's interface."""
+
+    def __init__(self, *arguments, **options) -> None:
+        super().__init__(*arguments, **options)
+        arrays = self.observations, self.actions, self.next_observations, self.dones, self.rewards
+        rows = [array.reshape(self.buffer_size * self.n_envs, -1) for array in arrays]
+        self.plain = PlainTensors(dict(zip(ReplayBufferSamples._fields, rows, strict=False)))
+        self.held = 0
+
+    def add(self, obs, next_obs, action, reward, done, infos) -> None:
+        timeouts = np.array([info.get("TimeLimit.truncated", False) for info in infos])
+        self.plain.extend(
+            observations=obs,
+            actions=action[:, None],
+            next_observations=next_obs,
+            dones=(done & ~timeouts)[:, None],
+            rewards=reward[:, None],
+        )
+        self.held = min(self.held + len(obs), self.plain.capacity)
+
+    def sample(self, batch_size: int, env: object = None) -> ReplayBufferSamples:
+        return ReplayBufferSamples(**self.plain.read(torch.randint(self.held, (batch_size,))))
 
 
 def pong() -> gymnasium.Env:
@@ -28,11 +57,14 @@ def pong() -> gymnasium.Env:
 def compare(
     title: str, make: Callable[[], VecEnv], policy: str, steps: int, size: int, **options
 ) -> None:
-    """Both have DQN's default settings, and are timed once they learn."""
+    """All have DQN's default settings, and are timed once they learn."""
     custom = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": options}
+    buffers = {"SB3's buffer": {}, "DiskReplayBuffer": custom}
+    if policy == "MlpPolicy":
+        buffers["plain tensors"] = {"replay_buffer_class": PlainBuffer}
     models = {
         name: DQN(policy, make(), buffer_size=size, seed=0, device="cpu", **settings)
-        for name, settings in {"SB3's buffer": {}, "DiskReplayBuffer": custom}.items()
+        for name, settings in buffers.items()
     }
     for model in models.values():
         model.set_logger(Logger(None, []))

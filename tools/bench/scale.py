@@ -12,6 +12,8 @@ from tools.bench.measure import duration, private_bytes, race, show, speedup, ti
 from tools.bench.peers import PlainTensors
 from tools.bench.workloads import EPISODE, small_rows, store, warm
 
+_ROWS_IN_RAM = 10**7
+
 
 def open_and_sample(small: Path, path: Path) -> str:
     """In a new process, which loads its libraries and kernels on a small store first."""
@@ -20,11 +22,16 @@ def open_and_sample(small: Path, path: Path) -> str:
     reading = timed(lambda: opened.append(ReplayBuffer(path, mode="r")))
     writing = timed(lambda: opened.append(ReplayBuffer(path)))
     warm(opened[0])
-    sampling = race({"": lambda: opened[0].transitions().sample(256)})[""]
+    ours = {"ours": lambda: opened[0].transitions().sample(256)}
+    times, memory = race(ours), private_bytes() - before
+    if len(opened[0]) <= _ROWS_IN_RAM:  # After the memory is measured.
+        plain = PlainTensors(small_rows(len(opened[0])))
+        times = race(ours | {"plain": partial(plain.sample, 256)})
+    by_hand = f" (plain tensors {duration(times['plain'])})" if "plain" in times else ""
     return (
         f"{len(opened[0]):>13,} rows, {len(list(path.glob('*.h5')))} chunks: open to read "
         f"{duration(reading)}, to write {duration(writing)}; 256 transitions "
-        f"{duration(sampling)}; private memory +{(private_bytes() - before) / 1e6:.1f} MB"
+        f"{duration(times['ours'])}{by_hand}; private memory +{memory / 1e6:.1f} MB"
     )
 
 

@@ -1,7 +1,10 @@
 """The TorchRL adapter, beside `TensorDictReplayBuffer` with its rows in RAM."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torchrl.data import (
@@ -13,7 +16,7 @@ from torchrl.data import (
 
 from diskreplay.torchrl import DiskReplayBuffer
 from tools.bench.measure import race, show, speedup
-from tools.bench.peers import PlainTensors
+from tools.bench.peers import PlainPriorities, PlainTensors
 
 ROWS, EPISODE, BATCH = 1_000_000, 1000, 256
 
@@ -37,23 +40,30 @@ def collected() -> TensorDict:
 
 
 def compare(
-    title: str, data: TensorDict, stock: object, ours: DiskReplayBuffer, plain: PlainTensors
+    title: str, data: TensorDict, stock: object, ours: DiskReplayBuffer, by_hand: Callable
 ) -> None:
     with ours:
         buffers = {"DiskReplayBuffer": ours, "TorchRL, in RAM": stock}
         for buffer in buffers.values():
             buffer.extend(data.copy())
         contenders = {name: buffer.sample for name, buffer in buffers.items()}
-        contenders["plain tensors, uniform, as a dict"] = lambda: plain.sample(BATCH)
+        contenders["plain tensors, as a dict"] = by_hand
         times = race(contenders, rounds=21)
     show(f"{title}, of {ROWS:,} rows", times)
     speedup(times, "TorchRL, in RAM", at_least=3)
+    speedup(times, "plain tensors, as a dict")
 
 
 def main(folder: Path) -> None:
     data = collected()
     plain = PlainTensors(data.flatten_keys().numpy())
     slices = {"sampler": SliceSampler(slice_len=32, cache_values=True)}
+    starts = torch.arange(ROWS).view(-1, EPISODE)[:, :-31].flatten()
+    by_hand = {
+        "steps": partial(plain.sample, BATCH),
+        "steps by priority": partial(PlainPriorities(plain, np.ones(ROWS)).sample, BATCH),
+        "steps in slices of 32": partial(plain.runs, starts, BATCH // 32, torch.arange(32)),
+    }
     for title, kind, options in (
         ("steps", TensorDictReplayBuffer, {}),
         ("steps by priority", TensorDictPrioritizedReplayBuffer, {"alpha": 0.6, "beta": 0.4}),
@@ -65,4 +75,4 @@ def main(folder: Path) -> None:
             print(f"\nNot measured, {title}: TorchRL says {error}")
             continue
         ours = DiskReplayBuffer(folder / title, ROWS, batch_size=BATCH, **options)
-        compare(f"{BATCH} {title}", data, stock, ours, plain)
+        compare(f"{BATCH} {title}", data, stock, ours, by_hand[title])

@@ -15,8 +15,9 @@ from torch_geometric.loader import DataLoader as GraphLoader
 
 from diskreplay import ReplayBuffer, mix
 from diskreplay.fields.tree import flatten
+from tools.bench import peers
 from tools.bench.measure import race, show, speedup, verdict
-from tools.bench.peers import PlainTensors
+from tools.bench.peers import PlainPriorities, PlainTensors
 from tools.bench.workloads import small_rows, store, warm
 
 ROWS, BATCH = 1_000_000, 256
@@ -54,18 +55,6 @@ class GoalTask(Env):
     compute_reward = staticmethod(sparse_reward)
 
 
-def hindsight_by_hand(plain: PlainTensors, length: int) -> dict[str, torch.Tensor]:
-    """It counts on episodes that all have this length."""
-    positions, count = torch.randint(plain.capacity, (BATCH,)), int(0.8 * BATCH)
-    batch, own = plain.read(positions), positions[:count]
-    later = own + (torch.rand(count) * (length - own % length)).long()
-    goals = plain.tensors["next_obs/achieved_goal"].index_select(0, later)
-    batch["obs/desired_goal"][:count] = batch["next_obs/desired_goal"][:count] = goals
-    achieved = batch["next_obs/achieved_goal"][:count]
-    batch["reward"][:count] = torch.from_numpy(sparse_reward(achieved.numpy(), goals.numpy()))
-    return batch
-
-
 def hindsight(folder: Path, length: int) -> None:
     random = np.random.default_rng(0)
     states = {name: random.random((ROWS + 1, size), "f4") for name, size in GoalTask.sizes}
@@ -90,12 +79,12 @@ def hindsight(folder: Path, length: int) -> None:
     )
     with store(folder / f"goals-{length}", rows, ROWS) as buffer:
         warm(buffer)
-        plain = buffer.transitions()
-        view = plain.hindsight("obs/achieved_goal", "obs/desired_goal", reward=sparse_reward)
+        whole, plain = buffer.transitions(), PlainTensors(flatten(rows))
+        view = whole.hindsight("obs/achieved_goal", "obs/desired_goal", reward=sparse_reward)
         contenders = {
             "hindsight": partial(view.sample, BATCH),
-            "transitions alone": partial(plain.sample, BATCH),
-            "plain tensors": partial(hindsight_by_hand, PlainTensors(flatten(rows)), length),
+            "transitions alone": partial(whole.sample, BATCH),
+            "plain tensors": partial(peers.hindsight, plain, BATCH, length, sparse_reward),
             "SB3's HerReplayBuffer": partial(sb3.sample, BATCH),
         }
         times = race(contenders)
@@ -138,13 +127,20 @@ def prioritized_mix(folder: Path, buffer: ReplayBuffer) -> None:
         "one store": ReplayBuffer(buffer.path, mode="r").transitions().prioritized(),
         "64 stores": mix(reader.transitions() for reader in readers).prioritized(),
     }
+    everyone = np.random.default_rng(0).random(ROWS) + 0.01
     for view in views.values():
-        view.update(view[:].ids, np.random.default_rng(0).random(ROWS) + 0.01)
-    for title, work in {
-        "sample": lambda view: view.sample(BATCH),
-        "sample and update": lambda view: view.update(view.sample(BATCH).ids, errors),
-    }.items():
-        times = race({name: partial(work, view) for name, view in views.items()})
+        view.update(view[:].ids, everyone)
+    plain = PlainPriorities(PlainTensors(small_rows(ROWS)), everyone)
+    for title, work, by_hand in (
+        ("sample", lambda view: view.sample(BATCH), partial(plain.sample, BATCH)),
+        (
+            "sample and update",
+            lambda view: view.update(view.sample(BATCH).ids, errors),
+            lambda: plain.update(plain.sample(BATCH)["ids"], errors),
+        ),
+    ):
+        ours = {name: partial(work, view) for name, view in views.items()}
+        times = race(ours | {"plain tensors": by_hand})
         show(f"Prioritized {title} of 256 out of 1M", times)
         verdict("over one store", times["64 stores"] / times["one store"], at_most=3)
 
@@ -162,9 +158,16 @@ def stock_loaders(folder: Path, buffer: ReplayBuffer) -> None:
         "a list of dicts in RAM": [{n: v[i] for n, v in rows.items()} for i in range(count)],
         "a TensorDataset": TensorDataset(*rows.values()),
     }
-    times = race({n: _batches(DataLoader(d, batch_sampler=sampler)) for n, d in datasets.items()})
+    loaders = {name: DataLoader(data, batch_sampler=sampler) for name, data in datasets.items()}
+    plain = PlainTensors({name: values.numpy() for name, values in rows.items()})
+    loaders["plain tensors"] = DataLoader(
+        sampler, None, collate_fn=lambda positions: plain.read(torch.tensor(positions))
+    )
+    times = race({name: _batches(loader) for name, loader in loaders.items()})
     show("torch's DataLoader with a batch_sampler, 256 rows", times)
-    verdict("over the quicker in RAM", times.pop("a view") / min(times.values()), at_most=1)
+    speedup(times, "plain tensors")
+    ours, *stock, _ = times.values()
+    verdict("over the quicker stock dataset", ours / min(stock), at_most=1)
 
     graphs = [
         Data(x=torch.rand(n, 16), edge_index=torch.randint(n, (2, 3 * n)), y=torch.rand(1))
