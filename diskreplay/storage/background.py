@@ -88,11 +88,11 @@ class Spare(Generic[T]):
         def run() -> None:
             # If it fails now, the caller tries again later and gets the error.
             with self._making, suppress(OSError):
-                if self._order is run:
+                if self._order is make:
                     self._made = make()
             finished.clear()
 
-        self._order = run
+        self._order = make
         with suppress(RuntimeError):  # No thread starts while the interpreter is exiting.
             if not (self._maker and self._maker.is_alive()):
                 self._maker = _Maker()
