@@ -20,14 +20,25 @@ from diskreplay.storage.native import deferred, kernel
 from tests.helpers import ROOT
 
 PROBE = """
+import sys
+import numpy as np
 from diskreplay.amount import AMOUNT
-from diskreplay.storage.native import kernel
+from diskreplay.storage.native import deferred, kernel
+
+@deferred
+def add(values, amount) -> None:
+    values[0] += amount
 
 @kernel
 def more(x):
-    return x + AMOUNT
+    values = np.empty(1, type(x))
+    values[0] = x
+    add(values, AMOUNT)
+    return values
 
-print(more(1), more(0.5))
+unpickled = set()
+sys.addaudithook(lambda event, names: event == "pickle.find_class" and unpickled.add(names[1]))
+print(*more(1), *more(0.5), *unpickled)
 """
 
 
@@ -38,6 +49,11 @@ def double(x):
 @deferred
 def triple(x) -> int:
     return 3 * x
+
+
+@deferred
+def pick(table, last) -> int:
+    return np.int64(table[1, -1 if last else 0])
 
 
 def compiles():
@@ -63,7 +79,8 @@ def test_a_change_in_another_file_compiles_again_and_says_so_once(tmp_path):
         (package / "amount.py").write_text(f"AMOUNT = {amount}")
         before, command = set(site.rglob("*")), [sys.executable, "-Bm", "diskreplay.probe"]
         done = subprocess.run(command, cwd=site, env=settings, capture_output=True, text=True)
-        assert done.stdout.strip() == printed, done.stderr
+        # The class of the result is a constant that Numba puts into the machine code.
+        assert done.stdout.strip() == f"{printed} ndarray", done.stderr
         assert done.stderr.count("`diskreplay compile`") == notices
         assert set(site.rglob("*")) == before
 
@@ -99,6 +116,14 @@ def test_a_deferred_function_is_compiled_when_reached_and_ctrl_c_waits_for_it(fo
         signal.signal(signal.SIGINT, before)
     assert len(list(folder.iterdir())) == 2
     assert tripled(2) == 6 and gc.isenabled()
+
+
+def test_a_deferred_function_is_compiled_for_the_types_that_its_caller_has(folder):
+    table = np.arange(12, dtype=np.uint8).reshape(3, 4)
+    frozen = np.frombuffer(table.astype(np.int32).tobytes(), np.int32).reshape(3, 4)
+    corner = kernel(lambda table, last: pick(table, last))
+    for each in table.T, table[::-1, ::2], frozen:
+        assert [corner(each, last) for last in (False, True)] == [each[1, 0], each[1, -1]]
 
 
 def test_a_kernel_is_loaded_only_if_it_is_whole_and_nobody_else_could_write_it(folder):
@@ -173,4 +198,4 @@ def test_the_rehearsal_uses_every_kernel(tmp_path, monkeypatch):
     rehearsal.rehearse(tmp_path)
     assert {own.__name__ for own in kernels.values()} <= used
     for name, own in deferring.functions.items():
-        assert own.overloads or not name.startswith("diskreplay."), name
+        assert own.addresses or not name.startswith("diskreplay."), name

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+from llvmlite import binding
 from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
@@ -25,7 +26,8 @@ from numba.core.environment import Environment
 from numba.core.registry import CPUDispatcher
 from numba.core.targetconfig import ConfigStack
 
-from diskreplay.storage import kernelcache
+from diskreplay.storage import kernelcache, machinecode
+from diskreplay.storage.machinecode import Code
 from diskreplay.storage.pipeline import Pipeline, direct
 
 _OPTIONS = {
@@ -62,8 +64,6 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
 
     def finalize(self) -> None:
         if any(map(_is_wrapper, self._final_module.functions)):
-            self._link(self._final_module, "internal")
-            self._linking_libraries: list[Any] = []
             super().finalize()
         else:
             self.is_part = self._finalized = True
@@ -82,12 +82,25 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
                 if found[library]:
                     module.link_in(library._final_module, preserve=True)  # noqa: SLF001
                     pending += library._linking_libraries  # noqa: SLF001
-        for function in module.functions:
-            if not function.is_declaration and not _is_wrapper(function):
-                function.linkage = linkage
+        # Last, since of these LLVM takes only what is already called.
         for library in (library for library, is_part in found.items() if not is_part):
             module.link_in(library._get_module_for_linking(), preserve=True)  # noqa: SLF001
+        for function in module.functions:
+            if not function.is_declaration:
+                function.linkage = linkage
         return module
+
+    def object_code(self, entry: str) -> bytes:
+        """The machine code of the function `entry`, and of all that it calls."""
+        module = self._link(self._final_module, "internal")
+        function = module.get_function(entry)
+        function.name, function.linkage = machinecode.ENTRY, "external"
+        self._optimize_final_module()
+        module.verify()
+        for each in module.functions:  # LLVM would call address 0 for one that it cannot find.
+            if each.is_declaration and not each.name.startswith("llvm."):
+                assert binding.address_of_symbol(each.name), each.name
+        return bytes(self._codegen._tm.emit_object(module))  # noqa: SLF001
 
     @property
     def codegen(self) -> Any:
@@ -180,37 +193,42 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
         return types.Dispatcher(self._body)
 
     def compile(self, sig: tuple[Any, ...]) -> Any:
-        with global_compiler_lock, _without_collection():
+        with global_compiler_lock:
             if sig not in self.overloads:
-                name = kernelcache.describe(self.py_func, sig)
-                if (result := kernelcache.load(name)) is None:
-                    kernelcache.announce()
-                    with _holding_ctrl_c():
-                        result = self._build(sig)
-                        kernelcache.save(name, result)
-                self.add_overload(result)
+                entry = machinecode.python_function(self.py_func, self.code(sig))
+                signature = types.none(*sig)  # Only the arguments choose an overload.
+                self.add_overload(
+                    SimpleNamespace(signature=signature, entry_point=entry, objectmode=False)
+                )
             return self.overloads[sig].entry_point
 
-    def _build(self, sig: tuple[Any, ...]) -> Any:
+    def code(self, sig: tuple[Any, ...]) -> Code:
+        """From the cache, or else compiled. For the holder of Numba's lock."""
+        name = kernelcache.describe(self.py_func, sig)
+        if (code := kernelcache.load(name)) is None:
+            kernelcache.announce()
+            with _holding_ctrl_c(), _without_collection():
+                code = self._build(sig)
+                kernelcache.save(name, code)
+        return code
+
+    def _build(self, sig: tuple[Any, ...]) -> Code:
         self.targetctx.refresh()  # First, since Numba's own runtime must become machine code.
         with _compiling(codegen := self.targetctx.codegen()):
             self._body.compile(sig)
             body = self._body.overloads[sig]
-            function = copy(body.fndesc)
-            function.env_name += "_wrapper"  # Other kernels' caches hold the body's environment.
-            environment = Environment.from_fndesc(function)
-            context = body.target_context.subtarget(environment=environment, fndesc=function)
-            library = codegen.create_library(function.qualname)
-            library.enable_object_caching()
+            library = codegen.create_library(self.__name__)
             library.add_linking_library(body.library)
-            with context.push_code_library(library):
-                self._wrap(context, library, body)
-            entry = context.get_executable(library, function, environment)
-        own = {"library": library, "fndesc": function, "environment": environment}
-        return body._replace(entry_point=entry, type_annotation=None, **own)
+            return self._finish(library, body)
 
-    def _wrap(self, context: Any, library: Any, body: Any) -> None:
-        """Give the library the one function that is called from outside it."""
-        context.create_cpython_wrapper(
-            library, context.fndesc, context.environment, body.call_helper, not self._keeps_gil
-        )
+    def _finish(self, library: _Library, body: Any) -> Code:
+        """Add the function that Python calls."""
+        function, environment = copy(body.fndesc), Environment({})
+        function.env_name = machinecode.ENVIRONMENT
+        context = body.target_context.subtarget(environment=environment, fndesc=function)
+        with context.push_code_library(library):
+            context.create_cpython_wrapper(
+                library, function, environment, body.call_helper, not self._keeps_gil
+            )
+        dtypes = [dtype.str for dtype in environment.consts]
+        return Code(library.object_code(function.llvm_cpython_wrapper_name), dtypes)

@@ -1,43 +1,45 @@
 """Calls from a kernel to a function that is compiled, or loaded, only when one is reached."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
+import numba
+import numpy as np
+from llvmlite import binding
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from diskreplay.storage import machinecode
 from diskreplay.storage.compiler import Inner, Kernel
+from diskreplay.storage.machinecode import Code
 
 _RESULTS = {int: types.int64, None: types.none}
+_ASK = "diskreplay_deferred_address"
 
 
 class Deferred(Kernel):
-    """Its wrapper is for other kernels to call, and not for Python."""
+    """Its code is for other kernels to call, and not for Python."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function, keeps_gil=False)
         self._body = Inner(function, forceinline=True, _nrt=False)
         self.result = _RESULTS[function.__annotations__["return"]]
+        self.addresses: dict[tuple[Any, ...], int] = {}
 
     def address(self, args: tuple[Any, ...]) -> int:
-        self.compile(args)
-        compiled = self.overloads[args]
-        assert compiled.signature.return_type == self.result
-        wrapper = compiled.fndesc.llvm_cpython_wrapper_name
-        return int(compiled.library.get_pointer_to_function(wrapper))
+        with global_compiler_lock:
+            if args not in self.addresses:
+                self.addresses[args] = machinecode.address(self.code(args))
+            return self.addresses[args]
 
-    def _wrap(self, context: Any, library: Any, body: Any) -> None:
-        module = library.create_ir_module("wrapper")
-        context.declare_env_global(module, context.get_env_name(context.fndesc))  # Numba sets it.
-        own = context.declare_function(module, body.fndesc)
-        wrapper = ir.Function(module, own.function_type, body.fndesc.llvm_cpython_wrapper_name)
-        builder = ir.IRBuilder(wrapper.append_basic_block())
-        builder.ret(builder.call(own, wrapper.args))
-        library.add_ir_module(module)
+    def _finish(self, library: Any, body: Any) -> Code:
+        assert body.signature.return_type == self.result
+        return Code(library.object_code(body.fndesc.llvm_func_name), [])
 
 
 functions: dict[str, Deferred] = {}
@@ -58,8 +60,25 @@ def defer(function: Callable[..., Any]) -> None:
     lower_builtin(function, types.VarArg(types.Any))(partial(_call, name))
 
 
-def _address(name: str, args: tuple[Any, ...]) -> int:
-    return functions[name].address(args)
+def _to_json(kind: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return [str(kind.dtype), kind.ndim, kind.layout, not kind.mutable, kind.aligned]
+    return str(kind)
+
+
+def _from_json(kind: Any) -> Any:
+    if isinstance(kind, list):
+        dtype, ndim, layout, readonly, aligned = kind
+        return types.Array(_from_json(dtype), ndim, layout, readonly, aligned=aligned)
+    return numba.from_dtype(np.dtype(kind))
+
+
+def _address(question: str) -> int:
+    name, *kinds = json.loads(question)
+    return functions[name].address(tuple(map(_from_json, kinds)))
+
+
+binding.add_symbol(_ASK, id(_address))
 
 
 def _call(name: str, context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -78,10 +97,10 @@ def _call(name: str, context: Any, builder: Any, signature: Any, values: Any) ->
                 convention.return_exc(builder)
             return value
 
-        question = python.serialize_object(partial(_address, name, signature.args))
-        ask = checked(python.unserialize(question))
-        answer = python.call_function_objargs(ask, ())
-        python.decref(ask)
+        text = json.dumps([name, *map(_to_json, signature.args)])
+        question = checked(python.string_from_string(context.insert_const_string(module, text)))
+        answer = python.call_function_objargs(python.get_c_object(_ASK), [question])
+        python.decref(question)
         builder.store(builder.bitcast(python.long_as_voidptr(checked(answer)), kind), known)
         python.decref(answer)
         python.gil_release(gil)

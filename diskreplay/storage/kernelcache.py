@@ -1,16 +1,18 @@
 """Compiled kernels on disk: a folder for each version of the package, with a file for each kernel.
 
 Numba's own cache would miss a change to a function or a constant in another file than the
-kernel's, would write into site-packages, and raises where it cannot write.
+kernel's, would write into site-packages, raises where it cannot write, and unpickles.
+
+A file is a checksum, a line of JSON and the object code.
 """
 
 import errno
 import inspect
+import json
 import logging
 import mmap
 import multiprocessing
 import os
-import pickle
 import shutil
 import sys
 from collections.abc import Iterator
@@ -22,11 +24,10 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
-from numba.core.serialize import dumps
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
+
+from diskreplay.storage.machinecode import Code
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _KEPT_VERSIONS, _CHECK_BYTES = 16, 16
@@ -93,9 +94,8 @@ def describe(function: Any, types: Any) -> str:
     return f"{function.__module__}.{function.__name__}{types}{digest}"
 
 
-def load(kernel: str) -> Any:
+def load(kernel: str) -> Code | None:
     """A kernel that was saved for this CPU or a portable one, or `None`."""
-    context = cpu_target.target_context
     for name in _name(kernel), _name(kernel, portable_cpu()):
         with suppress(OSError), _opened_folder() as folder:
             with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file:
@@ -104,17 +104,17 @@ def load(kernel: str) -> Any:
             if check == xxh3_128_digest(name.encode() + data):  # A crash may have cut it short.
                 with suppress(OSError):
                     os.utime(folder)  # In use, so `_prune` keeps it.
-                rtsys.initialize(context)
-                return CompileResult._rebuild(context, *pickle.loads(data))  # noqa: SLF001
+                dtypes, _, object_code = data.partition(b"\n")
+                return Code(object_code, json.loads(dtypes))
     return None
 
 
-def save(kernel: str, result: Any) -> None:
+def save(kernel: str, code: Code) -> None:
     """Keep a kernel for later processes, if that is possible. Many may do so at once."""
     # After an upgrade, this process may have imported parts of both versions.
     if _version() != _VERSION:
         return
-    name, data = _name(kernel), dumps(result._reduce())  # noqa: SLF001
+    name, data = _name(kernel), json.dumps(code.dtypes).encode() + b"\n" + code.object_code
     draft, flags = f"{name}.{os.urandom(8).hex()}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         with _opened_folder(create=True) as folder:

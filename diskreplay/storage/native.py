@@ -48,7 +48,8 @@ def inner(function: F) -> F:
 def deferred(function: F) -> F:
     """An `inner` function that many runs never reach, and so is compiled at its first call.
 
-    It returns an `int` or `None`. The call may raise, as when Ctrl-C stops the compiler.
+    It takes numbers and arrays of them, and returns an `int` or `None`. The call may raise, as
+    when Ctrl-C stops the compiler.
     """
     defer(function)
     return function
