@@ -28,7 +28,7 @@ from numba.core.targetconfig import ConfigStack
 
 from diskreplay.storage import kernelcache, machinecode
 from diskreplay.storage.machinecode import Code
-from diskreplay.storage.pipeline import Pipeline, direct
+from diskreplay.storage.pipeline import Pipeline
 
 _OPTIONS = {
     "nopython": True,
@@ -118,9 +118,8 @@ def _resolve_once(function: Any, context: Any, args: Any, kws: Any) -> Any:
         return _resolve(function, context, args, kws)
     key = function, tuple(args), flags.nrt, flags.forceinline
     if key not in _resolved:
-        chosen = direct(function, context, args)
-        signature = _resolve(chosen, context, args, kws)
-        _resolved[key] = signature, chosen.get_impl_key(signature)
+        signature = _resolve(function, context, args, kws)
+        _resolved[key] = signature, function.get_impl_key(signature)
     signature, function._impl_keys[signature.args] = _resolved[key]  # noqa: SLF001
     return signature
 

@@ -1,7 +1,6 @@
 """Numba's passes from Python to LLVM IR, without the work that kernels do not need."""
 
 import inspect
-import operator
 from typing import Any
 
 from numba import types
@@ -9,7 +8,6 @@ from numba.core import cgutils, typed_passes, untyped_passes
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import register_pass
 from numba.core.lowering import Lower
-from numba.extending import intrinsic
 from numba.np.arrayobj import load_item, store_item
 
 # For `with`, closures, `inline=`, `literal_unroll`, and fusing arithmetic on whole arrays.
@@ -21,30 +19,6 @@ _UNUSED = {
     untyped_passes.LiteralUnroll,
     typed_passes.NopythonRewrites,
 }
-
-
-def _choice(comparison: Any) -> Any:
-    def define(typing: Any, a: Any, b: Any) -> Any:
-        kind = typing.unify_types(a, b)
-
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            is_second = context.get_function(comparison, types.boolean(kind, kind))
-            return builder.select(is_second(builder, values[::-1]), values[1], values[0])
-
-        return kind(kind, kind), generate
-
-    return intrinsic(define)
-
-
-_DIRECT = {(min, 2): _choice(operator.lt), (max, 2): _choice(operator.gt)}
-
-
-def direct(function: Any, context: Any, args: Any) -> Any:
-    """An instruction for `min` or `max`, of which Numba would compile a function."""
-    key = function.typing_key, len(args)
-    if key in _DIRECT and all(isinstance(each, types.Integer | types.Float) for each in args):
-        return context.resolve_value_type(_DIRECT[key])
-    return function
 
 
 class _Lower(Lower):  # type: ignore[misc]
@@ -93,12 +67,6 @@ class _Lower(Lower):  # type: ignore[misc]
         return cgutils.get_item_pointer2(
             self.context, builder, data, shape, strides, kind.layout, places
         )
-
-    def delvar(self, name: str) -> None:
-        """Only a variable whose references are counted needs clearing after its last use."""
-        model = self.context.data_model_manager[self.typeof(name)]
-        if self.context.enable_nrt and model.contains_nrt_meminfo():
-            super().delvar(name)
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
