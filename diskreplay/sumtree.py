@@ -108,8 +108,10 @@ def _group(sources: Array, count: int) -> tuple[Array, Array]:
 @kernel
 def _assign_all(targets: Array, ids: Array, values: Array, sources: int, mark: bool) -> None:
     """Set leaves in many trees. `targets` has a source, then a tree's address, for each."""
-    order, edges = _group(ids >> SOURCE_SHIFT, sources)
     own_ids, own_values = np.empty(len(ids), np.int64), np.empty(len(ids))
+    for index in range(len(ids)):  # Arithmetic on a whole array is slow to compile.
+        own_ids[index] = ids[index] >> SOURCE_SHIFT
+    order, edges = _group(own_ids, sources)
     for index in range(edges[-1]):
         own_ids[index], own_values[index] = ids[order[index]] & (MAX_IDS - 1), values[order[index]]
     for target in range(0, len(targets), 2):

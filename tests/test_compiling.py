@@ -198,4 +198,4 @@ def test_the_rehearsal_uses_every_kernel(tmp_path, monkeypatch):
     rehearsal.rehearse(tmp_path)
     assert {own.__name__ for own in kernels.values()} <= used
     for name, own in deferring.functions.items():
-        assert own.addresses or not name.startswith("diskreplay."), name
+        assert own.entries or not name.startswith("diskreplay."), name

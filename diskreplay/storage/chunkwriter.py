@@ -115,7 +115,10 @@ class ChunkWriter:
         """Write all the rows, and return the new end. With `mark`, the last one ends a call."""
         count, done = staging.count, 0
         while True:
-            done = append_rows(self.at, staging.at, count, done, mark)
+            if count == 1 and mark:  # So that a run of `add` compiles only one of the two.
+                done = int(append.append_row(self.at, staging.at) > 0)
+            else:
+                done = append_rows(self.at, staging.at, count, done, mark)
             if done == count:
                 return self.place[append.END]
             self._make_room(count - done)

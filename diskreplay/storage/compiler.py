@@ -186,30 +186,28 @@ class Kernel(CPUDispatcher):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any], *, keeps_gil: bool) -> None:
         super().__init__(function, targetoptions=_OPTIONS)
         self._body, self._keeps_gil = Inner(function), keeps_gil
+        self.entries: dict[tuple[Any, ...], Any] = {}
 
     @property
     def _numba_type_(self) -> Any:
         return types.Dispatcher(self._body)
 
     def compile(self, sig: tuple[Any, ...]) -> Any:
+        """What to call for these types. Numba asks when it meets them first."""
         with global_compiler_lock:
-            if sig not in self.overloads:
-                entry = machinecode.python_function(self.py_func, self.code(sig))
-                signature = types.none(*sig)  # Only the arguments choose an overload.
-                self.add_overload(
-                    SimpleNamespace(signature=signature, entry_point=entry, objectmode=False)
-                )
-            return self.overloads[sig].entry_point
+            if sig not in self.entries:
+                name = kernelcache.describe(self.py_func, sig)
+                if (code := kernelcache.load(name)) is None:
+                    kernelcache.announce()
+                    with _holding_ctrl_c(), _without_collection():
+                        code = self._build(sig)
+                        kernelcache.save(name, code)
+                self._add(sig, code)
+            return self.entries[sig]
 
-    def code(self, sig: tuple[Any, ...]) -> Code:
-        """From the cache, or else compiled. For the holder of Numba's lock."""
-        name = kernelcache.describe(self.py_func, sig)
-        if (code := kernelcache.load(name)) is None:
-            kernelcache.announce()
-            with _holding_ctrl_c(), _without_collection():
-                code = self._build(sig)
-                kernelcache.save(name, code)
-        return code
+    def _add(self, sig: tuple[Any, ...], code: Code) -> None:
+        self.entries[sig] = entry = machinecode.python_function(self.py_func, code)
+        self._insert([kind._code for kind in sig], entry, False)  # noqa: SLF001
 
     def _build(self, sig: tuple[Any, ...]) -> Code:
         self.targetctx.refresh()  # First, since Numba's own runtime must become machine code.

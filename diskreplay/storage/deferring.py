@@ -10,7 +10,6 @@ import numpy as np
 from llvmlite import binding
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -29,13 +28,9 @@ class Deferred(Kernel):
         super().__init__(function, keeps_gil=False)
         self._body = Inner(function, forceinline=True, _nrt=False)
         self.result = _RESULTS[function.__annotations__["return"]]
-        self.addresses: dict[tuple[Any, ...], int] = {}
 
-    def address(self, args: tuple[Any, ...]) -> int:
-        with global_compiler_lock:
-            if args not in self.addresses:
-                self.addresses[args] = machinecode.address(self.code(args))
-            return self.addresses[args]
+    def _add(self, sig: tuple[Any, ...], code: Code) -> None:
+        self.entries[sig] = machinecode.address(code)
 
     def _finish(self, library: Any, body: Any) -> Code:
         assert body.signature.return_type == self.result
@@ -75,7 +70,7 @@ def _from_json(kind: Any) -> Any:
 
 def _address(question: str) -> int:
     name, *kinds = json.loads(question)
-    return functions[name].address(tuple(map(_from_json, kinds)))
+    return int(functions[name].compile(tuple(map(_from_json, kinds))))
 
 
 binding.add_symbol(_ASK, id(_address))
