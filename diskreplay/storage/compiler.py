@@ -131,6 +131,7 @@ def _compiling(codegen: Any) -> Iterator[None]:
         (codegen, "create_library", partial(_Library, codegen)),
         (types.Function, "get_call_type", _resolve_once),
         (CPUContext, "create_cfunc_wrapper", lambda *_: None),
+        (numba.config, "DISABLE_JIT", False),  # Kernels cannot run as Python.
     ]
     before = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
     try:
