@@ -75,6 +75,7 @@ def test_a_change_in_another_file_compiles_again_and_says_so_once(tmp_path):
     package = shutil.copytree(ROOT / "diskreplay", site / "diskreplay", ignore=unwanted)
     (package / "probe.py").write_text(PROBE)
     settings = os.environ | {"DISKREPLAY_CACHE_DIR": str(tmp_path / "cache")}
+    settings["NUMBA_DISABLE_JIT"] = "1"  # As set to debug one's own functions.
     for amount, printed, notices in (1, "2 1.5", 1), (2, "3 2.5", 1), (1, "2 1.5", 0):
         (package / "amount.py").write_text(f"AMOUNT = {amount}")
         before, command = set(site.rglob("*")), [sys.executable, "-Bm", "diskreplay.probe"]
@@ -189,7 +190,7 @@ def test_the_rehearsal_uses_every_kernel(tmp_path, monkeypatch):
             used.update([own.__name__, *own.py_func.__code__.co_names])
             return own(*arguments)
 
-        call._numba_type_ = own._numba_type_
+        call._numba_type_, call.py_func = own._numba_type_, own.py_func
         call.compile = lambda types: used.add(own.__name__) or own.compile(types)
         return call
 

@@ -1,8 +1,7 @@
 """How Numba compiles the kernels, arranged so that the first run is short.
 
 Left alone, Numba optimises every function that a kernel calls and makes machine code of it, then
-does both again in each caller. Here that happens once, to the whole kernel. Each function is
-also typed once, whichever constants it is called with.
+does both again in each caller. Here that happens once, to the whole kernel.
 """
 
 import gc
@@ -45,25 +44,13 @@ os.register_at_fork(
 )
 
 
-def _is_wrapper(function: Any) -> bool:
-    """Whether this LLVM function is one that Python calls."""
-    return bool(function.name.startswith("_ZN7cpython"))
-
-
 class _Library(JITCodeLibrary):  # type: ignore[misc]
-    """The code of one function. Unless Python calls it, it is only a *part*, and stays LLVM IR."""
+    """The code of one function. Unless Numba wraps it for Python, it stays LLVM IR: a *part*."""
 
     is_part = False
 
-    def _optimize_functions(self, module: Any) -> None:
-        """Numba 0.62 began to set its passes up anew for each function, even if only declared."""
-        if numba.version_info.short >= (0, 62):
-            own = (each for each in module.functions if not each.is_declaration)
-            module = SimpleNamespace(functions=[each for each in own if not _is_wrapper(each)])
-        super()._optimize_functions(module)
-
     def finalize(self) -> None:
-        if any(map(_is_wrapper, self._final_module.functions)):
+        if any(each.name.startswith("_ZN7cpython") for each in self._final_module.functions):
             super().finalize()
         else:
             self.is_part = self._finalized = True
@@ -176,9 +163,6 @@ class Inner(CPUDispatcher):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         super().__init__(function, targetoptions=_OPTIONS | options, pipeline_class=Pipeline)
-
-    def get_call_template(self, args: Any, kws: Any) -> Any:
-        return super().get_call_template(tuple(map(types.unliteral, args)), kws)
 
 
 class Kernel(CPUDispatcher):  # type: ignore[misc]
