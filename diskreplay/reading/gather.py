@@ -180,11 +180,20 @@ def _locate(
     kind, size, anchors, repeat, index = op[KIND], op[SIZE], items[op[ANCHOR]], op[REPEAT], U(0)
     asked = asked_end = 0
     steps, records = slots[op[SLOTS] : op[SLOTS] + op[STEPS]], rows[_RECORD]
+    least = most = 0
+    for step in steps:
+        least, most = min(least, step), max(most, step)
     for item in range(len(anchors)):
         places, low, last = PLACES + 2 * items[_SOURCE, item], items[_LOW, item], items[_LAST, item]
         own, final = op[places], op[places + 1]
+        anchor = anchors[item]
+        if own > 0 and kind != SPAN and low <= anchor + least and anchor + most <= last:
+            for step in steps:  # The common, quick case: in the record, and with no padding.
+                located[0, index] = 1 if kind == REAL else records[U(anchor + step), item] + own
+                index += U(1)
+            continue
         for step in range(len(steps)):
-            slot, place, address, length = anchors[item] + steps[step], own, 0, 0
+            slot, place, address, length = anchor + steps[step], own, 0, 0
             if slot == last + 1 and final == IN_FOLLOWER:
                 slot = items[_AFTER, item]
             elif slot == last + 1 and final != NO_PLACE:
