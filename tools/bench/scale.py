@@ -1,5 +1,6 @@
 """How costs grow with rows, chunks and stores, under a limit of 1,024 open files."""
 
+import gc
 import multiprocessing
 import resource
 import shutil
@@ -18,6 +19,7 @@ _ROWS_IN_RAM = 10**7
 def open_and_sample(small: Path, path: Path) -> str:
     """In a new process, which loads its libraries and kernels on a small store first."""
     ReplayBuffer(small, mode="r").transitions().sample(256)
+    gc.collect()  # Or a collection of the peers' imports may fall into a timed call.
     before, opened = private_bytes(), []
     reading = timed(lambda: opened.append(ReplayBuffer(path, mode="r")))
     writing = timed(lambda: opened.append(ReplayBuffer(path)))

@@ -1,13 +1,16 @@
 """A new process's time to its first batch, with an empty cache of kernels and with a full one."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from tools.bench.measure import show, verdict
 
+_ROUNDS = 3
 _PROGRAM = """
 import sys, time
 import numpy as np, torch
@@ -43,11 +46,12 @@ def main(folder: Path) -> None:
     if release := os.environ.get("BENCH_RELEASE"):
         packages["the release"] = Path(release)
     for priorities in False, True:
-        times = {}
-        for name, package in packages.items():
+        taken = defaultdict[str, list[float]](list)
+        for name, package in [*packages.items()] * _ROUNDS:
             cache = tempfile.mkdtemp(dir=folder)
             for run in "first run", "later runs":
-                times[f"{name}, {run}"] = _start(folder, cache, priorities, package)
+                taken[f"{name}, {run}"].append(_start(folder, cache, priorities, package))
+        times = {name: statistics.median(seconds) for name, seconds in taken.items()}
         kind = "prioritized batch and its update" if priorities else "batch"
         show(f"From `import diskreplay`, through 100 adds, to the first {kind}", times)
         if release:
