@@ -31,7 +31,7 @@ $(OLDEST_ENV)/installed: pyproject.toml
 
 test-oldest: $(OLDEST_ENV)/installed
 	NUMBA_CACHE_DIR=$(abspath $(OLDEST_ENV))/kernels $(OLDEST_ENV)/bin/python -m pytest -q \
-		--ignore tests/ray --ignore tests/test_torchrl.py
+		--ignore tests/ray --ignore-glob "tests/test_torchrl*"
 
 # LeRobot needs other versions of torch and PyAV, and takes about 8 GB.
 LEROBOT_ENV ?= .venv-lerobot
