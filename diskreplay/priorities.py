@@ -167,7 +167,8 @@ class Priorities:
         """Have an edit save the newest rows' too: their rule could not see through it later."""
         table, were_unsaved = self._reader.latest().table, self.are_unsaved()
         are_logged = table.log and table.log.holds(PRIORITIES)
-        if were_unsaved or are_logged or table.state.contents.priorities:
+        # Any update counts: the table does not yet show one that the background thread just saved.
+        if self.values.updates or are_logged or table.state.contents.priorities:
             self.follow()
             self.values.updates += 1
         try:

@@ -68,6 +68,23 @@ def test_a_background_commit_saves_what_changed_while_it_copied(new, monkeypatch
     assert saved == priorities_of(buffer) == [6, 0.5, 8, 9, 10, 10, 0.25, 10]
 
 
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [(lambda b: b.resize(8), 4), (lambda b: b.resize(None), 4), (ReplayBuffer.pop, 3)],
+)
+def test_an_edit_in_the_middle_of_the_first_background_save_keeps_new_rows_priorities(
+    new, edit, kept
+):
+    buffer = new(4)
+    buffer.extend(x=range(2))
+    buffer.write([0], {"x": [7]})  # So there is a log, with no priorities in it yet.
+    buffer.prioritized().update([0, 1], [0.5, 4])
+    buffer.extend(x=range(9))
+    buffer.store.writer._save_priorities()  # The background thread's next step needs the lock.
+    edit(buffer)
+    assert priorities_of(ReplayBuffer(buffer.path, mode="r")) == priorities_of(buffer) == [4] * kept
+
+
 def test_the_disk_holds_what_changed_and_stays_bounded(new):
     buffer, random, used = new(20_000), np.random.default_rng(0), []
     buffer.extend(x=np.arange(20_000))
