@@ -224,6 +224,16 @@ def test_a_pull_that_is_cut_short_goes_on_from_what_had_arrived(
     assert not [*tmp_path.glob(".*"), *path.glob(".*")]
 
 
+def test_a_first_copy_that_lacks_only_its_name_is_taken_up_and_updated(tmp_path, small_chunks):
+    with opened(tmp_path / "store", 30) as buffer:
+        buffer.extend(rows(0, 25))
+        buffer.push(tmp_path / "copy")
+        draft = (tmp_path / "copy").rename(tmp_path / ".copy.incoming")
+        buffer.extend(rows(25, 50))
+        buffer.push(tmp_path / "copy")
+        assert held_at(tmp_path / "copy") == held(buffer) and not draft.exists()
+
+
 def test_a_push_that_is_cut_short_goes_on_too(tmp_path, small_chunks, monkeypatch):
     url, sent, send = f"objects://{tmp_path}/far", [], Objects.pipe_file
 

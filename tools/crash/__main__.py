@@ -98,11 +98,9 @@ def main(
             futures.append(
                 pool.submit(_work, scratch / str(job), *counts, f"{seed} {job}", without)
             )
-        try:
-            results = [future.result() for future in futures]
-        except Exception as error:
-            error.add_note(f"The store that failed is under {scratch}.")
-            raise
+    if errors := [error for future in futures if (error := future.exception())]:
+        raise BaseExceptionGroup(f"the stores that failed are under {scratch}", errors)
+    results = [future.result() for future in futures]
     shutil.rmtree(scratch)
     _report(f"{kills} kills; one may land in a call and in a phase:", [own[0] for own in results])
     _report(f"{losses} power losses:", [own[1] for own in results])

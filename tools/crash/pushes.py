@@ -15,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from diskreplay import ReplayBuffer, pull
+from diskreplay.storage.reader import INCOMING
 from tools.crash.checks import BrokenPromiseError, check_use, recovered
 from tools.crash.disk import Disk, History, write_image
 from tools.crash.model import Model
@@ -45,6 +46,8 @@ class Run:
         empty = Model(random.choice(CAPACITIES))
         self.script, self.handle = Script(kind, empty, random), Handle(kind, folder / "store")
         self.copies = dict.fromkeys(("folder", "objects", "pulled"), empty)
+        self.drafts: dict[str, list[Model]] = {name: [] for name in self.copies}
+        """A first copy that is whole, but was killed before its rename. The next try does that."""
         self._done = 0
 
     def write(self, *, close: bool) -> None:
@@ -104,13 +107,16 @@ def _kill_each(run: Run, seconds: dict[str, float], hits: Counter[str]) -> None:
         started, limit = time.perf_counter(), run.random.uniform(0.1, 1.3) * seconds[name]
         killed = _killed(transfer, limit)
         seconds[name] = 1.05 * seconds[name] if killed else time.perf_counter() - started
-        models = (run.copies[name], new) if killed else (new,)
+        models = (run.copies[name], *run.drafts[name], new) if killed else (new,)
         if name == "objects":
             run.copies[name] = in_objects(*models)
         else:
             run.copies[name] = run.found(run.folder / name, *models)
             if not run.copies[name].exists and (run.folder / name).exists():
                 raise BrokenPromiseError("a first copy that was killed left half a store")
+            draft = run.folder / f".{name}{INCOMING}"
+            is_whole = (draft / "state").exists()
+            run.drafts[name] = [run.found(draft, *models[1:])] if is_whole else []
         hits[f"kills of a {'pull' if name == 'pulled' else f'push to {name}'}"] += killed
 
 
