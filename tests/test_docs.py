@@ -1,6 +1,8 @@
 """The manual's examples run, its links lead somewhere, and its reference is current."""
 
 import re
+from importlib.util import find_spec
+from itertools import takewhile
 
 import pytest
 
@@ -29,6 +31,8 @@ def test_the_examples_run(tmp_path):
         blocks = python_blocks(page)
         if page == "README.md":  # Its first example may be run again, as a notebook's cell.
             blocks.insert(0, blocks[0])
+        if not find_spec("torchrl"):  # As in `make test-oldest`. Its examples end their page.
+            blocks = list(takewhile(lambda block: "torchrl" not in block, blocks))
         scripts[-1].write_text("\n".join(blocks))
     # One process, since imports take most of the time.
     run_python("-c", RUN_EACH, *scripts, timeout=900)

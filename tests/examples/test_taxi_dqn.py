@@ -12,6 +12,7 @@ from diskreplay import ReplayBuffer
 from tests.helpers import run_warm
 from tools.examples import taxi_dqn
 
+pytestmark = pytest.mark.skipif(taxi_dqn.ENV not in gym.registry, reason="needs a newer Gymnasium")
 # The ring is so small that it turns between two saves.
 SHORT = {"episodes": 60, "save_every": 4, "capacity": 150, "seed": 1}
 
