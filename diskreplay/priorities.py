@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay import sumtree
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.checkpoints import read_priorities
-from diskreplay.storage.entries import PRIORITIES, Change, Kind
+from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.logwriter import end_of_priorities
 from diskreplay.storage.native import brief_kernel
@@ -163,12 +163,10 @@ class Priorities:
         return is_due
 
     @contextmanager
-    def settling(self) -> Iterator[None]:
+    def settling(self, are_logged: bool) -> Iterator[None]:
         """Have an edit save the newest rows' too: their rule could not see through it later."""
         table, were_unsaved = self._reader.latest().table, self.are_unsaved()
-        are_logged = table.log and table.log.holds(PRIORITIES)
-        # Any update counts: the table does not yet show one that the background thread just saved.
-        if self.values.updates or are_logged or table.state.contents.priorities:
+        if were_unsaved or are_logged or table.state.contents.priorities:
             self.follow()
             self.values.updates += 1
         try:

@@ -169,7 +169,7 @@ class Store:
             yield writer
 
     def pop(self) -> None:
-        with self.editing() as writer, self.priorities.settling():
+        with self.editing() as writer, self.priorities.settling(writer.has_logged_priorities()):
             table, _, end = self.reader.latest()
             stream, back = (int(table.header(end - 1)[name]) for name in ("stream", "back"))
             writer.edit(lambda state: edits.pop(state, stream, back))
@@ -181,7 +181,7 @@ class Store:
             self.priorities.forget()
 
     def resize(self, capacity: int | None) -> None:
-        with self.editing() as writer, self.priorities.settling():
+        with self.editing() as writer, self.priorities.settling(writer.has_logged_priorities()):
             writer.edit(lambda state: edits.resize(state, capacity))
 
     def restore(self, name: str, continue_episodes: bool) -> None:

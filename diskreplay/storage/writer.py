@@ -14,7 +14,7 @@ from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
 from diskreplay.storage.committer import Commit, Committer
-from diskreplay.storage.entries import Change, next_file
+from diskreplay.storage.entries import PRIORITIES, Change, next_file
 from diskreplay.storage.layout import REVISED, Layout, Staging
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.log import Log
@@ -259,6 +259,10 @@ class Writer:
         name = blob_name(kind, suffix, data)
         self._blobs[name] = data
         return name
+
+    def has_logged_priorities(self) -> bool:
+        """Under `log_lock`. The table does not yet show what the background thread just saved."""
+        return self._log_writer.log.holds(PRIORITIES)
 
     def forget_failed_commit(self) -> None:
         """Before a commit that must not be refused for the background thread's last failure."""

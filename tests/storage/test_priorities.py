@@ -85,6 +85,16 @@ def test_an_edit_in_the_middle_of_the_first_background_save_keeps_new_rows_prior
     assert priorities_of(ReplayBuffer(buffer.path, mode="r")) == priorities_of(buffer) == [4] * kept
 
 
+def test_an_edit_saves_no_priorities_once_they_are_cleared(new):
+    buffer = new(4)
+    buffer.extend(x=range(2))
+    buffer.prioritized().update([0], [4])
+    buffer.clear()
+    buffer.extend(x=range(3))
+    buffer.resize(2)
+    assert not list(buffer.path.glob("revisions-*"))  # They would need room, and stop version 1.0.
+
+
 def test_the_disk_holds_what_changed_and_stays_bounded(new):
     buffer, random, used = new(20_000), np.random.default_rng(0), []
     buffer.extend(x=np.arange(20_000))
