@@ -116,7 +116,7 @@ def _kill_each(run: Run, seconds: dict[str, float], hits: Counter[str]) -> None:
                 raise BrokenPromiseError("a first copy that was killed left half a store")
             draft = run.folder / f".{name}{INCOMING}"
             is_whole = (draft / "state").exists()
-            run.drafts[name] = [run.found(draft, *models[1:])] if is_whole else []
+            run.drafts[name] = [run.found(draft, *run.drafts[name], new)] if is_whole else []
         hits[f"kills of a {'pull' if name == 'pulled' else f'push to {name}'}"] += killed
 
 
