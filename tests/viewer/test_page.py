@@ -1,4 +1,5 @@
 import re
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -58,6 +59,16 @@ def shows(page, number, step):
 
 def lists(page, *ids):
     expect(page.locator("tbody td:first-child")).to_have_text([str(id) for id in ids])
+
+
+@contextmanager
+def held(page, name):
+    """The page's next call of this name, made within the block, is answered only at its end."""
+    routes = []
+    page.route(f"**/api/{name}", lambda route: routes.append(route), times=1)
+    yield lambda: wait_until(lambda: page.title() and routes)  # Playwright listens only in a call.
+    with page.expect_event("requestfinished", lambda request: request == routes[0].request):
+        routes[0].continue_()
 
 
 def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
@@ -156,6 +167,37 @@ def test_a_fault_leads_to_its_frame_and_the_take_is_dropped_and_brought_back(vis
     page.get_by_role("button", name="Undo").click()
     lists(page, 0, 20, 50, 60)
     assert len(reader) == 100
+
+
+def test_a_slow_undo_does_not_leave_an_episode_that_was_opened_meanwhile(visit, robot):
+    page = visit(robot)
+    shows(page, 0, 0)
+    page.keyboard.press("l")
+    page.keyboard.type("good\n")
+    expect(page.locator("#labels button")).to_have_text("✓ good")
+    with held(page, "undo") as wait_for_call:
+        page.keyboard.press("u")
+        wait_for_call()
+        page.keyboard.press("ArrowDown")
+        shows(page, 1, 0)
+        page.keyboard.press("1")  # It waits for the undo to end.
+    expect(page.locator("#toast")).to_have_text("Labelled episode 20 good = True")
+    shows(page, 1, 0)
+
+
+def test_a_list_that_is_asked_for_again_opens_an_episode_of_its_own(visit, robot):
+    with ReplayBuffer(robot) as buffer:
+        buffer.drop_episodes([50])
+    page = visit(robot)
+    shows(page, 0, 0)
+    with ExitStack() as later, held(page, "episodes") as wait_for_call:
+        page.locator("#show").select_option("dropped")
+        wait_for_call()
+        wait_for_call = later.enter_context(held(page, "episodes"))
+        page.locator("th", has_text="return").get_by_role("button").click()
+        wait_for_call()
+    lists(page, 50)
+    shows(page, 2, 0)
 
 
 def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path):

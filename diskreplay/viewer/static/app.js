@@ -48,7 +48,7 @@ async function readAddress() {
   clearTimeout(addressTimer);
   const parts = new URLSearchParams(location.hash.slice(1));
   const given = (name) => (/^\d{1,15}$/.test(parts.get(name)) ? Number(parts.get(name)) : null);
-  list.query = { ...DEFAULTS };
+  const query = (list.query = { ...DEFAULTS });
   for (const name of ["show", "sort", "plot"]) list.query[name] = parts.get(name) ?? DEFAULTS[name];
   list.query.descending = parts.get("descending") === "true";
   try {
@@ -61,6 +61,7 @@ async function readAddress() {
     toast("The filters in this address cannot be read.", "bad");
   }
   await list.load(state, given("episode"));
+  if (query !== list.query) return; // A later address has been read.
   const id = given("episode") ?? list.page.rows[0]?.id;
   if (id !== undefined) await open(id, null, given("step"));
 }
@@ -80,7 +81,7 @@ async function open(id, show = null, step = null) {
   if (!drawEpisode(episode)) return;
   const fault = episode.faults.find((fault) => show === "faulty" || fault.show === show);
   if (!list.mark(episode.id) && step !== Infinity)
-    list.load(state, episode.id).then(() => list.mark(episode.id));
+    list.load(state, episode.id).then(() => own === openings && list.mark(episode.id));
   const shown = player.show(episode, step ?? fault?.first ?? episode.step);
   if (fault) player.reveal(fault);
   await shown;
@@ -272,10 +273,11 @@ $("drop").onclick = () =>
   });
 $("undo").onclick = () =>
   edit(async () => {
+    const own = openings; // An episode that is opened meanwhile stays on the page.
     const { text, episode } = await call("undo");
     toast(text);
     await refresh();
-    if (episode !== null && episode !== player.episode?.id) await open(episode);
+    if (own === openings && episode !== null && episode !== player.episode?.id) await open(episode);
   });
 $("label").onsubmit = (event) => {
   event.preventDefault();

@@ -35,6 +35,7 @@ export class List {
   #current = null; // The episode in the player,
   #position = 0; // and its last known place in the list.
   #requests = 0;
+  #loading;
   #chart = new Chart($("plot"));
   #ring = this.#chart.frame.appendChild(element("div", { className: "ring", hidden: true }));
 
@@ -74,11 +75,15 @@ export class List {
 
   async #show(show) {
     await this.#ask({ show });
-    if (this.page.rows.length) this.open(this.page.rows[0].id, show);
+    if (show === this.query.show && this.page.rows.length) this.open(this.page.rows[0].id, show);
   }
 
   /** With `around`, it turns to the page that has this episode. */
-  async load(state = this.#state, around = null) {
+  load(state = this.#state, around = null) {
+    return (this.#loading = this.#load(state, around));
+  }
+
+  async #load(state, around) {
     const request = ++this.#requests;
     this.#state = state;
     this.#drawControls();
@@ -87,7 +92,7 @@ export class List {
     const waits = !["all", "dropped"].includes(this.query.show) && state.check.status !== "done";
     const query = { ...this.query, plot: this.#plotted(), around };
     const answer = waits ? NO_PAGE : await call("episodes", { query }).catch((error) => error);
-    if (request !== this.#requests) return;
+    if (request !== this.#requests) return this.#loading; // The caller must not see the old page.
     this.page = answer instanceof Error ? NO_PAGE : answer;
     this.query.start = this.page.start;
     $("table").classList.remove("loading");
