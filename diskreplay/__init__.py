@@ -28,15 +28,15 @@ if sys.platform == "win32":
     raise ImportError("diskreplay needs Linux or macOS; on Windows, run it under WSL 2")
 
 if TYPE_CHECKING:
+    from diskreplay.batch import Batch, by_agent
     from diskreplay.buffer import ReplayBuffer
+    from diskreplay.common.threads import set_num_threads
     from diskreplay.copying import merge, split
     from diskreplay.datasets import export_dataset, import_dataset
     from diskreplay.fields.field import Field
-    from diskreplay.loading import Loader
-    from diskreplay.mirroring.transfer import pull
-    from diskreplay.reading.batch import Batch, by_agent
-    from diskreplay.sampling.statistics import mean_std
-    from diskreplay.threads import set_num_threads
+    from diskreplay.loader import Loader
+    from diskreplay.mirror.transfer import pull
+    from diskreplay.stats.figures import mean_std
     from diskreplay.view import View, mix
 
 __all__ = [
@@ -75,19 +75,19 @@ __all__ = [
 
 # Imported on first use, since some of them import torch or h5py.
 _HOMES = {
-    "Batch": "reading.batch",
+    "Batch": "batch",
     "Field": "fields.field",
-    "Loader": "loading",
+    "Loader": "loader",
     "ReplayBuffer": "buffer",
     "View": "view",
-    "by_agent": "reading.batch",
+    "by_agent": "batch",
     "export_dataset": "datasets",
     "import_dataset": "datasets",
-    "mean_std": "sampling.statistics",
+    "mean_std": "stats.figures",
     "merge": "copying",
     "mix": "view",
-    "pull": "mirroring.transfer",
-    "set_num_threads": "threads",
+    "pull": "mirror.transfer",
+    "set_num_threads": "common.threads",
     "split": "copying",
 }
 _INTEGRATIONS = ("gym", "pettingzoo", "ray", "sb3", "torchrl")

@@ -1,37 +1,135 @@
 """`ReplayBuffer`, the public class: opens a store, writes rows and makes views."""
 
 import os
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from diskreplay import revising
-from diskreplay.appending import Appender
-from diskreplay.attrs import Attrs
+from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.common.urls import local_path
 from diskreplay.errors import DiskReplayError
 from diskreplay.fields.arguments import as_integers, check_count, check_seed, combine
 from diskreplay.fields.field import Field
 from diskreplay.fields.schema import Options
-from diskreplay.kinds import ViewKinds
-from diskreplay.mirroring import transfer
-from diskreplay.mirroring.mirror import Mirror
-from diskreplay.reading.offsets import Offsets
+from diskreplay.mirror import transfer
+from diskreplay.mirror.mirror import Mirror
+from diskreplay.sampling import item_spec
+from diskreplay.sampling.item_spec import ItemSpec, Keys, Pad, Stack
 from diskreplay.sampling.query import Part, Query
-from diskreplay.snapshot import Snapshot
 from diskreplay.storage import checkpointing, checkpoints, versions
-from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.verify import verify
 from diskreplay.storage.writer import Writer
-from diskreplay.store import Store, open_store
-from diskreplay.summary import summary_html
-from diskreplay.urls import local_path
+from diskreplay.store import revising
+from diskreplay.store.appending import Appender
+from diskreplay.store.attrs import Attrs
+from diskreplay.store.snapshot import Snapshot
+from diskreplay.store.store import Store, open_store
+from diskreplay.store.summary import summary_html
 from diskreplay.view import View
 
+V = TypeVar("V")
 _MAX_VIEWS = 64
 
 
 def _capacity(given: float | None) -> int | None:
     return None if given is None else check_count(given, "capacity", 1, MAX_IDS)
+
+
+class ViewKinds(Generic[V]):
+    """The calls that make a buffer's views. A sharded buffer has them too."""
+
+    @abstractmethod
+    def _view(self, make: Callable[..., ItemSpec], *arguments: Any) -> V: ...
+
+    def steps(self, stack: Stack = 1, pad: Pad = "repeat", *, keys: Keys = None) -> V:
+        """A view in which an item is one row.
+
+        Args:
+            stack: Frame stacking. Above 1, `obs` and `next_obs` become `[stack, ...]`, oldest frame
+                first. A mapping such as `{"obs/image": 4}` stacks the fields that it names.
+            pad: What replaces frames that are evicted or before the episode's start: its earliest
+                frame (`"repeat"`), or `"zeros"`.
+            keys: The fields to read, each with all that is nested in it. `None` reads all.
+        """
+        return self._view(item_spec.steps, stack, pad, keys)
+
+    def transitions(
+        self,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        stack: Stack = 1,
+        pad: Pad = "repeat",
+        *,
+        keys: Keys = None,
+    ) -> V:
+        """A view in which an item is a transition, for a TD target.
+
+        The target is `batch["reward"] + batch.discount * value(batch["next_obs"])`. If `next_obs`
+        is not stored, it is the following row's `obs`, and a row is an item only if it has a
+        following row or terminated. `stack`, `pad` and `keys` are as for `steps`.
+
+        Args:
+            n_step: How many rows an item covers, or fewer at an episode's end. `reward` is their
+                discounted sum; the end flags and `next_*` fields are those of the last.
+            gamma: The discount factor. `batch.discount` is `gamma ** rows`, or 0 on termination.
+
+        Raises:
+            SchemaError: The store has no reward, or no end flag.
+        """
+        return self._view(item_spec.transitions, n_step, gamma, stack, pad, keys)
+
+    def sequences(
+        self,
+        length: int,
+        burn_in: int = 0,
+        partial: bool = False,
+        *,
+        cross_episodes: bool = False,
+        keys: Keys = None,
+    ) -> V:
+        """A view in which an item is consecutive rows of an episode, `[burn_in + length, ...]`.
+
+        Rows that do not exist are zeros, and false in `batch.mask`, which is `[B, T]`.
+
+        Args:
+            length: The rows to train on. The first of them gives the item its id.
+            burn_in: The rows before those, to warm up a recurrent state.
+            partial: Whether to include sequences that run past the episode's end.
+            cross_episodes: Whether a sequence runs on into its stream's next episode, as in
+                Dreamer. `batch.is_first` then marks the rows that start an episode.
+            keys: As for `steps`.
+        """
+        return self._view(item_spec.sequences, length, burn_in, partial, cross_episodes, keys)
+
+    def windows(
+        self, offsets: Mapping[str, Iterable[int]], pad: Pad = "repeat", *, keys: Keys = None
+    ) -> V:
+        """A view in which an item is a row with some fields read at nearby steps: action chunks.
+
+        Args:
+            offsets: For each field, the steps to read, counted from the item's row, as in
+                `{"obs": [-1, 0], "action": range(16)}`. The field becomes `[len(steps), ...]`, and
+                `batch.masks[name]` marks the steps that lie within the episode.
+            pad: What replaces the others: the episode's nearest row (`"repeat"`), or `"zeros"`.
+            keys: As for `steps`.
+
+        Raises:
+            SchemaError: There is no such field, or its offsets are not a list of integers.
+        """
+        return self._view(item_spec.windows, offsets, pad, keys)
+
+    def episodes(self, complete: bool = False, *, keys: Keys = None, bootstrap: bool = False) -> V:
+        """A view in which an item is an episode, `[T, ...]`, with the id of its first row.
+
+        A batch is padded with zeros to its longest episode. `batch.mask` marks the real steps.
+
+        Args:
+            complete: Whether to leave out episodes that are open, interrupted or partly evicted.
+            keys: As for `steps`.
+            bootstrap: Whether `obs` has `T + 1` steps, ending with the last `next_obs`.
+        """
+        return self._view(item_spec.episodes, complete, bootstrap, keys)
 
 
 class ReplayBuffer(View, ViewKinds[View]):
@@ -115,7 +213,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         return _attached, (type(self), self.store)
 
     def _attach(self, store: Store) -> None:
-        super().__init__(Query([Part(store, Offsets())]))
+        super().__init__(Query([Part(store, ItemSpec())]))
         self.store, self.appender = store, Appender(store)  # Inner API, like `query`.
         self.mirror = None  # Inner API too.
         self._views: dict[object, View] = {}
@@ -127,7 +225,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         self.close()
 
     def __repr__(self) -> str:
-        if self.store.reader.closed:
+        if self.store.closed:
             return f"<ReplayBuffer {str(self.path)!r}, closed>"
         fields = ", ".join(f"{name!r}: {field.brief()}" for name, field in self.schema.items())
         return (
@@ -137,7 +235,8 @@ class ReplayBuffer(View, ViewKinds[View]):
         )
 
     def _repr_html_(self) -> str | None:
-        return None if self.store.reader.closed else summary_html(Snapshot(self.store))
+        store = self.store
+        return None if store.closed else summary_html(Snapshot(store), bool(store.writer))
 
     @property
     def path(self) -> Path:
@@ -147,7 +246,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     @property
     def capacity(self) -> int | None:
         """How many rows are kept, or `None` if all are."""
-        return self.store.reader.latest().table.state.contents.capacity
+        return self.store.latest().capacity
 
     @property
     def version(self) -> str:
@@ -157,12 +256,12 @@ class ReplayBuffer(View, ViewKinds[View]):
         reopening, sampling or priorities. A copy by `push` or `pull` has the same one, and so has
         a checkpoint of that moment.
         """
-        return versions.of_moment(self.store.reader.latest())
+        return versions.of_moment(self.store.latest())
 
     @property
     def schema(self) -> dict[str, Field]:
         """Each field by its flat name, such as `"obs/image"`. Before any row, those declared."""
-        self.store.reader.latest()
+        self.store.latest()
         return self.store.schema().fields()
 
     @property
@@ -266,8 +365,8 @@ class ReplayBuffer(View, ViewKinds[View]):
         with self.store.editing():
             if not len(self):
                 raise IndexError("pop from an empty buffer")
-            version = self.store.reader.latest()
-            if version.table.has_drops and self.shift(version.end - 1, 0) < 0:
+            row_range = self.store.latest()
+            if row_range.table.has_drops and self.shift(row_range.end - 1, 0) < 0:
                 raise DiskReplayError(
                     "the newest row is of a dropped episode, so it cannot be popped; add a row "
                     "first, or leave the dropped rows behind with merge"
@@ -298,7 +397,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             self.store.commit_with(Writer.close)
         finally:
             # Even after a commit that failed: the copy may then be all that lasts.
-            if self.store.reader.closed and (mirror := self.mirror):
+            if self.store.closed and (mirror := self.mirror):
                 self.mirror = None
                 mirror.close()
 
@@ -320,7 +419,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             CorruptStoreError: What would be sent is damaged.
             OSError: `target` is full, or cannot be reached.
         """
-        uuid = self.store.reader.latest().table.state.uuid
+        uuid = self.store.latest().table.state.uuid
         if self.store.reader.checkpoint:
             raise DiskReplayError(
                 "a push copies the whole store, with its checkpoints, so open it without "
@@ -348,7 +447,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             evicted; and each label, with `False`, NaN or `""` for an episode that lacks it.
         """
         with self.store.lock:
-            return self.store.episode_table(self.store.reader.latest(), self.store.index)
+            return self.store.episode_table(self.store.latest(), self.store.index)
 
     def locate(self, ids: Any) -> dict[str, Array]:
         """Find each row's episode, and its place there.
@@ -363,8 +462,8 @@ class ReplayBuffer(View, ViewKinds[View]):
         """
         ids = as_integers(ids, "ids", flat=False)
         with self.store.lock:
-            version = self.store.reader.latest()
-            columns = self.store.index.follow(version).columns(version.table, ids.reshape(-1))
+            row_range = self.store.latest()
+            columns = self.store.index.refresh(row_range).columns(row_range.table, ids.reshape(-1))
         if len(gone := ids.reshape(-1)[(columns["step"] < 0) & (ids.reshape(-1) != -1)]):
             raise KeyError(f"id {gone[0]} is gone, or was never given")
         return {name: column.reshape(ids.shape) for name, column in columns.items()}
@@ -377,8 +476,8 @@ class ReplayBuffer(View, ViewKinds[View]):
         """
         ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
         with self.store.lock:
-            version = self.store.reader.latest()
-            return self.store.index.follow(version).shift(version.table, ids, steps)
+            row_range = self.store.latest()
+            return self.store.index.refresh(row_range).shift(row_range.table, ids, steps)
 
     def checkpoint(self, name: str | None = None) -> str:
         """Commit, and record the present state so that `restore` can return to it.
@@ -397,7 +496,7 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints, oldest first."""
-        return [pin.name for pin in checkpoints.listed(self.store.reader.latest())]
+        return [ref.name for ref in checkpoints.listed(self.store.latest())]
 
     def restore(self, name: str, *, continue_episodes: bool = False) -> str | None:
         """Return to a checkpoint, and commit. The other checkpoints stay valid, later ones too.
@@ -425,10 +524,10 @@ class ReplayBuffer(View, ViewKinds[View]):
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
         """Make a `checkpoint`, and return a few strings that refer to it, to save with a model."""
         generator = self.store.generator.state
-        pin = self.store.commit_with(lambda writer: checkpointing.create(writer, name, generator))
+        ref = self.store.commit_with(lambda writer: checkpointing.create(writer, name, generator))
         if self.mirror:
             self.mirror.push()
-        return checkpoints.reference(self.store.reader.current.table.state, pin)
+        return checkpoints.reference(self.store.reader.current.table.state, ref)
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
         """`restore` the checkpoint that a `state_dict` refers to.
@@ -438,7 +537,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         """
         self.store.restore(state, continue_episodes)
 
-    def _view(self, make: Callable[..., Offsets], *arguments: Any) -> View:
+    def _view(self, make: Callable[..., ItemSpec], *arguments: Any) -> View:
         """Views are kept, so that one made anew for each sample is not compiled anew."""
         try:
             return self._views[make, arguments]

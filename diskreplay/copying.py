@@ -8,9 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay.advice import option
-from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.advice import option
+from diskreplay.common.progress import progress_bar
+from diskreplay.common.types import Array
+from diskreplay.common.urls import local_path
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.codec import Form
@@ -18,10 +20,8 @@ from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, comp
 from diskreplay.fields.inference import declaration, inherited
 from diskreplay.fields.meaning import shared_meaning, with_meaning
 from diskreplay.fields.schema import Options
-from diskreplay.progress import progress_bar
-from diskreplay.sampling.source import Piece, Source, rows_to_copy
-from diskreplay.storage.layout import Array
-from diskreplay.urls import local_path
+from diskreplay.store.atomic import staged
+from diskreplay.store.source import Piece, Source, rows_to_copy
 from diskreplay.view import View
 
 Sourced = View | str | os.PathLike[str]

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from diskreplay import priorities as saved
 from diskreplay._native.sumtree import are_valid
+from diskreplay.batch import Batch, as_item, unbatch
+from diskreplay.batch.unpadding import Episode
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import (
     MAX_BATCH,
@@ -20,16 +22,14 @@ from diskreplay.fields.arguments import (
 )
 from diskreplay.fields.codec import Form
 from diskreplay.fields.numbers import as_array
-from diskreplay.reading.batch import Batch, as_item, unbatch
-from diskreplay.reading.unpadding import Episode
+from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.hindsight import Hindsight
-from diskreplay.sampling.query import Part, Picks, Query
+from diskreplay.sampling.query import Part, Query, SampledIds
 from diskreplay.sampling.samplers import BY_SIZE
-from diskreplay.sampling.statistics import field_stats
-from diskreplay.storage.layout import MAX_IDS, Array
+from diskreplay.stats.figures import field_stats
 
 if TYPE_CHECKING:
-    from diskreplay.loading import Loader
+    from diskreplay.loader import Loader
 
 MAX_VIEWS = 1 << 14
 _POLL_SECONDS = 0.01
@@ -89,7 +89,7 @@ class View:
 
     def __getitems__(self, positions: Sequence[int]) -> Sequence[dict[str, Any]]:
         """`[view[i] for i in positions]` in one read, for torch's and PyG's own loaders."""
-        from diskreplay.loading.collating import items_of
+        from diskreplay.loader.collating import items_of
 
         query, picks = self.query, self._at(positions)
         pads = query.program and query.program.pads_items and not query.transform
@@ -99,17 +99,17 @@ class View:
             return items_of(query.transform(query.read(picks)), len(picks.ids))  # type: ignore[no-any-return]
         return items_of(query.read(picks, form=Form.ROWS), len(picks.ids))  # type: ignore[no-any-return]
 
-    def _at(self, position: Any, single: bool = False) -> Picks:
+    def _at(self, position: Any, single: bool = False) -> SampledIds:
         query = self.query
         with query.locked():
-            versions, items = query.follow()
+            row_ranges, items = query.refresh()
             if not (count := len(items)) and single:  # A `for` loop would just end.
                 query.check_split()
-            picks = query.pick(versions, items.select(_positions(position, count)))
+            picks = query.pick(row_ranges, items.select(_positions(position, count)))
             if single and (rule := query.parts[0].offsets.rule) and rule.heads:
                 source, id = divmod(int(picks.ids[0]), MAX_IDS)
                 index = query.stores[source].index
-                picks.complete = index.unflagged_completeness(versions[source], id)
+                picks.complete = index.unflagged_completeness(row_ranges[source], id)
             return picks
 
     def _mapped(self, batch: Batch) -> Batch:
@@ -171,7 +171,7 @@ class View:
                 for each row ever added. It raises `NotEnoughDataError` once no row has come for
                 `loader.timeout` seconds or, if that is not set, once no writer is left.
         """
-        from diskreplay.loading import Loader
+        from diskreplay.loader import Loader
 
         return Loader(
             self,
@@ -340,7 +340,7 @@ class View:
         """The sampling generator and any priorities, for a reader, which cannot checkpoint."""
         query = self.query
         with query.locked():
-            query.follow()
+            query.refresh()
             priorities = [s.priorities.encode() for s in query.stores if query.alpha is not None]
         generator = query.store.generator.state
         return {"stores": query.uuids(), "priorities": priorities, "generator": generator}

@@ -22,7 +22,7 @@ from diskreplay.storage import background
 
 # These leave threads and their locks behind (gRPC's, Arrow's, asyncio's), which can kill or stall
 # a forked child. So they run after all the others, and may not fork.
-LAST = ["ray", "viewer", "examples", "report", "mirroring", "datasets"]
+LAST = ["ray", "viewer", "examples", "report", "mirror", "datasets"]
 _MEMORY, _ROOM = "/dev/shm", 8 << 30
 
 # Files go to memory, where a sync costs nothing. tests/storage uses the real disk.

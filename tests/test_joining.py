@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from diskreplay import SchemaError, export_dataset, import_dataset, merge, snapshot, split
+from diskreplay import SchemaError, export_dataset, import_dataset, merge, split
 from diskreplay.storage.layout import FIRST
+from diskreplay.store import snapshot
 
 COPIES = ["merge", "split", "extend"]
 
@@ -141,7 +142,7 @@ def test_end_flags_that_depend_on_the_batch_are_refused(takes, tmp_path):
 def test_a_label_that_an_episode_lacks_is_not_set_in_a_copy(takes, tmp_path):
     takes.label([3, 7], success=[False, True])
     with merge(takes, tmp_path / "new") as copy:
-        label = copy.store.reader.latest().table.log.newest().labels["success"]
+        label = copy.store.latest().table.log.newest().labels["success"]
         assert [column.tolist() for column in label.columns()] == [[2, 6], [False, True]]
 
 
@@ -223,7 +224,7 @@ def test_copies_agree_with_a_list_of_the_rows(new, copied, monkeypatch, seed):
         source.episodes(), table(source, "ending", "tag"), strict=True
     ):
         xs, part = episode["x"].tolist(), []
-        has_start = bool(source.store.reader.latest().table.header(xs[0])["flags"] & FIRST)
+        has_start = bool(source.store.latest().table.header(xs[0])["flags"] & FIRST)
         for x, following in zip(xs, [*xs[1:], None], strict=True):
             part += [x] * int(kept[x])
             has_end = flagged[x] or (following is None and ending not in ("open", "interrupted"))

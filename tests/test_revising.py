@@ -24,10 +24,10 @@ from diskreplay import (
     merge,
 )
 from diskreplay.report import write_report
-from diskreplay.revising import undrop_episodes
-from diskreplay.snapshot import Snapshot
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
+from diskreplay.store.revising import undrop_episodes
+from diskreplay.store.snapshot import Snapshot
 from tests.helpers import ROOT, copy_live, python_blocks, shared
 from tests.storage.stores import fork, status_of
 from tests.storage.test_interrupts import interrupted

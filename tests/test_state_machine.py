@@ -19,10 +19,10 @@ from torch_geometric.data import Data
 
 from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge, mix
 from diskreplay._native import lookup
-from diskreplay.episodes.index import episode_keys
 from diskreplay.fields.tree import flatten
-from diskreplay.priorities import parse
-from diskreplay.revising import undrop_episodes
+from diskreplay.sampling.episodes import episode_keys
+from diskreplay.sampling.priorities import parse
+from diskreplay.store.revising import undrop_episodes
 from tests.model import Model
 
 STREAMS = st.sampled_from([0, 0, 0, 1, 5])
@@ -204,8 +204,8 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def undrop_episodes(self):
         store = self.buffer.store
-        version = store.reader.latest()
-        addresses = store.index.follow(version).changed_since(-1, -1, 0)[0]
+        version = store.latest()
+        addresses = store.index.refresh(version).changed_since(-1, -1, 0)[0]
         undrop_episodes(store, episode_keys(version, lookup.copy_records(addresses)))
         self.truth.dropped -= {row.episode for row in self.truth.rows}
 
@@ -544,7 +544,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def kept_views_equal_new_ones(self):
         store = self.buffer.store
-        moment = store.reader.latest().key(), store.priorities.values.updates
+        moment = store.latest().key(), store.priorities.values.updates
         if moment != self.checked:  # Many rules only read.
             self.check_against_a_new_reader(self.live, *[self.writers] * self.watches_writer)
         self.checked = moment

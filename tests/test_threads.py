@@ -8,7 +8,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import diskreplay
-from diskreplay import CorruptStoreError, Field, threads
+from diskreplay import CorruptStoreError, Field
+from diskreplay.common import threads
 from tests.fields.footage import frames
 
 SHAPE = (120, 160, 3)

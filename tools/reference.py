@@ -28,7 +28,7 @@ INNER = {
     *("ShardWriter.__init__", "ShardedView.__init__"),
 }
 # Defaults that the source gives by an inner name.
-DEFAULTS = {"QUANTILES": "diskreplay.inspection.wording"}
+DEFAULTS = {"QUANTILES": "diskreplay.inspection.formatting"}
 Definition = ast.ClassDef | ast.FunctionDef
 
 
@@ -62,7 +62,7 @@ def methods(owner: ast.ClassDef) -> dict[str, ast.FunctionDef]:
         if isinstance(node, ast.FunctionDef) and f"{owner.name}.{node.name}" not in INNER:
             found.setdefault(node.name, node)  # A property's getter comes before its setter.
     if owner.name == "ReplayBuffer":  # It shares these with `ShardedBuffer`; they are listed once.
-        found |= methods(find("diskreplay.kinds", "ViewKinds"))
+        found |= methods(find("diskreplay.buffer", "ViewKinds"))
     return found
 
 

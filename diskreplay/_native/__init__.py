@@ -6,11 +6,6 @@ against its bounds before it is followed.
 """
 
 from importlib.util import find_spec
-from typing import Any
-
-from numpy.typing import NDArray
-
-Array = NDArray[Any]
 
 _built = find_spec(f"{__name__}.gather")
 if _built is None or str(_built.origin).endswith(".py"):

@@ -29,12 +29,12 @@ from cython.cimports.diskreplay._native.memory import (
     uint8,
 )
 from cython.cimports.diskreplay._native.rows import (
+    END_OF_CALL,
     ENDED,
     FIRST,
     INTERRUPTS,
     LINKED,
     LOW_BITS,
-    MARK,
     PARTIAL,
     Row,
     Span,
@@ -62,7 +62,7 @@ from cython.cimports.diskreplay._native.xxh64 import of_record, with_value, xxh6
 from cython.cimports.libc.string import memcpy
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 
@@ -177,7 +177,7 @@ class RowWriter:
             return False
         self._store_values(values, tail)
         draft.generation, draft.id = self.generation, self.end
-        draft.flags |= MARK if mark else 0
+        draft.flags |= END_OF_CALL if mark else 0
         check = of_record(draft, self._size)
         for column in range(self._columns):
             tail.digests[column] = values[column].digest

@@ -29,7 +29,7 @@ from cython.cimports.diskreplay._native.splitmix import below
 from cython.cimports.diskreplay._native.structs import Bitmap, Rule
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

@@ -25,7 +25,7 @@ from cython.cimports.diskreplay._native.structs import Value
 from cython.cimports.diskreplay._native.xxh64 import of_record, with_value, xxh64
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

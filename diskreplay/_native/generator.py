@@ -26,7 +26,7 @@ from cython.cimports.diskreplay._native.splitmix import below, uniform
 from cython.cimports.libc.math import log, log1p, pow
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

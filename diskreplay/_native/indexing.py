@@ -59,7 +59,7 @@ from cython.cimports.diskreplay._native.structs import (
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

@@ -44,7 +44,7 @@ from cython.cimports.diskreplay._native.rows import (
 )
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

@@ -14,7 +14,7 @@ from cython.cimports.diskreplay._native.memory import (
 )
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

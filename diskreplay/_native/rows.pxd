@@ -9,7 +9,7 @@ cdef enum:
     FIRST = 1
     ENDED = 2
     TERMINATED = 4
-    MARK = 8
+    END_OF_CALL = 8
     INTERRUPTS = 16
     LINKED = 32
     PARTIAL = 128

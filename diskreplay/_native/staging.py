@@ -22,7 +22,7 @@ from cython.cimports.numpy import (
     ndarray,
 )
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 _FLOAT64 = declare(object, np.float64)

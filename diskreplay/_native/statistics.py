@@ -28,7 +28,7 @@ from cython.cimports.diskreplay._native.structs import Pixel, Signal
 from cython.cimports.libc.math import fabs, fabsf
 from cython.cimports.numpy import PyArray_DATA, PyArray_STRIDE, import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 

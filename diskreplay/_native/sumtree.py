@@ -45,7 +45,7 @@ from cython.cimports.diskreplay._native.splitmix import uniform
 from cython.cimports.libc.math import INFINITY, copysign, pow
 from cython.cimports.numpy import import_array
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 import_array()
 _PIECE = 1 << 18
@@ -70,14 +70,14 @@ class Tree:
     first = declare(int64, visibility="readonly")
     end = declare(int64, visibility="readonly")
     updates = declare(int64, visibility="public")  # Counted by `update`, along with its work.
-    marks = declare(object, visibility="readonly")
+    dirty = declare(object, visibility="readonly")
 
     _array: Array
     nodes: Floats  # Level by level, from the leaves to the root.
     _edges: object
     _starts: Ints
     _levels: int64
-    _marks: Bytes
+    _dirty: Bytes
     _members: pointer[uint64]
     _power: double
     _is_maximum: bint
@@ -94,12 +94,12 @@ class Tree:
         self._levels = len(widths)
         self.size, self._is_maximum, self._power = size, power is None, power or 0
         if power is None:
-            self.clear_marks()
+            self.clear_dirty()
 
-    def clear_marks(self) -> None:
-        """A tree of maxima has a mark on each leaf, which is set or cleared along with it."""
-        marks = np.zeros(self.size, np.bool_)
-        self._marks, self.marks = bools(marks), marks
+    def clear_dirty(self) -> None:
+        """A tree of maxima has a dirty flag on each leaf, which is set or cleared along with it."""
+        dirty = np.zeros(self.size, np.bool_)
+        self._dirty, self.dirty = bools(dirty), dirty
 
     @property
     def root(self) -> double:
@@ -121,12 +121,12 @@ class Tree:
         self._hides = True
         self._array[ids & (self.size - 1)] = np.where(hidden, -0.0, 0.0)
 
-    def is_marked(self, ids: Array) -> Array:
-        marks: Array = self.marks[ids & (self.size - 1)]
-        return marks
+    def is_dirty(self, ids: Array) -> Array:
+        dirty: Array = self.dirty[ids & (self.size - 1)]
+        return dirty
 
-    def mark(self, ids: Array, marks: Array | bool) -> None:
-        self.marks[ids & (self.size - 1)] = marks
+    def set_dirty(self, ids: Array, dirty: Array | bool) -> None:
+        self.dirty[ids & (self.size - 1)] = dirty
 
     def cover(self, first: int64, end: int64, members: int64 = 0) -> None:
         """Move on to these ids, and clear the leaves of those that are left behind.
@@ -137,26 +137,26 @@ class Tree:
         self.fill(self.first, min(first, self.end), _zeros)
         self.first, self.end, self._members = first, end, cast(pointer[uint64], members)
 
-    def assign(self, ids: Array, values: Array, mark: bint = False) -> None:
+    def assign(self, ids: Array, values: Array, set_dirty: bint = False) -> None:
         """Set the leaves of those ids that the tree covers."""
         ids, values, scratch = as_ints(ids), as_floats(values), new_ints(len(ids))
         own, given, changed, count = ints(ids), floats(values), ints(scratch), len(ids)
         with nogil:
-            self.set_leaves(own, given, count, mark, changed)
+            self.set_leaves(own, given, count, set_dirty, changed)
 
     def fill(
-        self, start: int, stop: int, values: Callable[[Array], Array], mark: bool = False
+        self, start: int, stop: int, values: Callable[[Array], Array], set_dirty: bool = False
     ) -> None:
         """Assign a range of ids, a piece at a time."""
         for low in range(start, stop, _PIECE):
             ids = np.arange(low, min(low + _PIECE, stop))
-            self.assign(ids, values(ids), mark)
+            self.assign(ids, values(ids), set_dirty)
 
     @cfunc
     @nogil
     @exceptval(check=False)
     def set_leaves(
-        self, ids: Ints, values: Floats, count: int64, mark: bint, changed: Ints
+        self, ids: Ints, values: Floats, count: int64, set_dirty: bint, changed: Ints
     ) -> bint:
         """Returns whether it covers any of the ids. `changed` is room for as many."""
         covers: bint
@@ -167,7 +167,7 @@ class Tree:
                 leaf = ids[index + 16] & mask
                 prefetch(nodes + leaf)
                 if self._is_maximum:
-                    prefetch(self._marks + leaf)
+                    prefetch(self._dirty + leaf)
                 else:
                     prefetch(nodes + self._starts[1] + (leaf >> 3))
             if index < 0 or not self.first <= ids[index] < self.end:
@@ -179,7 +179,7 @@ class Tree:
             if self._is_maximum:
                 value = copysign(value, nodes[leaf])  # A hidden leaf stays so.
                 higher = max(nodes[leaf], value)
-                nodes[leaf], self._marks[leaf] = value, mark
+                nodes[leaf], self._dirty[leaf] = value, set_dirty
                 # Most leaves are below a sibling before and after, and change nothing above them.
                 found += higher >= _combine(nodes + (leaf & -8), True)
             else:
@@ -270,7 +270,7 @@ def _group(
 
 
 def update(trees: list[Any], ids: Array, values: Array) -> None:
-    """Set and mark leaves in the list of trees of each id's source. No interrupt comes between."""
+    """Set leaves, as dirty, in the trees of each id's source. No interrupt comes between."""
     ids, values, count, sources = as_ints(ids), as_floats(values), len(ids), len(trees)
     scratch, ordered = new_ints(3 * count + sources + 2), new_floats(count)
     given, priorities, order, own_values = ints(ids), floats(values), ints(scratch), floats(ordered)

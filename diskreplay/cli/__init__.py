@@ -7,13 +7,13 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.advice import spelling
-from diskreplay.cli import copying, looking, mirroring, repairing, revising, viewing
+from diskreplay.cli import copying, inspect, mirroring, repairing, revising, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_flag, complain
+from diskreplay.common.advice import spelling
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
-_LOOKING = {command.name for command in (*looking.COMMANDS, *viewing.COMMANDS)}
+_LOOKING = {command.name for command in (*inspect.COMMANDS, *viewing.COMMANDS)}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -35,7 +35,7 @@ def diskreplay() -> None:
     """
 
 
-for _module in (looking, viewing, revising, repairing, copying, mirroring):
+for _module in (inspect, viewing, revising, repairing, copying, mirroring):
     for _command in _module.COMMANDS:
         diskreplay.add_command(_command)
 

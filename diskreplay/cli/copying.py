@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.cli.choosing import FILTERS, chosen_views, episode_filters
+from diskreplay.cli.filters import FILTERS, chosen_views, episode_filters
 from diskreplay.cli.terminal import (
     EXISTING,
     NEW,
@@ -16,8 +16,8 @@ from diskreplay.cli.terminal import (
     print_table,
     say,
 )
-from diskreplay.extras import needing
-from diskreplay.inspection.wording import counted
+from diskreplay.common.extras import needing
+from diskreplay.inspection.formatting import counted
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
@@ -47,7 +47,7 @@ class _Compressing(click.Command):
 
 def _close_and_announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     with buffer:
-        table, first, end = buffer.store.reader.latest()
+        table, first, end = buffer.store.latest()
         episodes = counted(table.count_episodes(first, end), "episode")
     say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
 
@@ -242,9 +242,9 @@ def record(
         import gymnasium
 
     from diskreplay.buffer import ReplayBuffer
+    from diskreplay.common.progress import progress_bar
     from diskreplay.fields.field import Field
     from diskreplay.gym import Record
-    from diskreplay.progress import progress_bar
 
     try:
         plain = gymnasium.make(f"ale_py:{env_id}" if env_id.startswith("ALE/") else env_id)

@@ -36,7 +36,7 @@ def push(path: Path, target: str, single_writer: bool) -> None:
       diskreplay push run.replay /shared/run.replay
       diskreplay push run.replay s3://bucket/run
     """
-    from diskreplay.mirroring import transfer
+    from diskreplay.mirror import transfer
 
     with _as_usage_errors():
         transfer.push(path, target, progress=True, single_writer=single_writer)
@@ -56,7 +56,7 @@ def pull(source: str, path: Path) -> None:
     Example:
       diskreplay pull s3://bucket/run run.replay
     """
-    from diskreplay.mirroring import transfer
+    from diskreplay.mirror import transfer
 
     with _as_usage_errors():
         transfer.pull(source, path, progress=True)

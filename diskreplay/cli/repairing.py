@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from diskreplay import inspection
-from diskreplay.cli.looking import info_of_copy, print_checkpoints
+from diskreplay.cli.inspect import info_of_copy, print_checkpoints
 from diskreplay.cli.terminal import (
     NEW,
     STORE,
@@ -17,9 +17,9 @@ from diskreplay.cli.terminal import (
     print_json,
     say,
 )
+from diskreplay.inspection.formatting import counted, visible
 from diskreplay.inspection.opening import Source
 from diskreplay.inspection.overview import describe
-from diskreplay.inspection.wording import counted, visible
 from diskreplay.storage.checkpoints import find, listed
 from diskreplay.storage.reader import Reader
 
@@ -42,7 +42,7 @@ def verify(path: Path, checkpoint: str | None) -> None:
     Example:
       diskreplay verify pong.replay
     """
-    from diskreplay.progress import progress_bar
+    from diskreplay.common.progress import progress_bar
     from diskreplay.storage import verify as checks
 
     reader = Reader(path, checkpoint=checkpoint)
@@ -54,9 +54,9 @@ def verify(path: Path, checkpoint: str | None) -> None:
             rows = checks.row_faults(table.chunks, table.clip(first, end), advance)
             chunks, log = checks.metadata_faults(table.chunks.values()), table.log
             checks.raise_faults([*rows, *chunks, *(log.faults() if log else ())])
-    pins = counted(len(listed(reader.current)), "checkpoint")
-    pins = pins if checkpoint is None else f"at {checkpoint!r}"
-    say(f"{path} is intact: {counted(end - first, 'row')}, {pins}")
+    refs = counted(len(listed(reader.current)), "checkpoint")
+    refs = refs if checkpoint is None else f"at {checkpoint!r}"
+    say(f"{path} is intact: {counted(end - first, 'row')}, {refs}")
 
 
 @click.command()
@@ -115,8 +115,8 @@ def list_checkpoints(path: Path | str, as_json: bool) -> None:
     found = info_of_copy(path) if isinstance(path, str) else describe(path, Source(path))
     if as_json:
         print_json(found["checkpoints"])
-    elif pins := found["checkpoints"]:
-        print_checkpoints(pins)
+    elif refs := found["checkpoints"]:
+        print_checkpoints(refs)
     else:
         say("No checkpoints.")
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.cli.choosing import any_given, chosen_ids, episode_filters, parse_label
+from diskreplay.cli.filters import any_given, chosen_ids, episode_filters, parse_label
 from diskreplay.cli.terminal import STORE, say
-from diskreplay.inspection.wording import counted
+from diskreplay.inspection.formatting import counted
 from diskreplay.storage.reader import Reader
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from diskreplay.common.urls import is_url, local_path, redact
 from diskreplay.errors import NotLocalError
-from diskreplay.inspection.wording import plain, visible
-from diskreplay.urls import is_url, local_path, redact
+from diskreplay.inspection.formatting import plain, visible
 
 BAD_DATA, BAD_USAGE = 1, 2
 _UNLIMITED_WIDTH = 10_000

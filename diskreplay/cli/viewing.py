@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from diskreplay.cli.terminal import EXISTING, FILE, checkpoint_option, say
-from diskreplay.extras import needing
+from diskreplay.common.extras import needing
 from diskreplay.inspection.opening import Source, store_at, title_of
 
 

@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.errors import DatasetError, DiskReplayError
 from diskreplay.fields.field import DTYPES
-from diskreplay.storage.layout import Array
 
 SLAB_BYTES = 8 << 20
 MAX_ROW_BYTES = 256 << 20

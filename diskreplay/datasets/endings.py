@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Slab
 from diskreplay.datasets.segments import END_FLAGS, Job, Segment
-from diskreplay.storage.layout import Array
 
 _ROWS = 1 << 16
 _SEVERAL = 3

@@ -4,13 +4,13 @@ import os
 import warnings
 from collections.abc import Collection
 
-from diskreplay.atomic import staged
+from diskreplay.common.progress import progress_bar
+from diskreplay.common.urls import local_path
 from diskreplay.copying import Sourced, source_of
 from diskreplay.datasets.writers import WRITERS
 from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
-from diskreplay.progress import progress_bar
-from diskreplay.urls import local_path
+from diskreplay.store.atomic import staged
 
 
 def export_dataset(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from diskreplay import extras
+from diskreplay.common import extras
 from diskreplay.errors import DatasetError
 
 

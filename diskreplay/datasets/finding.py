@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import MAX_DEPTH, IncompleteError, reading
 from diskreplay.datasets.files.lookalikes import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file
 from diskreplay.datasets.files.npz import DAMAGE

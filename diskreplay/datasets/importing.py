@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from diskreplay.advice import option
-from diskreplay.atomic import staged
-from diskreplay.attrs import frame_rate
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.advice import option
+from diskreplay.common.progress import progress_bar
+from diskreplay.common.urls import local_path
 from diskreplay.datasets.caching import Cache
 from diskreplay.datasets.columns import DERIVED, IncompleteError, top
 from diskreplay.datasets.completeness import whole_episodes
@@ -38,8 +38,8 @@ from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import ROLE_KEYS, ROLES
-from diskreplay.progress import progress_bar
-from diskreplay.urls import local_path
+from diskreplay.store.atomic import staged
+from diskreplay.store.attrs import frame_rate
 
 _METADATA_BYTES = 256 << 10
 _MAX_NOTES = 50

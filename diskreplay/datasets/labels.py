@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, top
 from diskreplay.datasets.segments import NO_START, Job, Segment
-from diskreplay.episodes.index import COLUMNS
 from diskreplay.fields.roles import ROLES
-from diskreplay.storage.layout import Array
+from diskreplay.sampling.episodes import COLUMNS
 
 _KINDS = (bool, float, str)
 """A label whose values are of several kinds takes the last of them."""

@@ -6,7 +6,7 @@ A tuple's items are `_index_0`, `_index_1`, ... as in Minari, so they come back 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.errors import DatasetError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import DERIVED, TEXT, Column, skip_advice, top
 from diskreplay.datasets.endings import Lengths, TimeLimit
 from diskreplay.datasets.labels import Labels

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import MAX_DEPTH, Columns, skip_advice, top
 from diskreplay.datasets.segments import Job, listed
 from diskreplay.errors import DatasetError

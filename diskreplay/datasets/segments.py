@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, top, true_at
 from diskreplay.datasets.files.metadata import parse_json
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under
-from diskreplay.storage.layout import Array
 
 SPLITS = ("train", "val", "valid", "validation", "test", "eval")
 END_FLAGS = ("terminated", "truncated")

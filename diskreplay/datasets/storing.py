@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column, Slab
 from diskreplay.datasets.endings import number_steps
 from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.planning import Plan, PlannedField
 from diskreplay.datasets.segments import NO_START, Job, Segment
-from diskreplay.storage.layout import FIRST, INTERRUPTS, PARTIAL, Array
+from diskreplay.storage.layout import FIRST, INTERRUPTS, PARTIAL
 
 _UNFINISHED = "the data stops in the middle of an episode, which is marked interrupted"
 _COMMIT_BYTES = 16 << 20

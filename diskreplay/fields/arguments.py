@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, is_frame, is_tensor
-from diskreplay.storage.layout import MAX_STREAMS, Array
 
 MAX_STEPS = 1 << 20
 MAX_BATCH = 1 << 31

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.values import join_spans
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Packed, Reading
 from diskreplay.fields.field import Compress, Field, is_bfloat16, is_image
 from diskreplay.fields.heap import any_predicted, compress, expand, expand_into, pad_spans
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.storage.layout import MAX_ROW_BYTES, Array, Column, Staging
+from diskreplay.storage.layout import MAX_ROW_BYTES, Column, Staging
 
 INLINE_BYTES = 256
 """Larger arrays go to the heap, which keeps records quick to scan."""
@@ -29,6 +30,9 @@ def stored_bytes(
     if not compressed:
         return arrays
     return [compress(array, predict) for array in arrays]
+
+
+_GUESSED_BYTES = 256 << 10
 
 
 class FixedArray(Codec):
@@ -214,3 +218,8 @@ class RaggedArray(Codec):
         joined, starts = join_spans(spans)
         places = zip(shapes.tolist(), starts.tolist(), strict=False)
         return [np.ndarray(shape, self.dtype, joined, start) for shape, start in places]
+
+
+def row_bytes(codecs: Iterable[Codec]) -> int:
+    """The memory that a row of these fields takes: exact for arrays of one shape, else a guess."""
+    return max(sum(c.size if isinstance(c, FixedArray) else _GUESSED_BYTES for c in codecs), 1)

@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import is_frame, listed
-from diskreplay.storage.layout import Array, Column, Staging
+from diskreplay.storage.layout import Column, Staging
 
 Allocate = Callable[[int], Array]
 """Gives that many uninitialised bytes. The loader's gives pinned memory."""

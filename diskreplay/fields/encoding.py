@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.staging import RowStager
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.absent import AbsentObs, check_terminal
@@ -14,7 +15,7 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.roles import as_flags
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tensordicts import check_rollout
-from diskreplay.storage.layout import Array, Staging
+from diskreplay.storage.layout import Staging
 
 STEP_ROWS, _STEP_BYTES = 4096, 4 << 20
 """A call up to this size may be a step of a vector env, and so worth keeping memory for."""

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
-from diskreplay.storage.layout import Array
 
 KINDS = ("json", "str", "graph")
 LOSSY = ("jpeg", "video")

@@ -11,10 +11,11 @@ import numpy as np
 import zstandard
 
 from diskreplay._native.values import any_starts_with, copy_padded, packed_size, place_values
+from diskreplay.common.threads import SHARE_BYTES, in_runs
+from diskreplay.common.types import Array
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
 from diskreplay.fields.images import predictor
-from diskreplay.storage.layout import MAX_ROW_BYTES, Array
-from diskreplay.threads import SHARE_BYTES, in_runs
+from diskreplay.storage.layout import MAX_ROW_BYTES
 
 MAGIC = zstandard.FRAME_HEADER
 _PREDICTED = b"P"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
@@ -19,7 +20,7 @@ from diskreplay.fields.roles import FLAGS, Endings, Roles
 from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
-from diskreplay.storage.layout import TERMINATED, Array
+from diskreplay.storage.layout import TERMINATED
 
 _KEY = re.compile(r"[^\0\ud800-\udfff]+")  # What HDF5 can have in a name.
 

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from diskreplay.common.extras import needing
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError, SchemaError
-from diskreplay.extras import needing
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
 from diskreplay.fields.field import MAX_SIDE, Field, is_image, planes_of
 from diskreplay.fields.numbers import as_array, listed
-from diskreplay.storage.layout import Array, Column, Staging
+from diskreplay.storage.layout import Column, Staging
 
 _GROUPS = {"jpeg": 1, "video": 4}
 _SPARE_BYTES = 4 << 20  # A camera's JPEG may have metadata that is larger than its pixels.

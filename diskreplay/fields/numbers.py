@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import DTYPES, MAX_RANK, dtype_named, is_bfloat16
-from diskreplay.storage.layout import Array
 
 _NATIVE = frozenset(dtype_named(name) for name in DTYPES if name != "bfloat16")
 _FEW = 64

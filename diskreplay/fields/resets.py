@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.schema import Schema
-from diskreplay.storage.layout import ENDED, TERMINATED, Array, Staging
+from diskreplay.storage.layout import ENDED, TERMINATED, Staging
 
 _RESETS_BEFORE_WARNING = 8
 _ENDINGS = bytes([ENDED, ENDED | TERMINATED])

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import is_under
-from diskreplay.storage.layout import ENDED, TERMINATED, Array
+from diskreplay.storage.layout import ENDED, TERMINATED
 
 FLAGS = ("terminated", "truncated", "done")
 ROLES = ("obs", "next_obs", "action", "reward", *FLAGS)

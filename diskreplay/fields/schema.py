@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray, RaggedArray
@@ -16,8 +17,8 @@ from diskreplay.fields.lossy import Lossy
 from diskreplay.fields.roles import FLAGS, ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
-from diskreplay.storage import sealed
-from diskreplay.storage.layout import HEADER_NAME, Array, Column, Layout
+from diskreplay.storage import checksummed_json
+from diskreplay.storage.layout import HEADER_NAME, Column, Layout
 
 MAX_COLUMNS = 1000
 _HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
@@ -174,7 +175,7 @@ class Schema:
     @classmethod
     def parse(cls, data: dict[str, Any], path: Path) -> "Schema":
         """The schema that `plain` gave. `path` is the file to blame if it is not one."""
-        with sealed.parsing(path):
+        with checksummed_json.parsing(path):
             declared = {name: Field(**form) for name, form in data["declared"].items()}
             options = Options(declared, dict(data["roles"]), bool(data["detect_resets"]))
             if "record" not in data:

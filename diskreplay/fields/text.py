@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.values import join_spans
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import stored_bytes
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
 from diskreplay.fields.heap import expand_text
 from diskreplay.fields.numbers import is_tensor
-from diskreplay.storage.layout import Array, Column, Staging
+from diskreplay.storage.layout import Column, Staging
 
 MAX_JSON_DEPTH = 100
 

@@ -1,6 +1,6 @@
 """Gymnasium wrappers that store every real transition."""
 
-from diskreplay.extras import needing
+from diskreplay.common.extras import needing
 
 with needing("gym", __name__):
     from diskreplay.gym.single import Record

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.tree import is_under, join
 from diskreplay.gym.forms import ARRAYS, is_plain_graph
-from diskreplay.storage.layout import Array
 
 Copy = Callable[[Any], Any]
 

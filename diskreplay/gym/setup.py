@@ -12,11 +12,11 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
 from diskreplay.gym.forms import declarations
-from diskreplay.storage.layout import Array
 
 _MAX_BOUNDS = 4096
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from weakref import WeakKeyDictionary, WeakSet
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import MAX_STREAMS
 from diskreplay.fields.arguments import check_count
-from diskreplay.storage.layout import MAX_STREAMS
 
 _taken: "WeakKeyDictionary[ReplayBuffer, WeakSet[Streams]]" = WeakKeyDictionary()
 
@@ -27,27 +27,27 @@ class Streams:
         first = check_count(first, "stream", 0, MAX_STREAMS - count)
         self.numbers: range = range(first, first + count)
         self._store, self._appender = buffer.store, buffer.appender
-        self._branch: int | None = None
+        self._rewind_count: int | None = None
         """The store's, while the last step of the env is the last that these streams hold."""
         taken.add(self)
 
     def begin_step(self) -> None:
-        self._branch = None
+        self._rewind_count = None
 
     def end_step(self) -> None:
         """Call once the step is stored."""
-        self._branch = self._store.reader.current.table.state.branch
+        self._rewind_count = self._store.reader.current.table.state.rewind_count
 
     def are_current(self) -> bool:
         """Whether the streams end with the env's last step."""
-        return self._branch == self._store.reader.latest().table.state.branch
+        return self._rewind_count == self._store.latest().rewind_count
 
     def reset(self, chosen: Collection[int] | None = None) -> None:
         """Cut the episodes that the wrapper saw to their end, and interrupt any other.
 
         Those are an earlier recorder's, were restored, or lack a step that raised.
         """
-        numbers = self.numbers if chosen is None or self._branch is None else chosen
+        numbers = self.numbers if chosen is None or self._rewind_count is None else chosen
         if self.are_current():
             self._appender.end_episode(numbers)
         else:

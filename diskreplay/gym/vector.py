@@ -12,13 +12,13 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.roles import as_flags
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.gym.copiers import copier
 from diskreplay.gym.setup import begin
 from diskreplay.gym.streams import Streams
-from diskreplay.storage.layout import Array
 
 # Gymnasium's name; its older one, which ManiSkill keeps; and SB3's.
 _FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.fields.graphs.anatomy import Path, label
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
+from diskreplay.fields.graphs.layout import Path, label
 
 RawGraph = dict[Any, dict[str, Any]]
 _PLAIN, _SIDES = "nodes", ("sources", "targets")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.schema import Schema
-from diskreplay.storage.layout import Array
 
 MASK_LABELS = 32
 """An image whose bytes are all below this is taken for a mask or a map of labels, not a photo."""

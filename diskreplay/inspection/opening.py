@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from diskreplay.common.urls import local_path
 from diskreplay.errors import CorruptStoreError, NoCheckpointError
 from diskreplay.storage import checkpoints
 from diskreplay.storage.reader import Reader, holds_store
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
-from diskreplay.urls import local_path
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
-    from diskreplay.snapshot import Snapshot
+    from diskreplay.store.snapshot import Snapshot
 
 _NAMED_STORES = 5
 
@@ -46,8 +46,8 @@ def title_of(source: Source) -> str:
 
 def read_by(reader: Reader) -> Source:
     """With it, no later checkpoint of the same name passes for the reader's."""
-    state, pin = reader.current.table.state, reader.checkpoint
-    return Source(reader.folder, pin and checkpoints.reference(state, pin))
+    state, ref = reader.current.table.state, reader.checkpoint
+    return Source(reader.folder, ref and checkpoints.reference(state, ref))
 
 
 @contextmanager
@@ -86,8 +86,8 @@ def _refuse_stores_within(path: Path) -> None:
 
 @contextmanager
 def snapshot_of(source: Inspected, progress: bool) -> Iterator["Snapshot"]:
-    from diskreplay.snapshot import Snapshot
-    from diskreplay.store import Store
+    from diskreplay.store.snapshot import Snapshot
+    from diskreplay.store.store import Store
 
     with store_at(source, progress) as folder:
         reader = Reader(folder.resolve(), checkpoint=source_of(source).checkpoint)

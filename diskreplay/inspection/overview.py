@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
+from diskreplay.common.urls import is_url
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.graphs.codec import Graph
@@ -17,14 +19,13 @@ from diskreplay.inspection.opening import Inspected, Source, source_of, store_at
 from diskreplay.storage import checkpoints, versions
 from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.entries import log_path
-from diskreplay.storage.layout import Array, Layout
+from diskreplay.storage.extents import RowRange
+from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Pin, Revised, State
+from diskreplay.storage.state import CheckpointRef, Revised, State
 from diskreplay.storage.statefile import STATE_FILE
 from diskreplay.storage.system import followed
-from diskreplay.storage.table import Version
-from diskreplay.urls import is_url
 
 _SAMPLED_ROWS = 100
 Sizes = dict[str, int]
@@ -64,24 +65,24 @@ def describe(folder: Path, named: Source) -> dict[str, Any]:
     present, sizes = reader.latest(), _file_sizes(folder)
     if named.checkpoint is not None:
         reader = Reader(folder, checkpoint=named.checkpoint)
-    version = table, first, end = reader.current
+    row_range = table, first, end = reader.current
     schema, rows = Schema.parse(table.state.schema, folder / STATE_FILE), end - first
     episodes = table.count_episodes(first, end)
-    if table.edition:  # Only such a store waits for the rest of the package.
-        from diskreplay.snapshot import Snapshot
-        from diskreplay.store import Store
+    if table.schema_version:  # Only such a store waits for the rest of the package.
+        from diskreplay.store.snapshot import Snapshot
+        from diskreplay.store.store import Store
 
-        snapshot = Snapshot(Store(reader, None, "numpy"), version)
+        snapshot = Snapshot(Store(reader, None, "numpy"), row_range)
         schema, rows, episodes = snapshot.schema, snapshot.rows, snapshot.count_episodes()
-    fields, is_store = _fields(schema, version, rows), named.path == folder
+    fields, is_store = _fields(schema, row_range, rows), named.path == folder
     if not is_store:  # It is the temporary store that is compressed, not the dataset.
         for field in fields.values():
             field["compress"] = False
     state, log = present.table.state, present.table.log
-    pins = [checkpoints.with_version(folder, state, pin) for pin in checkpoints.listed(present)]
+    refs = [checkpoints.with_version(folder, state, ref) for ref in checkpoints.listed(present)]
     return {
         "path": str(named.path),
-        "version": versions.of_moment(version) if is_store else None,
+        "version": versions.of_moment(row_range) if is_store else None,
         "rows": rows,
         "dropped_rows": end - first - rows,
         "first_id": first,
@@ -91,13 +92,13 @@ def describe(folder: Path, named: Source) -> dict[str, Any]:
         "bytes": sum(sizes.values()) if is_store else _dataset_bytes(named.path),
         "raw_bytes": sum(field["raw_bytes"] for field in fields.values()),
         "writer": writer,
-        **_checkpoints(pins, state, present.table.chunks, log.files if log else (), sizes),
-        "attrs": table.notes.attrs,
+        **_checkpoints(refs, state, present.table.chunks, log.files if log else (), sizes),
+        "attrs": table.metadata.attrs,
     }
 
 
 def _describe_copy(url: str) -> dict[str, Any]:
-    from diskreplay.mirroring.transfer import read_copy
+    from diskreplay.mirror.transfer import read_copy
 
     name, state, sizes = read_copy(url)
     contents, revised = state.contents, state.contents.revised or Revised()
@@ -117,22 +118,26 @@ def _describe_copy(url: str) -> dict[str, Any]:
         "raw_bytes": None,
         "writer": None,
         **_checkpoints(state.checkpoints, state, chunks, contents.log_files(), sizes),
-        "attrs": contents.notes.attrs,
+        "attrs": contents.metadata.attrs,
     }
 
 
 def _checkpoints(
-    pins: list[Pin], state: State, chunks: Container[int], logs: Container[int], sizes: Sizes
+    refs: list[CheckpointRef],
+    state: State,
+    chunks: Container[int],
+    logs: Container[int],
+    sizes: Sizes,
 ) -> dict[str, Any]:
     """Each, with the size of the files that it needs beyond the current `chunks` and `logs`."""
     spare = {name: n for name in sizes if (n := chunk_number(name)) and n not in chunks}
     listed, held = [], set[str]()
-    for pin in pins:
-        files = {pin.file, pin.priorities} - {state.contents.priorities}
-        files |= {log_path(Path(), n).name for n in pin.revisions if n not in logs}
-        own = sizes.keys() & (files | {name for name, n in spare.items() if pin.holds(n)})
-        size, version = sum(sizes[name] for name in own), pin.version or None
-        listed.append({"name": pin.name, "version": version, "rows": pin.rows, "bytes": size})
+    for ref in refs:
+        files = {ref.file, ref.priorities} - {state.contents.priorities}
+        files |= {log_path(Path(), n).name for n in ref.revisions if n not in logs}
+        own = sizes.keys() & (files | {name for name, n in spare.items() if ref.holds(n)})
+        size, version = sum(sizes[name] for name in own), ref.version or None
+        listed.append({"name": ref.name, "version": version, "rows": ref.rows, "bytes": size})
         held |= own
     return {"checkpoints": listed, "checkpoint_bytes": sum(sizes[name] for name in held)}
 
@@ -149,17 +154,17 @@ def _dataset_bytes(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
-def _fields(schema: Schema, version: Version, rows: int) -> dict[str, dict[str, Any]]:
+def _fields(schema: Schema, row_range: RowRange, rows: int) -> dict[str, dict[str, Any]]:
     fields = {name: field.plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
     if rows:
-        records = _some_records(version, schema.layout)
+        records = _some_records(row_range, schema.layout)
         for name, codec in schema.codecs.items():
             fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * rows)
     return fields
 
 
-def _some_records(version: Version, layout: Layout) -> Array:
-    table, first, end = version
+def _some_records(row_range: RowRange, layout: Layout) -> Array:
+    table, first, end = row_range
     records = []
     for id in np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().tolist():
         ((number, slot, _, _),) = table.clip(int(id), int(id) + 1)

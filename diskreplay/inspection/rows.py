@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
-from diskreplay.inspection.wording import counted, form, number, plain, visible
-from diskreplay.moments import Moments
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.inspection.formatting import counted, form, number, plain, visible
+from diskreplay.stats.moments import Moments
+from diskreplay.store.snapshot import Snapshot
 
 Choice = list[range | Array]
 _CHARACTERS_PER_NUMBER = 10

@@ -8,8 +8,10 @@ import numpy as np
 
 from diskreplay._native.lookup import ENDINGS
 from diskreplay._native.statistics import rows_before
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
+from diskreplay.inspection.formatting import QUANTILES, dimension_names, visible
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
@@ -19,11 +21,9 @@ from diskreplay.inspection.values import (
     numbers_in,
     shared_rows,
 )
-from diskreplay.inspection.wording import QUANTILES, dimension_names, visible
-from diskreplay.moments import Moments
-from diskreplay.sampling.statistics import as_shares
-from diskreplay.snapshot import Run, Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.stats.figures import as_shares
+from diskreplay.stats.moments import Moments
+from diskreplay.store.snapshot import Run, Snapshot
 
 Episodes = dict[str, Array]
 _SORTED_NUMBERS = 1 << 23

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
-from diskreplay.moments import real_numbers
-from diskreplay.snapshot import Run, Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.stats.moments import real_numbers
+from diskreplay.store.snapshot import Run, Snapshot
 
 MAX_DIMENSIONS = 1024
 """A larger array is only looked at as a whole."""

@@ -174,7 +174,7 @@ class AgentRows(Rows):
         if self.marks_acting:
             columns["alive"] = [agent in step.action for agent in ends]
         with buffer.store.writing().lock:
-            columns["step"] = [buffer.store.reader.latest().end] * len(rows)
+            columns["step"] = [buffer.store.latest().end] * len(rows)
             buffer.appender.extend(columns, list(streams.values()), None)
         self._living = {agent: own for agent, own in streams.items() if not any(step.ends[agent])}
         self._ended = (step.ends.keys() - self._living.keys()) & step.staying

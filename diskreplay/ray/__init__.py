@@ -1,6 +1,6 @@
 """A buffer sharded over Ray actors, and a store as a Ray Data source."""
 
-from diskreplay.extras import needing
+from diskreplay.common.extras import needing
 
 with needing("ray", __name__):
     from diskreplay.ray.buffer import ShardedBuffer

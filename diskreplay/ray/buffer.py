@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
+from diskreplay.buffer import ViewKinds
+from diskreplay.common.types import MAX_IDS
+from diskreplay.common.urls import local_path
 from diskreplay.fields.arguments import check_count, check_output, check_seed
 from diskreplay.fields.field import Field
-from diskreplay.kinds import ViewKinds
 from diskreplay.ray.cluster import Shards, require_ray
 from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
-from diskreplay.reading.offsets import Offsets
-from diskreplay.storage.layout import MAX_IDS
-from diskreplay.urls import local_path
+from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.view import MAX_VIEWS
 
 
@@ -57,7 +57,7 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         }
         require_ray()
         folder = local_path(path).absolute()  # Links are for each node to follow.
-        super().__init__(Shards(folder, count, options), Offsets(), seeds, output)
+        super().__init__(Shards(folder, count, options), ItemSpec(), seeds, output)
 
     episode_table, locate, shift = refusals("episode_table", "locate", "shift")
     write, add_field, label, drop_episodes = refusals(
@@ -82,5 +82,5 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         """Commit, and stop the shards, for every process that uses them."""
         self._shards.close()
 
-    def _view(self, make: Callable[..., Offsets], *arguments: Any) -> ShardedView:
+    def _view(self, make: Callable[..., ItemSpec], *arguments: Any) -> ShardedView:
         return ShardedView(self._shards, make(*arguments), self._seeds, self._output)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.ray.cluster import require_ray
-from diskreplay.reading.offsets import Keys, steps
+from diskreplay.sampling.item_spec import Keys, steps
 
 if TYPE_CHECKING:
     from ray.data import Dataset

@@ -13,10 +13,10 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import widened
 from diskreplay.fields.text import to_json
-from diskreplay.reading.items import ItemSchema
-from diskreplay.reading.offsets import Offsets
-from diskreplay.snapshot import Snapshot, size_of
-from diskreplay.store import Store
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.items import ItemSchema
+from diskreplay.store.snapshot import Snapshot, size_of
+from diskreplay.store.store import Store
 
 _ADDED = ("_id", "_stream")
 _PIECE_ROWS, _SAMPLED_ROWS = 1 << 20, 256
@@ -25,12 +25,12 @@ _PIECE_ROWS, _SAMPLED_ROWS = 1 << 20, 256
 class StoreSource(ray.data.Datasource):
     """The rows that a store has now. Each task opens the store for itself."""
 
-    def __init__(self, store: Store, offsets: Offsets) -> None:
+    def __init__(self, store: Store, offsets: ItemSpec) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        table, self._first, self._end = store.reader.latest()
+        table, self._first, self._end = store.latest()
         schema = store.schema()
         names = list(ItemSchema(schema, offsets).outputs) if schema.fixed else []
-        self._columns = partial(_columns, store, names, table.state.branch)
+        self._columns = partial(_columns, store, names, table.state.rewind_count)
         for name in names:
             dtype = str(schema.codecs[name].field.dtype)
             if dtype.startswith(("graph", "complex")) or name in _ADDED:
@@ -64,11 +64,11 @@ def _blocks(columns: Callable[[], Iterator[dict[str, Any]]]) -> Iterator[Block]:
 
 
 def _columns(
-    store: Store, names: list[str], branch: int, start: int, stop: int
+    store: Store, names: list[str], rewind_count: int, start: int, stop: int
 ) -> Iterator[dict[str, Any]]:
     """The rows with these ids that are still there, in pieces of bounded size."""
     snapshot = Snapshot(store)
-    if snapshot.table.state.branch != branch:
+    if snapshot.table.state.rewind_count != rewind_count:
         raise KeyError(f"{store.folder} was restored, so its ids name other rows")
     codecs, stop = snapshot.schema.codecs, min(stop, snapshot.end)
     for low in range(max(start, snapshot.first), stop, _PIECE_ROWS):

@@ -58,4 +58,4 @@ class Ledger:
                 del self._landed[next(iter(self._landed))]
 
     def _end(self) -> int:
-        return self._buffer.store.reader.latest().end
+        return self._buffer.store.latest().end

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.generator import Generator
+from diskreplay.batch import Batch
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.fields.arguments import check_streams
 from diskreplay.ray.ledger import Call, Ledger
-from diskreplay.reading.batch import Batch
-from diskreplay.reading.offsets import Offsets
+from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.query import Part, Query
-from diskreplay.storage.layout import SOURCE_SHIFT, Array
 from diskreplay.view import View
 
 _MAX_VIEWS = 16
@@ -91,14 +91,14 @@ class Shard:
     def _open_streams(self) -> set[int]:
         return set(self._buffer.store.writing().chunk_writer.open_episodes())
 
-    def total(self, offsets: Offsets, alpha: float | None) -> tuple[float, dict[str, Any]]:
+    def total(self, offsets: ItemSpec, alpha: float | None) -> tuple[float, dict[str, Any]]:
         """How many items there are, or their sum of `priority ** alpha`; and the schema."""
         query = self._view(offsets, alpha).query
         with query.locked():
-            return query.sampler.total(query.follow()[1]), query.store.schema().plain()
+            return query.sampler.total(query.refresh()[1]), query.store.schema().plain()
 
     def draw(
-        self, offsets: Offsets, alpha: float | None, count: int, seed: int
+        self, offsets: ItemSpec, alpha: float | None, count: int, seed: int
     ) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""
         query = self._view(offsets, alpha).query
@@ -109,9 +109,9 @@ class Shard:
         batch.ids = picks.ids + self._offset
         return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
-    def update(self, offsets: Offsets, alpha: float, ids: Array, priorities: Array) -> None:
+    def update(self, offsets: ItemSpec, alpha: float, ids: Array, priorities: Array) -> None:
         """The ids of other shards fall outside this one's, and are skipped as if gone."""
         self._view(offsets, alpha).update(ids - self._offset, priorities)
 
-    def _make_view(self, offsets: Offsets, alpha: float | None) -> View:
+    def _make_view(self, offsets: ItemSpec, alpha: float | None) -> View:
         return View(Query([Part(self._buffer.store, offsets)], alpha=alpha))

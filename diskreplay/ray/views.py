@@ -12,18 +12,18 @@ import numpy as np
 
 from diskreplay._native.generator import Generator
 from diskreplay._native.sumtree import importance_weights
+from diskreplay.batch import Batch, interleave
+from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError, SchemaError, UnsupportedError
 from diskreplay.fields.arguments import MAX_BATCH, as_integers, check_count, check_exponent
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import flatten
 from diskreplay.ray.cluster import Shards, results
-from diskreplay.reading.batch import Batch, interleave
-from diskreplay.reading.items import ItemSchema
-from diskreplay.reading.offsets import Offsets
-from diskreplay.reading.program import Program
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.read_plan import ReadPlan
 from diskreplay.sampling.samplers import NO_ITEMS, check_total
-from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.view import View
 
 _MAX_PREFETCH = 64
@@ -64,7 +64,7 @@ class ShardedView:
     def __init__(
         self,
         shards: Shards,
-        offsets: Offsets,
+        offsets: ItemSpec,
         seeds: Seeds,
         output: str,
         alpha: float | None = None,
@@ -198,12 +198,12 @@ class PrioritizedShardedView(ShardedView):
 class _Joiner:
     """Makes one batch of the shards' parts, having checked that they agree on the fields."""
 
-    def __init__(self, path: Path, offsets: Offsets, schemas: list[dict[str, Any]]) -> None:
+    def __init__(self, path: Path, offsets: ItemSpec, schemas: list[dict[str, Any]]) -> None:
         self.schemas = schemas
         parsed = [Schema.parse(schema, path) for schema in schemas]
         items = [ItemSchema(schema, offsets) if schema.fixed else None for schema in parsed]
         try:
-            Program(items)
+            ReadPlan(items)
         except SchemaError as error:
             raise SchemaError(f"the shards of {path} disagree; {error}") from None
         outputs = next(item.outputs for item in items if item)

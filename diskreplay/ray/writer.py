@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Batch, as_item
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, is_tensor
@@ -16,8 +18,6 @@ from diskreplay.fields.text import MAX_JSON_DEPTH
 from diskreplay.fields.tree import MAX_DEPTH, as_mapping
 from diskreplay.ray.cluster import Shards, results
 from diskreplay.ray.ledger import Call
-from diskreplay.reading.batch import Batch, as_item
-from diskreplay.storage.layout import Array
 from diskreplay.view import View
 
 _PROCESS = uuid.uuid4().hex

@@ -1,6 +1,6 @@
 """Pages that need no network: one about a store, and one that plays an episode in a notebook."""
 
-from diskreplay.extras import needing
+from diskreplay.common.extras import needing
 
 with needing("report", __name__):
     from diskreplay.report.notebook import play

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from diskreplay.attrs import frame_rate
-from diskreplay.drawing.pictures import Camera, encoded
-from diskreplay.drawing.scales import data_url, drawable, evenly, span
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.drawing.pictures import Camera, encoded
+from diskreplay.inspection.drawing.scales import data_url, drawable, evenly, span
+from diskreplay.inspection.formatting import dimension_names
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.statistics import Episodes
-from diskreplay.inspection.wording import dimension_names
-from diskreplay.moments import real_numbers
 from diskreplay.report import plots
 from diskreplay.report.histograms import plotted_fields
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.stats.moments import real_numbers
+from diskreplay.store.attrs import frame_rate
+from diskreplay.store.snapshot import Snapshot
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
 _SIGNALS, _LINES, _BANDS = 6, 8, 48

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
 from diskreplay.inspection.values import numbers_in, shown_fields
 from diskreplay.report import plots
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.store.snapshot import Snapshot
 
 _MOST = 32
 _ROWS, _GRAPHS, _NUMBERS = 100_000, 2000, 4_000_000

@@ -53,7 +53,7 @@ def play(source: Inspected, id: int) -> Player:
         (ids,) = by_episode(snapshot, operator.index(id))
         table = snapshot.episode_table()
         place = int(np.searchsorted(table["id"], ids[0]))
-        episode, unset = episode_at(table, place), lacking(snapshot.version, snapshot.index)
+        episode, unset = episode_at(table, place), lacking(snapshot.row_range, snapshot.index)
         shown = side_by_side(snapshot, [episode])
     labels = {name: episode[name] for name in unset if not unset[name][place]}
     films, strips = (-(-len(shown[part]) // _COLUMNS) for part in ("films", "strips"))

@@ -16,10 +16,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from diskreplay.drawing.graphs import Drawing, draw_graph
-from diskreplay.drawing.scales import COLOURS, evenly
-from diskreplay.inspection import wording
+from diskreplay.common.urls import local_path
+from diskreplay.inspection import formatting
 from diskreplay.inspection.checks.faults import find_faults
+from diskreplay.inspection.drawing.graphs import Drawing, draw_graph
+from diskreplay.inspection.drawing.scales import COLOURS, evenly
 from diskreplay.inspection.opening import (
     Inspected,
     Source,
@@ -33,8 +34,7 @@ from diskreplay.inspection.statistics import Episodes, measure, only
 from diskreplay.report import plots
 from diskreplay.report.episodes import best_median_worst, side_by_side
 from diskreplay.report.histograms import field_histograms, plotted_fields
-from diskreplay.snapshot import Snapshot
-from diskreplay.urls import local_path
+from diskreplay.store.snapshot import Snapshot
 
 _HERE = Path(__file__).parent
 _ATTR_LEVELS, _LINE = 2, 120
@@ -99,7 +99,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
 def _table(fields: dict[str, Any], figures: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """Each field's name, form and figures, with the arrays of a graph under it."""
     for name, field in fields.items():
-        words = filter(None, (wording.form(field), wording.compression(field)))
+        words = filter(None, (formatting.form(field), formatting.compression(field)))
         yield name, ", ".join(words), figures.get(name)
         if field["dtype"] == "graph":
             parts = [part for part in figures if part.startswith(f"{name}.") and part not in fields]
@@ -149,7 +149,7 @@ def render(template: str, **contents: Any) -> str:
         lstrip_blocks=True,
     )
     shared = ("counted", "number", "size", "some_ids", "visible")
-    templates.filters |= {name: getattr(wording, name) for name in shared}
+    templates.filters |= {name: getattr(formatting, name) for name in shared}
     script, style = ((_HERE / name).read_text("utf-8") for name in ("player.js", "page.css"))
     return _OPENING + templates.get_template(template).render(
         script=script,

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from diskreplay.drawing.scales import COLOURS, data_url, drawable, evenly, span
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
+from diskreplay.inspection.drawing.scales import COLOURS, data_url, drawable, evenly, span
 
 WIDE, TALL, SMALL, STRIP = (7.2, 2.1), (3.6, 2.1), (2.7, 1.3), (3.6, 1.35)
 _MARGINS = (0.56, 0.2, 0.26, 0.08)  # Left, right, bottom and top, in inches.

@@ -1,1 +1,1 @@
-"""Which rows are a view's items, and how they are drawn."""
+"""From a view to a batch: which rows are its items, how they are drawn, and how they are read."""

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.generator import Generator, held_out
-from diskreplay.episodes.index import EpisodeIndex
+from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NoFieldError, SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import as_integers
 from diskreplay.fields.numbers import as_array
-from diskreplay.storage.layout import LOW_BITS, MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.storage.table import Version
-from diskreplay.store import Store
+from diskreplay.sampling.episodes import EpisodeIndex
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.extents import RowRange
+from diskreplay.storage.layout import LOW_BITS
 
 _FINEST_SHARE = 1 << 24
 
@@ -25,11 +26,11 @@ class Rows(Mapping[Any, Any]):
     """The fields of some rows, nested as they were added. Each is read when it is asked for."""
 
     def __init__(
-        self, store: Store, version: Version, ids: Array, asked: set[str], name: str = ""
+        self, store: ReadableStore, row_range: RowRange, ids: Array, asked: set[str], name: str = ""
     ) -> None:
         """The names of the fields that are read go into `asked`."""
-        self.ids, self._store, self._version, self._name = ids, store, version, name
-        self._asked, self._schema = asked, store.schema_of(version.table)
+        self.ids, self._store, self._version, self._name = ids, store, row_range, name
+        self._asked, self._schema = asked, store.schema_of(row_range.table)
         tree = self._schema.tree
         self._keys = [key for key, _ in trees.children(trees.subtree(tree, name) if name else tree)]
 
@@ -111,23 +112,30 @@ class EpisodeIds:
         self._keys = np.zeros(0, np.complex128)
         """`stream + id * 1j`, since complex numbers sort by their real part, then by the other."""
         self._lasts = np.zeros(0, np.int64)
-        self._branch: int | None = None
+        self._rewind_count: int | None = None
         self._end = 0
 
-    def follow(self, index: EpisodeIndex, version: Version) -> None:
+    def refresh(self, index: EpisodeIndex, row_range: RowRange) -> None:
         """Look up the ids that were given out since the last call. The index must be caught up."""
-        table, first, end = version
-        if table.state.branch == self._branch and self._end >= self._stop:
+        table, first, end = row_range
+        if table.state.rewind_count == self._rewind_count and self._end >= self._stop:
             return
         keys, lasts, start = self._keys, self._lasts, max(self._end, first)
-        if table.state.branch != self._branch:  # `pop` and `restore` give ids to other rows.
+        if (
+            table.state.rewind_count != self._rewind_count
+        ):  # `pop` and `restore` give ids to other rows.
             start, evicted = first, keys.imag < first
             keys, lasts = keys[evicted], np.minimum(lasts[evicted], first - 1)
         if len(ids := self._ids[self._ids.searchsorted(start) : self._ids.searchsorted(end)]):
             streams = index.streams(index.locate(table, ids))
             keys, order = np.unique(np.append(keys, streams + 1j * ids), return_index=True)
             lasts = np.append(lasts, ids)[order]
-        self._keys, self._lasts, self._branch, self._end = keys, lasts, table.state.branch, end
+        self._keys, self._lasts, self._rewind_count, self._end = (
+            keys,
+            lasts,
+            table.state.rewind_count,
+            end,
+        )
 
     def __call__(self, records: Array) -> Array:
         if not len(self._keys):
@@ -193,22 +201,22 @@ class Filters:
 NO_FILTERS = Filters()
 
 
-def episode_tests(stores: Sequence[Store], given: Any) -> list[TableFunction | EpisodeIds]:
+def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunction | EpisodeIds]:
     """For each store of a view, the test that `episodes=` means. The caller holds their locks."""
     if callable(given):
         return [TableFunction(given)] * len(stores)
     given = _as_array(given, "episodes", "ids, a bool mask over episode_table(), or a function")
-    indexes = [(store.index, store.reader.latest()) for store in stores]
+    indexes = [(store.index, store.latest()) for store in stores]
     if given.dtype == np.bool_:
-        heads = [index.follow(version).episodes()[1]["head"] for index, version in indexes]
+        heads = [index.refresh(row_range).episodes()[1]["head"] for index, row_range in indexes]
         edges = np.cumsum([len(own) for own in heads])
         masks = np.split(_checked(given, edges[-1], "episodes"), edges[:-1])
         chosen = [own[mask] for own, mask in zip(heads, masks, strict=True)]
     else:
         chosen = _by_store(given, len(stores))
     tests = [EpisodeIds(ids) for ids in chosen]
-    for test, (index, version) in zip(tests, indexes, strict=True):  # Before any id is evicted.
-        test.follow(index.follow(version), version)
+    for test, (index, row_range) in zip(tests, indexes, strict=True):  # Before any id is evicted.
+        test.refresh(index.refresh(row_range), row_range)
         test(index.episodes()[1])
     return [*tests]
 

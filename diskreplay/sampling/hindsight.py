@@ -8,15 +8,15 @@ import numpy as np
 
 from diskreplay._native.generator import Generator
 from diskreplay._native.values import put
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.reading.fetcher import Fetcher
-from diskreplay.reading.items import ItemSchema
-from diskreplay.reading.offsets import Offsets
-from diskreplay.reading.paging import Paging
-from diskreplay.reading.program import Program
-from diskreplay.storage.layout import Array
-from diskreplay.storage.table import Version
+from diskreplay.sampling.cold_reads import ColdReadDetector
+from diskreplay.sampling.fetcher import Fetcher
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.storage.extents import RowRange
 
 _UNUSED = -1
 
@@ -57,15 +57,15 @@ class Relabeler:
     """A `Hindsight` applied to the item schemas of a view's stores; `None` for the others."""
 
     def __init__(
-        self, hindsight: Hindsight, items: Sequence[ItemSchema | None], paging: Paging
+        self, hindsight: Hindsight, items: Sequence[ItemSchema | None], cold_reads: ColdReadDetector
     ) -> None:
         self._hindsight = hindsight
         for item in filter(None, items):
             self._check(item)
         self._follows = np.array([item.follows if item else _UNUSED for item in items], np.int64)
-        wanted = Offsets("transitions", (self._achieved,), gamma=1.0)
-        program = Program([item and ItemSchema(item.schema, wanted) for item in items])
-        self.fetcher = Fetcher(program, paging)
+        wanted = ItemSpec("transitions", (self._achieved,), gamma=1.0)
+        program = ReadPlan([item and ItemSchema(item.schema, wanted) for item in items])
+        self.fetcher = Fetcher(program, cold_reads)
         """Reads what rows achieved."""
 
     def _check(self, item: ItemSchema) -> None:
@@ -101,12 +101,12 @@ class Relabeler:
         drawn = generator.goals(places, ids, self._follows, given.share, gamma, final)
         return drawn[0], drawn[1:].reshape(-1)
 
-    def relabel(self, batch: dict[str, Any], versions: Sequence[Version], goals: Goals) -> None:
+    def relabel(self, batch: dict[str, Any], row_ranges: Sequence[RowRange], goals: Goals) -> None:
         """Change a batch, by flat name, in place."""
         items, ids, found = goals
         if not (count := len(items)):
             return
-        achieved = self.fetcher.fetch_one(versions, ids, found)
+        achieved = self.fetcher.fetch_one(row_ranges, ids, found)
         new = cast(achieved[:count], self._goal.dtype, self._goal.name)
         for name in self._goals:
             put(as_array(batch[name], name), items, new)

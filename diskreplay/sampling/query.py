@@ -11,43 +11,43 @@ import numpy as np
 from diskreplay._native import bitmap, sumtree
 from diskreplay._native.gather import END_ID, FIRST_ID
 from diskreplay._native.generator import Generator
+from diskreplay.batch import Batch, new_batch
+from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.fields.meaning import shared_meaning
-from diskreplay.reading.batch import Batch, new_batch
-from diskreplay.reading.fetcher import BY_LINKS, Fetcher
-from diskreplay.reading.items import ItemSchema
-from diskreplay.reading.offsets import Offsets
-from diskreplay.reading.program import Program
+from diskreplay.sampling.fetcher import BY_LINKS, Fetcher
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
 from diskreplay.sampling.selection import Selections
 from diskreplay.sampling.transforms import Functions, Transforms
-from diskreplay.storage.layout import MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.storage.table import Version
-from diskreplay.store import Locks, Store
+from diskreplay.storage.extents import RowRange
 
 
 @dataclass(frozen=True)
 class Part:
     """One store of a view, and what the view asks of it."""
 
-    store: Store
-    offsets: Offsets
+    store: ReadableStore
+    offsets: ItemSpec
     filters: Filters = NO_FILTERS
     hindsight: Hindsight | None = None
     transforms: Functions = ()
 
 
 @dataclass(slots=True)
-class Picks:
+class SampledIds:
     """Items that are chosen and located. Reading them takes no lock."""
 
     fetcher: Fetcher | None
     """The one that they were located for. Another thread may compile a new one meanwhile."""
-    versions: list[Version]
+    row_ranges: list[RowRange]
     ids: Array
     found: Array
     chances: Array | None = None
@@ -88,7 +88,7 @@ class Query:
         self._indexes = np.array([store.index.address for store in self.stores])
         self._followed: object = None
         self._attrs: list[dict[str, Any]] = []
-        self._editions: list[object] = [None] * len(parts)
+        self._schema_versions: list[object] = [None] * len(parts)
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
         self._fetcher: Fetcher | None = None
         self._items: Selections | None = None
@@ -97,7 +97,7 @@ class Query:
         self.locates = False
         """Whether `pick` needs the episode index."""
         for store in self._distinct:
-            store.reader.latest()
+            store.latest()
         self._compile()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -138,26 +138,26 @@ class Query:
 
     def uuids(self) -> list[str]:
         """What tells the view's stores from any others. A pushed copy has the same."""
-        return [store.reader.latest().table.state.uuid for store in self.stores]
+        return [store.uuid for store in self.stores]
 
     def locked(self) -> Any:
         """A context that holds every store's lock, as `follow` and `pick` need."""
         return Locks([s.lock for s in self._lock_order]) if self.mixed else self.store.lock
 
-    def follow(self) -> tuple[list[Version], Selections]:
+    def refresh(self) -> tuple[list[RowRange], Selections]:
         """The stores as they are now, and their items, which hold while the locks do."""
-        versions, moment = self.sampler.versions(self._distinct)
-        if len(versions) < len(self.stores):  # Two views of one store must see one moment.
-            versions = [versions[place] for place in self._places]
+        row_ranges, moment = self.sampler.row_ranges(self._distinct)
+        if len(row_ranges) < len(self.stores):  # Two views of one store must see one moment.
+            row_ranges = [row_ranges[place] for place in self._places]
         if not self._complete:
             self._compile()
         if self.mixed:
-            self._follow_attrs(versions)
+            self._follow_attrs(row_ranges)
         items = self._items
         if items is not None and moment == self._followed:
-            return versions, items
+            return row_ranges, items
         self._followed = None
-        if self._is_stale(versions):
+        if self._is_stale(row_ranges):
             self._compile()
         if (items := self._items) is None:
             parts = [
@@ -165,13 +165,13 @@ class Query:
                 for part, item in zip(self.parts, self._item_schemas, strict=True)
             ]
             items = self._items = Selections(parts)
-        for selection, store, version in zip(items.parts, self.stores, versions, strict=True):
-            selection.follow(store, version)
+        for selection, store, row_range in zip(items.parts, self.stores, row_ranges, strict=True):
+            selection.refresh(store, row_range)
         self._followed = moment
-        return versions, items
+        return row_ranges, items
 
-    def _is_stale(self, versions: Sequence[Version]) -> bool:
-        return [version.table.edition for version in versions] != self._editions
+    def _is_stale(self, row_ranges: Sequence[RowRange]) -> bool:
+        return [row_range.table.schema_version for row_range in row_ranges] != self._schema_versions
 
     def _compile(self) -> None:
         """Done again whenever a store gets its first row, or its table's edition changes."""
@@ -182,28 +182,31 @@ class Query:
                 if schema.fixed and not (known and known.schema is schema):
                     known = ItemSchema(schema, part.offsets)
                 schemas.append(known)
-            editions: list[object] = [table.edition for table in tables]
-            if not any(schemas) or (schemas, editions) == (self._item_schemas, self._editions):
+            schema_versions: list[object] = [table.schema_version for table in tables]
+            if not any(schemas) or (schemas, schema_versions) == (
+                self._item_schemas,
+                self._schema_versions,
+            ):
                 return
             if self.mixed:
-                self._check_meaning([table.notes.attrs for table in tables], schemas)
-            fetcher, self._relabelers = Fetcher(Program(schemas), self.store.paging), []
+                self._check_meaning([table.metadata.attrs for table in tables], schemas)
+            fetcher, self._relabelers = Fetcher(ReadPlan(schemas), self.store.cold_reads), []
             for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
                 pairs = zip(self.parts, schemas, strict=True)
                 own = [item if part.hindsight is hindsight else None for part, item in pairs]
                 if hindsight and any(own):
-                    self._relabelers.append(Relabeler(hindsight, own, self.store.paging))
+                    self._relabelers.append(Relabeler(hindsight, own, self.store.cold_reads))
             self._fetcher, self._item_schemas, self._items = fetcher, schemas, None
             self.locates = fetcher.program.needs_index or bool(self._relabelers)
             is_whole = all(item and not item.rule for item in schemas) and self.alpha is None
             is_whole &= all(part.filters == NO_FILTERS for part in self.parts)
             is_whole &= not any(table.has_drops for table in tables)
             self._is_dense, self._complete = is_whole and not self.locates, all(schemas)
-            self._editions = editions  # Last, since `_unlocked` reads it first.
+            self._schema_versions = schema_versions  # Last, since `_unlocked` reads it first.
 
-    def _follow_attrs(self, versions: Sequence[Version]) -> None:
+    def _follow_attrs(self, row_ranges: Sequence[RowRange]) -> None:
         """A mix's stores may be given a rate or names after it was made."""
-        if (attrs := [version.table.notes.attrs for version in versions]) != self._attrs:
+        if (attrs := [row_range.table.metadata.attrs for row_range in row_ranges]) != self._attrs:
             self._check_meaning(attrs, self._item_schemas)
         self._attrs = attrs  # Also if equal, since the same objects compare at once.
 
@@ -218,108 +221,115 @@ class Query:
         shared_meaning(meanings, "give a view a map that makes them alike, or correct attrs")
 
     @property
-    def program(self) -> Program | None:
+    def program(self) -> ReadPlan | None:
         """`None` until a store has fields."""
         return self._fetcher.program if self._fetcher else None
 
-    def _unlocked(self) -> list[Version] | None:
+    def _unlocked(self) -> list[RowRange] | None:
         """The stores as they are now, if no lock is needed: every row is an item, with no index."""
-        editions, versions = self._editions, []  # Before `_is_dense`, which `_compile` sets first.
+        schema_versions, row_ranges = (
+            self._schema_versions,
+            [],
+        )  # Before `_is_dense`, which `_compile` sets first.
         if not self._is_dense:
             return None
         for store in self.stores:
-            versions.append(version := store.reader.latest())
-            if version.table.edition != editions[len(versions) - 1]:
+            row_ranges.append(row_range := store.latest())
+            if row_range.table.schema_version != schema_versions[len(row_ranges) - 1]:
                 return None
-        return versions
+        return row_ranges
 
     def __len__(self) -> int:
-        if not self.mixed and (versions := self._unlocked()):
-            return versions[0].end - versions[0].first
+        if not self.mixed and (row_ranges := self._unlocked()):
+            return row_ranges[0].end - row_ranges[0].first
         with self.locked():
-            return len(self.follow()[1])
+            return len(self.refresh()[1])
 
     def pick(
         self,
-        versions: list[Version],
+        row_ranges: list[RowRange],
         ids: Array,
         generator: Generator | None = None,
         chances: Array | None = None,
         indexes: Array | None = None,
-    ) -> Picks:
+    ) -> SampledIds:
         """Locate items that `follow` has just shown to be there. `generator` draws their goals.
 
         `indexes` has the addresses of indexes of these versions, to use in place of the stores'.
         """
         fetcher = self._fetcher
         if fetcher is None or not self.locates:
-            return Picks(fetcher, versions, ids, BY_LINKS, chances)
+            return SampledIds(fetcher, row_ranges, ids, BY_LINKS, chances)
         if indexes is None:
             indexes = self._indexes
-            for store, version in zip(self.stores, versions, strict=True):
-                store.index.follow(version)
-        places, goals = fetcher.locate(versions, indexes, ids), []
+            for store, row_range in zip(self.stores, row_ranges, strict=True):
+                store.index.refresh(row_range)
+        places, goals = fetcher.locate(row_ranges, indexes, ids), []
         for relabeler in self._relabelers:
             items, rows = relabeler.draw(places, ids, generator or self.store.generator)
             found = BY_LINKS
             if (reader := relabeler.fetcher).program.needs_index:
-                found = reader.find_rows(reader.locate(versions, indexes, rows), rows)
+                found = reader.find_rows(reader.locate(row_ranges, indexes, rows), rows)
             goals.append((relabeler, Goals(items, rows, found)))
         found = fetcher.find_rows(places, ids) if fetcher.program.needs_index else BY_LINKS
-        return Picks(fetcher, versions, ids, found, chances, goals)
+        return SampledIds(fetcher, row_ranges, ids, found, chances, goals)
 
     def present(
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
-    ) -> Picks:
+    ) -> SampledIds:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
-        versions = None if self.mixed else self._unlocked()
-        if versions and bitmap.all_within(ids, versions[0].first, versions[0].end):
-            return Picks(self._fetcher, versions, ids, BY_LINKS)
+        row_ranges = None if self.mixed else self._unlocked()
+        if row_ranges and bitmap.all_within(ids, row_ranges[0].first, row_ranges[0].end):
+            return SampledIds(self._fetcher, row_ranges, ids, BY_LINKS)
         with self.locked():
-            versions, items = self.follow()
+            row_ranges, items = self.refresh()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):
                 if strict:
                     raise KeyError(f"id {ids[~there][0]} is gone, or is not an item of this view")
                 ids = ids[there]
-            return self.pick(versions, ids, generator)
+            return self.pick(row_ranges, ids, generator)
 
-    def draw(self, generator: Generator, count: int, replace: bool = True) -> Picks:
+    def draw(self, generator: Generator, count: int, replace: bool = True) -> SampledIds:
         """Items at random, by the view's sampler."""
-        versions = self._unlocked() if replace else None
-        if versions and not self.mixed:
-            first, end = versions[0].first, versions[0].end
+        row_ranges = self._unlocked() if replace else None
+        if row_ranges and not self.mixed:
+            first, end = row_ranges[0].first, row_ranges[0].end
             if first < end:
                 ids = generator.integers(first, end, count)
-                return Picks(self._fetcher, versions, ids, BY_LINKS)
-        elif versions and (fetcher := self._fetcher):
-            self._follow_attrs(versions)
-            sources = fetcher.joined(versions).sources
+                return SampledIds(self._fetcher, row_ranges, ids, BY_LINKS)
+        elif row_ranges and (fetcher := self._fetcher):
+            self._follow_attrs(row_ranges)
+            sources = fetcher.joined(row_ranges).sources
             starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
             if (ids := generator.from_ranges(starts, stops, self.shares, count)) is not None:
-                return Picks(fetcher, versions, ids, BY_LINKS)
+                return SampledIds(fetcher, row_ranges, ids, BY_LINKS)
         with self.locked():
-            versions, items = self.follow()
+            row_ranges, items = self.refresh()
             try:
                 drawn = self.sampler.draw(items, self.shares, generator, count, replace)
             except NotEnoughDataError:
                 self.check_split()
                 raise
-            return self.pick(versions, drawn[0], generator, drawn[1])
+            return self.pick(row_ranges, drawn[0], generator, drawn[1])
 
     def sample(self, count: int, beta: float, replace: bool) -> Batch:
         """`draw`, then `read`. The commonest case skips both, which cost a tenth of its time."""
-        store, edition = self.store, self._editions[0]  # As in `_unlocked`.
+        store, schema_version = self.store, self._schema_versions[0]  # As in `_unlocked`.
         if self._is_dense and replace and not self.mixed:
-            table, first, end = version = store.reader.latest()
-            if first < end and table.edition == edition and (fetcher := self._fetcher):
+            table, first, end = row_range = store.latest()
+            if (
+                first < end
+                and table.schema_version == schema_version
+                and (fetcher := self._fetcher)
+            ):
                 ids = store.generator.integers(first, end, count)
-                batch = fetcher.fetch([version], ids, output=store.output)
+                batch = fetcher.fetch([row_range], ids, output=store.output)
                 return batch if fetcher.program.is_flat else fetcher.nest(batch)
         return self.read(self.draw(store.generator, count, replace), beta)
 
     def read(
         self,
-        picks: Picks,
+        picks: SampledIds,
         beta: float | None = None,
         form: Form = Form.BATCH,
         allocate: Allocate = allocate_plain,
@@ -333,7 +343,7 @@ class Query:
             batch.ids, batch.lengths = ids, {}
             return batch
         revise = partial(_relabel, picks) if picks.goals else None
-        batch = fetcher.fetch(picks.versions, ids, picks.found, form, allocate, output, revise)
+        batch = fetcher.fetch(picks.row_ranges, ids, picks.found, form, allocate, output, revise)
         if self.mixed:
             batch.source = fetcher.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:
@@ -345,25 +355,25 @@ class Query:
         with self.locked():
             trees, locks = [], []
             for store in self._distinct:
-                store.priorities.follow()
+                store.priorities.refresh()
             for store in self.stores:
                 trees.append(store.priorities.trees())
-                if store.writer:  # Its commits copy them.
+                if store.priorities.writing:  # Its commits copy them.
                     locks.append(store.priorities.lock)
             with locks[0] if len(locks) == 1 else Locks(locks):
                 sumtree.update(trees, ids, values)
 
-    def advise(self, picks: Picks) -> None:
+    def advise(self, picks: SampledIds) -> None:
         """Have the disk start on items that will be read soon."""
         if picks.fetcher and len(picks.ids):
-            picks.fetcher.advise(picks.versions, picks.ids, picks.found)
+            picks.fetcher.advise(picks.row_ranges, picks.ids, picks.found)
 
 
-def _relabel(picks: Picks, values: dict[str, Any]) -> None:
+def _relabel(picks: SampledIds, values: dict[str, Any]) -> None:
     for relabeler, goals in picks.goals:
-        relabeler.relabel(values, picks.versions, goals)
+        relabeler.relabel(values, picks.row_ranges, goals)
 
 
-def _unpickled(stores: list[Store], asked: bytes, *arguments: Any) -> Query:
+def _unpickled(stores: list[ReadableStore], asked: bytes, *arguments: Any) -> Query:
     pairs = zip(stores, cloudpickle.loads(asked), strict=True)
     return Query([replace(part, store=store) for store, part in pairs], *arguments)

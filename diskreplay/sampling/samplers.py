@@ -8,13 +8,13 @@ import numpy as np
 
 from diskreplay._native import bitmap, sumtree
 from diskreplay._native.generator import Generator
+from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
-from diskreplay.reading.offsets import Rule
 from diskreplay.sampling.filters import NO_FILTERS, Filters
+from diskreplay.sampling.item_spec import Rule
+from diskreplay.sampling.readable import ReadableStore
 from diskreplay.sampling.selection import Selection, Selections
-from diskreplay.storage.layout import SOURCE_SHIFT, Array
-from diskreplay.storage.table import Version
-from diskreplay.store import Store
+from diskreplay.storage.extents import RowRange
 
 BY_SIZE = np.zeros(0)
 """The shares of a mix that has no weights."""
@@ -48,7 +48,7 @@ class Uniform:
 
     alpha: float | None = None
 
-    def selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
+    def selection(self, store: ReadableStore, rule: Rule | None, filters: Filters) -> Selection:
         """The selection that this sampler draws from. The views of a handle share it."""
         key = (self.alpha, rule, filters)
         if (selection := store.selections.get(key)) is None:
@@ -58,13 +58,15 @@ class Uniform:
         assert isinstance(selection, Selection)
         return selection
 
-    def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
+    def _new_selection(
+        self, store: ReadableStore, rule: Rule | None, filters: Filters
+    ) -> Selection:
         return Selection(rule, filters)
 
-    def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
+    def row_ranges(self, stores: Sequence[ReadableStore]) -> tuple[list[RowRange], object]:
         """The stores as they are now, and a key that changes whenever their items may."""
-        versions = [store.reader.latest() for store in stores]
-        return versions, [*map(Version.key, versions)]
+        row_ranges = [store.latest() for store in stores]
+        return row_ranges, [*map(RowRange.key, row_ranges)]
 
     def total(self, items: Selections) -> float:
         """The sum of the numbers to which the items' chances are in proportion."""
@@ -106,12 +108,12 @@ class Weighted(Selection):
         self.source: sumtree.Tree | None = None
         """The priorities that the tree agrees with."""
 
-    def follow(self, store: Store, version: Version) -> Array | None:
+    def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
         values = store.priorities.values
-        if values is self.source and version.key() == self._seen:
+        if values is self.source and row_range.key() == self._seen:
             return None
         fresh, self.source = values is not self.source, None  # An interrupt leaves it so.
-        flipped = super().follow(store, version)
+        flipped = super().refresh(store, row_range)
         if fresh or flipped is None:
             self.tree, flipped = sumtree.Tree(values.size, self._alpha), None
         known = max(self.tree.end, self.first)
@@ -131,18 +133,20 @@ class ByPriority(Uniform):
     def __init__(self, alpha: float) -> None:
         self.alpha = alpha
 
-    def _new_selection(self, store: Store, rule: Rule | None, filters: Filters) -> Selection:
+    def _new_selection(
+        self, store: ReadableStore, rule: Rule | None, filters: Filters
+    ) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
         followers = (known for known in store.priorities.followers if known())
         store.priorities.followers = [*followers, weakref.ref(selection)]
         return selection
 
-    def versions(self, stores: Sequence[Store]) -> tuple[list[Version], object]:
-        versions, moments = [], []
+    def row_ranges(self, stores: Sequence[ReadableStore]) -> tuple[list[RowRange], object]:
+        row_ranges, moments = [], []
         for store in stores:
-            versions.append(store.priorities.follow())
+            row_ranges.append(store.priorities.refresh())
             moments.append(store.priorities.moment)
-        return versions, moments
+        return row_ranges, moments
 
     def total(self, items: Selections) -> float:
         return sum(tree.root for tree in _trees(items))

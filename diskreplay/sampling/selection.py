@@ -7,13 +7,13 @@ import numpy as np
 
 from diskreplay._native import bitmap, lookup
 from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS
-from diskreplay.reading.offsets import Rule
+from diskreplay.common.types import SOURCE_SHIFT, Array
+from diskreplay.fields.arrays import row_bytes
 from diskreplay.sampling.filters import NO_FILTERS, EpisodeIds, Filters, RowFunction, Rows
-from diskreplay.snapshot import row_bytes
-from diskreplay.storage.layout import SOURCE_SHIFT, Array
+from diskreplay.sampling.item_spec import Rule
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.log import DROPPED
-from diskreplay.storage.table import Table, Version
-from diskreplay.store import Store
 
 _NO_IDS = np.zeros(0, np.int64)
 _PIECE_ROWS, _PIECE_BYTES = 1 << 16, 64 << 20
@@ -38,38 +38,42 @@ class Selection:
         self._has_functions = any(isinstance(test, RowFunction) for test in filters.rows)
         self._oldest = 0  # No row before it has passed the tests of rows.
         self._seen: object = None
-        self._branch: int | None = None
+        self._rewind_count: int | None = None
         self._asked = {DROPPED}
         self._revisions: object = None
 
-    def follow(self, store: Store, version: Version) -> Array | None:
+    def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
         """Catch up. Gives the old rows that became items or ceased to; `None` if all may have."""
-        if version.key() == self._seen:
+        if row_range.key() == self._seen:
             return _NO_IDS
-        table, first, end = version
+        table, first, end = row_range
         if self._filters.newest is not None:
             first = max(first, end - self._filters.newest)
-        fresh = table.state.branch != self._branch or first < self.first or end < self.end
+        fresh = (
+            table.state.rewind_count != self._rewind_count or first < self.first or end < self.end
+        )
         if table.log:
             fresh |= self._revised(table) != (self._revisions or ((), {}))
             self._rule = self._rule or (Rule() if table.has_drops else None)
-        self._branch = self._seen = None  # If this is interrupted, the next call starts again.
+        self._rewind_count = self._seen = (
+            None  # If this is interrupted, the next call starts again.
+        )
         flipped, self.count = _NO_IDS, end - first
         if self._rule or self._filters.rows:
-            if fresh or not self._judge_rows(store, version, first):
-                fresh, self.end, self._stamp, self._oldest = True, version.first, -1, first
+            if fresh or not self._judge_rows(store, row_range, first):
+                fresh, self.end, self._stamp, self._oldest = True, row_range.first, -1, first
                 self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
-                self._judge_rows(store, version, first)
-            flipped = self._update(store, version, first)
+                self._judge_rows(store, row_range, first)
+            flipped = self._update(store, row_range, first)
         self.first, self.end = self._state[2], self._state[3] = first, end
         self._revisions = self._revised(table) if table.log else None
-        self._branch, self._seen = table.state.branch, version.key()
+        self._rewind_count, self._seen = table.state.rewind_count, row_range.key()
         return None if fresh else flipped
 
-    def _revised(self, table: Table) -> object:
+    def _revised(self, table: ExtentTable) -> object:
         assert table.log
         names = self._asked if table.has_drops else self._asked - {DROPPED}
-        return table.edition, {name: at for name in names if (at := table.log.edited(name))}
+        return table.schema_version, {name: at for name in names if (at := table.log.edited(name))}
 
     def frozen(self) -> "Selection":
         """A copy that stays as this one is now."""
@@ -80,20 +84,20 @@ class Selection:
             copy._use(self._words.copy(), self._base)
         return copy
 
-    def _update(self, store: Store, version: Version, first: int) -> Array:
-        end, known = version.end, self.end
+    def _update(self, store: ReadableStore, row_range: RowRange, first: int) -> Array:
+        end, known = row_range.end, self.end
         words, base, front, back = self._words, self._base, first, known
         if self._rule:
-            front, back = self._judge_episodes(store, version, self._rule)
+            front, back = self._judge_episodes(store, row_range, self._rule)
         planes = BY_EPISODE if self._rule else BY_ROW, BY_ROW if self._filters.rows else BY_EPISODE
         bits = (id - base for id in (first, front, min(back, known), known, end))
         flipped = bitmap.recount(words, *planes, *bits)
         self.count = int(words[RANKS, ((end - base) >> 6) + 1] - words[RANKS, (first - base) >> 6])
         return flipped + base
 
-    def _judge_rows(self, store: Store, version: Version, first: int) -> bool:
+    def _judge_rows(self, store: ReadableStore, row_range: RowRange, first: int) -> bool:
         """Take in the new rows. False if the verdicts on the old ones are found to be outdated."""
-        self._make_room(version.first, version.end)
+        self._make_room(row_range.first, row_range.end)
         if not self._filters.rows:
             return True
         words, base, start = self._words[BY_ROW], self._base, max(self.end, first)
@@ -104,11 +108,11 @@ class Selection:
                 words, max(self._oldest, first) - base, start - base
             )
             again, was_kept = int(first < start), self._oldest < start
-        for low in range(start, version.end, step):
-            ids = np.arange(low - again, min(low + step, version.end))
+        for low in range(start, row_range.end, step):
+            ids = np.arange(low - again, min(low + step, row_range.end))
             if again:  # In the same call as the new ones, where it costs next to nothing.
                 ids[0] = self._oldest if was_kept else first
-            rows = Rows(store, version, ids, self._asked)
+            rows = Rows(store, row_range, ids, self._asked)
             passing = reduce(np.logical_and, [test(rows) for test in self._filters.rows])
             if again and passing[0] != was_kept:
                 return False
@@ -116,18 +120,20 @@ class Selection:
             again = 0
         return True
 
-    def _judge_episodes(self, store: Store, version: Version, rule: Rule) -> tuple[int, int]:
-        filters, (_, first, end) = self._filters, version
+    def _judge_episodes(
+        self, store: ReadableStore, row_range: RowRange, rule: Rule
+    ) -> tuple[int, int]:
+        filters, (_, first, end) = self._filters, row_range
         stamp, known, masks = self._stamp, self.end, []
         if filters.tables:  # One new episode can change the answer for any other.
-            table = store.episode_table(version, store.index)
+            table = store.episode_table(row_range, store.index)
             stamp, known, masks = (
                 -1,
                 -1,
                 [test(table) for test in filters.tables if len(table["id"])],
             )
         # Only now, since the user's function may have moved the index on.
-        index = store.index.follow(version, endings=rule.complete)
+        index = store.index.refresh(row_range, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
         episodes, later = index.changed_since(stamp, known, reach)
         passing = np.ones(len(episodes), np.bool_)
@@ -138,7 +144,7 @@ class Selection:
                 passing[order[~records["dropped"][order]]] = np.logical_and.reduce(masks)
             for test in filters.episodes:
                 if isinstance(test, EpisodeIds):
-                    test.follow(index, version)
+                    test.refresh(index, row_range)
                 passing &= test(records)
         self._stamp, words = index.stamp, self._words[BY_EPISODE]
         return bitmap.mark(words, self._base, episodes, later, passing, rule, first, end)

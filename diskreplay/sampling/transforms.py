@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.batch import Batch, interleave, new_batch
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import flatten
-from diskreplay.reading.batch import Batch, interleave, new_batch
 
 Functions = tuple[Callable[[Any], Any], ...]
 

@@ -1,6 +1,6 @@
 """A replay buffer class for Stable-Baselines3."""
 
-from diskreplay.extras import needing
+from diskreplay.common.extras import needing
 
 with needing("sb3", __name__):
     from diskreplay.sb3.buffer import DiskReplayBuffer

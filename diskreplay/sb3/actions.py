@@ -5,7 +5,7 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.query import Part
-from diskreplay.store import Store
+from diskreplay.sampling.readable import ReadableStore
 
 _ROWS, _ROUNDING = 1024, 1e-3
 _ADVICE = (
@@ -26,8 +26,8 @@ def check_copy(part: Part) -> None:
         _check_space(part.store)
 
 
-def _check_space(store: Store) -> None:
-    space = store.reader.latest().table.notes.attrs.get("action_space")
+def _check_space(store: ReadableStore) -> None:
+    space = store.latest().attrs.get("action_space")
     if isinstance(space, dict) and space.get("type") == "Box":
         low, high = space.get("low", -1), space.get("high", 1)
         if np.any(np.not_equal(low, -1)) or np.any(np.not_equal(high, 1)):

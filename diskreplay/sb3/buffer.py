@@ -13,20 +13,20 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from diskreplay import urls
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common import urls
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import DiskReplayError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag, as_flags
 from diskreplay.fields.tree import flatten, map_leaves
-from diskreplay.mirroring.mirror import Mirror
+from diskreplay.mirror.mirror import Mirror
 from diskreplay.sb3 import actions, places
 from diskreplay.sb3.calls import caller
 from diskreplay.sb3.handles import Handle, Start
 from diskreplay.sb3.places import Place
 from diskreplay.sb3.stacks import Frames
-from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
@@ -210,7 +210,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def size(self) -> int:
         """The number of steps held, each with a row for every environment."""
-        _, first, end = self.store.store.reader.latest()
+        _, first, end = self.store.store.latest()
         return min((end - first) // self.n_envs, self.buffer_size)
 
     @property
@@ -225,7 +225,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     @property
     def pos(self) -> int:
         """The index that the next step would have in SB3's own buffer."""
-        end = self.store.store.reader.latest().end
+        end = self.store.store.latest().end
         return end // self.n_envs % self.buffer_size if self.full else self.size()
 
     @pos.setter
@@ -273,7 +273,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _check_actions(self, store: ReplayBuffer, coming: int = 0) -> None:
         """Those of the rows that this buffer did not add, such as demonstrations."""
         if self._checked is not None:
-            _, first, end = store.store.reader.latest()
+            _, first, end = store.store.latest()
             actions.check_rows(store, max(first, self._checked), end)
             self._checked = end + coming
 
@@ -304,7 +304,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         store, count = self.store, self.n_envs
         self._check_actions(store)
-        table, first, end = store.store.reader.latest()
+        table, first, end = store.store.latest()
         if table.has_drops and len(store) < end - first:
             raise DiskReplayError(
                 f"{store.path} has dropped episodes, and SB3 samples by position; restore them, "

@@ -25,7 +25,7 @@ _lock = threading.RLock()
 
 
 def _uuid(store: ReplayBuffer) -> str:
-    return store.store.reader.current.table.state.uuid
+    return store.store.uuid
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Handle:
     _has_written: bool = False
 
     def store(self) -> ReplayBuffer:
-        if (store := self._store) is None or store.store.reader.closed:
+        if (store := self._store) is None or store.store.closed:
             if store is not None and identity(store.path) not in (None, _uuid(store)):
                 message = "This buffer's store was overwritten by another"
                 raise StoreMovedError(errno.ESTALE, message, str(store.path))
@@ -89,7 +89,7 @@ class Handle:
         if self.saved:
             return dict(self.saved)
         store = self.store()
-        state = store.state_dict(f"{_SAVE}{store.store.reader.latest().end}-{uuid.uuid4().hex[:8]}")
+        state = store.state_dict(f"{_SAVE}{store.store.latest().end}-{uuid.uuid4().hex[:8]}")
         if keep is not None:
             for name in [name for name in store.checkpoints() if name.startswith(_SAVE)][:-keep]:
                 store.delete_checkpoint(name)
@@ -136,7 +136,7 @@ class Handle:
         return shared
 
     def _may_share(self, writer: ReplayBuffer) -> bool:
-        is_open = writer.store.writer is not None and not writer.store.reader.closed
+        is_open = writer.store.writer is not None and not writer.store.closed
         mirrors = None, writer.mirror and writer.mirror.name
         is_there = identity(writer.path) == _uuid(writer)
         return is_open and is_there and self.mirror.get("mirror") in mirrors

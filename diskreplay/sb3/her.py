@@ -13,6 +13,7 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from diskreplay._native.generator import Generator
 from diskreplay._native.lookup import OPEN
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.errors import NoEpisodeError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Compress
@@ -21,7 +22,6 @@ from diskreplay.sb3.buffer import DiskReplayBuffer
 from diskreplay.sb3.calls import caller
 from diskreplay.sb3.handles import Start
 from diskreplay.sb3.places import Place
-from diskreplay.storage.layout import Array
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 
@@ -132,7 +132,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         query, store = self._hindsight(buffer), buffer.store
         generator.state = np.random.randint(1 << 62)  # So that the model's seed decides.
         with store.lock:
-            store.index.follow(store.reader.latest(), endings=True)
+            store.index.refresh(store.latest(), endings=True)
             try:
                 picks = query.draw(generator, check_count(batch_size, "batch_size"))
             except NotEnoughDataError:

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from diskreplay import urls
+from diskreplay.common import urls
 from diskreplay.errors import CorruptStoreError, DiskReplayError
 from diskreplay.sb3.calls import caller
 from diskreplay.storage.statefile import STATE_FILE, read_state_file

@@ -8,11 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import StackedObservations
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.lossy import digest_of
 from diskreplay.fields.tree import flatten, map_leaves
-from diskreplay.storage.layout import Array
 
 
 class Stacking:
@@ -97,13 +97,13 @@ class Frames:
         return [digest_of(frame) for frames in stacks.values() for frame in frames[index]]
 
     def _read_open(self, store: ReplayBuffer) -> dict[int, list[object]]:
-        table, first, end = store.store.reader.latest()
+        table, first, end = store.store.latest()
         lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
         if not lasts:
             return {}
         query = store.steps(self._depth, "zeros").query
         with query.locked():  # Not as items of the view: a dropped episode goes on too.
-            rows = query.pick(query.follow()[0], np.array(list(lasts.values())))
+            rows = query.pick(query.refresh()[0], np.array(list(lasts.values())))
         stored = flatten(query.read(rows, form=Form.STORED, output="numpy")["next_obs"])
         stacks = {key: stored[key] for key in flatten(self.stackings)}
         return {stream: self._identity(stacks, index) for index, stream in enumerate(lasts)}
@@ -122,5 +122,5 @@ def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
 
 def _moment(store: ReplayBuffer, later: int = 0) -> object:
     """It changes with any write but one of `later` rows, after which `_open` must be read again."""
-    table, _, end = store.store.reader.latest()
-    return table.state.uuid, table.state.generation, table.notes, end + later
+    table, _, end = store.store.latest()
+    return table.state.uuid, table.state.generation, table.metadata, end + later

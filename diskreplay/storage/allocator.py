@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from diskreplay.storage import sealed, system
+from diskreplay.storage import checksummed_json, system
 from diskreplay.storage.background import Spare
 from diskreplay.storage.chunk import Chunk, chunk_path
 from diskreplay.storage.layout import Layout
@@ -69,7 +69,7 @@ class Allocator:
 
     def __init__(self, folder_lock: WriterLock, state: State, layout: Layout) -> None:
         self._folder_lock, self._uuid, self._layout = folder_lock, state.uuid, layout
-        self._schema = sealed.encode(state.schema)
+        self._schema = checksummed_json.encode(state.schema)
         self._spare: Spare[tuple[Chunk, system.Map]] = Spare()
 
     def take(

@@ -9,50 +9,50 @@ from diskreplay.storage.checkpoints import (
     find,
     kept_before,
     listed,
-    pin_of,
     read,
     read_priorities,
     read_revisions,
+    ref_of,
     text_of,
     with_version,
 )
-from diskreplay.storage.state import Pin, State
-from diskreplay.storage.table import Table
+from diskreplay.storage.extents import ExtentTable
+from diskreplay.storage.state import CheckpointRef, State
 from diskreplay.storage.writer import Writer
 
 _MAX_NAME = 255
 
 
-def _pin(writer: Writer, state: State, name: str | None, generator: int) -> Pin:
+def _new_ref(writer: Writer, state: State, name: str | None, generator: int) -> CheckpointRef:
     file = writer.add_blob("checkpoint", "json", text_of(state.contents, generator))
-    return pin_of(state, name, file)
+    return ref_of(state, name, file)
 
 
-def create(writer: Writer, name: str | None, generator: int) -> Pin:
+def create(writer: Writer, name: str | None, generator: int) -> CheckpointRef:
     """Commit with a new checkpoint, which replaces any of the same name."""
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME):
         raise ValueError(f"a checkpoint's name is a string of 1 to {_MAX_NAME} characters")
 
-    def pinned(state: State) -> State:
-        pin = _pin(writer, state, name, generator)
-        pins = [old for old in state.checkpoints if old.name != pin.name] + [pin]
-        unnamed = [old for old in pins if not old.named and old.added is None]
+    def with_checkpoint(state: State) -> State:
+        ref = _new_ref(writer, state, name, generator)
+        refs = [old for old in state.checkpoints if old.name != ref.name] + [ref]
+        unnamed = [old for old in refs if not old.named and old.added is None]
         # Only in a ring does a checkpoint keep rows on the disk.
         expired = unnamed[:-UNNAMED_KEPT] if state.contents.capacity else []
-        return replace(state, checkpoints=[old for old in pins if old not in expired])
+        return replace(state, checkpoints=[old for old in refs if old not in expired])
 
     with writer.lock:
-        writer.commit(pinned)
+        writer.commit(with_checkpoint)
         return writer.reader.current.table.state.checkpoints[-1]
 
 
 def delete(writer: Writer, name: str) -> None:
     with writer.lock:
         table, _, end = writer.reader.latest()
-        pin = find(table.state, name, end)
+        ref = find(table.state, name, end)
         writer.forget_failed_commit()
         writer.commit(
-            lambda state: replace(state, checkpoints=[p for p in state.checkpoints if p != pin]),
+            lambda state: replace(state, checkpoints=[p for p in state.checkpoints if p != ref]),
             priorities=False,  # Deleting a checkpoint is how users make room on a full disk.
         )
 
@@ -71,26 +71,26 @@ def restore(
         contents, restored_generator = read(reader.folder, state, find(state, wanted, end))
         # A damaged checkpoint must fail here, while the present state is still whole.
         chunks = reader.open_chunks(state, contents.extents)
-        Table.build(state, contents.notes, contents.extents, chunks)
+        ExtentTable.build(state, contents.metadata, contents.extents, chunks)
         read_priorities(reader.folder, contents)
         log = read_revisions(reader.folder, state, contents)
         log.newest(), log.priorities(contents.end)
         version = versions.of_moment(present)
-        pins = [with_version(reader.folder, state, pin) for pin in listed(present)]
-        holders = [pin for pin in pins if pin.version == version]
+        refs = [with_version(reader.folder, state, ref) for ref in listed(present)]
+        holders = [ref for ref in refs if ref.version == version]
         # What an earlier restore kept may be about to expire, and so is kept anew.
         keeps = version != versions.of_state(replace(state, contents=contents)) and all(
-            pin.added is not None for pin in holders
+            ref.added is not None for ref in holders
         )
         if keeps:
             writer.commit()  # The next commit syncs only the files of the restored contents.
 
         def restored(state: State) -> State:
-            named = {pin.name: pin for pin in state.checkpoints}
+            named = {ref.name: ref for ref in state.checkpoints}
             if keeps:
-                pin = holders[0] if holders else _pin(writer, state, None, generator)
-                pin = kept_before(pin, state)
-                named[pin.name] = pin
+                ref = holders[0] if holders else _new_ref(writer, state, None, generator)
+                ref = kept_before(ref, state)
+                named[ref.name] = ref
             state = edits.rewind(replace(state, checkpoints=[*named.values()]), contents)
             return edits.pause(state) if pause else state
 

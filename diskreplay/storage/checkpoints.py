@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.errors import CorruptStoreError, NoCheckpointError
-from diskreplay.storage import sealed, versions
+from diskreplay.storage import checksummed_json, versions
 from diskreplay.storage.blobs import read_blob
+from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import Log, Replay, open_files
-from diskreplay.storage.state import Contents, Pin, State, runs
+from diskreplay.storage.state import CheckpointRef, Contents, State, runs
 from diskreplay.storage.statefile import MAX_STATE_BYTES
-from diskreplay.storage.table import Version
 
 UNNAMED_KEPT = 3
 _LISTED = 20
@@ -22,19 +22,19 @@ Reference = str | Mapping[str, Any]
 """A checkpoint's name, or its `state_dict`."""
 
 
-def listed(version: Version) -> list[Pin]:
+def listed(row_range: RowRange) -> list[CheckpointRef]:
     """A store's checkpoints, oldest first, without those that the next commit will drop."""
-    return version.table.state.unexpired(version.end)
+    return row_range.table.state.unexpired(row_range.end)
 
 
-def reference(state: State, pin: Pin) -> dict[str, Any]:
+def reference(state: State, ref: CheckpointRef) -> dict[str, Any]:
     """The `state_dict`, which no later checkpoint of the same name is taken for."""
-    return {"store": state.uuid, "checkpoint": pin.name, "file": pin.file}
+    return {"store": state.uuid, "checkpoint": ref.name, "file": ref.file}
 
 
-def find(state: State, wanted: Reference, end: int | None = None) -> Pin:
+def find(state: State, wanted: Reference, end: int | None = None) -> CheckpointRef:
     """`end` is that of the rows, if some have come since the state."""
-    pins = state.unexpired(state.contents.end if end is None else end)
+    refs = state.unexpired(state.contents.end if end is None else end)
     if isinstance(wanted, Mapping) and wanted.keys() >= {"store", "checkpoint", "file"}:
         name = wanted["checkpoint"]
         if wanted["store"] != state.uuid:
@@ -45,16 +45,16 @@ def find(state: State, wanted: Reference, end: int | None = None) -> Pin:
         raise TypeError(
             f"a checkpoint is given by its name or by the buffer's state_dict, got {wanted!r:.60}"
         )
-    for pin in pins:
-        if pin.name == name:
-            if not isinstance(wanted, str) and wanted["file"] != pin.file:
+    for ref in refs:
+        if ref.name == name:
+            if not isinstance(wanted, str) and wanted["file"] != ref.file:
                 raise NoCheckpointError(
                     f"the checkpoint {name!r} was replaced by a later one of that name; to keep "
                     "one, give it a name of its own"
                 )
-            return pin
-    names = [pin.name for pin in pins[-_LISTED:]]
-    has = f"the last of its {len(pins)} are" if len(pins) > _LISTED else "the store has"
+            return ref
+    names = [ref.name for ref in refs[-_LISTED:]]
+    has = f"the last of its {len(refs)} are" if len(refs) > _LISTED else "the store has"
     expiry = (
         f". A ring keeps only the last {UNNAMED_KEPT} unnamed ones: to keep one, give it a name, "
         "as in checkpoint('best') or state_dict('best')"
@@ -64,22 +64,22 @@ def find(state: State, wanted: Reference, end: int | None = None) -> Pin:
     )
 
 
-def read(folder: Path, state: State, pin: Pin) -> tuple[Contents, int]:
+def read(folder: Path, state: State, ref: CheckpointRef) -> tuple[Contents, int]:
     """A checkpoint's contents, and the state of the sampling generator."""
-    text = read_blob(folder, pin.file, MAX_STATE_BYTES)
-    with sealed.parsing(folder / pin.file):
+    text = read_blob(folder, ref.file, MAX_STATE_BYTES)
+    with checksummed_json.parsing(folder / ref.file):
         document = json.loads(text)
         contents = Contents.parse(document, state.cursor)
-        return contents, sealed.whole(document["generator"], 0, (1 << 64) - 1)
+        return contents, checksummed_json.whole(document["generator"], 0, (1 << 64) - 1)
 
 
-def with_version(folder: Path, state: State, pin: Pin) -> Pin:
+def with_version(folder: Path, state: State, ref: CheckpointRef) -> CheckpointRef:
     """One that 1.0 or 1.1 made has its version only in its file."""
-    if not pin.version:
+    if not ref.version:
         with suppress(CorruptStoreError):  # It then holds nothing, but can still be deleted.
-            contents = read(folder, state, pin)[0]
-            return pin._replace(version=versions.of_state(replace(state, contents=contents)))
-    return pin
+            contents = read(folder, state, ref)[0]
+            return ref._replace(version=versions.of_state(replace(state, contents=contents)))
+    return ref
 
 
 def read_priorities(folder: Path, contents: Contents) -> bytes | None:
@@ -98,10 +98,10 @@ def read_revisions(folder: Path, state: State, contents: Contents) -> Log:
         raise CorruptStoreError(f"{error.filename} is missing") from None
 
 
-def pin_of(state: State, name: str | None, file: str) -> Pin:
+def ref_of(state: State, name: str | None, file: str) -> CheckpointRef:
     """For a checkpoint of a state's contents, whose `text_of` is in `file`."""
     contents = state.contents
-    return Pin(
+    return CheckpointRef(
         name or f"auto-{contents.end}-{secrets.token_hex(4)}",
         name is not None,
         file,
@@ -113,10 +113,10 @@ def pin_of(state: State, name: str | None, file: str) -> Pin:
     )
 
 
-def kept_before(pin: Pin, state: State) -> Pin:
+def kept_before(ref: CheckpointRef, state: State) -> CheckpointRef:
     """The pin of contents that are about to be discarded, to expire as `state` gets more rows."""
-    return pin._replace(name=f"before-{pin.version}", named=False, added=state.added)
+    return ref._replace(name=f"before-{ref.version}", named=False, added=state.added)
 
 
 def text_of(contents: Contents, generator: int) -> bytes:
-    return sealed.encode(contents.plain() | {"generator": generator})
+    return checksummed_json.encode(contents.plain() | {"generator": generator})

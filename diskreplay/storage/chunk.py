@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh64
 
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.storage import sealed, system
-from diskreplay.storage.layout import HEADER, LOW_BITS, REFERENCES, Array
-from diskreplay.storage.sealed import whole
+from diskreplay.storage import checksummed_json, system
+from diskreplay.storage.checksummed_json import whole
+from diskreplay.storage.layout import HEADER, LOW_BITS, REFERENCES
 
 _NAME = re.compile(r"chunk-(\d{8,18})\.h5")
 
@@ -40,10 +41,10 @@ class Chunk:
         self.number = number
         self.path = chunk_path(folder, number)
         with system.opened(self.path) as descriptor:
-            header = sealed.unseal(os.pread(descriptor, system.PAGE, 0), self.path)
+            header = checksummed_json.unseal(os.pread(descriptor, system.PAGE, 0), self.path)
             if header is None:
                 raise CorruptStoreError(f"{self.path} has a damaged header")
-            with sealed.parsing(self.path):
+            with checksummed_json.parsing(self.path):
                 self._parse(header)
             size = os.fstat(descriptor).st_size
             if size < self.size:

@@ -6,18 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay._native import append
+from diskreplay.common.types import MAX_IDS
 from diskreplay.errors import SchemaError
 from diskreplay.storage import system
 from diskreplay.storage.allocator import Allocator, Demand
 from diskreplay.storage.chunk import Chunk
-from diskreplay.storage.layout import MAX_IDS, MAX_ROW_BYTES, Layout, Staging
+from diskreplay.storage.extents import ExtentTable, RowRange
+from diskreplay.storage.layout import MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.opencells import OpenCells
 from diskreplay.storage.state import Cursor, OpenList, State
-from diskreplay.storage.table import Table, Version
 
 
-def recovered_cursor(table: Table, end: int) -> Cursor:
+def recovered_cursor(table: ExtentTable, end: int) -> Cursor:
     """Where the next row goes, in a table fresh from the disk."""
     cursor = table.state.cursor
     for number, slot, _, rows in table.clip(table.state.contents.end, end)[-1:]:
@@ -27,7 +28,7 @@ def recovered_cursor(table: Table, end: int) -> Cursor:
     return cursor
 
 
-def past_chunk(state: State, table: Table) -> State:
+def past_chunk(state: State, table: ExtentTable) -> State:
     """Leave the rest of a chunk to a writer that may wake up, and still has it mapped."""
     number, _, heap = state.cursor
     return replace(state, cursor=Cursor(number, table.chunks[number].slots if number else 0, heap))
@@ -36,8 +37,8 @@ def past_chunk(state: State, table: Table) -> State:
 class ChunkWriter:
     """The write position, the open episodes, and a table that includes unpublished rows."""
 
-    def __init__(self, folder_lock: WriterLock, version: Version, layout: Layout) -> None:
-        table, first, end = version
+    def __init__(self, folder_lock: WriterLock, row_range: RowRange, layout: Layout) -> None:
+        table, first, end = row_range
         state = table.state
         self.allocator = Allocator(folder_lock, state, layout)
         self.expected_end = 0
@@ -72,7 +73,7 @@ class ChunkWriter:
     def end(self) -> int:
         return int(self.place.end)
 
-    def use(self, table: Table) -> None:
+    def use(self, table: ExtentTable) -> None:
         self.place.use_table(table.array)
         self.table = table
 
@@ -132,7 +133,7 @@ class ChunkWriter:
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
             pending_rows=pending,
             streams=len(self.streams),
-            went_back=any(pin.added is not None for pin in table.state.checkpoints),
+            went_back=any(ref.added is not None for ref in table.state.checkpoints),
         )
         number, capacity = self.cursor().chunk + 1, table.state.contents.capacity
         chunk, writable = self.allocator.take(number, capacity, demand, needed)

@@ -99,7 +99,7 @@ class Committer:
                 return
             state, folder = commit.state, self._folder_lock.folder()
             chunks, blobs = chunks_in_use(state), state.blobs()
-            logs = state.contents.log_files().union(*(pin.revisions for pin in state.checkpoints))
+            logs = state.contents.log_files().union(*(ref.revisions for ref in state.checkpoints))
             for name in os.listdir(folder):
                 number = chunk_number(name)
                 if name.endswith(system.UNFINISHED):
@@ -111,7 +111,7 @@ class Committer:
                 elif number > state.cursor.chunk:
                     unused = leftovers
                 else:
-                    pins = state.checkpoints
-                    unused = number not in chunks and not any(pin.holds(number) for pin in pins)
+                    refs = state.checkpoints
+                    unused = number not in chunks and not any(ref.holds(number) for ref in refs)
                 if unused:  # Checked again: after a pause, the list may be of another's files.
                     (self._folder_lock.folder() / name).unlink(missing_ok=True)

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import MAX_IDS, MAX_STREAMS
 from diskreplay.storage import versions
 from diskreplay.storage.entries import PRIORITIES
-from diskreplay.storage.layout import INTERRUPTS, MAX_IDS, MAX_STREAMS
-from diskreplay.storage.state import Contents, Notes, Revised, State, clip
-from diskreplay.storage.table import Table, Version
+from diskreplay.storage.extents import ExtentTable, RowRange
+from diskreplay.storage.layout import INTERRUPTS
+from diskreplay.storage.state import Contents, Revised, State, UnsyncedMetadata, clip
 
 _SPARE_STARTS = 64
 
 
 def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
     contents = state.contents
-    notes = replace(contents.notes, end=end, open=list(episodes.items()))
+    metadata = replace(contents.metadata, end=end, open=list(episodes.items()))
     extents = clip(contents.extents, first, end)
-    contents = replace(contents, first=first, extents=extents, notes=notes)
+    contents = replace(contents, first=first, extents=extents, metadata=metadata)
     return replace(state, contents=_pruned(contents))
 
 
@@ -32,7 +33,7 @@ def _pruned(contents: Contents) -> Contents:
 
 def _lasts(contents: Contents) -> list[int]:
     """The last id of each open episode."""
-    lasts: list[int] = np.array(contents.notes.open, np.int64).reshape(-1, 2)[:, 1].tolist()
+    lasts: list[int] = np.array(contents.metadata.open, np.int64).reshape(-1, 2)[:, 1].tolist()
     return lasts
 
 
@@ -42,10 +43,12 @@ def revise(state: State, **changes: Any) -> State:
     return replace(state, contents=replace(state.contents, revised=revised), log=state.log or 1)
 
 
-def with_rows(state: State, version: Version, notes: Notes) -> State:
+def with_rows(state: State, row_range: RowRange, metadata: UnsyncedMetadata) -> State:
     """Take in the rows and the revisions that have come since the commit."""
-    table, first, end = version
-    contents = replace(state.contents, first=first, extents=table.clip(first, end), notes=notes)
+    table, first, end = row_range
+    contents = replace(
+        state.contents, first=first, extents=table.clip(first, end), metadata=metadata
+    )
     contents = replace(_pruned(contents), tokens=versions.tokens(table, end))
     state = replace(state, contents=contents, checkpoints=state.unexpired(end))
     if table.log:
@@ -55,7 +58,7 @@ def with_rows(state: State, version: Version, notes: Notes) -> State:
     return with_starts(state, table)
 
 
-def with_starts(state: State, table: Table) -> State:
+def with_starts(state: State, table: ExtentTable) -> State:
     """Before rows go, note those that start episodes: labels know an episode by that id."""
     contents = state.contents
     if contents.revised is None or contents.revised.starts is None:
@@ -63,7 +66,7 @@ def with_starts(state: State, table: Table) -> State:
     starts = table.starts(contents.first)
     # Only now and then, since it reads rows to find the episodes that have lost their start.
     if len(starts) > _SPARE_STARTS and len(starts) > _SPARE_STARTS + 2 * len(_lasts(contents)):
-        needed = set(dict(contents.notes.open))
+        needed = set(dict(contents.metadata.open))
         for headers in table.cut_off(contents.first, contents.end):
             needed.update(headers["stream"].tolist())
         starts = {stream: id for stream, id in starts.items() if stream in needed}
@@ -73,14 +76,14 @@ def with_starts(state: State, table: Table) -> State:
 def pause(state: State) -> State:
     """The envs may have started afresh, so a row goes on only if its `obs` shows that it does."""
     contents = state.contents
-    stored = {stream: last for stream, last in contents.notes.open if last >= contents.first}
+    stored = {stream: last for stream, last in contents.metadata.open if last >= contents.first}
     state = replace(state, contents=replace(contents, paused=tuple(stored.values())))
     return _with_ids(state, contents.first, contents.end, stored)
 
 
 def interrupt(state: State, streams: Collection[int] | None = None, *, close: bool) -> State:
     """Mark the open episodes of some streams (`None`: all) as unfinished."""
-    contents, episodes = state.contents, dict(state.contents.notes.open)
+    contents, episodes = state.contents, dict(state.contents.metadata.open)
     others = {s: id for s, id in episodes.items() if streams is not None and s not in streams}
     killed = sorted({*episodes.values()} - {*others.values()} | {*contents.interrupted})
     state = replace(state, contents=replace(contents, interrupted=tuple(killed)))
@@ -90,7 +93,7 @@ def interrupt(state: State, streams: Collection[int] | None = None, *, close: bo
 def rewind(state: State, contents: Contents) -> State:
     """Take contents whose ids may name other rows than they did."""
     rewound = state.rewound + state.contents.end - contents.end
-    return replace(state, contents=contents, branch=state.branch + 1, rewound=rewound)
+    return replace(state, contents=contents, rewind_count=state.rewind_count + 1, rewound=rewound)
 
 
 def track_episodes(state: State, drops: bool) -> State:
@@ -103,7 +106,7 @@ def pop(before: State, header: np.void) -> State:
     """Drop the newest row. The episode that was open before it opens again."""
     stream, back, contents = int(header["stream"]), int(header["back"]), before.contents
     end = contents.end - 1
-    episodes = {own: last for own, last in contents.notes.open if last != end}
+    episodes = {own: last for own, last in contents.metadata.open if last != end}
     if 0 < back <= end and stream < MAX_STREAMS:  # They come from a row, which may be damaged.
         episodes[stream] = end - back
     if header["flags"] & INTERRUPTS:
@@ -126,5 +129,5 @@ def clear(state: State) -> State:
 def resize(state: State, capacity: int | None) -> State:
     contents = state.contents
     first = max(contents.first, contents.end - (capacity or MAX_IDS))
-    state = _with_ids(state, first, contents.end, dict(contents.notes.open))
+    state = _with_ids(state, first, contents.end, dict(contents.metadata.open))
     return replace(state, contents=replace(state.contents, capacity=capacity))

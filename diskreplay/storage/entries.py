@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from diskreplay.common.types import Array
 from diskreplay.storage import system
-from diskreplay.storage.layout import Array
 
 FILE_SHIFT = 36
 """A position in the log has the number of its file above this bit, and an offset below."""

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from diskreplay.storage.checksummed_json import whole
 from diskreplay.storage.chunk import chunk_number, chunk_path
 from diskreplay.storage.entries import FILE_SHIFT, log_number, log_path
-from diskreplay.storage.sealed import whole
 from diskreplay.storage.state import BLOB_NAME, Stamp, State
 
 _MAX_PINNED = 1 << 24
@@ -21,11 +21,11 @@ def chunks_in_use(state: State) -> set[int]:
 
 def needed(state: State) -> set[str]:
     """The names of all that a state and its checkpoints refer to."""
-    pins, here = state.checkpoints, Path()
-    runs = {range(low, high + 1) for pin in pins for low, high in pin.chunks}
+    refs, here = state.checkpoints, Path()
+    runs = {range(low, high + 1) for ref in refs for low, high in ref.chunks}
     whole(sum(map(len, runs)), 0, _MAX_PINNED)
     chunks = [chunk_path(here, number) for number in chunks_in_use(state).union(*runs)]
-    logs = state.contents.log_files().union(*(pin.revisions for pin in pins))
+    logs = state.contents.log_files().union(*(ref.revisions for ref in refs))
     return state.blobs() | {path.name for path in (*chunks, *(log_path(here, n) for n in logs))}
 
 

@@ -7,33 +7,33 @@ notes the same of the store that it was made from.
 import secrets
 from dataclasses import replace
 
-from diskreplay.storage import edits, sealed
+from diskreplay.storage import checksummed_json, edits
 from diskreplay.storage.chunkwriter import recovered_cursor
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Pin, Stamp, State
+from diskreplay.storage.state import CheckpointRef, Stamp, State
 
 MAX_STAMPS = 1000
 
 
 def settled(reader: Reader) -> State:
     """What a commit would record now, with the last writer's work added to the history."""
-    table, _, end = version = reader.current
-    notes = replace(table.notes, end=end, open=list(table.open_episodes(end).items()))
+    table, _, end = row_range = reader.current
+    metadata = replace(table.metadata, end=end, open=list(table.open_episodes(end).items()))
     state = replace(table.state, cursor=recovered_cursor(table, end))
-    state = edits.with_rows(state, version, notes)
+    state = edits.with_rows(state, row_range, metadata)
     if state.history and not state.writer:
         return state
     chunk, slot, _ = state.cursor
     newest = table.chunks[chunk].headers["check"][slot - 1 : slot].tolist() if chunk else None
-    held = replace(state.contents, notes=replace(notes, open=[])).plain()
+    held = replace(state.contents, metadata=replace(metadata, open=[])).plain()
     # Without what opening and closing change. Nor the tokens or an unused `cut`: the digests in
     # the histories of 1.1's stores and copies lack them, and must still match.
     del held["interrupted"], held["paused"], held["tokens"]
-    if not notes.cut:
+    if not metadata.cut:
         del held["notes"]["cut"]
-    shown = Pin._fields.index("version")
-    pins = [pin[:shown] for pin in state.checkpoints if not pin.is_pulled]
-    digest = sealed.digest([held, state.schema, pins, state.cursor, newest])
+    shown = CheckpointRef._fields.index("version")
+    refs = [ref[:shown] for ref in state.checkpoints if not ref.is_pulled]
+    digest = checksummed_json.digest([held, state.schema, refs, state.cursor, newest])
     stamp = Stamp(state.writer or digest, digest, reader.sequence, chunk, slot, state.log)
     return replace(state, writer="", history=(*state.history, stamp)[-MAX_STAMPS:])
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from diskreplay.common.types import Array
 
 
 def struct(**form: Any) -> np.dtype[Any]:
@@ -30,7 +29,7 @@ LOW_BITS = 0xFFFF_FFFF
 FIRST = 1  # The row starts an episode.
 ENDED = 2  # Its own fields end the episode.
 TERMINATED = 4  # They end it by termination.
-MARK = 8  # It is the last row of a call, and so publishes the call.
+END_OF_CALL = 8  # It is the last row of a call, and so publishes the call.
 INTERRUPTS = 16  # With FIRST: nobody had ended the episode that was open in its stream.
 LINKED = 32  # Only in staging: it goes on with its stream's episode, whatever its values.
 REVISED = 64  # Its call also wrote to the revision log, and counts only with those entries.
@@ -39,11 +38,7 @@ PARTIAL = 128  # Rows of its episode are missing: before it if it is the first, 
 # A staged heap value: where the caller has it, and then what the writer finds out about it.
 ADDRESS, LENGTH, OFFSET, DIGEST, VALUE_WORDS = range(5)
 
-MAX_STREAMS = 1 << 20
 MAX_ROW_BYTES = 1 << 31
-SOURCE_SHIFT = 48
-"""In a mix, an id has the index of its view above this bit."""
-MAX_IDS = 1 << SOURCE_SHIFT
 
 
 @dataclass(frozen=True)

@@ -120,12 +120,15 @@ def _is_held(folder: Path, descriptor: int, operation: int) -> bool:
 
 
 def _leave_to_parent() -> None:
-    # Kept, a copy would hold the lock after the writer's death.
+    """Close a forked child's descriptors, or they would hold the lock after the writer's death."""
+    global _guard
+    _guard = threading.RLock()
     for lock in list(_locks):
         lock.forget()
-    _guard._at_fork_reinit()  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 os.register_at_fork(
-    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_leave_to_parent
+    before=lambda: _guard.acquire(),
+    after_in_parent=lambda: _guard.release(),
+    after_in_child=_leave_to_parent,
 )

@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.entries import (
     ANY,
@@ -26,7 +27,6 @@ from diskreplay.storage.entries import (
     log_path,
     next_file,
 )
-from diskreplay.storage.layout import MAX_IDS, Array
 from diskreplay.storage.state import Span, State
 
 DROPPED = ""

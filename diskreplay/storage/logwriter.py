@@ -21,9 +21,9 @@ from diskreplay.storage.entries import (
     log_path,
     next_file,
 )
+from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.log import OLDEST, Log, Replay, joined
-from diskreplay.storage.table import Table, Version
 
 SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 256 << 20
 SLACK = 1 << 20
@@ -36,9 +36,9 @@ def end_of_priorities(first: int) -> Change:
     return Change(Kind.PRIORITY, "", np.array([OLDEST]), np.array([first], np.float64))
 
 
-def live_changes(version: Version) -> Iterator[Change]:
+def live_changes(row_range: RowRange) -> Iterator[Change]:
     """The newest revision of each row and episode that is still in the store."""
-    table, first, end = version
+    table, first, end = row_range
     assert table.log
     fields, labels = table.log.newest()
     for name, (start, addresses, size, _) in fields.items():
@@ -72,7 +72,7 @@ def _live_bytes(log: Log, first: int, end: int) -> int:
 class LogWriter:
     """It serves one generation, and never writes to a file of an earlier one."""
 
-    def __init__(self, folder_lock: WriterLock, table: Table) -> None:
+    def __init__(self, folder_lock: WriterLock, table: ExtentTable) -> None:
         state = table.state
         self.log = table.log or Log((), state.log or 1, {}, Replay(state.contents.first))
         """The whole calls so far."""
@@ -134,9 +134,9 @@ class LogWriter:
         if self._spare.take():
             log_path(self._folder_lock.folder(), self._spare_number).unlink(missing_ok=True)
 
-    def is_due(self, version: Version) -> bool:
+    def is_due(self, row_range: RowRange) -> bool:
         """Whether compacting would free half of the log's disk, or of its readers' pointers."""
-        table, first, end = version
+        table, first, end = row_range
         log = table.log
         assert log
         if first - log.replay.first > end - first + SLACK:
@@ -150,15 +150,15 @@ class LogWriter:
             self._due_at = 2 * _live_bytes(log, first, end) + SLACK
         return held > self._due_at
 
-    def compacted(self, version: Version) -> Log:
+    def compacted(self, row_range: RowRange) -> Log:
         """A log of only what counts. Until that is committed, its entries repeat the old ones."""
-        table, first, end = version
+        table, first, end = row_range
         old = table.log
         assert old
         if faults := old.faults(of=REVISIONS):  # The copies would get checksums of their own.
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
         log = Log((), old.cursor, old.files, Replay(first))
-        for change in live_changes(version):
+        for change in live_changes(row_range):
             log = self.append(log, [change], end, True, repeats=True)
         kept = {number: file for number, file in log.files.items() if number not in old.files}
         return Log(log.spans, log.cursor, kept, log.replay, end, old.revised_at)

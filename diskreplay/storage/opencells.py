@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay._native.append import list_open
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
 
 
 class OpenCells:

@@ -11,14 +11,16 @@ from time import monotonic
 import numpy as np
 
 from diskreplay._native.checksums import acquire32
+from diskreplay.common.types import MAX_IDS
 from diskreplay.errors import ClosedError, CorruptStoreError, StoreLockedError, StoreMovedError
 from diskreplay.storage import checkpoints, edits, mounts, system
 from diskreplay.storage.chunk import Chunk, chunk_number
 from diskreplay.storage.claim import distant_writer
 from diskreplay.storage.entries import FILE_SHIFT
-from diskreplay.storage.layout import GENERATION, LOW_BITS, MARK, MAX_IDS, REVISED
+from diskreplay.storage.extents import ExtentTable, RowRange, intact
+from diskreplay.storage.layout import END_OF_CALL, GENERATION, LOW_BITS, REVISED
 from diskreplay.storage.log import Log, read_log
-from diskreplay.storage.state import Extent, Pin, State, clip
+from diskreplay.storage.state import CheckpointRef, Extent, State, clip
 from diskreplay.storage.statefile import (
     LIVE_CHANGES,
     LIVE_END,
@@ -28,7 +30,6 @@ from diskreplay.storage.statefile import (
     no_live_words,
     read_state_file,
 )
-from diskreplay.storage.table import Table, Version, intact
 
 INCOMING = ".incoming"
 """Marks a folder whose first copy is not whole yet."""
@@ -72,7 +73,7 @@ class Reader:
     With a `checkpoint`, it has the rows as they stood then, and does not follow the writer.
     """
 
-    current: Version
+    current: RowRange
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class Reader:
         self._checked = (-1, 0)  # A generation, and the end of its rows that were checked.
         self._uuid: str | None = None
         self.closed = False
-        self.checkpoint: Pin | None = None
+        self.checkpoint: CheckpointRef | None = None
         self._lock = threading.RLock()
         self._live: _OverlayWords | memoryview[int]
         if checkpoint is not None:
@@ -105,7 +106,7 @@ class Reader:
         self._look()
         self.load()
 
-    def latest(self) -> Version:
+    def latest(self) -> RowRange:
         """The table and the ids that it holds, after catching up with the writer."""
         live = self._live
         if (
@@ -130,7 +131,7 @@ class Reader:
         self._lock = threading.RLock()
         table, first, end = self.current
         if self.checkpoint and table.log:
-            self.current = Version(table.with_log(table.log.alone(first)), first, end)
+            self.current = RowRange(table.with_log(table.log.alone(first)), first, end)
         elif not (self.checkpoint or self.closed):
             self._live, self._look_at = self._hints, 0
             self._unmap()
@@ -144,7 +145,7 @@ class Reader:
 
     def _unmap(self) -> None:
         table = self.current.table
-        self.current = Version(Table.build(table.state, table.notes, [], {}), 0, 0)
+        self.current = RowRange(ExtentTable.build(table.state, table.metadata, [], {}), 0, 0)
         self._chunks, self._documents, self._seen_changes = {}, {}, -1
 
     def _follow(self) -> None:
@@ -159,7 +160,7 @@ class Reader:
             if (end, changes) == (self._seen_end, self._seen_changes):
                 return
             if changes == self._seen_changes and self._ends_a_call(end):
-                self.current = self.current.table.version(end)
+                self.current = self.current.table.row_range(end)
                 self._checked = (self._checked[0], end)
                 self._seen_end = end
             else:
@@ -204,8 +205,8 @@ class Reader:
                 if self.checkpoint in read_state_file(self.folder).state.checkpoints:
                     raise
         state = edits.rewind(state, contents)
-        table = Table.build(state, contents.notes, contents.extents, chunks, log)
-        self.current = table.version(contents.end)
+        table = ExtentTable.build(state, contents.metadata, contents.extents, chunks, log)
+        self.current = table.row_range(contents.end)
 
     def _ends_a_call(self, end: int) -> bool:
         """Whether the hint `end` is borne out by a mark in the chunk that was being filled."""
@@ -219,7 +220,7 @@ class Reader:
         if self._generation(table.chunks[chunk], slot) != self._checked[0]:
             return False
         _, _, id, _, _, _, flags, _ = headers[slot].item()
-        return bool(flags & MARK and id == (end - 1) & LOW_BITS)
+        return bool(flags & END_OF_CALL and id == (end - 1) & LOW_BITS)
 
     def _generation(self, chunk: Chunk, slot: int) -> int:
         """The word that publishes a row. After this, that row and all before it read whole."""
@@ -231,7 +232,7 @@ class Reader:
         before = self.current.table.state if self._uuid else None
         while True:
             seen = self._live[LIVE_END], self._live[LIVE_CHANGES]
-            state, notes, sequence, _ = read_state_file(self.folder, self._documents)
+            state, metadata, sequence, _ = read_state_file(self.folder, self._documents)
             if state.uuid != (self._uuid or state.uuid):
                 raise self._moved()
             if before and before.generation != state.generation:
@@ -248,8 +249,8 @@ class Reader:
             if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents, log):
                 break
         end = extents[-1].first + extents[-1].rows if extents else state.contents.end
-        newest = next((note for note in notes if note.end <= end), state.contents.notes)
-        self.current = Table.build(state, newest, extents, self._chunks, log).version(end)
+        newest = next((note for note in metadata if note.end <= end), state.contents.metadata)
+        self.current = ExtentTable.build(state, newest, extents, self._chunks, log).row_range(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen[0], max(seen[1], -1)  # No word is ever -1.
         self.sequence = sequence
@@ -331,7 +332,7 @@ class Reader:
         while True:
             if chunk is not None:
                 rows = self._count_rows(chunk, slot, id, state.generation)
-                marks = np.flatnonzero(chunk.headers["flags"][slot : slot + rows] & MARK)
+                marks = np.flatnonzero(chunk.headers["flags"][slot : slot + rows] & END_OF_CALL)
                 marked = id + int(marks[-1]) + 1 if len(marks) else marked
                 tail.append(Extent(number, slot, id, rows))
                 id += rows

@@ -9,12 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.common.types import MAX_IDS, MAX_STREAMS, Array
+from diskreplay.storage.checksummed_json import (
+    LOG_FEATURE,
+    VERSIONS_FEATURE,
+    digest,
+    encode,
+    parsing,
+    whole,
+)
 from diskreplay.storage.entries import FILE_SHIFT, REVISIONS
-from diskreplay.storage.layout import LOW_BITS, MAX_IDS, MAX_STREAMS, Array
-from diskreplay.storage.sealed import LOG_FEATURE, VERSIONS_FEATURE, digest, encode, parsing, whole
+from diskreplay.storage.layout import LOW_BITS
 
 BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
 PULLED = "before-pull-"
+_KEYS = {"metadata": "notes", "rewind_count": "branch"}
+"""The members whose key in the format is not their name."""
 
 
 class Extent(NamedTuple):
@@ -69,7 +79,7 @@ class Revised(NamedTuple):
         return {span.start >> FILE_SHIFT for span in self.spans}
 
 
-class Pin(NamedTuple):
+class CheckpointRef(NamedTuple):
     """A checkpoint as the state lists it: its file, and the files that it keeps alive."""
 
     name: str
@@ -87,7 +97,7 @@ class Pin(NamedTuple):
     """For one that a `restore` has kept: how many rows had ever been added by then."""
 
     @classmethod
-    def parse(cls, data: list[Any]) -> "Pin":
+    def parse(cls, data: list[Any]) -> "CheckpointRef":
         name, named, file, rows, chunks, priorities, logs, version, added = cls(*data)
         return cls(
             str(name),
@@ -158,7 +168,7 @@ class OpenList:
 
 
 @dataclass(frozen=True)
-class Notes:
+class UnsyncedMetadata:
     """What changes too often to commit each time, as it stood when the ids ended at `end`."""
 
     end: int = 0
@@ -173,7 +183,7 @@ class Notes:
         return digest([self.attrs, self.cut])
 
     @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Notes":
+    def parse(cls, data: dict[str, Any]) -> "UnsyncedMetadata":
         end, episodes = whole(data["end"], 0, MAX_IDS), data["open"]
         if not isinstance(episodes, OpenList):
             pairs = [(whole(s, 0, MAX_STREAMS - 1), whole(i, 0, end - 1)) for s, i in episodes]
@@ -192,7 +202,7 @@ class Contents:
     capacity: int | None = None
     first: int = 0
     extents: list[Extent] = field(default_factory=list)
-    notes: Notes = field(default_factory=Notes)
+    metadata: UnsyncedMetadata = field(default_factory=UnsyncedMetadata)
     priorities: str | None = None
     """The file in which version 1.0 saved them."""
     revised: Revised | None = None
@@ -204,12 +214,12 @@ class Contents:
 
     @property
     def end(self) -> int:
-        return self.notes.end
+        return self.metadata.end
 
     @classmethod
     def parse(cls, data: dict[str, Any], cursor: Cursor) -> "Contents":
-        notes = Notes.parse(data["notes"])
-        end = first = whole(data["first"], 0, notes.end)
+        metadata = UnsyncedMetadata.parse(data["notes"])
+        end = first = whole(data["first"], 0, metadata.end)
         extents = [Extent(*map(whole, extent)) for extent in data["extents"]]
         places = [(1, 0)]
         for extent in extents:
@@ -218,7 +228,7 @@ class Contents:
         places.append((cursor.chunk, cursor.slot))
         if extents and places != sorted(places):
             raise ValueError("its extents overlap, or lie past the place of the next row")
-        whole(end, notes.end, notes.end)
+        whole(end, metadata.end, metadata.end)
         capacity = None if data["capacity"] is None else whole(data["capacity"], 1, MAX_IDS)
         revised = Revised.parse(data["revised"]) if "revised" in data else None
         killed, paused = (
@@ -227,13 +237,14 @@ class Contents:
         )
         # Without tokens, moments differ in where rows and revisions lie, and in what is open.
         spans = [span for span in revised.spans if span.holds & REVISIONS] if revised else []
-        given = data.get("tokens") or (digest([places[-2], sorted(notes.open)]), digest(spans))
+        given = data.get("tokens") or (digest([places[-2], sorted(metadata.open)]), digest(spans))
         tokens = Tokens(*map(str, given))
         priorities = _blob_name(data["priorities"])
-        return cls(capacity, first, extents, notes, priorities, revised, killed, paused, tokens)
+        return cls(capacity, first, extents, metadata, priorities, revised, killed, paused, tokens)
 
     def plain(self) -> dict[str, Any]:
-        data = {"notes": None} | vars(self) | {"notes": self.notes.plain()}
+        data = {_KEYS.get(name, name): value for name, value in vars(self).items()}
+        data = {"notes": None} | data | {"notes": self.metadata.plain()}
         del data["revised"]
         return data | {"revised": self.revised._asdict()} if self.revised else data
 
@@ -250,10 +261,10 @@ class State:
     contents: Contents
     generation: int = 0
     """Rises whenever the writer starts afresh. Rows past the cursor count only if they bear it."""
-    branch: int = 0
+    rewind_count: int = 0
     """Rises whenever ids are wound back, and so may come to name other rows."""
     cursor: Cursor = field(default_factory=Cursor)
-    checkpoints: list[Pin] = field(default_factory=list)
+    checkpoints: list[CheckpointRef] = field(default_factory=list)
     log: int = 0
     """Where the next entry of the revision log goes; 0 in a store that was never revised."""
     writing: bool = False
@@ -277,7 +288,7 @@ class State:
             whole(data["generation"], 0, LOW_BITS - 1),
             whole(data["branch"]),
             cursor,
-            [Pin.parse(pin) for pin in data["checkpoints"]],
+            [CheckpointRef.parse(ref) for ref in data["checkpoints"]],
             whole(data.get("log", 0)),
             bool(data.get("writing")),
             str(data.get("writer", "")),
@@ -292,18 +303,18 @@ class State:
             *[LOG_FEATURE] * bool(self.log),
             *self.schema.get("features", ()),
         ]
-        data = {"features": features, "contents": None} | vars(self)
-        return data | {"contents": self.contents.plain()}
+        data = {_KEYS.get(name, name): value for name, value in vars(self).items()}
+        return {"features": features, "contents": None} | data | {"contents": self.contents.plain()}
 
     @property
     def added(self) -> int:
         """How many rows were ever added, with those that were discarded since."""
         return self.contents.end + self.rewound
 
-    def unexpired(self, end: int) -> list[Pin]:
+    def unexpired(self, end: int) -> list[CheckpointRef]:
         """The checkpoints that are left once the ids reach `end`."""
         horizon = end + self.rewound - (self.contents.capacity or MAX_IDS)
-        return [pin for pin in self.checkpoints if pin.added is None or pin.added > horizon]
+        return [ref for ref in self.checkpoints if ref.added is None or ref.added > horizon]
 
     def in_next_generation(self, skipped: int = 0) -> "State":
         return replace(self, generation=(self.generation + skipped) % (LOW_BITS - 1) + 1)
@@ -311,7 +322,7 @@ class State:
     def blobs(self) -> set[str]:
         """The files other than chunks that this state needs."""
         names = {self.contents.priorities}
-        names.update(name for pin in self.checkpoints for name in (pin.file, pin.priorities))
+        names.update(name for ref in self.checkpoints for name in (ref.file, ref.priorities))
         return {name for name in names if name}
 
 

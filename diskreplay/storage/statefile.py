@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay.errors import CorruptStoreError, SchemaError
-from diskreplay.storage import sealed, system
+from diskreplay.storage import checksummed_json, system
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.state import Notes, OpenList, State
+from diskreplay.storage.state import OpenList, State, UnsyncedMetadata
 from diskreplay.storage.system import PAGE
 
 STATE_FILE = "state"
@@ -34,7 +34,7 @@ class Saved(NamedTuple):
     """The newest commit, and the notes written since, newest first."""
 
     state: State
-    notes: list[Notes]
+    metadata: list[UnsyncedMetadata]
     sequence: int
     """That of the newest document of all."""
     commit_slot: int
@@ -48,14 +48,14 @@ class Document:
     sequence: int
     data: dict[str, Any]
     _state: State | None = None
-    _notes: Notes | None = None
+    _notes: UnsyncedMetadata | None = None
 
     def state(self) -> State:
         self._state = self._state or State.parse(self.data)
         return self._state
 
-    def notes(self) -> Notes:
-        self._notes = self._notes or Notes.parse(self.data)
+    def metadata(self) -> UnsyncedMetadata:
+        self._notes = self._notes or UnsyncedMetadata.parse(self.data)
         return self._notes
 
 
@@ -77,17 +77,17 @@ def _read_slot(
     """A slot's sealed prefix, and its document if that is whole."""
     offset = PAGE * (1 + slot)
     pages = [os.pread(descriptor, PAGE, offset)]
-    prefix, size = pages[0][: sealed.PREFIX_BYTES], sealed.peek(pages[0])[1]
+    prefix, size = pages[0][: checksummed_json.PREFIX_BYTES], checksummed_json.peek(pages[0])[1]
     starts = range(PAGE, min(size, MAX_STATE_BYTES, os.fstat(descriptor).st_size // _SLOTS), PAGE)
     pages += [os.pread(descriptor, PAGE, offset + start * _SLOTS) for start in starts]
     data = b"".join(pages)
     if not lazy or not (head := _OPEN_LEADS.match(data, len(prefix))):
-        return prefix, sealed.unseal(data, path)
+        return prefix, checksummed_json.unseal(data, path)
     listed = slice(head.end(), data.find(b'"', head.end()) - 1)  # Up to the next key's comma.
-    if document := sealed.unseal(data, path, listed):
-        with sealed.parsing(path):
-            notes = document["contents"]["notes"] if head[1] else document
-            notes["open"] = OpenList(data[listed], notes["end"], path)
+    if document := checksummed_json.unseal(data, path, listed):
+        with checksummed_json.parsing(path):
+            metadata = document["contents"]["notes"] if head[1] else document
+            metadata["open"] = OpenList(data[listed], metadata["end"], path)
     return prefix, document
 
 
@@ -98,17 +98,17 @@ def _read_slots(path: Path, known: dict[int, Document]) -> list[tuple[int, Docum
         for slot in range(_SLOTS):
             # Never by another slot's prefix, which a torn copy may share.
             old, offset = known.pop(slot, None), PAGE * (1 + slot)
-            if old and old.prefix == os.pread(descriptor, sealed.PREFIX_BYTES, offset):
+            if old and old.prefix == os.pread(descriptor, checksummed_json.PREFIX_BYTES, offset):
                 known[slot] = old
                 continue
             prefix, data = _read_slot(descriptor, slot, path, lazy)
             if data:
-                known[slot] = Document(prefix, sealed.peek(prefix)[0], data)
+                known[slot] = Document(prefix, checksummed_json.peek(prefix)[0], data)
     return sorted(known.items(), key=lambda entry: (entry[1].sequence, entry[0]), reverse=True)
 
 
 def create_state_file(folder: Path, state: State) -> None:
-    data = sealed.seal(state.plain(), 1)
+    data = checksummed_json.seal(state.plain(), 1)
     pieces = [page for slot in _COMMITS for page in _pages(slot, data)]
     system.create_file(folder / STATE_FILE, _file_size(len(data) + PAGE), pieces)
 
@@ -144,16 +144,18 @@ def read_state_file(folder: Path, known: dict[int, Document] | None = None) -> S
         found = _read_slots(path, {} if known is None else known)
         for slot, commit in found:
             if slot in _COMMITS:
-                with sealed.parsing(path):
+                with checksummed_json.parsing(path):
                     state = commit.state()
-                    notes = [
-                        note.notes()
+                    metadata = [
+                        note.metadata()
                         for place, note in found
                         if place in _NOTES
                         and note.sequence > commit.sequence
                         and note.data["generation"] == state.generation
                     ]
-                    return Saved(state, notes, sealed.whole(found[0][1].sequence), slot)
+                    return Saved(
+                        state, metadata, checksummed_json.whole(found[0][1].sequence), slot
+                    )
         time.sleep(attempt / 4000)
     raise CorruptStoreError(f"{path} is damaged: neither copy of the last commit is whole")
 
@@ -176,7 +178,7 @@ class StateWriter:
 
     def prepare(self, document: dict[str, Any], sequence: int) -> bytes:
         """Seal a document and make room for it. A failure here has changed nothing."""
-        data = sealed.seal(document, sequence)
+        data = checksummed_json.seal(document, sequence)
         if len(data) > MAX_STATE_BYTES:
             raise SchemaError(f"the store's state would pass {MAX_STATE_BYTES} bytes")
         with self._growing, system.opened(self._path(), os.O_RDWR) as descriptor:
@@ -198,9 +200,9 @@ class StateWriter:
         # It is not synced, so the next commit is the first to overwrite it.
         self._write(1 - self._durable_slot, data)
 
-    def note(self, notes: Notes, generation: int) -> None:
+    def write_metadata(self, metadata: UnsyncedMetadata, generation: int) -> None:
         self.sequence += 1
-        data = self.prepare(notes.plain() | {"generation": generation}, self.sequence)
+        data = self.prepare(metadata.plain() | {"generation": generation}, self.sequence)
         self._write(self._note_slot, data)
         self._note_slot = sum(_NOTES) - self._note_slot
 

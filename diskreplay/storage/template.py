@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from xxhash import xxh64_intdigest
 
-from diskreplay.storage import sealed, system
+from diskreplay.storage import checksummed_json, system
 from diskreplay.storage.chunk import chunk_path, metadata_ranges
 from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import WriterLock
@@ -95,7 +95,7 @@ def template_for(layout: Layout, schema: bytes, slots: int, heap_size: int) -> T
 
 def create_chunk(lock: WriterLock, number: int, uuid: str, template: Template) -> system.Map:
     """Make an empty chunk, with its blocks reserved. Returns a writable map of it."""
-    header = sealed.seal({"uuid": uuid, "chunk": number, **template.header})
+    header = checksummed_json.seal({"uuid": uuid, "chunk": number, **template.header})
     pieces = [(0, header), *template.metadata]
     path = chunk_path(lock.folder(), number)
     return system.create_mapped(path, template.header["size"], lock.folder, pieces)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from diskreplay._native.checksums import check_ids
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage import checkpoints
 from diskreplay.storage.chunk import Chunk
-from diskreplay.storage.layout import Array
+from diskreplay.storage.extents import ExtentTable, intact
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Contents, Extent, Pin, State, clip, runs
+from diskreplay.storage.state import CheckpointRef, Contents, Extent, State, clip, runs
 from diskreplay.storage.statefile import read_state_file
-from diskreplay.storage.table import Table, intact
 
 _STEP_ROWS = 1 << 16
 _LISTED = 10
@@ -40,7 +40,7 @@ def row_faults(
             yield f"{chunk.path} has damaged rows, ids {_listed(ids, ', ')}"
 
 
-def verify_rows(table: Table, ids: Array) -> None:
+def verify_rows(table: ExtentTable, ids: Array) -> None:
     """Raise `CorruptStoreError` if any of these rows does not match its checksum."""
     good = check_ids(table.array, table.state.schema["record"][1], ids)
     damaged = runs(ids[~good].tolist())[: _LISTED + 1]
@@ -54,13 +54,15 @@ def metadata_faults(chunks: Iterable[Chunk]) -> Iterator[str]:
             yield f"{chunk.path} has damaged HDF5 metadata"
 
 
-def _checkpoint_faults(reader: Reader, state: State, pin: Pin, seen: set[Extent]) -> list[str]:
-    contents: Contents = checkpoints.read(reader.folder, state, pin)[0]
+def _checkpoint_faults(
+    reader: Reader, state: State, ref: CheckpointRef, seen: set[Extent]
+) -> list[str]:
+    contents: Contents = checkpoints.read(reader.folder, state, ref)[0]
     checkpoints.read_priorities(reader.folder, contents)
     extents = [extent for extent in contents.extents if extent not in seen]
     seen.update(extents)
     chunks = reader.open_chunks(state, extents)
-    Table.build(state, contents.notes, extents, chunks)
+    ExtentTable.build(state, contents.metadata, extents, chunks)
     revisions = checkpoints.read_revisions(reader.folder, state, contents).faults()
     return [*row_faults(chunks, extents), *metadata_faults(chunks.values()), *revisions]
 
@@ -83,16 +85,16 @@ def verify(folder_reader: Reader, advance: Callable[[int], object] = lambda rows
     faults += _lost_tail(folder_reader, reader)
     faults += table.log.faults() if table.log else []
     seen = set(extents)
-    for pin in [None, *state.checkpoints]:
+    for ref in [None, *state.checkpoints]:
         try:
-            if pin is None:
+            if ref is None:
                 checkpoints.read_priorities(reader.folder, state.contents)
             else:
-                found = _checkpoint_faults(reader, state, pin, seen)
-                faults += [f"{fault} (checkpoint {pin.name!r})" for fault in found]
+                found = _checkpoint_faults(reader, state, ref, seen)
+                faults += [f"{fault} (checkpoint {ref.name!r})" for fault in found]
         except CorruptStoreError as error:
             # A live writer may have let go of the file since the state was read.
-            needed = pin.file if pin else state.contents.priorities
+            needed = ref.file if ref else state.contents.priorities
             if needed in read_state_file(reader.folder).state.blobs():
                 faults.append(str(error))
     raise_faults(faults)

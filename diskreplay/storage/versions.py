@@ -5,12 +5,12 @@ the rows or the revisions. Writers have random names and only append, so with ho
 that names one history. Commits, copies and checkpoints carry the tokens along.
 """
 
-from diskreplay.storage.sealed import digest
-from diskreplay.storage.state import Notes, State, Tokens
-from diskreplay.storage.table import Table, Version
+from diskreplay.storage.checksummed_json import digest
+from diskreplay.storage.extents import ExtentTable, RowRange
+from diskreplay.storage.state import State, Tokens, UnsyncedMetadata
 
 
-def tokens(table: Table, end: int) -> Tokens:
+def tokens(table: ExtentTable, end: int) -> Tokens:
     """Those of the last commit, or the present writer's for what it has changed since."""
     state, log = table.state, table.log
     rows, revisions = state.contents.tokens
@@ -21,18 +21,18 @@ def tokens(table: Table, end: int) -> Tokens:
     return Tokens(rows, revisions)
 
 
-def of_moment(version: Version) -> str:
+def of_moment(row_range: RowRange) -> str:
     """The version of what a reader sees."""
-    table, first, end = version
-    return _name(table.state, first, end, tokens(table, end), table.notes)
+    table, first, end = row_range
+    return _name(table.state, first, end, tokens(table, end), table.metadata)
 
 
 def of_state(state: State) -> str:
     """The version of a state that no row follows, such as a copy's or a checkpoint's."""
     contents = state.contents
-    return _name(state, contents.first, contents.end, contents.tokens, contents.notes)
+    return _name(state, contents.first, contents.end, contents.tokens, contents.metadata)
 
 
-def _name(state: State, first: int, end: int, tokens: Tokens, notes: Notes) -> str:
+def _name(state: State, first: int, end: int, tokens: Tokens, metadata: UnsyncedMetadata) -> str:
     added = state.contents.revised.fields if state.contents.revised else ()
-    return digest([state.uuid, first, end, tokens, notes.digest, added])
+    return digest([state.uuid, first, end, tokens, metadata.digest, added])

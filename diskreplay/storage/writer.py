@@ -9,20 +9,20 @@ from threading import RLock
 from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError, StoreMovedError
-from diskreplay.storage import edits, history, sealed
+from diskreplay.storage import checksummed_json, edits, history
 from diskreplay.storage.background import Background
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
 from diskreplay.storage.committer import Commit, Committer
 from diskreplay.storage.entries import PRIORITIES, Change, next_file
+from diskreplay.storage.extents import ExtentTable, RowRange, follow_episodes
 from diskreplay.storage.layout import REVISED, Layout, Staging
 from diskreplay.storage.lock import WriterLock
 from diskreplay.storage.log import Log
 from diskreplay.storage.logwriter import LogWriter
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Contents, Notes, OpenList, State, clip
+from diskreplay.storage.state import Contents, OpenList, State, UnsyncedMetadata, clip
 from diskreplay.storage.statefile import LIVE_CHANGES, LIVE_END, map_live_words, no_live_words
-from diskreplay.storage.table import Table, Version, follow_episodes
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Evicted chunks wait for a commit. Past both of these, the next write makes that commit itself.
@@ -99,7 +99,7 @@ class Writer:
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
         self._committed: Contents | None = None
-        self._committing: Table | None = None
+        self._committing: ExtentTable | None = None
         self._busy = self._closed = self._lagging = self._failed = self._must_check = False
         """`_must_check` says that one of the others, or an error, needs the next write's notice."""
         self._background_error: Exception | None = None
@@ -184,7 +184,7 @@ class Writer:
     def _publish_log(self) -> None:
         if (log := self._log_writer.log) is not self.chunk_writer.table.log:
             self.chunk_writer.table = table = self.chunk_writer.table.with_log(log)
-            self.reader.current = table.version(self.reader.current.end)
+            self.reader.current = table.row_range(self.reader.current.end)
             self._wake_readers()
 
     @_atomic
@@ -209,26 +209,26 @@ class Writer:
             episodes, start = chunk_writer.open_episodes(), chunk_writer.end
             follow_episodes(episodes, start, waiting[0].header)
             still_open = [pair for pair in episodes.items() if pair[0] not in ended]
-            end, listed = start + waiting[0].count, OpenList(sealed.encode(still_open))
-            notes = replace(chunk_writer.table.notes, end=end, open=listed)
-            self._committer.file.note(notes, chunk_writer.table.state.generation)
+            end, listed = start + waiting[0].count, OpenList(checksummed_json.encode(still_open))
+            metadata = replace(chunk_writer.table.metadata, end=end, open=listed)
+            self._committer.file.write_metadata(metadata, chunk_writer.table.state.generation)
             self._write(*waiting, log, True)
             chunk_writer.end_episodes(ended)
-            self._set_table(chunk_writer.table.with_notes(notes))
+            self._set_table(chunk_writer.table.with_metadata(metadata))
 
     @_atomic_without_log
-    def note(
+    def write_metadata(
         self, *, ended: Iterable[int] | None = (), attrs: dict[str, Any] | None = None
     ) -> None:
         """End the episodes of some streams (`None`: all), or replace the attrs, with no sync."""
         table, _, end = self.reader.current
         # Should the note fail, recovery opens these episodes again.
         if (has_cut := self.chunk_writer.end_episodes(ended)) or attrs is not None:
-            attrs = table.notes.attrs if attrs is None else attrs
-            cut = secrets.token_hex(6) if has_cut else table.notes.cut
-            notes = Notes(end, self.chunk_writer.open_list(), attrs, cut)
-            self._committer.file.note(notes, table.state.generation)
-            self._set_table(self.chunk_writer.table.with_notes(notes))
+            attrs = table.metadata.attrs if attrs is None else attrs
+            cut = secrets.token_hex(6) if has_cut else table.metadata.cut
+            metadata = UnsyncedMetadata(end, self.chunk_writer.open_list(), attrs, cut)
+            self._committer.file.write_metadata(metadata, table.state.generation)
+            self._set_table(self.chunk_writer.table.with_metadata(metadata))
 
     @_atomic
     def commit(
@@ -252,7 +252,7 @@ class Writer:
         """Commit any change, and start afresh from it."""
         before = self._state(priorities=priorities)
         state = change(before)
-        if state.branch == before.branch:
+        if state.rewind_count == before.rewind_count:
             state = edits.with_starts(state, self.reader.current.table)
         self._restart(state, layout)
 
@@ -382,7 +382,7 @@ class Writer:
     def _publish(self, end: int, may_have_turned: bool = True) -> None:
         table, first, reader = self.chunk_writer.table, self.chunk_writer.place.oldest, self.reader
         turned = table is not reader.current.table
-        reader.current = _new_tuple(Version, (table, first, end))
+        reader.current = _new_tuple(RowRange, (table, first, end))
         self._live[LIVE_END] = end
         if turned and may_have_turned:
             kept = {extent.chunk for extent in table.clip(first, end)}
@@ -393,9 +393,9 @@ class Writer:
             if evicted:
                 self.background.hurry()
 
-    def _set_table(self, table: Table) -> None:
+    def _set_table(self, table: ExtentTable) -> None:
         self.chunk_writer.use(table)
-        self.reader.current = table.version(self.reader.current.end)
+        self.reader.current = table.row_range(self.reader.current.end)
         self._wake_readers()
 
     def _save_priorities(self) -> None:
@@ -412,9 +412,9 @@ class Writer:
             try:
                 if self._priorities.save(changes, write):
                     # Alone, since a signal handler that waits for this may hold the replay's lock.
-                    version = Version(table.with_log(log_writer.log.alone(first)), first, end)
-                    if log_writer.is_due(version):
-                        log_writer.log = log_writer.compacted(version)
+                    row_range = RowRange(table.with_log(log_writer.log.alone(first)), first, end)
+                    if log_writer.is_due(row_range):
+                        log_writer.log = log_writer.compacted(row_range)
             except BaseException:
                 self._failed = self._must_check = True
                 raise
@@ -429,11 +429,13 @@ class Writer:
         if self.reader.current.table.log:
             self._publish_log()
         table, _, end = self.reader.current
-        notes = table.notes
-        if notes.end != end:
-            notes = Notes(end, self.chunk_writer.open_list(), notes.attrs, notes.cut)
+        metadata = table.metadata
+        if metadata.end != end:
+            metadata = UnsyncedMetadata(
+                end, self.chunk_writer.open_list(), metadata.attrs, metadata.cut
+            )
         state = replace(table.state, cursor=self.chunk_writer.cursor())
-        return edits.with_rows(state, self.reader.current, notes)
+        return edits.with_rows(state, self.reader.current, metadata)
 
     def _stage(self, state: State) -> Commit:
         return self._committer.stage(state, self._blobs)
@@ -453,9 +455,9 @@ class Writer:
         state, contents = commit.state, commit.state.contents
         extents = table.closed_at(end)
         extents = clip(extents[:-1], contents.first, end) + extents[-1:]
-        notes = table.notes if table.notes.end >= contents.end else contents.notes
+        metadata = table.metadata if table.metadata.end >= contents.end else contents.metadata
         log = table.log or (contents.revised and self._log_writer.log)
-        self._set_table(Table.build(state, notes, extents, table.chunks, log))
+        self._set_table(ExtentTable.build(state, metadata, extents, table.chunks, log))
         self._committed, self._lagging = contents, False
         return True
 

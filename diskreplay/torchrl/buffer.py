@@ -14,17 +14,17 @@ from tensordict import TensorDictBase
 from torchrl.data import RandomSampler, SliceSampler
 from torchrl.envs import Compose
 
-from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.urls import local_path
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arguments import check_count, check_exponent
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.roles import FLAGS
+from diskreplay.store.atomic import staged
 from diskreplay.torchrl.keys import of_groups, options_of, put_together, take_apart
 from diskreplay.torchrl.slices import Slices
 from diskreplay.torchrl.streams import TRAJECTORY, Boundaries, Streams
-from diskreplay.urls import local_path
 
 _LAYOUT, _SAVE_FILE = "torchrl_layout", "diskreplay.json"
 _REDUCTIONS = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.median}
@@ -157,7 +157,7 @@ class DiskReplayBuffer:
     @property
     def write_count(self) -> int:
         """How many rows were ever added."""
-        return self.store.store.reader.latest().end
+        return self.store.store.latest().end
 
     def append_transform(self, transform: Any) -> Self:
         """Apply a transform or a function to each sample, and its inverse to what is added."""

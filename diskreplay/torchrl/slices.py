@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from diskreplay.batch import Batch
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arguments import check_count
-from diskreplay.reading.batch import Batch
 from diskreplay.torchrl.streams import Boundaries
 
 
@@ -37,12 +37,12 @@ class Slices:
         query, store = buffer.sequences(length).query, buffer.store
         with store.lock:
             drawn = query.draw(store.generator, count // length)
-            [version], starts = drawn.versions, drawn.ids
-            ids = store.index.follow(version).shift(
-                version.table, starts[:, None], np.arange(length)
+            [row_range], starts = drawn.row_ranges, drawn.ids
+            ids = store.index.refresh(row_range).shift(
+                row_range.table, starts[:, None], np.arange(length)
             )
-            buffer.query.follow()  # It may not have seen a row yet.
-            picks = buffer.query.pick([version], ids.reshape(-1))
+            buffer.query.refresh()  # It may not have seen a row yet.
+            picks = buffer.query.pick([row_range], ids.reshape(-1))
         return buffer.query.read(picks)
 
     def mark(self, data: Any) -> None:

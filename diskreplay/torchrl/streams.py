@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.fields.numbers import as_array
-from diskreplay.storage.layout import FIRST, Array
+from diskreplay.storage.layout import FIRST
 
 TRAJECTORY = "collector/traj_ids"
 _TRAJECTORY_KEY, _DONE_KEY = ("collector", "traj_ids"), ("next", "done")
@@ -23,12 +24,12 @@ class Streams:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer, self._open = buffer, dict[int, int]()
-        version = table, first, end = buffer.store.reader.latest()
+        row_range = table, first, end = buffer.store.latest()
         lasts = sorted((id, stream) for stream, id in table.open_episodes(end).items())
         if (lasts := [pair for pair in lasts if pair[0] >= first]) and TRAJECTORY in buffer.schema:
             ids, streams = zip(*lasts, strict=True)
             # Not through a view, which has no dropped rows.
-            stored = buffer.store.read(version, np.array(ids), [TRAJECTORY])[TRAJECTORY]
+            stored = buffer.store.read(row_range, np.array(ids), [TRAJECTORY])[TRAJECTORY]
             self._open = dict(zip(stored.tolist(), streams, strict=True))
         self._most = len(self._open)
 

@@ -30,16 +30,16 @@ class Checker:
         self._drops = np.zeros(0, np.int64)
         self._findings: Findings = ()
 
-    def follow(self, catalog: Catalog) -> tuple[dict[str, Any], Findings]:
+    def refresh(self, catalog: Catalog) -> tuple[dict[str, Any], Findings]:
         """How the check stands. It is stale once rows have been added, changed or restored."""
         with self._lock:
-            branch, end, _ = self._checked
+            rewind_count, end, _ = self._checked
             # It says nothing of a store that has been wound back since, or that had no rows.
             if self._status == "done" and (
-                catalog.branch != branch or end == 0 < catalog.version.end
+                catalog.rewind_count != rewind_count or end == 0 < catalog.row_range.end
             ):
                 self._status, self._findings = "waiting", ()
-            stale = (catalog.branch, catalog.version.end, catalog.revision) != self._checked
+            stale = (catalog.rewind_count, catalog.row_range.end, catalog.revision) != self._checked
             stale |= not np.isin(self._drops, catalog.drops).all()
             return {"status": self._status, "error": self._error, "stale": stale}, self._findings
 
@@ -54,7 +54,7 @@ class Checker:
                 self._process.start()
                 theirs.close()
                 self._status, self._error, self._drops = "running", "", catalog.drops
-                self._checked = catalog.branch, catalog.version.end, catalog.revision
+                self._checked = catalog.rewind_count, catalog.row_range.end, catalog.revision
                 threading.Thread(target=self._wait, args=[ours], daemon=True).start()
 
     def _wait(self, pipe: Connection) -> None:

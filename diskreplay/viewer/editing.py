@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.errors import ReadOnlyError
-from diskreplay.inspection.wording import counted
-from diskreplay.revising import undrop_episodes
-from diskreplay.storage.layout import Array
+from diskreplay.inspection.formatting import counted
 from diskreplay.storage.lock import has_writer
+from diskreplay.store.revising import undrop_episodes
 from diskreplay.viewer.catalog import LABEL, Catalog
 
 _UNSET = {"b": False, "U": ""}
@@ -23,7 +23,7 @@ class Edit(NamedTuple):
     lacked: Array
     """Whether each had no value before."""
     after: Any
-    branch: int
+    rewind_count: int
 
 
 class Editor:
@@ -38,7 +38,7 @@ class Editor:
 
     def state(self, catalog: Catalog) -> dict[str, Any]:
         live = not catalog.store.reader.checkpoint and has_writer(catalog.store.folder)
-        if self._edits and self._edits[-1].branch != catalog.branch:
+        if self._edits and self._edits[-1].rewind_count != catalog.rewind_count:
             self._edits.clear()
         return {
             "live": live,
@@ -66,7 +66,7 @@ class Editor:
             return f"No change to {which}"  # As after a key pressed twice; one undo is enough.
         _write(catalog, places, column, value)
         ids = table["last_id"][places]
-        self._edits.append(Edit(text, column, ids, before, lacked, value, catalog.branch))
+        self._edits.append(Edit(text, column, ids, before, lacked, value, catalog.rewind_count))
         return text
 
     def undo(self, catalog: Catalog) -> dict[str, Any]:
@@ -102,8 +102,11 @@ def _write(catalog: Catalog, places: Array, column: str, values: Any) -> None:
     ids = catalog.table["last_id"][places]
     catalog.store.reader.load()  # It raises if the store is gone; a writer would make another.
     with ReplayBuffer(catalog.store.folder, output="numpy") as buffer:
-        state = buffer.store.reader.latest().table.state
-        if (state.uuid, state.branch) != (catalog.version.table.state.uuid, catalog.branch):
+        state = buffer.store.latest().table.state
+        if (state.uuid, state.rewind_count) != (
+            catalog.row_range.table.state.uuid,
+            catalog.rewind_count,
+        ):
             raise ValueError("the store has just been wound back or replaced, so nothing was done")
         if column != "dropped":
             return buffer.label(ids, **{column.removeprefix(LABEL): values})

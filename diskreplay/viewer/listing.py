@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.inspection.wording import plain
-from diskreplay.moments import Moments
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
+from diskreplay.inspection.formatting import plain
+from diskreplay.stats.moments import Moments
 from diskreplay.viewer.catalog import Catalog
 
 PAGE = 100
@@ -123,7 +123,10 @@ class Listing:
             parts = [own[:: len(own) // _DOTS + 1] for own in (places, faulty)]
             places = np.unique(np.concatenate([*parts, ranked[:_EXTREMES], ranked[-_EXTREMES:]]))
         dots = {"ids": self.table["id"], "values": column, "faults": self.table["faults"]}
-        about = {"sampled": sampled, "span": [*dots["ids"][:1].tolist(), self.catalog.version.end]}
+        about = {
+            "sampled": sampled,
+            "span": [*dots["ids"][:1].tolist(), self.catalog.row_range.end],
+        }
         return {name: own[places].tolist() for name, own in dots.items()} | about
 
 

@@ -16,8 +16,8 @@ from flask import request
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
-from diskreplay.drawing.scales import evenly
 from diskreplay.errors import DiskReplayError, StoreMovedError
+from diskreplay.inspection.drawing.scales import evenly
 from diskreplay.inspection.opening import Inspected, Source, read_by, source_of
 from diskreplay.viewer import timeline
 from diskreplay.viewer.catalog import Watcher
@@ -89,7 +89,7 @@ class Viewer:
     def _listing(self) -> Iterator[Listing]:
         with self._lock:
             catalog = self._watcher.now()
-            latest, (self._check, findings) = self._latest, self.checker.follow(catalog)
+            latest, (self._check, findings) = self._latest, self.checker.refresh(catalog)
             if not (latest and latest.catalog is catalog and latest.findings is findings):
                 latest = self._latest = Listing(catalog, findings)
                 self._stamp += 1

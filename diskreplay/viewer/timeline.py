@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.attrs import frame_rate
-from diskreplay.drawing.pictures import Camera, encoded
-from diskreplay.drawing.scales import data_url, drawable, evenly
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.drawing.pictures import Camera, encoded
+from diskreplay.inspection.drawing.scales import data_url, drawable, evenly
+from diskreplay.inspection.formatting import dimension_names, plain
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
 from diskreplay.inspection.values import shown_fields
-from diskreplay.inspection.wording import dimension_names, plain
-from diskreplay.moments import real_numbers
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.stats.moments import real_numbers
+from diskreplay.store.attrs import frame_rate
+from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.listing import Listing
 
 _DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 512, 64, 32, 300
@@ -95,7 +95,7 @@ def signal(
         raise ValueError(f"a chart shows up to {_MOST_LINES} dimensions of a field of numbers")
     pieces, count = [], 1 + _PIECE_BYTES // (codec.size + 1)
     for start in range(0, len(ids), count):
-        own = snapshot.store.read(snapshot.version, ids[start : start + count], [name])[name]
+        own = snapshot.store.read(snapshot.row_range, ids[start : start + count], [name])[name]
         pieces.append(drawable(real_numbers(own).reshape(len(own), -1)[:, dimensions]))
     values = np.concatenate(pieces)
     if len(steps) > 2 * _BUCKETS:
@@ -134,7 +134,9 @@ class Painter:
 
     def _picture(self, snapshot: Snapshot, name: str, value: Any, sample: Array) -> str:
         if snapshot.schema.codecs[name].kind == "graph":
-            from diskreplay.drawing.graphs import draw_graph  # NetworkX is slow to import.
+            from diskreplay.inspection.drawing.graphs import (
+                draw_graph,  # NetworkX is slow to import.
+            )
 
             return draw_graph(value).url
         episode, camera = self._cameras.get(name) or (-1, None)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from diskreplay import import_dataset
-from diskreplay.episodes.index import COLUMNS
+from diskreplay.sampling.episodes import COLUMNS
 
 
 def save(path, arrays):

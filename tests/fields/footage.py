@@ -69,6 +69,6 @@ def as_jpeg(image, **options):
 
 def heap_bytes(buffer):
     """What the rows take in the heaps, leaving out the room for more."""
-    table, first, end = buffer.store.reader.latest()
+    table, first, end = buffer.store.latest()
     extents = table.clip(first, end)
     return sum(table.chunks[e.chunk].heap_end(e.slot, e.slot + e.rows) for e in extents)

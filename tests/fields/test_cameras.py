@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import diskreplay
-from diskreplay import Field, ReplayBuffer, inspection, snapshot
+from diskreplay import Field, ReplayBuffer, inspection
 from diskreplay.cli import main
-from diskreplay.fields import recorder
+from diskreplay.fields import frame_encoder
 from diskreplay.fields.codec import Form
 from diskreplay.fields.images import video
 from diskreplay.gym import Record
-from diskreplay.loading.devices import Stage
+from diskreplay.loader.devices import Stage
+from diskreplay.store import snapshot
 from tests.fields.footage import (
     SCHEMES,
     SHAPE,
@@ -179,8 +180,8 @@ def test_a_batch_decodes_each_frame_once(tmp_path, calls):
 
 
 def test_many_streams_share_a_limited_number_of_encoders(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_ENCODERS", 4)
-    monkeypatch.setattr(recorder, "_KEPT_FRAMES", 6)
+    monkeypatch.setattr(frame_encoder, "MAX_ENCODERS", 4)
+    monkeypatch.setattr(frame_encoder, "_KEPT_FRAMES", 6)
     with store(tmp_path / "s", "video") as buffer:
         for step in range(6):
             buffer.extend([row(step, film) for film in range(10)], stream=range(10))
@@ -200,7 +201,7 @@ def test_a_frame_seen_twice_is_shared_with_the_row_that_stays(tmp_path):
 
 
 def test_a_copy_of_many_streams_encodes_each_frame_once(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(recorder, "_KEPT_FRAMES", 2)
+    monkeypatch.setattr(frame_encoder, "_KEPT_FRAMES", 2)
     monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1 << 14)
     with store(tmp_path / "raw", False) as raw, store(tmp_path / "s", "video") as buffer:
         for step in range(4):

@@ -211,7 +211,7 @@ from diskreplay import ReplayBuffer
 from diskreplay.fields.codec import Form
 store = ReplayBuffer(sys.argv[1], mode="r", output="numpy").store
 import numpy
-rows = store.read(store.reader.latest(), numpy.array([0]), None, Form.RAW)
+rows = store.read(store.latest(), numpy.array([0]), None, Form.RAW)
 state, shop = rows["state"][0][None], rows["shop"][0]
 assert state["num_nodes"] == 5 and state["attributes"]["variables"].shape == (3, 19)
 increments = {name: value.tolist() for name, value in state["increments"].items()}

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from diskreplay import StoreMovedError
-from diskreplay.mirroring.source import FolderSource
+from diskreplay.mirror.source import FolderSource
 from diskreplay.storage import statefile, system
 from tests.helpers import PATIENCE, settle
 from tests.storage.stores import fork, held, ids_in, opened, rows, status_of, wait_until

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from diskreplay import ReplayBuffer
-from diskreplay.priorities import parse
+from diskreplay.sampling.priorities import parse
 from diskreplay.storage import system
 from diskreplay.storage.statefile import read_state_file
 from tests.helpers import settle

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from diskreplay import DiskReplayError, StoreLockedError, pull
-from diskreplay.mirroring import folder, source
+from diskreplay.mirror import folder, source
 from diskreplay.storage import claim
-from tests.mirroring.stores import held, held_at, opened, rows
+from tests.mirror.stores import held, held_at, opened, rows
 from tests.storage.test_full_disk import fill
 
 

@@ -36,8 +36,8 @@ def plain_notes(folder):
 
 def notes_of(buffer):
     table, _, end = buffer.store.reader.latest()
-    pairs = np.asarray(table.notes.open)
-    assert pairs.dtype == np.int64 and dict(pairs.tolist()) == dict(table.notes.open)
+    pairs = np.asarray(table.metadata.open)
+    assert pairs.dtype == np.int64 and dict(pairs.tolist()) == dict(table.metadata.open)
     return table.open_episodes(end), dict(buffer.attrs)
 
 
@@ -145,10 +145,10 @@ def test_a_reader_keeps_notes_that_have_not_changed(store):
     with opened(store) as writer, opened(store, mode="r") as reader:
         step(writer, {}, range(100))
         writer.attrs["a"] = 1
-        notes = reader.store.reader.latest().table.notes
+        notes = reader.store.reader.latest().table.metadata
         for _ in range(50):  # Into new chunks, for which the reader looks at the state again.
             step(writer, {}, range(2000))
-            assert reader.store.reader.latest().table.notes is notes
+            assert reader.store.reader.latest().table.metadata is notes
 
 
 @pytest.mark.parametrize("mode", "ra")

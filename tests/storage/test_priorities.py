@@ -12,8 +12,8 @@ import pytest
 
 from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, inspection
 from diskreplay._native import sumtree
-from diskreplay.priorities import Priorities, parse
-from diskreplay.revising import undrop_episodes
+from diskreplay.sampling.priorities import Priorities, parse
+from diskreplay.store.revising import undrop_episodes
 from tests.helpers import PATIENCE, ROOT
 from tests.storage.stores import fork, opened, status_of
 from tests.storage.test_interrupts import ctrl_c, interrupted

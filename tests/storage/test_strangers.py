@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 from diskreplay import CorruptStoreError, DiskReplayError
-from diskreplay.storage import sealed, statefile
+from diskreplay.storage import checksummed_json, statefile
 from diskreplay.storage.blobs import blob_name
 from tests.storage.probe import each_in_a_child, use
 from tests.storage.stores import ids_at, opened, row, rows
@@ -22,7 +22,7 @@ VALUES += ["", "../outside", "os.system", "object", "graph", [], {}, [1 << 30], 
 
 def read_sealed(file):
     data = file.read_bytes()
-    return sealed.unseal(data, file) if file.name != "state" else _read_state(file)
+    return checksummed_json.unseal(data, file) if file.name != "state" else _read_state(file)
 
 
 def _read_state(file):
@@ -31,7 +31,7 @@ def _read_state(file):
 
 
 def write_sealed(file, document, sequence=1000):
-    data = sealed.seal(document, sequence)
+    data = checksummed_json.seal(document, sequence)
     pages = [(0, data)]
     if file.name == "state":
         os.truncate(file, statefile._file_size(len(data)))
@@ -49,7 +49,7 @@ def read_document(folder, name):
 
 def write_document(folder, name, document):
     if name == "checkpoint":
-        text, state = sealed.encode(document), read_sealed(folder / "state")
+        text, state = checksummed_json.encode(document), read_sealed(folder / "state")
         state["checkpoints"][0][2] = blob_name("checkpoint", "json", text)
         (folder / state["checkpoints"][0][2]).write_bytes(text)
         name, document = "state", state

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay import ReplayBuffer
-from diskreplay.priorities import parse
+from diskreplay.sampling.priorities import parse
 from diskreplay.storage import checkpoints
+from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED
-from diskreplay.storage.table import Version
 from tools.crash.model import FILL, Model, Notes, Revisions, Shown
 from tools.crash.rows import Kind, Row, wrong_fields
 from tools.crash.workload import Handle, Script
@@ -47,7 +47,7 @@ class Seen(NamedTuple):
         return len(wanted) == len(self.priorities) and all(w in (None, own) for own, w in pairs)
 
 
-def _evicted(version: Version, lasts: dict[int, int]) -> dict[int, tuple[str, bool]]:
+def _evicted(version: RowRange, lasts: dict[int, int]) -> dict[int, tuple[str, bool]]:
     """No call shows these until the episode goes on, so a model could not be chosen without."""
     table, first, _ = version
     labels, starts = table.log.newest().labels if table.log else {}, table.starts(first)
@@ -62,7 +62,7 @@ def _evicted(version: Version, lasts: dict[int, int]) -> dict[int, tuple[str, bo
 
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
-    table, first, end = buffer.store.reader.latest()
+    table, first, end = buffer.store.latest()
     shown, priorities, complete = [], [], set()
     if len(buffer):
         batch, episodes = buffer[:], buffer.episode_table()
@@ -82,7 +82,7 @@ def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
     pins = [
         (pin.name if pin.named else None, checkpoints.read(buffer.path, table.state, pin)[1])
-        for pin in checkpoints.listed(Version(table, first, end))
+        for pin in checkpoints.listed(RowRange(table, first, end))
     ]
     lasts = table.open_episodes(end)
     paused = frozenset(s for s, id in lasts.items() if id in table.state.contents.paused)
@@ -98,7 +98,7 @@ def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
         notes,
         tuple(priorities),
         complete,
-        _evicted(Version(table, first, end), notes.open),
+        _evicted(RowRange(table, first, end), notes.open),
     )
 
 

@@ -53,7 +53,7 @@ class Notes(NamedTuple):
         return Notes(self.attrs, open, self.paused - {row.stream})
 
 
-class Pin(NamedTuple):
+class CheckpointRef(NamedTuple):
     """`tag` is the state of the sampling generator, which tells checkpoints apart."""
 
     name: str | None
@@ -74,7 +74,7 @@ class Model:
     notes: tuple[Notes, ...] = (Notes({}, {}),)
     priorities: tuple[tuple[float | None, ...], ...] = ((),)
     """`None` where any will do: beside dropped rows, a new row's depends on who looks when."""
-    pins: tuple[Pin, ...] = ()
+    pins: tuple[CheckpointRef, ...] = ()
     revisions: tuple[Revisions, ...] = (Revisions({}, {}, frozenset()),)
     episodes: tuple[int, ...] = ()
     """For every id, evicted or not, the first of its episode."""
@@ -186,14 +186,18 @@ class Model:
 
     def pinned(self, name: str | None, tag: int) -> "Model":
         pins = [pin for pin in self.pins if name is None or pin.name != name]
-        pins.append(Pin(name, tag, replace(self.committed(), pins=())))
+        pins.append(CheckpointRef(name, tag, replace(self.committed(), pins=())))
         unnamed = [pin.tag for pin in pins if pin.name is None and pin.total is None]
         expired = unnamed[:-UNNAMED_KEPT] if self.capacity else []
         return replace(self.committed(), pins=tuple(p for p in pins if p.tag not in expired))
 
     def restored(self, index: int, tag: int | None, *, keep_open: bool) -> "Model":
         """With a `tag`, what it discards is kept."""
-        kept = [Pin(None, tag, replace(self.committed(), pins=()), self.total)] if tag else []
+        kept = (
+            [CheckpointRef(None, tag, replace(self.committed(), pins=()), self.total)]
+            if tag
+            else []
+        )
         model = replace(self.pins[index].model, pins=(*self.pins, *kept), total=self.total)
         return (model if keep_open else model.paused()).expired()
 

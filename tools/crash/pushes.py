@@ -16,7 +16,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from diskreplay import ReplayBuffer, pull
-from diskreplay.mirroring import bucket
+from diskreplay.mirror import bucket
 from diskreplay.storage.reader import INCOMING
 from tools.crash.checks import BrokenPromiseError, check_use, match, recovered
 from tools.crash.disk import Disk, History, write_image

@@ -9,7 +9,8 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from diskreplay import Field, ReplayBuffer, priorities
+from diskreplay import Field, ReplayBuffer
+from diskreplay.sampling import priorities
 from diskreplay.storage import allocator, logwriter
 from tools.crash.model import FILL, Model
 from tools.crash.rows import Kind, Row, columns_of, fields_of, scored

@@ -15,6 +15,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -29,7 +30,6 @@ from diskreplay.datasets.extras import needing
 from diskreplay.datasets.files.images import padded_frames
 from diskreplay.errors import DatasetError
 from diskreplay.fields.tree import join
-from diskreplay.storage.layout import Array
 
 _CACHE_BYTES = 1 << 20
 _HEAP = b"GCOL\x01\0\0\0"

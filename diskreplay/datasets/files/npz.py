@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     PICKLED,
     Column,
@@ -23,7 +24,6 @@ from diskreplay.datasets.columns import (
     top,
 )
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 from natsort import natsort_keygen
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.lookalikes import check_file
 from diskreplay.datasets.files.npz import NpzFile

@@ -10,11 +10,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tfrecord import TFRecordWriter, example_pb2
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, check_limits, reading, stored_column
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.fields.field import DTYPES
 from diskreplay.fields.tree import join
-from diskreplay.storage.layout import Array
 
 Example = Mapping[str, Any]
 Spec = dict[str, Any]

@@ -13,11 +13,11 @@ from av.video.reformatter import ColorRange
 from xxhash import xxh3_64_intdigest
 
 from diskreplay._native.pixels import widen
+from diskreplay.common.types import Array
 from diskreplay.datasets.files.video import Clip, Decoder
 from diskreplay.fields.field import Field
 from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy
-from diskreplay.storage.layout import Array
 
 _THREADS = min(os.cpu_count() or 1, 16)
 _LEAST_FRAMES, _MOST_FRAMES = 128, 512  # In a task, whose packets wait in memory.

@@ -12,9 +12,9 @@ import numpy as np
 from av.video.frame import PictureType
 from av.video.reformatter import Colorspace, VideoReformatter
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, IncompleteError, reading, stored_column
 from diskreplay.datasets.files.lookalikes import check_file
-from diskreplay.storage.layout import Array
 
 # FFmpeg also opens playlists, which name other files and hosts.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}

@@ -13,6 +13,7 @@ import numpy as np
 import zarr
 from zarr.storage import LocalStore, StorePath
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -29,7 +30,6 @@ from diskreplay.datasets.extras import needing
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.datasets.files.metadata import inside, malformed, read_json
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 _CHUNK = re.compile(r"(c\b|\d+)(\.\d+)*")
 _IMAGE_CODECS = {

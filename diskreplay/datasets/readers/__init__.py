@@ -10,7 +10,7 @@ An import may call `read` twice: to learn the fields and count the steps, and th
 from pathlib import Path
 from types import ModuleType
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.readers import (
     aloha,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.files.opening import File

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, Columns, top
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.segments import Job, flagged_rows, listed
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES, plain_name
-from diskreplay.storage.layout import Array
 
 _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
 _NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import Columns, spans
 from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.roles import with_roles

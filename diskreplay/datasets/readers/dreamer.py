@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, spans, top, true_at
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.files.opening import File
@@ -29,7 +30,6 @@ from diskreplay.datasets.segments import (
 )
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
-from diskreplay.storage.layout import Array
 
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _DRQ = re.compile(r"(?:\d{8}T\d+|episode)_(\d{1,15})_\d+\.npz")

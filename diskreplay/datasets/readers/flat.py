@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     TEXT,
     Column,
@@ -40,7 +41,6 @@ from diskreplay.datasets.segments import (
 )
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
-from diskreplay.storage.layout import Array
 
 _NEEDED = ("obs", "action", "reward", "terminated")
 

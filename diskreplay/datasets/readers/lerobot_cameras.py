@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, skip_advice
 from diskreplay.datasets.files.transcoding import Transcoder
 from diskreplay.datasets.files.video import Clip, Decoder
@@ -14,7 +15,6 @@ from diskreplay.datasets.readers.lerobot_steps import Steps
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 from diskreplay.fields.lossy import Frame
-from diskreplay.storage.layout import Array
 
 _TOLERANCE = 1e-3  # Seconds. LeRobot's is finer, but some of its users raise it.
 _DEPTH = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, top
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.files.metadata import read_json
@@ -14,7 +15,6 @@ from diskreplay.datasets.readers.minari import NO_LABELS, read_metadata
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import Job, Segment, episode, number_label
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 
 def matches(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import spans
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.files.opening import File

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import Column, Columns, top
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.metadata import parse_json
 from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.roles import with_own_names, with_roles
 from diskreplay.datasets.segments import Job, Segment, count_steps, episode, number_label
-from diskreplay.episodes.index import COLUMNS
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS
+from diskreplay.sampling.episodes import COLUMNS
 
 # `dones` marks success, often for many steps on end, so it stays an ordinary field.
 _ROLE_KEYS = {**ROLE_KEYS, "next_obs": ("next_obs",), "done": ()}

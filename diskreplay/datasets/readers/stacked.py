@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.readers.boundaries import bounds_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
@@ -22,7 +23,6 @@ from diskreplay.datasets.segments import (
 )
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
-from diskreplay.storage.layout import Array
 
 FORMATS = ("episode-major", "time-major")
 # Not `masks`, which is also a name for "not terminated", and would lose each last step.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
 from diskreplay.datasets.columns import Column, Columns, top
 from diskreplay.datasets.readers.boundaries import STREAMS
 from diskreplay.datasets.segments import flagged_rows

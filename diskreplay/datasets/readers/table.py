@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, Columns, skip_advice, top
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.readers import flat
@@ -17,7 +18,6 @@ from diskreplay.datasets.roles import COUNTER_ROLES, unknown_key
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY, Job, Segment, listed
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, ROLES, STATE_ROLE_KEYS, plain_name
-from diskreplay.storage.layout import Array
 
 _NAME = re.compile(
     r".*\.(parquet|pq|arrow|feather|(csv|tsv|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.I

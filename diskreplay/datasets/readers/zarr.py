@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, per_step, rows_of, top
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.roles import renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES
-from diskreplay.storage.layout import Array
 
 
 def matches(path: Path) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     PICKLED,
@@ -36,7 +37,6 @@ from diskreplay.datasets.tables.arrow import Problems
 from diskreplay.datasets.tables.encoding import encoding_of
 from diskreplay.datasets.tables.spool import Spool
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 ABSENT = "names image files that are absent"
 _DAMAGE = (OSError, pa.ArrowException)

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, Columns, check_limits
 from diskreplay.datasets.tables import arrow
 from diskreplay.datasets.tables.arrow import Problems, UnreadableError, blank
-from diskreplay.storage.layout import Array
 
 _Index = MutableSequence[int]
 """Five numbers for each piece of a column: its form, first row, end, offset and size."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
-from diskreplay.attrs import frame_rate
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top
 from diskreplay.datasets.nesting import flatten, nest
 from diskreplay.datasets.segments import END_FLAGS
@@ -16,8 +16,8 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.field import Field, is_bfloat16
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under
-from diskreplay.sampling.source import Piece, Source
-from diskreplay.storage.layout import Array
+from diskreplay.store.attrs import frame_rate
+from diskreplay.store.source import Piece, Source
 
 _DESCRIBED = ("minari", "lerobot", "robomimic", "libero")
 

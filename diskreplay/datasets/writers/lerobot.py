@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
@@ -21,7 +22,6 @@ from diskreplay.datasets.writers.lerobot_features import CAMERAS, Feature, kind_
 from diskreplay.datasets.writers.lerobot_stats import Stats
 from diskreplay.datasets.writers.lerobot_tables import Numbering, Score
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 _FILES_IN_CHUNK = 1000
 _FILE_MB = 100

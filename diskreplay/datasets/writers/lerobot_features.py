@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.files.images import as_image_file
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE
@@ -14,7 +15,6 @@ from diskreplay.datasets.writers.export import Export
 from diskreplay.datasets.writers.parquet import as_arrow
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY, planes_of
-from diskreplay.storage.layout import Array
 
 CAMERAS = ("video", "image", "depth")
 _LEAST_SIDE = 8

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.moments import Moments
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
+from diskreplay.stats.moments import Moments
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_VALUES = 1 << 18

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab
 from diskreplay.datasets.writers.parquet import as_arrow
-from diskreplay.storage.layout import Array
 
 _MOST_NUMBERS = 1 << 20
 _COUNTERS = ("index", "episode_index", "frame_index")

@@ -9,7 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.minari_spaces import (
     Space,
@@ -25,7 +26,6 @@ from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.datasets.writers.flat import write_rows
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES
-from diskreplay.storage.layout import Array
 
 _KEYS = {
     "obs": "observations",

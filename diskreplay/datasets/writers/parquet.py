@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.advice import option
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.segments import OWN_KEY
 from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
-from diskreplay.storage.layout import Array
 
 _GROUP_BYTES = 32 << 20
 

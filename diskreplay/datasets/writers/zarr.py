@@ -5,11 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, by_key
-from diskreplay.storage.layout import Array
 
 _CHUNK_BYTES = 2 << 20
 _COMPRESSOR = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 0}

@@ -8,11 +8,11 @@ import torch
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
 from torch_geometric.data.separate import separate
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
-from diskreplay.fields.graphs.anatomy import CUSTOM, Leaf, fill
+from diskreplay.fields.graphs.layout import CUSTOM, Leaf, fill
 from diskreplay.fields.graphs.stored import Remembering, Rules, blank, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import increments
-from diskreplay.storage.layout import Array
 
 
 def _before_each(values: Array) -> torch.Tensor:

@@ -9,16 +9,16 @@ import torch
 
 from diskreplay._native.graphs import assign
 from diskreplay.fields.field import is_bfloat16
-from diskreplay.fields.graphs.anatomy import (
+from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
+from diskreplay.fields.graphs.layout import (
     CUSTOM,
     NUMBER_TYPES,
-    Anatomy,
+    GraphLayout,
     Leaf,
     Node,
     Storage,
     fill,
 )
-from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.stored import blank, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
 from diskreplay.fields.numbers import as_array, as_tensor
@@ -26,7 +26,7 @@ from diskreplay.fields.numbers import as_array, as_tensor
 _FLOAT = NUMBER_TYPES.index(float)
 
 
-def _stores(anatomy: Anatomy, graph: Any) -> Iterator[tuple[Storage, Any]]:
+def _stores(anatomy: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
     """Each store, and its counterpart in an empty graph."""
     for store in anatomy.stores:
         if store.key is None:

@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.fields.arrays import stored_bytes
 from diskreplay.fields.codec import Codec, Form, Gathered, Reading
 from diskreplay.fields.field import Field
-from diskreplay.fields.graphs.anatomy import Anatomy
+from diskreplay.fields.graphs.layout import GraphLayout
 from diskreplay.storage.layout import Column, Staging
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Graph(Codec):
 
     kind = "graph"
 
-    def __init__(self, name: str, anatomy: Anatomy, compress: bool) -> None:
+    def __init__(self, name: str, anatomy: GraphLayout, compress: bool) -> None:
         super().__init__(name, Field("graph", None, compress))
         self.anatomy = anatomy
 
@@ -45,7 +45,7 @@ class Graph(Codec):
     @classmethod
     def parse(cls, name: str, description: dict[str, Any]) -> "Graph":
         """The codec that gave this description."""
-        return cls(name, Anatomy.parse(description), description["compress"])
+        return cls(name, GraphLayout.parse(description), description["compress"])
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.anatomy.describe()

@@ -14,15 +14,16 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import NodeStorage
 
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import DTYPES, dtype_named
 from diskreplay.fields.graphs import values
-from diskreplay.fields.graphs.anatomy import (
+from diskreplay.fields.graphs.layout import (
     CUSTOM,
     MAX_COUNT,
     MAX_DEPTH,
     NUMBER_TYPES,
-    Anatomy,
+    GraphLayout,
     Leaf,
     Node,
     Path,
@@ -31,7 +32,6 @@ from diskreplay.fields.graphs.anatomy import (
     label,
 )
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.storage.layout import Array
 
 _INT64 = dtype_named("int64")
 _TENSOR_TYPES = {
@@ -120,7 +120,7 @@ def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -
     return {k: _node(name, graph, store, (*path, k), str(k), part) for k, part in value.items()}
 
 
-def infer(name: str, graph: Any) -> Anatomy:
+def infer(name: str, graph: Any) -> GraphLayout:
     _check_graph(name, graph)
     stores = [
         Storage(
@@ -136,7 +136,7 @@ def infer(name: str, graph: Any) -> Anatomy:
     ]
     try:
         # What is written must be readable, so it goes through the reader's checks.
-        return Anatomy.parse(Anatomy(isinstance(graph, HeteroData), stores).describe())
+        return GraphLayout.parse(GraphLayout(isinstance(graph, HeteroData), stores).describe())
     except ValueError as error:
         raise SchemaError(f"the graph in field {name!r} cannot be stored: {error}") from None
 
@@ -229,7 +229,7 @@ def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
 class Packed:
     """One graph as a row's numbers, and an array for each of its heap columns."""
 
-    def __init__(self, name: str, anatomy: Anatomy, graph: Any) -> None:
+    def __init__(self, name: str, anatomy: GraphLayout, graph: Any) -> None:
         _check_graph(name, graph)
         self._name, self._graph = name, graph
         self.numbers = [0] * anatomy.width

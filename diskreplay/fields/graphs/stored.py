@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from diskreplay.fields.graphs.anatomy import Anatomy, Leaf, Path, StoreKey, label
+from diskreplay.common.types import Array
+from diskreplay.fields.graphs.layout import GraphLayout, Leaf, Path, StoreKey, label
 from diskreplay.fields.graphs.unpacking import increments
-from diskreplay.storage.layout import Array
 
 
 class Rule(NamedTuple):
@@ -28,7 +28,7 @@ Rules = dict[tuple[StoreKey, str], list[Rule]]
 """By the store and the key for which PyG asks."""
 
 
-def rules_for(anatomy: Anatomy, numbers: Array, *, joined: bool = False) -> list[Rules]:
+def rules_for(anatomy: GraphLayout, numbers: Array, *, joined: bool = False) -> list[Rules]:
     """The rules of each graph, or with `joined` only those of their batch."""
     totals = (numbers.sum(axis=0, keepdims=True) if joined else numbers).tolist()
     each: list[Rules] = [{} for _ in totals]

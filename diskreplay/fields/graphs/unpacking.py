@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.graphs import COMPRESSED, IMPOSSIBLE, INCREMENT_COUNT, LANES, join, measure
+from diskreplay.common.types import Array
 from diskreplay.fields.codec import DamagedValueError, Gathered, Reading
 from diskreplay.fields.graphs import values
-from diskreplay.fields.graphs.anatomy import CUSTOM, MAX_COUNT, NUMBER_TYPES, Anatomy, Leaf, fill
+from diskreplay.fields.graphs.layout import CUSTOM, MAX_COUNT, NUMBER_TYPES, GraphLayout, Leaf, fill
 from diskreplay.fields.heap import expand
-from diskreplay.storage.layout import Array
 
 _ALIGNMENT = 64
 _NO_SPANS = np.empty((0, 2), np.int64)
@@ -28,7 +28,7 @@ def kernel_shifts(leaf: Leaf) -> bool:
 class KernelTables:
     """What the kernels need to know of an anatomy."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, anatomy: GraphLayout) -> None:
         self.anatomy = anatomy
         self.joined = np.zeros((len(anatomy.heap), 6), np.int64)
         for row, leaf in zip(self.joined, anatomy.heap, strict=True):

@@ -3,7 +3,7 @@
 import numpy as np
 import simplejpeg
 
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
 
 SWAPPED = b"diskreplay:BGR"
 """Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV.

@@ -4,8 +4,8 @@ Each channel becomes a plane. Red and blue have green subtracted, and each row t
 """
 
 from diskreplay._native import pixels
+from diskreplay.common.types import Array
 from diskreplay.fields.field import planes_of
-from diskreplay.storage.layout import Array
 
 
 def residuals(image: Array) -> Array:

@@ -10,7 +10,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import ColorRange
 
 from diskreplay._native.pixels import to_rgb, to_yuv
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
 
 _QUALITY = 75
 _KEPT_DECODERS = 8

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.statistics import GRID, NO_ROW, count_repeats, shrink
+from diskreplay.common.types import Array
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.numbers import is_float
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.images import MASK_LABELS, is_depth, newest_frames
 from diskreplay.inspection.statistics import Episodes
 from diskreplay.inspection.values import Sample, digests, in_heap, matrix
-from diskreplay.marks import Marks
-from diskreplay.snapshot import Run
-from diskreplay.storage.layout import HEADER_NAME, Array
+from diskreplay.storage.layout import HEADER_NAME
+from diskreplay.store.idset import IdSet
+from diskreplay.store.snapshot import Run
 
 _SAMPLED_FRAMES, _PIECE_ROWS, _SHRUNK_ROWS = 16, 1 << 16, 512
 # In 255ths of the camera's range.
@@ -100,7 +101,7 @@ class CameraCheck:
         self._stills: dict[int, int] = {}
         """The id of each frame that is held for long, and how often it is repeated."""
         self._repeats = self._pauses = 0
-        self._blanks = Marks(snapshot.first, snapshot.end)
+        self._blanks = IdSet(snapshot.first, snapshot.end)
 
     def _frames(self, ids: Array) -> Array:
         return np.concatenate([_plain(v) for _, v in self._snapshot.pieces(self._name, ids)])

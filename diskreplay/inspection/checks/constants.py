@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.inspection.checks.findings import MAX_LISTED_IDS, Finding
+from diskreplay.inspection.formatting import number
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.values import digests
-from diskreplay.inspection.wording import number
-from diskreplay.snapshot import Snapshot
+from diskreplay.store.snapshot import Snapshot
 
 _FEW_ROWS = 20  # Among fewer, a field may well be constant by chance.
 _LARGEST_STEP = 1 << 16

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.statistics import NO_ROW, rows_before
+from diskreplay.common.types import Array
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.statistics import Episodes, only
 from diskreplay.inspection.values import digests, shared_rows
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.store.snapshot import Snapshot
 
 _FLAGGED = ("terminated", "truncated")
 _FEW_EPISODES = 3

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.statistics import rows_before
+from diskreplay.common.types import Array
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import is_float
 from diskreplay.fields.schema import Schema
@@ -21,8 +22,7 @@ from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.statistics import Episodes
 from diskreplay.inspection.values import Sample, numbers_in
-from diskreplay.snapshot import Run, Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.store.snapshot import Run, Snapshot
 
 _STATE = re.compile("obs|state|pos|proprio|joint")
 
@@ -51,7 +51,7 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
 @np.errstate(all="ignore")
 def find_faults(snapshot: Snapshot, episodes: Episodes | None = None) -> list[dict[str, Any]]:
     # The returns are not needed, and would take a pass of their own.
-    episodes = episodes or snapshot.index.table(snapshot.version, (), snapshot.rewards)
+    episodes = episodes or snapshot.index.table(snapshot.row_range, (), snapshot.rewards)
     return [
         *_bad_values(snapshot, episodes),
         *endings.unflagged_resets(snapshot, episodes),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.inspection.wording import counted
-from diskreplay.snapshot import Snapshot
-from diskreplay.storage.layout import Array
+from diskreplay.common.types import Array
+from diskreplay.inspection.formatting import counted
+from diskreplay.store.snapshot import Snapshot
 
 MAX_LISTED_IDS = 1000
 

@@ -10,10 +10,12 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from diskreplay._native.statistics import mark_odd
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
+from diskreplay.inspection.formatting import dimension_names, indexed, number
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.values import (
     MAX_DIMENSIONS,
@@ -22,10 +24,8 @@ from diskreplay.inspection.values import (
     in_place,
     matrix,
 )
-from diskreplay.inspection.wording import dimension_names, indexed, number
-from diskreplay.marks import Marks
-from diskreplay.snapshot import Run
-from diskreplay.storage.layout import Array
+from diskreplay.store.idset import IdSet
+from diskreplay.store.snapshot import Run
 
 _FEW_ROWS = 30  # Fewer do not show what is usual.
 _RARE, _FEW_FAULTS = 0.01, 3  # A fault is in at most this share of the rows, or in this many.
@@ -97,7 +97,7 @@ class SignalCheck:
         self._snapshot, self._name, self._dynamics = sample.snapshot, codec.name, dynamics
         self._is_state = codec.name in dynamics.names
         self._codec, self._is_clock = codec, is_clock(codec)
-        self._marks = Marks(self._snapshot.first, self._snapshot.end)
+        self._marks = IdSet(self._snapshot.first, self._snapshot.end)
         self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
         values = matrix(self._snapshot, self._name, sample.ids)
         self._centre = finite_quantiles(values, [0.5])[0]

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.storage import sealed, system
+from diskreplay.storage import checksummed_json, system
 from diskreplay.storage.chunk import Chunk, chunk_path
-from diskreplay.storage.layout import HEADER, LOW_BITS, MAX_STREAMS, Array, Layout
+from diskreplay.storage.extents import intact
+from diskreplay.storage.layout import HEADER, LOW_BITS, Layout
 from diskreplay.storage.state import Extent
 from diskreplay.storage.system import PAGE
-from diskreplay.storage.table import intact
 
 _MAX_METADATA_BYTES = 4 << 20
 _MAX_GUESSES = 4
@@ -25,14 +26,14 @@ class DamagedChunk(Chunk):
         """Without a `layout` to search with, a damaged header raises."""
         self.number, self.path, self.fault = number, chunk_path(folder, number), ""
         with system.opened(self.path) as descriptor:
-            header = sealed.unseal(os.pread(descriptor, PAGE, 0), self.path)
+            header = checksummed_json.unseal(os.pread(descriptor, PAGE, 0), self.path)
             size = os.fstat(descriptor).st_size
             if size <= PAGE:
                 raise CorruptStoreError(f"{self.path} is cut short: {size} bytes")
             self.map = system.Map(descriptor, size)
         self.has_header = header is not None
         if header is not None:
-            with sealed.parsing(self.path):
+            with checksummed_json.parsing(self.path):
                 self._parse(header)
             if size < self.size:
                 self.fault = f"{self.path} is cut short: {size} of {self.size} bytes"

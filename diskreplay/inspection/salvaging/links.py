@@ -2,18 +2,10 @@
 
 import numpy as np
 
+from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.storage.layout import (
-    ENDED,
-    FIRST,
-    INTERRUPTS,
-    LINKED,
-    MAX_STREAMS,
-    PARTIAL,
-    TERMINATED,
-    Array,
-)
-from diskreplay.storage.state import Notes
+from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, TERMINATED
+from diskreplay.storage.state import UnsyncedMetadata
 
 
 class Links:
@@ -49,7 +41,7 @@ class Links:
         """The streams whose last rows may be lost."""
         return set(np.flatnonzero((self._latest >= 0) & (self._latest < self._whole_from)).tolist())
 
-    def ended(self, notes: Notes) -> set[int]:
+    def ended(self, metadata: UnsyncedMetadata) -> set[int]:
         """The streams whose last episode is known to have ended."""
-        is_noted = (self._latest >= self._whole_from) & (self._latest < notes.end)
-        return set(np.flatnonzero(is_noted).tolist()) - set(dict(notes.open))
+        is_noted = (self._latest >= self._whole_from) & (self._latest < metadata.end)
+        return set(np.flatnonzero(is_noted).tolist()) - set(dict(metadata.open))

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.storage import checkpoints, edits
 from diskreplay.storage.entries import FILE_SHIFT, REVISIONS, Kind, LogFile, log_path
-from diskreplay.storage.layout import FIRST, LOW_BITS, Array
+from diskreplay.storage.layout import FIRST, LOW_BITS
 from diskreplay.storage.log import DROPPED, Log, Replay, read_log
 from diskreplay.storage.state import State
 

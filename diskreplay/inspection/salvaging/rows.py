@@ -10,33 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.atomic import staged
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.progress import progress_bar
+from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.common.urls import local_path
 from diskreplay.errors import CorruptStoreError, DatasetError, StoreLockedError
 from diskreplay.fields.schema import Schema
 from diskreplay.inspection.salvaging import revisions
 from diskreplay.inspection.salvaging.chunks import DamagedChunk
 from diskreplay.inspection.salvaging.links import Links
-from diskreplay.progress import progress_bar
-from diskreplay.storage import checkpoints, edits, sealed
+from diskreplay.storage import checkpoints, checksummed_json, edits
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
 from diskreplay.storage.entries import PRIORITIES, log_number
-from diskreplay.storage.layout import (
-    LOW_BITS,
-    MAX_IDS,
-    Array,
-    Layout,
-    Staging,
-)
+from diskreplay.storage.layout import LOW_BITS, Layout, Staging
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
-from diskreplay.storage.state import Extent, Notes, State, clip
+from diskreplay.storage.state import Extent, State, UnsyncedMetadata, clip
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
 from diskreplay.storage.writer import Writer
-from diskreplay.urls import local_path
+from diskreplay.store.atomic import staged
 
 _PIECE_BYTES = 16 << 20
-_Later = tuple[list[int], Sequence[Notes]]
+_Later = tuple[list[int], Sequence[UnsyncedMetadata]]
 """Where to look for what came after a state: the numbers of the chunks, and the notes."""
 
 
@@ -50,7 +45,7 @@ class _IntactRows:
     first: int = 0
     end: int = 0
     capacity: int | None = None
-    notes: Notes | None = None
+    metadata: UnsyncedMetadata | None = None
     state: State | None = None
     has_tail: bool = False
     """Whether what was written after the state counts too, as it does not for a checkpoint."""
@@ -123,11 +118,11 @@ def _find_intact(folder: Path, checkpoint: checkpoints.Reference | None) -> _Int
         return _from_chunks(folder, numbers, f"{folder / STATE_FILE} is missing")
     except CorruptStoreError as error:
         return _from_chunks(folder, numbers, str(error))
-    return _from_state(folder, saved.state, (numbers, saved.notes))
+    return _from_state(folder, saved.state, (numbers, saved.metadata))
 
 
 def _from_state(folder: Path, state: State, later: _Later | None = None) -> _IntactRows:
-    contents, (numbers, notes) = state.contents, later or ([], [])
+    contents, (numbers, metadata) = state.contents, later or ([], [])
     schema = Schema.parse(state.schema, folder / STATE_FILE)
     found = _IntactRows(folder, state.uuid, schema, contents.first, contents.end, contents.capacity)
     for extent in contents.extents:
@@ -143,7 +138,7 @@ def _from_state(folder: Path, state: State, later: _Later | None = None) -> _Int
     found.has_tail = later is not None
     found.state, found.evicted = state, clip(found.intact, 0, found.first)
     found.intact = clip(found.intact, found.first, found.end)
-    found.notes = next((note for note in notes if note.end <= found.end), contents.notes)
+    found.metadata = next((note for note in metadata if note.end <= found.end), contents.metadata)
     spans = contents.revised.spans if contents.revised else ()
     if state.checkpoints or contents.priorities or any(span.holds & PRIORITIES for span in spans):
         found.remarks.append("checkpoints and priorities are not copied")
@@ -187,7 +182,7 @@ def _identify(folder: Path, numbers: list[int], why: str) -> tuple[str, Schema]:
     if not votes:
         raise CorruptStoreError(f"{why}, and no chunk has a whole copy of the schema")
     (uuid, text), _ = votes.most_common(1)[0]
-    with sealed.parsing(folder):
+    with checksummed_json.parsing(folder):
         return uuid, Schema.parse(json.loads(text), folder)
 
 
@@ -263,8 +258,8 @@ def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
 
 def _copy_endings(found: _IntactRows, links: Links, writer: Writer) -> None:
     """Those that no row shows: of each stream's last episode, and of any that was interrupted."""
-    notes = found.notes or Notes(0)
-    writer.note(ended=links.ended(notes), attrs=notes.attrs)
+    metadata = found.metadata or UnsyncedMetadata(0)
+    writer.write_metadata(ended=links.ended(metadata), attrs=metadata.attrs)
     writer.edit(lambda state: edits.interrupt(state, links.doubtful(), close=True))
     if (source := found.state) and found.intact:
         ids = found.new_ids(np.array(source.contents.interrupted, np.int64))

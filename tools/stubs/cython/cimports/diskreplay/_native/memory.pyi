@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diskreplay._native import Array
+from diskreplay.common.types import Array
 
 def as_ints(values: object) -> Array: ...
 def as_floats(values: object) -> Array: ...

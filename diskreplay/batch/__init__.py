@@ -1,0 +1,332 @@
+"""A batch of items."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import wrapt
+
+from diskreplay.batch import rebuilding
+from diskreplay.common.types import Array
+from diskreplay.errors import DiskReplayError, SchemaError
+from diskreplay.fields.inference import is_graph
+from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
+from diskreplay.fields.tree import is_under, join, map_leaves
+
+_OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths")
+_ATTRIBUTES = ("ids", *_OF_ITEMS, "weights", "source")
+
+
+class _Unset:
+    """An attribute that a batch does not have: `None`, unless it may have been lost."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "Batch | None", owner: type | None = None) -> None:
+        if batch is not None and "ids" not in batch.__dict__:
+            # Not an AttributeError, which `getattr(batch, "mask", None)` would hide.
+            raise DiskReplayError(
+                f"batch.{self._name} is lost: this Batch was built from changed fields alone. Use "
+                f"view.map(Batch.as_dict) or batch.as_dict(), and read batch['_{self._name}']"
+            )
+
+
+class Batch(dict[str, Any]):
+    """The fields of some items, nested as they were added, with a leading batch axis.
+
+    It owns its memory. What sampling adds is in attributes, which are `None` where they do not
+    apply. A slice, a mask or an array of positions gives those items, as in `batch[:4]`.
+
+    Attributes:
+        ids: The id of each item, int64.
+        discount: For transitions: `gamma ** rows_used`, or 0 on termination. Float32.
+        weights: For prioritized samples: the importance weights. Float32.
+        mask: For sequences and episodes: which steps are real.
+        masks: For windows: the same, for each name in their `offsets`.
+        is_first: For sequences that cross episodes: which steps start one.
+        lengths: For ragged fields, by flat name: their sizes before padding.
+        source: For a mix: the index of each item's view.
+    """
+
+    ids: Any = _Unset()
+    discount: Any = _Unset()
+    weights: Any = _Unset()
+    mask: Any = _Unset()
+    masks: Any = _Unset()
+    is_first: Any = _Unset()
+    lengths: Any = _Unset()
+    source: Any = _Unset()
+
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        super().__init__(*fields, **named)
+        is_copy = bool(fields) and isinstance(fields[0], Batch)
+        attributes = vars(fields[0]) if is_copy else rebuilding.attributes_for(self)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def items(self) -> Any:
+        rebuilding.note(self)
+        return super().items()
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is str or not (
+            isinstance(key, slice | range | list | np.ndarray) or is_tensor(key)
+        ):
+            return dict.__getitem__(self, key)
+        return _take(self, key)
+
+    def __or__(self, fields: Any) -> "Batch":  # type: ignore[override]
+        """A batch with these fields added or replaced, and the same attributes."""
+        batch = self.copy()
+        batch.update(fields)
+        return batch
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """A batch of tensors on `device`. Dtypes stay as they are."""
+        import torch
+
+        device = torch.device(device)
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """A batch of tensors in page-locked memory."""
+        return map_tensors(self, lambda tensor: tensor.pin_memory())
+
+    def copy(self) -> "Batch":
+        """A shallow copy, attributes included."""
+        batch = new_batch(self)
+        vars(batch).update(vars(self))
+        return batch
+
+    def as_dict(self) -> dict[str, Any]:
+        """A plain dict of the fields, with the attributes that apply as `_ids`, `_mask` and so on.
+
+        Raises:
+            SchemaError: A field has one of those names.
+        """
+        extras = _as_keys({name: getattr(self, name) for name in _ATTRIBUTES})
+        if taken := [key for key in extras if key in self]:
+            raise SchemaError(f"as_dict needs the name {taken[0]!r}; rename that field in a map")
+        return {**self, **extras}
+
+
+def new_batch(fields: Any) -> Batch:
+    """A batch with no attributes yet, which is not taken for a rebuilt one."""
+    batch = dict.__new__(Batch)
+    batch.update(fields)
+    return batch
+
+
+def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"_{name}": value
+        for name, value in attributes.items()
+        if (value if isinstance(value, dict) else value is not None)
+    }
+
+
+_Names = tuple[tuple[str, ...], tuple[str, ...]]
+"""Those of a batch's fields, and of its attributes."""
+
+
+def _flatten(batch: Batch) -> tuple[list[Any], _Names]:
+    attributes = {name: value for name, value in sorted(vars(batch).items()) if value is not None}
+    return [*batch.values(), *attributes.values()], (tuple(batch), tuple(attributes))
+
+
+def _unflatten(values: Iterable[Any], names: _Names) -> Batch:
+    values, (fields, attributes) = list(values), names
+    batch = new_batch(zip(fields, values, strict=False))
+    for name, value in zip(attributes, values[len(fields) :], strict=True):
+        setattr(batch, name, value)
+    return batch
+
+
+def _keyed(batch: Batch, item: Any, attribute: Any) -> tuple[list[tuple[Any, Any]], _Names]:
+    values, names = _flatten(batch)
+    return list(zip([*map(item, names[0]), *map(attribute, names[1])], values, strict=True)), names
+
+
+def _register_with_torch(_: object) -> None:
+    from torch.utils import _pytree as pytree  # Torch has no public name for it.
+
+    pytree.register_pytree_node(
+        Batch,
+        _flatten,
+        _unflatten,
+        serialized_type_name="diskreplay.Batch",
+        flatten_with_keys_fn=lambda batch: _keyed(batch, pytree.MappingKey, pytree.GetAttrKey),
+    )
+
+
+def _register_with_jax(jax: Any) -> None:
+    pytree = jax.tree_util
+    pytree.register_pytree_with_keys(
+        Batch,
+        lambda batch: _keyed(batch, pytree.DictKey, pytree.GetAttrKey),
+        lambda names, values: _unflatten(values, names),
+        _flatten,
+    )
+
+
+# Each runs once its library has been imported, be that before or after this.
+wrapt.register_post_import_hook(_register_with_torch, "torch")
+wrapt.register_post_import_hook(_register_with_jax, "jax")
+
+
+def _map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
+    """`map_leaves` over the fields and the attributes."""
+    batch = new_batch(map_leaves(function, *batches))
+    vars(batch).update(map_leaves(function, *map(vars, batches)))
+    return batch
+
+
+def map_tensors(batch: Batch, change: Callable[[Any], Any]) -> Batch:
+    """A batch with each array made a tensor, and each tensor changed."""
+
+    def changed(name: str, value: Any) -> Any:
+        if is_graph(value):
+            return value.__copy__().apply(change)
+        value = as_tensor(value) if isinstance(value, np.ndarray) else value
+        return change(value) if is_tensor(value) else value  # Lists hold strings or JSON.
+
+    return _map_batches(changed, batch)
+
+
+def _take(batch: Batch, key: Any) -> Batch:
+    if not isinstance(key, slice):
+        key = as_array(key, "positions")
+        key = key if key.size else key.astype(np.int64)
+    positions = np.arange(len(batch.ids))[key].copy()
+    if positions.ndim != 1:
+        raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
+    index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
+
+    def taken(name: str, value: Any) -> Any:
+        if is_graph(value):
+            graphs = _graphs(name, batch, value)
+            return _batch_graphs([graphs[position] for position in positions])
+        if _has_parts(value):
+            return [taken(name, part) for part in value]
+        if isinstance(value, list):
+            return [value[position] for position in positions]
+        return value[index] if _has_axis(value) else value
+
+    return _map_batches(taken, batch)
+
+
+def _has_axis(value: Any) -> bool:
+    """`map` may have put anything in a batch."""
+    return bool(getattr(value, "shape", ()))
+
+
+def _has_parts(value: Any) -> bool:
+    """Whether it is a list of arrays, which `map` made, and not one with an entry for each item."""
+    return isinstance(value, list) and any(map(_has_axis, value))
+
+
+def as_item(batch: Batch) -> dict[str, Any]:
+    """A plain dict, with the attributes that an item needs as keys."""
+    return {**batch, **_as_keys({name: vars(batch).get(name) for name in _OF_ITEMS})}
+
+
+def lengths_of(batch: Any) -> Mapping[str, Any]:
+    """Those of a batch, or of whatever `map` made of one."""
+    if isinstance(batch, Batch):
+        return vars(batch).get("lengths") or {}
+    return batch.get("_lengths", {}) if isinstance(batch, Mapping) else {}
+
+
+def unbatch(batch: Any, count: int) -> list[Any]:
+    """Each of the `count` items of a batch, or of any values that are nested like one."""
+
+    def items(value: Any, name: str) -> Sequence[Any]:
+        if is_graph(value):
+            graphs = _graphs(name, batch, value)
+            timed = name in lengths_of(batch)
+            return [_batch_graphs([own]) if timed else own[0] for own in graphs]
+        if (isinstance(value, Mapping | tuple) and value) or _has_parts(value):
+            keys = list(value if isinstance(value, Mapping) else range(len(value)))
+            rows = zip(*(items(value[key], join(name, key)) for key in keys), strict=True)
+            return (
+                list(rows)
+                if not isinstance(value, Mapping)
+                else [dict(zip(keys, row, strict=True)) for row in rows]
+            )
+        return list(value) if isinstance(value, list) or _has_axis(value) else [value] * count
+
+    return list(items(as_item(batch) if isinstance(batch, Batch) else batch, ""))
+
+
+def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
+    """One batch with the items of each part at its places, padded to the widest part."""
+    order = np.concatenate(places).argsort()
+
+    def joined(name: str, *values: Any) -> Any:
+        if isinstance(values[0], np.ndarray) or is_tensor(values[0]):
+            return _interleave_arrays(values, places)
+        if is_graph(values[0]):
+            items = [
+                item for pair in zip(parts, values, strict=True) for item in _graphs(name, *pair)
+            ]
+            return _batch_graphs([items[index] for index in order])
+        if values[0] is None:
+            return None
+        items = [item for value in values for item in value]
+        return [items[index] for index in order]
+
+    return _map_batches(joined, *parts)
+
+
+def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array]) -> Any:
+    shapes = {part.shape[1:] for part in parts}
+    shape = (sum(map(len, parts)), *map(max, zip(*shapes, strict=True)))
+    joined = parts[0].new_zeros(shape) if is_tensor(parts[0]) else np.zeros(shape, parts[0].dtype)
+    for part, place in zip(parts, places, strict=True):
+        joined[(slice(None), *map(slice, part.shape[1:]))][place] = part
+    return joined
+
+
+def _graphs(name: str, batch: Any, value: Any) -> list[list[Any]]:
+    """The graphs of each item. It has several where there is a time axis."""
+    graphs, counts = value.to_data_list(), lengths_of(batch).get(name)
+    edges = range(len(graphs) + 1) if counts is None else [0, *counts.cumsum(0).tolist()]
+    return [graphs[start:stop] for start, stop in pairwise(edges)]
+
+
+def _batch_graphs(items: list[list[Any]]) -> Any:
+    from torch_geometric.data import Batch as GraphBatch
+
+    graphs = [graph for item in items for graph in item]
+    return GraphBatch.from_data_list(graphs) if graphs else GraphBatch()
+
+
+def by_agent(episode: Mapping[str, Any], *, shared: Collection[str] = ()) -> Any:
+    """Turn `[T, agents, ...]` into `[agents, T, ...]`; in a `Batch`, after the batch axis.
+
+    Args:
+        episode: An item or a batch of `episodes` or `sequences`.
+        shared: Fields that have no agent axis, which stay as they are. So do those with one
+            number for each step, and strings, JSON and graphs.
+
+    Raises:
+        SchemaError: The fields do not agree on the number of agents.
+    """
+    time = int(isinstance(episode, Batch))
+    agents: dict[str, int] = {}
+
+    def swap(name: str, value: Any) -> Any:
+        if any(is_under(name, prefix) for prefix in ("_lengths", *shared)):
+            return value
+        if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > time + 1:
+            agents[name] = value.shape[time + 1]
+            return value.swapaxes(time, time + 1)
+        return value
+
+    result = episode.copy() if isinstance(episode, Batch) else {}
+    result.update(map_leaves(swap, episode))
+    if len(set(agents.values())) > 1:
+        raise SchemaError(f"the fields have {agents} agents; name those that have none in shared=")
+    return result

@@ -1,0 +1,394 @@
+"""The commands that print what a store or a dataset holds, and change nothing."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from diskreplay import inspection
+from diskreplay.cli.filters import ID, chosen_mask, episode_filters, episode_heads, require_labels
+from diskreplay.cli.terminal import (
+    BAD_DATA,
+    EXISTING,
+    LocalPath,
+    checkpoint_option,
+    json_option,
+    print_json,
+    print_json_list,
+    print_table,
+    say,
+)
+from diskreplay.fields.tree import is_under
+from diskreplay.inspection.formatting import (
+    QUANTILES,
+    compression,
+    counted,
+    form,
+    indexed,
+    number,
+    size,
+    some_ids,
+    visible,
+)
+from diskreplay.inspection.opening import Source, snapshot_of
+
+_TABLE_ROWS = 50
+
+limit_option = click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1),
+    help=f"Print at most so many.  [default: {_TABLE_ROWS}, or all with --json]",
+)
+
+
+@click.command()
+@click.argument("path", type=LocalPath(exists=True, or_url=True))
+@checkpoint_option
+@json_option
+def info(path: Path | str, checkpoint: str | None, as_json: bool) -> None:
+    """Show the version, fields, rows, disk use and checkpoints.
+
+    PATH is a store, a dataset that `import` can read, or the URL of a pushed copy, of which no row
+    is fetched.
+
+    \b
+    Examples:
+      diskreplay info pong.replay
+      diskreplay info hopper.hdf5 --json
+      diskreplay info s3://bucket/run
+    """
+    if isinstance(path, Path):
+        found = inspection.info(Source(path, checkpoint), progress=True)
+    elif checkpoint is None:
+        found = info_of_copy(path)
+    else:
+        raise click.UsageError(
+            "--checkpoint needs a local store, so pull the copy; `checkpoints list` gives each "
+            "one's version and rows from the URL."
+        )
+    if as_json:
+        return print_json(found)
+    print_table(["", ""], _summary(found))
+    if found["fields"]:
+        say()
+        rows = [
+            (name, form(field), size(field["raw_bytes"]), compression(field))
+            for name, field in found["fields"].items()
+        ]
+        print_table(["field", "holds", ">raw size", ""], rows)
+    if found["checkpoints"]:
+        say()
+        print_checkpoints(found["checkpoints"])
+    if found["attrs"]:
+        say()
+        attrs = found["attrs"].items()
+        print_table(["attr", "value"], [(k, visible(json.dumps(v), 70)) for k, v in attrs])
+
+
+def info_of_copy(url: str) -> dict[str, Any]:
+    try:
+        return inspection.info(url)
+    except (ImportError, ValueError) as error:  # No client is installed, or the URL is malformed.
+        raise click.UsageError(f"{error}.") from None
+
+
+def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
+    """Without what a dataset lacks, or a copy's state does not tell."""
+    rows, first, capacity = found["rows"], found["first_id"], found["capacity"]
+    dropped, raw = found["dropped_rows"], found["raw_bytes"]
+    ids = f" (ids {first} to {first + rows + (dropped or 0) - 1})" if rows else ""
+    more = ", with any that are dropped" if dropped is None else f", and {dropped:,} dropped"
+    lines = {
+        "path": found["path"],
+        "version": found["version"],
+        "rows": f"{rows:,}{more * (dropped != 0)}{ids}",
+        "capacity": "unbounded" if capacity is None else f"{capacity:,}",
+        "episodes": None if found["episodes"] is None else f"{found['episodes']:,}",
+        "on disk": size(found["bytes"]) + f", for {size(raw)} of raw values" * (raw is not None),
+        "checkpoints": found["checkpoints"] and f"hold {size(found['checkpoint_bytes'])} of that",
+        "writer": {True: "alive", False: "none"}.get(found["writer"]),
+    }
+    return [(name, text) for name, text in lines.items() if text]
+
+
+def print_checkpoints(pins: list[dict[str, Any]]) -> None:
+    rows = [(p["name"], p["version"] or "-", f"{p['rows']:,}", size(p["bytes"])) for p in pins]
+    print_table(["checkpoint", "version", ">rows", ">holds"], rows)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@checkpoint_option
+@click.option(
+    "--quantile",
+    "-q",
+    "quantiles",
+    type=click.FloatRange(0, 1),
+    multiple=True,
+    default=QUANTILES,
+    show_default=True,
+    help="A quantile to give for each dimension. Repeat it for several.",
+)
+@click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of this field.")
+@json_option
+def stats(
+    path: Path,
+    checkpoint: str | None,
+    quantiles: tuple[float, ...],
+    keys: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Measure every field, each of its dimensions, and the episodes.
+
+    A field's figures are over all its elements, and leave out NaN and infinity. Returns and
+    lengths are those of the complete episodes. PATH is a store, or a dataset that `import` can
+    read.
+
+    \b
+    Examples:
+      diskreplay stats pong.replay
+      diskreplay stats robot.replay --field action -q 0.01 -q 0.99
+      diskreplay stats hopper.hdf5 --json
+    """
+    found = inspection.stats(Source(path, checkpoint), quantiles=quantiles, progress=True)
+    if keys:
+        found["dimensions"] = _under(found["dimensions"], keys)
+    if as_json:
+        return print_json(found)
+    summary, shown = found["episodes"], ("min", "max", "mean", "std")
+    say(f"{counted(found['rows'], 'row')}, {counted(summary['count'], 'episode')}")
+    if summary["count"]:
+        say("endings: " + ", ".join(f"{n:,} {how}" for how, n in summary["endings"].items() if n))
+    if summary["complete"]:
+        sets = {name: summary[name] for name in ("return", "length")}
+        _print_figures(f"{summary['complete']:,} complete", sets, (*shown, "median", "non_finite"))
+    _print_figures("field", found["fields"], (*shown, "non_finite"))
+    sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
+    _print_figures("graph", sizes, shown)
+    _print_dimensions(found, None if keys else _TABLE_ROWS)
+
+
+def _under(fields: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    for key in keys:
+        if not any(is_under(name, key) for name in fields):
+            raise click.UsageError(f"No field {key!r} has dimensions; these do: {list(fields)}.")
+    return {name: sets for name, sets in fields.items() if any(is_under(name, k) for k in keys)}
+
+
+def _print_dimensions(found: dict[str, Any], most: int | None) -> None:
+    """With a limit of `most` for each field, `next_X` is left out: it nearly repeats `X`."""
+    fields, rows, hidden = found["dimensions"], [], 0
+    for field, sets in fields.items():
+        if not (most and "next_" in field and field.replace("next_", "", 1) in fields):
+            hidden += len(sets) - len(sets[:most])
+            for own in sets[:most]:
+                figures = own["mean"], own["std"], own["min"], *own["quantiles"], own["max"]
+                rows.append((indexed(field, own["name"]), *map(number, figures)))
+    if rows:
+        say()
+        shares = (f">{100 * share:g}%" for share in found["quantiles"])
+        print_table(["dimension", ">mean", ">std", ">min", *shares, ">max"], rows)
+    if hidden:
+        say(f"and {hidden:,} more; see --field")
+
+
+def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> None:
+    rows = [(name, *(number(found[n]) for n in names)) for name, found in sets.items() if found]
+    if rows:
+        say()
+        print_table([title, *(f">{name.replace('_', '-')}" for name in names)], rows)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@checkpoint_option
+@json_option
+def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
+    """Look for faults in the data.
+
+    It finds NaN and infinite values, outliers, jumps in the observations, gaps in a timestamp,
+    frozen and blank frames, constant fields, resets with no flag, autoresets stored as steps, time
+    limits flagged as terminations, and graph indices out of range. If there are any, it exits
+    with 1. PATH is a store, or a dataset that `import` can read.
+
+    \b
+    Examples:
+      diskreplay check pong.replay
+      diskreplay show pong.replay --id 261     # a row that it named
+    """
+    findings = inspection.check(Source(path, checkpoint), progress=True)
+    if as_json:
+        print_json(findings)
+    else:
+        for finding in findings:
+            say(f"{finding['kind']}: {finding['message']}")
+            if finding["kind"] != "constant":
+                say(f"  ids: {some_ids(finding)}")
+        say(f"{counted(len(findings), 'fault') if findings else 'No faults'} found.")
+    return BAD_DATA if findings else 0
+
+
+class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no parameter.
+    """One number, or a range `A:B` that excludes `B`."""
+
+    name = "N|A:B"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> slice:
+        start, colon, stop = str(value).partition(":")
+        try:
+            if not colon:
+                return slice(int(start), int(start) + 1 or None)
+            return slice(int(start) if start else None, int(stop) if stop else None)
+        except ValueError:
+            self.fail(f"{value!r} is not a number, or a range such as 10:20.", param, ctx)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@checkpoint_option
+@click.option(
+    "--sort",
+    type=click.Choice(["id", "return", "length", "stream"]),
+    default="id",
+    help="The column to sort by.",
+)
+@click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
+@episode_filters
+@click.option(
+    "--ending",
+    type=click.Choice(["terminated", "truncated", "reset", "cut", "interrupted", "open"]),
+    help="Only episodes that ended in this way.",
+)
+@click.option("--stream", type=int, help="Only the episodes of this stream (one env of several).")
+@limit_option
+@json_option
+def episodes(
+    path: Path,
+    checkpoint: str | None,
+    sort: str,
+    reverse: bool,
+    limit: int | None,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List episodes and their labels, sorted and filtered.
+
+    An episode's id is that of its first row. PATH is a store, or a dataset that `import` can read.
+
+    \b
+    Examples:
+      diskreplay episodes pong.replay --sort return --reverse -n 10
+      diskreplay episodes pong.replay --ending truncated --min-length 500 --json
+      diskreplay episodes robot.replay --label task=stack --label success
+    """
+    from diskreplay.inspection.labels import lacking
+
+    with snapshot_of(Source(path, checkpoint), True) as snapshot:
+        table, unset = snapshot.episode_table(), lacking(snapshot.row_range, snapshot.index)
+        require_labels(filters, [table])
+        mask = chosen_mask(path, snapshot, table, filters)
+    if sort not in table:
+        raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
+    for name in ("ending", "stream"):
+        if filters[name] is not None:
+            mask &= table[name] == filters[name]
+    kept = np.flatnonzero(mask)
+    # Negated, not reversed, so that NaN comes last either way.
+    order = kept[np.argsort(table[sort][kept] * (-1 if reverse else 1), kind="stable")]
+    shown = order[: limit or (None if as_json else _TABLE_ROWS)]
+    if as_json:
+        return print_json_list({name: table[name][row] for name in table} for row in shown)
+    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
+    cells = (
+        [
+            "-" if name in unset and unset[name][row] else _cell(name, table[name][row])
+            for name in table
+        ]
+        for row in shown
+    )
+    print_table(headings, cells)
+    if len(shown) < len(order):
+        say(f"and {len(order) - len(shown):,} more; see --limit")
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, np.bool_):
+        return "yes" if value else "no"
+    return number(value) if name == "length" or isinstance(value, float) else str(value)
+
+
+@click.command()
+@click.argument("path", type=EXISTING)
+@checkpoint_option
+@click.option("--id", "ids", type=_Span(), multiple=True, help="Rows by id; A:B leaves out B.")
+@click.option(
+    "--position",
+    "-p",
+    "positions",
+    type=_Span(),
+    multiple=True,
+    help="Rows by position; 0 is the oldest, and -1 the newest.",
+)
+@click.option("--episode", "-e", type=ID, metavar="ID", help="The episode with this id.")
+@click.option("--row", "member", type=ID, metavar="ID", help="The whole episode that has this row.")
+@click.option("--field", "-f", "keys", multiple=True, help="Only this field. Repeat it for more.")
+@limit_option
+@json_option
+def show(
+    path: Path,
+    checkpoint: str | None,
+    ids: tuple[slice, ...],
+    positions: tuple[slice, ...],
+    episode: int | None,
+    member: int | None,
+    keys: tuple[str, ...],
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Print rows: by id, by position, or those of one episode.
+
+    PATH is a store, or a dataset that `import` can read. The table shortens large values; --json
+    gives them whole.
+
+    \b
+    Examples:
+      diskreplay show pong.replay --id 261
+      diskreplay show pong.replay --position -10: -f action -f reward
+      diskreplay show pong.replay --row 5000 --json
+    """
+    from diskreplay.inspection import rows
+
+    named = [[] if id is None else [id] for id in (episode, member)]
+    if sum(map(bool, (ids, positions, *named))) > 1:
+        raise click.UsageError("Give only one of --id, --position, --episode and --row.")
+    with snapshot_of(Source(path, checkpoint), True) as snapshot:
+        try:
+            names = rows.names_under(snapshot, keys)
+            if any(named):
+                chosen = rows.by_episode(snapshot, int(episode_heads(snapshot, *named)[0]))
+            else:
+                chosen = rows.by_id(snapshot, ids) + rows.by_position(snapshot, positions)
+        except LookupError as error:
+            raise click.UsageError(f"{error.args[0]}.") from None
+        chosen = chosen or [snapshot.ids]
+        found = rows.read(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
+        if as_json:
+            return print_json_list(found)
+        total = sum(map(len, chosen))
+        if total == 1:
+            (row,) = found
+            cells = [(name, rows.brief(value, 64)) for name, value in row["fields"].items()]
+            return print_table(["", ""], [("id", row["id"]), ("stream", row["stream"]), *cells])
+        table = [
+            (row["id"], row["stream"], *(rows.brief(value, 4) for value in row["fields"].values()))
+            for row in found
+        ]
+    print_table([">id", ">stream", *(f"<{name}" for name in names)], table)
+    if len(table) < total:
+        say(f"and {total - len(table):,} more; see --limit")
+
+
+COMMANDS = [info, stats, check, episodes, show]

@@ -1,1 +1,0 @@
-"""The episode index: which episode a row is in, at which step, and which row is k steps on."""

@@ -1,5 +1,0 @@
-"""Batches for a training loop: passes, ranks, workers, and the copy to a device."""
-
-from diskreplay.loading.loader import Loader
-
-__all__ = ["Loader"]

@@ -1,0 +1,156 @@
+"""What an item reads around its own row, checked for sense before any schema is known."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+from diskreplay.errors import SchemaError
+from diskreplay.fields.arguments import MAX_STEPS, as_integers, check_count
+
+Keys = str | Iterable[str] | None
+Stack = int | Mapping[str, int]
+Pad = Literal["repeat", "zeros"]
+AT_ITEM, AT_LAST, AT_FOLLOWER = range(3)
+"""What steps count from: the item's own row, the last row that it uses, or the row after that."""
+
+
+class Steps(NamedTuple):
+    """The steps at which a field is read."""
+
+    offsets: Sequence[int] = (0,)
+    anchor: int = AT_ITEM
+    axis: bool = False
+    """Whether they make an axis. If not, there is one."""
+    repeat: bool = False
+    """Whether a step outside the episode is its nearest row, and not zeros."""
+    to_last: bool = False
+    """Whether the axis grows by as many steps as the longest item of the batch has ahead."""
+
+
+class Rule(NamedTuple):
+    """Which rows can be items: those that enough rows follow, or those that head an episode."""
+
+    followers: int = 0
+    or_terminated: bool = False
+    cross_episodes: bool = False
+    heads: bool = False
+    complete: bool = False
+
+
+@dataclass(frozen=True)
+class ItemSpec:
+    """Every kind of view is a value of this."""
+
+    name: str = "steps"
+    """The call that made it, for messages."""
+    keys: tuple[str, ...] | None = None
+    every: Steps | None = None
+    """The steps of all fields, which `batch.mask` covers."""
+    windows: tuple[tuple[str, Steps], ...] = ()
+    """The steps of the fields under each name, which `batch.masks` covers."""
+    cross_episodes: bool = False
+    stack: int | tuple[tuple[str, int], ...] = 1
+    repeat: bool = True
+    """Whether stacks are padded with their earliest frame."""
+    n_step: int = 1
+    gamma: float | None = None
+    """Given if rewards are summed over `n_step` rows."""
+    bootstrap: bool = False
+    rule: Rule | None = None
+
+    def shape(self) -> object:
+        """What the views of a mix must agree on, besides their fields."""
+        return self.name, self.every, dict(self.windows), self.cross_episodes
+
+    def describe(self) -> str:
+        """`shape`, as the call that gives it."""
+        arguments = []
+        if self.windows:
+            windows = (f"{name!r}: {_brief(steps.offsets)}" for name, steps in self.windows)
+            pad = "repeat" if self.windows[0][1].repeat else "zeros"
+            arguments = [f"{{{', '.join(windows)}}}", f"{pad=}"]
+        elif self.every and not self.every.to_last:
+            first, last = self.every.offsets[0], self.every.offsets[-1]
+            arguments = [
+                f"{last + 1}",
+                f"burn_in={-first}",
+                f"cross_episodes={self.cross_episodes}",
+            ]
+        return f"{self.name}({', '.join(arguments)})"
+
+
+def _brief(offsets: Sequence[int]) -> str:
+    span = range(offsets[0], offsets[0] + len(offsets))
+    return str(span) if len(span) > 2 and tuple(span) == offsets else f"{list(offsets)!s:.80}"
+
+
+def _keys(keys: Keys) -> tuple[str, ...] | None:
+    if keys is None:
+        return None
+    names = (keys,) if isinstance(keys, str) else tuple(keys)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"keys must be field names, got {keys!r}")
+    return names
+
+
+def _stack(stack: Stack) -> int | tuple[tuple[str, int], ...]:
+    if isinstance(stack, Mapping):
+        return tuple((name, check_count(k, f"stack[{name!r}]")) for name, k in stack.items())
+    return check_count(stack, "stack")
+
+
+def _repeats(pad: Pad) -> bool:
+    if pad not in ("repeat", "zeros"):
+        raise SchemaError(f"pad must be 'repeat' or 'zeros', got {pad!r}")
+    return pad == "repeat"
+
+
+def steps(stack: Stack, pad: Pad, keys: Keys) -> ItemSpec:
+    return ItemSpec("steps", _keys(keys), stack=_stack(stack), repeat=_repeats(pad))
+
+
+def transitions(n_step: int, gamma: float, stack: Stack, pad: Pad, keys: Keys) -> ItemSpec:
+    if not 0 <= gamma <= 1:
+        raise ValueError(f"gamma must be from 0 to 1, got {gamma!r}")
+    n_step = check_count(n_step, "n_step")
+    return replace(steps(stack, pad, keys), name="transitions", n_step=n_step, gamma=float(gamma))
+
+
+def sequences(length: int, burn_in: int, partial: bool, cross: bool, keys: Keys) -> ItemSpec:
+    length, burn_in = check_count(length, "length"), check_count(burn_in, "burn_in", 0)
+    every, cross = Steps(range(-burn_in, length), axis=True), bool(cross)
+    rule = Rule(length - 1, cross_episodes=cross) if length > 1 and not partial else None
+    return ItemSpec("sequences", _keys(keys), every, cross_episodes=cross, rule=rule)
+
+
+def windows(offsets: Mapping[str, Iterable[int]], pad: Pad, keys: Keys) -> ItemSpec:
+    if not (isinstance(offsets, Mapping) and all(isinstance(name, str) for name in offsets)):
+        raise SchemaError(
+            f"offsets maps names to lists of steps, as in {{'obs': [-1, 0]}}; got {offsets!r:.80}"
+        )
+    steps = {n: Steps(_offsets(n, o), axis=True, repeat=_repeats(pad)) for n, o in offsets.items()}
+    return ItemSpec("windows", _keys(keys), windows=tuple(steps.items()))
+
+
+def _offsets(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        listed = given if hasattr(given, "ndim") else list(islice(given, MAX_STEPS + 1))
+        steps = as_integers(listed, name, flat=False)
+        if (
+            steps.ndim == 1
+            and 0 < len(steps) <= MAX_STEPS
+            and -MAX_STEPS <= steps.min() <= steps.max() <= MAX_STEPS
+        ):
+            return tuple(steps.tolist())
+    except (TypeError, SchemaError):
+        pass
+    raise SchemaError(
+        f"the offsets of {name!r} must be a list of 1 to {MAX_STEPS} integers, none further than "
+        f"that from 0; got {given!r:.80}"
+    )
+
+
+def episodes(complete: bool, bootstrap: bool, keys: Keys) -> ItemSpec:
+    every, rule = Steps(axis=True, to_last=True), Rule(heads=True, complete=bool(complete))
+    return ItemSpec("episodes", _keys(keys), every, bootstrap=bool(bootstrap), rule=rule)

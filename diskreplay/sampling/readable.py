@@ -1,0 +1,126 @@
+"""`ReadableStore`: all that the views of one open store share. It cannot write."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from diskreplay._native.generator import Generator
+from diskreplay.batch import Batch
+from diskreplay.common.types import Array
+from diskreplay.fields.codec import Form
+from diskreplay.fields.schema import Schema
+from diskreplay.sampling.cold_reads import ColdReadDetector
+from diskreplay.sampling.episodes import EpisodeIndex
+from diskreplay.sampling.fetcher import BY_LINKS, Fetcher
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.priorities import Priorities
+from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.storage import checksummed_json
+from diskreplay.storage.extents import ExtentTable, RowRange
+from diskreplay.storage.lock import has_writer
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.statefile import STATE_FILE
+
+
+class Locks:
+    """Holds many locks, for a fraction of what an `ExitStack` costs."""
+
+    def __init__(self, locks: Sequence[Any]) -> None:
+        self._locks = locks
+
+    def __enter__(self) -> None:
+        try:
+            for lock in self._locks:
+                lock.acquire()
+        except BaseException:
+            with suppress(RuntimeError):  # It stops at the first that is not held.
+                self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for lock in self._locks:
+            lock.release()
+
+
+class ReadableStore:
+    """A store's rows and schema, its episode index, its priorities and its random generator."""
+
+    def __init__(self, reader: Reader, seed: int | None, output: str) -> None:
+        self.reader, self.folder, self.output = reader, reader.folder, output
+        self.uuid = reader.current.table.state.uuid
+        """What tells the store from any other. A pushed copy has the same."""
+        self.latest = reader.latest
+        """Gives the rows as they are now, after catching up with the writer."""
+        self.generator = Generator() if seed is None else Generator(seed)
+        self.cold_reads = ColdReadDetector()
+        self.lock = threading.RLock()
+        """Held while the index, the priorities or a selection is used."""
+        self.index = EpisodeIndex()
+        self.priorities = Priorities(reader, self.index)
+        self.selections: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self.last_selection: object = None
+        self._fetchers: dict[tuple[str, ...] | None, tuple[Schema, Fetcher]] = {}
+        self._extended: tuple[object, Schema] | None = None
+        self._schema = self._parse()
+
+    @property
+    def closed(self) -> bool:
+        return self.reader.closed
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The name of the checkpoint at which it was opened, if any."""
+        return self.reader.checkpoint.name if self.reader.checkpoint else None
+
+    def has_writer(self) -> bool:
+        """Whether rows may still come, from a writer in this process or in another."""
+        return not self.checkpoint and has_writer(self.folder)
+
+    def _parse(self) -> Schema:
+        self._plain = self.reader.current.table.state.schema
+        return Schema.parse(self._plain, self.folder / STATE_FILE)
+
+    def schema(self) -> Schema:
+        """As of the reader's last look."""
+        return self.schema_of(self.reader.current.table)
+
+    def schema_of(self, table: ExtentTable) -> Schema:
+        """Once a row has fixed a schema, only its added fields can change."""
+        if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
+            self._schema = self._parse()
+        if not (table.schema_version and (added := table.schema_version[0])):
+            return self._schema
+        if (extended := self._extended) is None or extended[0] != added:
+            with checksummed_json.parsing(self.folder / STATE_FILE):
+                extended = self._extended = added, self._schema.with_added(added)
+        return extended[1]
+
+    def read(
+        self, row_range: RowRange, ids: Array, keys: Sequence[str] | None, form: Form = Form.ROWS
+    ) -> Batch:
+        """Rows as they were added, as NumPy values by flat name."""
+        keys = None if keys is None else tuple(keys)
+        schema, known = self.schema_of(row_range.table), self._fetchers.get(keys)
+        if known is None or known[0] is not schema:
+            program = ReadPlan([ItemSchema(schema, ItemSpec(keys=keys))])
+            known = self._fetchers[keys] = schema, Fetcher(program, self.cold_reads)
+        return known[1].fetch([row_range], ids, BY_LINKS, form)
+
+    def rewards(self, row_range: RowRange, ids: Array) -> Array:
+        """Each row's reward, summed over agents."""
+        sums = np.zeros(len(ids))
+        with np.errstate(all="ignore"):
+            for values in self.read(
+                row_range, ids, self.schema_of(row_range.table).rewards
+            ).values():
+                sums += values.sum(tuple(range(1, values.ndim)), np.float64)
+        return sums
+
+    def episode_table(self, row_range: RowRange, index: EpisodeIndex) -> dict[str, Array]:
+        names = self.schema_of(row_range.table).rewards
+        return index.table(row_range, names, lambda ids: self.rewards(row_range, ids))

@@ -1,0 +1,1 @@
+"""Exact statistics of a field, in bounded memory."""

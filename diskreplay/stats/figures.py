@@ -1,0 +1,108 @@
+"""The figures of `View.stats` and `mean_std`, over what a view yields."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from tempfile import TemporaryFile
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from diskreplay.common.types import Array
+from diskreplay.common.urls import local_path
+from diskreplay.errors import NotEnoughDataError, SchemaError
+from diskreplay.fields.schema import Options
+from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.query import Part, Query
+from diskreplay.stats.moments import Moments
+from diskreplay.stats.quantiles import quantiles
+from diskreplay.stats.scan import Scan
+from diskreplay.store.store import open_store
+
+MAX_QUANTILES = 1000
+_MAX_COUNT = 2.0**50  # Ranks are worked out as floats.
+
+
+class AnyView(Protocol):
+    query: Query
+
+
+def as_shares(wanted: Any) -> Array:
+    shares = np.array(wanted, np.float64, ndmin=1)
+    if shares.ndim > 1 or len(shares) > MAX_QUANTILES or not ((shares >= 0) & (shares <= 1)).all():
+        raise SchemaError(
+            f"quantiles are up to {MAX_QUANTILES} numbers from 0 to 1, got {wanted!r:.80}"
+        )
+    return shares
+
+
+def mean_std(source: AnyView | str | os.PathLike[str], key: str) -> tuple[Array, Array]:
+    """The `mean` and `std` of `View.stats`: a field's mean and population standard deviation.
+
+    Args:
+        source: A buffer, any view, or the path of a store.
+        key: The field's name, such as `"action"` or `"obs/state"`.
+
+    Returns:
+        `(mean, std)`, as float64 arrays shaped like one step's value. A NaN in the data gives NaN.
+
+    Raises:
+        SchemaError: There is no such field, or it does not hold real numbers.
+        NotEnoughDataError: There is no item.
+    """
+    if isinstance(source, str | os.PathLike):
+        store = open_store(local_path(source).resolve(), None, "r", Options(), None, "numpy")
+        query = Query([Part(store, ItemSpec())])
+    elif isinstance(getattr(source, "query", None), Query):
+        query = source.query
+    else:
+        raise TypeError(f"expected a ReplayBuffer, a view or a path, got {type(source).__name__}")
+    figures = field_stats(query, key, ())
+    return figures["mean"], figures["std"]
+
+
+def field_stats(query: Query, key: str, wanted: Any) -> dict[str, Array]:
+    shares, scan = as_shares(wanted), Scan(query, key)
+    with ExitStack() as stack:
+        pieces: Iterable[tuple[int, Array]] = scan
+        if query.transform and len(shares):  # A map may be random, and each pass must see the same.
+            pieces = _Spool(scan, stack.enter_context(TemporaryFile()))
+        parts = [Moments()] * len(query.parts)
+        for part, values in pieces:
+            parts[part] += Moments.of(values)
+        counts = np.array([moments.count for moments in parts])
+        if not counts.any():
+            query.check_split()
+            raise NotEnoughDataError(f"the view has no item with a value of {key!r}")
+        repeats = _repeats(query.shares, scan.counts, counts)
+        total = sum(map(Moments.repeated, parts, repeats), Moments())
+        found = np.zeros((0, *np.shape(total.mean)))
+        if len(shares):
+            found = quantiles(lambda: ((v, repeats[p]) for p, v in pieces), total.count, shares)
+    figures = {"mean": total.mean, "std": total.std, "min": total.low, "max": total.high}
+    figures["quantiles"] = np.where(np.isnan(total.low), np.nan, found)
+    return {name: np.asarray(figure) for name, figure in figures.items()}
+
+
+def _repeats(weights: Array, items: Array, counts: Array) -> list[int]:
+    """How often to count each value of each view in a mix: in proportion to an item's chance."""
+    chances = (weights / np.maximum(items, 1) if len(weights) else 1.0) * (counts > 0)
+    ratios = chances / chances[chances > 0].min()
+    if ratios.max() > 1:  # Whole numbers keep the counting exact, and large ones keep the ratios.
+        scale = _MAX_COUNT / (ratios @ counts)
+        ratios = np.ceil(ratios * (scale // 1 or scale))
+    return [int(ratio) for ratio in ratios]
+
+
+class _Spool:
+    """Gives the same pieces any number of times, from a file."""
+
+    def __init__(self, pieces: Iterable[tuple[int, Array]], file: IO[bytes]) -> None:
+        self._file, self._parts = file, []
+        for part, values in pieces:
+            np.save(file, values)
+            self._parts.append(part)
+
+    def __iter__(self) -> Iterator[tuple[int, Array]]:
+        self._file.seek(0)
+        return ((part, np.load(self._file)) for part in self._parts)

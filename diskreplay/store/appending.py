@@ -1,0 +1,340 @@
+"""`Appender`: checks rows, encodes them and hands them to the writer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from diskreplay._native import append
+from diskreplay.batch import Batch
+from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
+from diskreplay.common.types import MAX_STREAMS, Array
+from diskreplay.errors import CorruptStoreError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arguments import check_mask, check_stream, check_streams, combine, has_rows
+from diskreplay.fields.codec import Form
+from diskreplay.fields.encoding import STEP_ROWS, Encoder
+from diskreplay.fields.field import Field
+from diskreplay.fields.frame_encoder import FrameEncoder, recorders_of
+from diskreplay.fields.guessing import refuse_padded, refuse_zipped, with_usual_roles
+from diskreplay.fields.inference import declaration, infer, inherited
+from diskreplay.fields.lossy import Frame, Lossy
+from diskreplay.fields.meaning import shared_meaning, with_meaning
+from diskreplay.fields.resets import Autoresets, UnflaggedResets
+from diskreplay.fields.schema import Schema
+from diskreplay.sampling.query import Part, Query
+from diskreplay.storage.entries import Change
+from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, Staging
+from diskreplay.store import revising
+from diskreplay.store.source import Piece, Source, rows_to_copy
+from diskreplay.store.store import Store
+
+
+class Appender:
+    """Without a writer, as in a forked child, every call refuses."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._encoder: Encoder | None = None
+        self._last_streams: tuple[object, Array, int] | None = None
+        self._recorders: tuple[Schema, list[FrameEncoder]] | None = None
+        self._rewind_count = 0
+        self._popped: dict[int, list[dict[str, Frame]]] = {}
+        """By stream, the lossy frames of rows that `pop` removed, the last to go at the end."""
+        self.check_copy: Callable[[Part], None] | None = None
+        """An adapter's own check of a view, before its rows are appended."""
+        self._trusted = False
+        self._resets, self._autoresets = UnflaggedResets(), Autoresets()
+        if store.writer:
+            store.writer.on_reset = self._resets.count
+
+    def trust(self) -> None:
+        """For a caller that knows its rows' roles, parts and resets: none is guessed or doubted."""
+        self._trusted = True
+        self._resets.ignore()
+
+    def add(self, row: Any, stream: Any) -> int:
+        writer = self._store.writer or self._store.writing()
+        if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
+            stream = check_stream(stream)
+        with writer.lock:
+            # Taken while in use, or an `add` in a signal handler would mix its row with this one.
+            encoder, self._encoder, changes = self._encoder, None, None
+            if writer.reader.current.table.schema_version:
+                schema = self._store.schema()
+                row, added = revising.split_added(schema, row)
+                changes = revising.new_rows(schema, added, writer.reader.current.end, ())
+            if encoder:
+                staging = encoder.row(row, stream)
+                if staging.frames:
+                    self._record(encoder.schema, staging)
+            else:
+                encoder = self._new_encoder(row, None, {})
+                staging = encoder.row(row, stream)
+                self._record(encoder.schema, staging)
+                self._fix(encoder.schema)
+            if changes:
+                end = writer.append_revised(staging, stream, changes)
+            else:
+                end = writer.append(staging, stream)
+            self._encoder = encoder
+        return end - 1
+
+    def extend_with(self, rows: Any, fields: dict[str, Any], stream: Any, where: Any) -> Array:
+        """Whatever `ReplayBuffer.extend` takes, with a view given as its query."""
+        if isinstance(rows, Query):
+            plain = isinstance(stream, int) and not stream and where is None and not fields
+            if not plain or rows.mixed:
+                raise TypeError("extend takes one buffer, not a mix, and then nothing else")
+            if self.check_copy:
+                self.check_copy(rows.parts[0])
+            return self._append_store(*rows_to_copy(rows))
+        if isinstance(rows, list) and not fields:
+            return self.extend(rows, stream, where)
+        given, rows = rows, fields if rows is None else combine(rows, fields)
+        if type(given) is Batch or "_mask" in rows or "_lengths" in rows:
+            if isinstance(given, Batch | Episode):  # A copy keeps what they know of their rows.
+                rows = copy(given)
+                rows.update(fields)
+            read = unpadded(rows, self._field)
+            return self.extend(read.rows, stream, where, read=read)
+        return self.extend(rows, stream, where)
+
+    def extend(
+        self,
+        rows: Any,
+        stream: Any,
+        where: Any,
+        flags: Array | None = None,
+        read: Unpadded | None = None,
+    ) -> Array:
+        """Store many rows.
+
+        Args:
+            flags: More header flags, such as `FIRST`, for each row that `where` keeps.
+            read: What else is known of rows that a view gave.
+        """
+        writer = self._store.writing()
+        mask = None if where is None else check_mask(where)
+        streams, highest = self._streams(stream)
+        with writer.lock:
+            encoder, self._encoder = self._encoder, None  # As in `add`.
+            schema, added = self._store.schema(), None
+            if schema.added:
+                rows, added = revising.split_added(schema, rows)
+            if not encoder and (schema.fixed or (has_rows(rows) and (mask is None or mask.any()))):
+                first = 0 if schema.fixed or mask is None else int(mask.argmax())
+                encoder = self._new_encoder(rows, first, read.ragged if read else {})
+            if not encoder or not (staging := encoder.rows(rows, streams, mask)).count:
+                self._store.latest()  # Raises if it is closed.
+                return np.empty(0, np.int64)
+            if not self._trusted and not read:
+                if not schema.fixed:
+                    refuse_zipped(encoder.schema, rows, staging.count)
+                if encoder.schema.ragged:
+                    refuse_padded(encoder.schema, rows)
+                if streams.ndim:
+                    self._autoresets.check(encoder.schema, rows, staging, mask)
+            if flags is not None:
+                staging.header["flags"] |= flags.astype(np.uint8)
+            if read and read.starts is not None:
+                _set_apart(staging.header, read.starts, read.complete, mask)
+            if staging.frames:
+                self._record(encoder.schema, staging)
+            if not schema.fixed:
+                self._fix(encoder.schema)
+            if added:
+                start, count = (
+                    writer.reader.current.end,
+                    staging.count if mask is None else len(mask),
+                )
+                changes = revising.new_rows(schema, added, start, (count,), mask)
+                end = writer.append_revised(staging, highest, changes)
+            else:
+                end = writer.append(staging, highest)
+            if read and read.starts is not None:  # Or the next row would go on from the item.
+                writer.write_metadata(ended=np.unique(staging.header["stream"]).tolist())
+            self._encoder = encoder
+        return np.arange(end - staging.count, end)
+
+    def _new_encoder(self, rows: Any, position: int | None, ragged: dict[str, Field]) -> Encoder:
+        """For the store's fields or, if it has none, for those of a first row."""
+        if (schema := self._store.schema().base).fixed:
+            return Encoder(schema)
+        options = replace(schema.options, declared={**schema.options.declared, **ragged})
+        if not self._trusted:
+            options = with_usual_roles(options, rows, position)
+        return Encoder(infer(options, rows, position))
+
+    def _field(self, name: str) -> Field:
+        schema = self._store.schema()
+        return (
+            schema.codecs[name].field
+            if name in schema.codecs
+            else declaration(schema.options, name)
+        )
+
+    def _streams(self, given: Any) -> tuple[Array, int]:
+        """The streams, and the highest. A vector env's come again, and are not checked again."""
+        key: object = given if type(given) in (int, range) else None
+        if type(given) is np.ndarray and given.size <= STEP_ROWS:
+            key = given.dtype, given.shape, given.tobytes()
+        last = self._last_streams
+        if key is None or last is None or key != last[0]:
+            streams = check_streams(given).copy()
+            last = self._last_streams = key, streams, int(streams.max(initial=0))
+        return last[1:]
+
+    def _append_store(self, source: Source) -> Array:
+        """The store takes on the source's `fps` and names, so that the next is checked too."""
+        writer = self._store.writing()
+        with writer.lock:
+            attrs, schema = writer.reader.latest().attrs, self._store.schema()
+            if not source.rows:
+                return np.empty(0, np.int64)
+            own = schema.options.roles
+            source = source.with_roles(
+                own if schema.fixed else {**source.schema.options.roles, **own}
+            )
+            fields = source.schema.codecs
+            meaning = shared_meaning(
+                [(self._store.folder, attrs, fields), (source.folder, source.attrs, fields)],
+                "correct the attrs that are wrong, or make the rows alike with a map and join the "
+                "stores with merge(attrs=)",
+            )
+            ids = self.copy(source, source.oldest_first(Form.STORED), keep_streams=True)
+            if (joined := with_meaning(attrs, meaning)) != attrs:
+                writer.write_metadata(attrs=joined)
+            return ids
+
+    def copy(self, source: Source, pieces: Iterator[Piece], *, keep_streams: bool) -> Array:
+        """Append pieces of a source, all or none, with their episodes, each as complete as it was.
+
+        Without `keep_streams` they go to stream 0. An episode that is open in a stream that gets
+        rows is interrupted.
+        """
+        writer = self._store.writing()
+        with writer.lock:
+            schema, start = self._store.schema(), writer.reader.latest().end
+            if (head := next(pieces, None)) is None:
+                return np.empty(0, np.int64)
+            if not schema.fixed:
+                rows = trees.fill(source.schema.tree, head.rows)
+                schema = infer(inherited(schema.options, source.schema), rows, 0)
+
+            # A copy's rows cannot be looked up until it ends, so it has recorders of its own.
+            self.free_encoders()
+            end, recorders, begun = start, recorders_of(schema.base), set[int]()
+
+            def stage(piece: Piece) -> tuple[Staging, list[Change]]:
+                nonlocal end
+                streams = piece.streams if keep_streams else np.array(0)
+                # An encoder for each, since the writer holds two pieces at a time.
+                encoder = Encoder(schema.base, copying=True)
+                rows, added = revising.split_added(
+                    schema, trees.fill(source.schema.tree, piece.rows)
+                )
+                staging = encoder.rows(rows, streams)
+                flags, firsts = staging.header["flags"], np.flatnonzero(piece.firsts)
+                flags |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
+                flags[piece.partial] |= PARTIAL
+                numbers, places = np.unique(staging.header["stream"][firsts], return_index=True)
+                for stream, row in zip(numbers.tolist(), firsts[places].tolist(), strict=True):
+                    if stream not in begun:
+                        flags[row] |= INTERRUPTS
+                        begun.add(stream)
+                for recorder in recorders:
+                    recorder.encode(staging)
+                changes = revising.new_rows(schema, added, end, (staging.count,))
+                for name, (labelled, values) in piece.labels.items():
+                    changes += revising.label_changes(end + labelled, {name: values})
+                end += staging.count
+                return staging, changes
+
+            staged = stage(head)
+            self._fix(schema)
+            if head.labels:
+                revising.allow_labels(writer, source.labels(source.episodes.addresses[:1]))
+            # Only `next_obs` can show whether the next row goes on from these.
+            goes_on = keep_streams and schema.layout.compares
+            left_open = source.open_streams() if goes_on else set()
+            writer.append_pieces(chain([staged], map(stage, pieces)), left_open)
+            return np.arange(start, writer.reader.current.end)
+
+    def end_episode(self, stream: Any) -> None:
+        streams = None if stream is None else check_streams(stream).reshape(-1).tolist()
+        self._store.writing().write_metadata(ended=streams)
+
+    def before_pop(self) -> None:
+        """Keep the newest row's lossy frames, for when it is added again.
+
+        What `pop` returns is only close to what was given, and would look like a reset.
+        """
+        row_range, codecs = self._store.latest(), self._store.schema().codecs
+        if names := [name for name, codec in codecs.items() if isinstance(codec, Lossy)]:
+            row = self._store.read(row_range, np.array([row_range.end - 1]), names, Form.STORED)
+            stream = int(row_range.table.header(row_range.end - 1)["stream"])
+            self._popped.setdefault(stream, []).append({name: row[name][0] for name in names})
+
+    def _put_back_popped(self, staging: Staging) -> None:
+        for row, stream in enumerate(staging.header["stream"].tolist()):
+            if popped := self._popped.get(stream):
+                for name, frame in popped.pop().items():
+                    if np.array_equal(np.asarray(frame), staging.frames[name][row]):
+                        staging.frames[name][row] = frame
+                if not popped:
+                    del self._popped[stream]
+
+    def free_encoders(self) -> None:
+        self._recorders = None
+
+    def _record(self, schema: Schema, staging: Staging) -> None:
+        """Encode the frames of the lossy fields."""
+        if self._popped:
+            self._put_back_popped(staging)
+        if (known := self._recorders) is None or known[0] is not schema:
+            known = self._recorders = schema, recorders_of(schema, self._last_frame)
+        if (
+            rewind_count := self._store.reader.current.table.state.rewind_count
+        ) != self._rewind_count:
+            self._rewind_count = rewind_count
+            for recorder in known[1]:
+                recorder.forget()
+        for recorder in known[1]:
+            recorder.encode(staging)
+
+    def _last_frame(self, name: str, stream: int) -> Frame | None:
+        """That of a stream's newest row, so that an `obs` is stored once after any interruption."""
+        row_range = self._store.reader.current
+        last = self._store.writing().chunk_writer.streams[stream : stream + 1, append.LAST_END] - 1
+        if len(last) and row_range.first <= last[0] < row_range.end:
+            with suppress(CorruptStoreError):
+                frame: Frame = self._store.read(row_range, last, [name], Form.STORED)[name][0]
+                return frame
+        return None
+
+    def _fix(self, schema: Schema) -> None:
+        """Make the schema of a first row the store's, once that row has passed its checks."""
+        if not self._store.schema().fixed:
+            self._store.writing().edit(
+                lambda state: replace(state, schema=schema.plain()), schema.layout
+            )
+
+
+def _set_apart(header: Array, starts: Array, complete: bool | None, where: Array | None) -> None:
+    """Make each unbroken run of an item's rows an episode.
+
+    Only an end flag completes one, unless the item says whether it is `complete`.
+    """
+    kept = np.arange(len(starts)) if where is None else np.flatnonzero(where)
+    is_known = complete is not None and len(kept) == len(starts)
+    flags, starts = header["flags"], starts[kept] & (complete is not False)
+    breaks = (np.diff(kept) != 1) | (np.diff(header["stream"]) != 0) | starts[1:]
+    firsts, lasts = np.append(True, breaks), np.append(breaks, True)
+    flags[firsts] |= FIRST | INTERRUPTS
+    lasts[-1] = not (is_known and complete)
+    flags[(firsts & ~starts) | (lasts & (flags & ENDED == 0))] |= PARTIAL

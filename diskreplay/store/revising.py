@@ -1,0 +1,258 @@
+"""The work of `write`, `add_field`, `label` and `drop_episodes`, which `ReplayBuffer` documents.
+
+Each checks its arguments, and hands the writer a list of changes for the revision log.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from diskreplay._native import lookup
+from diskreplay._native.bitmap import all_within
+from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.errors import SchemaError
+from diskreplay.fields import tree as trees
+from diskreplay.fields.arguments import as_integers
+from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.field import Field
+from diskreplay.fields.numbers import as_array, cast
+from diskreplay.fields.schema import Schema
+from diskreplay.sampling.episodes import COLUMNS, episode_keys
+from diskreplay.storage import edits
+from diskreplay.storage.entries import Change, Kind
+from diskreplay.storage.log import DROPPED
+from diskreplay.storage.writer import Writer
+from diskreplay.store.store import Store
+
+_MAX_NAME = 255
+_KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT}
+_WORDS: dict[int, str] = {Kind.BOOL: "bools", Kind.NUMBER: "numbers", Kind.TEXT: "strings"}
+_COPY = "copy the store with merge(buffer.map(...), path)"
+
+
+def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
+    writer, ids = store.writing(), as_integers(ids, "ids", flat=False)
+    with writer.lock:
+        table, first, end = store.latest()
+        schema, keys, kept = store.schema_of(table), ids.reshape(-1), None
+        if not fields:
+            raise SchemaError("write needs a field, as in write(ids, reward=values)")
+        if not all_within(keys, first, end):
+            _refuse_mixed(keys)
+            kept = (keys >= first) & (keys < end)
+            keys = keys[kept]
+        changes = []
+        is_flat = fields.keys() <= schema.codecs.keys()
+        for name, given in fields.items() if is_flat else _leaves(schema, fields):
+            values = _fitted(_writable(schema, name), given, ids.shape)
+            changes.append(Change(Kind.FIELD, name, keys, values if kept is None else values[kept]))
+        if len(keys) and changes:
+            if not table.log:
+                writer.edit(edits.revise)
+            writer.revise(changes)
+
+
+def _refuse_mixed(ids: Array) -> None:
+    if len(ids) and ids.max() >= MAX_IDS:
+        raise SchemaError(
+            f"{ids.max()} is an id of a mix; give each store its own, "
+            "as in batch.ids[batch.source == 1] % 2**48"
+        )
+
+
+def _leaves(schema: Schema, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested values by flat name. A tuple given for a field is its value, not a group."""
+    parts = None if name in schema.codecs else trees.as_mapping(value)
+    if parts is None and isinstance(value, tuple) and name not in schema.codecs:
+        parts = dict(enumerate(value))
+    if parts is None:
+        yield name, value
+    for key, part in (parts or {}).items():
+        yield from _leaves(schema, part, trees.join(name, key))
+
+
+def _writable(schema: Schema, name: str) -> FixedArray:
+    codec = schema.codecs.get(name)
+    if codec is None:
+        raise SchemaError(
+            f"there is no field {name!r} to write; the fields are {list(schema.codecs)}. "
+            "add_field makes a new one"
+        )
+    if not isinstance(codec, FixedArray):
+        reason = f"it holds {codec.field.brief()}, not numbers of one shape"
+    elif name in schema.endings.codecs:
+        reason = "it ends episodes"
+    elif name in schema.successors or name in schema.successors.values():
+        reason = "it shares its values with its twin a step apart"
+    elif codec.field.compress:
+        reason = "it is compressed"
+    else:
+        return codec
+    raise SchemaError(
+        f"field {name!r} cannot be written: {reason}. Put the values in a new field with "
+        f"add_field, or {_COPY}"
+    )
+
+
+def _fitted(codec: FixedArray, given: Any, rows: tuple[int, ...], one: bool = True) -> Array:
+    """A value for each row, flat along axis 0. With `one`, a single value does for all."""
+    values, shape = as_array(given, codec.name), rows + codec.shape
+    if values.shape != shape and not (one and values.shape == codec.shape):
+        raise SchemaError(
+            f"field {codec.name!r} holds shape {codec.shape}, so these rows take {shape}, "
+            f"got {values.shape}; reshape the values"
+        )
+    values = cast(values, codec.dtype, codec.name, round_integers=codec.round_integers)
+    values = values if values.shape == shape else np.broadcast_to(values, shape)
+    return np.ascontiguousarray(values).reshape(math.prod(rows), *codec.shape)
+
+
+def add_field(store: Store, name: str, field: Field, fill: Any) -> None:
+    writer = store.writing()
+    _check_name(name, "field")
+    if not isinstance(field, Field):
+        raise SchemaError(f"add_field takes Field(dtype, shape) for {name!r}, got {field!r:.60}")
+    shape = field.shape or ()
+    if field.dtype is None or isinstance(field.dtype, str) or None in shape or field.compress:
+        raise SchemaError(
+            f"a field added later holds uncompressed numbers of one shape, as in "
+            f"Field('float32', (4,)); {name!r} is {field}. For any other, {_COPY}"
+        )
+    codec = FixedArray(name, Field(field.dtype, shape), heap=False)
+    value = as_array(fill, name)
+    value = _fitted(codec, value, ()) if value.ndim else cast(value, codec.dtype, name)
+    added = {"name": name, **codec.field.plain(), "fill": value.tobytes().hex()}
+    with writer.lock:
+        table = store.latest().table
+        schema, revised = store.schema_of(table), table.state.contents.revised
+        if not schema.fixed:
+            raise SchemaError(
+                f"the store has no fields yet; give {name!r} in the first row, or add it after"
+            )
+        fields = (*(revised.fields if revised else ()), added)
+        schema.base.with_added(fields)
+        writer.edit(lambda state: edits.revise(state, fields=fields))
+
+
+def split_added(schema: Schema, rows: Any) -> tuple[Any, dict[str, Any]]:
+    """What `add` or `extend` was given, without the added fields; and their values."""
+    if isinstance(rows, list):
+        pairs = [split_added(schema, row) for row in rows]
+        names = dict.fromkeys(name for _, given in pairs for name in given)
+        filled = {n: [given.get(n, schema.added[n]) for _, given in pairs] for n in names}
+        return [row for row, _ in pairs], filled
+    mapping = trees.as_mapping(rows) or {}
+    given = {name: mapping[name] for name in schema.added if mapping.get(name) is not None}
+    return {k: v for k, v in mapping.items() if k not in given} if given else rows, given
+
+
+def new_rows(
+    schema: Schema, given: Mapping[str, Any], start: int, rows: tuple[int, ...], where: Any = None
+) -> list[Change]:
+    """The changes that give added fields their values in the rows from id `start` on."""
+    changes = []
+    for name, value in given.items():
+        values = _fitted(_writable(schema, name), value, rows, one=False)
+        values = values if where is None else values[where]
+        changes.append(Change(Kind.FIELD, name, np.arange(start, start + len(values)), values))
+    return changes
+
+
+def label(store: Store, ids: Any, labels: Mapping[str, Any]) -> None:
+    writer, ids = store.writing(), as_integers(ids, "ids", flat=False)
+    if not labels:
+        raise SchemaError("label needs a name and a value, as in label(ids, success=True)")
+    values = {name: _label_values(name, given, ids.shape) for name, given in labels.items()}
+    with writer.lock:
+        allow_labels(writer, values)
+        kept, keys = _keys(store, ids.reshape(-1))
+        spread = {n: np.broadcast_to(v, ids.shape).reshape(-1)[kept] for n, v in values.items()}
+        if changes := label_changes(keys, {n: v for n, v in spread.items() if values[n].size}):
+            writer.revise(changes)
+
+
+def drop_episodes(store: Store, ids: Any) -> None:
+    writer, ids = store.writing(), as_integers(ids, "ids", flat=False).reshape(-1)
+    with writer.lock:
+        if _keys(store, ids)[0].any():
+            allow_labels(writer, {}, drops=True)
+            keys = np.unique(_keys(store, ids)[1])  # Only now do episodes have lasting keys.
+            _set_dropped(store, keys, True)
+
+
+def undrop_episodes(store: Store, keys: Array) -> None:
+    """Bring dropped episodes back. They go by `episode_keys`, since no id leads to them."""
+    _set_dropped(store, keys, False)
+
+
+def _set_dropped(store: Store, keys: Array, dropped: bool) -> None:
+    with store.editing() as writer:
+        store.priorities.settle(writer.has_logged_priorities())
+        writer.revise([Change(Kind.DROPPED, DROPPED, keys, np.full(len(keys), dropped))])
+
+
+def label_changes(keys: Array, labels: Mapping[str, Array]) -> list[Change]:
+    return [Change(_KINDS[v.dtype.kind], name, keys, v) for name, v in labels.items()]
+
+
+def allow_labels(writer: Writer, labels: Mapping[str, Array], drops: bool = False) -> None:
+    """Check that each label keeps its type, and have the store track its episodes' keys.
+
+    An episode's key is the id of its first row, even once that row is evicted.
+    """
+    table = writer.reader.latest().table
+    for name, values in labels.items():
+        known = table.log.newest().labels.get(name) if table.log else None
+        if known and values.size and known.kind != (kind := _KINDS[values.dtype.kind]):
+            raise SchemaError(
+                f"label {name!r} holds {_WORDS[known.kind]}, got {_WORDS[kind]}; convert the "
+                "values, or use another name"
+            )
+    revised = table.state.contents.revised
+    if revised is None or revised.starts is None or (drops and not revised.drops):
+        writer.edit(lambda state: edits.track_episodes(state, drops))
+
+
+def _keys(store: Store, ids: Array) -> tuple[Array, Array]:
+    """Which ids are in the store, and the keys of their episodes."""
+    _refuse_mixed(ids)
+    with store.lock:
+        row_range = store.latest()
+        found = store.index.refresh(row_range).locate(row_range.table, ids)[lookup.EPISODE_AT]
+        return found != 0, episode_keys(row_range, lookup.copy_records(found[found != 0]))
+
+
+def _check_name(name: Any, what: str) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()):
+        raise SchemaError(
+            f"a {what}'s name is 1 to {_MAX_NAME} printable characters, got {name!r:.60}"
+        )
+
+
+def _label_values(name: str, given: Any, shape: tuple[int, ...]) -> Array:
+    """As bools, float64s or strings: one, or one for each id."""
+    _check_name(name, "label")
+    if name in COLUMNS:
+        raise SchemaError(f"label {name!r} would hide a column of episode_table; use another name")
+    numeric = hasattr(given, "dtype") and getattr(given.dtype, "kind", "f") not in "OUT"
+    cells = None if numeric else np.array(given, object)
+    if cells is not None and cells.size and all(isinstance(cell, str) for cell in cells.flat):
+        if any(cell.endswith("\0") for cell in cells.flat):
+            raise SchemaError(f"a string of label {name!r} ends with a NUL; leave that out")
+        values = cells.astype(str)
+    else:
+        try:
+            values = as_array(given, name)
+            values = values if values.dtype == np.bool_ else cast(values, np.dtype("f8"), name)
+        except SchemaError:
+            raise SchemaError(
+                f"label {name!r} takes bools, numbers that a float64 holds, or strings, all of "
+                f"one kind; got {given!r:.60}"
+            ) from None
+    if values.shape not in ((), shape):
+        raise SchemaError(
+            f"label {name!r} takes one value, or one for each id, {shape}; got {values.shape}"
+        )
+    return values

@@ -1,0 +1,185 @@
+"""`Snapshot`: a store's rows at one moment. Copies, exports and statistics read through it."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay._native.lookup import EPISODE_AT
+from diskreplay.batch import Batch
+from diskreplay.common.progress import progress_bar
+from diskreplay.common.types import Array
+from diskreplay.fields.arrays import row_bytes
+from diskreplay.fields.codec import Form
+from diskreplay.sampling.episodes import EpisodeIndex
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.entries import REVISIONS
+from diskreplay.storage.extents import RowRange
+from diskreplay.storage.verify import raise_faults, verify_rows
+from diskreplay.store.idset import IdSet
+
+_RUN_ROWS, _RUN_BYTES = 1 << 16, 64 << 20
+_PIECE_BYTES = 4 << 20  # What is gathered should still be in the cache when it is looked at.
+_OBJECT_BYTES = 100
+
+
+class Run(NamedTuple):
+    """Rows of one chunk, consecutive but for those that are dropped."""
+
+    ids: Array
+    records: Array
+    heap: Array
+
+
+class Snapshot:
+    """It keeps its chunks mapped, so no eviction, revision or `restore` changes it.
+
+    A row's checksum is verified when it is first read: a copy gets checksums of its own, which
+    would hide any damage for good.
+    """
+
+    def __init__(
+        self, store: ReadableStore, row_range: RowRange | None = None, progress: bool = False
+    ) -> None:
+        self.store, self.folder, self._progress = store, store.folder, progress
+        table, self.first, self.end = row_range or store.latest()
+        self._unverified_log = table.log
+        self.table = table.with_log(table.log.alone(self.first)) if table.log else table
+        self.row_range = RowRange(self.table, self.first, self.end)
+        self.schema, self.attrs = store.schema_of(table), table.metadata.attrs
+        self._verified = IdSet(self.first, self.end)
+
+    @cached_property
+    def rows(self) -> int:
+        """How many there are, without those that are dropped."""
+        if self.table.has_drops:
+            return int(self.index.episodes()[1]["length"].sum())
+        return self.end - self.first
+
+    def count_episodes(self) -> int:
+        if self.table.has_drops:
+            return len(self.index.episodes()[0])
+        return self.table.count_episodes(self.first, self.end)
+
+    def has(self, ids: Array) -> Array:
+        """Whether each of these ids is there, and not dropped."""
+        if self.table.has_drops:
+            return np.asarray(self.index.locate(self.table, ids)[EPISODE_AT] != 0)
+        return (ids >= self.first) & (ids < self.end)
+
+    @cached_property
+    def ids(self) -> Array | range:
+        """The ids of all the rows, oldest first."""
+        if self.rows == self.end - self.first:
+            return range(self.first, self.end)
+        starts = range(self.first, self.end, _RUN_ROWS)
+        runs = (np.arange(start, min(start + _RUN_ROWS, self.end)) for start in starts)
+        return np.concatenate([run[self.has(run)] for run in runs])
+
+    def at(self, positions: Array) -> Array:
+        """The ids at these positions."""
+        return self.first + positions if isinstance(self.ids, range) else self.ids[positions]
+
+    def is_revised(self, name: str) -> bool:
+        """Whether the chunks may hold older values of this field."""
+        return bool(self.table.log and name in self.table.log.newest().fields)
+
+    @cached_property
+    def index(self) -> EpisodeIndex:
+        return EpisodeIndex().refresh(self.row_range, endings=True)
+
+    def episode_table(self) -> dict[str, Array]:
+        """From the headers and rewards alone. Verifying them would read every frame."""
+        return self.store.episode_table(self.row_range, self.index)
+
+    def shift(self, ids: Array, steps: Array | int) -> Array:
+        return self.index.shift(self.table, ids, steps)
+
+    def episode_of(self, ids: Array) -> Array:
+        """The id of each row's episode, or -1."""
+        return self.index.columns(self.table, ids)["episode"]
+
+    def episode_ids(self, id: int) -> Array:
+        """The ids of all the rows in this row's episode."""
+        _, step, remaining, _ = self.index.locate(self.table, np.array([id]))[:, 0]
+        return self.shift(np.array(id), np.arange(-step, remaining + 1))
+
+    def verify(self, ids: Array) -> None:
+        """Raise `CorruptStoreError` if any of these rows is damaged."""
+        if self._unverified_log:
+            raise_faults(self._unverified_log.faults(of=REVISIONS))
+            self._unverified_log = None
+        if len(ids := ids[~self._verified.has(ids)]):
+            with ExitStack() as stack:
+                for extent in self.table.clip(ids.min(), ids.max() + 1):
+                    stack.enter_context(self.table.chunks[extent.chunk].map.reading_ahead())
+                verify_rows(self.table, ids)
+            self._verified.add(ids)
+
+    def scan(self, verb: str = "") -> Iterator[Run]:
+        """All the rows, oldest first, under a progress bar that says `verb`."""
+        runs = self._runs()
+        with (
+            progress_bar(verb, self.rows, self._progress) as advance,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            following = pool.submit(lambda: next(runs, None))
+            while run := following.result():
+                # The disk and the checksums go on while the caller looks at this run.
+                following = pool.submit(lambda: next(runs, None))
+                yield run
+                advance(len(run.ids))
+
+    def _runs(self) -> Iterator[Run]:
+        dtype = self.schema.layout.dtype
+        for number, slot, first, rows in self.table.clip(self.first, self.end):
+            chunk = self.table.chunks[number]
+            records = np.ndarray(chunk.slots, dtype, chunk.map.bytes(), chunk.rows_offset)
+            heap = chunk.map.bytes()[chunk.heap_offset :][: chunk.heap_size]
+            step = min(_RUN_ROWS, 1 + _RUN_BYTES * chunk.slots // chunk.size)
+            for start in range(0, rows, step):
+                ids = np.arange(start, min(start + step, rows)) + first
+                own = records[slot + start :][: len(ids)]
+                if self.table.has_drops:
+                    ids, own = ids[kept := self.has(ids)], own[kept]
+                if len(ids):
+                    self.verify(ids)
+                    yield Run(ids, own, heap)
+
+    def batches(
+        self, ids: Array, names: Sequence[str] | None = None, form: Form = Form.ROWS
+    ) -> Iterator[tuple[Array, Batch]]:
+        """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
+        codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
+        start, count = 0, 1 + _PIECE_BYTES // row_bytes(codecs)
+        while len(own := np.array(ids[start : start + count], np.int64)):
+            self.verify(own)
+            rows = self.store.read(self.row_range, own, names, form)
+            start += len(own)
+            count = min(16 * count, 1 + _PIECE_BYTES * len(own) // size_of(rows))
+            yield own, rows
+
+    def pieces(self, name: str, ids: Array) -> Iterator[tuple[Array, Any]]:
+        """`batches` of one field, without torch: an array, or a list where sizes vary."""
+        return ((own, rows[name]) for own, rows in self.batches(ids, [name], Form.RAW))
+
+    def value(self, name: str, id: int) -> Any:
+        return next(self.pieces(name, np.array([id])))[1][0]
+
+    def rewards(self, ids: Array) -> Array:
+        """Each row's reward, summed over agents."""
+        self.verify(ids)
+        return self.store.rewards(self.row_range, np.ascontiguousarray(ids))
+
+
+def size_of(value: Any) -> int:
+    """Roughly how many bytes of memory some values take."""
+    if hasattr(value, "stores"):
+        value = [dict(store) for store in value.stores]
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return _OBJECT_BYTES + sum(map(size_of, parts))
+    return _OBJECT_BYTES + (len(value) if isinstance(value, str) else getattr(value, "nbytes", 0))

@@ -1,0 +1,234 @@
+"""`Store`: an open folder, with its writer, its edits and what happens at a fork.
+
+Locks are taken in this order: the writer's, the store's, the priorities'. The log's is only ever
+held along with another by the thread that has the writer's.
+"""
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from diskreplay._native.generator import Generator
+from diskreplay.errors import CorruptStoreError, DiskReplayError, ReadOnlyError, SchemaError
+from diskreplay.fields.arguments import check_output
+from diskreplay.fields.inference import merge_options
+from diskreplay.fields.schema import Options, Schema
+from diskreplay.sampling.priorities import Priorities
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage import checkpointing, checkpoints, edits
+from diskreplay.storage.folder import lock_for_writing
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.writer import Writer
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 1.0
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+class Store(ReadableStore):
+    """A `ReadableStore` that may have a writer. Unpickled, or in a forked child, it has none."""
+
+    def __init__(self, reader: Reader, seed: int | None, output: str) -> None:
+        super().__init__(reader, seed, output)
+        self.writer: Writer | None = None
+        self._seeded, self._copies = seed is not None, itertools.count()
+        self._child_seed: int | None = None
+        _stores.add(self)
+
+    def writing(self) -> Writer:
+        """The writer, for a call that needs one."""
+        if self.writer is None:
+            raise ReadOnlyError(
+                f"{self.folder} is open for reading only: with mode='r', by unpickling, or in a "
+                "forked child"
+            )
+        return self.writer
+
+    def declare(self, options: Options) -> None:
+        """Add to the options, as reopening with them would. It raises if they contradict rows."""
+        writer = self.writing()
+        with writer.lock:
+            merged = merge_options(self.schema(), options)
+            if merged != self.schema().options:
+                writer.edit(lambda state: replace(state, schema=Schema(merged).plain()))
+
+    def commit_with(self, commit: Callable[[Writer], T]) -> T:
+        """Run `commit`, which a signal handler may be calling, without risk of a deadlock.
+
+        The handler's thread may hold the store's lock, while another thread holds the writer's
+        and waits for the store's.
+        """
+        writer = self.writing()
+        if not _is_mine(self.lock):
+            return commit(writer)
+        if not writer.lock.acquire(timeout=_PATIENCE_SECONDS):
+            raise DiskReplayError(
+                "another thread is writing, and may be waiting for this one; in a signal handler, "
+                "set a flag and act on it from the training loop"
+            )
+        try:
+            return commit(writer)
+        finally:
+            writer.lock.release()
+
+    @contextmanager
+    def editing(self) -> Iterator[Writer]:
+        """For the edits that must keep the priorities in step."""
+        writer = self.writing()
+        with writer.lock, self.lock, self.priorities.lock, writer.log_lock:
+            yield writer
+
+    def pop(self) -> None:
+        with self.editing() as writer, self.priorities.settling(writer.has_logged_priorities()):
+            table, _, end = self.reader.latest()
+            writer.edit(lambda state: edits.pop(state, table.header(end - 1)))
+
+    def interrupt(self, streams: Collection[int] | None = None) -> None:
+        """Close the open episodes of some streams (`None`: all) as unfinished, and commit."""
+        with self.editing() as writer:
+            table, _, end = self.reader.latest()
+            chosen = set(table.open_episodes(end))
+            if streams is not None:
+                chosen.intersection_update(streams)
+            if chosen:
+                writer.edit(lambda state: edits.interrupt(state, chosen, close=True))
+
+    def pause(self) -> None:
+        """As on reopening: an open episode goes on only if its next row shows that it does."""
+        with self.editing() as writer:
+            table, _, end = self.reader.latest()
+            if table.open_episodes(end):
+                writer.edit(edits.pause)
+
+    def clear(self) -> None:
+        with self.editing() as writer:
+            writer.forget_failed_commit()
+            writer.edit(edits.clear, priorities=False)
+            self.priorities.forget()
+
+    def resize(self, capacity: int | None) -> None:
+        with self.editing() as writer, self.priorities.settling(writer.has_logged_priorities()):
+            writer.edit(lambda state: edits.resize(state, capacity))
+
+    def restore(self, wanted: checkpoints.Reference, continue_episodes: bool) -> str | None:
+        pause, generator = _pauses(self.schema()) and not continue_episodes, self.generator
+        with self.editing() as writer:
+            generator.state, kept = checkpointing.restore(
+                writer, wanted, generator.state, pause=pause
+            )
+        return kept
+
+    def _seed_for_copy(self) -> int | None:
+        """Copies in other processes must not repeat each other's draws, or this handle's."""
+        return Generator(self.generator.state, next(self._copies)).state if self._seeded else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state, ref = self.reader.current.table.state, self.reader.checkpoint
+        at = ref and checkpoints.reference(state, ref)
+        return reopen, (str(self.folder), state.uuid, self._seed_for_copy(), self.output, at)
+
+    def before_fork(self) -> None:
+        self._child_seed = self._seed_for_copy()
+
+    def after_fork(self) -> None:
+        """The child is a reader. What another thread was changing is built again."""
+        if self.writer:
+            self.writer.after_fork()
+        self.writer = None
+        seed = self._child_seed
+        self.generator = Generator() if seed is None else Generator(seed)
+        if not self.lock.acquire(blocking=False):
+            self.index.forget()
+            self.priorities = Priorities(self.reader, self.index, self.priorities.followers)
+        self.lock = threading.RLock()
+        self.priorities.become_reader()
+        self.reader.after_fork()
+
+
+def _is_mine(lock: "threading.RLock") -> bool:
+    """Whether this thread holds the lock. Only a condition's `notify` tells."""
+    try:
+        threading.Condition(lock).notify()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _pauses(schema: Schema) -> bool:
+    """With `next_obs` and no `detect_resets`, the user alone says where episodes end."""
+    return schema.options.detect_resets or not schema.has_next_obs
+
+
+def open_store(
+    folder: Path,
+    capacity: int | None,
+    mode: str,
+    options: Options,
+    seed: int | None,
+    output: str,
+    checkpoint: checkpoints.Reference | None = None,
+) -> Store:
+    """Open a store in one of the three modes. A writer is closed when its last user lets go."""
+    if mode not in ("a", "x", "r"):
+        raise ValueError(f"mode must be 'a', 'x' or 'r', got {mode!r}; no mode destroys data")
+    check_output(output)
+    if mode == "r":
+        store = Store(Reader(folder, checkpoint=checkpoint), seed, output)
+        _check(store, capacity, options)
+        return store
+    plain = Schema(options).plain()
+    lock = lock_for_writing(folder, exist_ok=mode == "a", capacity=capacity, schema=plain)
+    try:
+        store = Store(Reader(folder), seed, output)
+        options, schema = _check(store, capacity, options), store.schema()
+        store.writer = writer = Writer(
+            store.reader, lock, schema.layout, store.priorities, _pauses(schema)
+        )
+        store.priorities.writing = True
+        if options != schema.options:
+            writer.edit(lambda state: replace(state, schema=Schema(options).plain()))
+        weakref.finalize(store, _close_abandoned, writer, os.getpid())
+        writer.background.start()
+    except BaseException:
+        lock.release()
+        raise
+    return store
+
+
+def _check(store: Store, capacity: int | None, options: Options) -> Options:
+    stored = store.reader.current.table.state.contents.capacity
+    if capacity not in (None, stored):
+        raise SchemaError(
+            f"{store.folder} has capacity {stored}, not {capacity}; open it with "
+            f"capacity=None, and call resize({capacity}) to change it"
+        )
+    return merge_options(store.schema(), options)
+
+
+def _close_abandoned(writer: Writer, pid: int) -> None:
+    # Not on this thread: the collector may have stopped it anywhere, with any lock held.
+    if os.getpid() == pid:
+        writer.background.close()
+
+
+def reopen(
+    folder: str, uuid: str, seed: int | None, output: str, at: checkpoints.Reference | None
+) -> Store:
+    reader = Reader(Path(folder), checkpoint=at)
+    if reader.current.table.state.uuid != uuid:
+        raise CorruptStoreError(f"{folder} is not the store that this view was made from")
+    return Store(reader, seed, output)
+
+
+def _each(method: str) -> None:
+    for store in list(_stores):
+        getattr(store, method)()
+
+
+os.register_at_fork(before=lambda: _each("before_fork"), after_in_child=lambda: _each("after_fork"))
