@@ -214,7 +214,7 @@ def test_a_checkpoint_is_salvaged_with_its_own_labels_and_no_others(tmp_path):
     assert inspection.salvage(store, tmp_path / "saved", checkpoint="v1")["rows"] == 12
     with snapshot_of(tmp_path / "saved", False) as saved:
         assert saved.episode_table()["good"].tolist() == [True, False, False]
-        assert lacking(saved.version, saved.index)["good"].tolist() == [False, False, True]
+        assert lacking(saved.row_range, saved.index)["good"].tolist() == [False, False, True]
 
 
 def test_rows_after_damage_in_the_uncommitted_tail_are_kept(tmp_path):

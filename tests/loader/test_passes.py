@@ -166,7 +166,7 @@ def test_a_device_gives_tensors_even_from_a_numpy_buffer(buffer):
 def test_a_cold_store_is_told_of_batches_before_they_are_read(buffer, steps, monkeypatch):
     view, told = buffer.steps(), []
     expected = checked_ids(view.loader(8, steps=steps, seed=0))
-    advise, paging = view.query.advise, buffer.store.paging
+    advise, paging = view.query.advise, buffer.store.cold_reads
     monkeypatch.setattr(view.query, "advise", lambda p: (told.append(p.ids.tolist()), advise(p)))
     monkeypatch.setattr(paging, "run", lambda kernel, *arguments: kernel(*arguments, True))
     monkeypatch.setattr(paging, "cold", True)

@@ -111,5 +111,5 @@ def test_the_faults_of_writing_are_not_taken_for_disk_reads(new):
     for step in range(80):
         buffer.extend(x=rows * step, stream=range(4096))
         buffer.sample(8192)
-        cold.append(buffer.store.paging.cold)
+        cold.append(buffer.store.cold_reads.cold)
     assert not any(cold[40:])
