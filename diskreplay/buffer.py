@@ -17,10 +17,7 @@ from diskreplay.mirror.mirror import Mirror
 from diskreplay.sampling import item_spec
 from diskreplay.sampling.item_spec import ItemSpec, Keys, Pad, Stack
 from diskreplay.sampling.query import Part, Query
-from diskreplay.storage import checkpointing, checkpoints, versions
-from diskreplay.storage.verify import verify
-from diskreplay.storage.writer import Writer
-from diskreplay.store import revising
+from diskreplay.store import folders, revising
 from diskreplay.store.appending import Appender
 from diskreplay.store.attrs import Attrs
 from diskreplay.store.snapshot import Snapshot
@@ -256,7 +253,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         reopening, sampling or priorities. A copy by `push` or `pull` has the same one, and so has
         a checkpoint of that moment.
         """
-        return versions.of_moment(self.store.latest())
+        return self.store.version
 
     @property
     def schema(self) -> dict[str, Field]:
@@ -386,15 +383,13 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def commit(self) -> None:
         """Sync to disk, so that every change so far survives a power loss."""
-        self.store.commit_with(Writer.commit)
+        self.store.commit()
 
     def close(self) -> None:
         """Commit, release the store, and update any mirror. Batches stay usable; views do not."""
-        if not self.store.writer:
-            return self.store.reader.close()
         self.appender.free_encoders()
         try:
-            self.store.commit_with(Writer.close)
+            self.store.close()
         finally:
             # Even after a commit that failed: the copy may then be all that lasts.
             if self.store.closed and (mirror := self.mirror):
@@ -419,14 +414,15 @@ class ReplayBuffer(View, ViewKinds[View]):
             CorruptStoreError: What would be sent is damaged.
             OSError: `target` is full, or cannot be reached.
         """
-        uuid = self.store.latest().table.state.uuid
-        if self.store.reader.checkpoint:
+        self.store.latest()  # It raises if the store is closed, or was replaced.
+        if self.store.checkpoint:
             raise DiskReplayError(
                 "a push copies the whole store, with its checkpoints, so open it without "
                 "checkpoint=; to copy only what this checkpoint holds, use merge"
             )
         if self.store.writer:
             self.commit()  # So that no loss of power here leaves the copy ahead.
+        uuid = self.store.uuid
         transfer.push(self.path, target, uuid=uuid, single_writer=single_writer, progress=progress)
 
     def verify(self) -> None:
@@ -435,7 +431,7 @@ class ReplayBuffer(View, ViewKinds[View]):
         Raises:
             CorruptStoreError: Something is damaged. The message names the files and the row ids.
         """
-        verify(self.store.reader)
+        folders.verify_store(self.store)
 
     def episode_table(self) -> dict[str, Array]:
         """A dict of NumPy columns with one entry for each episode, in the order of `episodes()`.
@@ -496,7 +492,7 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def checkpoints(self) -> list[str]:
         """The names of the checkpoints, oldest first."""
-        return [ref.name for ref in checkpoints.listed(self.store.latest())]
+        return folders.checkpoint_names(self.store)
 
     def restore(self, name: str, *, continue_episodes: bool = False) -> str | None:
         """Return to a checkpoint, and commit. The other checkpoints stay valid, later ones too.
@@ -519,15 +515,14 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def delete_checkpoint(self, name: str) -> None:
         """Delete a checkpoint, and free the disk space that only it held."""
-        checkpointing.delete(self.store.writing(), name)
+        self.store.delete_checkpoint(name)
 
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
         """Make a `checkpoint`, and return a few strings that refer to it, to save with a model."""
-        generator = self.store.generator.state
-        ref = self.store.commit_with(lambda writer: checkpointing.create(writer, name, generator))
+        state = self.store.make_checkpoint(name)
         if self.mirror:
             self.mirror.push()
-        return checkpoints.reference(self.store.reader.current.table.state, ref)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
         """`restore` the checkpoint that a `state_dict` refers to.

@@ -155,7 +155,7 @@ class Mirror:
     def _lack(self) -> str | None:
         assert self._last
         held, (table, _, end) = self._held, self._last
-        if held is None or versions.of_state(held) != versions.of_moment(self._last):
+        if held is None or versions.of_state(held) != versions.of_rows(self._last):
             rows = max(end - (held.contents.end if held else 0), 0)
             return f"{self.name} lacks the {rows} rows and any other changes since it was pushed to"
         if self._priorities.are_unsaved() or (table.log and table.log.holds(PRIORITIES)):

@@ -75,7 +75,7 @@ def restore(
         read_priorities(reader.folder, contents)
         log = read_revisions(reader.folder, state, contents)
         log.newest(), log.priorities(contents.end)
-        version = versions.of_moment(present)
+        version = versions.of_rows(present)
         refs = [with_version(reader.folder, state, ref) for ref in listed(present)]
         holders = [ref for ref in refs if ref.version == version]
         # What an earlier restore kept may be about to expire, and so is kept anew.

@@ -21,7 +21,7 @@ def tokens(table: ExtentTable, end: int) -> Tokens:
     return Tokens(rows, revisions)
 
 
-def of_moment(row_range: RowRange) -> str:
+def of_rows(row_range: RowRange) -> str:
     """The version of what a reader sees."""
     table, first, end = row_range
     return _name(table.state, first, end, tokens(table, end), table.metadata)

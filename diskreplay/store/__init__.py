@@ -1,1 +1,10 @@
-"""An open store: adding and revising rows, checkpoints, and snapshots to copy rows from."""
+"""An open store: adding and revising rows, checkpoints, and snapshots to copy rows from.
+
+The layers above reach storage only through this package, so it passes on the names that they need.
+"""
+
+from diskreplay.storage.checkpoints import Reference
+from diskreplay.storage.extents import RowRange
+from diskreplay.storage.layout import FIRST, HEADER_NAME, INTERRUPTS, PARTIAL
+
+__all__ = ["FIRST", "HEADER_NAME", "INTERRUPTS", "PARTIAL", "Reference", "RowRange"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from diskreplay.common.progress import progress_bar
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.fields.codec import Form
-from diskreplay.sampling.episodes import EpisodeIndex
+from diskreplay.sampling.episodes import EpisodeIndex, episode_keys
+from diskreplay.sampling.filters import among
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage.entries import REVISIONS
 from diskreplay.storage.extents import RowRange
+from diskreplay.storage.log import DROPPED, Newest
 from diskreplay.storage.verify import raise_faults, verify_rows
 from diskreplay.store.idset import IdSet
 
@@ -39,14 +42,26 @@ class Snapshot:
 
     A row's checksum is verified when it is first read: a copy gets checksums of its own, which
     would hide any damage for good.
+
+    Args:
+        with_dropped: Whether dropped episodes count as if they were there.
+        index: An earlier snapshot's, to go on from. That snapshot must not use it again.
     """
 
     def __init__(
-        self, store: ReadableStore, row_range: RowRange | None = None, progress: bool = False
+        self,
+        store: ReadableStore,
+        row_range: RowRange | None = None,
+        progress: bool = False,
+        *,
+        with_dropped: bool = False,
+        index: EpisodeIndex | None = None,
     ) -> None:
         self.store, self.folder, self._progress = store, store.folder, progress
         table, self.first, self.end = row_range or store.latest()
-        self._unverified_log = table.log
+        if with_dropped and table.has_drops:
+            table = replace(table, schema_version=(table.schema_version[0], False))
+        self._unverified_log, self._index = table.log, index or EpisodeIndex()
         self.table = table.with_log(table.log.alone(self.first)) if table.log else table
         self.row_range = RowRange(self.table, self.first, self.end)
         self.schema, self.attrs = store.schema_of(table), table.metadata.attrs
@@ -85,11 +100,43 @@ class Snapshot:
 
     def is_revised(self, name: str) -> bool:
         """Whether the chunks may hold older values of this field."""
-        return bool(self.table.log and name in self.table.log.newest().fields)
+        return name in self._newest.fields
+
+    @property
+    def _newest(self) -> Newest:
+        return self.table.log.newest() if self.table.log else Newest({}, {})
+
+    @property
+    def revision(self) -> str:
+        """Changes whenever the values that ids name do, but not when rows are added."""
+        edited = max((field.edited for field in self._newest.fields.values()), default=0)
+        return f"{self.store.uuid} {self.row_range.rewind_count} {edited}"
+
+    @cached_property
+    def episode_keys(self) -> Array:
+        """For each episode of the table, the number by which labels and drops know it."""
+        return episode_keys(self.row_range, self.index.episodes()[1])
+
+    def dropped_keys(self) -> Array:
+        """Those of `episode_keys` that are dropped, which needs no index."""
+        label = self._newest.labels.get(DROPPED)
+        keys, dropped = label.columns() if label else (np.zeros(0, np.int64), np.zeros(0, np.bool_))
+        return np.asarray(keys[dropped])
+
+    def has_labels(self, keys: Array | None = None) -> dict[str, Array]:
+        """For each label, which episodes were given it. The table has a value for all of them."""
+        labels = {name: own for name, own in self._newest.labels.items() if name != DROPPED}
+        return {
+            name: among(self.episode_keys if keys is None else keys, label.columns()[0])
+            for name, label in labels.items()
+        }
+
+    def streams(self, ids: Array) -> Array:
+        return self.index.streams(self.index.locate(self.table, ids))
 
     @cached_property
     def index(self) -> EpisodeIndex:
-        return EpisodeIndex().refresh(self.row_range, endings=True)
+        return self._index.refresh(self.row_range, endings=True)
 
     def episode_table(self) -> dict[str, Array]:
         """From the headers and rewards alone. Verifying them would read every frame."""

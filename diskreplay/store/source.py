@@ -224,11 +224,8 @@ class Source:
 
     def has_labels(self, addresses: Array) -> dict[str, Array]:
         """For each label, whether these episodes were given it: `labels` has a value for all."""
-        row_range, log = self.snapshot.row_range, self.snapshot.table.log
-        if not log or not (names := self.labels(_NO_IDS)):
-            return {}
-        keys = episode_keys(row_range, lookup.copy_records(addresses))
-        return {name: among(keys, log.newest().labels[name].columns()[0]) for name in names}
+        snapshot = self.snapshot
+        return snapshot.has_labels(episode_keys(snapshot.row_range, lookup.copy_records(addresses)))
 
     def _pieces(self, ids: Array, names: Sequence[str] | None, form: Form) -> Iterator[Piece]:
         snapshot, rewriter = self.snapshot, self._rewriter

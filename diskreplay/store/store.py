@@ -21,10 +21,11 @@ from diskreplay.fields.inference import merge_options
 from diskreplay.fields.schema import Options, Schema
 from diskreplay.sampling.priorities import Priorities
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.storage import checkpointing, checkpoints, edits
+from diskreplay.storage import checkpointing, checkpoints, edits, versions
 from diskreplay.storage.folder import lock_for_writing
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.writer import Writer
+from diskreplay.store.folders import reference_of
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 1.0
@@ -58,7 +59,7 @@ class Store(ReadableStore):
             if merged != self.schema().options:
                 writer.edit(lambda state: replace(state, schema=Schema(merged).plain()))
 
-    def commit_with(self, commit: Callable[[Writer], T]) -> T:
+    def _commit_with(self, commit: Callable[[Writer], T]) -> T:
         """Run `commit`, which a signal handler may be calling, without risk of a deadlock.
 
         The handler's thread may hold the store's lock, while another thread holds the writer's
@@ -116,6 +117,28 @@ class Store(ReadableStore):
         with self.editing() as writer, self.priorities.settling(writer.has_logged_priorities()):
             writer.edit(lambda state: edits.resize(state, capacity))
 
+    @property
+    def version(self) -> str:
+        return versions.of_rows(self.latest())
+
+    def commit(self) -> None:
+        self._commit_with(Writer.commit)
+
+    def close(self) -> None:
+        if self.writer:
+            self._commit_with(Writer.close)
+        else:
+            self.reader.close()
+
+    def make_checkpoint(self, name: str | None) -> dict[str, Any]:
+        """Gives the `state_dict` that refers to it."""
+        generator = self.generator.state
+        ref = self._commit_with(lambda writer: checkpointing.create(writer, name, generator))
+        return checkpoints.reference(self.reader.current.table.state, ref)
+
+    def delete_checkpoint(self, name: str) -> None:
+        checkpointing.delete(self.writing(), name)
+
     def restore(self, wanted: checkpoints.Reference, continue_episodes: bool) -> str | None:
         pause, generator = _pauses(self.schema()) and not continue_episodes, self.generator
         with self.editing() as writer:
@@ -129,9 +152,8 @@ class Store(ReadableStore):
         return Generator(self.generator.state, next(self._copies)).state if self._seeded else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state, ref = self.reader.current.table.state, self.reader.checkpoint
-        at = ref and checkpoints.reference(state, ref)
-        return reopen, (str(self.folder), state.uuid, self._seed_for_copy(), self.output, at)
+        seed, at = self._seed_for_copy(), reference_of(self)
+        return reopen, (str(self.folder), self.uuid, seed, self.output, at)
 
     def before_fork(self) -> None:
         self._child_seed = self._seed_for_copy()
