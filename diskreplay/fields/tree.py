@@ -10,6 +10,8 @@ from diskreplay.fields.numbers import listed
 Key = str | int
 Tree = str | dict[Key, "Tree"] | tuple["Tree", ...] | None
 """`None` is a place in a tuple that was `None` in the first row."""
+Split = Callable[[str, Any], Mapping[Any, Any] | None]
+"""Given a flat name and a value: the value's parts by key, or `None` if it is a leaf."""
 MAX_DEPTH = 32
 _ABSENT_AGENTS = (
     ". If these are agents, every row needs them all: for one that has ended, repeat its last "
@@ -81,22 +83,39 @@ def fill(tree: Tree, values: Mapping[str, Any]) -> Any:
     return tree and values[tree]
 
 
-def map_leaves(function: Callable[..., Any], *values: Any, name: str = "") -> Any:
-    """Values that nest alike, with `function(flat name, *their leaves)` in place of each leaf."""
+def parts_of(name: str, value: Any) -> Mapping[Any, Any] | None:
+    """The usual `Split`: a mapping's items, or a tuple's by position. All else is a leaf."""
+    if isinstance(value, tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+def map_leaves(
+    function: Callable[..., Any], *values: Any, name: str = "", split: Split = parts_of
+) -> Any:
+    """Values that nest alike, with `function(flat name, *their leaves)` in place of each leaf.
+
+    Tuples and lists that `split` takes apart come back as such, and other containers as dicts.
+    """
     first = values[0]
-    if not isinstance(first, Mapping | tuple):
+    if (parts := split(name, first)) is None:
         return function(name, *values)
+    others = [value if (own := split(name, value)) is None else own for value in values[1:]]
     mapped = {
-        key: map_leaves(function, *(value[key] for value in values), name=join(name, key))
-        for key in (range(len(first)) if isinstance(first, tuple) else first)
+        key: map_leaves(
+            function, parts[key], *[own[key] for own in others], name=join(name, key), split=split
+        )
+        for key in parts
     }
-    return tuple(mapped.values()) if isinstance(first, tuple) else mapped
+    if isinstance(first, tuple):
+        return tuple(mapped.values())
+    return list(mapped.values()) if isinstance(first, list) else mapped
 
 
-def flatten(value: Any) -> dict[str, Any]:
+def flatten(value: Any, name: str = "", split: Split = parts_of) -> dict[str, Any]:
     """Each leaf of a nested value, by flat name."""
     found: dict[str, Any] = {}
-    map_leaves(found.__setitem__, value)
+    map_leaves(found.__setitem__, value, name=name, split=split)
     return found
 
 
