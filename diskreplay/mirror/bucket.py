@@ -248,7 +248,7 @@ class Bucket:
         self.check_writable()
         if not self._single_writer and (old.number if old else 0) < number - 1:
             raise self._not_atomic()  # Its newest state is torn, and may yet be finished.
-        # Those of a push that was cut short will do. Others may be deleted at any moment.
+        # Reuse the parts of this push's earlier attempt. Older stray parts may be deleted anytime.
         usable = {key for key, push in listing.pushes.items() if push == number}
         usable.update(*parts.values())
         known = {(key.rsplit(".", 2)[0], key[-32:], listing.sizes.get(key)): key for key in usable}

@@ -22,8 +22,8 @@ from diskreplay.storage.state import PULLED, CheckpointRef, Contents, State, cli
 def _goes_back(old: State, new: State) -> bool:
     """Whether a restore has discarded what eviction would not have taken by now."""
     restored = new.rewind_count - old.rewind_count > new.pops - old.pops
-    has_turned = new.added - old.added >= (new.contents.capacity or MAX_IDS)
-    return restored and not has_turned and not _follows(new.contents, old.contents)
+    is_evicted = new.added - old.added >= (new.contents.capacity or MAX_IDS)
+    return restored and not is_evicted and not _follows(new.contents, old.contents)
 
 
 def _follows(later: Contents, old: Contents, *, was_kept: bool = False) -> bool:
@@ -48,9 +48,9 @@ def _own(old: State, new: State) -> list[CheckpointRef]:
 
 
 def check_files(folder: Path, old: State, source: Source) -> None:
-    """Raise if the source has a file with less in it than what the folder will keep needs.
+    """Raise if the source's copy of a file lacks rows that a checkpoint here needs.
 
-    That takes a third copy, which kept the file as it was before this folder added to it.
+    That happens only by way of a third copy, made before this folder added those rows.
     """
     kept = [checkpoints.read(folder, old, ref)[0] for ref in _own(old, source.state)]
     for contents in kept + [old.contents] * _goes_back(old, source.state):

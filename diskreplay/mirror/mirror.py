@@ -25,7 +25,7 @@ _FIRST_RETRY_SECONDS, _COMMIT_SECONDS = 1.0, 10.0
 
 
 class Mirror:
-    """It reads the store as another process would, so no write waits for a push."""
+    """Pushes read the store as another process would, so no write waits for one."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Mirror:
         self._held: State | None = None
         """What the copy is known to hold."""
         self._last: RowRange | None = None
-        # The one queue that is safe to use from the collector and from a signal handler.
+        # `SimpleQueue` is safe to use from the garbage collector and from a signal handler.
         self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="diskreplay-mirror", daemon=True)
 
@@ -133,7 +133,7 @@ class Mirror:
             self._call_off()
 
     def _push_last(self) -> None:
-        """No caller is left to raise to, and a warning might be filtered out."""
+        """Push at exit. A failure is printed, since there is no caller to raise it to."""
         # A daemon thread may have been left in the middle of a write.
         if self._writer.lock.acquire(timeout=_COMMIT_SECONDS):
             with suppress(DiskReplayError, OSError):
@@ -142,7 +142,7 @@ class Mirror:
         try:
             try:
                 self.push()
-            except OSError:  # A client that is younger than the mirror was closed before it.
+            except OSError:  # The client was closed at exit already; this makes a new one.
                 self.push()
         except Exception as error:
             if not (lack := self._lack()):

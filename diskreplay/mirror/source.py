@@ -88,9 +88,8 @@ class FolderSource:
     def _open(self, reader: Reader, contents: Contents) -> None:
         known = {chunk.number: chunk for chunk in self._chunks.values()}
         new = reader.open_chunks(self.state, [e for e in contents.extents if e.chunk not in known])
-        ExtentTable.build(
-            self.state, contents.metadata, contents.extents, known | new
-        )  # Checks bounds.
+        # Built only to check that the extents fit their chunks.
+        ExtentTable.build(self.state, contents.metadata, contents.extents, known | new)
         self._chunks |= {chunk.path.name: chunk for chunk in new.values()}
         self._logs.append(checkpoints.read_revisions(reader.folder, self.state, contents))
         for extent in contents.extents:

@@ -14,7 +14,7 @@ from diskreplay.errors import NoCheckpointError, ReadOnlyError, SchemaError, Sto
 from diskreplay.fields.field import Field
 from diskreplay.sb3 import actions
 from diskreplay.sb3.places import Place, identity
-from diskreplay.storage.erasing import erase
+from diskreplay.storage.folder import erase
 
 Start = Literal["new", "resume", "overwrite", "read"]
 _SAVE = "sb3-"

@@ -26,8 +26,8 @@ class Demand(NamedTuple):
     stored_bytes: int
     pending_rows: int
     streams: int
-    went_back: bool
-    """Whether a restore has discarded rows since the ring last turned."""
+    was_restored: bool
+    """Whether a restore has discarded rows within the last `capacity` rows added."""
 
 
 def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[int, int]:
@@ -45,8 +45,8 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
         size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))
     least = _SMALL_BYTES if demand.stored_bytes else _FIRST_BYTES
     size = min(max(size, least, min(_FEW_ROWS * row, _FEW_ROWS_BYTES)), _LARGEST_BYTES)
-    if capacity is not None and demand.went_back:
-        # It may again, and the discarded rows then stay in a chunk that they share with kept ones.
+    if capacity is not None and demand.was_restored:
+        # Smaller chunks, since another restore would leave discarded rows in a chunk still in use.
         size = min(size, max(size / _RESUMED_SHARE, _SMALL_BYTES, 8 * demand.streams * row))
     if size >= system.HUGE_PAGE:  # With its metadata and padding, the file is whole huge pages.
         size = round(size / system.HUGE_PAGE) * system.HUGE_PAGE - PADDING
@@ -94,7 +94,7 @@ class Allocator:
     def order(
         self, number: int, capacity: int | None, demand: Demand, finished: list[object]
     ) -> None:
-        """Start making the chunk `number`, and letting go of what is `finished`."""
+        """Have another thread make the chunk `number`, and unmap the `finished` maps."""
         size = plan_chunk(self._layout.size, capacity, demand)
         template = template_for(self._layout, self._schema, *size)
         self._spare.order(lambda: self._make(number, template), finished)

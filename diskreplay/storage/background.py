@@ -16,7 +16,7 @@ class Background:
     """Calls `commit` again and again until it is stopped, and closes a writer that nobody holds.
 
     A signal handler or the collector may run while its thread holds a lock that this thread
-    needs. So no wait here is endless, and orders go by the one queue that is safe to use there.
+    needs. So every wait has a timeout, and orders go by `SimpleQueue`, which is reentrant.
     """
 
     def __init__(self, commit: Callable[[], None], close: Callable[[], None]) -> None:
@@ -83,7 +83,7 @@ class Spare(Generic[T]):
         self._maker: _Maker | None = None
 
     def order(self, make: Callable[[], T], finished: list[object]) -> None:
-        """`finished` is emptied then too: unmapping is slow."""
+        """Start making it. The same thread empties `finished`, since unmapping is slow."""
 
         def run() -> None:
             # If it fails now, the caller tries again later and gets the error.

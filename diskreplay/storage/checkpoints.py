@@ -1,4 +1,4 @@
-"""Checkpoints: copies of a state's contents, which pin the chunks that they refer to."""
+"""Checkpoints: copies of a state's contents, which keep the chunks that they refer to."""
 
 import json
 import secrets
@@ -28,12 +28,12 @@ def listed(row_range: RowRange) -> list[CheckpointRef]:
 
 
 def reference(state: State, ref: CheckpointRef) -> dict[str, Any]:
-    """The `state_dict`, which no later checkpoint of the same name is taken for."""
+    """The checkpoint's `state_dict`. It names the file too, since a name can be used again."""
     return {"store": state.uuid, "checkpoint": ref.name, "file": ref.file}
 
 
 def find(state: State, wanted: Reference, end: int | None = None) -> CheckpointRef:
-    """`end` is that of the rows, if some have come since the state."""
+    """Give `end` if rows were added since the state: they may have expired a checkpoint."""
     refs = state.unexpired(state.contents.end if end is None else end)
     if isinstance(wanted, Mapping) and wanted.keys() >= {"store", "checkpoint", "file"}:
         name = wanted["checkpoint"]
@@ -74,7 +74,7 @@ def read(folder: Path, state: State, ref: CheckpointRef) -> tuple[Contents, int]
 
 
 def with_version(folder: Path, state: State, ref: CheckpointRef) -> CheckpointRef:
-    """One that 1.0 or 1.1 made has its version only in its file."""
+    """Fill in the version of a checkpoint that 1.0 or 1.1 made, from its file."""
     if not ref.version:
         with suppress(CorruptStoreError):  # It then holds nothing, but can still be deleted.
             contents = read(folder, state, ref)[0]
@@ -83,7 +83,7 @@ def with_version(folder: Path, state: State, ref: CheckpointRef) -> CheckpointRe
 
 
 def read_priorities(folder: Path, contents: Contents) -> bytes | None:
-    """As version 1.0 saved them."""
+    """The file of priorities, which only stores of 1.0 have."""
     # They may date from before some rows were evicted, but never cover more ids than were given.
     limit = 8 * (1 + contents.end)
     return read_blob(folder, contents.priorities, limit) if contents.priorities else None
@@ -99,7 +99,7 @@ def read_revisions(folder: Path, state: State, contents: Contents) -> Log:
 
 
 def ref_of(state: State, name: str | None, file: str) -> CheckpointRef:
-    """For a checkpoint of a state's contents, whose `text_of` is in `file`."""
+    """How the state lists a checkpoint of its own contents, which are saved in `file`."""
     contents = state.contents
     return CheckpointRef(
         name or f"auto-{contents.end}-{secrets.token_hex(4)}",
@@ -114,7 +114,7 @@ def ref_of(state: State, name: str | None, file: str) -> CheckpointRef:
 
 
 def kept_before(ref: CheckpointRef, state: State) -> CheckpointRef:
-    """The pin of contents that are about to be discarded, to expire as `state` gets more rows."""
+    """The `before-` checkpoint of contents about to be discarded. It expires as rows are added."""
     return ref._replace(name=f"before-{ref.version}", named=False, added=state.added)
 
 

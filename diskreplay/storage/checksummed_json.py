@@ -44,7 +44,7 @@ def seal(document: dict[str, Any], sequence: int = 0) -> bytes:
 
 
 def peek(data: bytes) -> tuple[int, int]:
-    """The sequence number and the total size that a sealed document claims."""
+    """The sequence number and the total size that a document's prefix claims."""
     if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
         return 0, 0
     _, _, sequence, length = _PREFIX.unpack_from(data)

@@ -14,7 +14,6 @@ from diskreplay.storage.chunk import Chunk
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.layout import MAX_ROW_BYTES, Layout, Staging
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.opencells import OpenCells
 from diskreplay.storage.state import Cursor, OpenList, State
 
 
@@ -29,7 +28,7 @@ def recovered_cursor(table: ExtentTable, end: int) -> Cursor:
 
 
 def past_chunk(state: State, table: ExtentTable) -> State:
-    """Leave the rest of a chunk to a writer that may wake up, and still has it mapped."""
+    """Skip the rest of the chunk: a writer that was taken over may wake up and write there."""
     number, _, heap = state.cursor
     return replace(state, cursor=Cursor(number, table.chunks[number].slots if number else 0, heap))
 
@@ -45,19 +44,19 @@ class ChunkWriter:
         """The id that a long copy will reach, so that it gets a few large chunks."""
         self._layout = layout
         self._writable: system.Map | None = None
-        self.place = place = append.RowWriter(layout, np.zeros(layout.size, np.uint8))
+        self.row_writer = row_writer = append.RowWriter(layout, np.zeros(layout.size, np.uint8))
         self.use(table)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
-        place.oldest, place.end = first, end
-        place.slot = cursor.slot
-        place.heap_used = cursor.heap
-        place.generation = state.generation
-        place.capacity = state.contents.capacity or MAX_IDS
+        row_writer.oldest, row_writer.end = first, end
+        row_writer.slot = cursor.slot
+        row_writer.heap_used = cursor.heap
+        row_writer.generation = state.generation
+        row_writer.capacity = state.contents.capacity or MAX_IDS
         if first < end:
             newest = table.header(end - 1)
-            place.episodes = int(newest["episodes"])
-            place.reach = min(int(newest["reach"]), 32)
+            row_writer.episodes = int(newest["episodes"])
+            row_writer.reach = min(int(newest["reach"]), 32)
         self.streams = np.zeros((0, append.DIGESTS + len(layout.heap)), np.int64)
         self.allow_stream(0)
         paused = set(state.contents.paused)
@@ -67,21 +66,21 @@ class ChunkWriter:
                 last + 1,
                 append.PAUSED if last in paused else 1,
             )
-        self._cells = OpenCells()
+        self._cells = np.zeros((0, 0), np.uint8)
 
     @property
     def end(self) -> int:
-        return int(self.place.end)
+        return int(self.row_writer.end)
 
     def use(self, table: ExtentTable) -> None:
-        self.place.use_table(table.array)
+        self.row_writer.use_table(table.array)
         self.table = table
 
     def allow_stream(self, stream: int) -> None:
         if stream >= len(self.streams):
             grown = np.zeros((1 << stream.bit_length(), self.streams.shape[1]), np.int64)
             grown[: len(self.streams)] = self.streams
-            self.place.use_streams(grown)
+            self.row_writer.use_streams(grown)
             self.streams = grown
 
     def open_episodes(self) -> dict[int, int]:
@@ -90,7 +89,15 @@ class ChunkWriter:
         return dict(zip(streams.tolist(), lasts.tolist(), strict=True))
 
     def open_list(self) -> OpenList:
-        return OpenList(self._cells.json(self.streams, self.end))
+        """The open episodes as JSON. Each pair has a cell of one width, edited in place."""
+        count = len(self.streams)
+        blank = f"[{' ' * len(str(count - 1))},{' ' * len(str(self.end))}],".encode()
+        if self._cells.shape != (count, len(blank)):
+            self._cells = np.zeros((count, len(blank)), np.uint8)
+            self._cell_index, self._listed = np.zeros((3, count), np.int64), 0
+        cells = self._cells
+        self._listed = append.list_open(self.streams, self._cell_index, cells, blank, self._listed)
+        return OpenList(b"".join((b"[", cells[: self._listed].ravel().data[:-1], b"]")))
 
     def end_episodes(self, streams: Iterable[int] | None) -> bool:
         """End those of some streams (`None`: all). Returns whether any was open."""
@@ -102,43 +109,43 @@ class ChunkWriter:
 
     def cursor(self) -> Cursor:
         number = self._chunk.number if self._chunk else 0
-        return Cursor(number, self.place.slot, self.place.heap_used)
+        return Cursor(number, self.row_writer.slot, self.row_writer.heap_used)
 
-    def write(self, staging: Staging, mark: bool, on_reset: Callable[[], bool] = bool) -> int:
-        """Write all the rows, and return the new end. With `mark`, the last one ends a call.
+    def write(self, staging: Staging, ends_call: bool, on_reset: Callable[[], bool] = bool) -> int:
+        """Write all the rows, and return the new end. With `ends_call`, readers then see them.
 
         `on_reset` is called before each row that shows a reset, for as long as it returns true.
         """
         count, done = staging.count, 0
-        while (done := self.place.write(staging.at, done, count, mark)) < count:
-            if self.place.is_at_reset:
-                self.place.resets = 1 if on_reset() else MAX_IDS
+        while (done := self.row_writer.write(staging.at, done, count, ends_call)) < count:
+            if self.row_writer.is_at_reset:
+                self.row_writer.resets = 1 if on_reset() else MAX_IDS
             else:
                 self._make_room(count - done)
-        end: int = self.place.end
+        end: int = self.row_writer.end
         return end
 
     def _make_room(self, pending: int) -> None:
-        place, chunk, table = self.place, self._chunk, self.table
+        row_writer, chunk, table = self.row_writer, self._chunk, self.table
         if chunk and not self._writable:
             self._fill(chunk, self.allocator.resume(chunk))
             return
-        needed, rows, end = place.needed, place.slot, place.end
+        needed, rows, end = row_writer.needed, row_writer.slot, row_writer.end
         if needed > MAX_ROW_BYTES:
             raise SchemaError(f"a row may hold {MAX_ROW_BYTES} bytes at most, got {needed}")
-        # Not for all of them, since the size of a row is only an estimate.
+        # Room for only part of a long copy, since the size of a row is an estimate.
         pending = max(pending, (self.expected_end - end) * 3 // 4)
         demand = Demand(
-            heap_per_row=place.heap_used / rows if rows else needed,
+            heap_per_row=row_writer.heap_used / rows if rows else needed,
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
             pending_rows=pending,
             streams=len(self.streams),
-            went_back=any(ref.added is not None for ref in table.state.checkpoints),
+            was_restored=any(ref.added is not None for ref in table.state.checkpoints),
         )
         number, capacity = self.cursor().chunk + 1, table.state.contents.capacity
         chunk, writable = self.allocator.take(number, capacity, demand, needed)
         self.use(table.with_chunk(chunk, end))
-        place.slot = place.heap_used = 0
+        row_writer.slot = row_writer.heap_used = 0
         finished: list[object] = [self._writable]
         self._fill(chunk, writable)
         if rows:
@@ -149,4 +156,4 @@ class ChunkWriter:
     def _fill(self, chunk: Chunk, writable: system.Map) -> None:
         self._chunk, self._writable = chunk, writable
         records, heap = writable.address + chunk.rows_offset, writable.address + chunk.heap_offset
-        self.place.use_chunk(records, chunk.slots, heap, chunk.heap_size)
+        self.row_writer.use_chunk(records, chunk.slots, heap, chunk.heap_size)

@@ -81,7 +81,7 @@ class Claim:
             threading.Thread(target=self._keep, name="diskreplay-claim", daemon=True).start()
 
     def _outwait(self, claims: list[re.Match[str]]) -> None:
-        """Raise if a claim is touched. Delete those that are not, and leave a mark of that."""
+        """Raise if a claim is touched. Delete those that are not, and record the takeover."""
         seen = {claim: _touched(self._folder / claim[0]) for claim in claims}
         if self._watch(seen, min(_BRIEF_SECONDS, _EXPIRY_SECONDS)):
             newest = max(claims, key=seen.__getitem__)
@@ -110,7 +110,7 @@ class Claim:
 
     @contextmanager
     def taking_over(self) -> Iterator[bool]:
-        """Whether a claim has expired, whose owner may yet wake. True until this ends well."""
+        """Yield whether a claim has expired, whose owner may yet wake. Success clears that."""
         expired = self._folder / _EXPIRED
         yield (found := os.path.lexists(expired))
         if found:

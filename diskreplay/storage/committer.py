@@ -44,7 +44,7 @@ class Committer:
             self._folder_is_synced = False
 
     def stage(self, state: State, blobs: Mapping[str, bytes]) -> Commit:
-        """Give a state its place in the order of commits and notes."""
+        """Give a state its place in the order of commits and metadata writes."""
         self.file.sequence += 1
         return Commit(state, self.file.sequence, blobs)
 
@@ -72,7 +72,7 @@ class Committer:
         try:
             sync(path)
         except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE):  # Then it never began.
+            if error.errno not in (errno.EMFILE, errno.ENFILE):  # Out of descriptors: none began.
                 self.failure = error
             raise
 
@@ -113,5 +113,5 @@ class Committer:
                 else:
                     refs = state.checkpoints
                     unused = number not in chunks and not any(ref.holds(number) for ref in refs)
-                if unused:  # Checked again: after a pause, the list may be of another's files.
+                if unused:  # Check the lock for each: another writer may have taken over.
                     (self._folder_lock.folder() / name).unlink(missing_ok=True)

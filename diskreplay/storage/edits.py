@@ -25,7 +25,7 @@ def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> S
 
 
 def _pruned(contents: Contents) -> Contents:
-    """Without the marks of episodes that have gone, or that are no longer paused."""
+    """Forget the interrupted episodes that are evicted, and the paused ones that went on."""
     killed = tuple(id for id in contents.interrupted if contents.first <= id < contents.end)
     paused = contents.paused and np.intersect1d(contents.paused, _lasts(contents)).tolist()
     return replace(contents, interrupted=killed, paused=tuple(paused))
@@ -59,7 +59,7 @@ def with_rows(state: State, row_range: RowRange, metadata: UnsyncedMetadata) -> 
 
 
 def with_starts(state: State, table: ExtentTable) -> State:
-    """Before rows go, note those that start episodes: labels know an episode by that id."""
+    """Before rows are evicted, record those that start episodes: labels are keyed by that id."""
     contents = state.contents
     if contents.revised is None or contents.revised.starts is None:
         return state
@@ -74,7 +74,7 @@ def with_starts(state: State, table: ExtentTable) -> State:
 
 
 def pause(state: State) -> State:
-    """The envs may have started afresh, so a row goes on only if its `obs` shows that it does."""
+    """Have each open episode go on only if its next row's `obs` matches: envs may have reset."""
     contents = state.contents
     stored = {stream: last for stream, last in contents.metadata.open if last >= contents.first}
     state = replace(state, contents=replace(contents, paused=tuple(stored.values())))
@@ -91,13 +91,13 @@ def interrupt(state: State, streams: Collection[int] | None = None, *, close: bo
 
 
 def rewind(state: State, contents: Contents) -> State:
-    """Take contents whose ids may name other rows than they did."""
+    """Replace the contents, so that ids may come to name other rows."""
     rewound = state.rewound + state.contents.end - contents.end
     return replace(state, contents=contents, rewind_count=state.rewind_count + 1, rewound=rewound)
 
 
 def track_episodes(state: State, drops: bool) -> State:
-    """Before the first label, or the first dropped episode."""
+    """Start recording episodes' first ids, before the first label or dropped episode."""
     revised = state.contents.revised or Revised()
     return revise(state, starts=revised.starts or (), drops=drops or revised.drops)
 

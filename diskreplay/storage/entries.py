@@ -22,7 +22,7 @@ _CHECK = struct.Struct("<Q")
 _HEADER = struct.Struct("<QQQQQIHBB")
 _NAME_AT = _CHECK.size + _HEADER.size
 _CACHED_BYTES = 256 << 10
-_new = tuple.__new__  # Half the cost of a named tuple's own, which each small write would pay.
+_new = tuple.__new__  # Twice as fast as a named tuple's constructor.
 
 
 class Kind(IntEnum):
@@ -32,7 +32,7 @@ class Kind(IntEnum):
 
 
 REVISIONS, PRIORITIES, ANY = 1, 2, 3
-"""Bits for what a run of entries holds. Those who want only the one can pass over the other."""
+"""Bits for what a span of entries holds, so that a reader can skip what it does not need."""
 
 
 def bit_of(kind: int) -> int:
@@ -75,7 +75,7 @@ class Entry(NamedTuple):
     origin: Origin
     check: int
     offset: int
-    """That of the values."""
+    """Where the values start in the file."""
     stop: int
 
     def is_intact(self) -> bool:
@@ -102,7 +102,7 @@ def _padded(size: int) -> int:
 
 
 class LogFile:
-    """A map of one file. Checksums start from the store's `uuid`, so no stranger's file passes."""
+    """A map of one file. Checksums are seeded by `uuid`, so no other store's file passes."""
 
     def __init__(self, folder: Path, number: int, uuid: str) -> None:
         self.path, self._seed = log_path(folder, number), xxh3_64_intdigest(uuid.encode())

@@ -52,7 +52,7 @@ class ExtentTable:
     """Another object whenever the extents or the log change."""
     log: Log | None = None
     schema_version: tuple[Any, ...] = ()
-    """Changes when views must be compiled again: a field is added, or episodes are dropped."""
+    """Changes when views must be planned again: a field is added, or the first episode dropped."""
 
     @classmethod
     def build(
@@ -138,7 +138,7 @@ class ExtentTable:
         return self.chunks[self.clip(id, id + 1)[0].chunk]
 
     def open_episodes(self, end: int, known: UnsyncedMetadata | None = None) -> dict[int, int]:
-        """The last id of each stream's open episode: the notes, then the rows that came later."""
+        """The last id of each stream's open episode: by the metadata, and any later rows."""
         known = known or self.metadata
         episodes = dict(known.open)
         for start, run in self.headers(known.end, end):
@@ -185,7 +185,7 @@ class RowRange(NamedTuple):
     end: int
 
     def key(self) -> object:
-        """Equal for equal versions. Unlike the version, it keeps no chunk mapped."""
+        """Equal for equal ranges. Unlike the range itself, it keeps no chunk mapped."""
         return weakref.ref(self.table), self.end
 
     @property

@@ -1,4 +1,4 @@
-"""Takes a folder for writing, and makes a store in it if there is none."""
+"""Takes a folder for writing, makes a store in it, or deletes the store that is there."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.storage import mounts, system
+from diskreplay.storage.files import is_ours
 from diskreplay.storage.lock import LOCK_FILE, WriterLock
 from diskreplay.storage.reader import holds_store
 from diskreplay.storage.state import Contents, State
@@ -67,3 +68,32 @@ def is_vacant(folder: Path, exist_ok: bool) -> bool:
         message = "The folder holds other files, and no diskreplay store"
         raise FileExistsError(errno.EEXIST, message, str(folder))
     return True
+
+
+def erase(folder: Path) -> None:
+    """Delete a store. No file is read, so it may be damaged or half deleted.
+
+    Raises:
+        FileExistsError: The folder has files that are not a store's. Nothing was deleted.
+        StoreLockedError: The store has a writer.
+    """
+    if not folder.exists() or not _files(folder):  # Before the lock, which makes a file.
+        return
+    lock = WriterLock(folder)
+    try:
+        for name in _files(folder):
+            (folder / name).unlink()
+        system.sync_folder(folder)
+    finally:
+        lock.release()
+
+
+def _files(folder: Path) -> set[str]:
+    names = {name for name in os.listdir(folder) if not name.startswith(".")}
+    names -= {LOCK_FILE, "lost+found"}
+    for name in sorted(names):
+        stem = name.removesuffix(system.UNFINISHED)
+        if not (is_ours(stem) or (stem == STATE_FILE and (folder / name).is_file())):
+            message = f"Nothing was deleted, since {name!r} is no file of a store; move it out"
+            raise FileExistsError(errno.EEXIST, message, str(folder))
+    return names

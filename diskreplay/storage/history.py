@@ -1,7 +1,7 @@
 """How two copies of one store tell whether one has all that the other has.
 
-Each writer takes a random name, and notes in the state how far the one before it had got. A copy
-notes the same of the store that it was made from.
+Each writer takes a random name, and records in the state how far the one before it had got. A copy
+records the same of the store that it was made from.
 """
 
 import secrets
@@ -43,7 +43,7 @@ def with_new_writer(state: State) -> State:
 
 
 def for_copy(state: State) -> State:
-    """With a generation that no row bears: the files may hold rows that came after the state."""
+    """Give the state an unused generation, so that later rows in the copied files do not count."""
     return state.in_next_generation(1024 + secrets.randbelow(1 << 16))
 
 

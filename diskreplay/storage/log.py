@@ -118,15 +118,15 @@ class SavedPriorities(NamedTuple):
 
 
 class Replay:
-    """Applies entries once each, for all the moments of a log that only grows."""
+    """The result of applying entries so far. It is shared by a log and those that extend it."""
 
     def __init__(self, first: int) -> None:
         self.first, self.position, self.lock = first, 0, threading.RLock()
         self.newest = Newest({}, {})
-        self._files: set[LogFile] = set()  # A read of an earlier moment may be led into these.
+        self._files: set[LogFile] = set()  # Kept mapped, since the pointers lead into them.
 
     def apply(self, file: LogFile, entry: Entry, position: int, limit: int) -> None:
-        """It can be done again, should it be interrupted."""
+        """Apply one entry. Repeating it is harmless, in case it was interrupted."""
         self._files.add(file)
         kind, name, keys, values = entry.change
         if kind != Kind.FIELD:
@@ -189,7 +189,7 @@ class Log:
         self._newest: Newest | None = None
 
     def alone(self, first: int) -> "Log":
-        """The same, for ids from `first` on, with values that no later revision changes."""
+        """A private copy for the ids from `first` on, which no later revision changes."""
         return Log(
             self.spans, self.cursor, self.files, Replay(first), self.reached, self.revised_at
         )
@@ -215,7 +215,7 @@ class Log:
                     yield file, entry, position, limit
 
     def priorities(self, end: int, start: int = 0) -> SavedPriorities | None:
-        """Those that were saved from a position on, for the ids below `end`."""
+        """The priorities that were saved from a position on, for the ids below `end`."""
         first, top, pieces = None, 0, []
         for file, entry, _, limit in self.entries(start, of=PRIORITIES):
             _, _, ids, data = entry.change
@@ -234,7 +234,7 @@ class Log:
         return None if first is None else SavedPriorities(first, max(first, top), pieces)
 
     def newest(self) -> Newest:
-        """Its addresses hold while this log does. Another thread's later writes may show in it."""
+        """The newest values, valid while this log is held. Later writes may show through."""
         if self._newest is None:
             with (replay := self.replay).lock:
                 for file, entry, position, limit in self.entries(replay.position):
@@ -265,7 +265,7 @@ class Log:
 
 
 def joined(spans: tuple[Span, ...], start: int, stop: int, holds: int) -> tuple[Span, ...]:
-    """The spans, and then one that has no limit."""
+    """The spans with one more, which is merged into the last if they touch."""
     if spans and (last := spans[-1]).stop == start and last.limit == MAX_IDS:
         return (*spans[:-1], Span(last.start, stop, MAX_IDS, last.holds | holds))
     return (*spans, Span(start, stop, MAX_IDS, holds))
@@ -274,7 +274,7 @@ def joined(spans: tuple[Span, ...], start: int, stop: int, holds: int) -> tuple[
 def open_files(
     folder: Path, uuid: str, spans: tuple[Span, ...], known: Mapping[int, LogFile]
 ) -> dict[int, LogFile]:
-    """Damage to a file of priorities alone is left to be found by those who use them."""
+    """Map the spans' files. Damage to one with only priorities raises when they are read."""
     files: dict[int, LogFile] = {}
     for start, stop, _, holds in spans:
         number = start >> FILE_SHIFT

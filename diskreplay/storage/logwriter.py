@@ -1,4 +1,4 @@
-"""Appends entries to the revision log, and leaves behind those that no longer count."""
+"""Appends entries to the revision log, and compacts it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -52,7 +52,7 @@ def live_changes(row_range: RowRange) -> Iterator[Change]:
         keys, values = label.columns()
         kept = (keys >= first) | (keys < 0) | np.isin(keys, starts)
         yield Change(label.kind, name, keys[kept], values[kept])
-    if saved := table.log.priorities(end):  # Evicted rows' too, which later rows get theirs from.
+    if saved := table.log.priorities(end):  # With evicted rows', from which new rows get theirs.
         values, step = saved.newest(), _PIECE_BYTES // 16
         for low in range(0, len(values), step):
             piece = values[low : low + step]
@@ -70,7 +70,7 @@ def _live_bytes(log: Log, first: int, end: int) -> int:
 
 
 class LogWriter:
-    """It serves one generation, and never writes to a file of an earlier one."""
+    """The log's writer for one generation. It never writes to a file of an earlier one."""
 
     def __init__(self, folder_lock: WriterLock, table: ExtentTable) -> None:
         state = table.state
@@ -79,8 +79,8 @@ class LogWriter:
         self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
         self._memory = _NOWHERE
         self._spare, self._spare_number = Spare[system.Map](), 0
-        # As if it had turned, or writers that each make one revision would never compact.
-        self._due_at, self._has_turned = SLACK, True
+        # Check for compaction on the first write, so that short-lived writers compact too.
+        self._due_at, self._has_new_file = SLACK, True
 
     def append(
         self,
@@ -99,7 +99,7 @@ class LogWriter:
                 start, held = next_file(cursor), sum(file.size for file in files.values())
                 files = {
                     **files,
-                    start >> FILE_SHIFT: self._turn(start >> FILE_SHIFT, needed, held),
+                    start >> FILE_SHIFT: self._next_file(start >> FILE_SHIFT, needed, held),
                 }
             origin = Origin(
                 cursor, end, self._generation, last and change is changes[-1], with_rows, repeats
@@ -111,7 +111,7 @@ class LogWriter:
                 revised_at = cursor
         return Log(spans, cursor, files, log.replay, end, revised_at)
 
-    def _turn(self, number: int, needed: int, held: int) -> LogFile:
+    def _next_file(self, number: int, needed: int, held: int) -> LogFile:
         """Go on in a new file, and have the one after it made meanwhile if that takes long."""
         if needed > OFFSET - system.HUGE_PAGE:
             raise SchemaError(f"a call may revise {OFFSET + 1 >> 30} GiB of a field; use several")
@@ -122,7 +122,7 @@ class LogWriter:
         if len(self._memory) >= SLOW_FILE <= size <= _LARGEST_FILE:
             self._spare_number = number + 1
             self._spare.order(lambda: self._create(number + 1, size), finished)
-        self._memory, self._has_turned = map.bytes(), True
+        self._memory, self._has_new_file = map.bytes(), True
         return LogFile(self._folder_lock.folder(), number, self._uuid)
 
     def _create(self, number: int, size: int) -> system.Map:
@@ -141,9 +141,9 @@ class LogWriter:
         assert log
         if first - log.replay.first > end - first + SLACK:
             return True
-        if not self._has_turned:
+        if not self._has_new_file:
             return False
-        self._has_turned = False
+        self._has_new_file = False
         # Not the newest file, which is mostly empty.
         held = sum(file.size for file in log.files.values()) - len(self._memory)
         if held > self._due_at:

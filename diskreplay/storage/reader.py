@@ -33,7 +33,7 @@ from diskreplay.storage.statefile import (
 
 INCOMING = ".incoming"
 """Marks a folder whose first copy is not whole yet."""
-_LOOK_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
 
 
 def holds_store(folder: Path) -> bool:
@@ -103,7 +103,7 @@ class Reader:
         self._state_file = None if on_overlay else os.stat(folder / STATE_FILE)
         self._live = self._hints = _OverlayWords(folder) if on_overlay else map_live_words(folder)
         self._folder_time = 0
-        self._look()
+        self._check_folder()
         self.load()
 
     def latest(self) -> RowRange:
@@ -112,16 +112,19 @@ class Reader:
         if (
             live[LIVE_END] != self._seen_end
             or live[LIVE_CHANGES] != self._seen_changes
-            or monotonic() > self._look_at
+            or monotonic() > self._check_at
         ):
             self._follow()
         return self.current
 
     def stop_following(self) -> None:
-        """For the writer's own reader, whose `current` the writer sets."""
+        """For the writer's own reader, which is told of each change by `publish`."""
         self._live = no_live_words()
         self._seen_end = self._seen_changes = 0
-        self._look_at = math.inf
+        self._check_at = math.inf
+
+    def publish(self, rows: RowRange) -> None:
+        self.current = rows
 
     def after_fork(self) -> None:
         """Let go of the files until the child reads: it may never, and they may be deleted.
@@ -133,7 +136,7 @@ class Reader:
         if self.checkpoint and table.log:
             self.current = RowRange(table.with_log(table.log.alone(first)), first, end)
         elif not (self.checkpoint or self.closed):
-            self._live, self._look_at = self._hints, 0
+            self._live, self._check_at = self._hints, 0
             self._unmap()
 
     def close(self) -> None:
@@ -152,8 +155,8 @@ class Reader:
         with self._lock:
             if self.closed:
                 raise ClosedError(f"{self.folder} is closed")
-            if monotonic() > self._look_at:
-                self._look()
+            if monotonic() > self._check_at:
+                self._check_folder()
             if isinstance(self._live, _OverlayWords) and self._live.copied_up:
                 self._live = self._hints = self._live.words
             end, changes = self._live[LIVE_END], self._live[LIVE_CHANGES]
@@ -166,7 +169,7 @@ class Reader:
             else:
                 self.load()
 
-    def _look(self) -> None:
+    def _check_folder(self) -> None:
         """Check the folder for what the live words cannot show: another store, a distant writer."""
         try:
             changed, file = self.folder.stat().st_mtime_ns, os.stat(self.folder / STATE_FILE)
@@ -175,7 +178,7 @@ class Reader:
         if not os.path.samestat(file, self._state_file or file):
             raise self._moved()
         if changed != self._folder_time:
-            # A copy changes only by whole pushes. Counting, and copying, trust no row unverified.
+            # A distant writer matters only to those who read rows without verifying them.
             trusts = self._check_tail and not system.is_copying()
             host = distant_writer(self.folder) if trusts else None
             if host is not None and read_state_file(self.folder).state.writer:
@@ -185,7 +188,7 @@ class Reader:
                     "as a copy made with push"
                 )
             self._folder_time, self._seen_changes = changed, -1
-        self._look_at = monotonic() + _LOOK_SECONDS
+        self._check_at = monotonic() + _CHECK_SECONDS
 
     def _moved(self) -> StoreMovedError:
         message = "The store was moved, deleted or replaced while it was open; open it again"
@@ -209,7 +212,7 @@ class Reader:
         self.current = table.row_range(contents.end)
 
     def _ends_a_call(self, end: int) -> bool:
-        """Whether the hint `end` is borne out by a mark in the chunk that was being filled."""
+        """Whether the hint `end` is confirmed by a row that ends a call, in the last chunk."""
         table, _, known = self.current
         if not table.extents or end < known:
             return False
@@ -242,19 +245,19 @@ class Reader:
             try:
                 extents, log = self._revised(state, self._extents(state))
             except FileNotFoundError as error:
-                # The ring may have turned since the state was read.
+                # The writer may have evicted the chunk since the state was read.
                 if read_state_file(self.folder, self._documents).state == state:
                     raise CorruptStoreError(f"{error.filename} is missing") from None
                 continue
             if seen[1] == self._live[LIVE_CHANGES] or self._was_settled(state, extents, log):
                 break
         end = extents[-1].first + extents[-1].rows if extents else state.contents.end
-        newest = next((note for note in metadata if note.end <= end), state.contents.metadata)
+        newest = next((each for each in metadata if each.end <= end), state.contents.metadata)
         self.current = ExtentTable.build(state, newest, extents, self._chunks, log).row_range(end)
         self._uuid, self._checked, self._chunks = state.uuid, (state.generation, end), {}
         self._seen_end, self._seen_changes = seen[0], max(seen[1], -1)  # No word is ever -1.
         self.sequence = sequence
-        """That of the newest commit or note, as of the last `load`."""
+        """That of the newest commit or metadata, as of the last `load`."""
 
     def _revised(self, state: State, extents: list[Extent]) -> tuple[list[Extent], Log | None]:
         """The log, and the extents without any call whose entries a loss of power took."""
@@ -275,7 +278,7 @@ class Reader:
     def _was_settled(self, state: State, extents: list[Extent], log: Log | None) -> bool:
         """Whether the tail just read can be trusted, though the writer has committed meanwhile.
 
-        The ring may have turned so far that the tail looked shorter than it was. A new generation
+        So many chunks may have been evicted that the tail looked too short. A new generation
         may have written over the rows of a call that failed, and a commit deleted a log file.
         """
         now = read_state_file(self.folder, self._documents).state
@@ -325,15 +328,15 @@ class Reader:
     def _tail(self, state: State, limit: int) -> list[Extent]:
         """The extents of the whole calls past the cursor, or else an empty one at the cursor."""
         number, slot, _ = state.cursor
-        start = id = marked = state.contents.end
+        start = id = published = state.contents.end
         tail: list[Extent] = []
         empty = [Extent(number, slot, start, 0)] if number else []
         chunk = self._chunk(state, number, self._chunks) if number else None
         while True:
             if chunk is not None:
                 rows = self._count_rows(chunk, slot, id, state.generation)
-                marks = np.flatnonzero(chunk.headers["flags"][slot : slot + rows] & END_OF_CALL)
-                marked = id + int(marks[-1]) + 1 if len(marks) else marked
+                ends = np.flatnonzero(chunk.headers["flags"][slot : slot + rows] & END_OF_CALL)
+                published = id + int(ends[-1]) + 1 if len(ends) else published
                 tail.append(Extent(number, slot, id, rows))
                 id += rows
                 if not rows and number > state.cursor.chunk:
@@ -346,7 +349,7 @@ class Reader:
                 break
             if not chunk.metadata_is_intact():
                 break
-        tail = clip(tail, start, min(marked, limit)) or empty
+        tail = clip(tail, start, min(published, limit)) or empty
         # A chunk with no published row may be made again, so its map must not be kept.
         for unpublished in range(tail[-1].chunk + 1 if tail else 1, number + 1):
             self._chunks.pop(unpublished, None)

@@ -113,7 +113,7 @@ class CheckpointRef(NamedTuple):
 
     @property
     def is_pulled(self) -> bool:
-        """Whether a pull kept it. That is no change that another copy must have."""
+        """Whether a pull made it. Such a checkpoint does not put a copy ahead of its source."""
         return not self.named and self.name.startswith(PULLED)
 
     def holds(self, chunk: int) -> bool:
@@ -128,7 +128,7 @@ class Tokens(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """How far one writer had got. Its counters only rise, and the digest is of what it held."""
+    """How far one writer had got: counters that only rise, and a digest of what the store held."""
 
     writer: str
     digest: str
@@ -138,7 +138,7 @@ class Stamp(NamedTuple):
     log: int
 
     def covers(self, other: "Stamp") -> bool:
-        """By every counter, since a loss of power may take rows and leave a later note."""
+        """Compare every counter, since a loss of power may take rows and leave later metadata."""
         has_rows = (self.chunk, self.slot) >= (other.chunk, other.slot)
         has_rest = self.sequence >= other.sequence and self.log >= other.log
         return self.digest == other.digest or (has_rows and has_rest)
@@ -146,7 +146,7 @@ class Stamp(NamedTuple):
 
 @dataclass
 class OpenList:
-    """Pairs of a stream and an id below `end`, kept as JSON: few who are handed them look."""
+    """Pairs of a stream and an id below `end`, kept as JSON and parsed only when used."""
 
     json: bytes = b"[]"
     end: int = field(default=MAX_IDS, compare=False)
@@ -191,7 +191,7 @@ class UnsyncedMetadata:
         return cls(end, episodes, dict(data["attrs"]), str(data.get("cut", "")))
 
     def plain(self) -> dict[str, Any]:
-        """`open` leads every document: there its pages stay put, and a reader can skip it."""
+        """`open` comes first, so that its pages change little and a reader can skip parsing it."""
         return {"open": self.open, "end": self.end, "attrs": self.attrs, "cut": self.cut}
 
 
@@ -209,7 +209,7 @@ class Contents:
     interrupted: tuple[int, ...] = ()
     """The last ids of the episodes that were open at a kill, or that were closed unfinished."""
     paused: tuple[int, ...] = ()
-    """The last ids of the open episodes whose writer has gone, or gone back, since."""
+    """The last ids of the episodes that were open at the last reopening or `restore`."""
     tokens: Tokens = field(default_factory=Tokens)
 
     @property
@@ -235,7 +235,7 @@ class Contents:
             tuple(whole(id, 0, MAX_IDS) for id in data.get(key, ()))
             for key in ("interrupted", "paused")
         )
-        # Without tokens, moments differ in where rows and revisions lie, and in what is open.
+        # Stores of 1.0 and 1.1 have no tokens. Where rows and revisions lie stands in for them.
         spans = [span for span in revised.spans if span.holds & REVISIONS] if revised else []
         given = data.get("tokens") or (digest([places[-2], sorted(metadata.open)]), digest(spans))
         tokens = Tokens(*map(str, given))
@@ -274,9 +274,9 @@ class State:
     history: tuple[Stamp, ...] = ()
     """The writers before it, oldest first."""
     rewound: int = 0
-    """With the next id, it makes a count that rises by one with each row added."""
+    """How many ids were wound back in all. See `added`."""
     pops: int = 0
-    """How many of the branches came of a `pop`. The others may have come of a `restore`."""
+    """How much of `rewind_count` is from `pop`. The rest may be from `restore`."""
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "State":

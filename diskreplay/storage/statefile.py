@@ -1,4 +1,4 @@
-"""The state file: a page of live hints, two slots for commits and two for notes.
+"""The state file: a page of live hints, two slots for commits and two for unsynced metadata.
 
 The slots take turns page by page, so each can grow without moving the others. They are
 rewritten in place, which needs no free space and no folder sync.
@@ -24,14 +24,14 @@ from diskreplay.storage.system import PAGE
 STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 """The second is negative while a slot is written, so that a kill just then hides no change."""
-_SLOTS, _COMMITS, _NOTES = 4, (0, 1), (2, 3)
+_SLOTS, _COMMITS, _METADATA = 4, (0, 1), (2, 3)
 MAX_STATE_BYTES = 64 << 20
 _SPARE_BYTES = 2048  # Each opening adds to the history, and must work on a full disk.
 _OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[[^]]*\],("contents":\{"notes":\{)?"open":')
 
 
 class Saved(NamedTuple):
-    """The newest commit, and the notes written since, newest first."""
+    """The newest commit, and the metadata written since, newest first."""
 
     state: State
     metadata: list[UnsyncedMetadata]
@@ -74,7 +74,7 @@ def _file_size(slot_bytes: int) -> int:
 def _read_slot(
     descriptor: int, slot: int, path: Path, lazy: bool = False
 ) -> tuple[bytes, dict[str, Any] | None]:
-    """A slot's sealed prefix, and its document if that is whole."""
+    """A slot's prefix, and its document if that is whole."""
     offset = PAGE * (1 + slot)
     pages = [os.pread(descriptor, PAGE, offset)]
     prefix, size = pages[0][: checksummed_json.PREFIX_BYTES], checksummed_json.peek(pages[0])[1]
@@ -96,7 +96,7 @@ def _read_slots(path: Path, known: dict[int, Document]) -> list[tuple[int, Docum
     lazy = bool(known)
     with system.opened(path) as descriptor:
         for slot in range(_SLOTS):
-            # Never by another slot's prefix, which a torn copy may share.
+            # Cache per slot: a half-written slot can have a valid slot's header.
             old, offset = known.pop(slot, None), PAGE * (1 + slot)
             if old and old.prefix == os.pread(descriptor, checksummed_json.PREFIX_BYTES, offset):
                 known[slot] = old
@@ -147,11 +147,11 @@ def read_state_file(folder: Path, known: dict[int, Document] | None = None) -> S
                 with checksummed_json.parsing(path):
                     state = commit.state()
                     metadata = [
-                        note.metadata()
-                        for place, note in found
-                        if place in _NOTES
-                        and note.sequence > commit.sequence
-                        and note.data["generation"] == state.generation
+                        each.metadata()
+                        for place, each in found
+                        if place in _METADATA
+                        and each.sequence > commit.sequence
+                        and each.data["generation"] == state.generation
                     ]
                     return Saved(
                         state, metadata, checksummed_json.whole(found[0][1].sequence), slot
@@ -161,7 +161,7 @@ def read_state_file(folder: Path, known: dict[int, Document] | None = None) -> S
 
 
 class StateWriter:
-    """Writes commits and notes so that a whole one is left whenever the writing stops."""
+    """Writes commits and metadata so that a whole one is left whenever the writing stops."""
 
     def __init__(
         self, folder_lock: WriterLock, sync: Callable[[Callable[[Path], None], Path], None]
@@ -172,12 +172,12 @@ class StateWriter:
         saved = read_state_file(folder_lock.folder())
         self.sequence = saved.sequence
         self._durable_slot = saved.commit_slot
-        self._note_slot = _NOTES[0]
+        self._metadata_slot = _METADATA[0]
         self._held: dict[int, bytes] = {}
         self._growing = threading.Lock()
 
     def prepare(self, document: dict[str, Any], sequence: int) -> bytes:
-        """Seal a document and make room for it. A failure here has changed nothing."""
+        """Encode a document and make room for it. A failure here has changed nothing."""
         data = checksummed_json.seal(document, sequence)
         if len(data) > MAX_STATE_BYTES:
             raise SchemaError(f"the store's state would pass {MAX_STATE_BYTES} bytes")
@@ -203,8 +203,8 @@ class StateWriter:
     def write_metadata(self, metadata: UnsyncedMetadata, generation: int) -> None:
         self.sequence += 1
         data = self.prepare(metadata.plain() | {"generation": generation}, self.sequence)
-        self._write(self._note_slot, data)
-        self._note_slot = sum(_NOTES) - self._note_slot
+        self._write(self._metadata_slot, data)
+        self._metadata_slot = sum(_METADATA) - self._metadata_slot
 
     def _path(self) -> Path:
         return self._folder_lock.folder() / STATE_FILE

@@ -113,7 +113,7 @@ class Map:
     def prefault(self) -> None:
         """Hint that a new file be cached now, in huge pages, which are far quicker to fill.
 
-        Not so its small pages: once mapped for reading, each would fault again to be written.
+        Small pages are left alone: once mapped for reading, each would fault again when written.
         """
         size = self.size - self.size % HUGE_PAGE
         if sys.platform == "linux" and not _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE):

@@ -77,8 +77,8 @@ def _lay_out(record: np.dtype[Any], schema: bytes, slots: int, heap_size: int) -
 def template_for(layout: Layout, schema: bytes, slots: int, heap_size: int) -> Template:
     """The template of a chunk of at least the given size.
 
-    Only for the caller's own thread. It may hold h5py's lock, as in `for ... in file.items()`,
-    and would wait for ever on another thread that needed it.
+    Call it on the user's thread only. That may hold h5py's lock, as in `for ... in file.items()`,
+    and would deadlock if it waited for another thread that needed the lock.
     """
     slots = max(slots, -(-system.PAGE // layout.size))
     heap_size = max(heap_size, system.PAGE)

@@ -1,4 +1,4 @@
-"""The one writer of a store: appends, notes, commits, and recovery from a call that failed."""
+"""The one writer of a store: appends, metadata, commits, and recovery from a call that failed."""
 
 import secrets
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -30,11 +30,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LAGGING_CHUNKS, _LAGGING_BYTES = 3, 1 << 20
 # In sequence numbers, so that a commit which the old writer was about to write never counts.
 _TAKEOVER_LEAD = 1 << 20
-_new_tuple = tuple.__new__  # Half the cost of a named tuple's own, which each `add` would pay.
+_new_tuple = tuple.__new__  # Twice as fast as a named tuple's constructor.
 
 
 class Priorities(Protocol):
-    """They change too often to be logged each time, so a commit asks what has changed."""
+    """What a commit needs of the priorities, which change too often to be logged each time."""
 
     lock: RLock
 
@@ -151,11 +151,11 @@ class Writer:
             staging.header["flags"] |= REVISED
         end = self.chunk_writer.write(staging, last, self.on_reset)
         if last and changes and log:
-            turned = self.chunk_writer.table is not self.reader.current.table
+            is_new_table = self.chunk_writer.table is not self.reader.current.table
             self._log_writer.log = log
             self.chunk_writer.table = self.chunk_writer.table.with_log(log)
-            self._wake_readers()  # Before the end, which a reader would take alone.
-            self._publish(end, turned)
+            self._wake_readers()  # Before the rows show, or a reader would miss their values.
+            self._publish(end, is_new_table)
         elif last:
             self._publish(end)
         return log
@@ -166,7 +166,7 @@ class Writer:
         self._publish_log()
         if log_writer.is_due(self.reader.current):
             committed = self.reader.current.table.state.contents.log_files()
-            is_lagging = committed - log_writer.log.files.keys()  # The last are not freed yet.
+            is_lagging = committed - log_writer.log.files.keys()  # From the last compaction.
             self._use_log(log_writer.compacted(self.reader.current))
             if is_lagging:
                 self._commit(self._stage(self._state()))
@@ -184,7 +184,7 @@ class Writer:
     def _publish_log(self) -> None:
         if (log := self._log_writer.log) is not self.chunk_writer.table.log:
             self.chunk_writer.table = table = self.chunk_writer.table.with_log(log)
-            self.reader.current = table.row_range(self.reader.current.end)
+            self.reader.publish(table.row_range(self.reader.current.end))
             self._wake_readers()
 
     @_atomic
@@ -205,7 +205,7 @@ class Writer:
                 log = self._write(*waiting, log, False)
             waiting = piece, changes
         if waiting:
-            # The note goes first. It counts only once the rows reach its end: both, or neither.
+            # The metadata goes first. It counts only once the rows reach its end: both, or neither.
             episodes, start = chunk_writer.open_episodes(), chunk_writer.end
             follow_episodes(episodes, start, waiting[0].header)
             still_open = [pair for pair in episodes.items() if pair[0] not in ended]
@@ -222,7 +222,7 @@ class Writer:
     ) -> None:
         """End the episodes of some streams (`None`: all), or replace the attrs, with no sync."""
         table, _, end = self.reader.current
-        # Should the note fail, recovery opens these episodes again.
+        # Should the write fail, recovery opens these episodes again.
         if (has_cut := self.chunk_writer.end_episodes(ended)) or attrs is not None:
             attrs = table.metadata.attrs if attrs is None else attrs
             cut = secrets.token_hex(6) if has_cut else table.metadata.cut
@@ -292,7 +292,7 @@ class Writer:
             self.close()
 
     def _release(self) -> None:
-        """It can be done again, should it be interrupted."""
+        """Let go of the store. Repeating it is harmless, in case it was interrupted."""
         self.background.stop()
         with suppress(OSError):
             self._discard_spares()
@@ -379,12 +379,16 @@ class Writer:
         self._live[LIVE_END] = state.contents.end
         self._committer.delete_unused(commit, leftovers=True)
 
-    def _publish(self, end: int, may_have_turned: bool = True) -> None:
-        table, first, reader = self.chunk_writer.table, self.chunk_writer.place.oldest, self.reader
-        turned = table is not reader.current.table
-        reader.current = _new_tuple(RowRange, (table, first, end))
+    def _publish(self, end: int, check_eviction: bool = True) -> None:
+        table, first, reader = (
+            self.chunk_writer.table,
+            self.chunk_writer.row_writer.oldest,
+            self.reader,
+        )
+        is_new_table = table is not reader.current.table
+        reader.publish(_new_tuple(RowRange, (table, first, end)))
         self._live[LIVE_END] = end
-        if turned and may_have_turned:
+        if is_new_table and check_eviction:
             kept = {extent.chunk for extent in table.clip(first, end)}
             evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
             allowed = max(_LAGGING_CHUNKS * table.chunks[max(table.chunks)].size, _LAGGING_BYTES)
@@ -395,11 +399,11 @@ class Writer:
 
     def _set_table(self, table: ExtentTable) -> None:
         self.chunk_writer.use(table)
-        self.reader.current = table.row_range(self.reader.current.end)
+        self.reader.publish(table.row_range(self.reader.current.end))
         self._wake_readers()
 
     def _save_priorities(self) -> None:
-        """Log those that changed, as one call. It needs no `lock`; `_state` then takes them in."""
+        """Log the priorities that changed, as one call. It needs no `lock`, so appends go on."""
         changes = self._priorities.take_changes()
         with self.log_lock:
             (table, first, end), log_writer = self.reader.current, self._log_writer
@@ -411,7 +415,7 @@ class Writer:
 
             try:
                 if self._priorities.save(changes, write):
-                    # Alone, since a signal handler that waits for this may hold the replay's lock.
+                    # A private log, since a waiting signal handler may hold the shared one's lock.
                     row_range = RowRange(table.with_log(log_writer.log.alone(first)), first, end)
                     if log_writer.is_due(row_range):
                         log_writer.log = log_writer.compacted(row_range)

@@ -6,7 +6,7 @@ from pathlib import Path
 from diskreplay.errors import CorruptStoreError
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage import checkpoints, verify
-from diskreplay.storage.erasing import erase
+from diskreplay.storage.folder import erase
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader, holds_store
 from diskreplay.storage.statefile import STATE_FILE, read_state_file

@@ -4,7 +4,7 @@ Each checks its arguments, and hands the writer a list of changes for the revisi
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             keys = keys[kept]
         changes = []
         is_flat = fields.keys() <= schema.codecs.keys()
-        for name, given in fields.items() if is_flat else _leaves(schema, fields):
+        for name, given in (fields if is_flat else _leaves(schema, fields)).items():
             values = _fitted(_writable(schema, name), given, ids.shape)
             changes.append(Change(Kind.FIELD, name, keys, values if kept is None else values[kept]))
         if len(keys) and changes:
@@ -62,15 +62,15 @@ def _refuse_mixed(ids: Array) -> None:
         )
 
 
-def _leaves(schema: Schema, value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(schema: Schema, fields: Mapping[Any, Any]) -> dict[str, Any]:
     """Nested values by flat name. A tuple given for a field is its value, not a group."""
-    parts = None if name in schema.codecs else trees.as_mapping(value)
-    if parts is None and isinstance(value, tuple) and name not in schema.codecs:
-        parts = dict(enumerate(value))
-    if parts is None:
-        yield name, value
-    for key, part in (parts or {}).items():
-        yield from _leaves(schema, part, trees.join(name, key))
+
+    def split(name: str, value: Any) -> Mapping[Any, Any] | None:
+        if name in schema.codecs:
+            return None
+        return trees.as_mapping(value) or trees.parts_of(name, value)
+
+    return trees.flatten(fields, split=split)
 
 
 def _writable(schema: Schema, name: str) -> FixedArray:

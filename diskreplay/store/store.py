@@ -80,7 +80,7 @@ class Store(ReadableStore):
 
     @contextmanager
     def editing(self) -> Iterator[Writer]:
-        """For the edits that must keep the priorities in step."""
+        """Hold every lock, for an edit that must keep the priorities in step with the rows."""
         writer = self.writing()
         with writer.lock, self.lock, self.priorities.lock, writer.log_lock:
             yield writer
@@ -148,7 +148,7 @@ class Store(ReadableStore):
         return kept
 
     def _seed_for_copy(self) -> int | None:
-        """Copies in other processes must not repeat each other's draws, or this handle's."""
+        """A seed for a copy in another process, so that no two repeat each other's draws."""
         return Generator(self.generator.state, next(self._copies)).state if self._seeded else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -183,7 +183,7 @@ def _is_mine(lock: "threading.RLock") -> bool:
 
 
 def _pauses(schema: Schema) -> bool:
-    """With `next_obs` and no `detect_resets`, the user alone says where episodes end."""
+    """Whether reopening pauses open episodes. Not with `next_obs` and no `detect_resets`."""
     return schema.options.detect_resets or not schema.has_next_obs
 
 

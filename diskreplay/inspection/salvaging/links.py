@@ -15,7 +15,7 @@ class Links:
         self._latest = np.full(MAX_STREAMS, -1)
         """The last id copied of each stream."""
         self._whole_from = self._oldest = 0
-        """No row is lost from the first on. None before the second may be linked to."""
+        """No row is lost from `_whole_from` on. No row before `_oldest` may be linked to."""
 
     def skip(self, id: int, *, sever: bool = False) -> None:
         """Rows just before `id` may be lost. With `sever`, those copied are of another history."""
@@ -43,5 +43,5 @@ class Links:
 
     def ended(self, metadata: UnsyncedMetadata) -> set[int]:
         """The streams whose last episode is known to have ended."""
-        is_noted = (self._latest >= self._whole_from) & (self._latest < metadata.end)
-        return set(np.flatnonzero(is_noted).tolist()) - set(dict(metadata.open))
+        is_known = (self._latest >= self._whole_from) & (self._latest < metadata.end)
+        return set(np.flatnonzero(is_known).tolist()) - set(dict(metadata.open))

@@ -32,7 +32,7 @@ from diskreplay.store.atomic import staged
 
 _PIECE_BYTES = 16 << 20
 _Later = tuple[list[int], Sequence[UnsyncedMetadata]]
-"""Where to look for what came after a state: the numbers of the chunks, and the notes."""
+"""Where to look for what came after a state: the numbers of the chunks, and the metadata."""
 
 
 @dataclass
@@ -138,7 +138,7 @@ def _from_state(folder: Path, state: State, later: _Later | None = None) -> _Int
     found.has_tail = later is not None
     found.state, found.evicted = state, clip(found.intact, 0, found.first)
     found.intact = clip(found.intact, found.first, found.end)
-    found.metadata = next((note for note in metadata if note.end <= found.end), contents.metadata)
+    found.metadata = next((each for each in metadata if each.end <= found.end), contents.metadata)
     spans = contents.revised.spans if contents.revised else ()
     if state.checkpoints or contents.priorities or any(span.holds & PRIORITIES for span in spans):
         found.remarks.append("checkpoints and priorities are not copied")
@@ -257,7 +257,7 @@ def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
 
 
 def _copy_endings(found: _IntactRows, links: Links, writer: Writer) -> None:
-    """Those that no row shows: of each stream's last episode, and of any that was interrupted."""
+    """Copy the endings that no row shows: those set by `end_episode`, and interruptions."""
     metadata = found.metadata or UnsyncedMetadata(0)
     writer.write_metadata(ended=links.ended(metadata), attrs=metadata.attrs)
     writer.edit(lambda state: edits.interrupt(state, links.doubtful(), close=True))
