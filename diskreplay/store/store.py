@@ -51,6 +51,20 @@ class Store(ReadableStore):
             )
         return self.writer
 
+    @property
+    def writable(self) -> bool:
+        return self.writer is not None
+
+    @property
+    def write_lock(self) -> "threading.RLock":
+        """Held by every write. Hold it to make several calls with no other thread's between."""
+        return self.writing().lock
+
+    @property
+    def rewind_count(self) -> int:
+        """As in `RowRange`, without catching up: a writer is always up to date."""
+        return self.reader.current.table.state.rewind_count
+
     def declare(self, options: Options) -> None:
         """Add to the options, as reopening with them would. It raises if they contradict rows."""
         writer = self.writing()
