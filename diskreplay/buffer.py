@@ -369,7 +369,7 @@ class ReplayBuffer(View, ViewKinds[View]):
                     "first, or leave the dropped rows behind with merge"
                 )
             row = self[-1]
-            self.appender.before_pop()
+            self.appender.frames.before_pop()
             self.store.pop()
         return row
 
@@ -387,7 +387,7 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def close(self) -> None:
         """Commit, release the store, and update any mirror. Batches stay usable; views do not."""
-        self.appender.free_encoders()
+        self.appender.frames.free_encoders()
         try:
             self.store.close()
         finally:

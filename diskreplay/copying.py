@@ -16,8 +16,8 @@ from diskreplay.common.urls import local_path
 from diskreplay.errors import DatasetError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.codec import Form
+from diskreplay.fields.declarations import declaration, inherited
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, compressed
-from diskreplay.fields.inference import declaration, inherited
 from diskreplay.fields.meaning import shared_meaning, with_meaning
 from diskreplay.fields.schema import Options
 from diskreplay.store.atomic import staged

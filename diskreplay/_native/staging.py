@@ -1,6 +1,6 @@
-"""Copies one row's arrays and numbers to where the writer takes them from."""
+"""Copies the arrays and numbers of a call to where the writer takes them from."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,21 +31,20 @@ _FLOAT64 = declare(object, np.float64)
 @final
 @cclass
 class _Target:
-    """The memory for one row's value of a field that is stored just as it comes."""
+    """The memory for a field that is not compressed, in the shape in which a call gives it."""
 
     array: ndarray
     data: Bytes
     size: int64
     scalar_type: object
     is_float: bint
-    is_flag: bint
     low: int64  # It holds the integers from this to `high` exactly.
     high: int64
 
-    def __init__(self, array: Array, is_flag: bool) -> None:
+    def __init__(self, array: Array) -> None:
         dtype = array.dtype
         self.array, self.data, self.size = array, bytes_of(array), array.nbytes
-        self.is_float, self.is_flag = dtype.char in "fd", is_flag
+        self.is_float = dtype.char in "fd"
         self.scalar_type = dtype.type if dtype.kind in "biufc" else None
         if dtype.kind in "iu":
             self.low, self.high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
@@ -57,7 +56,7 @@ class _Target:
 
     @cfunc
     def take(self, value: Any) -> bint:
-        """Copy the value, if it surely fits."""
+        """Copy the value, unless it needs a conversion or a check. Returns whether it did."""
         kind, rank = type(value), PyArray_NDIM(self.array)
         if kind is ndarray:
             given = cast(ndarray, value)
@@ -100,33 +99,36 @@ class _Target:
 
 @final
 @cclass
-class RowStager:
-    """Takes the values that surely fit their fields, and leaves the rest to the codecs."""
+class Stager:
+    """Copies the values that already fit their fields, and leaves the rest to the codecs."""
 
-    may_end = declare(bint, visibility="readonly")  # Whether an end flag was set, or was left.
+    may_end = declare(bint, visibility="readonly")  # False only if no row has an end flag set.
     _targets: list[Any]
-    _lacks_a_flag: bint
-    _header: Row
-    _staging: object
+    _flags: list[Any]
+    _header_array: object  # Keeps the memory of `_headers` alive.
+    _headers: Row
+    _count: int64
 
-    def __init__(self, staging: Any, names: Collection[str], flags: Collection[str]) -> None:
-        """For the fields of `names`, in a `Staging` of one row."""
-        arrays: Mapping[str, Array] = staging.targets
-        self._targets = [
-            _Target(arrays[n][0, ...], n in flags) if n in arrays else None for n in names
-        ]
-        self._lacks_a_flag = not arrays.keys() >= set(flags)
-        self._header, self._staging = cast(Row, bytes_of(staging.header)), staging
+    def __init__(self, headers: Array, targets: Sequence[Any], flags: Collection[int]) -> None:
+        """`targets` has each field's array or `None`, and `flags` the positions of end flags."""
+        self._flags = [index in flags for index in range(len(targets))]
+        self._targets = [None if array is None else _Target(array) for array in targets]
+        self._header_array, self._count = headers, len(headers)
+        self._headers = cast(Row, bytes_of(headers))
 
     def take(self, values: tuple[Any, ...], stream: int64) -> list[Any]:
-        """Stage a value for each field, and give the positions of those that it has left."""
-        left, self.may_end = [], self._lacks_a_flag
-        self._header.stream, self._header.flags = stream, 0
+        """Start the rows afresh in a stream, with a value for each field.
+
+        Returns the positions of the values that it left.
+        """
+        left, self.may_end = [], False
+        for row in range(self._count):
+            self._headers[row].stream, self._headers[row].flags = stream, 0
         for index in range(len(self._targets)):
             target = cast(_Target, self._targets[index])
-            if target is None or not target.take(values[index]):
+            is_taken: bint = target is not None and target.take(values[index])
+            if not is_taken:
                 left.append(index)
-                self.may_end |= target is not None and target.is_flag
-            elif target.is_flag:
-                self.may_end |= target.is_set()
+            if self._flags[index] and (not is_taken or target.is_set()):
+                self.may_end = True
         return left

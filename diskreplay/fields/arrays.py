@@ -1,7 +1,7 @@
 """Arrays: of one shape, or ragged."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from diskreplay._native.values import join_spans
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Packed, Reading
-from diskreplay.fields.field import Compress, Field, is_bfloat16, is_image
-from diskreplay.fields.heap import any_predicted, compress, expand, expand_into, pad_spans
+from diskreplay.fields.field import Field, is_bfloat16, is_image
+from diskreplay.fields.heap import any_predicted, expand, expand_into, pad_spans, stored_bytes
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import MAX_ROW_BYTES, Column, Staging
 
@@ -20,18 +20,6 @@ INLINE_BYTES = 256
 _COPY_BYTES = 32 << 10  # Up to this, copying rows costs less than finding their address.
 _PREDICTED_BYTES = 8 << 10  # Smaller images are read faster all in one call, with no predictor.
 _LARGE_BYTES, _LARGE_BATCH_BYTES = 64 << 10, 32 << 20
-
-
-def stored_bytes(
-    values: Iterable[Array], compressed: Compress, predict: bool = False
-) -> list[Array]:
-    """What goes to the heap for each array."""
-    arrays = [np.ascontiguousarray(value) for value in values]
-    if not compressed:
-        return arrays
-    return [compress(array, predict) for array in arrays]
-
-
 _GUESSED_BYTES = 256 << 10
 
 
@@ -80,15 +68,31 @@ class FixedArray(Codec):
             )
         return array
 
-    def _many(self, rows: Array | list[Any]) -> Array:
-        if isinstance(rows, list):
-            return np.stack([self._one(value) for value in rows])
-        return cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+    def reserve(self, staging: Staging) -> Array | None:
+        """Memory of the staging's own for this field's values, if they are to be copied there."""
+        if self.field.compress or (staging.count > 1 and self.size * staging.count > _COPY_BYTES):
+            return None
+        if self.heap:
+            staging.put_rows(
+                self.name, target := np.zeros((staging.count, *self.shape), self.dtype)
+            )
+        else:
+            target = self.inline(staging)
+        staging.targets[self.name] = target
+        return target
 
     def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
-        """Only for compressed values: `encoder` stages the others itself."""
-        values = map(self._one, rows) if isinstance(rows, list) else self._many(rows)
-        staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
+        values: Any
+        if isinstance(rows, list):
+            values = [self._one(value) for value in rows]
+        else:
+            values = cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+        if (target := staging.targets.get(self.name)) is not None:
+            target[...] = values[0] if len(values) == 1 else values  # NumPy is slow with lists.
+        elif self.field.compress:
+            staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
+        else:
+            staging.put_rows(self.name, np.ascontiguousarray(values))
 
     def _one(self, value: Any) -> Array:
         array = as_array(value, self.name)
@@ -99,35 +103,8 @@ class FixedArray(Codec):
             )
         return cast(array, self.dtype, self.name, round_integers=self.round_integers)
 
-    def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
-        if self.field.compress:
-            return super().encoder(staging, many)
-        dtype, shape = self.dtype, (staging.count, *self.shape)
-
-        def checked(values: Any) -> Array:
-            # What surely fits skips the checks, which cost more than copying it does.
-            if type(values) is np.ndarray and values.dtype is dtype and values.shape == shape:
-                return values
-            return self._many(self._exactly(staging.count, values))
-
-        if many and self.size * staging.count > _COPY_BYTES:
-            return lambda values: staging.put_rows(self.name, np.ascontiguousarray(checked(values)))
-        rows = staging.targets[self.name] = (
-            np.zeros(shape, dtype) if self.heap else self.inline(staging)
-        )
-        if self.heap:
-            staging.put_rows(self.name, rows)
-
-        def copy_one(value: Any) -> None:
-            rows[0] = self._one(value)
-
-        def copy_many(values: Any) -> None:
-            rows[...] = checked(values)
-
-        return copy_many if many else copy_one
-
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
-        """Only for compressed values: the gather kernel copies the others itself."""
+        """Only for compressed values: the compiled gather copies the others."""
         values = reading.empty(gathered.real.shape + self.shape, self.dtype)
         spans = gathered.columns[0].reshape(-1, 2)
         if self._one_by_one(spans):
@@ -137,7 +114,7 @@ class FixedArray(Codec):
         return reading.array(values)
 
     def _one_by_one(self, spans: Array) -> bool:
-        """All in one call is quicker, until the memory that it needs on the way is large."""
+        """Decompressing a whole batch in one call is quicker, but needs memory for a copy."""
         is_large = self.size >= _LARGE_BYTES and self.size * len(spans) >= _LARGE_BATCH_BYTES
         return is_large or bool(self.scheme and any_predicted(spans))
 

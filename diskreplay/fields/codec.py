@@ -143,19 +143,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, staging: Staging, rows: Any) -> None:
-        """Check the values of `staging.count` rows, and fill this field's columns."""
-
-    def encoder(self, staging: Staging, many: bool) -> Callable[[Any], None]:
-        """`encode` into memory that is used again: of what `extend` takes, or of one value."""
-        if many:
-            return lambda values: self.encode(staging, self._exactly(staging.count, values))
-        return lambda value: self.encode(staging, [value])
-
-    def _exactly(self, count: int, values: Any) -> Any:
-        rows = self.rows(values)
-        if rows is None or len(rows) != count:
-            raise SchemaError(f"field {self.name!r} does not have {count} rows")
-        return rows
+        """Check `staging.count` values, as `rows` gives them, and fill this field's columns."""
 
     @abstractmethod
     def decode(self, gathered: Gathered, reading: Reading) -> Any:

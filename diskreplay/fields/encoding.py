@@ -1,21 +1,21 @@
 """Checks what `add` and `extend` were given, and encodes it. Nothing here touches the disk."""
 
-from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from diskreplay._native.staging import RowStager
+from diskreplay._native.staging import Stager
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
-from diskreplay.fields.absent import AbsentObs, check_terminal
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.mistakes import refuse_rollout
+from diskreplay.fields.numbers import listed
 from diskreplay.fields.roles import as_flags
 from diskreplay.fields.schema import Schema
-from diskreplay.fields.tensordicts import check_rollout
-from diskreplay.storage.layout import Staging
+from diskreplay.fields.text import Json
+from diskreplay.storage.layout import TERMINATED, Staging
 
 STEP_ROWS, _STEP_BYTES = 4096, 4 << 20
 """A call up to this size may be a step of a vector env, and so worth keeping memory for."""
@@ -23,13 +23,19 @@ _KEPT_COUNTS, _KEPT_PATTERNS = 8, 256
 
 
 class _Records:
-    """The memory for one row, or for `many`, and the functions that fill it."""
+    """The memory for `count` rows, whose values come with an axis of rows if `many`."""
 
     def __init__(self, schema: Schema, count: int, *, many: bool, copying: bool) -> None:
         self.staging = staging = Staging(schema.layout, count)
-        self.encoders = [codec.encoder(staging, many) for codec in schema.codecs.values()]
-        self._streams, self._flags = staging.header["stream"], staging.header["flags"]
-        self._ends = ends = schema.endings.codecs
+        self.codecs, ends = list(schema.codecs.values()), schema.endings.codecs
+        targets = [c.reserve(staging) if isinstance(c, FixedArray) else None for c in self.codecs]
+        self.stager = Stager(
+            staging.header,
+            [target if many or target is None else target[0, ...] for target in targets],
+            [index for index, name in enumerate(schema.codecs) if name in ends],
+        )
+        self.streams, self._flags = staging.header["stream"], staging.header["flags"]
+        self._end_names = list(ends)
 
         def values(name: str) -> Array:
             given = ends[name].inline(staging)
@@ -41,87 +47,114 @@ class _Records:
         # Few patterns of ends come up, and working one out costs as much as a whole step.
         self._flags_for = lru_cache(_KEPT_PATTERNS)(flags_for)
 
-    def encode(self, values: Iterable[Any], streams: Array) -> Staging:
-        for encode, value in zip(self.encoders, values, strict=True):
-            encode(value)
-        self._streams[...] = streams
-        return self.with_flags()
-
-    def with_flags(self) -> Staging:
-        """Note in the headers which rows end their episodes, once the fields are encoded."""
+    def flag_ends(self) -> None:
+        """Set the header flags of the rows that end their episodes, once the fields are encoded."""
         inline = self.staging.inline
-        self._flags[...] = self._flags_for(*[inline[name].tobytes() for name in self._ends])
-        return self.staging
+        self._flags[...] = self._flags_for(*[inline[name].tobytes() for name in self._end_names])
 
 
 class Encoder:
     """Turns rows into the records that the writer takes. The next call may reuse their memory.
+
+    A `next_obs` of `None` at a terminal step is stored as the row's own `obs`: nothing bootstraps
+    from there, and a store without `next_obs` reads the same.
 
     When `copying` from a store, an end flag may be NaN: version 1.0 stored it, as an end.
     """
 
     def __init__(self, schema: Schema, *, copying: bool = False) -> None:
         self.schema, self._one = schema, _Records(schema, 1, many=False, copying=copying)
-        self._stager = RowStager(self._one.staging, schema.codecs, schema.endings.codecs)
         self._values = trees.flattener(schema.tree, many=False)
         self._columns = trees.flattener(schema.tree, many=True)
         size = sum(codec.size for codec in schema.codecs.values() if isinstance(codec, FixedArray))
         self._most_kept = min(STEP_ROWS, _STEP_BYTES // max(size, 1))
         self._new = partial(_Records, schema, many=True, copying=copying)
         self._kept = lru_cache(_KEPT_COUNTS)(self._new)
-        self._absent = AbsentObs(schema)
         self._may_be_rollout = bool(schema.roles.under("next"))
+        self._obs_of = {  # A JSON field can hold `None` itself.
+            schema.successors[name]: name
+            for name in schema.roles["obs"]
+            if name in schema.successors and not isinstance(schema.codecs[name], Json)
+        }
 
     def row(self, row: Any, stream: int) -> Staging:
         if self._may_be_rollout:
-            check_rollout(self.schema, row, 0)
-        values = self._values(row)
-        try:
-            for index in self._stager.take(values, stream):
-                self._one.encoders[index](values[index])
-        except SchemaError:
-            if not self._absent.lacks_next_obs(values):
-                raise
-            return self.rows([row], np.array(stream))
-        return self._one.with_flags() if self._stager.may_end else self._one.staging
+            refuse_rollout(self.schema, row, 0)
+        records, values = self._one, self._values(row)
+        for index in records.stager.take(values, stream):
+            codec = records.codecs[index]
+            if values[index] is None and codec.name in self._obs_of:
+                return self.rows([row], np.array(stream))
+            codec.encode(records.staging, [values[index]])
+        if records.stager.may_end:
+            records.flag_ends()
+        return records.staging
+
+    def columns(self, rows: Any) -> dict[str, Any]:
+        """What `extend` was given for each field, by flat name. Only the nesting is checked."""
+        return dict(zip(self.schema.codecs, self._columns(rows)))  # noqa: B905 (strict is slow)
 
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:
         """Encode the rows that `where` keeps. `streams` is one stream, or one for each row."""
         if self._may_be_rollout:
-            check_rollout(self.schema, rows, 1)
-        values, codecs = self._columns(rows), self.schema.codecs
-        if where is None and streams.ndim and 0 < len(streams) <= self._most_kept:
-            try:
-                return self._kept(len(streams)).encode(values, streams)
-            except SchemaError:  # Counting the rows first says better what is wrong.
-                pass
-        given = dict(zip(codecs, values, strict=True))
-        filled = self._absent.fill(given)
-        columns = {name: codec.rows(given[name]) for name, codec in codecs.items()}
-        count = _count(columns, streams, where)
-        # None is an empty dict for a JSON field, which every row gets.
-        columns = {name: [{}] * count if c is None else c for name, c in columns.items()}
+            refuse_rollout(self.schema, rows, 1)
+        given = self.columns(rows)
+        filled = self._fill_next_obs(given)
+        columns = [codec.rows(given[name]) for name, codec in self.schema.codecs.items()]
+        count = self._count(columns, streams, where)
         if where is not None and len(kept := where.nonzero()[0]) < count:
-            columns = {name: _take(column, kept) for name, column in columns.items()}
+            columns = [_take(column, kept) for column in columns]
             count, streams = len(kept), streams[kept] if streams.ndim else streams
         if not count:
             return Staging(self.schema.layout, 0)
         records = self._kept(count) if count <= self._most_kept else self._new(count)
-        staging = records.encode(columns.values(), streams)
+        for index in records.stager.take(tuple(columns), 0):
+            records.codecs[index].encode(records.staging, columns[index])
+        records.streams[...] = streams
+        if records.stager.may_end:
+            records.flag_ends()
         if filled:
-            check_terminal(filled, staging, where)
-        return staging
+            _check_terminated(filled, records.staging, where)
+        return records.staging
 
+    def _count(self, columns: list[Any], streams: Array, where: Array | None) -> int:
+        """The number of rows, on which all must agree. A column of `None` fits any number."""
+        parts = [*columns, streams if streams.ndim else None, where]
+        counts = {len(part) for part in parts if part is not None}
+        if len(counts) > 1:
+            names = [*(f"field {name!r}" for name in self.schema.codecs), "stream", "where"]
+            named = zip(names, parts, strict=True)
+            found = ", ".join(f"{name} has {len(part)}" for name, part in named if part is not None)
+            raise SchemaError(f"extend takes the same number of rows for each: {found}")
+        return counts.pop() if counts else 0
 
-def _count(columns: dict[str, Any], streams: Array, where: Array | None) -> int:
-    counts = {f"field {n!r}": len(column) for n, column in columns.items() if column is not None}
-    counts |= {"stream": len(streams)} if streams.ndim else {}
-    counts |= {} if where is None else {"where": len(where)}
-    if len(set(counts.values())) > 1:
-        listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
-        raise SchemaError(f"extend takes the same number of rows for each: {listed}")
-    return next(iter(counts.values()), 0)
+    def _fill_next_obs(self, given: dict[str, Any]) -> dict[int, str]:
+        """Put `obs` in place of each `next_obs` that is `None`. Returns those rows and fields."""
+        filled: dict[int, str] = {}
+        for later, name in self._obs_of.items():
+            values = listed(given[later])
+            if values is None or (isinstance(values, list) and any(v is None for v in values)):
+                obs = self.schema.codecs[name].rows(given[name])
+                values = [None] * len(obs) if values is None else list(values)
+                for row in range(min(len(values), len(obs))):
+                    if values[row] is None:
+                        values[row], filled[row] = obs[row], later
+                given[later] = values
+        return filled
 
 
 def _take(column: Any, rows: Array) -> Any:
+    if column is None:
+        return None
     return [column[row] for row in rows] if isinstance(column, list) else column.take(rows, 0)
+
+
+def _check_terminated(filled: dict[int, str], staging: Staging, where: Array | None) -> None:
+    rows = np.arange(staging.count) if where is None else np.flatnonzero(where)
+    going_on = rows[staging.header["flags"] & TERMINATED == 0]
+    if len(wrong := np.intersect1d(going_on, list(filled))):
+        raise SchemaError(
+            f"field {filled[wrong[0]]!r} may be None only where the episode has terminated, for "
+            "every agent, since other steps bootstrap from it. Give the final observation, or "
+            "make the store without next_obs: transitions then leave out a truncated step"
+        )

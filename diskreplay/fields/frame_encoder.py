@@ -25,6 +25,7 @@ class _Group:
     encoder: Any
     packets: tuple[bytes, ...]
     used: int
+    """How many frames had been encoded in all when it got its last."""
 
 
 class FrameEncoder:
@@ -37,7 +38,7 @@ class FrameEncoder:
         self._codecs, self._codec, self._last_stored = codecs, codecs[0], last_stored
         self._latest: dict[int, Frame] = {}
         self._groups: dict[int, _Group] = {}
-        """Those that may go on, by stream, the longest idle first."""
+        """The groups that can take more frames, by stream, the longest idle first."""
         self._spare: list[Any] = []
         self._count = 0
 
@@ -104,7 +105,8 @@ class FrameEncoder:
         return self._codec.library.Encoder(self._codec.pixel_shape, self._codec.field.quality)
 
 
-def recorders_of(schema: Schema, last_stored: LastStored | None = None) -> list[FrameEncoder]:
+def frame_encoders(schema: Schema, last_stored: LastStored | None = None) -> list[FrameEncoder]:
+    """One for each lossy field that is not the `next_` twin of another."""
     lossy = {name: codec for name, codec in schema.codecs.items() if isinstance(codec, Lossy)}
     twins = schema.successors
     return [

@@ -5,19 +5,21 @@ They are compressed one by one with Zstandard. A value that does not shrink is k
 
 import ctypes
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import zstandard
 
+from diskreplay._native import pixels
 from diskreplay._native.values import any_starts_with, copy_padded, packed_size, place_values
 from diskreplay.common.threads import SHARE_BYTES, in_runs
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
-from diskreplay.fields.images import predictor
+from diskreplay.fields.field import Compress, planes_of
 from diskreplay.storage.layout import MAX_ROW_BYTES
 
-MAGIC = zstandard.FRAME_HEADER
+_MAGIC = zstandard.FRAME_HEADER
 _PREDICTED = b"P"
 _GOOD_RATIO = 8
 _WRONG_SIZE = "a stored value does not have the size of its array"
@@ -36,7 +38,13 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def compress(value: Array, predict: bool = False) -> Array:
+def stored_bytes(values: Iterable[Array], compress: Compress, predict: bool = False) -> list[Array]:
+    """What goes to the heap for each array. With `predict`, an image may go as its residuals."""
+    arrays = [np.ascontiguousarray(value) for value in values]
+    return [_compressed(array, predict) for array in arrays] if compress else arrays
+
+
+def _compressed(value: Array, predict: bool) -> Array:
     """The bytes to store for a C-contiguous array: shorter than it only if compressed."""
     raw = value.reshape(-1).view(np.uint8)
     # The quick level decodes twice as fast, and on frames it gives up little.
@@ -45,9 +53,22 @@ def compress(value: Array, predict: bool = False) -> Array:
         packed = _contexts.thorough.compress(raw.data)
     # Drawn frames, such as Atari's, are small by now, and residuals would be slower to read.
     if predict and len(packed) > len(raw) / _GOOD_RATIO:
-        residuals = _contexts.thorough.compress(predictor.residuals(value).data)
+        residuals = _contexts.thorough.compress(_residuals(value).data)
         packed = min(packed, _PREDICTED + residuals, key=len)
     return np.frombuffer(packed, np.uint8) if len(packed) < len(raw) else raw
+
+
+def _residuals(image: Array) -> Array:
+    """A photograph's bytes as small numbers, which Zstandard packs far better. Nothing is lost.
+
+    Each channel becomes a plane. Red and blue have green subtracted, and each row the one above.
+    """
+    planes = planes_of(image).copy()
+    if len(planes) == 3:
+        planes[::2] -= planes[1]
+    result = planes.copy()
+    result[:, 1:] -= planes[:, :-1]
+    return result
 
 
 def any_predicted(spans: Array) -> bool:
@@ -68,7 +89,8 @@ def expand_into(target: Array, address: int, length: int, predict: bool) -> None
         raw = np.empty_like(raw)
     _decompress(memoryview(stored)[predicted:], raw)
     if predicted:
-        predictor.restore(raw, target)
+        planes = planes_of(target)
+        pixels.restore(raw.reshape(planes.shape), target.reshape(-1), not planes.flags.c_contiguous)
 
 
 def expand(spans: Array, sizes: Array | int, reading: Reading) -> Array:
@@ -115,7 +137,7 @@ def _decompress(frames: memoryview, target: Array) -> None:
 
 def expand_text(stored: bytes, reading: Reading) -> bytes:
     """UTF-8 text, which never starts as a Zstandard frame does."""
-    if not stored.startswith(MAGIC):
+    if not stored.startswith(_MAGIC):
         return stored
     try:
         size = zstandard.frame_content_size(stored)

@@ -1,23 +1,23 @@
-"""Works out a schema from the first row, and checks later declarations against it."""
+"""Works out a schema from the first row: its fields, their codecs and their roles."""
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
+from diskreplay.fields.declarations import declaration
 from diskreplay.fields.field import LOSSY, Field, is_bfloat16
 from diskreplay.fields.lossy import Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
-from diskreplay.fields.roles import FLAGS, Endings, Roles
-from diskreplay.fields.schema import Options, Schema, find_successors, successor_names
+from diskreplay.fields.roles import FLAGS, ROLE_KEYS, STATE_ROLE_KEYS, Endings, Roles, plain_name
+from diskreplay.fields.schema import Options, Schema, find_successors
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.storage.layout import TERMINATED
@@ -34,21 +34,6 @@ def _is_python_number(value: Any) -> bool:
     if type(value) is list:
         return all(map(_is_python_number, value))
     return type(value) in (bool, int, float)
-
-
-def declaration(options: Options, name: str) -> Field:
-    """What was declared for a field: by its name, a name above it, or the `X` of a `next_X`."""
-    roles = Roles(options.roles, [name])
-    best, found = "", Field()
-    for prefix, declared in options.declared.items():
-        for candidate in [prefix, *successor_names(prefix, roles)]:
-            closer = len(candidate) > len(best) or (candidate == prefix == best)
-            if is_under(name, candidate) and closer:
-                best, found = candidate, declared
-    nested = any(prefix.startswith("info/") for prefix in options.declared)
-    if name == "info" and not nested and found.dtype is None and found.shape is None:
-        return replace(found, dtype="json")
-    return found
 
 
 class _Inference:
@@ -251,66 +236,51 @@ def infer(options: Options, row: Any, position: int | None = None) -> Schema:
     return Schema(options, tree, codecs)
 
 
-def first_values(
-    options: Options, value: Any, name: str, position: int | None
-) -> list[Array | None]:
-    """A first row's value for each field under `name`, or `None` if it is not of a fixed shape."""
+def with_usual_roles(options: Options, row: Any, position: int | None = None) -> Options:
+    """The options, with each role that a first row has under another of its usual names.
+
+    The arguments are those of `infer`.
+    """
+    if position is not None and isinstance(row, list):
+        row, position = row[position], None
+    if (fields := trees.as_mapping(row)) is None:
+        return options
+    taken = {name.split("/")[0] for name in options.roles.values()}
+    keys = {k: plain_name(k) for k, _ in fields.items() if isinstance(k, str) and k not in taken}
+
+    def named(usual: tuple[str, ...]) -> list[str]:
+        return [key for key, plain in keys.items() if plain in usual]
+
+    # Beside a camera, a `state` is only part of the observation. With its twin it is all of it.
+    has_obs = "obs" in options.roles or named(ROLE_KEYS["obs"])
+    has_states = named(STATE_ROLE_KEYS["obs"]) and named(STATE_ROLE_KEYS["next_obs"])
+    roles = dict(options.roles)
+    for role, usual in (STATE_ROLE_KEYS if has_states and not has_obs else ROLE_KEYS).items():
+        if role in roles or any(key.split("/")[0] == role for key in keys):
+            continue
+        if role == "done" and all(flag in roles or flag in keys for flag in FLAGS[:2]):
+            continue  # Those two say it all, and a `dones` beside them may mean success.
+        found = [key for key in named(usual) if _fits(role, options, fields[key], key, position)]
+        if len(found) == 1:
+            roles[role] = found[0]
+        elif found and role in FLAGS:  # With no role, episodes would run into each other.
+            raise SchemaError(
+                f"each of {found} could be the end flag {role!r}; make the store with "
+                f"roles={{{role!r}: {found[0]!r}}}, or rename the others"
+            )
+    return replace(options, roles=roles)
+
+
+def _fits(role: str, options: Options, value: Any, key: str, position: int | None) -> bool:
+    """A `timeout` of 30.0 is no end flag, and a `reward` that is text is no reward."""
+    if role == "next_obs":  # It may be None, and what is declared for `obs` covers it.
+        return True
     inference = _Inference(options)
-    inference.walk(value, name, position)
-    return [
-        as_array(inference.values[own], own) if type(codec) is FixedArray else None
-        for own, codec in inference.codecs.items()
-    ]
-
-
-def merge_options(stored: Schema, given: Options) -> Options:
-    """The options of a store that is opened again. It is an error to contradict fixed ones."""
-    options = stored.options
-    if not stored.fixed:
-        return Options(
-            {**options.declared, **given.declared},
-            {**options.roles, **given.roles},
-            options.detect_resets and given.detect_resets,
-        )
-    for role, name in given.roles.items():
-        if (known := stored.roles.names.get(role)) != name:
-            raise SchemaError(f"the store's {role} is {known!r}; roles cannot change to {name!r}")
-    if options.detect_resets and not given.detect_resets:
-        raise SchemaError("the store was made with detect_resets=True, which cannot change")
-    for prefix in given.declared:
-        if not stored.roles.under(prefix):
-            raise SchemaError(f"field {prefix!r} is not in the store: {list(stored.codecs)}")
-        for name in stored.roles.under(prefix):
-            _check_declaration(name, declaration(given, name), stored.codecs[name].field, options)
-    return options
-
-
-def _check_declaration(name: str, wanted: Field, stored: Field, options: Options) -> None:
-    compressed = stored.compress or declaration(options, name).compress
-    if (
-        (wanted.dtype is not None and str(wanted.dtype) != str(stored.dtype))
-        or (wanted.shape is not None and wanted.shape != (stored.shape or ()))
-        or (wanted.compress and wanted.compress != compressed)
-        or wanted.quality not in (None, stored.quality)
-    ):
-        raise SchemaError(f"field {name!r} is stored as {stored}, and cannot change to {wanted}")
-
-
-def _repeats(own: Field, stored: Field) -> bool:
-    return own.compress == stored.compress and own.quality is None
-
-
-def inherited(options: Options, source: Schema) -> Options:
-    """The options of a new store whose first rows come from another."""
-    declared: Mapping[str, Field] = {
-        name: Field(
-            stored.dtype if (own := declaration(options, name)).dtype is None else own.dtype,
-            stored.shape if own.shape is None else own.shape,
-        ).stored_like(own if own.compress and not _repeats(own, stored) else stored)
-        if name != "info" or name in options.declared
-        else stored
-        for name, stored in source.fields().items()
-    }
-    roles = {**source.options.roles, **options.roles}
-    detect_resets = options.detect_resets and source.options.detect_resets
-    return Options({**options.declared, **declared}, roles, detect_resets)
+    inference.walk(value, key, position)
+    if role in ("obs", "action") or not inference.codecs:
+        return bool(inference.codecs)
+    if not all(type(codec) is FixedArray and codec.size for codec in inference.codecs.values()):
+        return False
+    found = (as_array(own, name) for name, own in inference.values.items())
+    # A NaN is a flag that is missing, which the store then refuses.
+    return role == "reward" or all(np.all((v == 0) | (v == 1) | (v != v)) for v in found)

@@ -62,7 +62,7 @@ class Frame:
 
 
 class Lossy(FixedArray):
-    """`encode` only checks frames. `Recorder` packs them, once their streams are known."""
+    """`encode` only checks frames. `FrameEncoder` encodes them, once their streams are known."""
 
     def __init__(self, name: str, field: Field) -> None:
         if not is_image(field):

@@ -10,9 +10,8 @@ import numpy as np
 from diskreplay._native.values import join_spans
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
-from diskreplay.fields.arrays import stored_bytes
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Reading
-from diskreplay.fields.heap import expand_text
+from diskreplay.fields.heap import expand_text, stored_bytes
 from diskreplay.fields.numbers import is_tensor
 from diskreplay.storage.layout import Column, Staging
 
@@ -103,6 +102,7 @@ class Json(Text):
     kind = "json"
 
     def rows(self, values: Any) -> Any:
+        """`None` for a dict that holds no values, and so does not show how many rows there are."""
         if not isinstance(values, Mapping):
             return super().rows(values)
         # A vector env's info: one dict, whose values run along the rows.
@@ -112,6 +112,9 @@ class Json(Text):
             raise SchemaError(f"the values in field {self.name!r} have different numbers of rows")
         rows = zip(*columns.values(), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows] if columns else None
+
+    def encode(self, staging: Staging, rows: list[Any] | None) -> None:
+        super().encode(staging, [{}] * staging.count if rows is None else rows)
 
     def _to_text(self, value: Any) -> str:
         return to_json(value, f"field {self.name!r}")

@@ -13,8 +13,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
+from diskreplay.fields.declarations import declaration
 from diskreplay.fields.field import Field
-from diskreplay.fields.inference import declaration
 from diskreplay.fields.schema import Options
 from diskreplay.gym.forms import declarations
 

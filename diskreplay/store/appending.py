@@ -1,35 +1,33 @@
 """`Appender`: checks rows, encodes them and hands them to the writer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from diskreplay._native import append
 from diskreplay.batch import Batch
 from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
 from diskreplay.common.types import MAX_STREAMS, Array
-from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, combine, has_rows
 from diskreplay.fields.codec import Form
+from diskreplay.fields.declarations import declaration, inherited
 from diskreplay.fields.encoding import STEP_ROWS, Encoder
 from diskreplay.fields.field import Field
-from diskreplay.fields.frame_encoder import FrameEncoder, recorders_of
-from diskreplay.fields.guessing import refuse_padded, refuse_zipped, with_usual_roles
-from diskreplay.fields.inference import declaration, infer, inherited
-from diskreplay.fields.lossy import Frame, Lossy
+from diskreplay.fields.frame_encoder import frame_encoders
+from diskreplay.fields.inference import infer, with_usual_roles
 from diskreplay.fields.meaning import shared_meaning, with_meaning
-from diskreplay.fields.resets import Autoresets, UnflaggedResets
+from diskreplay.fields.mistakes import Autoresets, UnflaggedResets, refuse_padded, refuse_zipped
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.query import Part, Query
 from diskreplay.storage.entries import Change
 from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, Staging
 from diskreplay.store import revising
+from diskreplay.store.frames import LossyFrames
 from diskreplay.store.source import Piece, Source, rows_to_copy
 from diskreplay.store.store import Store
 
@@ -41,10 +39,7 @@ class Appender:
         self._store = store
         self._encoder: Encoder | None = None
         self._last_streams: tuple[object, Array, int] | None = None
-        self._recorders: tuple[Schema, list[FrameEncoder]] | None = None
-        self._rewind_count = 0
-        self._popped: dict[int, list[dict[str, Frame]]] = {}
-        """By stream, the lossy frames of rows that `pop` removed, the last to go at the end."""
+        self.frames = LossyFrames(store)
         self.check_copy: Callable[[Part], None] | None = None
         """An adapter's own check of a view, before its rows are appended."""
         self._trusted = False
@@ -68,14 +63,12 @@ class Appender:
                 schema = self._store.schema()
                 row, added = revising.split_added(schema, row)
                 changes = revising.new_rows(schema, added, writer.reader.current.end, ())
-            if encoder:
-                staging = encoder.row(row, stream)
-                if staging.frames:
-                    self._record(encoder.schema, staging)
-            else:
-                encoder = self._new_encoder(row, None, {})
-                staging = encoder.row(row, stream)
-                self._record(encoder.schema, staging)
+            is_new = encoder is None
+            encoder = encoder or self._new_encoder(row, None, {})
+            staging = encoder.row(row, stream)
+            if staging.frames:
+                self.frames.encode(encoder.schema, staging)
+            if is_new:
                 self._fix(encoder.schema)
             if changes:
                 end = writer.append_revised(staging, stream, changes)
@@ -136,23 +129,21 @@ class Appender:
                 if not schema.fixed:
                     refuse_zipped(encoder.schema, rows, staging.count)
                 if encoder.schema.ragged:
-                    refuse_padded(encoder.schema, rows)
+                    refuse_padded(encoder.schema, encoder.columns(rows))
                 if streams.ndim:
-                    self._autoresets.check(encoder.schema, rows, staging, mask)
+                    columns = partial(encoder.columns, rows)
+                    self._autoresets.check(encoder.schema, columns, staging, mask)
             if flags is not None:
                 staging.header["flags"] |= flags.astype(np.uint8)
             if read and read.starts is not None:
                 _set_apart(staging.header, read.starts, read.complete, mask)
             if staging.frames:
-                self._record(encoder.schema, staging)
+                self.frames.encode(encoder.schema, staging)
             if not schema.fixed:
                 self._fix(encoder.schema)
             if added:
-                start, count = (
-                    writer.reader.current.end,
-                    staging.count if mask is None else len(mask),
-                )
-                changes = revising.new_rows(schema, added, start, (count,), mask)
+                given = (staging.count if mask is None else len(mask),)
+                changes = revising.new_rows(schema, added, writer.reader.current.end, given, mask)
                 end = writer.append_revised(staging, highest, changes)
             else:
                 end = writer.append(staging, highest)
@@ -172,14 +163,11 @@ class Appender:
 
     def _field(self, name: str) -> Field:
         schema = self._store.schema()
-        return (
-            schema.codecs[name].field
-            if name in schema.codecs
-            else declaration(schema.options, name)
-        )
+        codec = schema.codecs.get(name)
+        return codec.field if codec else declaration(schema.options, name)
 
     def _streams(self, given: Any) -> tuple[Array, int]:
-        """The streams, and the highest. A vector env's come again, and are not checked again."""
+        """The streams, and the highest. A vector env repeats its own, so the last are cached."""
         key: object = given if type(given) in (int, range) else None
         if type(given) is np.ndarray and given.size <= STEP_ROWS:
             key = given.dtype, given.shape, given.tobytes()
@@ -190,7 +178,7 @@ class Appender:
         return last[1:]
 
     def _append_store(self, source: Source) -> Array:
-        """The store takes on the source's `fps` and names, so that the next is checked too."""
+        """The store gets the source's `fps` and `names`, to check later sources against."""
         writer = self._store.writing()
         with writer.lock:
             attrs, schema = writer.reader.latest().attrs, self._store.schema()
@@ -226,9 +214,9 @@ class Appender:
                 rows = trees.fill(source.schema.tree, head.rows)
                 schema = infer(inherited(schema.options, source.schema), rows, 0)
 
-            # A copy's rows cannot be looked up until it ends, so it has recorders of its own.
-            self.free_encoders()
-            end, recorders, begun = start, recorders_of(schema.base), set[int]()
+            # A copy's rows cannot be looked up until it ends, so it has its own frame encoders.
+            self.frames.free_encoders()
+            end, for_frames, begun = start, frame_encoders(schema.base), set[int]()
 
             def stage(piece: Piece) -> tuple[Staging, list[Change]]:
                 nonlocal end
@@ -247,8 +235,8 @@ class Appender:
                     if stream not in begun:
                         flags[row] |= INTERRUPTS
                         begun.add(stream)
-                for recorder in recorders:
-                    recorder.encode(staging)
+                for frame_encoder in for_frames:
+                    frame_encoder.encode(staging)
                 changes = revising.new_rows(schema, added, end, (staging.count,))
                 for name, (labelled, values) in piece.labels.items():
                     changes += revising.label_changes(end + labelled, {name: values})
@@ -268,54 +256,6 @@ class Appender:
     def end_episode(self, stream: Any) -> None:
         streams = None if stream is None else check_streams(stream).reshape(-1).tolist()
         self._store.writing().write_metadata(ended=streams)
-
-    def before_pop(self) -> None:
-        """Keep the newest row's lossy frames, for when it is added again.
-
-        What `pop` returns is only close to what was given, and would look like a reset.
-        """
-        row_range, codecs = self._store.latest(), self._store.schema().codecs
-        if names := [name for name, codec in codecs.items() if isinstance(codec, Lossy)]:
-            row = self._store.read(row_range, np.array([row_range.end - 1]), names, Form.STORED)
-            stream = int(row_range.table.header(row_range.end - 1)["stream"])
-            self._popped.setdefault(stream, []).append({name: row[name][0] for name in names})
-
-    def _put_back_popped(self, staging: Staging) -> None:
-        for row, stream in enumerate(staging.header["stream"].tolist()):
-            if popped := self._popped.get(stream):
-                for name, frame in popped.pop().items():
-                    if np.array_equal(np.asarray(frame), staging.frames[name][row]):
-                        staging.frames[name][row] = frame
-                if not popped:
-                    del self._popped[stream]
-
-    def free_encoders(self) -> None:
-        self._recorders = None
-
-    def _record(self, schema: Schema, staging: Staging) -> None:
-        """Encode the frames of the lossy fields."""
-        if self._popped:
-            self._put_back_popped(staging)
-        if (known := self._recorders) is None or known[0] is not schema:
-            known = self._recorders = schema, recorders_of(schema, self._last_frame)
-        if (
-            rewind_count := self._store.reader.current.table.state.rewind_count
-        ) != self._rewind_count:
-            self._rewind_count = rewind_count
-            for recorder in known[1]:
-                recorder.forget()
-        for recorder in known[1]:
-            recorder.encode(staging)
-
-    def _last_frame(self, name: str, stream: int) -> Frame | None:
-        """That of a stream's newest row, so that an `obs` is stored once after any interruption."""
-        row_range = self._store.reader.current
-        last = self._store.writing().chunk_writer.streams[stream : stream + 1, append.LAST_END] - 1
-        if len(last) and row_range.first <= last[0] < row_range.end:
-            with suppress(CorruptStoreError):
-                frame: Frame = self._store.read(row_range, last, [name], Form.STORED)[name][0]
-                return frame
-        return None
 
     def _fix(self, schema: Schema) -> None:
         """Make the schema of a first row the store's, once that row has passed its checks."""

@@ -14,8 +14,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY, Field, is_image, is_large
-from diskreplay.fields.guessing import with_usual_roles
-from diskreplay.fields.inference import infer, is_graph
+from diskreplay.fields.inference import infer, is_graph, with_usual_roles
 from diskreplay.fields.lossy import Lossy
 from diskreplay.fields.numbers import as_array, cast, is_tensor
 from diskreplay.fields.roles import ROLES

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from diskreplay._native.generator import Generator
 from diskreplay.errors import CorruptStoreError, DiskReplayError, ReadOnlyError, SchemaError
 from diskreplay.fields.arguments import check_output
-from diskreplay.fields.inference import merge_options
+from diskreplay.fields.declarations import merge_options
 from diskreplay.fields.schema import Options, Schema
 from diskreplay.sampling.priorities import Priorities
 from diskreplay.sampling.readable import ReadableStore

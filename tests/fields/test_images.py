@@ -10,6 +10,7 @@ import zstandard
 from PIL import Image
 
 from diskreplay import CorruptStoreError, Field, ReplayBuffer, SchemaError, inspection, mix
+from diskreplay.fields.codec import Form
 from diskreplay.fields.lossy import Frame
 from tests.fields.footage import (
     SCHEMES,
@@ -181,11 +182,16 @@ def test_any_flipped_bit_in_a_packet_is_reported(tmp_path, scheme):
 @each_scheme
 def test_nonsense_under_right_checksums_is_reported(tmp_path, scheme):
     """As a faulty writer would leave it."""
+
+    def newest_frame(buffer):
+        ids = np.array([len(buffer) - 1])
+        return buffer.store.read(buffer.store.latest(), ids, ["obs"], Form.STORED)["obs"][0]
+
     with store(tmp_path / "big", scheme) as big, store(tmp_path / "s", scheme) as buffer:
         big.add(obs=np.zeros((600, 800, 3), np.uint8))
-        larger = big.appender._last_frame("obs", 0).packets
+        larger = newest_frame(big).packets
         buffer.extend(obs=frames(range(2)))
-        good, whole = buffer.appender._last_frame("obs", 0), buffer[:]["obs"]
+        good, whole = newest_frame(buffer), buffer[:]["obs"]
         noise, (*earlier, last) = np.random.default_rng(0).bytes(300), good.packets
         cut = [(*earlier, last[: len(last) * tenths // 10]) for tenths in range(1, 10)]
         no_key_frame = [(last,)] if earlier else []

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diskreplay.fields.arrays import stored_bytes
 from diskreplay.fields.codec import Codec, Form, Gathered, Reading
 from diskreplay.fields.field import Field
 from diskreplay.fields.graphs.layout import GraphLayout
+from diskreplay.fields.heap import stored_bytes
 from diskreplay.storage.layout import Column, Staging
 
 if TYPE_CHECKING:

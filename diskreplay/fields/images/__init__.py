@@ -1,1 +1,1 @@
-"""Codecs for 8-bit images: JPEG, video, and a lossless predictor."""
+"""JPEG and video, each imported only by a field that needs its library."""

@@ -1,6 +1,8 @@
-"""Notices rows whose resets suggest a fault in how they are being recorded."""
+"""Notices common mistakes in recording: calls that fit the fields, but would store wrong data."""
 
+import sys
 import warnings
+from collections.abc import Callable, Iterator, Mapping
 from inspect import currentframe
 from itertools import takewhile
 from traceback import walk_stack
@@ -12,7 +14,8 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.numbers import as_array
+from diskreplay.fields.numbers import as_array, is_tensor
+from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, TERMINATED, Staging
 
@@ -26,6 +29,77 @@ _AUTORESET = (
 )
 
 
+def refuse_rollout(schema: Schema, rows: Any, axes: int) -> None:
+    """Refuse a TorchRL rollout that would be stored with the wrong rows or episodes.
+
+    `axes` is 0 for `add` and 1 for `extend`.
+    """
+    if isinstance(rows, list) and rows:
+        rows, axes = rows[0], 0
+    tensordict = sys.modules.get("tensordict")  # Whoever has one has imported it.
+    later = rows.get("next") if tensordict and isinstance(rows, Mapping) else None
+    if not isinstance(later, getattr(tensordict, "TensorDictBase", ())):
+        return
+    if not any(f"next/{flag}" in schema.codecs for flag in FLAGS):
+        return
+    flags = schema.endings.codecs
+    if not flags or not all(name.startswith("next/") for name in flags):
+        fault = "its episodes end by the flags under 'next'"
+    elif later.ndim > axes:  # type: ignore[union-attr]
+        fault = f"its steps lie along the axes {list(later.shape)}"  # type: ignore[union-attr]
+    else:
+        return
+    raise SchemaError(
+        f"this TensorDict is a TorchRL rollout, and {fault}; store it with "
+        "diskreplay.torchrl.DiskReplayBuffer, which keeps its episodes and streams"
+    )
+
+
+def refuse_zipped(schema: Schema, rows: Any, count: int) -> None:
+    """For a first `extend`: tuples of like parts may be rows, which would be stored transposed."""
+    tuples = dict(_tuples(schema.tree, rows, ""))
+    in_tuples = sum(len(trees.leaves(parts)) for parts in tuples.values())
+    all_zipped = in_tuples == len(schema.codecs) and len(set(map(len, tuples.values()))) == 1
+    for name, parts in tuples.items():
+        shapes = {tuple(schema.codecs[n].field.shape for n in trees.leaves(p)) for p in parts}
+        if len(shapes) == 1 and (len(parts) == count or all_zipped) and not _declared(schema, name):
+            raise SchemaError(
+                f"{name!r} is a tuple, which may hold rows or the parts of one field. Give rows "
+                f"from zip(*steps) as a list; for parts, make the store with "
+                f"fields={{{name!r}: Field()}}"
+            )
+
+
+def _tuples(tree: trees.Tree, value: Any, name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """The outermost tuples of the tree that were given as such, and not inside a list of rows."""
+    if isinstance(tree, tuple) and isinstance(value, tuple) and tree:
+        yield name, tree
+    elif isinstance(tree, dict) and isinstance(fields := trees.as_mapping(value), Mapping):
+        for key, child in tree.items():
+            yield from _tuples(child, fields[key], trees.join(name, key))
+
+
+def _declared(schema: Schema, name: str) -> bool:
+    """Whether anything is declared of a field, a part or a group of it, or its twin."""
+    fields = set(schema.roles.under(name))
+    fields |= {first for first, later in schema.successors.items() if later in fields}
+    return any(trees.is_under(n, prefix) for n in fields for prefix in schema.options.declared)
+
+
+def refuse_padded(schema: Schema, columns: Mapping[str, Any]) -> None:
+    """One array for the rows of a ragged field may be a padded batch, without `lengths`."""
+    for name, axes in schema.ragged.items():
+        if is_tensor(given := columns[name]) or (type(given) is np.ndarray and given.dtype != "O"):
+            values = as_array(given, name)
+            lasts = (values.take(-1, axis + 1) for axis in axes if values.size and len(values) > 1)
+            if any(not last.reshape(len(values), -1).any(axis=1).all() for last in lasts):
+                raise SchemaError(
+                    f"field {name!r} is ragged, and some of these rows end in zeros, which may be "
+                    "padding. Give the batch itself, as in extend(batch | {...}), which knows "
+                    "their lengths; or give a list with each row's own array"
+                )
+
+
 class UnflaggedResets:
     """Warns once, when several episodes have been ended by their observations alone."""
 
@@ -36,7 +110,7 @@ class UnflaggedResets:
         self._left = 0
 
     def count(self) -> bool:
-        """Before a row that shows a reset is stored. Returns whether to go on counting."""
+        """Call before a row that shows a reset is stored. Returns whether to go on counting."""
         self._left -= 1
         if not self._left:
             _warn(
@@ -49,7 +123,7 @@ class UnflaggedResets:
 
 
 def _warn(message: str) -> None:
-    """At the line that called the package, however deep in it this is."""
+    """Warn at the line of the user's code that called the package."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
     own = takewhile(lambda module: module.startswith("diskreplay."), modules)
     warnings.warn(message, stacklevel=1 + len(list(own)))
@@ -68,18 +142,25 @@ class _End(NamedTuple):
 class Autoresets:
     """Refuses the row that a vector env spends on a reset, which is no transition.
 
-    Such an env has one after every end. So the first termination and the first truncation that a
-    real step follows are the last to be looked at. An end at the very first `obs` shows nothing,
-    since an env with a fixed start would also begin its next episode there.
+    Such an env has one after every end. So checking stops for terminations, or for truncations,
+    once a real step has followed one. An end at the very first `obs` shows nothing, since an env
+    with a fixed start would also begin its next episode there.
     """
 
     def __init__(self) -> None:
         self._cleared = b"\0"
+        """The header flags that need no more checking, as bytes."""
         self._ends: list[_End] = []
         self._start: list[Any] | None = None
 
-    def check(self, schema: Schema, rows: Any, staging: Staging, where: Array | None) -> None:
-        """Before the staged `rows` are stored.
+    def check(
+        self,
+        schema: Schema,
+        columns: Callable[[], Mapping[str, Any]],
+        staging: Staging,
+        where: Array | None,
+    ) -> None:
+        """Call before the staged rows are stored. `columns` gives their values by flat name.
 
         It only warns if the caller has chosen them with `where`: they may be steps, as when a lost
         life ends an episode.
@@ -90,7 +171,7 @@ class Autoresets:
             self._ends or self._start is None or flags.tobytes().translate(None, self._cleared)
         ):
             return
-        call, streams = _Call(schema, rows, staging, where), staging.header["stream"]
+        call, streams = _Call(schema, columns(), staging, where), staging.header["stream"]
         if self._start is None:
             self._start = call.values(call.obs, 0)
         ends = self._ends + [
@@ -120,11 +201,11 @@ class Autoresets:
 class _Call:
     """The observations that a call was given, and its rewards, by their staged row."""
 
-    def __init__(self, schema: Schema, rows: Any, staging: Staging, where: Array | None) -> None:
-        self._schema, self._staging = schema, staging
+    def __init__(
+        self, schema: Schema, columns: Mapping[str, Any], staging: Staging, where: Array | None
+    ) -> None:
+        self._schema, self._columns, self._staging = schema, columns, staging
         self._places = np.arange(staging.count) if where is None else np.flatnonzero(where)
-        columns = trees.flattener(schema.tree, many=True)(rows)
-        self._columns = dict(zip(schema.codecs, columns, strict=True))
         watched = schema.roles["obs"] if schema.options.detect_resets else []
         self.obs = [
             name
