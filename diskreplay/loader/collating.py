@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from diskreplay.batch import Batch, as_item, unbatch
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.fields.tree import flatten
+from diskreplay.loader.torch_internals import collate, default_collate_fn_map
 
 
 class _First(dict[str, Any]):
@@ -80,4 +80,4 @@ def _collate(items: Any, *, collate_fn_map: Any = None) -> Any:
     return collate([dict(item) for item in items], collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[_First] = _collate  # Torch's documented way to extend `default_collate`.
+default_collate_fn_map[_First] = _collate

@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from diskreplay.fields.codec import Allocate
 
 Fetch = Callable[[Allocate], Batch | None]
 """Gives the next batch, or `None` after the last."""
-_JOIN_SECONDS, _ALIGNMENT = 10, 256
+_JOIN_SECONDS = 10
 
 
 class _Sent(NamedTuple):
@@ -31,7 +30,7 @@ class Transfer:
         # To look at "cuda" now would start CUDA on GPU 0, before the rank has chosen its own.
         if device != torch.device("cuda") or not torch.cuda.device_count():
             torch.empty(0, device=device)  # Fails if there is no such device.
-        self._device, self._expected = device, 0
+        self._device = device
         self._stream: torch.cuda.Stream | None = None
 
     def batches(self, fetch: Fetch, ahead: int) -> Generator[Batch, None, None]:
@@ -60,12 +59,11 @@ class Transfer:
         return threading.current_thread()
 
     def _send(self, fetch: Fetch) -> _Sent | None:
-        stage = Stage(self._device, self._expected)
+        stage = Stage(self._device)
         batch = fetch(stage.allocate)
         if batch is None:
             return None
         batch = stage.send(batch)
-        self._expected = stage.used
         copied = None if self._stream is None else self._stream.record_event()
         return _Sent(batch, stage.sent, copied)
 
@@ -79,36 +77,25 @@ class Transfer:
         return sent.batch
 
 
-@dataclass
-class _Block:
-    host: torch.Tensor
-    used: int = 0
-
-
 class Stage:
     """The host memory that one batch is gathered into, and from which it goes to a device.
 
     No block is used twice. Torch's allocator of pinned memory does the reusing: it holds a freed
     block back until the copies from it have finished. It finds the block by the storage of the
-    tensor that is copied, so the copy is from `host`, never from an array laid over it.
+    tensor that is copied, so the copy is from the block, never from an array laid over it.
     """
 
-    def __init__(self, device: torch.device, expected: int) -> None:
-        self._device, self._expected = device, expected
-        self._is_cuda = device.type == "cuda"
-        self._blocks: list[_Block] = []
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_cuda = device, device.type == "cuda"
+        self.blocks: list[torch.Tensor] = []
         self.sent: list[torch.Tensor] = []
         """The batch's tensors on the device."""
 
-    @property
-    def used(self) -> int:
-        """The bytes given out."""
-        return sum(block.used for block in self._blocks)
-
     def allocate(self, size: int) -> Array:
         """The `Allocate` of a read."""
-        block, start = self._reserve(size)
-        return block.host.numpy()[start : start + size]
+        block = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
+        self.blocks.append(block)
+        return block.numpy()
 
     def send(self, batch: Batch) -> Batch:
         """The batch on the device. With CUDA, the copies are only queued, on the current stream."""
@@ -116,36 +103,16 @@ class Stage:
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
         # A storage for each: `torch.save` and `torch.compile` refuse one that dtypes share.
-        self.sent.append(
-            self._staged(tensor).to(self._device, non_blocking=self._is_cuda, copy=True)
-        )
-        return self.sent[-1]
-
-    def _reserve(self, size: int) -> tuple[_Block, int]:
-        size = -(-size // _ALIGNMENT) * _ALIGNMENT
-        if not self._blocks or self._blocks[-1].used + size > len(self._blocks[-1].host):
-            room = max(size, self._expected - self.used, self.used // 4)
-            host = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
-            self._blocks.append(_Block(host))
-        block = self._blocks[-1]
-        block.used += size
-        return block, block.used - size
+        sent = self._staged(tensor).to(self._device, non_blocking=self._is_cuda, copy=True)
+        self.sent.append(sent)
+        return sent
 
     def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.numel():
-            return tensor
-        for block in self._blocks:
-            start = tensor.data_ptr() - block.host.data_ptr()
-            if 0 <= start < block.used and start % tensor.element_size() == 0:
-                return _over(block.host, start, tensor)
-        # It was made elsewhere: by a worker, say.
-        block, start = self._reserve(tensor.nbytes)
-        tensor = tensor.contiguous()
-        return _over(block.host, start, tensor).copy_(tensor)
-
-
-def _over(memory: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
-    """A tensor of the same form as `like`, at byte `start` of `memory`."""
-    tensor = torch.empty(0, dtype=like.dtype, device=memory.device)
-    offset = start // like.element_size()
-    return tensor.set_(memory.untyped_storage(), offset, like.shape, like.stride())
+        """The tensor over its block's own storage, or pinned anew if it was made elsewhere."""
+        for block in self.blocks:
+            start, width = tensor.data_ptr() - block.data_ptr(), tensor.element_size()
+            if 0 <= start < len(block) and start % width == 0:
+                over = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                storage = block.untyped_storage()
+                return over.set_(storage, start // width, tensor.shape, tensor.stride())
+        return tensor.pin_memory() if self._is_cuda else tensor

@@ -18,6 +18,7 @@ from diskreplay.batch import Batch
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.fields.numbers import as_array, as_tensor
+from diskreplay.loader.torch_internals import stop_workers
 from diskreplay.sampling.query import Query, SampledIds
 
 Job = tuple[Array | None, Generator]
@@ -113,9 +114,8 @@ def read_by_workers(
         timeout=settings.timeout,
         worker_init_fn=settings.worker_init_fn,
     )
-    messages: Any = iter(loader)
+    messages = iter(loader)
     try:
         yield map(pickle.loads, messages)
     finally:
-        # Torch leaves this to `__del__`, which an error's traceback puts off.
-        messages._shutdown_workers()  # noqa: SLF001
+        stop_workers(messages)

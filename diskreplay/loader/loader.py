@@ -26,7 +26,7 @@ _AHEAD = 2
 
 
 def _without_functions(part: Part) -> Part:
-    """One that is never called stays in their place, since a mix asks which views are mapped."""
+    """The part with a stand-in for its `map` functions, since a mix asks which views have any."""
     return replace(part, transforms=(Batch.copy,)) if part.transforms else part
 
 
@@ -208,7 +208,7 @@ class Loader(DataLoader[Batch]):
         key = Generator(current.epoch, 0, self._seed).state if self._shuffle else None
         share = self._share(order.count)
         numbered = enumerate(generators(first, start, share.batches), start)
-        return ((order.ids(share.turns(index), key), generator) for index, generator in numbered)
+        return ((order.ids(share.places(index), key), generator) for index, generator in numbered)
 
     def _deliver(self, current: Pass) -> Iterator[Batch]:
         if current.withdrawn:

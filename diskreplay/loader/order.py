@@ -57,10 +57,10 @@ class Order:
     def _runs(self) -> tuple[Array, Array]:
         return np.array(self.starts[1:], np.int64), np.array(self.shifts, np.int64)
 
-    def ids(self, turns: Array, key: int | None) -> Array:
+    def ids(self, places: Array, key: int | None) -> Array:
         """The ids at these places in the pass, shuffled by `key`, or else oldest first."""
         if key is not None:
-            permute(turns, self.count, max(_MIN_SIDE, math.isqrt(self.count) + 1), key)
+            permute(places, self.count, max(_MIN_SIDE, math.isqrt(self.count) + 1), key)
         ends, shifts = self._runs
-        turns += shifts[ends.searchsorted(turns, "right")] if len(ends) else shifts
-        return turns
+        places += shifts[ends.searchsorted(places, "right")] if len(ends) else shifts
+        return places

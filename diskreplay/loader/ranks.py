@@ -26,7 +26,7 @@ class Share:
         step = self.batch_size * self.ranks
         return self.count // step if self.drop_last else -(-self.count // step)
 
-    def turns(self, index: int) -> Array:
+    def places(self, index: int) -> Array:
         """The places in the pass that this rank's batch number `index` takes."""
         rank, ranks, size, batches = self.rank, self.ranks, self.batch_size, self.batches
         own = len(range(rank, self.count, ranks))

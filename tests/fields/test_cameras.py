@@ -244,7 +244,7 @@ def test_workers_and_pickles_read_the_same(tmp_path, scheme):
 def test_frames_are_decoded_straight_into_a_loaders_memory(tmp_path, scheme):
     with store(tmp_path / "s", scheme) as buffer:
         buffer.extend(rows(range(6)))
-        view, stage = buffer.transitions(stack=2, pad="zeros"), Stage(torch.device("cpu"), 0)
+        view, stage = buffer.transitions(stack=2, pad="zeros"), Stage(torch.device("cpu"))
 
         def allocate(size):
             (memory := stage.allocate(size))[:] = 77
@@ -252,10 +252,10 @@ def test_frames_are_decoded_straight_into_a_loaders_memory(tmp_path, scheme):
 
         picks = view.query.present(np.arange(6), np.random.default_rng(0))
         batch = view.query.read(picks, None, Form.BATCH, allocate, "torch")
-        used, sent = stage.used, stage.send(batch)
+        sent = stage.send(batch)
         for name in ("obs", "next_obs"):
             assert np.array_equal(sent[name], view[:][name])
-        assert stage.used - used < frame(0).nbytes < used
+            assert any(np.shares_memory(batch[name], block) for block in stage.blocks)
 
 
 @each_scheme

@@ -22,7 +22,7 @@ def test_shares_are_equal_in_batches_and_repeat_an_item_only_if_they_must():
     for count, size, ranks in itertools.product(range(30), range(1, 6), range(1, 6)):
         for drop_last in (False, True):
             shares = [Share(count, size, drop_last, rank, ranks) for rank in range(ranks)]
-            batches = [s.turns(i).tolist() for s in shares for i in range(shares[0].batches)]
+            batches = [s.places(i).tolist() for s in shares for i in range(shares[0].batches)]
             turns = flat(batches)
             if drop_last:
                 assert sorted(turns) == list(range(count - count % (size * ranks)))
