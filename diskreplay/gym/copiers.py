@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.fields.tree import is_under, join
-from diskreplay.gym.forms import ARRAYS, is_plain_graph
+from diskreplay.fields.tree import is_under, join, map_leaves
+from diskreplay.gym.forms import ARRAYS, is_plain_graph, nested
 
 Copy = Callable[[Any], Any]
 
@@ -44,28 +45,23 @@ def copier(
             if is_under(key, name) and field.dtype is not None
         ]
         if own and all(None in (field.shape or ()) for field in own):
-            one = partial(_columns, space.feature_space)
+            one = partial(_columns, nested(space.feature_space))
     return one if envs is None else lambda values: [one(value) for value in values]
 
 
-def _columns(space: spaces.Space[Any], items: Any) -> Any:
+def _columns(item_space: Any, items: Any) -> Any:
     """The items of a `Sequence`, as a list for each of their arrays."""
-    if isinstance(space, spaces.Dict):
-        return {key: _columns(part, [item[key] for item in items]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_columns(part, [item[i] for item in items]) for i, part in enumerate(space))
-    return deepcopy(list(items))
+    return map_leaves(lambda _, space, *values: deepcopy(list(values)), item_space, *items)
 
 
 def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Copy:
-    ndarray = np.ndarray
-    numbers = () if shape else (dtype.type, int) if dtype == np.int64 else (dtype.type,)
+    scalars = () if shape else (dtype.type, int) if dtype == np.int64 else (dtype.type,)
 
     def copy(value: Any) -> Any:
         kind = type(value)
         if kind is ndarray and value.dtype is dtype and value.shape == shape:
             return value.copy()
-        if kind in numbers:
+        if kind in scalars:  # They cannot change.
             return value
         array = cast(as_array(value, name), dtype, name)
         if array.squeeze().shape != tuple(size for size in shape if size != 1):

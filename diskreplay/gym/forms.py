@@ -6,20 +6,22 @@ import numpy as np
 from gymnasium import spaces
 
 from diskreplay.fields.field import Field
-from diskreplay.fields.tree import join
+from diskreplay.fields.tree import flatten, join
 
 ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _JSON = Field("json")
 
 
-def leaves(space: spaces.Space[Any], name: str) -> dict[str, spaces.Space[Any]]:
+def nested(space: spaces.Space[Any]) -> Any:
+    """The space with every `Dict` as a dict and every `Tuple` as a tuple, as its values nest."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested(part) for key, part in space.items()}
+    return tuple(map(nested, space.spaces)) if isinstance(space, spaces.Tuple) else space
+
+
+def leaves(space: spaces.Space[Any], name: str) -> dict[str, Any]:
     """The spaces inside every `Dict` and `Tuple`, by flat name."""
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {name: space}
-    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    return {
-        flat: leaf for key, part in parts for flat, leaf in leaves(part, join(name, key)).items()
-    }
+    return flatten(nested(space), name)
 
 
 def is_plain_graph(space: spaces.Graph) -> bool:
@@ -34,9 +36,9 @@ def declarations(space: spaces.Space[Any], name: str) -> dict[str, Field]:
     fields: dict[str, Field] = {}
     for flat, leaf in leaves(space, name).items():
         if isinstance(leaf, spaces.OneOf):
-            fields |= any_of(list(leaf.spaces), join(flat, 1))
+            fields |= _any_of(list(leaf.spaces), join(flat, 1))
         elif isinstance(leaf, spaces.Sequence):
-            parts: dict[str, Any] = leaves(leaf.feature_space, flat)
+            parts = leaves(leaf.feature_space, flat)
             if all(isinstance(part, ARRAYS) for part in parts.values()):
                 fields |= {key: Field(p.dtype, (None, *p.shape)) for key, p in parts.items()}
             else:
@@ -46,9 +48,9 @@ def declarations(space: spaces.Space[Any], name: str) -> dict[str, Field]:
     return fields
 
 
-def any_of(choices: list[spaces.Space[Any]], name: str) -> dict[str, Field]:
+def _any_of(choices: list[spaces.Space[Any]], name: str) -> dict[str, Field]:
     """Fields that hold a value of any of these spaces."""
-    flat: list[dict[str, Any]] = [leaves(choice, name) for choice in choices]
+    flat = [leaves(choice, name) for choice in choices]
     if any(own.keys() != flat[0].keys() for own in flat):
         return {name: _JSON}
     fields = {}

@@ -1,6 +1,6 @@
 """Readies a buffer for a wrapper: its fields, and the environment in `attrs`.
 
-Names and spaces there are in Minari's form.
+The keys of those `attrs`, and the descriptions of spaces, are Minari's.
 """
 
 from collections.abc import Mapping
@@ -31,9 +31,8 @@ def declare(buffer: ReplayBuffer, wanted: Mapping[str, Field]) -> None:
         has_parts = any(key.startswith(f"{name}/") for key in declared)
         if not (schema.fixed or has_parts or own.shape is not None or isinstance(own.dtype, str)):
             keeps_dtype = own.dtype is not None and not isinstance(field.dtype, str)
-            fields[name] = Field((own if keeps_dtype else field).dtype, field.shape).stored_like(
-                own
-            )
+            dtype = own.dtype if keeps_dtype else field.dtype
+            fields[name] = Field(dtype, field.shape).stored_like(own)
     buffer.store.declare(Options(fields))
 
 
@@ -45,7 +44,7 @@ def begin(
     *,
     with_spec: bool,
 ) -> None:
-    """Ready a buffer for recording. What it says of rows that it already holds stays."""
+    """Ready a buffer for recording. One that has rows keeps its description of the env."""
     declare(buffer, declarations(observation_space, "obs") | declarations(action_space, "action"))
     if len(buffer) and "observation_space" in buffer.attrs:
         return

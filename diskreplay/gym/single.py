@@ -44,7 +44,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._copy_action = copier(env.action_space, "action", buffer.schema)
         self._buffer, self._with_info = buffer, info
         self._obs: Any = None
-        self._ready = self._ended = False
+        """The last observation, or `None` while a reset is needed."""
+        self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -52,25 +53,24 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         """Reset the environment, and end the stored episode if it was still open."""
         if not (self._ended and self._streams.are_current()):
             self._streams.reset()
-        self._ready = False
+        self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs = self._copy_obs(obs)
-        self._ready, self._ended = True, False
+        self._obs, self._ended = self._copy_obs(obs), False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and store the transition."""
-        if not self._ready:
+        if (obs := self._obs) is None:
             raise ResetNeeded("call reset() on the Record wrapper before step()")
-        obs, had_ended, kept = self._obs, self._ended, self._copy_action(action)
-        self._ready = False  # If the step fails, nobody knows what state it left.
+        had_ended, kept = self._ended, self._copy_action(action)
+        self._obs = None  # If the step fails, nobody knows what state it left.
         self._streams.begin_step()
         next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = as_flag(terminated, "terminated")
             truncated = as_flag(truncated, "truncated")
         self._ended = terminated or truncated
-        self._obs = next_obs = self._copy_obs(next_obs)
+        next_obs = self._copy_obs(next_obs)
         if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
             row = {
                 "obs": obs,
@@ -84,5 +84,5 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
                 row["info"] = info
             self._buffer.appender.add(row, self._stream)
         self._streams.end_step()
-        self._ready = True
+        self._obs = next_obs
         return result

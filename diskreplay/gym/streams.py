@@ -1,4 +1,4 @@
-"""`Streams`: those that one wrapper records to, and how a reset ends their episodes."""
+"""`Streams`: the streams that one wrapper records to, and how a reset ends their episodes."""
 
 from collections.abc import Collection
 from weakref import WeakKeyDictionary, WeakSet
@@ -28,15 +28,16 @@ class Streams:
         self.numbers: range = range(first, first + count)
         self._store, self._appender = buffer.store, buffer.appender
         self._rewind_count: int | None = None
-        """The store's, while the last step of the env is the last that these streams hold."""
+        """The store's rewind count when the env's last step was stored; `None` if it was not."""
         taken.add(self)
 
     def begin_step(self) -> None:
+        """Call before the env steps, which may raise."""
         self._rewind_count = None
 
     def end_step(self) -> None:
         """Call once the step is stored."""
-        self._rewind_count = self._store.reader.current.table.state.rewind_count
+        self._rewind_count = self._store.rewind_count
 
     def are_current(self) -> bool:
         """Whether the streams end with the env's last step."""
@@ -45,7 +46,7 @@ class Streams:
     def reset(self, chosen: Collection[int] | None = None) -> None:
         """Cut the episodes that the wrapper saw to their end, and interrupt any other.
 
-        Those are an earlier recorder's, were restored, or lack a step that raised.
+        The others are an earlier recorder's, were restored, or lack a step that raised.
         """
         numbers = self.numbers if chosen is None or self._rewind_count is None else chosen
         if self.are_current():

@@ -67,7 +67,7 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
         obs, _ = result = self.env.reset(seed=seed, options=options)
         self._rows.reset()
         self._state = self._read_state()
-        self._obs = self._rows.observations(obs)
+        self._obs = self._rows.copied("obs", obs)
         return result
 
     def step(self, actions: dict[Any, Any]) -> Any:
@@ -85,11 +85,11 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
             )
         if blind := [agent for agent in present if agent not in obs]:
             raise ValueError(f"the agents {blind} are in env.agents, but have no observation")
-        kept = self._rows.actions(given)
+        kept = self._rows.copied("action", given)
         self._obs = None  # If the step fails, nobody knows what state it left.
         self._rows.streams.begin_step()
         next_obs, rewards, terminations, truncations, infos = result = self.env.step(actions)
-        next_obs, staying = self._rows.observations(next_obs), set(self.env.agents)
+        next_obs, staying = self._rows.copied("obs", next_obs), set(self.env.agents)
         ends = {}
         for agent in present:
             terminated = as_flag(terminations.get(agent, False), "terminated")

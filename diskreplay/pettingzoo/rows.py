@@ -12,7 +12,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.tree import join, map_leaves
 from diskreplay.gym.copiers import Copy, copier
-from diskreplay.gym.forms import ARRAYS, declarations, leaves
+from diskreplay.gym.forms import ARRAYS, declarations, leaves, nested
 from diskreplay.gym.setup import declare
 from diskreplay.gym.streams import Streams
 
@@ -30,8 +30,10 @@ class Step(NamedTuple):
     ends: dict[Any, tuple[bool, bool]]
     """Whether each terminated, and whether it was truncated."""
     staying: set[Any]
+    """The agents that are there after the step."""
     info: ByAgent
     shared: dict[str, Any]
+    """Fields that belong to no agent."""
 
 
 class Rows(ABC):
@@ -49,13 +51,8 @@ class Rows(ABC):
         self.streams.reset()
         self._copiers = {}  # A reset may bring other agents, or other spaces.
 
-    def observations(self, values: ByAgent) -> ByAgent:
-        return self._copied("obs", values)
-
-    def actions(self, values: ByAgent) -> ByAgent:
-        return self._copied("action", values)
-
-    def _copied(self, kind: str, values: ByAgent) -> ByAgent:
+    def copied(self, kind: str, values: ByAgent) -> ByAgent:
+        """Copies of the agents' values of one `kind`: `"obs"` or `"action"`."""
         copies = {}
         for agent, value in values.items():
             if value is not None and (name := self._name(kind, agent)):
@@ -91,7 +88,7 @@ class JointRows(Rows):
                 fields |= declarations(space, join(kind, self._agents[agent]))
         declare(buffer, fields)
         buffer.attrs["agents"] = names
-        self._blanks = {kind: self._copied(kind, own) for kind, own in self._blanks.items()}
+        self._blanks = {kind: self.copied(kind, own) for kind, own in self._blanks.items()}
 
     def _name(self, kind: str, agent: Any) -> str | None:
         if agent not in self._agents:
@@ -127,7 +124,7 @@ class JointRows(Rows):
 
 
 class AgentRows(Rows):
-    """A row for each agent, if they are not known beforehand. A life is an episode."""
+    """A row for each agent, if they are not known beforehand. One agent's life is an episode."""
 
     def __init__(
         self, env: Any, buffer: ReplayBuffer, stream: int | None, info: bool, *, takes_turns: bool
@@ -153,9 +150,8 @@ class AgentRows(Rows):
         if not buffer.store.schema().fixed:
             self._declare(next(iter(streams)))
         waiting = [agent for agent in ends if agent not in step.action]
-        actions = step.action | self.actions(
-            {a: _blank(self._spaces["action"](a)) for a in waiting}
-        )
+        blanks = {agent: _blank(self._spaces["action"](agent)) for agent in waiting}
+        actions = step.action | self.copied("action", blanks)
         rows = [
             {
                 "agent": str(agent),
@@ -173,7 +169,7 @@ class AgentRows(Rows):
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self.marks_acting:
             columns["alive"] = [agent in step.action for agent in ends]
-        with buffer.store.writing().lock:
+        with buffer.store.write_lock:
             columns["step"] = [buffer.store.latest().end] * len(rows)
             buffer.appender.extend(columns, list(streams.values()), None)
         self._living = {agent: own for agent, own in streams.items() if not any(step.ends[agent])}
@@ -202,12 +198,12 @@ def _are_alike(own: list[spaces.Space[Any]]) -> bool:
 
 def _blank(space: spaces.Space[Any]) -> Any:
     """What stands for an absent agent's value: zeros, or any value of a space that has none."""
-    if isinstance(space, ARRAYS):
-        return np.zeros(space.shape or (), space.dtype)
-    if isinstance(space, spaces.Dict):
-        return {key: _blank(part) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(map(_blank, space.spaces))
-    space = deepcopy(space)
-    space.seed(0)
-    return space.sample()
+
+    def blank(name: str, leaf: spaces.Space[Any]) -> Any:
+        if isinstance(leaf, ARRAYS):
+            return np.zeros(leaf.shape or (), leaf.dtype)
+        leaf = deepcopy(leaf)  # Seeding it must not change the env's own.
+        leaf.seed(0)
+        return leaf.sample()
+
+    return map_leaves(blank, nested(space))

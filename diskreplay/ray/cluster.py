@@ -11,10 +11,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from diskreplay.errors import ClosedError, CorruptStoreError, DiskReplayError, SchemaError
 from diskreplay.ray.shard import Shard
-from diskreplay.storage.reader import Reader, holds_store
+from diskreplay.store.folders import holds_store, open_reader
 
 _NAME = re.compile(r"shard-(\d+)-of-(\d+)")
-# Ray also spends one for each second that an actor cannot be reached.
+# Ray also spends a retry for each second that an actor cannot be reached.
 _RETRIES = 100
 
 
@@ -49,8 +49,8 @@ def _stores_here(path: Path, count: int) -> dict[int, tuple[str, int]]:
         if (match := _NAME.fullmatch(folder.name)) and holds_store(folder):
             if int(match[2]) != count:
                 raise SchemaError(f"{path} has {match[2]} shards, not {count}")
-            table, _, end = Reader(folder, check_tail=False).latest()
-            stores[int(match[1])] = table.state.uuid, end
+            store = open_reader(folder, check_tail=False)
+            stores[int(match[1])] = store.uuid, store.latest().end
     return stores
 
 

@@ -27,10 +27,10 @@ class StoreSource(ray.data.Datasource):
 
     def __init__(self, store: Store, offsets: ItemSpec) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        table, self._first, self._end = store.latest()
+        row_range = _, self._first, self._end = store.latest()
         schema = store.schema()
         names = list(ItemSchema(schema, offsets).outputs) if schema.fixed else []
-        self._columns = partial(_columns, store, names, table.state.rewind_count)
+        self._columns = partial(_columns, store, names, row_range.rewind_count)
         for name in names:
             dtype = str(schema.codecs[name].field.dtype)
             if dtype.startswith(("graph", "complex")) or name in _ADDED:
@@ -68,16 +68,16 @@ def _columns(
 ) -> Iterator[dict[str, Any]]:
     """The rows with these ids that are still there, in pieces of bounded size."""
     snapshot = Snapshot(store)
-    if snapshot.table.state.rewind_count != rewind_count:
+    if snapshot.row_range.rewind_count != rewind_count:
         raise KeyError(f"{store.folder} was restored, so its ids name other rows")
     codecs, stop = snapshot.schema.codecs, min(stop, snapshot.end)
     for low in range(max(start, snapshot.first), stop, _PIECE_ROWS):
         piece = np.arange(low, min(low + _PIECE_ROWS, stop))
         for ids, rows in snapshot.batches(piece[snapshot.has(piece)], names):
-            streams = [run["stream"] for _, run in snapshot.table.headers(ids[0], ids[-1] + 1)]
+            headers = snapshot.row_range.headers(ids[0], ids[-1] + 1)
+            streams = np.concatenate([run["stream"] for _, run in headers])[ids - ids[0]]
             columns = {name: _column(codecs[name], values) for name, values in rows.items()}
-            own = np.concatenate(streams)[ids - ids[0]]
-            yield columns | {"_id": ids, "_stream": own.astype(np.int64)}
+            yield columns | {"_id": ids, "_stream": streams.astype(np.int64)}
 
 
 def _column(codec: Codec, values: Any) -> Any:

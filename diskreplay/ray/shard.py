@@ -85,11 +85,11 @@ class Shard:
         self._buffer.appender.end_episode(stream)
 
     def _is_free(self, stream: int, process: str) -> bool:
-        """After a restart, a stream may be anyone's."""
+        """Whether no other process wrote to the stream last, as far as is known since a restart."""
         return self._owners.get(stream, process) == process
 
     def _open_streams(self) -> set[int]:
-        return set(self._buffer.store.writing().chunk_writer.open_episodes())
+        return set(self._buffer.store.latest().open_episodes())
 
     def total(self, offsets: ItemSpec, alpha: float | None) -> tuple[float, dict[str, Any]]:
         """How many items there are, or their sum of `priority ** alpha`; and the schema."""

@@ -19,18 +19,17 @@ from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import DiskReplayError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
-from diskreplay.fields.roles import as_flag, as_flags
+from diskreplay.fields.roles import as_flag
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.mirror.mirror import Mirror
 from diskreplay.sb3 import actions, places
-from diskreplay.sb3.calls import caller
+from diskreplay.sb3.caller import caller
 from diskreplay.sb3.handles import Handle, Start
 from diskreplay.sb3.places import Place
 from diskreplay.sb3.stacks import Frames
 from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
-_MIRROR_OPTIONS = ("mirror", "mirror_every", "single_writer")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -65,8 +64,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         SchemaError: At first use, the store has other fields, or actions that are not scaled.
     """
 
-    _mirror: tuple[Any, ...] | None = None
-    _unsaved: tuple[str, ...] = ("_frames", "_shapes", "_envs", "_handle", "_checked")
+    _unsaved: tuple[str, ...] = ("_frames", "_shapes", "_action_shape", "_handle", "_checked")
 
     def __init__(
         self,
@@ -110,37 +108,42 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self._compress = check_compress(compress)
         place = path if isinstance(path, Place) and call.has_file else Place(path)
+        self._mirror: dict[str, Any] = {}
         if mirror is not None:
             if urls.is_url(mirror) and urls.secrets(os.fspath(mirror)):
                 raise ValueError(
                     "SB3 saves replay_buffer_kwargs with the model, so the mirror's URL may hold "
                     "no password or query; give credentials in the environment or a config file"
                 )
-            name = Mirror(place.path, mirror, mirror_every).name
-            self._mirror = name, mirror_every, single_writer
+            self._mirror = {
+                "mirror": Mirror(place.path, mirror, mirror_every).name,
+                "mirror_every": mirror_every,
+                "single_writer": single_writer,
+            }
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         start: Start = "resume" if resume or call.has_file else "overwrite" if overwrite else "new"
         self._set_up(place, start, call.model)
-        self._tell(call.model)
+        self._give_place_to(call.model)
 
     def _set_up(self, place: Place, start: Start, model: Any) -> None:
         space = self.observation_space
         self._frames = Frames(space, self._depth, self._order) if self._depth > 1 else None
-        self._shapes = {
+        stored = {
             key: part.frame if self._frames else part.shape
             for key, part in flatten(self._frames.stackings if self._frames else space).items()
         }
-        """Of what is stored of an observation, by key, or under "" if it is no dict."""
-        self._envs = (self.n_envs,) if self.n_envs > 1 else ()
+        envs = (self.n_envs,) if self.n_envs > 1 else ()
+        self._shapes = {key: envs + shape for key, shape in stored.items()}
+        """The shapes in which a step's observations are written; under "" if they are no dict."""
+        self._action_shape = envs + (self.action_space.shape or ())
         # The oldest rows that are sampled need the frames before them.
         rows = (self.buffer_size + self._depth - 1) * self.n_envs
-        mirror = dict(zip(_MIRROR_OPTIONS, self._mirror or (), strict=False))
-        self._handle = Handle(place, mirror, self._fields(), rows, start)
+        self._handle = Handle(place, self._mirror, self._fields(stored), rows, start)
         self._checked = 0 if model and isinstance(self.action_space, spaces.Box) else None
         """The id up to which actions are known to be scaled. `None` if they need not be."""
 
-    def _tell(self, model: Any) -> None:
+    def _give_place_to(self, model: Any) -> None:
         """Have the model's saves hold the store's place, relative to them."""
         if not self._mirror and "path" in getattr(model, "replay_buffer_kwargs", {}):
             model.replay_buffer_kwargs = model.replay_buffer_kwargs | {"path": self._handle.place}
@@ -160,12 +163,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
-        saved = self._handle.save(self._keep) | {"from": str(caller().folder)}
-        return self._settings() | {"_path": self._handle.place.path, "_saved": saved}
+        path = self._handle.place.path
+        saved = self._handle.save(self._keep), path, places.relative_to_save(path)
+        return self._settings() | {"_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        path, saved, model = vars(self).pop("_path"), vars(self).pop("_saved"), caller().model
+        (saved, path, relative), model = vars(self).pop("_saved"), caller().model
         own, current, replaced = path, getattr(model, "replay_buffer", None), None
         if model is not None:
             self.buffer_size = max(self.buffer_size * self.n_envs // model.n_envs, 1)
@@ -174,20 +178,20 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             replaced, self._mirror = current._handle, current._mirror  # noqa: SLF001
             own, self.n_steps, self.gamma = replaced.place.path, current.n_steps, current.gamma
         if not self._mirror:  # Or the mirror itself might be taken for a copy of the run's store.
-            folders = [own] * (own != path) + [places.beside_save(path, saved["from"])]
-            own = places.find(saved["store"], *folders) or path
+            chosen = [] if own == path else [own]
+            own = places.find(saved["store"], *chosen, places.beside_save(relative)) or path
         self._set_up(Place(own), "resume", model)
         self._handle.saved = saved
         self._handle.replaced = replaced and (replaced.replaced or replaced)
         try:
-            self._handle.store()
+            self._handle.buffer()
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"this replay buffer's rows were in {own}, now gone; if they were moved, give the "
                 "model replay_buffer_kwargs={'path': ...} with their new place, or with the "
                 "'mirror' that holds them"
             ) from error
-        self._tell(model)
+        self._give_place_to(model)
 
     @property
     def store(self) -> ReplayBuffer:
@@ -195,10 +199,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
         From loading a save until the first `add` or `rewind`, it only reads that save's rows.
         """
-        store = self._handle.store()
+        buffer = self._handle.buffer()
         if self._checked is not None:
-            store.appender.check_copy = actions.check_copy
-        return store
+            buffer.appender.check_copy = actions.check_copy
+        return buffer
 
     def rewind(self) -> None:
         """Take the store back to the loaded save now, as the first `add` would, to write to it."""
@@ -210,7 +214,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def size(self) -> int:
         """The number of steps held, each with a row for every environment."""
-        _, first, end = self.store.store.latest()
+        _, first, end = self._handle.buffer().store.latest()
         return min((end - first) // self.n_envs, self.buffer_size)
 
     @property
@@ -225,7 +229,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     @property
     def pos(self) -> int:
         """The index that the next step would have in SB3's own buffer."""
-        end = self.store.store.latest().end
+        end = self._handle.buffer().store.latest().end
         return end // self.n_envs % self.buffer_size if self.full else self.size()
 
     @pos.setter
@@ -250,31 +254,32 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every environment."""
-        store, count = self._handle.writing(), self.n_envs
-        self._check_actions(store, count)
-        handled = bool(self.handle_timeout_termination)
-        truncated = [handled and as_flag(info.get(_TIMEOUT, False), _TIMEOUT) for info in infos]
-        ends = zip(as_flags(done, "done").reshape(count).tolist(), truncated, strict=True)
-        terminated = [ended and not timeout for ended, timeout in ends]
+        buffer, count = self._handle.writing(), self.n_envs
+        self._check_actions(buffer, count)
+        terminated, truncated = [], []
+        for ended, info in zip(np.asarray(done).ravel().tolist(), infos, strict=True):
+            timeout = self.handle_timeout_termination and info.get(_TIMEOUT, False)
+            truncated.append(timeout := as_flag(timeout, _TIMEOUT))
+            terminated.append(as_flag(ended, "done") and not timeout)
         if self._frames:
             ended = np.logical_or(terminated, truncated)
-            obs, next_obs = self._frames.newest(store, obs, next_obs, ended)
-        row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs)} | self._extras(infos)
-        row["action"] = action.reshape(self._envs + (self.action_space.shape or ()))[()]
+            obs, next_obs = self._frames.newest(buffer, obs, next_obs, ended)
+        row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs), **self._extras(infos)}
+        row["action"] = action.reshape(self._action_shape)
         if count == 1:
             row["reward"] = float(reward.item())
             row["terminated"], row["truncated"] = terminated[0], truncated[0]
-            store.appender.add(row, 0)
+            buffer.appender.add(row, 0)
         else:
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
-            store.appender.extend(row, range(count), None)
+            buffer.appender.extend(row, range(count), None)
 
-    def _check_actions(self, store: ReplayBuffer, coming: int = 0) -> None:
-        """Those of the rows that this buffer did not add, such as demonstrations."""
+    def _check_actions(self, buffer: ReplayBuffer, coming: int = 0) -> None:
+        """Check the rows that this buffer did not add, such as demonstrations."""
         if self._checked is not None:
-            _, first, end = store.store.latest()
-            actions.check_rows(store, max(first, self._checked), end)
+            if (end := buffer.store.latest().end) > self._checked:
+                actions.check_rows(buffer.store, self._checked)
             self._checked = end + coming
 
     def _extras(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
@@ -282,10 +287,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return {}
 
     def _shaped(self, obs: Any) -> Any:
-        """In the store's shapes, with an axis of environments only if there are several."""
         if "" in self._shapes:
-            return obs.reshape(self._envs + self._shapes[""])[()]
-        return {key: obs[key].reshape(self._envs + to)[()] for key, to in self._shapes.items()}
+            return obs.reshape(self._shapes[""])
+        return {key: obs[key].reshape(shape) for key, shape in self._shapes.items()}
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Transitions drawn uniformly, normalized by `env`'s statistics as they are now.
@@ -297,31 +301,30 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             NotEnoughDataError: The buffer is empty.
             DiskReplayError: The store has dropped episodes, and SB3 samples by position.
         """
-        if not (size := self.size()):
-            raise NotEnoughDataError(f"{self.store.path} has no step to sample")
-        return self._get_samples(np.random.randint(0, size, size=batch_size), env)
+        buffer = self._handle.buffer()
+        self._check_actions(buffer)
+        ids = self._draw(buffer, batch_size)
+        if self.n_steps == 1:
+            batch = _read(buffer.steps(self._depth, "zeros"), ids)
+            return self._samples(batch, normalized(batch["reward"][:, None], env), None, env)
+        batch = _read(buffer.transitions(self.n_steps, stack=self._depth, pad="zeros"), ids)
+        return self._samples(batch, *self._returns(buffer, ids, env), env)
 
-    def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        store, count = self.store, self.n_envs
-        self._check_actions(store)
-        table, first, end = store.store.latest()
-        if table.has_drops and len(store) < end - first:
+    def _draw(self, buffer: ReplayBuffer, count: int) -> Array:
+        """The ids of the rows that SB3's own buffer would draw from its ring."""
+        envs, (_, first, end) = self.n_envs, buffer.store.latest()
+        if not (size := min((end - first) // envs, self.buffer_size)):
+            raise NotEnoughDataError(f"{buffer.path} has no step to sample")
+        if len(buffer) < end - first:
             raise DiskReplayError(
-                f"{store.path} has dropped episodes, and SB3 samples by position; restore them, "
+                f"{buffer.path} has dropped episodes, and SB3 samples by position; restore them, "
                 "or train on a copy made with merge"
             )
-        size = min((end - first) // count, self.buffer_size)
-        steps = (batch_inds - end // count) % size if size == self.buffer_size else batch_inds
-        ids = (steps if count == 1 else steps * count) + (end - size * count)
-        if count > 1:
-            ids += np.random.randint(0, count, size=len(ids))
-        if self.n_steps == 1:
-            batch = _read(store.steps(self._depth, "zeros"), ids)
-            rewards, discounts = self._normalize_reward(batch["reward"][:, None], env), None
-        else:
-            batch = _read(store.transitions(self.n_steps, stack=self._depth, pad="zeros"), ids)
-            rewards, discounts = self._returns(ids, env)
-        return self._samples(batch, rewards, discounts, env)
+        steps: Array = np.random.randint(0, size, count)
+        if size == self.buffer_size:
+            steps = (steps - end // envs) % size
+        rows = steps if envs == 1 else steps * envs + np.random.randint(0, envs, count)
+        return rows + (end - size * envs)
 
     def _samples(
         self, batch: Any, rewards: Array, discounts: Array | None, env: VecNormalize | None
@@ -336,12 +339,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             discounts=None if discounts is None else self._tensor(discounts),
         )
 
-    def _returns(self, ids: Array, env: VecNormalize | None) -> tuple[Array, Array]:
+    def _returns(
+        self, buffer: ReplayBuffer, ids: Array, env: VecNormalize | None
+    ) -> tuple[Array, Array]:
         """Not the view's own sums, since `VecNormalize` clips each reward before it is summed."""
-        steps = _read(self.store.sequences(self.n_steps, partial=True, keys="reward"), ids)
+        steps = _read(buffer.sequences(self.n_steps, partial=True, keys="reward"), ids)
         assert self.gamma is not None
         powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
-        rewards = self._normalize_reward(steps["reward"], env) * powers[:-1]
+        rewards = normalized(steps["reward"], env) * powers[:-1]
         return rewards.sum(axis=1, keepdims=True), powers[steps.mask.sum(axis=1, keepdims=True)]
 
     def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
@@ -360,15 +365,20 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
-    def _fields(self) -> dict[str, Field]:
+    def _fields(self, shapes: dict[str, Any]) -> dict[str, Field]:
         fields = {
-            f"obs/{key}" if key else "obs": Field(part.dtype, self._shapes[key], self._compress)
+            f"obs/{key}" if key else "obs": Field(part.dtype, shapes[key], self._compress)
             for key, part in flatten(self.observation_space).items()
         }
         if any(map(is_image, fields.values())) and self._compress in LOSSY:
             fields |= {n: replace(f, compress=True) for n, f in fields.items() if not is_image(f)}
-        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        dtype = self.action_space.dtype
+        dtype = np.dtype(np.float32) if dtype == np.float64 else dtype  # As in SB3's buffer.
         return fields | {"action": Field(dtype, self.action_space.shape)}
+
+
+def normalized(rewards: Array, env: VecNormalize | None) -> Array:
+    return rewards if env is None else env.normalize_reward(rewards).astype(np.float32)
 
 
 def _read(view: View, ids: Array) -> Any:

@@ -1,4 +1,4 @@
-"""`Handle`: when a buffer opens its store, whether to write, and what it accepts there."""
+"""`Handle`: opens the store of an SB3 buffer, to read or to write, and checks what it holds."""
 
 import errno
 import threading
@@ -13,8 +13,8 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NoCheckpointError, ReadOnlyError, SchemaError, StoreMovedError
 from diskreplay.fields.field import Field
 from diskreplay.sb3 import actions
-from diskreplay.sb3.places import Place, identity
-from diskreplay.storage.folder import erase
+from diskreplay.sb3.places import Place
+from diskreplay.store.folders import erase, uuid_of
 
 Start = Literal["new", "resume", "overwrite", "read"]
 _SAVE = "sb3-"
@@ -24,17 +24,13 @@ _writers: "weakref.WeakValueDictionary[Path, ReplayBuffer]" = weakref.WeakValueD
 _lock = threading.RLock()
 
 
-def _uuid(store: ReplayBuffer) -> str:
-    return store.store.uuid
-
-
 @dataclass
 class Handle:
-    """It opens the store at first use, so that loading a model to predict does not touch it."""
+    """Opens the store at first use, so that loading a model to predict does not touch it."""
 
     place: Place
     mirror: Mapping[str, Any]
-    """The arguments of `ReplayBuffer` for it, if there is one."""
+    """The arguments of `ReplayBuffer` that set up a mirror, if there is one."""
     fields: Mapping[str, Field]
     rows: int
     """The least capacity. No row is dropped to make a store smaller."""
@@ -44,60 +40,61 @@ class Handle:
     interrupts: bool = False
     """Whether the episodes that are open in that save will not go on."""
     replaced: "Handle | None" = None
-    """The one that the model had before, kept so that its writer and its mirror carry on."""
-    _store: ReplayBuffer | None = None
+    """The model's handle from before the load, kept so that its writer and its mirror carry on."""
+    _buffer: ReplayBuffer | None = None
     _has_written: bool = False
 
-    def store(self) -> ReplayBuffer:
-        if (store := self._store) is None or store.store.closed:
-            if store is not None and identity(store.path) not in (None, _uuid(store)):
+    def buffer(self) -> ReplayBuffer:
+        """The open store. It is a reader while a loaded save has not been written to."""
+        if (buffer := self._buffer) is None or buffer.store.closed:
+            if buffer is not None and uuid_of(buffer.path) not in (None, buffer.store.uuid):
                 message = "This buffer's store was overwritten by another"
-                raise StoreMovedError(errno.ESTALE, message, str(store.path))
+                raise StoreMovedError(errno.ESTALE, message, str(buffer.path))
             reads = self.saved or self.start == "read"
-            store = self._store = self._reader(self.saved) if reads else self._writer()
-        return store
+            buffer = self._buffer = self._reader(self.saved) if reads else self._writer()
+        return buffer
 
     def writing(self) -> ReplayBuffer:
-        """The store, taken back to a loaded save, and ready for this buffer's envs."""
+        """The open store, taken back to a loaded save, and ready for this buffer's envs."""
         if self._has_written:
-            return self.store()
+            return self.buffer()
         if self.start == "read":
             raise ReadOnlyError(
                 f"a copy of a buffer only reads {self.place.path}, which has one writer; to train "
                 "on from here later, use save_replay_buffer and load_replay_buffer"
             )
         if self.saved:
-            past = self._store
-            self._store, self.saved, self.replaced = self._writer(), None, None
-            if past is not None:  # Or whoever holds it would go on reading the save.
-                past.close()
-                past.__dict__ = self._store.__dict__
-        store = self.store()
+            reader = self._buffer
+            self._buffer, self.saved, self.replaced = self._writer(), None, None
+            if reader is not None:  # Or whoever holds it would go on reading the save.
+                reader.close()
+                reader.__dict__ = self._buffer.__dict__
+        buffer = self.buffer()
         if self.interrupts:
-            store.store.interrupt()
-        store.store.pause()  # If it stayed open, an earlier model's episodes would seem reset.
+            buffer.store.interrupt()
+        buffer.store.pause()  # Or the episodes that an earlier model left open would count as cut.
         self._has_written, self.interrupts = True, False
-        return store
+        return buffer
 
     def copy(self) -> "Handle":
-        """Two models that wrote to one store would train on each other's rows."""
-        start = "read" if self._store is not None and not self.saved else self.start
-        return replace(self, start=start, replaced=None, _store=None, _has_written=False)
+        """A copy of a writer only reads, or two models would train on each other's rows."""
+        start = "read" if self._buffer is not None and not self.saved else self.start
+        return replace(self, start=start, replaced=None, _buffer=None, _has_written=False)
 
     def save(self, keep: int | None) -> dict[str, Any]:
-        """Pin the store's present state, and let go of the saves before the last `keep`."""
+        """Make a checkpoint, and delete those of all saves but the last `keep`."""
         if self.saved:
             return dict(self.saved)
-        store = self.store()
-        state = store.state_dict(f"{_SAVE}{store.store.latest().end}-{uuid.uuid4().hex[:8]}")
+        buffer = self.buffer()
+        state = buffer.state_dict(f"{_SAVE}{buffer.store.latest().end}-{uuid.uuid4().hex[:8]}")
         if keep is not None:
-            for name in [name for name in store.checkpoints() if name.startswith(_SAVE)][:-keep]:
-                store.delete_checkpoint(name)
+            for name in [name for name in buffer.checkpoints() if name.startswith(_SAVE)][:-keep]:
+                buffer.delete_checkpoint(name)
         return state
 
     def close(self) -> None:
-        if self._store is not None:
-            self._store.close()
+        if self._buffer is not None:
+            self._buffer.close()
         if self.replaced:
             self.replaced.close()
 
@@ -124,7 +121,7 @@ class Handle:
                 self._check_rows()
             self.start = "resume"
             if shared is None or not self._may_share(shared):
-                if shared is not None and identity(path):
+                if shared is not None and uuid_of(path):
                     shared.close()
                 shared = _writers[path] = ReplayBuffer(path, fields=self.fields, **self.mirror)
                 shared.appender.trust()
@@ -136,23 +133,24 @@ class Handle:
         return shared
 
     def _may_share(self, writer: ReplayBuffer) -> bool:
-        is_open = writer.store.writer is not None and not writer.store.closed
+        is_open = writer.store.writable and not writer.store.closed
         mirrors = None, writer.mirror and writer.mirror.name
-        is_there = identity(writer.path) == _uuid(writer)
+        is_there = uuid_of(writer.path) == writer.store.uuid
         return is_open and is_there and self.mirror.get("mirror") in mirrors
 
     def _check_rows(self) -> None:
-        """As a reader, so that a refusal leaves the store as it is."""
+        """Check the rows that are there, as a reader, so that a refusal changes nothing."""
         try:
-            store = self._reader(None)
+            buffer = self._reader(None)
         except FileNotFoundError:
             return
         except SchemaError as error:
             raise SchemaError(f"{error}. Those rows are of another env; {_OVERWRITE}") from None
-        with store:
-            actions.check_space(store)
-            if self.start == "new" and len(store):
+        with buffer:
+            actions.check_space(buffer.store)
+            if self.start == "new" and len(buffer):
                 raise FileExistsError(
-                    f"{store.path} already holds {len(store)} rows, which a new model would train "
-                    f"on. In replay_buffer_kwargs, pass resume=True to keep them, {_OVERWRITE}"
+                    f"{buffer.path} already holds {len(buffer)} rows, which a new model would "
+                    f"train on. In replay_buffer_kwargs, pass resume=True to keep them, "
+                    f"{_OVERWRITE}"
                 )

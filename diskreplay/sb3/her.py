@@ -18,8 +18,8 @@ from diskreplay.errors import NoEpisodeError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import Compress
 from diskreplay.sampling.query import Query
-from diskreplay.sb3.buffer import DiskReplayBuffer
-from diskreplay.sb3.calls import caller
+from diskreplay.sb3.buffer import DiskReplayBuffer, normalized
+from diskreplay.sb3.caller import caller
 from diskreplay.sb3.handles import Start
 from diskreplay.sb3.places import Place
 
@@ -148,12 +148,10 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         batch = query.read(picks, output="numpy")
         if len(items):
             batch["reward"][items] = self._rewards(self.env, batch, items)
-        return self._samples(
-            batch, self._normalize_reward(batch["reward"][:, None], env), None, env
-        )
+        return self._samples(batch, normalized(batch["reward"][:, None], env), None, env)
 
     def _rewards(self, envs: VecEnv, batch: Any, items: Array) -> Array:
-        """Not by `hindsight`'s own `reward=`, which is given no infos."""
+        """The rewards of the relabelled items. `hindsight(reward=)` could not pass the infos."""
         shapes: Any = self.obs_shape
         after = batch["next_obs"]
         goals = [after[k].take(items, 0).reshape(-1, *shapes[k]) for k in (_ACHIEVED, _DESIRED)]

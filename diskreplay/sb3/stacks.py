@@ -13,6 +13,7 @@ from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.lossy import digest_of
 from diskreplay.fields.tree import flatten, map_leaves
+from diskreplay.store import RowRange
 
 
 class Stacking:
@@ -56,15 +57,16 @@ class Frames:
         self._depth = depth
         self._open: dict[int, list[object]] = {}
         """The last stacks of each environment whose episode goes on."""
-        self._moment: object = None
+        self._expected: object = None
+        """The key of the store's rows after the last step. Any other write changes it."""
         self._lossy = False
 
-    def newest(self, store: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
-        """The frames to store for one step. It cuts the episodes that were reset with no flag."""
+    def newest(self, buffer: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
+        """The frames to store for one step. Episodes that were reset with no flag are cut."""
         own = self._open
-        if self._moment != _moment(store):
-            self._lossy = any(field.compress in LOSSY for field in store.schema.values())
-            self._open = self._read_open(store)
+        if self._expected != buffer.store.latest().key():
+            self._lossy = any(field.compress in LOSSY for field in buffer.schema.values())
+            self._open = self._read_open(buffer)
         split = [
             map_leaves(lambda _, stacking, part: stacking.split(part), self.stackings, stacks)
             for stacks in (obs, next_obs)
@@ -83,25 +85,26 @@ class Frames:
                 going_on[env] = self._identity(after, env)
         for env in cut:
             if own.get(env) == self._open[env]:
-                store.end_episode(env)
+                buffer.end_episode(env)
             else:  # An earlier run's, whose end nobody saw.
-                store.store.interrupt([env])
-        # If the rows are not stored after all, the moment will not match.
-        self._open, self._moment = going_on, _moment(store, len(ended))
+                buffer.store.interrupt([env])
+        table, first, end = buffer.store.latest()
+        self._open, self._expected = going_on, RowRange(table, first, end + len(ended)).key()
         return [map_leaves(lambda _, part: part[:, -1], frames) for frames in split]
 
     def _identity(self, stacks: dict[str, Any], index: int) -> list[object]:
-        """Equal for equal stacks. Of a lossy frame as it was given, the store has only a digest."""
+        """Equal for equal stacks. The store has only a digest of a lossy frame's original."""
         if not self._lossy:
             return [*_bytes(stacks, index)]
         return [digest_of(frame) for frames in stacks.values() for frame in frames[index]]
 
-    def _read_open(self, store: ReplayBuffer) -> dict[int, list[object]]:
-        table, first, end = store.store.latest()
-        lasts = {stream: id for stream, id in table.open_episodes(end).items() if id >= first}
+    def _read_open(self, buffer: ReplayBuffer) -> dict[int, list[object]]:
+        """The last stacks of the store's open episodes, by stream."""
+        latest = buffer.store.latest()
+        lasts = {stream: id for stream, id in latest.open_episodes().items() if id >= latest.first}
         if not lasts:
             return {}
-        query = store.steps(self._depth, "zeros").query
+        query = buffer.steps(self._depth, "zeros").query
         with query.locked():  # Not as items of the view: a dropped episode goes on too.
             rows = query.pick(query.refresh()[0], np.array(list(lasts.values())))
         stored = flatten(query.read(rows, form=Form.STORED, output="numpy")["next_obs"])
@@ -118,9 +121,3 @@ class Frames:
 
 def _bytes(parts: dict[str, Array], index: Any) -> list[bytes]:
     return [frames[index].tobytes() for frames in parts.values()]
-
-
-def _moment(store: ReplayBuffer, later: int = 0) -> object:
-    """It changes with any write but one of `later` rows, after which `_open` must be read again."""
-    table, _, end = store.store.latest()
-    return table.state.uuid, table.state.generation, table.metadata, end + later

@@ -101,14 +101,15 @@ class DiskReplayBuffer:
         if transform is not None:
             self.append_transform(transform)
         self._lock = threading.Lock()
-        self.store = ReplayBuffer(path, capacity, fields=fields, seed=seed)
-        self.store.appender.trust()
+        self.store = buffer = ReplayBuffer(path, capacity, fields=fields, seed=seed)
+        self._inner = buffer.store
+        buffer.appender.trust()
         if seed is None:
-            self.store.store.generator.state = int(torch.randint(1 << 62, (), device="cpu"))
+            self._inner.generator.state = int(torch.randint(1 << 62, (), device="cpu"))
         self._layout: Any = self.store.attrs.get(_LAYOUT)
         self._streams: Streams | None = None
         self._boundaries, self._left_out = Boundaries(sampler), set[str]()
-        if self._layout is None and self.store.store.schema().fixed:
+        if self._layout is None and self._inner.schema().fixed:
             self.close()
             raise SchemaError(f"{path} has rows that did not come from TorchRL; give another path")
 
@@ -157,7 +158,7 @@ class DiskReplayBuffer:
     @property
     def write_count(self) -> int:
         """How many rows were ever added."""
-        return self.store.store.latest().end
+        return self._inner.latest().end
 
     def append_transform(self, transform: Any) -> Self:
         """Apply a transform or a function to each sample, and its inverse to what is added."""
@@ -224,7 +225,7 @@ class DiskReplayBuffer:
                 self._layout = buffer.attrs[_LAYOUT] = layout
             elif layout != self._layout:
                 self._leave_out_late_keys(columns)
-            # Taken, so that after a refusal they are read from the store again.
+            # Set aside, so that after a refusal the streams are read from the store again.
             streams, self._streams = self._streams or Streams(buffer), None
             if TRAJECTORY in columns:
                 flag = buffer.store.schema().roles.names["done"]
@@ -262,7 +263,8 @@ class DiskReplayBuffer:
         if (count := self.batch_size if batch_size is None else batch_size) is None:
             raise ValueError("give batch_size, to sample() or when making the buffer")
         if self._slices:
-            batch = self._slices.sample(self.store, count)
+            with self._lock:  # Or a row that was drawn could be evicted before it is read.
+                batch = self._slices.sample(self.store, count)
         elif self.alpha is not None:
             batch = self.store.prioritized(self.alpha).sample(count, self.beta)
         else:
@@ -272,7 +274,7 @@ class DiskReplayBuffer:
         if batch.weights is not None:
             info["priority_weight"] = batch.weights
         if self._slices:
-            self._slices.mark(data)
+            self._slices.flag_ends(data)
         for key, value in info.items():
             data.set(key, value)
         data = self._finished(data)

@@ -10,7 +10,7 @@ from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Options
 
 _OUTCOME = ("reward", *FLAGS)
-"""A step's own are under `next`. Those at the root are of the step before."""
+"""A step's own reward and flags are under `next`. Those at the root are the previous step's."""
 
 
 def field_name(key: tuple[str, ...]) -> str:
@@ -64,7 +64,7 @@ def of_groups(role: str, columns: dict[str, Any]) -> list[str]:
 
 
 def options_of(columns: dict[str, Any]) -> Options:
-    """What a first batch shows of the parts that its keys play."""
+    """The roles of the fields, as a first batch shows them."""
     roles = {role: own[0] for role in _OUTCOME if len(own := of_groups(role, columns)) == 1}
     if "steps_to_next_obs" in columns:
         # `MultiStep` has summed the rewards, and moved `next` on, so no row's is the next row.
@@ -75,7 +75,7 @@ def options_of(columns: dict[str, Any]) -> Options:
 
 
 def _observation(columns: dict[str, Any]) -> dict[str, str]:
-    """That by which the store finds resets: `observation`, or the largest pair."""
+    """The fields by which the store finds resets: `observation`, or the largest with a twin."""
     paired = {
         name: value.numel()
         for name, value in columns.items()

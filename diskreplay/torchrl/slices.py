@@ -34,18 +34,10 @@ class Slices:
         if check_count(count, "batch_size") % (slices or length):
             raise ValueError(f"batch_size must be a multiple of {slices or length}, got {count}")
         length = length or count // slices
-        query, store = buffer.sequences(length).query, buffer.store
-        with store.lock:
-            drawn = query.draw(store.generator, count // length)
-            [row_range], starts = drawn.row_ranges, drawn.ids
-            ids = store.index.refresh(row_range).shift(
-                row_range.table, starts[:, None], np.arange(length)
-            )
-            buffer.query.refresh()  # It may not have seen a row yet.
-            picks = buffer.query.pick([row_range], ids.reshape(-1))
-        return buffer.query.read(picks)
+        starts = buffer.sequences(length).query.draw(buffer.store.generator, count // length).ids
+        return buffer.read(buffer.shift(starts[:, None], np.arange(length)).reshape(-1))
 
-    def mark(self, data: Any) -> None:
+    def flag_ends(self, data: Any) -> None:
         """Flag where each slice starts and ends, as TorchRL's losses and RNNs expect."""
         sampler, count = self._sampler, data.shape[0]
         length = sampler.slice_len or count // sampler.num_slices
@@ -65,9 +57,9 @@ class Slices:
             data.get(key).numpy()[::length] = True
 
     def _check(self, data: Any, length: int) -> None:
-        """The rows may have been added under another sampler, or none."""
-        if (marks := self._boundaries.marks(data)) is not None:
-            before, after = (mark.reshape(-1, length, mark.shape[-1]) for mark in marks)
+        """Refuse a slice that crosses an end: rows may have been added under another sampler."""
+        if (tags := self._boundaries.tags(data)) is not None:
+            before, after = (tag.reshape(-1, length, tag.shape[-1]) for tag in tags)
             if (before[:, 1:] != after[:, :-1]).any():
                 raise SchemaError(
                     "a slice crosses the end of a trajectory by the sampler's traj_key or "

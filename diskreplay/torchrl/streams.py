@@ -1,4 +1,4 @@
-"""Follows trajectories from batch to batch: a collector's, and those that other keys mark."""
+"""Follows trajectories from batch to batch: by a collector's ids, or by a sampler's keys."""
 
 from itertools import count, pairwise
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.fields.numbers import as_array
-from diskreplay.storage.layout import FIRST
+from diskreplay.store import FIRST
 
 TRAJECTORY = "collector/traj_ids"
 _TRAJECTORY_KEY, _DONE_KEY = ("collector", "traj_ids"), ("next", "done")
@@ -24,9 +24,10 @@ class Streams:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer, self._open = buffer, dict[int, int]()
-        row_range = table, first, end = buffer.store.latest()
-        lasts = sorted((id, stream) for stream, id in table.open_episodes(end).items())
-        if (lasts := [pair for pair in lasts if pair[0] >= first]) and TRAJECTORY in buffer.schema:
+        row_range = buffer.store.latest()
+        last_ids = row_range.open_episodes().items()
+        lasts = sorted((id, stream) for stream, id in last_ids if id >= row_range.first)
+        if lasts and TRAJECTORY in buffer.schema:
             ids, streams = zip(*lasts, strict=True)
             # Not through a view, which has no dropped rows.
             stored = buffer.store.read(row_range, np.array(ids), [TRAJECTORY])[TRAJECTORY]
@@ -66,10 +67,13 @@ class Boundaries:
         ends = getattr(sampler, "end_keys", None) or [getattr(sampler, "end_key", None)]
         self.end_keys = [key for key in ends if key]
         self.last: dict[int, Array] = {}
-        """The second mark of each stream's newest row."""
+        """The `after` tag of each stream's newest row."""
 
-    def marks(self, rows: Any) -> tuple[Array, Array] | None:
-        """Two for each row. A row goes on from another if its first is the other's second."""
+    def tags(self, rows: Any) -> tuple[Array, Array] | None:
+        """Each row's trajectory id with `False`, and with its end flag: `before` and `after`.
+
+        A row goes on from another if its `before` equals the other's `after`.
+        """
         key = self._id_key or _TRAJECTORY_KEY
         if not self._id_key and rows.get(key, None) is None:
             key = "episode"  # As TorchRL chooses.
@@ -88,10 +92,10 @@ class Boundaries:
 
     def flags(self, rows: Any, streams: Array) -> tuple[Array | None, dict[int, Array]]:
         """`FIRST` where a trajectory starts, and what to add to `last` once rows are stored."""
-        if (marks := self.marks(rows)) is None:
+        if (tags := self.tags(rows)) is None:
             return None, {}
         order = np.argsort(streams, kind="stable")
-        before, after, streams = marks[0][order], marks[1][order], streams[order]
+        before, after, streams = tags[0][order], tags[1][order], streams[order]
         previous, last = np.roll(after, 1, axis=0), {}
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(streams)) + 1), len(streams)]):
             stream = int(streams[start])

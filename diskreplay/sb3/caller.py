@@ -1,4 +1,8 @@
-"""What SB3 does not tell a buffer: which model it is for, and which file it is in."""
+"""Reads from the call stack what SB3 does not pass to a buffer: its model, and the file of a save.
+
+Without the model, a buffer would ignore its `gamma` and `n_steps`. Without the file, a copied run
+would write to the original's store. Only this module depends on the insides of SB3's functions.
+"""
 
 import inspect
 import os
@@ -14,7 +18,7 @@ _FILE_CALLS = [
     for call in (save_to_pkl, load_from_pkl, BaseAlgorithm.save, BaseAlgorithm.load)
 ]
 
-# SB3 says this before it makes the buffer, which does take the model's `n_steps`.
+# SB3 gives this warning before it makes the buffer, which does take the model's `n_steps`.
 warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored .*\(`DiskReplayBuffer`\)")
 
 
@@ -22,10 +26,11 @@ class Caller(NamedTuple):
     """What SB3 is doing on this thread."""
 
     model: Any
-    """The one that is making or loading its buffer, or `None`."""
+    """The model that is making or loading its buffer, or `None`."""
     folder: Path
-    """That of the file which is being saved or loaded, or else the working folder."""
+    """The folder of the file that is being saved or loaded, or else the working folder."""
     has_file: bool
+    """Whether a file is being saved or loaded."""
 
     def setting(self, name: str, given: Any, default: Any) -> Any:
         """The model's setting, unless only the buffer was given one."""
@@ -36,7 +41,7 @@ class Caller(NamedTuple):
             return own
         argument = inspect.signature(type(self.model)).parameters.get(name)
         unset = default if argument is None else argument.default
-        # An equal value that is another object was passed in, unless it was read from a file.
+        # Only the default itself is the same object; after loading, only equality can tell.
         if own is unset or (self.has_file and own == unset):
             return given
         raise ValueError(
