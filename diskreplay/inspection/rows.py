@@ -12,7 +12,7 @@ from diskreplay.common.types import Array
 from diskreplay.fields.tree import is_under
 from diskreplay.inspection import graphs
 from diskreplay.inspection.formatting import counted, form, number, plain, visible
-from diskreplay.stats.moments import Moments
+from diskreplay.stats.summaries import Moments
 from diskreplay.store.snapshot import Snapshot
 
 Choice = list[range | Array]

@@ -1,5 +1,6 @@
 """`stats` and `episodes`: the statistics of every field, and the table of episodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,15 @@ from diskreplay._native.statistics import rows_before
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
-from diskreplay.inspection.formatting import QUANTILES, dimension_names, visible
-from diskreplay.inspection.images import is_image
+from diskreplay.inspection.formatting import QUANTILES, dimension_names
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
-    MAX_DIMENSIONS,
-    finite_quantiles,
+    has_dimensions,
     in_heap,
     numbers_in,
     shared_rows,
 )
-from diskreplay.stats.figures import as_shares
-from diskreplay.stats.moments import Moments
+from diskreplay.stats.summaries import Columns, Moments, as_shares
 from diskreplay.store.snapshot import Run, Snapshot
 
 Episodes = dict[str, Array]
@@ -79,38 +77,15 @@ def stats(
     """
     shares = as_shares(quantiles)
     with snapshot_of(source, progress) as snapshot:
-        figures = measure(snapshot, snapshot.episode_table())
-        dimensions = {
-            name: _dimensions(snapshot, codec, shares)
-            for name, codec in snapshot.schema.codecs.items()
-            if isinstance(codec, FixedArray) and codec.dtype.kind != "c" and not is_image(codec)
-            if snapshot.rows and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
-        }
-    return figures | {"quantiles": shares.tolist(), "dimensions": dimensions}
+        return measure(snapshot, snapshot.episode_table(), shares)
 
 
-def _dimensions(snapshot: Snapshot, codec: FixedArray, shares: Array) -> list[dict[str, Any]]:
-    names, rng = dimension_names(snapshot.attrs, codec.name, codec.shape), np.random.default_rng(0)
-    chance = _SORTED_NUMBERS / len(names) / snapshot.rows
-    moments, kept = Moments(), []
-    for run in snapshot.scan(f"Measuring {visible(codec.name, 40)}"):
-        for _, values in snapshot.pieces(codec.name, run.ids):
-            table = values.reshape(len(values), -1).astype(np.float64)
-            moments += Moments.of_columns(table)
-            kept.append(table[rng.random(len(table)) < chance])
-    quantiles = finite_quantiles(np.concatenate(kept), shares).T.tolist()
-    return [
-        {"name": name, **column.plain(), "quantiles": [q if column.count else None for q in own]}
-        for name, column, own in zip(names, moments.columns(), quantiles, strict=True)
-    ]
-
-
-def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
-    """`stats` without the dimensions, in one pass."""
-    tally = _Tally(snapshot)
+def measure(snapshot: Snapshot, episodes: Episodes, shares: Array | None = None) -> dict[str, Any]:
+    """`stats`, in one pass. Without the `shares` of quantiles, it leaves out the dimensions."""
+    tally = _Tally(snapshot, by_dimension=shares is not None)
     for run in snapshot.scan("Measuring"):
         tally.add(run)
-    return {
+    found = {
         "rows": snapshot.rows,
         "fields": {
             name + part: moments.plain()
@@ -121,11 +96,19 @@ def measure(snapshot: Snapshot, episodes: Episodes) -> dict[str, Any]:
             name: {size: moments.plain() for size, moments in sizes.items()}
             for name, sizes in tally.sizes.items()
         },
-        "episodes": _episode_figures(episodes),
+        "episodes": episode_figures(episodes),
     }
+    if shares is None:
+        return found
+    dimensions = {}
+    for field, columns in tally.columns.items():
+        names = dimension_names(snapshot.attrs, field, snapshot.schema.codecs[field].field.shape)
+        pairs = zip(names, columns.plain(shares), strict=True)
+        dimensions[field] = [{"name": name} | figures for name, figures in pairs]
+    return found | {"quantiles": shares.tolist(), "dimensions": dimensions}
 
 
-def _episode_figures(episodes: Episodes) -> dict[str, Any]:
+def episode_figures(episodes: Episodes) -> dict[str, Any]:
     done = only(episodes, episodes["complete"])
     return {
         "count": len(episodes["id"]),
@@ -145,7 +128,7 @@ def _with_median(values: Array) -> dict[str, Any]:
 class _Tally:
     """The moments of every field so far."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, by_dimension: bool) -> None:
         self._snapshot = snapshot
         codecs = snapshot.schema.codecs
         self.numbers: dict[str, dict[str, Moments]] = {
@@ -156,6 +139,11 @@ class _Tally:
         """By field, and then by suffix, as `numbers_in` gives them."""
         self.sizes: dict[str, dict[str, Moments]] = {
             name: defaultdict(Moments) for name, codec in codecs.items() if codec.kind == "graph"
+        }
+        self.columns = {
+            name: Columns(_SORTED_NUMBERS / math.prod(codec.shape) / snapshot.rows)
+            for name, codec in codecs.items()
+            if by_dimension and snapshot.rows and has_dimensions(codec)
         }
         self._pairs = [
             pair
@@ -179,7 +167,7 @@ class _Tally:
         """Read the first of these fields, and count its values for all of them."""
         codec = self._snapshot.schema.codecs[names[0]]
         # Plain frames would cost more to gather than to measure where they lie.
-        starts = in_heap(self._snapshot, run, codec)
+        starts = None if codec.name in self.columns else in_heap(self._snapshot, run, codec)
         if starts is not None and isinstance(codec, FixedArray) and codec.field.dtype == np.uint8:
             starts = starts[run.ids.searchsorted(ids)]
             moments = Moments.of_bytes(run.heap, starts, codec.size)
@@ -191,6 +179,8 @@ class _Tally:
                 moments = Moments.of_finite(numbers.values)
                 for name in names:
                     self.numbers[name][part] += moments
+            for name in self.columns.keys() & names:
+                self.columns[name].add(values)
             if codec.kind == "graph":
                 sizes = np.array([graphs.sizes(graph) for graph in values]).T
                 for size, counts in zip(("nodes", "edges"), sizes, strict=True):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -15,11 +15,11 @@ from diskreplay.fields.field import LOSSY
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
-from diskreplay.stats.moments import real_numbers
+from diskreplay.inspection.images import is_image
+from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.snapshot import Run, Snapshot
 
-MAX_DIMENSIONS = 1024
-"""A larger array is only looked at as a whole."""
+_MAX_DIMENSIONS = 1024
 _SAMPLED_ROWS = 2048
 
 
@@ -42,6 +42,13 @@ class Sample:
         return self.ids[linked], self.previous[linked]
 
 
+def has_dimensions(codec: Codec) -> TypeGuard[FixedArray]:
+    """Whether each of its numbers is looked at alone. Images and large arrays count as a whole."""
+    if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind == "c":
+        return False
+    return 0 < math.prod(codec.shape) <= _MAX_DIMENSIONS
+
+
 def shown_fields(schema: Schema, roles: Sequence[str]) -> list[str]:
     """Those with these roles first. End flags and each `next_X` would only repeat other things."""
     skipped = {*schema.successors.values(), *schema.endings.codecs}
@@ -54,17 +61,6 @@ def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
     empty = np.zeros((0, math.prod(snapshot.schema.require_numbers(name).shape)))
     parts = [values.reshape(len(values), -1) for _, values in snapshot.pieces(name, ids)]
     return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
-
-
-def finite_quantiles(table: Array, shares: Any, *, whole: bool = False) -> Array:
-    """Of each column's finite numbers, or zero. With `whole`, the lower of two, not a blend."""
-    ordered = np.where(np.isfinite(table), table, np.nan).T.copy()
-    ordered.sort()
-    places = np.outer(shares, np.isfinite(table).sum(axis=0) - 1).clip(0)
-    ranks = np.array([np.floor(places), np.floor(places) if whole else np.ceil(places)], np.int64)
-    low, high = np.nan_to_num(ordered[np.arange(len(ordered)), ranks])
-    blend: Array = np.where(low == high, low, low * (1 - places % 1) + high * (places % 1))
-    return blend
 
 
 def shared_rows(run: Run, before: Array, codec: Codec, later: Codec) -> Array:

@@ -16,7 +16,7 @@ from diskreplay.inspection.images import is_image
 from diskreplay.inspection.statistics import Episodes
 from diskreplay.report import plots
 from diskreplay.report.histograms import plotted_fields
-from diskreplay.stats.moments import real_numbers
+from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 

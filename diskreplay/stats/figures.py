@@ -1,4 +1,4 @@
-"""The figures of `View.stats` and `mean_std`, over what a view yields."""
+"""`View.stats` and `mean_std`: the statistics of a field, as a view yields it."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,30 +10,18 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.common.urls import local_path
-from diskreplay.errors import NotEnoughDataError, SchemaError
-from diskreplay.fields.schema import Options
+from diskreplay.errors import NotEnoughDataError
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.query import Part, Query
-from diskreplay.stats.moments import Moments
-from diskreplay.stats.quantiles import quantiles
 from diskreplay.stats.scan import Scan
-from diskreplay.store.store import open_store
+from diskreplay.stats.summaries import Moments, as_shares, exact_quantiles
+from diskreplay.store.folders import open_reader
 
-MAX_QUANTILES = 1000
 _MAX_COUNT = 2.0**50  # Ranks are worked out as floats.
 
 
 class AnyView(Protocol):
     query: Query
-
-
-def as_shares(wanted: Any) -> Array:
-    shares = np.array(wanted, np.float64, ndmin=1)
-    if shares.ndim > 1 or len(shares) > MAX_QUANTILES or not ((shares >= 0) & (shares <= 1)).all():
-        raise SchemaError(
-            f"quantiles are up to {MAX_QUANTILES} numbers from 0 to 1, got {wanted!r:.80}"
-        )
-    return shares
 
 
 def mean_std(source: AnyView | str | os.PathLike[str], key: str) -> tuple[Array, Array]:
@@ -51,7 +39,7 @@ def mean_std(source: AnyView | str | os.PathLike[str], key: str) -> tuple[Array,
         NotEnoughDataError: There is no item.
     """
     if isinstance(source, str | os.PathLike):
-        store = open_store(local_path(source).resolve(), None, "r", Options(), None, "numpy")
+        store = open_reader(local_path(source).resolve())
         query = Query([Part(store, ItemSpec())])
     elif isinstance(getattr(source, "query", None), Query):
         query = source.query
@@ -78,7 +66,9 @@ def field_stats(query: Query, key: str, wanted: Any) -> dict[str, Array]:
         total = sum(map(Moments.repeated, parts, repeats), Moments())
         found = np.zeros((0, *np.shape(total.mean)))
         if len(shares):
-            found = quantiles(lambda: ((v, repeats[p]) for p, v in pieces), total.count, shares)
+            found = exact_quantiles(
+                lambda: ((v, repeats[p]) for p, v in pieces), total.count, shares
+            )
     figures = {"mean": total.mean, "std": total.std, "min": total.low, "max": total.high}
     figures["quantiles"] = np.where(np.isnan(total.low), np.nan, found)
     return {name: np.asarray(figure) for name, figure in figures.items()}

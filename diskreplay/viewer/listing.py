@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.inspection.formatting import plain
-from diskreplay.stats.moments import Moments
+from diskreplay.stats.summaries import Moments
 from diskreplay.viewer.catalog import Catalog
 
 PAGE = 100

@@ -13,7 +13,7 @@ from diskreplay.inspection.formatting import dimension_names, plain
 from diskreplay.inspection.images import is_image
 from diskreplay.inspection.rows import brief
 from diskreplay.inspection.values import shown_fields
-from diskreplay.stats.moments import real_numbers
+from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.listing import Listing

@@ -63,8 +63,25 @@ def test_a_field_without_a_window_is_not_taken_for_one_of_its_width(robot):
     assert_figures(chunks, "obs", obs)
     assert_figures(chunks.map(lambda batch: {"state": batch["obs"]}), "state", obs)
     assert_figures(chunks.map(lambda batch: {"obs": 2 * batch["obs"]}), "obs", 2 * obs)
-    flat = chunks.map(lambda batch: {"action": batch["action"].flatten(1)})
-    assert_figures(flat, "action", chunks[:]["action"].flatten(1))
+    assert_figures(chunks.map(lambda batch: {"state": 2 * batch["obs"]}), "state", 2 * obs)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i8", "?", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("key", ["x", "y"])
+def test_a_flattened_window_is_refused_until_its_items_are_stated(new, dtype, key):
+    def flat(batch):
+        return batch | {key: batch["x"].flatten(1)}
+
+    def stated(batch):
+        batch.masks = {key: batch.masks["x"].all(1)}
+        return batch
+
+    buffer = new(output="torch")
+    buffer.extend(x=np.arange(20).reshape(10, 2).astype(dtype), done=np.arange(10) % 5 == 4)
+    chunks = buffer.windows({"x": range(3)}).map(flat)
+    with pytest.raises(SchemaError, match=f"which steps of '{key}' are padding"):
+        chunks.stats(key)
+    assert_figures(chunks.map(stated), key, chunks[:][key][[0, 1, 2, 5, 6, 7]].double())
 
 
 @pytest.mark.parametrize(
@@ -212,6 +229,8 @@ def test_steps_that_a_map_has_moved_or_may_have_removed_are_refused(new):
     for view, change in [(square, lambda x: x[:, 0]), (wide, lambda x: x.swapaxes(1, 2))]:
         with pytest.raises(SchemaError, match="which steps of 'x' are padding"):
             view.map(lambda batch, f=change: batch | {"x": f(batch["x"])}).stats("x")
+    newest = square.map(lambda batch: {"y": batch["x"][:, 0]})
+    assert_figures(newest, "y", buffer[:]["x"])
     first = wide.map(lambda batch: batch | {"x": batch["x"][:, 0]})
     assert first.stats("x")["mean"].tolist() == [13.5, 14.5, 15.5]
     frames = new()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.stats.moments import Moments
+from diskreplay.stats.summaries import Moments
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLE_VALUES = 1 << 18

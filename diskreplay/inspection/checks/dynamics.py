@@ -7,7 +7,8 @@ import numpy as np
 from diskreplay.common.types import Array
 from diskreplay.inspection.checks.endings import neighbours
 from diskreplay.inspection.statistics import Episodes
-from diskreplay.inspection.values import Sample, finite_quantiles, matrix
+from diskreplay.inspection.values import Sample, matrix
+from diskreplay.stats.summaries import finite_quantiles
 
 _FEW_STEPS, _USUAL = 30, 0.98
 _IN_STEP = 0.97  # The correlation from which one dimension is the speed of another.

@@ -16,14 +16,13 @@ from diskreplay.fields.codec import Codec
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.formatting import dimension_names, indexed, number
-from diskreplay.inspection.images import is_image
 from diskreplay.inspection.values import (
-    MAX_DIMENSIONS,
     Sample,
-    finite_quantiles,
+    has_dimensions,
     in_place,
     matrix,
 )
+from diskreplay.stats.summaries import finite_quantiles
 from diskreplay.store.idset import IdSet
 from diskreplay.store.snapshot import Run
 
@@ -44,9 +43,7 @@ _EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.flo
 
 
 def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
-    if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind in "bc":
-        return False
-    return codec.dtype.itemsize > 1 and 0 < codec.size <= MAX_DIMENSIONS * codec.dtype.itemsize
+    return has_dimensions(codec) and codec.dtype.itemsize > 1
 
 
 def is_clock(codec: Codec) -> bool:

@@ -1,0 +1,181 @@
+"""Which entries of a field are real steps, both as a view reads it and after a `map`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from diskreplay.batch import Batch, as_item
+from diskreplay.common.types import Array
+from diskreplay.errors import SchemaError
+from diskreplay.fields.field import widened
+from diskreplay.fields.numbers import as_array, is_tensor
+from diskreplay.fields.tree import flatten, is_under
+from diskreplay.sampling.items import Output
+
+
+class _Real(NamedTuple):
+    """Which entries along some axes of a field count. The other axes are those of one value."""
+
+    axes: tuple[int, ...]
+    mask: Array
+    is_stack: bool = False
+    """Whether what is left out are the older frames of a stack, which a map may well use."""
+
+    @property
+    def has_padding(self) -> bool:
+        return not (self.is_stack or self.mask.all())
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) > self.axes[-1] and tuple(shape[a] for a in self.axes) == self.mask.shape
+
+    def aligned(self, values: Array) -> Array:
+        """A view of the values that `mask` can index."""
+        return np.moveaxis(values, self.axes, range(len(self.axes)))
+
+    def take(self, values: Array) -> Array:
+        values = self.aligned(values)
+        if self.mask.all():
+            return values.reshape(self.mask.size, *values.shape[len(self.axes) :])
+        return np.asarray(values[self.mask])
+
+
+class _Input(NamedTuple):
+    """A field as it was before the map."""
+
+    value: Any
+    shape: tuple[int, ...]
+    real: _Real
+
+
+def real_values(
+    key: str,
+    batch: Batch,
+    outputs: Mapping[str, Output],
+    transform: Callable[[Batch], Any],
+    read_again: Callable[[], Batch],
+) -> Array:
+    """The field `key` of `transform(batch)` without its padding, as `[steps, ...]`.
+
+    It counts by the mask that the map sets for it, or else like the field that it is, or whose
+    name and shape it has. Failing that its shape suggests masks, and a second run of the map, with
+    other values in the padding, must bear one of them out.
+    """
+    attributes, count = as_item(batch), len(batch.ids)
+    inputs = {  # Before the map, which may change the batch in place.
+        name: _Input(value, shape := tuple(value.shape), _real(name, shape, outputs, attributes))
+        for name, value in flatten(batch).items()
+        if is_tensor(value) or isinstance(value, np.ndarray)
+    }
+    before = _masks(key, attributes)
+    value = field_of(key, flatten(result := transform(batch)))
+    values = _numbers(key, value, count)
+    if isinstance(result, Mapping):
+        attributes |= as_item(result) if isinstance(result, Batch) else result
+    after = _masks(key, attributes)
+
+    origin = next((each for each in inputs.values() if each.value is value), inputs.get(key))
+    known = origin.real if origin and origin.shape == values.shape else None
+    if not known or known.axes in ((0,), (0, 1)):  # A mask cannot describe ragged axes.
+        for old, new in zip(before, after, strict=True):
+            if new and new.fits(values.shape) and not (old and np.array_equal(old.mask, new.mask)):
+                return new.take(values)
+    if known:
+        return known.take(values)
+
+    changed = np.zeros(values.shape, np.bool_)
+    if values.ndim > 1 and any(each.real.has_padding for each in inputs.values()):
+        second = flatten(transform(_with_other_padding(read_again(), inputs)))
+        others = _numbers(key, field_of(key, second), count)
+        if others.shape != values.shape:
+            raise _unknown_padding(key)
+        changed = (others != values) & ~(np.isnan(others) & np.isnan(values))
+    for real in _suggested(key, values.shape, inputs, after[0]):
+        if not real.take(changed).any() and (changed.any() or not real.has_padding):
+            return real.take(values)
+    raise _unknown_padding(key)
+
+
+def field_of(key: str, fields: Mapping[str, Any]) -> Any:
+    if key not in fields:
+        raise SchemaError(f"there is no field {key!r}; the fields are {list(fields)}")
+    return fields[key]
+
+
+def _numbers(key: str, value: Any, count: int) -> Array:
+    is_array = is_tensor(value) or (
+        isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT"
+    )
+    if not is_array or (values := as_array(value, key)).dtype.kind == "c":
+        raise SchemaError(f"field {key!r} is not real numbers")
+    if values.shape[:1] != (count,):
+        raise SchemaError(
+            f"map must give {key!r} a value for each of {count} items, not shape {values.shape}"
+        )
+    return widened(values)
+
+
+def _masks(name: str, attributes: Mapping[str, Any]) -> list[_Real | None]:
+    """The entry of `batch.masks` that covers a field, and `batch.mask`. Both are copies."""
+    windows = attributes.get("_masks", {})
+    prefix = max((prefix for prefix in windows if is_under(name, prefix)), key=len, default=None)
+    given = windows.get(prefix), attributes.get("_mask")
+    masks = [None if mask is None else np.atleast_1d(as_array(mask, "mask") != 0) for mask in given]
+    return [None if mask is None else _Real(tuple(range(mask.ndim)), mask) for mask in masks]
+
+
+def _real(
+    name: str, shape: tuple[int, ...], outputs: Mapping[str, Output], attributes: Mapping[str, Any]
+) -> _Real:
+    """What the batch's attributes say of a field that the view has read."""
+    output, (window, sequence) = outputs[name], _masks(name, attributes)
+    if not output.steps.axis:
+        real = _Real((0,), np.ones(shape[0], np.bool_))
+    elif sequence and output.final:  # With `bootstrap`, there is one more step.
+        real = _Real((0, 1), np.pad(sequence.mask, [(0, 0), (1, 0)], constant_values=True))
+    else:
+        newest = np.broadcast_to(np.arange(shape[1]) == shape[1] - 1, shape[:2])
+        real = sequence or window or _Real((0, 1), newest, is_stack=True)
+    if (lengths := attributes.get("_lengths", {}).get(name)) is not None:
+        sizes = enumerate(output.codec.field.shape or (), len(real.axes))
+        ragged = [axis for axis, size in sizes if size is None]
+        lengths = as_array(lengths, name).reshape(*real.mask.shape, len(ragged))
+        for index, axis in enumerate(ragged):
+            limits = lengths[..., index].reshape(*lengths.shape[:-1], *[1] * (index + 1))
+            within = np.arange(shape[axis]) < limits
+            real = _Real((*real.axes, axis), real.mask[..., None] & within)
+    return real
+
+
+def _with_other_padding(batch: Batch, inputs: Mapping[str, _Input]) -> Batch:
+    """Changes the batch in place. Only 0 and 1 are put in, since a map may index by the values."""
+    for name, value in flatten(batch).items():
+        if name in inputs and (real := inputs[name].real).has_padding:
+            values = real.aligned(as_array(value, name))
+            values[~real.mask] = values[~real.mask] == 0
+    return batch
+
+
+def _suggested(
+    key: str, shape: tuple[int, ...], inputs: Mapping[str, _Input], window: _Real | None
+) -> list[_Real]:
+    """The masks that fit a shape. If none does, each item is taken to have one value."""
+    own, items = inputs.get(key), _Real((0,), np.ones(shape[0], np.bool_))
+    if own and own.real.axes == (0,) and len(own.shape) == len(shape):
+        return [items]
+    series = [each for each in inputs.values() if each.real.axes != (0,)]
+    masks = [window, *(each.real for each in series if len(each.shape) == len(shape))]
+    if not (fitting := [real for real in masks if real and real.fits(shape)]):
+        return [items]
+    one_step = [each.shape[:1] + each.shape[2:] for each in series if each.real.axes == (0, 1)]
+    if shape in one_step + [each.shape for each in inputs.values() if each.real.axes == (0,)]:
+        raise _unknown_padding(key)  # Its second axis may be steps, or one step's own.
+    return fitting
+
+
+def _unknown_padding(key: str) -> SchemaError:
+    return SchemaError(
+        f"after map, nothing tells which steps of {key!r} are padding. Have it keep the name and "
+        f"the shape of the field that it is made from, or set batch.masks = {{{key!r}: real}}, "
+        "with a bool for each step or for each item"
+    )
