@@ -83,12 +83,14 @@ class FixedArray(Codec):
 
     def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
         values: Any
-        if isinstance(rows, list):
-            values = [self._one(value) for value in rows]
-        else:
+        if not isinstance(rows, list):
             values = cast(rows, self.dtype, self.name, round_integers=self.round_integers)
+        elif len(rows) == 1:  # As from `add`. NumPy is slow to make an array of a list.
+            values = self._one(rows[0])[None]
+        else:
+            values = [self._one(value) for value in rows]
         if (target := staging.targets.get(self.name)) is not None:
-            target[...] = values[0] if len(values) == 1 else values  # NumPy is slow with lists.
+            target[...] = values
         elif self.field.compress:
             staging.put_each(self.name, stored_bytes(values, True, bool(self.scheme)))
         else:

@@ -27,8 +27,8 @@ class _Records:
 
     def __init__(self, schema: Schema, count: int, *, many: bool, copying: bool) -> None:
         self.staging = staging = Staging(schema.layout, count)
-        self.codecs, ends = list(schema.codecs.values()), schema.endings.codecs
-        targets = [c.reserve(staging) if isinstance(c, FixedArray) else None for c in self.codecs]
+        codecs, ends = schema.codecs.values(), schema.endings.codecs
+        targets = [c.reserve(staging) if isinstance(c, FixedArray) else None for c in codecs]
         self.stager = Stager(
             staging.header,
             [target if many or target is None else target[0, ...] for target in targets],
@@ -71,8 +71,9 @@ class Encoder:
         self._new = partial(_Records, schema, many=True, copying=copying)
         self._kept = lru_cache(_KEPT_COUNTS)(self._new)
         self._may_be_rollout = bool(schema.roles.under("next"))
-        self._obs_of = {  # A JSON field can hold `None` itself.
-            schema.successors[name]: name
+        self._codecs, position = list(schema.codecs.values()), list(schema.codecs).index
+        self._obs_of = {  # By position. A JSON field can hold `None` itself.
+            position(schema.successors[name]): position(name)
             for name in schema.roles["obs"]
             if name in schema.successors and not isinstance(schema.codecs[name], Json)
         }
@@ -81,26 +82,28 @@ class Encoder:
         if self._may_be_rollout:
             refuse_rollout(self.schema, row, 0)
         records, values = self._one, self._values(row)
-        for index in records.stager.take(values, stream):
-            codec = records.codecs[index]
-            if values[index] is None and codec.name in self._obs_of:
+        stager = records.stager
+        for index in stager.take(values, stream):
+            if values[index] is None and index in self._obs_of:
                 return self.rows([row], np.array(stream))
-            codec.encode(records.staging, [values[index]])
-        if records.stager.may_end:
+            self._codecs[index].encode(records.staging, [values[index]])
+        if stager.may_end:
             records.flag_ends()
         return records.staging
 
     def columns(self, rows: Any) -> dict[str, Any]:
         """What `extend` was given for each field, by flat name. Only the nesting is checked."""
-        return dict(zip(self.schema.codecs, self._columns(rows)))  # noqa: B905 (strict is slow)
+        return dict(zip(self.schema.codecs, self._columns(rows), strict=True))
 
     def rows(self, rows: Any, streams: Array, where: Array | None = None) -> Staging:
         """Encode the rows that `where` keeps. `streams` is one stream, or one for each row."""
         if self._may_be_rollout:
             refuse_rollout(self.schema, rows, 1)
-        given = self.columns(rows)
-        filled = self._fill_next_obs(given)
-        columns = [codec.rows(given[name]) for name, codec in self.schema.codecs.items()]
+        columns = list(self._columns(rows))
+        filled = self._fill_next_obs(columns)
+        for index, column in enumerate(columns):
+            if type(column) is not np.ndarray or not column.ndim:  # An array can be counted as is.
+                columns[index] = self._codecs[index].rows(column)
         count = self._count(columns, streams, where)
         if where is not None and len(kept := where.nonzero()[0]) < count:
             columns = [_take(column, kept) for column in columns]
@@ -109,7 +112,10 @@ class Encoder:
             return Staging(self.schema.layout, 0)
         records = self._kept(count) if count <= self._most_kept else self._new(count)
         for index in records.stager.take(tuple(columns), 0):
-            records.codecs[index].encode(records.staging, columns[index])
+            codec, column = self._codecs[index], columns[index]
+            codec.encode(
+                records.staging, codec.rows(column) if type(column) is np.ndarray else column
+            )
         records.streams[...] = streams
         if records.stager.may_end:
             records.flag_ends()
@@ -122,24 +128,27 @@ class Encoder:
         parts = [*columns, streams if streams.ndim else None, where]
         counts = {len(part) for part in parts if part is not None}
         if len(counts) > 1:
+            for codec, column in zip(self._codecs, columns, strict=True):
+                if type(column) is np.ndarray:
+                    codec.rows(column)  # A wrong shape says more of the cause.
             names = [*(f"field {name!r}" for name in self.schema.codecs), "stream", "where"]
             named = zip(names, parts, strict=True)
             found = ", ".join(f"{name} has {len(part)}" for name, part in named if part is not None)
             raise SchemaError(f"extend takes the same number of rows for each: {found}")
         return counts.pop() if counts else 0
 
-    def _fill_next_obs(self, given: dict[str, Any]) -> dict[int, str]:
+    def _fill_next_obs(self, columns: list[Any]) -> dict[int, str]:
         """Put `obs` in place of each `next_obs` that is `None`. Returns those rows and fields."""
         filled: dict[int, str] = {}
-        for later, name in self._obs_of.items():
-            values = listed(given[later])
+        for later, first in self._obs_of.items():
+            values = listed(columns[later])
             if values is None or (isinstance(values, list) and any(v is None for v in values)):
-                obs = self.schema.codecs[name].rows(given[name])
+                obs = self._codecs[first].rows(columns[first])
                 values = [None] * len(obs) if values is None else list(values)
                 for row in range(min(len(values), len(obs))):
                     if values[row] is None:
-                        values[row], filled[row] = obs[row], later
-                given[later] = values
+                        values[row], filled[row] = obs[row], self._codecs[later].name
+                columns[later] = values
         return filled
 
 

@@ -137,7 +137,7 @@ def _row_bytes(codec: Codec, records: Array) -> float:
         return float(counts.mean() * fixed * codec.dtype.itemsize)
     if isinstance(codec, Graph):
         numbers = records[codec.name]
-        leaves = codec.anatomy.heap
+        leaves = codec.layout.heap
         sizes = [numbers[:, leaf.own].prod(axis=1, dtype=float) * leaf.unit for leaf in leaves]
         return float(np.sum(sizes) / len(records))
     return float(records[codec.name][:, 1].mean())

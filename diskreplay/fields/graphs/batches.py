@@ -1,22 +1,23 @@
 """PyG batches that can give back their graphs with the rules that each was stored with."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
-from torch_geometric.data.separate import separate
 
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
+from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import CUSTOM, Leaf, fill
-from diskreplay.fields.graphs.stored import Remembering, Rules, blank, graph_class, rules_for
+from diskreplay.fields.graphs.stored import Remembering, Rules, graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import increments
 
 
 def _before_each(values: Array) -> torch.Tensor:
-    """The sum of those before each, and then of all."""
+    """For each value, the sum of the values before it; and last, the sum of all."""
     sums = np.zeros((len(values) + 1, *values.shape[1:]), values.dtype)
     sums[1:] = values
     return torch.from_numpy(sums).cumsum_(0)
@@ -46,8 +47,8 @@ def _assignment(starts: Any, value: Any) -> tuple[Any, Any]:
     return torch.repeat_interleave(ptr.diff(), output_size=int(starts[-1])), ptr
 
 
-class _Joined(Remembering):
-    """Has the anatomy and numbers of its graphs in `_source`, unless PyG made it from batches."""
+class _Joined(Remembering, pyg.LazyBookkeeping):
+    """Has the layout and numbers of its graphs in `_source`, unless PyG made it from batches."""
 
     num_graphs: int
 
@@ -60,7 +61,7 @@ class _Joined(Remembering):
         for key in [keys] if isinstance(keys, str) else keys:
             found = False
             for store in self.stores:
-                known = self._slice_dict if store._key is None else self._slice_dict[store._key]
+                known = pyg.slices_of(self, store)
                 if key in store and key in known:
                     store[f"{key}_batch"], store[f"{key}_ptr"] = _assignment(known[key], store[key])
                     found = True
@@ -72,9 +73,9 @@ class _Joined(Remembering):
         """One graph, which batches as the original did."""
         idx = range(self.num_graphs)[idx]
         source = vars(self).get("_source")
-        custom = bool(source[1][idx, CUSTOM] if source else self._known_rules())
+        custom = bool(source[1][idx, CUSTOM] if source else self.__rules__())
         kind = graph_class(isinstance(self, HeteroData), custom)
-        graph = separate(kind, self, idx, self._slice_dict, self._inc_dict)
+        graph = pyg.graph_at(self, idx, kind)
         if source and custom:
             vars(graph)["_rules"] = rules_for(source[0], source[1][idx, None])[0]
         return graph
@@ -84,36 +85,28 @@ class _Joined(Remembering):
         return self.num_graphs if key == "batch" else super().__inc__(key, value, *args, **more)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return blank, (type(self),), vars(self).copy()
+        return pyg.blank, (type(self),), vars(self).copy()
 
-    def _known_rules(self) -> Rules:
+    def __rules__(self) -> Rules:
         own = vars(self)
         if "_rules" not in own and "_source" in own:
-            anatomy, numbers = own["_source"]
+            layout, numbers = own["_source"]
             custom = numbers[:, CUSTOM].any()
-            own["_rules"] = rules_for(anatomy, numbers, joined=True)[0] if custom else {}
-        return super()._known_rules()
+            own["_rules"] = rules_for(layout, numbers, joined=True)[0] if custom else {}
+        return super().__rules__()
 
-    def _bookkeeping(self, name: str, make: Any) -> Any:
-        """What PyG needs to take a batch apart. Few batches are, so it is made on first use."""
-        kept = vars(self.stores[0])
-        if name not in kept and "_source" in vars(self):
-            anatomy, numbers = vars(self)["_source"]
-            made: dict[Any, Any] = {}
-            for store in anatomy.stores:
-                own = fill(store.attributes, lambda leaf: make(leaf, numbers))
-                own.pop("ptr", None)
-                made |= own if store.key is None else {store.key: own}
-            kept[name] = made
-        return getattr(self.stores[0], name)
-
-    @property
-    def _slice_dict(self) -> Any:
-        return self._bookkeeping("_slice_dict", slices)
-
-    @property
-    def _inc_dict(self) -> Any:
-        return self._bookkeeping("_inc_dict", shifts)
+    def _bookkeeping(self, of_increments: bool) -> dict[Any, Any] | None:
+        if "_source" not in vars(self):
+            return None
+        layout, numbers = vars(self)["_source"]
+        made: dict[Any, Any] = {}
+        for store in layout.stores:
+            own = fill(
+                store.attributes, partial(shifts if of_increments else slices, numbers=numbers)
+            )
+            own.pop("ptr", None)
+            made |= own if store.key is None else {store.key: own}
+        return made
 
 
 class _Meta(type(Batch), type(Data)):  # type: ignore[misc]
@@ -134,12 +127,9 @@ def one_of(graphs: Any, position: int, name: str) -> Any:
         return graphs.get_example(position)
     if isinstance(graphs, Dataset):
         return graphs[position]
-    if not isinstance(graphs, Batch) or "_slice_dict" not in vars(graphs.stores[0]):
+    if not isinstance(graphs, Batch) or not pyg.can_separate(graphs):
         raise SchemaError(
             f"extend takes a list of graphs for field {name!r}, a PyG dataset, or a Batch made by "
             f"from_data_list, got {type(graphs).__name__}; to store one row, use add()"
         )
-    # PyG keeps no entry for a type that has only `num_nodes`, and then fails to find one.
-    starts = {store._key: {} for store in graphs.stores[1:]} | graphs._slice_dict
-    kind = type(graphs).__bases__[-1]
-    return separate(lambda: blank(kind), graphs, position, starts, graphs._inc_dict)
+    return pyg.graph_at(graphs, position, type(graphs).__bases__[-1])

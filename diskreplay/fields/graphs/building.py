@@ -1,6 +1,5 @@
 """Makes PyG objects of unpacked graphs: one by one, or one batch with no object for each."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from diskreplay._native.graphs import assign
 from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
@@ -19,16 +19,16 @@ from diskreplay.fields.graphs.layout import (
     Storage,
     fill,
 )
-from diskreplay.fields.graphs.stored import blank, graph_class, rules_for
+from diskreplay.fields.graphs.stored import graph_class, rules_for
 from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
 from diskreplay.fields.numbers import as_array, as_tensor
 
 _FLOAT = NUMBER_TYPES.index(float)
 
 
-def _stores(anatomy: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
+def _stores(layout: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
     """Each store, and its counterpart in an empty graph."""
-    for store in anatomy.stores:
+    for store in layout.stores:
         if store.key is None:
             yield store, graph.stores[0]
         elif isinstance(store.key, str):
@@ -59,40 +59,22 @@ def _mappings(unpacked: Unpacked, store: Storage) -> list[dict[str, Any]]:
     return mappings
 
 
-def _like(model: Any, kind: Any) -> Any:
-    """A shallow copy, as PyG makes them: its constructors cost more than the whole read."""
-    made = object.__new__(kind)
-    made.__dict__.update(model.__dict__)
-    return made
-
-
 def build_graphs(unpacked: Unpacked) -> list[Any]:
-    anatomy, numbers = unpacked.anatomy, unpacked.numbers
-    model = blank(graph_class(anatomy.hetero, False))
+    layout, numbers = unpacked.layout, unpacked.numbers
+    model = pyg.blank(graph_class(layout.hetero, False))
     customs = numbers[:, CUSTOM].tolist()
-    graphs = [_like(model, graph_class(anatomy.hetero, custom)) for custom in customs]
-    if anatomy.hetero:
-        for graph in graphs:
-            graph.__dict__.update(_node_store_dict={}, _edge_store_dict={})
-    for store, empty in _stores(anatomy, model):
-        own = "_global_store" if anatomy.hetero else "_store"
-        types = "_node_store_dict" if isinstance(store.key, str) else "_edge_store_dict"
-        for graph, mapping in zip(graphs, _mappings(unpacked, store), strict=True):
-            target = _like(empty, type(empty))
-            target.__dict__.update(_mapping=mapping, _parent=weakref.ref(graph))
-            if store.key is None:
-                graph.__dict__[own] = target
-            else:
-                graph.__dict__[types][store.key] = target
+    kinds = [graph_class(layout.hetero, custom) for custom in customs]
+    stores = [(empty, _mappings(unpacked, store)) for store, empty in _stores(layout, model)]
+    graphs = pyg.assemble(model, kinds, stores)
     if any(customs):
-        for graph, custom, rules in zip(graphs, customs, rules_for(anatomy, numbers), strict=True):
+        for graph, custom, rules in zip(graphs, customs, rules_for(layout, numbers), strict=True):
             if custom:
                 graph.__dict__["_rules"] = rules
     return graphs
 
 
 def _numbers(unpacked: Unpacked, leaf: Leaf) -> torch.Tensor:
-    """As `torch.tensor` of the list of them."""
+    """A number attribute of all graphs, in the dtype that `torch.tensor` would give the list."""
     kinds, stored = unpacked.numbers[:, leaf.own].T
     widest = unpacked.highest[leaf.own.start]
     if widest >= _FLOAT:
@@ -135,22 +117,25 @@ def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:
 
 def _count_nodes(unpacked: Unpacked, place: int, target: Any) -> None:
     numbers, reading, total = unpacked.numbers, unpacked.reading, unpacked.totals[place]
+    attributes = pyg.attributes_of(target)
     if unpacked.highest[place + 1]:
-        target._num_nodes, target._mapping["num_nodes"] = numbers[:, place].tolist(), total
+        pyg.set_node_counts(target, numbers[:, place].tolist())
+        attributes["num_nodes"] = total
     reading.guard(8 * total)
     batch, ptr = reading.empty([total], np.int64), reading.empty([len(numbers) + 1], np.int64)
     assign(numbers, place, batch, ptr)
-    target._mapping.update(batch=torch.from_numpy(batch), ptr=torch.from_numpy(ptr))
+    attributes.update(batch=torch.from_numpy(batch), ptr=torch.from_numpy(ptr))
 
 
 def build_batch(unpacked: Unpacked) -> Any:
-    anatomy = unpacked.anatomy
-    batch = blank(HeteroDataBatch if anatomy.hetero else DataBatch)
-    for store, target in _stores(anatomy, batch):
-        target._mapping.update(fill(store.attributes, lambda leaf: _joined(unpacked, leaf)))
-        target._mapping.pop("ptr", None)  # PyG does not batch it.
+    layout = unpacked.layout
+    batch = pyg.blank(HeteroDataBatch if layout.hetero else DataBatch)
+    for store, target in _stores(layout, batch):
+        attributes = pyg.attributes_of(target)
+        attributes.update(fill(store.attributes, lambda leaf: _joined(unpacked, leaf)))
+        attributes.pop("ptr", None)  # PyG does not batch it.
         if store.counted:
             _count_nodes(unpacked, store.nodes, target)
-    vars(batch)["_source"] = anatomy, unpacked.numbers
-    vars(batch.stores[0])["_num_graphs"] = len(unpacked.numbers)
+    vars(batch)["_source"] = layout, unpacked.numbers
+    pyg.set_graph_count(batch, len(unpacked.numbers))
     return batch

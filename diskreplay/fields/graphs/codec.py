@@ -1,18 +1,15 @@
-"""The codec of a field of graphs."""
+"""The codec of a field of graphs. It imports torch and PyG only when it takes or gives one."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from diskreplay.fields.codec import Codec, Form, Gathered, Reading
 from diskreplay.fields.field import Field
 from diskreplay.fields.graphs.layout import GraphLayout
+from diskreplay.fields.graphs.unpacking import KernelTables, Unpacked
 from diskreplay.fields.heap import stored_bytes
 from diskreplay.storage.layout import Column, Staging
-
-if TYPE_CHECKING:
-    from diskreplay.fields.graphs.unpacking import KernelTables
 
 
 class Graph(Codec):
@@ -31,9 +28,10 @@ class Graph(Codec):
 
     kind = "graph"
 
-    def __init__(self, name: str, anatomy: GraphLayout, compress: bool) -> None:
+    def __init__(self, name: str, layout: GraphLayout, compress: bool) -> None:
         super().__init__(name, Field("graph", None, compress))
-        self.anatomy = anatomy
+        self.layout = layout
+        self._tables = KernelTables(layout)
 
     @classmethod
     def infer(cls, name: str, value: Any, compress: bool) -> "Graph":
@@ -48,14 +46,14 @@ class Graph(Codec):
         return cls(name, GraphLayout.parse(description), description["compress"])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | self.anatomy.describe()
+        return super().describe() | self.layout.describe()
 
     def form(self) -> object:
-        return self.anatomy.form()
+        return self.layout.form()
 
     def columns(self) -> list[Column]:
-        heap = [Column(f"{self.name}.{leaf.label}") for leaf in self.anatomy.heap]
-        return [Column(self.name, np.dtype("<i8"), (self.anatomy.width,)), *heap]
+        heap = [Column(f"{self.name}.{leaf.label}") for leaf in self.layout.heap]
+        return [Column(self.name, np.dtype("<i8"), (self.layout.width,)), *heap]
 
     def rows(self, values: Any) -> Any:
         from torch_geometric.data import Batch, Dataset
@@ -67,23 +65,15 @@ class Graph(Codec):
         return super().rows(values)
 
     def encode(self, staging: Staging, rows: list[Any]) -> None:
-        from diskreplay.fields.graphs.packing import Packed
+        from diskreplay.fields.graphs.packing import PackedGraph
 
-        graphs = [Packed(self.name, self.anatomy, graph) for graph in rows]
+        graphs = [PackedGraph(self.name, self.layout, graph) for graph in rows]
         staging.put_inline(self.name, [graph.numbers for graph in graphs])
-        for leaf in self.anatomy.heap:
+        for leaf in self.layout.heap:
             arrays = stored_bytes([graph.arrays[leaf] for graph in graphs], self.field.compress)
             staging.put_each(f"{self.name}.{leaf.label}", arrays)
 
-    @cached_property
-    def _tables(self) -> "KernelTables":
-        from diskreplay.fields.graphs.unpacking import KernelTables
-
-        return KernelTables(self.anatomy)
-
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
-        from diskreplay.fields.graphs.unpacking import Unpacked
-
         timed = gathered.real.ndim > 1
         joined = reading.form is Form.BATCH or (reading.form is Form.ITEM and timed)
         unpacked = Unpacked(self._tables, gathered, reading, joined)

@@ -108,7 +108,7 @@ class Storage:
 
 
 class GraphLayout:
-    """Stores and attributes stay in the first graph's order; their places go by name."""
+    """Stores and attributes keep the first graph's order, but are laid out in order of name."""
 
     def __init__(self, hetero: bool, stores: list[Storage]) -> None:
         self.hetero, self.stores = hetero, stores

@@ -1,11 +1,12 @@
 """Takes PyG graphs apart into numbers and arrays, by the cases of PyG's own collation.
 
-A field's first graph fixes its anatomy, and every graph is checked against that.
+A field's first graph fixes its layout, and every graph is checked against that.
 """
 
 import operator
 import struct
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch_geometric.data.storage import NodeStorage
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import DTYPES, dtype_named
-from diskreplay.fields.graphs import values
+from diskreplay.fields.graphs import pyg, values
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
     MAX_COUNT,
@@ -73,7 +74,15 @@ def _increment_array(answer: Any) -> Array:
     return array
 
 
-def _tensor_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
+def _infer_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
+    leaf = partial(Leaf, pyg.key_of(store), path, key)
+    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
+        return leaf("array", dtype_named(value.dtype.name), (None,) * value.ndim)
+    if isinstance(value, int | float):
+        inc = _increment_array(graph.__inc__(key, value, store))
+        return leaf("number", inc_dtype=inc.dtype, inc_shape=inc.shape)
+    if not isinstance(value, torch.Tensor):
+        return leaf("json", shape=(None,))
     array, cat_dim = _tensor_array(value), graph.__cat_dim__(key, value, store)
     dtype, shape = array.dtype, list[int | None](array.shape)
     if key == "edge_index" and not array.size:  # What an empty list of edges makes.
@@ -84,21 +93,7 @@ def _tensor_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Le
             raise ValueError(f"its __cat_dim__ is {cat_dim}, and its shape {array.shape}")
         shape[cat_dim] = None
     inc = _increment_array(graph.__inc__(key, value, store))
-    stacked = cat_dim is None
-    return Leaf(store._key, path, key, "tensor", dtype, tuple(shape), stacked, inc.dtype, inc.shape)
-
-
-def _infer_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
-    if isinstance(value, torch.Tensor):
-        return _tensor_leaf(graph, store, path, key, value)
-    if isinstance(value, int | float):
-        inc = _increment_array(graph.__inc__(key, value, store))
-        return Leaf(store._key, path, key, "number", inc_dtype=inc.dtype, inc_shape=inc.shape)
-    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        return Leaf(
-            store._key, path, key, "array", dtype_named(value.dtype.name), (None,) * value.ndim
-        )
-    return Leaf(store._key, path, key, "json", shape=(None,))
+    return leaf("tensor", dtype, tuple(shape), cat_dim is None, inc.dtype, inc.shape)
 
 
 def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -> Node:
@@ -114,7 +109,7 @@ def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -
                 raise ValueError(f"its __inc__, of shape {leaf.inc_shape}, does not fit its shape")
             return leaf
     except Exception as error:  # The user's `__inc__` and `__cat_dim__` may raise anything.
-        raise _refusal(name, label(store._key, path), error) from error
+        raise _refusal(name, label(pyg.key_of(store), path), error) from error
     if listed:
         return [_node(name, graph, store, (*path, i), key, part) for i, part in enumerate(value)]
     return {k: _node(name, graph, store, (*path, k), str(k), part) for k, part in value.items()}
@@ -122,18 +117,12 @@ def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -
 
 def infer(name: str, graph: Any) -> GraphLayout:
     _check_graph(name, graph)
-    stores = [
-        Storage(
-            store._key,
-            isinstance(store, NodeStorage) and store.can_infer_num_nodes,
-            {
-                k: _node(name, graph, store, (k,), k, v)
-                for k, v in store.items()
-                if k != "num_nodes"
-            },
-        )
-        for store in graph.stores
-    ]
+    stores = []
+    for store in graph.stores:
+        counted = isinstance(store, NodeStorage) and store.can_infer_num_nodes
+        given = {key: value for key, value in store.items() if key != "num_nodes"}
+        nodes = {key: _node(name, graph, store, (key,), key, value) for key, value in given.items()}
+        stores.append(Storage(pyg.key_of(store), counted, nodes))
     try:
         # What is written must be readable, so it goes through the reader's checks.
         return GraphLayout.parse(GraphLayout(isinstance(graph, HeteroData), stores).describe())
@@ -226,15 +215,15 @@ def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
     return wide.tolist()  # type: ignore[no-any-return]
 
 
-class Packed:
+class PackedGraph:
     """One graph as a row's numbers, and an array for each of its heap columns."""
 
-    def __init__(self, name: str, anatomy: GraphLayout, graph: Any) -> None:
+    def __init__(self, name: str, layout: GraphLayout, graph: Any) -> None:
         _check_graph(name, graph)
         self._name, self._graph = name, graph
-        self.numbers = [0] * anatomy.width
+        self.numbers = [0] * layout.width
         self.arrays: dict[Leaf, Array] = {}
-        base, own = HeteroData if anatomy.hetero else Data, type(graph)
+        base, own = HeteroData if layout.hetero else Data, type(graph)
         if not isinstance(graph, base):
             raise SchemaError(f"field {name!r} holds {base.__name__}, got {own.__name__}")
         self.numbers[CUSTOM] = (
@@ -242,9 +231,9 @@ class Packed:
             or own.__cat_dim__ is not base.__cat_dim__
             or own.num_nodes is not base.num_nodes
         )
-        given = {store._key: store for store in graph.stores}
-        self._match("type", anatomy.by_key, given, lambda key: key)
-        for store in anatomy.stores:
+        given = {pyg.key_of(store): store for store in graph.stores}
+        self._match("type", layout.by_key, given, lambda key: key)
+        for store in layout.stores:
             self._store(store, given[store.key])
 
     def _match(self, what: str, wanted: Any, given: Any, show: Any) -> None:
@@ -259,7 +248,7 @@ class Packed:
         )
 
     def _store(self, store: Storage, given: Any) -> None:
-        attributes = given._mapping
+        attributes = pyg.attributes_of(given)
         if store.counted and "num_nodes" in attributes:
             attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
         self._node(store.attributes, attributes, given, ())
@@ -275,8 +264,8 @@ class Packed:
             if not 0 <= count <= MAX_COUNT:
                 raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
         except Exception as error:
-            raise _refusal(self._name, label(store._key, ("num_nodes",)), error) from error
-        attributes = store._mapping
+            raise _refusal(self._name, label(pyg.key_of(store), ("num_nodes",)), error) from error
+        attributes = pyg.attributes_of(store)
         # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
         implied = "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
         return count, implied or "num_nodes" in attributes
@@ -290,10 +279,10 @@ class Packed:
             return
         if not isinstance(value, Mapping if isinstance(node, dict) else list | tuple):
             reason = f"it was a {type(node).__name__} in the first graph, got {value!r:.60}"
-            raise _refusal(self._name, label(store._key, path), reason)
+            raise _refusal(self._name, label(pyg.key_of(store), path), reason)
         if isinstance(node, list):
             node, value = dict(enumerate(node)), dict(enumerate(value))
-        self._match("attribute", node, value, lambda key: label(store._key, (*path, key)))
+        self._match("attribute", node, value, lambda key: label(pyg.key_of(store), (*path, key)))
         for key, child in node.items():
             self._node(child, value[key], store, (*path, key))
 

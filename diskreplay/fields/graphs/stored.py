@@ -9,6 +9,7 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from diskreplay.common.types import Array
+from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, Path, StoreKey, label
 from diskreplay.fields.graphs.unpacking import increments
 
@@ -19,7 +20,7 @@ class Rule(NamedTuple):
     path: Path
     cat_dim: int | None
     inc: Array | None
-    """`None` once it is lost."""
+    """`None` in a batch that PyG made, and in the graphs taken from one."""
     length: int | None
     """Its size along `cat_dim` when it was read, if an increment may be a count of its rows."""
 
@@ -28,11 +29,11 @@ Rules = dict[tuple[StoreKey, str], list[Rule]]
 """By the store and the key for which PyG asks."""
 
 
-def rules_for(anatomy: GraphLayout, numbers: Array, *, joined: bool = False) -> list[Rules]:
+def rules_for(layout: GraphLayout, numbers: Array, *, joined: bool = False) -> list[Rules]:
     """The rules of each graph, or with `joined` only those of their batch."""
     totals = (numbers.sum(axis=0, keepdims=True) if joined else numbers).tolist()
     each: list[Rules] = [{} for _ in totals]
-    for leaf in anatomy.leaves:
+    for leaf in layout.leaves:
         if leaf.inc_dtype is not None:
             incs, counted = increments(leaf, numbers), _may_be_counted(leaf)
             incs = incs.sum(axis=0, dtype=leaf.inc_dtype, keepdims=True) if joined else incs
@@ -40,7 +41,7 @@ def rules_for(anatomy: GraphLayout, numbers: Array, *, joined: bool = False) -> 
                 length = totals[graph][leaf.own.start] if counted else None
                 rule = Rule(leaf.path, leaf.cat_dim, incs[graph, ...], length)
                 rules.setdefault((leaf.store, leaf.key), []).append(rule)
-    for store in anatomy.counted:
+    for store in layout.counted:
         for rules, own in zip(each, totals, strict=True):
             rules[store.key, "num_nodes"] = [Rule(("num_nodes",), None, None, own[store.nodes])]
     return each
@@ -59,15 +60,15 @@ def _find(store: Any, path: Path) -> Any:
 
 
 class Remembering:
-    """Answers from its rules, and by PyG's own for attributes that were added later."""
+    """Batches by its stored rules, and by PyG's own for attributes that were added later."""
 
     stores: list[Any]
 
-    def _known_rules(self) -> Rules:
+    def __rules__(self) -> Rules:
         return vars(self).get("_rules", {})  # type: ignore[no-any-return]
 
     def _rule(self, key: str, value: Any, store: Any) -> Rule | None:
-        rules = self._known_rules().get((None if store is None else store._key, str(key)))
+        rules = self.__rules__().get((None if store is None else pyg.key_of(store), str(key)))
         if rules and len(rules) > 1:  # The tensors of a list are all asked for by one key.
             store = self.stores[0] if store is None else store
             return next((rule for rule in rules if _find(store, rule.path) is value), rules[0])
@@ -95,8 +96,8 @@ class Remembering:
 
     def _check_unchanged(self, key: str, counts: set[int]) -> None:
         """An increment is a number, not a formula, so it cannot follow a change in the nodes."""
-        stores = {store._key: store for store in self.stores}
-        for (store, _), rules in self._known_rules().items():
+        stores = {pyg.key_of(store): store for store in self.stores}
+        for (store, _), rules in self.__rules__().items():
             for path, cat_dim, _, length in rules:
                 value = _find(stores.get(store), path) if length in counts else None
                 now = value if cat_dim is None or value is None else value.shape[cat_dim]
@@ -112,7 +113,7 @@ class Remembering:
         if isinstance(data, Remembering):
             vars(self)["_rules"] = {
                 key: [Rule(rule.path, rule.cat_dim, None, None) for rule in rules]
-                for key, rules in data._known_rules().items()
+                for key, rules in data.__rules__().items()
             }
         return super().stores_as(data)  # type: ignore[misc]
 
@@ -120,14 +121,14 @@ class Remembering:
 class _Custom(Remembering):
     """A graph whose class had rules of its own, so that PyG's will not do in their place."""
 
-    def _known_rules(self) -> Rules:
+    def __rules__(self) -> Rules:
         if "_rules" not in vars(self):
             raise ValueError(
                 "this graph has lost its class's __inc__ and __cat_dim__: to_dict and "
                 "InMemoryDataset.save keep only attributes. Copy them into your own class first, "
                 "as in MyData.from_dict(graph.to_dict())"
             )
-        return super()._known_rules()
+        return super().__rules__()
 
 
 class StoredData(_Custom, Data):  # type: ignore[misc]
@@ -136,13 +137,6 @@ class StoredData(_Custom, Data):  # type: ignore[misc]
 
 class StoredHeteroData(_Custom, HeteroData):  # type: ignore[misc]
     """A `HeteroData` that batches as the subclass that was stored did."""
-
-
-def blank(kind: Any) -> Any:
-    """An empty graph of a class, whatever arguments its constructor requires."""
-    graph = object.__new__(kind)
-    (HeteroData if issubclass(kind, HeteroData) else Data).__init__(graph)
-    return graph
 
 
 def graph_class(hetero: bool, custom: bool) -> Any:

@@ -26,23 +26,23 @@ def kernel_shifts(leaf: Leaf) -> bool:
 
 
 class KernelTables:
-    """What the kernels need to know of an anatomy."""
+    """What the kernels need to know of a layout."""
 
-    def __init__(self, anatomy: GraphLayout) -> None:
-        self.anatomy = anatomy
-        self.joined = np.zeros((len(anatomy.heap), 6), np.int64)
-        for row, leaf in zip(self.joined, anatomy.heap, strict=True):
+    def __init__(self, layout: GraphLayout) -> None:
+        self.layout = layout
+        self.joined = np.zeros((len(layout.heap), 6), np.int64)
+        for row, leaf in zip(self.joined, layout.heap, strict=True):
             incs = math.prod(leaf.inc_shape) if kernel_shifts(leaf) else 0
             lanes = math.prod(size or 0 for size in leaf.shape[: leaf.axis])
             row[:] = leaf.own.start, len(leaf.varying), leaf.unit, lanes, leaf.inc.start, incs
         self.apart = self.joined.copy()
         """Leaves each graph's bytes as they are, end to end."""
         self.apart[:, LANES], self.apart[:, INCREMENT_COUNT] = 1, 0
-        self.limits = limits = np.full(anatomy.width, -1, np.int64)
+        self.limits = limits = np.full(layout.width, -1, np.int64)
         limits[CUSTOM] = 1
-        for store in anatomy.counted:
+        for store in layout.counted:
             limits[store.nodes : store.nodes + 2] = MAX_COUNT, 1
-        for leaf in anatomy.leaves:
+        for leaf in layout.leaves:
             limits[leaf.own] = (len(NUMBER_TYPES) - 1, -1) if leaf.kind == "number" else MAX_COUNT
 
 
@@ -52,9 +52,9 @@ class Unpacked:
     def __init__(
         self, tables: KernelTables, gathered: Gathered, reading: Reading, joined: bool
     ) -> None:
-        self.anatomy = anatomy = tables.anatomy
+        self.layout = layout = tables.layout
         self.reading, self.joined = reading, joined
-        real, width, columns = gathered.real.reshape(-1), anatomy.width, len(anatomy.heap)
+        real, width, columns = gathered.real.reshape(-1), layout.width, len(layout.heap)
         # A copy: a batch keeps it, and must not hold on to pinned memory once on a device.
         numbers = gathered.columns[0].reshape(-1, width).copy()
         spans = np.concatenate(gathered.columns[1:] or [_NO_SPANS]).reshape(columns, len(real), 2)
@@ -81,7 +81,7 @@ class Unpacked:
             size += -(-total // _ALIGNMENT) * _ALIGNMENT
         self.reading.guard(size)
         self.memory = self.reading.allocate(size)
-        self.columns = {leaf: column for column, leaf in enumerate(self.anatomy.heap)}
+        self.columns = {leaf: column for column, leaf in enumerate(self.layout.heap)}
         self.starts = [start for start, _ in places]
         if size:
             join(table, self.numbers, spans, self.memory, np.array(places))
@@ -112,7 +112,7 @@ class Unpacked:
 
     def raw(self) -> list[dict[Any, dict[str, Any]]]:
         """Each graph as the plain dict that `Graph` documents."""
-        columns = [self.each(leaf) for leaf in self.anatomy.leaves]
+        columns = [self.each(leaf) for leaf in self.layout.leaves]
         return [
             self._raw(numbers, [column[graph] for column in columns])
             for graph, numbers in enumerate(self.numbers)
@@ -130,7 +130,7 @@ class Unpacked:
                     if name == "edge_index" or numbers[leaf.inc].any()
                 },
             }
-            for store in self.anatomy.stores
+            for store in self.layout.stores
         }
 
 
