@@ -57,7 +57,7 @@ class View:
         return View, (self.query,)
 
     def __repr__(self) -> str:
-        views = [f"{part.offsets.name} of {str(part.store.folder)!r}" for part in self.query.parts]
+        views = [f"{part.spec.name} of {str(part.store.folder)!r}" for part in self.query.parts]
         return f"<View: {'prioritized ' * (self.query.alpha is not None)}{', '.join(views)}>"
 
     def __len__(self) -> int:
@@ -92,7 +92,7 @@ class View:
         from diskreplay.loader.collating import items_of
 
         query, picks = self.query, self._at(positions)
-        pads = query.program and query.program.pads_items and not query.transform
+        pads = query.plan and query.plan.pads_items and not query.transform
         if pads or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
             return [self[position] for position in positions]
         if query.transform:
@@ -106,7 +106,7 @@ class View:
             if not (count := len(items)) and single:  # A `for` loop would just end.
                 query.check_split()
             picks = query.pick(row_ranges, items.select(_positions(position, count)))
-            if single and (rule := query.parts[0].offsets.rule) and rule.heads:
+            if single and (rule := query.parts[0].spec.rule) and rule.heads:
                 source, id = divmod(int(picks.ids[0]), MAX_IDS)
                 index = query.stores[source].index
                 picks.complete = index.unflagged_completeness(row_ranges[source], id)
@@ -138,10 +138,12 @@ class View:
             NotEnoughDataError: The view has no item, or none with a priority above 0.
         """
         query, count = self.query, check_count(batch_size, "batch_size", 1, MAX_BATCH)
-        if beta is not None:
+        if beta is None:
+            beta = 0.4
+        else:
             self._require_priorities("beta")
             beta = check_exponent(beta, "beta")
-        batch = query.sample(count, 0.4 if beta is None else beta, replace)
+        batch = query.read(query.draw(query.store.generator, count, replace), beta)
         return query.transform(batch) if query.transform else batch
 
     def loader(
@@ -273,7 +275,7 @@ class View:
             SchemaError: The view is not of one-step transitions, or a field does not fit.
         """
         for part in self.query.parts:
-            if part.offsets.gamma is None or part.offsets.n_step > 1 or part.hindsight:
+            if part.spec.gamma is None or part.spec.n_step > 1 or part.hindsight:
                 raise SchemaError("hindsight applies once, to transitions() with n_step=1")
         hindsight = Hindsight(achieved, goal, reward, share, strategy, gamma)
         return self._with(lambda part: dataclasses.replace(part, hindsight=hindsight))
@@ -306,7 +308,7 @@ class View:
         gets the highest among the rows that are not dropped, or 1 if none is above 0. A writer
         saves the priorities at each commit, so a kill loses the updates since the last.
         """
-        # Kept, so that one made anew for each sample is not compiled anew.
+        # Kept, so that one made anew for each sample is not planned anew.
         if self._by_priority is None or self._by_priority.query.alpha != alpha:
             query, alpha = self.query, check_exponent(alpha, "alpha")
             self._by_priority = View(Query(query.parts, query.shares, query.mixed, alpha))

@@ -231,6 +231,16 @@ def _select(
             ids[item] = (positions[item] & -MAX_IDS) + place
 
 
+def counts(selections: Array) -> Array:
+    """How many items each selection has."""
+    bitmaps, found = cast(pointer[pointer[Bitmap]], ints(selections)), new_ints(len(selections))
+    out = ints(found)
+    for index in range(length(selections, 0)):
+        ranks, first, end = bitmaps[index].ranks, bitmaps[index].first, bitmaps[index].end
+        out[index] = ranks[(end >> 6) + 1] - ranks[first >> 6] if ranks else end - first
+    return found
+
+
 def select(selections: Array, positions: Array) -> Array:
     """The id at each position. Both have the index of their selection above `SOURCE_SHIFT`."""
     positions, count = as_ints(positions), len(positions)

@@ -7,15 +7,22 @@ warm they are the CPU's, and a pass covers only a run of items that fits in its 
 An item reads rows at some offsets from its own. Each distinct offset is a *slot*, in rising order.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 from cython import (
     NULL,
     address,
     bint,
     cast,
+    cclass,
     cfunc,
     declare,
     double,
     exceptval,
+    final,
     nogil,
     pointer,
     void,
@@ -26,6 +33,7 @@ from cython.cimports.diskreplay._native.memory import (
     Ints,
     as_ints,
     bytes_of,
+    floats,
     int64,
     ints,
     length,
@@ -75,6 +83,8 @@ from cython.cimports.diskreplay._native.structs import (
 from cython.cimports.libc.string import memcpy, memset
 from cython.cimports.numpy import import_array
 
+from diskreplay._native import lookup
+from diskreplay.common.threads import SHARE_BYTES, in_runs
 from diskreplay.common.types import Array
 
 import_array()
@@ -85,15 +95,16 @@ import_array()
 VALUE, SPAN, REAL, ONE_VALUE = OP_VALUE, OP_SPAN, OP_REAL, OP_ONE_VALUE
 RETURN, DISCOUNT, DECAY = OP_RETURN, OP_DISCOUNT, OP_DECAY
 NO_PLACE, IN_FOLLOWER, LARGE = NOWHERE, FOLLOWER, LARGE_BYTES
-START, STRIDE, PLACES = range(6, 9)
-"""Columns of `ops`, whose rows are `Op`s."""
-FIRST_ID, END_ID, GAMMA, REVISED = range(4)
-"""The columns of `sources`, whose rows are `Source`s."""
+PLACES = 8
+"""The column of `ops`, whose rows are `Op`s, at which the places start."""
 LAST, AFTER, LOW = -3, -2, -1
 """The rows of `found` after the slots' ids: each item's last slot that it uses, the one after
 that, and its first that lies within the episode."""
-READ, ADVISE, LIST_ROWS = range(3)
-FINE, GONE, DAMAGED, FAULTS = range(4)
+_READ, _ADVISE, _LIST_ROWS = range(3)
+
+
+class DamagedRowError(Exception):
+    """A row that an item reads is not as it was written. The argument is the item's id."""
 
 
 @cfunc
@@ -260,7 +271,7 @@ def _locate(
 @nogil
 @exceptval(check=False)
 def _revised(run: pointer[Run], source: int64, op: pointer[Op]) -> pointer[Revised]:
-    """That of an op's field, or NULL."""
+    """The revisions of an op's field, or NULL if it has none."""
     field = run.sources[source].revised
     while field and field.place:
         if field.place == op.places[source].own and field.size == op.size:
@@ -273,7 +284,7 @@ def _revised(run: pointer[Run], source: int64, op: pointer[Op]) -> pointer[Revis
 @nogil
 @exceptval(check=False)
 def _newest(field: pointer[Revised], id: int64, stored: Bytes) -> Bytes:
-    """Where a row's value is. By masks, since which rows were revised cannot be predicted."""
+    """Where a row's newest value is. It has no branch, since none could be predicted."""
     at = id - field.first
     newer = field.pointers[at] if 0 <= at < field.count else 0
     older, held = cast(int64, field.fill if field.fill else stored), newer >> 63
@@ -287,25 +298,28 @@ def _newest(field: pointer[Revised], id: int64, stored: Bytes) -> Bytes:
 def _redirect(run: pointer[Run], op: pointer[Op], steps: Ints, values: pointer[Bytes]) -> void:
     """Point an op's values at their revisions."""
     field, anchors, count = _revised(run, 0, op), run.anchors[op.anchor], run.count
-    if run.source_count == 1:
-        if not field:
-            return
-        for item in range(count):  # First, so that the misses overlap.
-            prefetch(field.pointers + (run.ids[anchors[item] * count + item] - field.first))
+    ids, lasts, step_count = run.ids, run.anchors[AT_LAST], op.steps
+    is_mix: bint = run.source_count > 1
+    advises: bint = run.cold and op.size > 4
+    follows: bint = op.places[0].final == FOLLOWER
+    if not (field or is_mix):
+        return
+    for item in range(0 if is_mix else count):  # First, so that the misses overlap.
+        prefetch(field.pointers + (ids[anchors[item] * count + item] - field.first))
     for item in range(count):
-        source = run.source_of[item]
-        if run.source_count > 1:
-            field = _revised(run, source, op)
-        for step in range(op.steps if field else 0):
-            value, slot = values + item * op.steps + step, anchors[item] + steps[step]
-            if not value[0]:
+        if is_mix:
+            field = _revised(run, run.source_of[item], op)
+            follows = op.places[run.source_of[item]].final == FOLLOWER
+        for step in range(step_count if field else 0):
+            stored, slot = values[item * step_count + step], anchors[item] + steps[step]
+            if not stored:
                 continue
-            if slot == run.anchors[AT_LAST][item] + 1 and op.places[source].final == FOLLOWER:
+            if follows and slot == lasts[item] + 1:
                 slot = run.anchors[AT_FOLLOWER][item]
-            newest = _newest(field, run.ids[slot * count + item] & (MAX_IDS - 1), value[0])
-            if run.cold and newest != value[0] and op.size > 4:
+            newest = _newest(field, ids[slot * count + item] & (MAX_IDS - 1), stored)
+            if advises and newest != stored:
                 will_need(newest, op.size)
-            value[0] = newest
+            values[item * step_count + step] = newest
             prefetch(newest)
 
 
@@ -463,10 +477,10 @@ def _lay_out(run: pointer[Run], plan: pointer[Plan], memory: Ints) -> void:
 @cfunc
 @nogil
 @exceptval(check=False)
-def _gather(run: Run, plan: Plan, call: pointer[Call]) -> Cloned:
+def _gather(run: Run, plan: Plan, call: pointer[Call], stop: int64) -> Cloned:
     """Run by run. The structs are copies, which the compiler knows that no store can change."""
-    while call.done < call.count:
-        first, run.count = call.done, min(call.run_items, call.count - call.done)
+    while call.done < stop:
+        first, run.count = call.done, min(call.run_items, stop - call.done)
         _lay_out(address(run), address(plan), call.scratch)
         call.gone = _start(address(run), call.ids + first, call.own)
         if call.gone >= 0:
@@ -485,42 +499,150 @@ def _gather(run: Run, plan: Plan, call: pointer[Call]) -> Cloned:
         call.done += run.count
 
 
-def gather(
-    table: Array,
-    sources: Array,
-    ops: Array,
-    slots: Array,
-    ids: Array,
-    found: Array,
-    own: int64,
-    out: Array,
-    task: int,
-    cold: bint,
-) -> int:
-    """Fill `out` for these ids. Returns FINE, or GONE or DAMAGED plus FAULTS times the item.
+@final
+@cclass
+class Gatherer:
+    """Runs one view's ops. Each call takes the stores' `RowRange`s, which keep their rows mapped.
 
-    `own` is the slot of an item's own row. `found` is empty if no slot lies after that one.
+    `found` has the id of each slot of each item, as `lookup.fill_slots` gives them. It is empty if
+    no slot lies after an item's own row, since links then lead to the others.
+
+    Args:
+        offsets: Those of the slots that every batch reads.
+        layout: Gives the `Layout` for a number of items, and of slots after those.
+        gammas: Each store's discount factor.
+        revised: Gives the `Revised` records, or `None`, for a store's index and `ExtentTable`.
+        cold_reads: The `ColdReadDetector` to read under.
     """
-    ids, run, plan, call = as_ints(ids), declare(Run), declare(Plan), declare(Call)
-    call.ids, call.count, call.own, call.batch = ints(ids), length(ids, 0), own, bytes_of(out)
-    call.found = ints(found) if len(found) else cast(Ints, NULL)
-    call.reads, call.lists = task == READ, task == LIST_ROWS
-    call.done, call.gone, call.damaged = 0, -1, -1
-    run.table, run.cold = table_of(table), cold
-    run.depth = len(found) - 3 if call.found else own + 1
-    run.sources, run.source_count = cast(pointer[Source], ints(sources)), len(sources)
-    plan.ops, plan.count, plan.words, plan.slots = ints(ops), len(ops), length(ops, 1), ints(slots)
-    plan.steps, plan.has_revisions = 0, False
-    for index in range(plan.count):
-        plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
-    for index in range(run.source_count):
-        plan.has_revisions |= run.sources[index].revised != NULL
-    cached = max(256 // run.depth, 32)
-    call.run_items = min(cached, call.count) if call.reads and not cold else call.count
-    scratch = new_ints(call.run_items * (3 * run.depth + 5 + 2 * plan.steps))
-    call.scratch = ints(scratch)
-    with nogil:
-        _gather(run, plan, address(call))
-    if call.gone >= 0:
-        return int(GONE + FAULTS * (call.done + call.gone))
-    return FINE if call.damaged < 0 else int(DAMAGED + FAULTS * (call.done + call.damaged))
+
+    _own: int64
+    _depth: int64
+    _layout: Any
+    _gammas: Array
+    _revised: Any
+    _watched: Any
+    _joined: tuple[Any, ...]  # Replaced whole, since other threads may be reading with it.
+
+    def __init__(
+        self, offsets: Array, layout: Any, gammas: Array, revised: Any, cold_reads: Any
+    ) -> None:
+        self._own, self._depth = offsets.searchsorted(0), len(offsets)
+        self._layout, self._gammas, self._revised = layout, gammas, revised
+        self._watched = cold_reads.run
+        self._joined = None, [None] * len(gammas), [None] * len(gammas)
+
+    @cfunc
+    def _join(self, row_ranges: Any) -> tuple[Any, ...]:
+        """The stores' tables end to end, each store's own, and each store's revisions."""
+        joined = self._joined
+        known: list[Any] = joined[1]
+        for source in range(len(known)):
+            if row_ranges[source].table.array is not known[source]:
+                break
+        else:
+            return joined
+        arrays, revised = [row_range.table.array for row_range in row_ranges], joined[2].copy()
+        table = np.concatenate(arrays, axis=1)
+        first_ids = ints(table)
+        for source in range(len(known)):
+            if arrays[source] is not known[source]:
+                revised[source] = self._revised(source, row_ranges[source].table)
+            for extent in range(length(arrays[source], 1)):
+                first_ids[extent] += cast(int64, source) << SOURCE_SHIFT
+            first_ids += length(arrays[source], 1)
+        self._joined = joined = table, arrays, revised
+        return joined
+
+    @cfunc
+    def _layout_of(self, ids: Array, found: Array) -> Any:
+        return self._layout(len(ids), max(len(found) - 3 - self._depth, 0))
+
+    def locate(self, row_ranges: Any, indexes: Array, ids: Array) -> Array:
+        """`lookup.locate` for ids that are in the stores, whose `indexes` are up to date."""
+        places: Array = self._watched(lookup.locate, self._join(row_ranges)[0], indexes, ids)
+        episodes = ints(places)
+        for item in range(length(places, 1)):
+            if not episodes[item]:
+                raise DamagedRowError(ids[item])
+        return places
+
+    def read(
+        self, row_ranges: Any, ids: Array, found: Array, allocate: Callable[[int], Array]
+    ) -> Sequence[Array]:
+        """Each op's array for these items. Threads share the items of a large batch."""
+        layout = self._layout_of(ids, found)
+        size = layout.size
+        memory = allocate(size)
+        call = self._run, _READ, layout, row_ranges, ids, found, memory
+        if size < 2 * SHARE_BYTES:
+            self._watched(*call, slice(0, len(ids)))
+        else:
+            in_runs(partial(self._watched, *call), len(ids), size)
+        arrays: Sequence[Array] = layout.arrays(memory)
+        return arrays
+
+    def advise(self, row_ranges: Any, ids: Array, found: Array) -> None:
+        """Have the system start reading the values of these items from disk."""
+        call = self._run, _ADVISE, self._layout_of(ids, found), row_ranges, ids, found
+        self._watched(*call, new_ints(0), slice(0, len(ids)))
+
+    def rows_read(self, row_ranges: Any, ids: Array, found: Array) -> Array:
+        """The ids of the rows that these items read, flat and with repeats."""
+        if len(found):
+            return found[:LAST].reshape(-1)
+        rows, layout = new_ints(self._depth * len(ids)), self._layout_of(ids, found)
+        call = self._run, _LIST_ROWS, layout, row_ranges, ids, found
+        self._watched(*call, rows, slice(0, len(ids)))
+        return rows
+
+    def _run(
+        self,
+        task: int,
+        layout: Any,
+        row_ranges: Any,
+        ids: Array,
+        found: Array,
+        out: Array,
+        items: slice,
+        cold: bint,
+    ) -> None:
+        """Do the task for some of a batch's items."""
+        table, _, revised = self._join(row_ranges)
+        ids, ops, run, plan, call = (
+            as_ints(ids),
+            layout.ops,
+            declare(Run),
+            declare(Plan),
+            declare(Call),
+        )
+        stop: int64 = items.stop
+        call.ids, call.count, call.batch = ints(ids), length(ids, 0), bytes_of(out)
+        call.found = ints(found) if len(found) else cast(Ints, NULL)
+        call.reads, call.lists = task == _READ, task == _LIST_ROWS
+        call.own, call.done, call.gone, call.damaged = self._own, items.start, -1, -1
+        run.table, run.cold, run.source_count = table_of(table), cold, len(revised)
+        run.depth = len(found) - 3 if call.found else self._own + 1
+        plan.ops, plan.count, plan.words = ints(ops), len(ops), length(ops, 1)
+        plan.slots, plan.steps, plan.has_revisions = ints(layout.slots), 0, False
+        for index in range(plan.count):
+            plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
+        call.run_items = stop - call.done
+        if call.reads and not cold:
+            call.run_items = min(max(256 // run.depth, 32), call.run_items)
+        words: int64 = call.run_items * (3 * run.depth + 5 + 2 * plan.steps)
+        scratch = new_ints(words + 4 * run.source_count)
+        call.scratch, run.sources = ints(scratch), cast(pointer[Source], ints(scratch) + words)
+        for index in range(run.source_count):
+            source, row_range = run.sources + index, row_ranges[index]
+            source.first = cast(int64, row_range.first) + (index << SOURCE_SHIFT)
+            source.end = cast(int64, row_range.end) + (index << SOURCE_SHIFT)
+            source.gamma, source.revised = floats(self._gammas)[index], NULL
+            if revised[index] is not None:
+                source.revised = cast(pointer[Revised], ints(revised[index]))
+                plan.has_revisions = True
+        with nogil:
+            _gather(run, plan, address(call), stop)
+        if call.gone >= 0:
+            raise KeyError(f"id {ids[call.done + call.gone]} is not an item of this view")
+        if call.damaged >= 0:
+            raise DamagedRowError(ids[call.done + call.damaged])

@@ -36,7 +36,7 @@ import_array()
 def _draw_sources(
     counter: uint64, weights: Floats, sources: int64, out: Ints, count: int64
 ) -> void:
-    """It uses `count + 1` numbers."""
+    """Systematic sampling, then a shuffle. It uses `count + 1` random numbers."""
     total, last = 0.0, 0
     for source in range(sources):
         total += weights[source]
@@ -87,26 +87,26 @@ class Generator:
         _draw_sources(self.take(count + 1), floats(weights), len(weights), ints(drawn), count)
         return drawn
 
-    def from_ranges(self, starts: Array, stops: Array, shares: Array, count: int64) -> Any:
-        """Integers from the ranges, by their shares or else their sizes; `None` if empty."""
+    def positions(self, sizes: Array, shares: Array, count: int64) -> Any:
+        """Positions in sources of these sizes, each with its source above `SOURCE_SHIFT`.
+
+        Sources are drawn by their `shares` or, if that is empty, by size. `None` if none can be.
+        """
         has_any: bint
-        starts, stops = as_ints(starts), as_ints(stops)
-        shares, sources = as_floats(shares), len(starts)
+        shares, sources = as_floats(shares), len(sizes)
         drawn, scratch, has_any = new_ints(count), new_floats(sources), False
-        lows, highs = ints(starts), ints(stops)
-        given, weights = floats(shares), floats(scratch)
-        out = ints(drawn)
-        counter, by_size = self.take(2 * count + 1), not length(shares, 0)
+        limits, given, weights, out = ints(sizes), floats(shares), floats(scratch), ints(drawn)
+        by_size = not length(shares, 0)
         for source in range(sources):
-            size = highs[source] - lows[source]
-            weights[source] = size if by_size else given[source] * (size > 0)
+            weights[source] = limits[source] if by_size else given[source] * (limits[source] > 0)
             has_any |= weights[source] != 0
         if not has_any:
             return None
+        counter = self.take(2 * count + 1)
         _draw_sources(counter, weights, sources, out, count)
         for index in range(count):
-            low, high = lows[out[index]], highs[out[index]]
-            out[index] = low + below(counter + count + 1 + index, high - low)
+            position = below(counter + count + 1 + index, limits[out[index]])
+            out[index] = (out[index] << SOURCE_SHIFT) + position
         return drawn
 
     def goals(

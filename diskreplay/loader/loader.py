@@ -187,7 +187,7 @@ class Loader(DataLoader[Batch]):
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "view": ", ".join(part.offsets.name for part in self._query.parts),
+            "view": ", ".join(part.spec.name for part in self._query.parts),
             "batch_size": self._size,
             "steps": self._steps,
             "shuffle": self._shuffle,

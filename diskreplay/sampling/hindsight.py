@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.generator import Generator
 from diskreplay._native.values import put
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array, cast
-from diskreplay.sampling.cold_reads import ColdReadDetector
-from diskreplay.sampling.fetcher import Fetcher
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
-from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
 from diskreplay.storage.extents import RowRange
 
 _UNUSED = -1
@@ -64,9 +63,8 @@ class Relabeler:
             self._check(item)
         self._follows = np.array([item.follows if item else _UNUSED for item in items], np.int64)
         wanted = ItemSpec("transitions", (self._achieved,), gamma=1.0)
-        program = ReadPlan([item and ItemSchema(item.schema, wanted) for item in items])
-        self.fetcher = Fetcher(program, cold_reads)
-        """Reads what rows achieved."""
+        achieved = [item and ItemSchema(item.schema, wanted) for item in items]
+        self._plan = ReadPlan(achieved, cold_reads)
 
     def _check(self, item: ItemSchema) -> None:
         hindsight, schema = self._hindsight, item.schema
@@ -94,19 +92,28 @@ class Relabeler:
                 f"reward= gives one value for each row, not the stacks or parts {rewards}"
             )
 
-    def draw(self, places: Array, ids: Array, generator: Generator) -> tuple[Array, Array]:
-        """The `items` and `ids` of `Goals`, given `lookup.locate`'s `places`."""
+    def draw(
+        self,
+        row_ranges: Sequence[RowRange],
+        indexes: Array,
+        ids: Array,
+        places: Array,
+        generator: Generator,
+    ) -> Goals:
+        """Choose the items to relabel, and their goals. `places` are those of `ids`."""
         given = self._hindsight
         gamma, final = 1.0 if given.gamma is None else float(given.gamma), given.strategy == "final"
         drawn = generator.goals(places, ids, self._follows, given.share, gamma, final)
-        return drawn[0], drawn[1:].reshape(-1)
+        items, rows, plan = drawn[0], drawn[1:].reshape(-1), self._plan
+        found = plan.locate(row_ranges, indexes, rows)[1] if plan.needs_index else BY_LINKS
+        return Goals(items, rows, found)
 
     def relabel(self, batch: dict[str, Any], row_ranges: Sequence[RowRange], goals: Goals) -> None:
         """Change a batch, by flat name, in place."""
         items, ids, found = goals
         if not (count := len(items)):
             return
-        achieved = self.fetcher.fetch_one(row_ranges, ids, found)
+        achieved = self._plan.read(row_ranges, ids, found).pop(self._achieved)
         new = cast(achieved[:count], self._goal.dtype, self._goal.name)
         for name in self._goals:
             put(as_array(batch[name], name), items, new)

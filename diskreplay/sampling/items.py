@@ -25,25 +25,25 @@ class Output(NamedTuple):
 
 
 class ItemSchema:
-    """Offsets applied to a schema: an item's values by flat name, and how they nest."""
+    """An `ItemSpec` applied to a schema: an item's values by flat name, and how they nest."""
 
-    def __init__(self, schema: Schema, offsets: ItemSpec) -> None:
-        self.schema, self.offsets = schema, offsets
-        roles, has_returns = schema.roles, offsets.gamma is not None
+    def __init__(self, schema: Schema, spec: ItemSpec) -> None:
+        self.schema, self.spec = schema, spec
+        roles, has_returns = schema.roles, spec.gamma is not None
         self.follows = has_returns and bool(roles["obs"]) and not roles["next_obs"]
         """Whether `next_obs` is the following row's `obs`."""
-        self.rule = Rule(followers=1, or_terminated=True) if self.follows else offsets.rule
+        self.rule = Rule(followers=1, or_terminated=True) if self.follows else spec.rule
         self.tree: Tree = schema.tree
         self.twins = dict(schema.successors)
         """The `next_X` of each `X` that has one, stored or not."""
         if has_returns:
             self._check_roles()
-        if offsets.every:
-            self.outputs = self._alike(offsets.every)
+        if spec.every:
+            self.outputs = self._alike(spec.every)
         else:
-            self.outputs = self._windowed() if offsets.windows else self._single_steps()
-        if offsets.keys is not None:
-            self._keep(offsets.keys)
+            self.outputs = self._windowed() if spec.windows else self._single_steps()
+        if spec.keys is not None:
+            self._keep(spec.keys)
 
     def _check_roles(self) -> None:
         schema = self.schema
@@ -61,7 +61,7 @@ class ItemSchema:
     def _alike(self, steps: Steps) -> dict[str, Output]:
         schema = self.schema
         outputs = {name: Output(codec, steps) for name, codec in schema.codecs.items()}
-        if self.offsets.bootstrap:
+        if self.spec.bootstrap:
             names = schema.roles["obs"]
             if not names or not all(name in schema.successors for name in names):
                 raise SchemaError("bootstrap=True needs obs and a next_obs of the same form")
@@ -72,7 +72,7 @@ class ItemSchema:
 
     def _windowed(self) -> dict[str, Output]:
         codecs, steps = self.schema.codecs, dict[str, Steps]()
-        for prefix, own in sorted(self.offsets.windows, key=lambda window: len(window[0])):
+        for prefix, own in sorted(self.spec.windows, key=lambda window: len(window[0])):
             if not (names := self.schema.roles.under(prefix)):
                 raise SchemaError(f"offsets names {prefix!r}, but the fields are {list(codecs)}")
             steps |= dict.fromkeys(names, own)
@@ -106,11 +106,11 @@ class ItemSchema:
     def _stacked(self, anchor: int, newest: int, depth: int) -> Steps:
         if depth == 1:
             return Steps((newest,), anchor)
-        return Steps(range(newest + 1 - depth, newest + 1), anchor, True, self.offsets.repeat)
+        return Steps(range(newest + 1 - depth, newest + 1), anchor, True, self.spec.repeat)
 
     def _depths(self) -> dict[str, int]:
         """How deep each field is stacked. A `next_X` follows its `X`."""
-        schema, roles, stack = self.schema, self.schema.roles, self.offsets.stack
+        schema, roles, stack = self.schema, self.schema.roles, self.spec.stack
         if stack == 1:
             return {}
         named = [(roles.names.get("obs", "obs"), stack)] if isinstance(stack, int) else stack
@@ -127,7 +127,7 @@ class ItemSchema:
             later = roles.names.get("next_obs", "") + roles.part("obs", name)
             if later in schema.codecs and name not in schema.successors:
                 raise SchemaError(f"{name!r} and {later!r} differ in form, so they cannot stack")
-        if self.offsets.n_step > 1 and depths.keys() & roles["reward"]:
+        if self.spec.n_step > 1 and depths.keys() & roles["reward"]:
             raise SchemaError("a reward that is summed over n_step rows cannot be stacked too")
         return depths
 
@@ -148,3 +148,32 @@ class ItemSchema:
         kept = [name for name in self.outputs if any(is_under(name, key) for key in keys)]
         self.outputs = {name: self.outputs[name] for name in kept}
         self.tree = trees.prune(self.tree, self.outputs)
+
+
+def check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:
+    """Raise unless two views of a mix, at these indices, give items of one form."""
+
+    def refuse(reason: str) -> SchemaError:
+        return SchemaError(f"views {index} and {other_index} cannot be mixed: {reason}")
+
+    if first.spec.shape() != other.spec.shape():
+        raise refuse(
+            f"their items differ, since one is {first.spec.describe()} and the other "
+            f"{other.spec.describe()}; make both with the same call"
+        )
+    if odd := sorted(first.outputs.keys() ^ other.outputs.keys()):
+        raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
+    forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
+    if first.spec.gamma is not None:
+        if first.schema.roles["reward"] != other.schema.roles["reward"]:
+            raise refuse(f"only one has the reward {first.schema.roles['reward']}")
+        codecs = first.schema.codecs, other.schema.codecs
+        forms += [(n, codecs[0][n], codecs[1][n]) for n in first.schema.roles["reward"]]
+    for name, one, two in forms:
+        if one.form() != two.form():
+            if one.kind == two.kind == "graph":
+                raise refuse(f"the graphs of field {name!r} have different attributes")
+            raise refuse(f"field {name!r} is {one.field} in one and {two.field} in the other")
+    for name, output in first.outputs.items():
+        if output.steps != other.outputs[name].steps:
+            raise refuse(f"field {name!r} is not stacked alike, or has another role")

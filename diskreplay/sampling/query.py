@@ -8,8 +8,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from diskreplay._native import bitmap, sumtree
-from diskreplay._native.gather import END_ID, FIRST_ID
+from diskreplay._native import sumtree
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
@@ -17,12 +16,11 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form, allocate_plain
 from diskreplay.fields.meaning import shared_meaning
-from diskreplay.sampling.fetcher import BY_LINKS, Fetcher
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
-from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
 from diskreplay.sampling.selection import Selections
@@ -35,7 +33,7 @@ class Part:
     """One store of a view, and what the view asks of it."""
 
     store: ReadableStore
-    offsets: ItemSpec
+    spec: ItemSpec
     filters: Filters = NO_FILTERS
     hindsight: Hindsight | None = None
     transforms: Functions = ()
@@ -45,15 +43,15 @@ class Part:
 class SampledIds:
     """Items that are chosen and located. Reading them takes no lock."""
 
-    fetcher: Fetcher | None
-    """The one that they were located for. Another thread may compile a new one meanwhile."""
+    plan: ReadPlan | None
+    """The plan that they were located for. Another thread may make a new one meanwhile."""
     row_ranges: list[RowRange]
     ids: Array
     found: Array
     chances: Array | None = None
     goals: Sequence[tuple[Relabeler, Goals]] = ()
     complete: bool | None = None
-    """For a single episode: whether it is, if its end flags do not show that."""
+    """For a single episode: whether it is complete, if its end flags do not show that."""
 
 
 class Query:
@@ -86,19 +84,18 @@ class Query:
         places = {store: place for place, store in enumerate(self._distinct)}
         self._places = [places[store] for store in self.stores]
         self._indexes = np.array([store.index.address for store in self.stores])
-        self._followed: object = None
-        self._attrs: list[dict[str, Any]] = []
-        self._schema_versions: list[object] = [None] * len(parts)
-        self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
-        self._fetcher: Fetcher | None = None
-        self._items: Selections | None = None
-        self._relabelers: list[Relabeler] = []
-        self._complete = self._is_dense = False
+        self.plan: ReadPlan | None = None
+        """`None` until a store has fields."""
         self.locates = False
         """Whether `pick` needs the episode index."""
-        for store in self._distinct:
-            store.latest()
-        self._compile()
+        self._relabelers: list[Relabeler] = []
+        self._items: Selections | None = None
+        # What the items, the plan and the check of a mix's meaning are each up to date with.
+        self._moment: object = None
+        self._schema_versions: object = None
+        self._checked: object = None
+        self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
+        self._follow_schemas([store.latest() for store in self.stores])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickle cannot carry a lambda to a worker.
@@ -141,7 +138,7 @@ class Query:
         return [store.uuid for store in self.stores]
 
     def locked(self) -> Any:
-        """A context that holds every store's lock, as `follow` and `pick` need."""
+        """A context that holds every store's lock, as `refresh` and `pick` need."""
         return Locks([s.lock for s in self._lock_order]) if self.mixed else self.store.lock
 
     def refresh(self) -> tuple[list[RowRange], Selections]:
@@ -149,99 +146,67 @@ class Query:
         row_ranges, moment = self.sampler.row_ranges(self._distinct)
         if len(row_ranges) < len(self.stores):  # Two views of one store must see one moment.
             row_ranges = [row_ranges[place] for place in self._places]
-        if not self._complete:
-            self._compile()
-        if self.mixed:
-            self._follow_attrs(row_ranges)
-        items = self._items
-        if items is not None and moment == self._followed:
-            return row_ranges, items
-        self._followed = None
-        if self._is_stale(row_ranges):
-            self._compile()
-        if (items := self._items) is None:
-            parts = [
-                self.sampler.selection(part.store, item.rule if item else None, part.filters)
-                for part, item in zip(self.parts, self._item_schemas, strict=True)
-            ]
-            items = self._items = Selections(parts)
-        for selection, store, row_range in zip(items.parts, self.stores, row_ranges, strict=True):
-            selection.refresh(store, row_range)
-        self._followed = moment
-        return row_ranges, items
+        if self._items is None or moment != self._moment:
+            self._moment = None
+            self._follow_schemas(row_ranges)
+            if self._items is None:
+                self._items = self._select(row_ranges)
+            for source, selection in enumerate(self._items.parts):
+                selection.refresh(self.stores[source], row_ranges[source])
+            self._moment = moment
+        return row_ranges, self._items
 
-    def _is_stale(self, row_ranges: Sequence[RowRange]) -> bool:
-        return [row_range.table.schema_version for row_range in row_ranges] != self._schema_versions
-
-    def _compile(self) -> None:
-        """Done again whenever a store gets its first row, or its table's edition changes."""
-        with self.locked():
-            tables, schemas = [store.reader.current.table for store in self.stores], []
-            for known, part, table in zip(self._item_schemas, self.parts, tables, strict=True):
-                schema = part.store.schema_of(table)
-                if schema.fixed and not (known and known.schema is schema):
-                    known = ItemSchema(schema, part.offsets)
-                schemas.append(known)
-            schema_versions: list[object] = [table.schema_version for table in tables]
-            if not any(schemas) or (schemas, schema_versions) == (
-                self._item_schemas,
-                self._schema_versions,
-            ):
-                return
-            if self.mixed:
-                self._check_meaning([table.metadata.attrs for table in tables], schemas)
-            fetcher, self._relabelers = Fetcher(ReadPlan(schemas), self.store.cold_reads), []
-            for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
-                pairs = zip(self.parts, schemas, strict=True)
-                own = [item if part.hindsight is hindsight else None for part, item in pairs]
-                if hindsight and any(own):
-                    self._relabelers.append(Relabeler(hindsight, own, self.store.cold_reads))
-            self._fetcher, self._item_schemas, self._items = fetcher, schemas, None
-            self.locates = fetcher.program.needs_index or bool(self._relabelers)
-            is_whole = all(item and not item.rule for item in schemas) and self.alpha is None
-            is_whole &= all(part.filters == NO_FILTERS for part in self.parts)
-            is_whole &= not any(table.has_drops for table in tables)
-            self._is_dense, self._complete = is_whole and not self.locates, all(schemas)
-            self._schema_versions = schema_versions  # Last, since `_unlocked` reads it first.
-
-    def _follow_attrs(self, row_ranges: Sequence[RowRange]) -> None:
-        """A mix's stores may be given a rate or names after it was made."""
-        if (attrs := [row_range.table.metadata.attrs for row_range in row_ranges]) != self._attrs:
-            self._check_meaning(attrs, self._item_schemas)
-        self._attrs = attrs  # Also if equal, since the same objects compare at once.
-
-    def _check_meaning(
-        self, attrs: list[dict[str, Any]], schemas: Sequence[ItemSchema | None]
-    ) -> None:
-        meanings = [
-            (part.store.folder, own, item.outputs)
-            for part, own, item in zip(self.parts, attrs, schemas, strict=True)
-            if item and not part.transforms
+    def _select(self, row_ranges: Sequence[RowRange]) -> Selections:
+        rules = [item.rule if item else None for item in self._item_schemas]
+        parts = [
+            self.sampler.selection(part.store, rule, part.filters)
+            for part, rule in zip(self.parts, rules, strict=True)
         ]
-        shared_meaning(meanings, "give a view a map that makes them alike, or correct attrs")
+        # This decides what a seed draws from a mix of one view.
+        is_plain = not (self.locates or rules[0] or parts[0].is_narrowed)
+        return Selections(parts, self.mixed and is_plain and not row_ranges[0].table.has_drops)
 
-    @property
-    def program(self) -> ReadPlan | None:
-        """`None` until a store has fields."""
-        return self._fetcher.program if self._fetcher else None
+    def _follow_schemas(self, row_ranges: Sequence[RowRange]) -> None:
+        """Plan anew if a store's fields have changed, and check that a mix's mean the same."""
+        schema_versions = [row_range.table.schema_version for row_range in row_ranges]
+        if schema_versions != self._schema_versions or not all(self._item_schemas):
+            self._make_plan(row_ranges, schema_versions)
+        if self.mixed:
+            attrs = [row_range.attrs for row_range in row_ranges]
+            if (attrs, self.plan) != self._checked:  # A rate or names may be set at any time.
+                meanings = [
+                    (part.store.folder, own, item.outputs)
+                    for part, own, item in zip(self.parts, attrs, self._item_schemas, strict=True)
+                    if item and not part.transforms
+                ]
+                shared_meaning(
+                    meanings, "give a view a map that makes them alike, or correct attrs"
+                )
+            self._checked = attrs, self.plan  # Also if equal: the same objects compare at once.
 
-    def _unlocked(self) -> list[RowRange] | None:
-        """The stores as they are now, if no lock is needed: every row is an item, with no index."""
-        schema_versions, row_ranges = (
+    def _make_plan(self, row_ranges: Sequence[RowRange], schema_versions: object) -> None:
+        items, cold_reads = [], self.store.cold_reads
+        for item, part, row_range in zip(self._item_schemas, self.parts, row_ranges, strict=True):
+            schema = part.store.schema_of(row_range.table)
+            if schema.fixed and not (item and item.schema is schema):
+                item = ItemSchema(schema, part.spec)
+            items.append(item)
+        if not any(items) or (items, schema_versions) == (
+            self._item_schemas,
             self._schema_versions,
-            [],
-        )  # Before `_is_dense`, which `_compile` sets first.
-        if not self._is_dense:
-            return None
-        for store in self.stores:
-            row_ranges.append(row_range := store.latest())
-            if row_range.table.schema_version != schema_versions[len(row_ranges) - 1]:
-                return None
-        return row_ranges
+        ):
+            return
+        plan, relabelers = ReadPlan(items, cold_reads), []
+        for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
+            pairs = zip(self.parts, items, strict=True)
+            own = [item if part.hindsight is hindsight else None for part, item in pairs]
+            if hindsight and any(own):
+                relabelers.append(Relabeler(hindsight, own, cold_reads))
+        self.plan, self._relabelers, self._items = plan, relabelers, None
+        self.locates = plan.needs_index or bool(relabelers)
+        self._item_schemas, self._schema_versions = items, schema_versions
 
     def __len__(self) -> int:
-        if not self.mixed and (row_ranges := self._unlocked()):
-            return row_ranges[0].end - row_ranges[0].first
         with self.locked():
             return len(self.refresh()[1])
 
@@ -253,34 +218,27 @@ class Query:
         chances: Array | None = None,
         indexes: Array | None = None,
     ) -> SampledIds:
-        """Locate items that `follow` has just shown to be there. `generator` draws their goals.
+        """Locate items that `refresh` has just shown to be there. `generator` draws their goals.
 
-        `indexes` has the addresses of indexes of these versions, to use in place of the stores'.
+        `indexes` has the addresses of episode indexes to use in place of the stores' own.
         """
-        fetcher = self._fetcher
-        if fetcher is None or not self.locates:
-            return SampledIds(fetcher, row_ranges, ids, BY_LINKS, chances)
+        plan = self.plan
+        if plan is None or not self.locates:
+            return SampledIds(plan, row_ranges, ids, BY_LINKS, chances)
         if indexes is None:
             indexes = self._indexes
-            for store, row_range in zip(self.stores, row_ranges, strict=True):
-                store.index.refresh(row_range)
-        places, goals = fetcher.locate(row_ranges, indexes, ids), []
+            for source, store in enumerate(self.stores):
+                store.index.refresh(row_ranges[source])
+        places, found = plan.locate(row_ranges, indexes, ids)
+        generator, goals = generator or self.store.generator, []
         for relabeler in self._relabelers:
-            items, rows = relabeler.draw(places, ids, generator or self.store.generator)
-            found = BY_LINKS
-            if (reader := relabeler.fetcher).program.needs_index:
-                found = reader.find_rows(reader.locate(row_ranges, indexes, rows), rows)
-            goals.append((relabeler, Goals(items, rows, found)))
-        found = fetcher.find_rows(places, ids) if fetcher.program.needs_index else BY_LINKS
-        return SampledIds(fetcher, row_ranges, ids, found, chances, goals)
+            goals.append((relabeler, relabeler.draw(row_ranges, indexes, ids, places, generator)))
+        return SampledIds(plan, row_ranges, ids, found, chances, goals)
 
     def present(
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
     ) -> SampledIds:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
-        row_ranges = None if self.mixed else self._unlocked()
-        if row_ranges and bitmap.all_within(ids, row_ranges[0].first, row_ranges[0].end):
-            return SampledIds(self._fetcher, row_ranges, ids, BY_LINKS)
         with self.locked():
             row_ranges, items = self.refresh()
             if np.count_nonzero(there := items.contains(ids)) < len(ids):
@@ -291,41 +249,14 @@ class Query:
 
     def draw(self, generator: Generator, count: int, replace: bool = True) -> SampledIds:
         """Items at random, by the view's sampler."""
-        row_ranges = self._unlocked() if replace else None
-        if row_ranges and not self.mixed:
-            first, end = row_ranges[0].first, row_ranges[0].end
-            if first < end:
-                ids = generator.integers(first, end, count)
-                return SampledIds(self._fetcher, row_ranges, ids, BY_LINKS)
-        elif row_ranges and (fetcher := self._fetcher):
-            self._follow_attrs(row_ranges)
-            sources = fetcher.joined(row_ranges).sources
-            starts, stops = sources[:, FIRST_ID], sources[:, END_ID]
-            if (ids := generator.from_ranges(starts, stops, self.shares, count)) is not None:
-                return SampledIds(fetcher, row_ranges, ids, BY_LINKS)
         with self.locked():
             row_ranges, items = self.refresh()
             try:
-                drawn = self.sampler.draw(items, self.shares, generator, count, replace)
+                ids, chances = self.sampler.draw(items, self.shares, generator, count, replace)
             except NotEnoughDataError:
                 self.check_split()
                 raise
-            return self.pick(row_ranges, drawn[0], generator, drawn[1])
-
-    def sample(self, count: int, beta: float, replace: bool) -> Batch:
-        """`draw`, then `read`. The commonest case skips both, which cost a tenth of its time."""
-        store, schema_version = self.store, self._schema_versions[0]  # As in `_unlocked`.
-        if self._is_dense and replace and not self.mixed:
-            table, first, end = row_range = store.latest()
-            if (
-                first < end
-                and table.schema_version == schema_version
-                and (fetcher := self._fetcher)
-            ):
-                ids = store.generator.integers(first, end, count)
-                batch = fetcher.fetch([row_range], ids, output=store.output)
-                return batch if fetcher.program.is_flat else fetcher.nest(batch)
-        return self.read(self.draw(store.generator, count, replace), beta)
+            return self.pick(row_ranges, ids, generator, chances)
 
     def read(
         self,
@@ -336,19 +267,19 @@ class Query:
         output: str | None = None,
     ) -> Batch:
         """The batch of these items, with importance weights if they have chances and a `beta`."""
-        fetcher, ids, chances = picks.fetcher, picks.ids, picks.chances
+        plan, ids, chances = picks.plan, picks.ids, picks.chances
         output = output or self.store.output
-        if fetcher is None:
+        if plan is None:
             batch = new_batch({})
             batch.ids, batch.lengths = ids, {}
             return batch
         revise = partial(_relabel, picks) if picks.goals else None
-        batch = fetcher.fetch(picks.row_ranges, ids, picks.found, form, allocate, output, revise)
+        batch = plan.read(picks.row_ranges, ids, picks.found, form, allocate, output, revise)
         if self.mixed:
-            batch.source = fetcher.output(output)(ids >> SOURCE_SHIFT)
+            batch.source = plan.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:
-            batch.weights = fetcher.output(output)(sumtree.importance_weights(chances, beta))
-        return batch if fetcher.program.is_flat else fetcher.nest(batch)
+            batch.weights = plan.output(output)(sumtree.importance_weights(chances, beta))
+        return batch if plan.is_flat else plan.nest(batch)
 
     def set_priorities(self, ids: Array, values: Array) -> None:
         """Change the priorities and their sum trees, in one call that cannot be interrupted."""
@@ -365,8 +296,8 @@ class Query:
 
     def advise(self, picks: SampledIds) -> None:
         """Have the disk start on items that will be read soon."""
-        if picks.fetcher and len(picks.ids):
-            picks.fetcher.advise(picks.row_ranges, picks.ids, picks.found)
+        if picks.plan and len(picks.ids):
+            picks.plan.advise(picks.row_ranges, picks.ids, picks.found)
 
 
 def _relabel(picks: SampledIds, values: dict[str, Any]) -> None:

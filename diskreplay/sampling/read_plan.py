@@ -1,263 +1,224 @@
-"""Compiles the item schemas of a view's stores into the gather kernel's ops."""
+"""`ReadPlan`: how to read a view's batches, worked out once from its stores' item schemas."""
 
-import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
-from diskreplay._native import gather
-from diskreplay.common.types import MAX_IDS, Array
-from diskreplay.errors import SchemaError
+from diskreplay._native import gather, lookup
+from diskreplay._native.cold_reads import ColdReadDetector
+from diskreplay._native.gather import DamagedRowError, Gatherer
+from diskreplay.batch import Batch, new_batch
+from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.errors import CorruptStoreError
+from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Codec, Gathered, Reading
-from diskreplay.sampling.item_spec import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
-from diskreplay.sampling.items import ItemSchema, Output
+from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, allocate_plain
+from diskreplay.fields.field import is_bfloat16
+from diskreplay.fields.numbers import as_tensor
+from diskreplay.sampling.decoding import unpack
+from diskreplay.sampling.items import ItemSchema, check_agreement
+from diskreplay.sampling.ops import Layout, Ops, Value
 from diskreplay.sampling.returns import Returns
-from diskreplay.storage.layout import FIRST, FLAGS, struct
-from diskreplay.storage.system import expect_blocks
+from diskreplay.storage.extents import ExtentTable, RowRange
+from diskreplay.storage.verify import verify_rows
 
-_ALIGNMENT = 64
-_LARGEST_STRUCT = 1 << 31
-_KEPT_BLOCKS = 64
-_INT64, _FLOAT32, _BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
-Value = int | Callable[[Sequence[Array], Reading], Any]
-"""A value of a batch: the index of the op whose array it is, or a function of all the arrays."""
-
-
-class _Op(NamedTuple):
-    kind: int
-    steps: Steps
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    size: int
-    places: list[int]
-
-
-class Block:
-    """The one allocation for a batch of a given size, and the ops that fill it."""
-
-    def __init__(self, ops: Sequence[_Op], fixed: Array, count: int, ahead: int) -> None:
-        """`fixed` are the offsets that every batch reads. This one reads `ahead` rows on too."""
-        self.offsets = np.union1d(fixed, np.arange(ahead + 1))
-        """Those of the slots."""
-        self.size, own = 0, self.offsets.searchsorted(0)
-        rows, slots, self._arrays = [], [np.zeros(0, np.int64)], []
-        for kind, (offsets, anchor, axis, repeat, to_last), dtype, shape, size, places in ops:
-            steps = np.arange(len(offsets) + ahead) if to_last else np.array(offsets)
-            start = sum(map(len, slots))
-            is_sparse = anchor == AT_ITEM and not to_last
-            slots.append(self.offsets.searchsorted(steps) - own if is_sparse else steps)
-            axes = (len(steps), *shape) if axis else shape
-            stride = math.prod(axes) * dtype.itemsize
-            rows.append([kind, size, anchor, start, len(steps), repeat, self.size, stride, *places])
-            self._arrays.append(((count, *axes), dtype, self.size))
-            self.size += -(-count * stride // _ALIGNMENT) * _ALIGNMENT
-        expect_blocks(self.size)
-        self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
-        self.slots, self._struct = np.concatenate(slots), None
-        if 0 < self.size < _LARGEST_STRUCT:
-            shapes, dtypes, starts = zip(*self._arrays, strict=True)
-            formats = list(zip(dtypes, shapes, strict=True))
-            names = [str(index) for index in range(len(formats))]
-            self._struct = struct(names=names, formats=formats, offsets=starts)
-
-    def ops_from(self, item: int) -> Array:
-        """The ops that fill in the items from this one on."""
-        ops = self.ops.copy()
-        ops[:, gather.START] += item * ops[:, gather.STRIDE]
-        return ops
-
-    def arrays(self, memory: Array) -> Sequence[Array]:
-        """Each op's array. As the members of a struct, NumPy makes them all in one call."""
-        if self._struct is None:
-            return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._arrays]
-        arrays: Sequence[Array] = np.ndarray((), self._struct, memory).item()
-        return arrays
-
-
-def _simplified(op: _Op, items: Sequence[ItemSchema | None]) -> _Op:
-    """The op as a ONE_VALUE, if it is one."""
-    places = set(compress(zip(op.places[::2], op.places[1::2], strict=True), items))
-    if op.kind != gather.VALUE or op.size >= gather.LARGE or op.steps.axis or len(places) > 1:
-        return op
-    ((place, final),), steps = places, op.steps
-    if steps.offsets[0] and final == gather.IN_FOLLOWER:
-        steps = Steps(anchor=AT_FOLLOWER)
-    elif steps.offsets[0]:
-        steps, place = Steps(anchor=AT_LAST), final
-    return op._replace(kind=gather.ONE_VALUE, steps=steps, places=[place] * len(op.places))
+BY_LINKS = np.empty((0, 0), np.int64)
+"""The `found` of a plan that needs no episode index."""
+_FEW_STEPS = 8
+_KEPT_LAYOUTS = 64
+_ITEM = Form.ITEM  # Looking up a member of an enum is slow.
+_CHANGED_ROW = "a row is not as it was written"
 
 
 class ReadPlan:
-    """How to read a batch from one store, or from a mix. `None` is a store with no fields yet."""
+    """Reads from one store, or from a mix. `None` in `items` is a store with no fields yet."""
 
-    def __init__(self, items: Sequence[ItemSchema | None]) -> None:
-        self.items = items
+    def __init__(
+        self, items: Sequence[ItemSchema | None], cold_reads: ColdReadDetector | None = None
+    ) -> None:
         first, *others = known = [item for item in items if item]
         for other in others:
-            _check_agreement(first, other, items.index(first), items.index(other))
-        self.tree, offsets = first.tree, first.offsets
-        self._ops: list[_Op] = []
-        self.returns = None if offsets.gamma is None else Returns(items, self._over, self._discount)
-        self.fields = {name: self._field(name) for name in first.outputs}
-        self.attributes: dict[str, Value] = {}
-        """What the batch has besides its fields."""
-        if self.returns:
-            self.attributes["discount"] = self.returns.discount()
-        if offsets.every:
-            self.attributes["mask"] = self._derived(gather.REAL, offsets.every)
-            if offsets.cross_episodes:
-                self.attributes["is_first"] = self._is_first(offsets.every)
-        self.masks = {
-            name: self._derived(gather.REAL, steps._replace(repeat=False))
-            for name, steps in offsets.windows
-        }
-
-        self.cross_episodes = offsets.cross_episodes
-        self.ahead = max(item.offsets.n_step - 1 + item.follows for item in known)
-        """How many rows after its own an item may use, if they are there."""
-        if offsets.every and offsets.every.to_last:
-            self.ahead = MAX_IDS
-        fixed = self._fixed_offsets()
-        self.own = int(fixed.searchsorted(0))
-        """The slot of an item's own row."""
-        by_links = fixed[-1] == 0 and fixed[0] == -self.own and not self.cross_episodes
-        self.needs_index = self.ahead > 0 or not by_links
-        self.block = lru_cache(_KEPT_BLOCKS)(partial(Block, self._ops, fixed))
+            check_agreement(first, other, items.index(first), items.index(other))
+        self.items, self._tree, self._spec = items, first.tree, first.spec
+        self.is_flat = isinstance(first.tree, dict) and all(k == v for k, v in first.tree.items())
         self.pads_items = any(
             steps.to_last or codec.kind == "ragged" or (codec.kind == "graph" and steps.axis)
             for codec, steps, _ in first.outputs.values()
         )
         """Whether an item in a batch is not as it would be alone."""
-        self.dtypes = {op.dtype for op in self._ops}
-        self.is_flat = isinstance(self.tree, dict) and all(k == v for k, v in self.tree.items())
-        values = [*self.fields.values(), *self.attributes.values(), *self.masks.values()]
-        self.is_direct = values == list(range(len(values)))
-        """Whether the kernel leaves nothing to finish, and gives the values in order."""
+        ops = Ops(items)
+        self._plan_values(ops, first)
 
-    def _fixed_offsets(self) -> Array:
-        """The offsets that are read whatever the batch. Steps after a last row are not slots."""
-        offsets = [np.zeros(1, np.int64)]
-        for steps in {op.steps for op in self._ops if not op.steps.to_last}:
-            own = np.array(steps.offsets)
-            offsets.append(own if steps.anchor == AT_ITEM else own[own <= 0])
-        return np.unique(np.concatenate(offsets))
+        self._ahead = max(item.spec.n_step - 1 + item.follows for item in known)
+        """How many rows after its own an item may use, if they are there."""
+        if first.spec.every and first.spec.every.to_last:
+            self._ahead = MAX_IDS
+        limits = [(item.spec.n_step - 1, item.follows) if item else (0, 0) for item in items]
+        self._limits = np.array(limits, np.int64) if self._returns else np.full_like(limits, -1)
+        offsets = ops.fixed_offsets()
+        self._own_slot = int(offsets.searchsorted(0))
+        by_links = offsets[-1] == 0 and offsets[0] == -self._own_slot
+        self.needs_index = self._ahead > 0 or not by_links or first.spec.cross_episodes
 
-    def _add(self, *op: Any) -> int:
-        self._ops.append(_simplified(_Op(*op), self.items))
-        return len(self._ops) - 1
+        self._layout = lru_cache(_KEPT_LAYOUTS)(partial(Layout, ops, offsets))
+        gammas = np.array([(item and item.spec.gamma) or 0.0 for item in items], np.float64)
+        revised, cold_reads = partial(_revised_fields, items), cold_reads or ColdReadDetector()
+        self._gatherer = Gatherer(offsets, self._layout, gammas, revised, cold_reads)
+        self._may_be_bfloat16 = bool(self._decoders) or any(is_bfloat16(op.dtype) for op in ops)
+        self._outputs: dict[str, Callable[[Array], Any]] = {"numpy": np.asarray}
 
-    def _derived(self, kind: int, steps: Steps, dtype: Any = _BOOL, final: bool = False) -> int:
-        """An array that comes from the slots themselves, not from a column."""
-        places = [1, gather.IN_FOLLOWER if final else gather.NO_PLACE] * len(self.items)
-        return self._add(kind, steps, dtype, (), 0, places)
+    def _plan_values(self, ops: Ops, item: ItemSchema) -> None:
+        """Say where each field, attribute and mask of a batch comes from."""
+        spec = item.spec
+        self._returns = returns = None if spec.gamma is None else Returns(ops)
+        self.fields: dict[str, Value] = {}
+        for name in item.outputs:
+            value = returns.value(name) if returns else None
+            self.fields[name] = ops.field(name) if value is None else value
+        self._attributes: dict[str, Value] = {"discount": returns.discount()} if returns else {}
+        if spec.every:
+            self._attributes["mask"] = ops.mask(spec.every)
+            if spec.cross_episodes:
+                self._attributes["is_first"] = ops.is_first(spec.every)
+        self._masks = {name: ops.mask(steps._replace(repeat=False)) for name, steps in spec.windows}
+        values = [*self.fields.values(), *self._attributes.values(), *self._masks.values()]
+        self._plain = [value for value in values if isinstance(value, int)]
+        self._decoders = [(at, own) for at, own in enumerate(values) if not isinstance(own, int)]
 
-    def _discount(self, *, zero_on_termination: bool) -> int:
-        kind = gather.DISCOUNT if zero_on_termination else gather.DECAY
-        return self._derived(kind, Steps(), _FLOAT32)
+    def output(self, name: str) -> Callable[[Array], Any]:
+        """What makes an array a `"torch"` or a `"numpy"` value, in the same memory."""
+        if name not in self._outputs:
+            import torch
 
-    def _is_first(self, steps: Steps) -> Value:
-        places = [FLAGS, gather.NO_PLACE] * len(self.items)
-        flags = self._add(gather.VALUE, steps, np.dtype(np.uint8), (), 1, places)
-        return lambda arrays, reading: reading.copy(arrays[flags] & FIRST, np.bool_)
+            self._outputs[name] = as_tensor if self._may_be_bfloat16 else torch.from_numpy
+        return self._outputs[name]
 
-    def _places(self, outputs: list[Output | None], index: int) -> list[int]:
-        places = []
-        for item, output in zip(self.items, outputs, strict=True):
-            place = final = gather.NO_PLACE
-            if item and output:
-                place = item.schema.place(output.codec.columns()[index])
-                if output.final is output.codec:
-                    final = gather.IN_FOLLOWER
-                elif output.final:
-                    final = item.schema.place(output.final.columns()[index])
-            places += [place, final]
-        return places
+    def locate(
+        self, row_ranges: Sequence[RowRange], indexes: Array, ids: Array
+    ) -> tuple[Array, Array]:
+        """The items' places in their episodes, as `lookup.locate` gives them, and their `found`."""
+        try:
+            places = self._gatherer.locate(row_ranges, indexes, ids)
+        except DamagedRowError as error:
+            raise _damaged(row_ranges, error.args[0], _CHANGED_ROW) from None
+        if not self.needs_index:
+            return places, BY_LINKS
+        ahead = self._ahead
+        if ahead > _FEW_STEPS:  # Then the cost follows the rows that are there.
+            ahead = min(ahead, int(places[lookup.REMAINING].max(initial=0)))
+        offsets, cross = self._layout(len(ids), ahead).offsets, self._spec.cross_episodes
+        return places, lookup.fill_slots(places, ids, offsets, self._limits, cross)
 
-    def _field(self, name: str) -> Value:
-        value = self.returns.value(name) if self.returns else None
-        if value is not None:
-            return value
-        return self._read(name, [item.outputs[name] if item else None for item in self.items])
+    def read(
+        self,
+        row_ranges: Sequence[RowRange],
+        ids: Array,
+        found: Array = BY_LINKS,
+        form: Form = Form.BATCH,
+        allocate: Allocate = allocate_plain,
+        output: str = "numpy",
+        revise: Callable[[dict[str, Any]], None] | None = None,
+    ) -> Batch:
+        """The items with these ids, by flat name. `revise` may change their values in place."""
+        as_output = self._outputs.get(output) or self.output(output)
+        convert = partial(_only_item, as_output) if form is _ITEM else as_output
+        lengths: dict[str, Any] = {}
+        try:
+            arrays = self._gatherer.read(row_ranges, ids, found, allocate)
+            returns = self._returns
+            if (
+                returns
+                and returns.may_end_early
+                and (ends := returns.early_ends(arrays)) is not None
+            ):
+                found = self._stopping_at(found, ends)
+                arrays = self._gatherer.read(row_ranges, ids, found, allocate)
+            values = [convert(arrays[op]) for op in self._plain]
+            if self._decoders:
+                check = partial(self._verify, row_ranges, ids, found)
+                reading = Reading(ids, form, allocate, as_output, check, lengths)
+                for position, decode in self._decoders:
+                    values.insert(position, decode(arrays, reading))
+                if reading.packed:
+                    unpack(reading.packed)
+        except DamagedRowError as error:
+            self._verify(row_ranges, ids, found)
+            raise _damaged(row_ranges, error.args[0], _CHANGED_ROW) from None
+        except DamagedValueError as error:
+            self._verify(row_ranges, ids, found)
+            raise _damaged(row_ranges, ids[0], str(error)) from error
+        rest = iter(values)
+        batch = new_batch(zip(self.fields, rest))  # noqa: B905
+        batch.ids, batch.lengths = convert(ids), lengths
+        for name in self._attributes:
+            setattr(batch, name, next(rest))
+        if self._masks:
+            batch.masks = dict(zip(self._masks, rest, strict=True))
+        if revise:
+            revise(self._as_arrays(batch, arrays))
+        return batch
 
-    def _over(self, name: str, summed: bool = False) -> int:
-        """An uncompressed array in each row that a transition uses, then zeros; or their return."""
-        steps = Steps(axis=not summed, to_last=True)
-        outputs = [Output(item.schema.codecs[name], steps) if item else None for item in self.items]
-        codec = next(output.codec for output in outputs if output)
-        assert isinstance(codec, FixedArray)
-        kind, places = gather.RETURN if summed else gather.VALUE, self._places(outputs, 0)
-        return self._add(kind, steps, codec.dtype, codec.shape, codec.size, places)
+    def _stopping_at(self, found: Array, ends: Array) -> Array:
+        """`found` for items that use no more than `ends` rows after their own."""
+        found = found.copy()
+        for row, slot in ((gather.LAST, self._own_slot), (gather.AFTER, self._own_slot + 1)):
+            np.minimum(found[row], slot + ends, out=found[row])
+        return found
 
-    def _read(self, name: str, outputs: list[Output | None]) -> Value:
-        codec, steps, final = next(output for output in outputs if output)
-        if isinstance(codec, FixedArray) and not any(o and o.codec.field.compress for o in outputs):
-            places = self._places(outputs, 0)
-            return self._add(gather.VALUE, steps, codec.dtype, codec.shape, codec.size, places)
-        real = self._derived(gather.REAL, steps, final=final is not None)
-        # The stores of a mix may hold one field in several ways.
-        codecs = {output.codec.scheme: output.codec for output in outputs if output}
-        columns = {
-            own: self._columns(
-                own, steps, [o if o and o.codec.scheme == s else None for o in outputs]
-            )
-            for s, own in codecs.items()
-        }
+    def _as_arrays(self, batch: Batch, arrays: Sequence[Array]) -> dict[str, Any]:
+        """The batch's fields, as arrays where there are any: tensors are slower to change."""
+        return {n: arrays[v] if isinstance(v, int) else batch[n] for n, v in self.fields.items()}
 
-        def decode(arrays: Sequence[Array], reading: Reading) -> Any:
-            parts = {
-                own: Gathered(name, arrays[real], [arrays[index] for index in indices])
-                for own, indices in columns.items()
-            }
-            if len(parts) == 1:
-                return next(own.decode(gathered, reading) for own, gathered in parts.items())
-            assert isinstance(codec, FixedArray)
-            values = reading.empty(arrays[real].shape + codec.shape, codec.dtype)
-            for own, gathered in parts.items():
-                cast(FixedArray, own).fill(values, gathered, reading)
-            return reading.array(values)
+    def nest(self, batch: Batch) -> Batch:
+        """Nest a batch's fields as they were added."""
+        nested = trees.fill(self._tree, dict(batch))
+        batch.clear()
+        batch.update(nested)
+        return batch
 
-        return decode
+    def advise(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> None:
+        """Have the system start reading the values of these items."""
+        with suppress(DamagedRowError):  # Reading them will report it.
+            self._gatherer.advise(row_ranges, ids, found)
 
-    def _columns(self, codec: Codec, steps: Steps, outputs: list[Output | None]) -> list[int]:
-        indices = []
-        for index, column in enumerate(codec.columns()):
-            size = 0 if column.dtype is None else math.prod(column.shape) * column.dtype.itemsize
-            # A small array may be inline in one store, and compressed in another.
-            is_array = isinstance(codec, FixedArray) and index == 0
-            as_span = column.dtype is None or is_array
-            form = (_INT64, (2,)) if as_span else (column.dtype, column.shape)
-            size = cast(FixedArray, codec).size if is_array else size
-            kind = gather.SPAN if as_span else gather.VALUE
-            indices.append(self._add(kind, steps, *form, size, self._places(outputs, index)))
-        return indices
+    def rows_read(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> Array:
+        """The ids of the rows that these items read, flat and with repeats."""
+        return self._gatherer.rows_read(row_ranges, ids, found)
+
+    def _verify(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> None:
+        """Check the checksums of the rows that these items read."""
+        rows = self.rows_read(row_ranges, ids, found)
+        for source in np.unique(rows >> SOURCE_SHIFT):
+            verify_rows(row_ranges[source].table, rows[rows >> SOURCE_SHIFT == source] % MAX_IDS)
 
 
-def _check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:
-    def refuse(reason: str) -> SchemaError:
-        return SchemaError(f"views {index} and {other_index} cannot be mixed: {reason}")
+def _only_item(output: Callable[[Array], Any], array: Array) -> Any:
+    return output(array)[0]
 
-    if first.offsets.shape() != other.offsets.shape():
-        raise refuse(
-            f"their items differ, since one is {first.offsets.describe()} and the other "
-            f"{other.offsets.describe()}; make both with the same call"
-        )
-    if odd := sorted(first.outputs.keys() ^ other.outputs.keys()):
-        raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
-    forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
-    if first.offsets.gamma is not None:
-        if first.schema.roles["reward"] != other.schema.roles["reward"]:
-            raise refuse(f"only one has the reward {first.schema.roles['reward']}")
-        codecs = first.schema.codecs, other.schema.codecs
-        forms += [(n, codecs[0][n], codecs[1][n]) for n in first.schema.roles["reward"]]
-    for name, one, two in forms:
-        if one.form() != two.form():
-            if one.kind == two.kind == "graph":
-                raise refuse(f"the graphs of field {name!r} have different attributes")
-            raise refuse(f"field {name!r} is {one.field} in one and {two.field} in the other")
-    for name, output in first.outputs.items():
-        if output.steps != other.outputs[name].steps:
-            raise refuse(f"field {name!r} is not stacked alike, or has another role")
+
+def _damaged(row_ranges: Sequence[RowRange], id: int, reason: str) -> CorruptStoreError:
+    chunk = row_ranges[id >> SOURCE_SHIFT].table.chunk_of(id % MAX_IDS)
+    return CorruptStoreError(
+        f"{chunk.path} or a chunk beside it is damaged, near id {id % MAX_IDS}: {reason}; "
+        "verify() lists the damaged rows"
+    )
+
+
+def _revised_fields(
+    items: Sequence[ItemSchema | None], source: int, table: ExtentTable
+) -> Array | None:
+    """The kernel's `Revised` records of a store's written or added fields, if it has any."""
+    if not (item := items[source]) or not (table.log or item.schema.added):
+        return None
+    schema, written, records = item.schema, table.log.newest().fields if table.log else {}, []
+    for name in written.keys() | schema.added.keys():
+        if isinstance(codec := schema.codecs.get(name), FixedArray) and codec.size:
+            pointers = (0, 0, 0)
+            if (own := written.get(name)) and own.size == codec.size:
+                pointers = own.addresses.ctypes.data, own.first, len(own.addresses)
+            fill = schema.added[name].ctypes.data if name in schema.added else 0
+            records.append((schema.place(codec.columns()[0]), codec.size, *pointers, fill))
+    return np.array([*records, (0,) * 6], np.int64) if records else None

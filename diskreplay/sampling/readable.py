@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Form
 from diskreplay.fields.schema import Schema
-from diskreplay.sampling.cold_reads import ColdReadDetector
 from diskreplay.sampling.episodes import EpisodeIndex
-from diskreplay.sampling.fetcher import BY_LINKS, Fetcher
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.priorities import Priorities
-from diskreplay.sampling.read_plan import ReadPlan
+from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
 from diskreplay.storage import checksummed_json
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import has_writer
@@ -64,7 +63,7 @@ class ReadableStore:
         self.priorities = Priorities(reader, self.index)
         self.selections: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         self.last_selection: object = None
-        self._fetchers: dict[tuple[str, ...] | None, tuple[Schema, Fetcher]] = {}
+        self._plans: dict[tuple[str, ...] | None, tuple[Schema, ReadPlan]] = {}
         self._extended: tuple[object, Schema] | None = None
         self._schema = self._parse()
 
@@ -105,11 +104,11 @@ class ReadableStore:
     ) -> Batch:
         """Rows as they were added, as NumPy values by flat name."""
         keys = None if keys is None else tuple(keys)
-        schema, known = self.schema_of(row_range.table), self._fetchers.get(keys)
+        schema, known = self.schema_of(row_range.table), self._plans.get(keys)
         if known is None or known[0] is not schema:
-            program = ReadPlan([ItemSchema(schema, ItemSpec(keys=keys))])
-            known = self._fetchers[keys] = schema, Fetcher(program, self.cold_reads)
-        return known[1].fetch([row_range], ids, BY_LINKS, form)
+            plan = ReadPlan([ItemSchema(schema, ItemSpec(keys=keys))], self.cold_reads)
+            known = self._plans[keys] = schema, plan
+        return known[1].read([row_range], ids, BY_LINKS, form)
 
     def rewards(self, row_range: RowRange, ids: Array) -> Array:
         """Each row's reward, summed over agents."""

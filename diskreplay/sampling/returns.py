@@ -4,7 +4,7 @@ With flags for each agent, an agent's part of a transition stops at that agent's
 its slot may go on with another agent's values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,9 +16,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.codec import Reading
 from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
-from diskreplay.sampling.items import ItemSchema
-
-Finish = Callable[[Sequence[Array], Reading], Any]
+from diskreplay.sampling.ops import Ops, Value
 
 
 @lru_cache(16)
@@ -28,25 +26,14 @@ def _powers(gammas: tuple[float, ...], count: int) -> Array:
 
 
 class Returns:
-    """Asks a program for the arrays that it needs, and gives functions that finish them.
+    """Adds the ops that transitions need, and gives the functions that finish their arrays."""
 
-    Args:
-        items: Those of the program.
-        over: Asks for a field's values in each row that a transition uses.
-        discount: Asks for `gamma ** rows_used`.
-    """
-
-    def __init__(
-        self,
-        items: Sequence[ItemSchema | None],
-        over: Callable[..., int],
-        discount: Callable[..., int],
-    ) -> None:
-        known = [item for item in items if item]
-        self._schema = schema = known[0].schema
-        self._over, self._discount = over, discount
-        self._gammas = tuple((item.offsets.gamma or 0.0) if item else 0.0 for item in items)
-        self._sums = any(item.offsets.n_step > 1 for item in known)
+    def __init__(self, ops: Ops) -> None:
+        items, known = ops.items, [item for item in ops.items if item]
+        self._ops, schema = ops, known[0].schema
+        self._schema = schema
+        self._gammas = tuple((item.spec.gamma or 0.0) if item else 0.0 for item in items)
+        self._sums = any(item.spec.n_step > 1 for item in known)
         roles, endings = schema.roles, schema.endings
         self._agents = {
             name: endings.agents_of(roles.part("reward", name), schema.codecs[name].field.shape)
@@ -65,7 +52,7 @@ class Returns:
         if by_agent:
             _check_agents([item.schema for item in known])
         self._flags = {
-            name: over(name) for name in endings.codecs if by_agent and endings.count > 1
+            name: ops.over(name) for name in endings.codecs if by_agent and endings.count > 1
         }
         self.may_end_early = bool(self._flags) and self._sums and not self._is_scalar
         """Whether to ask for `early_ends`."""
@@ -93,12 +80,14 @@ class Returns:
         lasts: Array = np.where(stops.any(axis=1), stops.argmax(axis=1), stops.shape[1])
         return lasts
 
-    def value(self, name: str) -> int | Finish | None:
+    def value(self, name: str) -> Value | None:
         """How to make this field, unless it is simply that of one row."""
         if self._sums and name in self._agents:
             if self._is_scalar and self._schema.codecs[name].field.dtype.char in "fd":
-                return self._over(name, summed=True)  # The usual case, which the kernel finishes.
-            return partial(self._reward, self._over(name), self._agents[name])
+                return self._ops.over(
+                    name, summed=True
+                )  # The usual case, which the kernel finishes.
+            return partial(self._reward, self._ops.over(name), self._agents[name])
         agents = self._flag_agents.get(name)
         if self._flags and agents is not None and (agents < self._schema.endings.count).all():
             return partial(self._flag, self._flags[name], agents)
@@ -120,11 +109,11 @@ class Returns:
         rows = self._ends(arrays)[1].argmax(axis=1)[:, None, agents]
         return reading.copy(np.take_along_axis(arrays[op], rows, axis=1)[:, 0])
 
-    def discount(self) -> int | Finish:
-        shared = self._discount(zero_on_termination=True)
+    def discount(self) -> Value:
+        shared = self._ops.discount(zero_on_termination=True)
         if self._is_scalar:
             return shared
-        decay, schema = self._discount(zero_on_termination=False), self._schema
+        decay, schema = self._ops.discount(zero_on_termination=False), self._schema
         tree = trees.subtree(schema.tree, schema.roles.names["reward"])
 
         def finish(arrays: Sequence[Array], reading: Reading) -> Any:

@@ -76,27 +76,27 @@ class Uniform:
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
     ) -> tuple[Array, Array | None]:
         """The ids, and if they are not alike, numbers in proportion to the chance of each."""
-        if len(items.parts) == 1 and replace and (part := items.parts[0]).count:
-            if not part.members:
-                return generator.integers(part.first, part.end, count), None
-            if part.is_narrowed and _DENSE * part.count > part.end - part.first:
-                return bitmap.draw_dense(part.address, generator.take(count), count), None
-            return bitmap.select(items.addresses, generator.integers(0, part.count, count)), None
+        if replace:
+            if not items.by_source and (part := items.parts[0]).count:
+                if not part.members:
+                    return generator.integers(part.first, part.end, count), None
+                if part.is_narrowed and _DENSE * part.count > part.end - part.first:
+                    return bitmap.draw_dense(part.address, generator.take(count), count), None
+                positions = generator.integers(0, part.count, count)
+            elif (positions := generator.positions(items.counts(), shares, count)) is None:
+                raise NotEnoughDataError(NO_ITEMS)
+            return bitmap.select(items.addresses, positions), None
         counts = items.counts()
         if not (shares * counts if len(shares) else counts).any():
             raise NotEnoughDataError(NO_ITEMS)
-        if replace:
-            starts = np.arange(len(counts)) << SOURCE_SHIFT
-            positions = generator.from_ranges(starts, starts + counts, shares, count)
-        elif len(shares):
+        if len(shares):
             sources = _quotas(generator, shares, counts, count)
             positions = sources << SOURCE_SHIFT
             for index, size in enumerate(np.bincount(sources).tolist()):
                 positions[sources == index] += generator.numpy().choice(counts[index], size, False)
-        else:
-            size = min(count, len(items))
-            return items.select(generator.numpy().choice(len(items), size, replace=False)), None
-        return bitmap.select(items.addresses, positions), None
+            return bitmap.select(items.addresses, positions), None
+        size = min(count, len(items))
+        return items.select(generator.numpy().choice(len(items), size, replace=False)), None
 
 
 class Weighted(Selection):

@@ -44,20 +44,17 @@ class Selection:
 
     def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
         """Catch up. Gives the old rows that became items or ceased to; `None` if all may have."""
-        if row_range.key() == self._seen:
+        if (key := row_range.key()) == self._seen:
             return _NO_IDS
         table, first, end = row_range
         if self._filters.newest is not None:
             first = max(first, end - self._filters.newest)
-        fresh = (
-            table.state.rewind_count != self._rewind_count or first < self.first or end < self.end
-        )
+        rewind_count = table.state.rewind_count
+        fresh = rewind_count != self._rewind_count or first < self.first or end < self.end
         if table.log:
             fresh |= self._revised(table) != (self._revisions or ((), {}))
             self._rule = self._rule or (Rule() if table.has_drops else None)
-        self._rewind_count = self._seen = (
-            None  # If this is interrupted, the next call starts again.
-        )
+        self._rewind_count = self._seen = None  # So that after an interrupt it starts afresh.
         flipped, self.count = _NO_IDS, end - first
         if self._rule or self._filters.rows:
             if fresh or not self._judge_rows(store, row_range, first):
@@ -67,7 +64,7 @@ class Selection:
             flipped = self._update(store, row_range, first)
         self.first, self.end = self._state[2], self._state[3] = first, end
         self._revisions = self._revised(table) if table.log else None
-        self._rewind_count, self._seen = table.state.rewind_count, row_range.key()
+        self._rewind_count, self._seen = rewind_count, key
         return None if fresh else flipped
 
     def _revised(self, table: ExtentTable) -> object:
@@ -164,15 +161,17 @@ class Selection:
 class Selections:
     """The selections of a view's stores, end to end."""
 
-    def __init__(self, parts: Sequence[Selection]) -> None:
+    def __init__(self, parts: Sequence[Selection], by_source: bool = False) -> None:
         self.parts = parts
+        self.by_source = by_source or len(parts) > 1
+        """Whether a draw chooses a store first, and then an item in it."""
         self.addresses = np.array([part.address for part in parts])
 
     def __len__(self) -> int:
         return sum([part.count for part in self.parts])
 
     def counts(self) -> Array:
-        return np.array([part.count for part in self.parts])
+        return bitmap.counts(self.addresses)
 
     def select(self, positions: Array) -> Array:
         """The ids at these positions, which must be in range."""

@@ -32,10 +32,10 @@ class Scan:
             )
         parts = query.parts
         len(query)  # So that it knows the fields.
-        if query.program and not query.transform:
-            field_of(key, query.program.fields)
+        if query.plan and not query.transform:
+            field_of(key, query.plan.fields)
             if not any(part.hindsight for part in parts):  # Then no other field bears on it.
-                parts = [replace(p, offsets=replace(p.offsets, keys=(key,))) for p in parts]
+                parts = [replace(p, spec=replace(p.spec, keys=(key,))) for p in parts]
         # A query of its own, which nothing moves on to a later moment.
         self._query, self._key = Query(parts, query.shares, query.mixed), key
         with self._query.locked():
@@ -58,7 +58,7 @@ class Scan:
 
     def _pieces(self, part: int, generator: Generator) -> Iterator[Array]:
         query, snapshots, snapshot = self._query, self._snapshots, self._snapshots[part]
-        row_ranges, rule = [each.row_range for each in snapshots], query.parts[part].offsets.rule
+        row_ranges, rule = [each.row_range for each in snapshots], query.parts[part].spec.rule
         indexes = np.array([each.index.address for each in snapshots if query.locates])
         most = 2  # Items, or steps of episodes. It grows to what fits in a piece.
         for ids in self._items[part].ids():
@@ -70,10 +70,10 @@ class Scan:
                 count = max(int(padded.searchsorted(most, "right")), 1)
                 own = ids[:count] + (part << SOURCE_SHIFT)
                 picks = query.pick(row_ranges, own, generator, indexes=indexes)
-                assert picks.fetcher
-                item = picks.fetcher.program.items[part]
+                assert picks.plan
+                item = picks.plan.items[part]
                 assert item
-                snapshot.verify(picks.fetcher.rows_read(row_ranges, own, picks.found) % MAX_IDS)
+                snapshot.verify(picks.plan.rows_read(row_ranges, own, picks.found) % MAX_IDS)
                 read = partial(query.read, picks, output=None if query.transform else "numpy")
                 batch = read()
                 fitting = _PIECE_BYTES * int(padded[count - 1]) // size_of(batch)

@@ -36,7 +36,7 @@ class Rewriter:
 
     def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
         self._snapshot, self._stored, self._part = snapshot, snapshot.schema, part
-        item = ItemSchema(snapshot.schema, part.offsets)
+        item = ItemSchema(snapshot.schema, part.spec)
         self.names, self._tree = list(item.outputs), item.tree
         """The stored fields that are read."""
         self.origins: dict[str, str] = {}

@@ -91,7 +91,7 @@ class Source:
     @cached_property
     def _rewriter(self) -> Rewriter | None:
         part = self._part
-        if not self.rows or (part.offsets.keys is None and not part.transforms):
+        if not self.rows or (part.spec.keys is None and not part.transforms):
             return None
         return Rewriter(self.snapshot, part, self._items.select(np.zeros(1, np.int64)))
 
@@ -262,10 +262,10 @@ def rows_to_copy(query: Query) -> list[Source]:
             "a copy has each row once, and would lose the mix's weights; mix the views without them"
         )
     for part in query.parts:
-        if part.offsets.name != "steps" or part.offsets.stack != 1:
+        if part.spec.name != "steps" or part.spec.stack != 1:
             raise TypeError(
                 "a copy takes a whole buffer, or its where, split, map or steps(keys=...), not a "
-                f"view of {'stacks' if part.offsets.name == 'steps' else part.offsets.name}"
+                f"view of {'stacks' if part.spec.name == 'steps' else part.spec.name}"
             )
     with query.locked():
         row_ranges, items = query.refresh()

@@ -3,9 +3,10 @@
 import resource
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+from cython import bint, cclass, declare, double, final
+
 _SLOW_SECONDS = 300e-6
 _QUIET_CALLS = 16
 _WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # macOS counts by process only.
@@ -16,26 +17,32 @@ def _disk_reads() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
+@final
+@cclass
 class ColdReadDetector:
     """A cold read costs a system call for each range, so it lasts only while the disk is read.
 
     A store starts cold, since a needless cold batch costs less than a mistaken warm one.
     """
 
+    cold = declare(bint, visibility="public")
+    _suspect: bint
+    _patience: int
+
     def __init__(self) -> None:
         self.cold = self._suspect = True
         self._patience = 1
 
-    def run(self, kernel: Callable[..., T], *arguments: Any) -> T:
+    def run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
         """Call a kernel that reads rows, and whose last argument is `cold`.
 
-        Only its own faults count: writing causes them too. Counting takes two system calls, so
-        it starts only after a slow call.
+        Only the page faults within the call count, since writing causes some too. Counting takes
+        two system calls, so it starts only after a slow call.
         """
         before = _disk_reads() if self._suspect else None
-        started = perf_counter()
+        started: double = perf_counter()
         result = kernel(*arguments, self.cold)
-        slow = perf_counter() - started > _SLOW_SECONDS
+        slow: bint = perf_counter() - started > _SLOW_SECONDS
         if before is not None:
             self._patience = _QUIET_CALLS if _disk_reads() > before else self._patience - 1
             self.cold = self._patience > 0
