@@ -1,4 +1,4 @@
-"""The `diskreplay` command. Each command imports what it needs when it runs, so `info` is quick."""
+"""The `diskreplay` command. What is slow to import is imported by the commands that need it."""
 
 import sys
 import warnings
@@ -13,7 +13,7 @@ from diskreplay.common.advice import spelling
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
-_LOOKING = {command.name for command in (*inspect.COMMANDS, *viewing.COMMANDS)}
+_INSPECTING = {command.name for command in (*inspect.COMMANDS, *viewing.COMMANDS)}
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 class _Advice:
-    """A command that only looks at a dataset has none of the options that its messages name."""
+    """Spells the options in messages as flags, and says so where only `import` has those flags."""
 
     def __init__(self, command: str) -> None:
         self._command, self._flags = command, set[str]()
@@ -61,7 +61,7 @@ class _Advice:
 
     def complete(self, message: object) -> str:
         text, command = str(message), self._command
-        if command in _LOOKING and any(flag in text for flag in self._flags):
+        if command in _INSPECTING and any(flag in text for flag in self._flags):
             text += f" (Give options to `diskreplay import`, then run `{command}` on the store.)"
         return text
 

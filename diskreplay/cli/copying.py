@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.cli.filters import FILTERS, chosen_views, episode_filters
-from diskreplay.cli.terminal import (
-    EXISTING,
-    NEW,
-    STORE,
-    checkpoint_option,
-    print_table,
-    say,
-)
+from diskreplay.cli.terminal import EXISTING, NEW, STORE, checkpoint_option, print_table, say
 from diskreplay.common.extras import needing
+from diskreplay.common.progress import progress_bar
+from diskreplay.fields.field import Field
+from diskreplay.fields.roles import ROLE_KEYS
 from diskreplay.inspection.formatting import counted
+from diskreplay.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
@@ -47,14 +44,13 @@ class _Compressing(click.Command):
 
 def _close_and_announce(verb: str, buffer: "ReplayBuffer", path: Path) -> None:
     with buffer:
-        table, first, end = buffer.store.latest()
-        episodes = counted(table.count_episodes(first, end), "episode")
-    say(f"{verb} {counted(end - first, 'row')} in {episodes} to {path}")
+        snapshot = Snapshot(buffer.store)
+        rows, episodes = snapshot.rows, snapshot.count_episodes()
+    say(f"{verb} {counted(rows, 'row')} in {counted(episodes, 'episode')} to {path}")
 
 
 def _roles(context: click.Context, _: Any, given: tuple[str, ...]) -> dict[str, str | None]:
     from diskreplay.datasets.roles import COUNTER_ROLES
-    from diskreplay.fields.roles import ROLE_KEYS
 
     roles = (*ROLE_KEYS, *COUNTER_ROLES)
     pairs = [text.partition("=") for text in given]
@@ -242,8 +238,6 @@ def record(
         import gymnasium
 
     from diskreplay.buffer import ReplayBuffer
-    from diskreplay.common.progress import progress_bar
-    from diskreplay.fields.field import Field
     from diskreplay.gym import Record
 
     try:

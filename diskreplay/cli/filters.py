@@ -8,17 +8,28 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import numpy as np
 
+from diskreplay.cli.terminal import usage_errors
 from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.inspection.episode_table import EpisodeTable
+from diskreplay.inspection.rows import episode_of
+from diskreplay.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
-    from diskreplay.store.snapshot import Snapshot
     from diskreplay.view import View
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Filters = Mapping[str, Any]
 """The values of the options of `episode_filters`, by their names in `FILTERS`."""
 _BOUNDS = ("min_return", "max_return", "min_length", "max_length")
+_COMPARISONS = {
+    "min_return": ("return", "≥"),
+    "max_return": ("return", "≤"),
+    "min_length": ("length", "≥"),
+    "max_length": ("length", "≤"),
+    "ending": ("ending", "="),
+    "stream": ("stream", "="),
+}
 _OTHERS = ("complete", "episode", "row", "label", "without_label")
 FILTERS = (*_BOUNDS, *_OTHERS)
 ID = click.IntRange(0, MAX_IDS - 1)
@@ -85,15 +96,12 @@ def parse_label(text: str, table: Mapping[str, Array]) -> tuple[str, Any]:
     return name, parsed if isinstance(parsed, bool | int | float | str) else value
 
 
-def episode_heads(snapshot: "Snapshot", episodes: Sequence[int], rows: Sequence[int]) -> Array:
+def episode_heads(snapshot: Snapshot, episodes: Sequence[int], rows: Sequence[int]) -> list[int]:
     """The ids of the episodes that `--episode` and `--row` name."""
-    from diskreplay.inspection.rows import absent
-
-    heads = snapshot.episode_of(np.array([*episodes, *rows], np.int64))
-    for id, head in zip([*episodes, *rows], heads.tolist(), strict=True):
-        if head < 0:
-            raise click.UsageError(f"{absent(snapshot).args[0]}.")
-        if head != id and id in episodes:
+    with usage_errors(LookupError):
+        heads = [episode_of(snapshot, id) for id in (*episodes, *rows)]
+    for id, head in zip(episodes, heads, strict=False):
+        if head != id:
             raise click.UsageError(
                 f"No episode has the id {id}: that is a row of episode {head}. An episode's id is "
                 f"that of its first row, as `episodes` lists it; --row {id} chooses by any row."
@@ -102,27 +110,26 @@ def episode_heads(snapshot: "Snapshot", episodes: Sequence[int], rows: Sequence[
 
 
 def require_labels(filters: Filters, tables: Sequence[Mapping[str, Array]]) -> None:
-    """Some episodes may lack a label, but one that no store has is a slip of the hand."""
+    """Some episodes may lack a label, but one that no store has is a typing error."""
     columns = list(dict.fromkeys(name for table in tables for name in table))
     for name in (*(text.partition("=")[0] for text in filters["label"]), *filters["without_label"]):
         if name not in columns:
             raise click.UsageError(f"There is no label {name!r}; the columns are {columns}.")
 
 
-def chosen_mask(
-    path: Path, snapshot: "Snapshot", table: Mapping[str, Array], filters: Filters
-) -> Array:
-    """Which episodes of a snapshot's table pass every filter."""
-    from diskreplay.inspection.labels import lacking
+def require_column(path: Path, table: EpisodeTable, name: str) -> None:
+    """Of the columns that an option can name, only `return` may be absent."""
+    if name not in table:
+        raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
 
+
+def chosen_mask(path: Path, snapshot: Snapshot, table: EpisodeTable, filters: Filters) -> Array:
+    """Which episodes of a snapshot's table pass every filter."""
     mask: Array = table["complete"] | (not filters["complete"])
-    for name in _BOUNDS:
-        if (bound := filters[name]) is not None:
-            side, column = name.split("_")
-            if column not in table:
-                raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
-            mask &= table[column] >= bound if side == "min" else table[column] <= bound
-    unset = lacking(snapshot.row_range, snapshot.index)
+    for option, (column, test) in _COMPARISONS.items():
+        if (value := filters.get(option)) is not None:
+            require_column(path, table, column)
+            mask &= table.passing(column, test, value)
     for text in filters["label"]:
         name, value = parse_label(text, table)
         if name not in table:
@@ -131,9 +138,9 @@ def chosen_mask(
         if kind != given and not {kind, given} <= set("if"):
             example = {"b": "true", "U": "TEXT"}.get(kind, "1")
             raise click.UsageError(f"{text!r} does not fit that label; try {name}={example}.")
-        mask &= (table[name] == value) & ~unset.get(name, np.False_)
+        mask &= table.passing(name, "=", value)
     for name in filters["without_label"]:
-        mask &= unset.get(name, name not in table)
+        mask &= table.lacking(name)
     if filters["episode"] or filters["row"]:
         mask &= np.isin(table["id"], episode_heads(snapshot, filters["episode"], filters["row"]))
     return mask
@@ -141,10 +148,8 @@ def chosen_mask(
 
 def chosen_ids(buffers: Sequence["ReplayBuffer"], filters: Filters) -> list[Array]:
     """For each store, the id of a row of each episode that passes every filter."""
-    from diskreplay.store.snapshot import Snapshot
-
     snapshots = [Snapshot(buffer.store) for buffer in buffers]
-    tables = [snapshot.episode_table() for snapshot in snapshots]
+    tables = [EpisodeTable.of(snapshot) for snapshot in snapshots]
     require_labels(filters, tables)
     return [
         table["last_id"][chosen_mask(buffer.path, snapshot, table, filters)]

@@ -5,13 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
+from rich import filesize
 
 from diskreplay import inspection
-from diskreplay.cli.filters import ID, chosen_mask, episode_filters, episode_heads, require_labels
+from diskreplay.cli.filters import (
+    ID,
+    chosen_mask,
+    episode_filters,
+    episode_heads,
+    require_column,
+    require_labels,
+)
 from diskreplay.cli.terminal import (
     BAD_DATA,
     EXISTING,
+    URL_ERRORS,
     LocalPath,
     checkpoint_option,
     json_option,
@@ -19,8 +27,9 @@ from diskreplay.cli.terminal import (
     print_json_list,
     print_table,
     say,
+    usage_errors,
 )
-from diskreplay.fields.tree import is_under
+from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import (
     QUANTILES,
     compression,
@@ -28,11 +37,11 @@ from diskreplay.inspection.formatting import (
     form,
     indexed,
     number,
-    size,
     some_ids,
     visible,
 )
-from diskreplay.inspection.opening import Source, snapshot_of
+from diskreplay.inspection.opening import Location, snapshot_of
+from diskreplay.inspection.rows import brief, by_id, by_position, names_under, read_rows
 
 _TABLE_ROWS = 50
 
@@ -61,7 +70,7 @@ def info(path: Path | str, checkpoint: str | None, as_json: bool) -> None:
       diskreplay info s3://bucket/run
     """
     if isinstance(path, Path):
-        found = inspection.info(Source(path, checkpoint), progress=True)
+        found = inspection.info(Location(path, checkpoint), progress=True)
     elif checkpoint is None:
         found = info_of_copy(path)
     else:
@@ -75,7 +84,7 @@ def info(path: Path | str, checkpoint: str | None, as_json: bool) -> None:
     if found["fields"]:
         say()
         rows = [
-            (name, form(field), size(field["raw_bytes"]), compression(field))
+            (name, form(field), _size(field["raw_bytes"]), compression(field))
             for name, field in found["fields"].items()
         ]
         print_table(["field", "holds", ">raw size", ""], rows)
@@ -89,10 +98,12 @@ def info(path: Path | str, checkpoint: str | None, as_json: bool) -> None:
 
 
 def info_of_copy(url: str) -> dict[str, Any]:
-    try:
+    with usage_errors(*URL_ERRORS):
         return inspection.info(url)
-    except (ImportError, ValueError) as error:  # No client is installed, or the URL is malformed.
-        raise click.UsageError(f"{error}.") from None
+
+
+def _size(count: int | None) -> str:
+    return "-" if count is None else filesize.decimal(count)
 
 
 def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
@@ -107,15 +118,18 @@ def _summary(found: dict[str, Any]) -> list[tuple[str, str]]:
         "rows": f"{rows:,}{more * (dropped != 0)}{ids}",
         "capacity": "unbounded" if capacity is None else f"{capacity:,}",
         "episodes": None if found["episodes"] is None else f"{found['episodes']:,}",
-        "on disk": size(found["bytes"]) + f", for {size(raw)} of raw values" * (raw is not None),
-        "checkpoints": found["checkpoints"] and f"hold {size(found['checkpoint_bytes'])} of that",
+        "on disk": _size(found["bytes"]) + f", for {_size(raw)} of raw values" * (raw is not None),
+        "checkpoints": found["checkpoints"] and f"hold {_size(found['checkpoint_bytes'])} of that",
         "writer": {True: "alive", False: "none"}.get(found["writer"]),
     }
     return [(name, text) for name, text in lines.items() if text]
 
 
-def print_checkpoints(pins: list[dict[str, Any]]) -> None:
-    rows = [(p["name"], p["version"] or "-", f"{p['rows']:,}", size(p["bytes"])) for p in pins]
+def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
+    rows = [
+        (own["name"], own["version"] or "-", f"{own['rows']:,}", _size(own["bytes"]))
+        for own in checkpoints
+    ]
     print_table(["checkpoint", "version", ">rows", ">holds"], rows)
 
 
@@ -153,9 +167,10 @@ def stats(
       diskreplay stats robot.replay --field action -q 0.01 -q 0.99
       diskreplay stats hopper.hdf5 --json
     """
-    found = inspection.stats(Source(path, checkpoint), quantiles=quantiles, progress=True)
-    if keys:
-        found["dimensions"] = _under(found["dimensions"], keys)
+    found = inspection.stats(Location(path, checkpoint), quantiles=quantiles, progress=True)
+    with usage_errors(LookupError):
+        names = names_under(found["dimensions"], keys, "field with dimensions named")
+    found["dimensions"] = {name: found["dimensions"][name] for name in names}
     if as_json:
         return print_json(found)
     summary, shown = found["episodes"], ("min", "max", "mean", "std")
@@ -169,13 +184,6 @@ def stats(
     sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
     _print_figures("graph", sizes, shown)
     _print_dimensions(found, None if keys else _TABLE_ROWS)
-
-
-def _under(fields: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    for key in keys:
-        if not any(is_under(name, key) for name in fields):
-            raise click.UsageError(f"No field {key!r} has dimensions; these do: {list(fields)}.")
-    return {name: sets for name, sets in fields.items() if any(is_under(name, k) for k in keys)}
 
 
 def _print_dimensions(found: dict[str, Any], most: int | None) -> None:
@@ -219,7 +227,7 @@ def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
       diskreplay check pong.replay
       diskreplay show pong.replay --id 261     # a row that it named
     """
-    findings = inspection.check(Source(path, checkpoint), progress=True)
+    findings = inspection.check(Location(path, checkpoint), progress=True)
     if as_json:
         print_json(findings)
     else:
@@ -284,40 +292,24 @@ def episodes(
       diskreplay episodes pong.replay --ending truncated --min-length 500 --json
       diskreplay episodes robot.replay --label task=stack --label success
     """
-    from diskreplay.inspection.labels import lacking
-
-    with snapshot_of(Source(path, checkpoint), True) as snapshot:
-        table, unset = snapshot.episode_table(), lacking(snapshot.row_range, snapshot.index)
+    with snapshot_of(Location(path, checkpoint), True) as snapshot:
+        table = EpisodeTable.of(snapshot)
         require_labels(filters, [table])
-        mask = chosen_mask(path, snapshot, table, filters)
-    if sort not in table:
-        raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
-    for name in ("ending", "stream"):
-        if filters[name] is not None:
-            mask &= table[name] == filters[name]
-    kept = np.flatnonzero(mask)
-    # Negated, not reversed, so that NaN comes last either way.
-    order = kept[np.argsort(table[sort][kept] * (-1 if reverse else 1), kind="stable")]
+        require_column(path, table, sort)
+        order = table.ordered(chosen_mask(path, snapshot, table, filters), sort, reverse)
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
     headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
-    cells = (
-        [
-            "-" if name in unset and unset[name][row] else _cell(name, table[name][row])
-            for name in table
-        ]
-        for row in shown
-    )
-    print_table(headings, cells)
+    print_table(headings, ([_cell(*pair) for pair in table.row(row).items()] for row in shown))
     if len(shown) < len(order):
         say(f"and {len(order) - len(shown):,} more; see --limit")
 
 
 def _cell(name: str, value: Any) -> str:
-    if isinstance(value, np.bool_):
+    if isinstance(value, bool):
         return "yes" if value else "no"
-    return number(value) if name == "length" or isinstance(value, float) else str(value)
+    return number(value) if name == "length" or isinstance(value, float | None) else str(value)
 
 
 @click.command()
@@ -359,31 +351,25 @@ def show(
       diskreplay show pong.replay --position -10: -f action -f reward
       diskreplay show pong.replay --row 5000 --json
     """
-    from diskreplay.inspection import rows
-
     named = [[] if id is None else [id] for id in (episode, member)]
     if sum(map(bool, (ids, positions, *named))) > 1:
         raise click.UsageError("Give only one of --id, --position, --episode and --row.")
-    with snapshot_of(Source(path, checkpoint), True) as snapshot:
-        try:
-            names = rows.names_under(snapshot, keys)
-            if any(named):
-                chosen = rows.by_episode(snapshot, int(episode_heads(snapshot, *named)[0]))
-            else:
-                chosen = rows.by_id(snapshot, ids) + rows.by_position(snapshot, positions)
-        except LookupError as error:
-            raise click.UsageError(f"{error.args[0]}.") from None
+    with snapshot_of(Location(path, checkpoint), True) as snapshot:
+        with usage_errors(LookupError):
+            names = names_under(snapshot.schema.codecs, keys)
+            chosen = by_id(snapshot, ids) + by_position(snapshot, positions)
+        chosen += map(snapshot.episode_ids, episode_heads(snapshot, *named))
         chosen = chosen or [snapshot.ids]
-        found = rows.read(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
+        found = read_rows(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
         if as_json:
             return print_json_list(found)
         total = sum(map(len, chosen))
         if total == 1:
             (row,) = found
-            cells = [(name, rows.brief(value, 64)) for name, value in row["fields"].items()]
+            cells = [(name, brief(value, 64)) for name, value in row["fields"].items()]
             return print_table(["", ""], [("id", row["id"]), ("stream", row["stream"]), *cells])
         table = [
-            (row["id"], row["stream"], *(rows.brief(value, 4) for value in row["fields"].values()))
+            (row["id"], row["stream"], *(brief(value, 4) for value in row["fields"].values()))
             for row in found
         ]
     print_table([">id", ">stream", *(f"<{name}" for name in names)], table)

@@ -1,20 +1,10 @@
 """The commands that keep a copy of a store elsewhere."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from diskreplay.cli.terminal import NEW, STORE, say
-
-
-@contextmanager
-def _as_usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, ValueError) as error:
-        raise click.UsageError(f"{error}.") from None
+from diskreplay.cli.terminal import NEW, STORE, URL_ERRORS, say, usage_errors
 
 
 @click.command()
@@ -38,7 +28,7 @@ def push(path: Path, target: str, single_writer: bool) -> None:
     """
     from diskreplay.mirror import transfer
 
-    with _as_usage_errors():
+    with usage_errors(*URL_ERRORS):
         transfer.push(path, target, progress=True, single_writer=single_writer)
     say(f"Pushed {path} to {transfer.place_of(target).name}")
 
@@ -58,7 +48,7 @@ def pull(source: str, path: Path) -> None:
     """
     from diskreplay.mirror import transfer
 
-    with _as_usage_errors():
+    with usage_errors(*URL_ERRORS):
         transfer.pull(source, path, progress=True)
     say(f"Pulled {transfer.place_of(source).name} to {path}")
 

@@ -17,11 +17,11 @@ from diskreplay.cli.terminal import (
     print_json,
     say,
 )
+from diskreplay.common.progress import progress_bar
 from diskreplay.inspection.formatting import counted, visible
-from diskreplay.inspection.opening import Source
+from diskreplay.inspection.opening import Location, open_for_writing
 from diskreplay.inspection.overview import describe
-from diskreplay.storage.checkpoints import find, listed
-from diskreplay.storage.reader import Reader
+from diskreplay.store import folders
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
@@ -42,21 +42,17 @@ def verify(path: Path, checkpoint: str | None) -> None:
     Example:
       diskreplay verify pong.replay
     """
-    from diskreplay.common.progress import progress_bar
-    from diskreplay.storage import verify as checks
-
-    reader = Reader(path, checkpoint=checkpoint)
-    table, first, end = reader.latest()
-    with progress_bar("Verifying", end - first, True) as advance:
+    store = folders.open_reader(path, checkpoint)
+    row_range = store.latest()
+    rows = row_range.end - row_range.first
+    with progress_bar("Verifying", rows, True) as advance:
         if checkpoint is None:
-            checks.verify(reader, advance)
+            folders.verify_store(store, advance)
+            which = counted(len(folders.checkpoint_names(store)), "checkpoint")
         else:
-            rows = checks.row_faults(table.chunks, table.clip(first, end), advance)
-            chunks, log = checks.metadata_faults(table.chunks.values()), table.log
-            checks.raise_faults([*rows, *chunks, *(log.faults() if log else ())])
-    refs = counted(len(listed(reader.current)), "checkpoint")
-    refs = refs if checkpoint is None else f"at {checkpoint!r}"
-    say(f"{path} is intact: {counted(end - first, 'row')}, {refs}")
+            folders.verify_checkpoint(store, advance)
+            which = f"at {checkpoint!r}"
+    say(f"{path} is intact: {counted(rows, 'row')}, {which}")
 
 
 @click.command()
@@ -112,11 +108,11 @@ def list_checkpoints(path: Path | str, as_json: bool) -> None:
       diskreplay checkpoints list pong.replay
       diskreplay checkpoints list s3://bucket/run
     """
-    found = info_of_copy(path) if isinstance(path, str) else describe(path, Source(path))
+    found = info_of_copy(path) if isinstance(path, str) else describe(path, Location(path))
     if as_json:
         print_json(found["checkpoints"])
-    elif refs := found["checkpoints"]:
-        print_checkpoints(refs)
+    elif found["checkpoints"]:
+        print_checkpoints(found["checkpoints"])
     else:
         say("No checkpoints.")
 
@@ -162,15 +158,12 @@ def delete(path: Path, name: str, yes: bool) -> None:
 
 def _confirmed(path: Path, name: str, question: str, yes: bool) -> "ReplayBuffer":
     """Open the store for writing. That is itself a change, so check and ask first."""
-    from diskreplay.buffer import ReplayBuffer
-
-    table, _, end = Reader(path, check_tail=False).latest()
-    find(table.state, name, end)
+    folders.require_checkpoint(folders.open_reader(path, check_tail=False), name)
     if not yes:
         if not sys.stdin.isatty():
             raise click.UsageError("This changes the store, so outside a terminal it needs --yes.")
         click.confirm(visible(question), abort=True, err=True)
-    return ReplayBuffer(path, output="numpy")
+    return open_for_writing(path)
 
 
 COMMANDS = [verify, salvage, checkpoints]

@@ -1,24 +1,14 @@
 """The commands that revise a store in place. They need it to have no other writer."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from diskreplay.cli.filters import any_given, chosen_ids, episode_filters, parse_label
 from diskreplay.cli.terminal import STORE, say
 from diskreplay.inspection.formatting import counted
-from diskreplay.storage.reader import Reader
-
-if TYPE_CHECKING:
-    from diskreplay.buffer import ReplayBuffer
-
-
-def _opened(path: Path) -> "ReplayBuffer":
-    from diskreplay.buffer import ReplayBuffer
-
-    Reader(path).close()  # A writer would make a store where there is none.
-    return ReplayBuffer(path, output="numpy")
+from diskreplay.inspection.opening import open_for_writing
 
 
 @click.command()
@@ -39,7 +29,7 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
     """
     if not (every or any_given(filters)):
         raise click.UsageError("Choose episodes, as with --episode ID, or give --all.")
-    with _opened(path) as buffer:
+    with open_for_writing(path) as buffer:
         (ids,), table = chosen_ids([buffer], filters), buffer.episode_table()
         buffer.label(ids, **dict(parse_label(text, table) for text in labels))
     say(f"Labelled {counted(len(ids), 'episode')} of {path}")
@@ -63,7 +53,7 @@ def drop(path: Path, **filters: Any) -> None:
     """
     if not any_given(filters):
         raise click.UsageError("Choose episodes, as with --episode ID or --label NAME=VALUE.")
-    with _opened(path) as buffer:
+    with open_for_writing(path) as buffer:
         (ids,) = chosen_ids([buffer], filters)
         buffer.drop_episodes(ids)
     say(f"Dropped {counted(len(ids), 'episode')} from {path}")

@@ -3,7 +3,8 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -16,11 +17,13 @@ from diskreplay.errors import NotLocalError
 from diskreplay.inspection.formatting import plain, visible
 
 BAD_DATA, BAD_USAGE = 1, 2
+URL_ERRORS = (ImportError, ValueError)
+"""No client is installed for a URL, or it is malformed."""
 _UNLIMITED_WIDTH = 10_000
 
 
 class LocalPath(click.Path):
-    """It refuses a URL, of which `Path` would make a local folder named `s3:`."""
+    """Refuses a URL, of which `Path` would make a local folder named `s3:`."""
 
     def __init__(self, *, or_url: bool = False, **options: Any) -> None:
         """With `or_url`, a URL is given back as a string."""
@@ -45,6 +48,15 @@ checkpoint_option = click.option(
     "--checkpoint", metavar="NAME", help="Read the store as it was at this checkpoint."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+@contextmanager
+def usage_errors(*kinds: type[Exception]) -> Iterator[None]:
+    """Report these errors as bad usage."""
+    try:
+        yield
+    except kinds as error:
+        raise click.UsageError(f"{error}.") from None
 
 
 def say(text: str = "") -> None:

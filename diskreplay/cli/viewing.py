@@ -13,7 +13,7 @@ import click
 
 from diskreplay.cli.terminal import EXISTING, FILE, checkpoint_option, say
 from diskreplay.common.extras import needing
-from diskreplay.inspection.opening import Source, store_at, title_of
+from diskreplay.inspection.opening import Location, store_at
 
 
 @click.command()
@@ -46,7 +46,7 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda *_: sys.exit())
     refusal = "" if edit else "start with --edit to label and drop"
-    named = Source(path, checkpoint)
+    named = Location(path, checkpoint)
     with (
         listener,
         store_at(named, True, compact=True) as folder,
@@ -57,7 +57,7 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
         elif folder != path:
             refusal = "this is a dataset; import it into a store to label and drop"
         with serving(
-            Source(folder.resolve(), checkpoint), title_of(named), refusal, listener
+            Location(folder.resolve(), checkpoint), named.title, refusal, listener
         ) as address:
             say(address)
             say(f"Read-only: {refusal}. " * bool(refusal) + "Ctrl-C stops the viewer.")
@@ -92,7 +92,7 @@ def report(path: Path, checkpoint: str | None, output: Path) -> None:
     """
     from diskreplay.report import write_report
 
-    write_report(Source(path, checkpoint), output, progress=True)
+    write_report(Location(path, checkpoint), output, progress=True)
     say(f"Wrote {output}")
 
 

@@ -35,16 +35,6 @@ def plain(value: Any) -> Any:
     return value if fits else str(value)
 
 
-def size(count: float | None) -> str:
-    """Bytes, in decimal units."""
-    if count is None:
-        return "-"
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
 def number(value: float | None) -> str:
     """Whole numbers in full, and others to four digits."""
     if value is None:

@@ -4,50 +4,47 @@ import errno
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from diskreplay.common.urls import local_path
-from diskreplay.errors import CorruptStoreError, NoCheckpointError
-from diskreplay.storage import checkpoints
-from diskreplay.storage.reader import Reader, holds_store
-from diskreplay.storage.statefile import STATE_FILE, read_state_file
+from diskreplay.errors import NoCheckpointError
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.store import Reference
+from diskreplay.store.folders import holds_store, open_reader, reference_of, stores_within
+from diskreplay.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
-    from diskreplay.store.snapshot import Snapshot
 
 _NAMED_STORES = 5
 
 
-class Source(NamedTuple):
+class Location(NamedTuple):
     """A store or a dataset, and the checkpoint to read a store at."""
 
     path: Path
-    checkpoint: checkpoints.Reference | None = None
+    checkpoint: Reference | None = None
+
+    @classmethod
+    def of(cls, source: "Inspected | ReadableStore") -> "Location":
+        if isinstance(source, Location):
+            return source
+        if isinstance(source, str | os.PathLike):
+            return cls(local_path(source))
+        store = source if isinstance(source, ReadableStore) else source.store
+        return cls(store.folder, reference_of(store))
+
+    @property
+    def title(self) -> str:
+        """As in `robot.replay`, or `robot.replay at v1`."""
+        at = self.checkpoint
+        at = at if at is None or isinstance(at, str) else at["checkpoint"]
+        return self.path.resolve().name + ("" if at is None else f" at {at}")
 
 
-Inspected: TypeAlias = "str | os.PathLike[str] | ReplayBuffer | Source"
-
-
-def source_of(source: Inspected) -> Source:
-    if isinstance(source, str | os.PathLike):
-        return Source(local_path(source))
-    return source if isinstance(source, Source) else read_by(source.store.reader)
-
-
-def title_of(source: Source) -> str:
-    """As in `robot.replay`, or `robot.replay at v1`."""
-    at = source.checkpoint
-    at = at if at is None or isinstance(at, str) else at["checkpoint"]
-    return source.path.resolve().name + ("" if at is None else f" at {at}")
-
-
-def read_by(reader: Reader) -> Source:
-    """With it, no later checkpoint of the same name passes for the reader's."""
-    state, ref = reader.current.table.state, reader.checkpoint
-    return Source(reader.folder, ref and checkpoints.reference(state, ref))
+Inspected: TypeAlias = "str | os.PathLike[str] | ReplayBuffer | Location"
 
 
 @contextmanager
@@ -56,11 +53,13 @@ def store_at(source: Inspected, progress: bool, compact: bool = False) -> Iterat
 
     With `compact`, video is encoded again, since its exact frames could fill the disk.
     """
-    path, checkpoint = source_of(source)
+    path, checkpoint = Location.of(source)
     if not path.is_file() and holds_store(path):
         yield path
         return
-    _refuse_stores_within(path)
+    if stores := stores_within(path):  # Their chunks would be taken for a dataset's HDF5 files.
+        some = ", ".join(map(str, stores[:_NAMED_STORES])) + ", …" * (len(stores) > _NAMED_STORES)
+        raise FileNotFoundError(errno.ENOENT, f"{path} is no store; name one of those in it", some)
     if checkpoint is not None:
         raise NoCheckpointError(f"{path} is no store, so it has no checkpoint {checkpoint!r}")
     from diskreplay.datasets.importing import import_dataset
@@ -72,23 +71,16 @@ def store_at(source: Inspected, progress: bool, compact: bool = False) -> Iterat
         yield folder
 
 
-def _refuse_stores_within(path: Path) -> None:
-    """Their chunks would be taken for a dataset's HDF5 files."""
-    stores = []
-    for file in sorted(path.rglob(STATE_FILE)):
-        with suppress(CorruptStoreError, OSError):  # A dataset may have a `state` of its own.
-            read_state_file(file.parent)
-            stores.append(str(file.parent))
-    if stores:
-        some = ", ".join(stores[:_NAMED_STORES]) + ", …" * (len(stores) > _NAMED_STORES)
-        raise FileNotFoundError(errno.ENOENT, f"{path} is no store; name one of those in it", some)
-
-
 @contextmanager
-def snapshot_of(source: Inspected, progress: bool) -> Iterator["Snapshot"]:
-    from diskreplay.store.snapshot import Snapshot
-    from diskreplay.store.store import Store
-
+def snapshot_of(source: Inspected, progress: bool) -> Iterator[Snapshot]:
     with store_at(source, progress) as folder:
-        reader = Reader(folder.resolve(), checkpoint=source_of(source).checkpoint)
-        yield Snapshot(Store(reader, None, "numpy"), progress=progress)
+        store = open_reader(folder.resolve(), Location.of(source).checkpoint)
+        yield Snapshot(store, progress=progress)
+
+
+def open_for_writing(folder: Path) -> "ReplayBuffer":
+    """Unlike `ReplayBuffer(folder)`, it raises where there is no store."""
+    from diskreplay.buffer import ReplayBuffer  # Slow to import, and only edits need it.
+
+    open_reader(folder, check_tail=False)
+    return ReplayBuffer(folder, output="numpy")

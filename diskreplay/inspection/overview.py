@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.common.urls import is_url
-from diskreplay.inspection.opening import Inspected, Source, source_of, store_at
+from diskreplay.inspection.opening import Inspected, Location, store_at
 from diskreplay.store import overview
 
 
@@ -34,10 +34,10 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
 
         return overview.of_copy(*read_copy(source))
     with store_at(source, progress, compact=True) as folder:
-        return describe(folder, source_of(source))
+        return describe(folder, Location.of(source))
 
 
-def describe(folder: Path, named: Source) -> dict[str, Any]:
+def describe(folder: Path, named: Location) -> dict[str, Any]:
     """`named` is what the user gave: the folder itself, or the dataset that it was made from."""
     found = overview.of_store(folder, named.checkpoint)
     if named.path == folder:

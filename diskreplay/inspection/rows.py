@@ -1,8 +1,8 @@
-"""For `diskreplay show`: chooses rows, or raises `LookupError`, and abridges their values."""
+"""Chooses single rows to show, or raises `LookupError`, and abridges their values."""
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -27,16 +27,15 @@ class Graph(dict[str, Any]):
         self.nodes, self.edges = graphs.sizes(graph)
 
 
-def names_under(snapshot: Snapshot, keys: Sequence[str]) -> list[str]:
+def names_under(names: Collection[str], keys: Sequence[str], what: str = "field") -> list[str]:
     """The flat names that `keys` stand for. No keys stand for all."""
-    names = list(snapshot.schema.codecs)
     for key in keys:
         if not any(is_under(name, key) for name in names):
-            raise LookupError(f"There is no field {key!r}; the fields are {names}")
+            raise LookupError(f"There is no {what} {key!r}; there are {list(names)}")
     return [name for name in names if not keys or any(is_under(name, key) for key in keys)]
 
 
-def absent(snapshot: Snapshot) -> LookupError:
+def _absent(snapshot: Snapshot) -> LookupError:
     held = f", with ids {snapshot.ids[0]} to {snapshot.ids[-1]}" if snapshot.rows else ""
     return LookupError(f"There is no such row: the store has {counted(snapshot.rows, 'row')}{held}")
 
@@ -44,27 +43,27 @@ def absent(snapshot: Snapshot) -> LookupError:
 def by_position(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
     chosen: Choice = [snapshot.ids[span] for span in spans]
     if not all(map(len, chosen)):
-        raise absent(snapshot)
+        raise _absent(snapshot)
     return chosen
 
 
 def by_id(snapshot: Snapshot, spans: Sequence[slice]) -> Choice:
     def position(id: int | None) -> int | None:
         if id is not None and id < 0:
-            raise absent(snapshot)
+            raise _absent(snapshot)
         return None if id is None else bisect_left(snapshot.ids, id)
 
     return by_position(snapshot, [slice(position(s.start), position(s.stop)) for s in spans])
 
 
-def by_episode(snapshot: Snapshot, id: int) -> Choice:
-    """The rows of the episode that has the row `id`."""
+def episode_of(snapshot: Snapshot, id: int) -> int:
+    """The id of the episode that has the row `id`."""
     if not (0 <= id < snapshot.end and snapshot.has(np.array([id]))[0]):
-        raise absent(snapshot)
-    return [snapshot.episode_ids(id)]
+        raise _absent(snapshot)
+    return int(snapshot.episode_of(np.array([id]))[0])
 
 
-def read(
+def read_rows(
     snapshot: Snapshot, chosen: Choice, names: list[str], limit: int | None
 ) -> Iterator[dict[str, Any]]:
     """Each row's `id`, `stream` and `fields`. One at a time, since a row may be large."""
@@ -73,7 +72,7 @@ def read(
         for name in names:
             if snapshot.schema.codecs[name].kind == "graph":
                 fields[name] = Graph(fields[name])
-        yield {"id": id, "stream": int(snapshot.table.header(id)["stream"]), "fields": fields}
+        yield {"id": id, "stream": snapshot.stream_of(id), "fields": fields}
 
 
 def brief(value: Any, room: int) -> str:

@@ -12,6 +12,7 @@ from diskreplay._native.statistics import rows_before
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
+from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.formatting import QUANTILES, dimension_names
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
@@ -23,7 +24,6 @@ from diskreplay.inspection.values import (
 from diskreplay.stats.summaries import Columns, Moments, as_shares
 from diskreplay.store.snapshot import Run, Snapshot
 
-Episodes = dict[str, Array]
 _SORTED_NUMBERS = 1 << 23
 
 
@@ -42,11 +42,6 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
     """
     with snapshot_of(source, progress) as snapshot:
         return snapshot.episode_table()
-
-
-def only(table: Episodes, chosen: Array) -> Episodes:
-    """The episodes of a table that a mask or some positions choose."""
-    return {name: column[chosen] for name, column in table.items()}
 
 
 def stats(
@@ -96,7 +91,7 @@ def measure(snapshot: Snapshot, episodes: Episodes, shares: Array | None = None)
             name: {size: moments.plain() for size, moments in sizes.items()}
             for name, sizes in tally.sizes.items()
         },
-        "episodes": episode_figures(episodes),
+        "episodes": _episode_figures(episodes),
     }
     if shares is None:
         return found
@@ -108,7 +103,7 @@ def measure(snapshot: Snapshot, episodes: Episodes, shares: Array | None = None)
     return found | {"quantiles": shares.tolist(), "dimensions": dimensions}
 
 
-def episode_figures(episodes: Episodes) -> dict[str, Any]:
+def _episode_figures(episodes: Episodes) -> dict[str, Any]:
     done = only(episodes, episodes["complete"])
     return {
         "count": len(episodes["id"]),
@@ -126,7 +121,7 @@ def _with_median(values: Array) -> dict[str, Any]:
 
 
 class _Tally:
-    """The moments of every field so far."""
+    """The statistics of every field so far."""
 
     def __init__(self, snapshot: Snapshot, by_dimension: bool) -> None:
         self._snapshot = snapshot

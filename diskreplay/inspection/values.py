@@ -56,15 +56,19 @@ def shown_fields(schema: Schema, roles: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys([*leading, *schema.codecs]) if name not in skipped]
 
 
-def matrix(snapshot: Snapshot, name: str, ids: Array) -> Array:
-    """A field of real numbers as float64, `[rows, dimensions]`."""
-    empty = np.zeros((0, math.prod(snapshot.schema.require_numbers(name).shape)))
-    parts = [values.reshape(len(values), -1) for _, values in snapshot.pieces(name, ids)]
-    return np.concatenate([empty, *(part.astype(np.float64) for part in parts)])
+def matrix(snapshot: Snapshot, names: Sequence[str], ids: Array) -> Array:
+    """Fields of real numbers side by side, as float64 `[rows, dimensions]`."""
+    widths = [math.prod(snapshot.schema.require_numbers(name).shape) for name in names]
+    table, start = np.empty((len(ids), sum(widths))), 0
+    for own, rows in snapshot.batches(ids, names, Form.RAW) if names else ():
+        columns = [rows[name].reshape(len(own), -1).astype(np.float64) for name in names]
+        table[start : start + len(own)] = np.hstack(columns)
+        start += len(own)
+    return table
 
 
 def shared_rows(run: Run, before: Array, codec: Codec, later: Codec) -> Array:
-    """Whether each row's value is surely that of `later` in the row before: the same bytes."""
+    """Whether each row's `codec` is stored as the same bytes as `later` in the row `before` it."""
     same = before >= 0
     for own, other in zip(codec.columns(), later.columns(), strict=True):
         if size := run.records.dtype[own.name].itemsize:
@@ -85,14 +89,14 @@ def in_heap(snapshot: Snapshot, run: Run, codec: Codec) -> Array | None:
 
 
 def in_place(snapshot: Snapshot, run: Run, codec: FixedArray) -> Iterator[tuple[Array, Array]]:
-    """A run's values in pieces, each as `table[rows]`. Floats are left where they lie."""
+    """A run's values in pieces, each as `table[rows]`. Plain floats are not copied."""
     name, count = codec.name, math.prod(codec.shape)
-    is_moved = name in snapshot.schema.added or snapshot.is_revised(name)
+    is_in_log = name in snapshot.schema.added or snapshot.is_revised(name)
     if codec.dtype.char in "fd" and (starts := in_heap(snapshot, run, codec)) is not None:
         shape, strides = (len(run.heap) - codec.size + 1, count), (1, codec.dtype.itemsize)
         yield np.ndarray(shape, codec.dtype, run.heap, strides=strides), starts
         return
-    is_apart = is_moved or codec.heap
+    is_apart = is_in_log or codec.heap
     pieces = snapshot.pieces(name, run.ids) if is_apart else [(run.ids, run.records[name])]
     for _, values in pieces:
         values = values.view(codec.dtype)
@@ -153,9 +157,11 @@ def _digests(values: Any) -> Iterator[int]:
     if isinstance(values, np.ndarray):
         rows: Any = values.reshape(len(values), -1).view(np.uint8)
         return map(xxh3_64_intdigest, rows)
-    return (xxh3_64_intdigest(repr(map_leaves(_brief, value)).encode()) for value in values)
+    return (
+        xxh3_64_intdigest(repr(map_leaves(_digest_of_array, value)).encode()) for value in values
+    )
 
 
-def _brief(name: str, value: Any) -> Any:
+def _digest_of_array(name: str, value: Any) -> Any:
     is_array = isinstance(value, np.ndarray)
     return (value.shape, xxh3_64_intdigest(value.tobytes())) if is_array else value

@@ -11,9 +11,9 @@ from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.drawing.pictures import Camera, encoded
 from diskreplay.inspection.drawing.scales import data_url, drawable, evenly, span
+from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import dimension_names
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.statistics import Episodes
 from diskreplay.report import plots
 from diskreplay.report.histograms import plotted_fields
 from diskreplay.stats.summaries import real_numbers
@@ -46,7 +46,7 @@ class Strip(NamedTuple):
 
 
 def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str, Any]:
-    """What the templates need to show these episodes, each given as by `episode_at`."""
+    """What the templates need to show these episodes, each given as a row of their table."""
     has_reward = bool(snapshot.schema.rewards)
     traces = [_trace(snapshot, episode) for episode in episodes]
     codecs = plotted_fields(snapshot) if traces else []
@@ -70,12 +70,9 @@ def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str
     }
 
 
-def episode_at(episodes: Episodes, place: int) -> dict[str, Any]:
-    return {name: column[place : place + 1].item() for name, column in episodes.items()}
-
-
-def best_median_worst(episodes: Episodes, has_reward: bool) -> list[dict[str, Any]]:
+def best_median_worst(episodes: EpisodeTable) -> list[dict[str, Any]]:
     """By return, or else by length, among the complete episodes if there are any."""
+    has_reward = "return" in episodes
     values = episodes["return" if has_reward else "length"]
     ranked = np.argsort(values, kind="stable")
     for preferred in (episodes["complete"], np.isfinite(values)):
@@ -84,7 +81,7 @@ def best_median_worst(episodes: Episodes, has_reward: bool) -> list[dict[str, An
     places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
     if len(ranked) < 3:
         places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
-    return [episode_at(episodes, ranked[at]) | {"title": title} for title, at in places.items()]
+    return [episodes.row(ranked[at]) | {"title": title} for title, at in places.items()]
 
 
 def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:

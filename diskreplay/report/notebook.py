@@ -4,12 +4,10 @@ import operator
 from dataclasses import dataclass, field
 from html import escape
 
-import numpy as np
-
-from diskreplay.inspection.labels import lacking
+from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.opening import Inspected, snapshot_of
-from diskreplay.inspection.rows import by_episode
-from diskreplay.report.episodes import episode_at, side_by_side
+from diskreplay.inspection.rows import episode_of
+from diskreplay.report.episodes import side_by_side
 from diskreplay.report.page import render
 
 _COLUMNS = 3
@@ -50,12 +48,10 @@ def play(source: Inspected, id: int) -> Player:
         LookupError: There is no such row.
     """
     with snapshot_of(source, False) as snapshot:
-        (ids,) = by_episode(snapshot, operator.index(id))
-        table = snapshot.episode_table()
-        place = int(np.searchsorted(table["id"], ids[0]))
-        episode, unset = episode_at(table, place), lacking(snapshot.row_range, snapshot.index)
+        head, table = episode_of(snapshot, operator.index(id)), EpisodeTable.of(snapshot)
+        episode = table.row(int(table["id"].searchsorted(head)))
         shown = side_by_side(snapshot, [episode])
-    labels = {name: episode[name] for name in unset if not unset[name][place]}
+    labels = {name: episode[name] for name in table.unset if episode[name] is not None}
     films, strips = (-(-len(shown[part]) // _COLUMNS) for part in ("films", "strips"))
     height = _HEADER_PIXELS + _CONTROL_PIXELS * bool(films) + _FILM_PIXELS * films
     page = render("episode.html", shown=shown, episode=episode, labels=labels)

@@ -15,22 +15,17 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from rich import filesize
 
 from diskreplay.common.urls import local_path
 from diskreplay.inspection import formatting
 from diskreplay.inspection.checks.faults import find_faults
 from diskreplay.inspection.drawing.graphs import Drawing, draw_graph
 from diskreplay.inspection.drawing.scales import COLOURS, evenly
-from diskreplay.inspection.opening import (
-    Inspected,
-    Source,
-    snapshot_of,
-    source_of,
-    store_at,
-    title_of,
-)
+from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
+from diskreplay.inspection.opening import Inspected, Location, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
-from diskreplay.inspection.statistics import Episodes, measure, only
+from diskreplay.inspection.statistics import measure
 from diskreplay.report import plots
 from diskreplay.report.episodes import best_median_worst, side_by_side
 from diskreplay.report.histograms import field_histograms, plotted_fields
@@ -60,13 +55,13 @@ def write_report(
     """
     target = local_path(target)
     _refuse_other_file(target)
-    named = source_of(source)
+    named = Location.of(source)
     with (
         store_at(named, progress) as folder,
-        snapshot_of(Source(folder, named.checkpoint), progress) as snapshot,
+        snapshot_of(Location(folder, named.checkpoint), progress) as snapshot,
     ):
         contents = _contents(snapshot, describe(folder, named))
-    page = render("page.html", title=title_of(named), **contents)
+    page = render("page.html", title=named.title, **contents)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(page, encoding="utf-8")
 
@@ -80,7 +75,7 @@ def _refuse_other_file(target: Path) -> None:
 
 
 def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
-    episodes = snapshot.episode_table()
+    episodes = EpisodeTable.of(snapshot)
     stats = measure(snapshot, episodes)
     return {
         "info": info,
@@ -90,7 +85,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(only(episodes, episodes["complete"])),
         "histograms": field_histograms(snapshot),
-        "shown": side_by_side(snapshot, best_median_worst(episodes, "return" in episodes)),
+        "shown": side_by_side(snapshot, best_median_worst(episodes)),
         "graphs": _graphs(snapshot),
         "repeats": list(snapshot.schema.successors.values()),
     }
@@ -148,8 +143,9 @@ def render(template: str, **contents: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    shared = ("counted", "number", "size", "some_ids", "visible")
+    shared = ("counted", "number", "some_ids", "visible")
     templates.filters |= {name: getattr(formatting, name) for name in shared}
+    templates.filters["size"] = filesize.decimal
     script, style = ((_HERE / name).read_text("utf-8") for name in ("player.js", "page.css"))
     return _OPENING + templates.get_template(template).render(
         script=script,

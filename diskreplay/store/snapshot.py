@@ -145,9 +145,17 @@ class Snapshot:
     def shift(self, ids: Array, steps: Array | int) -> Array:
         return self.index.shift(self.table, ids, steps)
 
+    def locate(self, ids: Array) -> dict[str, Array]:
+        """The `episode`, `stream`, `step` and `remaining` of each row, or -1 if it is absent."""
+        return self.index.columns(self.table, ids)
+
     def episode_of(self, ids: Array) -> Array:
         """The id of each row's episode, or -1."""
-        return self.index.columns(self.table, ids)["episode"]
+        return self.locate(ids)["episode"]
+
+    def stream_of(self, id: int) -> int:
+        """From the row's header, so it needs no index."""
+        return int(self.table.header(id)["stream"])
 
     def episode_ids(self, id: int) -> Array:
         """The ids of all the rows in this row's episode."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from diskreplay import inspection
 from diskreplay.errors import DiskReplayError
-from diskreplay.inspection.opening import Source
+from diskreplay.inspection.opening import Location
 from diskreplay.viewer.catalog import Catalog
 
 Findings = Sequence[Mapping[str, Any]]
@@ -22,7 +22,7 @@ Findings = Sequence[Mapping[str, Any]]
 class Checker:
     """A process does the work, since a thread would hold the GIL, and could not be stopped."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Location) -> None:
         self._source, self._lock = source, threading.Lock()
         self._process: BaseProcess | None = None
         self._checked = -1, 0, ""
@@ -34,12 +34,16 @@ class Checker:
         """How the check stands. It is stale once rows have been added, changed or restored."""
         with self._lock:
             rewind_count, end, _ = self._checked
-            # It says nothing of a store that has been wound back since, or that had no rows.
+            # The findings are void if the store has been wound back since, or had no rows.
             if self._status == "done" and (
-                catalog.rewind_count != rewind_count or end == 0 < catalog.row_range.end
+                catalog.rewind_count != rewind_count or end == 0 < catalog.snapshot.end
             ):
                 self._status, self._findings = "waiting", ()
-            stale = (catalog.rewind_count, catalog.row_range.end, catalog.revision) != self._checked
+            stale = (
+                catalog.rewind_count,
+                catalog.snapshot.end,
+                catalog.snapshot.revision,
+            ) != self._checked
             stale |= not np.isin(self._drops, catalog.drops).all()
             return {"status": self._status, "error": self._error, "stale": stale}, self._findings
 
@@ -54,7 +58,11 @@ class Checker:
                 self._process.start()
                 theirs.close()
                 self._status, self._error, self._drops = "running", "", catalog.drops
-                self._checked = catalog.rewind_count, catalog.row_range.end, catalog.revision
+                self._checked = (
+                    catalog.rewind_count,
+                    catalog.snapshot.end,
+                    catalog.snapshot.revision,
+                )
                 threading.Thread(target=self._wait, args=[ours], daemon=True).start()
 
     def _wait(self, pipe: Connection) -> None:
@@ -72,7 +80,7 @@ class Checker:
             self._process.join()
 
 
-def _check(source: Source, pipe: Connection) -> None:
+def _check(source: Location, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the viewer, which then kills this.
     os.nice(10)
     try:
@@ -83,7 +91,7 @@ def _check(source: Source, pipe: Connection) -> None:
 
 
 def _shown(finding: Mapping[str, Any]) -> dict[str, Any]:
-    """With all the ids that are known, and the one after which only each episode's first is."""
+    """A finding for the page. After the id `listed_to`, `ids` has only each episode's first."""
     kind, field, ids = finding["kind"], finding["field"], finding["ids"]
     # A fault of the whole store, such as a constant field, names no episode.
     known = [*ids, *finding["first_ids"]] if finding["episodes"] else []

@@ -18,7 +18,7 @@ from werkzeug.exceptions import HTTPException
 
 from diskreplay.errors import DiskReplayError, StoreMovedError
 from diskreplay.inspection.drawing.scales import evenly
-from diskreplay.inspection.opening import Inspected, Source, read_by, source_of
+from diskreplay.inspection.opening import Inspected, Location
 from diskreplay.viewer import timeline
 from diskreplay.viewer.catalog import Watcher
 from diskreplay.viewer.checking import Checker
@@ -58,22 +58,24 @@ class Viewer:
 
     CALLS = ("state", "episodes", "episode", "signal", "steps", "check", "edit", "undo")
 
-    def __init__(self, source: Source, title: str, refusal: str) -> None:
+    def __init__(self, source: Location, title: str, refusal: str) -> None:
         self._source, self._title, self._refusal = source, title, refusal
         self._lock = threading.RLock()
-        self._stamp = self._replaced = 0
-        """The second counts the stores that have taken the first one's place."""
+        self._stamp = 0
+        """Rises whenever the listing changes, so that the page knows when to ask again."""
+        self._replaced = 0
+        """How many times the store was deleted and made again."""
         self._open(Watcher(source))
 
     def _open(self, watcher: Watcher) -> None:
-        self._watcher, self.checker = watcher, Checker(read_by(watcher.store.reader))
+        self._watcher, self.checker = watcher, Checker(Location.of(watcher.store))
         self._editor, self._painter = Editor(self._refusal), timeline.Painter()
         self._latest: Listing | None = None
 
-    def _follow(self) -> None:
+    def _refresh(self) -> None:
         """Forget what is out of date, and open any store that has replaced this one."""
         try:
-            if self._watcher.let_go():
+            if self._watcher.forget_stale():
                 self._latest = None
         except StoreMovedError:
             self.checker.stop()
@@ -102,12 +104,12 @@ class Viewer:
         # With no page open, a live ring's evicted chunks must still leave the disk.
         while not stopped.wait(_TIDY_SECONDS):
             with self._lock, suppress(DiskReplayError, OSError):
-                self._follow()
+                self._refresh()
 
     def state(self, stamp: int | None = None) -> dict[str, Any]:
         """With a summary, unless the page has that of this `stamp`."""
         with self._lock:
-            self._follow()
+            self._refresh()
             with self._listing() as listing:
                 state = {"title": self._title, "stamp": self._stamp, "check": self._check}
                 state |= {"replaced": self._replaced} | self._editor.state(listing.catalog)
@@ -154,10 +156,12 @@ class Viewer:
         with self._listing() as listing:
             if replaced != self._replaced:
                 raise ValueError("the store has been replaced, so nothing was done")
-            places = listing.chosen(query) if query else np.array(listing.catalog.place(id)[:1])
-            if len(places) != total or not total:
+            positions = (
+                listing.chosen(query) if query else np.array(listing.catalog.position(id)[:1])
+            )
+            if len(positions) != total or not total:
                 raise ValueError("the list has changed, so nothing was done; look at it again")
-            return {"text": self._editor.set(listing.catalog, places, column, value)}
+            return {"text": self._editor.set(listing.catalog, positions, column, value)}
 
     def undo(self) -> dict[str, Any]:
         with self._lock:
@@ -210,7 +214,7 @@ def serving(source: Inspected, title: str, refusal: str, listener: socket.socket
     `refusal` says why nothing may be edited, or is empty.
     """
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # Reading ahead does queue up.
-    viewer, token = Viewer(source_of(source), title, refusal), secrets.token_hex(24)
+    viewer, token = Viewer(Location.of(source), title, refusal), secrets.token_hex(24)
     stopped = threading.Event()
     server: Any = create_server(
         application(viewer, token), sockets=[listener], max_request_body_size=_REQUEST_BYTES

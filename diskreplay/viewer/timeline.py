@@ -40,14 +40,14 @@ def tracks(snapshot: Snapshot) -> dict[str, list[str]]:
 def episode(listing: Listing, id: int) -> dict[str, Any]:
     """The episode that has the row `id`, and that row's `step` in it."""
     catalog, snapshot = listing.catalog, listing.catalog.snapshot
-    place, step = catalog.place(id)
+    position, step = catalog.position(id)
     shown = tracks(snapshot)
     codecs = snapshot.schema.codecs
-    return listing.row(place) | {
+    return listing.row(position) | {
         "step": step,
         "fps": frame_rate(snapshot.attrs),
-        "revision": catalog.revision,
-        "faults": _faults(listing, place),
+        "revision": catalog.snapshot.revision,
+        "faults": _faults(listing, position),
         "tracks": {
             "pictures": [
                 {"name": n, "graph": codecs[n].kind == "graph"} for n in shown["pictures"]
@@ -66,11 +66,11 @@ def _dimensions(snapshot: Snapshot, name: str) -> dict[str, Any]:
     return {"name": name, "size": size, "names": names[:_DIMENSIONS]}
 
 
-def _faults(listing: Listing, place: int) -> list[dict[str, Any]]:
+def _faults(listing: Listing, position: int) -> list[dict[str, Any]]:
     """Each run of faulty steps. One with `more` may go on past the ids that `check` lists."""
     runs = []
-    for finding, (places, steps) in zip(listing.findings, listing.located, strict=True):
-        ids, steps = finding["ids"][places == place], steps[places == place]
+    for finding, (positions, steps) in zip(listing.findings, listing.located, strict=True):
+        ids, steps = finding["ids"][positions == position], steps[positions == position]
         starts = np.flatnonzero(np.diff(steps, prepend=-2) > 1)[: _MOST_FAULTS + 1].tolist()
         for start, stop in zip(starts[:_MOST_FAULTS], [*starts[1:], len(steps)], strict=False):
             more = bool(ids[stop - 1] >= finding["listed_to"])
@@ -88,7 +88,7 @@ def signal(
 ) -> dict[str, Any]:
     """Of a long episode, the lowest and the highest value in each stretch, so that spikes show.
 
-    It is not verified, since a row's checksum covers its frames too.
+    The rows are not verified: a checksum covers a row's frames too, so that would read them all.
     """
     codec = snapshot.schema.codecs[name]
     if not isinstance(codec, FixedArray) or len(dimensions) > _MOST_LINES:
@@ -134,9 +134,8 @@ class Painter:
 
     def _picture(self, snapshot: Snapshot, name: str, value: Any, sample: Array) -> str:
         if snapshot.schema.codecs[name].kind == "graph":
-            from diskreplay.inspection.drawing.graphs import (
-                draw_graph,  # NetworkX is slow to import.
-            )
+            # NetworkX is slow to import.
+            from diskreplay.inspection.drawing.graphs import draw_graph
 
             return draw_graph(value).url
         episode, camera = self._cameras.get(name) or (-1, None)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diskreplay import CorruptStoreError, ReplayBuffer, StoreLockedError, inspection
-from diskreplay.inspection.labels import lacking
+from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.opening import snapshot_of
 from tests.inspection.stores import contents, flip, flip_value, with_episodes, writer
 
@@ -214,7 +214,7 @@ def test_a_checkpoint_is_salvaged_with_its_own_labels_and_no_others(tmp_path):
     assert inspection.salvage(store, tmp_path / "saved", checkpoint="v1")["rows"] == 12
     with snapshot_of(tmp_path / "saved", False) as saved:
         assert saved.episode_table()["good"].tolist() == [True, False, False]
-        assert lacking(saved.row_range, saved.index)["good"].tolist() == [False, False, True]
+        assert EpisodeTable.of(saved).lacking("good").tolist() == [False, False, True]
 
 
 def test_rows_after_damage_in_the_uncommitted_tail_are_kept(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import requests
 
-from diskreplay.inspection.opening import source_of, title_of
+from diskreplay.inspection.opening import Location
 from diskreplay.viewer.server import serving
 from tests.helpers import PATIENCE
 from tests.inspection.stores import writer
@@ -38,7 +38,7 @@ def serve():
         def serve(path, refusal=""):
             listener = socket.create_server(("127.0.0.1", 0))
             return Client(
-                stack.enter_context(serving(path, title_of(source_of(path)), refusal, listener))
+                stack.enter_context(serving(path, Location.of(path).title, refusal, listener))
             )
 
         yield serve

@@ -17,7 +17,7 @@ import torch
 from torch_geometric.data import Data
 
 from diskreplay import ReplayBuffer
-from diskreplay.inspection.opening import Source
+from diskreplay.inspection.opening import Location
 from diskreplay.viewer import server
 from tests.helpers import PATIENCE, ROOT
 from tests.inspection.stores import contents, episode, flip_value, with_episodes, writer
@@ -221,7 +221,7 @@ def test_a_checkpoint_is_shown_and_checked_beside_a_writer(serve, robot):
     with writer(robot) as buffer:
         buffer.checkpoint("v1")
         buffer.drop_episodes([20])
-        ask = serve(Source(robot, "v1"), "this is a checkpoint")
+        ask = serve(Location(robot, "v1"), "this is a checkpoint")
         ask("check")
         wait_until(lambda: ask("state")["check"]["status"] != "running")
         assert (ask.ids(), ask.ids(show="faulty")) == ([0, 20, 50, 60], [20])

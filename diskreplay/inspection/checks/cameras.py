@@ -13,10 +13,10 @@ from diskreplay.common.types import Array
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.numbers import is_float
 from diskreplay.inspection.checks.findings import Finding
+from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.images import MASK_LABELS, is_depth, newest_frames
-from diskreplay.inspection.statistics import Episodes
 from diskreplay.inspection.values import Sample, digests, in_heap, matrix
-from diskreplay.storage.layout import HEADER_NAME
+from diskreplay.store import HEADER_NAME
 from diskreplay.store.idset import IdSet
 from diskreplay.store.snapshot import Run
 
@@ -27,7 +27,7 @@ _LOSSY_NOISE, _MOST_NOISE = 1.5, 4  # Limits to what counts as noise in a cell.
 _VISIBLE, _SHARP = 6, 64  # A change in a cell, and in a pixel, that no codec makes.
 # In multiples of the usual change from one step to the next.
 _STILL = 0.15  # A picture that changes less stands still.
-_CATCH_UP, _LEAP = 1.5, 2  # A frozen picture then changes by this: with a state, and without.
+_CATCH_UP, _LEAP = 1.5, 2  # How much a picture changes as a freeze ends: with a state; without.
 _MOVED = 1.75  # A state that goes further has moved.
 # In rows.
 _REPEATS = 5  # The shortest freeze.
@@ -46,7 +46,7 @@ class Motion:
         steps = values - self._read(previous)
         spread, step = values.std(axis=0), abs(steps).mean(axis=0)
         self._used = step > 0
-        # At rest, noise would seem to move, and so would a clock or a count of contacts.
+        # Prefer dimensions that change only when the robot moves: not counts, noise or clocks.
         is_smooth, is_uneven = step < spread / 2, steps.std(axis=0) > step / 100
         for telling in ((values % 1 != 0).any(axis=0), is_smooth, is_uneven):
             self._used &= telling if (self._used & telling).any() else spread > 0
@@ -54,8 +54,7 @@ class Motion:
         self._speed = (step[self._used] / self._spread).mean() if self.is_known else 0
 
     def _read(self, ids: Array) -> Array:
-        parts = [matrix(self._snapshot, name, ids) for name in self._names]
-        values = np.hstack([np.zeros((len(ids), 0)), *parts])
+        values = matrix(self._snapshot, self._names, ids)
         return np.where(np.isfinite(values), values, 0)
 
     def moved(self, ids: Array) -> bool:
@@ -96,21 +95,21 @@ class CameraCheck:
         self.is_camera = is_depth(codec) or not (has_labels or "mask" in name or "seg" in name)
         actions = (snapshot.schema.codecs[n].field.dtype for n in snapshot.schema.roles["action"])
         self._is_game = not motion.is_known and any(not is_float(dtype) for dtype in actions)
-        self._held = np.full((len(streams), GRID * GRID), np.inf, np.float32)
-        self._counts = np.zeros(len(streams), np.int64)
+        self._held_frames = np.full((len(streams), GRID * GRID), np.inf, np.float32)
+        self._repeat_counts = np.zeros(len(streams), np.int64)
         self._stills: dict[int, int] = {}
         """The id of each frame that is held for long, and how often it is repeated."""
         self._repeats = self._pauses = 0
         self._blanks = IdSet(snapshot.first, snapshot.end)
 
     def _frames(self, ids: Array) -> Array:
-        return np.concatenate([_plain(v) for _, v in self._snapshot.pieces(self._name, ids)])
+        return np.concatenate([_newest(v) for _, v in self._snapshot.pieces(self._name, ids)])
 
     def _thumbnails_of(self, run: Run) -> Iterator[tuple[Array, Array]]:
         codec = self._snapshot.schema.require_numbers(self._name)
         if codec.dtype != np.uint8 or (starts := in_heap(self._snapshot, run, codec)) is None:
             for ids, values in self._snapshot.pieces(self._name, run.ids):
-                yield ids, _thumbnails(_plain(values))
+                yield ids, _thumbnails(_newest(values))
             return
         lines = _lines(newest_frames(np.ndarray((1, *codec.shape), np.uint8, run.heap)))
         starts += lines.ctypes.data - run.heap.ctypes.data
@@ -124,11 +123,16 @@ class CameraCheck:
         for ids, small in self._thumbnails_of(run):
             own, start = slice(start, start + len(ids)), start + len(ids)
             repeats[own] = count_repeats(
-                small, streams[own], before[own] != NO_ROW, self._noise, self._held, self._counts
+                small,
+                streams[own],
+                before[own] != NO_ROW,
+                self._noise,
+                self._held_frames,
+                self._repeat_counts,
             )
             flat = ids[np.ptp(small, axis=1) <= _FLAT * self._level]
             for ids, values in self._snapshot.pieces(self._name, flat) if len(flat) else ():
-                self._blanks.add(ids[[_is_flat(frame, self._level) for frame in _plain(values)]])
+                self._blanks.add(ids[[_is_flat(frame, self._level) for frame in _newest(values)]])
         self._repeats += int((repeats > 0).sum())
         self._pauses += int((repeats == 1).sum())
         ids, repeats = run.ids[repeats >= _REPEATS], repeats[repeats >= _REPEATS]
@@ -166,7 +170,7 @@ class CameraCheck:
         start, end = (_change(self._frames(pair)) if pair.min() >= 0 else None for pair in edges)
         never_pauses = self._pauses - len(self._stills) <= self._snapshot.rows / 1000
         if motion.is_known:
-            # What only leaves the camera's sight fades out and in.
+            # A freeze starts or ends abruptly. A robot that leaves the picture does so gradually.
             edge = self._usual if start is end is None else max(start or 0, end or 0)
             if never_pauses or edge < self._usual / 2:
                 return bool(edge >= self._usual / 2)
@@ -174,7 +178,7 @@ class CameraCheck:
             catches_up = end is None or end >= _CATCH_UP * max(self._usual, start or 0)
             is_exact = len(set(digests(self._snapshot, [self._name], ids[1:-1]))) == 1
             return bool(edge >= _VISIBLE * self._level and (catches_up or is_exact))
-        if not self._is_game and (end or 0) >= _LEAP * self._usual:  # It catches up.
+        if not self._is_game and (end or 0) >= _LEAP * self._usual:  # The picture catches up.
             return True
         frames = self._frames(self._snapshot.shift(ids[2:3], np.arange(3)))
         lacks_noise = any(np.mean(same) > _SAME_PIXELS for same in frames[1:] == frames[:-1])
@@ -182,7 +186,7 @@ class CameraCheck:
 
     def _blank(self) -> Iterator[dict[str, Any]]:
         snapshot, finding = self._snapshot, Finding(self._snapshot, "blank", self._name)
-        padded = self._absent[0, self._blanks.has(self._absent).all(axis=0)]  # From end to end.
+        padded = self._absent[0, self._blanks.has(self._absent).all(axis=0)]  # Blank at both ends.
         for ids in self._blanks.pieces(_PIECE_ROWS):
             ids = ids[~np.isin(snapshot.episode_of(ids), padded)]
             if self._is_game and not self._is_filmed:
@@ -192,7 +196,7 @@ class CameraCheck:
         yield from finding.plain(f"{self._name} is one flat colour in {finding.rows}.")
 
 
-def _plain(values: Array) -> Array:
+def _newest(values: Array) -> Array:
     """Each row's newest frame, as bytes or as finite floats."""
     frames = newest_frames(values)
     if frames.dtype == np.uint8:

@@ -23,7 +23,7 @@ def constants(snapshot: Snapshot, labels: Container[str]) -> Iterator[dict[str, 
     if snapshot.rows < _FEW_ROWS:
         return
     schema = snapshot.schema
-    # A part of these may stand still, as a robot's base does. All of one may not.
+    # A part of `obs` or `action` may stand still, as a robot's base does, but not the whole.
     wholes = [schema.roles[role] for role in ("obs", "action")]
     names = [n for whole in wholes if not any(_varies(snapshot, n) for n in whole) for n in whole]
     for name in schema.codecs:

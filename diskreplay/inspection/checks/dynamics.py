@@ -6,7 +6,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.inspection.checks.endings import neighbours
-from diskreplay.inspection.statistics import Episodes
+from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.values import Sample, matrix
 from diskreplay.stats.summaries import finite_quantiles
 
@@ -22,7 +22,7 @@ class Dynamics:
 
     def __init__(self, sample: Sample, names: Sequence[str], episodes: Episodes) -> None:
         self._snapshot, self.names = sample.snapshot, names
-        widths = [matrix(self._snapshot, name, sample.ids[:0]).shape[1] for name in names]
+        widths = [matrix(self._snapshot, [name], sample.ids[:0]).shape[1] for name in names]
         self._fields = np.repeat(np.array(names, str), widths)
         around = self._snapshot.shift(sample.ids, np.array([[-2], [1]]))
         inside = (around >= 0).all(axis=0)
@@ -40,8 +40,7 @@ class Dynamics:
         """By field, the ids of the rows that show a reset one step away from its end flag."""
 
     def _at(self, ids: Array) -> Array:
-        parts = (matrix(self._snapshot, name, ids) for name in self.names)
-        return np.hstack([np.zeros((len(ids), 0)), *parts])
+        return matrix(self._snapshot, self.names, ids)
 
     def _find_speeds(self, steps: Array, values: Array) -> None:
         """A speed is a dimension to which the steps of another, its position, are proportional."""
@@ -66,10 +65,10 @@ class Dynamics:
         return np.outer(is_in_place, is_speed)
 
     def _misplaced_resets(self, episodes: Episodes) -> dict[str, Array]:
-        """By field, the rows that leap one step from an episode's end, across which none does.
+        """By field, the rows where the state leaps one step away from a smooth episode boundary.
 
-        The reset is there, so the flag is a row late or early. It is so at most ends of a
-        dataset or at none, which is why the check of rare jumps cannot see it.
+        The reset is at the leap, so the end flag is a row late or early. A dataset has this fault
+        at most of its boundaries or at none, so the check for rare jumps cannot see it.
         """
         earlier, later = neighbours(episodes)
         is_long = (earlier["length"] > 1) & (later["length"] > 1) & self._is_known

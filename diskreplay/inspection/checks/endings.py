@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay._native.statistics import NO_ROW, rows_before
 from diskreplay.common.types import Array
 from diskreplay.inspection.checks.findings import Finding
-from diskreplay.inspection.statistics import Episodes, only
+from diskreplay.inspection.episode_table import Episodes, only
 from diskreplay.inspection.values import digests, shared_rows
 from diskreplay.store.snapshot import Snapshot
 

@@ -18,9 +18,9 @@ from diskreplay.inspection.checks.constants import constants
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.checks.signals import SignalCheck, is_clock, is_signal
+from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.opening import Inspected, snapshot_of
-from diskreplay.inspection.statistics import Episodes
 from diskreplay.inspection.values import Sample, numbers_in
 from diskreplay.store.snapshot import Run, Snapshot
 
@@ -85,7 +85,7 @@ def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
 
 
 def _is_measured(schema: Schema, codec: Codec) -> bool:
-    """Other integers are counts and names, among which a large one means nothing."""
+    """Floats, clocks, actions and rewards. Other integers are counts or ids, with no outliers."""
     has_role = codec.name in (*schema.roles["action"], *schema.rewards)
     return has_role or is_clock(codec) or is_float(codec.field.dtype)
 

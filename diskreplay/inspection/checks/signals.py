@@ -1,6 +1,6 @@
 """Faults in signals, the fields that hold a number or a small array: outliers, jumps, time gaps.
 
-A sample shows what is usual. One quick pass marks the rows beyond that, and only those are
+A sample shows what is usual. One quick pass finds the rows beyond that, and only those are
 looked at again.
 """
 
@@ -28,7 +28,7 @@ from diskreplay.store.snapshot import Run
 
 _FEW_ROWS = 30  # Fewer do not show what is usual.
 _RARE, _FEW_FAULTS = 0.01, 3  # A fault is in at most this share of the rows, or in this many.
-_USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are marked.
+_USUAL, _UNUSUAL = 0.98, 2.5  # A quantile, and the multiple of it from which rows are suspect.
 _APART, _APART_REWARD = 10, 100  # How many times a faulty value or step exceeds all the rest.
 _TOGETHER = 3  # So many dimensions that leap at once need to exceed the rest by less:
 _APART_TOGETHER, _SURELY_TOGETHER = 3, 6  # by this factor, or else their usual steps by this one.
@@ -70,7 +70,7 @@ class _Tail:
     def limits(self, apart: Array | float, most: Array | float, least: float = 0) -> Array:
         """For each column, the size from which a value is a fault, or infinity.
 
-        Faults are at most `most`, and are `apart` times as large as all the rest, and as `least`.
+        There are at most `most` faults, each `apart` times as large as `least` and all other sizes.
         """
         limits, rests = np.full(len(self.floor), np.inf), self._reach.copy()
         apart, most = np.broadcast_to(apart, limits.shape), np.broadcast_to(most, limits.shape)
@@ -94,9 +94,9 @@ class SignalCheck:
         self._snapshot, self._name, self._dynamics = sample.snapshot, codec.name, dynamics
         self._is_state = codec.name in dynamics.names
         self._codec, self._is_clock = codec, is_clock(codec)
-        self._marks = IdSet(self._snapshot.first, self._snapshot.end)
+        self._suspects = IdSet(self._snapshot.first, self._snapshot.end)
         self._rare = max(_RARE * self._snapshot.rows, _FEW_FAULTS)
-        values = matrix(self._snapshot, self._name, sample.ids)
+        values = matrix(self._snapshot, [self._name], sample.ids)
         self._centre = finite_quantiles(values, [0.5])[0]
         is_action = self._name in self._snapshot.schema.roles["action"]
         self._values = _Tail(abs(values - self._centre), has_one_scale=is_action)
@@ -119,7 +119,7 @@ class SignalCheck:
     def _at(self, ids: Array) -> Array:
         """The values of these rows, with NaN for the id -1."""
         values = np.full((len(ids), len(self._centre)), np.nan)
-        values[ids >= 0] = matrix(self._snapshot, self._name, ids[ids >= 0])
+        values[ids >= 0] = matrix(self._snapshot, [self._name], ids[ids >= 0])
         return values
 
     def _leaps(self, values: Array, before: Array) -> Array:
@@ -130,7 +130,7 @@ class SignalCheck:
         return np.where(np.isfinite(steps), steps, np.nan)
 
     def _shared(self, steps: Array) -> Array:
-        """The multiple of their usual steps that a third of the moving dimensions reach."""
+        """For each row, how many of their usual steps a third of the moving dimensions go."""
         moving = self._steps.usual > 0
         if (count := moving.sum()) < _TOGETHER:
             return np.zeros((len(steps), 1))
@@ -142,12 +142,12 @@ class SignalCheck:
         for table, rows in in_place(self._snapshot, run, self._codec):
             mark_odd(table, rows, before[start:], start, self._bounds, is_odd[start:])
             start += len(rows)
-        self._marks.add(run.ids[is_odd])
+        self._suspects.add(run.ids[is_odd])
 
-    def _marked(self) -> Iterator[tuple[Array, Array, Array]]:
-        """The marked rows in pieces: their ids, their values and those of the rows before."""
-        for ids in self._marks.pieces(1 + _PIECE_NUMBERS // len(self._centre)):
-            values = before = matrix(self._snapshot, self._name, ids)
+    def _suspect_rows(self) -> Iterator[tuple[Array, Array, Array]]:
+        """The unusual rows in pieces: their ids, their values and those of the rows before."""
+        for ids in self._suspects.pieces(1 + _PIECE_NUMBERS // len(self._centre)):
+            values = before = matrix(self._snapshot, [self._name], ids)
             if self._is_state or self._is_clock:
                 before = self._at(self._snapshot.shift(ids, -1))
             yield ids, values, before
@@ -155,7 +155,7 @@ class SignalCheck:
     def findings(self) -> Iterator[dict[str, Any]]:
         broken = Finding(self._snapshot, "non_finite", self._name)
         late, longest = Finding(self._snapshot, "time_gap", self._name), 0.0
-        for ids, values, before in self._marked():
+        for ids, values, before in self._suspect_rows():
             broken.add(ids[~np.isfinite(values).all(axis=1)])
             if self._is_clock:
                 steps = np.nan_to_num(values - before, posinf=0, neginf=0)
@@ -182,13 +182,13 @@ class SignalCheck:
         apart, least = (_APART_REWARD, 1) if is_reward else (_APART, 0)
         limits = self._values.limits(apart, self._rare, least)
         finding, example = Finding(snapshot, "outlier", name), ""
-        for ids, values, _ in self._marked() if np.isfinite(limits).any() else ():
+        for ids, values, _ in self._suspect_rows() if np.isfinite(limits).any() else ():
             is_far = (abs(values - self._centre) >= limits) & np.isfinite(values)
             is_first, is_last = snapshot.shift(ids, np.array([[-1], [1]])) < 0
             is_far[is_first] &= values[is_first] != 0  # A reset sets much to zero.
             if is_reward:  # A prize or a penalty at the end is meant to stand out.
                 is_far[is_last] = False
-            elif name in schema.successors.values():  # The others are the next row's `X`.
+            elif name in schema.successors.values():  # Any other is the next row's `X`.
                 is_far[~is_last] = False
             if is_far.any() and not example:
                 row, column = np.argwhere(is_far)[0]
@@ -201,7 +201,7 @@ class SignalCheck:
 
     def _jumps(self) -> Iterator[dict[str, Any]]:
         snapshot = self._snapshot
-        # What one dimension does in many episodes is its habit, as with a gripper that snaps shut.
+        # A leap that recurs in many episodes is normal, as with a gripper that snaps shut.
         seldom = min(self._rare, max(snapshot.count_episodes() / 4, _FEW_FAULTS))
         alone = self._steps.limits(_APART, seldom)
         together = self._together.limits(_APART_TOGETHER, self._rare, 1).clip(max=_SURELY_TOGETHER)
@@ -211,7 +211,7 @@ class SignalCheck:
 
         resets = self._dynamics.resets[self._name]
         finding = Finding(snapshot, "jump", self._name).add(resets)
-        for ids, values, before in self._marked():
+        for ids, values, before in self._suspect_rows():
             found = is_jump(self._leaps(values, before)) & ~np.isin(ids, resets)
             ids, values, before = ids[found], values[found], before[found]
             earlier, later = (self._at(snapshot.shift(ids, steps)) for steps in (-2, 1))
