@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy import ndarray
 
+from diskreplay._native.copier import ArrayCopier
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
@@ -57,18 +57,15 @@ def _columns(item_space: Any, items: Any) -> Any:
 def _array_copier(dtype: np.dtype[Any], shape: tuple[int, ...], name: str) -> Copy:
     scalars = () if shape else (dtype.type, int) if dtype == np.int64 else (dtype.type,)
 
-    def copy(value: Any) -> Any:
-        kind = type(value)
-        if kind is ndarray and value.dtype is dtype and value.shape == shape:
-            return value.copy()
-        if kind in scalars:  # They cannot change.
+    def convert(value: Any) -> Any:
+        if type(value) in scalars:  # They cannot change.
             return value
         array = cast(as_array(value, name), dtype, name)
         if array.squeeze().shape != tuple(size for size in shape if size != 1):
             raise SchemaError(f"{name!r} has shape {array.shape}, but its space has {shape}")
         return array.reshape(shape).copy()
 
-    return copy
+    return ArrayCopier(np.empty(shape, dtype), convert)
 
 
 def _graph_copier(space: spaces.Graph, name: str) -> Copy:

@@ -51,8 +51,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset the environment, and end the stored episode if it was still open."""
-        if not (self._ended and self._streams.are_current()):
-            self._streams.reset()
+        if (failed := self._obs is None) or not (self._ended and self._streams.are_current()):
+            self._streams.reset(after_error=failed)
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
         self._obs, self._ended = self._copy_obs(obs), False
@@ -64,7 +64,6 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise ResetNeeded("call reset() on the Record wrapper before step()")
         had_ended, kept = self._ended, self._copy_action(action)
         self._obs = None  # If the step fails, nobody knows what state it left.
-        self._streams.begin_step()
         next_obs, reward, terminated, truncated, info = result = self.env.step(action)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = as_flag(terminated, "terminated")

@@ -31,25 +31,23 @@ class Streams:
         """The store's rewind count when the env's last step was stored; `None` if it was not."""
         taken.add(self)
 
-    def begin_step(self) -> None:
-        """Call before the env steps, which may raise."""
-        self._rewind_count = None
-
     def end_step(self) -> None:
         """Call once the step is stored."""
         self._rewind_count = self._store.rewind_count
 
-    def are_current(self) -> bool:
-        """Whether the streams end with the env's last step."""
-        return self._rewind_count == self._store.latest().rewind_count
-
-    def reset(self, chosen: Collection[int] | None = None) -> None:
-        """Cut the episodes that the wrapper saw to their end, and interrupt any other.
+    def reset(self, chosen: Collection[int] | None = None, *, after_error: bool) -> None:
+        """Cut the episodes that end with the env's last step, and interrupt any other.
 
         The others are an earlier recorder's, were restored, or lack a step that raised.
         """
+        if after_error:
+            self._rewind_count = None
         numbers = self.numbers if chosen is None or self._rewind_count is None else chosen
         if self.are_current():
             self._appender.end_episode(numbers)
         else:
             self._store.interrupt(numbers)
+
+    def are_current(self) -> bool:
+        """Whether the store has not been wound back since the last step was stored."""
+        return self._rewind_count == self._store.rewind_count

@@ -94,7 +94,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         # An env that does not know the option resets all, and its next step is then a real one.
         for env in np.flatnonzero(self._ended & ~chosen).tolist():
             chosen[env] = before is not None and _has_changed(before, after, env)
-        self._streams.reset(self._numbers[chosen].tolist())
+        self._streams.reset(self._numbers[chosen].tolist(), after_error=before is None)
         self._obs, self._ended[chosen] = after, False
         return obs, info
 
@@ -105,7 +105,6 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
             raise ResetNeeded("call reset() on the RecordVector wrapper before step()")
         kept = self._copy_action(actions)
         self._obs = None  # If the step fails, nobody knows what state it left.
-        self._streams.begin_step()
         next_obs, reward, terminated, truncated, info = result = self.env.step(actions)
         terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated

@@ -63,9 +63,9 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Reset the environment, and end the stored episode if it was still open."""
-        self._obs = None
+        failed, self._obs = self._obs is None, None
         obs, _ = result = self.env.reset(seed=seed, options=options)
-        self._rows.reset()
+        self._rows.reset(after_error=failed)
         self._state = self._read_state()
         self._obs = self._rows.copied("obs", obs)
         return result
@@ -87,7 +87,6 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
             raise ValueError(f"the agents {blind} are in env.agents, but have no observation")
         kept = self._rows.copied("action", given)
         self._obs = None  # If the step fails, nobody knows what state it left.
-        self._rows.streams.begin_step()
         next_obs, rewards, terminations, truncations, infos = result = self.env.step(actions)
         next_obs, staying = self._rows.copied("obs", next_obs), set(self.env.agents)
         ends = {}

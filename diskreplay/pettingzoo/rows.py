@@ -47,8 +47,8 @@ class Rows(ABC):
         self._spaces = {"obs": env.observation_space, "action": env.action_space}
         self._copiers: dict[tuple[str, Any], Copy] = {}
 
-    def reset(self) -> None:
-        self.streams.reset()
+    def reset(self, *, after_error: bool) -> None:
+        self.streams.reset(after_error=after_error)
         self._copiers = {}  # A reset may bring other agents, or other spaces.
 
     def copied(self, kind: str, values: ByAgent) -> ByAgent:
@@ -136,8 +136,8 @@ class AgentRows(Rows):
         self._ended = set[Any]()
         """A player whose game is over stays in `env.agents` until its next turn."""
 
-    def reset(self) -> None:
-        super().reset()
+    def reset(self, *, after_error: bool) -> None:
+        super().reset(after_error=after_error)
         self._living, self._ended = {}, set()
 
     def store(self, step: Step) -> None:
