@@ -554,6 +554,15 @@ def test_demonstrations_are_refused_as_recorded_and_preloaded_once_scaled(tmp_pa
     assert len(model.replay_buffer.store) == 22
 
 
+def test_the_actions_of_dropped_demonstrations_are_not_checked(tmp_path):
+    model = make_model(make_envs(actions=CONTINUOUS), tmp_path / "store", SAC).learn(3)
+    store = model.replay_buffer.store
+    store.end_episode()
+    store.drop_episodes(store.extend(store[:] | {"action": np.full((3, 2), 2.0)}))
+    store.end_episode()
+    assert len(model.learn(2).replay_buffer.store) == 5
+
+
 def test_a_run_that_has_not_moved_leaves_a_backup_beside_its_saves_alone(tmp_path):
     (saves := tmp_path / "saves").mkdir()
     saved_run(tmp_path, tmp_path / "store")

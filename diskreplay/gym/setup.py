@@ -23,7 +23,6 @@ _MAX_BOUNDS = 4096
 
 def declare(buffer: ReplayBuffer, wanted: Mapping[str, Field]) -> None:
     """Declare fields in a store that has no row yet. What its user declared comes first."""
-    buffer.store.writing()  # A reader is refused now, not at the first step.
     buffer.appender.trust()
     schema, fields = buffer.store.schema(), {}
     for name, field in wanted.items():
@@ -33,7 +32,7 @@ def declare(buffer: ReplayBuffer, wanted: Mapping[str, Field]) -> None:
             keeps_dtype = own.dtype is not None and not isinstance(field.dtype, str)
             dtype = own.dtype if keeps_dtype else field.dtype
             fields[name] = Field(dtype, field.shape).stored_like(own)
-    buffer.store.declare(Options(fields))
+    buffer.store.declare(Options(fields))  # Even with none, so that a reader is refused here.
 
 
 def begin(

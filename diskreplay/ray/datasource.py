@@ -25,11 +25,11 @@ _PIECE_ROWS, _SAMPLED_ROWS = 1 << 20, 256
 class StoreSource(ray.data.Datasource):
     """The rows that a store has now. Each task opens the store for itself."""
 
-    def __init__(self, store: Store, offsets: ItemSpec) -> None:
+    def __init__(self, store: Store, spec: ItemSpec) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         row_range = _, self._first, self._end = store.latest()
         schema = store.schema()
-        names = list(ItemSchema(schema, offsets).outputs) if schema.fixed else []
+        names = list(ItemSchema(schema, spec).outputs) if schema.fixed else []
         self._columns = partial(_columns, store, names, row_range.rewind_count)
         for name in names:
             dtype = str(schema.codecs[name].field.dtype)

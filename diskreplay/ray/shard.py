@@ -91,27 +91,27 @@ class Shard:
     def _open_streams(self) -> set[int]:
         return set(self._buffer.store.latest().open_episodes())
 
-    def total(self, offsets: ItemSpec, alpha: float | None) -> tuple[float, dict[str, Any]]:
+    def total(self, spec: ItemSpec, alpha: float | None) -> tuple[float, dict[str, Any]]:
         """How many items there are, or their sum of `priority ** alpha`; and the schema."""
-        query = self._view(offsets, alpha).query
+        query = self._view(spec, alpha).query
         with query.locked():
             return query.sampler.total(query.refresh()[1]), query.store.schema().plain()
 
     def draw(
-        self, offsets: ItemSpec, alpha: float | None, count: int, seed: int
+        self, spec: ItemSpec, alpha: float | None, count: int, seed: int
     ) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""
-        query = self._view(offsets, alpha).query
-        if not (total := self.total(offsets, alpha)[0]):
+        query = self._view(spec, alpha).query
+        if not (total := self.total(spec, alpha)[0]):
             return None
         picks = query.draw(Generator(seed), count)
         batch = query.read(picks)
         batch.ids = picks.ids + self._offset
         return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
-    def update(self, offsets: ItemSpec, alpha: float, ids: Array, priorities: Array) -> None:
+    def update(self, spec: ItemSpec, alpha: float, ids: Array, priorities: Array) -> None:
         """The ids of other shards fall outside this one's, and are skipped as if gone."""
-        self._view(offsets, alpha).update(ids - self._offset, priorities)
+        self._view(spec, alpha).update(ids - self._offset, priorities)
 
-    def _make_view(self, offsets: ItemSpec, alpha: float | None) -> View:
-        return View(Query([Part(self._buffer.store, offsets)], alpha=alpha))
+    def _make_view(self, spec: ItemSpec, alpha: float | None) -> View:
+        return View(Query([Part(self._buffer.store, spec)], alpha=alpha))

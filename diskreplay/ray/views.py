@@ -64,13 +64,13 @@ class ShardedView:
     def __init__(
         self,
         shards: Shards,
-        offsets: ItemSpec,
+        spec: ItemSpec,
         seeds: Seeds,
         output: str,
         alpha: float | None = None,
     ) -> None:
         self._alpha = alpha
-        self._shards, self._offsets, self._seeds, self._output = shards, offsets, seeds, output
+        self._shards, self._spec, self._seeds, self._output = shards, spec, seeds, output
         self._joiner: _Joiner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,11 +78,11 @@ class ShardedView:
 
     def __repr__(self) -> str:
         shards = f"{self._shards.count} shards of {str(self._shards.path)!r}"
-        return f"<{type(self).__name__}: {self._offsets.name} of {shards}>"
+        return f"<{type(self).__name__}: {self._spec.name} of {shards}>"
 
     def __len__(self) -> int:
         """The number of items."""
-        return sum(count for count, _ in self._shards.call_each("total", self._offsets, None))
+        return sum(count for count, _ in self._shards.call_each("total", self._spec, None))
 
     wait = View.wait
     where, split, map, hindsight = refusals("where", "split", "map", "hindsight")
@@ -91,7 +91,7 @@ class ShardedView:
     def prioritized(self, alpha: float = 0.6) -> "PrioritizedShardedView":
         """The same items, drawn in proportion to `priority ** alpha` over all shards."""
         alpha = check_exponent(alpha, "alpha")
-        return PrioritizedShardedView(self._shards, self._offsets, self._seeds, self._output, alpha)
+        return PrioritizedShardedView(self._shards, self._spec, self._seeds, self._output, alpha)
 
     def sample(self, batch_size: int) -> Batch:
         """Items drawn with replacement. `batch.source` is the shard of each.
@@ -145,9 +145,7 @@ class ShardedView:
         sources = generator.sources(shares, count)
         places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
         parts = results(
-            self._shards.send(
-                shard, "draw", self._offsets, self._alpha, len(own), generator.take(1)
-            )
+            self._shards.send(shard, "draw", self._spec, self._alpha, len(own), generator.take(1))
             for shard, own in places.items()
         )
         if any(part is None for part in parts):
@@ -159,14 +157,14 @@ class ShardedView:
 
     def _shares(self) -> tuple[Array, "_Joiner"]:
         """Each shard's share of the draws, and a joiner for their schemas as they are now."""
-        answers = self._shards.call_each("total", self._offsets, self._alpha)
+        answers = self._shards.call_each("total", self._spec, self._alpha)
         totals = np.array([total for total, _ in answers], np.float64)
         if self._alpha is None and not totals.any():
             raise NotEnoughDataError(NO_ITEMS)
         check_total(totals.sum())
         joiner, schemas = self._joiner, [schema for _, schema in answers]
         if joiner is None or joiner.schemas != schemas:
-            joiner = self._joiner = _Joiner(self._shards.path, self._offsets, schemas)
+            joiner = self._joiner = _Joiner(self._shards.path, self._spec, schemas)
         return totals / totals.sum(), joiner
 
 
@@ -192,16 +190,16 @@ class PrioritizedShardedView(ShardedView):
         """
         # Every shard gets them all, so that a bad one is refused by every shard alike.
         given = as_integers(ids, "ids"), as_array(priorities, "priorities")
-        self._shards.call_each("update", self._offsets, self._alpha, *given)
+        self._shards.call_each("update", self._spec, self._alpha, *given)
 
 
 class _Joiner:
     """Makes one batch of the shards' parts, having checked that they agree on the fields."""
 
-    def __init__(self, path: Path, offsets: ItemSpec, schemas: list[dict[str, Any]]) -> None:
+    def __init__(self, path: Path, spec: ItemSpec, schemas: list[dict[str, Any]]) -> None:
         self.schemas = schemas
         parsed = [Schema.parse(schema, path) for schema in schemas]
-        items = [ItemSchema(schema, offsets) if schema.fixed else None for schema in parsed]
+        items = [ItemSchema(schema, spec) if schema.fixed else None for schema in parsed]
         try:
             ReadPlan(items)
         except SchemaError as error:

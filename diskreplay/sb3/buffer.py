@@ -139,8 +139,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._action_shape = envs + (self.action_space.shape or ())
         # The oldest rows that are sampled need the frames before them.
         rows = (self.buffer_size + self._depth - 1) * self.n_envs
-        self._handle = Handle(place, self._mirror, self._fields(stored), rows, start)
-        self._checked = 0 if model and isinstance(self.action_space, spaces.Box) else None
+        scaled = model is not None and isinstance(self.action_space, spaces.Box)
+        self._handle = Handle(place, self._mirror, self._fields(stored), rows, start, scaled)
+        self._checked = 0 if scaled else None
         """The id up to which actions are known to be scaled. `None` if they need not be."""
 
     def _give_place_to(self, model: Any) -> None:
@@ -199,10 +200,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
         From loading a save until the first `add` or `rewind`, it only reads that save's rows.
         """
-        buffer = self._handle.buffer()
-        if self._checked is not None:
-            buffer.appender.check_copy = actions.check_copy
-        return buffer
+        return self._handle.buffer()
 
     def rewind(self) -> None:
         """Take the store back to the loaded save now, as the first `add` would, to write to it."""
@@ -301,7 +299,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             NotEnoughDataError: The buffer is empty.
             DiskReplayError: The store has dropped episodes, and SB3 samples by position.
         """
-        buffer = self._handle.buffer()
+        buffer = self.store
         self._check_actions(buffer)
         ids = self._draw(buffer, batch_size)
         if self.n_steps == 1:

@@ -35,6 +35,7 @@ class Handle:
     rows: int
     """The least capacity. No row is dropped to make a store smaller."""
     start: Start
+    needs_scaled_actions: bool
     saved: Mapping[str, Any] | None = None
     """A loaded save's `state_dict`. Until the first write, the store is read as it was then."""
     interrupts: bool = False
@@ -125,6 +126,8 @@ class Handle:
                     shared.close()
                 shared = _writers[path] = ReplayBuffer(path, fields=self.fields, **self.mirror)
                 shared.appender.trust()
+        if self.needs_scaled_actions:
+            shared.appender.check_copy = actions.check_copy
         if self.saved:
             shared.load_state_dict(self.saved)
         capacity = shared.capacity
