@@ -19,7 +19,8 @@ from diskreplay.datasets.columns import (
 )
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
 from diskreplay.datasets.segments import Job, listed
-from diskreplay.datasets.tables.loading import Table, load_parquet
+from diskreplay.datasets.tables.loading import load_parquet
+from diskreplay.datasets.tables.table import Table
 from diskreplay.errors import DatasetError
 
 COUNTERS = ("index", "episode_index", "frame_index", "task_index")
@@ -50,7 +51,7 @@ class Steps:
         number, name = record["episode_index"], self._meta.file(record)
         runs = self._runs.get(number, [])
         if not self._meta.is_v3:
-            runs = [(name, 0, int(self._open(name, keys).edges[-1]))]
+            runs = [(name, 0, self._open(name, keys).edges[-1])]
         if len(runs) > _MOST_RUNS:
             raise DatasetError(f"the steps of episode {number} are scattered among others")
         count = sum(stop - start for _, start, stop in runs)

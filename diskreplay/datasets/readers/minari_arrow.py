@@ -42,7 +42,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         key = keys.get(name, name)
         is_flat = key in spaces and not column.problem
         columns[key] = _reshaped(column, shape_of(spaces[key])) if is_flat else column
-    for file, (start, stop) in zip(files, pairwise(table.edges.tolist()), strict=True):
+    for file, (start, stop) in zip(files, pairwise(table.edges), strict=True):
         if start == stop:
             continue  # It was left out as incomplete.
         rows = {

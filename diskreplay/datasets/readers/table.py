@@ -83,14 +83,15 @@ def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
             "and output_compress_columns=[]"
         )
     about = job.describe({OWN_KEY: table.metadata.get(OWN_KEY.encode(), {})})
+    edges = np.array(table.edges)
     if "fields" in about and not job.roles and set(_OWN) <= columns.keys():
-        yield from _exported(name, columns, about, job, table.edges)
+        yield from _exported(name, columns, about, job, edges)
         return
     if gaps := [key for key in table.gaps if key in columns]:
         job.note(f"the missing values of {listed(gaps)} are stored as NaN")
     for rename in (_lift_outcomes, _join_named, _join_numbered, _nest_prefixed):
         columns = rename(columns, job)
-    for segment in flat.segments(name, columns, job, {}, table.edges):
+    for segment in flat.segments(name, columns, job, {}, edges):
         labels = {
             plain_name(key): column
             for key, column in segment.columns.items()
@@ -199,23 +200,14 @@ def _follow(pairs: Column) -> bool:
 
 
 def _vector(name: str, parts: list[Column]) -> Column:
-    from diskreplay.datasets.tables.arrow import misfit
+    from diskreplay.datasets.tables.arrow import UnreadableError, check_joinable
 
-    for part in parts:
-        problem = part.problem or (part.shape[1:] and "is not one number for each step")
-        if part.dtype == TEXT and not problem:
-            cells = enumerate(part.read(0, min(part.length, 1000)))
-            row, cell = next(((n, c) for n, c in cells if c.strip("0123456789.,+-e")), (0, ""))
-            problem = str(misfit(cell or part.read(0, 1)[0], row, " of numbers"))
-        if problem:
-            return Column.unreadable(name, f"has the column {part.name!r}, which {problem}")
     dtype = np.result_type(*{part.dtype for part in parts})
-    for part in (part for part in parts if dtype.kind == "f" and part.dtype.kind in "iu"):
-        for start, values in part.slabs():
-            for row in np.flatnonzero(abs(values.astype(float)) >= 2**53).tolist():
-                if (cell := int(values[row])) != float(cell):
-                    why = misfit(cell, start + row, " of floats, and would be rounded")
-                    return Column.unreadable(name, f"has the column {part.name!r}, which {why}")
+    for part in parts:
+        try:
+            check_joinable(part, dtype)
+        except UnreadableError as error:
+            return Column.unreadable(name, f"has the column {part.name!r}, which {error}")
 
     def read(start: int, stop: int) -> Array:
         return np.stack([part.read(start, stop) for part in parts], axis=1, dtype=dtype)

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from diskreplay.datasets.columns import MAX_DEPTH, MAX_ROW_BYTES
+from diskreplay.datasets.columns import MAX_DEPTH, MAX_ROW_BYTES, TEXT, Column
 
 MISFIT = "which does not fit its column"
-"""Part of the problem of a column that has a wrong value, and is not just of an unusual kind."""
+"""Marks the problem of a column with a wrong value, which refuses the import."""
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXTS = (pa.string(), pa.large_string())
 _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -29,33 +29,61 @@ class UnreadableError(Exception):
     """Why a column cannot be imported, in words that follow its name."""
 
 
+class CellError(ValueError):
+    """Why a cell does not fit, in words that follow `MISFIT`."""
+
+
 @contextmanager
-def spoiling(name: str, problems: Problems) -> Iterator[None]:
-    """Around the work on one column. What is wrong with it spoils only it."""
+def column_errors(name: str, problems: Problems) -> Iterator[None]:
+    """Record an error in one column as its problem, so that the others can still be imported."""
     try:
         yield
     except (UnreadableError, pa.ArrowNotImplementedError) as error:
         problems.setdefault(name, str(error)[:400])
 
 
-def misfit(cell: Any, row: int, why: str = "") -> UnreadableError:
+def misfit(cell: Any, row: int, why: object = "") -> UnreadableError:
     cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
     return UnreadableError(f"holds {cell!r:.60} in data row {row + 1}, {MISFIT}{why}")
 
 
-def converted(convert: Callable[[Any], Any], cells: Any, start: int, why: str = "") -> Any:
-    """Convert the cells from row `start` on, or name the first that stands in the way."""
+def converted(convert: Callable[[Any], Any], cells: Any, start: int, per_row: int = 1) -> Any:
+    """Convert the cells of the rows from `start` on, or name the first that stands in the way."""
+    errors = []
 
     def fails(last: int) -> bool:
-        with suppress(*_WRONG_VALUE):
+        try:
             convert(cells[: last + 1])
-            return False
-        return True
+        except _WRONG_VALUE as error:
+            errors.append(error)
+            return True
+        return False
 
     with suppress(*_WRONG_VALUE):
         return convert(cells)
-    row = bisect_left(range(len(cells) - 1), True, key=fails)
-    raise misfit(cells[row], start + row, why)
+    place = bisect_left(range(len(cells)), True, key=fails)
+    why = errors[-1] if isinstance(errors[-1], CellError) else ""
+    raise misfit(cells[place], start + place // per_row, why)
+
+
+def as_floats(cells: Any) -> Any:
+    """Numbers, or their text, as float64. An integer is never rounded."""
+    floats = cells.cast(pa.float64(), safe=False)
+    for cell in cells.filter(pc.greater_equal(pc.abs(floats), 2.0**53)).to_pylist():
+        if str(cell).lstrip("+-").isdecimal() and int(cell) != float(cell):
+            raise CellError(f": among floats, {cell} would be rounded")
+    return floats
+
+
+def check_joinable(part: Column, dtype: np.dtype[Any]) -> None:
+    """Raise unless a column can be one dimension of a vector of this dtype."""
+    if part.problem or part.shape[1:]:
+        raise UnreadableError(part.problem or "is not one number for each step")
+    if part.dtype == TEXT or (part.dtype.kind in "iu" and dtype.kind == "f"):
+        for start, values in part.slabs():
+            converted(as_floats, pa.array(values), start)
+    if part.dtype == TEXT:
+        raise misfit(part.read(0, 1)[0], 0, " of numbers")
 
 
 def leaves(fields: Any, arrays: list[Any], prefix: str = "") -> Iterator[tuple[pa.Field, Any]]:
@@ -67,7 +95,7 @@ def leaves(fields: Any, arrays: list[Any], prefix: str = "") -> Iterator[tuple[p
             yield field.with_name(prefix + field.name), array
 
 
-def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, tuple[int, ...]]:
+def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, list[int]]:
     """The numbers, text or bytes of the rows from `start` on, end to end, and a row's shape."""
     values, shape = _plain(array), list[int]()
     while isinstance(values.type, _LISTS) and values.null_count < len(values):
@@ -88,7 +116,7 @@ def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, tuple[int, ...]]
         values, shape = _plain(values.flatten()), [*shape, size]
     if values.null_count < len(values) and pa.types.is_nested(values.type):
         raise UnreadableError(f"holds {str(values.type)[:60]}, which no field does")
-    return _as_tensors(field, values, shape) if len(shape) == 1 else (values, tuple(shape))
+    return _as_tensors(field, values, shape) if len(shape) == 1 else (values, shape)
 
 
 def blank(kind: pa.DataType) -> float | str | bytes:
@@ -106,6 +134,7 @@ def _is_record(item: pa.DataType, is_empty: bool) -> bool:
 
 
 def _plain(array: Any) -> Any:
+    """Without extension types and dictionaries, and with times as seconds."""
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(array.storage)
@@ -121,7 +150,7 @@ def _plain(array: Any) -> Any:
     return array.cast(_VIEWS[kind]) if kind in _VIEWS else array
 
 
-def _as_tensors(field: pa.Field, values: Any, shape: list[int]) -> tuple[Any, tuple[int, ...]]:
+def _as_tensors(field: pa.Field, values: Any, shape: list[int]) -> tuple[Any, list[int]]:
     """Tensors are flat lists, whose shape Arrow, Ray and Minari each keep in their own way."""
     metadata, given = field.metadata or {}, getattr(field.type, "shape", shape)
     with suppress(ValueError, TypeError, KeyError):  # Older Ray pickled the shape.
@@ -132,5 +161,5 @@ def _as_tensors(field: pa.Field, values: Any, shape: list[int]) -> tuple[Any, tu
         shape = list(np.empty(shape, bool).reshape(given).shape)
     if order := getattr(field.type, "permutation", None):
         places = np.arange(len(values)).reshape(-1, *shape).transpose(0, *np.add(order, 1))
-        return values.take(places.ravel()), places.shape[1:]
-    return values, tuple(shape)
+        return values.take(places.ravel()), list(places.shape[1:])
+    return values, shape

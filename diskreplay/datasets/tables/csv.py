@@ -1,4 +1,4 @@
-"""CSV as people save it. pyarrow splits it into cells, under the row that names the roles."""
+"""CSV as people save it. pyarrow splits it into cells, from the row under the header on."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ import pyarrow.csv
 from diskreplay.datasets.columns import SLAB_BYTES
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.segments import Job
-from diskreplay.datasets.tables.arrow import Problems, spoiling
+from diskreplay.datasets.tables.arrow import Problems, column_errors
 from diskreplay.datasets.tables.csv_cells import VALUE, Cells, matching
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, STATE_ROLE_KEYS
@@ -29,7 +29,7 @@ _USUAL = {*COUNTER_ROLES, *STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
 def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> Iterator[Any]:
     """Batches of the rows under the header, which is in `head`, the start of the text."""
     delimiter, lines, names = _header(head, job)
-    if len(head.rstrip().splitlines()) <= lines:
+    if len(re.split(r"\r\n?|\n", head.rstrip(), maxsplit=lines + 1)) <= lines:
         return
     places = [str(place) for place in range(len(names))]
     reader = pyarrow.csv.open_csv(
@@ -51,7 +51,7 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
         for place, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name:
                 arrays.append(pa.nulls(len(column)))
-                with spoiling(name, problems):
+                with column_errors(name, problems):
                     arrays[-1] = cells.convert(name, column, start)
                 if arrays[-1].type == pa.string():
                     _check_quotes(column, delimiter, len(names))
@@ -59,7 +59,7 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
                 job.note(f"skipped column {place + 1}, which has no name in the header")
         yield pa.record_batch(arrays, list(filter(None, names)))
         start += len(columns[0])
-    for name, problem in cells.doubts():
+    for name, problem in cells.ambiguous():
         problems.setdefault(name, str(problem))
 
 
@@ -70,13 +70,14 @@ def _header(head: str, job: Job) -> tuple[str, int, list[str]]:
     """
     given = {name.strip() for key in job.roles.values() for name in (key or "").split(",")}
     given = {name for name in given if name and not name.isdecimal()}
-    tables = {delimiter: _rows(head, delimiter) for delimiter in "\t;|,"}
+    text = io.StringIO(head, newline="")
+    tables = {delimiter: _rows(text, delimiter) for delimiter in "\t;|,"}
     widths = {key: mode([len(row) for _, row in rows[::-1]] or [0]) for key, rows in tables.items()}
     delimiter = next((key for key, width in widths.items() if width > 1), ",")
     wide = (at for at, (_, row) in enumerate(tables[delimiter]) if len(row) == widths[delimiter])
     found, best = next(wide, 0), (0, 0)
     for key, rows in tables.items():
-        # The values start at a full row with a number or, if all is text, under a full row.
+        # Stop at the values: a full row with a number or, if all is text, any after a full row.
         is_text = all(_are_names(row) for _, row in rows)
         for at, (_, row) in enumerate(rows):
             roles = sum(n in given or re.split("[^a-z]", n.lower())[0] in _USUAL for n in row)
@@ -101,9 +102,10 @@ def _header(head: str, job: Job) -> tuple[str, int, list[str]]:
     return delimiter, lines, [names[0].lstrip("# "), *names[1:]]
 
 
-def _rows(head: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _rows(text: io.StringIO, delimiter: str) -> list[tuple[int, list[str]]]:
     """The first rows that are not blank, each with the number of its last line."""
-    reader, rows = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter), []
+    text.seek(0)
+    reader, rows = csv.reader(text, delimiter=delimiter), []
     with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
         for row in islice(reader, 200):
             if "".join(row).strip():
@@ -112,7 +114,7 @@ def _rows(head: str, delimiter: str) -> list[tuple[int, list[str]]]:
 
 
 def _are_names(row: list[str]) -> bool:
-    """pandas numbers the columns that have no names, so 0, 1, ... may be among them."""
+    """Whether a row has no values, but for the 0, 1, ... that pandas calls unnamed columns."""
     values = [cell for cell in row if re.match(VALUE, cell) or re.match(r"-?\d+[.,]", cell)]
     return len(values) != 1 and values == [str(number) for number in range(len(values))]
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from diskreplay.datasets.tables.arrow import MISFIT, UnreadableError, converted, misfit
+from diskreplay.datasets.tables.arrow import (
+    CellError,
+    UnreadableError,
+    as_floats,
+    converted,
+    misfit,
+)
 
 _SCALAR = r"([-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false)"
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
@@ -21,21 +26,22 @@ _CALL = r"(\w+\.)?([aA]rray|tensor|u?int\d*|float\d*|bool_?)\(([^()]*?)(,\s*\w+=
 _GROUPED = rf"[-+]?[1-9]\d{{0,2}}([{_SPACES}.,]\d{{3}})+([.,]\d+)?"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _PAIRS = r"^\D*((0|[1-9]\d*),(0|[1-9]\d{0,2})(\D+|$))+$"
-"""Numbers whose commas could as well part whole numbers, as in "3,4"."""
+"""Numbers whose commas could also separate whole numbers, as in "3,4"."""
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "None", "null", "NULL", "<NA>"])
 _ADVICE = "; write numbers like 1200.5, without separators of thousands, and vectors like [1, 2]"
+_AMBIGUOUS = f" or is ambiguous{_ADVICE}"
 
 
 class Cells:
-    """`convert` every batch of one file, then ask for the `doubts`."""
+    """Converts the columns of one file. `convert` every batch, then ask for the `ambiguous`."""
 
     def __init__(self, delimiter: str) -> None:
         self._delimiter = delimiter
         self._kinds: dict[str, str] = {}
-        self._marked: dict[str, dict[str, UnreadableError]] = defaultdict(dict)
-        """By column and decimal mark, the error that names a cell which has it."""
+        self._marks: dict[tuple[str, str], UnreadableError] = {}
+        """By column and decimal mark, an error that names the first cell with that mark."""
         self._sure: set[tuple[str, str]] = set()
-        """The columns with a cell in which a mark can only be decimal, each with that mark."""
+        """The columns and marks for which some cell shows that the mark is decimal."""
 
     def convert(self, name: str, cells: Any, start: int) -> Any:
         """A column is text unless half of its first cells are values, which then all must be."""
@@ -46,46 +52,47 @@ class Cells:
         if kind == "text":
             return cells
         if kind == "numbers":
-            marks, values = ".", _cast(given)
-            if values is None:
-                marks, values = ".,", converted(_numbers, given, start, _ADVICE)
-            for mark in marks if pa.types.is_floating(values.type) else "":
-                if (name, mark) not in self._sure:
+            values = converted(_numbers, given, start)
+            for mark in ".," if pa.types.is_floating(values.type) else "":
+                if (name, mark) not in self._sure and _contains(given, mark):
                     self._find_mark(name, _plain(given), mark, start, mark == self._delimiter)
             return values
-        if len(cut := matching(given, r"\.\.\.")):
-            row = start + given.index(cut[0]).as_py()
-            raise misfit(cut[0], row, ", since it was printed with '...' in place of values")
         if _any(given, r"^[\[(]\s*[\])]$"):
             raise UnreadableError("has lists of varying length, some of them empty")
         has_two_separators = _any(given, r"\d,\d") and _any(given, r"[;|]|\d,?\s+[-+\d]")
         if has_two_separators and not _any(given, r"\.|,\d+,\d"):
-            self._find_mark(name, given, ",", start, may_part=True)
+            self._find_mark(name, given, ",", start, may_separate=True)
             given = pc.replace_substring_regex(given, r"(\d),(\d)", r"\1.\2")
-        return converted(_vectors, given, start, _ADVICE)
+        return converted(_vectors, given, start)
 
-    def _find_mark(self, name: str, cells: Any, mark: str, start: int, may_part: bool) -> None:
+    def _find_mark(self, name: str, cells: Any, mark: str, start: int, may_separate: bool) -> None:
         if len(marked := cells.filter(pc.match_substring(cells, mark))):
             row = start + cells.index(marked[0]).as_py()
-            self._marked[name].setdefault(
-                mark, misfit(marked[0], row, f" or is ambiguous{_ADVICE}")
-            )
-            if not _all(marked, _THOUSANDS) and not (may_part and _all(cells, _PAIRS)):
+            self._marks.setdefault((name, mark), misfit(marked[0], row, _AMBIGUOUS))
+            if not _all(marked, _THOUSANDS) and not (may_separate and _all(cells, _PAIRS)):
                 self._sure.add((name, mark))
 
-    def doubts(self) -> Iterator[tuple[str, UnreadableError]]:
-        """Whether 1.250 is over a thousand, or 3,4 a vector, shows only in the other numbers."""
-        sure = {mark for _, mark in self._sure} or {"," if self._delimiter == ";" else "."}
-        for name, marks in self._marked.items():
-            for mark, error in marks.items():
-                if (name, mark) not in self._sure and sure != {mark}:
-                    yield name, error
-            if len(marks) > 1:
-                yield name, marks["." if self._delimiter == ";" else ","]
+    def ambiguous(self) -> Iterator[tuple[str, UnreadableError]]:
+        """The columns in which no other number shows whether 1.250 is 1250, or 3,4 a vector."""
+        usual = "," if self._delimiter == ";" else "."
+        decimal = {mark for _, mark in self._sure} or {usual}
+        for (name, mark), error in self._marks.items():
+            is_mixed = mark != usual and (name, usual) in self._marks
+            if is_mixed or ((name, mark) not in self._sure and decimal != {mark}):
+                yield name, error
 
 
 def matching(cells: Any, pattern: str) -> Any:
     return cells.filter(pc.match_substring_regex(cells, pattern))
+
+
+def _contains(cells: Any, text: str) -> bool:
+    """False only if no cell has the text. One search of their bytes is far faster than many."""
+    return text.encode() in bytes(cells.buffers()[2] or b"")
+
+
+def _replaced(cells: Any, old: str, new: str) -> Any:
+    return pc.replace_substring(cells, old, new) if _contains(cells, old) else cells
 
 
 def _any(cells: Any, pattern: str) -> bool:
@@ -106,39 +113,28 @@ def _kind(cells: Any) -> str:
 
 def _plain(cells: Any) -> Any:
     """`tensor(1., device='cpu')` as `1.`, and a typeset minus as a plain one."""
-    if pc.match_substring(cells, "(").true_count:
+    if _contains(cells, "("):
         cells = pc.replace_substring_regex(cells, _CALL, r"\3")
-    return pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
-
-
-def _cast(cells: Any) -> Any:
-    for kind in (pa.int64(), pa.uint64(), pa.float64(), pa.bool_()):
-        with suppress(pa.ArrowInvalid):
-            cells[:10].cast(kind)  # A cast goes through every cell, even once one has failed.
-            return _unrounded(cells.cast(kind), cells)
-    return None
-
-
-def _unrounded(values: Any, cells: Any) -> Any:
-    if pa.types.is_floating(values.type):
-        large = cells.filter(pc.greater_equal(pc.abs(values), 2.0**53))
-        for cell in matching(large, r"^[-+]?\d{1,300}$").to_pylist():
-            if int(cell) != float(cell):
-                raise UnreadableError(f"holds {cell:.60}, {MISFIT} of floats, and would be rounded")
-    return values
+    return _replaced(cells, "\N{MINUS SIGN}", "-")
 
 
 def _numbers(cells: Any) -> Any:
-    if (values := _cast(pc.replace_substring(_plain(cells), ",", "."))) is None:
-        raise ValueError("a cell is no number")
-    return values
+    """As the first type that holds them all: integers, floats or bools."""
+    cells = _replaced(_plain(cells), ",", ".")
+    for kind in (pa.int64(), pa.uint64(), pa.float64(), pa.bool_()):
+        with suppress(pa.ArrowInvalid):
+            cells[:10].cast(kind)  # A cast goes through every cell, even once one has failed.
+            return as_floats(cells) if kind == pa.float64() else cells.cast(kind)
+    raise CellError(_ADVICE)
 
 
 def _vectors(cells: Any) -> Any:
     """Lists, tuples, arrays and tensors as Python prints them, or numbers with no brackets."""
+    if pc.match_substring(cells, "...").true_count:
+        raise CellError(", since it was printed with '...' in place of values")
     cells = _plain(cells)
     for old, new in zip("(),;|", "[]   ", strict=True):
-        cells = pc.replace_substring(cells, old, new)
+        cells = _replaced(cells, old, new)
     words = pc.replace_substring(pc.replace_substring(cells, "[", " "), "]", " ")
     lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(words))
     values, offsets = _numbers(lists.flatten()), lists.offsets
@@ -152,7 +148,7 @@ def _inner_shape(cells: Any) -> tuple[int, ...]:
     """The axes of nested lists after the first. Every cell must have the same brackets."""
     opened, closed = (pc.count_substring(cells, bracket) for bracket in "[]")
     if pc.not_equal(opened, closed).true_count:
-        raise ValueError("a list is cut short")
+        raise CellError(", since a bracket is missing")
     if (pc.max(opened).as_py() or 0) < 2:
         return ()
     forms = pc.unique(pc.replace_substring_regex(cells.drop_null(), r"[^\[\]\s]+", "0"))

@@ -1,7 +1,7 @@
 """JSON Lines, RLlib's lines of batches, and a JSON list of steps.
 
-Python's parser reads them, since it takes the NaN and Infinity that Python writes, and keeps
-large integers exact.
+jiter parses them. Unlike pyarrow, orjson and msgspec, it takes the NaN and Infinity that Python
+writes and also keeps every integer exact.
 """
 
 import json
@@ -11,11 +11,12 @@ from itertools import chain
 from operator import methodcaller
 from typing import IO, Any
 
+import jiter
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, check_limits
-from diskreplay.datasets.tables.arrow import Problems, converted, spoiling
+from diskreplay.datasets.tables.arrow import Problems, column_errors, converted
 from diskreplay.errors import DatasetError
 
 _FORMS = (
@@ -27,12 +28,12 @@ _FORMS = (
 def read(stream: IO[str], is_list: bool, problems: Problems) -> Iterator[Any]:
     """Each batch is typed by itself, since a column of zeros may go on with floats."""
     start, clocks = 0, dict[str, Any]()
-    for steps in [_parse(stream.read(MAX_ROW_BYTES), "the list")] if is_list else _lines(stream):
+    for steps in _parsed([stream.read(MAX_ROW_BYTES)], 1) if is_list else _blocks(stream):
         steps = [step if isinstance(step, dict) else _numbered(step) for step in steps]
         members = list(_members("", steps))
         arrays = [pa.nulls(len(steps))] * len(members)
         for place, (name, cells) in enumerate(members):
-            with spoiling(name, problems):
+            with column_errors(name, problems):
                 array = converted(_array, cells, start)
                 # The first batch says whether a column's text is times, of which "" is missing.
                 if array.type == "string" and (clock := clocks.setdefault(name, _clock(array))):
@@ -49,25 +50,31 @@ def _numbered(step: Any) -> dict[int, Any]:
     return dict(enumerate(step))
 
 
-def _parse(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DatasetError(f"{what} is not valid JSON ({error}); {_FORMS}") from error
-
-
-def _lines(stream: IO[str]) -> Iterator[list[Any]]:
-    """The steps of a block of lines at a time, which are parsed much faster as one list."""
+def _blocks(stream: IO[str]) -> Iterator[list[Any]]:
+    """The steps of a block of lines at a time."""
     first = 1
     while text := stream.read(SLAB_BYTES // 16) + stream.readline(MAX_ROW_BYTES):
-        lines = text.split("\n")
-        filled, parsed = list(filter(str.strip, lines)), []
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(f"[{','.join(filled)}]")
-        if len(parsed) != len(filled):  # To name the line.
-            parsed = [_parse(s, f"line {n}") for n, s in enumerate(lines, first) if s.strip()]
+        parsed = _parsed(lines := text.split("\n"), first)
         yield [step for line in parsed for step in _steps(line)] if "Batch" in text else parsed
         first += len(lines) - 1
+
+
+def _parsed(lines: list[str], first: int) -> list[Any]:
+    """The value of each line that is not blank. They are parsed much faster as one list."""
+    filled, values = list(filter(str.strip, lines)), list[Any]()
+    with suppress(ValueError):
+        values = jiter.from_json(f"[{','.join(filled)}]".encode())
+    if len(values) == len(filled):
+        return values
+    # Find the line. Python's parser takes a lone surrogate, which then spoils only its column.
+    values = []
+    for number, line in enumerate(lines, first):
+        try:
+            values += [json.loads(line)] if line.strip() else []
+        except (ValueError, RecursionError) as error:
+            what = "the list" if "\n" in line else f"line {number}"
+            raise DatasetError(f"{what} is not valid JSON ({error}); {_FORMS}") from error
+    return values
 
 
 def _steps(line: Any) -> list[Any]:

@@ -5,17 +5,15 @@ import os
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from diskreplay.common.types import Array
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     PICKLED,
@@ -35,7 +33,7 @@ from diskreplay.datasets.tables import csv
 from diskreplay.datasets.tables import json as json_steps
 from diskreplay.datasets.tables.arrow import Problems
 from diskreplay.datasets.tables.encoding import encoding_of
-from diskreplay.datasets.tables.spool import Spool
+from diskreplay.datasets.tables.table import Table
 from diskreplay.errors import DatasetError
 
 ABSENT = "names image files that are absent"
@@ -44,46 +42,35 @@ _RLLIB_PICKLE = "BCJNG"
 """How an LZ4 frame starts in base64."""
 
 
-@dataclass
-class Table:
-    columns: Columns
-    edges: Array
-    """The first row of each file, and the end of the last."""
-    metadata: dict[bytes, bytes]
-    gaps: list[str]
-    """The columns of numbers whose missing values are NaN."""
-
-    @classmethod
-    def of(cls, spool: Spool, images: Path | None) -> "Table":
-        columns = dict(_decoded(spool.columns(), images))
-        return cls(columns, np.array(spool.edges), spool.metadata, spool.gaps)
-
-
 def load(paths: list[Path], job: Job, root: Path | None) -> Table:
-    """Parse the files, one after another.
-
-    Under a `root`, folders named `key=value` give columns, and a file may be left out as damaged.
-    """
-    spool, file_before = Spool(job.scratch), job.current_file
-    for path in paths:
-        job.current_file = str(path.relative_to(root)) if root else file_before
-        problems = Problems()
-        batches = _batches(path, problems, job)
-        with job.attempt(path.name) if root else nullcontext():
-            folders = path.relative_to(root).parts[:-1] if root else ()
-            spool.add(path.name, (_with_folders(batch, folders) for batch in batches), problems)
+    """Parse the files, one after another. Under a `root`, folders named `key=value` are columns."""
+    file_before = job.current_file
+    with _new_table(job, None) as table:
+        for path in paths:
+            job.current_file = str(path.relative_to(root)) if root else file_before
+            folders, problems = path.relative_to(root or path).parts[:-1], Problems()
+            batches = (_with_folders(batch, folders) for batch in _batches(path, problems, job))
+            with job.attempt(path.name):
+                table.add(path.name, batches, problems)
     job.current_file = file_before
     pa.default_memory_pool().release_unused()
-    return Table.of(spool, None)
+    return table
 
 
 def load_parquet(path: Path, name: str, job: Job, images: Path, keys: str = ".*") -> Table:
     """One file's columns that match the pattern `keys`. Images that cells name are in `images`."""
     check_file(path, name)
-    spool, problems = Spool(job.scratch), Problems()
-    with reading(name, _DAMAGE):
-        spool.add(name, _parquet(path, problems, job, keys), problems)
-    return Table.of(spool, images)
+    with _new_table(job, images) as table, reading(name, _DAMAGE):
+        table.add(name, _parquet(path, problems := Problems(), job, keys), problems)
+    return table
+
+
+@contextmanager
+def _new_table(job: Job, images: Path | None) -> Iterator[Table]:
+    with NamedTemporaryFile(dir=job.scratch) as scratch:
+        yield (table := Table(scratch))
+        table.finish()
+    table.columns = dict(_decoded(table.columns, images))
 
 
 def records(path: Path, name: str, keys: list[str] | None = None) -> Iterator[dict[str, Any]]:
