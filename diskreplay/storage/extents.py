@@ -198,6 +198,10 @@ class RowRange(NamedTuple):
         return self.table.state.contents.capacity
 
     @property
+    def has_drops(self) -> bool:
+        return self.table.has_drops
+
+    @property
     def rewind_count(self) -> int:
         """Rises when `pop` or `restore` winds the ids back, so that they may name other rows."""
         return self.table.state.rewind_count

@@ -22,7 +22,6 @@ from diskreplay.storage import mounts
 PAGE = 4096
 UNFINISHED = ".tmp"
 HUGE_PAGE = 2 << 20
-_LARGEST_REUSED = 31 << 20
 _MADV_POPULATE_READ, _FALLOC_UNSHARE = 22, 0x40
 _LINKS = "DISKREPLAY_LINKS_UNDER"
 _NO_MAPS = (
@@ -36,8 +35,6 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.malloc.restype, _libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-_libc.free.restype, _libc.free.argtypes = None, [ctypes.c_void_p]
 
 
 _copying = ContextVar("copying", default=False)
@@ -118,15 +115,6 @@ class Map:
         size = self.size - self.size % HUGE_PAGE
         if sys.platform == "linux" and not _libc.madvise(self.address, size, mmap.MADV_HUGEPAGE):
             _libc.madvise(self.address, min(size, 64 * HUGE_PAGE), _MADV_POPULATE_READ)
-
-
-def expect_blocks(size: int) -> None:
-    """Have `malloc` reuse a few freed blocks of this size, since new pages cost a fault each.
-
-    glibc keeps free memory up to twice the largest block yet freed, if that was under 32 MiB.
-    """
-    if size < _LARGEST_REUSED:
-        _libc.free(_libc.malloc(min(4 * size, _LARGEST_REUSED)))
 
 
 def followed(path: Path) -> Path:

@@ -138,6 +138,14 @@ class Store(ReadableStore):
     def commit(self) -> None:
         self._commit_with(Writer.commit)
 
+    def commit_soon(self) -> None:
+        """Start a commit in the background."""
+        self.writing().background.hurry()
+
+    def expect(self, end: int) -> None:
+        """Hint at the id that a long copy will reach, so that it gets a few large chunks."""
+        self.writing().chunk_writer.expected_end = end
+
     def close(self) -> None:
         if self.writer:
             self._commit_with(Writer.close)
