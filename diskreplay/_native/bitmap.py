@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cython import bint, cast, cfunc, exceptval, nogil, pointer
+from cython import address, bint, cast, cclass, cfunc, declare, exceptval, nogil, pointer
 from cython.cimports.diskreplay._native.episodes import (
     BY_TERMINATION,
     STILL_OPEN,
@@ -36,6 +36,48 @@ import_array()
 BY_EPISODE, BY_ROW, ITEMS, RANKS = range(4)
 """The rows of a selection's `words`: the ids that pass by their episodes, and those that pass by
 their own values; the items, which pass both; and a running count of the items."""
+
+
+@cfunc
+@exceptval(check=False)
+def _count(ids: pointer[Bitmap]) -> int64:
+    if not ids.items:
+        return ids.end - ids.first
+    return ids.ranks[(ids.end >> 6) + 1] - ids.ranks[ids.first >> 6]
+
+
+@cclass
+class Ids:
+    """The ids from `first` up to `end` or, if a subclass gives it a bitmap, some of them.
+
+    As it stands, it is the selection of a view whose items are all of a store's rows.
+    """
+
+    # These four are a `Bitmap`. The addresses are those that the words would have from id 0 on.
+    members = declare(int64, visibility="public")
+    ranks = declare(int64, visibility="public")
+    first = declare(int64, visibility="public")
+    end = declare(int64, visibility="public")
+    is_narrowed = declare(bint, visibility="public")  # By `where` or `split`.
+
+    @property
+    def address(self) -> Any:
+        """What the functions of this module take."""
+        return cast(int64, address(self.members))
+
+    @property
+    def count(self) -> int64:
+        return _count(cast(pointer[Bitmap], address(self.members)))
+
+    def refresh(self, store: Any, row_range: Any) -> Any:
+        """Catch up with the store."""
+        self.first, self.end = row_range.first, row_range.end
+
+    def frozen(self) -> Any:
+        """A copy that stays as this one is now."""
+        copy = Ids()
+        copy.first, copy.end = self.first, self.end
+        return copy
 
 
 @cfunc
@@ -236,8 +278,7 @@ def counts(selections: Array) -> Array:
     bitmaps, found = cast(pointer[pointer[Bitmap]], ints(selections)), new_ints(len(selections))
     out = ints(found)
     for index in range(length(selections, 0)):
-        ranks, first, end = bitmaps[index].ranks, bitmaps[index].first, bitmaps[index].end
-        out[index] = ranks[(end >> 6) + 1] - ranks[first >> 6] if ranks else end - first
+        out[index] = _count(bitmaps[index])
     return found
 
 

@@ -81,7 +81,15 @@ from cython.cimports.diskreplay._native.structs import (
     Source,
 )
 from cython.cimports.libc.string import memcpy, memset
-from cython.cimports.numpy import import_array
+from cython.cimports.numpy import (
+    NPY_ARRAY_CARRAY,
+    NPY_UINT8,
+    PyArray_EMPTY,
+    PyArray_New,
+    import_array,
+    npy_intp,
+    set_array_base,
+)
 
 from diskreplay._native import lookup
 from diskreplay.common.threads import SHARE_BYTES, in_runs
@@ -499,6 +507,32 @@ def _gather(run: Run, plan: Plan, call: pointer[Call], stop: int64) -> Cloned:
         call.done += run.count
 
 
+def allocate_plain(size: int) -> Array:
+    """That many uninitialised bytes, in half the time of `np.empty`."""
+    count: npy_intp = size
+    memory: Array = PyArray_EMPTY(1, address(count), NPY_UINT8, 0)
+    return memory
+
+
+@cfunc
+def _array_in(memory: Array, shape: Array, dtype: Any, start: int64) -> Array:
+    """`np.ndarray(shape, dtype, memory, start)`, without the cost of parsing its arguments."""
+    axes, data = cast(pointer[npy_intp], ints(shape)), bytes_of(memory) + start
+    array: Array = PyArray_New(
+        np.ndarray, len(shape), axes, dtype.num, NULL, data, dtype.itemsize, NPY_ARRAY_CARRAY, None
+    )
+    set_array_base(array, memory)
+    return array if array.dtype is dtype else array.view(dtype)  # A number omits a struct's fields.
+
+
+def have_tables(row_ranges: Any, tables: list[Any]) -> bint:
+    """Whether the stores' `RowRange`s have the tables to which these are weak references."""
+    for source in range(len(tables)):  # noqa: SIM110
+        if row_ranges[source].table is not tables[source]():
+            return False
+    return True
+
+
 @final
 @cclass
 class Gatherer:
@@ -578,8 +612,7 @@ class Gatherer:
             self._watched(*call, slice(0, len(ids)))
         else:
             in_runs(partial(self._watched, *call), len(ids), size)
-        arrays: Sequence[Array] = layout.arrays(memory)
-        return arrays
+        return [_array_in(memory, shape, dtype, start) for shape, dtype, start in layout.arrays]
 
     def advise(self, row_ranges: Any, ids: Array, found: Array) -> None:
         """Have the system start reading the values of these items from disk."""

@@ -21,10 +21,6 @@ _TRUSTED_BYTES = 256 << 20
 _STORAGE = ("compress", "quality", "heap", "predictor")
 
 
-def allocate_plain(size: int) -> Array:
-    return np.empty(size, np.uint8)
-
-
 class Form(enum.Enum):
     BATCH = enum.auto()
     """With a leading batch axis."""

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from diskreplay._native.gather import allocate_plain
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch
 from diskreplay.common.types import Array
-from diskreplay.fields.codec import Allocate, Form, allocate_plain
+from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.numbers import as_array, as_tensor
 from diskreplay.loader.torch_internals import stop_workers
 from diskreplay.sampling.query import Query, SampledIds

@@ -13,10 +13,9 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Gathered, Reading
 from diskreplay.sampling.item_spec import AT_FOLLOWER, AT_ITEM, AT_LAST, Steps
 from diskreplay.sampling.items import ItemSchema, Output
-from diskreplay.storage.layout import FIRST, FLAGS, struct
+from diskreplay.storage.layout import FIRST, FLAGS
 
 _ALIGNMENT = 64
-_LARGEST_STRUCT = 1 << 31
 Value = int | Callable[[Sequence[Array], Reading], Any]
 """A value of a batch: the index of the op whose array it is, or a function of all the arrays."""
 
@@ -39,7 +38,9 @@ class Layout:
         """For `count` items, which read the rows at the `fixed` offsets and `ahead` more."""
         self.offsets = np.union1d(fixed, np.arange(ahead + 1))
         self.size, own = 0, self.offsets.searchsorted(0)
-        rows, slots, self._arrays = [], [np.zeros(0, np.int64)], []
+        self.arrays: list[tuple[Array, np.dtype[Any], int]] = []
+        """The shape, the dtype and the start of each."""
+        rows, slots = [], [np.zeros(0, np.int64)]
         for kind, (offsets, anchor, axis, repeat, to_last), dtype, shape, size, places in ops:
             steps = np.arange(len(offsets) + ahead) if to_last else np.array(offsets)
             start = sum(map(len, slots))
@@ -48,22 +49,10 @@ class Layout:
             axes = (len(steps), *shape) if axis else shape
             stride = math.prod(axes) * dtype.itemsize
             rows.append([kind, size, anchor, start, len(steps), repeat, self.size, stride, *places])
-            self._arrays.append(((count, *axes), dtype, self.size))
+            self.arrays.append((np.array([count, *axes]), dtype, self.size))
             self.size += -(-count * stride // _ALIGNMENT) * _ALIGNMENT
         self.ops = np.array(rows, np.int64) if rows else np.zeros((0, gather.PLACES), np.int64)
-        self.slots, self._struct = np.concatenate(slots), None
-        if 0 < self.size < _LARGEST_STRUCT:
-            shapes, dtypes, starts = zip(*self._arrays, strict=True)
-            formats = list(zip(dtypes, shapes, strict=True))
-            names = [str(index) for index in range(len(formats))]
-            self._struct = struct(names=names, formats=formats, offsets=starts)
-
-    def arrays(self, memory: Array) -> Sequence[Array]:
-        """Each op's array. As the members of a struct, NumPy makes them all in one call."""
-        if self._struct is None:
-            return [np.ndarray(shape, dtype, memory, at) for shape, dtype, at in self._arrays]
-        arrays: Sequence[Array] = np.ndarray((), self._struct, memory).item()
-        return arrays
+        self.slots = np.concatenate(slots)
 
 
 class Ops(list[Op]):

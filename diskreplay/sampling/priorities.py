@@ -77,8 +77,6 @@ class Priorities:
         """A new tree takes its place whenever more changes than rows coming and going."""
         self.followers = followers
         """The selections whose sum trees follow the values."""
-        self.moment: object = None
-        """After `follow`: changes with the store's version, and when `values` is another tree."""
         self.writing = False
         self._reader, self._index = reader, index
         self._end = 0  # The rows before it have their priorities.
@@ -121,7 +119,6 @@ class Priorities:
                 if self._must_renew:
                     self._renew(row_range)
                 self._extents = row_range.table.extents
-                self.moment = row_range.key(), self.values
                 self._seen = row_range.key()
         return row_range
 

@@ -1,5 +1,6 @@
 """`Query`: the inner API of a view, for the loader, the adapters and the copies to build on."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,12 +10,14 @@ import cloudpickle
 import numpy as np
 
 from diskreplay._native import sumtree
+from diskreplay._native.bitmap import Ids
+from diskreplay._native.gather import allocate_plain, have_tables
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
-from diskreplay.fields.codec import Allocate, Form, allocate_plain
+from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.meaning import shared_meaning
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
@@ -25,7 +28,7 @@ from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
 from diskreplay.sampling.selection import Selections
 from diskreplay.sampling.transforms import Functions, Transforms
-from diskreplay.storage.extents import RowRange
+from diskreplay.storage.extents import ExtentTable, RowRange
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,9 @@ class Query:
         """Whether `pick` needs the episode index."""
         self._relabelers: list[Relabeler] = []
         self._items: Selections | None = None
-        # What the items, the plan and the check of a mix's meaning are each up to date with.
-        self._moment: object = None
+        # What the plan and the check of a mix's meaning are up to date with. The references are
+        # weak so that an idle view keeps no evicted chunk mapped.
+        self._tables: list[weakref.ref[ExtentTable]] = []
         self._schema_versions: object = None
         self._checked: object = None
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
@@ -143,28 +147,27 @@ class Query:
 
     def refresh(self) -> tuple[list[RowRange], Selections]:
         """The stores as they are now, and their items, which hold while the locks do."""
-        row_ranges, moment = self.sampler.row_ranges(self._distinct)
+        row_ranges = self.sampler.row_ranges(self._distinct)
         if len(row_ranges) < len(self.stores):  # Two views of one store must see one moment.
             row_ranges = [row_ranges[place] for place in self._places]
-        if self._items is None or moment != self._moment:
-            self._moment = None
+        if self._items is None or not have_tables(row_ranges, self._tables):
             self._follow_schemas(row_ranges)
+            self._tables = [weakref.ref(row_range.table) for row_range in row_ranges]
             if self._items is None:
                 self._items = self._select(row_ranges)
-            for source, selection in enumerate(self._items.parts):
-                selection.refresh(self.stores[source], row_ranges[source])
-            self._moment = moment
+        for source, selection in enumerate(self._items.parts):
+            selection.refresh(self.stores[source], row_ranges[source])
         return row_ranges, self._items
 
     def _select(self, row_ranges: Sequence[RowRange]) -> Selections:
-        rules = [item.rule if item else None for item in self._item_schemas]
         parts = [
-            self.sampler.selection(part.store, rule, part.filters)
-            for part, rule in zip(self.parts, rules, strict=True)
+            self.sampler.selection(part.store, row_range, item.rule if item else None, part.filters)
+            for part, row_range, item in zip(
+                self.parts, row_ranges, self._item_schemas, strict=True
+            )
         ]
-        # This decides what a seed draws from a mix of one view.
-        is_plain = not (self.locates or rules[0] or parts[0].is_narrowed)
-        return Selections(parts, self.mixed and is_plain and not row_ranges[0].table.has_drops)
+        # For a mix of one view, this only settles which items a seed draws.
+        return Selections(parts, self.mixed and not self.locates and type(parts[0]) is Ids)
 
     def _follow_schemas(self, row_ranges: Sequence[RowRange]) -> None:
         """Plan anew if a store's fields have changed, and check that a mix's mean the same."""

@@ -9,13 +9,13 @@ import numpy as np
 
 from diskreplay._native import gather, lookup
 from diskreplay._native.cold_reads import ColdReadDetector
-from diskreplay._native.gather import DamagedRowError, Gatherer
+from diskreplay._native.gather import DamagedRowError, Gatherer, allocate_plain
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading, allocate_plain
+from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.sampling.decoding import unpack

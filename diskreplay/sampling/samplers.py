@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diskreplay._native import bitmap, sumtree
+from diskreplay._native.bitmap import Ids
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
@@ -48,9 +49,13 @@ class Uniform:
 
     alpha: float | None = None
 
-    def selection(self, store: ReadableStore, rule: Rule | None, filters: Filters) -> Selection:
-        """The selection that this sampler draws from. The views of a handle share it."""
-        key = (self.alpha, rule, filters)
+    def selection(
+        self, store: ReadableStore, row_range: RowRange, rule: Rule | None, filters: Filters
+    ) -> Ids:
+        """The selection that this sampler draws from, until the store's schema version changes."""
+        if not (rule or row_range.table.has_drops) and filters == NO_FILTERS and self.alpha is None:
+            return Ids()
+        key = (self.alpha, rule, filters)  # The views of a handle share it.
         if (selection := store.selections.get(key)) is None:
             selection = store.selections[key] = self._new_selection(store, rule, filters)
         if filters == NO_FILTERS:  # So that a view made anew for each sample is cheap.
@@ -63,10 +68,9 @@ class Uniform:
     ) -> Selection:
         return Selection(rule, filters)
 
-    def row_ranges(self, stores: Sequence[ReadableStore]) -> tuple[list[RowRange], object]:
-        """The stores as they are now, and a key that changes whenever their items may."""
-        row_ranges = [store.latest() for store in stores]
-        return row_ranges, [*map(RowRange.key, row_ranges)]
+    def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
+        """The stores as they are now."""
+        return [store.latest() for store in stores]
 
     def total(self, items: Selections) -> float:
         """The sum of the numbers to which the items' chances are in proportion."""
@@ -141,12 +145,8 @@ class ByPriority(Uniform):
         store.priorities.followers = [*followers, weakref.ref(selection)]
         return selection
 
-    def row_ranges(self, stores: Sequence[ReadableStore]) -> tuple[list[RowRange], object]:
-        row_ranges, moments = [], []
-        for store in stores:
-            row_ranges.append(store.priorities.refresh())
-            moments.append(store.priorities.moment)
-        return row_ranges, moments
+    def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
+        return [store.priorities.refresh() for store in stores]
 
     def total(self, items: Selections) -> float:
         return sum(tree.root for tree in _trees(items))

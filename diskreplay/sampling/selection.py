@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from diskreplay._native import bitmap, lookup
-from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS
+from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS, Ids
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.sampling.filters import NO_FILTERS, EpisodeIds, Filters, RowFunction, Rows
@@ -19,22 +19,17 @@ _NO_IDS = np.zeros(0, np.int64)
 _PIECE_ROWS, _PIECE_BYTES = 1 << 16, 64 << 20
 
 
-class Selection:
-    """A range of ids or, if not all of them are items, a bitmap. Callers hold the store's lock.
+class Selection(Ids):
+    """The rows that pass a rule and filters, in a bitmap if they are no range.
 
     It judges a row once, and an episode again only when that has changed. It starts afresh when
     episodes are dropped, a field that it has judged by is written, or a function of rows changes
-    its answer for the oldest row that it kept.
+    its answer for the oldest row that it kept. Callers hold the store's lock.
     """
 
     def __init__(self, rule: Rule | None, filters: Filters) -> None:
         self._filters, self.is_narrowed = filters, filters != NO_FILTERS
         self._rule = rule or (Rule() if filters.episodes or filters.tables else None)
-        self.first = self.end = self.count = 0
-        self.members = 0
-        """The address that the bitmap of items would have if it began at id 0, or 0."""
-        self._state = np.zeros(4, np.int64)
-        self.address: int = self._state.ctypes.data
         self._has_functions = any(isinstance(test, RowFunction) for test in filters.rows)
         self._oldest = 0  # No row before it has passed the tests of rows.
         self._seen: object = None
@@ -55,14 +50,14 @@ class Selection:
             fresh |= self._revised(table) != (self._revisions or ((), {}))
             self._rule = self._rule or (Rule() if table.has_drops else None)
         self._rewind_count = self._seen = None  # So that after an interrupt it starts afresh.
-        flipped, self.count = _NO_IDS, end - first
+        flipped = _NO_IDS
         if self._rule or self._filters.rows:
             if fresh or not self._judge_rows(store, row_range, first):
                 fresh, self.end, self._stamp, self._oldest = True, row_range.first, -1, first
                 self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
                 self._judge_rows(store, row_range, first)
             flipped = self._update(store, row_range, first)
-        self.first, self.end = self._state[2], self._state[3] = first, end
+        self.first, self.end = first, end
         self._revisions = self._revised(table) if table.log else None
         self._rewind_count, self._seen = rewind_count, key
         return None if fresh else flipped
@@ -75,8 +70,7 @@ class Selection:
     def frozen(self) -> "Selection":
         """A copy that stays as this one is now."""
         copy = Selection(None, NO_FILTERS)
-        copy.first, copy.end, copy.count = self.first, self.end, self.count
-        copy._state[2:] = self.first, self.end
+        copy.first, copy.end = self.first, self.end
         if self.members:
             copy._use(self._words.copy(), self._base)
         return copy
@@ -88,9 +82,7 @@ class Selection:
             front, back = self._judge_episodes(store, row_range, self._rule)
         planes = BY_EPISODE if self._rule else BY_ROW, BY_ROW if self._filters.rows else BY_EPISODE
         bits = (id - base for id in (first, front, min(back, known), known, end))
-        flipped = bitmap.recount(words, *planes, *bits)
-        self.count = int(words[RANKS, ((end - base) >> 6) + 1] - words[RANKS, (first - base) >> 6])
-        return flipped + base
+        return bitmap.recount(words, *planes, *bits) + base
 
     def _judge_rows(self, store: ReadableStore, row_range: RowRange, first: int) -> bool:
         """Take in the new rows. False if the verdicts on the old ones are found to be outdated."""
@@ -124,11 +116,8 @@ class Selection:
         stamp, known, masks = self._stamp, self.end, []
         if filters.tables:  # One new episode can change the answer for any other.
             table = store.episode_table(row_range, store.index)
-            stamp, known, masks = (
-                -1,
-                -1,
-                [test(table) for test in filters.tables if len(table["id"])],
-            )
+            masks = [test(table) for test in filters.tables if len(table["id"])]
+            stamp = known = -1
         # Only now, since the user's function may have moved the index on.
         index = store.index.refresh(row_range, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
@@ -155,13 +144,13 @@ class Selection:
 
     def _use(self, words: Array, base: int) -> None:
         items, ranks = (words[row].ctypes.data - base // 8 for row in (ITEMS, RANKS))
-        self._words, self._base, self.members, self._state[:2] = words, base, items, (items, ranks)
+        self._words, self._base, self.members, self.ranks = words, base, items, ranks
 
 
 class Selections:
     """The selections of a view's stores, end to end."""
 
-    def __init__(self, parts: Sequence[Selection], by_source: bool = False) -> None:
+    def __init__(self, parts: Sequence[Ids], by_source: bool = False) -> None:
         self.parts = parts
         self.by_source = by_source or len(parts) > 1
         """Whether a draw chooses a store first, and then an item in it."""
