@@ -38,13 +38,14 @@ class _Target:
     size: int64
     scalar_type: object
     is_float: bint
+    is_flag: bint
     low: int64  # It holds the integers from this to `high` exactly.
     high: int64
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, is_flag: bool) -> None:
         dtype = array.dtype
         self.array, self.data, self.size = array, bytes_of(array), array.nbytes
-        self.is_float = dtype.char in "fd"
+        self.is_float, self.is_flag = dtype.char in "fd", is_flag
         self.scalar_type = dtype.type if dtype.kind in "biufc" else None
         if dtype.kind in "iu":
             self.low, self.high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
@@ -104,15 +105,18 @@ class Stager:
 
     may_end = declare(bint, visibility="readonly")  # False only if no row has an end flag set.
     _targets: list[Any]
-    _flags: list[Any]
+    _leaves_a_flag: bint
     _header_array: object  # Keeps the memory of `_headers` alive.
     _headers: Row
     _count: int64
 
     def __init__(self, headers: Array, targets: Sequence[Any], flags: Collection[int]) -> None:
         """`targets` has each field's array or `None`, and `flags` the positions of end flags."""
-        self._flags = [index in flags for index in range(len(targets))]
-        self._targets = [None if array is None else _Target(array) for array in targets]
+        self._targets = [
+            None if array is None else _Target(array, index in flags)
+            for index, array in enumerate(targets)
+        ]
+        self._leaves_a_flag = None in [self._targets[index] for index in flags]
         self._header_array, self._count = headers, len(headers)
         self._headers = cast(Row, bytes_of(headers))
 
@@ -121,14 +125,15 @@ class Stager:
 
         Returns the positions of the values that it left.
         """
-        left, self.may_end = [], False
+        row: int64
+        left, self.may_end = [], self._leaves_a_flag
         for row in range(self._count):
             self._headers[row].stream, self._headers[row].flags = stream, 0
         for index in range(len(self._targets)):
             target = cast(_Target, self._targets[index])
-            is_taken: bint = target is not None and target.take(values[index])
-            if not is_taken:
+            if target is None or not target.take(values[index]):
                 left.append(index)
-            if self._flags[index] and (not is_taken or target.is_set()):
-                self.may_end = True
+                self.may_end |= target is not None and target.is_flag
+            elif target.is_flag:
+                self.may_end |= target.is_set()
         return left

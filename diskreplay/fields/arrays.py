@@ -140,10 +140,8 @@ class RaggedArray(Codec):
 
     def __init__(self, name: str, field: Field) -> None:
         super().__init__(name, field)
-        if field.shape is None or None not in field.shape:
-            raise ValueError(f"field {name!r} has no ragged axis")
         self.dtype: np.dtype[Any] = field.dtype
-        self.shape = field.shape
+        self.shape = field.shape or ()
         self.axes = [axis for axis, size in enumerate(self.shape) if size is None]
 
     def columns(self) -> list[Column]:

@@ -1,5 +1,6 @@
 """Works out a schema from the first row: its fields, their codecs and their roles."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -10,15 +11,14 @@ import numpy as np
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
-from diskreplay.fields.arrays import INLINE_BYTES, FixedArray, RaggedArray
+from diskreplay.fields.arrays import INLINE_BYTES, FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.declarations import declaration
 from diskreplay.fields.field import LOSSY, Field, is_bfloat16
 from diskreplay.fields.lossy import Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, STATE_ROLE_KEYS, Endings, Roles, plain_name
-from diskreplay.fields.schema import Options, Schema, find_successors
-from diskreplay.fields.text import Json, Text
+from diskreplay.fields.schema import Options, Schema, codec_for, find_successors
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.storage.layout import TERMINATED
 
@@ -124,10 +124,10 @@ class _Inference:
         return str.__str__(key)
 
     def _pick(self, values: Any, name: str, position: int, declared: Field) -> Any:
-        """One row's value. That of a list of numbers has the dtype that they need together."""
+        """One row's value. From a list of numbers, it gets the dtype that all of them need."""
         pyg = sys.modules.get("torch_geometric.data")
         if pyg and isinstance(values, pyg.Data | pyg.HeteroData | pyg.Dataset):
-            from diskreplay.fields.graphs.batches import one_of
+            from diskreplay.fields.graphs.subclasses import one_of
 
             return one_of(values, position, name)
         if isinstance(values, list) and not _is_python_number(values[position : position + 1]):
@@ -157,22 +157,17 @@ class _Inference:
 
             return Graph.infer(name, value, bool(declared.compress))
         if kind or (inferred and isinstance(value, str)):
-            form = Field(kind or "str", None, declared.compress)
-            return (Json if kind == "json" else Text)(name, form)
+            return codec_for(name, Field(kind or "str", None, declared.compress), heap=True)
         array = as_array(value, name)
         roles = Roles(self.options.roles, [name])
         dtype = np.float32 if roles["reward"] and _is_python_number(value) else array.dtype
         shape = array.shape if declared.shape is None else declared.shape
         # The writer and the gather read these from the record.
         inline = any(roles[role] for role in ("reward", *FLAGS))
-        ragged = None in shape
-        compress = declared.compress and (ragged or not inline)
+        compress = declared.compress and (None in shape or not inline)
         form = Field(dtype if inferred else declared.dtype, shape, compress)
-        if ragged:
-            return RaggedArray(name, form)
-        codec = FixedArray(name, form, heap=False, predictor=True)
-        codec.heap |= codec.size > INLINE_BYTES and not inline
-        return codec
+        size = form.dtype.itemsize * math.prod(axis or 0 for axis in shape)
+        return codec_for(name, form, heap=size > INLINE_BYTES and not inline)
 
 
 def _shared_dtype(one: Any, two: Any) -> str | None:
@@ -185,7 +180,7 @@ def _shared_dtype(one: Any, two: Any) -> str | None:
 
 
 def _lossy(name: str, value: Any, declared: Field) -> Lossy:
-    """It raises unless the value is an image."""
+    """Raises `SchemaError` unless the value is an image."""
     if (data := given_jpeg(value)) is not None:
         shape = jpeg_shape(name, data)
         found = Field(np.uint8, shape[:2] if shape[2] == 1 else shape)
@@ -208,12 +203,9 @@ def _stored_alike(first: Codec, later: Codec, inline: bool) -> Iterator[Codec]:
         )
     for codec in (first, later):
         codec.field = codec.field.stored_like(Field() if inline else like)
-        if codec.field.compress in LOSSY:
-            yield Lossy(codec.name, codec.field)
-        elif isinstance(codec, FixedArray):
-            yield FixedArray(codec.name, codec.field, heap=not inline, predictor=True)
-        else:
-            yield codec
+        yield (
+            codec if codec.kind == "graph" else codec_for(codec.name, codec.field, heap=not inline)
+        )
 
 
 def infer(options: Options, row: Any, position: int | None = None) -> Schema:

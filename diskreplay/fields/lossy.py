@@ -9,6 +9,7 @@ import ctypes
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Frame:
 
     codec: "Lossy"
     digest: int
-    """Of the image as it was given."""
+    """A hash of the image as it was given, before any loss."""
     packets: tuple[bytes, ...]
 
     @property
@@ -78,12 +79,10 @@ class Lossy(FixedArray):
         """The most packets that a frame needs."""
         self.pixel_shape = pixels_of(np.broadcast_to(0, self.shape)).shape
         self._most_bytes = 4 * self.size + _SPARE_BYTES
-        self._library: Any = None
 
-    @property
+    @cached_property
     def library(self) -> Any:
-        self._library = self._library or library(self.name, self.scheme)
-        return self._library
+        return library(self.name, self.scheme)
 
     def columns(self) -> list[Column]:
         """Only the digest shows a reset: one image can be encoded in many ways."""
@@ -174,7 +173,7 @@ class Lossy(FixedArray):
         self.draw(self._packets(place), target)
 
     def _packets(self, place: tuple[int, ...]) -> tuple[bytes, ...]:
-        """Decoders hide damage as well as they can, so it is looked for first."""
+        """Checks the checksum first, since decoders hide damage as well as they can."""
         spans = zip(place[:-1:2], place[1::2], strict=True)
         packets = tuple(ctypes.string_at(at, n) for at, n in spans if 0 < n <= self._most_bytes)
         if not packets or _check(packets) != place[-1]:

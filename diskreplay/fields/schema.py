@@ -71,23 +71,29 @@ def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]
     return pairs
 
 
-def _codec(name: str, description: dict[str, Any]) -> Codec:
-    kind = description["kind"]
-    if kind == "graph":
+def codec_for(name: str, field: Field, *, heap: bool, predictor: bool = True) -> Codec:
+    """For any field but one of graphs. The options are those of `FixedArray`."""
+    if field.compress in LOSSY:
+        return Lossy(name, field)
+    if isinstance(field.dtype, str):
+        return (Json if field.dtype == "json" else Text)(name, field)
+    if None in (field.shape or ()):
+        return RaggedArray(name, field)
+    return FixedArray(name, field, heap, predictor)
+
+
+def _parse_codec(name: str, data: dict[str, Any]) -> Codec:
+    if data["kind"] == "graph":
         from diskreplay.fields.graphs.codec import Graph
 
-        return Graph.parse(name, description)
-    dtype, shape, compress = (description[key] for key in ("dtype", "shape", "compress"))
-    form = Field(dtype, shape, compress, description.get("quality"))
-    if form.compress in LOSSY:
-        return Lossy(name, form)
-    if kind in ("str", "json"):
-        return (Text if kind == "str" else Json)(name, form)
-    if form.dtype is None or isinstance(form.dtype, str) or kind not in ("array", "ragged"):
-        raise ValueError(f"field {name!r} is of an unknown kind")
-    if kind == "ragged":
-        return RaggedArray(name, form)
-    return FixedArray(name, form, description["heap"], "predictor" in description)
+        return Graph.parse(name, data)
+    form = Field(data["dtype"], data["shape"], data["compress"], data.get("quality"))
+    if form.dtype is not None:
+        heap = data["kind"] == "array" and data["heap"]
+        codec = codec_for(name, form, heap=heap, predictor="predictor" in data)
+        if codec.kind == data["kind"]:
+            return codec
+    raise ValueError(f"field {name!r} is of an unknown kind")
 
 
 def _type_bytes(column: Column) -> int:
@@ -112,9 +118,9 @@ class Schema:
         self.tree: Tree = tree or {}
         self.codecs = dict(codecs)
         self.added = dict(added)
-        """The fill of each field that `add_field` made. These have no place in the record."""
+        """The fill value of each field that `add_field` made. These are not in the record."""
         self.base = self
-        """The schema without them."""
+        """The schema without the added fields."""
         self.roles = Roles(options.roles, list(codecs))
         self.successors = find_successors(codecs, self.roles)
         self.endings = Endings(self.roles, codecs)
@@ -181,7 +187,7 @@ class Schema:
             if "record" not in data:
                 return cls(options)
             tree = trees.from_plain(data["tree"])
-            codecs = {name: _codec(name, form) for name, form in data["fields"].items()}
+            codecs = {name: _parse_codec(name, form) for name, form in data["fields"].items()}
             schema = cls(options, tree, codecs)
             agrees = isinstance(tree, dict) and trees.leaves(tree) == list(codecs)
             if not agrees or schema.plain()["record"] != data["record"]:
@@ -189,7 +195,7 @@ class Schema:
             return schema
 
     def with_added(self, fields: Sequence[Mapping[str, Any]]) -> "Schema":
-        """This schema, and fields described as the state has them."""
+        """This schema with the fields that `add_field` made, given as the state describes them."""
         codecs, fills = dict(self.codecs), {}
         for form in fields:
             name = str(form["name"])
@@ -224,7 +230,7 @@ class Schema:
     def place(self, column: Column) -> int:
         """A column's offset in the record, negated if it is a reference into the heap.
 
-        That of an added field only names it: it lies past any record.
+        An added field gets a number past any record, which only identifies it.
         """
         if column.name in self.added:
             return _PAST_RECORDS + list(self.added).index(column.name)

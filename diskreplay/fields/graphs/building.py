@@ -9,7 +9,6 @@ import torch
 from diskreplay._native.graphs import assign
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.graphs import pyg
-from diskreplay.fields.graphs.batches import DataBatch, HeteroDataBatch, shifts, slices
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
     NUMBER_TYPES,
@@ -19,7 +18,14 @@ from diskreplay.fields.graphs.layout import (
     Storage,
     fill,
 )
-from diskreplay.fields.graphs.stored import graph_class, rules_for
+from diskreplay.fields.graphs.subclasses import (
+    DataBatch,
+    HeteroDataBatch,
+    graph_class,
+    rules_for,
+    shifts,
+    slices,
+)
 from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
 from diskreplay.fields.numbers import as_array, as_tensor
 

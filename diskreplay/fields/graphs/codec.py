@@ -58,7 +58,7 @@ class Graph(Codec):
     def rows(self, values: Any) -> Any:
         from torch_geometric.data import Batch, Dataset
 
-        from diskreplay.fields.graphs.batches import one_of
+        from diskreplay.fields.graphs.subclasses import one_of
 
         if isinstance(values, Batch | Dataset):
             return [one_of(values, position, self.name) for position in range(len(values))]

@@ -16,7 +16,7 @@ Path = tuple[str | int, ...]
 """An attribute's name, then the keys and positions that lead to a value inside it."""
 
 _BYTE = np.dtype(np.uint8)
-MAX_DEPTH = 16
+_MAX_DEPTH = 16
 MAX_COUNT = MAX_ROW_BYTES
 """The most nodes in a store, and the longest axis."""
 MAX_NUMBERS = 1 << 14
@@ -67,12 +67,11 @@ class Leaf:
         self.fixed = [(axis, size) for axis, size in enumerate(self.shape) if size is not None]
         self.batched = self.shape if self.varying else (None, *self.shape)
         """Its shape in a batch."""
-
-    def increment_fits(self) -> bool:
-        """Whether adding the increment keeps the shape, whatever the sizes."""
         pairs = zip(reversed(self.inc_shape), reversed(self.batched), strict=False)
         most = 0 if self.kind == "number" else len(self.batched)
-        return len(self.inc_shape) <= most and all(step in (1, size) for step, size in pairs)
+        # Adding the increment must keep the shape, whatever the sizes.
+        if len(self.inc_shape) > most or not all(step in (1, size) for step, size in pairs):
+            raise ValueError(f"its __inc__, of shape {self.inc_shape}, does not fit its shape")
 
     def describe(self) -> dict[str, Any]:
         data: dict[str, Any] = {"kind": self.kind}
@@ -160,8 +159,15 @@ class GraphLayout:
         return cls(hetero, stores)
 
 
-def is_name(name: object) -> bool:
+def _is_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and bool(name)
+
+
+def check_path(path: Path) -> None:
+    if len(path) > _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if not (_is_name(path[-1]) or (type(path[-1]) is int and len(path) > 1)):
+        raise ValueError("names must be printable strings, and keys those or integers")
 
 
 def _plain(node: Node) -> Any:
@@ -172,18 +178,17 @@ def _plain(node: Node) -> Any:
 
 def _parse_store(data: dict[str, Any]) -> Storage:
     key = tuple(data["key"]) if isinstance(data["key"], list) else data["key"]
-    is_edge_type = isinstance(key, tuple) and len(key) == 3 and all(map(is_name, key))
-    if not (key is None or is_name(key) or is_edge_type):
+    is_edge_type = isinstance(key, tuple) and len(key) == 3 and all(map(_is_name, key))
+    if not (key is None or _is_name(key) or is_edge_type):
         raise ValueError(f"{key!r} is not a node type or an edge type")
     attributes = {name: _parse(node, key, (name,), name) for name, node in data["attributes"]}
-    if not all(map(is_name, attributes)) or "num_nodes" in attributes:
+    if not all(map(_is_name, attributes)) or "num_nodes" in attributes:
         raise ValueError(f"{list(attributes)} are not the names of attributes")
     return Storage(key, bool(data["counted"]), attributes)
 
 
 def _parse(data: dict[str, Any], store: StoreKey, path: Path, key: str) -> Node:
-    if len(path) > MAX_DEPTH or not (is_name(path[-1]) or type(path[-1]) is int):
-        raise ValueError(f"{path} does not lead to an attribute")
+    check_path(path)
     if "dict" in data:
         return {k: _parse(node, store, (*path, k), str(k)) for k, node in data["dict"]}
     if "list" in data:
@@ -197,8 +202,7 @@ def _parse(data: dict[str, Any], store: StoreKey, path: Path, key: str) -> Node:
         parts["shape"] = (None,)
     leaf = Leaf(store, path, key, kind, stacked=kind == "tensor" and bool(data["stacked"]), **parts)
     varying = {"tensor": bool(leaf.shape) and not leaf.stacked, "array": len(leaf.shape)}
-    fits = None not in leaf.inc_shape and leaf.increment_fits()
-    if not fits or len(leaf.varying) != (varying | {"json": 1, "number": 0})[kind]:
+    if None in leaf.inc_shape or len(leaf.varying) != (varying | {"json": 1, "number": 0})[kind]:
         raise ValueError(f"attribute {leaf.label!r} has shapes that do not fit")
     return leaf
 

@@ -22,14 +22,13 @@ from diskreplay.fields.graphs import pyg, values
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
     MAX_COUNT,
-    MAX_DEPTH,
     NUMBER_TYPES,
     GraphLayout,
     Leaf,
     Node,
     Path,
     Storage,
-    is_name,
+    check_path,
     label,
 )
 from diskreplay.fields.numbers import as_array, cast
@@ -98,16 +97,10 @@ def _infer_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Lea
 
 def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -> Node:
     try:
-        if len(path) > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-        if not (is_name(path[-1]) or (type(path[-1]) is int and len(path) > 1)):
-            raise ValueError("names must be printable strings, and keys those or integers")
+        check_path(path)
         listed = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
         if not listed and not isinstance(value, Mapping):
-            leaf = _infer_leaf(graph, store, path, key, value)
-            if not leaf.increment_fits():
-                raise ValueError(f"its __inc__, of shape {leaf.inc_shape}, does not fit its shape")
-            return leaf
+            return _infer_leaf(graph, store, path, key, value)
     except Exception as error:  # The user's `__inc__` and `__cat_dim__` may raise anything.
         raise _refusal(name, label(pyg.key_of(store), path), error) from error
     if listed:

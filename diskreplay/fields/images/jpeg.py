@@ -8,7 +8,7 @@ from diskreplay.common.types import Array
 SWAPPED = b"diskreplay:BGR"
 """Follows a JPEG that has red and blue exchanged, as when RGB pixels are given to OpenCV.
 
-Exchanging them back would mean encoding again. The mark is on each frame, not on the field, so that
+Exchanging them back would mean encoding again. The tag is on each frame, not on the field, so that
 such frames can be merged with others as they are; decoders ignore what follows a JPEG's end.
 """
 _QUALITY, _END = 90, b"\xff\xd9"

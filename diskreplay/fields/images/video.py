@@ -59,16 +59,16 @@ class Encoder:
         frame.pts, self._count = self._count, self._count + 1
         frame.pict_type = PictureType.I if key else PictureType.P
         (packet,) = self._context.encode(frame)
-        return bytes(packet) if frame.pts else _without_notes(bytes(packet))
+        return bytes(packet) if frame.pts else _without_settings(bytes(packet))
 
 
-def _without_notes(packet: bytes) -> bytes:
+def _without_settings(packet: bytes) -> bytes:
     """An encoder's first packet lists its settings, in more bytes than a small frame takes."""
     return _START.join(unit for unit in packet.split(_START) if not unit.startswith(_SEI))
 
 
 class _Decoder:
-    """It goes on from the last frame if it can, so that a group is decoded once."""
+    """Goes on from the last frame if it can, so that a group is decoded once."""
 
     def __init__(self, size: tuple[int, int]) -> None:
         self._context = av.CodecContext.create("h264", "r")
