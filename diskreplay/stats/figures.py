@@ -67,7 +67,7 @@ def field_stats(query: Query, key: str, wanted: Any) -> dict[str, Array]:
         found = np.zeros((0, *np.shape(total.mean)))
         if len(shares):
             found = exact_quantiles(
-                lambda: ((v, repeats[p]) for p, v in pieces), total.count, shares
+                lambda: ((values, repeats[part]) for part, values in pieces), total.count, shares
             )
     figures = {"mean": total.mean, "std": total.std, "min": total.low, "max": total.high}
     figures["quantiles"] = np.where(np.isnan(total.low), np.nan, found)

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from diskreplay._native.lookup import EPISODE_AT
-from diskreplay.batch import Batch
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
@@ -23,6 +22,9 @@ from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED, Newest
 from diskreplay.storage.verify import raise_faults, verify_rows
 from diskreplay.store.idset import IdSet
+
+if TYPE_CHECKING:
+    from diskreplay.batch import Batch
 
 _RUN_ROWS, _RUN_BYTES = 1 << 16, 64 << 20
 _PIECE_BYTES = 4 << 20  # What is gathered should still be in the cache when it is looked at.
@@ -45,7 +47,8 @@ class Snapshot:
 
     Args:
         with_dropped: Whether dropped episodes count as if they were there.
-        index: An earlier snapshot's, to go on from. That snapshot must not use it again.
+        index: To follow a live store cheaply: an earlier snapshot's index, which that snapshot
+            must not use again. Revisions are then not replayed afresh, so later ones may show.
     """
 
     def __init__(
@@ -62,8 +65,9 @@ class Snapshot:
         if with_dropped and table.has_drops:
             table = replace(table, schema_version=(table.schema_version[0], False))
         self._unverified_log, self._index = table.log, index or EpisodeIndex()
-        self.table = table.with_log(table.log.alone(self.first)) if table.log else table
-        self.row_range = RowRange(self.table, self.first, self.end)
+        if table.log and index is None:
+            table = table.with_log(table.log.alone(self.first))
+        self.table, self.row_range = table, RowRange(table, self.first, self.end)
         self.schema, self.attrs = store.schema_of(table), table.metadata.attrs
         self._verified = IdSet(self.first, self.end)
 
@@ -206,7 +210,7 @@ class Snapshot:
 
     def batches(
         self, ids: Array, names: Sequence[str] | None = None, form: Form = Form.ROWS
-    ) -> Iterator[tuple[Array, Batch]]:
+    ) -> Iterator[tuple[Array, "Batch"]]:
         """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
         codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
         start, count = 0, 1 + _PIECE_BYTES // row_bytes(codecs)
