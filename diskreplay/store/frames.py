@@ -1,6 +1,5 @@
 """`LossyFrames`: what a writer remembers of its JPEG and video frames from call to call."""
 
-from collections import deque
 from contextlib import suppress
 
 import numpy as np
@@ -14,8 +13,6 @@ from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import Staging
 from diskreplay.store.store import Store
 
-_POPPED_BYTES = 64 << 20
-_FRAME_OVERHEAD = 512  # About what a frame's Python objects take, in bytes.
 Frames = dict[str, Frame]
 """Those of one row, by flat name."""
 
@@ -27,19 +24,15 @@ class LossyFrames:
         self._store = store
         self._encoders: tuple[Schema, list[FrameEncoder]] | None = None
         self._rewind_count = 0
-        self._popped: dict[int, deque[Frames]] = {}
+        self._popped: dict[int, list[Frames]] = {}
         """By stream, the frames of the rows that `pop` removed, in that order."""
-        self._popped_bytes = 0
 
     def encode(self, schema: Schema, staging: Staging) -> None:
         if self._popped:
             self._put_back_popped(staging)
         if self._encoders is None or self._encoders[0] is not schema:
             self._encoders = schema, frame_encoders(schema, self._last_stored)
-        encoders, rewind_count = (
-            self._encoders[1],
-            self._store.reader.current.table.state.rewind_count,
-        )
+        encoders, rewind_count = self._encoders[1], self._store.rewind_count
         if rewind_count != self._rewind_count:
             for encoder in encoders:
                 encoder.forget()
@@ -51,7 +44,7 @@ class LossyFrames:
         self._encoders = None
 
     def before_pop(self) -> None:
-        """Keep the newest row's frames for when it is added again, up to `_POPPED_BYTES` in all.
+        """Keep the newest row's frames for when it is added again.
 
         What `pop` returns is only close to what was given, and would look like a reset.
         """
@@ -60,26 +53,16 @@ class LossyFrames:
             return
         row = self._store.read(row_range, np.array([row_range.end - 1]), names, Form.STORED)
         stream = int(row_range.table.header(row_range.end - 1)["stream"])
-        frames = {name: row[name][0] for name in names}
-        self._popped.setdefault(stream, deque()).append(frames)
-        self._popped_bytes += _size(frames)
-        while self._popped and self._popped_bytes > _POPPED_BYTES:
-            self._take(max(self._popped, key=lambda own: len(self._popped[own])), oldest=True)
-
-    def _take(self, stream: int, *, oldest: bool = False) -> Frames:
-        popped = self._popped[stream]
-        frames = popped.popleft() if oldest else popped.pop()
-        if not popped:
-            del self._popped[stream]
-        self._popped_bytes -= _size(frames)
-        return frames
+        self._popped.setdefault(stream, []).append({name: row[name][0] for name in names})
 
     def _put_back_popped(self, staging: Staging) -> None:
         for row, stream in enumerate(staging.header["stream"].tolist()):
-            if stream in self._popped:
-                for name, frame in self._take(stream).items():
+            if popped := self._popped.get(stream):
+                for name, frame in popped.pop().items():
                     if np.array_equal(np.asarray(frame), staging.frames[name][row]):
                         staging.frames[name][row] = frame
+                if not popped:
+                    del self._popped[stream]
 
     def _last_stored(self, name: str, stream: int) -> Frame | None:
         """The frame of a stream's newest row, so that an `obs` that repeats it is stored once."""
@@ -90,7 +73,3 @@ class LossyFrames:
                 frame: Frame = self._store.read(row_range, last, [name], Form.STORED)[name][0]
                 return frame
         return None
-
-
-def _size(frames: Frames) -> int:
-    return sum(_FRAME_OVERHEAD + sum(map(len, frame.packets)) for frame in frames.values())

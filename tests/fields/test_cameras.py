@@ -430,15 +430,14 @@ def test_popped_rows_that_are_added_again_go_on_with_their_episode(new, scheme, 
     assert_near(np.asarray(buffer[-1]["next_obs"]), frame(3, film=2))
 
 
-def test_only_the_rows_popped_last_keep_their_frames(new, calls, monkeypatch):
-    monkeypatch.setattr("diskreplay.store.frames._POPPED_BYTES", 20_000)
+def test_many_popped_rows_go_back_as_one_episode(new, calls):
     buffer = new(fields={"obs": Field(compress="video")}, output="numpy")
     buffer.extend(rows(range(40)))
     popped = [buffer.pop() for _ in range(30)][::-1]
     buffer.extend(popped[:2])
     assert (calls["encoded"], len(buffer.episodes())) == (41, 1)
     buffer.extend(popped[2:])
-    assert 41 < calls["encoded"] < 41 + 29
+    assert (calls["encoded"], len(buffer.episodes())) == (41, 1)
     assert_near(buffer[-1]["obs"], frame(39))
 
 
