@@ -3,14 +3,39 @@
 import os
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
 from diskreplay.copying import Sourced, source_of
-from diskreplay.datasets.writers import WRITERS
+from diskreplay.datasets.extras import needing
+from diskreplay.datasets.writers import flat, minari, robomimic, zarr
 from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
 from diskreplay.store.atomic import staged
+
+
+def _write_lerobot(export: Export, path: Path) -> None:
+    with needing("lerobot"):
+        from diskreplay.datasets.writers.lerobot import write_lerobot
+    write_lerobot(export, path)
+
+
+def _write_parquet(export: Export, path: Path) -> None:
+    with needing("tables"):
+        from diskreplay.datasets.writers.parquet import write_parquet
+    write_parquet(export, path)
+
+
+WRITERS = {
+    "d4rl": flat.write_d4rl,
+    "lerobot": _write_lerobot,
+    "minari": minari.write_minari,
+    "npz": flat.write_npz,
+    "parquet": _write_parquet,
+    "robomimic": robomimic.write_robomimic,
+    "zarr": zarr.write_zarr,
+}
 
 
 def export_dataset(

@@ -3,26 +3,15 @@
 A tuple's items are `_index_0`, `_index_1`, ... as in Minari, so they come back as a tuple.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from diskreplay.common.advice import option
 from diskreplay.errors import DatasetError
 
 
-def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its name in a file."""
-    if isinstance(value, tuple):
-        value = {f"_index_{index}": item for index, item in enumerate(value)}
-    if not isinstance(value, Mapping):
-        yield name, value
-        return
-    for key, item in value.items():
-        yield from flatten(item, f"{name}/{key}" if name else str(key))
-
-
 def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of `flatten`."""
+    """Values by their flat names, as nested dicts and tuples."""
     groups: dict[str, dict[str, Any]] = {}
     for name, leaf in leaves.items():
         head, _, rest = name.partition("/")

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_equal
 
 from diskreplay import DatasetError, ReplayBuffer, export_dataset
-from diskreplay.datasets.nesting import flatten
-from diskreplay.datasets.writers import WRITERS
+from diskreplay.datasets.exporting import WRITERS
 from diskreplay.errors import NotLocalError
+from diskreplay.fields.tree import flatten
 from tests.datasets.sources import Imported
 from tests.helpers import shared
 

@@ -29,7 +29,7 @@ class Camera:
         self._levels = _depth_levels(facts) if (facts := meta.depth(key)) else None
         self._packets: Iterator[Frame] | None = None
         self._videos: dict[bool, tuple[Clip, Array]] = {}
-        """The last file and when its frames are shown, for the rows and for the threads ahead."""
+        """The last file and its frames' times, for the transcoder (True) and for the rows."""
         starts = defaultdict(list)
         for record in meta.episodes():
             if record.get("length") != 0:
@@ -53,7 +53,7 @@ class Camera:
         return np.fromiter(self._packets, object, stop - start)
 
     def _clips(self) -> Iterator[Clip]:
-        """Those of the episodes that are stored, for the threads, which work ahead of the rows."""
+        """The clip of every episode that is stored, for the transcoder."""
         for record in self._meta.episodes():
             if not self._job.has_left_out(self._meta.name(record)):
                 steps, length = self._steps.of(record, "timestamp")

@@ -26,7 +26,7 @@ _PREFIXES = {"observation/": "obs/", "next/observation/": "next_obs/", "next/": 
 
 
 def segments(root: Path, job: Job) -> Iterator[Segment]:
-    """One for each episode."""
+    """One segment for each episode."""
     meta = Meta(root, job)
     with malformed("meta/"), ExitStack() as stack:
         episodes = _Episodes(meta, job, stack)
@@ -169,7 +169,7 @@ class _Episodes:
             )
 
     def _agree(self, known: dict[str, Any], key: str, value: Any) -> None:
-        """A folder may hold several datasets, but one store has one meaning."""
+        """Record a value, which all the datasets of a folder must share."""
         if known.setdefault(key, value) != value:
             raise DatasetError(
                 f"its {key!r} is {value}, but {known[key]} in the dataset before; "

@@ -172,7 +172,7 @@ class Meta:
         return names if all(isinstance(name, str) for name in names) else None
 
     def depth(self, key: str) -> Record | None:
-        """What is said of a camera, if it gives depth."""
+        """A camera's details in info.json, if it gives depth."""
         parts = map(self.features.get(key, {}).get, ("video_info", "info"))
         facts = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
         return facts if facts.get("is_depth_map") or facts.get("video.is_depth_map") else None

@@ -25,7 +25,7 @@ from diskreplay.errors import DatasetError
 
 COUNTERS = ("index", "episode_index", "frame_index", "task_index")
 _VALUES = "(?!(episode_|frame_)?index$).*"
-"""The columns of a data file that say more than where a row is."""
+"""Matches the columns of a data file other than its row and episode counters."""
 _MOST_RUNS = 100
 
 

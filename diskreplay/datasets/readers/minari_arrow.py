@@ -1,11 +1,11 @@
 """Minari's Arrow and Parquet storages: a folder for each episode, with a row more than steps."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, top
 from diskreplay.datasets.extras import needing
 from diskreplay.datasets.files.metadata import read_json
@@ -56,16 +56,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
 
 
 def _reshaped(column: Column, shape: tuple[int, ...]) -> Column:
-    def read(start: int, stop: int) -> Array:
-        return column.read(start, stop).reshape(stop - start, *shape)
-
-    # JPEG frames are read as bytes, which have no shape.
-    frames = replace(
-        column,
-        shape=(column.length, *shape),
-        read=column.read if column.compress == "jpeg" else read,
-    )
-    if frames.row_bytes != column.row_bytes:
-        problem = f"has rows of shape {column.shape[1:]}, where its space has {shape}"
-        return Column.unreadable(column.name, problem)
-    return frames
+    if math.prod(shape) != math.prod(column.shape[1:]):
+        return column.misfit(f"its space has {shape}")
+    if column.compress != "jpeg":  # Those frames are read as bytes, which have no shape.
+        read = column.read
+        column = replace(column, read=lambda a, b: read(a, b).reshape(b - a, *shape))
+    return replace(column, shape=(column.length, *shape))

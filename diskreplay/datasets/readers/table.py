@@ -30,21 +30,22 @@ _LABELS = ("task", "split")
 
 
 def matches(path: Path) -> bool:
-    """Whether this is a table's file, by its name or by how it starts."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(200)
-    is_known = re.match(rb'PAR1|\{"type": ?"(Sample|MultiAgent)Batch"', head)
-    return bool(_NAME.fullmatch(path.name) or is_known or _is_list(path))
+    """Whether this is a table's file, by how it starts or, even if it is absent, by its name."""
+    if _NAME.fullmatch(path.name):
+        return not path.is_dir()
+    return _starts_with(path, rb'PAR1|\{"type": ?"(Sample|MultiAgent)Batch"') or _is_list(path)
 
 
 def _is_list(path: Path) -> bool:
     """Whether this is a JSON list of objects or of lists, in any of Unicode's encodings."""
-    if path.suffix.lower() != ".json":
+    return path.suffix.lower() == ".json" and _starts_with(path, rb"[\s\0\xbb-\xff]*\[[\s\0]*[\[{]")
+
+
+def _starts_with(path: Path, pattern: bytes) -> bool:
+    if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(re.match(rb"[\s\0\xbb-\xff]*\[[\s\0]*[\[{]", file.read(200)))
+        return bool(re.match(pattern, file.read(200)))
 
 
 def read(path: Path, job: Job) -> Iterator[Segment]:
@@ -126,14 +127,14 @@ def _exported(
     hidden = {alias: columns[key] for alias, key in keys.items()}
     for segment in flat.segments(name, hidden, job, {}, edges):
         found = {keys.get(k, k): c for k, c in segment.columns.items() if k not in COUNTER_ROLES}
-        rows, told = Columns(), dict(segment.labels)
+        rows, own_labels = Columns(), dict(segment.labels)
         for key, column in found.items():
             if key not in labels:
                 rows[str(fields.get(key, key))] = replace(column, is_json=kinds.get(key) == "json")
             elif not column.problem:  # A bool that some episodes lack is read as a float.
                 dtype = np.dtype(bool) if kinds.get(key) == "bool" else column.dtype
-                told[str(labels[key])] = replace(column, dtype=dtype)
-        yield replace(segment, columns=rows, labels=told)
+                own_labels[str(labels[key])] = replace(column, dtype=dtype)
+        yield replace(segment, columns=rows, labels=own_labels)
 
 
 def _lift_outcomes(columns: Columns, job: Job) -> Columns:

@@ -10,16 +10,19 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top
-from diskreplay.datasets.nesting import flatten, nest
+from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import Field, is_bfloat16
 from diskreplay.fields.roles import FLAGS, ROLES
-from diskreplay.fields.tree import is_under
+from diskreplay.fields.tree import flatten, is_under, parts_of
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.source import Piece, Source
 
 _DESCRIBED = ("minari", "lerobot", "robomimic", "libero")
+
+Slabs = Iterator[tuple[int, Slab]]
+"""Consecutive rows, each slab with the number of rows before it."""
 
 
 class Export:
@@ -38,7 +41,7 @@ class Export:
         self.fps = frame_rate(source.attrs) if fps is None else fps
         self.notes: dict[str, None] = {}
         self.advance: Callable[[int], None] = lambda rows: None
-        """Told of the rows as they are written."""
+        """Called with the number of rows after each slab is written."""
         self._source, self._schema = source, source.schema
         self._stored = self._schema.fields()
         if not source.rows:
@@ -93,23 +96,20 @@ class Export:
                 names[new] = given
         return names
 
-    def labels(self) -> dict[str, Array]:
-        """Each label's value for every episode that is exported, in order.
+    def labels(self) -> dict[str, Any]:
+        """Each label's values for the exported episodes, masked where an episode lacks the label.
 
-        If any is incomplete or has no end flag, `complete` and `ending` are among them.
+        If any episode is incomplete or has no end flag, `complete` and `ending` are among them.
         """
         episodes, kept = self._source.episodes, self._lengths > 0
-        labels = self._source.labels(episodes.addresses[kept])
+        labels = self._source.labels(addresses := episodes.addresses[kept])
         labels = {name: values for name, values in labels.items() if not self._skips(name)}
         for name, values in labels.items():
             _check_text(name, [name, *values.tolist()] if values.dtype.kind == "U" else [name])
         if not (episodes.complete & np.isin(episodes.endings, END_FLAGS))[kept].all():
             labels |= {"complete": episodes.complete[kept], "ending": episodes.endings[kept]}
-        return labels
-
-    def given(self) -> dict[str, Array]:
-        """For each of the store's labels, which of the episodes that are exported have it."""
-        return self._source.has_labels(self._source.episodes.addresses[self._lengths > 0])
+        given = self._source.has_labels(addresses)
+        return {n: np.ma.array(v, mask=~given.get(n, np.True_)) for n, v in labels.items()}
 
     def description(
         self, fields: dict[str, str] | None = None, labels: dict[str, str] | None = None
@@ -118,27 +118,29 @@ class Export:
         return {"fields": fields, "labels": labels, "fps": self.fps, "names": self.dimension_names}
 
     def origin(self) -> dict[str, Any]:
-        """What `attrs` says of the environment, under the names that its source's format has."""
+        """The store's `attrs`, with the metadata of the dataset that it was imported from."""
         attrs = dict(self._source.attrs)
         source = attrs.get("source")
         if isinstance(source, dict) and source.get("format") in _DESCRIBED:
             return attrs | dict(source.get("metadata", {}))
         return attrs
 
-    def slabs(self) -> Iterator[Slab]:
-        """Every row, episode after episode."""
-        return self._slabs(slice(None))
+    def slabs(self, positions: slice | list[int] = slice(None)) -> Slabs:
+        """The rows of the source's episodes at these positions, episode after episode."""
+        slabs = map(self._arrays, self._source.by_episode(positions, [*self._names, *self._flags]))
+        start = 0
+        for slab in _with_next_obs(slabs) if self._derives else slabs:
+            count = len(slab["terminated"])
+            yield start, slab
+            self.advance(count)
+            start += count
 
-    def episodes(
-        self, all_labels: bool = True
-    ) -> Iterator[tuple[int, dict[str, Any], Iterator[Slab]]]:
+    def episodes(self, all_labels: bool) -> Iterator[tuple[int, dict[str, Any], Slabs]]:
         """Each episode's length, labels and rows. Without `all_labels`, only those it was given."""
-        labels = self.labels()
-        given = {} if all_labels else self.given()
+        labels = {name: v.data if all_labels else v for name, v in self.labels().items()}
         for number, position in enumerate(np.flatnonzero(self._lengths).tolist()):
-            names = [name for name in labels if name not in given or given[name][number]]
-            own = {name: labels[name][number].item() for name in names}
-            yield int(self.lengths[number]), own, self._slabs([position])
+            own = {n: v[number].item() for n, v in labels.items() if v[number] is not np.ma.masked}
+            yield int(self.lengths[number]), own, self.slabs([position])
 
     def values(self, name: str) -> Iterator[Array]:
         """One field's values for each episode in turn, reading no other field."""
@@ -158,7 +160,7 @@ class Export:
             if not any(is_under(name, key) for name in known):
                 raise DatasetError(f"{option('skip')} names {key!r}, but the fields are {known}")
         names = {}
-        for path, name in flatten(self._schema.tree):
+        for path, name in flatten(self._schema.tree, split=_parts_in_a_file).items():
             if name and name not in self._flags and not self._skips(name):
                 self._check(name, self._stored[name])
                 names[name] = self._usual_name(name, path)
@@ -175,24 +177,13 @@ class Export:
 
     def _check(self, name: str, field: Field) -> None:
         kind = str(field.dtype)
-        problem = None
         if kind == "graph" or None in (field.shape or ()):
-            problem = f"holds {'graphs' if kind == 'graph' else 'ragged arrays'}"
-        elif not {"", ".", ".."}.isdisjoint(name.split("/")):
-            problem = "has a name"
-        if problem:
-            raise DatasetError(
-                f"field {name!r} {problem} that these formats cannot hold; "
-                f"to export the rest, pass {option('skip', [name])}"
-            )
+            values = "graphs" if kind == "graph" else "ragged arrays"
+            raise unwritable(name, f"holds {values} that these formats cannot hold")
+        if not {"", ".", ".."}.isdisjoint(name.split("/")):
+            raise unwritable(name, "has a name that these formats cannot hold")
         if kind in ("json", "bfloat16"):
             self.note(f"{name!r} is written as {'JSON text' if kind == 'json' else 'float32'}")
-
-    def _slabs(self, positions: slice | list[int]) -> Iterator[Slab]:
-        slabs = map(self._arrays, self._source.by_episode(positions, [*self._names, *self._flags]))
-        for arrays in _with_next_obs(slabs) if self._derives else slabs:
-            yield arrays
-            self.advance(len(arrays["terminated"]))
 
     def _arrays(self, piece: Piece) -> Slab:
         values, count = piece.rows, len(piece.lasts)
@@ -202,15 +193,12 @@ class Export:
         if "reward" in arrays and arrays["reward"].size == count:
             arrays["reward"] = arrays["reward"].reshape(count)
         ended, terminated = self._ends(piece)
-        flagged = np.zeros(count, dtype=bool)
+        truncated = piece.lasts & ~terminated
         for name in self._schema.roles["truncated"]:
-            flagged = values[name].reshape(count) != 0
+            truncated |= values[name].reshape(count) != 0
         if (piece.lasts & ~ended).any():
             self.note("episodes that are open, or ended with no flag, are marked truncated")
-        return arrays | {
-            "terminated": terminated,
-            "truncated": flagged | (piece.lasts & ~terminated),
-        }
+        return arrays | {"terminated": terminated, "truncated": truncated}
 
     def _ends(self, piece: Piece) -> tuple[Array, Array]:
         """Whether each row's flags end its episode, and whether they terminate it."""
@@ -241,13 +229,22 @@ class Export:
         return derived
 
 
+def unwritable(name: str, problem: str) -> DatasetError:
+    """The error for a field or label that the format cannot hold."""
+    return DatasetError(f"{name!r} {problem}; to export the rest, pass {option('skip', [name])}")
+
+
 def _check_text(name: str, texts: Iterable[str]) -> None:
     joined = "".join(texts)
     if "\0" in joined or joined.encode(errors="replace").decode() != joined:
-        raise DatasetError(
-            f"{name!r} holds a NUL or a lone surrogate, which these formats cannot; "
-            f"to export the rest, pass {option('skip', [name])}"
-        )
+        raise unwritable(name, "holds a NUL or a lone surrogate, which these formats cannot")
+
+
+def _parts_in_a_file(name: str, value: Any) -> Any:
+    """A tuple's items are `_index_0`, `_index_1`, ... as in Minari, so they come back a tuple."""
+    if isinstance(value, tuple):
+        return {f"_index_{index}": item for index, item in enumerate(value)}
+    return parts_of(name, value)
 
 
 def by_key(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:

@@ -54,26 +54,20 @@ def write_npz(export: Export, path: Path) -> None:
 
 def _description(export: Export) -> str:
     """The labels go here, since readers of this layout index every array by step."""
-    given = export.given()
-    labels = {
-        name: np.where(given.get(name, True), values.astype(object), np.array(None)).tolist()
-        for name, values in export.labels().items()
-    }
+    labels = {name: values.tolist() for name, values in export.labels().items()}
     episodes = {"lengths": export.lengths.tolist(), "labels": labels} if labels else None
     return json.dumps(export.description() | {"episodes": episodes})
 
 
 def _write_arrays(export: Export, file: h5py.File) -> list[str]:
     """Write every row, and return the keys."""
-    start = 0
-    for slab in export.slabs():
+    for start, slab in export.slabs():
         heads = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
         for head in set(heads.values()).intersection(map(top, slab)):
             export.note(f"{head!r} is written as 'raw_{head}', since it has no such role")
             heads[head] = f"raw_{head}"
         for key, name in (keys := by_key(slab, partial(with_top, heads))).items():
             write_rows(file, key, slab[name], start, export.rows)
-        start += len(slab["terminated"])
     return list(keys)
 
 

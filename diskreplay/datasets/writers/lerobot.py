@@ -17,10 +17,10 @@ from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS
-from diskreplay.datasets.writers.export import Export, by_key
+from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable
 from diskreplay.datasets.writers.lerobot_features import CAMERAS, Feature, kind_of
-from diskreplay.datasets.writers.lerobot_stats import Stats
 from diskreplay.datasets.writers.lerobot_tables import Numbering, Score
+from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.errors import DatasetError
 
 _FILES_IN_CHUNK = 1000
@@ -37,7 +37,7 @@ _PREFIXES = {
     "truncated": "next.done",
 }
 
-Episode = tuple[int, dict[str, Any], Iterator[Slab]]
+Episode = tuple[int, dict[str, Any], Slabs]
 
 
 def write_lerobot(export: Export, path: Path) -> None:
@@ -48,14 +48,14 @@ def write_lerobot(export: Export, path: Path) -> None:
         )
     with ExitStack() as stack:
         dataset = _Dataset(export, path, int(fps) if fps % 1 == 0 else float(fps), stack)
-        episodes = export.episodes()
+        episodes = export.episodes(all_labels=True)
         while dataset.rows < export.rows:
             dataset.write_file(episodes)
     dataset.write_meta()
 
 
 class _Dataset:
-    """What has been written so far."""
+    """A dataset that is being written."""
 
     def __init__(self, export: Export, root: Path, fps: float, stack: ExitStack) -> None:
         self.rows = 0
@@ -64,10 +64,10 @@ class _Dataset:
         self._files = 0
         self._splits: list[str] = []
         self._features: dict[str, Feature] = {}
-        self._stats: dict[str, Stats] = {}
         texts = {name for name, field in export.fields.items() if field.dtype == "str"}
         self._own_tasks = export.values("task") if "task" in texts else None
         self._tasks = Numbering("task", origin.get("tasks"))
+        # `elsewhere` are the fields that get no column of their own among the steps.
         self._subtasks, elsewhere = None, {"task"} & texts
         if "subtask" in texts and "subtask_index" in export.fields:
             self._subtasks = Numbering("subtask", origin.get("subtasks"))
@@ -80,17 +80,16 @@ class _Dataset:
             fields = {n.removeprefix(folder): n for n in export.fields if n.startswith(folder)}
             totals = {"total_episodes": len(export.lengths), "total_frames": export.rows}
             if fields and "/" not in score:
-                file = Score(root / f"scores/{score}.parquet", fields, about, **totals)
-                self._scores.append(stack.enter_context(closing(file)))
+                self._scores.append(
+                    Score(root / f"scores/{score}.parquet", fields, about, **totals)
+                )
+                stack.callback(self._scores[-1].file.close)
                 elsewhere.update(fields.values())
         names = [name for name in (*export.fields, *END_FLAGS) if name not in elsewhere]
         self._names = by_key(names, self._key)
         is_lost = "codebase_version" in origin and not self._tasks.is_known
         if is_lost and "annotation" in map(top, {*names} - texts):
-            raise DatasetError(
-                "the fields in 'annotation' number the source's tasks, whose list the store lacks; "
-                f"to export the rest, pass {option('skip', ['annotation'])}"
-            )
+            raise unwritable("annotation", "numbers the source's tasks, whose list the store lacks")
 
     def _key(self, name: str) -> str:
         if name in ("obs", "next_obs"):
@@ -120,9 +119,8 @@ class _Dataset:
         length, labels, slabs = episode
         first, start = self.rows, files.rows
         tasks = self._task_of_each_step(length, labels.pop("task", None))
-        stats: dict[str, Stats] = {}
-        for slab in slabs:
-            steps = np.arange(len(slab["terminated"])) + self.rows - first
+        for step, slab in slabs:
+            steps = step + np.arange(len(slab["terminated"]))
             slab["truncated"] = slab["truncated"] | slab["terminated"]
             arrays: Slab = {key: slab[name] for key, name in self._names.items()}
             arrays |= {
@@ -141,31 +139,26 @@ class _Dataset:
             }
             arrays = {key: self._features[key].prepared(values) for key, values in arrays.items()}
             files.write(arrays, self._features)
-            self._measure(arrays, stats, length)
-            self._measure(arrays, self._stats, self._export.rows)
+            for feature in self._measured():
+                feature.measure(arrays[feature.key], episode=length, dataset=self._export.rows)
             for score in self._scores:
-                score.add(slab, arrays)
-            self.rows += len(steps)
-        for score in self._scores:
-            score.end_episode()
-        record = {
-            "episode_index": len(self._splits),
-            "tasks": list(dict.fromkeys(tasks)),
-            "length": length,
-        }
-        record |= {"dataset_from_index": first, "dataset_to_index": self.rows}
+                score.add(slab, arrays, ends_episode=steps[-1] + 1 == length)
+        self.rows += length
+        record = {"episode_index": len(self._splits), "tasks": list(dict.fromkeys(tasks))}
+        record |= {"length": length, "dataset_from_index": first, "dataset_to_index": self.rows}
         for folder in ("data", "meta/episodes", *(f"videos/{key}" for key in files.videos)):
             record |= {f"{folder}/{name}": number for name, number in files.place.items()}
         for key in files.videos:
             record[f"videos/{key}/from_timestamp"] = start / self._fps
             record[f"videos/{key}/to_timestamp"] = files.rows / self._fps
-        for key, own in stats.items():
-            record |= {f"stats/{key}/{name}": figure for name, figure in own.figures().items()}
+        for feature in self._measured():
+            stats = feature.pop_stats("episode", length)
+            record |= {f"stats/{feature.key}/{name}": figure for name, figure in stats.items()}
         self._splits.append(str(labels.get("split") or "train"))
         return record | {f"raw_{n}" if n in record else n: value for n, value in labels.items()}
 
     def _task_of_each_step(self, length: int, label: Any) -> Array:
-        """A label that the field lacks was corrected, and replaces the text that it came from."""
+        """A label that is none of the field's texts is a correction, and replaces the first."""
         if self._own_tasks is None:
             if label is None:
                 self._export.note("episodes that lack the label 'task' have the task ''")
@@ -175,7 +168,7 @@ class _Dataset:
         return np.where(texts == texts[0], label, texts) if is_corrected else texts
 
     def _renumber_annotations(self, arrays: Slab, has_task: Array) -> None:
-        """Those that repeated `task_index` in the source follow a task that was corrected."""
+        """Have the annotations that repeated `task_index` in the source follow a corrected task."""
         for key, is_copy in self._origin.get("repeats_task_index", {}).items():
             if is_copy and key in arrays and (old := arrays[key]).size == len(has_task):
                 new = np.where(has_task, arrays["task_index"], old.ravel())
@@ -183,11 +176,8 @@ class _Dataset:
                 if (arrays[key] != old).any():
                     self._export.note(f"{key!r} is renumbered where it names another task")
 
-    def _measure(self, arrays: Slab, stats: dict[str, Stats], rows: int) -> None:
-        for key, feature in self._features.items():
-            if feature.has_stats:
-                stats[key] = stats.get(key) or Stats(rows, feature.kind in CAMERAS)
-                stats[key].add(arrays[key])
+    def _measured(self) -> list[Feature]:
+        return [feature for feature in self._features.values() if feature.has_stats]
 
     def write_meta(self) -> None:
         """Describe the whole dataset."""
@@ -206,7 +196,9 @@ class _Dataset:
             "features": {key: feature.entry for key, feature in self._features.items()},
             **({"tools": self._origin["tools"]} if "tools" in self._origin else {}),
         }
-        stats = {key: own.figures() for key, own in self._stats.items()}
+        stats = {
+            feature.key: feature.pop_stats("dataset", self.rows) for feature in self._measured()
+        }
         for name, value in (("info", info), ("stats", stats)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(value, indent=2))
         for numbering in filter(None, (self._tasks, self._subtasks)):
@@ -220,7 +212,7 @@ class _Files:
         self.place, self.rows = place, 0
         self.videos: dict[str, VideoWriter] = {}
         self._root, self._fps, self._stack = root, fps, stack
-        self._data: Any = None
+        self._data = stack.enter_context(closing(ParquetFile(self.path(V3_PATHS["data_path"]))))
         self._bytes = 0
 
     def path(self, template: str, key: str = "") -> Path:
@@ -240,12 +232,7 @@ class _Files:
                 self.videos[key] = self._stack.enter_context(closing(video))
                 features[key].entry["info"] = video.info
             self.videos[key].write(values)
-        rows = pa.table(columns)
-        if self._data is None:
-            self._data = self._stack.enter_context(
-                pq.ParquetWriter(self.path(V3_PATHS["data_path"]), rows.schema)
-            )
-        self._data.write_table(rows)
+        self._data.add(rows := pa.table(columns), group_bytes=0)
         self.rows += rows.num_rows
         self._bytes += rows.nbytes + (32 << 10)  # A row group's description stays in memory.
 

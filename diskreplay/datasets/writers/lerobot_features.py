@@ -1,4 +1,4 @@
-"""A field as a feature of a LeRobot dataset: its entry in info.json, and its Parquet column."""
+"""A field as a feature of a LeRobot dataset: its entry in info.json, column and statistics."""
 
 import json
 from typing import Any
@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.files.images import as_image_file
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE
-from diskreplay.datasets.writers.export import Export
+from diskreplay.datasets.writers.export import Export, unwritable
 from diskreplay.datasets.writers.parquet import as_arrow
-from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY, planes_of
+from diskreplay.stats.summaries import Columns
 
 CAMERAS = ("video", "image", "depth")
 _LEAST_SIDE = 8
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_SAMPLE_VALUES = 1 << 18  # Quantiles of more values are those of a sample.
+_SAMPLE_SIDE = 64
 _MESSAGE = dict.fromkeys(("role", "content", "style"), pa.string())
 _MESSAGE_END = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
 
@@ -41,15 +43,12 @@ def kind_of(export: Export, name: str, key: str) -> str | None:
 
 
 class Feature:
-    """Its `entry` in info.json goes by its first values. LeRobot's own have no field's `name`."""
+    """Described by its first `values`. `name` is its field's, or "" for LeRobot's own counters."""
 
     def __init__(self, export: Export, key: str, name: str, values: Array) -> None:
         self.key, self.kind, shape = key, kind_of(export, name, key), list(values.shape[1:])
         if values.dtype.kind == "c" or len(shape) > 5 or 0 in shape:
-            raise DatasetError(
-                f"field {name!r} is {values.dtype} of shape {shape}, which LeRobot cannot hold; "
-                f"to export the rest, pass {option('skip', [name])}"
-            )
+            raise unwritable(name, f"is {values.dtype} of shape {shape}, which LeRobot cannot hold")
         dtype = self.kind or ("string" if values.dtype == TEXT else values.dtype.name)
         names = export.dimension_names.get(name)
         self.entry: dict[str, Any] = {"dtype": dtype, "shape": shape or [1], "names": names}
@@ -64,6 +63,7 @@ class Feature:
             export.notes.pop(f"{name!r} is written as JSON text", None)
         # Its tools take any key with "image" in it for a camera's, and raise on other statistics.
         self.has_stats = values.dtype != TEXT and (self.kind in CAMERAS or "image" not in key)
+        self._stats: dict[str, Columns] = {}
 
     def _describe_camera(self, export: Export, name: str, values: Array) -> None:
         frames = self.prepared(values)
@@ -98,6 +98,31 @@ class Feature:
             return _language(self.key, values)
         return as_arrow(self.key, values[:, 0] if values.shape[1:] == (1,) else values)
 
+    def measure(self, values: Array, **rows: int) -> None:
+        """Add prepared values to the statistics with these names, each over so many `rows` in all.
+
+        As in LeRobot, they are by the last axis, and a camera's are over a grid of its pixels.
+        """
+        if self.kind in CAMERAS:
+            step = max(values.shape[1] // _SAMPLE_SIDE, 1)
+            values = values[:, ::step, ::step] / (255 if values.dtype == np.uint8 else 1)
+            values = np.nan_to_num(values, posinf=0, neginf=0)  # As sensors mark an unknown depth.
+        table = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
+        for name, count in rows.items():
+            chance = max(_SAMPLE_VALUES, 100 * table.shape[1]) / (count * values[0].size)
+            self._stats.setdefault(name, Columns(chance)).add(table)
+
+    def pop_stats(self, name: str, rows: int) -> dict[str, list[Any]]:
+        """The statistics with this name, which then start afresh."""
+        moments = (columns := self._stats.pop(name)).moments
+        std = np.sqrt(moments.squares / np.maximum(moments.count, 1))
+        found = {"min": moments.low, "max": moments.high, "mean": moments.mean, "std": std}
+        found |= dict(zip(_QUANTILES, columns.quantiles([*_QUANTILES.values()]), strict=True))
+        shape = (-1, 1, 1) if self.kind in CAMERAS else (-1,)
+        return {n: figure.reshape(shape).tolist() for n, figure in found.items()} | {
+            "count": [rows]
+        }
+
 
 def _language(key: str, texts: Array) -> Any:
     """Each row is a list of messages. A tool call may be any JSON, and so is written as text."""
@@ -112,7 +137,4 @@ def _language(key: str, texts: Array) -> Any:
                 message["tool_calls"] = [json.dumps(call) for call in calls]
         return pa.array(rows, pa.list_(pa.struct(parts)))
     except (AttributeError, TypeError, ValueError) as error:
-        raise DatasetError(
-            f"field {key!r} does not hold lists of LeRobot's messages ({error}); "
-            f"to export the rest, pass {option('skip', [key])}"
-        ) from error
+        raise unwritable(key, f"does not hold lists of LeRobot's messages ({error})") from error

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab
-from diskreplay.datasets.writers.parquet import as_arrow
+from diskreplay.datasets.writers.parquet import ParquetFile, as_arrow
 
 _MOST_NUMBERS = 1 << 20
 _COUNTERS = ("index", "episode_index", "frame_index")
@@ -56,28 +56,14 @@ class Score:
     """One file of `scores/`, with a row for each step that has a value in any of its fields."""
 
     def __init__(self, path: Path, fields: dict[str, str], about: dict[str, str], **totals: int):
-        self._path, self._fields = path, fields
+        self.file, self._fields = ParquetFile(path), fields
         self._about = about | {_DATASET: json.dumps(json.loads(about.get(_DATASET, "{}")) | totals)}
-        self._held: list[Any] = []
-        self._file: Any = None
 
-    def add(self, slab: Slab, counters: Slab) -> None:
+    def add(self, slab: Slab, counters: Slab, ends_episode: bool) -> None:
+        """LeRobot takes each row group for an episode."""
         values = {column: slab[name] for column, name in self._fields.items()}
         lacking = [v == "" if v.dtype == TEXT else np.isnan(v) for v in values.values()]
         is_scored = ~np.all([own.reshape(len(own), -1).all(1) for own in lacking], axis=0)
         values = {name: counters[name] for name in _COUNTERS} | values
         table = pa.table({n: as_arrow(n, v) for n, v in values.items()}, metadata=self._about)
-        self._held.append(table.filter(is_scored))
-
-    def end_episode(self) -> None:
-        """LeRobot takes each row group for an episode."""
-        table, self._held = pa.concat_tables(self._held), []
-        if self._file is None:
-            self._path.parent.mkdir(exist_ok=True)
-            self._file = pq.ParquetWriter(self._path, table.schema)
-        if table.num_rows:
-            self._file.write_table(table, table.num_rows)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self.file.add(table.filter(is_scored), 0 if ends_episode else np.inf)

@@ -12,14 +12,7 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top, with_top
-from diskreplay.datasets.minari_spaces import (
-    Space,
-    composed,
-    expanded,
-    leaves,
-    shape_of,
-    widest_box,
-)
+from diskreplay.datasets.minari_spaces import Space, bounds, leaves, shape_of
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import OWN_KEY
 from diskreplay.datasets.writers.export import Export, by_key
@@ -68,7 +61,11 @@ class _Seen:
             return {"type": "Discrete", "dtype": "int64", "start": self.low, "n": count}
         if self.dtype.kind == "c":
             raise DatasetError(f"Minari has no space for the complex numbers in {self.name!r}")
-        return widest_box(self.dtype, self.shape)
+        low, high = (0, 1) if self.dtype.kind == "b" else (-np.inf, np.inf)
+        if self.dtype.kind in "iu":
+            low, high = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
+        form = {"dtype": self.dtype.name, "shape": list(self.shape)}
+        return {"type": "Box", **form, "low": low, "high": high}
 
 
 def _dataset_id(folder: Path) -> str:
@@ -95,11 +92,9 @@ def write_minari(export: Export, path: Path) -> None:
             if "total_steps" in labels:
                 export.note("the label 'total_steps' is left out, since Minari has that name")
             group.attrs.update(_attrs(labels) | {"id": number, "total_steps": length})
-            start = 0
-            for slab in slabs:
+            for start, slab in slabs:
                 _write_slab(group, slab, start, length)
                 _observe(seen, slab)
-                start += len(slab["terminated"])
     names = {
         name if top(name) in ROLES else _key(name): dimensions
         for name, dimensions in export.dimension_names.items()
@@ -166,10 +161,8 @@ def _equal(one: Array, other: Array) -> bool:
 def _observe(seen: dict[str, _Seen], slab: Slab) -> None:
     for name, values in slab.items():
         if top(name) in ("obs", "action"):
-            leaf = seen.setdefault(name, _Seen(name, values))
-            leaf.add(values)
-            if f"next_{name}" in slab:
-                leaf.add(slab[f"next_{name}"][-1:])
+            seen.setdefault(name, _Seen(name, values)).add(values)
+            seen[name].add(slab.get(f"next_{name}", values)[-1:])
 
 
 def _describe(export: Export, seen: dict[str, _Seen]) -> dict[str, Any]:
@@ -180,10 +173,21 @@ def _describe(export: Export, seen: dict[str, _Seen]) -> dict[str, Any]:
         forms = {name: leaf for name, leaf in seen.items() if top(name) == role}
         space: Any = known.get(entry)
         if not _fits(space, role, forms):
-            space = composed(nest(forms)[role])
+            space = _inferred(nest(forms)[role])
             export.note(f"the store does not hold its {entry}, so that was inferred from the rows")
-        metadata[entry] = json.dumps(expanded(space))
+        for box, bound in bounds(space):
+            box[bound] = np.broadcast_to(box[bound], box["shape"]).tolist()
+        metadata[entry] = json.dumps(space)
     return metadata
+
+
+def _inferred(seen: Any) -> Space:
+    """The space of a `_Seen`, or of dicts and tuples of them."""
+    if isinstance(seen, _Seen):
+        return seen.space()
+    if isinstance(seen, tuple):
+        return {"type": "Tuple", "subspaces": [_inferred(item) for item in seen]}
+    return {"type": "Dict", "subspaces": {key: _inferred(item) for key, item in seen.items()}}
 
 
 def _fits(space: Any, role: str, forms: Mapping[str, _Seen]) -> bool:

@@ -2,57 +2,68 @@
 
 import json
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.extras import needing
-from diskreplay.datasets.segments import OWN_KEY
-from diskreplay.datasets.writers.export import Export
-from diskreplay.errors import DatasetError
+from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
+from diskreplay.datasets.writers.export import Export, unwritable
 
 _GROUP_BYTES = 32 << 20
 
 
+class ParquetFile:
+    """A new file, with the schema of the first rows added."""
+
+    def __init__(self, path: Path, compression: str = "snappy") -> None:
+        self._path, self._compression = path, compression
+        self._writer: Any = None
+        self._held: list[pa.Table] = []
+
+    def add(self, rows: pa.Table, group_bytes: float) -> None:
+        """Hold the rows until there are `group_bytes` of them, and then write one row group."""
+        if not self._writer:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._writer = pq.ParquetWriter(self._path, rows.schema, compression=self._compression)
+        self._held.append(rows)
+        if sum(table.nbytes for table in self._held) >= group_bytes:
+            group, self._held = pa.concat_tables(self._held), []
+            if group.num_rows:
+                self._writer.write_table(group, group.num_rows)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
 def write_parquet(export: Export, path: Path) -> None:
     """Write `episode`, `step`, each field, and each label, which is null where it is unset."""
-    with needing("tables"):
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-    starts, given = export.lengths.cumsum() - export.lengths, export.given()
+    starts = export.lengths.cumsum() - export.lengths
     labels = {
-        name: pa.array(values.tolist(), mask=~given[name] if name in given else None)
-        for name, values in export.labels().items()
+        name: pa.array(v.data.tolist(), mask=np.ma.getmaskarray(v))
+        for name, v in export.labels().items()
     }
-    held: list[Any] = []
-    done = 0
-    with ExitStack() as stack:
-        for slab in export.slabs():
-            rows = done + np.arange(len(slab["terminated"]))
+    fields = _free_names([*export.fields, *END_FLAGS], ("episode", "step"), "raw_", export)
+    label_columns = _free_names(labels, ("episode", "step", *fields), "label_", export)
+    texts = {name for name, field in export.fields.items() if field.dtype == "json"}
+    kinds = {column: "json" for column, name in fields.items() if name in texts}
+    kinds |= {column: str(labels[name].type) for column, name in label_columns.items()}
+    about = {OWN_KEY: json.dumps(export.description(fields, label_columns) | {"kinds": kinds})}
+    with closing(ParquetFile(path, "zstd")) as file:
+        for start, slab in export.slabs():
+            rows = start + np.arange(len(slab["terminated"]))
             episodes = starts.searchsorted(rows, "right") - 1
             columns = {"episode": episodes, "step": rows - starts[episodes]}
-            fields = _free_names(slab, columns, "raw_", export)
-            columns |= {column: slab[name] for column, name in fields.items()}
-            own = _free_names(labels, columns, "label_", export)
-            arrays = {column: as_arrow(column, values) for column, values in columns.items()}
-            held.append(pa.table(arrays | {c: labels[n].take(episodes) for c, n in own.items()}))
-            if not done:
-                texts = {name for name, field in export.fields.items() if field.dtype == "json"}
-                kinds = {column: "json" for column, name in fields.items() if name in texts}
-                kinds |= {column: str(labels[name].type) for column, name in own.items()}
-                about = export.description(fields, own) | {"kinds": kinds}
-                schema = held[0].schema.with_metadata({OWN_KEY: json.dumps(about)})
-                writer = stack.enter_context(pq.ParquetWriter(path, schema, compression="zstd"))
-            done += len(rows)
-            if done == export.rows or sum(piece.nbytes for piece in held) >= _GROUP_BYTES:
-                writer.write_table(pa.concat_tables(held))
-                held.clear()
+            columns |= {column: as_arrow(name, slab[name]) for column, name in fields.items()}
+            columns |= {column: labels[n].take(episodes) for column, n in label_columns.items()}
+            is_last = rows[-1] + 1 == export.rows
+            file.add(pa.table(columns, metadata=about), 0 if is_last else _GROUP_BYTES)
 
 
 def _free_names(
@@ -74,13 +85,9 @@ def _free_names(
 
 def as_arrow(name: str, values: Array) -> Any:
     """Each axis of a row is a list of fixed size."""
-    import pyarrow as pa
-
     if values.dtype.kind == "c" or not values.size:
-        raise DatasetError(
-            f"Parquet cannot hold the {'complex numbers' if values.size else 'empty arrays'} of "
-            f"{name!r}; to export the rest, pass {option('skip', [name])}"
-        )
+        kind = "complex numbers" if values.size else "empty arrays"
+        raise unwritable(name, f"holds {kind}, which Parquet cannot hold")
     array = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)

@@ -25,12 +25,10 @@ def write_robomimic(export: Export, path: Path) -> None:
             if "num_samples" in labels:
                 export.note("the label 'num_samples' is left out, since robomimic has that name")
             group.attrs.update(labels | {"num_samples": length})
-            start = 0
-            for slab in slabs:
+            for start, slab in slabs:
                 for key, name in (fields | made).items():
                     write_rows(group, key, slab[name], start, length)
-                start += len(slab["terminated"])
-        labels = export.labels()
+        labels = {name: values.data for name, values in export.labels().items()}
         splits = labels.get("split", np.array([])).astype(str)
         masks = {split: splits == split for split in np.unique(splits).tolist()}
         masks |= {name: values for name, values in labels.items() if values.dtype == bool}

@@ -37,14 +37,12 @@ def _write_folder(export: Export, path: Path) -> None:
     root = zarr.create_group(path, zarr_format=2, attributes=attributes)
     data, meta = root.create_group("data"), root.create_group("meta")
     arrays: dict[str, Any] = {}
-    start = 0
-    for slab in export.slabs():
+    for start, slab in export.slabs():
         for key, name in names.items():
             if not start:
                 arrays[key] = _create(data, key, slab[name], export.rows)
             arrays[key][start : start + len(slab[name])] = slab[name]
-        start += len(slab["terminated"])
-    per_episode = {key: labels[name] for key, name in label_names.items()}
+    per_episode = {key: labels[name].data for key, name in label_names.items()}
     for key, values in (per_episode | {"episode_ends": export.lengths.cumsum()}).items():
         _create(meta, key, values, len(values))[:] = values
 
