@@ -1,5 +1,6 @@
 """The sampling generator, whose whole state is one counter, and the draws that are made with it."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,10 @@ class Generator:
 
     def __init__(self, *seed: int) -> None:
         """From any non-negative integers, or from the system's entropy if there are none."""
-        sequence = np.random.SeedSequence(seed or None)
-        self.state = int(sequence.generate_state(1, np.uint64)[0]) % 2**62
+        if seed:
+            self.state = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]) % 2**62
+        else:  # Without `np.random`, which is slow to import.
+            self.state = int.from_bytes(os.urandom(8), "little") % 2**62
 
     @ccall
     def take(self, count: int64) -> uint64:
@@ -70,7 +73,7 @@ class Generator:
         self.state = (counter + count) << 2 >> 2
         return counter
 
-    def numpy(self) -> np.random.Generator:
+    def numpy(self) -> Any:
         """A NumPy generator seeded from this one, for draws that are not on the hot path."""
         return np.random.default_rng(self.take(1))
 

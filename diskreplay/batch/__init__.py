@@ -128,7 +128,7 @@ def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _Names = tuple[tuple[str, ...], tuple[str, ...]]
-"""Those of a batch's fields, and of its attributes."""
+"""The names of a batch's fields, and of its attributes."""
 
 
 def _flatten(batch: Batch) -> tuple[list[Any], _Names]:
@@ -218,7 +218,7 @@ def _take(batch: Batch, key: Any) -> Batch:
 
 
 def _has_axis(value: Any) -> bool:
-    """`map` may have put anything in a batch."""
+    """Whether it is an array with an axis. `map` may have put anything in a batch."""
     return bool(getattr(value, "shape", ()))
 
 
@@ -233,7 +233,7 @@ def as_item(batch: Batch) -> dict[str, Any]:
 
 
 def lengths_of(batch: Any) -> Mapping[str, Any]:
-    """Those of a batch, or of whatever `map` made of one."""
+    """The `lengths` of a batch, or of whatever `map` made of one."""
     if isinstance(batch, Batch):
         return vars(batch).get("lengths") or {}
     return batch.get("_lengths", {}) if isinstance(batch, Mapping) else {}

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from diskreplay.fields.numbers import is_tensor
-from diskreplay.fields.tree import flatten, map_leaves
+from diskreplay.fields.tree import flatten, map_leaves, parts_of
 
 
 class _Noted(threading.local):
@@ -32,7 +32,7 @@ def note(batch: dict[str, Any]) -> None:
 
 
 def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those of the noted batch, if these are its fields, at most moved or cast. Otherwise none."""
+    """The noted batch's attributes, if these are its fields, at most moved or cast."""
     original = None if _is_compiling() else _noted.batch and _noted.batch()
     if not original or not _same(original, fields):
         return {}
@@ -45,16 +45,19 @@ def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _same(old: Any, new: Any) -> bool:
     """By value: the attributes would not fit items that were reordered."""
-    if old is new:
-        return True
-    if is_tensor(old) and is_tensor(new) and old.shape == new.shape:
-        if (old.device, old.dtype) == (new.device, new.dtype):
-            # Neither moved nor cast, so equal values elsewhere may be those of other items.
-            return bool(old.data_ptr() == new.data_ptr() and old.stride() == new.stride())
-        old = old.to(new.device, new.dtype)
-        return bool(new.is_meta or ((old == new) | (old != old)).all())
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
-    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
-    return False
+    old, new = flatten(old, split=_parts), flatten(new, split=_parts)
+    return old.keys() == new.keys() and all(_same_leaf(old[name], new[name]) for name in old)
+
+
+def _parts(name: str, value: Any) -> Any:
+    return dict(enumerate(value)) if isinstance(value, list) else parts_of(name, value)
+
+
+def _same_leaf(old: Any, new: Any) -> bool:
+    if old is new or not (is_tensor(old) and is_tensor(new) and old.shape == new.shape):
+        return old is new
+    if (old.device, old.dtype) == (new.device, new.dtype):
+        # Neither moved nor cast, so equal values elsewhere may be those of other items.
+        return bool(old.data_ptr() == new.data_ptr() and old.stride() == new.stride())
+    old = old.to(new.device, new.dtype)
+    return bool(new.is_meta or ((old == new) | (old != old)).all())

@@ -25,18 +25,18 @@ from diskreplay.storage.state import UnsyncedMetadata
 _FEW_ROWS, _PIECE_ROWS = 1 << 13, 1 << 16
 _ENDINGS = np.array(ENDINGS)
 COLUMNS = ("id", "last_id", "stream", "length", "return", "ending", "complete")
-"""Those of the table of episodes, but for labels."""
+"""The columns of `episode_table`, apart from labels."""
 
 
 class EpisodeIndex(indexing.Episodes):
-    """The episodes of one store. The addresses that it gives hold until it next `follow`s."""
+    """The episodes of one store. The addresses that it gives hold until the next `refresh`."""
 
     def __init__(self) -> None:
         self.addresses = np.array([self.address])
         self._rewind_count: int | None = None
         self._first = self._end = 0
-        self._notes: UnsyncedMetadata | None = None
-        self._killed: tuple[int, ...] = ()
+        self._metadata: UnsyncedMetadata | None = None
+        self._interrupted: tuple[int, ...] = ()
         self._drops: object = None
         self._rewards: object = None
 
@@ -55,13 +55,13 @@ class EpisodeIndex(indexing.Episodes):
             self._first, self._end, self._rewind_count = first, end, rewind_count
         if table.log and table.has_drops:
             self._mark_dropped(row_range, table.log)
-        if endings and table.metadata is not self._notes:
+        if endings and table.metadata is not self._metadata:
             pairs = np.array(table.metadata.open, np.int64).reshape(-1, 2)
             self.apply_notes(pairs, table.metadata.end)
-            self._notes = table.metadata
-        if endings and (killed := table.state.contents.interrupted) != self._killed:
-            self.mark_interrupted(self.locate(table, np.array(killed, np.int64)))
-            self._killed = killed
+            self._metadata = table.metadata
+        if endings and (interrupted := table.state.contents.interrupted) != self._interrupted:
+            self.mark_interrupted(self.locate(table, np.array(interrupted, np.int64)))
+            self._interrupted = interrupted
         return self
 
     def _mark_dropped(self, row_range: RowRange, log: Log) -> None:
@@ -71,15 +71,16 @@ class EpisodeIndex(indexing.Episodes):
             addresses = self.changed_since(-1, -1, 0)[0]
             keys = episode_keys(row_range, lookup.copy_records(addresses))
             lookup.mark_dropped(addresses, label.of(keys))
-            self._drops, self._killed = drops, ()  # `locate` did not find those that were dropped.
+            # Mark the interrupted ones again: `locate` does not find a dropped episode.
+            self._drops, self._interrupted = drops, ()
 
     def forget(self) -> None:
-        """Have the next `follow` start afresh."""
+        """Have the next `refresh` start afresh."""
         self._rewind_count = None
 
     def _reset(self, first: int) -> None:
         self.reset(first)
-        self._end, self._notes, self._killed, self._drops = first, None, (), None
+        self._end, self._metadata, self._interrupted, self._drops = first, None, (), None
 
     def _advance(self, table: ExtentTable, first: int, end: int) -> None:
         status, id = self.advance(table.array, first, end), self.end
@@ -134,10 +135,8 @@ class EpisodeIndex(indexing.Episodes):
         self, row_range: RowRange, names: Sequence[str], rewards: Callable[[Array], Array]
     ) -> dict[str, Array]:
         """The columns of `episode_table`. `rewards` sums the fields `names`, for some ids."""
-        (addresses, found), log = (
-            self.refresh(row_range, endings=True).episodes(),
-            row_range.table.log,
-        )
+        addresses, found = self.refresh(row_range, endings=True).episodes()
+        log = row_range.table.log
         edits = [(name, log.edited(name) if log else 0) for name in names]
         if self._rewards not in (None, edits):
             lookup.forget_rewards(addresses)

@@ -29,7 +29,7 @@ class Rows(Mapping[Any, Any]):
         self, store: ReadableStore, row_range: RowRange, ids: Array, asked: set[str], name: str = ""
     ) -> None:
         """The names of the fields that are read go into `asked`."""
-        self.ids, self._store, self._version, self._name = ids, store, row_range, name
+        self.ids, self._store, self._row_range, self._name = ids, store, row_range, name
         self._asked, self._schema = asked, store.schema_of(row_range.table)
         tree = self._schema.tree
         self._keys = [key for key, _ in trees.children(trees.subtree(tree, name) if name else tree)]
@@ -44,11 +44,11 @@ class Rows(Mapping[Any, Any]):
         schema, name = self._schema, trees.join(self._name, key)
         if name in schema.codecs:
             self._asked.add(name)
-            values = self._store.read(self._version, self.ids, [name])[name]
+            values = self._store.read(self._row_range, self.ids, [name])[name]
             return np.array(values) if schema.codecs[name].kind == "str" else values
         if not schema.roles.under(name):
             raise NoFieldError(f"there is no field {name!r}; the fields are {list(schema.codecs)}")
-        return Rows(self._store, self._version, self.ids, self._asked, name)
+        return Rows(self._store, self._row_range, self.ids, self._asked, name)
 
 
 class _Table(dict[str, Array]):
@@ -103,7 +103,7 @@ class RowIds:
 class EpisodeIds:
     """The episodes that have one of some ids, or had it until it was evicted.
 
-    It notes each id's stream, and how far the id's episode has come. That is enough to know the
+    It keeps each id's stream, and the last id seen of its episode. That is enough to know the
     episode in another process, which may never have seen the row.
     """
 
@@ -118,24 +118,18 @@ class EpisodeIds:
     def refresh(self, index: EpisodeIndex, row_range: RowRange) -> None:
         """Look up the ids that were given out since the last call. The index must be caught up."""
         table, first, end = row_range
-        if table.state.rewind_count == self._rewind_count and self._end >= self._stop:
+        if row_range.rewind_count == self._rewind_count and self._end >= self._stop:
             return
         keys, lasts, start = self._keys, self._lasts, max(self._end, first)
-        if (
-            table.state.rewind_count != self._rewind_count
-        ):  # `pop` and `restore` give ids to other rows.
+        if row_range.rewind_count != self._rewind_count:  # Ids may name other rows now.
             start, evicted = first, keys.imag < first
             keys, lasts = keys[evicted], np.minimum(lasts[evicted], first - 1)
         if len(ids := self._ids[self._ids.searchsorted(start) : self._ids.searchsorted(end)]):
             streams = index.streams(index.locate(table, ids))
             keys, order = np.unique(np.append(keys, streams + 1j * ids), return_index=True)
             lasts = np.append(lasts, ids)[order]
-        self._keys, self._lasts, self._rewind_count, self._end = (
-            keys,
-            lasts,
-            table.state.rewind_count,
-            end,
-        )
+        self._keys, self._lasts = keys, lasts
+        self._rewind_count, self._end = row_range.rewind_count, end
 
     def __call__(self, records: Array) -> Array:
         if not len(self._keys):
@@ -149,7 +143,7 @@ class EpisodeIds:
 
 @dataclass(frozen=True)
 class Side:
-    """One side of a split. It goes by the count of episodes or of rows, which never changes."""
+    """One side of a split. It goes by an episode's number or a row's id, which never change."""
 
     fraction: Fraction
     key: int

@@ -1,4 +1,13 @@
-"""One priority for each row of a store."""
+"""One priority for each row of a store: kept in a tree of maxima, and saved in the log.
+
+A new row's *default* is the highest priority among the other rows. It is worked out only when
+priorities are next used, which gives the same values as at each `add`: the first new row gets the
+highest priority, and so passes it on to the rest.
+
+The tree hides dropped rows from that maximum, and keeps their values in case they come back.
+Its dirty flags mean one thing to a writer (the log lacks this value), and another to a reader
+(it has updated this row itself, so the writer's newer value is not to replace it).
+"""
 
 import threading
 import weakref
@@ -22,11 +31,11 @@ from diskreplay.storage.logwriter import end_of_priorities
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
 
-PIECE = 1 << 17
+_PIECE = 1 << 17
 
 
 def _tree_size(rows: int) -> int:
-    # From the rows alone, not from their history, so that a restored store draws the same.
+    """It depends on the number of rows alone, so that a restored store draws the same items."""
     return 1 << max(rows - 1, 0).bit_length()
 
 
@@ -39,19 +48,19 @@ def parse(saved: str | bytes) -> tuple[int, Array]:
     return first, values
 
 
-def _origin(table: ExtentTable) -> object:
-    """Changes when the saved priorities do, other than by later entries."""
+def _saved_version(table: ExtentTable) -> object:
+    """Changes when the saved priorities are written anew, but not when the log only grows."""
     spans = table.log.spans if table.log else ()
     return table.state.contents.priorities, spans and spans[0].start
 
 
-def _drops(table: ExtentTable) -> int:
+def _drops_version(table: ExtentTable) -> int:
     """Changes when the dropped episodes do. It is 0 if there have been none."""
     return table.log.edited(DROPPED) if table.log and table.has_drops else 0
 
 
-def _oldest_heeded(row_range: RowRange, known: int) -> int:
-    """The oldest row that remained once row `known` was added, and so bears on its priority."""
+def _oldest_counted(row_range: RowRange, known: int) -> int:
+    """The oldest row that remained once row `known` was added, and so counts for its default."""
     table, first, end = row_range
     capacity = table.state.contents.capacity or MAX_IDS
     # If the ring is not full, then rows went by `clear`, not to make room for new ones.
@@ -59,14 +68,7 @@ def _oldest_heeded(row_range: RowRange, known: int) -> int:
 
 
 class Priorities:
-    """The priorities as one handle knows them. Callers hold the store's lock, but for a commit.
-
-    New rows get theirs only when someone looks, which gives the same values as at each `add`:
-    the first of them has the highest priority, and so passes it on to the rest.
-
-    The tree hides dropped rows from that maximum, and keeps their values for when they come back.
-    A writer's tree marks the values that the log lacks, and a reader's those that it has updated.
-    """
+    """The priorities as one handle knows them. All callers but a commit hold the store's lock."""
 
     def __init__(
         self, reader: Reader, index: EpisodeIndex, followers: Sequence[weakref.ref[Any]] = ()
@@ -74,26 +76,32 @@ class Priorities:
         self.lock = threading.RLock()
         """Held while they change, and while a commit copies some."""
         self.values = Tree(1)
-        """A new tree takes its place whenever more changes than rows coming and going."""
+        """Replaced by a new tree at any change other than updates, and rows coming and going."""
         self.followers = followers
         """The selections whose sum trees follow the values."""
         self.writing = False
         self._reader, self._index = reader, index
-        self._end = 0  # The rows before it have their priorities.
-        self._rewind_count: int | None = None
-        self._extents: list[Extent] = []
+
+        # What the values are up to date with.
+        self._end = 0  # The rows before this id have their priorities.
         self._seen: object = None
-        self._origin: object = None
-        self._drops = 0  # As of which the tree hides rows.
-        self._saved_first: int | None = None  # The first id of those in the log, if it has any.
-        self._saved = np.zeros(0)  # A reader's copy of them, with those of evicted rows.
-        self._position = 0  # How far a reader has followed the log.
-        self._must_renew = False
-        self._taken: list[Change] = []  # Unmarked by a commit, and not yet in the log.
-        self._taken_updates = self._saved_updates = 0
+        self._rewind_count: int | None = None
+        self._drops_version = 0
+        self._saved_first: int | None = None  # The first id of the saved priorities, if any.
+
+        # A reader's, to follow the writer.
+        self._saved = np.zeros(0)  # A copy of the saved priorities, evicted rows' included.
+        self._saved_version: object = None
+        self._log_cursor = 0
+        self._extents: list[Extent] = []
+        self._defaults_are_stale = False
+
+        # A writer's, to save them.
+        self._taken: list[Change] = []  # No longer dirty, but not yet in the log.
+        self._taken_updates = self._saved_updates = 0  # `values.updates` as of each.
 
     def trees(self) -> list[Tree]:
-        """All that an update must change."""
+        """The trees that an update must change."""
         trees = [self.values]
         for follower in self.followers:
             if (selection := follower()) and selection.source is self.values:
@@ -105,19 +113,15 @@ class Priorities:
         row_range = self._reader.latest()
         if row_range.key() != self._seen:
             with self.lock:
-                table = row_range.table
-                is_newer = not self.writing and _origin(table) != self._origin
-                if (
-                    table.state.rewind_count != self._rewind_count
-                    or row_range.end < self._end
-                    or is_newer
-                ):
-                    row_range = self._rebase(row_range)
-                elif not self.writing and table.log and table.log.cursor != self._position:
+                table, is_reader = row_range.table, not self.writing
+                rewound = row_range.rewind_count != self._rewind_count or row_range.end < self._end
+                if rewound or (is_reader and _saved_version(table) != self._saved_version):
+                    row_range = self._reload(row_range)
+                elif is_reader and table.log and table.log.cursor != self._log_cursor:
                     row_range = self._follow_log(row_range)
-                self._advance(row_range, row_range.end)
-                if self._must_renew:
-                    self._renew(row_range)
+                self._give_defaults(row_range, row_range.end)
+                if self._defaults_are_stale:
+                    self._redo_defaults(row_range)
                 self._extents = row_range.table.extents
                 self._seen = row_range.key()
         return row_range
@@ -129,31 +133,31 @@ class Priorities:
         return b64encode(values.first.to_bytes(8, "little") + values.get(ids).tobytes()).decode()
 
     def replace(self, first: int, values: Array) -> None:
-        """Take these for the rows that they cover. Later rows are new again."""
+        """Set the priorities from id `first` on. Earlier rows get 1, and later ones the default."""
         _, low, end = row_range = self.refresh()
         start = min(max(first, low), end)
         stop = min(max(first + len(values), start), end)
         known = np.ones(stop - low)
         known[start - low :] = values[start - first : stop - first]
         with self.lock:
-            self._fill(row_range, low, known, self.writing | (np.arange(low, stop) >= start))
+            self._rebuild(row_range, low, known, self.writing | (np.arange(low, stop) >= start))
             self.values.updates += 1
-            self.refresh()  # Or a commit would leave the later rows their old values.
+            self.refresh()  # Now, so that the next commit saves the later rows' defaults too.
 
     def are_unsaved(self) -> bool:
         rewind_count = self._reader.current.table.state.rewind_count
         return self.values.updates != self._saved_updates and self._rewind_count == rewind_count
 
     def take_changes(self) -> list[Change]:
-        """What the log lacks. Updates go on while most of it is copied, a piece at a time."""
+        """The priorities that the log lacks. Most are copied in pieces, so updates can go on."""
         with self.lock:
             if not self.are_unsaved():
                 return []
-            for change in self._taken:  # Their commit has failed, or this one overtakes it.
+            for change in self._taken:  # Their commit has failed, or this one replaces it.
                 self.values.set_dirty(change.keys, True)
             taken = self._taken = []
-        for start in [*range(0, self.values.size, PIECE)] * 2:  # The second pass leaves few.
-            leaves = start + np.flatnonzero(self.values.dirty[start : start + PIECE])
+        for start in [*range(0, self.values.size, _PIECE)] * 2:  # Twice, so that few are left.
+            leaves = start + np.flatnonzero(self.values.dirty[start : start + _PIECE])
             with self.lock:
                 self._take(taken, leaves)
         with self.lock:
@@ -164,6 +168,7 @@ class Priorities:
         return taken
 
     def _take(self, taken: list[Change], leaves: Array) -> None:
+        """Move dirty leaves to `taken`, unless a later commit has taken over."""
         if len(leaves) and taken is self._taken:
             tree = self.values
             ids = tree.first + ((leaves - tree.first) & (tree.size - 1))
@@ -172,7 +177,7 @@ class Priorities:
                 tree.set_dirty(ids, False)
 
     def save(self, changes: list[Change], write: Callable[[list[Change]], None]) -> bool:
-        """Have them written, unless they were overtaken. The caller holds the log's lock."""
+        """`write` the changes, unless a later commit took over. Callers hold the log's lock."""
         if is_due := changes is self._taken and self.are_unsaved():
             write(changes)
             self._saved_first = int(changes[-1].values[0])
@@ -180,12 +185,9 @@ class Priorities:
         return is_due
 
     def settle(self, are_logged: bool) -> None:
-        """Give new rows their priorities, to be saved: after an edit or a drop, none could tell."""
-        if (
-            self.are_unsaved()
-            or are_logged
-            or self._reader.latest().table.state.contents.priorities
-        ):
+        """Have new rows' defaults saved: after an edit or a drop, they cannot be recomputed."""
+        in_a_file = self._reader.latest().table.state.contents.priorities
+        if self.are_unsaved() or are_logged or in_a_file:
             self.refresh()
             if self.values.first != self._saved_first or self.values.dirty.any():
                 self.values.updates += 1
@@ -198,22 +200,23 @@ class Priorities:
         try:
             yield
         finally:
-            if not were_unsaved:  # Should the edit find no room, no later commit needs any.
+            if not were_unsaved:  # If the disk was full, later commits must not need room.
                 self._saved_updates = self.values.updates
 
     def become_reader(self) -> None:
-        """In a forked child."""
+        """For a forked child, which keeps the values but may not write."""
         if self.writing:
             self.values.clear_dirty()
-            self._has_read(self._reader.current.table)
+            self._note_read(self._reader.current.table)
             self._saved_first, self._saved = self._end, np.zeros(0)
         self.lock, self.writing = threading.RLock(), False
 
     def forget(self) -> None:
-        """After `clear`."""
+        """Start afresh at the next `refresh`, as after `clear`."""
         self._rewind_count, self._seen, self._taken = None, None, []
 
-    def _fill(self, row_range: RowRange, first: int, values: Array, dirty: Array | bool) -> None:
+    def _rebuild(self, row_range: RowRange, first: int, values: Array, dirty: Array | bool) -> None:
+        """Replace the tree by one with these values from id `first` on."""
         tree = Tree(_tree_size(len(values)))
         tree.cover(first, first + len(values))
         self._hide_dropped(tree, row_range, first)
@@ -222,32 +225,30 @@ class Priorities:
             tree.set_dirty(np.arange(first, tree.end), dirty)
         tree.updates = self.values.updates
         self.values, self._end, self._seen = tree, tree.end, None
-        self._drops = _drops(row_range.table)
+        self._drops_version = _drops_version(row_range.table)
 
     def _hide_dropped(self, tree: Tree, row_range: RowRange, start: int) -> None:
-        for low in range(start, tree.end, PIECE) if _drops(row_range.table) else ():
-            ids = np.arange(low, min(low + PIECE, tree.end))
-            tree.hide(
-                ids, self._index.refresh(row_range).locate(row_range.table, ids)[EPISODE_AT] == 0
-            )
+        for low in range(start, tree.end, _PIECE) if _drops_version(row_range.table) else ():
+            ids = np.arange(low, min(low + _PIECE, tree.end))
+            places = self._index.refresh(row_range).locate(row_range.table, ids)
+            tree.hide(ids, places[EPISODE_AT] == 0)
 
-    def _advance(self, row_range: RowRange, end: int) -> None:
-        """Give the rows up to `end` their priorities."""
+    def _give_defaults(self, row_range: RowRange, end: int) -> None:
+        """Give the new rows up to `end` their default, and forget the evicted ones."""
         (table, first, _), values = row_range, self.values
-        known, drops = max(self._end, values.first), _drops(table)
-        if drops or self._drops:
+        known, drops = max(self._end, values.first), _drops_version(table)
+        if drops or self._drops_version:
             self._follow_drops(row_range, drops)
             values = self.values
         # Nothing tells whether an evicted row was dropped, so with drops none counts.
-        oldest = first if drops else _oldest_heeded(row_range, known)
+        oldest = first if drops else _oldest_counted(row_range, known)
         values.cover(min(max(oldest, values.first), known), known)
         highest, start = values.root if values.root > 0 else 1.0, max(known, first)
         if _tree_size(end - first) != values.size:
             old, new = np.arange(first, start), (0, end - start)
             dirty = np.pad(values.is_dirty(old), new, constant_values=self.writing)
-            self._fill(
-                row_range, first, np.pad(values.get(old), new, constant_values=highest), dirty
-            )
+            priorities = np.pad(values.get(old), new, constant_values=highest)
+            self._rebuild(row_range, first, priorities, dirty)
             return
         values.cover(first, end)
         if drops:
@@ -256,54 +257,61 @@ class Priorities:
         self._end = end
 
     def _follow_drops(self, row_range: RowRange, drops: int) -> None:
-        """With drops, new rows' priorities depend on when they are worked out.
+        """Hide the dropped rows, and see that all handles agree on the defaults.
 
-        So a writer saves them, and a reader that has none of its own works them out as of now.
+        With drops, a default depends on when it is worked out. So a writer saves the defaults, and
+        a reader that has made no update works them out again.
         """
         values = self.values
         if self.writing:
             values.updates += row_range.end > self._end
         elif not values.updates and self._saved_first is not None:
-            self._must_renew |= values.first < self._saved_first + len(self._saved)
-        if drops != self._drops:
+            self._defaults_are_stale |= values.first < self._saved_first + len(self._saved)
+        if drops != self._drops_version:
             ids = np.arange(values.first, self._end)
-            self._fill(row_range, values.first, values.get(ids), values.is_dirty(ids))
+            self._rebuild(row_range, values.first, values.get(ids), values.is_dirty(ids))
 
-    def _renew(self, row_range: RowRange) -> None:
-        """A reader works out anew the priority of the rows that are neither saved nor updated."""
+    def _redo_defaults(self, row_range: RowRange) -> None:
+        """For a reader: recompute the default of the rows that are neither saved nor updated."""
         values, first = self.values, self._saved_first or 0
         known = first + len(self._saved)
         ids = np.arange(max(known, row_range.first), row_range.end)
         ids = ids[~values.is_dirty(ids)]
         values.assign(ids, np.zeros(len(ids)))
-        oldest = max(row_range.first if self._drops else _oldest_heeded(row_range, known), first)
+        oldest = max(
+            row_range.first if self._drops_version else _oldest_counted(row_range, known), first
+        )
         evicted = self._saved[oldest - first : max(row_range.first - first, 0)]
         highest = evicted.max(initial=max(values.root, 0)) or 1.0
         for tree in self.trees():
             tree.assign(ids, np.full(len(ids), highest))
-        self._must_renew = False
+        self._defaults_are_stale = False
 
-    def _has_read(self, table: ExtentTable) -> None:
-        self._origin, self._position = _origin(table), table.log.cursor if table.log else 0
+    def _note_read(self, table: ExtentTable) -> None:
+        self._saved_version, self._log_cursor = (
+            _saved_version(table),
+            table.log.cursor if table.log else 0,
+        )
 
     def _follow_log(self, row_range: RowRange) -> RowRange:
-        """A reader takes the writer's newer priorities, for the rows that it has not updated."""
+        """For a reader: take the writer's newer priorities, except for rows updated here."""
         table = row_range.table
         try:
-            newer = table.log and table.log.priorities(row_range.end, self._position)
+            newer = table.log and table.log.priorities(row_range.end, self._log_cursor)
         except CorruptStoreError:
-            return self._rebase(row_range)
+            return self._reload(row_range)
         if newer:
-            self._advance(row_range, row_range.end)
+            self._give_defaults(row_range, row_range.end)
             self._copy_saved(newer)
             for ids, values in newer.pieces:
                 theirs = ~self.values.is_dirty(ids)
                 for tree in self.trees():
                     tree.assign(ids[theirs], values[theirs])
-        self._has_read(table)
+        self._note_read(table)
         return row_range
 
     def _copy_saved(self, newer: SavedPriorities) -> None:
+        """Bring `_saved` up to date with these later entries of the log."""
         first = self._saved_first or 0
         kept = self._saved[max(newer.first - first, 0) :]
         start = max(first - newer.first, 0) if len(kept) else 0
@@ -311,41 +319,40 @@ class Priorities:
         saved[start : start + len(kept)] = kept
         for ids, values in newer.pieces:
             saved[ids[ids >= newer.first] - newer.first] = values[ids >= newer.first]
-        self._saved_first, self._saved, self._must_renew = newer.first, saved, True
+        self._saved_first, self._saved, self._defaults_are_stale = newer.first, saved, True
 
-    def _rebase(self, row_range: RowRange) -> RowRange:
+    def _reload(self, row_range: RowRange) -> RowRange:
         """Start from the saved priorities.
 
-        A reader keeps its own for the rows that it has updated; for all, if none were ever saved.
+        A reader keeps its own values for the rows that it has updated or, if the writer has never
+        saved any, for all rows.
         """
         own, known = self.values, self._end
         row_range, first, values, are_logged = self._read_saved(row_range)
         table, low, end = row_range
         are_saved = are_logged or bool(table.state.contents.priorities)
-        keeps_all, values = (
-            not are_saved and self._saved_first is None,
-            values[: max(end - first, 0)],
-        )
-        self._fill(row_range, first, values, self.writing and not are_logged)
+        keeps_all = not are_saved and self._saved_first is None
+        values = values[: max(end - first, 0)]
+        self._rebuild(row_range, first, values, self.writing and not are_logged)
         if self.writing:
             self._saved_first = first if are_logged else None
         else:
             self._saved_first, self._saved = first if are_saved else None, values
-            self._must_renew = are_saved
+            self._defaults_are_stale = are_saved
         if self._rewind_count is not None and not self.writing:
-            for start, stop in _shared_ids(self._extents, table.extents):
+            for start, stop in _unchanged_ids(self._extents, table.extents):
                 ids = np.arange(max(start, low, own.first), min(stop, end, known))
                 if len(ids := ids[own.is_dirty(ids) | keeps_all]):
-                    self._advance(row_range, max(int(ids[-1]) + 1, self._end))
+                    self._give_defaults(row_range, max(int(ids[-1]) + 1, self._end))
                     self.values.assign(ids, own.get(ids))
                     self.values.set_dirty(ids, own.is_dirty(ids))
         self._taken, self._saved_updates = [], self.values.updates
-        self._has_read(table)
+        self._note_read(table)
         self._rewind_count = table.state.rewind_count
         return row_range
 
     def _read_saved(self, row_range: RowRange) -> tuple[RowRange, int, Array, bool]:
-        """The first id, the values, and whether they are from the log."""
+        """The rows that they are for, their first id, the values, and whether the log had them."""
         while True:
             table, folder = row_range.table, self._reader.folder
             try:
@@ -363,12 +370,12 @@ class Priorities:
             except CorruptStoreError:
                 # A live writer may have saved them anew, and deleted these.
                 row_range = self._reader.latest()
-                if _origin(row_range.table) == _origin(table):
+                if _saved_version(row_range.table) == _saved_version(table):
                     raise
 
 
-def _shared_ids(old: list[Extent], new: list[Extent]) -> Iterator[tuple[int, int]]:
-    """The ranges of ids that name the same slots in both lists of extents."""
+def _unchanged_ids(old: list[Extent], new: list[Extent]) -> Iterator[tuple[int, int]]:
+    """The ranges of ids that a rewind left alone: they name the same slots in both lists."""
 
     def ranges(extents: list[Extent]) -> dict[tuple[int, int], tuple[int, int]]:
         stops = [extent.first for extent in extents[1:]] + [MAX_IDS]

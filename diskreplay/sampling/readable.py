@@ -4,13 +4,12 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.generator import Generator
-from diskreplay.batch import Batch
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Form
 from diskreplay.fields.schema import Schema
@@ -18,12 +17,15 @@ from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.priorities import Priorities
-from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
 from diskreplay.storage import checksummed_json
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.statefile import STATE_FILE
+
+if TYPE_CHECKING:
+    from diskreplay.batch import Batch
+    from diskreplay.sampling.read_plan import ReadPlan
 
 
 class Locks:
@@ -85,7 +87,7 @@ class ReadableStore:
         return Schema.parse(self._plain, self.folder / STATE_FILE)
 
     def schema(self) -> Schema:
-        """As of the reader's last look."""
+        """The schema as of the last call of `latest`."""
         return self.schema_of(self.reader.current.table)
 
     def schema_of(self, table: ExtentTable) -> Schema:
@@ -101,22 +103,23 @@ class ReadableStore:
 
     def read(
         self, row_range: RowRange, ids: Array, keys: Sequence[str] | None, form: Form = Form.ROWS
-    ) -> Batch:
+    ) -> "Batch":
         """Rows as they were added, as NumPy values by flat name."""
         keys = None if keys is None else tuple(keys)
         schema, known = self.schema_of(row_range.table), self._plans.get(keys)
         if known is None or known[0] is not schema:
+            # Slow to import, and `diskreplay info` reads no row.
+            from diskreplay.sampling.read_plan import ReadPlan
+
             plan = ReadPlan([ItemSchema(schema, ItemSpec(keys=keys))], self.cold_reads)
             known = self._plans[keys] = schema, plan
-        return known[1].read([row_range], ids, BY_LINKS, form)
+        return known[1].read([row_range], ids, form=form)
 
     def rewards(self, row_range: RowRange, ids: Array) -> Array:
         """Each row's reward, summed over agents."""
-        sums = np.zeros(len(ids))
+        sums, names = np.zeros(len(ids)), self.schema_of(row_range.table).rewards
         with np.errstate(all="ignore"):
-            for values in self.read(
-                row_range, ids, self.schema_of(row_range.table).rewards
-            ).values():
+            for values in self.read(row_range, ids, names).values():
                 sums += values.sum(tuple(range(1, values.ndim)), np.float64)
         return sums
 

@@ -79,7 +79,7 @@ class Uniform:
     def draw(
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
     ) -> tuple[Array, Array | None]:
-        """The ids, and if they are not alike, numbers in proportion to the chance of each."""
+        """The ids and, unless all are equally likely, numbers in proportion to their chances."""
         if replace:
             if not items.by_source and (part := items.parts[0]).count:
                 if not part.members:
@@ -116,7 +116,7 @@ class Weighted(Selection):
         values = store.priorities.values
         if values is self.source and row_range.key() == self._seen:
             return None
-        fresh, self.source = values is not self.source, None  # An interrupt leaves it so.
+        fresh, self.source = values is not self.source, None  # In case of an interrupt.
         flipped = super().refresh(store, row_range)
         if fresh or flipped is None:
             self.tree, flipped = sumtree.Tree(values.size, self._alpha), None

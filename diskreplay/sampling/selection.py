@@ -38,7 +38,7 @@ class Selection(Ids):
         self._revisions: object = None
 
     def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
-        """Catch up. Gives the old rows that became items or ceased to; `None` if all may have."""
+        """Catch up. Gives the old rows that came into it or left it; `None` if any may have."""
         if (key := row_range.key()) == self._seen:
             return _NO_IDS
         table, first, end = row_range
@@ -63,6 +63,7 @@ class Selection(Ids):
         return None if fresh else flipped
 
     def _revised(self, table: ExtentTable) -> object:
+        """Changes when episodes are dropped, or a field that a filter has read is written."""
         assert table.log
         names = self._asked if table.has_drops else self._asked - {DROPPED}
         return table.schema_version, {name: at for name in names if (at := table.log.edited(name))}
@@ -76,6 +77,7 @@ class Selection(Ids):
         return copy
 
     def _update(self, store: ReadableStore, row_range: RowRange, first: int) -> Array:
+        """Combine the verdicts on episodes and on rows. Gives the old rows that changed."""
         end, known = row_range.end, self.end
         words, base, front, back = self._words, self._base, first, known
         if self._rule:
@@ -112,6 +114,7 @@ class Selection(Ids):
     def _judge_episodes(
         self, store: ReadableStore, row_range: RowRange, rule: Rule
     ) -> tuple[int, int]:
+        """Judge the episodes that changed. Gives a range of ids in which no verdict did."""
         filters, (_, first, end) = self._filters, row_range
         stamp, known, masks = self._stamp, self.end, []
         if filters.tables:  # One new episode can change the answer for any other.

@@ -21,7 +21,7 @@ def apply(functions: Functions, batch: Any) -> Any:
 
 
 class Transforms:
-    """Each view of a mix has its own functions. Those that all end with get the whole batch."""
+    """Each view of a mix has its own functions. Last ones that all share get the whole batch."""
 
     def __init__(self, functions: Sequence[Functions]) -> None:
         self._shared: Functions = ()
