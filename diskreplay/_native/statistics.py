@@ -82,7 +82,7 @@ def count_digits(
 
 
 def rows_before(ids: Array, records: Array) -> Array:
-    """For each row of a run, the place of the step before; or `NO_ROW`, or `EARLIER_RUN`."""
+    """The position in a run of each row's previous step; or `NO_ROW`, or `EARLIER_RUN`."""
     ids, found = as_ints(ids), new_ints(len(ids))
     given, places, start = ints(ids), ints(found), bytes_of(records)
     size: int64 = records.itemsize
@@ -102,7 +102,7 @@ def rows_before(ids: Array, records: Array) -> Array:
 @nogil
 @exceptval(check=False)
 def _is_usual(now: Bytes, then: Bytes, size: int64, signal: pointer[Signal]) -> bint:
-    """With no branch, so that the compiler takes several dimensions at once."""
+    """Whether a value and its step are in bounds. With no branch, so that it is vectorized."""
     usual: int64 = 1
     for at in range(signal.width):
         value = load_float(now + at * size, size)
@@ -124,7 +124,7 @@ def _mark_odd(
         prefetch(later + signal.width * signal.size - 1)
         now, place = signal.values + rows[row] * signal.stride, before[row] if before else -1
         then = signal.values + rows[place - start] * signal.stride if place >= start else now
-        if place < start and place != -1:  # The row before is not at hand.
+        if place < start and place != -1:  # The row before is in an earlier piece.
             odd[row] = True
         elif signal.size == 4:
             odd[row] |= not _is_usual(now, then, 4, signal)
@@ -202,7 +202,7 @@ def shrink(memory: Array, starts: Array, height: int64, width: int64) -> Array:
 def count_repeats(
     thumbnails: Array, streams: Array, linked: Array, noise: single, held: Array, counts: Array
 ) -> Array:
-    """For how many steps each row's stream has shown the same. It keeps that frame in `held`."""
+    """For how many steps each row's stream has shown the same frame, which is kept in `held`."""
     found = new_ints(len(streams))
     cells, kept = cast(pointer[single], bytes_of(thumbnails)), cast(pointer[single], bytes_of(held))
     own, follows, running, repeats = ints(streams), bools(linked), ints(counts), ints(found)

@@ -67,8 +67,8 @@ def _attrs(context: click.Context, _: Any, given: str | None) -> dict[str, Any]:
 
 
 def _format(context: click.Context, _: Any, given: str | None) -> str | None:
-    from diskreplay.datasets.readers import ALIASES, FORMATS
     from diskreplay.datasets.exporting import WRITERS
+    from diskreplay.datasets.readers import ALIASES, FORMATS
 
     formats, aliases = (FORMATS, ALIASES) if context.command is import_ else (tuple(WRITERS), {})
     if given is not None and given not in (*formats, *aliases):

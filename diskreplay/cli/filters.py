@@ -21,14 +21,11 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 Filters = Mapping[str, Any]
 """The values of the options of `episode_filters`, by their names in `FILTERS`."""
-_BOUNDS = ("min_return", "max_return", "min_length", "max_length")
-_COMPARISONS = {
+_BOUNDS = {
     "min_return": ("return", "≥"),
     "max_return": ("return", "≤"),
     "min_length": ("length", "≥"),
     "max_length": ("length", "≤"),
-    "ending": ("ending", "="),
-    "stream": ("stream", "="),
 }
 _OTHERS = ("complete", "episode", "row", "label", "without_label")
 FILTERS = (*_BOUNDS, *_OTHERS)
@@ -126,8 +123,8 @@ def require_column(path: Path, table: EpisodeTable, name: str) -> None:
 def chosen_mask(path: Path, snapshot: Snapshot, table: EpisodeTable, filters: Filters) -> Array:
     """Which episodes of a snapshot's table pass every filter."""
     mask: Array = table["complete"] | (not filters["complete"])
-    for option, (column, test) in _COMPARISONS.items():
-        if (value := filters.get(option)) is not None:
+    for option, (column, test) in _BOUNDS.items():
+        if (value := filters[option]) is not None:
             require_column(path, table, column)
             mask &= table.passing(column, test, value)
     for text in filters["label"]:

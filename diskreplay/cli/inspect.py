@@ -296,7 +296,11 @@ def episodes(
         table = EpisodeTable.of(snapshot)
         require_labels(filters, [table])
         require_column(path, table, sort)
-        order = table.ordered(chosen_mask(path, snapshot, table, filters), sort, reverse)
+        mask = chosen_mask(path, snapshot, table, filters)
+    for name in ("ending", "stream"):
+        if filters[name] is not None:
+            mask &= table.passing(name, "=", filters[name])
+    order = table.ordered(mask, sort, reverse)
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)

@@ -85,7 +85,7 @@ class Moments:
 
     @property
     def std(self) -> Any:
-        return np.sqrt(self.squares / max(self.count, 1))
+        return np.sqrt(self.squares / np.maximum(self.count, 1))
 
     def plain(self) -> dict[str, Any]:
         """For JSON, of single numbers. A figure is `None` if there is none, or if it overflows."""

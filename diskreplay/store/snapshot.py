@@ -135,9 +135,6 @@ class Snapshot:
             for name, label in labels.items()
         }
 
-    def streams(self, ids: Array) -> Array:
-        return self.index.streams(self.index.locate(self.table, ids))
-
     @cached_property
     def index(self) -> EpisodeIndex:
         return self._index.refresh(self.row_range, endings=True)

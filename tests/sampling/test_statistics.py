@@ -104,6 +104,29 @@ def test_padding_that_cannot_be_told_is_refused_until_it_is_stated(robot, functi
     assert_figures(chunks.map(stated), "x", batch["x"][batch.masks["x"]])
 
 
+def test_a_renamed_window_takes_the_mask_that_its_values_bear_out(robot):
+    view = robot.windows({"obs": [-1, 0], "action": [0, 1]})
+    batch = view[:]
+    for name in ("obs", "action"):
+        doubled = view.map(lambda batch, name=name: {"x": 2 * batch[name]})
+        assert_figures(doubled, "x", 2 * batch[name][batch.masks[name]])
+    replaced = view.map(lambda batch: batch | {"action": batch["obs"][..., :3]})
+    assert_figures(replaced, "action", batch["obs"][batch.masks["obs"]][:, :3])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda batch: batch["obs"][:, 0],  # Shaped like the rewards.
+        lambda batch: batch["obs"].flip(1),
+        lambda batch: batch["obs"] + torch.rand(batch["obs"].shape),
+    ],
+)
+def test_a_new_field_that_only_looks_like_a_sequence_is_refused(robot, function):
+    with pytest.raises(SchemaError, match="which steps of 'x' are padding"):
+        robot.sequences(4, partial=True).map(lambda batch: {"x": function(batch)}).stats("x")
+
+
 def test_sequences_and_episodes_count_by_their_mask(robot):
     def without_first_steps(batch):
         batch.mask[:, :2] = False
