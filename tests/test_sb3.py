@@ -93,7 +93,7 @@ def test_collecting_goes_on_in_a_dropped_episode(tmp_path, stack):
     store = first.replay_buffer.store
     store.drop_episodes([0, 19])
     first.learn(5, reset_num_timesteps=False)
-    assert store.store.latest().end == 25 and store.shift(20, 0) == -1
+    assert first.replay_buffer.size() == 25 and store.shift(20, 0) == -1
     store.drop_episodes(24)
     first.replay_buffer.close()
     assert len(draw(make_model(envs, tmp_path / "store", SAC, options).learn(99))["dones"]) == 400

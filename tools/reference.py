@@ -18,7 +18,6 @@ RETURNED = {
     "diskreplay.ray": {
         "ShardWriter": "diskreplay.ray.writer",
         "ShardedView": "diskreplay.ray.views",
-        "PrioritizedShardedView": "diskreplay.ray.views",
     }
 }
 # What the manual names can never change, so it leaves out the inner API.

@@ -70,7 +70,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             truncated = as_flag(truncated, "truncated")
         self._ended = terminated or truncated
         next_obs = self._copy_obs(next_obs)
-        if not had_ended:  # Or it was an `Autoreset` wrapper's reset, or a step past the end.
+        if not had_ended:  # Otherwise this was an `Autoreset` wrapper's reset, or past the end.
             row = {
                 "obs": obs,
                 "action": kept,

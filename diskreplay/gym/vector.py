@@ -20,7 +20,7 @@ from diskreplay.gym.copiers import copier
 from diskreplay.gym.setup import begin
 from diskreplay.gym.streams import Streams
 
-# Gymnasium's name; its older one, which ManiSkill keeps; and SB3's.
+# The keys of Gymnasium, of ManiSkill and of SB3.
 _FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
 _UNDECLARED = (
     "an episode ended, but this vector env declares no autoreset mode, and its info has no final "
@@ -66,8 +66,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         count = envs.num_envs
         if getattr(envs.unwrapped, "batch_size", count) != count:
             raise ValueError("RecordVector needs all envs in each step: leave batch_size unset")
-        self._is_told = autoreset_mode is not None
-        mode = autoreset_mode if self._is_told else _declared_mode(envs)
+        self._mode_is_given = autoreset_mode is not None
+        mode = autoreset_mode if self._mode_is_given else _declared_mode(envs)
         self._mode = None if mode is None else AutoresetMode(mode)
         self._has_warned = False
         self._streams = Streams(buffer, stream, count)
@@ -87,7 +87,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those of `options["reset_mask"]` or `options["env_idx"]`."""
-        chosen = _chosen(options or {}, self.num_envs)  # Now: the reset removes the mask.
+        chosen = _chosen(options or {}, self.num_envs)  # Before the reset removes the mask.
         before, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
         after = self._copy_obs(obs)
@@ -136,7 +136,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     def _resets_at_once(self, info: Any, ended: Array) -> bool:
         """Whether the envs that have just ended were reset in the same step."""
         # Disabled is also what a wrapper that does the resets itself passes on.
-        if self._mode in (None, AutoresetMode.DISABLED) and not self._is_told:
+        if self._mode in (None, AutoresetMode.DISABLED) and not self._mode_is_given:
             if _final_obs(_info_of(info, int(ended.argmax()))) is not None:
                 self._mode = AutoresetMode.SAME_STEP
             elif self._mode is None:
@@ -146,7 +146,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
     def _final(self, info: Any, env: int, obs: Any, terminated: bool) -> Any:
         if (final := _final_obs(_info_of(info, env))) is not None:
             return self._copy_final(final)
-        if not self._is_told:
+        if not self._mode_is_given:
             raise ValueError(
                 f"environment {env} ended, and declares that it resets in the same step, but info "
                 "has no 'final_obs'. If you reset it yourself, pass autoreset_mode='Disabled'; to "
@@ -181,7 +181,7 @@ def _declared_mode(envs: Any) -> Any:
 
 
 def _spec(envs: Any) -> EnvSpec | None:
-    """A vector env that was put together by hand has none, but its environments may."""
+    """A vector env that was put together by hand has no spec, but its environments may."""
     asks = envs.spec is None and hasattr(envs.unwrapped, "get_attr")
     spec: EnvSpec | None = envs.unwrapped.get_attr("spec")[0] if asks else envs.spec
     return spec
@@ -198,7 +198,7 @@ def _final_obs(own: dict[str, Any]) -> Any:
 def _step_info(info: Any, env: int, was_reset: bool) -> Any:
     own = _info_of(info, env)
     if was_reset and any(key in own for key in ("final_obs", "final_info")):
-        # The rest is of the reset, but for what `RecordEpisodeStatistics` adds, under any key.
+        # The other keys are the reset's, except the totals of `RecordEpisodeStatistics`.
         totals = {k: v for k, v in own.items() if isinstance(v, dict) and {"r", "l"} <= v.keys()}
         return totals | own.get("final_info", {})
     if "final_observation" in info and isinstance(info.get("final_info"), Mapping):

@@ -19,7 +19,7 @@ class Pass:
     begun: bool = False
     """Whether its iterator has been asked for a batch."""
     withdrawn: bool = False
-    """Whether the epoch changed before that, so the iterator must start the next pass instead."""
+    """Whether the epoch changed before it began, so its iterator must start a new pass."""
 
 
 def refuse_rebuilding() -> NoReturn:
@@ -41,7 +41,7 @@ class Epochs(DistributedSampler[int]):
         self.running: Pass | None = None
         self.next = Pass(0)
         self.lead = 0
-        """How many epochs the loader is ahead of its trainer, having been used before."""
+        """How many epochs the loader is ahead of its trainer, if it was used before training."""
 
     def __len__(self) -> int:
         return len(self._view)

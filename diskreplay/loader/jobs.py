@@ -50,7 +50,7 @@ class Runner:
     def looking_ahead(self, jobs: Iterator[Job]) -> Iterator[Job]:
         """The same jobs. While the store is cold, the disk is told of each a few batches early.
 
-        Not with priorities, whose updates will change what is drawn.
+        A prioritized view's batches are not announced, since updates will change what is drawn.
         """
         query, cold_reads = self.query, self.query.store.cold_reads
         announced: deque[Job] = deque()
@@ -64,7 +64,7 @@ class Runner:
 
 
 def generators(first: Generator, start: int, stop: int) -> Iterator[Generator]:
-    """One for each batch. None depends on how many numbers another one takes."""
+    """A generator for each batch, independent of how many numbers the others take."""
     for index in range(start, stop):
         generator = Generator.__new__(Generator)  # Seeding anew would cost as much as the batch.
         generator.state = first.state

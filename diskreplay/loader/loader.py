@@ -71,7 +71,7 @@ class Loader(DataLoader[Batch]):
         )
         self._check_sampler()
         device = None if device is None else torch.device(device)
-        if query.transform:  # It runs here, after the copy to the device, so no worker needs it.
+        if query.transform:  # `map` runs after the copy to the device, so no worker needs it.
             query = query.changed(_without_functions)
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
@@ -104,7 +104,7 @@ class Loader(DataLoader[Batch]):
 
     @property
     def collate_fn(self) -> Any:
-        """There is none. Only code that rebuilds a loader asks for it."""
+        """There is none. Only code that rebuilds a loader asks for it, and is refused."""
         refuse_rebuilding()
 
     @collate_fn.setter
@@ -214,7 +214,7 @@ class Loader(DataLoader[Batch]):
         if current.withdrawn:
             current = self._start()
         current.begun = True
-        # Ranks wait for each other at every batch, so theirs is delivered even if nothing is left.
+        # Ranks wait for each other at every batch, so even a wholly evicted one is delivered.
         keeps_empty = current.order is None or ranks.place()[1] > 1
         transform, pace = self._query.transform, self._pace
         if pace and current.batches < (self._steps or 0):

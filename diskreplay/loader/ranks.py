@@ -22,7 +22,7 @@ class Share:
 
     @property
     def batches(self) -> int:
-        """The same on every rank, or the rank with more would wait for the others for ever."""
+        """Their number. It is equal on all ranks, or one would wait for the others for ever."""
         step = self.batch_size * self.ranks
         return self.count // step if self.drop_last else -(-self.count // step)
 
@@ -30,9 +30,9 @@ class Share:
         """The places in the pass that this rank's batch number `index` takes."""
         rank, ranks, size, batches = self.rank, self.ranks, self.batch_size, self.batches
         own = len(range(rank, self.count, ranks))
-        if own < batches:  # Too few to go round, so the last is one that another rank has too.
+        if own < batches:  # Too few items to go round, so it repeats one of another rank's.
             return np.array([(rank + index * ranks) % self.count])
-        # Each later batch is left at least one.
+        # Leave at least one item for each later batch.
         spare = own - batches + index
         start, stop = min(index * size, spare), min((index + 1) * size, spare + 1)
         return np.arange(rank + start * ranks, rank + stop * ranks, ranks)
@@ -46,7 +46,7 @@ def place() -> tuple[int, int]:
 
 
 def agree(seed: int, epoch: int, order: Order) -> tuple[int, int, Order]:
-    """Rank 0's three values, since each rank looked at a live store at a moment of its own."""
+    """Rank 0's arguments, on every rank: each may have seen a live store at another moment."""
     _, ranks = place()
     if ranks == 1:
         return seed, epoch, order

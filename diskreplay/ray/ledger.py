@@ -11,7 +11,7 @@ MAX_CALLERS = 1024
 
 
 class Call(NamedTuple):
-    """Names one write. A caller is a thread, so it has one at a time, with rising numbers."""
+    """Names one write. A caller is a thread, whose writes come in order of their numbers."""
 
     caller: str
     number: int
@@ -20,7 +20,7 @@ class Call(NamedTuple):
 class Ledger:
     """Kept in the store's `attrs`, which are as safe from a kill as its rows.
 
-    Before each write it notes the call and the store's end. A write is all or none, so after a
+    Before each write it records the call and the store's end. A write is all or none, so after a
     kill the end has moved if, and only if, that call landed.
     """
 
@@ -35,7 +35,7 @@ class Ledger:
     def once(self, call: Call, write: Callable[[], object]) -> range:
         """The ids that `write` adds, now or when this call came before."""
         number, start, stop = self._landed.get(call.caller, (-1, 0, 0))
-        if call.number <= number:  # If it is less, its caller was interrupted and has moved on.
+        if call.number <= number:  # A lower number's caller was interrupted, and has moved on.
             return range(start, stop)
         start = self._end()
         self._buffer.attrs[_KEY] = {"landed": self._landed, "intent": [*call, start]}
@@ -46,11 +46,12 @@ class Ledger:
         return range(start, self._end())
 
     def forget(self) -> None:
-        """For a new set of shards, to which no earlier call can come."""
+        """Forget all calls: none can be retried once the shards are started anew."""
         self._landed.clear()
         self._buffer.attrs.pop(_KEY, None)
 
     def _settle(self, caller: str, number: int, start: int) -> None:
+        """Record a call as done, if the store has grown since its `start`."""
         if (stop := self._end()) > start:
             self._landed.pop(caller, None)
             self._landed[caller] = [number, start, stop]

@@ -25,7 +25,7 @@ _SHARED_STREAM = (
 
 
 class Shard:
-    """Ray calls it one method at a time, and calls a method again if a kill cut it short.
+    """Ray runs one method at a time, and runs it again if a kill cut it short.
 
     Ids going in and out carry the shard's index. An `alpha` of `None` means uniform draws.
     """

@@ -59,7 +59,7 @@ class Seeds:
 
 
 class ShardedView:
-    """The items of all shards, drawn uniformly. It can be passed to any process of the cluster."""
+    """The items of all shards. It can be passed to any process of the cluster."""
 
     def __init__(
         self,
@@ -88,27 +88,34 @@ class ShardedView:
     where, split, map, hindsight = refusals("where", "split", "map", "hindsight")
     stats, read, loader = refusals("stats", "read", "loader")
 
-    def prioritized(self, alpha: float = 0.6) -> "PrioritizedShardedView":
-        """The same items, drawn in proportion to `priority ** alpha` over all shards."""
-        alpha = check_exponent(alpha, "alpha")
-        return PrioritizedShardedView(self._shards, self._spec, self._seeds, self._output, alpha)
+    def prioritized(self, alpha: float = 0.6) -> "ShardedView":
+        """The same items, drawn in proportion to `priority ** alpha` over all shards.
 
-    def sample(self, batch_size: int) -> Batch:
+        A new row gets the highest priority on its own shard.
+        """
+        alpha = check_exponent(alpha, "alpha")
+        return ShardedView(self._shards, self._spec, self._seeds, self._output, alpha)
+
+    def sample(self, batch_size: int, beta: float | None = None) -> Batch:
         """Items drawn with replacement. `batch.source` is the shard of each.
+
+        Args:
+            batch_size, beta: As for `View.sample`.
 
         Raises:
             NotEnoughDataError: No shard has an item.
             SchemaError: The shards disagree on a field.
         """
-        return self._sampler(batch_size, None)(self._seeds.take())
+        return self._sampler(batch_size, beta)(self._seeds.take())
 
-    def batches(self, batch_size: int, *, steps: int, prefetch: int = 2) -> Iterator[Batch]:
-        """Yield `steps` samples. The next `prefetch` are drawn while the caller works."""
-        return self._prefetched(self._sampler(batch_size, None), steps, prefetch)
-
-    def _prefetched(
-        self, sample: Callable[[int], Batch], steps: int, prefetch: int
+    def batches(
+        self, batch_size: int, beta: float | None = None, *, steps: int, prefetch: int = 2
     ) -> Iterator[Batch]:
+        """Yield `steps` samples. The next `prefetch` are drawn while the caller works.
+
+        So a prioritized batch may miss the last `prefetch` updates.
+        """
+        sample = self._sampler(batch_size, beta)
         steps = check_count(steps, "steps", 0, MAX_IDS)
         prefetch = check_count(prefetch, "prefetch", 0, _MAX_PREFETCH)
 
@@ -124,8 +131,26 @@ class ShardedView:
 
         return batches()
 
+    def update(self, ids: Any, priorities: Any) -> None:
+        """Set a prioritized view's priorities, given as `[B]` or `[B, 1]`. Evicted ids are skipped.
+
+        Raises:
+            ValueError: A priority is negative or not finite. Nothing has changed.
+        """
+        self._require_priorities("update")
+        # Every shard gets them all, so that a bad one is refused by every shard alike.
+        given = as_integers(ids, "ids"), as_array(priorities, "priorities")
+        self._shards.call_each("update", self._spec, self._alpha, *given)
+
+    def _require_priorities(self, what: str) -> None:
+        if self._alpha is None:
+            raise TypeError(f"{what} is for a prioritized view; use view.prioritized()")
+
     def _sampler(self, batch_size: int, beta: float | None) -> Callable[[int], Batch]:
         count = check_count(batch_size, "batch_size", 1, MAX_BATCH)
+        if beta is not None:
+            self._require_priorities("beta")
+        exponent = 0.4 if beta is None else check_exponent(beta, "beta")
 
         def sample(seed: int) -> Batch:
             generator, drawn = Generator(seed), None
@@ -133,8 +158,8 @@ class ShardedView:
                 drawn = self._draw(generator, count)
             batch, chances = drawn
             batch.source = batch.ids >> SOURCE_SHIFT
-            if beta is not None:
-                batch.weights = importance_weights(chances, beta)
+            if self._alpha is not None:
+                batch.weights = importance_weights(chances, exponent)
             return batch if self._output == "numpy" else batch.to("cpu")
 
         return sample
@@ -166,31 +191,6 @@ class ShardedView:
         if joiner is None or joiner.schemas != schemas:
             joiner = self._joiner = _Joiner(self._shards.path, self._spec, schemas)
         return totals / totals.sum(), joiner
-
-
-class PrioritizedShardedView(ShardedView):
-    """Draws by priority. A new row gets the highest priority on its own shard."""
-
-    def sample(self, batch_size: int, beta: float = 0.4) -> Batch:
-        """Items drawn by priority, with `batch.weights`: `(N * P) ** -beta` over its maximum."""
-        return self._sampler(batch_size, check_exponent(beta, "beta"))(self._seeds.take())
-
-    def batches(
-        self, batch_size: int, beta: float = 0.4, *, steps: int, prefetch: int = 2
-    ) -> Iterator[Batch]:
-        """Yield `steps` samples. Each is drawn early, and may miss the last `prefetch` updates."""
-        sample = self._sampler(batch_size, check_exponent(beta, "beta"))
-        return self._prefetched(sample, steps, prefetch)
-
-    def update(self, ids: Any, priorities: Any) -> None:
-        """Set priorities, given as `[B]` or `[B, 1]`. Evicted ids are skipped.
-
-        Raises:
-            ValueError: A priority is negative or not finite. Nothing has changed.
-        """
-        # Every shard gets them all, so that a bad one is refused by every shard alike.
-        given = as_integers(ids, "ids"), as_array(priorities, "priorities")
-        self._shards.call_each("update", self._spec, self._alpha, *given)
 
 
 class _Joiner:

@@ -310,10 +310,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def _draw(self, buffer: ReplayBuffer, count: int) -> Array:
         """The ids of the rows that SB3's own buffer would draw from its ring."""
-        envs, (_, first, end) = self.n_envs, buffer.store.latest()
+        latest = _, first, end = buffer.store.latest()
+        envs = self.n_envs
         if not (size := min((end - first) // envs, self.buffer_size)):
             raise NotEnoughDataError(f"{buffer.path} has no step to sample")
-        if len(buffer) < end - first:
+        if latest.has_drops and len(buffer) < end - first:
             raise DiskReplayError(
                 f"{buffer.path} has dropped episodes, and SB3 samples by position; restore them, "
                 "or train on a copy made with merge"

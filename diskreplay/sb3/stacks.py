@@ -13,7 +13,6 @@ from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY
 from diskreplay.fields.lossy import digest_of
 from diskreplay.fields.tree import flatten, map_leaves
-from diskreplay.store import RowRange
 
 
 class Stacking:
@@ -63,7 +62,7 @@ class Frames:
 
     def newest(self, buffer: ReplayBuffer, obs: Any, next_obs: Any, ended: Array) -> list[Any]:
         """The frames to store for one step. Episodes that were reset with no flag are cut."""
-        own = self._open
+        from_last_step = self._open
         if self._expected != buffer.store.latest().key():
             self._lossy = any(field.compress in LOSSY for field in buffer.schema.values())
             self._open = self._read_open(buffer)
@@ -84,12 +83,12 @@ class Frames:
                     raise self._refusal("did not move on by one frame")
                 going_on[env] = self._identity(after, env)
         for env in cut:
-            if own.get(env) == self._open[env]:
+            if from_last_step.get(env) == self._open[env]:
                 buffer.end_episode(env)
-            else:  # An earlier run's, whose end nobody saw.
+            else:  # An earlier run's episode, whose end nobody saw.
                 buffer.store.interrupt([env])
-        table, first, end = buffer.store.latest()
-        self._open, self._expected = going_on, RowRange(table, first, end + len(ended)).key()
+        latest = buffer.store.latest()
+        self._open, self._expected = going_on, latest._replace(end=latest.end + len(ended)).key()
         return [map_leaves(lambda _, part: part[:, -1], frames) for frames in split]
 
     def _identity(self, stacks: dict[str, Any], index: int) -> list[object]:
@@ -105,7 +104,7 @@ class Frames:
         if not lasts:
             return {}
         query = buffer.steps(self._depth, "zeros").query
-        with query.locked():  # Not as items of the view: a dropped episode goes on too.
+        with query.locked():  # Not by `read`, which refuses the rows of a dropped episode.
             rows = query.pick(query.refresh()[0], np.array(list(lasts.values())))
         stored = flatten(query.read(rows, form=Form.STORED, output="numpy")["next_obs"])
         stacks = {key: stored[key] for key in flatten(self.stackings)}

@@ -227,6 +227,10 @@ def test_bad_input_is_refused_with_its_own_error(filled):
         buffer.writer(3)
     with pytest.raises(TypeError, match="not a buffer"):
         buffer.writer(0).extend(readers[1])
+    with pytest.raises(TypeError, match="beta is for a prioritized view"):
+        buffer.sample(1, beta=0.4)
+    with pytest.raises(TypeError, match="update is for a prioritized view"):
+        buffer.update([0], [1.0])
     with pytest.raises(NotEnoughDataError, match="40 of 41"):
         buffer.wait(41, timeout=0)
     with pytest.raises(SchemaError, match="has 3 shards, not 2"):
