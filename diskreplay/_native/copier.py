@@ -31,7 +31,7 @@ class ArrayCopier:
     """
 
     _like: ndarray
-    _convert: object
+    _convert: Any
 
     def __init__(self, like: Array, convert: Callable[[Any], Any]) -> None:
         self._like, self._convert = like, convert

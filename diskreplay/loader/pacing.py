@@ -8,6 +8,7 @@ import warnings
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.sampling.query import Query
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.store.store import Store
 
 _POLL_SECONDS = 0.002
 _LOOK_SECONDS = 0.25
@@ -66,7 +67,7 @@ class Pace:
 
 
 def _may_grow(store: ReadableStore) -> bool:
-    if not store.writable:
+    if not (isinstance(store, Store) and store.writable):
         return store.has_writer()
     # This handle is the writer, so only another of the user's threads can add rows.
     others = set(threading.enumerate()) - {threading.current_thread()}

@@ -4,6 +4,7 @@ import io
 import tracemalloc
 from collections import Counter
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -166,10 +167,10 @@ def test_a_device_gives_tensors_even_from_a_numpy_buffer(buffer):
 def test_a_cold_store_is_told_of_batches_before_they_are_read(buffer, steps, monkeypatch):
     view, told = buffer.steps(), []
     expected = checked_ids(view.loader(8, steps=steps, seed=0))
-    advise, paging = view.query.advise, buffer.store.cold_reads
+    advise = view.query.advise
     monkeypatch.setattr(view.query, "advise", lambda p: (told.append(p.ids.tolist()), advise(p)))
-    monkeypatch.setattr(paging, "run", lambda kernel, *arguments: kernel(*arguments, True))
-    monkeypatch.setattr(paging, "cold", True)
+    cold = SimpleNamespace(cold=True, run=lambda kernel, *arguments: kernel(*arguments, True))
+    monkeypatch.setattr(buffer.store, "cold_reads", cold)
     for index, batch in enumerate(view.loader(8, steps=steps, seed=0)):
         assert batch.ids.tolist() == expected[index]
         assert told == expected[: index + 5]
