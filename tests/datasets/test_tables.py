@@ -161,7 +161,11 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         ('{"obs": 1}\n{"obs": 2}\n{"obs": "x"}', "a.jsonl", "'obs' holds 'x' in data row 3"),
         ('{"obs": 0.5}\n{"obs": 9007199254740993}', "a.jsonl", "9007199254740993 in data row 2"),
         ("obs\n0.5\n9007199254740993", "a.csv", "row .*9007199254740993 would be rounded"),
-        ("obs;done\n-9007199254740993;0\n0,5;1", "a.csv", "row .*-9007199254740993 would be rounded"),
+        (
+            "obs;done\n-9007199254740993;0\n0,5;1",
+            "a.csv",
+            "row .*-9007199254740993 would be rounded",
+        ),
         ("obs\n-1\n18446744073709551615", "a.csv", "row .*18446744073709551615 would be rounded"),
         ("obs,done\n[0.5 9007199254740993],1", "a.csv", "row .*9007199254740993 would be rounded"),
         ("obs_0,obs_1\n0.5,9007199254740993", "a.csv", "'obs_1'.*data row 1.*rounded"),
@@ -239,6 +243,10 @@ WESTERN += [
     "¡sí!",
     "2 m³",
 ]
+WESTERN += ["pièce arrière", "arrêt", "høj kø", "løft æsken", "però più", "¿qué?", "”lyft”", "Noël"]
+WESTERN += ["þrír rauðir kubbar á borði, ýta þeim síðan í kassann við dyrnar, það er búið"]
+EASTERN = ["podnieś kubek", "śruba", "zamknięte pudło", "ręka", "dłoń", "żaba", "kočka", "tři"]
+EASTERN += ["věc", "kůň", "ključ", "kuća", "između", "erő", "tű", "cană", "ľad"]
 
 
 @pytest.mark.parametrize("task", WESTERN)
@@ -252,8 +260,10 @@ def test_a_western_spreadsheets_text_is_read(load, task):
         ("把红色的方块放进盒子里", "gbk", "GBK"),
         ("左", "gbk", "GBK"),
         ("コップを持ち上げる", "shift_jis", "Shift_JIS"),
+        ("podnieś kubek i włóż go do pudła", "cp1250", "1250"),
         ("поднять чашку", "cp1251", "1251"),
-        *((task, "cp1250", "1250") for task in ("podnieś kubek", "śruba", "zamknięte pudło")),
+        *((task, "cp1250", "may be") for task in EASTERN),
+        ("kap\u0131y\u0131 aç", "cp1254", "may be"),
         *((task, "mac-roman", "Mac Roman") for task in (*WESTERN[:3], "Tür", "café", "posición")),
         *((task, "cp850", "CP850") for task in (*WESTERN[:3], "schön", "café")),
     ],
@@ -368,7 +378,8 @@ def test_a_damaged_file_among_others_is_refused_or_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ('{"obs": "left", "action": 0}', "'obs' holds 'left' in data row 1"),
+        ('{"obs": "left", "action": 0}', "'obs' holds 'left' in data row 1 of 1.jsonl"),
+        ('{"obs": 1, "action": "\\ud800"}', "'action' holds .* in data row 1 of 1.jsonl"),
         ('{"obs": [1, 2], "action": 0}', r"'obs' has rows of shapes \(\) and \(2,\)"),
         ('{"action": 0}', "'obs' is missing from 1.jsonl"),
         (

@@ -47,6 +47,11 @@ def misfit(cell: Any, row: int, why: object = "") -> UnreadableError:
     return UnreadableError(f"holds {cell!r:.60} in data row {row + 1}, {MISFIT}{why}")
 
 
+def in_file(problem: str, file: str) -> str:
+    """A problem with the name of the file after that of the cell, if it names one."""
+    return problem.replace(f", {MISFIT}", f" of {file}, {MISFIT}")
+
+
 def converted(convert: Callable[[Any], Any], cells: Any, start: int, per_row: int = 1) -> Any:
     """Convert the cells of the rows from `start` on, or name the first that stands in the way."""
     errors = []

@@ -37,6 +37,7 @@ from diskreplay.datasets.tables.table import Table
 from diskreplay.errors import DatasetError
 
 ABSENT = "names image files that are absent"
+_NO_CELLS = Column.unreadable("", ABSENT)
 _DAMAGE = (OSError, pa.ArrowException)
 _RLLIB_PICKLE = "BCJNG"
 """How an LZ4 frame starts in base64."""
@@ -114,6 +115,7 @@ def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _parquet(path: Path, problems: Problems, job: Job, keys: str) -> Iterator[pa.RecordBatch]:
+    """The columns that match `keys`. A damaged one is named, and can be skipped."""
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         row_bytes: dict[str, int] = {}
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
@@ -171,17 +173,16 @@ def _text(path: Path, problems: Problems, job: Job) -> Iterator[pa.RecordBatch]:
 
 def _decoded(columns: Columns, images: Path | None) -> Iterator[tuple[str, Column]]:
     """Bytes are images, alone or in Hugging Face's struct of `bytes` and `path`."""
-    none = Column.unreadable("", ABSENT)
     for name, column in columns.items():
         group, _, member = name.rpartition("/")
-        data, paths = (columns.get(f"{group}/{key}", none) for key in ("bytes", "path"))
+        data, paths = columns.get(f"{group}/bytes"), columns.get(f"{group}/path")
         first = column.read(0, 1)[0] if column.dtype == TEXT and column.length else ""
-        is_pair = none not in (data, paths) and data.dtype == TEXT
-        if group and member in ("bytes", "path") and (images or is_pair):
-            if column is data or data is none:
-                yield group, _frames(group, data, paths, images)
+        is_image = images or (data and paths and data.dtype == TEXT)
+        if group and member in ("bytes", "path") and is_image:
+            if column is (data or paths):
+                yield group, _frames(group, data or _NO_CELLS, paths or _NO_CELLS, images)
         elif isinstance(first, bytes):
-            yield name, _frames(name, column, none, None)
+            yield name, _frames(name, column, _NO_CELLS, None)
         elif first.startswith(_RLLIB_PICKLE):
             advice = "record it again with output_compress_columns=[]"
             yield name, Column.unreadable(name, f"{PICKLED}; {advice}")
@@ -190,6 +191,8 @@ def _decoded(columns: Columns, images: Path | None) -> Iterator[tuple[str, Colum
 
 
 def _frames(name: str, data: Column, paths: Column, folder: Path | None) -> Column:
+    """Each row's image is in `data`, or else in the file of `folder` that `paths` names."""
+
     def file(row: int) -> bytes:
         path = inside(folder, paths.read(row, row + 1)[0]) if folder and paths.shape else None
         if not path or not path.is_file() or path.stat().st_size > MAX_ROW_BYTES:

@@ -10,7 +10,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence
 from functools import lru_cache
 from typing import IO, Any
 
@@ -20,7 +20,7 @@ import pyarrow as pa
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, Columns, check_limits
 from diskreplay.datasets.tables import arrow
-from diskreplay.datasets.tables.arrow import Problems, UnreadableError, blank
+from diskreplay.datasets.tables.arrow import Problems, UnreadableError, blank, in_file
 
 
 class Table:
@@ -34,6 +34,7 @@ class Table:
         """The columns of numbers whose missing values are NaN."""
         self.metadata: dict[bytes, bytes] = {}
         self._scratch = scratch
+        self._files: list[str] = []
         self._pieces: dict[str, MutableSequence[int]] = {}
         """By column, the first row and the offset in `scratch` of each batch that has values."""
         self._problems: Problems = {}
@@ -41,6 +42,7 @@ class Table:
     def add(self, file: str, batches: Iterable[pa.RecordBatch], problems: Problems) -> None:
         """Add one file, whose parser fills in `problems`. After an error, it has no rows."""
         self.edges.append(self.edges[-1])
+        self._files.append(file)
         added: dict[str, list[int]] = {}
         rows = 0
         for batch in batches:
@@ -65,7 +67,7 @@ class Table:
                 problems.setdefault(name, f"is missing from {place}")
             for name, pieces in added.items():
                 self._pieces.setdefault(name, array("q")).extend(pieces)
-            self._problems = problems | self._problems
+            self._problems = {n: in_file(p, file) for n, p in problems.items()} | self._problems
             self.edges[-1] += rows
 
     def finish(self) -> None:
@@ -89,19 +91,25 @@ class Table:
             batch = pa.ipc.open_stream(memory[offsets[at] :]).read_next_batch()
             return batch[0], json.loads(batch.schema.names[0])
 
-        def row_in_file(row: int) -> int:
-            return row - self.edges[bisect_right(self.edges, row) - 1]
+        def check(at: int, convert: Callable[[Any], Any]) -> None:
+            file = bisect_right(self.edges, starts[at]) - 1
+            try:
+                arrow.converted(convert, piece(at)[0], starts[at] - self.edges[file], size)
+            except UnreadableError as error:
+                raise UnreadableError(in_file(str(error), self._files[file])) from None
+
+        def same_kind(values: Any) -> None:
+            if blank(values.type) is not missing and values.null_count < len(values):
+                raise TypeError("text among numbers, or the reverse")
 
         first, shape = piece(0)
         length, size, missing = self.edges[-1], math.prod(shape), blank(first.type)
         dtypes, present = set(), 0
-        for at, start in enumerate(starts):
+        for at in range(len(starts)):
             values, own_shape = piece(at)
-            if blank(values.type) is not missing:
-                place = values.is_valid().index(True).as_py()
-                raise arrow.misfit(values[place], row_in_file(start) + place // size)
             if own_shape != shape:
                 raise UnreadableError(f"has rows of shapes {tuple(shape)} and {tuple(own_shape)}")
+            check(at, same_kind)
             dtypes.add(values.type.to_pandas_dtype() if missing is np.nan else TEXT)
             present += len(values) - values.null_count
         dtype, has_gaps = np.result_type(*dtypes), present < length * size
@@ -109,8 +117,8 @@ class Table:
             self.gaps.append(name)
             dtype = np.promote_types(dtype, np.float32)
         if dtype.kind == "f" and dtypes & {np.int64, np.uint64}:
-            for at, start in enumerate(starts):
-                arrow.converted(arrow.as_floats, piece(at)[0], row_in_file(start), size)
+            for at in range(len(starts)):
+                check(at, arrow.as_floats)
 
         def read(start: int, stop: int) -> Array:
             rows = np.empty((stop - start) * size, dtype)
