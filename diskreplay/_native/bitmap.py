@@ -1,8 +1,10 @@
-"""Sets of ids with a bit for each, in words of 64."""
+"""Sets of ids: a range, or a bitmap with a bit for each id in words of 64."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cython import address, bint, cast, cclass, cfunc, declare, exceptval, nogil, pointer
+import numpy as np
+from cython import address, bint, cast, cclass, cfunc, declare, exceptval, final, nogil, pointer
 from cython.cimports.diskreplay._native.episodes import (
     BY_TERMINATION,
     STILL_OPEN,
@@ -33,6 +35,7 @@ from diskreplay.common.types import Array
 
 import_array()
 
+_PIECE_ROWS = 1 << 16
 BY_EPISODE, BY_ROW, ITEMS, RANKS = range(4)
 """The rows of a selection's `words`: the ids that pass by their episodes, and those that pass by
 their own values; the items, which pass both; and a running count of the items."""
@@ -273,24 +276,6 @@ def _select(
             ids[item] = (positions[item] & -MAX_IDS) + place
 
 
-def counts(selections: Array) -> Array:
-    """How many items each selection has."""
-    bitmaps, found = cast(pointer[pointer[Bitmap]], ints(selections)), new_ints(len(selections))
-    out = ints(found)
-    for index in range(length(selections, 0)):
-        out[index] = _count(bitmaps[index])
-    return found
-
-
-def select(selections: Array, positions: Array) -> Array:
-    """The id at each position. Both have the index of their selection above `SOURCE_SHIFT`."""
-    positions, count = as_ints(positions), len(positions)
-    ids, scratch = new_ints(count), new_ints(3 * count)
-    bitmaps = cast(pointer[pointer[Bitmap]], ints(selections))
-    _select(bitmaps, ints(positions), count, ints(ids), ints(scratch))
-    return ids
-
-
 def draw_dense(selection: int64, counter: uint64, count: int64) -> Array:
     """Uniform draws by trying ids until one is an item: quicker than `select` if most are."""
     bitmap, ids = cast(pointer[Bitmap], selection)[0], new_ints(count)
@@ -309,14 +294,67 @@ def draw_dense(selection: int64, counter: uint64, count: int64) -> Array:
     return ids
 
 
-def contains(selections: Array, ids: Array) -> Array:
-    ids, found, sources = as_ints(ids), new_bools(len(ids)), length(selections, 0)
-    bitmaps, given, out = cast(pointer[pointer[Bitmap]], ints(selections)), ints(ids), bools(found)
-    for item in range(length(ids, 0)):
-        source, id, out[item] = given[item] >> SOURCE_SHIFT, given[item] & (MAX_IDS - 1), False
-        if 0 <= source < sources and bitmaps[source].first <= id < bitmaps[source].end:
-            out[item] = not bitmaps[source].items or _is_set(bitmaps[source].items, id)
-    return found
+@final
+@cclass
+class Selections:
+    """The selections of a view's stores, end to end. Ids have their store above `SOURCE_SHIFT`."""
+
+    parts = declare(list, visibility="readonly")
+    by_source = declare(bint, visibility="readonly")  # Whether a draw chooses a store first.
+    _addresses: Array
+
+    def __init__(self, parts: Sequence[Ids], by_source: bool = False) -> None:
+        self.parts, self.by_source = list(parts), by_source or len(parts) > 1
+        self._addresses = np.array([part.address for part in parts], np.int64)
+
+    def refresh(self, stores: Sequence[Any], row_ranges: Sequence[Any]) -> None:
+        for source in range(len(self.parts)):
+            self.parts[source].refresh(stores[source], row_ranges[source])
+
+    def __len__(self) -> int:
+        bitmaps, total = cast(pointer[pointer[Bitmap]], ints(self._addresses)), 0
+        for source in range(len(self.parts)):
+            total += _count(bitmaps[source])
+        return total
+
+    def counts(self) -> Array:
+        """How many items each store has."""
+        bitmaps = cast(pointer[pointer[Bitmap]], ints(self._addresses))
+        found = new_ints(len(self.parts))
+        for source in range(len(self.parts)):
+            ints(found)[source] = _count(bitmaps[source])
+        return found
+
+    def select(self, positions: Array) -> Array:
+        """The ids at these positions among all the items, which must be in range."""
+        if len(self.parts) > 1:
+            starts = np.cumsum([0, *self.counts()])
+            sources = starts.searchsorted(positions, "right") - 1
+            positions = positions - starts[sources] + (sources << SOURCE_SHIFT)
+        return self.select_by_source(positions)
+
+    def select_by_source(self, positions: Array) -> Array:
+        """The ids at these positions within a store, which is given above `SOURCE_SHIFT`."""
+        positions, count = as_ints(positions), len(positions)
+        ids, scratch = new_ints(count), new_ints(3 * count)
+        bitmaps = cast(pointer[pointer[Bitmap]], ints(self._addresses))
+        _select(bitmaps, ints(positions), count, ints(ids), ints(scratch))
+        return ids
+
+    def contains(self, ids: Array) -> Array:
+        ids, found, sources = as_ints(ids), new_bools(len(ids)), len(self.parts)
+        bitmaps = cast(pointer[pointer[Bitmap]], ints(self._addresses))
+        given, out = ints(ids), bools(found)
+        for item in range(length(ids, 0)):
+            source, id, out[item] = given[item] >> SOURCE_SHIFT, given[item] & (MAX_IDS - 1), False
+            if 0 <= source < sources and bitmaps[source].first <= id < bitmaps[source].end:
+                out[item] = not bitmaps[source].items or _is_set(bitmaps[source].items, id)
+        return found
+
+    def ids(self) -> Iterator[Array]:
+        """Every id, by position, in pieces."""
+        for start in range(0, len(self), _PIECE_ROWS):
+            yield self.select(np.arange(start, min(start + _PIECE_ROWS, len(self))))
 
 
 def all_within(ids: Array, first: int64, end: int64) -> bint:

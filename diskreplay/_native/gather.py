@@ -314,6 +314,11 @@ def _redirect(run: pointer[Run], op: pointer[Op], steps: Ints, values: pointer[B
         return
     for item in range(0 if is_mix else count):  # First, so that the misses overlap.
         prefetch(field.pointers + (ids[anchors[item] * count + item] - field.first))
+    if op.kind == OP_ONE_VALUE and not (is_mix or advises):
+        for item in range(count):
+            values[item] = _newest(field, ids[anchors[item] * count + item], values[item])
+            prefetch(values[item])
+        return
     for item in range(count):
         if is_mix:
             field = _revised(run, run.source_of[item], op)

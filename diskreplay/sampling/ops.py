@@ -132,10 +132,11 @@ class Ops(list[Op]):
             # A small array may be inline in one store, and compressed in another.
             is_array = isinstance(codec, FixedArray) and index == 0
             as_span = column.dtype is None or is_array
-            form = (np.int64, (2,)) if as_span else (column.dtype, column.shape)
+            dtype, shape = (np.int64, (2,)) if as_span else (column.dtype, column.shape)
             size = cast(FixedArray, codec).size if is_array else size
             kind = gather.SPAN if as_span else gather.VALUE
-            indices.append(self._add(kind, steps, *form, size, self._places(outputs, index)))
+            places = self._places(outputs, index)
+            indices.append(self._add(kind, steps, dtype, shape, size, places))
         return indices
 
     def _places(self, outputs: list[Output | None], index: int) -> list[int]:

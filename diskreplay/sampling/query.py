@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 
 from diskreplay._native import sumtree
-from diskreplay._native.bitmap import Ids
+from diskreplay._native.bitmap import Ids, Selections
 from diskreplay._native.gather import allocate_plain, have_tables
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch, new_batch
@@ -26,7 +26,6 @@ from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
-from diskreplay.sampling.selection import Selections
 from diskreplay.sampling.transforms import Functions, Transforms
 from diskreplay.storage.extents import ExtentTable, RowRange
 
@@ -155,8 +154,7 @@ class Query:
             self._tables = [weakref.ref(row_range.table) for row_range in row_ranges]
             if self._items is None:
                 self._items = self._select(row_ranges)
-        for source, selection in enumerate(self._items.parts):
-            selection.refresh(self.stores[source], row_ranges[source])
+        self._items.refresh(self.stores, row_ranges)
         return row_ranges, self._items
 
     def _select(self, row_ranges: Sequence[RowRange]) -> Selections:

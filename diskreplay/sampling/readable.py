@@ -78,6 +78,11 @@ class ReadableStore:
         """The name of the checkpoint at which it was opened, if any."""
         return self.reader.checkpoint.name if self.reader.checkpoint else None
 
+    @property
+    def writable(self) -> bool:
+        """Whether this handle is the store's writer."""
+        return self.priorities.writing
+
     def has_writer(self) -> bool:
         """Whether rows may still come, from a writer in this process or in another."""
         return not self.checkpoint and has_writer(self.folder)

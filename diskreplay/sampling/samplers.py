@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from diskreplay._native import bitmap, sumtree
-from diskreplay._native.bitmap import Ids
+from diskreplay._native.bitmap import Ids, Selections
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
 from diskreplay.sampling.filters import NO_FILTERS, Filters
 from diskreplay.sampling.item_spec import Rule
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.sampling.selection import Selection, Selections
+from diskreplay.sampling.selection import Selection
 from diskreplay.storage.extents import RowRange
 
 BY_SIZE = np.zeros(0)
@@ -41,7 +41,8 @@ def _quotas(generator: Generator, weights: Array, limits: Array, count: int) -> 
     while (wanted := count - taken.sum()) and (left := weights * (taken < limits)).any():
         drawn = np.bincount(generator.sources(left, int(wanted)), minlength=len(weights))
         taken = np.minimum(taken + drawn, limits)
-    return generator.numpy().permutation(np.repeat(np.arange(len(weights)), taken))
+    sources: Array = generator.numpy().permutation(np.repeat(np.arange(len(weights)), taken))
+    return sources
 
 
 class Uniform:
@@ -89,7 +90,7 @@ class Uniform:
                 positions = generator.integers(0, part.count, count)
             elif (positions := generator.positions(items.counts(), shares, count)) is None:
                 raise NotEnoughDataError(NO_ITEMS)
-            return bitmap.select(items.addresses, positions), None
+            return items.select_by_source(positions), None
         counts = items.counts()
         if not (shares * counts if len(shares) else counts).any():
             raise NotEnoughDataError(NO_ITEMS)
@@ -98,7 +99,7 @@ class Uniform:
             positions = sources << SOURCE_SHIFT
             for index, size in enumerate(np.bincount(sources).tolist()):
                 positions[sources == index] += generator.numpy().choice(counts[index], size, False)
-            return bitmap.select(items.addresses, positions), None
+            return items.select_by_source(positions), None
         size = min(count, len(items))
         return items.select(generator.numpy().choice(len(items), size, replace=False)), None
 
@@ -172,4 +173,4 @@ class ByPriority(Uniform):
 
 
 def _trees(items: Selections) -> list[sumtree.Tree]:
-    return [part.tree for part in items.parts]  # type: ignore[attr-defined]
+    return [part.tree for part in items.parts]

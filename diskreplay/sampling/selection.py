@@ -1,13 +1,12 @@
 """Which ids of a store are the items of a view, kept up to date as the store changes."""
 
-from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
 
 from diskreplay._native import bitmap, lookup
 from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS, Ids
-from diskreplay.common.types import SOURCE_SHIFT, Array
+from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.sampling.filters import NO_FILTERS, EpisodeIds, Filters, RowFunction, Rows
 from diskreplay.sampling.item_spec import Rule
@@ -148,35 +147,3 @@ class Selection(Ids):
     def _use(self, words: Array, base: int) -> None:
         items, ranks = (words[row].ctypes.data - base // 8 for row in (ITEMS, RANKS))
         self._words, self._base, self.members, self.ranks = words, base, items, ranks
-
-
-class Selections:
-    """The selections of a view's stores, end to end."""
-
-    def __init__(self, parts: Sequence[Ids], by_source: bool = False) -> None:
-        self.parts = parts
-        self.by_source = by_source or len(parts) > 1
-        """Whether a draw chooses a store first, and then an item in it."""
-        self.addresses = np.array([part.address for part in parts])
-
-    def __len__(self) -> int:
-        return sum([part.count for part in self.parts])
-
-    def counts(self) -> Array:
-        return bitmap.counts(self.addresses)
-
-    def select(self, positions: Array) -> Array:
-        """The ids at these positions, which must be in range."""
-        if len(self.parts) > 1:
-            starts = np.cumsum([0, *self.counts()])
-            sources = starts.searchsorted(positions, "right") - 1
-            positions = positions - starts[sources] + (sources << SOURCE_SHIFT)
-        return bitmap.select(self.addresses, positions)
-
-    def contains(self, ids: Array) -> Array:
-        return bitmap.contains(self.addresses, ids)
-
-    def ids(self) -> Iterator[Array]:
-        """Every id, by position, in pieces."""
-        for start in range(0, len(self), _PIECE_ROWS):
-            yield self.select(np.arange(start, min(start + _PIECE_ROWS, len(self))))

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from diskreplay._native.bitmap import Selections
 from diskreplay._native.generator import Generator
 from diskreplay._native.lookup import REMAINING
 from diskreplay.batch import Batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.query import Query
-from diskreplay.sampling.selection import Selections
 from diskreplay.stats.padding import field_of, real_values
 from diskreplay.store.snapshot import Snapshot, size_of
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diskreplay._native import lookup
+from diskreplay._native.bitmap import Selections
 from diskreplay._native.lookup import ENDINGS, EPISODE_AT, INTERRUPTED, NO_START, OPEN, STEP
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
@@ -19,7 +20,6 @@ from diskreplay.fields.schema import Schema
 from diskreplay.sampling.episodes import endings_of, episode_keys, labels_of, rows_of
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.query import Part, Query
-from diskreplay.sampling.selection import Selections
 from diskreplay.storage.layout import TERMINATED
 from diskreplay.store.rewriting import Rewriter
 from diskreplay.store.snapshot import Snapshot
