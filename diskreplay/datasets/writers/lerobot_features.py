@@ -115,8 +115,7 @@ class Feature:
     def pop_stats(self, name: str, rows: int) -> dict[str, list[Any]]:
         """The statistics with this name, which then start afresh."""
         moments = (columns := self._stats.pop(name)).moments
-        std = np.sqrt(moments.squares / np.maximum(moments.count, 1))
-        found = {"min": moments.low, "max": moments.high, "mean": moments.mean, "std": std}
+        found = {"min": moments.low, "max": moments.high, "mean": moments.mean, "std": moments.std}
         found |= dict(zip(_QUANTILES, columns.quantiles([*_QUANTILES.values()]), strict=True))
         shape = (-1, 1, 1) if self.kind in CAMERAS else (-1,)
         return {n: figure.reshape(shape).tolist() for n, figure in found.items()} | {
