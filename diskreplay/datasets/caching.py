@@ -1,85 +1,72 @@
 """A scratch file of small segments, which an import's first reading fills for its second.
 
-Finding a short episode's arrays costs several times as much as reading them, so it is done once.
+Finding a short episode's arrays costs several times as much as reading them, so it is done once,
+and the episodes are then stored together.
 """
 
-import json
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from diskreplay.datasets.columns import TEXT, Column
-from diskreplay.datasets.segments import END_FLAGS, Job, Segment
+from diskreplay.datasets.segments import Segment
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY
 
-_MEAN_BYTES = 1 << 20
-_MOST_BYTES = 2 << 30
+_MEAN_BYTES, _MOST_BYTES = 1 << 20, 2 << 30
+_MOST_TEXTS = 10_000
 
 
 class Cache:
-    """Iterate over it only if it `is_whole`: it gives up on a source whose segments are large."""
+    """A NumPy record for each row. It gives up on a source whose segments are large, or differ."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.is_whole = True
         self._file = file
+        self._fields: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
+        self._texts: dict[str, int] = {}
+        """The number that stands for each text in the records."""
 
-    def fill(self, segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
-        """Pass the segments on, and keep them while they are small."""
+    def fill(self, segments: Iterable[Segment]) -> Iterator[Segment]:
+        """Pass the segments on, and keep them while they fit."""
         for count, segment in enumerate(segments, 1):
             room = min(count * _MEAN_BYTES, _MOST_BYTES) - self._file.tell()
-            if self.is_whole and not self._write(segment, job, room):
+            if self.is_whole and not self._write(segment, room):
                 self.is_whole = False
                 self._file.truncate(0)
             yield segment
 
-    def _write(self, segment: Segment, job: Job, room: int) -> bool:
-        """Write a line of JSON and then the arrays' bytes, or return False if they do not fit."""
-        length = segment.length
-        columns = {
-            name: column
-            for name, column in segment.columns.items()
-            if column.length == length and not column.problem
-            if name in END_FLAGS or not job.skips(name, column)
-        }
-        labels = {name: v for name, v in segment.labels.items() if isinstance(v, Column)}
-        every = [*columns.values(), *labels.values()]
-        if length * sum(c.row_bytes for c in every) > room or any(
-            c.compress in LOSSY or c.is_json for c in every
-        ):
+    def segment(self) -> Segment:
+        """All the rows, if the cache `is_whole`."""
+        self._file.flush()
+        records, texts = np.memmap(self._file, self._record(), "r"), np.array([*self._texts], TEXT)
+
+        def column(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Column:
+            values, decode = records[name], texts.take if dtype == TEXT else np.array
+            return Column(name, values.shape, dtype, lambda a, b: decode(values[a:b]))
+
+        return Segment("the cache", len(records), {f[0]: column(*f) for f in self._fields})
+
+    def _record(self) -> np.dtype[np.void]:
+        return np.dtype([(n, "i4" if d == TEXT else d, shape) for n, d, shape in self._fields])
+
+    def _write(self, segment: Segment, room: int) -> bool:
+        length, texts = segment.length, self._texts
+        columns = {n: c for n, c in segment.columns.items() if c.length == length and not c.problem}
+        fields = [(name, c.dtype, c.shape[1:]) for name, c in sorted(columns.items())]
+        self._fields = self._fields or fields
+        is_large = length * sum(column.row_bytes for column in columns.values()) > room
+        if is_large or fields != self._fields or any(c.compress in LOSSY for c in columns.values()):
             return False
-        try:
-            arrays = [column.read(0, length) for column in every]
-        except DatasetError:
-            return False  # That column may turn out not to be needed.
-        # For numbers, the dtype; for text, the values themselves.
-        forms = [a.tolist() if a.dtype == TEXT else a.dtype.str for a in arrays]
-        plain = {name: v for name, v in segment.labels.items() if name not in labels}
-        shapes = [column.shape for column in every]
-        head = [vars(segment) | {"labels": plain, "columns": [*columns]}, [*labels], forms, shapes]
-        self._file.write(json.dumps(head, default=_plain).encode() + b"\n")
-        self._file.writelines(array.tobytes() for array in arrays if array.dtype != TEXT)
-        return True
-
-    def __iter__(self) -> Iterator[Segment]:
-        self._file.seek(0)
-        while line := self._file.readline():
-            segment, labels, forms, shapes = json.loads(line)
-            every = map(self._column, [*segment["columns"], *labels], forms, shapes)
-            segment["columns"] = dict(zip(segment["columns"], every, strict=False))
-            segment["labels"] |= zip(labels, every, strict=True)
-            yield Segment(**segment)
-
-    def _column(self, name: str, form: str | list[str], shape: list[int]) -> Column:
-        if isinstance(form, list):
-            return Column.of(name, np.array(form, TEXT))
-        data = self._file.read(math.prod(shape) * np.dtype(form).itemsize)
-        return Column.of(name, np.frombuffer(data, form).reshape(shape))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else None
+        records = np.empty(length, self._record())
+        for name, column in columns.items():
+            try:
+                values = column.read(0, length)
+            except DatasetError:
+                return False  # That column may turn out not to be needed.
+            if column.dtype == TEXT:
+                values = np.array([texts.setdefault(text, len(texts)) for text in values])
+            records[name] = values.reshape(column.shape)
+        self._file.write(records.tobytes())
+        return len(texts) <= _MOST_TEXTS

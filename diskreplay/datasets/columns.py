@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -85,12 +84,6 @@ class Column:
 
         return cls(name, (), TEXT, refuse, problem, error)
 
-    @classmethod
-    def failing(cls, name: str, error: DatasetError) -> Column:
-        """A key that is damaged or unsafe to open."""
-        error = type(error)(f"{error}; {skip_advice(name)}")
-        return cls.unreadable(name, f"cannot be read: {error}", error)
-
     def misfit(self, where: str) -> Column:
         """This column as unreadable, because its shape does not fit: "there are 5 steps"."""
         problem = f"has shape {self.shape} where {where}"
@@ -137,13 +130,13 @@ class Column:
             self, shape=(seam + other.length, *self.shape[1:]), read=read, read_packets=None
         )
 
-    def every(self, step: int, first: int) -> Column:
-        """The rows `[first::step]`, of a column whose length is a multiple of `step`."""
+    def picked(self, length: int, sources: Callable[[Array], Array]) -> Column:
+        """`length` of these rows. `sources` says which, given their numbers in the new column."""
 
         def read(start: int, stop: int) -> Array:
-            return self.take(np.arange(start, stop) * step + first)
+            return self.take(sources(np.arange(start, stop)))
 
-        return replace(self, shape=(self.length // step, *self.shape[1:]), read=read, block=1)
+        return replace(self, shape=(length, *self.shape[1:]), read=read, block=1)
 
     def squeezed(self) -> Column:
         """`[N, 1]` as `[N]`; any other shape as it is."""
@@ -205,6 +198,18 @@ class Column:
         found = [start + np.flatnonzero(values) for start, values in self.slabs()]
         return np.concatenate([np.empty(0, dtype=np.int64), *found])
 
+    def changes(self, by: int = 0) -> Array:
+        """The rows whose value is not the one before plus `by`. NaN after NaN is no change."""
+        found, last = [], self.read(0, 1)
+        for start, values in self.slabs():
+            before = np.concatenate([last, values[:-1]])
+            differs = values != (before + by if by else before)
+            found.append(
+                start + np.flatnonzero(differs & ((values == values) | (before == before)))
+            )
+            last = values[-1:]
+        return np.concatenate(found)
+
     def __invert__(self) -> Column:
         return replace(self, read=lambda a, b: ~self.read(a, b))
 
@@ -259,17 +264,11 @@ def stored_column(
         return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
     if dtype.kind in "OSU" and len(shape) <= 1:
         return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
-    if not _is_storable(dtype):
+    if dtype.name not in DTYPES:
         return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
     return Column(
         name, shape, dtype.newbyteorder("="), read, block=block, compress=is_compressed or None
     )
-
-
-@lru_cache(64)
-def _is_storable(dtype: np.dtype[Any]) -> bool:
-    """NumPy works a dtype's name out anew each time, and a file has thousands of arrays."""
-    return dtype.name in DTYPES
 
 
 def _as_text(name: str, values: Array) -> Array:

@@ -1,123 +1,117 @@
-"""The lengths of a source's episodes, and the time limit that they show."""
+"""Where a source's episodes end, and why: by its flags, and by the time limit that they show."""
 
-from collections import Counter
-from dataclasses import dataclass
+import re
+from array import array
+from collections import defaultdict
 
 import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import Slab
+from diskreplay.datasets.columns import Columns, spans, true_at
+from diskreplay.datasets.labels import Labels
 from diskreplay.datasets.segments import END_FLAGS, Job, Segment
 
-_ROWS = 1 << 16
-_SEVERAL = 3
-_ROUND, _LONG = 50, 10
+_ROUND_LENGTH, _LONG_LENGTH = 50, 10
 _PERIOD, _CHANCE = 1000, 0.01
+_NEVER_TIME_LIMITS = re.compile(r".*(terminated|terminations|is_terminal)s?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class TimeLimit:
-    """Where a source's `terminated` stands for `truncated`."""
-
-    length: int
-    """At the end of each episode of this length, unless it is 0."""
-    is_periodic: bool
-    """Whether at every 1,000th row too."""
-
-    def apply(self, slab: Slab, steps: Array, first_row: int) -> None:
-        timed_out = slab["terminated"] & (steps == self.length)
-        timed_out[_periodic(first_row)] |= self.is_periodic
-        slab["terminated"] = slab["terminated"] & ~timed_out
-        slab["truncated"] = slab["truncated"] | timed_out
-
-
-class Lengths:
-    """Counts episodes by their flags and by `max_episode_steps`, reading nothing else."""
+class Endings:
+    """`add` every segment in order, and then `settle`. Rows are numbered over the whole source."""
 
     def __init__(self, job: Job) -> None:
         self.rows = self.episodes = 0
+        self.flags: Columns = {}
+        """The end flags to store, and the flags `is_first`, `interrupts` and `lacks_start`."""
+        self.ends_in_cut = False
+        """Whether the last episode is over, though no flag ends it."""
         self._job = job
-        self._open_steps = self._longest = 0
-        self._is_periodic = True
-        self._terminated: Counter[int] = Counter()
-        self._truncated: set[int] = set()
+        self._marked: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def add(self, segment: Segment) -> None:
-        self._open_steps *= segment.resumes
-        for start in range(0, segment.length, _ROWS):
-            stop = min(start + _ROWS, segment.length)
-            slab = {name: segment.columns[name].read(start, stop) for name in END_FLAGS}
-            limit = self._job.max_episode_steps
-            steps, self._open_steps = number_steps(slab, self._open_steps, limit)
-            self.episodes += int(np.count_nonzero(steps == 1))
-            self._longest = max(self._longest, int(steps.max()))
-            self._truncated.update(steps[slab["truncated"]].tolist())
-            if not segment.succeeds:
-                self._terminated.update(steps[slab["terminated"]].tolist())
-            self._is_periodic &= all(slab["terminated"][_periodic(self.rows)])
-            self.rows += stop - start
+        for name in END_FLAGS:
+            self._marked[name].extend((self.rows + segment.columns[name].true_rows()).tolist())
+        if self.rows and not segment.resumes:
+            self._marked["stops"].append(self.rows - 1)
+        if segment.lacks_start:
+            self._marked["lacks_start"].append(self.rows)
+        self.rows += segment.length
+        if segment.succeeds:
+            self._marked["succeeds"].append(self.rows - 1)
 
-    def time_limit(self) -> TimeLimit | None:
-        """Where the source's flag marks a time limit, and no termination."""
-        limit = self._flagged_limit()
-        if self._job.lacks_time_limits and not limit:
-            advice = option("max_episode_steps")
-            self._job.note(f"no key marks time limits; if there is one, pass {advice}")
-        return limit
+    def settle(self, labels: Labels) -> None:
+        """Decide each episode's ending. Takes the labels `complete` and `ending` out."""
+        job, marked = self._job, self._marked
+        flagged = np.concatenate([marked[name] for name in END_FLAGS])
+        lasts = np.union1d(flagged, [*marked["stops"], self.rows - 1])
+        if limit := job.max_episode_steps:
+            limits = [np.arange(a + limit - 1, b, limit) for a, b in spans(lasts, self.rows)]
+            flagged = np.concatenate([flagged, *limits])
+            lasts = np.union1d(lasts, flagged)
+        firsts, terminated = np.append(0, lasts[:-1] + 1), np.isin(lasts, marked["terminated"])
+        is_flagged = np.isin(lasts, flagged)
+        truncated = np.isin(lasts, marked["truncated"]) | (is_flagged & ~terminated)
+        if not is_flagged.all():
+            job.note("the data stops in the middle of an episode, which is marked interrupted")
+        timed_out = self._timed_out(lasts, terminated, truncated)
+        if job.lacks_time_limits and not timed_out.any():
+            job.note(
+                f"no key marks time limits; if there is one, pass {option('max_episode_steps')}"
+            )
+        # An export marks truncated the episodes that no flag ends, and tells the rest in labels.
+        incomplete, endings = labels.pop_completeness(lasts)
+        interrupted = incomplete & np.isin(endings, ("open", "interrupted"))
+        is_cut = truncated & np.isin(endings, ("cut", "reset"))
+        rows = {
+            "terminated": lasts[terminated & ~timed_out],
+            "truncated": lasts[(truncated | timed_out) & ~interrupted & ~is_cut],
+            "is_first": firsts,
+            "interrupts": np.setdiff1d(firsts, lasts[is_cut] + 1),
+            "lacks_start": np.union1d(firsts[incomplete & ~interrupted], marked["lacks_start"]),
+        }
+        self.flags = {name: true_at(own, self.rows) for name, own in rows.items()}
+        self.episodes, self.ends_in_cut = len(lasts), bool(is_cut[-1])
 
-    def _flagged_limit(self) -> TimeLimit | None:
-        job = self._job
-        if (key := job.ambiguous_flag) is None or not self._terminated:
-            return None
-        length, is_periodic = self._limit(key), self._has_period()
-        places = [f"ends {self._terminated[length]} episodes after {length} steps, the longest"]
-        if places := places * bool(length) + [f"is set at every {_PERIOD}th row"] * is_periodic:
+    def _timed_out(self, lasts: Array, terminated: Array, truncated: Array) -> Array:
+        """Which episodes the source flags as terminated at what is really a time limit."""
+        job, key = self._job, self._job.lone_flag
+        doubted = terminated & ~np.isin(lasts, self._marked["succeeds"])
+        found, places = np.zeros_like(doubted), []
+        if not key or _NEVER_TIME_LIMITS.fullmatch(key) or "terminated" in job.roles:
+            return found
+        lengths = np.diff(lasts, prepend=-1)
+        limit = job.max_episode_steps or int(lengths.max())
+        longest = doubted & (lengths == limit)
+        # A flag that marks a limit marks it every time.
+        if limit not in lengths[truncated] and self._is_limit(key, limit, longest):
+            found |= longest
+            places.append(f"ends {longest.sum()} episodes after {limit} steps, the longest")
+        periodic = lasts % _PERIOD == _PERIOD - 1
+        is_periodic = (periodic & terminated).sum() == self.rows // _PERIOD >= 2
+        is_unlikely = (len(lasts) / self.rows) ** ((self.rows - 1) // _PERIOD) < _CHANCE
+        if is_periodic and is_unlikely and len(np.unique(lengths[doubted])) > 1:
+            found |= periodic & doubted
+            places.append(f"is set at every {_PERIOD}th row")
+        if places:
             job.note(
                 f"{key!r} {' and '.join(places)}, so that was read as a time limit and those ends "
                 f"are truncations; if they terminate, pass {option('roles', {'terminated': key})}"
             )
-            return TimeLimit(length, is_periodic)
-        job.note(
-            f"{key!r} does not tell terminations from time limits, and was read as "
-            f"terminations; if they are time limits, pass {option('roles', {'truncated': key})}"
-        )
-        return None
+        elif doubted.any():
+            job.note(
+                f"{key!r} does not tell terminations from time limits, and was read as "
+                f"terminations; if they are time limits, pass {option('roles', {'truncated': key})}"
+            )
+        return found
 
-    def _limit(self, key: str) -> int:
-        limit = self._job.max_episode_steps or self._longest
-        count, is_round = self._terminated[limit], limit % _ROUND == 0
-        if not count or limit in self._truncated:  # A flag that marks a limit marks it every time.
-            return 0
+    def _is_limit(self, key: str, length: int, has_length: Array) -> bool:
+        """Whether enough of the episodes end after this many steps to show a limit."""
+        count, is_round = int(has_length.sum()), length % _ROUND_LENGTH == 0
         if key.lower() == "terminals":  # D4RL defines it as termination, so it takes more to doubt.
-            return limit if count > 1 and is_round else 0
+            return count > 1 and is_round
+        if self._job.max_episode_steps:
+            return count > 0
         # Among many episodes, the two longest may be as long by chance.
-        is_pair = count == 2 and (is_round or (limit >= _LONG and self.episodes <= 4))
-        is_shared = limit > 1 and (count >= _SEVERAL or is_pair)
-        return limit if is_shared or self._job.max_episode_steps else 0
-
-    def _has_period(self) -> bool:
-        """Whether every 1,000th row is flagged, which neither chance nor one length explains."""
-        is_unlikely = (self.episodes / self.rows) ** ((self.rows - 1) // _PERIOD) < _CHANCE
-        lengths_vary = len(self._terminated) > 1
-        return self._is_periodic and self.rows >= 2 * _PERIOD and is_unlikely and lengths_vary
-
-
-def _periodic(first_row: int) -> slice:
-    """The source's every 1,000th row, in a slab that starts at this one."""
-    return slice((-first_row - 1) % _PERIOD, None, _PERIOD)
-
-
-def number_steps(slab: Slab, open_steps: int, limit: int | None) -> tuple[Array, int]:
-    """Each row's step in its episode, from 1, and the length of the episode that is left open.
-
-    `open_steps` is that length before the slab. Rows that reach `limit` are marked truncated.
-    """
-    ends = slab["terminated"] | slab["truncated"]
-    rows = np.arange(len(ends))
-    starts = np.where(np.append(False, ends[:-1]), rows, -open_steps)
-    steps = rows - np.maximum.accumulate(starts) + 1
-    if limit is not None:
-        slab["truncated"] = slab["truncated"] | ((steps % limit == 0) & ~slab["terminated"])
-        steps = (steps - 1) % limit + 1
-    return steps, 0 if slab["terminated"][-1] or slab["truncated"][-1] else int(steps[-1])
+        two_suffice = is_round or (length >= _LONG_LENGTH and len(has_length) <= 4)
+        return length > 1 and count >= (2 if two_suffice else 3)

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from diskreplay.common.advice import option
 from diskreplay.datasets.columns import MAX_DEPTH, IncompleteError, reading
-from diskreplay.datasets.files.lookalikes import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file
+from diskreplay.datasets.files.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file, natural_key
 from diskreplay.datasets.files.npz import DAMAGE
-from diskreplay.datasets.files.opening import natural_key
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS, Job, listed
@@ -27,11 +26,13 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     """The source's parts in natural order. A zipped folder is unpacked to `job.root`."""
     source.stat()
     if not folder_format(source) and _is_zipped_folder(source):
-        source = _unpacked(source, job.scratch / "unpacked")
+        source, job.is_zipped = _unpacked(source, job.scratch / "unpacked"), True
     job.root = source
     if not source.is_dir():
         return [source]
-    found = list(_walk(source, 0))
+    # An unfinished download stands for its file, so that a table knows where rows are lost.
+    named = (p.with_suffix("") if p.suffix in PARTIAL_SUFFIXES else p for p in _walk(source, 0))
+    found = list(dict.fromkeys(named))
     wholes = [path for path in found if path.is_dir()]  # Such as LeRobot datasets.
     arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
     loose = {path.parent for path in found if path.suffix == ".npy"}
@@ -42,7 +43,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     parts = tables if is_table else sorted({*wholes, *arrays}, key=natural_key)
     if not parts:
         raise DatasetError(_why_none(found))
-    if own := [p for p in parts if p == source or (p.parent == source and p.is_file())]:
+    if own := [p for p in parts if p == source or (p.parent == source and not p.is_dir())]:
         if others := {path.relative_to(source).parts[0] for path in set(parts).difference(own)}:
             job.note(
                 f"skipped the subfolders {listed(sorted(others))}, since the folder has files of "
@@ -62,15 +63,15 @@ def find_parts(source: Path, job: Job) -> list[Path]:
 
 
 def _note_others(found: list[Path], parts: set[Path], job: Job) -> None:
-    """List the files that no part has. One that is still being fetched is an incomplete part."""
+    """List the files that no part has. One that is still being fetched may have been a part."""
     others: list[str] = []
     tables: list[str] = []
     for path in found:
         name = path.relative_to(job.root).as_posix()
-        if path.suffix in PARTIAL_SUFFIXES and path.with_suffix("") not in parts:
+        if path not in parts and not path.exists():
             job.current_file = name
             with job.attempt(path.name):
-                raise IncompleteError("this file is an unfinished download")
+                raise IncompleteError("this file is missing, or its download is unfinished")
         elif path not in parts and not (path.suffix == ".npy" and path.parent in parts):
             # Minari and ManiSkill have their metadata beside the data.
             beside = "main_data.hdf5" if path.name == "metadata.json" else f"{path.stem}.h5"

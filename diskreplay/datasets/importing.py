@@ -3,9 +3,9 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Literal
@@ -18,26 +18,19 @@ from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
 from diskreplay.datasets.caching import Cache
 from diskreplay.datasets.columns import DERIVED, IncompleteError, top
-from diskreplay.datasets.completeness import whole_episodes
-from diskreplay.datasets.files.opening import is_array_file, open_file
-from diskreplay.datasets.finding import find_parts, split_of
-from diskreplay.datasets.labels import with_usual_labels
+from diskreplay.datasets.finding import find_parts
+from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.planning import make_plan
-from diskreplay.datasets.readers import (
-    ALIASES,
-    FOLDER_READERS,
-    FORMATS,
-    READERS,
-    folder_format,
-    recognise,
-)
+from diskreplay.datasets.readers import ALIASES, FORMATS
+from diskreplay.datasets.reading import read_segments
 from diskreplay.datasets.roles import COUNTER_ROLES
-from diskreplay.datasets.segments import Job, Segment, listed
+from diskreplay.datasets.segments import Job, listed
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import ROLE_KEYS, ROLES
+from diskreplay.fields.tree import flatten
 from diskreplay.store.atomic import staged
 from diskreplay.store.attrs import frame_rate
 
@@ -115,17 +108,17 @@ def import_dataset(
         TemporaryFile(dir=job.scratch) as file,
     ):
         cache = Cache(file)
-        with closing(_segments(parts, job)) as segments:
-            plan = make_plan(cache.fill(segments, job), job)
-        fields = plan.declarations()
+        with closing(read_segments(parts, job)) as segments:
+            plan = make_plan(cache.fill(segments), job)
+        fields = flatten(nest(plan.fields))
         with (
             ReplayBuffer(
                 draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
             ) as buffer,
-            progress_bar("Importing", plan.rows, progress) as advance,
-            closing(_segments(parts, job)) as segments,
+            progress_bar("Importing", plan.endings.rows, progress) as advance,
+            closing(read_segments(parts, job)) as segments,
         ):
-            store(iter(cache) if cache.is_whole else segments, plan, job, buffer, advance)
+            store([cache.segment()] if cache.is_whole else segments, plan, buffer, advance)
             fps = frame_rate(job.metadata)
             buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
@@ -150,16 +143,17 @@ class Preview:
 
 def preview(source: Path, **options: Any) -> Preview:
     """What `import_dataset` would store, given these options. No store is made."""
-    with _start(local_path(source), None, **options) as (job, parts):
-        with closing(_segments(parts, job)) as segments:
-            plan = make_plan(segments, job)
-        fields = {name: planned.field() for name, planned in plan.fields.items()}
+    with (
+        _start(local_path(source), None, **options) as (job, parts),
+        closing(read_segments(parts, job)) as segments,
+    ):
+        plan = make_plan(segments, job)
     roles: dict[str, list[str]] = {}
-    for name, planned in plan.fields.items():
-        if top(name) in ROLES and planned.key != DERIVED:
-            roles.setdefault(top(name), []).append(planned.key)
-    counts, labels = (plan.rows, plan.episodes, job.detect_resets), list(plan.labels.kinds)
-    return Preview(str(job.found_format), *counts, roles, fields, labels, _notes(job))
+    for name, key in plan.keys.items():
+        if top(name) in ROLES and key != DERIVED:
+            roles.setdefault(top(name), []).append(key)
+    counts, labels = (plan.endings.rows, plan.endings.episodes, job.detect_resets), plan.labels.runs
+    return Preview(str(job.found_format), *counts, roles, plan.fields, [*labels], _notes(job))
 
 
 def _check_options(job: Job) -> None:
@@ -201,52 +195,6 @@ def _start(
             if isinstance(error, IncompleteError) and is_within and not job.skip_incomplete:
                 message += f"; to import the other episodes, pass {option('skip_incomplete', True)}"
             raise DatasetError(message) from error.__cause__
-
-
-def _segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
-    """The source's steps. A segment can be read only until the next is asked for."""
-    job.carried.clear()
-    for path in parts:
-        is_one_of_many = job.in_folder or len(parts) > 1
-        job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
-        labels = {"split": split} if (split := split_of(path, job)) else {}
-        with job.attempt(path.name), _opened(path, job) as segments:
-            resumes = True
-            for segment in segments:
-                # An empty segment still separates the segments on either side of it.
-                resumes &= segment.resumes
-                if segment.length > 0:
-                    for piece in whole_episodes(with_usual_labels(segment, labels, job), job):
-                        name = job.place(piece.name)
-                        yield replace(piece, name=name, resumes=resumes and piece.resumes)
-                    resumes = True
-    job.current_file = None
-
-
-@contextmanager
-def _opened(path: Path, job: Job) -> Iterator[Iterator[Segment]]:
-    """One part's segments, from the reader of its format."""
-
-    def check(found: str) -> None:
-        if (before := job.found_format) not in (None, found):
-            raise DatasetError(f"this is a {found} file among {before} files; move it away")
-        if job.streams and found not in ("d4rl", "table"):
-            raise DatasetError(f"{option('streams')} is for flat files and tables, not {found}")
-        job.found_format = found
-
-    is_table = job.format == "table" and path.is_file() and not is_array_file(path)
-    if found := folder_format(path) or ("table" if is_table else None):
-        if job.format not in (None, found):
-            raise DatasetError(
-                f"this is a {found} dataset, not {job.format}; "
-                f"leave {option('format')} out to have it recognised"
-            )
-        check(found)
-        yield FOLDER_READERS[found].read(path, job)
-    else:
-        with closing(open_file(path, job.skips, job.note)) as file:
-            check(found := recognise(file, job.format))
-            yield READERS[found].read(file, job)
 
 
 def _describe(source: Path, job: Job) -> dict[str, Any]:

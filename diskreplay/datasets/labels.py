@@ -1,7 +1,7 @@
 """What a source says of each episode, as the labels that a store can hold."""
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,21 +10,10 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, top
-from diskreplay.datasets.segments import NO_START, Job, Segment
+from diskreplay.datasets.segments import END_FLAGS, Job, Segment
 from diskreplay.fields.roles import ROLES
+from diskreplay.fields.tree import flatten
 from diskreplay.sampling.episodes import COLUMNS
-
-_KINDS = (bool, float, str)
-"""A label whose values are of several kinds takes the last of them."""
-_MAX_TEXT = 4096
-_MAX_LABELS = 1000
-_HELD = 10_000
-_OUTCOMES = [
-    f"{group}{key}"
-    for group in ("", "next_infos/", "next_info/", "infos/", "info/")
-    for key in ("success", "is_success")
-]
-
 
 TASKS = [
     f"{group}{kind}instruction"
@@ -32,29 +21,37 @@ TASKS = [
     for kind in ("language_", "natural_language_", "")
 ]
 """The keys that have an episode's task."""
+_SUCCESSES = [
+    f"{group}{key}"
+    for group in ("", "next_infos/", "next_info/", "infos/", "info/")
+    for key in ("success", "is_success")
+]
+_COMPLETENESS = {"complete", "ending"}
+_MAX_TEXT = 4096
+_MAX_LABELS = 1000
 
 
 def with_usual_labels(segment: Segment, labels: dict[str, Any], job: Job) -> Segment:
-    """Add `labels`, `success`, `task` and the columns' scalars, unless the reader gave them."""
-    kept = {name: c for name, c in segment.columns.items() if not job.skips(name, c)}
-    scalars = {name: c.load() for name, c in kept.items() if _is_label(name, c, segment.length)}
-    labels = labels | scalars | dict(segment.labels)
-    for column in filter(None, map(segment.columns.get, _OUTCOMES)):
-        flag = column.squeezed()
-        if flag.shape == (segment.length,) and flag.dtype.kind in "biuf":
-            labels.setdefault("success", _positive(flag))
+    """Add `labels`, `success`, `task` and the scalars as labels, and drop the skipped columns."""
+    columns, labels = {}, dict(labels)
+    for name, column in segment.columns.items():
+        is_one = not column.shape or (name in TASKS and column.shape == (1,) and segment.length > 1)
+        if job.skips(name, column) and name not in END_FLAGS:
+            continue
+        if is_one and not column.problem and top(name) not in ROLES:
+            labels[name] = column.load()
+        else:
+            columns[name] = column
+    labels |= segment.labels
+    for column in filter(None, map(segment.columns.get, _SUCCESSES)):
+        if column.squeezed().shape == (segment.length,) and column.dtype.kind in "biuf":
+            labels.setdefault("success", _positive(column.squeezed()))
     for key in TASKS:
-        if key in kept and kept[key].shape == (segment.length,) and kept[key].dtype == TEXT:
-            labels.setdefault("task", kept[key])
+        if key in columns and (columns[key].shape, columns[key].dtype) == ((segment.length,), TEXT):
+            labels.setdefault("task", columns[key])
         elif key in labels:
             labels.setdefault("task", labels[key])
-    columns = {name: column for name, column in segment.columns.items() if name not in scalars}
     return replace(segment, columns=columns, labels=labels)
-
-
-def _is_label(name: str, column: Column, length: int) -> bool:
-    is_one = not column.shape or (name in TASKS and column.shape == (1,) and length > 1)
-    return is_one and not column.problem and top(name) not in ROLES
 
 
 def _positive(flag: Column) -> Column:
@@ -65,89 +62,78 @@ def _positive(flag: Column) -> Column:
 
 
 class Labels:
-    """`learn` every segment first, since a label has one type; then `read`, `add` and `flush`."""
+    """Each label as runs of rows with one value, since only the store knows where it cuts episodes.
+
+    An episode has the value at its last row. None is no value.
+    """
 
     def __init__(self, job: Job) -> None:
-        self.kinds: dict[str, type] = {}
         self._job = job
         self._refused: set[str] = set()
-        self._held: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+        self.runs: dict[str, tuple[array[int], list[Any]]] = defaultdict(lambda: (array("q"), []))
+        """The first row and the value of each run, by the label's name."""
 
-    def learn(self, segment: Segment) -> None:
-        for name, value in _flat(segment.labels):
-            is_own = name in NO_START and _tells_completeness(segment)
-            if value is None or is_own or name in self._refused or self._job.skips(name):
+    def add(self, segment: Segment, first_row: int) -> None:
+        own = _COMPLETENESS if segment.labels.keys() >= _COMPLETENESS else ()
+        labels = flatten(segment.labels)
+        labels = {n: value for n, value in labels.items() if n in own or not self._job.skips(n)}
+        for name in labels.keys() & set(COLUMNS).difference(own):
+            self._job.note(f"the label {name!r} is stored as 'raw_{name}'; its name is taken")
+            labels[f"raw_{name}"] = labels.pop(name)
+        for name, label in labels.items():
+            if label is None or name in self._refused:
                 continue
-            kind = _kind(value)
-            is_full = name not in self.kinds and len(self.kinds) >= _MAX_LABELS
-            if kind is None or is_full or not (0 < len(name) < 250 and name.isprintable()):
+            starts, values = _runs(label)
+            self.runs[name][0].extend(first_row + start for start in (*starts, segment.length))
+            self.runs[name][1].extend((*values, None))
+            is_name = 0 < len(name) < 250 and name.isprintable()
+            if not (is_name and len(self.runs) <= _MAX_LABELS and all(map(_is_storable, values))):
                 self._job.note(
                     f"skipped each episode's {name!r}; a store takes {_MAX_LABELS} labels, each a "
                     f"bool, a number or up to {_MAX_TEXT} characters"
                 )
                 self._refused.add(name)
-                self.kinds.pop(name, None)
-                continue
-            self.kinds[name] = max(kind, self.kinds.get(name, kind), key=_KINDS.index)
-            if name in COLUMNS:
-                self._job.note(f"the label {name!r} is stored as 'raw_{name}'; its name is taken")
+                del self.runs[name]
 
-    def read(self, segment: Segment, start: int, stop: int) -> dict[str, Any]:
-        """Each label at these rows of a segment: one value, or an array with one for each row."""
-        own = NO_START if _tells_completeness(segment) else {}
-        return {
-            name: value.read(start, stop) if isinstance(value, Column) else value
-            for name, value in _flat(segment.labels)
-            if value is not None and (name in self.kinds or name in own)
-        }
+    def pop_completeness(self, lasts: Array) -> tuple[Array, Array]:
+        """Whether the labels call each episode incomplete, and the ending that they give it."""
+        complete, ending = self._pop("complete", lasts), self._pop("ending", lasts)
+        return np.isin(complete, [False]), ending
 
-    def add(self, labels: dict[str, Any], rows: Array, first_id: int) -> None:
-        """Hold what `read` gave, for the episodes of some of its rows. Row 0 has `first_id`."""
-        for name, value in labels.items():
-            ids, values = self._held[name]
-            ids += (first_id + rows).tolist()
-            values += value[rows].tolist() if isinstance(value, np.ndarray) else [value] * len(rows)
+    def store(self, buffer: ReplayBuffer) -> None:
+        """Label the episodes of the store that has all the rows."""
+        lasts = buffer.episode_table()["last_id"] if self.runs else np.empty(0)
+        for name in list(self.runs):
+            values = self._pop(name, lasts)
+            given = np.flatnonzero([value not in (None, "") for value in values])
+            if len(given):
+                buffer.label(lasts[given], **{name: _of_one_type(values[given].tolist())})
 
-    def flush(self, buffer: ReplayBuffer, at_least: int = _HELD) -> None:
-        """Write the labels that have so many values held. One call for many episodes is quick."""
-        for name, (ids, values) in self._held.items():
-            if ids and len(ids) >= at_least:
-                # Of an episode's values, the last counts.
-                lasts = np.flatnonzero(np.diff(buffer.locate(ids)["episode"], append=-1)).tolist()
-                lasts = [n for n in lasts if values[n] == values[n] and values[n] != ""]  # Blanks.
-                cast = _text if self.kinds[name] is str else self.kinds[name]
-                label = f"raw_{name}" if name in COLUMNS else name
-                if lasts:
-                    buffer.label(np.array(ids)[lasts], **{label: [cast(values[n]) for n in lasts]})
-                ids.clear()
-                values.clear()
+    def _pop(self, name: str, rows: Array) -> Array:
+        starts, values = self.runs.pop(name, ([], []))
+        found: Array = np.array([None, *values], object)[np.searchsorted(starts, rows, "right")]
+        return found
 
 
-def _tells_completeness(segment: Segment) -> bool:
-    return NO_START.keys() <= segment.labels.keys()
+def _runs(label: Any) -> tuple[list[int], list[Any]]:
+    """The rows of a segment at which a label takes a new value, and those values."""
+    if not isinstance(label, Column):
+        value = label.tolist() if isinstance(label, np.ndarray | np.generic) else label
+        starts, values = [0], value if isinstance(value, list) and len(value) == 1 else [value]
+    else:
+        starts = [0, *label.changes().tolist()]
+        values = label.take(np.array(starts)).tolist()
+    cast = bool if isinstance(label, Column) and label.dtype == bool else lambda value: value
+    return starts, [cast(value) if value == value else None for value in values]
 
 
-def _text(value: Any) -> str:
-    return str(value).rstrip("\0")
+def _is_storable(value: Any) -> bool:
+    is_text = isinstance(value, str) and len(value) <= _MAX_TEXT
+    return is_text or value is None or isinstance(value, int | float)
 
 
-def _flat(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in labels.items():
-        if isinstance(value, np.ndarray | np.generic):
-            value = value.tolist()
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-def _kind(value: Any) -> type | None:
-    if isinstance(value, Column):
-        if value.dtype.kind in "iu" and any(abs(v * 1.0).max() >= 2**53 for _, v in value.slabs()):
-            return str
-        return str if value.dtype == TEXT else bool if value.dtype == np.bool_ else float
-    if isinstance(value, int) and not isinstance(value, bool):
-        return float if abs(value) <= 2**53 else str  # Rounded, a seed would be of no use.
-    if isinstance(value, str) and len(value) > _MAX_TEXT:
-        return None
-    return type(value) if type(value) in _KINDS else None
+def _of_one_type(values: list[Any]) -> list[Any]:
+    """Bools, or else floats, or else text. Rounded to a float, a seed would be of no use."""
+    if any(isinstance(v, str) or (isinstance(v, int) and abs(v) > 2**53) for v in values):
+        return [str(value).rstrip("\0") for value in values]
+    return values if all(isinstance(value, bool) for value in values) else [*map(float, values)]

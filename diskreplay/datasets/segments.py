@@ -12,7 +12,7 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, top, true_at
-from diskreplay.datasets.files.metadata import parse_json
+from diskreplay.datasets.files.checks import parse_json
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under
@@ -24,16 +24,13 @@ RAW_FLAGS = ("raw_terminated", "raw_truncated")
 UNEXPLAINED_ENDS = "the source does not say why episodes end, so each is marked truncated"
 SOURCE_EPISODE = "source_episode"
 """The label for the number that the source gave an episode."""
-NO_START = {"complete": False, "ending": ""}
-"""The labels of an episode whose start is missing. If its end is, `ending` is "interrupted"."""
 TORN = "/torn"
 """A flag, under a name that no field can have, on rows whose episode reaches into a lost file."""
 OWN_KEY = "diskreplay"
 """Where an exported file has its `Export.description`."""
-_EPISODE_FILE = re.compile(
-    r"(?:.*?(?:episode|ep|demo|traj|trajectory|rollout)[_ -]?)?(\d{1,15})", re.I
+EPISODE_NAME = re.compile(
+    r"(.*?(?:episode|ep|demo|traj|trajectory|rollout)[_ -]?)?(\d{1,15})", re.I
 )
-_NEVER_TIME_LIMITS = re.compile(r".*(terminated|terminations|is_terminal)s?", re.IGNORECASE)
 
 
 @dataclass
@@ -51,6 +48,8 @@ class Job:
     streams: int | None = None
     root: Path = Path()
     """The source, or where it was unpacked."""
+    is_zipped: bool = False
+    """Whether the source is a zip, which cannot lose a file unnoticed as a folder can."""
     in_folder: bool = False
     """Whether the source is a folder of loose files, each of which may be one episode."""
     found_format: str | None = None
@@ -71,8 +70,8 @@ class Job:
     """The tables that the first reading parsed, for the second."""
     lacks_time_limits: bool = False
     """Whether no key is known to mark them, though the lengths may yet show that a flag does."""
-    ambiguous_flag: str | None = None
-    """The key that was read as terminations, if the source may set it at time limits too."""
+    lone_flag: str | None = None
+    """The key that was read as terminations, if no other flag tells time limits from them."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each incomplete episode or file was left out, by its `place`."""
     damaged: dict[str, bool] = field(default_factory=dict)
@@ -102,11 +101,6 @@ class Job:
     def has_left_out(self, name: str) -> bool:
         return self.place(name) in self.left_out
 
-    def doubt_terminations(self, key: str) -> None:
-        """Have time limits told from the terminations in this key, unless the user named it."""
-        if "terminated" not in self.roles and not _NEVER_TIME_LIMITS.fullmatch(key):
-            self.ambiguous_flag = key
-
     def note(self, text: str) -> None:
         """Tell the user, once, of something skipped or assumed."""
         self.notes[text] = None
@@ -126,8 +120,6 @@ class Job:
 
     def skips(self, name: str, column: Column | None = None) -> bool:
         """Whether the user left a column or a label out, by its field's name or by its key."""
-        if not self.skip or name == TORN:
-            return name == TORN  # That is never stored.
         names = (name, column.name) if column else (name,)
         return any(is_under(name, key) for key in self.skip for name in names)
 
@@ -145,6 +137,8 @@ class Segment:
     columns: Columns
     resumes: bool = False
     """Whether its first step follows the last of the segment before, in one episode."""
+    lacks_start: bool = False
+    """Whether the first steps of its first episode are lost."""
     early_flags: bool = False
     """Whether the source had flags before the episode's end, so `RAW_FLAGS` are worth keeping."""
     labels: Mapping[str, Any] = field(default_factory=dict)
@@ -156,6 +150,10 @@ class Segment:
     def ends(self) -> Column:
         """A flag on the last step of each episode that ends in it."""
         return self.columns["terminated"] | self.columns["truncated"]
+
+
+def has_flags(columns: Columns) -> bool:
+    return not columns.keys().isdisjoint(FLAGS)
 
 
 def flagged_rows(columns: Columns, length: int) -> Array:
@@ -172,8 +170,8 @@ def listed(names: Collection[str]) -> str:
 
 def number_label(name: str) -> dict[str, int]:
     """The label for the number in the name of an episode's file or group, if it has one."""
-    match = _EPISODE_FILE.fullmatch(name.partition(".")[0])
-    return {SOURCE_EPISODE: int(match[1])} if match else {}
+    match = EPISODE_NAME.fullmatch(name.partition(".")[0])
+    return {SOURCE_EPISODE: int(match[2])} if match else {}
 
 
 def count_steps(columns: Columns) -> int:
@@ -193,8 +191,8 @@ def count_steps(columns: Columns) -> int:
     )
 
 
-def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column] | None:
-    """Take out the source's flags, as (terminated, truncated); None if it has none."""
+def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column]:
+    """Take out the source's flags, as (terminated, truncated). One that it lacks is never set."""
     for name, column in columns.items():
         if top(name) in FLAGS and name not in FLAGS:
             raise DatasetError(f"the flag {column.name!r} is nested; each step needs one value")
@@ -207,9 +205,8 @@ def pop_flags(columns: Columns, length: int, job: Job) -> tuple[Column, Column] 
     if truncated:
         return terminated or (done & ~truncated if done else never), truncated
     if flag := terminated or done:
-        job.doubt_terminations(flag.name)
-        return flag, never
-    return None
+        job.lone_flag = flag.name
+    return flag or never, never
 
 
 def with_next_states(columns: Columns, length: int) -> Columns:
@@ -226,18 +223,18 @@ def with_next_states(columns: Columns, length: int) -> Columns:
     return before | after
 
 
-def realigned(
-    columns: Columns, steps: int, late: Collection[str] = (), early: Collection[str] = ()
-) -> Columns:
-    """For a format with a row more than `steps`: drop it from the fields that are no states.
+def shifted(columns: Columns, steps: int, late: Collection[str] = ()) -> Columns:
+    """The steps of a format that has a row for each observation, and so a row more than steps.
 
-    Those under a name in `late` start with the spare row, and those under one in `early` end so.
+    The fields under a name in `late` are in the row after their step's. The action of the last
+    row, unless it is late, is no step's.
     """
-    starts = dict.fromkeys(early, 0) | dict.fromkeys(late, 1)
-    return {
+    starts = {"action": 0} | dict.fromkeys(late, 1)
+    rows = {
         name: column if (at := starts.get(top(name))) is None else column.rows(at, at + steps)
         for name, column in columns.items()
     }
+    return with_next_states(rows, steps)
 
 
 def cut(columns: Columns, episodes: Sequence[tuple[int, int]]) -> Iterator[Columns]:
@@ -272,7 +269,7 @@ def episode(
     """
     length = count_steps(columns)
     columns = with_next_states(columns, length)
-    if terminated is not None and columns.keys().isdisjoint(FLAGS):
+    if terminated is not None and not has_flags(columns):
         for role, is_set in zip(END_FLAGS, (terminated, not terminated), strict=True):
             columns[role] = true_at([length - 1] * is_set, length)
     return demonstrations(name, columns, job, labels or {}, are_over="truncated" not in columns)
@@ -297,9 +294,9 @@ def demonstrations(
     if not length:
         return Segment(name, 0, {})
     columns = dict(columns)
-    if (flags := pop_flags(columns, length, job)) is None:
+    if not has_flags(columns):
         job.note(UNEXPLAINED_ENDS)
-    rows = [flag.true_rows() for flag in flags or [true_at([], length)] * 2]
+    rows = [flag.true_rows() for flag in pop_flags(columns, length, job)]
     terminated, truncated = (lasts.intersection(own) for own in rows)
     early = sum(map(len, rows)) > len(terminated) + len(truncated)
     if are_over:

@@ -1,100 +1,69 @@
 """Appending a source's segments to a store, a slab of rows at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, TEXT, Column, Slab
-from diskreplay.datasets.endings import number_steps
 from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.nesting import nest
-from diskreplay.datasets.planning import Plan, PlannedField
-from diskreplay.datasets.segments import NO_START, Job, Segment
-from diskreplay.storage.layout import FIRST, INTERRUPTS, PARTIAL
+from diskreplay.datasets.planning import Plan
+from diskreplay.datasets.segments import Segment
+from diskreplay.errors import DatasetError
+from diskreplay.fields.field import Field
+from diskreplay.store import FIRST, INTERRUPTS, PARTIAL
 
-_UNFINISHED = "the data stops in the middle of an episode, which is marked interrupted"
+_HEADER_FLAGS = {"is_first": FIRST, "interrupts": INTERRUPTS, "lacks_start": PARTIAL}
 _COMMIT_BYTES = 16 << 20
 _VIDEO_RATIO = 16  # Pixels to packets, by size. A low guess, used only to size slabs.
 
 
 def store(
-    segments: Iterator[Segment],
-    plan: Plan,
-    job: Job,
-    buffer: ReplayBuffer,
-    advance: Callable[[int], None],
+    segments: Iterable[Segment], plan: Plan, buffer: ReplayBuffer, advance: Callable[[int], None]
 ) -> None:
-    """Append the planned fields of every segment, and close the episodes that no flag ends."""
-    writer = buffer.store.writing()
+    """Append the planned fields of every segment, with the planned endings and labels."""
+    endings = plan.endings
     # Compressed rows vary too much in size to make room for them ahead.
-    expected = 0 if any(planned.compress for planned in plan.fields.values()) else plan.rows
+    expected = 0 if any(field.compress for field in plan.fields.values()) else endings.rows
     buffer.appender.trust()
-    open_steps = stored = unsynced = 0
-    is_cut = False
+    stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
-        for segment in segments:
-            if open_steps and not segment.resumes:
-                job.note(_UNFINISHED)
-                open_steps = 0
-            for slab, labels in _slabs(segment, plan, thread):
-                steps, open_steps = number_steps(slab, open_steps, job.max_episode_steps)
-                if plan.time_limit and not segment.succeeds:
-                    plan.time_limit.apply(slab, steps, stored)
-                # With `detect_resets` the store also cuts episodes, and only it knows where.
-                may_be_last = slab["terminated"] | slab["truncated"] | job.detect_resets
-                flags, is_cut = _row_flags(slab, labels, steps == 1, is_cut)
-                writer.chunk_writer.expected_end = expected
-                rows = nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()})
-                buffer.appender.extend(rows, 0, None, flags)
-                del rows  # Or this slab is held while the one after the next is read.
-                if labels:
-                    may_be_last[-1] = True
-                    plan.labels.add(labels, np.flatnonzero(may_be_last), stored)
-                    plan.labels.flush(buffer)
-                unsynced += sum(values.nbytes for values in slab.values())
-                if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
-                    writer.background.hurry()
-                    unsynced = 0
-                stored += len(steps)
-                advance(len(steps))
-    plan.labels.flush(buffer, at_least=1)
-    if open_steps:
-        job.note(_UNFINISHED)
-    if is_cut:
+        for slab in (slab for each in segments for slab in _slabs(each, plan.fields, thread)):
+            count = len(slab["terminated"])
+            flags = {
+                name: flag.read(stored, stored + count) for name, flag in endings.flags.items()
+            }
+            headers = np.zeros(count, np.uint8)
+            for name, bit in _HEADER_FLAGS.items():
+                headers[flags.pop(name)] |= bit
+            buffer.store.expect(expected)
+            rows = nest({n: v.tolist() if v.dtype == TEXT else v for n, v in slab.items()} | flags)
+            buffer.appender.extend(rows, 0, None, headers)
+            del rows  # Or this slab is held while the one after the next is read.
+            unsynced += sum(values.nbytes for values in slab.values())
+            if unsynced >= _COMMIT_BYTES:  # So the disk works meanwhile, not only at the end.
+                buffer.store.commit_soon()
+                unsynced = 0
+            stored += count
+            advance(count)
+    if stored != endings.rows:
+        raise DatasetError("the source changed while it was being read; import it again")
+    if endings.ends_in_cut:
         buffer.end_episode()
     buffer.store.interrupt()
+    plan.labels.store(buffer)
 
 
-def _row_flags(
-    slab: Slab, labels: dict[str, Any], firsts: Array, follows_cut: bool
-) -> tuple[Array, bool]:
-    """Act on the labels `complete` and `ending`, take them out, and say if the last row is cut.
-
-    An export marks truncated the episodes that no flag ends, for readers that know only the flags.
-    """
-    flags, cuts = firsts * np.uint8(FIRST | INTERRUPTS), np.zeros_like(firsts)
-    if NO_START.keys() <= labels.keys():
-        incomplete, endings = np.logical_not(labels.pop("complete")), labels.pop("ending")
-        interrupted = incomplete & np.isin(endings, ("open", "interrupted"))
-        cuts = slab["truncated"] & np.isin(endings, ("cut", "reset"))
-        slab["truncated"] = slab["truncated"] & ~(interrupted | cuts)
-        flags |= (firsts & incomplete & ~interrupted) * np.uint8(PARTIAL)
-    flags[np.append(follows_cut, cuts[:-1])] &= ~np.uint8(INTERRUPTS)
-    return flags, bool(cuts[-1])
-
-
-def _slabs(segment: Segment, plan: Plan, thread: Executor) -> Iterator[tuple[Slab, dict[str, Any]]]:
-    """The rows in bounded pieces, with their labels. The thread reads one while one is stored."""
-    fields = plan.fields
-    columns = {name: segment.columns[name] for name in fields}
+def _slabs(segment: Segment, fields: dict[str, Field], thread: Executor) -> Iterator[Slab]:
+    """The rows in bounded pieces. The thread reads one while the one before is stored."""
+    columns = {name: _as_stored(segment.columns[name], field) for name, field in fields.items()}
     row_bytes = sum(
-        column.row_bytes // (_VIDEO_RATIO if _packet_reader(column, fields[name]) else 1)
-        for name, column in columns.items()
+        c.row_bytes // (_VIDEO_RATIO if c.read_packets else 1) for c in columns.values()
     )
     step = max(SLAB_BYTES // row_bytes, 1)
     # A compressed chunk that two slabs share is unpacked twice.
@@ -102,11 +71,9 @@ def _slabs(segment: Segment, plan: Plan, thread: Executor) -> Iterator[tuple[Sla
     if block * row_bytes <= MAX_ROW_BYTES:
         step = max(step // block, 1) * block
 
-    def read(start: int) -> tuple[Slab, dict[str, Any]]:
+    def read(start: int) -> Slab:
         stop = min(start + step, segment.length)
-        slab = {name: _read(column, fields[name], start, stop) for name, column in columns.items()}
-        # Labels too: one may share a field's place in the file, which two threads cannot move.
-        return slab, plan.labels.read(segment, start, stop)
+        return {name: (c.read_packets or c.read)(start, stop) for name, c in columns.items()}
 
     slab = read(0)
     for start in range(step, segment.length, step):
@@ -116,18 +83,17 @@ def _slabs(segment: Segment, plan: Plan, thread: Executor) -> Iterator[tuple[Sla
     yield slab
 
 
-def _packet_reader(column: Column, planned: PlannedField) -> Callable[[int, int], Array] | None:
-    return column.read_packets if planned.compress == "video" else None
+def _as_stored(column: Column, field: Field) -> Column:
+    """The column, with values in the form that its field takes."""
 
-
-def _read(column: Column, planned: PlannedField, start: int, stop: int) -> Array:
-    if read_packets := _packet_reader(column, planned):
-        return read_packets(start, stop)
-    values = column.read(start, stop)
-    if planned.is_json:
-        return np.fromiter(map(json.loads, values), object, len(values))
-    if column.compress == "jpeg" and values.dtype == TEXT:
-        if planned.compress == "jpeg":
+    def read(start: int, stop: int) -> Array:
+        values = column.read(start, stop)
+        if str(field.dtype) == "json":
+            return np.fromiter(map(json.loads, values), object, len(values))
+        if values.dtype == TEXT and (column.compress != "jpeg" or field.compress == "jpeg"):
             return values
-        values = decoded_jpegs(column, values)
-    return values.astype(planned.dtype, copy=False).reshape(stop - start, *planned.shape)
+        values = decoded_jpegs(column, values) if values.dtype == TEXT else values
+        return values.astype(field.dtype, copy=False).reshape(stop - start, *field.shape or ())
+
+    packets = column.read_packets if field.compress == "video" else None
+    return replace(column, read=read, read_packets=packets)

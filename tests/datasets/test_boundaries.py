@@ -169,7 +169,7 @@ def test_hdf5_filters_and_a_dangling_link(tmp_path, filter):
         file["latest"] = h5py.SoftLink("/gone")
     data = Imported(tmp_path / "a.h5", tmp_path)
     assert data["obs"].sum() == 3000
-    assert "skipped 'latest', which is a link to '/gone'" in data.warnings
+    assert "skipped 'latest', which is absent, or a link" in data.warnings
 
 
 @pytest.mark.parametrize(

@@ -166,44 +166,56 @@ def test_attributes_of_arrays_and_inner_groups_are_listed(tmp_path, group):
         ("done", (5, 10), [0, 3]),
         ("episode,step,done", (5, 8), [0, 2, 3]),
         ("episode,step,done", (4, 10), [0, 3]),
-        ("episode,done", (4, 8), [0, 2, 3]),
-        ("episode", (4, 8, 12), [0, 2, 3]),
+        ("episode,done", (4, 10), [0, 3]),
+        ("done", (4, 10), [0, 3]),
+        ("episode", (4, 10, 12), [3]),
     ],
 )
-def test_episodes_that_reach_into_a_lost_shard(tmp_path, keys, cuts, kept):
+@pytest.mark.parametrize("lost", ["part-1.parquet", "part-1.parquet.part"])
+def test_episodes_that_reach_into_a_lost_shard(tmp_path, keys, cuts, kept, lost):
     episode, step = np.divmod(np.arange(16), 4)
     frame = pd.DataFrame({"obs": episode, "episode": episode, "step": step, "done": step == 3})
     for number, rows in enumerate(np.split(np.arange(16), cuts)):
         path = tmp_path / "set" / f"part-{number}.parquet"
         path.parent.mkdir(exist_ok=True)
         frame.iloc[rows][["obs", *keys.split(",")]].to_parquet(path, index=False)
-    (tmp_path / "set" / "part-1.parquet").write_bytes(b"PAR1 and no more")
+    (tmp_path / "set" / "part-1.parquet").unlink()
+    (tmp_path / "set" / lost).write_bytes(b"PAR1 and no more")
     data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
     assert (data["obs"].tolist(), data.lengths) == (np.repeat(kept, 4).tolist(), [4] * len(kept))
     assert set(data.schema) <= {"obs", "episode", "step", "terminated", "truncated"}
 
 
-@pytest.mark.parametrize("turn", [1, 2])
+def test_files_that_are_named_as_episodes_do_not_reach_into_a_lost_one(tmp_path):
+    (tmp_path / "set").mkdir()
+    for number in range(4):
+        text = f"obs,done\n{number},0\n{number},1\n" if number != 1 else ""
+        (tmp_path / "set" / f"episode_{number}.csv").write_text(text)
+    data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
+    assert data["obs"].tolist() == [0, 0, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
-    "keys", ["episode,step,done", "episode,done", "episode,step", "episode", "env,episode,done"]
+    "keys", ["episode,step,done", "episode,done", "episode,step", "env,episode,done", "env,episode"]
 )
-def test_interleaved_episodes_that_reach_into_a_lost_shard(tmp_path, keys, turn):
-    rounds, env, within = np.indices((24 // turn, 3, turn)).reshape(3, -1)
+def test_interleaved_episodes_that_reach_into_a_lost_shard(tmp_path, keys, seed):
+    """The envs take turns at random, so one may wait longer at the lost shard than elsewhere."""
+    env = np.random.default_rng(seed).permutation(np.repeat(range(3), 24))
     length = np.array([4, 6, 8])[env]
-    number, step = np.divmod(rounds * turn + within, length)
+    number, step = np.divmod(pd.Series(env).groupby(env).cumcount().to_numpy(), length)
     episode = number * 3 + env
     columns = {"env": env, "episode": episode, "step": step, "done": step == length - 1}
     frame = pd.DataFrame({"obs": episode} | {key: columns[key] for key in keys.split(",")})
     (tmp_path / "set").mkdir()
-    for number, rows in enumerate([frame[:28], frame[28:43], frame[43:]]):
+    for number, rows in enumerate([frame[:28], frame[28:37], frame[37:]]):
         rows.to_parquet(tmp_path / "set" / f"part-{number}.parquet", index=False)
     (tmp_path / "set" / "part-1.parquet").write_bytes(b"PAR1 and no more")
     data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
     kept, counts = np.unique(data["obs"], return_counts=True)
     assert counts.tolist() == np.bincount(episode)[kept].tolist()
-    assert {0, 1, 15} <= set(kept)
     if keys == "episode,step,done":
-        assert set(kept) == set(episode) - set(episode[28:43])
+        assert set(kept) == set(episode) - set(episode[28:37])
 
 
 def test_a_shard_is_lost_in_the_middle_of_a_round_of_streams(tmp_path):

@@ -22,7 +22,8 @@ def write(path, version=2, ends=(2, 6), **data):
     root = zarr.create_group(path, zarr_format=version)
     steps = np.arange(6, dtype=np.float32)
     for key, values in ({"action": steps + 1, "state": np.c_[steps, -steps]} | data).items():
-        root.create_array(f"data/{key}", data=values, chunks=(4, *values.shape[1:]))
+        chunks, config = (4, *values.shape[1:]), {"write_empty_chunks": True}
+        root.create_array(f"data/{key}", data=values, chunks=chunks, config=config)
     root.create_array("meta/episode_ends", data=np.array(ends))
     return root
 
@@ -102,7 +103,9 @@ def test_chunks_that_are_absent_damaged_or_elsewhere(tmp_path):
     root = write(source)
     chunk = source / "data/action/1"
     chunk.rename(tmp_path / "outside")
-    assert "1 of the 2 chunks of 'action' have no file" in Imported(source, tmp_path).warnings
+    with pytest.raises(DatasetError, match=r"data/action/1 is missing.*skip_incomplete=True"):
+        Imported(source, tmp_path)
+    assert Imported(source, tmp_path, skip_incomplete=True)["action"].tolist() == [1, 2]
     chunk.write_bytes(b"not a chunk, though long enough")
     with pytest.raises(DatasetError, match="'data/action' cannot be read"):
         Imported(source, tmp_path)
@@ -113,6 +116,24 @@ def test_chunks_that_are_absent_damaged_or_elsewhere(tmp_path):
     root.create_array("data/action", shape=(10**12,), dtype="f4", overwrite=True)
     with pytest.raises(DatasetError, match="never written"):
         Imported(source, tmp_path)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_only_a_zip_shows_that_an_absent_chunk_was_never_written(tmp_path, version):
+    source, rewards = tmp_path / "demos.zarr", np.array([0, 0, 0, 0, 0, 1.0])
+    write(source, version).create_array("data/reward", data=rewards, chunks=(2,))
+    with pytest.raises(DatasetError, match="if the folder is whole, zip it"):
+        Imported(source, tmp_path)
+    zipped = shutil.make_archive(source, "zip", source)
+    assert Imported(zipped, tmp_path)["reward"].tolist() == rewards.tolist()
+    (source / "data/reward" / "0.part").touch()
+    with pytest.raises(DatasetError, match="is missing"):
+        Imported(shutil.make_archive(source, "zip", source), tmp_path)
+    (source / "data/reward" / "0.part").unlink()
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        array = zarr.open_array(source / "data/reward")
+        array[:] = array[:]
+    assert Imported(source, tmp_path)["reward"].tolist() == rewards.tolist()
 
 
 @pytest.mark.parametrize("ends", [(4, 2), (2, 7), (-1, 6), (2.0, 6.0)])

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,15 +15,9 @@ from typing import IO, Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import (
-    PICKLED,
-    Column,
-    Columns,
-    check_limits,
-    reading,
-    stored_column,
-    top,
-)
+from diskreplay.datasets.columns import PICKLED, Column, reading, stored_column
+from diskreplay.datasets.files.file import File
+from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
@@ -30,66 +25,51 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, To
 _reading = partial(reading, damage=DAMAGE)
 
 
-class NpzFile:
-    """An open npz source, or a folder of .npy files."""
+class NpzFile(File):
+    """An npz file, or a folder of .npy files. Slashes in its keys make groups."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._open = ExitStack()
-        self._zip = None
-        if path.is_dir():
-            files = sorted(path.glob("[!.]*.npy"))
-            infos = [zipfile.ZipInfo.from_file(f, f.name, strict_timestamps=False) for f in files]
-        else:
-            with _reading("the zip directory"):
-                self._zip = self._open.enter_context(zipfile.ZipFile(path))
-            infos = self._zip.infolist()
-        self._members = {m.filename.removesuffix(".npy"): m for m in infos}
-        self.names = list(self._members)
+    def __init__(self, path: Path, job: Job, opened: ExitStack) -> None:
+        super().__init__(path, job, opened)
+        with _reading("the zip directory"):
+            self._zip = None if path.is_dir() else opened.enter_context(zipfile.ZipFile(path))
+        files = [] if self._zip else sorted(path.glob("[!.]*.npy"))
+        infos = [zipfile.ZipInfo.from_file(f, f.name, strict_timestamps=False) for f in files]
+        infos = self._zip.infolist() if self._zip else infos
+        self._arrays = {i.filename.removesuffix(".npy").strip("/") or ".": i for i in infos}
+        self._groups: dict[str, dict[str, None]] = defaultdict(dict)
+        for key in self._arrays:
+            while key:
+                key, _, name = key.rpartition("/")
+                self._groups[key][name] = None
 
-    def attrs(self) -> dict[str, Any]:
-        """The zip's comment, if that is `name=value`. NumPy does not look there."""
-        comment = self._zip.comment.decode(errors="replace") if self._zip else ""
+    def members(self, group: str) -> list[str]:
+        return list(self._groups.get(group, ()))
+
+    def attrs(self, group: str = "") -> dict[str, Any]:
+        """The root's is the zip's comment, if that is `name=value`. NumPy does not look there."""
+        comment = self._zip.comment.decode(errors="replace") if self._zip and not group else ""
         name, _, value = comment.partition("=")
         return {name: value} if value else {}
 
-    def close(self) -> None:
-        """Close the file; its columns stop working."""
-        self._open.close()
-
-    def columns(self, *, without: tuple[str, ...] = ()) -> Columns:
-        """Every array by its key, less those nested in a name in `without`."""
-        for name in self.names:
-            check_limits(len(self.names), name)
-        return {name: self.column(name) for name in self.names if top(name) not in without}
-
-    def column(self, name: str) -> Column:
-        """One array, by its key."""
-        if name not in self._members:
-            raise DatasetError(f"the array {name!r} is missing")
-        info = self._members[name]
+    def _array(self, path: str, name: str) -> Column | None:
+        info = self._arrays.get(path)
+        if not info or info.is_dir():
+            return None
+        if path in self._groups:
+            raise DatasetError(f"{name!r} is both an array and a group")
         if not info.filename.endswith(".npy"):
             return Column.unreadable(name, "is not an array")
-        try:
-            with _reading(repr(name)):
-                return self._column(name, info)
-        except DatasetError as error:
-            return Column.failing(name, error)
-
-    def _column(self, name: str, info: zipfile.ZipInfo) -> Column:
-        if self._zip and info.header_offset < 0:
-            raise zipfile.BadZipFile("it starts before the file does")
-        stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
-        member = _Member(name, stream, self._open)
-        if member.dtype.hasobject:
-            return Column.unreadable(name, PICKLED)
-        needed = math.prod(member.shape) * member.dtype.itemsize
-        if min(member.shape, default=0) < 0 or needed > info.file_size - member.offset:
-            size = info.file_size - member.offset
-            raise EOFError(f"it declares shape {member.shape} but holds only {size} bytes")
-        return stored_column(
-            name, member.shape, member.dtype, member.read, is_compressed=bool(info.compress_type)
-        )
+        with _reading(repr(name)):
+            if self._zip and info.header_offset < 0:
+                raise zipfile.BadZipFile("it starts before the file does")
+            stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
+            member = _Member(name, stream, self._opened)
+            shape, dtype, size = member.shape, member.dtype, info.file_size - member.offset
+            if dtype.hasobject:
+                return Column.unreadable(name, PICKLED)
+            if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size:
+                raise EOFError(f"it declares shape {shape} but holds only {size} bytes")
+        return stored_column(name, shape, dtype, member.read, 1, bool(info.compress_type))
 
 
 class _Member:

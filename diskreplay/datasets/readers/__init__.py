@@ -1,66 +1,62 @@
-"""A module for each format, with `matches(file)` and `read(file, job)`, and the choice of one.
+"""The formats, each with a way to recognise it and a way to `read` its segments.
 
 An import may call `read` twice: to learn the fields and count the steps, and then to store them. So
 `read` should leave the reading of values to its columns, which are read in order.
-
-`flat` takes every file that no other reader does, with the help of `boundaries`, `numbered` and
-`stacked`.
 """
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from typing import Any, NamedTuple
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.files.opening import File
+from diskreplay.datasets.files.file import File
 from diskreplay.datasets.readers import (
-    aloha,
-    d3rlpy,
     dreamer,
-    flat,
-    imitation,
+    groups,
     lerobot,
-    maniskill,
-    minari,
+    libraries,
     minari_arrow,
-    ogbench,
     rlds,
-    robomimic,
     table,
-    tianshou,
     zarr,
 )
-from diskreplay.datasets.segments import listed
+from diskreplay.datasets.segments import Job, Segment, listed
 from diskreplay.errors import DatasetError
 
-# The first match wins. d3rlpy and OGBench files have D4RL's keys too, so that comes last.
-READERS = {
-    "d3rlpy": d3rlpy,
-    "d3rlpy-shifted": d3rlpy,
-    "tianshou": tianshou,
-    "minari": minari,
-    "maniskill": maniskill,
-    "robomimic": robomimic,
-    "libero": robomimic,
-    "imitation": imitation,
-    "dreamer": dreamer,
-    "ogbench": ogbench,
-    "aloha": aloha,
-    "d4rl": flat,
-    "episode-major": flat,
-    "time-major": flat,
-}
-FOLDER_READERS: dict[str, ModuleType] = {
-    "lerobot": lerobot,
-    "zarr": zarr,
-    "rlds": rlds,
-    "minari": minari_arrow,
-    "table": table,
-}
-"""Formats that span a folder. Their `matches` and `read` take a `Path` in place of an open file.
 
-`matches` is asked of any folder or file, and must need no extra. A zip that none of them takes as
-it is gets unpacked, and they are asked again.
-"""
+class Reader(NamedTuple):
+    matches: Callable[[Any], object]
+    read: Callable[[Any, Job], Iterator[Segment]]
+
+
+_D3RLPY = Reader(libraries.is_d3rlpy, libraries.d3rlpy)
+_ROBOMIMIC = Reader(lambda file: groups.numbered(file, "data", "demo"), groups.robomimic)
+_ANY = Reader(lambda file: True, groups.any_file)
+READERS = {
+    "d3rlpy": _D3RLPY,
+    "d3rlpy-shifted": _D3RLPY,
+    "tianshou": Reader(libraries.is_tianshou, libraries.tianshou),
+    "minari": Reader(lambda file: groups.numbered(file, "", "episode"), groups.minari),
+    "maniskill": Reader(lambda file: groups.numbered(file, "", "traj"), groups.maniskill),
+    "robomimic": _ROBOMIMIC,
+    "libero": _ROBOMIMIC,
+    "imitation": Reader(lambda file: {"acts", "indices"} <= {*file.names}, libraries.imitation),
+    "dreamer": Reader(dreamer.matches, dreamer.read),
+    "ogbench": Reader(libraries.is_ogbench, libraries.ogbench),
+    "aloha": Reader(libraries.is_aloha, libraries.aloha),
+    "d4rl": _ANY,
+    "episode-major": _ANY,
+    "time-major": _ANY,
+}
+"""Formats of an open HDF5 or npz file. The first match wins, since several have D4RL's keys."""
+FOLDER_READERS = {
+    "lerobot": Reader(lerobot.matches, lerobot.read),
+    "zarr": Reader(zarr.matches, zarr.read),
+    "rlds": Reader(rlds.matches, rlds.read),
+    "minari": Reader(minari_arrow.matches, minari_arrow.read),
+    "table": Reader(table.matches, table.read),
+}
+"""Formats that take a `Path`. `matches` is asked of any folder or file, and must need no extra."""
 FORMATS = tuple({**FOLDER_READERS, **READERS})
 ALIASES = {"parquet": "table", "rllib": "table", "npz": None, "hdf5": None}
 """Other names that `format=` takes. A container's name leaves the layout to be recognised."""
@@ -73,10 +69,10 @@ def folder_format(path: Path) -> str | None:
 
 def recognise(file: File, format: str | None) -> str:
     """The name of the file's format, which must be `format` if that is given."""
-    found = next(name for name, reader in READERS.items() if reader.matches(file))
-    if format is not None and not (format in READERS and READERS[format].matches(file)):
-        raise DatasetError(
-            f"this is not a {format} file: its keys are {listed(file.names)}; "
-            f"leave {option('format')} out to have it recognised"
-        )
-    return format or found
+    for name, reader in READERS.items():
+        if format in (None, name) and reader.matches(file):
+            return name
+    raise DatasetError(
+        f"this is not a {format} file: its keys are {listed(file.names)}; "
+        f"leave {option('format')} out to have it recognised"
+    )

@@ -13,20 +13,19 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, spans, top, true_at
+from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
-from diskreplay.datasets.files.opening import File
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import (
-    NO_START,
     Job,
     Segment,
     count_steps,
     cut,
+    has_flags,
     listed,
     number_label,
     pop_flags,
-    realigned,
-    with_next_states,
+    shifted,
 )
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
@@ -46,7 +45,7 @@ def matches(file: File) -> bool:
     keys = names.intersection((*ROLE_KEYS["action"], *ROLE_KEYS["reward"]))
     if len(keys) != 2 or not names.isdisjoint(ROLE_KEYS["next_obs"]):
         return False
-    if has_nan_row(file.columns(without=tuple(names - keys)).values()):
+    if has_nan_row([file.column(key) for key in keys]):
         return True
     is_flat = not names.isdisjoint((*ROLE_KEYS["terminated"], *ROLE_KEYS["done"]))
     has_keys = keys == {"action", "reward"} and bool(names & {"discount", "is_first"})
@@ -89,11 +88,10 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         if not chunk and job.format is None:
             _check_first_row(rows)
         steps = rows["terminated"].length - 1
-        rows = realigned(rows, steps, _OUTCOMES if chunk else (*_OUTCOMES, "action"), ["action"])
-        resumes = carried is not None and number == 0
-        name = f"episode {number}" if len(episodes) > 1 else file.path.name
-        own = NO_START if lacks_start and not number else labels if len(episodes) == 1 else {}
-        yield Segment(name, steps, with_next_states(rows, steps), resumes=resumes, labels=own)
+        rows = shifted(rows, steps, _OUTCOMES if chunk else (*_OUTCOMES, "action"))
+        name, own = (f"episode {number}", {}) if len(episodes) > 1 else (file.path.name, labels)
+        resumes, is_partial = bool(carried and not number), bool(lacks_start and not number)
+        yield Segment(name, steps, rows, resumes, is_partial, labels=own)
 
 
 def in_chains(files: list[Path]) -> list[Path]:
@@ -135,8 +133,9 @@ def _pop_flags(columns: Columns, length: int, whole: bool, job: Job) -> Array:
     # TD-MPC2's flags are NaN in first rows too.
     for name in columns.keys() & set(FLAGS):
         columns[name] = Column.of(columns[name].name, np.nan_to_num(columns[name].load()))
-    if flags := pop_flags(columns, length, job):
-        terminal = flags[0].true_rows() if terminal is None else terminal
+    if has_flags(columns):
+        flagged = pop_flags(columns, length, job)[0].true_rows()
+        terminal = flagged if terminal is None else terminal
     if "discount" in columns:
         columns["discount"] = columns["discount"].squeezed()
     ends = np.empty(0, dtype=np.int64) if first is None else first[first > 0] - 1

@@ -18,13 +18,14 @@ from diskreplay.datasets.columns import (
     top,
     true_at,
 )
-from diskreplay.datasets.files.metadata import malformed
-from diskreplay.datasets.files.opening import File
-from diskreplay.datasets.readers import numbered, stacked, streams
-from diskreplay.datasets.readers.boundaries import IDS, marked_ends, possible_marks, torn_rows
+from diskreplay.datasets.files.checks import malformed
+from diskreplay.datasets.files.file import File
+from diskreplay.datasets.readers import stacked, streams
+from diskreplay.datasets.readers.boundaries import Marks, find_marks, possible_marks, torn_episodes
 from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key
 from diskreplay.datasets.segments import (
     END_FLAGS,
+    EPISODE_NAME,
     OWN_KEY,
     RAW_FLAGS,
     SOURCE_EPISODE,
@@ -34,26 +35,20 @@ from diskreplay.datasets.segments import (
     Segment,
     count_steps,
     cut,
+    has_flags,
     listed,
     number_label,
     pop_flags,
     with_next_states,
 )
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
+from diskreplay.fields.roles import ROLE_KEYS, ROLES
 
 _NEEDED = ("obs", "action", "reward", "terminated")
 
 
-def matches(file: File) -> bool:
-    """Any file may be flat; `read` says what is missing if it is not."""
-    return True
-
-
 def read(file: File, job: Job) -> Iterator[Segment]:
     """The file's steps."""
-    if not job.streams and (episodes := numbered.read(file, job, segments)):
-        return episodes
     columns = file.columns(without=("virtual",))
     if "virtual" in file.names:
         job.note("skipped 'virtual', which holds views of the other arrays")
@@ -104,7 +99,8 @@ def segments(
     if not job.streams and (axis := stacked.episode_axis(columns, job)) is not None:
         yield from stacked.read(columns, axis, job)
     elif (length := count_steps(columns)) and (count := job.streams or 1) > 1:
-        for stream, own in enumerate(streams.apart(source, length, count)):
+        for stream in range(count):
+            own = streams.stream_of(source, length, count, stream)
             own_edges = None if edges is None else (edges + count - 1 - stream) // count
             yield from _steps(f"stream {stream}", own, job, metadata, own_edges)
     elif length:
@@ -118,12 +114,15 @@ def _steps(
     columns = flat_roles(source, job)
     length = count_steps(columns)
     _flags_from_continuation(columns, length)
-    if edges is not None and job.left_out:
-        columns[TORN] = true_at(torn_rows(source, columns, edges, job), length)
-    has_both = columns.keys() >= set(END_FLAGS)
-    early, unflagged = _end_episodes(source, columns, length, job, edges)
+    file_starts = None if edges is None else np.unique(edges[edges < length])
+    marks = find_marks(source, columns, length, job, file_starts)
+    columns, has_both = dict(marks.columns), columns.keys() >= set(END_FLAGS)
+    early, unflagged = _end_episodes(columns, marks, length, job)
     ends = (columns["terminated"] | columns["truncated"]).true_rows()
-    episodes = spans(ends, length)
+    episodes, lasts = spans(ends, length), np.union1d(ends, [length - 1])
+    if edges is not None and job.skip_incomplete and not _are_files(name, marks, lasts, edges):
+        torn = per_step(TORN, torn_episodes(source, marks, lasts, edges, job), lasts, length)
+        columns[TORN] = replace(torn, is_spare=True)
     labels = _pop_labels(columns, ends, len(episodes), length, job)
     shared = dict(metadata) if job.in_folder or len(episodes) == 1 else {}
     if len(episodes) > 1 or job.detect_resets or job.max_episode_steps:
@@ -132,8 +131,8 @@ def _steps(
         labels["complete"] = per_step("complete", ~np.isin(ends, unflagged), ends, length)
         shared["ending"] = "interrupted"
         job.note("episodes that stop with neither flag set are marked interrupted")
-    if ids := columns.pop(IDS, None):
-        labels.setdefault(SOURCE_EPISODE, ids)
+    if marks.ids:
+        labels.setdefault(SOURCE_EPISODE, marks.ids)
     if _count_obs(columns) != length + len(episodes):
         yield Segment(name, length, columns, early_flags=early, labels=shared | labels)
         return
@@ -145,6 +144,13 @@ def _steps(
         rows = with_next_states(rows, steps)
         place = f"episode {n} of {name}" if len(episodes) > 1 else name
         yield Segment(place, steps, rows, early_flags=early, labels=shared | own)
+
+
+def _are_files(name: str, marks: Marks, lasts: Array, edges: Array) -> bool:
+    """Whether each file of a table is one episode, by its name or for lack of other marks."""
+    match = EPISODE_NAME.fullmatch(name.partition(".")[0])
+    is_said = (match and match[1]) or not (has_flags(marks.columns) or marks.are_all or marks.ids)
+    return bool(is_said) and np.array_equal(lasts + 1, np.unique(edges[edges > 0]))
 
 
 def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
@@ -183,26 +189,22 @@ def _flags_from_continuation(columns: Columns, length: int) -> None:
         columns["terminated"] = ~columns.pop("masks").as_flag(length)
 
 
-def _end_episodes(
-    source: Columns, columns: Columns, length: int, job: Job, edges: Array | None
-) -> tuple[bool, Array]:
+def _end_episodes(columns: Columns, marks: Marks, length: int, job: Job) -> tuple[bool, Array]:
     """Give `columns` a `terminated` and a `truncated` flag, from whatever marks the ends.
 
     Returns whether flags that came before an episode's end were moved to `RAW_FLAGS`, and the
     ends that had no flag.
     """
-    has_flags = not columns.keys().isdisjoint(FLAGS)
+    is_flagged, ends, are_all = has_flags(columns), marks.ends, marks.are_all
     knows_limits = "truncated" in columns or {"terminated", "done"} <= columns.keys()
     only_limits = knows_limits and columns.keys().isdisjoint(("terminated", "done"))
     if only_limits and job.roles.keys().isdisjoint(END_FLAGS):
         _note_no_terminations(job)
-    file_starts = None if edges is None else np.unique(edges[edges < length])
-    ends, are_all = marked_ends(source, columns, length, job, file_starts)
     if not job.streams:
         streams.refuse_turns(columns, length, ends is not None)
-    if ends is None and not has_flags and _is_one_episode(columns, length, job):
+    if ends is None and not is_flagged and _is_one_episode(columns, length, job):
         ends = np.array([length - 1])
-    terminated, truncated = pop_flags(columns, length, job) or [true_at([], length)] * 2
+    terminated, truncated = pop_flags(columns, length, job)
     early = are_all and ends is not None and _stays_on(terminated | truncated, ends)
     if early and ends is not None:
         columns.update(zip(RAW_FLAGS, (terminated, truncated), strict=True))
@@ -213,12 +215,12 @@ def _end_episodes(
             f"ends an episode; {option('roles', {'terminated': None})} keeps it as an ordinary "
             "field, and leaves the ends to the time limits"
         )
-    if ends is not None and not has_flags:
+    if ends is not None and not is_flagged:
         job.note(UNEXPLAINED_ENDS)
-    elif not (knows_limits or job.max_episode_steps or (ends is not None and are_all)):
-        _without_time_limits(columns, has_flags, job)
-        if len(resets := _resets_across_dtypes(columns, length)):
-            truncated = true_at(resets, length) & ~terminated
+    elif not (knows_limits or job.max_episode_steps or are_all):
+        truncated = _unmarked_time_limits(columns, length, job) & ~terminated
+        if not is_flagged:
+            _note_no_terminations(job)
     unflagged = np.empty(0, np.int64)
     if ends is not None:
         unflagged = np.setdiff1d(ends, (terminated | truncated).true_rows())
@@ -258,8 +260,12 @@ def _count_obs(columns: Columns) -> int:
     return obs.length if (obs := first_under(columns, "obs")) else 0
 
 
-def _without_time_limits(columns: Columns, has_flags: bool, job: Job) -> None:
-    """Say what stands in for the time limits that the file does not mark."""
+def _note_no_terminations(job: Job) -> None:
+    job.note(f"no key marks terminations; if one does, pass {option('roles', {'terminated': ...})}")
+
+
+def _unmarked_time_limits(columns: Columns, length: int, job: Job) -> Column:
+    """Have the store find resets by `next_obs`, and flag those that unlike dtypes hide from it."""
     if first_under(columns, "next_obs"):
         job.detect_resets = True
         job.note(
@@ -268,16 +274,6 @@ def _without_time_limits(columns: Columns, has_flags: bool, job: Job) -> None:
         )
     else:
         job.lacks_time_limits = True
-    if not has_flags:
-        _note_no_terminations(job)
-
-
-def _note_no_terminations(job: Job) -> None:
-    job.note(f"no key marks terminations; if one does, pass {option('roles', {'terminated': ...})}")
-
-
-def _resets_across_dtypes(columns: Columns, length: int) -> Array:
-    """The rows before resets, which a store cannot find if `obs` and `next_obs` differ in dtype."""
     found = [np.empty(0, np.int64)]
     for name, obs in columns.items():
         later = columns.get(f"next_{name}") if top(name) == "obs" else None
@@ -292,4 +288,4 @@ def _resets_across_dtypes(columns: Columns, length: int) -> Array:
             one, two = values.astype(dtype), later.read(start, start + len(values)).astype(dtype)
             unlike = (one != two) & ~(np.isnan(one) & np.isnan(two))
             found.append(start + np.flatnonzero(unlike.reshape(len(values), -1).any(axis=1)))
-    return np.unique(np.concatenate(found))
+    return true_at(np.unique(np.concatenate(found)), length)

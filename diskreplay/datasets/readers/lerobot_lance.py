@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from diskreplay.datasets.columns import reading
-from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.metadata import inside
+from diskreplay.datasets.files.checks import inside, needing
 from diskreplay.errors import DatasetError
 
 STEPS = "frames.lance"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, IncompleteError, top
-from diskreplay.datasets.files.lookalikes import check_file
-from diskreplay.datasets.files.metadata import (
+from diskreplay.datasets.files.checks import (
+    check_file,
     fill_template,
     inside,
     malformed,

@@ -7,11 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from diskreplay.datasets.columns import Column, top
-from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.metadata import read_json
-from diskreplay.datasets.files.opening import natural_key
+from diskreplay.datasets.files.checks import natural_key, needing, read_json
 from diskreplay.datasets.minari_spaces import shape_of
-from diskreplay.datasets.readers.minari import NO_LABELS, read_metadata
+from diskreplay.datasets.readers.groups import NO_LABELS, read_metadata
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import Job, Segment, episode, number_label
 from diskreplay.errors import DatasetError

@@ -15,9 +15,14 @@ from diskreplay.datasets.columns import (
     top,
     true_at,
 )
-from diskreplay.datasets.extras import needing
-from diskreplay.datasets.files.lookalikes import check_file
-from diskreplay.datasets.files.metadata import fill_template, inside, malformed, read_json
+from diskreplay.datasets.files.checks import (
+    check_file,
+    fill_template,
+    inside,
+    malformed,
+    needing,
+    read_json,
+)
 from diskreplay.datasets.labels import TASKS
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import (

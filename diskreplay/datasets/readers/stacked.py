@@ -17,8 +17,9 @@ from diskreplay.datasets.segments import (
     UNEXPLAINED_ENDS,
     Job,
     Segment,
+    has_flags,
     pop_flags,
-    realigned,
+    shifted,
     with_next_states,
 )
 from diskreplay.errors import DatasetError
@@ -27,14 +28,6 @@ from diskreplay.fields.roles import FLAGS, ROLES
 FORMATS = ("episode-major", "time-major")
 # Not `masks`, which is also a name for "not terminated", and would lose each last step.
 _MASKS = ("mask", "valid", "valids", "filled")
-
-
-def _choice() -> str:
-    return (
-        f"pass {option('format', 'episode-major')} for [episode, time, ...], "
-        f"{option('format', 'time-major')} for [time, env, ...], or {option('format', 'd4rl')} if "
-        "the first axis is all the steps"
-    )
 
 
 def episode_axis(columns: Columns, job: Job) -> int | None:
@@ -52,46 +45,47 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         return FORMATS.index(job.format)
     if job.format or obs is None or grid is None or len(grid.shape) < 2:
         return None
+    sizes, is_flagged = grid.shape[:2], has_flags(columns)
     if not scalars and len(grid.shape) == 2:
         # The actions may be `[episode, time]`, or `[step, size]` beside stacks of size + 1 frames.
         is_plausible = len(obs.shape) == 3 or (len(obs.shape) > 3 and grid.dtype.kind in "iu")
-        fits = is_plausible and obs.shape[:2] == (grid.shape[0], grid.shape[1] + 1)
-        return _assumed(grid, job) if fits and not job.in_folder else None
-    sizes, has_flags = grid.shape[:2], not columns.keys().isdisjoint(FLAGS)
+        fits = is_plausible and obs.shape[:2] == (sizes[0], sizes[1] + 1)
+        return _assumed(sizes, job) if fits and not job.in_folder else None
     if any(column.shape[:2] != sizes for column in (*scalars, action or grid)):
         return None
     if obs.shape[:2] == (sizes[0], sizes[1] + 1):
         return 0
-    if has_flags and obs.shape[:2] == (sizes[0] + 1, sizes[1]):
-        return 1
     if obs.shape[:2] != sizes:
-        return None
+        return 1 if is_flagged and obs.shape[:2] == (sizes[0] + 1, sizes[1]) else None
     if (later := first_under(columns, "next_obs")) is not None and later.shape == obs.shape:
         one, two = obs.read(0, min(2, obs.length)), later.read(0, 1)
         along_time = np.array_equal(one[0, 1:2], two[0, :1])
         if along_time != np.array_equal(one[1:, 0], two[:, 0]):
-            return 0 if along_time else 1 if has_flags else None
+            return 0 if along_time else 1 if is_flagged else None
     if _lengths(dict(columns), sizes, job) is not None:
         return 0
-    if not has_flags:
+    if not is_flagged:
         # The second axis may be agents, if anything else says where episodes end.
         is_told = job.in_folder or job.max_episode_steps or "terminated" in job.roles
-        is_flat = is_told or later or _has_episode_ids(columns, sizes[0])
-        return None if is_flat else _assumed(grid, job)
+        has_ids = any(n.startswith("episode") and c.shape == sizes[:1] for n, c in columns.items())
+        return None if is_told or later or has_ids else _assumed(sizes, job)
     ended = np.logical_or.reduce([columns[f].load() != 0 for f in FLAGS if f in columns])
     if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
         return 0
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_choice()}")
 
 
-def _assumed(grid: Column, job: Job) -> int:
-    count, steps = grid.shape[:2]
-    job.note(f"the arrays were read as {count} episodes of {steps} steps; else {_choice()}")
+def _assumed(sizes: tuple[int, ...], job: Job) -> int:
+    job.note(f"the arrays were read as {sizes[0]} episodes of {sizes[1]} steps; else {_choice()}")
     return 0
 
 
-def _has_episode_ids(columns: Columns, size: int) -> bool:
-    return any(name.startswith("episode") and c.shape == (size,) for name, c in columns.items())
+def _choice() -> str:
+    return (
+        f"pass {option('format', 'episode-major')} for [episode, time, ...], "
+        f"{option('format', 'time-major')} for [time, env, ...], or {option('format', 'd4rl')} if "
+        "the first axis is all the steps"
+    )
 
 
 def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None:
@@ -130,18 +124,14 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     outcomes = [c for name, c in columns.items() if top(name) in ("action", "reward")]
     is_late = len(outcomes) > 1 and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
     steps -= is_late
+    if not has_flags(columns):
+        job.note(UNEXPLAINED_ENDS)
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        if is_late:
-            rows = realigned(rows, steps, ("action", "reward", *FLAGS))
-        rows = with_next_states(rows, steps)
+        late = ("action", "reward", *FLAGS)
+        rows = shifted(rows, steps, late) if is_late else with_next_states(rows, steps)
         length = steps if lengths is None else int(lengths[number]) - is_late
-        flags = pop_flags(rows, steps, job)
-        if flags is None:
-            job.note(UNEXPLAINED_ENDS)
-        terminated, truncated = (
-            [flag.load().copy() for flag in flags] if flags else np.zeros((2, steps), bool)
-        )
+        terminated, truncated = (flag.load().copy() for flag in pop_flags(rows, steps, job))
         ends = np.flatnonzero((terminated | truncated)[: max(length - 1, 0)])
         if len(ends) and not axis and _is_padding(rows, terminated | truncated, ends[0] + 1):
             job.note("the steps that follow an episode's end are padding, and were left out")

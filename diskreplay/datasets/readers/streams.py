@@ -1,30 +1,26 @@
 """Flat arrays whose rows are those of several envs or agents in turn."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.datasets.columns import Column, Columns, top
-from diskreplay.datasets.readers.boundaries import STREAMS
+from diskreplay.datasets.readers.boundaries import stream_keys
 from diskreplay.datasets.segments import flagged_rows
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import plain_name
 
 _SAMPLE_ROWS = 4096
 
 
-def apart(columns: Columns, length: int, count: int) -> Iterator[Columns]:
-    """Each stream's rows. A column may have one round more, of final states."""
+def stream_of(columns: Columns, length: int, count: int, stream: int) -> Columns:
+    """One stream's rows. A column may have one round more, of final states."""
     if length % count:
         raise DatasetError(f"{length} rows are not those of {count} streams in turn")
-    for stream in range(count):
-        yield {
-            name: column.every(count, stream)
-            if column.length in (length, length + count)
-            else column.misfit(f"there are {length} steps")
-            for name, column in columns.items()
-        }
+    return {
+        name: column.picked(column.length // count, lambda rounds: rounds * count + stream)
+        if column.length in (length, length + count)
+        else column.misfit(f"there are {length} steps")
+        for name, column in columns.items()
+    }
 
 
 def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
@@ -35,7 +31,9 @@ def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
         for name, column in columns.items()
         if top(name) == "obs" and f"next_{name}" in columns
     ]
-    count = _lag(pairs) if pairs else _cycle(columns) or _flag_runs(columns, length, has_marks)
+    count = (
+        _lag(pairs) if pairs else _cycle(columns, length) or _flag_runs(columns, length, has_marks)
+    )
     if count > 1:
         raise DatasetError(
             f"the rows look like those of {count} envs or agents in turn; if they are, pass "
@@ -67,13 +65,11 @@ def _lag(pairs: list[tuple[Column, Column]]) -> int:
     return next((lag for lag in sorted(lags)[:100] if share(lag) > 0.5), 1)
 
 
-def _cycle(columns: Columns) -> int:
+def _cycle(columns: Columns, length: int) -> int:
     """The period of a key such as `agent_id`, if it goes round."""
-    for name, column in columns.items():
-        if STREAMS.fullmatch(plain_name(name)) and len(column.squeezed().shape) == 1:
-            ids = _sample(column)
-            if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
-                return count
+    for ids in map(_sample, stream_keys(columns, length)):
+        if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
+            return count
     return 0
 
 

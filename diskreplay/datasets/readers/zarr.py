@@ -1,13 +1,14 @@
 """Zarr as Diffusion Policy and UMI write it: `data/<key>` for steps, and `meta/episode_ends`."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, per_step, rows_of, top
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.roles import renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError
@@ -23,7 +24,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment of all the steps."""
     with needing("zarr"):
         from diskreplay.datasets.files.zarr import ZarrFolder
-    folder = ZarrFolder(path, job.skips, job.note)
+    folder = ZarrFolder(path, job, ExitStack())
     data, meta = folder.columns("data"), folder.columns("meta")
     if not data or "episode_ends" not in meta:
         raise DatasetError(
@@ -31,7 +32,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
             "Policy's layout; put the arrays in the first, and each episode's end in the second"
         )
     job.note_unread(folder.names, ("data", "meta"))
-    own = job.describe(folder.attrs)
+    own = job.describe(folder.attrs())
     ends = _ends(meta.pop("episode_ends"), max(column.length for column in data.values()))
     if "fields" in own:
         columns = with_own_names(data, own["fields"], job)
@@ -72,6 +73,10 @@ def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():
+        if job.skips(name, column):
+            continue
+        if column.error:
+            raise column.error
         if column.squeezed().shape == ends.shape:
             labels[name] = per_step(column.name, column.squeezed().load(), ends - 1, int(ends[-1]))
         else:

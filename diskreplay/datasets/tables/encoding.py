@@ -9,7 +9,7 @@ import json
 import re
 from contextlib import suppress
 
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 

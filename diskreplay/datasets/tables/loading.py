@@ -25,9 +25,8 @@ from diskreplay.datasets.columns import (
     reading,
     skip_advice,
 )
+from diskreplay.datasets.files.checks import check_file, inside, refuse_lookalike
 from diskreplay.datasets.files.images import encoded_frames
-from diskreplay.datasets.files.lookalikes import check_file, refuse_lookalike
-from diskreplay.datasets.files.metadata import inside
 from diskreplay.datasets.segments import Job
 from diskreplay.datasets.tables import csv
 from diskreplay.datasets.tables import json as json_steps

@@ -7,7 +7,7 @@ from typing import Any
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.extras import needing
+from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, by_key
 

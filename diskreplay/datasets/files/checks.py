@@ -1,4 +1,7 @@
-"""Reading a dataset's metadata, which may be malformed, and may name files outside the dataset."""
+"""A dataset's files and metadata may be absent, malformed or not what their names say.
+
+They may also name files outside the dataset, or need a library that is not installed.
+"""
 
 import json
 import os
@@ -8,11 +11,61 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.files.lookalikes import check_file
+from natsort import natsort_keygen
+
+from diskreplay.common import extras
+from diskreplay.datasets.columns import IncompleteError
 from diskreplay.errors import DatasetError, DiskReplayError
 
+natural_key = natsort_keygen(str)
+"""A key that sorts "2" before "10"."""
 _MAX_JSON_BYTES = 256 << 20
 _MISTAKES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+SAVE_ARRAYS = (
+    "load it yourself, and save its arrays with numpy.savez or pass them to ReplayBuffer.extend"
+)
+PARTIAL_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".incomplete")
+_FAILED_DOWNLOADS = {
+    rb"\Z": "empty",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the data",
+    rb"(?i)\s*<[!?h]": "a web page, left by a failed download; fetch it again",
+}
+_LOOKALIKES = {
+    rb"#ROSBAG V|\x89MCAP": "a ROS bag, whose topics each have their own rate; convert it to steps",
+    rb"\x80|\([dl]p0\n": f"a pickle, which is never loaded since it can run code; {SAVE_ARRAYS}",
+    rb"PK.{28}[^/]{1,255}/data\.pkl": f"a pickle from torch.save, never loaded; {SAVE_ARRAYS}",
+    rb"PK.{28}(\[Content_Types|_rels/|docProps/|xl/|mimetype)": "a spreadsheet; save it as CSV",
+    rb"\x93NUMPY": "a single .npy array; give the folder with all of them, or use numpy.savez",
+    rb".{257}ustar": "a tar archive; unpack it first",
+}
+
+
+def check_file(path: Path, name: str = "this file") -> bytes:
+    """A file's first bytes. Raises if it is absent, or of a kind that is never read."""
+    if not path.is_file():
+        raise IncompleteError(f"{name} is missing")
+    with path.open("rb") as stream:
+        head = stream.read(4096)
+    refuse_lookalike(head, name)
+    return head
+
+
+def refuse_lookalike(head: bytes, name: str = "this file") -> None:
+    """Say what a file is that starts so, if it is of a kind that is never read."""
+    for error, kinds in ((IncompleteError, _FAILED_DOWNLOADS), (DatasetError, _LOOKALIKES)):
+        for pattern, description in kinds.items():
+            if re.match(pattern, head, re.DOTALL):
+                raise error(f"{name} is {description}")
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of a library that only some formats need."""
+    try:
+        with extras.needing(extra, "this dataset"):
+            yield
+    except ModuleNotFoundError as error:
+        raise DatasetError(str(error)) from error
 
 
 @contextmanager

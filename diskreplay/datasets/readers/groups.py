@@ -1,0 +1,243 @@
+"""Files with a group for each episode: Minari's, ManiSkill's, robomimic's and anyone's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from diskreplay.common.advice import option
+from diskreplay.datasets.columns import Column, Columns, IncompleteError, top
+from diskreplay.datasets.files.checks import malformed, natural_key, parse_json, read_json
+from diskreplay.datasets.files.file import File
+from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
+from diskreplay.datasets.readers import flat
+from diskreplay.datasets.roles import flat_roles, with_own_names, with_roles
+from diskreplay.datasets.segments import (
+    SPLITS,
+    Job,
+    Segment,
+    count_steps,
+    episode,
+    has_flags,
+    number_label,
+)
+from diskreplay.fields.roles import ROLE_KEYS, plain_name
+from diskreplay.fields.tree import join
+from diskreplay.sampling.episodes import COLUMNS
+
+NO_LABELS = ("id", "total_steps", *(f"rewards_{f}" for f in ("sum", "mean", "std", "min", "max")))
+"""The metadata of an episode that Minari derives from its rows."""
+_NUMBERED_KEYS = (r"(?P<episode>\D*\d+)_(?P<key>.+)", r"(?P<key>\D+?)[_/]?(?P<episode>\d+)")
+_MAIN_KEYS = (*ROLE_KEYS["action"], *ROLE_KEYS["reward"], *ROLE_KEYS["obs"])
+
+
+def numbered(file: File, parent: str, prefix: str) -> list[str]:
+    """The members of an HDF5 group that are called `<prefix>_<number>`, in order."""
+    names = file.members(parent) if isinstance(file, Hdf5File) else []
+    found = filter(re.compile(rf"{prefix}_\d{{1,99}}").fullmatch, names)
+    return sorted(found, key=lambda name: int(name[len(prefix) + 1 :]))
+
+
+def _episodes(
+    file: Hdf5File,
+    parent: str,
+    prefix: str,
+    job: Job,
+    build: Callable[[str, Columns, dict[str, Any]], Segment],
+    no_labels: Collection[str] = (),
+) -> Iterator[Segment]:
+    """Each numbered group, as `build` makes it of its name, its arrays and its labels."""
+    names = numbered(file, parent, prefix)
+    job.note_unread(file.members(parent), names)
+    for name in (name for name in names if not job.skips(name)):
+        with job.attempt(name):
+            labels = number_label(name) | file.attrs(join(parent, name), no_labels)
+            if columns := file.columns(join(parent, name)):
+                yield build(name, columns, labels)
+            else:
+                job.note(f"skipped {name!r}, which is no group of arrays")
+
+
+def maniskill(file: Hdf5File, job: Job) -> Iterator[Segment]:
+    """`traj_<n>` groups, and a JSON file beside them."""
+    sidecar = read_json(file.path.with_suffix(".json"))
+    job.describe(file.attrs() | sidecar)
+    entries = sidecar["episodes"] if isinstance(sidecar.get("episodes"), list) else []
+    by_name = {f"traj_{e.get('episode_id')}": e for e in entries if isinstance(e, dict)}
+
+    def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
+        derived = ("episode_id", "elapsed_steps", "reset_kwargs")
+        entry = {key: value for key, value in by_name.get(name, {}).items() if key not in derived}
+        return episode(name, with_roles(columns, job), job, entry | labels)
+
+    return _episodes(file, "", "traj", job, build)
+
+
+def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
+    """`episode_<n>` groups, whose images may be JPEGs."""
+    metadata = file.attrs()
+    if file.path.name == "main_data.hdf5":
+        metadata |= read_json(file.path.with_name("metadata.json"))
+    images = {
+        name: shape_of(space)
+        for name, space in read_metadata(metadata, len(numbered(file, "", "episode")), job).items()
+        if space.get("dtype") == "uint8" and len(space.get("shape", ())) in (2, 3)
+    }
+
+    def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
+        for key in images.keys() & columns.keys():
+            if columns[key].shape[1:] == (*images[key], 1):  # Grey JPEG frames.
+                columns[key] = replace(columns[key], shape=columns[key].shape[:3])
+            elif columns[key].shape[1:] != images[key]:
+                columns[key] = columns[key].misfit(f"its space has {images[key]}")
+        return episode(name, with_roles(columns, job), job, labels)
+
+    return _episodes(file, "", "episode", job, build, NO_LABELS)
+
+
+def read_metadata(metadata: dict[str, Any], episodes: int, job: Job) -> dict[str, Space]:
+    """Keep a Minari dataset's metadata, and return the innermost space of each key."""
+    spaces: dict[str, Space] = {}
+    for key, entry in {"observations": "observation_space", "actions": "action_space"}.items():
+        if entry in metadata:
+            with malformed(entry):
+                metadata[entry] = compact(parse_json(metadata[entry], entry))
+                for name, space in leaves(metadata[entry], key):
+                    np.empty((0, *shape_of(space)))  # Raises unless that is a shape.
+                    spaces[name] = space
+    job.describe(metadata)
+    if isinstance(total := metadata.get("total_episodes"), int) and total > episodes:
+        with job.attempt(f"{total - episodes} of the {total} episodes"):
+            raise IncompleteError(f"the metadata counts {total} episodes, but there are {episodes}")
+    is_flattened = metadata.get("flattened_observation") or metadata.get("flattened_action")
+    return {} if is_flattened else spaces
+
+
+def robomimic(file: Hdf5File, job: Job) -> Iterator[Segment]:
+    """`data/demo_<n>` groups, which LIBERO and robosuite have too, and lists of them in `mask`."""
+    attrs, shared = file.attrs("data"), {}
+    own = job.describe(file.attrs() | attrs)
+    made = own.get("made", ())  # What an export added for robomimic's sake.
+    if "problem_info" in attrs:
+        task = parse_json(attrs["problem_info"], "problem_info").get("language_instruction")
+        shared["task"] = "".join(map(str, task)).strip('"') if isinstance(task, str | list) else ""
+    is_libero = job.format == "libero" or (bool(shared) and job.format is None)
+    job.note_unread(file.names, ["data", "mask"])
+    masks = {}
+    for mask, column in file.columns("mask").items():
+        if len(column.shape) != 1:
+            job.note_unread([f"mask/{mask}"], [])
+        elif f"mask/{mask}" not in made:
+            masks[f"mask_{mask}" if mask in COLUMNS else mask] = set(column.load().tolist())
+
+    def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
+        columns = {key: c for key, c in columns.items() if key not in made and top(key) not in made}
+        if "fields" in own:
+            columns = with_own_names(columns, own["fields"], job)
+        else:  # `dones` marks success, often for many steps on end, so it stays an ordinary field.
+            columns = with_roles(columns, job, {**ROLE_KEYS, "next_obs": ("next_obs",), "done": ()})
+        labels = shared | {mask: name in demos for mask, demos in masks.items()} | labels
+        return _demonstration(name, columns, labels, is_libero, job)
+
+    return _episodes(file, "data", "demo", job, build)
+
+
+def _demonstration(
+    name: str, columns: Columns, labels: dict[str, Any], is_libero: bool, job: Job
+) -> Segment:
+    length, roles = count_steps(columns), set(map(top, columns))
+    if labels.pop("num_samples", length) != length:
+        job.note("'num_samples' disagrees with a demonstration's arrays; every row was kept")
+    for key, column in columns.items():
+        if top(key) == "next_obs" and _repeats(
+            column, columns.get(key.removeprefix("next_")), length
+        ):
+            job.note("where 'next_obs' repeats 'obs' and has a row more, its first row was cut")
+            columns[key] = column.rows(1, length + 1)
+    if is_libero and length and "obs" in roles and "next_obs" not in roles:
+        job.note(
+            "LIBERO records obs after the step's action, so each action is paired with the obs of "
+            f"the row before, and the first is left out; {option('format', 'robomimic')} keeps the "
+            "rows"
+        )
+        seen, length = ("obs", "robot_states"), length - 1
+        columns = {k: c if top(k) in seen else c.rows(1, c.length) for k, c in columns.items()}
+    if "dones" not in columns or not length or has_flags(columns):
+        return episode(name, columns, job, labels)
+    if "terminated" in job.roles:
+        return episode(name, columns, job, labels, terminated=False)
+    columns["dones"], job.lone_flag = columns["dones"].squeezed(), "dones"
+    dones = columns["dones"].as_flag(length).load()[-2:].tolist()
+    # A time limit sets `dones` on one step, and success from then on. LIBERO's all succeed.
+    succeeds = is_libero or dones == [True, True]
+    return replace(episode(name, columns, job, labels, dones[-1]), succeeds=succeeds)
+
+
+def _repeats(next_obs: Column, obs: Column | None, length: int) -> bool:
+    """Some recorders save the whole trajectory, first observation included, as `next_obs`."""
+    if obs is None or (obs.length, next_obs.length) != (length, length + 1):
+        return False
+    return all(np.array_equal(v, next_obs.read(start, start + len(v))) for start, v in obs.slabs())
+
+
+def any_file(file: File, job: Job) -> Iterator[Segment]:
+    """Each episode may have a group of any name, or keys with its number. Else the file is flat."""
+    has_roles = _has_role(file.names, job)
+    may_be_flat = has_roles and not any("0" in file.members(key) for key in ROLE_KEYS["action"])
+    if (
+        job.streams
+        or may_be_flat
+        or any(top(key or "") in file.names for key in job.roles.values())
+    ):
+        return flat.read(file, job)
+    for parent in ("", *file.names[:20]):
+        groups = [join(parent, name) for name in sorted(file.members(parent), key=natural_key)]
+        if not has_roles and any(_has_role(file.members(group), job) for group in groups[:20]):
+            job.note_unread(file.names, [parent] if parent else file.names)
+            job.describe(file.attrs() | file.attrs(parent))
+            return _any_groups(file, groups, job)
+    keys = [join(n, m).rstrip("/") for n in file.names for m in file.members(n) or [""]]
+    for pattern in _NUMBERED_KEYS:
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for match in filter(None, map(re.compile(pattern).fullmatch, keys)):
+            found[match["episode"]][match["key"]] = match[0]
+        rest = set(keys).difference(*(own.values() for own in found.values()))
+        is_flat = (rest or len(keys) < 2) if has_roles else _has_role(rest, job)
+        if not is_flat and any(_has_role(own, job) for own in found.values()):
+            job.note_unread(rest, [])
+            job.describe(file.attrs())
+            return _numbered_keys(file, found, job)
+    return flat.read(file, job)
+
+
+def _has_role(names: Collection[str], job: Job) -> bool:
+    return any(plain_name(top(name)) in _MAIN_KEYS or name in job.roles.values() for name in names)
+
+
+def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
+    for group in groups:
+        if group in SPLITS:
+            job.describe({group: attrs} if (attrs := file.attrs(group)) else {})
+            for segment in flat.segments(group, file.columns(group), job, {}):
+                yield replace(segment, labels={"split": group, **segment.labels})
+        elif _has_role(file.members(group), job):
+            job.note("each group that holds arrays was read as an episode")
+            with job.attempt(group):
+                labels = number_label(re.sub(r"^\D+", "", group)) | file.attrs(group)
+                yield episode(group, flat_roles(file.columns(group), job), job, labels)
+        else:
+            job.note_unread([group], [])
+
+
+def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
+    """`found` has the arrays' names in the file, by episode and then by key."""
+    numbers = sorted(found, key=natural_key)
+    job.note(f"the number in {min(found[numbers[0]].values())!r} was read as an episode's")
+    for number in numbers:
+        columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
+        labels = number_label(re.sub(r"^\D+", "", number))
+        yield episode(f"episode {number}", flat_roles(columns, job), job, labels)
