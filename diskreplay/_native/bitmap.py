@@ -29,6 +29,7 @@ from cython.cimports.diskreplay._native.memory import (
 from cython.cimports.diskreplay._native.rows import MAX_IDS, SOURCE_SHIFT
 from cython.cimports.diskreplay._native.splitmix import below
 from cython.cimports.diskreplay._native.structs import Bitmap, Rule
+from cython.cimports.libc.string import memchr
 from cython.cimports.numpy import import_array
 
 from diskreplay.common.types import Array
@@ -350,6 +351,12 @@ class Selections:
             if 0 <= source < sources and bitmaps[source].first <= id < bitmaps[source].end:
                 out[item] = not bitmaps[source].items or _is_set(bitmaps[source].items, id)
         return found
+
+    def keep(self, ids: Array) -> Array:
+        """Those of the ids that are items."""
+        there = self.contains(ids)
+        kept: Array = ids[there] if memchr(bools(there), 0, len(there)) else ids
+        return kept
 
     def ids(self) -> Iterator[Array]:
         """Every id, by position, in pieces."""

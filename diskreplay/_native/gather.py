@@ -87,9 +87,11 @@ from cython.cimports.numpy import (
     PyArray_EMPTY,
     PyArray_New,
     import_array,
+    ndarray,
     npy_intp,
     set_array_base,
 )
+from cython.cimports.numpy import dtype as Dtype
 
 from diskreplay._native import lookup
 from diskreplay.common.threads import SHARE_BYTES, in_runs
@@ -520,14 +522,15 @@ def allocate_plain(size: int) -> Array:
 
 
 @cfunc
-def _array_in(memory: Array, shape: Array, dtype: Any, start: int64) -> Array:
+def _array_in(memory: Array, shape: Array, dtype: Dtype, start: int64) -> Any:
     """`np.ndarray(shape, dtype, memory, start)`, without the cost of parsing its arguments."""
     axes, data = cast(pointer[npy_intp], ints(shape)), bytes_of(memory) + start
-    array: Array = PyArray_New(
-        np.ndarray, len(shape), axes, dtype.num, NULL, data, dtype.itemsize, NPY_ARRAY_CARRAY, None
+    number, size = dtype.type_num, dtype.itemsize
+    array: ndarray = PyArray_New(
+        ndarray, len(shape), axes, number, NULL, data, size, NPY_ARRAY_CARRAY, None
     )
     set_array_base(array, memory)
-    return array if array.dtype is dtype else array.view(dtype)  # A number omits a struct's fields.
+    return array if array.descr is dtype else array.view(dtype)  # A number omits a struct's fields.
 
 
 def have_tables(row_ranges: Any, tables: list[Any]) -> bint:

@@ -242,11 +242,11 @@ class Query:
         """Those of the ids that are items. With `strict`, any other raises `KeyError`."""
         with self.locked():
             row_ranges, items = self.refresh()
-            if np.count_nonzero(there := items.contains(ids)) < len(ids):
-                if strict:
-                    raise KeyError(f"id {ids[~there][0]} is gone, or is not an item of this view")
-                ids = ids[there]
-            return self.pick(row_ranges, ids, generator)
+            kept = items.keep(ids)
+            if strict and len(kept) < len(ids):
+                gone = ids[~items.contains(ids)][0]
+                raise KeyError(f"id {gone} is gone, or is not an item of this view")
+            return self.pick(row_ranges, kept, generator)
 
     def draw(self, generator: Generator, count: int, replace: bool = True) -> SampledIds:
         """Items at random, by the view's sampler."""
