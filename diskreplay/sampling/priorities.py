@@ -31,7 +31,7 @@ from diskreplay.storage.logwriter import end_of_priorities
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent
 
-_PIECE = 1 << 17
+PIECE = 1 << 17
 
 
 def _tree_size(rows: int) -> int:
@@ -156,8 +156,8 @@ class Priorities:
             for change in self._taken:  # Their commit has failed, or this one replaces it.
                 self.values.set_dirty(change.keys, True)
             taken = self._taken = []
-        for start in [*range(0, self.values.size, _PIECE)] * 2:  # Twice, so that few are left.
-            leaves = start + np.flatnonzero(self.values.dirty[start : start + _PIECE])
+        for start in [*range(0, self.values.size, PIECE)] * 2:  # Twice, so that few are left.
+            leaves = start + np.flatnonzero(self.values.dirty[start : start + PIECE])
             with self.lock:
                 self._take(taken, leaves)
         with self.lock:
@@ -228,8 +228,8 @@ class Priorities:
         self._drops_version = _drops_version(row_range.table)
 
     def _hide_dropped(self, tree: Tree, row_range: RowRange, start: int) -> None:
-        for low in range(start, tree.end, _PIECE) if _drops_version(row_range.table) else ():
-            ids = np.arange(low, min(low + _PIECE, tree.end))
+        for low in range(start, tree.end, PIECE) if _drops_version(row_range.table) else ():
+            ids = np.arange(low, min(low + PIECE, tree.end))
             places = self._index.refresh(row_range).locate(row_range.table, ids)
             tree.hide(ids, places[EPISODE_AT] == 0)
 
