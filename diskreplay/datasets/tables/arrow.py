@@ -110,7 +110,7 @@ def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, list[int]]:
         size, *others = sizes.drop_null().unique().to_pylist()
         if _is_record(values.type.value_type, is_empty=not size and not others):
             rows = (json.dumps(row or [], default=str) for row in array.to_pylist())
-            return pa.array(rows, pa.large_string()), ()
+            return pa.array(rows, pa.large_string()), []
         if others:
             row = start + sizes.index(others[0]).as_py() // math.prod(shape) + 1
             raise UnreadableError(f"has rows of {size} and of {others[0]} values, as in row {row}")
