@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from diskreplay._native import sumtree
 from diskreplay._native.bitmap import Ids, Selections
-from diskreplay._native.gather import allocate_plain, have_tables
+from diskreplay._native.gather import DamagedRowError, allocate_plain, have_tables
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
@@ -180,9 +181,8 @@ class Query:
                     for part, own, item in zip(self.parts, attrs, self._item_schemas, strict=True)
                     if item and not part.transforms
                 ]
-                shared_meaning(
-                    meanings, "give a view a map that makes them alike, or correct attrs"
-                )
+                way_out = "give a view a map that makes them alike, or correct attrs"
+                shared_meaning(meanings, way_out)
             self._checked = attrs, self.plan  # Also if equal: the same objects compare at once.
 
     def _make_plan(self, row_ranges: Sequence[RowRange], schema_versions: object) -> None:
@@ -192,10 +192,8 @@ class Query:
             if schema.fixed and not (item and item.schema is schema):
                 item = ItemSchema(schema, part.spec)
             items.append(item)
-        if not any(items) or (items, schema_versions) == (
-            self._item_schemas,
-            self._schema_versions,
-        ):
+        is_same = items == self._item_schemas and schema_versions == self._schema_versions
+        if is_same or not any(items):
             return
         plan, relabelers = ReadPlan(items, cold_reads), []
         for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
@@ -298,7 +296,8 @@ class Query:
     def advise(self, picks: SampledIds) -> None:
         """Have the disk start on items that will be read soon."""
         if picks.plan and len(picks.ids):
-            picks.plan.advise(picks.row_ranges, picks.ids, picks.found)
+            with suppress(DamagedRowError):  # Reading them will report it.
+                picks.plan.gatherer.advise(picks.row_ranges, picks.ids, picks.found)
 
 
 def _relabel(picks: SampledIds, values: dict[str, Any]) -> None:

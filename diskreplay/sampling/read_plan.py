@@ -1,7 +1,6 @@
 """`ReadPlan`: how to read a view's batches, worked out once from its stores' item schemas."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -66,7 +65,7 @@ class ReadPlan:
         self._layout = lru_cache(_KEPT_LAYOUTS)(partial(Layout, ops, offsets))
         gammas = np.array([(item and item.spec.gamma) or 0.0 for item in items], np.float64)
         revised, cold_reads = partial(_revised_fields, items), cold_reads or ColdReadDetector()
-        self._gatherer = Gatherer(offsets, self._layout, gammas, revised, cold_reads)
+        self.gatherer = Gatherer(offsets, self._layout, gammas, revised, cold_reads)
         self._may_be_bfloat16 = bool(self._decoders) or any(is_bfloat16(op.dtype) for op in ops)
         self._outputs: dict[str, Callable[[Array], Any]] = {"numpy": np.asarray}
 
@@ -101,7 +100,7 @@ class ReadPlan:
     ) -> tuple[Array, Array]:
         """The items' places in their episodes, as `lookup.locate` gives them, and their `found`."""
         try:
-            places = self._gatherer.locate(row_ranges, indexes, ids)
+            places = self.gatherer.locate(row_ranges, indexes, ids)
         except DamagedRowError as error:
             raise _damaged(row_ranges, error.args[0], _CHANGED_ROW) from None
         if not self.needs_index:
@@ -127,7 +126,7 @@ class ReadPlan:
         convert = partial(_only_item, as_output) if form is _ITEM else as_output
         lengths: dict[str, Any] = {}
         try:
-            arrays = self._gatherer.read(row_ranges, ids, found, allocate)
+            arrays = self.gatherer.read(row_ranges, ids, found, allocate)
             returns = self._returns
             if (
                 returns
@@ -135,7 +134,7 @@ class ReadPlan:
                 and (ends := returns.early_ends(arrays)) is not None
             ):
                 found = self._stopping_at(found, ends)
-                arrays = self._gatherer.read(row_ranges, ids, found, allocate)
+                arrays = self.gatherer.read(row_ranges, ids, found, allocate)
             values = [convert(arrays[op]) for op in self._plain]
             if self._decoders:
                 check = partial(self._verify, row_ranges, ids, found)
@@ -179,18 +178,9 @@ class ReadPlan:
         batch.update(nested)
         return batch
 
-    def advise(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> None:
-        """Have the system start reading the values of these items."""
-        with suppress(DamagedRowError):  # Reading them will report it.
-            self._gatherer.advise(row_ranges, ids, found)
-
-    def rows_read(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> Array:
-        """The ids of the rows that these items read, flat and with repeats."""
-        return self._gatherer.rows_read(row_ranges, ids, found)
-
     def _verify(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> None:
         """Check the checksums of the rows that these items read."""
-        rows = self.rows_read(row_ranges, ids, found)
+        rows = self.gatherer.rows_read(row_ranges, ids, found)
         for source in np.unique(rows >> SOURCE_SHIFT):
             verify_rows(row_ranges[source].table, rows[rows >> SOURCE_SHIFT == source] % MAX_IDS)
 

@@ -73,7 +73,8 @@ class Scan:
                 assert picks.plan
                 item = picks.plan.items[part]
                 assert item
-                snapshot.verify(picks.plan.rows_read(row_ranges, own, picks.found) % MAX_IDS)
+                rows = picks.plan.gatherer.rows_read(row_ranges, own, picks.found)
+                snapshot.verify(rows % MAX_IDS)
                 read = partial(query.read, picks, output=None if query.transform else "numpy")
                 batch = read()
                 fitting = _PIECE_BYTES * int(padded[count - 1]) // size_of(batch)
