@@ -243,7 +243,17 @@ WESTERN += [
     "¡sí!",
     "2 m³",
 ]
-WESTERN += ["pièce arrière", "arrêt", "høj kø", "løft æsken", "però più", "¿qué?", "”lyft”", "Noël"]
+WESTERN += [
+    "café",
+    "pièce arrière",
+    "arrêt",
+    "høj kø",
+    "løft æsken",
+    "però più",
+    "¿qué?",
+    "”lyft”",
+    "Noël",
+]
 WESTERN += ["þrír rauðir kubbar á borði, ýta þeim síðan í kassann við dyrnar, það er búið"]
 EASTERN = ["podnieś kubek", "śruba", "zamknięte pudło", "ręka", "dłoń", "żaba", "kočka", "tři"]
 EASTERN += ["věc", "kůň", "ključ", "kuća", "između", "erő", "tű", "cană", "ľad"]
@@ -251,7 +261,7 @@ EASTERN += ["věc", "kůň", "ključ", "kuća", "između", "erő", "tű", "cană
 
 @pytest.mark.parametrize("task", WESTERN)
 def test_a_western_spreadsheets_text_is_read(load, task):
-    assert load(f"obs;task\n0,5;{task}\n".encode("cp1252")).facts == {"task": [task]}
+    assert load(f"obs;task\n0,5;{task}".encode("cp1252")).facts == {"task": [task]}
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import json
 import re
 from contextlib import suppress
 
+from diskreplay.datasets.columns import SLAB_BYTES
 from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
@@ -41,7 +42,7 @@ def encoding_of(head: bytes, job: Job) -> str:
     """The encoding of the text that starts with `head`."""
     encoding: str = json.detect_encoding(head)
     with suppress(UnicodeError):
-        codecs.getincrementaldecoder(encoding)().decode(head)
+        codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < SLAB_BYTES)
         return encoding
     with needing("tables"):
         import chardetng_py
