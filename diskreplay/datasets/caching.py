@@ -32,7 +32,7 @@ class Cache:
         """Pass the segments on, and keep them while they fit."""
         for count, segment in enumerate(segments, 1):
             room = min(count * _MEAN_BYTES, _MOST_BYTES) - self._file.tell()
-            if self.is_whole and not self._write(segment, room):
+            if self.is_whole and segment.length and not self._write(segment, room):
                 self.is_whole = False
                 self._file.truncate(0)
             yield segment

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ class IncompleteError(DatasetError):
     """A file of the source is absent, short or damaged. `skip_incomplete` gets past it."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Column:
     """An array in a file. `read(start, stop)` gives rows; nothing is read before that."""
 
@@ -264,11 +265,17 @@ def stored_column(
         return Column.unreadable(name, f"has shape {shape}, over {MAX_ROW_BYTES >> 20} MiB a row")
     if dtype.kind in "OSU" and len(shape) <= 1:
         return Column(name, shape, TEXT, lambda a, b: _as_text(name, read(a, b)))
-    if dtype.name not in DTYPES:
+    if not _is_storable(dtype):
         return Column.unreadable(name, f"has dtype {dtype} and shape {shape}, which no field holds")
     return Column(
         name, shape, dtype.newbyteorder("="), read, block=block, compress=is_compressed or None
     )
+
+
+@lru_cache(64)
+def _is_storable(dtype: np.dtype[Any]) -> bool:
+    """NumPy works a dtype's name out anew each time, and a file has thousands of arrays."""
+    return dtype.name in DTYPES
 
 
 def _as_text(name: str, values: Array) -> Array:

@@ -26,16 +26,20 @@ class Endings:
         """The end flags to store, and the flags `is_first`, `interrupts` and `lacks_start`."""
         self.ends_in_cut = False
         """Whether the last episode is over, though no flag ends it."""
-        self._job = job
+        self._job, self._lacks_start = job, False
         self._marked: dict[str, array[int]] = defaultdict(lambda: array("q"))
 
     def add(self, segment: Segment) -> None:
+        if not segment.resumes:
+            self._lacks_start = segment.lacks_start
+            self._marked["stops"].extend([self.rows - 1] if self.rows else [])
+        if not segment.length:
+            return
         for name in END_FLAGS:
             self._marked[name].extend((self.rows + segment.columns[name].true_rows()).tolist())
-        if self.rows and not segment.resumes:
-            self._marked["stops"].append(self.rows - 1)
-        if segment.lacks_start:
+        if self._lacks_start:
             self._marked["lacks_start"].append(self.rows)
+        self._lacks_start = False
         self.rows += segment.length
         if segment.succeeds:
             self._marked["succeeds"].append(self.rows - 1)

@@ -35,6 +35,10 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
     lacking: dict[str, str] = {}  # For each field, a segment that does not have it.
     first, early_flags = None, False
     for segment in segments:
+        first_row, where = endings.rows, job.place(segment.name)
+        endings.add(segment)
+        if not segment.length:
+            continue
         for name, column in segment.columns.items():
             if column.error:
                 raise column.error
@@ -42,12 +46,11 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
             if name not in columns:  # Without its `read`, which may hold a whole episode.
                 columns[name] = replace(column, read=lambda a, b: np.empty(0), read_packets=None)
                 lacking |= {name: first} if first else {}
-            columns[name] = _joined(columns[name], column, segment, job)
+            columns[name] = _joined(columns[name], column, segment.length, where, job)
         for name in columns.keys() - segment.columns.keys():
-            lacking.setdefault(name, segment.name)
-        labels.add(segment, endings.rows)
-        endings.add(segment)
-        first, early_flags = first or segment.name, early_flags or segment.early_flags
+            lacking.setdefault(name, where)
+        labels.add(segment, first_row)
+        first, early_flags = first or where, early_flags or segment.early_flags
     if not first:
         why = next(iter(job.left_out.values()), None)
         raise DatasetError(f"no episode is whole: {why}" if why else "the source holds no steps")
@@ -64,13 +67,13 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
     return Plan(fields, {name: column.name for name, column in columns.items()}, labels, endings)
 
 
-def _joined(known: Column, column: Column, segment: Segment, job: Job) -> Column:
-    """A column that describes both a field's rows so far and this segment's, or why none can."""
-    shape, where = column.shape[1:], segment.name
-    if problem := known.problem or column.problem:
-        return replace(known, problem=problem)
-    if column.length != segment.length:
-        problem = f"has shape {column.shape} in {where}, which has {segment.length} steps"
+def _joined(known: Column, column: Column, steps: int, where: str, job: Job) -> Column:
+    """A column that describes both a field's rows so far and a segment's, or why none can."""
+    shape, problem = column.shape[1:], None
+    if known.problem or column.problem:
+        problem = known.problem or column.problem
+    elif column.length != steps:
+        problem = f"has shape {column.shape} in {where}, which has {steps} steps"
     elif shape != known.shape[1:]:
         problem = f"has rows of shape {shape} in {where}, but {known.shape[1:]} before"
     elif column.dtype != known.dtype:
@@ -84,6 +87,8 @@ def _joined(known: Column, column: Column, segment: Segment, job: Job) -> Column
             )
             known = replace(known, dtype=wider)
     compress, is_spare = known.compress or column.compress, known.is_spare and column.is_spare
+    if (problem, compress, is_spare) == (known.problem, known.compress, known.is_spare):
+        return known
     return replace(known, problem=problem, compress=compress, is_spare=is_spare)
 
 

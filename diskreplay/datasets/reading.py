@@ -21,24 +21,22 @@ from diskreplay.datasets.readers import FOLDER_READERS, READERS, folder_format, 
 from diskreplay.datasets.segments import TORN, Job, Segment
 from diskreplay.errors import DatasetError
 
+_LEFT_OUT = Segment("", 0, {}, lacks_start=True)
+"""In place of steps that were left out. An episode that goes on after them lacks its start."""
+
 
 def read_segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
-    """The source's steps. A segment can be read only until the next is asked for."""
+    """The source's segments, of which some have no steps. Each is readable until the next comes."""
     job.carried.clear()
     for path in parts:
         is_one_of_many = job.in_folder or len(parts) > 1
         job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
         labels = {"split": split} if (split := split_of(path, job)) else {}
         with job.attempt(path.name), ExitStack() as opened:
-            resumes = True
             for segment in _read_part(path, job, opened):
-                # An empty segment still separates the segments on either side of it.
-                resumes &= segment.resumes
-                if segment.length > 0:
-                    for piece in _whole_episodes(with_usual_labels(segment, labels, job), job):
-                        name = job.place(piece.name)
-                        yield replace(piece, name=name, resumes=resumes and piece.resumes)
-                    resumes = True
+                yield from _whole_episodes(with_usual_labels(segment, labels, job), job)
+            continue
+        yield _LEFT_OUT
     job.current_file = None
 
 
@@ -81,12 +79,12 @@ def _open_file(path: Path, job: Job, opened: ExitStack) -> File:
 def _whole_episodes(segment: Segment, job: Job) -> Iterator[Segment]:
     """A segment, less its damaged episodes. Only an import's first reading tries their values."""
     place = job.place(segment.name)
-    if job.skip_incomplete and place not in job.damaged:
+    if job.skip_incomplete and segment.length and place not in job.damaged:
         job.damaged[place] = True
         with suppress(IncompleteError):
             _read_all(segment)
             job.damaged[place] = False
-    if not job.damaged.get(place):
+    if not (segment.length and job.damaged.get(place)):
         yield segment
         return
     episodes = spans(segment.ends.true_rows(), segment.length)
@@ -103,7 +101,7 @@ def _whole_episodes(segment: Segment, job: Job) -> Iterator[Segment]:
         with job.attempt(name):
             if not job.has_left_out(name):
                 _read_all(piece)
-                yield piece
+        yield _LEFT_OUT if job.has_left_out(name) else piece
 
 
 def _read_all(segment: Segment) -> None:

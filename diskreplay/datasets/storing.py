@@ -33,7 +33,9 @@ def store(
     buffer.appender.trust()
     stored = unsynced = 0
     with ThreadPoolExecutor(1) as thread:
-        for slab in (slab for each in segments for slab in _slabs(each, plan.fields, thread)):
+        for slab in (
+            slab for each in segments if each.length for slab in _slabs(each, plan.fields, thread)
+        ):
             count = len(slab["terminated"])
             flags = {
                 name: flag.read(stored, stored + count) for name, flag in endings.flags.items()

@@ -13,7 +13,7 @@ import zstandard
 
 from diskreplay._native import pixels
 from diskreplay._native.values import any_starts_with, copy_padded, packed_size, place_values
-from diskreplay.common.threads import SHARE_BYTES, in_runs
+from diskreplay.common.threads import DECODING, SHARE_BYTES, in_runs
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import DamagedValueError, Expanded, Reading
 from diskreplay.fields.field import Compress, planes_of
@@ -41,7 +41,13 @@ _contexts = _Contexts()
 def stored_bytes(values: Iterable[Array], compress: Compress, predict: bool = False) -> list[Array]:
     """What goes to the heap for each array. With `predict`, an image may go as its residuals."""
     arrays = [np.ascontiguousarray(value) for value in values]
-    return [_compressed(array, predict) for array in arrays] if compress else arrays
+
+    def compress_run(run: slice) -> None:
+        arrays[run] = [_compressed(array, predict) for array in arrays[run]]
+
+    if compress and arrays:
+        in_runs(compress_run, len(arrays), DECODING * len(arrays) * arrays[0].nbytes)
+    return arrays
 
 
 def _compressed(value: Array, predict: bool) -> Array:

@@ -115,6 +115,25 @@ def test_a_chain_of_chunks_that_lost_its_first(tmp_path):
     assert (data.lengths, data.labels["complete"].tolist()) == ([1, 2], [False, True])
 
 
+def test_a_chain_of_chunks_is_not_joined_across_a_damaged_one(tmp_path):
+    for number, name in enumerate(["aa-bb", "bb-cc", "cc-00"]):
+        rows = np.arange(3) + 3 * number
+        arrays = {
+            "image": np.random.default_rng(0).random((3, 500)),
+            "action": rows,
+            "reward": rows,
+        }
+        arrays |= {"is_first": rows == 0, "is_last": rows == 8}
+        path = save(tmp_path / "set" / f"20240101T00000{number}F1-{name}-3.npz", arrays)
+        if number == 1:
+            flip(path)
+    data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
+    assert (data["action"].tolist(), data.labels["complete"].tolist()) == (
+        [0, 1, 6, 7],
+        [False] * 2,
+    )
+
+
 def test_attributes_without_values(tmp_path):
     with h5py.File(save(tmp_path / "a.h5", d4rl()), "a") as file:
         file.attrs.update(none=h5py.Empty("f"), list=np.zeros(0), table=np.zeros((0, 3)))

@@ -27,6 +27,7 @@ from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.errors import DatasetError
 
+_READ_BYTES = 2 << 20
 _IMAGE_CODECS = {
     f"imagecodecs_{name}" for name in ("avif", "jpeg", "jpeg2k", "jpegls", "jpegxl", "png", "webp")
 }
@@ -83,6 +84,8 @@ class ZarrFolder(File):
         if array.nbytes > MAX_ROW_BYTES and 2 * files < math.prod(map(len, grid)):
             return Column.unreadable(name, f"has shape {shape}, most of which was never written")
 
+        block = array.chunks[0] if shape else 1
+
         def chunk_files(start: int, stop: int) -> list[Path]:
             rows = [range(start // chunks[0], -(-stop // chunks[0]))] if shape else []
             keys = map(array.metadata.encode_chunk_key, product(*rows, *grid[1:]))
@@ -90,8 +93,14 @@ class ZarrFolder(File):
 
         def read(start: int, stop: int) -> Array:
             chunk_files(start, stop)
+            values = np.empty((stop - start, *shape[1:]), array.dtype)
+            # Zarr starts a thread for each chunk that is asked for, and each keeps memory.
+            step = block * max(_READ_BYTES // max(block * values[:1].nbytes, 1), 1)
             with reading(repr(path), (Exception,)):  # Each codec has errors of its own.
-                return np.asarray(array[start:stop] if shape else [array[()]])
+                for first in range(start, stop, step):
+                    rows = slice(first, min(first + step, stop)) if shape else ()
+                    values[first - start : first - start + step] = array[rows]
+            return values
 
         if codecs == {"imagecodecs_jpeg"} and _is_frame_by_frame(array, spec) and files == shape[0]:
             frames = encoded_frames(
@@ -100,7 +109,6 @@ class ZarrFolder(File):
             if frames.shape == shape:
                 return frames
         dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
-        block = array.chunks[0] if shape else 1
         return stored_column(name, shape, dtype, read, block, bool(codecs - {"bytes"}))
 
     @cached_property
