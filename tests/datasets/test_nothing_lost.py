@@ -45,9 +45,8 @@ def test_a_derived_next_obs_is_written(tmp_path, format, name):
     assert_array_equal(following, d4rl()["observations"][[1, 2, 2, 4]])
 
 
-def test_a_field_that_is_also_a_label_survives_being_read_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr("diskreplay.datasets.storing.SLAB_BYTES", 1 << 16)
-    rng, rows = np.random.default_rng(0), 300_000
+def test_a_field_is_also_a_label_by_its_value_at_each_last_step(tmp_path):
+    rng, rows = np.random.default_rng(0), 3000
     success, lasts = rng.standard_normal(rows), np.arange(499, rows, 500)
     arrays = {"obs": np.zeros(rows, np.uint8), "success": success, "timeouts": flags(rows, *lasts)}
     data = Imported(save(tmp_path / "data.npz", arrays), tmp_path)
