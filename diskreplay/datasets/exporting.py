@@ -8,7 +8,7 @@ from pathlib import Path
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
 from diskreplay.copying import Sourced, source_of
-from diskreplay.datasets.files.checks import needing
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.writers import flat, minari, robomimic, zarr
 from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diskreplay.common.advice import option
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file, natural_key
 from diskreplay.datasets.columns import MAX_DEPTH, IncompleteError, reading
-from diskreplay.datasets.files.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file, natural_key
 from diskreplay.datasets.files.npz import DAMAGE
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains

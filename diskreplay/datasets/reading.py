@@ -9,8 +9,8 @@ from pathlib import Path
 import h5py
 
 from diskreplay.common.advice import option
+from diskreplay.datasets.checks import check_file
 from diskreplay.datasets.columns import TEXT, Column, IncompleteError, rows_of, spans
-from diskreplay.datasets.files.checks import check_file
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.images import decoded_jpegs

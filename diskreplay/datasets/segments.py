@@ -11,8 +11,8 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import parse_json
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, top, true_at
-from diskreplay.datasets.files.checks import parse_json
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import is_under

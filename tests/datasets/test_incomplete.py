@@ -45,6 +45,16 @@ def test_one_file_of_a_folder(tmp_path, damage):
     assert len(data.source["incomplete"]) == 1
 
 
+def test_an_episode_whose_flags_are_still_being_fetched(tmp_path):
+    for number in range(2):
+        (folder := tmp_path / "set" / str(number)).mkdir(parents=True)
+        for key, values in (one(number) | {"terminated": flags(3, 2)}).items():
+            np.save(folder / key, values)
+    (folder / "terminated.npy").rename(folder / "terminated.npy.part")
+    data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
+    assert (data["action"].tolist(), data.where("terminated")) == ([0] * 3, [2])
+
+
 def test_one_demonstration_of_a_file(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in range(3):

@@ -19,6 +19,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import (
     MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -27,7 +28,6 @@ from diskreplay.datasets.columns import (
     reading,
     stored_column,
 )
-from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import padded_frames
 from diskreplay.datasets.segments import Job

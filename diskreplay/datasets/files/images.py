@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT, Column, IncompleteError, skip_advice, stored_column
-from diskreplay.datasets.files.checks import needing
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}

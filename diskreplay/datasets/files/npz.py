@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, check_file
 from diskreplay.datasets.columns import PICKLED, Column, reading, stored_column
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.segments import Job
@@ -33,6 +34,9 @@ class NpzFile(File):
         with _reading("the zip directory"):
             self._zip = None if path.is_dir() else opened.enter_context(zipfile.ZipFile(path))
         files = [] if self._zip else sorted(path.glob("[!.]*.npy"))
+        for file in path.glob("[!.]*.npy.*"):
+            if file.suffix in PARTIAL_SUFFIXES:
+                check_file(file.with_suffix(""), file.stem)
         infos = [zipfile.ZipInfo.from_file(f, f.name, strict_timestamps=False) for f in files]
         infos = self._zip.infolist() if self._zip else infos
         self._arrays = {i.filename.removesuffix(".npy").strip("/") or ".": i for i in infos}

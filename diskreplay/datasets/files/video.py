@@ -13,8 +13,8 @@ from av.video.frame import PictureType
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import check_file
 from diskreplay.datasets.columns import Column, IncompleteError, reading, stored_column
-from diskreplay.datasets.files.checks import check_file
 
 # FFmpeg also opens playlists, which name other files and hosts.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}

@@ -13,6 +13,7 @@ import zarr
 from zarr.storage import LocalStore, StorePath
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, inside, malformed, needing, read_json
 from diskreplay.datasets.columns import (
     MAX_CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -22,7 +23,6 @@ from diskreplay.datasets.columns import (
     reading,
     stored_column,
 )
-from diskreplay.datasets.files.checks import PARTIAL_SUFFIXES, inside, malformed, needing, read_json
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.errors import DatasetError

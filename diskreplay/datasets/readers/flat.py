@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import malformed
 from diskreplay.datasets.columns import (
     TEXT,
     Column,
@@ -18,7 +19,6 @@ from diskreplay.datasets.columns import (
     top,
     true_at,
 )
-from diskreplay.datasets.files.checks import malformed
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.readers import stacked, streams
 from diskreplay.datasets.readers.boundaries import Marks, find_marks, possible_marks, torn_episodes

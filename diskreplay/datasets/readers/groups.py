@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
+from diskreplay.datasets.checks import malformed, natural_key, parse_json, read_json
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, top
-from diskreplay.datasets.files.checks import malformed, natural_key, parse_json, read_json
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of

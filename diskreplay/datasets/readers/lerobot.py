@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from diskreplay.datasets.files.checks import needing
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.segments import Job, Segment
 
 

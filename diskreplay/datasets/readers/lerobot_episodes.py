@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.datasets.checks import malformed
 from diskreplay.datasets.columns import TEXT, Column, Columns, IncompleteError, skip_advice
-from diskreplay.datasets.files.checks import malformed
 from diskreplay.datasets.files.transcoding import Transcoder
 from diskreplay.datasets.readers.lerobot_cameras import Camera
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE, Meta, Record

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, IncompleteError, top
-from diskreplay.datasets.files.checks import (
+from diskreplay.datasets.checks import (
     check_file,
     fill_template,
     inside,
@@ -16,6 +15,7 @@ from diskreplay.datasets.files.checks import (
     parse_json,
     read_json,
 )
+from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, IncompleteError, top
 from diskreplay.datasets.readers import lerobot_lance as lance
 from diskreplay.datasets.segments import SOURCE_EPISODE, Job
 from diskreplay.datasets.tables.loading import records

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from diskreplay.datasets.checks import natural_key, needing, read_json
 from diskreplay.datasets.columns import Column, top
-from diskreplay.datasets.files.checks import natural_key, needing, read_json
 from diskreplay.datasets.minari_spaces import shape_of
 from diskreplay.datasets.readers.groups import NO_LABELS, read_metadata
 from diskreplay.datasets.roles import with_roles

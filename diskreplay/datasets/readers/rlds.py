@@ -6,6 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay.datasets.checks import (
+    check_file,
+    fill_template,
+    inside,
+    malformed,
+    needing,
+    read_json,
+)
 from diskreplay.datasets.columns import (
     TEXT,
     Column,
@@ -14,14 +22,6 @@ from diskreplay.datasets.columns import (
     first_under,
     top,
     true_at,
-)
-from diskreplay.datasets.files.checks import (
-    check_file,
-    fill_template,
-    inside,
-    malformed,
-    needing,
-    read_json,
 )
 from diskreplay.datasets.labels import TASKS
 from diskreplay.datasets.roles import with_roles

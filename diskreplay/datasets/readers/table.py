@@ -11,8 +11,8 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT, Column, Columns, skip_advice, top
-from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import COUNTER_ROLES, unknown_key
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY, Job, Segment, listed

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import Column, Columns, per_step, rows_of, top
-from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.roles import renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import Job, Segment, demonstrations
 from diskreplay.errors import DatasetError

@@ -9,8 +9,8 @@ import json
 import re
 from contextlib import suppress
 
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import SLAB_BYTES
-from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
 

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet
 
+from diskreplay.datasets.checks import check_file, inside, refuse_lookalike
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     PICKLED,
@@ -25,7 +26,6 @@ from diskreplay.datasets.columns import (
     reading,
     skip_advice,
 )
-from diskreplay.datasets.files.checks import check_file, inside, refuse_lookalike
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.datasets.segments import Job
 from diskreplay.datasets.tables import csv

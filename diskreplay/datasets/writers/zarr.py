@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.files.checks import needing
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, by_key
 
