@@ -141,11 +141,13 @@ class ReplayBuffer(View, ViewKinds[View]):
     A buffer is also a `View` of its rows, the same as `steps()`. Use `with`, or call `close`.
 
     Args:
-        path: The store's folder, on a local or mounted file system.
+        path: The store's folder, on a local or mounted file system. With `None`, the store is
+            temporary, and `close` deletes it.
         capacity: How many rows to keep; the oldest are evicted first. With `None`, a new store
             has no limit and an existing one keeps its own.
         mode: `"a"` creates or reopens a store, `"x"` only creates one, and `"r"` only reads.
-            A store has one writer at a time, and any number of readers.
+            `"w"` starts afresh: it destroys any store there, after closing a writer of this
+            process. A store has one writer at a time, and any number of readers.
         checkpoint: With `mode="r"`, read the store as it was at this checkpoint, given by its
             name or as a `state_dict`. That changes nothing, and a writer may go on meanwhile.
         fields: `{name: Field(...)}`, to set what is otherwise inferred from the first row.
@@ -165,7 +167,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     Raises:
         FileNotFoundError: The mode is `"r"`, and there is no store; or the mirror's bucket or
             parent folder does not exist.
-        FileExistsError: The mode is `"x"`, and there is one.
+        FileExistsError: The mode is `"x"`, and there is one; or the folder has other files only.
         StoreLockedError: Another buffer is writing to the store.
         NoCheckpointError: There is no such checkpoint.
         SchemaError: An argument contradicts what the store holds.
@@ -175,10 +177,10 @@ class ReplayBuffer(View, ViewKinds[View]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | None = None,
         capacity: float | None = None,
         *,
-        mode: Literal["a", "x", "r"] = "a",
+        mode: Literal["a", "w", "x", "r"] = "a",
         checkpoint: str | Mapping[str, Any] | None = None,
         fields: Mapping[str, Field] | None = None,
         roles: Mapping[str, str] | None = None,
@@ -197,9 +199,14 @@ class ReplayBuffer(View, ViewKinds[View]):
                 "checkpoint= is for mode='r'; to write on from a checkpoint, open the store and "
                 "call restore or load_state_dict"
             )
-        folder, capacity = local_path(path).resolve(), _capacity(capacity)
+        folder, capacity = None if path is None else local_path(path).resolve(), _capacity(capacity)
         copy = None
         if mirror is not None:
+            if mode == "w" or folder is None:
+                raise ValueError(
+                    "mirror= goes on from what the mirror holds, so it needs a path, and a mode "
+                    "other than 'w'; to start afresh, give a new path and a new mirror"
+                )
             copy = Mirror(folder, mirror, mirror_every, single_writer=single_writer)
             copy.catch_up(mode)
         self._attach(open_store(folder, capacity, mode, options, seed, output, checkpoint))
@@ -344,13 +351,29 @@ class ReplayBuffer(View, ViewKinds[View]):
         """
         revising.label(self.store, ids, labels)
 
+    def remove_label(self, name: str, ids: Any = None) -> None:
+        """Take a label off some episodes. Once none has it, its column and its type go too.
+
+        Args:
+            name: The label.
+            ids: The id of any row of each episode, as for `label`. `None` is all of them.
+
+        Raises:
+            SchemaError: There is no such label.
+        """
+        revising.remove_label(self.store, name, ids)
+
     def drop_episodes(self, ids: Any) -> None:
         """Hide the episodes of these rows from every view, count and export. No id changes.
 
-        Dropped rows count toward the capacity until they are evicted. `restore` brings them back,
-        and a copy made by `merge` omits them. Later rows of a dropped episode are dropped too.
+        Dropped rows count toward the capacity until they are evicted. A copy made by `merge`
+        omits them. Later rows of a dropped episode are dropped too.
         """
         revising.drop_episodes(self.store, ids)
+
+    def undrop_episodes(self, ids: Any) -> None:
+        """Bring back the dropped episodes of these rows, with their labels and priorities."""
+        revising.undrop_episodes(self.store, ids)
 
     def pop(self) -> dict[str, Any]:
         """Remove and return the newest row, and commit. The next row added gets its id.
@@ -366,7 +389,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             if row_range.table.has_drops and self.shift(row_range.end - 1, 0) < 0:
                 raise DiskReplayError(
                     "the newest row is of a dropped episode, so it cannot be popped; add a row "
-                    "first, or leave the dropped rows behind with merge"
+                    "first, or bring the episode back with undrop_episodes"
                 )
             row = self[-1]
             self.appender.frames.before_pop()
@@ -388,13 +411,7 @@ class ReplayBuffer(View, ViewKinds[View]):
     def close(self) -> None:
         """Commit, release the store, and update any mirror. Batches stay usable; views do not."""
         self.appender.frames.free_encoders()
-        try:
-            self.store.close()
-        finally:
-            # Even after a commit that failed: the copy may then be all that lasts.
-            if self.store.closed and (mirror := self.mirror):
-                self.mirror = None
-                mirror.close()
+        self.store.close()
 
     def push(
         self, target: str | os.PathLike[str], *, single_writer: bool = False, progress: bool = False

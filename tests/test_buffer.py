@@ -39,8 +39,8 @@ def test_modes(tmp_path, new):
         ReplayBuffer(buffer.path, mode="x")
     with pytest.raises(StoreLockedError):
         ReplayBuffer(buffer.path)
-    with pytest.raises(ValueError, match="no mode destroys data"):
-        ReplayBuffer(buffer.path, mode="w")
+    with pytest.raises(ValueError, match="mode must be"):
+        ReplayBuffer(buffer.path, mode="r+")
     reader = ReplayBuffer(buffer.path, mode="r")
     for write in (reader.clear, reader.commit, reader.pop, lambda: reader.add(x=1)):
         with pytest.raises(DiskReplayError, match="reading only"):

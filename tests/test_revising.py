@@ -26,7 +26,6 @@ from diskreplay import (
 from diskreplay.report import write_report
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
-from diskreplay.store.revising import undrop_episodes
 from diskreplay.store.snapshot import Snapshot
 from tests.helpers import ROOT, copy_live, python_blocks, shared
 from tests.storage.stores import fork, status_of
@@ -414,5 +413,42 @@ def test_an_interrupted_episode_that_is_dropped_comes_back_interrupted(new, tmp_
         buffer.drop_episodes(0)
         reader = ReplayBuffer(buffer.path, mode="r")
         assert reader.episode_table()["ending"].tolist() == ["open"]
-        undrop_episodes(buffer.store, np.array([0]))
+        buffer.undrop_episodes(0)
         assert reader.episode_table()["ending"].tolist() == ["interrupted", "open"]
+
+
+def test_a_label_is_taken_off_and_with_its_last_episode_out_of_the_store(new):
+    buffer = new(capacity=8)
+    buffer.extend(x=range(8), terminated=[False, True] * 4)
+    reader = reading(buffer.path)
+    buffer.label([0, 2, 4, 6], note=["a", "b", "c", "d"], good=True)
+    buffer.checkpoint("labelled")
+    buffer.remove_label("note", [3, 5, -1])
+    buffer.label(4, note="again")
+    assert reader.episode_table()["note"].tolist() == ["a", "", "again", "d"]
+    buffer.extend(x=[8, 9], terminated=[False, True])  # It evicts the first.
+    buffer.remove_label("note", [4, 6])
+    buffer.remove_label("good")
+    assert not {"note", "good"} & reader.episode_table().keys()
+    with pytest.raises(SchemaError, match="no label 'good'"):
+        buffer.remove_label("good")
+    buffer.label(2, note=1.5)
+    assert (
+        reading(buffer.path).episode_table()["note"][0] == reader.episode_table()["note"][0] == 1.5
+    )
+    buffer.restore("labelled")
+    assert reader.episode_table()["note"].tolist() == ["a", "b", "c", "d"]
+
+
+def test_any_row_brings_its_dropped_episode_back(new):
+    buffer = new(capacity=5)
+    buffer.extend(x=range(5), terminated=[False, True, False, True, False])
+    buffer.label(0, note="kept")
+    buffer.drop_episodes([0, 2])
+    buffer.add(x=5, terminated=True)
+    version = buffer.version
+    buffer.undrop_episodes([0, 4, -1, 99])
+    assert buffer.version == version
+    buffer.undrop_episodes(1)
+    assert buffer[:].ids.tolist() == [1, 4, 5]
+    assert buffer.episode_table()["note"].tolist() == ["kept", ""]

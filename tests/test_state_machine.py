@@ -18,11 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from torch_geometric.data import Data
 
 from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge, mix
-from diskreplay._native import lookup
 from diskreplay.fields.tree import flatten
-from diskreplay.sampling.episodes import episode_keys
 from diskreplay.sampling.priorities import parse
-from diskreplay.store.revising import undrop_episodes
 from tests.model import Model
 
 STREAMS = st.sampled_from([0, 0, 0, 1, 5])
@@ -203,10 +200,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.model.rows) < len(self.truth.rows))
     @rule()
     def undrop_episodes(self):
-        store = self.buffer.store
-        version = store.latest()
-        addresses = store.index.refresh(version).changed_since(-1, -1, 0)[0]
-        undrop_episodes(store, episode_keys(version, lookup.copy_records(addresses)))
+        self.buffer.undrop_episodes([row.id for row in self.truth.rows])
         self.truth.dropped -= {row.episode for row in self.truth.rows}
 
     @precondition(lambda self: self.model.rows and self.model.rows[-1] is self.truth.rows[-1])

@@ -1,4 +1,4 @@
-"""The threads that share the reading of one large batch."""
+"""The threads that share the reading or compressing of one large batch."""
 
 import numbers
 import os
@@ -22,7 +22,7 @@ _pools: dict[int, ThreadPoolExecutor] = {}
 
 
 def set_num_threads(n: int | None) -> None:
-    """Limit the threads that read one large batch. The batches themselves do not change.
+    """Limit the threads that read or compress one large batch. The results do not change.
 
     Args:
         n: The most threads, the caller's included. `None` is the default: this process's share

@@ -79,6 +79,7 @@ class Mirror:
             _say(f"starting a new mirror of {self._local.name} at {self.name}")
         # The newer of a store's finalizers runs first, so the writer is then still open.
         weakref.finalize(store, self._order_last).atexit = False
+        store.after_close = self.close
         self._call_off = at_exit(self._finish)
         self._thread.start()
         return self

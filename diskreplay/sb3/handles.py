@@ -14,7 +14,7 @@ from diskreplay.errors import NoCheckpointError, ReadOnlyError, SchemaError, Sto
 from diskreplay.fields.field import Field
 from diskreplay.sb3 import actions
 from diskreplay.sb3.places import Place
-from diskreplay.store.folders import erase, uuid_of
+from diskreplay.store.folders import uuid_of
 
 Start = Literal["new", "resume", "overwrite", "read"]
 _SAVE = "sb3-"
@@ -115,9 +115,7 @@ class Handle:
             self.place.check()
             shared = _writers.get(path)
             if self.start == "overwrite":
-                if shared is not None:
-                    shared.close()
-                erase(path)
+                ReplayBuffer(path, mode="w").close()
             else:
                 self._check_rows()
             self.start = "resume"

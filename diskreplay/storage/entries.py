@@ -29,6 +29,8 @@ class Kind(IntEnum):
     """What an entry sets: a field or the priority of some rows, or something of some episodes."""
 
     FIELD, BOOL, NUMBER, TEXT, DROPPED, PRIORITY = range(6)
+    UNLABEL = 6
+    """Takes a label off its keys or, if it has none, out of the store."""
 
 
 REVISIONS, PRIORITIES, ANY = 1, 2, 3

@@ -1,35 +1,36 @@
-"""Takes a folder for writing, makes a store in it, or deletes the store that is there."""
+"""Takes a folder for writing, and makes a store in it, or in place of the one that is there."""
 
 import errno
 import os
-import uuid
 import warnings
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
-from diskreplay.storage import mounts, system
-from diskreplay.storage.files import is_ours
+from diskreplay.errors import CorruptStoreError
+from diskreplay.storage import checksummed_json, mounts, system
+from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.lock import LOCK_FILE, WriterLock
-from diskreplay.storage.reader import holds_store
-from diskreplay.storage.state import Contents, State
-from diskreplay.storage.statefile import STATE_FILE, create_state_file
+from diskreplay.storage.reader import INCOMING, holds_store
+from diskreplay.storage.state import State
+from diskreplay.storage.statefile import LIVE_CHANGES, STATE_FILE, create_state_file, map_live_words
 
 _UNFINISHED_STATE = STATE_FILE + system.UNFINISHED
 
 
-def lock_for_writing(
-    folder: Path, *, exist_ok: bool, capacity: int | None, schema: dict[str, Any]
-) -> WriterLock:
+def lock_for_writing(folder: Path, mode: str, new: State) -> WriterLock:
+    """The lock of a folder that holds a store. If the mode makes one, it has the state `new`."""
     new_parents = list(takewhile(lambda parent: not parent.exists(), folder.parents))
     folder.mkdir(parents=True, exist_ok=True)
-    is_vacant(folder, exist_ok)  # Before the lock, whose file would litter a stranger's folder.
+
+    def makes_store() -> bool:
+        return (mode == "w" and _is_replaceable(folder)) or is_vacant(folder, mode == "a")
+
+    makes_store()  # It raises before the lock's file would litter a stranger's folder.
     lock = WriterLock(folder)
     try:
-        if is_vacant(folder, exist_ok):
-            (folder / _UNFINISHED_STATE).unlink(missing_ok=True)
-            create_state_file(folder, State(uuid.uuid4().hex, schema, Contents(capacity)))
+        if makes_store():
+            _replace_state(folder, new)
         # Every time: an earlier writer may have died before it got this far.
         for entry in (folder, *new_parents):
             _sync_entry(entry)
@@ -38,6 +39,39 @@ def lock_for_writing(
         lock.release()
         raise
     return lock
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """Whether the folder has a store, even a damaged one. A file's name alone proves nothing."""
+    places = [(name, 0) for name in os.listdir(folder) if chunk_number(name) is not None]
+    for name, offset in [(STATE_FILE, system.PAGE), (STATE_FILE, 2 * system.PAGE), *places]:
+        with suppress(FileNotFoundError, CorruptStoreError), system.opened(folder / name) as file:
+            if checksummed_json.peek(os.pread(file, checksummed_json.PREFIX_BYTES, offset))[1]:
+                return True
+    if places or os.path.lexists(folder / STATE_FILE):
+        raise _not_a_store(folder)
+    return False
+
+
+def _replace_state(folder: Path, new: State) -> None:
+    """One rename puts a new store in place of any old one, whose files the writer then deletes.
+
+    Until then they do no harm: chunks and log entries count only if they bear the state's UUID.
+    """
+    old_words = None
+    with suppress(OSError, CorruptStoreError):
+        old_words = map_live_words(folder, writable=True)
+    (folder / _UNFINISHED_STATE).unlink(missing_ok=True)
+    create_state_file(folder, new)
+    system.sync_folder(folder)  # Before any deletion, or a loss of power could leave neither.
+    (folder / INCOMING).unlink(missing_ok=True)
+    if old_words is not None:  # So that the old store's readers raise at their next call.
+        old_words[LIVE_CHANGES] = abs(old_words[LIVE_CHANGES]) + 1
+
+
+def _not_a_store(folder: Path) -> FileExistsError:
+    message = "The folder holds other files, and no diskreplay store"
+    return FileExistsError(errno.EEXIST, message, str(folder))
 
 
 def _warn_of_copy_on_write(folder: Path) -> None:
@@ -65,35 +99,5 @@ def is_vacant(folder: Path, exist_ok: bool) -> bool:
             raise FileExistsError(errno.EEXIST, "A store is already there", str(folder))
         return False
     if names - {LOCK_FILE, _UNFINISHED_STATE, "lost+found"}:
-        message = "The folder holds other files, and no diskreplay store"
-        raise FileExistsError(errno.EEXIST, message, str(folder))
+        raise _not_a_store(folder)
     return True
-
-
-def erase(folder: Path) -> None:
-    """Delete a store. No file is read, so it may be damaged or half deleted.
-
-    Raises:
-        FileExistsError: The folder has files that are not a store's. Nothing was deleted.
-        StoreLockedError: The store has a writer.
-    """
-    if not folder.exists() or not _files(folder):  # Before the lock, which makes a file.
-        return
-    lock = WriterLock(folder)
-    try:
-        for name in _files(folder):
-            (folder / name).unlink()
-        system.sync_folder(folder)
-    finally:
-        lock.release()
-
-
-def _files(folder: Path) -> set[str]:
-    names = {name for name in os.listdir(folder) if not name.startswith(".")}
-    names -= {LOCK_FILE, "lost+found"}
-    for name in sorted(names):
-        stem = name.removesuffix(system.UNFINISHED)
-        if not (is_ours(stem) or (stem == STATE_FILE and (folder / name).is_file())):
-            message = f"Nothing was deleted, since {name!r} is no file of a store; move it out"
-            raise FileExistsError(errno.EEXIST, message, str(folder))
-    return names

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -56,10 +56,11 @@ class Label:
 
     def __init__(self, kind: int) -> None:
         self.kind, self.edited = kind, 0
-        self._pieces: list[tuple[Array, Array]] = []
+        self._pieces: list[tuple[Array, Array | None]] = []
         self._sorted: tuple[int, Array, Array] | None = None
 
-    def add(self, keys: Array, values: Array, position: int) -> None:
+    def add(self, keys: Array, values: Array | None, position: int) -> None:
+        """With no `values`, these episodes lose the label."""
         self._pieces.append((keys, values))
         self.edited = position
 
@@ -67,11 +68,13 @@ class Label:
         """The keys in rising order, and the newest value of each."""
         done, *known = self._sorted or (0,)
         if fresh := self._pieces[done:]:
-            pieces = [known, *fresh] if known else fresh
-            keys, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
+            pieces: list[Any] = [known, *fresh] if known else fresh
+            keys = np.concatenate([own for own, _ in pieces])
+            values = np.concatenate([own for _, own in pieces if own is not None])
+            is_set = np.repeat([v is not None for _, v in pieces], [len(k) for k, _ in pieces])
             order = keys.argsort(kind="stable")
-            order = order[np.diff(keys[order], append=MAX_IDS) != 0]
-            self._sorted = done + len(fresh), keys[order], values[order]
+            order = order[(np.diff(keys[order], append=MAX_IDS) != 0) & is_set[order]]
+            self._sorted = done + len(fresh), keys[order], values[is_set.cumsum()[order] - 1]
         assert self._sorted
         return self._sorted[1:]
 
@@ -129,7 +132,12 @@ class Replay:
         """Apply one entry. Repeating it is harmless, in case it was interrupted."""
         self._files.add(file)
         kind, name, keys, values = entry.change
-        if kind != Kind.FIELD:
+        if kind == Kind.UNLABEL:
+            if not len(keys):
+                self.newest.labels.pop(name, None)
+            elif label := self.newest.labels.get(name):
+                label.add(keys[keys < limit], None, position)
+        elif kind != Kind.FIELD:
             self._label(file, entry, position, keys < limit)
         elif len(keys):
             size, start = values.shape[1], file.map.address + entry.offset

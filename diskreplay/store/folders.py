@@ -6,14 +6,12 @@ from pathlib import Path
 from diskreplay.errors import CorruptStoreError
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage import checkpoints, verify
-from diskreplay.storage.folder import erase
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader, holds_store
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
 
 __all__ = [
     "checkpoint_names",
-    "erase",
     "has_writer",
     "holds_store",
     "open_reader",

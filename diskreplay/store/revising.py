@@ -1,4 +1,4 @@
-"""The work of `write`, `add_field`, `label` and `drop_episodes`, which `ReplayBuffer` documents.
+"""The work of the calls that change stored rows and episodes, which `ReplayBuffer` documents.
 
 Each checks its arguments, and hands the writer a list of changes for the revision log.
 """
@@ -24,6 +24,7 @@ from diskreplay.storage import edits
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
 from diskreplay.storage.writer import Writer
+from diskreplay.store.snapshot import Snapshot
 from diskreplay.store.store import Store
 
 _MAX_NAME = 255
@@ -173,6 +174,25 @@ def label(store: Store, ids: Any, labels: Mapping[str, Any]) -> None:
             writer.revise(changes)
 
 
+def remove_label(store: Store, name: str, ids: Any) -> None:
+    _check_name(name, "label")
+    with store.write_lock, store.lock:
+        row_range, keys = store.latest(), np.zeros(0, np.int64)
+        labels = row_range.table.log.newest().labels if row_range.table.log else {}
+        if name not in labels:
+            names = [own for own in labels if own != DROPPED]
+            raise SchemaError(f"there is no label {name!r}; the store has {names}")
+        if ids is not None:
+            chosen = _keys(store, as_integers(ids, "ids", flat=False).reshape(-1))[1]
+            stored = lookup.copy_records(store.index.changed_since(-1, -1, 0)[0])  # Dropped too.
+            labelled = np.intersect1d(labels[name].columns()[0], episode_keys(row_range, stored))
+            if not len(keys := np.intersect1d(labelled, chosen)):
+                return
+            keys = keys if len(keys) < len(labelled) else keys[:0]
+        nothing = np.zeros((len(keys), 0), np.uint8)
+        store.writing().revise([Change(Kind.UNLABEL, name, keys, nothing)])
+
+
 def drop_episodes(store: Store, ids: Any) -> None:
     writer, ids = store.writing(), as_integers(ids, "ids", flat=False).reshape(-1)
     with writer.lock:
@@ -182,9 +202,16 @@ def drop_episodes(store: Store, ids: Any) -> None:
             _set_dropped(store, keys, True)
 
 
-def undrop_episodes(store: Store, keys: Array) -> None:
-    """Bring dropped episodes back. They go by `episode_keys`, since no id leads to them."""
-    _set_dropped(store, keys, False)
+def undrop_episodes(store: Store, ids: Any) -> None:
+    ids = as_integers(ids, "ids", flat=False).reshape(-1)
+    _refuse_mixed(ids)
+    with store.write_lock:
+        snapshot = Snapshot(store, with_dropped=True)  # The store's own index hides them.
+        if len(dropped := snapshot.dropped_keys()):
+            found = snapshot.index.locate(snapshot.table, ids)[lookup.EPISODE_AT]
+            keys = episode_keys(snapshot.row_range, lookup.copy_records(found[found != 0]))
+            if len(keys := np.intersect1d(keys, dropped)):
+                _set_dropped(store, keys, False)
 
 
 def _set_dropped(store: Store, keys: Array, dropped: bool) -> None:

@@ -6,16 +6,26 @@ held along with another by the thread that has the writer's.
 
 import itertools
 import os
+import shutil
+import tempfile
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from diskreplay._native.generator import Generator
-from diskreplay.errors import CorruptStoreError, DiskReplayError, ReadOnlyError, SchemaError
+from diskreplay.errors import (
+    CorruptStoreError,
+    DiskReplayError,
+    ReadOnlyError,
+    SchemaError,
+    StoreMovedError,
+)
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.declarations import merge_options
 from diskreplay.fields.schema import Options, Schema
@@ -24,6 +34,7 @@ from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage import checkpointing, checkpoints, edits, versions
 from diskreplay.storage.folder import lock_for_writing
 from diskreplay.storage.reader import Reader
+from diskreplay.storage.state import Contents, State
 from diskreplay.storage.writer import Writer
 from diskreplay.store.folders import reference_of
 
@@ -38,6 +49,8 @@ class Store(ReadableStore):
     def __init__(self, reader: Reader, seed: int | None, output: str) -> None:
         super().__init__(reader, seed, output)
         self.writer: Writer | None = None
+        self.after_close: Callable[[], object] | None = None
+        """Updates the mirror, or deletes a temporary store."""
         self._seeded, self._copies = seed is not None, itertools.count()
         self._child_seed: int | None = None
         _stores.add(self)
@@ -147,10 +160,15 @@ class Store(ReadableStore):
         self.writing().chunk_writer.expected_end = end
 
     def close(self) -> None:
-        if self.writer:
+        if not self.writer:
+            return self.reader.close()
+        try:
             self._commit_with(Writer.close)
-        else:
-            self.reader.close()
+        finally:
+            # Even after a commit that failed: a mirror may then be all that lasts.
+            if self.closed and (after := self.after_close):
+                self.after_close = None
+                after()
 
     def make_checkpoint(self, name: str | None) -> dict[str, Any]:
         """Gives the `state_dict` that refers to it."""
@@ -210,7 +228,7 @@ def _pauses(schema: Schema) -> bool:
 
 
 def open_store(
-    folder: Path,
+    folder: Path | None,
     capacity: int | None,
     mode: str,
     options: Options,
@@ -218,31 +236,46 @@ def open_store(
     output: str,
     checkpoint: checkpoints.Reference | None = None,
 ) -> Store:
-    """Open a store in one of the three modes. A writer is closed when its last user lets go."""
-    if mode not in ("a", "x", "r"):
-        raise ValueError(f"mode must be 'a', 'x' or 'r', got {mode!r}; no mode destroys data")
+    """As `ReplayBuffer` does. A writer is closed when its last user lets go."""
+    if mode not in ("a", "w", "x", "r"):
+        raise ValueError(f"mode must be 'a', 'w', 'x' or 'r', got {mode!r}")
     check_output(output)
     if mode == "r":
+        if folder is None:
+            raise ValueError("mode='r' needs the path of a store")
         store = Store(Reader(folder, checkpoint=checkpoint), seed, output)
         _check(store, capacity, options)
         return store
-    plain = Schema(options).plain()
-    lock = lock_for_writing(folder, exist_ok=mode == "a", capacity=capacity, schema=plain)
+    new = State(uuid.uuid4().hex, Schema(options).plain(), Contents(capacity))
+    delete = None
+    if folder is None:
+        folder = Path(tempfile.mkdtemp(prefix="diskreplay-")).resolve()
+        delete = cache(partial(shutil.rmtree, folder, ignore_errors=True))  # So, only once.
+    elif mode == "w":
+        _close_writers_of(folder)
+    lock = lock_for_writing(folder, mode, new)
     try:
         store = Store(Reader(folder), seed, output)
         options, schema = _check(store, capacity, options), store.schema()
         store.writer = writer = Writer(
             store.reader, lock, schema.layout, store.priorities, _pauses(schema)
         )
-        store.priorities.writing = True
+        store.priorities.writing, store.after_close = True, delete
         if options != schema.options:
             writer.edit(lambda state: replace(state, schema=Schema(options).plain()))
-        weakref.finalize(store, _close_abandoned, writer, os.getpid())
+        weakref.finalize(store, _close_abandoned, writer, os.getpid(), delete)
         writer.background.start()
     except BaseException:
         lock.release()
         raise
     return store
+
+
+def _close_writers_of(folder: Path) -> None:
+    for store in list(_stores):
+        if store.writer and store.folder == folder:
+            with suppress(StoreMovedError):  # Its folder was deleted meanwhile.
+                store.close()
 
 
 def _check(store: Store, capacity: int | None, options: Options) -> Options:
@@ -255,17 +288,19 @@ def _check(store: Store, capacity: int | None, options: Options) -> Options:
     return merge_options(store.schema(), options)
 
 
-def _close_abandoned(writer: Writer, pid: int) -> None:
+def _close_abandoned(writer: Writer, pid: int, delete: Callable[[], object] | None) -> None:
     # Not on this thread: the collector may have stopped it anywhere, with any lock held.
     if os.getpid() == pid:
         writer.background.close()
+        if delete:
+            delete()
 
 
 def reopen(
-    folder: str, uuid: str, seed: int | None, output: str, at: checkpoints.Reference | None
+    folder: str, identity: str, seed: int | None, output: str, at: checkpoints.Reference | None
 ) -> Store:
     reader = Reader(Path(folder), checkpoint=at)
-    if reader.current.table.state.uuid != uuid:
+    if reader.current.table.state.uuid != identity:
         raise CorruptStoreError(f"{folder} is not the store that this view was made from")
     return Store(reader, seed, output)
 

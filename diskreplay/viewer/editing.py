@@ -8,7 +8,6 @@ from diskreplay.common.types import Array
 from diskreplay.errors import ReadOnlyError
 from diskreplay.inspection.formatting import counted
 from diskreplay.inspection.opening import open_for_writing
-from diskreplay.store.revising import undrop_episodes
 from diskreplay.viewer.catalog import LABEL, Catalog
 
 _UNSET = {"b": False, "U": ""}
@@ -107,4 +106,4 @@ def _write(catalog: Catalog, positions: Array, column: str, values: Any) -> None
         drops = np.broadcast_to(values, ids.shape)
         buffer.drop_episodes(ids[drops])
         if (restored := ~drops & catalog.table["dropped"][positions]).any():
-            undrop_episodes(store, snapshot.episode_keys[positions[restored]])
+            buffer.undrop_episodes(ids[restored])

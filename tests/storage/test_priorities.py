@@ -13,7 +13,6 @@ import pytest
 from diskreplay import CorruptStoreError, DiskReplayError, ReplayBuffer, inspection
 from diskreplay._native import sumtree
 from diskreplay.sampling.priorities import Priorities, parse
-from diskreplay.store.revising import undrop_episodes
 from tests.helpers import PATIENCE, ROOT
 from tests.storage.stores import fork, opened, status_of
 from tests.storage.test_interrupts import ctrl_c, interrupted
@@ -91,7 +90,7 @@ def test_a_dropped_episodes_priority_is_not_passed_on_and_comes_back_with_it(new
     buffer.add(x=5, done=False, stream=1)
     for handle in (reader, ReplayBuffer(buffer.path, mode="r"), buffer):
         assert priorities_of(handle) == [1e6, 1e7, 2, 3, 1e8, 3]
-    undrop_episodes(buffer.store, np.array([0]))
+    buffer.undrop_episodes(0)
     buffer.add(x=6, done=False, stream=1)
     buffer.commit()
     for handle in (reader, ReplayBuffer(buffer.path, mode="r"), buffer):
