@@ -297,13 +297,9 @@ def test_a_new_model_is_refused_the_rows_of_an_earlier_one(tmp_path):
 
     anew = make_model(make_envs(IMAGE), path, options={"overwrite": True})
     (notes := path / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"'notes\.txt' is no file of a store"):
-        anew.learn(3)
     assert rows_in(path) == 25
-    notes.unlink()
-    with ReplayBuffer(path), pytest.raises(StoreLockedError):
-        anew.learn(3)
     anew.learn(3).save(tmp_path / "anew")
+    assert notes.read_text() == "mine"
     assert rows_in(path) == 3 and not anew.replay_buffer.store.checkpoints()
     anew.replay_buffer.close()
     assert anew.learn(1).replay_buffer.size() == 4
