@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from diskreplay.datasets.columns import TEXT, Column
+from diskreplay.datasets.columns import TEXT, Column, rows_of
 from diskreplay.datasets.segments import Segment
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY
@@ -37,7 +37,7 @@ class Cache:
                 self._file.truncate(0)
             yield segment
 
-    def segment(self) -> Segment:
+    def __iter__(self) -> Iterator[Segment]:
         """All the rows, if the cache `is_whole`."""
         self._file.flush()
         records, texts = np.memmap(self._file, self._record(), "r"), np.array([*self._texts], TEXT)
@@ -46,7 +46,11 @@ class Cache:
             values, decode = records[name], texts.take if dtype == TEXT else np.array
             return Column(name, values.shape, dtype, lambda a, b: decode(values[a:b]))
 
-        return Segment("the cache", len(records), {f[0]: column(*f) for f in self._fields})
+        columns = {field[0]: column(*field) for field in self._fields}
+        step = max(_MEAN_BYTES // records.itemsize, 1)
+        for start in range(0, len(records), step):
+            rows = rows_of(columns, start, start + step)
+            yield Segment("the cache", rows["terminated"].length, rows)
 
     def _record(self) -> np.dtype[np.void]:
         return np.dtype([(n, "i4" if d == TEXT else d, shape) for n, d, shape in self._fields])

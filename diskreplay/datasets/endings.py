@@ -21,7 +21,9 @@ class Endings:
     """`add` every segment in order, and then `settle`. Rows are numbered over the whole source."""
 
     def __init__(self, job: Job) -> None:
-        self.rows = self.episodes = 0
+        self.rows = 0
+        self.lasts = np.empty(0, np.int64)
+        """The last row of each episode."""
         self.flags: Columns = {}
         """The end flags to store, and the flags `is_first`, `interrupts` and `lacks_start`."""
         self.ends_in_cut = False
@@ -75,7 +77,7 @@ class Endings:
             "lacks_start": np.union1d(firsts[incomplete & ~interrupted], marked["lacks_start"]),
         }
         self.flags = {name: true_at(own, self.rows) for name, own in rows.items()}
-        self.episodes, self.ends_in_cut = len(lasts), bool(is_cut[-1])
+        self.lasts, self.ends_in_cut = lasts, bool(is_cut[-1])
 
     def _timed_out(self, lasts: Array, terminated: Array, truncated: Array) -> Array:
         """Which episodes the source flags as terminated at what is really a time limit."""

@@ -118,7 +118,7 @@ def import_dataset(
             progress_bar("Importing", plan.endings.rows, progress) as advance,
             closing(read_segments(parts, job)) as segments,
         ):
-            store([cache.segment()] if cache.is_whole else segments, plan, buffer, advance)
+            store(cache if cache.is_whole else segments, plan, buffer, advance)
             fps = frame_rate(job.metadata)
             buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
@@ -152,8 +152,9 @@ def preview(source: Path, **options: Any) -> Preview:
     for name, key in plan.keys.items():
         if top(name) in ROLES and key != DERIVED:
             roles.setdefault(top(name), []).append(key)
-    counts, labels = (plan.endings.rows, plan.endings.episodes, job.detect_resets), plan.labels.runs
-    return Preview(str(job.found_format), *counts, roles, plan.fields, [*labels], _notes(job))
+    counts = (plan.endings.rows, len(plan.endings.lasts), job.detect_resets)
+    labels = list(plan.labels.runs)
+    return Preview(str(job.found_format), *counts, roles, plan.fields, labels, _notes(job))
 
 
 def _check_options(job: Job) -> None:

@@ -100,9 +100,10 @@ class Labels:
         complete, ending = self._pop("complete", lasts), self._pop("ending", lasts)
         return np.isin(complete, [False]), ending
 
-    def store(self, buffer: ReplayBuffer) -> None:
-        """Label the episodes of the store that has all the rows."""
-        lasts = buffer.episode_table()["last_id"] if self.runs else np.empty(0)
+    def store(self, buffer: ReplayBuffer, lasts: Array) -> None:
+        """Label the episodes that end at these rows, and any others that the store has found."""
+        if self.runs and self._job.detect_resets:
+            lasts = buffer.episode_table()["last_id"]
         for name in list(self.runs):
             values = self._pop(name, lasts)
             given = np.flatnonzero([value not in (None, "") for value in values])
@@ -119,12 +120,14 @@ def _runs(label: Any) -> tuple[list[int], list[Any]]:
     """The rows of a segment at which a label takes a new value, and those values."""
     if not isinstance(label, Column):
         value = label.tolist() if isinstance(label, np.ndarray | np.generic) else label
-        starts, values = [0], value if isinstance(value, list) and len(value) == 1 else [value]
-    else:
-        starts = [0, *label.changes().tolist()]
-        values = label.take(np.array(starts)).tolist()
-    cast = bool if isinstance(label, Column) and label.dtype == bool else lambda value: value
-    return starts, [cast(value) if value == value else None for value in values]
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        return [0], [value if value == value else None]
+    starts, values = [], []
+    for start, slab in label.slabs():
+        rows = np.append(0, Column.of(label.name, slab).changes())
+        starts += (start + rows).tolist()
+        values += slab[rows].tolist()
+    return starts, [None if v != v else bool(v) if label.dtype == bool else v for v in values]
 
 
 def _is_storable(value: Any) -> bool:

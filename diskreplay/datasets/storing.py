@@ -58,7 +58,7 @@ def store(
     if endings.ends_in_cut:
         buffer.end_episode()
     buffer.store.interrupt()
-    plan.labels.store(buffer)
+    plan.labels.store(buffer, endings.lasts)
 
 
 def _slabs(segment: Segment, fields: dict[str, Field], thread: Executor) -> Iterator[Slab]:
