@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.inspection.typed import UNSET, typed_value
 from diskreplay.store.snapshot import Snapshot
 
 Episodes = dict[str, Array]
-_TESTS: dict[str, Callable[[Array, Any], Any]] = {
+_COMPARISONS: dict[str, Callable[[Array, Any], Any]] = {
     "=": operator.eq,
     "≠": operator.ne,
     "≥": operator.ge,
     "≤": operator.le,
-    "has": lambda column, part: np.char.find(column, part) >= 0,
+    ">": operator.gt,
+    "<": operator.lt,
 }
 
 
@@ -42,17 +44,35 @@ class EpisodeTable(Episodes):
     def __missing__(self, name: str) -> Array:
         raise LookupError(f"The episodes have no column {name!r}.")
 
+    def labels(self) -> list[str]:
+        """Their names, with any that holds the task or the instruction first."""
+        return sorted(self.unset, key=lambda name: not name.endswith(("task", "instruction")))
+
     def lacking(self, name: str) -> Array:
         """Which episodes have no value in this column. All do, if there is no such column."""
         return self.unset.get(name, np.full(len(self["id"]), name not in self))
 
     def passing(self, name: str, test: str, value: Any) -> Array:
-        """Which episodes pass a test such as "≥". One that lacks a label passes only "is unset"."""
+        """Which episodes pass a test. One that lacks a label passes only "is unset".
+
+        The others are "=", "≠", "≥", "≤", ">", "<" and "has", which ignores case. The value may
+        be text as it was typed, such as "1,000". Raises `ValueError` if it does not fit.
+        """
         column, unset = self[name], self.lacking(name)
-        return np.asarray(unset if test == "is unset" else _TESTS[test](column, value) & ~unset)
+        if test == UNSET:
+            return unset.copy()
+        if test == "has":
+            if column.dtype.kind != "U":
+                raise ValueError(f"`has` is for text, which {name!r} does not hold")
+            part = value.casefold()
+            return np.array([part in text.casefold() for text in column.tolist()], bool) & ~unset
+        value = typed_value(value, column) if isinstance(value, str) else value
+        if column.dtype.kind == "f":
+            column = np.where(_is_rounded(column, value, is_sum=name == "return"), value, column)
+        return np.asarray(_COMPARISONS[test](column, value) & ~unset)
 
     def ordered(self, mask: Array, name: str, descending: bool) -> Array:
-        """The positions of the episodes in `mask`, sorted by a column, with NaN last either way."""
+        """The positions of those in `mask`, sorted by a column. NaN and unset always come last."""
         positions = np.flatnonzero(mask)
         values = self[name][positions]
         if descending:
@@ -60,12 +80,21 @@ class EpisodeTable(Episodes):
                 np.unique(values, return_inverse=True)[1] if values.dtype.kind == "U" else values
             )
             values = -ranks.astype(np.float64)
-        return positions[values.argsort(kind="stable")]
+        return positions[np.lexsort((values, self.lacking(name)[positions]))]
 
     def row(self, position: int) -> dict[str, Any]:
         """One episode as Python values, with `None` for a label that it lacks."""
         row = {name: column.item(position) for name, column in self.items()}
         return row | {name: None for name, unset in self.unset.items() if unset[position]}
+
+
+def _is_rounded(column: Array, value: float, is_sum: bool) -> Array:
+    """Which numbers are `value` but for float32's rounding, which makes 0.699999988 of 0.7."""
+    # Where rewards cancel out, a sum's error is larger than its own size would suggest.
+    slack = 1e-7 * abs(value) + min(1e-5 * abs(value), 1e-4)
+    with np.errstate(all="ignore"):
+        near = abs(column - value) < slack if is_sum else column == float(np.float32(value))
+        return np.asarray(near & (column % 1 > 0))
 
 
 def _is_blank(values: Array) -> Array:

@@ -44,6 +44,14 @@ def number(value: float | None) -> str:
     return f"{value:.4g}"
 
 
+def spelled(value: bool | float | str) -> str:
+    """A label's value, so that no two look alike: 0.7 for a float32's, and others in full."""
+    if isinstance(value, bool | str):
+        return value if isinstance(value, str) else str(value).lower()
+    is_narrow = value % 1 > 0 and abs(value) < 1e4 and float(np.float32(value)) == value
+    return str(np.float32(value) if is_narrow else value).removesuffix(".0")
+
+
 def counted(count: int, noun: str) -> str:
     """As in `1 row` and `1,000 rows`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

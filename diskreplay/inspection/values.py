@@ -1,6 +1,7 @@
 """Reads a field for the statistics and the checks: as numbers, in place, or as digests."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -21,6 +22,8 @@ from diskreplay.store.snapshot import Run, Snapshot
 
 _MAX_DIMENSIONS = 1024
 _SAMPLED_ROWS = 2048
+_CLOCK = re.compile(r"timestamps?(_[mun]?s)?$", re.IGNORECASE)
+_STILL = 1e-6
 
 
 class Sample:
@@ -47,6 +50,29 @@ def has_dimensions(codec: Codec) -> TypeGuard[FixedArray]:
     if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind == "c":
         return False
     return 0 < math.prod(codec.shape) <= _MAX_DIMENSIONS
+
+
+def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
+    return has_dimensions(codec) and codec.dtype.itemsize > 1
+
+
+def is_clock(codec: Codec) -> bool:
+    """A timestamp. Its plot would only be a straight line."""
+    return is_signal(codec) and bool(_CLOCK.search(codec.name))
+
+
+def moving_dimensions(values: Array, most: int) -> list[int]:
+    """Which columns of `[rows, dimensions]` to plot: all if they fit, or those that move most.
+
+    Still ones are left out, unless none moves.
+    """
+    if values.shape[1] <= most or not len(values):
+        return list(range(min(values.shape[1], most)))
+    numbers = values.astype(np.float64)
+    numbers[~np.isfinite(numbers)] = np.nan
+    ranges = np.nan_to_num(np.fmax.reduce(numbers) / 2 - np.fmin.reduce(numbers) / 2)
+    widest = np.argsort(-ranges, kind="stable")[:most]
+    return sorted(widest[ranges[widest] >= _STILL * ranges.max()].tolist())
 
 
 def shown_fields(schema: Schema, roles: Sequence[str]) -> list[str]:

@@ -17,11 +17,11 @@ from diskreplay.inspection.checks.cameras import CameraCheck, Motion
 from diskreplay.inspection.checks.constants import constants
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
-from diskreplay.inspection.checks.signals import SignalCheck, is_clock, is_signal
+from diskreplay.inspection.checks.signals import SignalCheck
 from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.images import image_fields
 from diskreplay.inspection.opening import Inspected, snapshot_of
-from diskreplay.inspection.values import Sample, numbers_in
+from diskreplay.inspection.values import Sample, is_clock, is_signal, numbers_in
 from diskreplay.store.snapshot import Run, Snapshot
 
 _STATE = re.compile("obs|state|pos|proprio|joint")

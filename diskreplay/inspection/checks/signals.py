@@ -5,21 +5,20 @@ looked at again.
 """
 
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from diskreplay._native.statistics import mark_odd
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.fields.codec import Codec
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.formatting import dimension_names, indexed, number
 from diskreplay.inspection.values import (
     Sample,
-    has_dimensions,
     in_place,
+    is_clock,
     matrix,
 )
 from diskreplay.stats.summaries import finite_quantiles
@@ -40,14 +39,6 @@ _PIECE_NUMBERS = 1 << 19
 _HUGE = np.finfo(np.float64).max
 _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight buckets to a doubling.
 _EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
-
-
-def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
-    return has_dimensions(codec) and codec.dtype.itemsize > 1
-
-
-def is_clock(codec: Codec) -> bool:
-    return is_signal(codec) and codec.name.lower().endswith(("timestamp", "timestamps"))
 
 
 class _Tail:
