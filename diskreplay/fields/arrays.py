@@ -148,6 +148,9 @@ class RaggedArray(Codec):
         sizes = Column(f"{self.name}.sizes", np.dtype("<u4"), (len(self.axes),))
         return [Column(self.name), sizes]
 
+    def size_places(self) -> tuple[int, list[int]]:
+        return 1, [0]
+
     def encode(self, staging: Staging, rows: list[Any]) -> None:
         arrays = [self._one(value) for value in rows]
         sizes = [[array.shape[axis] for axis in self.axes] for array in arrays]

@@ -125,6 +125,10 @@ class Codec(ABC):
     def columns(self) -> list[Column]:
         """Its columns, whose names start with its own."""
 
+    def size_places(self) -> tuple[int, list[int]] | None:
+        """Which inline column tells a value's size, and which of its numbers add up to that."""
+        return None
+
     def rows(self, values: Any) -> Any:
         """What `extend` was given for this field, as a list or an array along its rows."""
         values = listed(values)

@@ -58,6 +58,8 @@ class ItemSpec:
     """Given if rewards are summed over `n_step` rows."""
     bootstrap: bool = False
     rule: Rule | None = None
+    sizes: bool = False
+    """Whether an item has the size of its one key, in place of the values."""
 
     def shape(self) -> object:
         """What the views of a mix must agree on, besides their fields."""

@@ -142,6 +142,14 @@ class ItemSchema:
         return names
 
     def _keep(self, keys: tuple[str, ...]) -> None:
+        if self.spec.sizes:
+            sized = [name for name, output in self.outputs.items() if output.codec.size_places()]
+            if keys[0] not in sized:
+                raise SchemaError(
+                    f"{keys[0]!r} has no sizes: only a ragged field or a graph with nodes does, "
+                    f"and the store has {sized}"
+                )
+            self.tree = {keys[0]: keys[0]}
         for key in keys:
             if not any(is_under(name, key) for name in self.outputs):
                 raise SchemaError(f"there is no field {key!r}; the view has {list(self.outputs)}")

@@ -93,6 +93,15 @@ class Ops(list[Op]):
         kind, places = gather.RETURN if summed else gather.VALUE, self._places(outputs, 0)
         return self._add(kind, steps, codec.dtype, codec.shape, codec.size, places)
 
+    def sizes(self, name: str) -> Value:
+        """The length of a ragged field or the nodes of a graph, summed over each item's steps."""
+        outputs = [item.outputs[name] if item else None for item in self.items]
+        codec, steps, _ = next(output for output in outputs if output)
+        sized = codec.size_places()
+        assert sized
+        op, axes = self._column(codec, sized[0], steps, outputs), (1, 2) if steps.axis else 1
+        return lambda arrays, reading: reading.array(arrays[op][..., sized[1]].sum(axes, np.int64))
+
     def field(self, name: str) -> Value:
         """A field at the steps that the view asks for, decoded if it needs to be."""
         outputs = [item.outputs[name] if item else None for item in self.items]
@@ -126,18 +135,18 @@ class Ops(list[Op]):
         return decode
 
     def _columns(self, codec: Codec, steps: Steps, outputs: list[Output | None]) -> list[int]:
-        indices = []
-        for index, column in enumerate(codec.columns()):
-            size = 0 if column.dtype is None else math.prod(column.shape) * column.dtype.itemsize
-            # A small array may be inline in one store, and compressed in another.
-            is_array = isinstance(codec, FixedArray) and index == 0
-            as_span = column.dtype is None or is_array
-            dtype, shape = (np.int64, (2,)) if as_span else (column.dtype, column.shape)
-            size = cast(FixedArray, codec).size if is_array else size
-            kind = gather.SPAN if as_span else gather.VALUE
-            places = self._places(outputs, index)
-            indices.append(self._add(kind, steps, dtype, shape, size, places))
-        return indices
+        return [self._column(codec, index, steps, outputs) for index in range(len(codec.columns()))]
+
+    def _column(self, codec: Codec, index: int, steps: Steps, outputs: list[Output | None]) -> int:
+        column = codec.columns()[index]
+        size = 0 if column.dtype is None else math.prod(column.shape) * column.dtype.itemsize
+        # A small array may be inline in one store, and compressed in another.
+        is_array = isinstance(codec, FixedArray) and index == 0
+        as_span = column.dtype is None or is_array
+        dtype, shape = (np.int64, (2,)) if as_span else (column.dtype, column.shape)
+        size = cast(FixedArray, codec).size if is_array else size
+        kind = gather.SPAN if as_span else gather.VALUE
+        return self._add(kind, steps, dtype, shape, size, self._places(outputs, index))
 
     def _places(self, outputs: list[Output | None], index: int) -> list[int]:
         places = []

@@ -74,9 +74,10 @@ class ReadPlan:
         spec = item.spec
         self._returns = returns = None if spec.gamma is None else Returns(ops)
         self.fields: dict[str, Value] = {}
+        read = ops.sizes if spec.sizes else ops.field
         for name in item.outputs:
             value = returns.value(name) if returns else None
-            self.fields[name] = ops.field(name) if value is None else value
+            self.fields[name] = read(name) if value is None else value
         self._attributes: dict[str, Value] = {"discount": returns.discount()} if returns else {}
         if spec.every:
             self._attributes["mask"] = ops.mask(spec.every)

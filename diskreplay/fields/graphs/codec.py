@@ -55,6 +55,9 @@ class Graph(Codec):
         heap = [Column(f"{self.name}.{leaf.label}") for leaf in self.layout.heap]
         return [Column(self.name, np.dtype("<i8"), (self.layout.width,)), *heap]
 
+    def size_places(self) -> tuple[int, list[int]] | None:
+        return (0, [store.nodes for store in self.layout.counted]) if self.layout.counted else None
+
     def rows(self, values: Any) -> Any:
         from torch_geometric.data import Batch, Dataset
 
