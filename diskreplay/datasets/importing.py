@@ -49,6 +49,7 @@ def import_dataset(
     skip: Collection[str] = (),
     skip_incomplete: bool = False,
     streams: int | None = None,
+    encoding: str | None = None,
     max_episode_steps: int | None = None,
     compress: bool | str | None = None,
     progress: bool = True,
@@ -76,6 +77,7 @@ def import_dataset(
         skip_incomplete: Leave out, and list, the episodes whose files are absent, short or
             damaged. Without it, they refuse the import.
         streams: The rows of a flat file or table are those of so many envs or agents in turn.
+        encoding: That of the text tables that are not Unicode, such as "cp1250" or "gbk".
         max_episode_steps: Mark an episode truncated when it reaches this length.
         compress: `True`, `"jpeg"` or `"video"`, as for `Field`, for the fields whose rows take
             1 KiB or more, such as images. `False` stores everything raw. By default JPEG frames
@@ -101,6 +103,7 @@ def import_dataset(
         "compress": compress,
         "skip_incomplete": skip_incomplete,
         "streams": streams,
+        "encoding": encoding,
     }
     with (
         staged(path) as draft,
@@ -168,6 +171,10 @@ def _check_options(job: Job) -> None:
         if count is not None and (count < 1 or count % 1):
             raise DatasetError(f"{name} must be a whole number above 0, not {count!r}")
         setattr(job, name, count and int(count))
+    try:
+        "text".encode(job.encoding or "utf-8")
+    except LookupError:
+        raise DatasetError(f"{job.encoding!r} is no encoding that Python knows") from None
     job.format = ALIASES.get(job.format or "", job.format)
 
 

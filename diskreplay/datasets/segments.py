@@ -46,6 +46,7 @@ class Job:
     compress: bool | str | None = None
     skip_incomplete: bool = False
     streams: int | None = None
+    encoding: str | None = None
     root: Path = Path()
     """The source, or where it was unpacked."""
     is_zipped: bool = False

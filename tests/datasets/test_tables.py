@@ -282,7 +282,15 @@ def test_text_in_another_encoding_is_never_garbled(load, task, encoding, named):
     text = f"obs,task\n0.5,{task}\n"
     with pytest.raises(DatasetError, match=f"{named}.*save it as UTF-8"):
         load(text.encode(encoding))
-    assert load(text.encode("utf-32")).facts == {"task": [task]}
+    assert load(text.encode(encoding), encoding=encoding).facts == {"task": [task]}
+    assert load(text.encode("utf-32"), encoding=encoding).facts == {"task": [task]}
+
+
+def test_an_encoding_that_does_not_fit_is_refused(load):
+    with pytest.raises(DatasetError, match="'hex' is no encoding"):
+        load("obs\n1\n", encoding="hex")
+    with pytest.raises(DatasetError, match="not all of the text is ascii; pass its encoding="):
+        load("obs,task\n1,café\n".encode("cp1252"), encoding="ascii")
 
 
 @pytest.mark.parametrize("header", ["", "0,1,2,3\n", "Monday\n0,1,2,3\n"])

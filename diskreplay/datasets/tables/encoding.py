@@ -9,6 +9,7 @@ import json
 import re
 from contextlib import suppress
 
+from diskreplay.common.advice import option
 from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import SLAB_BYTES
 from diskreplay.datasets.segments import Job
@@ -43,7 +44,10 @@ def encoding_of(head: bytes, job: Job) -> str:
     encoding: str = json.detect_encoding(head)
     with suppress(UnicodeError):
         codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < SLAB_BYTES)
-        return encoding
+        # A start in ASCII does not show what the rest is in.
+        return job.encoding if job.encoding and head.isascii() else encoding
+    if job.encoding:
+        return job.encoding
     with needing("tables"):
         import chardetng_py
     text = _OPENING_MARK.sub(" ", head.decode(_WESTERN, "replace"))
@@ -58,8 +62,8 @@ def encoding_of(head: bytes, job: Job) -> str:
         likely = "Windows-1250, GBK, Mac Roman or CP850" if guess == _WESTERN else guess
         raise DatasetError(
             f"the text is not UTF-8, and {min(odd)[:40]!r} does not look like Windows-1252; its "
-            f"encoding may be {likely.replace('gb18030', 'GBK')}; save it as UTF-8, "
-            "or convert it with `iconv -f ENCODING -t UTF-8`"
+            f"encoding may be {likely.replace('gb18030', 'GBK')}; pass its {option('encoding')}, "
+            "or save it as UTF-8"
         )
     job.note("the text is not UTF-8, and was read as Windows-1252")
     return _WESTERN

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet
 
+from diskreplay.common.advice import option
 from diskreplay.datasets.checks import check_file, inside, refuse_lookalike
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
@@ -165,7 +166,8 @@ def _text(path: Path, problems: Problems, job: Job) -> Iterator[pa.RecordBatch]:
         else:
             yield from csv.read(path, encoding, head, problems, job)
     except UnicodeError as error:
-        raise DatasetError(f"not all of the text is {encoding}; save it as UTF-8") from error
+        way_out = f"pass its {option('encoding')}, or save it as UTF-8"
+        raise DatasetError(f"not all of the text is {encoding}; {way_out}") from error
     except pa.ArrowInvalid as error:
         raise DatasetError(f"{str(error)[:300]}; mend that row, or take it out") from error
 
