@@ -232,17 +232,26 @@ class View:
 
         return side(False), side(True)
 
-    def map(self, function: Callable[[Batch], Any]) -> "View":
+    def map(self, function: Callable[[Batch], Any], *, workers: bool = False) -> "View":
         """A view that gives `function(batch)` in place of each batch, as for normalizing.
 
-        In a loader, it runs after the copy to the device. Return `batch | {"obs": ...}` to replace
-        fields and keep the attributes. `where` and `hindsight` still see stored values.
+        Return `batch | {"obs": ...}` to replace fields and keep the attributes. `where` and
+        `hindsight` still see stored values.
+
+        Args:
+            function: In a loader, it runs after the copy to the device.
+            workers: A loader runs it, and the functions before it, in its workers or on its
+                thread, before that copy. Torch's and NumPy's global generators are seeded for each
+                batch there, so a resumed run augments alike.
         """
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, got {function!r:.80}")
-        return self._with(
-            lambda part: dataclasses.replace(part, transforms=(*part.transforms, function))
-        )
+
+        def mapped(part: Part) -> Part:
+            early = len(part.transforms) + 1 if workers else part.early
+            return dataclasses.replace(part, transforms=(*part.transforms, function), early=early)
+
+        return self._with(mapped)
 
     def hindsight(
         self,

@@ -40,6 +40,8 @@ class Part:
     filters: Filters = NO_FILTERS
     hindsight: Hindsight | None = None
     transforms: Functions = ()
+    early: int = 0
+    """How many of the `transforms` a loader runs before the copy to the device."""
 
 
 @dataclass(slots=True)
@@ -80,7 +82,12 @@ class Query:
         self.sampler = Uniform() if alpha is None else ByPriority(alpha)
         functions = [part.transforms for part in parts]
         self.transform = Transforms(functions) if any(functions) else None
-        """For the caller to apply to what `read` gives, once that is on its device."""
+        """For the caller to apply to what `read` gives."""
+        early = [part.transforms[: part.early] for part in parts]
+        late = [part.transforms[part.early :] for part in parts]
+        self.early = Transforms(early) if any(early) else None
+        self.late = Transforms(late) if any(late) else None
+        """`transform` in two halves, for a loader: before the copy to the device, and after."""
         self._distinct = list(dict.fromkeys(self.stores))
         # In one order for all views, since their locks are taken in it.
         self._lock_order = sorted(self._distinct, key=id)
