@@ -1,17 +1,18 @@
-"""The options that choose episodes, by id, by label, and by return or length."""
+"""The options that choose episodes, which all commands that work on episodes share."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import numpy as np
 
+from diskreplay._native.lookup import ENDINGS
 from diskreplay.cli.terminal import usage_errors
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.rows import episode_of
+from diskreplay.inspection.typed import UNSET, typed_filter, typed_number
 from diskreplay.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -21,25 +22,33 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 Filters = Mapping[str, Any]
 """The values of the options of `episode_filters`, by their names in `FILTERS`."""
-_BOUNDS = {
+_TESTS = {
     "min_return": ("return", "≥"),
     "max_return": ("return", "≤"),
     "min_length": ("length", "≥"),
     "max_length": ("length", "≤"),
+    "ending": ("ending", "="),
+    "stream": ("stream", "="),
 }
-_OTHERS = ("complete", "episode", "row", "label", "without_label")
-FILTERS = (*_BOUNDS, *_OTHERS)
+_OTHERS = ("complete", "episode", "row", "where", "without_label")
+FILTERS = (*_TESTS, *_OTHERS)
 ID = click.IntRange(0, MAX_IDS - 1)
+
+
+def _bound(flag: str, words: str) -> Callable[[Command], Command]:
+    return click.option(flag, type=typed_number, metavar="N", help=f"Only episodes {words}.")
 
 
 def episode_filters(command: Command) -> Command:
     """Give a command the options that choose episodes."""
     for option in (
         click.option("--complete", is_flag=True, help="Only ended episodes with all their rows."),
-        click.option("--max-length", type=int, help="Only episodes of at most so many rows."),
-        click.option("--min-length", type=int, help="Only episodes of at least so many rows."),
-        click.option("--max-return", type=float, help="Only episodes with at most this return."),
-        click.option("--min-return", type=float, help="Only episodes with at least this return."),
+        click.option("--stream", type=int, help="Only those of this stream (one env of several)."),
+        click.option("--ending", type=click.Choice(ENDINGS), help="Only those that ended so."),
+        _bound("--max-length", "of at most so many rows"),
+        _bound("--min-length", "of at least so many rows"),
+        _bound("--max-return", "with at most this return"),
+        _bound("--min-return", "with at least this return"),
         click.option(
             "--without-label",
             multiple=True,
@@ -47,11 +56,13 @@ def episode_filters(command: Command) -> Command:
             help="Only episodes that were not given this label.",
         ),
         click.option(
+            "--where",
             "--label",
             "-l",
             multiple=True,
-            metavar="NAME[=VALUE]",
-            help="Only episodes that were given this value of the label; by default, true.",
+            metavar="FILTER",
+            help="Only episodes that pass this test of a label or a column, such as success, "
+            "task=stack, 'return > 0.7' or 'task has cube'. Repeat it to require several.",
         ),
         click.option(
             "--row",
@@ -75,22 +86,8 @@ def episode_filters(command: Command) -> Command:
 
 def any_given(filters: Filters) -> bool:
     return any(filters[name] for name in _OTHERS) or any(
-        filters[name] is not None for name in _BOUNDS
+        filters[name] is not None for name in _TESTS
     )
-
-
-def parse_label(text: str, table: Mapping[str, Array]) -> tuple[str, Any]:
-    """`NAME=VALUE`. The value is a bool or a number if it looks so, unless the label is text."""
-    name, equals, value = text.partition("=")
-    if not equals:
-        return name, True
-    if name in table and table[name].dtype.kind == "U":
-        return name, value
-    try:
-        parsed = json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value
-    return name, parsed if isinstance(parsed, bool | int | float | str) else value
 
 
 def episode_heads(snapshot: Snapshot, episodes: Sequence[int], rows: Sequence[int]) -> list[int]:
@@ -106,51 +103,47 @@ def episode_heads(snapshot: Snapshot, episodes: Sequence[int], rows: Sequence[in
     return heads
 
 
-def require_labels(filters: Filters, tables: Sequence[Mapping[str, Array]]) -> None:
+def _typed_tests(filters: Filters, names: Collection[str]) -> list[tuple[str, str, Any]]:
+    tests = [typed_filter(text, names) for text in filters["where"]]
+    return tests + [(name, UNSET, "") for name in filters["without_label"]]
+
+
+def require_columns(filters: Filters, tables: Sequence[EpisodeTable], *others: str) -> None:
     """Some episodes may lack a label, but one that no store has is a typing error."""
     columns = list(dict.fromkeys(name for table in tables for name in table))
-    for name in (*(text.partition("=")[0] for text in filters["label"]), *filters["without_label"]):
+    for name in (*(name for name, *_ in _typed_tests(filters, columns)), *others):
+        if name == "return" and name not in columns:
+            raise click.UsageError("The store has no reward, so its episodes have no return.")
         if name not in columns:
             raise click.UsageError(f"There is no label {name!r}; the columns are {columns}.")
 
 
-def require_column(path: Path, table: EpisodeTable, name: str) -> None:
-    """Of the columns that an option can name, only `return` may be absent."""
-    if name not in table:
-        raise click.UsageError(f"{path} has no reward, so its episodes have no return.")
-
-
-def chosen_mask(path: Path, snapshot: Snapshot, table: EpisodeTable, filters: Filters) -> Array:
-    """Which episodes of a snapshot's table pass every filter."""
+def chosen_mask(snapshot: Snapshot, table: EpisodeTable, filters: Filters, dropped: bool) -> Array:
+    """Which episodes of a snapshot's table pass every filter, and are `dropped` if that is set."""
     mask: Array = table["complete"] | (not filters["complete"])
-    for option, (column, test) in _BOUNDS.items():
-        if (value := filters[option]) is not None:
-            require_column(path, table, column)
-            mask &= table.passing(column, test, value)
-    for text in filters["label"]:
-        name, value = parse_label(text, table)
-        if name not in table:
-            return np.zeros_like(mask)
-        kind, given = table[name].dtype.kind, np.asarray(value).dtype.kind
-        if kind != given and not {kind, given} <= set("if"):
-            example = {"b": "true", "U": "TEXT"}.get(kind, "1")
-            raise click.UsageError(f"{text!r} does not fit that label; try {name}={example}.")
-        mask &= table.passing(name, "=", value)
-    for name in filters["without_label"]:
-        mask &= table.lacking(name)
+    if dropped:
+        mask &= np.isin(snapshot.episode_keys, snapshot.dropped_keys())
+    tests = [(*test, filters[name]) for name, test in _TESTS.items() if filters[name] is not None]
+    for name, test, value in tests + _typed_tests(filters, table):
+        if name == "return" and name not in table:
+            raise click.UsageError(f"{snapshot.folder} has no reward, and so no returns.")
+        with usage_errors(ValueError):
+            mask &= table.passing(name, test, value) if name in table else test == UNSET
     if filters["episode"] or filters["row"]:
         mask &= np.isin(table["id"], episode_heads(snapshot, filters["episode"], filters["row"]))
     return mask
 
 
-def chosen_ids(buffers: Sequence["ReplayBuffer"], filters: Filters) -> list[Array]:
-    """For each store, the id of a row of each episode that passes every filter."""
-    snapshots = [Snapshot(buffer.store) for buffer in buffers]
+def chosen_ids(
+    buffers: Sequence["ReplayBuffer"], filters: Filters, dropped: bool = False
+) -> list[Array]:
+    """For each store, the id of a row of each episode that `chosen_mask` chooses."""
+    snapshots = [Snapshot(buffer.store, with_dropped=dropped) for buffer in buffers]
     tables = [EpisodeTable.of(snapshot) for snapshot in snapshots]
-    require_labels(filters, tables)
+    require_columns(filters, tables)
     return [
-        table["last_id"][chosen_mask(buffer.path, snapshot, table, filters)]
-        for buffer, snapshot, table in zip(buffers, snapshots, tables, strict=True)
+        table["last_id"][chosen_mask(snapshot, table, filters, dropped)]
+        for snapshot, table in zip(snapshots, tables, strict=True)
     ]
 
 

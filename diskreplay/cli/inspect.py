@@ -13,8 +13,7 @@ from diskreplay.cli.filters import (
     chosen_mask,
     episode_filters,
     episode_heads,
-    require_column,
-    require_labels,
+    require_columns,
 )
 from diskreplay.cli.terminal import (
     BAD_DATA,
@@ -32,6 +31,7 @@ from diskreplay.cli.terminal import (
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import (
     QUANTILES,
+    SHOWN_VALUES,
     compression,
     counted,
     form,
@@ -147,15 +147,22 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
     help="A quantile to give for each dimension. Repeat it for several.",
 )
 @click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of this field.")
+@click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1),
+    help=f"List so many values of each label.  [default: {SHOWN_VALUES}, or all with --json]",
+)
 @json_option
 def stats(
     path: Path,
     checkpoint: str | None,
     quantiles: tuple[float, ...],
     keys: tuple[str, ...],
+    limit: int | None,
     as_json: bool,
 ) -> None:
-    """Measure every field, each of its dimensions, and the episodes.
+    """Measure every field, each of its dimensions, and the episodes by task and label.
 
     A field's figures are over all its elements, and leave out NaN and infinity. Returns and
     lengths are those of the complete episodes. PATH is a store, or a dataset that `import` can
@@ -167,7 +174,8 @@ def stats(
       diskreplay stats robot.replay --field action -q 0.01 -q 0.99
       diskreplay stats hopper.hdf5 --json
     """
-    found = inspection.stats(Location(path, checkpoint), quantiles=quantiles, progress=True)
+    source, limit = Location(path, checkpoint), limit or (None if as_json else SHOWN_VALUES)
+    found = inspection.stats(source, quantiles=quantiles, limit=limit, progress=True)
     with usage_errors(LookupError):
         names = names_under(found["dimensions"], keys, "field with dimensions named")
     found["dimensions"] = {name: found["dimensions"][name] for name in names}
@@ -180,10 +188,22 @@ def stats(
     if summary["complete"]:
         sets = {name: summary[name] for name in ("return", "length")}
         _print_figures(f"{summary['complete']:,} complete", sets, (*shown, "median", "non_finite"))
+    for name, groups in found["labels"].items():
+        _print_groups(name, groups, has_return=summary["return"] is not None)
     _print_figures("field", found["fields"], (*shown, "non_finite"))
     sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
     _print_figures("graph", sizes, shown)
     _print_dimensions(found, None if keys else _TABLE_ROWS)
+
+
+def _print_groups(label: str, groups: list[dict[str, Any]], has_return: bool) -> None:
+    keys = ["episodes", "rows", "complete", *["mean_return"] * has_return]
+    keys += ["non_finite"] * any(group["non_finite"] for group in groups)
+    rows = [(visible(own["title"], 100), *(number(own[key]) for key in keys)) for own in groups]
+    say()
+    print_table([f"<{label}", *(f">{key.replace('_', '-')}" for key in keys)], rows)
+    if any(group["values"] and group["value"] is None for group in groups):
+        say(f"{counted(sum(group['values'] for group in groups), 'value')} in all; see --limit")
 
 
 def _print_dimensions(found: dict[str, Any], most: int | None) -> None:
@@ -257,20 +277,10 @@ class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no pa
 @click.command()
 @click.argument("path", type=EXISTING)
 @checkpoint_option
-@click.option(
-    "--sort",
-    type=click.Choice(["id", "return", "length", "stream"]),
-    default="id",
-    help="The column to sort by.",
-)
+@click.option("--sort", default="id", metavar="NAME", help="The column or label to sort by.")
 @click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
 @episode_filters
-@click.option(
-    "--ending",
-    type=click.Choice(["terminated", "truncated", "reset", "cut", "interrupted", "open"]),
-    help="Only episodes that ended in this way.",
-)
-@click.option("--stream", type=int, help="Only the episodes of this stream (one env of several).")
+@click.option("--dropped", is_flag=True, help="List the dropped episodes instead.")
 @limit_option
 @json_option
 def episodes(
@@ -278,6 +288,7 @@ def episodes(
     checkpoint: str | None,
     sort: str,
     reverse: bool,
+    dropped: bool,
     limit: int | None,
     as_json: bool,
     **filters: Any,
@@ -291,15 +302,12 @@ def episodes(
       diskreplay episodes pong.replay --sort return --reverse -n 10
       diskreplay episodes pong.replay --ending truncated --min-length 500 --json
       diskreplay episodes robot.replay --label task=stack --label success
+      diskreplay episodes robot.replay --where 'task has cube' --sort score
     """
-    with snapshot_of(Location(path, checkpoint), True) as snapshot:
+    with snapshot_of(Location(path, checkpoint), True, with_dropped=dropped) as snapshot:
         table = EpisodeTable.of(snapshot)
-        require_labels(filters, [table])
-        require_column(path, table, sort)
-        mask = chosen_mask(path, snapshot, table, filters)
-    for name in ("ending", "stream"):
-        if filters[name] is not None:
-            mask &= table.passing(name, "=", filters[name])
+        require_columns(filters, [table], sort)
+        mask = chosen_mask(snapshot, table, filters, dropped)
     order = table.ordered(mask, sort, reverse)
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:

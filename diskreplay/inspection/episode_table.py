@@ -26,6 +26,11 @@ def only(table: Episodes, chosen: Array) -> Episodes:
     return {name: column[chosen] for name, column in table.items()}
 
 
+def is_task(name: str) -> bool:
+    """Whether a label or a field of this name says what is to be done."""
+    return name.endswith(("task", "instruction"))
+
+
 class EpisodeTable(Episodes):
     """The columns of `episode_table`, and for each label which episodes have no value (`unset`).
 
@@ -46,7 +51,7 @@ class EpisodeTable(Episodes):
 
     def labels(self) -> list[str]:
         """Their names, with any that holds the task or the instruction first."""
-        return sorted(self.unset, key=lambda name: not name.endswith(("task", "instruction")))
+        return sorted(self.unset, key=lambda name: not is_task(name))
 
     def lacking(self, name: str) -> Array:
         """Which episodes have no value in this column. All do, if there is no such column."""
@@ -67,6 +72,8 @@ class EpisodeTable(Episodes):
             part = value.casefold()
             return np.array([part in text.casefold() for text in column.tolist()], bool) & ~unset
         value = typed_value(value, column) if isinstance(value, str) else value
+        if value is True and column.dtype.kind != "b":
+            raise ValueError(f"{name!r} is not true or false, so give a value, as in {name}=VALUE")
         if column.dtype.kind == "f":
             column = np.where(_is_rounded(column, value, is_sum=name == "return"), value, column)
         return np.asarray(_COMPARISONS[test](column, value) & ~unset)

@@ -9,6 +9,8 @@ import numpy as np
 from diskreplay.fields.field import widened
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+SHOWN_VALUES = 20
+"""How many of a label's values are listed by default."""
 _SHOWN_IDS = 30
 
 

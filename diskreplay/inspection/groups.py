@@ -5,11 +5,24 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.inspection.episode_table import EpisodeTable
-from diskreplay.inspection.formatting import counted, spelled
+from diskreplay.fields.codec import Form
+from diskreplay.inspection.episode_table import EpisodeTable, is_task
+from diskreplay.inspection.formatting import SHOWN_VALUES, counted, spelled
+from diskreplay.store.snapshot import Snapshot
 
-SHOWN_VALUES = 20
 _RANGES = 5
+
+
+def with_task(table: EpisodeTable, snapshot: Snapshot) -> EpisodeTable:
+    """For `by_label`. If the task is a text field and no label, the first step's stands for one."""
+    codecs = snapshot.schema.codecs
+    name = next((name for name in codecs if is_task(name) and codecs[name].kind == "str"), None)
+    if name is None or any(map(is_task, table.unset)) or not len(table["id"]):
+        return table
+    # Unverified, as the rest of the table is: a checksum covers the row's frames too.
+    texts = snapshot.store.read(snapshot.row_range, table["id"], [name], Form.RAW)[name]
+    column = np.array(texts, object)
+    return EpisodeTable(table | {name: column}, {name: column == "", **table.unset})
 
 
 def by_label(
@@ -48,7 +61,7 @@ def _grouped(column: Array, limit: int | None) -> tuple[Array, list[dict[str, An
         return ranges[places], [
             _range(part[0].item(), part[-1].item(), len(part)) for part in parts
         ]
-    order = np.argsort(-counts, kind="stable") if column.dtype.kind == "U" else values.argsort()
+    order = np.argsort(-counts, kind="stable") if column.dtype.kind in "UO" else values.argsort()
     groups = [_range(value, value, 1) for value in values[order[:limit]].tolist()]
     places = order.argsort()[places].clip(max=len(groups))
     if rest := len(values) - len(groups):

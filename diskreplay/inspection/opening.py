@@ -72,10 +72,12 @@ def store_at(source: Inspected, progress: bool, compact: bool = False) -> Iterat
 
 
 @contextmanager
-def snapshot_of(source: Inspected, progress: bool) -> Iterator[Snapshot]:
+def snapshot_of(
+    source: Inspected, progress: bool, with_dropped: bool = False
+) -> Iterator[Snapshot]:
     with store_at(source, progress) as folder:
         store = open_reader(folder.resolve(), Location.of(source).checkpoint)
-        yield Snapshot(store, progress=progress)
+        yield Snapshot(store, progress=progress, with_dropped=with_dropped)
 
 
 def open_for_writing(folder: Path) -> "ReplayBuffer":

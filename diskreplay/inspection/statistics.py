@@ -10,10 +10,12 @@ import numpy as np
 from diskreplay._native.lookup import ENDINGS
 from diskreplay._native.statistics import rows_before
 from diskreplay.common.types import Array
+from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection import graphs
-from diskreplay.inspection.episode_table import Episodes, only
+from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
 from diskreplay.inspection.formatting import QUANTILES, dimension_names
+from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
     has_dimensions,
@@ -45,9 +47,13 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
 
 
 def stats(
-    source: Inspected, *, quantiles: Sequence[float] = QUANTILES, progress: bool = False
+    source: Inspected,
+    *,
+    quantiles: Sequence[float] = QUANTILES,
+    limit: int | None = None,
+    progress: bool = False,
 ) -> dict[str, Any]:
-    """Statistics of every field, of each of its dimensions, and of the episodes.
+    """Statistics of every field, of each of its dimensions, of the episodes, and by label.
 
     A *summary* below is a dict of `min`, `max`, `mean` and `std`, which leave out NaN and infinity
     and are `None` if nothing else is there, and of `non_finite`, which counts what they left out.
@@ -56,6 +62,8 @@ def stats(
         source: A store's folder, an open buffer, or a dataset that `import_dataset` reads.
         quantiles: Those to give for each dimension, from 0 to 1. Where a field has over 8 million
             numbers, they are taken from a random sample.
+        limit: The most values to list for a label. Past that, numbers are grouped in ranges, and
+            the rarer texts share one group.
         progress: Whether to draw a bar, if stderr is a terminal.
 
     Returns:
@@ -66,17 +74,26 @@ def stats(
         `count`, how many are `complete`, a count for each of the `endings`, and a summary with a
         `median` of the `length` and the `return` of the complete ones.
 
+        `labels` has a list of groups for each label, the task first. A group has a `title`; its
+        `value`, if it is one; how many `values` it spans, which is 0 for the episodes that lack
+        the label; its `episodes` and `rows`; how many episodes are `complete`; their
+        `mean_return`; and how many of their returns are `non_finite`, and not in that mean.
+
     Raises:
-        SchemaError: A quantile is not from 0 to 1.
+        SchemaError: A quantile is not from 0 to 1, or `limit` is below 1.
         CorruptStoreError: A row does not match its checksum.
     """
     shares = as_shares(quantiles)
+    if limit is not None and limit < 1:
+        raise SchemaError(f"limit is 1 or more, or None for all values; got {limit}")
     with snapshot_of(source, progress) as snapshot:
-        return measure(snapshot, snapshot.episode_table(), shares)
+        table = EpisodeTable.of(snapshot)
+        found = measure(snapshot, table, shares)
+        return found | {"labels": by_label(with_task(table, snapshot), limit)}
 
 
 def measure(snapshot: Snapshot, episodes: Episodes, shares: Array | None = None) -> dict[str, Any]:
-    """`stats`, in one pass. Without the `shares` of quantiles, it leaves out the dimensions."""
+    """`stats`, but for `labels`. Without the `shares` of quantiles, it leaves out dimensions."""
     tally = _Tally(snapshot, by_dimension=shares is not None)
     for run in snapshot.scan("Measuring"):
         tally.add(run)

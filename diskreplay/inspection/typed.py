@@ -70,7 +70,7 @@ def typed_label(text: str, table: dict[str, Array], prefix: str = "") -> tuple[s
         raise ValueError(f"{error}, which label {name!r} holds") from None
 
 
-def typed_filter(text: str, names: Collection[str]) -> tuple[str, str, str]:
+def typed_filter(text: str, names: Collection[str]) -> tuple[str, str, Value]:
     """The column, test and value in `return >= 0.7`, for `passing`. `NAME` alone is `NAME=true`.
 
     `names` are tried first, the longest first, since a name may have a sign or "has" in it.
@@ -79,4 +79,4 @@ def typed_filter(text: str, names: Collection[str]) -> tuple[str, str, str]:
         for name in (*map(re.escape, sorted(names, key=len, reverse=True)), ".*?"):
             if found := re.fullmatch(f"(?P<name>{name}){_TEST}", text, re.DOTALL):
                 return found["name"], _SIGNS.get(found["test"], found["test"]), found["value"]
-    return text, "=", "true"
+    return text, "=", True

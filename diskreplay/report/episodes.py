@@ -1,7 +1,7 @@
 """Episodes side by side, step by step: their signals as plots, and their cameras as films."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,9 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.drawing.pictures import Camera, encoded
 from diskreplay.inspection.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.inspection.episode_table import EpisodeTable
-from diskreplay.inspection.formatting import dimension_names
+from diskreplay.inspection.formatting import dimension_names, spelled
 from diskreplay.inspection.images import is_image
+from diskreplay.inspection.values import moving_dimensions
 from diskreplay.report import plots
 from diskreplay.report.histograms import plotted_fields
 from diskreplay.stats.summaries import real_numbers
@@ -21,7 +22,7 @@ from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
-_SIGNALS, _LINES, _BANDS = 6, 8, 48
+_SIGNALS, _LINES = 6, 8
 _CAMERAS, _FILM_BYTES, _FPS = 8, 3_300_000, 20
 _LARGE_SIDE, _SMALL_SIDE, _LARGE_FILM_BYTES = 256, 160, 500_000
 _SHEET_PIXELS = 12_000_000  # Phones refuse pictures that are much larger.
@@ -45,9 +46,10 @@ class Strip(NamedTuple):
     legend: Sequence[str] = ()
 
 
-def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str, Any]:
-    """What the templates need to show these episodes, each given as a row of their table."""
+def side_by_side(snapshot: Snapshot, table: EpisodeTable, places: dict[str, int]) -> dict[str, Any]:
+    """What the templates need to show the episodes at these places in the table, by title."""
     has_reward = bool(snapshot.schema.rewards)
+    episodes = [_described(snapshot, table, at) | {"title": title} for title, at in places.items()]
     traces = [_trace(snapshot, episode) for episode in episodes]
     codecs = plotted_fields(snapshot) if traces else []
     arrays = [codec for codec in codecs if isinstance(codec, FixedArray) and codec.size]
@@ -70,7 +72,7 @@ def side_by_side(snapshot: Snapshot, episodes: list[dict[str, Any]]) -> dict[str
     }
 
 
-def best_median_worst(episodes: EpisodeTable) -> list[dict[str, Any]]:
+def best_median_worst(episodes: EpisodeTable) -> dict[str, int]:
     """By return, or else by length, among the complete episodes if there are any."""
     has_reward = "return" in episodes
     values = episodes["return" if has_reward else "length"]
@@ -81,7 +83,19 @@ def best_median_worst(episodes: EpisodeTable) -> list[dict[str, Any]]:
     places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
     if len(ranked) < 3:
         places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
-    return [episodes.row(ranked[at]) | {"title": title} for title, at in places.items()]
+    return {title: int(ranked[at]) for title, at in places.items()}
+
+
+def _described(snapshot: Snapshot, table: EpisodeTable, position: int) -> dict[str, Any]:
+    """Its row of the table, with its labels and the text fields of its first step as `texts`."""
+    row = table.row(position)
+    texts = [(name, spelled(row[name])) for name in table.labels() if row[name] is not None]
+    for name, codec in snapshot.schema.codecs.items():
+        if codec.kind == "str" and name not in snapshot.schema.successors.values():
+            text = snapshot.value(name, row["id"])
+            if text and text not in (known for _, known in texts):
+                texts.append((f"{name}, at the first step", text))
+    return row | {"texts": texts, "whole": snapshot.index.episodes()[1]["whole"][position]}
 
 
 def _trace(snapshot: Snapshot, episode: dict[str, Any]) -> Trace:
@@ -98,26 +112,29 @@ def _returns(traces: list[Trace]) -> Strip:
 
 
 def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip:
-    """A few components are drawn as lines, and many as bands of colour."""
+    """Of many dimensions, the same ones for each episode: those that move most."""
     count = codec.size // codec.dtype.itemsize
     dotted = count == 1 and codec.dtype.kind in "iu"
     most = _SAMPLED_STEPS if count == 1 and not dotted else _PLOTTED_STEPS
-    series = []
+
+    def pieces(trace: Trace) -> Iterator[Array]:
+        for _, values in snapshot.pieces(codec.name, trace.ids[evenly(len(trace.ids), most)]):
+            yield drawable(real_numbers(values).reshape(len(values), -1))
+
+    # Only the extremes are kept from a first reading, since a point cloud could fill the memory.
+    low = high = np.array(np.nan)
+    for values in (values for trace in traces for values in pieces(trace)):
+        low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+    chosen = moving_dimensions(ends := np.stack([low, high]), _LINES)
+    urls = []
     for trace in traces:
-        some = evenly(len(trace.ids), most)
-        pieces = snapshot.pieces(codec.name, trace.ids[some])
-        rows = [drawable(real_numbers(v).reshape(len(v), -1)[:, :_BANDS]) for _, v in pieces]
-        series.append((trace.steps[some], np.concatenate(rows)))
-    together = np.concatenate([values for _, values in series])
-    if together.shape[1] <= _LINES:
-        limits = span(together)
-        urls = [plots.lines(steps, values, limits, dotted) for steps, values in series]
-        names = dimension_names(snapshot.attrs, codec.name, codec.shape)
-        return Strip(codec.name, "", urls, names if 1 < count == together.shape[1] else ())
-    low, high = np.array([span(column) for column in together.T]).T
-    urls = [plots.heatmap(steps, (values - low) / (high - low)) for steps, values in series]
-    which = f"the first {_BANDS} of {count:,}" if count > _BANDS else str(count)
-    return Strip(codec.name, f"{which} components, each from its low (dark) to its high", urls)
+        values = np.concatenate([values[:, chosen] for values in pieces(trace)])
+        steps = trace.steps[evenly(len(trace.ids), most)]
+        urls.append(plots.lines(steps, values, span(ends[:, chosen]), dotted))
+    names = dimension_names(snapshot.attrs, codec.name, codec.shape)
+    remark = f"the {len(chosen)} of {count:,} dimensions that move most" * (len(chosen) < count)
+    legend = [names[index] for index in chosen] if 1 < count == len(low) else []
+    return Strip(codec.name, remark, urls, legend)
 
 
 class Film(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Codec
 from diskreplay.inspection import graphs
-from diskreplay.inspection.values import numbers_in, shown_fields
+from diskreplay.inspection.values import is_clock, numbers_in, shown_fields
 from diskreplay.report import plots
 from diskreplay.store.snapshot import Snapshot
 
@@ -26,14 +26,17 @@ class Histogram(NamedTuple):
 
 
 def plotted_fields(snapshot: Snapshot) -> list[Codec]:
+    """Those with numbers, but for timestamps."""
     codecs = snapshot.schema.codecs
     names = shown_fields(snapshot.schema, ("reward", "action", "obs"))
-    return [codecs[name] for name in names if codecs[name].kind not in ("str", "json")]
+    numeric = (codecs[name] for name in names if codecs[name].kind not in ("str", "json"))
+    return [codec for codec in numeric if not is_clock(codec)]
 
 
-def field_histograms(snapshot: Snapshot) -> list[Histogram]:
+def field_histograms(snapshot: Snapshot) -> tuple[list[Histogram], bool]:
+    """The first ones, and whether there would be more."""
     every = (found for codec in plotted_fields(snapshot) for found in _histograms(snapshot, codec))
-    return list(islice(every, _MOST))
+    return list(islice(every, _MOST)), next(every, None) is not None
 
 
 def _histograms(snapshot: Snapshot, codec: Codec) -> Iterator[Histogram]:

@@ -11,7 +11,7 @@ from diskreplay.report.episodes import side_by_side
 from diskreplay.report.page import render
 
 _COLUMNS = 3
-_HEADER_PIXELS, _CONTROL_PIXELS, _FILM_PIXELS, _STRIP_PIXELS = 90, 45, 280, 175
+_HEADER_PIXELS, _TEXT_PIXELS, _CONTROL_PIXELS, _FILM_PIXELS, _STRIP_PIXELS = 90, 20, 45, 280, 175
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def play(source: Inspected, id: int) -> Player:
     """
     with snapshot_of(source, False) as snapshot:
         head, table = episode_of(snapshot, operator.index(id)), EpisodeTable.of(snapshot)
-        episode = table.row(int(table["id"].searchsorted(head)))
-        shown = side_by_side(snapshot, [episode])
-    labels = {name: episode[name] for name in table.unset if episode[name] is not None}
+        shown = side_by_side(snapshot, table, {"Episode": int(table["id"].searchsorted(head))})
+    (episode,) = shown["episodes"]
     films, strips = (-(-len(shown[part]) // _COLUMNS) for part in ("films", "strips"))
     height = _HEADER_PIXELS + _CONTROL_PIXELS * bool(films) + _FILM_PIXELS * films
-    page = render("episode.html", shown=shown, episode=episode, labels=labels)
+    height += _TEXT_PIXELS * min(len(episode["texts"]), 12)
+    page = render("episode.html", shown=shown, episode=episode)
     return Player(page, height + _STRIP_PIXELS * strips)

@@ -23,6 +23,7 @@ from diskreplay.inspection.checks.faults import find_faults
 from diskreplay.inspection.drawing.graphs import Drawing, draw_graph
 from diskreplay.inspection.drawing.scales import COLOURS, evenly
 from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
+from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.inspection.opening import Inspected, Location, snapshot_of, store_at
 from diskreplay.inspection.overview import describe
 from diskreplay.inspection.statistics import measure
@@ -77,6 +78,7 @@ def _refuse_other_file(target: Path) -> None:
 def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
     episodes = EpisodeTable.of(snapshot)
     stats = measure(snapshot, episodes)
+    histograms, has_more = field_histograms(snapshot)
     return {
         "info": info,
         "stats": stats,
@@ -84,8 +86,10 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "findings": find_faults(snapshot, episodes),
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(only(episodes, episodes["complete"])),
-        "histograms": field_histograms(snapshot),
-        "shown": side_by_side(snapshot, best_median_worst(episodes)),
+        "labels": list(by_label(with_task(episodes, snapshot)).items()),
+        "histograms": histograms,
+        "more_histograms": has_more,
+        "shown": side_by_side(snapshot, episodes, best_median_worst(episodes)),
         "graphs": _graphs(snapshot),
         "repeats": list(snapshot.schema.successors.values()),
     }

@@ -116,15 +116,3 @@ def lines(steps: Array, values: Array, limits: tuple[float, float], dotted: bool
     axes.xaxis.set_major_locator(_ticks(6, whole=True))
     axes.grid(axis="y")
     return _url(axes)
-
-
-@matplotlib.rc_context(_STYLE)
-def heatmap(steps: Array, values: Array) -> str:
-    """A band for each column of `values`, which lie from 0 to 1."""
-    axes, extent = _axes(STRIP), (-0.5, steps[-1] + 0.5, values.shape[1] - 0.5, -0.5)
-    axes.imshow(
-        values.T, "viridis", vmin=0, vmax=1, aspect="auto", extent=extent, interpolation="none"
-    )
-    axes.yaxis.set_major_locator(_ticks(4, whole=True))
-    axes.xaxis.set_major_locator(_ticks(6, whole=True))
-    return _url(axes)

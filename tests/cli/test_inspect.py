@@ -174,7 +174,7 @@ def test_names_and_strings_from_a_store_stay_text(run, tmp_path):
 
 def test_help_has_examples_and_there_is_a_version(run):
     listed = re.findall(r"^  (\w+)  ", run("--help").out.split("Commands:")[1], re.MULTILINE)
-    assert len(listed) == 18
+    assert len(listed) == 20
     for command in listed:
         assert f"\n    diskreplay {command} " in run(command, "--help").out
     assert run_python("-m", "diskreplay", "--version") == f"diskreplay {version('diskreplay')}\n"

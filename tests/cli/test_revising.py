@@ -54,6 +54,43 @@ def test_an_episode_that_lacks_a_label_matches_no_value_of_it(run, store, tmp_pa
     assert ids(run, store) == [17]
 
 
+def test_all_commands_choose_by_the_same_options(run, store, tmp_path):
+    run("label", store, "operator=007", "code=0x10", "note=no", "score=2", "-e", 17)
+    run("label", store, "score=1,000", "--where", "length>10")
+    (typed,) = run("episodes", store, "--json", "-l", "code has X1").json()
+    assert [typed[name] for name in ("operator", "code", "note")] == ["007", "0x10", "no"]
+    assert ids(run, store, "--sort", "score", "--max-length", "1,000") == [17, 5, 3, 20]
+    assert ids(run, store, "--sort", "operator") == [17, 3, 5, 20]
+    assert "3 rows" in run("merge", store, tmp_path / "a", "--stream", 0, "-l", "score != 1000").out
+    assert "0 episodes" in run("drop", store, "--ending", "interrupted").out
+    assert "4 episodes" in run("drop", store, "--ending", "terminated", "--stream", 0).out
+
+
+def test_drops_are_listed_and_undone_and_labels_removed(run, store):
+    run("label", store, "score=1", "good", "--max-length", 3)
+    run("drop", store, "--where", "length ≠ 12")
+    assert ids(run, store, "--dropped") == [3, 17, 20]
+    assert "1 episode" in run("undrop", store, "-l", "good", "--row", 4).out  # Partly evicted.
+    assert (ids(run, store, "-l", "good"), ids(run, store, "--dropped")) == ([3], [17, 20])
+    run("unlabel", store, "good", "-e", 3)
+    run("unlabel", store, "score", "--all")
+    assert "2 episodes" in run("undrop", store, "--all").out
+    assert (ids(run, store, "-l", "good"), ids(run, store, "--dropped")) == ([17], [])
+    run("label", store, "score=high", "-e", 5)
+    assert ids(run, store, "--without-label", "score") == [3, 17, 20]
+
+
+def test_stats_counts_by_label_and_says_what_it_groups(run, store):
+    for id, task in ((3, "push"), (5, "push"), (17, "stack")):
+        run("label", store, f"task={task}", "-e", id)
+    returns = ReplayBuffer(store, mode="r").episode_table()["return"]
+    groups = run("stats", store, "--json").json()["labels"]["task"]
+    found = [(group["value"], group["episodes"], group["mean_return"]) for group in groups]
+    assert found == [("push", 2, returns[1]), ("stack", 1, returns[2]), (None, 1, returns[3])]
+    printed = run("stats", store, "--limit", 1).out
+    assert all(text in printed for text in ("push", "(1 other value)", "(unset)", "see --limit"))
+
+
 @pytest.mark.parametrize("with_next_obs", [False, True])
 def test_labelling_and_dropping_leave_open_episodes_open(run, tmp_path, with_next_obs):
     with writer(tmp_path) as buffer:
@@ -75,7 +112,13 @@ def test_labelling_and_dropping_leave_open_episodes_open(run, tmp_path, with_nex
         (["label", "good", "-e", 6], "--row 6"),
         (["drop", "--without-label", "good"], "no label 'good'"),
         (["drop", "-l", "good"], "no label 'good'"),
-        (["drop", "-l", "complete=yes"], "try complete=true"),
+        (["drop", "-l", "complete=2"], "not true or false"),
+        (["drop", "-l", "length"], "length=VALUE"),
+        (["drop", "--where", "length > 1,5"], "not a number"),
+        (["drop", "--min-return", "nan"], "not a number"),
+        (["label", "note=", "--all"], "no value"),
+        (["undrop"], "--all"),
+        (["unlabel", "length", "--all"], "no label 'length'"),
     ],
 )
 def test_an_unclear_choice_changes_nothing(run, store, arguments, message):

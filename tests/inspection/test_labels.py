@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from diskreplay import inspection
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.groups import by_label
 from diskreplay.inspection.typed import typed_filter, typed_label
@@ -103,6 +104,15 @@ def test_a_label_with_thousands_of_values_is_cut_down_and_says_so(tmp_path):
     assert (scores[0]["title"], scores[0]["mean_return"]) == ("0 to 299.5 (600 values)", 299.5)
     assert [group["episodes"] for group in scores] == [600] * 5
     assert len(by_label(table, None)["score"]) == 3000
+
+
+def test_a_task_that_is_a_text_field_is_counted_too(tmp_path):
+    with writer(tmp_path) as buffer:
+        obs = {"instruction": ["push", "lift", "lift", "lift", ""]}
+        buffer.extend(obs=obs, reward=[1.0, 2, 4, 6, 8], done=[False, True, True, True, True])
+    groups = inspection.stats(tmp_path)["labels"]["obs/instruction"]
+    found = [(group["title"], group["mean_return"]) for group in groups]
+    assert found == [("lift", 5), ("push", 3), ("(unset)", 8)]
 
 
 def test_the_dimensions_that_move_are_chosen():

@@ -100,12 +100,31 @@ def test_text_from_the_store_stays_text(visit, tmp_path):
     with writer(store) as buffer:
         buffer.extend({MARKUP: [np.nan, 1.0], f"{MARKUP}2": np.zeros((2, 16, 16), np.uint8)})
         buffer.attrs[MARKUP] = "<i>"
+        buffer.label([0], **{f"{MARKUP}3": MARKUP})
         buffer.checkpoint(MARKUP)
     page = visit(store)
     assert page.title() == "<b>store · diskreplay"
     for section in ("findings", "showcase", "fields", "checkpoints", "attrs"):
         assert MARKUP in page.locator(f"#{section}").inner_text()
     assert page.locator("img[src=x], i").count() == 0
+
+
+def test_a_labelled_robot_set_shows_its_tasks_and_the_joints_that_move(visit, tmp_path):
+    joints, long = np.zeros((6, 20)), "Go on.\nThen stop. " * 300
+    joints[:, [11, 17]] = np.arange(6)[:, None]
+    with writer(tmp_path / "store", capacity=5) as buffer:
+        done, stream = [False, False, False, False, True, False], [0, 1, 0, 1, 0, 1]
+        rows = {"action": joints, "timestamp": np.arange(6.0), "note": [long] * 6}
+        buffer.extend(rows, reward=np.ones(6), done=done, stream=stream)
+        buffer.label([1, 2], task=[MARKUP, "stack"])
+    page = visit(tmp_path / "store")
+    assert page.locator("#labels td:first-child").all_inner_texts() == [MARKUP, "stack"]
+    best, worst = page.locator(".episode").all_inner_texts()
+    assert all(text in best for text in (MARKUP, "incomplete", "on.\nThen", "4,000 of 5,400"))
+    assert all(text in worst for text in ("task: stack", "partly evicted"))
+    assert page.locator("#showcase .key").all_inner_texts() == ["11", "17"]
+    assert "the 2 of 20 dimensions" in page.locator("#showcase").inner_text()
+    assert "timestamp" not in page.locator("#showcase").inner_text()
 
 
 def test_graphs_are_drawn_faults_and_all(visit, tmp_path):
