@@ -7,14 +7,24 @@ import numpy as np
 from cython import address, bint, cast, cclass, cfunc, declare, double, exceptval, final
 from cython import int as c_int
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
-from cython.cimports.diskreplay._native.memory import Bytes, bytes_of, equal, int64, store_float
+from cython.cimports.diskreplay._native.memory import (
+    Bytes,
+    bytes_of,
+    equal,
+    int64,
+    ints,
+    length,
+    store_float,
+)
 from cython.cimports.diskreplay._native.rows import Row
 from cython.cimports.libc.float import FLT_MAX
 from cython.cimports.libc.string import memcpy
 from cython.cimports.numpy import (
     PyArray_DATA,
     PyArray_DIMS,
+    PyArray_GETCONTIGUOUS,
     PyArray_ISCARRAY_RO,
+    PyArray_NBYTES,
     PyArray_NDIM,
     PyArray_ScalarAsCtype,
     PyArray_TYPE,
@@ -137,3 +147,22 @@ class Stager:
             elif target.is_flag:
                 self.may_end |= target.is_set()
         return left
+
+
+def point_at(arrays: Sequence[Any], values: Array, column: int64) -> list[Any]:
+    """Write each array's address and length at the start of `values[row, column]`.
+
+    Returns the arrays that these name, with a copy in place of any that is not C-contiguous.
+    """
+    array: ndarray
+    words, columns = length(values, 2), length(values, 1)
+    if len(arrays) != length(values, 0) or not 0 <= column < columns or words < 2:
+        raise ValueError("the arrays do not fit the table")
+    value, kept = ints(values) + column * words, []
+    for array in arrays:
+        if array is None:
+            raise TypeError("a compiled loop got None for an array")
+        kept.append(array := PyArray_GETCONTIGUOUS(array))
+        value[0], value[1] = cast(int64, PyArray_DATA(array)), PyArray_NBYTES(array)
+        value += columns * words
+    return kept
