@@ -24,6 +24,8 @@ class Camera(NamedTuple):
     is_depth: bool
     limits: tuple[float, float] | None
     """The values at the two ends of the scale, or `None` for bytes that are shown as they are."""
+    is_stack: bool
+    """Whether four channels are four grey frames, and not RGBA or RGB-D."""
 
     @classmethod
     def of(cls, snapshot: Snapshot, name: str, ids: Array | None = None) -> "Camera":
@@ -31,16 +33,18 @@ class Camera(NamedTuple):
         if ids is None:
             ids = snapshot.at(evenly(snapshot.rows, _SAMPLED_FRAMES))
         depth, ends = is_depth(snapshot.schema.codecs[name]), [np.zeros(0)]
+        is_stack = _is_stack(snapshot, name)
         for _, values in snapshot.pieces(name, ids[evenly(len(ids), _SAMPLED_FRAMES)]):
-            if not depth and values.dtype == np.uint8 and values.max() >= MASK_LABELS:
-                return cls(False, None)
-            numbers = drawable(newest_frames(values))
+            pixels = _channels(newest_frames(values), is_stack)
+            if not depth and pixels.dtype == np.uint8 and pixels.max() >= MASK_LABELS:
+                return cls(False, None, is_stack)
+            numbers = drawable(pixels)
             ends.append(np.array(span(numbers[numbers != 0] if depth else numbers)))
-        return cls(depth, span(np.concatenate(ends)))
+        return cls(depth, span(np.concatenate(ends)), is_stack)
 
     def picture(self, value: Array, side: int | None = None) -> Image.Image:
         """In RGB, at most `side` pixels wide and high. A depth of zero or NaN is black."""
-        pixels = _channels(newest_frames(value[None])[0])
+        pixels = _channels(newest_frames(value[None])[0], self.is_stack)
         is_photo = pixels.dtype == np.uint8 and not (
             self.is_depth or 0 < pixels.max() < MASK_LABELS
         )
@@ -56,11 +60,25 @@ class Camera(NamedTuple):
         return picture
 
 
-def _channels(frame: Array) -> Array:
-    """`[height, width]` or `[height, width, 3]`. Of frames stacked as channels, the newest."""
-    if frame.shape[-1] == 4 and (frame[..., 3] == 255).all():
-        return frame[..., :3]
-    return frame[..., -3:] if frame.shape[-1] % 3 == 0 else frame[..., -1]
+def _is_stack(snapshot: Snapshot, name: str) -> bool:
+    """Whether it has four channels, which move down by one from each step to the next."""
+    shape = [axis or 0 for axis in snapshot.schema.codecs[name].field.shape or ()]
+    if newest_frames(np.empty((0, *shape))).shape[-1] != 4:
+        return False
+    ids = snapshot.at(evenly(snapshot.rows, _SAMPLED_FRAMES))
+    moves = []
+    for pair in np.stack([ids, snapshot.shift(ids, 1)], axis=1).tolist():
+        if pair[1] >= 0:
+            now, later = newest_frames(np.stack([snapshot.value(name, id) for id in pair]))
+            moves.append(np.array_equal(now[..., 1:], later[..., :-1], equal_nan=True))
+    return sum(moves) > len(moves) / 2 if moves else shape[-1] != 4  # As Atari stacks come first.
+
+
+def _channels(frames: Array, is_stack: bool) -> Array:
+    """Three colours, or one grey with no axis. Of frames stacked as channels, the newest."""
+    if frames.shape[-1] == 4 and not is_stack:
+        return frames[..., :3]
+    return frames[..., -3:] if frames.shape[-1] % 3 == 0 else frames[..., -1]
 
 
 def encoded(picture: Image.Image, kind: str) -> bytes:
