@@ -83,6 +83,7 @@ class ViewKinds(Generic[V]):
         partial: bool = False,
         *,
         cross_episodes: bool = False,
+        stride: int = 1,
         keys: Keys = None,
     ) -> V:
         """A view in which an item is consecutive rows of an episode, `[burn_in + length, ...]`.
@@ -95,9 +96,11 @@ class ViewKinds(Generic[V]):
             partial: Whether to include sequences that run past the episode's end.
             cross_episodes: Whether a sequence runs on into its stream's next episode, as in
                 Dreamer. `batch.is_first` then marks the rows that start an episode.
+            stride: Only every so many rows of an episode, or with `cross_episodes` of a stream,
+                start a sequence. With `stride=length`, no two overlap but for their burn-in.
             keys: As for `steps`.
         """
-        return self._view(item_spec.sequences, length, burn_in, partial, cross_episodes, keys)
+        return self._view(item_spec.sequences, length, burn_in, partial, cross_episodes, keys, stride)
 
     def windows(
         self, offsets: Mapping[str, Iterable[int]], pad: Pad = "repeat", *, keys: Keys = None

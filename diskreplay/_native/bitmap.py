@@ -37,9 +37,9 @@ from diskreplay.common.types import Array
 import_array()
 
 _PIECE_ROWS = 1 << 16
-BY_EPISODE, BY_ROW, ITEMS, RANKS = range(4)
+BY_EPISODE, BY_ROW, SKIPPED, ITEMS, RANKS = range(5)
 """The rows of a selection's `words`: the ids that pass by their episodes, and those that pass by
-their own values; the items, which pass both; and a running count of the items."""
+their own values; those that a stride skips; the items; and a running count of the items."""
 
 
 @cfunc
@@ -211,7 +211,7 @@ def recount(
     Returns those before `known` that have come or gone.
     """
     rows, width, low, high = ints(words), length(words, 1), first >> 6, (end >> 6) + 1
-    items, ranks = rows + 2 * width, rows + 3 * width
+    skipped, items, ranks = rows + 2 * width, rows + 3 * width, rows + 4 * width
     middle, resume = (max(front, first) >> 6) + 1, back >> 6
     if middle >= resume:
         middle, resume = low, low
@@ -222,6 +222,7 @@ def recount(
         word = middle - 1 - turn if turn < before else resume + turn - before
         stored = ~_lower(first - 64 * word)
         passing: uint64 = rows[one * width + word] & rows[two * width + word] & stored
+        passing &= ~skipped[word]
         changes[turn] = (passing ^ items[word]) & stored & _lower(known - 64 * word)
         items[word] = passing
         count += count_bits(changes[turn]) if changes[turn] else 0

@@ -4,7 +4,7 @@
 # nothing more; any other has a list of its ids, as their low 32 bits.
 
 from diskreplay._native.memory cimport Bytes, Ints, int32, int64, ints, length, load64, uint8, uint32
-from diskreplay._native.rows cimport LOW_BITS
+from diskreplay._native.rows cimport LOW_BITS, Row
 
 cdef enum:  # An episode's `ending`.
     BY_TERMINATION, BY_TRUNCATION, BY_RESET, BY_CUT, STILL_OPEN
@@ -53,6 +53,13 @@ cdef struct Index:
     int64 headless  # Of the episodes that were added without their first row.
     int64 needed  # The bytes, or the stream, for which there was no room.
 
+cdef struct Counts:  # As `COUNTS` in storage/evicted.py.
+    uint32 stream
+    uint32 tag
+    int64 start
+    int64 steps
+    int64 rows
+
 # The rows of what `locate` gives, each with an entry for every id.
 cdef struct Places:
     Episode** episodes  # NULL for an id that is not in the store.
@@ -69,6 +76,11 @@ cdef inline Places places_of(array) except *:
 
 cdef inline Episode** episodes_of(addresses) except NULL:
     return <Episode**>ints(addresses)
+
+
+cdef inline uint32 tag_of(Row row) noexcept nogil:
+    """What tells an episode's first row from another that has had its id. Never 0."""
+    return <uint32>row.check | 1
 
 
 cdef inline int64 id_at(Episode* episode, int64 step) noexcept nogil:

@@ -16,12 +16,15 @@ from cython.cimports.diskreplay._native.episodes import (
     ITS_END,
     ITS_START,
     STILL_OPEN,
+    Counts,
     Episode,
     Index,
     Stream,
     id_at,
     places_of,
+    search,
     step_at,
+    tag_of,
 )
 from cython.cimports.diskreplay._native.memory import (
     Bytes,
@@ -270,6 +273,33 @@ def _compact(index: pointer[Index], pool: Bytes) -> int64:
             stream.start, stream.stop, stream.limit = start, start + count, start + room
         used += room * cast(int64, sizeof(Episode))
     return used
+
+
+def count_rows(
+    headers: Array, start: int64, first: int64, counts: Array, places: Array, in_stream: bint
+) -> int64:
+    """The loop of `Counter.count`. It stops at a row whose stream `counts` lacks, or gives -1."""
+    records: int64 = headers.ctypes.data
+    size: int64 = headers.strides[0]
+    listed, streams = cast(pointer[Counts], bytes_of(counts)), length(counts, 0)
+    out, rows = ints(places), length(places, 0)
+    with nogil:
+        while start < rows and streams:
+            row = cast(Row, records + start * size)
+            prefetch(cast(Bytes, row) + 16 * size)
+            guess = min(cast(int64, row.stream), streams - 1)
+            own = listed + guess
+            if own.stream != row.stream:
+                own = listed + search(listed, sizeof(Counts), streams, guess, 0, LOW_BITS, row.stream)
+            if own.stream != row.stream:
+                break
+            if row.flags & FIRST:
+                own.start, own.tag, own.steps = first + start, tag_of(row), 0
+            out[start] = own.rows if in_stream else own.steps
+            own.steps += 1
+            own.rows += 1
+            start += 1
+    return start if start < rows else -1
 
 
 @cclass

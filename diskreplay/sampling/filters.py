@@ -168,6 +168,7 @@ class Filters:
     tables: tuple[TableFunction, ...] = ()
     rows: tuple[Callable[[Rows], Array], ...] = ()
     newest: int | None = None
+    since: int = 0
 
     def with_episodes(self, test: TableFunction | EpisodeIds) -> "Filters":
         if isinstance(test, TableFunction):

@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     cross_episodes: bool = False
     heads: bool = False
     complete: bool = False
+    stride: int = 1
+    """Of those, only the rows at every so many steps of their episode, or of their stream."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,11 @@ def transitions(n_step: int, gamma: float, stack: Stack, pad: Pad, keys: Keys) -
     return replace(steps(stack, pad, keys), name="transitions", n_step=n_step, gamma=float(gamma))
 
 
-def sequences(length: int, burn_in: int, partial: bool, cross: bool, keys: Keys) -> ItemSpec:
+def sequences(length: int, burn_in: int, partial: bool, cross: bool, keys: Keys, stride: int) -> ItemSpec:
     length, burn_in = check_count(length, "length"), check_count(burn_in, "burn_in", 0)
     every, cross = Steps(range(-burn_in, length), axis=True), bool(cross)
-    rule = Rule(length - 1, cross_episodes=cross) if length > 1 and not partial else None
+    followers, stride = 0 if partial else length - 1, check_count(stride, "stride")
+    rule = Rule(followers, cross_episodes=cross, stride=stride) if followers or stride > 1 else None
     return ItemSpec("sequences", _keys(keys), every, cross_episodes=cross, rule=rule)
 
 

@@ -5,12 +5,13 @@ from functools import reduce
 import numpy as np
 
 from diskreplay._native import bitmap, lookup
-from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS, Ids
+from diskreplay._native.bitmap import BY_EPISODE, BY_ROW, ITEMS, RANKS, SKIPPED, Ids
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.sampling.filters import NO_FILTERS, EpisodeIds, Filters, RowFunction, Rows
 from diskreplay.sampling.item_spec import Rule
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.evicted import Counter
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.log import DROPPED
 
@@ -30,6 +31,9 @@ class Selection(Ids):
         self._filters, self.is_narrowed = filters, filters != NO_FILTERS
         self._rule = rule or (Rule() if filters.episodes or filters.tables else None)
         self._has_functions = any(isinstance(test, RowFunction) for test in filters.rows)
+        self._stride = rule.stride if rule else 1
+        self._counter: Counter | None = None
+        self._counted_since = 0
         self._oldest = 0  # No row before it has passed the tests of rows.
         self._seen: object = None
         self._rewind_count: int | None = None
@@ -41,10 +45,14 @@ class Selection(Ids):
         if (key := row_range.key()) == self._seen:
             return _NO_IDS
         table, first, end = row_range
+        first = max(first, min(self._filters.since, end))
         if self._filters.newest is not None:
             first = max(first, end - self._filters.newest)
         rewind_count = table.state.rewind_count
         fresh = rewind_count != self._rewind_count or first < self.first or end < self.end
+        if self._stride > 1:  # A stream that the store has forgotten is counted from 0 again.
+            since = table.state.contents.evicted.since
+            fresh, self._counted_since = fresh or since != self._counted_since, since
         if table.log:
             fresh |= self._revised(table) != (self._revisions or ((), {}))
             self._rule = self._rule or (Rule() if table.has_drops else None)
@@ -54,6 +62,7 @@ class Selection(Ids):
             if fresh or not self._judge_rows(store, row_range, first):
                 fresh, self.end, self._stamp, self._oldest = True, row_range.first, -1, first
                 self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
+                self._counter = None
                 self._judge_rows(store, row_range, first)
             flipped = self._update(store, row_range, first)
         self.first, self.end = first, end
@@ -81,6 +90,8 @@ class Selection(Ids):
         words, base, front, back = self._words, self._base, first, known
         if self._rule:
             front, back = self._judge_episodes(store, row_range, self._rule)
+            if self._stride > 1:
+                self._mark_strides(row_range, max(known, first), self._rule.cross_episodes)
         planes = BY_EPISODE if self._rule else BY_ROW, BY_ROW if self._filters.rows else BY_EPISODE
         bits = (id - base for id in (first, front, min(back, known), known, end))
         return bitmap.recount(words, *planes, *bits) + base
@@ -109,6 +120,13 @@ class Selection(Ids):
             bitmap.set_run(words, low - base, passing[again:])
             again = 0
         return True
+
+    def _mark_strides(self, row_range: RowRange, start: int, in_stream: bool) -> None:
+        """Mark the rows from `start` on that lie between strides."""
+        self._counter = counter = row_range.table.counted(start, self._counter)
+        for low, headers in row_range.headers(start, row_range.end):
+            between = counter.count(headers, in_stream) % self._stride != 0
+            bitmap.set_run(self._words[SKIPPED], low - self._base, between)
 
     def _judge_episodes(
         self, store: ReadableStore, row_range: RowRange, rule: Rule

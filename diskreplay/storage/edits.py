@@ -9,11 +9,12 @@ import numpy as np
 from diskreplay.common.types import MAX_IDS, MAX_STREAMS
 from diskreplay.storage import versions
 from diskreplay.storage.entries import PRIORITIES
+from diskreplay.storage.evicted import Evicted
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.layout import INTERRUPTS
 from diskreplay.storage.state import Contents, Revised, State, UnsyncedMetadata, clip
 
-_SPARE_STARTS = 64
+_SPARE_STARTS, _SPARE_STREAMS = 64, 1024
 
 
 def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
@@ -58,9 +59,26 @@ def with_rows(state: State, row_range: RowRange, metadata: UnsyncedMetadata) -> 
     return with_starts(state, table)
 
 
+def _evicted(contents: Contents, table: ExtentTable) -> Evicted:
+    first, end, known = contents.first, contents.end, table.state.contents
+    if first == known.first:
+        return known.evicted
+    if first == end:
+        return Evicted(since=first)
+    counts, since = table.evicted(first).counts, known.evicted.since
+    # At most once in a turn of the ring, since it reads every row to find the streams in use.
+    if first - since > end - first and len(counts) > _SPARE_STREAMS + 2 * len(_lasts(contents)):
+        used = np.isin(counts["stream"], [stream for stream, _ in contents.metadata.open])
+        for _, headers in table.headers(first, end):
+            used |= np.isin(counts["stream"], headers["stream"])
+        counts, since = counts[used], first
+    return Evicted(counts.tobytes(), since)
+
+
 def with_starts(state: State, table: ExtentTable) -> State:
-    """Before rows are evicted, record those that start episodes: labels are keyed by that id."""
-    contents = state.contents
+    """Before rows are evicted, count them, and record the ids by which labels are keyed."""
+    contents = replace(state.contents, evicted=_evicted(state.contents, table))
+    state = replace(state, contents=contents)
     if contents.revised is None or contents.revised.starts is None:
         return state
     starts = table.starts(contents.first)

@@ -12,6 +12,7 @@ from diskreplay._native.checksums import check_ids
 from diskreplay.common.types import MAX_IDS, MAX_STREAMS, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.chunk import Chunk
+from diskreplay.storage.evicted import Counter
 from diskreplay.storage.layout import ENDED, FIRST
 from diskreplay.storage.log import Log
 from diskreplay.storage.state import Extent, State, UnsyncedMetadata, clip
@@ -85,14 +86,29 @@ class ExtentTable:
         vars(table).update(vars(self), array=self.array.view(), log=log)
         return table
 
+    def counted(self, end: int, known: Counter | None = None) -> Counter:
+        """The streams' counts over the ids below `end`. It goes on from `known`, if it can."""
+        contents = self.state.contents
+        if not (known and contents.first <= known.end <= end):
+            known = Counter(contents.evicted.counts, contents.first)
+        if known.end < end:
+            known = Counter(known.counts, known.end)
+            for _, run in self.headers(known.end, end):
+                known.count(run)
+        return known
+
+    def evicted(self, first: int) -> Counter:
+        """`counted`, for the oldest id, which only rises. The result must not be changed."""
+        evicted = self.state.contents.evicted
+        evicted.recent = counter = self.counted(first, evicted.recent)
+        return counter
+
     def starts(self, first: int) -> dict[int, int]:
         """For each stream, the last id before `first` that is known to have started an episode."""
-        contents = self.state.contents
+        contents, counts = self.state.contents, self.evicted(first).counts
+        counts = counts[(counts["tag"] != 0) & (counts["start"] >= contents.first)]
         found = dict((contents.revised and contents.revised.starts) or ())
-        for start, run in self.headers(contents.first, first):
-            rows = np.flatnonzero(run["flags"] & FIRST)
-            found.update(zip(run["stream"][rows].tolist(), (rows + start).tolist(), strict=True))
-        return found
+        return found | dict(zip(counts["stream"].tolist(), counts["start"].tolist(), strict=True))
 
     def row_range(self, end: int) -> "RowRange":
         contents = self.state.contents

@@ -19,6 +19,7 @@ from diskreplay.storage.checksummed_json import (
     whole,
 )
 from diskreplay.storage.entries import FILE_SHIFT, REVISIONS
+from diskreplay.storage.evicted import Evicted
 from diskreplay.storage.layout import LOW_BITS
 
 BLOB_NAME = re.compile(r"checkpoint-[0-9a-f]{16}\.json|priorities-[0-9a-f]{16}\.bin")
@@ -211,6 +212,7 @@ class Contents:
     paused: tuple[int, ...] = ()
     """The last ids of the episodes that were open at the last reopening or `restore`."""
     tokens: Tokens = field(default_factory=Tokens)
+    evicted: Evicted = field(default_factory=Evicted)
 
     @property
     def end(self) -> int:
@@ -240,12 +242,14 @@ class Contents:
         given = data.get("tokens") or (digest([places[-2], sorted(metadata.open)]), digest(spans))
         tokens = Tokens(*map(str, given))
         priorities = _blob_name(data["priorities"])
-        return cls(capacity, first, extents, metadata, priorities, revised, killed, paused, tokens)
+        evicted = Evicted.parse(data["evicted"]) if "evicted" in data else Evicted()
+        return cls(capacity, first, extents, metadata, priorities, revised, killed, paused, tokens, evicted)
 
     def plain(self) -> dict[str, Any]:
         data = {_KEYS.get(name, name): value for name, value in vars(self).items()}
         data = {"notes": None} | data | {"notes": self.metadata.plain()}
-        del data["revised"]
+        del data["revised"], data["evicted"]
+        data |= {"evicted": self.evicted.plain()} if self.evicted != Evicted() else {}
         return data | {"revised": self.revised._asdict()} if self.revised else data
 
     def log_files(self) -> set[int]:
