@@ -187,7 +187,7 @@ class View:
             samples_per_insert=samples_per_insert,
         )
 
-    def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None) -> "View":
+    def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None, since: int | None = None) -> "View":
         """A view of the items whose own row passes every test given.
 
         The other rows that an item reads, such as stacked frames, need not pass.
@@ -199,11 +199,13 @@ class View:
                 It gets the rows a batch at a time, and must judge each row alone. When rows are
                 added, it gets the oldest kept row again, and then all if that no longer passes.
             newest: Keeps only this many of the store's newest rows.
+            since: Keeps the rows from this id on, with those that are added later.
 
         Raises:
-            SchemaError: A mask has the wrong shape. A function's is checked when the view is used.
+            SchemaError: A mask has the wrong shape; a function's is checked when the view is used.
+                Or `since` is given to a mix of stores, which each have ids of their own.
         """
-        return View(self.query.narrowed(episodes, rows, newest))
+        return View(self.query.narrowed(episodes, rows, newest, since))
 
     def split(
         self, fraction: float = 0.1, *, seed: int = 0, by: Literal["episode", "row"] = "episode"

@@ -9,6 +9,7 @@ from cython.cimports.diskreplay._native.episodes import (
     BY_TERMINATION,
     STILL_OPEN,
     Episode,
+    Index,
     episodes_of,
     id_at,
 )
@@ -134,7 +135,7 @@ def next_set(words: Array, start: int64, stop: int64) -> int64:
 @cfunc
 @nogil
 @exceptval(check=False)
-def _allowed(episode: pointer[Episode], later: int64, rule: Rule) -> int64:
+def _allowed(index: pointer[Index], episode: pointer[Episode], rule: Rule) -> int64:
     """How many of the episode's rows can be items. They are always its first ones."""
     if episode.dropped:
         return 0
@@ -145,15 +146,18 @@ def _allowed(episode: pointer[Episode], later: int64, rule: Rule) -> int64:
         return is_complete or not rule.complete
     if rule.or_terminated and episode.ending == BY_TERMINATION:
         return episode.length
-    lacking = rule.followers - (later if rule.cross_episodes else 0)
+    lacking, later, stop = rule.followers, episode + 1, index.streams[episode.stream].stop
+    while rule.cross_episodes and lacking > 0 and later < stop and not later.dropped:
+        lacking -= later.length
+        later += 1
     return max(episode.length - max(lacking, 0), 0)
 
 
 def mark(
     words: Array,
     base: int64,
+    owner: int64,
     addresses: Array,
-    later: Array,
     passing: Array,
     given: Any,
     first: int64,
@@ -161,17 +165,18 @@ def mark(
 ) -> tuple[int, int]:
     """Bring the episodes' bits up to date by the `given` rule, at the cost of those that change.
 
-    Returns `front` and `back`: no bit from the one up to the other has changed.
+    `owner` is the address of their index. Returns `front` and `back`: no bit from the one up to
+    the other has changed.
     """
     rule = Rule(
         given.followers, given.or_terminated, given.cross_episodes, given.heads, given.complete
     )
-    bits, episodes, after, passes = ints(words), episodes_of(addresses), ints(later), bools(passing)
+    bits, episodes, passes = ints(words), episodes_of(addresses), bools(passing)
     front, back, count = first, end, length(addresses, 0)
     with nogil:
         for index in range(count):
             episode = episodes[index]
-            items = _allowed(episode, after[index], rule) if passes[index] else 0
+            items = _allowed(cast(pointer[Index], owner), episode, rule) if passes[index] else 0
             for way in range(-1, 2, 2):  # Set bits backwards from there, and clear them forwards.
                 step: int64 = items - (way < 0)
                 while 0 <= step < episode.length:

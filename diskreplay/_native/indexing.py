@@ -20,6 +20,7 @@ from cython.cimports.diskreplay._native.episodes import (
     Episode,
     Index,
     Stream,
+    episodes_of,
     id_at,
     places_of,
     search,
@@ -28,11 +29,13 @@ from cython.cimports.diskreplay._native.episodes import (
 )
 from cython.cimports.diskreplay._native.memory import (
     Bytes,
+    as_ints,
     bytes_of,
     int32,
     int64,
     ints,
     length,
+    new_ints,
     new_table,
     prefetch,
     uint32,
@@ -49,6 +52,7 @@ from cython.cimports.diskreplay._native.rows import (
     Row,
     Table,
     extent_near,
+    find_extent,
     row_in,
     table_of,
 )
@@ -279,6 +283,8 @@ def count_rows(
     headers: Array, start: int64, first: int64, counts: Array, places: Array, in_stream: bint
 ) -> int64:
     """The loop of `Counter.count`. It stops at a row whose stream `counts` lacks, or gives -1."""
+    own: pointer[Counts]
+    guess: int64
     records: int64 = headers.ctypes.data
     size: int64 = headers.strides[0]
     listed, streams = cast(pointer[Counts], bytes_of(counts)), length(counts, 0)
@@ -300,6 +306,35 @@ def count_rows(
             own.rows += 1
             start += 1
     return start if start < rows else -1
+
+
+def tags(extents: Array, ids: Array) -> Array:
+    """The `tag` of each of these stored rows."""
+    table, ids, found = table_of(extents), as_ints(ids), new_ints(len(ids))
+    given, out, count = ints(ids), ints(found), length(ids, 0)
+    with nogil:
+        for item in range(count):
+            extent = find_extent(address(table), given[item])
+            out[item] = tag_of(row_in(address(table), extent, given[item]))
+    return found
+
+
+def unsummed(addresses: Array, start: int64, most: int64) -> tuple[Array, int]:
+    """Up to `most` of the rows whose rewards the episodes from `start` on have yet to count.
+
+    Gives their ids above their episodes' addresses, and the position to go on from.
+    """
+    count: int64 = 0
+    episodes, found = episodes_of(addresses), new_table(2, most)
+    out, total = ints(found), length(addresses, 0)
+    while start < total and count < most:
+        episode = episodes[start]
+        rows = min(episode.length - episode.summed, most - count)
+        for step in range(episode.summed, episode.summed + rows):
+            out[count], out[most + count] = id_at(episode, step), cast(int64, episode)
+            count += 1
+        start += episode.summed + rows == episode.length
+    return found[:, :count], start
 
 
 @cclass
@@ -404,27 +439,22 @@ class Episodes:
                 places.episodes[item].lacks |= AN_ENDING
                 places.streams[item].stamp = self._index.stamp
 
-    def changed_since(self, stamp: int64, end: int64, reach: int64) -> Array:
+    def changed_since(self, stamp: int64 = -1, end: int64 = -1, reach: int64 = 0) -> Array:
         """The episodes that may have changed since the index had `stamp` and ended at `end`.
 
-        They include those within `reach` rows of their stream's new ones. The second row has the
-        number of rows after each in its stream, which is exact up to `reach`.
+        They include those within `reach` rows of their stream's new ones, and dropped ones.
         """
         index, count = address(self._index), 0
-        found = new_table(2, index.count)
-        episodes, later = cast(pointer[pointer[Episode]], ints(found)), ints(found) + index.count
+        found = new_ints(index.count)
+        episodes = episodes_of(found)
         for place in range(index.used):
             stream = index.streams + index.numbers[place]
-            episode, rows, old_rows = stream.stop - 1, 0, 0
+            episode, old_rows = stream.stop - 1, 0
             while stream.stamp > stamp and episode >= stream.start:
-                episodes[count], later[count] = episode, rows
+                episodes[count] = episode
                 count += 1
-                rows = 0 if episode.dropped else rows + episode.length
                 old_rows += episode.length if episode.last < end else 0
                 episode -= 1
                 if old_rows > reach and episode > stream.start:  # Only the oldest may have too.
-                    episode, after, rows = stream.start, stream.start + 1, 0
-                    while after < stream.stop and rows < reach and not after.dropped:
-                        rows += after.length
-                        after += 1
-        return found[:, :count].copy()
+                    episode = stream.start
+        return found[:count]

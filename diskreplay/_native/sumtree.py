@@ -78,6 +78,8 @@ class Tree:
     _starts: Ints
     _levels: int64
     _dirty: Bytes
+    _scale_array: Array
+    _scales: Floats
     _members: pointer[uint64]
     _power: double
     _is_maximum: bint
@@ -120,6 +122,13 @@ class Tree:
         """
         self._hides = True
         self._array[ids & (self.size - 1)] = np.where(hidden, -0.0, 0.0)
+
+    def scale(self, ids: Array, factors: Array) -> None:
+        """Have these leaves of a tree of sums multiplied, from when they next get their values."""
+        if not self._scales:
+            self._scale_array = np.ones(self.size)
+            self._scales = floats(self._scale_array)
+        self._scale_array[ids & (self.size - 1)] = factors
 
     def is_dirty(self, ids: Array) -> Array:
         dirty: Array = self.dirty[ids & (self.size - 1)]
@@ -184,6 +193,8 @@ class Tree:
                 found += higher >= _combine(nodes + (leaf & -8), True)
             else:
                 nodes[leaf] = pow(value, self._power) if value > 0 else value
+                if self._scales:
+                    nodes[leaf] *= self._scales[leaf]
                 found += 1
         self._mend(changed, found)
         return covers

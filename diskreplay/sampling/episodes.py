@@ -68,7 +68,7 @@ class EpisodeIndex(indexing.Episodes):
         # A dropped episode that is open may go on after all of its rows were evicted.
         drops = log.edited(DROPPED), self.headless
         if drops != self._drops and (label := log.newest().labels.get(DROPPED)):
-            addresses = self.changed_since(-1, -1, 0)[0]
+            addresses = self.changed_since()
             keys = episode_keys(row_range, lookup.copy_records(addresses))
             lookup.mark_dropped(addresses, label.of(keys))
             # Mark the interrupted ones again: `locate` does not find a dropped episode.
@@ -122,7 +122,7 @@ class EpisodeIndex(indexing.Episodes):
 
     def episodes(self) -> tuple[Array, Array]:
         """The address and the record of every episode that is not dropped, by first row."""
-        addresses = self.changed_since(-1, -1, 0)[0][::-1].copy()
+        addresses = self.changed_since()[::-1].copy()
         found = lookup.copy_records(addresses)
         if found["dropped"].any():
             addresses, found = addresses[~found["dropped"]], found[~found["dropped"]]

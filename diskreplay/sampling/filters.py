@@ -12,7 +12,7 @@ from diskreplay._native.generator import Generator, held_out
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NoFieldError, SchemaError
 from diskreplay.fields import tree as trees
-from diskreplay.fields.arguments import as_integers
+from diskreplay.fields.arguments import as_integers, check_count
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.readable import ReadableStore
@@ -224,6 +224,16 @@ def row_tests(stores: int, given: Any) -> list[RowFunction | RowIds]:
     if ids.dtype == np.bool_:
         raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
     return [RowIds(own) for own in _by_store(ids, stores)]
+
+
+def first_id(stores: Sequence[ReadableStore], given: Any) -> int:
+    """The id that `since=` means."""
+    if len({store.folder for store in stores}) > 1:
+        raise SchemaError(
+            "since= is an id of one store, and this is a mix of several; give each view its own "
+            "before mixing them"
+        )
+    return check_count(given, "since", 0, MAX_IDS)
 
 
 def _as_array(given: Any, argument: str, wanted: str) -> Array:

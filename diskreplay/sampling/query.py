@@ -20,7 +20,7 @@ from diskreplay.errors import NotEnoughDataError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.meaning import shared_meaning
-from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, row_tests
+from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, first_id, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
@@ -116,7 +116,7 @@ class Query:
     def changed(self, change: Callable[[Part], Part]) -> "Query":
         return Query([change(part) for part in self.parts], self.shares, self.mixed, self.alpha)
 
-    def narrowed(self, episodes: Any, rows: Any, newest: int | None) -> "Query":
+    def narrowed(self, episodes: Any, rows: Any, newest: int | None, since: int | None) -> "Query":
         """As `View.where`."""
         filters = [part.filters for part in self.parts]
         if episodes is not None:
@@ -130,6 +130,9 @@ class Query:
             filters = [
                 own.with_newest(check_count(newest, "newest", 0, MAX_IDS)) for own in filters
             ]
+        if since is not None:
+            since = first_id(self.stores, since)
+            filters = [replace(own, since=max(own.since, since)) for own in filters]
         parts = [replace(part, filters=own) for part, own in zip(self.parts, filters, strict=True)]
         return Query(parts, self.shares, self.mixed, self.alpha)
 

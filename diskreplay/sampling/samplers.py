@@ -73,9 +73,12 @@ class Uniform:
         """The stores as they are now."""
         return [store.latest() for store in stores]
 
+    def totals(self, items: Selections) -> Array:
+        """For each store, the sum of the numbers to which its items' chances are in proportion."""
+        return items.counts()
+
     def total(self, items: Selections) -> float:
-        """The sum of the numbers to which the items' chances are in proportion."""
-        return len(items)
+        return float(self.totals(items).sum())
 
     def draw(
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
@@ -149,8 +152,8 @@ class ByPriority(Uniform):
     def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
         return [store.priorities.refresh() for store in stores]
 
-    def total(self, items: Selections) -> float:
-        return sum(tree.root for tree in _trees(items))
+    def totals(self, items: Selections) -> Array:
+        return np.array([tree.root for tree in _trees(items)])
 
     def draw(
         self, items: Selections, shares: Array, generator: Generator, count: int, replace: bool
@@ -161,7 +164,7 @@ class ByPriority(Uniform):
             check_total(tree.root)
             sources = np.zeros(count if replace else min(count, tree.count()), np.int64)
             return sumtree.draw(trees, sources, generator.take(count), replace)
-        totals = np.array([tree.root for tree in trees])
+        totals = self.totals(items)
         weights = shares * (totals > 0) if len(shares) else totals
         check_total(totals.sum() if weights.any() else 0)
         if replace:

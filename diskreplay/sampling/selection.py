@@ -141,7 +141,7 @@ class Selection(Ids):
         # Only now, since the user's function may have moved the index on.
         index = store.index.refresh(row_range, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
-        episodes, later = index.changed_since(stamp, known, reach)
+        episodes = index.changed_since(stamp, known, reach)
         passing = np.ones(len(episodes), np.bool_)
         if masks or filters.episodes:
             records = lookup.copy_records(episodes)
@@ -153,7 +153,7 @@ class Selection(Ids):
                     test.refresh(index, row_range)
                 passing &= test(records)
         self._stamp, words = index.stamp, self._words[BY_EPISODE]
-        return bitmap.mark(words, self._base, episodes, later, passing, rule, first, end)
+        return bitmap.mark(words, self._base, index.address, episodes, passing, rule, first, end)
 
     def _make_room(self, first: int, end: int) -> None:
         if ((end - self._base) >> 6) + 1 >= self._words.shape[1]:

@@ -29,6 +29,7 @@ def settled(reader: Reader) -> State:
     # Without what opening and closing change. Nor the tokens or an unused `cut`: the digests in
     # the histories of 1.1's stores and copies lack them, and must still match.
     del held["interrupted"], held["paused"], held["tokens"]
+    held.pop("evicted", None)  # It follows from the rest.
     if not metadata.cut:
         del held["notes"]["cut"]
     shown = CheckpointRef._fields.index("version")

@@ -184,7 +184,7 @@ def remove_label(store: Store, name: str, ids: Any) -> None:
             raise SchemaError(f"there is no label {name!r}; the store has {names}")
         if ids is not None:
             chosen = _keys(store, as_integers(ids, "ids", flat=False).reshape(-1))[1]
-            stored = lookup.copy_records(store.index.changed_since(-1, -1, 0)[0])  # Dropped too.
+            stored = lookup.copy_records(store.index.changed_since())  # Dropped too.
             labelled = np.intersect1d(labels[name].columns()[0], episode_keys(row_range, stored))
             if not len(keys := np.intersect1d(labelled, chosen)):
                 return
