@@ -100,7 +100,9 @@ class ViewKinds(Generic[V]):
                 start a sequence. With `stride=length`, no two overlap but for their burn-in.
             keys: As for `steps`.
         """
-        return self._view(item_spec.sequences, length, burn_in, partial, cross_episodes, keys, stride)
+        return self._view(
+            item_spec.sequences, length, burn_in, partial, cross_episodes, keys, stride
+        )
 
     def windows(
         self, offsets: Mapping[str, Iterable[int]], pad: Pad = "repeat", *, keys: Keys = None

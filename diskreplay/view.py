@@ -187,7 +187,14 @@ class View:
             samples_per_insert=samples_per_insert,
         )
 
-    def where(self, *, episodes: Any = None, rows: Any = None, newest: int | None = None, since: int | None = None) -> "View":
+    def where(
+        self,
+        *,
+        episodes: Any = None,
+        rows: Any = None,
+        newest: int | None = None,
+        since: int | None = None,
+    ) -> "View":
         """A view of the items whose own row passes every test given.
 
         The other rows that an item reads, such as stacked frames, need not pass.

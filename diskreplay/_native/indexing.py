@@ -296,7 +296,9 @@ def count_rows(
             guess = min(cast(int64, row.stream), streams - 1)
             own = listed + guess
             if own.stream != row.stream:
-                own = listed + search(listed, sizeof(Counts), streams, guess, 0, LOW_BITS, row.stream)
+                own = listed + search(
+                    listed, sizeof(Counts), streams, guess, 0, LOW_BITS, row.stream
+                )
             if own.stream != row.stream:
                 break
             if row.flags & FIRST:

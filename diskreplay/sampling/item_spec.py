@@ -121,7 +121,9 @@ def transitions(n_step: int, gamma: float, stack: Stack, pad: Pad, keys: Keys) -
     return replace(steps(stack, pad, keys), name="transitions", n_step=n_step, gamma=float(gamma))
 
 
-def sequences(length: int, burn_in: int, partial: bool, cross: bool, keys: Keys, stride: int) -> ItemSpec:
+def sequences(
+    length: int, burn_in: int, partial: bool, cross: bool, keys: Keys, stride: int
+) -> ItemSpec:
     length, burn_in = check_count(length, "length"), check_count(burn_in, "burn_in", 0)
     every, cross = Steps(range(-burn_in, length), axis=True), bool(cross)
     followers, stride = 0 if partial else length - 1, check_count(stride, "stride")

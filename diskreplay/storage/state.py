@@ -243,7 +243,9 @@ class Contents:
         tokens = Tokens(*map(str, given))
         priorities = _blob_name(data["priorities"])
         evicted = Evicted.parse(data["evicted"]) if "evicted" in data else Evicted()
-        return cls(capacity, first, extents, metadata, priorities, revised, killed, paused, tokens, evicted)
+        return cls(
+            capacity, first, extents, metadata, priorities, revised, killed, paused, tokens, evicted
+        )
 
     def plain(self) -> dict[str, Any]:
         data = {_KEYS.get(name, name): value for name, value in vars(self).items()}

@@ -32,7 +32,11 @@ def test_every_view_has_the_same_starts_as_a_ring_turns(tmp_path, cross, partial
     actors, kind = Actors(streams, ending), {"cross_episodes": cross, "partial": partial}
     with ReplayBuffer(tmp_path / "s", 60, output="numpy") as buffer:
         kept = buffer.sequences(4, stride=3, **kind)
-        followers = [kept, pickle.loads(pickle.dumps(kept)), kept.where(rows=lambda r: r["step"] >= 0)]
+        followers = [
+            kept,
+            pickle.loads(pickle.dumps(kept)),
+            kept.where(rows=lambda r: r["step"] >= 0),
+        ]
         for turn in range(24):
             actors.add(buffer, [1, 7, 29, 150][turn % 4])
             if turn % 5 == 0:
@@ -67,7 +71,9 @@ def test_streams_that_come_and_go_are_forgotten_by_every_view_alike(tmp_path):
     with ReplayBuffer(tmp_path / "s", 500, output="numpy") as buffer:
         kept, sizes = buffer.sequences(1, stride=2, cross_episodes=True), []
         for start in range(0, 20_000, 400):
-            streams = np.append(np.arange(start, start + 400) + 2, [0, 1][: 1 + (start % 8000 == 0)])
+            streams = np.append(
+                np.arange(start, start + 400) + 2, [0, 1][: 1 + (start % 8000 == 0)]
+            )
             buffer.extend(done=np.ones(len(streams), bool), stream=streams)
             buffer.commit()
             assert kept[:].ids.tolist() == pickle.loads(pickle.dumps(kept))[:].ids.tolist()
@@ -92,7 +98,9 @@ def test_since_keeps_the_rows_from_an_id_on(tmp_path):
         for end in range(1, 22):
             buffer.add(x=end - 1)
             wanted = list(range(max(6, end - 10), end))
-            assert rows[:].ids.tolist() == pickle.loads(pickle.dumps(rows))[:].ids.tolist() == wanted
+            assert (
+                rows[:].ids.tolist() == pickle.loads(pickle.dumps(rows))[:].ids.tolist() == wanted
+            )
             assert pairs[:].ids.tolist() == [id for id in wanted[:-1] if id >= 7 and id % 2 == 0]
         assert set(pairs.sample(200).ids) == {12, 14, 16, 18}
         assert buffer.where(since=18, newest=5)[:].ids.tolist() == [18, 19, 20]
