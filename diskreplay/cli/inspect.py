@@ -312,8 +312,11 @@ def episodes(
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
-    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
-    print_table(headings, ([_cell(*pair) for pair in table.row(row).items()] for row in shown))
+    names = [
+        name for name in table if name != "origin" or name in table.unset
+    ]  # It is for programs.
+    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in names]
+    print_table(headings, ([_cell(n, row[n]) for n in names] for row in map(table.row, shown)))
     if len(shown) < len(order):
         say(f"and {len(order) - len(shown):,} more; see --limit")
 

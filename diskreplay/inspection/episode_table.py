@@ -87,7 +87,7 @@ class EpisodeTable(Episodes):
                 np.unique(values, return_inverse=True)[1] if values.dtype.kind == "U" else values
             )
             values = -ranks.astype(np.float64)
-        return positions[np.lexsort((values, self.lacking(name)[positions]))]
+        return np.asarray(positions[np.lexsort((values, self.lacking(name)[positions]))])
 
     def row(self, position: int) -> dict[str, Any]:
         """One episode as Python values, with `None` for a label that it lacks."""

@@ -73,13 +73,15 @@ def side_by_side(snapshot: Snapshot, table: EpisodeTable, places: dict[str, int]
 
 
 def best_median_worst(episodes: EpisodeTable) -> dict[str, int]:
-    """By return, or else by length, among the complete episodes if there are any."""
-    has_reward = "return" in episodes
-    values = episodes["return" if has_reward else "length"]
+    """By return or, if all have the same, by length. Of the complete ones, if there are any."""
+    by_return = "return" in episodes
+    if by_return and len(returns := episodes["return"][episodes["complete"]]) > 1:
+        by_return = not (returns == returns[0]).all()
+    values = episodes["return" if by_return else "length"]
     ranked = np.argsort(values, kind="stable")
     for preferred in (episodes["complete"], np.isfinite(values)):
         ranked = ranked[preferred[ranked]] if preferred[ranked].any() else ranked
-    top, bottom = ("Best", "Worst") if has_reward else ("Longest", "Shortest")
+    top, bottom = ("Best", "Worst") if by_return else ("Longest", "Shortest")
     places = {top: -1, "Median": len(ranked) // 2, bottom: 0}
     if len(ranked) < 3:
         places = ({}, {"Episode": 0}, {top: 1, bottom: 0})[len(ranked)]
@@ -146,6 +148,7 @@ class Film(NamedTuple):
     steps: list[int]
     """The step in the episode that each frame shows."""
     lossy: bool
+    is_sampled: bool
 
 
 def _make_film(snapshot: Snapshot, name: str, trace: Trace, side: int, budget: int) -> Film:
@@ -161,7 +164,7 @@ def _make_film(snapshot: Snapshot, name: str, trace: Trace, side: int, budget: i
             kept = evenly(len(frames), int(0.9 * len(kept) * budget / len(data)) or 1)
         kind = "jpeg"
     shown = steps[some][kept].tolist()
-    return Film(data_url(kind, data), width, height, shown, kind == "jpeg")
+    return Film(data_url(kind, data), width, height, shown, kind == "jpeg", len(shown) <= steps[-1])
 
 
 def _sheet(frames: list[Image.Image], kind: str) -> bytes:

@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from importlib.metadata import version
@@ -30,7 +31,7 @@ def test_the_manual_s_commands_and_example_run(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs" / "inspecting.md").read_text()
     for line in re.findall(r"^diskreplay (?!view)(.*)", page, re.MULTILINE):  # That never ends.
-        run(*line.split())
+        run(*shlex.split(line))
     exec("\n".join(python_blocks("docs/inspecting.md")), {})
     assert inspection.info("rescued.replay")["rows"] == 10_000
 
