@@ -39,7 +39,8 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
         "blank", "graph_index", "unflagged_reset", "autoreset", "time_limit" or "constant"), the
         `field` or `None`, a `message`, the `count` of rows that have it, and the `ids` of the
         first 1,000. `episodes` has the id of every episode with such a row, and `first_ids` the
-        first such row in each; both are empty for "constant".
+        first such row in each; both are empty for "constant". `dimensions` and `first_dimensions`
+        have, for each of `ids` and `first_ids`, the flat index of a number at fault, or `None`.
 
     Raises:
         CorruptStoreError: A row does not match its checksum. `buffer.verify` lists all such rows.

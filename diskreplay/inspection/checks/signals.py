@@ -41,6 +41,12 @@ _BUCKET_SHIFT, _BUCKETS = 20, 1 << 11  # The top bits of a float32: eight bucket
 _EDGES = (np.arange(_BUCKETS - 8, dtype=np.uint32) << _BUCKET_SHIFT).view(np.float32).astype(float)
 
 
+def _marked(ids: Array, marks: Array) -> tuple[Array, Array]:
+    """The ids of the rows that have a marked dimension, and the first such in each."""
+    rows = marks.any(axis=1)
+    return ids[rows], marks[rows].argmax(axis=1)
+
+
 class _Tail:
     """A histogram of the largest sizes in each column, in which faults show beyond a wide gap."""
 
@@ -147,11 +153,11 @@ class SignalCheck:
         broken = Finding(self._snapshot, "non_finite", self._name)
         late, longest = Finding(self._snapshot, "time_gap", self._name), 0.0
         for ids, values, before in self._suspect_rows():
-            broken.add(ids[~np.isfinite(values).all(axis=1)])
+            broken.add(*_marked(ids, ~np.isfinite(values)))
             if self._is_clock:
                 steps = np.nan_to_num(values - before, posinf=0, neginf=0)
                 is_off = (steps < 0) | (steps > self._bounds[:, _MOST_STEP])
-                late.add(ids[is_off.any(axis=1)])
+                late.add(*_marked(ids, is_off))
                 longest = max([longest, *steps[is_off]], key=abs)
             else:
                 self._values.add(abs(values - self._centre))
@@ -185,7 +191,7 @@ class SignalCheck:
                 row, column = np.argwhere(is_far)[0]
                 names = dimension_names(snapshot.attrs, name, schema.codecs[name].field.shape)
                 example = f"{indexed(name, names[column])} is {number(values[row, column])}"
-            finding.add(ids[is_far.any(axis=1)])
+            finding.add(*_marked(ids, is_far))
         yield from finding.plain(
             f"{name} lies far from all its other values in {finding.rows}. In the first, {example}."
         )
@@ -210,7 +216,9 @@ class SignalCheck:
             around = np.maximum(abs(before - earlier), np.nan_to_num(abs(later - values)))
             steps = self._leaps(values, before)
             counts = (steps >= _LONE * around) & ~self._dynamics.impacts(self._name, ids)
-            finding.add(ids[is_jump(np.where(counts, steps, 0))])
+            found = is_jump(steps := np.where(counts, steps, 0))
+            ratios = np.where(steps >= alone, np.inf, steps / self._steps.usual)
+            finding.add(ids[found], np.nan_to_num(ratios[found]).argmax(axis=1))
         cause = "An end flag or some rows may be missing."
         if len(resets):
             cause = "Episodes end one row away, where nothing jumps: their flags seem a row off."
