@@ -71,6 +71,7 @@ from cython.cimports.diskreplay._native.structs import (
     OP_ONE_VALUE,
     OP_REAL,
     OP_RETURN,
+    OP_ROW_ID,
     OP_SPAN,
     OP_VALUE,
     Call,
@@ -101,8 +102,9 @@ import_array()
 
 # What an op gives for each step: a value, its span, or whether it is real. Or for each item: the
 # discounted sum of its steps' floats, the discount, or that without regard to termination. A
-# ONE_VALUE is a small VALUE of one row, at one place in every source.
-VALUE, SPAN, REAL, ONE_VALUE = OP_VALUE, OP_SPAN, OP_REAL, OP_ONE_VALUE
+# ONE_VALUE is a small VALUE of one row, at one place in every source. ROW_ID has a step for each
+# slot, and gives its row's id or -1.
+VALUE, SPAN, REAL, ONE_VALUE, ROW_ID = OP_VALUE, OP_SPAN, OP_REAL, OP_ONE_VALUE, OP_ROW_ID
 RETURN, DISCOUNT, DECAY = OP_RETURN, OP_DISCOUNT, OP_DECAY
 NO_PLACE, IN_FOLLOWER, LARGE = NOWHERE, FOLLOWER, LARGE_BYTES
 PLACES = 8
@@ -404,6 +406,17 @@ def _write_returns(
 @cfunc
 @nogil
 @exceptval(check=False)
+def _write_row_ids(run: pointer[Run], target: Ints) -> void:
+    ids, count, depth = run.ids, run.count, run.depth
+    for item in range(count):
+        low, last = run.lows[item], run.anchors[AT_LAST][item]
+        for slot in range(depth):
+            target[item * depth + slot] = ids[slot * count + item] if low <= slot <= last else -1
+
+
+@cfunc
+@nogil
+@exceptval(check=False)
 def _is_large(op: pointer[Op]) -> bint:
     return op.kind == OP_VALUE and op.size >= LARGE_BYTES
 
@@ -415,7 +428,9 @@ def _write(
     run: pointer[Run], op: pointer[Op], values: pointer[Bytes], lengths: Ints, target: Bytes
 ) -> void:
     count = run.count * op.steps
-    if op.kind >= OP_DISCOUNT:
+    if op.kind == OP_ROW_ID:
+        _write_row_ids(run, cast(Ints, target))
+    elif op.kind >= OP_DISCOUNT:
         _write_discounts(run, target, op.kind == OP_DISCOUNT)
     elif op.kind == OP_RETURN:
         _write_returns(run, op, values, target)

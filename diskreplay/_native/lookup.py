@@ -201,6 +201,27 @@ def fill_slots(located: Array, ids: Array, offsets: Array, limits: Array, cross:
     return found
 
 
+def find_keys(located: Array, ids: Array, keys: Array, starts: Array) -> tuple[Array, int]:
+    """Where the first id of each item's episode is among its source's keys, which rise.
+
+    Those run from one of `starts` to the next. The first is below any id, and stands for those that
+    are not there. An episode whose first row is evicted gets -1; it also gives how many did.
+    """
+    ids, found, headless = as_ints(ids), new_ints(len(ids)), 0
+    episodes, wanted, positions, edges = episodes_of(located), ints(ids), ints(found), ints(starts)
+    for item in range(length(ids, 0)):
+        start, head = edges[wanted[item] >> SOURCE_SHIFT], episodes[item].head
+        own, count = ints(keys) + start, edges[(wanted[item] >> SOURCE_SHIFT) + 1] - start
+        positions[item] = start
+        if not episodes[item].whole:
+            positions[item], headless = -1, headless + 1
+        elif count > 1 and own[1] <= head <= own[count - 1]:
+            share = cast(double, head - own[1]) / max(own[count - 1] - own[1], 1)
+            at = search(own, 8, count, 1 + cast(int64, share * (count - 2) + 0.5), 0, -1, head)
+            positions[item] += at if own[at] == head else 0
+    return found, headless
+
+
 def copy_records(addresses: Array) -> Array:
     addresses, found = as_ints(addresses), np.empty(len(addresses), EPISODE)
     episodes, records = episodes_of(addresses), cast(pointer[Episode], bytes_of(found))

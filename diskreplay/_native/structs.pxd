@@ -71,7 +71,7 @@ cdef struct Op:  # Fills one array of the batch.
     Place[1] places  # One for each source.
 
 cdef enum:  # An op's `kind`.
-    OP_VALUE, OP_SPAN, OP_RETURN, OP_REAL, OP_ONE_VALUE, OP_DISCOUNT, OP_DECAY
+    OP_VALUE, OP_SPAN, OP_RETURN, OP_REAL, OP_ONE_VALUE, OP_DISCOUNT, OP_DECAY, OP_ROW_ID
 
 cdef enum:  # An op's `anchor`.
     AT_OWN, AT_LAST, AT_FOLLOWER

@@ -1,5 +1,7 @@
 """Copies values by their addresses. A span is an address and a length, checked against its heap."""
 
+from collections.abc import Callable
+
 import numpy as np
 from cython import bint, cast, cfunc, exceptval, nogil, pointer
 from cython.cimports.diskreplay._native.memory import (
@@ -33,19 +35,38 @@ def any_starts_with(spans: Array, byte: int64) -> bool:
     return False
 
 
-def join_spans(spans: Array) -> tuple[Array, Array]:
+def join_spans(spans: Array, allocate: Callable[[int], Array] | None = None) -> tuple[Array, Array]:
     """The bytes end to end, and where each span starts and the last one ends."""
     spans, count, edges = as_ints(spans), len(spans), new_ints(len(spans) + 1)
     given, starts = cast(pointer[Span], ints(spans)), ints(edges)
     starts[0] = 0
     for index in range(count):
         starts[index + 1] = starts[index] + given[index].length
-    joined = np.empty(starts[count], np.uint8)
+    joined = allocate(starts[count]) if allocate else np.empty(starts[count], np.uint8)
     target = bytes_of(joined)
     with nogil:
         for index in range(count):
             memcpy(target + starts[index], given[index].address, given[index].length)
     return joined, edges
+
+
+def ranges(edges: Array, positions: Array) -> tuple[Array, Array]:
+    """The numbers in the chosen ones of the runs between `edges`, end to end, and their new edges."""
+    edges, positions, kept = as_ints(edges), as_ints(positions), new_ints(len(positions) + 1)
+    old, chosen, new, count = ints(edges), ints(positions), ints(kept), length(positions, 0)
+    new[0] = 0
+    for run in range(count):
+        at = chosen[run]
+        if not (0 <= at < length(edges, 0) - 1 and 0 <= old[at] <= old[at + 1]):
+            raise IndexError(f"the offsets have no item {at}")
+        new[run + 1] = new[run] + old[at + 1] - old[at]
+    found = new_ints(new[count])
+    numbers = ints(found)
+    for run in range(count):
+        start, shift = new[run], old[chosen[run]] - new[run]
+        for at in range(start, new[run + 1]):
+            numbers[at] = at + shift
+    return found, kept
 
 
 def copy_padded(spans: Array, address: int64, size: int64) -> None:

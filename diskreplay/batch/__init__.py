@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from diskreplay.batch import rebuilding
+from diskreplay._native.values import ranges
+from diskreplay.batch import packing, rebuilding
 from diskreplay.common.types import Array
 from diskreplay.errors import DiskReplayError, SchemaError
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
-from diskreplay.fields.tree import is_under, join, map_leaves
+from diskreplay.fields.tree import is_under, join, map_leaves, parts_of
 
-_OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths")
-_ATTRIBUTES = ("ids", *_OF_ITEMS, "weights", "source")
+_OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths", "offsets")
+_ATTRIBUTES = ("ids", "row_ids", *_OF_ITEMS, "weights", "source")
+_ABSENT, _OFFSETS = object(), "_/offsets/"
 
 
 class _Unset:
@@ -37,16 +39,19 @@ class Batch(dict[str, Any]):
     """The fields of some items, nested as they were added, with a leading batch axis.
 
     It owns its memory. What sampling adds is in attributes, which are `None` where they do not
-    apply. A slice, a mask or an array of positions gives those items, as in `batch[:4]`.
+    apply. A slice, a mask or an array of positions gives those items, as in `batch[:4]`. A flat
+    name reads a nested field, as in `batch["obs/pos"]`.
 
     Attributes:
         ids: The id of each item, int64.
         discount: For transitions: `gamma ** rows_used`, or 0 on termination. Float32.
         weights: For prioritized samples: the importance weights. Float32.
         mask: For sequences and episodes: which steps are real.
+        row_ids: For sequences and episodes: the id of each step, and -1 where it is padding.
         masks: For windows: the same, for each name in their `offsets`.
         is_first: For sequences that cross episodes: which steps start one.
         lengths: For ragged fields, by flat name: their sizes before padding.
+        offsets: For those of a packed view: where each item starts, and where the last one ends.
         source: For a mix: the index of each item's view.
     """
 
@@ -54,9 +59,11 @@ class Batch(dict[str, Any]):
     discount: Any = _Unset()
     weights: Any = _Unset()
     mask: Any = _Unset()
+    row_ids: Any = _Unset()
     masks: Any = _Unset()
     is_first: Any = _Unset()
     lengths: Any = _Unset()
+    offsets: Any = _Unset()
     source: Any = _Unset()
 
     def __init__(self, *fields: Any, **named: Any) -> None:
@@ -76,6 +83,19 @@ class Batch(dict[str, Any]):
         ):
             return dict.__getitem__(self, key)
         return _take(self, key)
+
+    def __missing__(self, key: Any) -> Any:
+        if (value := find(self, key, _ABSENT) if isinstance(key, str) else _ABSENT) is _ABSENT:
+            raise KeyError(key)
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return self.get(key, _ABSENT) is not _ABSENT
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        if dict.__contains__(self, key):
+            return dict.__getitem__(self, key)
+        return find(self, key, default) if isinstance(key, str) else default
 
     def __or__(self, fields: Any) -> "Batch":  # type: ignore[override]
         """A batch with these fields added or replaced, and the same attributes."""
@@ -117,6 +137,18 @@ def new_batch(fields: Any) -> Batch:
     batch = dict.__new__(Batch)
     batch.update(fields)
     return batch
+
+
+def find(fields: Any, name: str, default: Any = None) -> Any:
+    """The field or the group of fields with this flat name."""
+    parts = parts_of("", fields) or {}
+    for key in parts:
+        if name == str(key):
+            return parts[key]
+        if name.startswith(prefix := f"{key}/"):
+            if (value := find(parts[key], name[len(prefix) :], _ABSENT)) is not _ABSENT:
+                return value
+    return default
 
 
 def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,9 +209,9 @@ wrapt.register_post_import_hook(_register_with_jax, "jax")
 
 
 def _map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
-    """`map_leaves` over the fields and the attributes."""
+    """`map_leaves` over the fields, and over the attributes as `_/ids` and so on."""
     batch = new_batch(map_leaves(function, *batches))
-    vars(batch).update(map_leaves(function, *map(vars, batches)))
+    vars(batch).update(map_leaves(function, *map(vars, batches), name="_"))
     return batch
 
 
@@ -203,18 +235,32 @@ def _take(batch: Batch, key: Any) -> Batch:
     if positions.ndim != 1:
         raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
     index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
+    offsets = offsets_of(batch)
 
     def taken(name: str, value: Any) -> Any:
         if is_graph(value):
-            graphs = _graphs(name, batch, value)
-            return _batch_graphs([graphs[position] for position in positions])
+            return _take_graphs(value, lengths_of(batch).get(name), positions)
         if _has_parts(value):
             return [taken(name, part) for part in value]
         if isinstance(value, list):
             return [value[position] for position in positions]
-        return value[index] if _has_axis(value) else value
+        if not _has_axis(value):
+            return value
+        if name.startswith(_OFFSETS):
+            return packing.joined_offsets([value], positions)
+        edges = packing.edges_of(name, value, offsets, len(batch.ids)) if offsets else None
+        return value[index if edges is None else ranges(edges, positions)[0]]
 
     return _map_batches(taken, batch)
+
+
+def _take_graphs(graphs: Any, counts: Any, positions: Array) -> Any:
+    """With a time axis, `counts` has the number of graphs in each item."""
+    from diskreplay.fields.graphs.taking import take
+
+    if counts is not None:
+        positions = ranges(packing.edges_for(as_array(counts, "lengths")), positions)[0]
+    return take(graphs, positions)
 
 
 def _has_axis(value: Any) -> bool:
@@ -239,14 +285,23 @@ def lengths_of(batch: Any) -> Mapping[str, Any]:
     return batch.get("_lengths", {}) if isinstance(batch, Mapping) else {}
 
 
+def offsets_of(batch: Any) -> Mapping[str, Any]:
+    """The `offsets` of a batch or an item, or of whatever `map` made of one."""
+    if isinstance(batch, Batch):
+        return vars(batch).get("offsets") or {}
+    return batch.get("_offsets", {}) if lengths_of(batch) else {}
+
+
 def unbatch(batch: Any, count: int) -> list[Any]:
     """Each of the `count` items of a batch, or of any values that are nested like one."""
+    lengths, offsets = lengths_of(batch), offsets_of(batch)
 
     def items(value: Any, name: str) -> Sequence[Any]:
         if is_graph(value):
             graphs = _graphs(name, batch, value)
-            timed = name in lengths_of(batch)
-            return [_batch_graphs([own]) if timed else own[0] for own in graphs]
+            return [_batch_graphs([own]) if name in lengths else own[0] for own in graphs]
+        if offsets and name == "_offsets":
+            return [_step_offsets(lengths, offsets, item) for item in range(count)]
         if (isinstance(value, Mapping | tuple) and value) or _has_parts(value):
             keys = list(value if isinstance(value, Mapping) else range(len(value)))
             rows = zip(*(items(value[key], join(name, key)) for key in keys), strict=True)
@@ -255,35 +310,62 @@ def unbatch(batch: Any, count: int) -> list[Any]:
                 if not isinstance(value, Mapping)
                 else [dict(zip(keys, row, strict=True)) for row in rows]
             )
+        if (
+            _has_axis(value)
+            and (edges := packing.edges_of(name, value, offsets, count)) is not None
+        ):
+            return [value[start:stop] for start, stop in pairwise(edges.tolist())]
         return list(value) if isinstance(value, list) or _has_axis(value) else [value] * count
 
     return list(items(as_item(batch) if isinstance(batch, Batch) else batch, ""))
 
 
+def _step_offsets(lengths: Mapping[str, Any], names: Collection[str], item: int) -> dict[str, Any]:
+    """Where each step of one item starts."""
+    return {
+        name: packing.like(packing.edges_for(as_array(own[item], name)), own)
+        for name, own in lengths.items()
+        if name in names
+    }
+
+
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
     """One batch with the items of each part at its places, padded to the widest part."""
-    order = np.concatenate(places).argsort()
+    order, is_packed = np.concatenate(places).argsort(), any(map(offsets_of, parts))
 
     def joined(name: str, *values: Any) -> Any:
-        if isinstance(values[0], np.ndarray) or is_tensor(values[0]):
-            return _interleave_arrays(values, places)
         if is_graph(values[0]):
             items = [
                 item for pair in zip(parts, values, strict=True) for item in _graphs(name, *pair)
             ]
             return _batch_graphs([items[index] for index in order])
-        if values[0] is None:
-            return None
-        items = [item for value in values for item in value]
-        return [items[index] for index in order]
+        if _has_parts(values[0]):
+            return [joined(name, *own) for own in zip(*values, strict=True)]
+        if isinstance(values[0], list):
+            items = [item for value in values for item in value]
+            return [items[index] for index in order]
+        if not _has_axis(values[0]):
+            return values[0]
+        if name.startswith(_OFFSETS):
+            return packing.joined_offsets(values, order)
+        if is_packed:
+            found = [
+                packing.edges_of(name, value, offsets_of(part), len(own))
+                for value, part, own in zip(values, parts, places, strict=True)
+            ]
+            if len(edges := [own for own in found if own is not None]) == len(parts):
+                return packing.joined(values, edges, order)
+        return _interleave_arrays(values, places, -1 if name == "_/row_ids" else 0)
 
     return _map_batches(joined, *parts)
 
 
-def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array]) -> Any:
+def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: int) -> Any:
     shapes = {part.shape[1:] for part in parts}
     shape = (sum(map(len, parts)), *map(max, zip(*shapes, strict=True)))
     joined = parts[0].new_zeros(shape) if is_tensor(parts[0]) else np.zeros(shape, parts[0].dtype)
+    if padding:
+        joined[...] = padding
     for part, place in zip(parts, places, strict=True):
         joined[(slice(None), *map(slice, part.shape[1:]))][place] = part
     return joined
@@ -309,7 +391,7 @@ def by_agent(episode: Mapping[str, Any], *, shared: Collection[str] = ()) -> Any
     Args:
         episode: An item or a batch of `episodes` or `sequences`.
         shared: Fields that have no agent axis, which stay as they are. So do those with one
-            number for each step, and strings, JSON and graphs.
+            number for each step, and strings, JSON, graphs and packed fields.
 
     Raises:
         SchemaError: The fields do not agree on the number of agents.
@@ -318,7 +400,7 @@ def by_agent(episode: Mapping[str, Any], *, shared: Collection[str] = ()) -> Any
     agents: dict[str, int] = {}
 
     def swap(name: str, value: Any) -> Any:
-        if any(is_under(name, prefix) for prefix in ("_lengths", *shared)):
+        if any(is_under(name, prefix) for prefix in ("_lengths", *offsets_of(episode), *shared)):
             return value
         if (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > time + 1:
             agents[name] = value.shape[time + 1]

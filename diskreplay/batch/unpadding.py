@@ -1,12 +1,13 @@
 """Turns what a view gave back into rows, without the padding that reading added."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.batch import Batch, lengths_of
+from diskreplay.batch import Batch, lengths_of, offsets_of
+from diskreplay.batch.packing import edges_for
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
@@ -62,12 +63,23 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
             "this is a batch of episodes or sequences, whose padding would be stored as steps; "
             "extend with one item at a time, as in extend(view[0])"
         )
-    lengths, ragged = lengths_of(given), {}
+    lengths, offsets, ragged = lengths_of(given), offsets_of(given), {}
 
     def rows(name: str, value: Any) -> Any:
         if value is None or is_graph(value):  # A batch of graphs has only the real steps.
             return value
-        if name in lengths and len(value):
+        if name in offsets:
+            value, sizes = as_array(value, name), as_array(lengths.get(name, ()), name)
+            if sizes.ndim != 1 or sizes.sum() != len(value):
+                raise SchemaError(
+                    f"field {name!r} is packed, and its lengths are not those of single rows; "
+                    "extend with a batch of steps, or with one episode, as in extend(view[0])"
+                )
+            if None not in (field(name).shape or ()):
+                shape: tuple[int | None, ...] = (None, *value.shape[1:])
+                ragged[name] = Field(field(name).dtype, shape).stored_like(field(name))
+            value = [value[start:stop] for start, stop in pairwise(edges_for(sizes).tolist())]
+        elif name in lengths and len(value):
             value, sizes = as_array(value, name), as_array(lengths[name], name)
             shape = field(name).shape or ()
             if None not in shape:
@@ -76,11 +88,14 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
             if (len(shape), len(value) * shape.count(None)) != (value.ndim - 1, sizes.size):
                 raise SchemaError(f"field {name!r} holds shape {shape}, got {value.shape[1:]}")
             value = unpad(value, sizes, shape)
+        if isinstance(value, str) or getattr(value, "shape", None) == ():
+            return value  # A label, which the store will refuse.
         if real is None or len(real) == len(value):
             return value
         return [value[step] for step in real] if isinstance(value, list) else value[real]
 
-    fields = {key: value for key, value in dict(given).items() if key not in _EXTRAS}
+    extras = (*_EXTRAS, "_offsets") if offsets else _EXTRAS
+    fields = {key: value for key, value in dict(given).items() if key not in extras}
     complete = given.complete if isinstance(given, Episode) else None
     return Unpadded(map_leaves(rows, fields), ragged, starts, complete)
 

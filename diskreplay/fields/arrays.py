@@ -134,7 +134,7 @@ class FixedArray(Codec):
 
 
 class RaggedArray(Codec):
-    """Arrays whose size varies along some axes. A batch is padded with zeros."""
+    """Arrays whose size varies along some axes. A batch is padded with zeros, or packed."""
 
     kind = "ragged"
 
@@ -143,6 +143,8 @@ class RaggedArray(Codec):
         self.dtype: np.dtype[Any] = field.dtype
         self.shape = field.shape or ()
         self.axes = [axis for axis, size in enumerate(self.shape) if size is None]
+        self._fixed = [size or 0 for size in self.shape]
+        self._unit = math.prod(s for s in self.shape if s is not None) * self.dtype.itemsize
 
     def columns(self) -> list[Column]:
         sizes = Column(f"{self.name}.sizes", np.dtype("<u4"), (len(self.axes),))
@@ -160,7 +162,7 @@ class RaggedArray(Codec):
     def _one(self, value: Any) -> Array:
         array = as_array(value, self.name)
         if array.shape == (0,) and self.shape[0] is None:  # An empty list has only one axis.
-            array = array.reshape([size or 0 for size in self.shape])
+            array = array.reshape(self._fixed)
         sizes = zip(self.shape, array.shape, strict=False)
         fits = all(got <= MAX_ROW_BYTES and size in (None, got) for size, got in sizes)
         if array.ndim != len(self.shape) or not fits:
@@ -169,15 +171,38 @@ class RaggedArray(Codec):
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         lengths = gathered.columns[1].astype(np.int64)
-        shapes = np.tile([size or 0 for size in self.shape], (gathered.real.size, 1))
-        shapes[:, self.axes] = lengths.reshape(-1, len(self.axes))
-        sizes = shapes.prod(axis=1, dtype=np.float64) * self.dtype.itemsize
-        if (sizes > MAX_ROW_BYTES).any():
+        sizes = lengths.reshape(-1, len(self.axes)).prod(axis=1, dtype=np.float64) * self._unit
+        if sizes.max(initial=0) > MAX_ROW_BYTES:
             raise DamagedValueError(f"field {self.name!r} has an impossible size")
         spans = expand(gathered.columns[0].reshape(-1, 2), sizes.astype(np.int64), reading)
         if reading.form in (Form.ROWS, Form.RAW, Form.STORED):
-            return self._unpadded(spans, shapes)
-        widest = [size or 0 for size in self.shape]
+            return self._unpadded(spans, self._shapes(lengths))
+        lengths = lengths[..., 0] if len(self.axes) == 1 else lengths
+        if reading.form is Form.BATCH or gathered.real.ndim > 1:
+            reading.lengths[gathered.name] = reading.array(lengths)
+        if reading.offsets is None:
+            padded = self._padded(spans, self._shapes(lengths), reading)
+            return reading.array(padded.reshape(*gathered.real.shape, *padded.shape[1:]))
+        offsets = np.zeros(lengths.size + 1, np.int64)
+        lengths.cumsum(out=offsets[1:])
+        if reading.form is Form.BATCH:
+            steps = math.prod(lengths.shape[1:])
+            reading.offsets[gathered.name] = reading.output(offsets[::steps].copy())
+        elif gathered.real.ndim > 1:  # An item's steps stand where a batch's items do.
+            reading.offsets[gathered.name] = reading.output(offsets)
+        joined = join_spans(spans, reading.allocate)[0]
+        if len(joined) != offsets[-1] * self._unit:
+            raise DamagedValueError(f"field {self.name!r} has an impossible size")
+        return reading.output(np.ndarray((offsets[-1], *self._fixed[1:]), self.dtype, joined))
+
+    def _shapes(self, lengths: Array) -> Array:
+        lengths = lengths.reshape(-1, len(self.axes))
+        shapes = np.tile(self._fixed, (len(lengths), 1))
+        shapes[:, self.axes] = lengths
+        return shapes
+
+    def _padded(self, spans: Array, shapes: Array, reading: Reading) -> Array:
+        widest = self._fixed.copy()
         for axis in self.axes:
             widest[axis] = int(shapes[:, axis].max(initial=0))
         size = math.prod(widest) * self.dtype.itemsize
@@ -189,10 +214,7 @@ class RaggedArray(Codec):
             padded[...] = 0
             for target, value in zip(padded, self._unpadded(spans, shapes), strict=True):
                 target[tuple(map(slice, value.shape))] = value
-        if reading.form is Form.BATCH or gathered.real.ndim > 1:
-            lengths = lengths[..., 0] if len(self.axes) == 1 else lengths
-            reading.lengths[gathered.name] = reading.array(lengths)
-        return reading.array(padded.reshape(*gathered.real.shape, *widest))
+        return padded
 
     def _unpadded(self, spans: Array, shapes: Array) -> list[Array]:
         joined, starts = join_spans(spans)

@@ -68,6 +68,8 @@ class Reading:
     check_rows: Callable[[], None]
     """Checks the checksums of the batch's rows."""
     lengths: dict[str, Any] = field(default_factory=dict)
+    offsets: dict[str, Any] | None = None
+    """Given if ragged fields are to be joined, and not padded."""
     expanded: list[Expanded] = field(default_factory=list)
     packed: list[Packed] = field(default_factory=list)
 

@@ -60,12 +60,14 @@ class ItemSpec:
     """Given if rewards are summed over `n_step` rows."""
     bootstrap: bool = False
     rule: Rule | None = None
+    packed: bool = False
+    """Whether ragged fields are joined, and not padded."""
     sizes: bool = False
     """Whether an item has the size of its one key, in place of the values."""
 
     def shape(self) -> object:
         """What the views of a mix must agree on, besides their fields."""
-        return self.name, self.every, dict(self.windows), self.cross_episodes
+        return self.name, self.every, dict(self.windows), self.cross_episodes, self.packed
 
     def describe(self) -> str:
         """`shape`, as the call that gives it."""
@@ -81,7 +83,7 @@ class ItemSpec:
                 f"burn_in={-first}",
                 f"cross_episodes={self.cross_episodes}",
             ]
-        return f"{self.name}({', '.join(arguments)})"
+        return f"{self.name}({', '.join(arguments)})" + ".packed()" * self.packed
 
 
 def _brief(offsets: Sequence[int]) -> str:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
-from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.sampling.item_spec import AT_ITEM, AT_LAST, ItemSpec, Rule, Steps
+from diskreplay.storage.log import DROPPED, Log
 
 _NEXT = re.compile(r"^next_|(^|/)next/")
 
@@ -27,8 +28,10 @@ class Output(NamedTuple):
 class ItemSchema:
     """An `ItemSpec` applied to a schema: an item's values by flat name, and how they nest."""
 
-    def __init__(self, schema: Schema, spec: ItemSpec) -> None:
+    def __init__(self, schema: Schema, spec: ItemSpec, log: Log | None = None) -> None:
+        """`keys` may name the labels that are in the store's `log`."""
         self.schema, self.spec = schema, spec
+        self.labels: list[str] = []
         roles, has_returns = schema.roles, spec.gamma is not None
         self.follows = has_returns and bool(roles["obs"]) and not roles["next_obs"]
         """Whether `next_obs` is the following row's `obs`."""
@@ -43,7 +46,9 @@ class ItemSchema:
         else:
             self.outputs = self._windowed() if spec.windows else self._single_steps()
         if spec.keys is not None:
-            self._keep(spec.keys)
+            self._keep(spec.keys, log)
+        if spec.packed and not spec.sizes:
+            self._check_packing()
 
     def _check_roles(self) -> None:
         schema = self.schema
@@ -141,7 +146,7 @@ class ItemSchema:
         self.tree = trees.with_twin(self.tree, roles.names["obs"], later)
         return names
 
-    def _keep(self, keys: tuple[str, ...]) -> None:
+    def _keep(self, keys: tuple[str, ...], log: Log | None) -> None:
         if self.spec.sizes:
             sized = [name for name, output in self.outputs.items() if output.codec.size_places()]
             if keys[0] not in sized:
@@ -150,12 +155,28 @@ class ItemSchema:
                     f"and the store has {sized}"
                 )
             self.tree = {keys[0]: keys[0]}
-        for key in keys:
+        for key in dict.fromkeys(keys):
             if not any(is_under(name, key) for name in self.outputs):
-                raise SchemaError(f"there is no field {key!r}; the view has {list(self.outputs)}")
+                labels = [name for name in log.newest().labels if name != DROPPED] if log else []
+                if key not in labels:
+                    raise SchemaError(
+                        f"there is no field {key!r}; the view has {list(self.outputs)}"
+                        + f", and the labels {labels}" * bool(labels)
+                    )
+                self.labels.append(key)
         kept = [name for name in self.outputs if any(is_under(name, key) for key in keys)]
         self.outputs = {name: self.outputs[name] for name in kept}
-        self.tree = trees.prune(self.tree, self.outputs)
+        tree = trees.prune(self.tree, self.outputs)
+        assert isinstance(tree, dict)
+        self.tree = tree | {name: name for name in self.labels}
+
+    def _check_packing(self) -> None:
+        for name, (codec, _, _) in self.outputs.items():
+            if isinstance(codec, RaggedArray) and codec.axes != [0]:
+                raise SchemaError(
+                    f"packed() joins values whose first axis alone varies, but {name!r} has shape "
+                    f"{codec.shape}; leave it out with keys=, or read it padded"
+                )
 
 
 def check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:
@@ -171,6 +192,8 @@ def check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_inde
         )
     if odd := sorted(first.outputs.keys() ^ other.outputs.keys()):
         raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
+    if odd := sorted({*first.labels} ^ {*other.labels}):
+        raise refuse(f"only one has the labels {odd}; choose those they share with keys=")
     forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
     if first.spec.gamma is not None:
         if first.schema.roles["reward"] != other.schema.roles["reward"]:

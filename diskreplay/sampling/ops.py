@@ -74,6 +74,11 @@ class Ops(list[Op]):
         places = [1, gather.IN_FOLLOWER if final else gather.NO_PLACE] * len(self.items)
         return self._add(gather.REAL, steps, np.bool_, (), 0, places)
 
+    def row_ids(self, steps: Steps) -> int:
+        """For steps that are all that the view reads."""
+        places = [gather.NO_PLACE] * 2 * len(self.items)
+        return self._add(gather.ROW_ID, steps, np.int64, (), 0, places)
+
     def discount(self, *, zero_on_termination: bool) -> int:
         """`gamma ** rows_used`."""
         kind = gather.DISCOUNT if zero_on_termination else gather.DECAY

@@ -24,7 +24,7 @@ from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, firs
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
-from diskreplay.sampling.read_plan import BY_LINKS, ReadPlan
+from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
 from diskreplay.sampling.transforms import Functions, Transforms
@@ -55,6 +55,7 @@ class SampledIds:
     found: Array
     chances: Array | None = None
     goals: Sequence[tuple[Relabeler, Goals]] = ()
+    labels: Labels = ()
     complete: bool | None = None
     """For a single episode: whether it is complete, if its end flags do not show that."""
 
@@ -200,7 +201,7 @@ class Query:
         for item, part, row_range in zip(self._item_schemas, self.parts, row_ranges, strict=True):
             schema = part.store.schema_of(row_range.table)
             if schema.fixed and not (item and item.schema is schema):
-                item = ItemSchema(schema, part.spec)
+                item = ItemSchema(schema, part.spec, row_range.table.log)
             items.append(item)
         is_same = items == self._item_schemas and schema_versions == self._schema_versions
         if is_same or not any(items):
@@ -242,7 +243,8 @@ class Query:
         generator, goals = generator or self.store.generator, []
         for relabeler in self._relabelers:
             goals.append((relabeler, relabeler.draw(row_ranges, indexes, ids, places, generator)))
-        return SampledIds(plan, row_ranges, ids, found, chances, goals)
+        labels = plan.labels_of(row_ranges, ids, places) if plan.labels else ()
+        return SampledIds(plan, row_ranges, ids, found, chances, goals, labels)
 
     def present(
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
@@ -283,7 +285,9 @@ class Query:
             batch.ids, batch.lengths = ids, {}
             return batch
         revise = partial(_relabel, picks) if picks.goals else None
-        batch = plan.read(picks.row_ranges, ids, picks.found, form, allocate, output, revise)
+        batch = plan.read(
+            picks.row_ranges, ids, picks.found, form, allocate, output, revise, picks.labels
+        )
         if self.mixed:
             batch.source = plan.output(output)(ids >> SOURCE_SHIFT)
         if chances is not None and beta is not None:

@@ -19,6 +19,7 @@ from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.sampling.decoding import unpack
 from diskreplay.sampling.items import ItemSchema, check_agreement
+from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.ops import Layout, Ops, Value
 from diskreplay.sampling.returns import Returns
 from diskreplay.storage.extents import ExtentTable, RowRange
@@ -26,6 +27,8 @@ from diskreplay.storage.verify import verify_rows
 
 BY_LINKS = np.empty((0, 0), np.int64)
 """The `found` of a plan that needs no episode index."""
+Labels = Sequence[tuple[str, Array]]
+"""The name of each label, and its value for each item."""
 _FEW_STEPS = 8
 _KEPT_LAYOUTS = 64
 _ITEM = Form.ITEM  # Looking up a member of an enum is slow.
@@ -60,7 +63,10 @@ class ReadPlan:
         offsets = ops.fixed_offsets()
         self._own_slot = int(offsets.searchsorted(0))
         by_links = offsets[-1] == 0 and offsets[0] == -self._own_slot
-        self.needs_index = self._ahead > 0 or not by_links or first.spec.cross_episodes
+        self._by_links = by_links and not self._ahead and not first.spec.cross_episodes
+        sources = [source for source, item in enumerate(items) if item]
+        self.labels = {name: LabelColumn(name, sources) for name in first.labels}
+        self.needs_index = not self._by_links or bool(self.labels)
 
         self._layout = lru_cache(_KEPT_LAYOUTS)(partial(Layout, ops, offsets))
         gammas = np.array([(item and item.spec.gamma) or 0.0 for item in items], np.float64)
@@ -81,6 +87,7 @@ class ReadPlan:
         self._attributes: dict[str, Value] = {"discount": returns.discount()} if returns else {}
         if spec.every:
             self._attributes["mask"] = ops.mask(spec.every)
+            self._attributes["row_ids"] = ops.row_ids(spec.every)
             if spec.cross_episodes:
                 self._attributes["is_first"] = ops.is_first(spec.every)
         self._masks = {name: ops.mask(steps._replace(repeat=False)) for name, steps in spec.windows}
@@ -104,13 +111,17 @@ class ReadPlan:
             places = self.gatherer.locate(row_ranges, indexes, ids)
         except DamagedRowError as error:
             raise _damaged(row_ranges, error.args[0], _CHANGED_ROW) from None
-        if not self.needs_index:
+        if self._by_links:
             return places, BY_LINKS
         ahead = self._ahead
         if ahead > _FEW_STEPS:  # Then the cost follows the rows that are there.
             ahead = min(ahead, int(places[lookup.REMAINING].max(initial=0)))
         offsets, cross = self._layout(len(ids), ahead).offsets, self._spec.cross_episodes
         return places, lookup.fill_slots(places, ids, offsets, self._limits, cross)
+
+    def labels_of(self, row_ranges: Sequence[RowRange], ids: Array, places: Array) -> Labels:
+        """The labels of the items that `locate` has just found, while the locks are held."""
+        return [(name, own.of(row_ranges, ids, places)) for name, own in self.labels.items()]
 
     def read(
         self,
@@ -121,11 +132,13 @@ class ReadPlan:
         allocate: Allocate = allocate_plain,
         output: str = "numpy",
         revise: Callable[[dict[str, Any]], None] | None = None,
+        labels: Labels = (),
     ) -> Batch:
         """The items with these ids, by flat name. `revise` may change their values in place."""
         as_output = self._outputs.get(output) or self.output(output)
         convert = partial(_only_item, as_output) if form is _ITEM else as_output
         lengths: dict[str, Any] = {}
+        offsets: dict[str, Any] | None = {} if self._spec.packed else None
         try:
             arrays = self.gatherer.read(row_ranges, ids, found, allocate)
             returns = self._returns
@@ -139,7 +152,7 @@ class ReadPlan:
             values = [convert(arrays[op]) for op in self._plain]
             if self._decoders:
                 check = partial(self._verify, row_ranges, ids, found)
-                reading = Reading(ids, form, allocate, as_output, check, lengths)
+                reading = Reading(ids, form, allocate, as_output, check, lengths, offsets)
                 for position, decode in self._decoders:
                     values.insert(position, decode(arrays, reading))
                 if reading.packed:
@@ -153,6 +166,13 @@ class ReadPlan:
         rest = iter(values)
         batch = new_batch(zip(self.fields, rest))  # noqa: B905
         batch.ids, batch.lengths = convert(ids), lengths
+        if offsets is not None:
+            batch.offsets = offsets
+        for name, own in labels:
+            if own.dtype.hasobject:
+                batch[name] = own[0] if form is _ITEM else own.tolist()
+            else:
+                batch[name] = convert(own)
         for name in self._attributes:
             setattr(batch, name, next(rest))
         if self._masks:

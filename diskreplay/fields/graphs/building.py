@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from diskreplay._native.graphs import assign
+from diskreplay.common.types import Array
+from diskreplay.fields.codec import Allocate
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import (
@@ -23,16 +25,14 @@ from diskreplay.fields.graphs.subclasses import (
     HeteroDataBatch,
     graph_class,
     rules_for,
-    shifts,
-    slices,
 )
-from diskreplay.fields.graphs.unpacking import Unpacked, kernel_shifts
+from diskreplay.fields.graphs.unpacking import Unpacked, increments, kernel_shifts
 from diskreplay.fields.numbers import as_array, as_tensor
 
 _FLOAT = NUMBER_TYPES.index(float)
 
 
-def _stores(layout: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
+def stores_of(layout: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
     """Each store, and its counterpart in an empty graph."""
     for store in layout.stores:
         if store.key is None:
@@ -70,7 +70,7 @@ def build_graphs(unpacked: Unpacked) -> list[Any]:
     model = pyg.blank(graph_class(layout.hetero, False))
     customs = numbers[:, CUSTOM].tolist()
     kinds = [graph_class(layout.hetero, custom) for custom in customs]
-    stores = [(empty, _mappings(unpacked, store)) for store, empty in _stores(layout, model)]
+    stores = [(empty, _mappings(unpacked, store)) for store, empty in stores_of(layout, model)]
     graphs = pyg.assemble(model, kinds, stores)
     if any(customs):
         for graph, custom, rules in zip(graphs, customs, rules_for(layout, numbers), strict=True):
@@ -93,20 +93,38 @@ def _empty(unpacked: Unpacked, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     return as_tensor(unpacked.reading.empty(shape, str(dtype).removeprefix("torch.")))  # type: ignore[no-any-return]
 
 
+def added(leaf: Leaf, numbers: Array) -> Array:
+    """What a batch adds to each graph's value. PyG adds no scalars that end up below 1."""
+    own = increments(leaf, numbers)
+    steps = np.zeros_like(own)
+    own[:-1].cumsum(axis=0, out=steps[1:])
+    return (
+        steps
+        if leaf.inc_shape or kernel_shifts(leaf) or (abs(steps[-1:]) >= 1).any()
+        else 0 * steps
+    )
+
+
+def spread(leaf: Leaf, steps: Array, numbers: Array, value: torch.Tensor) -> torch.Tensor:
+    """A step for each graph, to add to their joined `value`, in the dtype of PyG's sum."""
+    dtype = torch.result_type(value, as_tensor(steps[0, ...]))
+    steps = steps.reshape(len(steps), *[1] * (value.ndim - len(leaf.inc_shape)), *leaf.inc_shape)
+    steps = steps.swapaxes(0, leaf.axis + 1)[0]
+    if leaf.kind == "tensor" and leaf.varying:
+        steps = steps.repeat(numbers[:, leaf.own.start], leaf.axis)
+    return as_tensor(steps).to(dtype)  # type: ignore[no-any-return]
+
+
 def _shifted(unpacked: Unpacked, leaf: Leaf, value: torch.Tensor) -> torch.Tensor:
     """Adds increments of any dtype and shape, widening the dtype where PyG's sum would."""
-    steps = shifts(leaf, unpacked.numbers)
-    if steps is None or not len(steps) or not (leaf.inc_shape or steps[-1].trunc()):
+    if not len(unpacked.numbers):
         return value
-    dtype = torch.result_type(value, steps[0])
-    steps = steps.to(dtype).reshape(
-        len(steps), *[1] * (value.ndim - len(leaf.inc_shape)), *leaf.inc_shape
-    )
-    steps = steps.squeeze(leaf.axis + 1).movedim(0, leaf.axis)
+    if not ((own := added(leaf, unpacked.numbers)).any() or leaf.inc_shape):
+        return value
     unpacked.reading.guard(value.shape[leaf.axis] * 8)
-    steps = steps.repeat_interleave(slices(leaf, unpacked.numbers).diff(), dim=leaf.axis)
-    if dtype != value.dtype:
-        value = _empty(unpacked, value.shape, dtype).copy_(value)
+    steps = spread(leaf, own, unpacked.numbers, value)
+    if steps.dtype != value.dtype:
+        value = _empty(unpacked, value.shape, steps.dtype).copy_(value)
     target = as_array(value, leaf.label)
     target += as_array(steps, leaf.label)  # Torch cannot add the wider unsigned integers.
     return value
@@ -121,27 +139,34 @@ def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:
     return value
 
 
-def _count_nodes(unpacked: Unpacked, place: int, target: Any) -> None:
-    numbers, reading, total = unpacked.numbers, unpacked.reading, unpacked.totals[place]
-    attributes = pyg.attributes_of(target)
-    if unpacked.highest[place + 1]:
-        pyg.set_node_counts(target, numbers[:, place].tolist())
+def count_nodes(numbers: Array, place: int, target: Any, allocate: Allocate) -> None:
+    """Give a batch's store its `batch` and `ptr`, and `num_nodes` if its graphs set that."""
+    counts, attributes = numbers[:, place].tolist(), pyg.attributes_of(target)
+    total = sum(counts)
+    if np.count_nonzero(numbers[:, place + 1]):
+        pyg.set_node_counts(target, counts)
         attributes["num_nodes"] = total
-    reading.guard(8 * total)
-    batch, ptr = reading.empty([total], np.int64), reading.empty([len(numbers) + 1], np.int64)
+    batch, ptr = allocate(8 * total).view(np.int64), allocate(8 * len(counts) + 8).view(np.int64)
     assign(numbers, place, batch, ptr)
     attributes.update(batch=torch.from_numpy(batch), ptr=torch.from_numpy(ptr))
 
 
-def build_batch(unpacked: Unpacked) -> Any:
-    layout = unpacked.layout
+def new_batch(layout: GraphLayout, numbers: Array) -> Any:
+    """A batch of the graphs with these numbers, which has no attributes yet."""
     batch = pyg.blank(HeteroDataBatch if layout.hetero else DataBatch)
-    for store, target in _stores(layout, batch):
+    vars(batch)["_source"] = layout, numbers
+    pyg.set_graph_count(batch, len(numbers))
+    return batch
+
+
+def build_batch(unpacked: Unpacked) -> Any:
+    layout, numbers, reading = unpacked.layout, unpacked.numbers, unpacked.reading
+    batch = new_batch(layout, numbers)
+    for store, target in stores_of(layout, batch):
         attributes = pyg.attributes_of(target)
         attributes.update(fill(store.attributes, lambda leaf: _joined(unpacked, leaf)))
         attributes.pop("ptr", None)  # PyG does not batch it.
         if store.counted:
-            _count_nodes(unpacked, store.nodes, target)
-    vars(batch)["_source"] = layout, unpacked.numbers
-    pyg.set_graph_count(batch, len(unpacked.numbers))
+            reading.guard(8 * unpacked.totals[store.nodes])
+            count_nodes(numbers, store.nodes, target, reading.allocate)
     return batch

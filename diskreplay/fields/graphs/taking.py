@@ -1,0 +1,100 @@
+"""Takes graphs or an attribute out of a batch, on any device and with the values that it has now."""
+
+from functools import partial, reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Batch
+
+from diskreplay._native.gather import allocate_plain
+from diskreplay._native.values import ranges
+from diskreplay.common.types import Array
+from diskreplay.errors import SchemaError
+from diskreplay.fields.graphs import pyg
+from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
+from diskreplay.fields.graphs.layout import GraphLayout, Leaf, fill
+
+
+class _Taken:
+    """Some graphs of a batch that a view made."""
+
+    def __init__(self, batch: Any, positions: Array) -> None:
+        self.layout: GraphLayout
+        self.layout, self._all = vars(batch)["_source"]
+        self._positions, self.numbers = positions, self._all[positions]
+        self._is_run = len(positions) > 0 and bool((positions[1:] - positions[:-1] == 1).all())
+        self._edges = np.zeros((self.layout.width, len(self._all) + 1), np.int64)
+        self._all.T.cumsum(axis=1, out=self._edges[:, 1:])
+        self._shifted = self._all.any(axis=0).tolist()
+
+    def value(self, attributes: Any, leaf: Leaf, joined: bool = True) -> Any:
+        """Without `joined`, indices count within their own graphs."""
+        value = reduce(getitem, leaf.path, attributes)
+        varies = leaf.kind == "tensor" and leaf.varying
+        edges = self._edges[leaf.own.start] if varies else np.arange(len(self._all) + 1)
+        is_tensor = leaf.inc_dtype is not None
+        sizes = getattr(value, "shape", ())[leaf.axis :] if is_tensor else (len(value or ()),)
+        if sizes[:1] != (edges[-1],):
+            raise SchemaError(
+                f"{leaf.label!r} has changed its size since the graphs were read, so nothing tells "
+                "which graph has which part; make the new ones with Batch.from_data_list"
+            )
+        if not is_tensor:
+            return [value[position] for position in self._positions]
+        if self._is_run:
+            start, stop = edges[self._positions[0]], edges[self._positions[-1] + 1]
+            value = value.narrow(leaf.axis, start, stop - start).clone().contiguous()
+        else:
+            index = torch.from_numpy(ranges(edges, self._positions)[0])
+            value = value.index_select(leaf.axis, index.to(value.device))
+        if not any(self._shifted[leaf.inc]):
+            return value
+        steps = -added(leaf, self._all)[self._positions]
+        if joined:
+            steps += added(leaf, self.numbers)
+        if not steps.any():
+            return value
+        steps = spread(leaf, steps, self.numbers, value)
+        return value + steps.to(value.device)
+
+
+def take(batch: Any, positions: Array) -> Any:
+    """A batch of the graphs at these positions. As in PyG, it lacks attributes added since."""
+    if "_source" not in vars(batch):
+        graphs = batch.to_data_list()
+        return Batch.from_data_list([graphs[p] for p in positions]) if len(positions) else Batch()
+    taken = _Taken(batch, positions)
+    result, sources = new_batch(taken.layout, taken.numbers), _attributes(batch)
+    for store, target in stores_of(taken.layout, result):
+        if (source := sources.get(store.key)) is None:
+            continue
+        made = ("ptr", "batch") if store.counted else ("ptr",)
+        kept = {k: node for k, node in store.attributes.items() if k in source and k not in made}
+        attributes = pyg.attributes_of(target)
+        attributes.update(fill(kept, partial(taken.value, source)))
+        if store.counted:
+            count_nodes(taken.numbers, store.nodes, target, allocate_plain)
+            if (ptr := source.get("ptr")) is not None and not ptr.is_cpu:
+                attributes.update({name: attributes[name].to(ptr.device) for name in made})
+    return result
+
+
+def attribute(batch: Any, positions: Array, label: str) -> Any:
+    """The numbers of one attribute in these graphs, with the axis that varies first."""
+    if "_source" not in vars(batch):
+        raise SchemaError("map must change the batch of graphs that it is given, not make another")
+    taken, sources = _Taken(batch, positions), _attributes(batch)
+    kept = (leaf for leaf in taken.layout.leaves if leaf.path[0] in sources.get(leaf.store, ()))
+    leaves = {leaf.label: leaf for leaf in kept if leaf.kind != "json"}
+    if not (leaf := leaves.get(label)):
+        raise SchemaError(f"the graphs have no numbers {label!r}; they have {list(leaves)}")
+    value = taken.value(sources[leaf.store], leaf, joined=False)
+    if leaf.kind == "array":
+        return np.concatenate([np.zeros(0, leaf.dtype), *map(np.ravel, value)])
+    return value.double() if leaf.kind == "number" else value.movedim(leaf.axis, 0)
+
+
+def _attributes(batch: Any) -> dict[Any, dict[str, Any]]:
+    return {pyg.key_of(store): pyg.attributes_of(store) for store in batch.stores}
