@@ -1,6 +1,7 @@
 """The codec of a field of graphs. It imports torch and PyG only when it takes or gives one."""
 
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from diskreplay.fields.codec import Codec, Form, Gathered, Reading
 from diskreplay.fields.field import Field
 from diskreplay.fields.graphs.layout import GraphLayout
 from diskreplay.fields.graphs.unpacking import KernelTables, Unpacked
-from diskreplay.fields.heap import stored_bytes
 from diskreplay.storage.layout import Column, Staging
+
+if TYPE_CHECKING:
+    from diskreplay.fields.graphs.packing import Packer
 
 
 class Graph(Codec):
@@ -67,14 +70,14 @@ class Graph(Codec):
             return [one_of(values, position, self.name) for position in range(len(values))]
         return super().rows(values)
 
-    def encode(self, staging: Staging, rows: list[Any]) -> None:
-        from diskreplay.fields.graphs.packing import PackedGraph
+    @cached_property
+    def packer(self) -> "Packer":
+        from diskreplay.fields.graphs.packing import Packer
 
-        graphs = [PackedGraph(self.name, self.layout, graph) for graph in rows]
-        staging.put_inline(self.name, [graph.numbers for graph in graphs])
-        for leaf in self.layout.heap:
-            arrays = stored_bytes([graph.arrays[leaf] for graph in graphs], self.field.compress)
-            staging.put_each(f"{self.name}.{leaf.label}", arrays)
+        return Packer(self.name, self.layout)
+
+    def encode(self, staging: Staging, rows: list[Any]) -> None:
+        self.packer.stage(staging, rows, self.field.compress)
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         timed = gathered.real.ndim > 1

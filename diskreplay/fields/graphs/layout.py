@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from diskreplay.common.types import Array
 from diskreplay.fields.field import Field, dtype_named
 from diskreplay.storage.layout import MAX_ROW_BYTES
 
@@ -64,7 +66,12 @@ class Leaf:
         self.axis = self.varying[0] if self.varying else 0
         self.cat_dim = None if self.stacked else self.axis
         self.unit = math.prod(size for size in self.shape if size is not None) * self.dtype.itemsize
-        self.fixed = [(axis, size) for axis, size in enumerate(self.shape) if size is not None]
+        self.varying_axes = slice(self.axis, self.axis + len(self.varying))
+        fixed = [axis for axis, size in enumerate(self.shape) if size is not None]
+        self.fixed_sizes = itemgetter(*fixed or [slice(0)])
+        """Takes from a shape what must equal `fixed`."""
+        self.fixed = self.fixed_sizes(self.shape)
+        self.has_int_inc = self.inc_dtype == np.int64 and not self.inc_shape
         self.batched = self.shape if self.varying else (None, *self.shape)
         """Its shape in a batch."""
         pairs = zip(reversed(self.inc_shape), reversed(self.batched), strict=False)
@@ -157,6 +164,16 @@ class GraphLayout:
         if any(s.counted and hetero and not isinstance(s.key, str) for s in stores):
             raise ValueError("only a node type has nodes")
         return cls(hetero, stores)
+
+
+@dataclass(eq=False, slots=True)
+class PackedGraph:
+    """A graph that has been checked and taken apart. A field of that layout stores it as it is."""
+
+    layout: GraphLayout
+    numbers: list[int]
+    arrays: list[Array]
+    """One for each leaf. That of a number is empty."""
 
 
 def _is_name(name: object) -> bool:

@@ -17,7 +17,7 @@ from torch_geometric.data.storage import NodeStorage
 
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
-from diskreplay.fields.field import DTYPES, dtype_named
+from diskreplay.fields.field import DTYPES, Compress, dtype_named
 from diskreplay.fields.graphs import pyg, values
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
@@ -26,14 +26,19 @@ from diskreplay.fields.graphs.layout import (
     GraphLayout,
     Leaf,
     Node,
+    PackedGraph,
     Path,
     Storage,
+    StoreKey,
     check_path,
     label,
 )
+from diskreplay.fields.heap import stored_bytes
 from diskreplay.fields.numbers import as_array, cast
+from diskreplay.storage.layout import Staging
 
 _INT64 = dtype_named("int64")
+_NOTHING: Array = np.empty(0, np.uint8)
 _TENSOR_TYPES = {
     torch.bool: bool,
     torch.int64: int,
@@ -57,6 +62,11 @@ def _check_graph(name: str, graph: Any) -> None:
 
 
 def _tensor_array(tensor: Any) -> Array:
+    if type(tensor) is torch.Tensor:
+        try:  # Much quicker than asking for each obstacle first.
+            return tensor.numpy()
+        except (TypeError, RuntimeError):
+            pass
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("it is a sparse or nested tensor; store its indices and values")
     if type(tensor) is not torch.Tensor:
@@ -109,6 +119,8 @@ def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -
 
 
 def infer(name: str, graph: Any) -> GraphLayout:
+    if isinstance(graph, PackedGraph):
+        return graph.layout
     _check_graph(name, graph)
     stores = []
     for store in graph.stores:
@@ -133,10 +145,8 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _fitted(leaf: Leaf, array: Array) -> Array:
-    """`array` in the leaf's shape. The other shapes that it takes make the same batch."""
+    """An array of another shape than the leaf's, if it makes the same batch as one of that."""
     shape = array.shape
-    if len(shape) == len(leaf.shape) and all(shape[axis] == size for axis, size in leaf.fixed):
-        return array
     if leaf.varying and shape == (0,):
         return array.reshape([size or 0 for size in leaf.shape])
     if leaf.kind == "tensor" and leaf.batched == (None,) and shape in ((), (1,)):
@@ -147,32 +157,25 @@ def _fitted(leaf: Leaf, array: Array) -> Array:
     )
 
 
-def _tensor(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
-    if not isinstance(value, torch.Tensor):
-        if not isinstance(value, int | float) or leaf.batched != (None,):
-            raise TypeError(f"it was a tensor in the first graph, got {type(value).__name__}")
-        return np.asarray(value, _INT64 if type(value) is int else None)
-    cat_dim, rank = graph.__cat_dim__(leaf.key, value, store), len(leaf.batched)
-    if cat_dim != leaf.cat_dim and (leaf.stacked or cat_dim != leaf.axis - rank):
+def _tensor(leaf: Leaf, value: Any, cat_dim: Any) -> Array:
+    if cat_dim != leaf.cat_dim and (leaf.stacked or cat_dim != leaf.axis - len(leaf.batched)):
         raise ValueError(f"its __cat_dim__ was {leaf.cat_dim} in the first graph, got {cat_dim}")
     if leaf.stacked and value.ndim != len(leaf.shape):
         raise ValueError(f"the first graph fixed its shape as {leaf.shape}, got {value.shape}")
     return _tensor_array(value)
 
 
-def _array(leaf: Leaf, value: Any, graph: Any, store: Any) -> Array:
+def _other(leaf: Leaf, value: Any) -> Array:
+    """A value that is no tensor, or not of a leaf of tensors."""
     if leaf.kind == "json":
         return np.frombuffer(values.encode(value), np.uint8)
     if leaf.kind == "tensor":
-        array = _tensor(leaf, value, graph, store)
-    elif isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        array = as_array(value, leaf.label)
-    else:
+        if not isinstance(value, int | float) or leaf.batched != (None,):
+            raise TypeError(f"it was a tensor in the first graph, got {type(value).__name__}")
+        return np.asarray(value, _INT64 if type(value) is int else None)
+    if not isinstance(value, np.ndarray) or value.dtype.name not in DTYPES:
         raise TypeError(f"it was an array of numbers in the first graph, got {value!r:.60}")
-    array = _fitted(leaf, array)
-    if (array.size * leaf.dtype.itemsize or max(array.shape)) > MAX_COUNT:
-        raise ValueError(f"its shape {array.shape} is over the limit of {MAX_COUNT} bytes")
-    return array if array.dtype == leaf.dtype else _cast(array, leaf.dtype)
+    return as_array(value, leaf.label)
 
 
 def _number(value: Any) -> tuple[int, int]:
@@ -196,8 +199,6 @@ def _is_index(shifted: Any) -> bool:
 
 
 def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
-    if type(answer) is int and dtype == _INT64 and not leaf.inc_shape and abs(answer) < 1 << 63:
-        return [answer]
     array = _increment_array(answer)
     if array.shape != leaf.inc_shape:
         raise ValueError(
@@ -208,88 +209,130 @@ def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
     return wide.tolist()  # type: ignore[no-any-return]
 
 
-class PackedGraph:
-    """One graph as a row's numbers, and an array for each of its heap columns."""
+class Packer:
+    """Checks the graphs of one field against its layout, and takes them apart."""
 
-    def __init__(self, name: str, layout: GraphLayout, graph: Any) -> None:
-        _check_graph(name, graph)
-        self._name, self._graph = name, graph
-        self.numbers = [0] * layout.width
-        self.arrays: dict[Leaf, Array] = {}
-        base, own = HeteroData if layout.hetero else Data, type(graph)
-        if not isinstance(graph, base):
-            raise SchemaError(f"field {name!r} holds {base.__name__}, got {own.__name__}")
-        self.numbers[CUSTOM] = (
+    def __init__(self, name: str, layout: GraphLayout) -> None:
+        self._name, self._layout = name, layout
+        self._base = HeteroData if layout.hetero else Data
+        self._columns = [(leaf.index, f"{name}.{leaf.label}") for leaf in layout.heap]
+        self._classes: set[type] = set()
+        """Those that have been checked."""
+        self._countable: set[Storage] = set()
+        """The stores whose other attributes were found to tell their number of nodes."""
+
+    def stage(self, staging: Staging, graphs: list[Any], compress: Compress) -> None:
+        packed = list(map(self.pack, graphs))
+        staging.put_inline(self._name, [graph.numbers for graph in packed])
+        arrays = list(zip(*[graph.arrays for graph in packed], strict=True))
+        for index, column in self._columns:
+            staging.put_each(column, stored_bytes(arrays[index], compress))
+
+    def pack(self, graph: Any) -> PackedGraph:
+        layout, base, own = self._layout, self._base, type(graph)
+        if own is PackedGraph:
+            if graph.layout is not layout and graph.layout.form() != layout.form():
+                raise SchemaError(f"the graphs of field {self._name!r} differ in their attributes")
+            return graph  # type: ignore[no-any-return]
+        if own not in self._classes:
+            _check_graph(self._name, graph)
+            if not isinstance(graph, base):
+                raise SchemaError(f"field {self._name!r} holds {base.__name__}, got {own.__name__}")
+            self._classes.add(own)
+        numbers, arrays = [0] * layout.width, [_NOTHING] * len(layout.leaves)
+        numbers[CUSTOM] = own is not base and (
             own.__inc__ is not base.__inc__
             or own.__cat_dim__ is not base.__cat_dim__
             or own.num_nodes is not base.num_nodes
         )
-        given = {pyg.key_of(store): store for store in graph.stores}
-        self._match("type", layout.by_key, given, lambda key: key)
+        stores = {pyg.key_of(store): store for store in graph.stores}
+        if stores.keys() != layout.by_key.keys():
+            raise self._unlike("type", layout.by_key, stores, lambda key: key)
         for store in layout.stores:
-            self._store(store, given[store.key])
+            given = stores[store.key]
+            attributes = pyg.attributes_of(given)
+            if is_set := store.counted and "num_nodes" in attributes:
+                attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
+            for leaf, value in self._leaves(store.attributes, attributes, store.key, ()):
+                try:
+                    arrays[leaf.index] = _leaf(leaf, value, graph, given, numbers)
+                except Exception as error:  # The user's `__inc__` may raise anything.
+                    raise _refusal(self._name, leaf.label, error) from error
+            if store.counted:
+                numbers[store.nodes] = self._count(store, given, is_set)
+                # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
+                numbers[store.nodes + 1] = is_set or (
+                    "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
+                )
+        return PackedGraph(layout, numbers, arrays)
 
-    def _match(self, what: str, wanted: Any, given: Any, show: Any) -> None:
-        if wanted.keys() == given.keys():
-            return
+    def _unlike(self, what: str, wanted: Any, given: Any, show: Any) -> SchemaError:
         faults = [f"{what} {show(key)!r} is missing" for key in wanted if key not in given]
         faults += [f"{what} {show(key)!r} is new" for key in given if key not in wanted]
-        raise SchemaError(
+        return SchemaError(
             f"in field {self._name!r}, {'; '.join(faults)}: the first graph fixed the types and "
             "attributes. Give every graph all of them, with empty tensors where it has no nodes "
             "or edges"
         )
 
-    def _store(self, store: Storage, given: Any) -> None:
-        attributes = pyg.attributes_of(given)
-        if store.counted and "num_nodes" in attributes:
-            attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
-        self._node(store.attributes, attributes, given, ())
-        if store.counted:
-            self.numbers[store.nodes : store.nodes + 2] = self._count(given)
-
-    def _count(self, store: Any) -> tuple[int, bool]:
-        """The number of nodes, and whether the graph must be given it when it is read."""
+    def _count(self, store: Storage, given: Any, is_set: bool) -> int:
         try:
-            if not store.can_infer_num_nodes:
-                raise ValueError("it is missing")
-            count = operator.index(store.num_nodes or 0)
+            if not is_set and store not in self._countable:
+                if not given.can_infer_num_nodes:  # It looks only at the names, and slowly.
+                    raise ValueError("it is missing")
+                self._countable.add(store)
+            count = operator.index(given.num_nodes or 0)
             if not 0 <= count <= MAX_COUNT:
                 raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
         except Exception as error:
-            raise _refusal(self._name, label(pyg.key_of(store), ("num_nodes",)), error) from error
-        attributes = pyg.attributes_of(store)
-        # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
-        implied = "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
-        return count, implied or "num_nodes" in attributes
+            raise _refusal(self._name, label(store.key, ("num_nodes",)), error) from error
+        return count
 
-    def _node(self, node: Node, value: Any, store: Any, path: Path) -> None:
-        if isinstance(node, Leaf):
-            try:
-                self._leaf(node, value, store)
-            except Exception as error:  # The user's `__inc__` may raise anything.
-                raise _refusal(self._name, node.label, error) from error
-            return
-        if not isinstance(value, Mapping if isinstance(node, dict) else list | tuple):
-            reason = f"it was a {type(node).__name__} in the first graph, got {value!r:.60}"
-            raise _refusal(self._name, label(pyg.key_of(store), path), reason)
-        if isinstance(node, list):
-            node, value = dict(enumerate(node)), dict(enumerate(value))
-        self._match("attribute", node, value, lambda key: label(pyg.key_of(store), (*path, key)))
+    def _leaves(self, node: Any, given: Any, store: StoreKey, path: Path) -> list[tuple[Leaf, Any]]:
+        """The leaves of a dict or a list of the layout, each with its value."""
+        if path and not isinstance(given, Mapping if isinstance(node, dict) else list | tuple):
+            reason = f"it was a {type(node).__name__} in the first graph, got {given!r:.60}"
+            raise _refusal(self._name, label(store, path), reason)
+        if type(node) is list:
+            node, given = dict(enumerate(node)), dict(enumerate(given))
+        if node.keys() != given.keys():
+            raise self._unlike("attribute", node, given, lambda key: label(store, (*path, key)))
+        found = []
         for key, child in node.items():
-            self._node(child, value[key], store, (*path, key))
+            if type(child) is Leaf:
+                found.append((child, given[key]))
+            else:
+                found += self._leaves(child, given[key], store, (*path, key))
+        return found
 
-    def _leaf(self, leaf: Leaf, value: Any, store: Any) -> None:
-        if leaf.kind == "number":
-            self.numbers[leaf.own] = _number(value)
+
+def _leaf(leaf: Leaf, value: Any, graph: Any, store: Any, numbers: list[int]) -> Array:
+    """Set a value's sizes and increment among the numbers, and return its array."""
+    if leaf.kind == "number":
+        array, numbers[leaf.own] = _NOTHING, _number(value)
+    else:
+        if leaf.kind == "tensor" and isinstance(value, torch.Tensor):
+            array = _tensor(leaf, value, graph.__cat_dim__(leaf.key, value, store))
         else:
-            array = self.arrays[leaf] = _array(leaf, value, self._graph, store)
-            self.numbers[leaf.own] = [array.shape[axis] for axis in leaf.varying]
-        if leaf.inc_dtype is not None:
-            answer = self._graph.__inc__(leaf.key, value, store)
-            self.numbers[leaf.inc] = _increment(leaf, leaf.inc_dtype, answer)
-            if leaf.dtype.kind == "f" and any(self.numbers[leaf.inc]) and _is_index(value):
-                raise TypeError(
-                    f"it is an index, and the first graph fixed its dtype as {leaf.dtype}, as "
-                    "torch.tensor([]) does; give that one an integer dtype"
-                )
+            array = _other(leaf, value)
+        shape = array.shape
+        if len(shape) != len(leaf.shape) or leaf.fixed_sizes(shape) != leaf.fixed:
+            shape = (array := _fitted(leaf, array)).shape
+        if (array.size * leaf.dtype.itemsize or max(shape)) > MAX_COUNT:
+            raise ValueError(f"its shape {shape} is over the limit of {MAX_COUNT} bytes")
+        if array.dtype != leaf.dtype:
+            array = _cast(array, leaf.dtype)
+        numbers[leaf.own] = shape[leaf.varying_axes]
+    if leaf.inc_dtype is not None:
+        answer = graph.__inc__(leaf.key, value, store)
+        if type(answer) is int and leaf.has_int_inc and abs(answer) < 1 << 63:
+            numbers[leaf.inc.start] = shifts = answer
+        else:
+            numbers[leaf.inc] = _increment(leaf, leaf.inc_dtype, answer)
+            shifts = any(numbers[leaf.inc])
+        if shifts and leaf.dtype.kind == "f" and _is_index(value):
+            raise TypeError(
+                f"it is an index, and the first graph fixed its dtype as {leaf.dtype}, as "
+                "torch.tensor([]) does; give that one an integer dtype"
+            )
+    return array
