@@ -88,11 +88,11 @@ def test_each_layout_of_an_image_shows_its_newest_frame(visit, tmp_path):
     floats = np.zeros((3, 20, 20), np.float32)
     floats[0], floats[1] = 1, -1
     with writer(tmp_path / "store") as buffer:
-        buffer.add(stack=stack, floats=floats)
+        buffer.add(stack=stack, floats=floats, rgba=np.full((20, 20, 4), [90, 60, 50, 200], "u1"))
     pixels = [
         canvas.evaluate(PIXEL) for canvas in visit(tmp_path / "store").locator("canvas").all()
     ]
-    assert pixels == [[70, 70, 70], [255, 0, 128]]
+    assert pixels == [[70, 70, 70], [255, 0, 128], [90, 60, 50]]
 
 
 def test_text_from_the_store_stays_text(visit, tmp_path):
@@ -132,6 +132,15 @@ def test_graphs_are_drawn_faults_and_all(visit, tmp_path):
     assert page.locator(".graphs img").count() == 16
     assert "27 nodes, 11 edges" in page.locator(".graphs").last.inner_text()
     assert "plain.edge_index has indices out of range" in page.locator("#findings").inner_text()
+
+
+def test_a_large_graph_says_how_much_of_it_is_drawn(tmp_path):
+    geometric, torch = pytest.importorskip("torch_geometric.data"), pytest.importorskip("torch")
+    chain, x = torch.arange(4999) + torch.tensor([[0], [1]]), torch.eye(2).repeat(2500, 1)
+    with writer(tmp_path / "store") as buffer:
+        buffer.add(obs=geometric.Data(x=x, edge_index=chain))
+    page = page_of(tmp_path / "store", tmp_path)
+    assert all(text in page for text in ("120 of 5,000 nodes", "119 of 4,999 edges", "x[1]"))
 
 
 def test_noisy_frames_and_many_fields_stay_under_ten_megabytes(tmp_path):
