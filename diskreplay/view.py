@@ -23,9 +23,11 @@ from diskreplay.fields.arguments import (
 from diskreplay.fields.codec import Form
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling import priorities as saved
+from diskreplay.sampling.dataframe import to_pandas
 from diskreplay.sampling.hindsight import Hindsight
 from diskreplay.sampling.query import Part, Query, SampledIds
 from diskreplay.sampling.samplers import BY_SIZE
+from diskreplay.sampling.sizes import Sizes
 from diskreplay.stats.figures import field_stats
 
 if TYPE_CHECKING:
@@ -301,11 +303,45 @@ class View:
     def _with(self, change: Callable[[Part], Part]) -> "View":
         return View(self.query.changed(change))
 
+    def packed(self) -> "View":
+        """A view whose ragged fields come joined along their first axis, with no padding.
+
+        `batch.lengths[name]` has each value's length, and `batch.offsets[name]`, `[B + 1]`, where
+        each item starts. An item's steps lie end to end. A `map` gets the packed batch.
+
+        Raises:
+            SchemaError: A field varies along another axis.
+        """
+        return self._with(
+            lambda part: dataclasses.replace(part, spec=dataclasses.replace(part.spec, packed=True))
+        )
+
+    def sizes(self, key: str) -> Array:
+        """Each item's size, by position, as int64. It reads no value, and runs no `map`.
+
+        That is the length of a ragged field or the nodes of a graph, summed over the item's steps.
+        Padding does not count, but a step that `pad="repeat"` repeats does.
+
+        Raises:
+            SchemaError: `key` is not the flat name of such a field.
+        """
+        return Sizes(self.query, key).all()
+
+    def to_pandas(self) -> Any:
+        """A `pandas.DataFrame` with a row for each item. It reads them all into memory.
+
+        The columns are `id`, `episode` and `step`, as `locate` gives them, and each field under
+        its flat name, after any `map`. An array or a graph is an object in each cell, as `view[i]`
+        has it. If a field has one of the first three names, that column is `_step` and so on.
+        """
+        return to_pandas(self.query)
+
     def stats(self, key: str, quantiles: Any = ()) -> dict[str, Array]:
         """Statistics of the field `key` as the view yields it: after any `map`, without padding.
 
         Every real step of every item counts, and of a frame stack the newest frame. The views of
-        a mix count by their `weights`. Priorities do not count.
+        a mix count by their `weights`. Priorities do not count. An attribute of graphs is named as
+        in `"obs.x"`, and each of its rows counts.
 
         Returns:
             NumPy arrays: `mean`, `std`, `min` and `max`, each shaped like one step's value without

@@ -1,14 +1,15 @@
 """Which entries of a field are real steps, both as a view reads it and after a `map`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.batch import Batch, as_item
+from diskreplay.batch import Batch, as_item, lengths_of, offsets_of
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import widened
+from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.fields.tree import flatten, is_under
 from diskreplay.sampling.items import Output
@@ -62,13 +63,26 @@ def real_values(
     other values in the padding, must bear one of them out.
     """
     attributes, count = as_item(batch), len(batch.ids)
+    lengths, packed = dict(lengths_of(batch)), dict(offsets_of(batch))
     inputs = {  # Before the map, which may change the batch in place.
         name: _Input(value, shape := tuple(value.shape), _real(name, shape, outputs, attributes))
         for name, value in flatten(batch).items()
-        if is_tensor(value) or isinstance(value, np.ndarray)
+        if (is_tensor(value) or isinstance(value, np.ndarray)) and name not in packed
     }
     before = _masks(key, attributes)
-    value = field_of(key, flatten(result := transform(batch)))
+    given = [*flatten(batch).items(), *packed.items()]
+    names = {id(value): name for name, value in given}
+    fields = flatten(result := transform(batch))
+    if is_graph(value := fields[name := field_for(key, fields)]):
+        read = names.get(id(value), name)
+        counted = _counted(read, outputs, attributes, count)
+        return _of_graphs(key, key[len(name) + 1 :], value, counted, lengths.get(read))
+    value = fields[field_for(key, fields, exact=True)]
+    if (read := names.get(id(offsets_of(result).get(key, value)), key)) in packed:
+        sizes = as_array(lengths[read], read).ravel()
+        if getattr(value, "shape", ())[:1] == (sizes.sum(),):
+            entries = _counted(read, outputs, attributes, count).mask.repeat(sizes)
+            return np.asarray(_numbers(key, value, len(value))[entries])
     values = _numbers(key, value, count)
     if isinstance(result, Mapping):
         attributes |= as_item(result) if isinstance(result, Batch) else result
@@ -86,7 +100,7 @@ def real_values(
     changed = np.zeros(values.shape, np.bool_)
     if values.ndim > 1 and any(each.real.has_padding for each in inputs.values()):
         second = flatten(transform(_with_other_padding(read_again(), inputs)))
-        others = _numbers(key, field_of(key, second), count)
+        others = _numbers(key, second[field_for(key, second, exact=True)], count)
         if others.shape != values.shape:
             raise _unknown_padding(key)
         changed = (others != values) & ~(np.isnan(others) & np.isnan(values))
@@ -96,10 +110,41 @@ def real_values(
     raise _unknown_padding(key)
 
 
-def field_of(key: str, fields: Mapping[str, Any]) -> Any:
-    if key not in fields:
+def field_for(key: str, fields: Collection[str], exact: bool = False) -> str:
+    """The field that a key names. Unless `exact`, it may name an attribute, as in `"obs.x"`."""
+    names = [name for name in fields if key == name or (not exact and key.startswith(f"{name}."))]
+    if not names:
         raise SchemaError(f"there is no field {key!r}; the fields are {list(fields)}")
-    return fields[key]
+    return max(names, key=len)
+
+
+def _counted(
+    name: str, outputs: Mapping[str, Output], attributes: Mapping[str, Any], count: int
+) -> _Real:
+    """Which steps of a field or a label count."""
+    output, (window, sequence) = outputs.get(name), _masks(name, attributes)
+    if not output or not output.steps.axis:
+        return _Real((0,), np.ones(count, np.bool_))
+    if sequence and output.final:  # With `bootstrap`, there is one more step.
+        return _Real((0, 1), np.pad(sequence.mask, [(0, 0), (1, 0)], constant_values=True))
+    newest = np.arange(steps := len(output.steps.offsets)) == steps - 1
+    return sequence or window or _Real((0, 1), np.tile(newest, (count, 1)), is_stack=True)
+
+
+def _of_graphs(key: str, label: str, graphs: Any, counted: _Real, lengths: Any) -> Array:
+    """An attribute of the graphs that count. A batch has none for a step that is zeros."""
+    from diskreplay.fields.graphs.taking import attribute
+
+    if counted.is_stack:
+        positions = as_array(lengths, key).cumsum() - 1
+    elif graphs.num_graphs == counted.mask.size:
+        positions = np.flatnonzero(counted.mask)
+    elif graphs.num_graphs == counted.mask.sum():
+        positions = np.arange(graphs.num_graphs)
+    else:
+        raise _unknown_padding(key)
+    values = attribute(graphs, positions, label)
+    return _numbers(key, values, len(values))
 
 
 def _numbers(key: str, value: Any, count: int) -> Array:
@@ -128,16 +173,9 @@ def _real(
     name: str, shape: tuple[int, ...], outputs: Mapping[str, Output], attributes: Mapping[str, Any]
 ) -> _Real:
     """What the batch's attributes say of a field that the view has read."""
-    output, (window, sequence) = outputs[name], _masks(name, attributes)
-    if not output.steps.axis:
-        real = _Real((0,), np.ones(shape[0], np.bool_))
-    elif sequence and output.final:  # With `bootstrap`, there is one more step.
-        real = _Real((0, 1), np.pad(sequence.mask, [(0, 0), (1, 0)], constant_values=True))
-    else:
-        newest = np.broadcast_to(np.arange(shape[1]) == shape[1] - 1, shape[:2])
-        real = sequence or window or _Real((0, 1), newest, is_stack=True)
+    real = _counted(name, outputs, attributes, shape[0])
     if (lengths := attributes.get("_lengths", {}).get(name)) is not None:
-        sizes = enumerate(output.codec.field.shape or (), len(real.axes))
+        sizes = enumerate(outputs[name].codec.field.shape or (), len(real.axes))
         ragged = [axis for axis, size in sizes if size is None]
         lengths = as_array(lengths, name).reshape(*real.mask.shape, len(ragged))
         for index, axis in enumerate(ragged):

@@ -13,7 +13,7 @@ from diskreplay.batch import Batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.query import Query
-from diskreplay.stats.padding import field_of, real_values
+from diskreplay.stats.padding import field_for, real_values
 from diskreplay.store.snapshot import Snapshot, size_of
 
 _PIECE_BYTES = 4 << 20
@@ -33,9 +33,9 @@ class Scan:
         parts = query.parts
         len(query)  # So that it knows the fields.
         if query.plan and not query.transform:
-            field_of(key, query.plan.fields)
+            name = field_for(key, [*query.plan.fields, *query.plan.labels])
             if not any(part.hindsight for part in parts):  # Then no other field bears on it.
-                parts = [replace(p, spec=replace(p.spec, keys=(key,))) for p in parts]
+                parts = [replace(p, spec=replace(p.spec, keys=(name,))) for p in parts]
         # A query of its own, which nothing moves on to a later moment.
         self._query, self._key = Query(parts, query.shares, query.mixed), key
         with self._query.locked():

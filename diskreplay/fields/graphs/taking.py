@@ -89,7 +89,10 @@ def attribute(batch: Any, positions: Array, label: str) -> Any:
     kept = (leaf for leaf in taken.layout.leaves if leaf.path[0] in sources.get(leaf.store, ()))
     leaves = {leaf.label: leaf for leaf in kept if leaf.kind != "json"}
     if not (leaf := leaves.get(label)):
-        raise SchemaError(f"the graphs have no numbers {label!r}; they have {list(leaves)}")
+        raise SchemaError(
+            f"a graph is not real numbers; add a dot and one of its attributes {list(leaves)} to "
+            "its name, as in 'obs.x'. sizes() counts its nodes"
+        )
     value = taken.value(sources[leaf.store], leaf, joined=False)
     if leaf.kind == "array":
         return np.concatenate([np.zeros(0, leaf.dtype), *map(np.ravel, value)])

@@ -1,0 +1,173 @@
+"""Values of varying size: their sizes, packed batches, parts of batches of graphs, statistics."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torch_geometric.data import Data
+
+from diskreplay import Batch, Field, SchemaError, inspection, mix
+
+LENGTHS = [3, 0, 5, 1, 2, 4, 6]
+EPISODES = [[0, 1, 2, 3], [4, 5, 6]]
+
+
+def tokens(id):
+    return [100 * id + n for n in range(LENGTHS[id])]
+
+
+def joined(ids):
+    return [token for id in ids for token in tokens(id)]
+
+
+def graph(id):
+    x = torch.tensor([[id, n] for n in range(id + 1)], dtype=torch.float32)
+    return Data(x=x, edge_index=torch.tensor([[0, id], [id, id]]), y=id, name=f"g{id}")
+
+
+def filled(new, **options):
+    buffer = new(
+        fields={"obs/mask": Field("int64", (None,), **options.pop("field", {}))}, **options
+    )
+    for id in range(len(LENGTHS)):
+        obs = {"mask": tokens(id), "graph": graph(id)}
+        buffer.add(obs=obs, reward=float(id), terminated=id in (3, 6))
+    return buffer
+
+
+@pytest.fixture(params=[{"output": "torch"}, {"field": {"compress": True}}], ids=str)
+def buffer(new, request):
+    return filled(new, **request.param)
+
+
+# Each view, and the rows whose `obs` each of its items holds.
+VIEWS = {
+    "steps": (lambda b: b.steps(), [[id] for id in range(7)]),
+    "n-step": (lambda b: b.transitions(2), [[id] for id in range(7)]),
+    "episodes": (lambda b: b.episodes(), EPISODES),
+    "sequences": (
+        lambda b: b.sequences(2, burn_in=1, partial=True),
+        [[0, 1], [0, 1, 2], [1, 2, 3], [2, 3], [4, 5], [4, 5, 6], [5, 6]],
+    ),
+    "stack": (lambda b: b.steps(stack=2), [[0, 0], [0, 1], [1, 2], [2, 3], [4, 4], [4, 5], [5, 6]]),
+    "zeros": (
+        lambda b: b.steps(stack=2, pad="zeros"),
+        [[0], [0, 1], [1, 2], [2, 3], [4], [4, 5], [5, 6]],
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "rows"), VIEWS.values(), ids=VIEWS)
+def test_a_packed_batch_and_its_parts_hold_what_sizes_says(buffer, make, rows):
+    view = make(buffer).packed()
+    sizes = view.sizes("obs/mask")
+    assert sizes.dtype == np.int64 and sizes.tolist() == [len(joined(own)) for own in rows]
+    assert view.sizes("obs/graph").tolist() == [sum(own) + len(own) for own in rows]
+    for key in (slice(None), slice(1, 2), slice(None, None, -1), [1, 0, 1], []):
+        positions = np.arange(len(rows))[key]
+        ids = [id for position in positions for id in rows[position]]
+        for batch in (view[key], view[:][key], view[:].to("cpu")[key]):
+            assert batch["obs/mask"].tolist() == joined(ids)
+            assert batch.offsets["obs/mask"].tolist() == [0, *sizes[positions].cumsum()]
+            assert batch.lengths["obs/mask"].sum() == len(joined(ids))
+            assert [one.to_dict().keys() for one in batch["obs/graph"].to_data_list()] == [
+                graph(id).to_dict().keys() for id in ids
+            ]
+            read = view[key]["obs/graph"]
+            for name in ("x", "edge_index", "y", "batch", "ptr"):
+                assert batch["obs/graph"][name].tolist() == read[name].tolist()
+            assert batch["obs/graph"].name == [f"g{id}" for id in ids]
+
+
+@pytest.mark.parametrize(("make", "rows"), VIEWS.values(), ids=VIEWS)
+def test_an_item_is_the_same_with_a_map_and_in_a_stock_loader(buffer, make, rows):
+    view = make(buffer).packed()
+    (loaded,) = DataLoader(view, len(view), collate_fn=list)
+    for position, own in enumerate(rows):
+        items = view[position], view.map(Batch.copy)[position], loaded[position]
+        assert [item["obs"]["mask"].tolist() for item in items] == [joined(own)] * 3
+        if len(max(rows, key=len)) > 1:
+            lengths = items[0]["_lengths"]["obs/mask"].tolist()
+            for item in items:
+                assert item["_offsets"]["obs/mask"].tolist() == [0, *np.cumsum(lengths)]
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_statistics_count_each_real_entry(buffer, name):
+    make, rows = VIEWS[name]
+    ids = [id for own in rows for id in (own[-1:] if name in ("stack", "zeros") else own)]
+    x = torch.cat([graph(id).x for id in ids]).double().numpy()
+    for view in (make(buffer), make(buffer).packed(), make(buffer).packed().map(Batch.copy)):
+        assert view.stats("obs/mask")["mean"] == pytest.approx(np.mean(joined(ids)))
+        found = view.stats("obs/graph.x", [0.3])
+        assert np.allclose(found["std"], x.std(0))
+        assert np.allclose(found["quantiles"], np.quantile(x, [0.3], axis=0))
+        assert view.stats("obs/graph.edge_index")["max"].tolist() == [6, 6]
+
+
+def test_statistics_agree_with_the_command_and_follow_a_map(buffer):
+    def doubled(batch):
+        batch["obs/graph"].x *= 2
+        batch.offsets["twice"] = batch.offsets["obs/mask"]
+        return batch | {"twice": 2 * batch["obs/mask"]}
+
+    fields = inspection.stats(buffer)["fields"]
+    for key in ("obs/mask", "obs/graph.x", "obs/graph.edge_index", "obs/graph.y"):
+        assert buffer.stats(key)["mean"].mean() == pytest.approx(fields[key]["mean"])
+    view = buffer.packed().map(doubled)
+    assert view.stats("obs/graph.x")["max"].tolist() == [12, 12]
+    assert view.stats("twice")["max"] == 1210
+    with pytest.raises(SchemaError, match=r"attributes \['edge_index', 'x', 'y'\]"):
+        buffer.stats("obs/graph")
+    with pytest.raises(SchemaError, match=r"no field 'reward\.x'"):
+        buffer.stats("reward.x")
+
+
+def test_packed_rows_are_stored_again_as_they_were(new, buffer):
+    view, copies = buffer.packed(), [new(), new(), new()]
+    copies[0].extend(view[:])
+    for episode in buffer.episodes().packed():
+        copies[1].extend(episode)
+    copies[2].extend(view)
+    for copy in copies:
+        assert [item["obs"]["mask"].tolist() for item in copy] == list(map(tokens, range(7)))
+    with pytest.raises(SchemaError, match="one episode"):
+        new().extend(buffer.sequences(2, keys="obs/mask").packed()[:])
+
+
+def test_a_mix_with_a_map_for_each_view_and_workers(new):
+    first, second = filled(new, output="torch"), filled(new, output="torch")
+
+    def negated(batch):
+        return batch | {"obs": batch["obs"] | {"mask": -batch["obs/mask"]}}
+
+    view = mix([first.episodes(), second.episodes().map(negated)]).packed()
+    assert view.sizes("obs/mask").tolist() == [9, 12, 9, 12]
+    for batch in view.loader(5, steps=3, num_workers=1):
+        rows = [EPISODES[id % 2**48 > 0] for id in batch.ids.tolist()]
+        signs = (1 - 2 * batch.source).tolist()
+        wanted = [[sign * t for t in joined(own)] for sign, own in zip(signs, rows, strict=True)]
+        parts = batch["obs/mask"].tensor_split(batch.offsets["obs/mask"][1:-1])
+        assert [part.tolist() for part in parts] == wanted
+    with pytest.raises(SchemaError, match="packed"):
+        mix([first.packed(), second])
+
+
+def test_what_cannot_be_packed_measured_or_cut_is_refused(new, buffer):
+    other = new(fields={"pairs": Field("int64", (2, None))})
+    other.add(pairs=np.ones((2, 3), int))
+    assert other.sizes("pairs").tolist() == [3]
+    with pytest.raises(SchemaError, match="'pairs' has shape"):
+        other.packed()
+    for key in ("reward", "obs", "absent"):
+        with pytest.raises(SchemaError, match=f"'{key}' has no sizes"):
+            buffer.sizes(key)
+    batch = buffer.packed()[:]
+    with pytest.raises(SchemaError, match=r"batch.offsets\['labels'\]"):
+        (batch | {"labels": batch["obs/mask"]})[:2]
+    with pytest.raises(SchemaError, match="entries for 1 items"):
+        buffer.packed().map(lambda batch: {"tokens": batch["obs/mask"]})[0]
+    batch["obs/graph"].edge_index = batch["obs/graph"].edge_index[:, :3]
+    with pytest.raises(SchemaError, match="'edge_index' has changed its size"):
+        batch[:2]
+    assert new().sizes("tokens").tolist() == []
