@@ -22,9 +22,11 @@ from diskreplay.fields.arguments import (
 )
 from diskreplay.fields.codec import Form
 from diskreplay.fields.numbers import as_array
+from diskreplay.sampling import mixing
 from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.dataframe import to_pandas
 from diskreplay.sampling.hindsight import Hindsight
+from diskreplay.sampling.mixing import Member, Shares
 from diskreplay.sampling.query import Part, Query, SampledIds
 from diskreplay.sampling.samplers import BY_SIZE
 from diskreplay.sampling.sizes import Sizes
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from diskreplay.loader import Loader
 
 MAX_VIEWS = 1 << 14
+MAX_DEPTH = 32
 _POLL_SECONDS = 0.01
 
 
@@ -94,7 +97,7 @@ class View:
         from diskreplay.loader.collating import items_of
 
         query, picks = self.query, self._at(positions)
-        pads = query.plan and query.plan.pads_items and not query.transform
+        pads = (picks.pieces or (picks.plan and picks.plan.pads_items)) and not query.transform
         if pads or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
             return [self[position] for position in positions]
         if query.transform:
@@ -108,10 +111,11 @@ class View:
             if not (count := len(items)) and single:  # A `for` loop would just end.
                 query.check_split()
             picks = query.pick(row_ranges, items.select(_positions(position, count)))
-            if single and (rule := query.parts[0].spec.rule) and rule.heads:
+            if single:
                 source, id = divmod(int(picks.ids[0]), MAX_IDS)
-                index = query.stores[source].index
-                picks.complete = index.unflagged_completeness(row_ranges[source], id)
+                if (rule := query.parts[source].spec.rule) and rule.heads:
+                    index = query.stores[source].index
+                    picks.complete = index.unflagged_completeness(row_ranges[source], id)
             return picks
 
     def _mapped(self, batch: Batch) -> Batch:
@@ -355,6 +359,48 @@ class View:
         """
         return field_stats(self.query, key, quantiles)
 
+    def episode_table(self) -> dict[str, Array]:
+        """A dict of NumPy columns with one entry for each episode, in the order of `episodes()`.
+
+        It lists all the episodes of the view's stores, whatever `where` and `split` leave out.
+
+        Returns:
+            `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, the sum of
+            its rewards, if the store has any; `ending`, such as `"terminated"` or `"open"`;
+            `complete`, false if it is still open, was interrupted or is partly evicted; and each
+            label, with `False`, NaN or `""` for an episode that lacks it. A mix adds `source`,
+            unless a label has that name.
+        """
+        query, store = self.query, self.query.store
+        with query.locked():
+            if query.mixed:
+                return mixing.episode_table(query.stores)
+            return store.episode_table(store.latest(), store.index)
+
+    def locate(self, ids: Any) -> dict[str, Array]:
+        """Find each row's episode, and its place there.
+
+        Returns:
+            NumPy arrays shaped like `ids`: `episode`, the id of the episode's first stored row;
+            `stream`; `step`, the number of its stored rows before this one; and `remaining`, the
+            number after. For an id of -1, all are -1.
+
+        Raises:
+            KeyError: An id is not in the store.
+        """
+        with self.query.locked():
+            return mixing.locate(self.query.stores, as_integers(ids, "ids", flat=False))
+
+    def shift(self, ids: Any, steps: Any) -> Array:
+        """The ids `steps` rows later (earlier, if negative) in the same episode, or -1 if none.
+
+        The arguments broadcast: `shift(batch.ids[:, None], range(8))` gives the `[B, 8]` ids of
+        the rows in a batch of sequences. An id that is not in the store gives -1.
+        """
+        ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
+        with self.query.locked():
+            return mixing.shift(self.query.stores, ids, steps)
+
     def prioritized(self, alpha: float = 0.6) -> "View":
         """Prioritized replay: the same items, sampled in proportion to `priority ** alpha`.
 
@@ -404,16 +450,19 @@ class View:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Return to a `state_dict`. Rows added since then get the priority of a new row.
 
+        A mix may have gained, lost or reordered stores since. A new one is left as it is.
+
         Raises:
-            ValueError: It is of another store.
+            ValueError: It is of none of the view's stores.
         """
-        stores = self.query.stores
-        if list(state["stores"]) != self.query.uuids():
-            raise ValueError("this state_dict is of other stores, or of the same in another order")
+        places = self.query.places_in(state["stores"])
+        if all(place is None for place in places):
+            raise ValueError("this state_dict is of other stores: the view has none of them")
         priorities = [saved.parse(data) for data in state["priorities"]]
         with self.query.locked():
-            for store, (first, values) in zip(stores, priorities, strict=False):
-                store.priorities.replace(first, values)
+            for store, place in zip(self.query.stores, places, strict=True):
+                if place is not None and priorities:
+                    store.priorities.replace(*priorities[place])
         self.query.store.generator.state = int(state["generator"])
 
     def _require_priorities(self, what: str) -> None:
@@ -434,34 +483,55 @@ class View:
 
 
 def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:
-    """One view over the items of several stores, such as one for each actor.
+    """One view over the items of several stores, such as one for each actor or each robot.
 
     Each store may have a live writer. `batch.source` gives the index of an item's view, and its id
-    is `index * 2**48` plus the row's id. The sampling generator and `output` are the first view's.
+    is `index * 2**48` plus the row's id. The views of an inner mix are counted one by one. The
+    sampling generator and `output` are the first view's.
 
     Args:
-        views: Views whose items have the same fields. A buffer stands for its `steps()`.
-        weights: Each view's share of a sample, among the views that have items. With `None`, every
-            item is equally likely.
+        views: Views or mixes whose batches, after their `map`s, have the same fields, dtypes and
+            shapes. A buffer stands for its `steps()`.
+        weights: Each view's share of a sample, among the views that have items. With `None`, it is
+            in proportion to their items. An inner mix divides its share by its own weights.
 
     Raises:
-        SchemaError: The views disagree on a field; or views with no `map` are of stores that differ
-            in `attrs["fps"]`, or in `attrs["names"]` for a field that they read.
+        SchemaError: The views disagree on a field, which for those with a `map` shows once they
+            share a batch; or views with no `map` are of stores that differ in `attrs["fps"]`, or
+            in `attrs["names"]` for a field that they read.
     """
     views = [views] if isinstance(views, View) else list(views)
-    if not all(isinstance(view, View) and not view.query.mixed for view in views):
-        raise TypeError("mix takes a list of buffers or views, none of them itself a mix")
-    if not 0 < len(views) <= MAX_VIEWS:
-        raise ValueError(f"mix takes from 1 to {MAX_VIEWS} views, got {len(views)}")
-    shares = BY_SIZE if weights is None else np.array(list(weights), np.float64)
-    if weights is not None and not (
-        shares.shape == (len(views),) and (shares >= 0).all() and 0 < shares.sum() < np.inf
-    ):
-        raise ValueError(f"weights needs {len(views)} numbers, none negative and not all 0")
-    alphas = {view.query.alpha for view in views}
-    if len(alphas) > 1:
+    if not all(isinstance(view, View) for view in views):
+        raise TypeError("mix takes a list of buffers or views")
+    if not 0 < (count := sum(len(view.query.parts) for view in views)) <= MAX_VIEWS:
+        raise ValueError(f"mix takes from 1 to {MAX_VIEWS} views, got {count}")
+    given = [None] * len(views) if weights is None else _weights(weights, len(views))
+    parts = [
+        dataclasses.replace(part, mixes=(Member(at, weight, len(part.transforms)), *part.mixes))
+        for at, (view, weight) in enumerate(zip(views, given, strict=True))
+        for part in view.query.parts
+    ]
+    if (depth := max(len(part.mixes) for part in parts)) > MAX_DEPTH:
+        raise ValueError(f"mixes nest at most {MAX_DEPTH} deep; give one mix all the views")
+    if len(alphas := {view.query.alpha for view in views}) > 1:
         raise ValueError("the views are not prioritized alike; use mix(views).prioritized(alpha)")
-    return View(Query([view.query.parts[0] for view in views], shares, True, alphas.pop()))
+    shares = BY_SIZE
+    if any(member.weight is not None for part in parts for member in part.mixes):
+        places = [part.mixes for part in parts]
+        shares = Shares(places).of(np.ones(count)) if depth > 1 else np.array(given)
+    return View(Query(parts, shares, True, alphas.pop()))
+
+
+def _weights(given: Iterable[float], count: int) -> list[Any]:
+    weights = np.array(list(given), np.float64)
+    wanted = f"weights needs {count} finite numbers, none negative and not all 0"
+    if weights.shape != (count,):
+        raise SchemaError(f"{wanted}; got shape {weights.shape}")
+    for view in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0))):
+        raise SchemaError(f"{wanted}; view {view} has {weights[view]}")
+    if not 0 < weights.sum() < np.inf:
+        raise SchemaError(f"{wanted}; they sum to {weights.sum()}")
+    return list(weights.tolist())
 
 
 def _positions(given: Any, count: int) -> Array:

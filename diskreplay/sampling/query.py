@@ -1,11 +1,12 @@
 """`Query`: the inner API of a view, for the loader, the adapters and the copies to build on."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
@@ -24,10 +25,12 @@ from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, firs
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.mixing import Member, Shares, groups_of
+from diskreplay.sampling.pieces import Piece, joined, pack
 from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
-from diskreplay.sampling.transforms import Functions, Transforms
+from diskreplay.sampling.transforms import Functions, Transforms, identity_of
 from diskreplay.storage.extents import ExtentTable, RowRange
 
 
@@ -42,6 +45,8 @@ class Part:
     transforms: Functions = ()
     early: int = 0
     """How many of the `transforms` a loader runs before the copy to the device."""
+    mixes: tuple[Member, ...] = ()
+    """Its place in each mix that holds it, from the outermost in."""
 
 
 @dataclass(slots=True)
@@ -58,6 +63,33 @@ class SampledIds:
     labels: Labels = ()
     complete: bool | None = None
     """For a single episode: whether it is complete, if its end flags do not show that."""
+    pieces: "Sequence[tuple[Array, SampledIds]]" = ()
+    """For items of unlike stores, which have no one plan: each group's, and their positions."""
+
+
+@dataclass(slots=True)
+class _Group:
+    """Stores whose items are alike, and so are read in one gather."""
+
+    plan: ReadPlan
+    relabelers: list[Relabeler]
+    locates: bool
+
+    def pick(
+        self,
+        row_ranges: list[RowRange],
+        ids: Array,
+        generator: Generator,
+        chances: Array | None,
+        indexes: Array,
+    ) -> SampledIds:
+        if not self.locates:
+            return SampledIds(self.plan, row_ranges, ids, BY_LINKS, chances)
+        (places, found), goals = self.plan.locate(row_ranges, indexes, ids), []
+        for relabeler in self.relabelers:
+            goals.append((relabeler, relabeler.draw(row_ranges, indexes, ids, places, generator)))
+        labels = self.plan.labels_of(row_ranges, ids, places) if self.plan.labels else ()
+        return SampledIds(self.plan, row_ranges, ids, found, chances, goals, labels)
 
 
 class Query:
@@ -65,7 +97,7 @@ class Query:
 
     Args:
         parts: One, unless `mixed`.
-        shares: The weights of a mix.
+        shares: The weights of a mix. Where mixes nest, `shares_for` gives those that hold now.
         alpha: The exponent of the priorities. `None`: draws are uniform.
     """
 
@@ -81,14 +113,19 @@ class Query:
         self.store = self.stores[0]
         """Its generator and its output type are the view's."""
         self.sampler = Uniform() if alpha is None else ByPriority(alpha)
-        functions = [part.transforms for part in parts]
-        self.transform = Transforms(functions) if any(functions) else None
-        """For the caller to apply to what `read` gives."""
-        early = [part.transforms[: part.early] for part in parts]
-        late = [part.transforms[part.early :] for part in parts]
-        self.early = Transforms(early) if any(early) else None
-        self.late = Transforms(late) if any(late) else None
+        self._nested = None
+        if len(shares) and any(len(part.mixes) > 1 for part in parts):
+            self._nested = Shares([part.mixes for part in parts])
+        self.transform = None
+        """For the caller to apply to what `read` gives, which may be pieces that this joins."""
+        if any(part.transforms for part in parts):
+            views = [(p.transforms, p.early, p.mixes if mixed else ()) for p in parts]
+            self.transform = Transforms(views)
+        self.early: Callable[[Batch], Any] | None = None
+        self.late: Callable[[Any], Any] | None = self.transform
         """`transform` in two halves, for a loader: before the copy to the device, and after."""
+        if self.transform and any(part.early for part in parts):
+            self.early, self.late = self.transform.early, self.transform.late
         self._distinct = list(dict.fromkeys(self.stores))
         # In one order for all views, since their locks are taken in it.
         self._lock_order = sorted(self._distinct, key=id)
@@ -96,10 +133,11 @@ class Query:
         self._places = [places[store] for store in self.stores]
         self._indexes = np.array([store.index.address for store in self.stores])
         self.plan: ReadPlan | None = None
-        """`None` until a store has fields."""
+        """`None` until a store has fields. In a mix of unlike stores, it is the first group's."""
         self.locates = False
         """Whether `pick` needs the episode index."""
-        self._relabelers: list[Relabeler] = []
+        self._groups: list[_Group] = []
+        self._group_of = np.zeros(len(parts), np.int64)
         self._items: Selections | None = None
         # What the plan and the check of a mix's meaning are up to date with. The references are
         # weak so that an idle view keeps no evicted chunk mapped.
@@ -152,6 +190,27 @@ class Query:
         """What tells the view's stores from any others. A pushed copy has the same."""
         return [store.uuid for store in self.stores]
 
+    def places_in(self, saved: Sequence[str]) -> list[int | None]:
+        """For each part, its place among the `uuids` of a saved state, if it was there.
+
+        Views of one store are matched in their order.
+        """
+        places: dict[str, list[int]] = {}
+        for place, uuid in reversed(list(enumerate(saved))):
+            places.setdefault(uuid, []).append(place)
+        return [own.pop() if (own := places.get(uuid)) else None for uuid in self.uuids()]
+
+    def without_late(self) -> "Query":
+        """For a loader's workers: the late functions, which may not pickle, have stand-ins."""
+        # One for each function, since views that have the same functions are mapped together.
+        stand_ins: dict[object, Any] = defaultdict(lambda: partial(Batch.copy))
+
+        def without(part: Part) -> Part:
+            late = (stand_ins[identity_of(function)] for function in part.transforms[part.early :])
+            return replace(part, transforms=(*part.transforms[: part.early], *late))
+
+        return self.changed(without) if self.transform else self
+
     def locked(self) -> Any:
         """A context that holds every store's lock, as `refresh` and `pick` need."""
         return Locks([s.lock for s in self._lock_order]) if self.mixed else self.store.lock
@@ -197,7 +256,7 @@ class Query:
             self._checked = attrs, self.plan  # Also if equal: the same objects compare at once.
 
     def _make_plan(self, row_ranges: Sequence[RowRange], schema_versions: object) -> None:
-        items, cold_reads = [], self.store.cold_reads
+        items = []
         for item, part, row_range in zip(self._item_schemas, self.parts, row_ranges, strict=True):
             schema = part.store.schema_of(row_range.table)
             if schema.fixed and not (item and item.schema is schema):
@@ -206,15 +265,30 @@ class Query:
         is_same = items == self._item_schemas and schema_versions == self._schema_versions
         if is_same or not any(items):
             return
-        plan, relabelers = ReadPlan(items, cold_reads), []
+        numbers = groups_of(items, [bool(part.transforms) for part in self.parts])
+        groups = [
+            self._group(
+                [item if n == own else None for item, n in zip(items, numbers, strict=True)]
+            )
+            for own in range(numbers.max() + 1)
+        ]
+        self.plan, self._groups, self._group_of, self._items = groups[0].plan, groups, numbers, None
+        self.locates = any(group.locates for group in groups)
+        self._item_schemas, self._schema_versions = items, schema_versions
+
+    def _group(self, items: Sequence[ItemSchema | None]) -> _Group:
+        """`items` has `None` for the stores that are not of it."""
+        plan, relabelers = ReadPlan(items, self.store.cold_reads), []
         for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
             pairs = zip(self.parts, items, strict=True)
             own = [item if part.hindsight is hindsight else None for part, item in pairs]
             if hindsight and any(own):
-                relabelers.append(Relabeler(hindsight, own, cold_reads))
-        self.plan, self._relabelers, self._items = plan, relabelers, None
-        self.locates = plan.needs_index or bool(relabelers)
-        self._item_schemas, self._schema_versions = items, schema_versions
+                relabelers.append(Relabeler(hindsight, own, self.store.cold_reads))
+        return _Group(plan, relabelers, plan.needs_index or bool(relabelers))
+
+    def shares_for(self, totals: Array) -> Array:
+        """Each store's share of a sample, given how much each has to draw from."""
+        return self._nested.of(totals) if self._nested else self.shares
 
     def __len__(self) -> int:
         with self.locked():
@@ -232,19 +306,25 @@ class Query:
 
         `indexes` has the addresses of episode indexes to use in place of the stores' own.
         """
-        plan = self.plan
-        if plan is None or not self.locates:
-            return SampledIds(plan, row_ranges, ids, BY_LINKS, chances)
+        if self.plan is None:
+            return SampledIds(None, row_ranges, ids, BY_LINKS, chances)
         if indexes is None:
             indexes = self._indexes
-            for source, store in enumerate(self.stores):
-                store.index.refresh(row_ranges[source])
-        places, found = plan.locate(row_ranges, indexes, ids)
-        generator, goals = generator or self.store.generator, []
-        for relabeler in self._relabelers:
-            goals.append((relabeler, relabeler.draw(row_ranges, indexes, ids, places, generator)))
-        labels = plan.labels_of(row_ranges, ids, places) if plan.labels else ()
-        return SampledIds(plan, row_ranges, ids, found, chances, goals, labels)
+            if self.locates:
+                for source, store in enumerate(self.stores):
+                    store.index.refresh(row_ranges[source])
+        groups, generator = self._groups, generator or self.store.generator
+        if len(groups) == 1 or not len(ids):
+            return groups[0].pick(row_ranges, ids, generator, chances, indexes)
+        numbers, pieces = self._group_of[ids >> SOURCE_SHIFT], []
+        for number in np.unique(numbers).tolist():
+            own = np.flatnonzero(numbers == number)
+            pieces.append(
+                (own, groups[number].pick(row_ranges, ids[own], generator, None, indexes))
+            )
+        if len(pieces) == 1:
+            return replace(pieces[0][1], chances=chances)
+        return SampledIds(None, row_ranges, ids, BY_LINKS, chances, pieces=pieces)
 
     def present(
         self, ids: Array, generator: Generator | None = None, *, strict: bool = False
@@ -262,8 +342,9 @@ class Query:
         """Items at random, by the view's sampler."""
         with self.locked():
             row_ranges, items = self.refresh()
+            shares = self._nested.of(self.sampler.totals(items)) if self._nested else self.shares
             try:
-                ids, chances = self.sampler.draw(items, self.shares, generator, count, replace)
+                ids, chances = self.sampler.draw(items, shares, generator, count, replace)
             except NotEnoughDataError:
                 self.check_split()
                 raise
@@ -278,8 +359,27 @@ class Query:
         output: str | None = None,
     ) -> Batch:
         """The batch of these items, with importance weights if they have chances and a `beta`."""
-        plan, ids, chances = picks.plan, picks.ids, picks.chances
-        output = output or self.store.output
+        ids, chances, output = picks.ids, picks.chances, output or self.store.output
+        weights = None
+        if chances is not None and beta is not None:
+            weights = sumtree.importance_weights(chances, beta)
+        # Only a piece can say which view's functions fit a batch of no items.
+        if not (picks.pieces or (self.transform and self.mixed and picks.plan and not len(ids))):
+            return self._read(picks, weights, form, allocate, output)
+        pieces = []
+        for places, own in picks.pieces or [(ids, picks)]:
+            batch = self._read(
+                own, None if weights is None else weights[places], form, allocate, output
+            )
+            assert own.plan
+            source, item = next((at, item) for at, item in enumerate(own.plan.items) if item)
+            pieces.append(Piece.of(batch, places, source, item))
+        return pack(pieces, ids) if self.transform else cast(Batch, joined(pieces, 0).value)
+
+    def _read(
+        self, picks: SampledIds, weights: Array | None, form: Form, allocate: Allocate, output: str
+    ) -> Batch:
+        plan, ids = picks.plan, picks.ids
         if plan is None:
             batch = new_batch({})
             batch.ids, batch.lengths = ids, {}
@@ -290,8 +390,8 @@ class Query:
         )
         if self.mixed:
             batch.source = plan.output(output)(ids >> SOURCE_SHIFT)
-        if chances is not None and beta is not None:
-            batch.weights = plan.output(output)(sumtree.importance_weights(chances, beta))
+        if weights is not None:
+            batch.weights = plan.output(output)(weights)
         return batch if plan.is_flat else plan.nest(batch)
 
     def set_priorities(self, ids: Array, values: Array) -> None:
@@ -309,6 +409,8 @@ class Query:
 
     def advise(self, picks: SampledIds) -> None:
         """Have the disk start on items that will be read soon."""
+        for _, own in picks.pieces:
+            self.advise(own)
         if picks.plan and len(picks.ids):
             with suppress(DamagedRowError):  # Reading them will report it.
                 picks.plan.gatherer.advise(picks.row_ranges, picks.ids, picks.found)

@@ -1,14 +1,19 @@
-"""The functions of `map`, applied to the batches of one store or of a mix."""
+"""The functions of `map`, applied to the batches of one store or of a mix.
 
-from collections.abc import Callable, Mapping, Sequence
+They make a tree. Its leaves have the functions of single views, and its other nodes those of the
+mixes that hold them. A batch goes up it in pieces, which each mix joins.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Batch, interleave, new_batch
-from diskreplay.errors import SchemaError
+from diskreplay.batch import Batch
 from diskreplay.fields.numbers import as_array
-from diskreplay.fields.tree import flatten
+from diskreplay.sampling.mixing import Member
+from diskreplay.sampling.pieces import Piece, joined, pack, unpack
 
 Functions = tuple[Callable[[Any], Any], ...]
 
@@ -20,44 +25,117 @@ def apply(functions: Functions, batch: Any) -> Any:
     return batch
 
 
-class Transforms:
-    """Each view of a mix has its own functions. Last ones that all share get the whole batch."""
+def identity_of(function: Callable[[Any], Any]) -> tuple[int, int]:
+    """Equal for one function, or one method of one object. A function's own `==` may fail."""
+    return id(getattr(function, "__self__", None)), id(getattr(function, "__func__", function))
 
-    def __init__(self, functions: Sequence[Functions]) -> None:
-        self._shared: Functions = ()
-        while all(own and own[-1] == functions[0][-1] for own in functions):
-            self._shared = (functions[0][-1], *self._shared)
-            functions = [own[:-1] for own in functions]
-        self._own = functions if any(functions) else []
-        self._groups = np.array([self._own.index(own) for own in self._own], np.int64)
+
+@dataclass(eq=False)
+class _Node:
+    number: int
+    parent: "_Node | None"
+    early: Functions
+    late: Functions
+    first: int
+    """The first source of the mix whose ids and sources the functions see."""
+    is_mix: bool
+    starts_early: bool = True
+    """Whether all that comes before its functions runs before the copy to the device."""
+
+
+Waiting = dict[_Node, list[Piece]]
+
+
+class Transforms:
+    """Calling it runs all the functions. It does not depend on the stores' fields.
+
+    Args:
+        views: For each source: its functions, how many are early, and its place in each mix.
+    """
+
+    def __init__(self, views: Sequence[tuple[Functions, int, Sequence[Member]]]) -> None:
+        nodes: dict[object, _Node] = {}
+        firsts: dict[object, int] = {}
+        leaves = []
+        for source, (functions, early, mixes) in enumerate(views):
+            starts = [*(member.maps for member in mixes), 0]
+            node, stop, first = None, len(functions), 0
+            for depth, start in enumerate(starts):
+                cut = min(max(early, start), stop)
+                own = functions[start:cut], functions[cut:stop]
+                key: object = tuple(member.position for member in mixes[:depth])
+                if is_mix := depth < len(mixes):
+                    first = firsts.setdefault(key, source)
+                else:  # Views with the same functions share a leaf, and so a call.
+                    key = (node, first, cut, *map(identity_of, functions[:stop])) if stop else node
+                if start < stop or not (node and is_mix):  # An inner mix with none needs no join.
+                    node = nodes.setdefault(key, _Node(len(nodes), node, *own, first, is_mix))
+                    node.starts_early &= early >= start
+                stop = start
+            assert node
+            leaves.append(node.number)
+        self._nodes, self._leaves = list(nodes.values()), np.array(leaves)
+        self._root, *others = self._nodes
+        self._is_whole = not any(node.early or node.late for node in others)
 
     def __call__(self, batch: Batch) -> Any:
-        return apply(self._shared, self._apart(batch) if self._own and len(batch.ids) else batch)
+        return apply(self._root.early + self._root.late, self._joined(batch))
 
-    def _apart(self, batch: Batch) -> Batch:
-        groups = self._groups[as_array(batch.source, "source")]
-        places = {group: np.flatnonzero(groups == group) for group in np.unique(groups).tolist()}
-        parts = [_mapped(self._own[group], batch[own]) for group, own in places.items()]
-        first, *others = map(_forms, parts)
-        for other in others:
-            if odd := [name for name in first | other if first.get(name) != other.get(name)]:
-                raise SchemaError(f"the views cannot be mixed: after map they disagree on {odd}")
-        return interleave(parts, list(places.values()))
+    def early(self, batch: Batch) -> Any:
+        """Run the early functions. If views are still to be joined, it gives a batch of pieces."""
+        if self._root.starts_early:
+            return apply(self._root.early, self._joined(batch))
+        waiting, done = self._split(batch), []
+        for node, pieces in self._upwards(waiting):
+            if node.starts_early:
+                pieces = _run(node, node.early, pieces)
+                if node.parent and node.parent.starts_early:
+                    waiting.setdefault(node.parent, []).extend(pieces)
+                    continue
+            done += [piece._replace(node=node.number) for piece in pieces]
+        return pack(done, batch.ids)
+
+    def late(self, batch: Any) -> Any:
+        """Run the other functions, on what `early` gave."""
+        if self._root.starts_early:
+            return apply(self._root.late, batch)
+        waiting: Waiting = {}
+        for piece in unpack(batch):
+            waiting.setdefault(self._nodes[piece.node], []).append(piece)
+        return apply(self._root.late, self._join(waiting, early=False))
+
+    def _joined(self, batch: Batch) -> Any:
+        """What the root's functions get."""
+        if self._is_whole and "_pieces" not in vars(batch):
+            return batch
+        return self._join(self._split(batch), early=True)
+
+    def _join(self, waiting: Waiting, early: bool) -> Any:
+        for node, pieces in self._upwards(waiting):
+            if node.parent:
+                functions = node.early + node.late if early else node.late
+                waiting.setdefault(node.parent, []).extend(_run(node, functions, pieces))
+        return joined(waiting[self._root], 0).value
+
+    def _upwards(self, waiting: Waiting) -> Iterator[tuple[_Node, list[Piece]]]:
+        return ((node, waiting[node]) for node in reversed(self._nodes) if node in waiting)
+
+    def _split(self, batch: Batch) -> Waiting:
+        """Each leaf's items, in a piece for each group of like stores."""
+        waiting: Waiting = {}
+        for piece in unpack(batch):
+            sources = as_array(piece.value.source, "source") if piece.places else [piece.source]
+            leaves = self._leaves[sources]
+            for leaf in (distinct := np.unique(leaves).tolist()):
+                own = np.flatnonzero(leaves == leaf)
+                taken = piece.take(own) if len(distinct) > 1 else piece
+                taken = taken._replace(source=int(sources[own[0]]))
+                waiting.setdefault(self._nodes[leaf], []).append(taken)
+        return waiting
 
 
-def _mapped(functions: Functions, batch: Batch) -> Batch:
-    fields = apply(functions, batch.copy())
-    if not isinstance(fields, Mapping):
-        raise SchemaError(
-            f"a view that is mixed after map must give a mapping, not a {type(fields).__name__}"
-        )
-    mapped = new_batch(fields)
-    vars(mapped).update(vars(batch) | (vars(fields) if isinstance(fields, Batch) else {}))
-    return mapped
-
-
-def _forms(batch: Batch) -> dict[str, object]:
-    return {
-        name: (value.dtype, value.shape[1:]) if hasattr(value, "dtype") else type(value)
-        for name, value in flatten(batch).items()
-    }
+def _run(node: _Node, functions: Functions, pieces: list[Piece]) -> list[Piece]:
+    for_node = [joined(pieces, node.first)] if node.is_mix else pieces
+    if not functions:
+        return for_node
+    return [p.counted_from(node.first).mapped(lambda v: apply(functions, v)) for p in for_node]

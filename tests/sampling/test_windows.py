@@ -69,6 +69,6 @@ def test_only_like_windows_mix(buffer):
         1,
     ]
     with pytest.raises(SchemaError, match="items differ"):
-        mix([one, buffer.windows({"action": [0, 2], "obs": [-1]})])
+        mix([one, buffer.windows({"action": [0, 1, 2], "obs": [-1]})])
     with pytest.raises(SchemaError, match="items differ"):
         mix([buffer.sequences(2), buffer.sequences(2, cross_episodes=True)])

@@ -1,0 +1,157 @@
+"""What a mix works out from its views: which are read together, their shares, and their ids."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.errors import SchemaError
+from diskreplay.sampling.items import ItemSchema, check_agreement
+from diskreplay.sampling.readable import ReadableStore
+
+
+class Member(NamedTuple):
+    """A view's place in one of the mixes that hold it."""
+
+    position: int
+    weight: float | None
+    maps: int
+    """How many functions it had when it was mixed."""
+
+
+def groups_of(items: Sequence[ItemSchema | None], mapped: Sequence[bool]) -> Array:
+    """A number for each view, from 0. Views that have the same can be read in one gather.
+
+    Raises:
+        SchemaError: Two views that have no map would give items of different forms.
+    """
+    groups, firsts = np.zeros(len(items), np.int64), list[ItemSchema]()
+    known = [(source, item) for source, item in enumerate(items) if item]
+    plain = [(source, item) for source, item in known if not mapped[source]]
+    for source, item in plain[1:]:
+        check_agreement(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
+    for source, item in known:
+        group = next((at for at, first in enumerate(firsts) if _are_alike(first, item)), None)
+        if group is None:
+            group = len(firsts)
+            firsts.append(item)
+        groups[source] = group
+    return groups
+
+
+def _are_alike(first: ItemSchema, other: ItemSchema) -> bool:
+    try:
+        check_agreement(first, other, 0, 0)
+    except SchemaError:
+        return False
+    return True
+
+
+def _at_offsets_of(first: ItemSchema, item: ItemSchema) -> ItemSchema:
+    """The item with the other's windows if they are as long, since their batches are then alike."""
+    one, other = ({n: len(s.offsets) for n, s in own.spec.windows} for own in (first, item))
+    if one != other or first.spec.windows == item.spec.windows:
+        return item
+    alike = copy(item)
+    alike.spec = replace(item.spec, windows=first.spec.windows)
+    alike.outputs = {
+        name: output._replace(steps=first.outputs.get(name, output).steps)
+        for name, output in item.outputs.items()
+    }
+    return alike
+
+
+class Shares:
+    """Each store's share of a sample, where mixes hold mixes.
+
+    A mix divides its own share among its views that have items: by their weights, or else by size.
+    """
+
+    def __init__(self, places: Sequence[Sequence[Member]]) -> None:
+        self._levels = []
+        paths = [tuple(member.position for member in own) for own in places]
+        for depth in range(max(map(len, paths))):
+            # A store that lies less deep stands here as a mix of itself alone.
+            mixes, views = (_numbered([path[:end] for path in paths]) for end in (depth, depth + 1))
+            weights = [own[depth].weight if depth < len(own) else 1 for own in places]
+            self._levels.append((mixes, views, np.array(weights, np.float64)))
+        self._is_drawn = np.all([weights != 0 for _, _, weights in self._levels], axis=0)
+        self._known = b"", np.zeros(0)
+
+    def of(self, totals: Array) -> Array:
+        """`totals` has each store's number of items, or the sum of their priorities."""
+        key, shares = self._known
+        if key != totals.tobytes():
+            shares = np.ones(len(totals))
+            for mixes, views, weights in self._levels:
+                sizes = np.bincount(views, totals * self._is_drawn)[views]
+                claims = np.where(np.isnan(weights), sizes, weights * (sizes > 0))
+                whole = np.bincount(mixes, claims / np.bincount(views)[views])[mixes]
+                shares *= claims / np.where(whole, whole, 1)
+            self._known = totals.tobytes(), shares
+        return shares
+
+
+def _numbered(keys: Sequence[object]) -> Array:
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+
+def _in_mix(ids: Array, source: int) -> Array:
+    return np.where(ids < 0, ids, ids + (source << SOURCE_SHIFT))
+
+
+def locate(stores: Sequence[ReadableStore], ids: Array) -> dict[str, Array]:
+    """As `View.locate`. The caller holds the stores' locks, here and below."""
+    names, sources = ("episode", "stream", "step", "remaining"), ids >> SOURCE_SHIFT
+    columns = {name: np.full(ids.shape, -1) for name in names}
+    for source, store in enumerate(stores):
+        if (own := sources == source).any():
+            row_range = store.latest()
+            found = store.index.refresh(row_range).columns(row_range.table, ids[own] % MAX_IDS)
+            found["episode"] = _in_mix(found["episode"], source)
+            for name, column in columns.items():
+                column[own] = found[name]
+    if len(gone := ids[(columns["step"] < 0) & (ids != -1)]):
+        raise KeyError(f"id {gone[0]} is gone, or was never given")
+    return columns
+
+
+def shift(stores: Sequence[ReadableStore], ids: Array, steps: Array) -> Array:
+    """As `View.shift`."""
+    if len(stores) == 1:
+        row_range = stores[0].latest()
+        return stores[0].index.refresh(row_range).shift(row_range.table, ids, steps)
+    ids, steps = np.broadcast_arrays(ids, steps)
+    shifted, sources = np.full(ids.shape, -1), ids >> SOURCE_SHIFT
+    for source, store in enumerate(stores):
+        if (own := sources == source).any():
+            shifted[own] = _in_mix(shift([store], ids[own] % MAX_IDS, steps[own]), source)
+    return shifted
+
+
+def episode_table(stores: Sequence[ReadableStore]) -> dict[str, Array]:
+    """The stores' tables, one after another."""
+    tables = [store.episode_table(store.latest(), store.index) for store in stores]
+    for source, table in enumerate(tables):
+        table |= {name: _in_mix(table[name], source) for name in ("id", "last_id")}
+    joined = {name: _column(name, tables) for name in {n: None for own in tables for n in own}}
+    joined.setdefault("source", joined["id"] >> SOURCE_SHIFT)
+    return joined
+
+
+def _column(name: str, tables: Sequence[dict[str, Array]]) -> Array:
+    having = {own[name].dtype.kind: (at, own[name]) for at, own in enumerate(tables) if name in own}
+    (one, first), *others = having.values()
+    for other, column in others:
+        raise SchemaError(
+            f"views {one} and {other} have no table in common: the label {name!r} is {first.dtype} "
+            f"in one and {column.dtype} in the other; set it anew in one of them"
+        )
+    lacking = np.nan if first.dtype.kind == "f" else np.zeros((), first.dtype)
+    return np.concatenate(
+        [own.get(name, np.full(len(own["id"]), lacking, first.dtype)) for own in tables]
+    )
