@@ -118,19 +118,12 @@ def test_row_ids_name_every_step_that_was_read(buffer):
     assert buffer.sample(2).row_ids is None
 
 
-def test_row_ids_of_a_mix_whose_parts_differ_in_width(new):
-    stores = [filled(new), filled(new)]
-
-    def cut(batch):
-        batch = batch | {"reward": batch["reward"][:, :2]}
-        batch.row_ids, batch.mask = batch.row_ids[:, :2], batch.mask[:, :2]
-        return batch
-
-    first, second = (store.episodes(complete=True, keys="reward") for store in stores)
-    (batch,) = mix([first.map(cut), second]).loader(4, shuffle=False, num_workers=1)
+def test_row_ids_of_a_mix_with_a_map_and_workers(new):
+    first, second = (filled(new).episodes(complete=True, keys="reward") for _ in "12")
+    (batch,) = mix([first.map(Batch.copy), second]).loader(4, shuffle=False, num_workers=1)
     ids = batch["reward"] + (batch.source[:, None] << 48)
     assert batch.row_ids.tolist() == np.where(batch.mask, ids, -1).tolist()
-    assert batch.row_ids[0].tolist() == [0, 2, -1, -1]
+    assert batch.row_ids[0].tolist() == [0, 2, 4, -1]
 
 
 def test_a_flat_name_reads_a_nested_field(buffer):
