@@ -323,26 +323,50 @@ class ReplayBuffer(View, ViewKinds[View]):
         Args:
             ids: Row ids, in any shape. -1 and evicted ids are skipped; of repeats, the last counts.
             rows: The fields as a mapping or a named tuple, nested or by flat name.
-            **fields: For each field, values shaped `[*ids.shape, ...]`, or one value for all.
+            **fields: For each field, values shaped `[*ids.shape, ...]`, or one value for all. Text,
+                JSON and ragged arrays come in lists that nest as `ids` does.
 
         Raises:
-            SchemaError: A value does not fit, or its field cannot be changed. Only numbers of a
-                fixed shape can, and not a compressed field, an end flag, or an `X` and `next_X`.
+            SchemaError: A value does not fit, or its field cannot be changed: it holds graphs or
+                compressed arrays of one shape, is an end flag, or was stored as `X` and `next_X`.
         """
         revising.write(self.store, ids, fields if rows is None else combine(rows, fields))
 
-    def add_field(self, name: str, field: Field, *, fill: Any = 0) -> None:
+    def add_field(self, name: str, field: Field, *, fill: Any = None) -> None:
         """Add a field to every row, and commit. It takes no disk space until it is written.
 
         Args:
-            name: A new top-level name. Later rows may give this field, or leave it out.
-            field: Its dtype and shape. It must hold uncompressed numbers of a fixed shape.
-            fill: The value of a row that was not given one.
+            name: A new flat name, such as `"obs/embedding"`. Later rows may leave the field out.
+            field: Numbers of a fixed shape, a ragged array, `Field("str")` or `Field("json")`.
+            fill: The value of a row that was not given one. By default it is zeros, an empty array,
+                `""` or `None`.
 
         Raises:
             SchemaError: The name is taken, the field is of another kind, or the store has no row.
         """
         revising.add_field(self.store, name, field, fill)
+
+    def rename_field(self, old: str, new: str) -> None:
+        """Rename a field or a group in every row, and commit. No row is copied.
+
+        Its `next_` twin, its role and its entry in `attrs["names"]` follow. Later rows use the
+        new name.
+
+        Raises:
+            SchemaError: There is no such field, or the new name is taken or is an end flag's.
+        """
+        revising.rename_field(self.store, old, new)
+
+    def remove_field(self, name: str) -> None:
+        """Take a field or a group out of every row, and commit. Later rows leave it out.
+
+        Its `next_` twin, its role and its entry in `attrs["names"]` go too. Its values stay on
+        the disk until their rows are evicted; a copy made by `merge` omits them.
+
+        Raises:
+            SchemaError: There is no such field, or none of the first row's would be left.
+        """
+        revising.remove_field(self.store, name)
 
     def label(self, ids: Any, /, **labels: Any) -> None:
         """Give episodes named values, such as `success=True`, as columns of `episode_table`.

@@ -74,6 +74,7 @@ from cython.cimports.diskreplay._native.structs import (
     OP_ROW_ID,
     OP_SPAN,
     OP_VALUE,
+    SPANNED,
     Call,
     Op,
     Plan,
@@ -282,11 +283,11 @@ def _locate(
 @cfunc
 @nogil
 @exceptval(check=False)
-def _revised(run: pointer[Run], source: int64, op: pointer[Op]) -> pointer[Revised]:
-    """The revisions of an op's field, or NULL if it has none."""
+def _revised(run: pointer[Run], source: int64, place: int64, size: int64) -> pointer[Revised]:
+    """The revisions of a column, or NULL if it has none."""
     field = run.sources[source].revised
     while field and field.place:
-        if field.place == op.places[source].own and field.size == op.size:
+        if field.place == place and field.size == size:
             return field
         field += 1
     return NULL
@@ -307,36 +308,59 @@ def _newest(field: pointer[Revised], id: int64, stored: Bytes) -> Bytes:
 @cfunc
 @nogil
 @exceptval(check=False)
-def _redirect(run: pointer[Run], op: pointer[Op], steps: Ints, values: pointer[Bytes]) -> void:
-    """Point an op's values at their revisions."""
-    field, anchors, count = _revised(run, 0, op), run.anchors[op.anchor], run.count
+def _redirect(
+    run: pointer[Run], op: pointer[Op], steps: Ints, values: pointer[Bytes], lengths: Ints
+) -> void:
+    """Point an op's values at their revisions.
+
+    The op after a ragged field's spans is that of its sizes. Both get theirs from one reading of
+    the pointer, which another thread may be changing.
+    """
+    own = _revised(run, 0, op.places[0].own, op.size)
+    twin = _revised(run, 0, op.places[0].final, op.size)
+    anchors, count, source = run.anchors[op.anchor], run.count, 0
     ids, lasts, step_count = run.ids, run.anchors[AT_LAST], op.steps
     is_mix: bint = run.source_count > 1
-    advises: bint = run.cold and op.size > 4
-    follows: bint = op.places[0].final == FOLLOWER
-    if not (field or is_mix):
+    advises: bint = run.cold and (op.size > 4 or op.kind == OP_SPAN)
+    if not (own or twin or is_mix):
         return
-    for item in range(0 if is_mix else count):  # First, so that the misses overlap.
-        prefetch(field.pointers + (ids[anchors[item] * count + item] - field.first))
-    if op.kind == OP_ONE_VALUE and not (is_mix or advises):
+    for item in range(count if own and not is_mix else 0):  # First, so that the misses overlap.
+        prefetch(own.pointers + (ids[anchors[item] * count + item] - own.first))
+    if op.kind == OP_ONE_VALUE and not (is_mix or advises or own.part):
         for item in range(count):
-            values[item] = _newest(field, ids[anchors[item] * count + item], values[item])
+            values[item] = _newest(own, ids[anchors[item] * count + item], values[item])
             prefetch(values[item])
         return
     for item in range(count):
         if is_mix:
-            field = _revised(run, run.source_of[item], op)
-            follows = op.places[run.source_of[item]].final == FOLLOWER
-        for step in range(step_count if field else 0):
-            stored, slot = values[item * step_count + step], anchors[item] + steps[step]
-            if not stored:
-                continue
-            if follows and slot == lasts[item] + 1:
+            source = run.source_of[item]
+            own = _revised(run, source, op.places[source].own, op.size)
+            twin = _revised(run, source, op.places[source].final, op.size)
+        past = op.places[source].final if op.kind != OP_ONE_VALUE else NOWHERE
+        for step in range(step_count if own or twin else 0):
+            at, slot, field = item * step_count + step, anchors[item] + steps[step], own
+            if slot == lasts[item] + 1 and past == FOLLOWER:
                 slot = run.anchors[AT_FOLLOWER][item]
-            newest = _newest(field, ids[slot * count + item] & (MAX_IDS - 1), stored)
-            if advises and newest != stored:
-                will_need(newest, op.size)
-            values[item * step_count + step] = newest
+            elif slot == lasts[item] + 1 and past != NOWHERE:
+                slot, field = slot - 1, twin
+            if not (field and values[at]):
+                continue
+            newest, size = (
+                _newest(field, ids[slot * count + item] & (MAX_IDS - 1), values[at]),
+                op.size,
+            )
+            if newest == values[at]:
+                continue
+            if field.part == SPANNED:
+                if (field + 1).part > 0:
+                    values[at + count * step_count] = newest + (field + 1).part
+                span = cast(Ints, newest)
+                newest, size, lengths[at] = newest + span[0], span[1], span[1]
+            else:
+                newest += field.part
+            if advises:
+                will_need(newest, size)
+            values[at] = newest
             prefetch(newest)
 
 
@@ -457,9 +481,13 @@ def _locate_all(run: pointer[Run], plan: pointer[Plan]) -> int64:
             bad = _locate_one(run, op, plan.values + at)
         elif bad < 0 and op.kind <= OP_REAL:
             bad = _locate(run, op, plan.slots + op.slots, plan.values + at, plan.lengths + at)
-        if bad < 0 and plan.has_revisions and op.kind <= OP_ONE_VALUE and op.kind != OP_REAL:
-            _redirect(run, op, plan.slots + op.slots, plan.values + at)
         at += run.count * op.steps
+    # Backwards, so that a span has the last word on the sizes that follow it.
+    for index in range(plan.count - 1 if bad < 0 and plan.has_revisions else -1, -1, -1):
+        op = cast(pointer[Op], plan.ops + index * plan.words)
+        at -= run.count * op.steps
+        if op.kind <= OP_ONE_VALUE and op.kind != OP_REAL:
+            _redirect(run, op, plan.slots + op.slots, plan.values + at, plan.lengths + at)
     return bad
 
 

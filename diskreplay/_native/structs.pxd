@@ -47,6 +47,9 @@ cdef struct Revised:  # A field that was written or added.
     int64 first
     int64 count
     Bytes fill  # For the rows with no pointer; if NULL, their value is in the row.
+    # Where values vary in size, those lead to descriptors. This is then SPANNED for the column of
+    # spans, and for that of sizes where they lie in a descriptor. Otherwise it is 0.
+    int64 part
 
 cdef struct Source:  # A store of the view.
     int64 first
@@ -80,6 +83,7 @@ cdef enum:
     NOWHERE = 0  # A `Place`.
     FOLLOWER = 1  # A `final` place: the same field of the following row.
     LARGE_BYTES = 1024
+    SPANNED = -1
 
 cdef struct Plan:  # All the ops of a batch.
     Ints ops

@@ -14,6 +14,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
 from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
@@ -87,17 +88,22 @@ def _declared(schema: Schema, name: str) -> bool:
 
 
 def refuse_padded(schema: Schema, columns: Mapping[str, Any]) -> None:
-    """One array for the rows of a ragged field may be a padded batch, without `lengths`."""
-    for name, axes in schema.ragged.items():
+    for name in schema.ragged:
         if is_tensor(given := columns[name]) or (type(given) is np.ndarray and given.dtype != "O"):
-            values = as_array(given, name)
-            lasts = (values.take(-1, axis + 1) for axis in axes if values.size and len(values) > 1)
-            if any(not last.reshape(len(values), -1).any(axis=1).all() for last in lasts):
-                raise SchemaError(
-                    f"field {name!r} is ragged, and some of these rows end in zeros, which may be "
-                    "padding. Give the batch itself, as in extend(batch | {...}), which knows "
-                    "their lengths; or give a list with each row's own array"
-                )
+            refuse_padding(schema.codecs[name], as_array(given, name))
+
+
+def refuse_padding(codec: Codec, values: Array) -> None:
+    """One array for the rows of a ragged field may be a padded batch, without `lengths`."""
+    axes = [axis for axis, size in enumerate(codec.field.shape or (), 1) if size is None]
+    fits = values.size and len(values) > 1 and values.ndim > axes[-1]
+    lasts = (values.take(-1, axis) for axis in axes if fits)
+    if any(not last.reshape(len(values), -1).any(axis=1).all() for last in lasts):
+        raise SchemaError(
+            f"field {codec.name!r} is ragged, and some of these rows end in zeros, which may be "
+            "padding. Give a list with each row's own array; or give extend the batch itself, as "
+            "in extend(batch | {...}), which knows their lengths"
+        )
 
 
 class UnflaggedResets:

@@ -1,11 +1,9 @@
 """A store's schema: the options it was made with and, after the first row, its fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
@@ -14,7 +12,7 @@ from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import LOSSY, Field
 from diskreplay.fields.lossy import Lossy
-from diskreplay.fields.roles import FLAGS, ROLES, Endings, Roles
+from diskreplay.fields.roles import ROLES, Endings, Roles
 from diskreplay.fields.text import Json, Text
 from diskreplay.fields.tree import Tree
 from diskreplay.storage import checksummed_json
@@ -23,7 +21,7 @@ from diskreplay.storage.layout import HEADER_NAME, Column, Layout
 MAX_COLUMNS = 1000
 _HDF5_TYPE_BYTES = 64_000  # The record's type must fit one HDF5 object header.
 _PAST_RECORDS = 1 << 40
-_RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
+RESERVED = (HEADER_NAME, "_discount", "_mask", "_lengths")
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def codec_for(name: str, field: Field, *, heap: bool, predictor: bool = True) ->
     return FixedArray(name, field, heap, predictor)
 
 
-def _parse_codec(name: str, data: dict[str, Any]) -> Codec:
+def parse_codec(name: str, data: dict[str, Any]) -> Codec:
     if data["kind"] == "graph":
         from diskreplay.fields.graphs.codec import Graph
 
@@ -111,23 +109,28 @@ class Schema:
         tree: Tree = None,
         codecs: Mapping[str, Codec] = {},
         added: Mapping[str, Array] = {},
+        record: Mapping[str, Codec] | None = None,
     ) -> None:
+        """`record` has the first row's fields in their order, with stand-ins for removed ones."""
         self.options = options
         self.fixed = tree is not None
         """Whether a first row has fixed the fields."""
         self.tree: Tree = tree or {}
         self.codecs = dict(codecs)
         self.added = dict(added)
-        """The fill value of each field that `add_field` made. These are not in the record."""
+        """The fill of each field that `add_field` made, as the log would hold it."""
+        self.added_tree = trees.prune(self.tree, self.added)
+        self.is_revised = record is not None
         self.base = self
-        """The schema without the added fields."""
+        """The schema without the added fields, which are not in the record."""
         self.roles = Roles(options.roles, list(codecs))
         self.successors = find_successors(codecs, self.roles)
         self.endings = Endings(self.roles, codecs)
-        self.has_next_obs = any(name in self.successors for name in self.roles["obs"])
+        self.has_next_obs = any(n in self.successors and n not in added for n in self.roles["obs"])
         self.ragged = {name: c.axes for name, c in codecs.items() if isinstance(c, RaggedArray)}
         """The axes that vary, for each ragged field."""
-        self.layout = Layout(self._columns())
+        self._added_columns = [column.name for name in added for column in codecs[name].columns()]
+        self.layout = Layout(self._columns(codecs if record is None else record))
         self.rewards: list[str] = []
         """The fields that add up to a row's reward."""
         for name in self.roles["reward"]:
@@ -135,11 +138,11 @@ class Schema:
                 reward.round_integers = True
                 self.rewards += [name] * (reward.dtype.kind != "c")
 
-    def _columns(self) -> list[Column]:
+    def _columns(self, record: Mapping[str, Codec]) -> list[Column]:
         columns: list[Column] = []
         watched = self.roles["obs"] if self.options.detect_resets else []
-        for name, codec in self.codecs.items():
-            own = [] if name in self.added else codec.columns()
+        for name, codec in record.items():
+            own = codec.columns()
             if name in self.successors:
                 pairs = zip(own, self.codecs[self.successors[name]].columns(), strict=True)
                 own = [
@@ -153,8 +156,8 @@ class Schema:
                 f"a row may have {MAX_COLUMNS} arrays at most, and fewer if their names are long; "
                 f"this has {len(names)}. Stack like values into one array"
             )
-        seen = set(_RESERVED)
-        for name in names:
+        seen = set(RESERVED)
+        for name in (*names, *self._added_columns):
             if name in seen:
                 raise SchemaError(f"the name {name!r} is taken; rename that field")
             seen.add(name)
@@ -187,53 +190,20 @@ class Schema:
             if "record" not in data:
                 return cls(options)
             tree = trees.from_plain(data["tree"])
-            codecs = {name: _parse_codec(name, form) for name, form in data["fields"].items()}
+            codecs = {name: parse_codec(name, form) for name, form in data["fields"].items()}
             schema = cls(options, tree, codecs)
             agrees = isinstance(tree, dict) and trees.leaves(tree) == list(codecs)
             if not agrees or schema.plain()["record"] != data["record"]:
                 raise ValueError("its fields do not make its record")
             return schema
 
-    def with_added(self, fields: Sequence[Mapping[str, Any]]) -> "Schema":
-        """This schema with the fields that `add_field` made, given as the state describes them."""
-        codecs, fills = dict(self.codecs), {}
-        for form in fields:
-            name = str(form["name"])
-            for other in (*codecs, *_RESERVED, *(str(key) for key, _ in trees.children(self.tree))):
-                if name.startswith(f"{other}/") and name not in codecs:
-                    raise SchemaError(
-                        f"add_field makes top-level fields, and {name!r} would be nested in "
-                        f"{other!r}; use a name such as {name.replace('/', '_')!r}, or copy the "
-                        "store with merge(buffer.map(...), path)"
-                    )
-                if trees.is_under(name, other) or trees.is_under(other, name):
-                    raise SchemaError(
-                        f"the name {name!r} is taken, by {other!r}; use another, or write to that"
-                    )
-            codecs[name] = codec = FixedArray(name, Field(form["dtype"], form["shape"]), False)
-            fill = np.frombuffer(bytes.fromhex(form["fill"]), codec.dtype)
-            fills[name] = np.empty(codec.shape, codec.dtype)
-            fills[name].reshape(-1)[:] = fill
-            roles = Roles(self.options.roles, list(codecs))
-            has_twin = find_successors(codecs, roles) != self.successors
-            if has_twin or any(name in roles[role] for role in ("obs", "next_obs", *FLAGS)):
-                raise SchemaError(
-                    f"field {name!r} would be an observation, an end flag or the twin of another "
-                    "field, which only a first row can bring; use another name, or copy the store "
-                    "with merge(buffer.map(...), path)"
-                )
-        assert isinstance(self.tree, dict)
-        schema = Schema(self.options, self.tree | {name: name for name in fills}, codecs, fills)
-        schema.base = self
-        return schema
-
     def place(self, column: Column) -> int:
         """A column's offset in the record, negated if it is a reference into the heap.
 
         An added field gets a number past any record, which only identifies it.
         """
-        if column.name in self.added:
-            return _PAST_RECORDS + list(self.added).index(column.name)
+        if column.name in self._added_columns:
+            return _PAST_RECORDS + self._added_columns.index(column.name)
         offset = self.layout.offsets[column.name]
         return -offset if column.dtype is None else offset
 

@@ -222,6 +222,54 @@ def _under(tree: Tree, prefix: str, name: str) -> Iterator[tuple[str, Tree]]:
             yield from _under(child, path, name)
 
 
+def without(tree: Tree, names: Collection[str]) -> Tree:
+    """The tree less these leaves, and the groups that this empties. A tuple keeps its places."""
+    if not any(name in names for name in leaves(tree)):
+        return tree
+    kept = {key: own for key, child in children(tree) if (own := without(child, names))}
+    if isinstance(tree, tuple) and kept:
+        return tuple(kept.get(place) for place in range(1 + max(map(int, kept))))
+    return kept or None
+
+
+def with_node(tree: Tree, name: str, node: Tree, flat: bool = False) -> Tree:
+    """The tree with `node` at a flat name that is free. A tuple that gains a key becomes a dict.
+
+    The new key keeps its slashes if it is `flat`, or if another beside it starts as it does.
+    """
+    nodes = {key: child for key, child in children(tree) if child is not None}
+    for key, child in nodes.items():
+        if name.startswith(f"{key}/"):
+            nodes[key] = with_node(child, name.removeprefix(f"{key}/"), node)
+            is_tuple = isinstance(tree, tuple)
+            return tuple(nodes.get(at) for at, _ in children(tree)) if is_tuple else nodes
+    head, _, rest = name.partition("/")
+    if flat or not rest or any(str(key).startswith(f"{head}/") for key in nodes):
+        return nodes | {name: node}
+    return nodes | {head: with_node(None, rest, node)}
+
+
+def moved(tree: Tree, names: Mapping[str, str]) -> Tree:
+    """The tree with all that is under each old name under its new one, in the same order."""
+    parts = [(old, rest, part) for old in names for rest, part in _under(tree, "", old)]
+    ranks = {name: rank for rank, name in enumerate(leaves(tree))}
+    result, new_ranks = without(tree, [n for *_, part in parts for n in leaves(part)]), {}
+    for old, rest, part in parts:
+        own = {leaf: names[old] + leaf.removeprefix(old) for leaf in leaves(part)}
+        new_ranks |= {own[leaf]: ranks[leaf] for leaf in own}
+        is_flat = "/" in old + rest and old + rest in dict(children(tree))
+        result = with_node(result, names[old] + rest, fill(part, own), is_flat)
+    return _ordered(result, ranks | new_ranks)
+
+
+def _ordered(tree: Tree, ranks: Mapping[str, int]) -> Tree:
+    nodes = {key: _ordered(child, ranks) for key, child in children(tree)}
+    if not isinstance(tree, dict):
+        return tuple(nodes.values()) if nodes else tree
+    firsts = {key: min(map(ranks.__getitem__, leaves(nodes[key])), default=0) for key in nodes}
+    return {key: nodes[key] for key in sorted(nodes, key=firsts.__getitem__)}
+
+
 def subtree(tree: Tree, name: str) -> Tree:
     """What lies under `name`. Keys that spell its path with slashes are kept as a dict."""
     parts = dict(_under(tree, "", name))

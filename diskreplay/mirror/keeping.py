@@ -38,7 +38,9 @@ def _follows(later: Contents, old: Contents, *, was_kept: bool = False) -> bool:
         spans = later.revised.spans if later.revised else ()
         if stops and not any(span.start < stops[-1] <= span.stop for span in spans):
             return False
-    return was_kept or later.end > old.end or later.metadata.digest == old.metadata.digest
+    is_alike = later.metadata.digest == old.metadata.digest
+    is_alike &= later.field_changes == old.field_changes
+    return was_kept or later.end > old.end or is_alike
 
 
 def _own(old: State, new: State) -> list[CheckpointRef]:

@@ -13,10 +13,10 @@ from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
-from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Allocate, DamagedValueError, Form, Reading
 from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
+from diskreplay.fields.revised import kernel_records
 from diskreplay.sampling.decoding import unpack
 from diskreplay.sampling.items import ItemSchema, check_agreement
 from diskreplay.sampling.labels import LabelColumn
@@ -224,12 +224,4 @@ def _revised_fields(
     """The kernel's `Revised` records of a store's written or added fields, if it has any."""
     if not (item := items[source]) or not (table.log or item.schema.added):
         return None
-    schema, written, records = item.schema, table.log.newest().fields if table.log else {}, []
-    for name in written.keys() | schema.added.keys():
-        if isinstance(codec := schema.codecs.get(name), FixedArray) and codec.size:
-            pointers = (0, 0, 0)
-            if (own := written.get(name)) and own.size == codec.size:
-                pointers = own.addresses.ctypes.data, own.first, len(own.addresses)
-            fill = schema.added[name].ctypes.data if name in schema.added else 0
-            records.append((schema.place(codec.columns()[0]), codec.size, *pointers, fill))
-    return np.array([*records, (0,) * 6], np.int64) if records else None
+    return kernel_records(item.schema, table.log.newest().fields if table.log else {})

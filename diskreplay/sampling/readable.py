@@ -12,6 +12,7 @@ from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Form
+from diskreplay.fields.revised import revised_schema
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.item_spec import ItemSpec
@@ -96,14 +97,14 @@ class ReadableStore:
         return self.schema_of(self.reader.current.table)
 
     def schema_of(self, table: ExtentTable) -> Schema:
-        """Once a row has fixed a schema, only its added fields can change."""
+        """Once a row has fixed a schema, only revisions can change its fields."""
         if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
             self._schema = self._parse()
-        if not (table.schema_version and (added := table.schema_version[0])):
+        if not (table.schema_version and (changes := table.schema_version[0])):
             return self._schema
-        if (extended := self._extended) is None or extended[0] != added:
+        if (extended := self._extended) is None or extended[0] != changes:
             with checksummed_json.parsing(self.folder / STATE_FILE):
-                extended = self._extended = added, self._schema.with_added(added)
+                extended = self._extended = changes, revised_schema(self._schema, *changes)
         return extended[1]
 
     def read(

@@ -93,7 +93,7 @@ def read_revisions(folder: Path, state: State, contents: Contents) -> Log:
     spans = contents.revised.spans if contents.revised else ()
     try:
         files = open_files(folder, state.uuid, spans, {})
-        return Log(spans, state.log, files, Replay(contents.first))
+        return Log(spans, state.log, files, Replay(contents.first, contents.names))
     except FileNotFoundError as error:
         raise CorruptStoreError(f"{error.filename} is missing") from None
 

@@ -44,6 +44,11 @@ def revise(state: State, **changes: Any) -> State:
     return replace(state, contents=replace(state.contents, revised=revised), log=state.log or 1)
 
 
+def with_attrs(state: State, attrs: dict[str, Any]) -> State:
+    metadata = replace(state.contents.metadata, attrs=attrs)
+    return replace(state, contents=replace(state.contents, metadata=metadata))
+
+
 def with_rows(state: State, row_range: RowRange, metadata: UnsyncedMetadata) -> State:
     """Take in the rows and the revisions that have come since the commit."""
     table, first, end = row_range

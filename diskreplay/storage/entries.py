@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from diskreplay._native.values import join_spans, revised_values
 from diskreplay.common.types import Array
 from diskreplay.storage import system
 
@@ -31,8 +32,15 @@ class Kind(IntEnum):
     FIELD, BOOL, NUMBER, TEXT, DROPPED, PRIORITY = range(6)
     UNLABEL = 6
     """Takes a label off its keys or, if it has none, out of the store."""
+    VARYING = 7
+    """As `FIELD`, for values of varying size. Each is a *descriptor* of bytes that follow them."""
 
 
+OF_FIELDS = (Kind.FIELD, Kind.VARYING)
+SPAN_BYTES = 16
+"""A descriptor starts with how far after it its bytes lie, and their length. Sizes follow."""
+
+_VARYING = int(Kind.VARYING)  # Looking up a member of an enum is slow.
 REVISIONS, PRIORITIES, ANY = 1, 2, 3
 """Bits for what a span of entries holds, so that a reader can skip what it does not need."""
 
@@ -48,10 +56,36 @@ class Change(NamedTuple):
     name: str
     keys: Array
     values: Array
+    heap: Array | None = None
+    """What the descriptors of a `VARYING` change lead to."""
 
     def bytes_needed(self) -> int:
-        name = _padded(len(self.name.encode()))
-        return _NAME_AT + name + self.keys.nbytes + _padded(self.values.nbytes)
+        name, heap = _padded(len(self.name.encode())), 0 if self.heap is None else len(self.heap)
+        return _NAME_AT + name + self.keys.nbytes + _padded(self.values.nbytes + heap)
+
+
+def are_new(spans: Array) -> Array:
+    """Whether each (address, length) differs from the one before it."""
+    return np.asarray(np.diff(spans[:, :2], axis=0, prepend=-1).any(axis=1))
+
+
+def describe(spans: Array) -> tuple[Array, Array]:
+    """The descriptors and the heap for values in memory. A run of one value is stored once.
+
+    Each row of `spans` has an address and a length, and then any sizes, all as int64s.
+    """
+    is_new, descriptors = are_new(spans), spans.copy()
+    heap, starts = join_spans(np.ascontiguousarray(spans[is_new, :2]))
+    to_heap = descriptors.strides[0] * np.arange(len(spans), 0, -1)
+    descriptors[:, 0] = to_heap + starts[is_new.cumsum() - 1]
+    return descriptors, heap
+
+
+def spans_at(addresses: Array, size: int) -> Array:
+    """What `describe` takes, for the descriptors of `size` bytes at these addresses."""
+    spans = revised_values(addresses, size).view(np.int64)
+    spans[:, 0] += addresses
+    return spans
 
 
 class Origin(NamedTuple):
@@ -82,7 +116,8 @@ class Entry(NamedTuple):
 
     def is_intact(self) -> bool:
         """Whether the values match their checksum. All else was checked as it was read."""
-        return xxh3_64_intdigest(self.change.values.data) == self.check
+        *_, values, heap = self.change
+        return xxh3_64_intdigest((values if heap is None else heap).data) == self.check
 
 
 def log_path(folder: Path, number: int) -> Path:
@@ -126,21 +161,42 @@ class LogFile:
         stop = values_at + _padded(count * size)
         if stop > self.size or size >> 32 or not generation:
             return None
-        own = xxh3_64_intdigest(data[offset + _CHECK.size : values_at], self._seed)
+        varies = kind == _VARYING  # Readers follow descriptors, so those are checked as keys are.
+        head = data[offset + _CHECK.size : stop if varies else values_at]
+        own = xxh3_64_intdigest(head, self._seed)
         if own != _CHECK.unpack_from(data, offset)[0]:
             return None
         name = str(data[offset + _NAME_AT : offset + _NAME_AT + length], "utf-8", "replace")
         keys: Array = np.ndarray(count, np.int64, data, keys_at)
         values: Array = np.ndarray((count, size), np.uint8, data, values_at)
+        heap = None
+        if varies:
+            if (heap := self._heap_of(values, stop)) is None:
+                return None
+            stop += _padded(len(heap))
         origin = _new(Origin, (after, end, generation, flags & 1 > 0, flags & 2 > 0, flags & 4 > 0))
-        change = _new(Change, (kind, name, keys, values))
+        change = _new(Change, (kind, name, keys, values, heap))
         return _new(Entry, (change, origin, check, values_at, stop))
+
+    def _heap_of(self, descriptors: Array, start: int) -> Array | None:
+        """The bytes from `start` on that they lead to, unless any lie outside the file."""
+        count, size = descriptors.shape
+        if size < SPAN_BYTES or size % 8:
+            return None
+        spans = descriptors.view(np.uint64)[:, :2]
+        starts = spans[:, 0].view(np.int64) - size * np.arange(count, 0, -1)
+        length = int((starts + spans[:, 1].view(np.int64)).max(initial=0))
+        if (spans > self.size).any() or (starts < 0).any() or start + length > self.size:
+            return None
+        return np.ndarray(length, np.uint8, self._bytes, start)
 
     def put(self, memory: Array, offset: int, change: Change, origin: Origin) -> None:
         """Write an entry through `memory`, a writable map of this file."""
-        kind, name, keys, values = change
+        kind, name, keys, values, heap = change
         text, count, size = name.encode(), len(keys), values.nbytes // max(len(keys), 1)
         rest = text.ljust(_padded(len(text)), b"\0") + keys.tobytes()
+        if heap is not None:
+            rest, values = rest + values.tobytes(), heap
         data, values_at = memory.data, offset + _NAME_AT + len(rest)
         after, end, generation, last, with_rows, repeats = origin
         check, flags = _copy(values, data[values_at:]), last | with_rows << 1 | repeats << 2

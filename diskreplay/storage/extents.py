@@ -53,7 +53,7 @@ class ExtentTable:
     """Another object whenever the extents or the log change."""
     log: Log | None = None
     schema_version: tuple[Any, ...] = ()
-    """Changes when views must be planned again: a field is added, or the first episode dropped."""
+    """Changes when views must be planned again: the fields change, or episodes are dropped."""
 
     @classmethod
     def build(
@@ -70,9 +70,8 @@ class ExtentTable:
                 path = used[number].path
                 raise CorruptStoreError(f"{path} has fewer rows than the state file says")
         array = table_array(extents, [used[extent.chunk] for extent in extents])
-        revised = state.contents.revised
-        revised = revised if revised and (revised.fields or revised.drops) else None
-        schema_version = (revised.fields, revised.drops) if revised else ()
+        revised, changes = state.contents.revised, state.contents.field_changes
+        schema_version = (changes, revised.drops) if revised and (changes or revised.drops) else ()
         return cls(state, metadata, extents, used, array, log, schema_version)
 
     @property

@@ -136,6 +136,10 @@ class Staging:
         self._layout = layout
         self._alive: dict[str, object] = {}
 
+    def spans(self, name: str) -> Array:
+        """The address and the length of each value that `put_each` gave a heap column."""
+        return self._values[:, self._layout.heap[name], [ADDRESS, LENGTH]]
+
     def put_inline(self, name: str, values: Any) -> None:
         """Copy the values of an inline column."""
         self.inline[name][...] = values

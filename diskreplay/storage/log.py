@@ -17,6 +17,7 @@ from diskreplay.errors import CorruptStoreError
 from diskreplay.storage.entries import (
     ANY,
     FILE_SHIFT,
+    OF_FIELDS,
     OFFSET,
     PRIORITIES,
     REVISIONS,
@@ -49,6 +50,7 @@ class Pointers(NamedTuple):
     size: int
     edited: int
     """The position of the last entry that changed rows which were already there."""
+    kind: int
 
 
 class Label:
@@ -121,9 +123,13 @@ class SavedPriorities(NamedTuple):
 
 
 class Replay:
-    """The result of applying entries so far. It is shared by a log and those that extend it."""
+    """The result of applying entries so far. It is shared by a log and those that extend it.
 
-    def __init__(self, first: int) -> None:
+    It has each field under its present name. `names` is as in `Revised`.
+    """
+
+    def __init__(self, first: int, names: Mapping[str, str | None]) -> None:
+        self.names = names
         self.first, self.position, self.lock = first, 0, threading.RLock()
         self.newest = Newest({}, {})
         self._files: set[LogFile] = set()  # Kept mapped, since the pointers lead into them.
@@ -131,15 +137,15 @@ class Replay:
     def apply(self, file: LogFile, entry: Entry, position: int, limit: int) -> None:
         """Apply one entry. Repeating it is harmless, in case it was interrupted."""
         self._files.add(file)
-        kind, name, keys, values = entry.change
+        kind, name, keys, values, _ = entry.change
         if kind == Kind.UNLABEL:
             if not len(keys):
                 self.newest.labels.pop(name, None)
             elif label := self.newest.labels.get(name):
                 label.add(keys[keys < limit], None, position)
-        elif kind != Kind.FIELD:
+        elif kind not in OF_FIELDS:
             self._label(file, entry, position, keys < limit)
-        elif len(keys):
+        elif len(keys) and (name := self.names.get(name, name) or ""):
             size, start = values.shape[1], file.map.address + entry.offset
             places, top = keys - self.first, min(entry.origin.end, limit) - self.first
             if size in INLINE:
@@ -149,8 +155,14 @@ class Replay:
             if not 0 <= places[places.view(np.uint64).argmax()] < top:  # Quicker than `max`.
                 kept = (places >= 0) & (places < top)
                 places, addresses = places[kept], addresses[kept]
-            _, known, known_size, edited = self.newest.fields.get(name) or (0, _NONE, size, 0)
-            if size != known_size:
+            _, known, known_size, edited, known_kind = self.newest.fields.get(name) or (
+                0,
+                _NONE,
+                size,
+                0,
+                kind,
+            )
+            if size != known_size or kind != known_kind:
                 raise CorruptStoreError(f"{file.path} has values of two sizes for {name!r}")
             if len(known) < top:
                 grown = np.zeros(top + top // 2, np.int64)
@@ -158,10 +170,10 @@ class Replay:
                 known = grown
             known[places] = addresses
             edited = edited if entry.origin.with_rows else position
-            self.newest.fields[name] = Pointers(self.first, known, size, edited)
+            self.newest.fields[name] = Pointers(self.first, known, size, edited, kind)
 
     def _label(self, file: LogFile, entry: Entry, position: int, kept: Array) -> None:
-        kind, name, keys, data = entry.change
+        kind, name, keys, data, _ = entry.change
         label, size = self.newest.labels.get(name) or Label(kind), data.shape[1]
         dtype = f"<U{max(size // 4, 1)}" if kind == Kind.TEXT else _DTYPES.get(kind, "?")
         fits = size == np.dtype(dtype).itemsize
@@ -198,9 +210,8 @@ class Log:
 
     def alone(self, first: int) -> "Log":
         """A private copy for the ids from `first` on, which no later revision changes."""
-        return Log(
-            self.spans, self.cursor, self.files, Replay(first), self.reached, self.revised_at
-        )
+        replay = Replay(first, self.replay.names)
+        return Log(self.spans, self.cursor, self.files, replay, self.reached, self.revised_at)
 
     def holds(self, bit: int) -> bool:
         return any(span.holds & bit for span in self.spans)
@@ -226,7 +237,7 @@ class Log:
         """The priorities that were saved from a position on, for the ids below `end`."""
         first, top, pieces = None, 0, []
         for file, entry, _, limit in self.entries(start, of=PRIORITIES):
-            _, _, ids, data = entry.change
+            _, _, ids, data, _ = entry.change
             values = data.view("<f8")[:, 0] if data.shape[1] == 8 else np.full(1, np.nan)
             if not (entry.is_intact() and len(ids) and 0 <= values.min() <= values.max() < np.inf):
                 raise CorruptStoreError(
@@ -266,7 +277,7 @@ class Log:
         found: list[str] = []
         for file, entry, _, _ in self.entries(start, found.append, of):
             if not entry.is_intact():
-                kind, name, _, _ = entry.change
+                kind, name, *_ = entry.change
                 what = repr(name or ("priorities" if kind == Kind.PRIORITY else "dropped episodes"))
                 found.append(f"{file.path} has damaged revisions of {what}, at byte {entry.offset}")
         return found
@@ -345,5 +356,6 @@ def read_log(
     # A file with no entry that counts may be made again, so its map must not be kept.
     files = open_files(folder, state.uuid, spans, files)
     goes_on = before and before.spans and spans and before.spans[0].start == spans[0].start
-    replay = before.replay if before and goes_on else Replay(state.contents.first)
+    first, names = state.contents.first, state.contents.names
+    replay = before.replay if before and goes_on else Replay(first, names)
     return Log(spans, cursor, files, replay, reached, revised_at)

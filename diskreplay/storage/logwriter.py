@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from diskreplay._native.values import revised_values
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import system
 from diskreplay.storage.background import Spare
 from diskreplay.storage.entries import (
     FILE_SHIFT,
+    OF_FIELDS,
     OFFSET,
     PRIORITIES,
     REVISIONS,
@@ -17,13 +19,16 @@ from diskreplay.storage.entries import (
     Kind,
     LogFile,
     Origin,
+    are_new,
     bit_of,
+    describe,
     log_path,
     next_file,
+    spans_at,
 )
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.log import OLDEST, Log, Replay, joined
+from diskreplay.storage.log import OLDEST, Log, Pointers, Replay, joined
 
 SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 256 << 20
 SLACK = 1 << 20
@@ -36,17 +41,28 @@ def end_of_priorities(first: int) -> Change:
     return Change(Kind.PRIORITY, "", np.array([OLDEST]), np.array([first], np.float64))
 
 
+def changes_at(kind: int, name: str, ids: Array, addresses: Array, size: int) -> Iterator[Change]:
+    """Changes of bounded size, with the values that a field's pointers lead to."""
+    if kind == Kind.FIELD:
+        yield Change(kind, name, ids, revised_values(addresses, size))
+        return
+    spans = spans_at(addresses, size)
+    pieces = np.cumsum(spans[:, 1] * are_new(spans)) // _PIECE_BYTES
+    cuts = np.flatnonzero(np.diff(pieces)) + 1
+    for keys, own in zip(np.split(ids, cuts), np.split(spans, cuts), strict=True):
+        yield Change(kind, name, keys, *describe(own))
+
+
 def live_changes(row_range: RowRange) -> Iterator[Change]:
     """The newest revision of each row and episode that is still in the store."""
     table, first, end = row_range
     assert table.log
     fields, labels = table.log.newest()
-    for name, (start, addresses, size, _) in fields.items():
+    for name, (start, addresses, size, _, kind) in fields.items():
         step = 1 + _PIECE_BYTES // (size + 8)
         for low in range(first - start, min(end - start, len(addresses)), step):
             if len(places := low + np.flatnonzero(addresses[low : low + step])):
-                values = revised_values(addresses[places], size)
-                yield Change(Kind.FIELD, name, places + start, values)
+                yield from changes_at(kind, name, places + start, addresses[places], size)
     starts = list(table.starts(first).values()) if labels else []
     for name, label in labels.items():
         keys, values = label.columns()
@@ -60,11 +76,19 @@ def live_changes(row_range: RowRange) -> Iterator[Change]:
         yield end_of_priorities(saved.first)
 
 
+def _field_bytes(pointers: Pointers, first: int) -> int:
+    addresses = pointers.addresses[first - pointers.first :]
+    total = np.count_nonzero(addresses) * (pointers.size + 8)
+    if pointers.kind == Kind.VARYING:
+        spans = spans_at(addresses[addresses != 0], pointers.size)
+        total += spans[are_new(spans), 1].sum()
+    return int(total)
+
+
 def _live_bytes(log: Log, first: int, end: int) -> int:
     fields, labels = log.newest()
-    rows = 16 * (end - first) * log.holds(PRIORITIES) + sum(
-        np.count_nonzero(p.addresses[first - p.first :]) * (p.size + 8) for p in fields.values()
-    )
+    rows = 16 * (end - first) * log.holds(PRIORITIES)
+    rows += sum(_field_bytes(pointers, first) for pointers in fields.values())
     columns = [label.columns() for label in labels.values()]
     return int(rows + sum(np.count_nonzero(k >= first) * (8 + v.itemsize) for k, v in columns))
 
@@ -73,9 +97,10 @@ class LogWriter:
     """The log's writer for one generation. It never writes to a file of an earlier one."""
 
     def __init__(self, folder_lock: WriterLock, table: ExtentTable) -> None:
-        state = table.state
-        self.log = table.log or Log((), state.log or 1, {}, Replay(state.contents.first))
+        state, names = table.state, table.state.contents.names
+        self.log = table.log or Log((), state.log or 1, {}, Replay(state.contents.first, names))
         """The whole calls so far."""
+        self._stored_names = {name: stored for stored, name in names.items()}
         self._folder_lock, self._uuid, self._generation = folder_lock, state.uuid, state.generation
         self._memory = _NOWHERE
         self._spare, self._spare_number = Spare[system.Map](), 0
@@ -93,7 +118,9 @@ class LogWriter:
     ) -> Log:
         """The log with these entries. They count once one is `last`, and the ids reach `end`."""
         spans, cursor, files, revised_at = log.spans, log.cursor, log.files, log.revised_at
-        for change in changes:
+        for number, change in enumerate(changes, 1):
+            if change.name in self._stored_names and change.kind in OF_FIELDS:
+                change = change._replace(name=self._stored_names[change.name])
             start, needed = cursor, change.bytes_needed()
             if not spans or (cursor & OFFSET) + needed > len(self._memory):
                 start, held = next_file(cursor), sum(file.size for file in files.values())
@@ -102,7 +129,7 @@ class LogWriter:
                     start >> FILE_SHIFT: self._next_file(start >> FILE_SHIFT, needed, held),
                 }
             origin = Origin(
-                cursor, end, self._generation, last and change is changes[-1], with_rows, repeats
+                cursor, end, self._generation, last and number == len(changes), with_rows, repeats
             )
             files[start >> FILE_SHIFT].put(self._memory, start & OFFSET, change, origin)
             cursor = start + needed
@@ -157,7 +184,7 @@ class LogWriter:
         assert old
         if faults := old.faults(of=REVISIONS):  # The copies would get checksums of their own.
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
-        log = Log((), old.cursor, old.files, Replay(first))
+        log = Log((), old.cursor, old.files, Replay(first, old.replay.names))
         for change in live_changes(row_range):
             log = self.append(log, [change], end, True, repeats=True)
         kept = {number: file for number, file in log.files.items() if number not in old.files}

@@ -65,6 +65,8 @@ class Revised(NamedTuple):
     """Once there are labels: for each stream, the last evicted id that started an episode."""
     drops: bool = False
     """Whether any episode may have been dropped."""
+    schema: dict[str, Any] | None = None
+    """Once a field is added, renamed or removed: the `names` that differ, `roles` and `tree`."""
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Revised":
@@ -74,7 +76,23 @@ class Revised(NamedTuple):
         starts = data["starts"]
         if starts is not None:
             starts = tuple((whole(s, 0, MAX_STREAMS - 1), whole(id)) for s, id in starts)
-        return cls(spans, tuple(map(dict, data["fields"])), starts, bool(data["drops"]))
+        schema = data.get("schema")
+        schema = schema and {**schema, "names": dict(schema["names"])}
+        return cls(spans, tuple(map(dict, data["fields"])), starts, bool(data["drops"]), schema)
+
+    def plain(self) -> dict[str, Any]:
+        """With no empty `schema`, since the digests in the histories of 1.1's stores lack it."""
+        return {key: own for key, own in self._asdict().items() if own or key != "schema"}
+
+    @property
+    def field_changes(self) -> tuple[Any, ...]:
+        """All that makes the fields differ from the first row's. Empty if they do not."""
+        return (self.fields, self.schema) if self.fields or self.schema else ()
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        """By the name in the files, that of each renamed field, or `None` if it was removed."""
+        return self.schema["names"] if self.schema else {}
 
     def files(self) -> set[int]:
         return {span.start >> FILE_SHIFT for span in self.spans}
@@ -252,7 +270,15 @@ class Contents:
         data = {"notes": None} | data | {"notes": self.metadata.plain()}
         del data["revised"], data["evicted"]
         data |= {"evicted": self.evicted.plain()} if self.evicted != Evicted() else {}
-        return data | {"revised": self.revised._asdict()} if self.revised else data
+        return data | {"revised": self.revised.plain()} if self.revised else data
+
+    @property
+    def field_changes(self) -> tuple[Any, ...]:
+        return self.revised.field_changes if self.revised else ()
+
+    @property
+    def names(self) -> dict[str, str | None]:
+        return self.revised.names if self.revised else {}
 
     def log_files(self) -> set[int]:
         return self.revised.files() if self.revised else set()

@@ -34,5 +34,4 @@ def of_state(state: State) -> str:
 
 
 def _name(state: State, first: int, end: int, tokens: Tokens, metadata: UnsyncedMetadata) -> str:
-    added = state.contents.revised.fields if state.contents.revised else ()
-    return digest([state.uuid, first, end, tokens, metadata.digest, added])
+    return digest([state.uuid, first, end, tokens, metadata.digest, state.contents.field_changes])

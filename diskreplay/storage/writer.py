@@ -82,14 +82,14 @@ class Writer:
         self,
         reader: Reader,
         folder_lock: WriterLock,
-        layout: Layout,
+        layout_of: Callable[[State], Layout],
         priorities: Priorities,
         pauses: bool,
     ) -> None:
         self.lock, self.log_lock = RLock(), RLock()
         """The background thread saves priorities under the second alone, so that appends go on."""
         self.reader = reader
-        self.layout, self._pauses = layout, pauses
+        self._layout_of, self._pauses = layout_of, pauses
         self.on_reset: Callable[[], bool] = bool
         """As in `ChunkWriter.write`. If it raises, the call stores nothing."""
         self._priorities = priorities
@@ -104,8 +104,7 @@ class Writer:
         """`_must_check` says that one of the others, or an error, needs the next write's notice."""
         self._background_error: Exception | None = None
         reader.stop_following()
-        self.chunk_writer = ChunkWriter(folder_lock, reader.current, layout)
-        self._log_writer = LogWriter(folder_lock, reader.current.table)
+        self._start_writing()
         self._recover(opening=True)
 
     def append(self, staging: Staging, highest_stream: int) -> int:
@@ -242,19 +241,13 @@ class Writer:
         self._commit(self._stage(change(state) if change else state))
 
     @_atomic
-    def edit(
-        self,
-        change: Callable[[State], State],
-        layout: Layout | None = None,
-        *,
-        priorities: bool = True,
-    ) -> None:
+    def edit(self, change: Callable[[State], State], *, priorities: bool = True) -> None:
         """Commit any change, and start afresh from it."""
         before = self._state(priorities=priorities)
         state = change(before)
         if state.rewind_count == before.rewind_count:
             state = edits.with_starts(state, self.reader.current.table)
-        self._restart(state, layout)
+        self._restart(state)
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
         """For a `change`: name a file that its commit writes, if the state refers to it."""
@@ -300,8 +293,13 @@ class Writer:
             self._folder_lock.release()
         self.reader.close()
         self._live = no_live_words()
-        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table)
-        self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
+        self._start_writing()
+
+    def _start_writing(self) -> None:
+        """From what the reader has. The files that were being filled are let go."""
+        rows = self.reader.current
+        self.chunk_writer = ChunkWriter(self._folder_lock, rows, self._layout_of(rows.table.state))
+        self._log_writer = LogWriter(self._folder_lock, rows.table)
 
     def _discard_spares(self) -> None:
         self.chunk_writer.allocator.discard()
@@ -364,16 +362,13 @@ class Writer:
                 self._restart(state)
             self._failed = False
 
-    def _restart(self, state: State, layout: Layout | None = None) -> None:
+    def _restart(self, state: State) -> None:
         self._discard_spares()
         state = replace(state, log=state.log and next_file(state.log), writing=True)
         commit = self._stage(state.in_next_generation())
-        # Before the commit: whether or not that lands, recovery must not use the old layout.
-        self.layout = layout or self.layout
         self._committer.commit(commit)
         self.reader.load()
-        self.chunk_writer = ChunkWriter(self._folder_lock, self.reader.current, self.layout)
-        self._log_writer = LogWriter(self._folder_lock, self.reader.current.table)
+        self._start_writing()
         self._committed, self._lagging = self.reader.current.table.state.contents, False
         self._wake_readers()
         self._live[LIVE_END] = state.contents.end

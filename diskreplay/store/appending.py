@@ -13,6 +13,7 @@ from diskreplay.batch import Batch
 from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
 from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.fields import tree as trees
+from diskreplay.fields import written
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, combine, has_rows
 from diskreplay.fields.codec import Form
 from diskreplay.fields.declarations import declaration, inherited
@@ -59,10 +60,13 @@ class Appender:
         with writer.lock:
             # Taken while in use, or an `add` in a signal handler would mix its row with this one.
             encoder, self._encoder, changes = self._encoder, None, None
-            if writer.reader.current.table.schema_version:
+            if writer.reader.current.table.schema_version or (
+                encoder and encoder.schema.is_revised
+            ):
                 schema = self._store.schema()
-                row, added = revising.split_added(schema, row)
-                changes = revising.new_rows(schema, added, writer.reader.current.end, ())
+                encoder = encoder if encoder and encoder.schema is schema.base else None
+                row, added = written.split_added(schema, row)
+                changes = written.new_rows(schema, added, writer.reader.current.end, ())
             is_new = encoder is None
             encoder = encoder or self._new_encoder(row, None, {})
             staging = encoder.row(row, stream)
@@ -117,8 +121,9 @@ class Appender:
         with writer.lock:
             encoder, self._encoder = self._encoder, None  # As in `add`.
             schema, added = self._store.schema(), None
+            encoder = encoder if encoder and encoder.schema is schema.base else None
             if schema.added:
-                rows, added = revising.split_added(schema, rows)
+                rows, added = written.split_added(schema, rows)
             if not encoder and (schema.fixed or (has_rows(rows) and (mask is None or mask.any()))):
                 first = 0 if schema.fixed or mask is None else int(mask.argmax())
                 encoder = self._new_encoder(rows, first, read.ragged if read else {})
@@ -141,9 +146,11 @@ class Appender:
                 self.frames.encode(encoder.schema, staging)
             if not schema.fixed:
                 self._fix(encoder.schema)
-            if added:
-                given = (staging.count if mask is None else len(mask),)
-                changes = revising.new_rows(schema, added, writer.reader.current.end, given, mask)
+            given, start = (
+                (staging.count if mask is None else len(mask),),
+                writer.reader.current.end,
+            )
+            if changes := added and written.new_rows(schema, added, start, given, mask):
                 end = writer.append_revised(staging, highest, changes)
             else:
                 end = writer.append(staging, highest)
@@ -223,7 +230,7 @@ class Appender:
                 streams = piece.streams if keep_streams else np.array(0)
                 # An encoder for each, since the writer holds two pieces at a time.
                 encoder = Encoder(schema.base, copying=True)
-                rows, added = revising.split_added(
+                rows, added = written.split_added(
                     schema, trees.fill(source.schema.tree, piece.rows)
                 )
                 staging = encoder.rows(rows, streams)
@@ -237,7 +244,7 @@ class Appender:
                         begun.add(stream)
                 for frame_encoder in for_frames:
                     frame_encoder.encode(staging)
-                changes = revising.new_rows(schema, added, end, (staging.count,))
+                changes = written.new_rows(schema, added, end, (staging.count,))
                 for name, (labelled, values) in piece.labels.items():
                     changes += revising.label_changes(end + labelled, {name: values})
                 end += staging.count
@@ -260,9 +267,7 @@ class Appender:
     def _fix(self, schema: Schema) -> None:
         """Make the schema of a first row the store's, once that row has passed its checks."""
         if not self._store.schema().fixed:
-            self._store.writing().edit(
-                lambda state: replace(state, schema=schema.plain()), schema.layout
-            )
+            self._store.writing().edit(lambda state: replace(state, schema=schema.plain()))
 
 
 def _set_apart(header: Array, starts: Array, complete: bool | None, where: Array | None) -> None:

@@ -59,7 +59,8 @@ class LossyFrames:
         for row, stream in enumerate(staging.header["stream"].tolist()):
             if popped := self._popped.get(stream):
                 for name, frame in popped.pop().items():
-                    if np.array_equal(np.asarray(frame), staging.frames[name][row]):
+                    given = staging.frames.get(name)  # The field may have been renamed or removed.
+                    if given and np.array_equal(np.asarray(frame), given[row]):
                         staging.frames[name][row] = frame
                 if not popped:
                     del self._popped[stream]

@@ -13,11 +13,11 @@ from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray, RaggedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.graphs.codec import Graph
-from diskreplay.fields.schema import Schema
+from diskreplay.fields.revised import schema_in
 from diskreplay.storage import checkpoints, versions
 from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.entries import log_path
-from diskreplay.storage.extents import RowRange
+from diskreplay.storage.extents import ExtentTable
 from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.state import CheckpointRef, Revised, State
@@ -38,7 +38,7 @@ def of_store(folder: Path, checkpoint: checkpoints.Reference | None) -> dict[str
         if checkpoint is None
         else Snapshot(open_reader(folder, checkpoint))
     )
-    fields = _fields(snapshot.schema, snapshot.row_range, snapshot.rows)
+    fields = _fields(snapshot)
     state, log = present.table.state, present.table.log
     refs = [checkpoints.with_version(folder, state, ref) for ref in checkpoints.listed(present)]
     return {
@@ -61,8 +61,7 @@ def of_store(folder: Path, checkpoint: checkpoints.Reference | None) -> dict[str
 def of_copy(name: str, state: State, sizes: Sizes) -> dict[str, Any]:
     """From the state alone, since the rows are elsewhere."""
     contents, revised = state.contents, state.contents.revised or Revised()
-    schema = Schema.parse(state.schema, Path(name))
-    schema = schema.with_added(revised.fields) if revised.fields else schema
+    schema = schema_in(state, Path(name))
     chunks = {extent.chunk for extent in contents.extents}
     return {
         "path": name,
@@ -109,20 +108,27 @@ def _file_sizes(folder: Path) -> Sizes:
     return sizes
 
 
-def _fields(schema: Schema, row_range: RowRange, rows: int) -> dict[str, dict[str, Any]]:
+def _fields(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
+    schema, rows, (table, first, end) = snapshot.schema, snapshot.rows, snapshot.row_range
     fields = {name: field.plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
     if rows:
-        records = _some_records(row_range, schema.layout)
+        ids = np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().astype(np.int64)
+        records = _records(table, ids, schema.layout)
         for name, codec in schema.codecs.items():
-            fields[name]["raw_bytes"] = round(_row_bytes(codec, records) * rows)
+            varies = table.log and not isinstance(codec, FixedArray)
+            if varies and (name in schema.added or snapshot.is_revised(name)):
+                values = (value for _, piece in snapshot.pieces(name, ids) for value in piece)
+                size = sum(getattr(v, "nbytes", len(str(v))) for v in values) / len(ids)
+            else:
+                size = _row_bytes(codec, records)
+            fields[name]["raw_bytes"] = round(size * rows)
     return fields
 
 
-def _some_records(row_range: RowRange, layout: Layout) -> Array:
-    table, first, end = row_range
+def _records(table: ExtentTable, ids: Array, layout: Layout) -> Array:
     records = []
-    for id in np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().tolist():
-        ((number, slot, _, _),) = table.clip(int(id), int(id) + 1)
+    for id in ids.tolist():
+        ((number, slot, _, _),) = table.clip(id, id + 1)
         chunk = table.chunks[number]
         records.append(chunk.map.bytes()[chunk.rows_offset + slot * layout.size :][: layout.size])
     return np.concatenate(records).view(layout.dtype)

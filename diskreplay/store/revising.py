@@ -3,8 +3,7 @@
 Each checks its arguments, and hands the writer a list of changes for the revision log.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,12 @@ from diskreplay._native.bitmap import all_within
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
+from diskreplay.fields import written
 from diskreplay.fields.arguments import as_integers
-from diskreplay.fields.arrays import FixedArray
+from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
+from diskreplay.fields.revised import COPY, Reviser
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.episodes import COLUMNS, episode_keys
 from diskreplay.storage import edits
@@ -30,7 +31,6 @@ from diskreplay.store.store import Store
 _MAX_NAME = 255
 _KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT}
 _WORDS: dict[int, str] = {Kind.BOOL: "bools", Kind.NUMBER: "numbers", Kind.TEXT: "strings"}
-_COPY = "copy the store with merge(buffer.map(...), path)"
 
 
 def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
@@ -43,13 +43,12 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
         if not all_within(keys, first, end):
             _refuse_mixed(keys)
             kept = (keys >= first) & (keys < end)
-            keys = keys[kept]
-        changes = []
         is_flat = fields.keys() <= schema.codecs.keys()
-        for name, given in (fields if is_flat else _leaves(schema, fields)).items():
-            values = _fitted(_writable(schema, name), given, ids.shape)
-            changes.append(Change(Kind.FIELD, name, keys, values if kept is None else values[kept]))
-        if len(keys) and changes:
+        changes = [
+            written.change(_writable(schema, name), ids, given, kept)
+            for name, given in (fields if is_flat else _leaves(schema, fields)).items()
+        ]
+        if changes and len(changes[0].keys):
             if not table.log:
                 writer.edit(edits.revise)
             writer.revise(changes)
@@ -74,91 +73,67 @@ def _leaves(schema: Schema, fields: Mapping[Any, Any]) -> dict[str, Any]:
     return trees.flatten(fields, split=split)
 
 
-def _writable(schema: Schema, name: str) -> FixedArray:
+def _writable(schema: Schema, name: str) -> Codec:
     codec = schema.codecs.get(name)
     if codec is None:
         raise SchemaError(
             f"there is no field {name!r} to write; the fields are {list(schema.codecs)}. "
             "add_field makes a new one"
         )
-    if not isinstance(codec, FixedArray):
-        reason = f"it holds {codec.field.brief()}, not numbers of one shape"
+    twins = schema.base.successors
+    if codec.kind == "graph":
+        reason = "it holds graphs"
     elif name in schema.endings.codecs:
         reason = "it ends episodes"
-    elif name in schema.successors or name in schema.successors.values():
+    elif name in twins or name in twins.values():
         reason = "it shares its values with its twin a step apart"
-    elif codec.field.compress:
+    elif codec.field.compress and codec.kind == "array":
         reason = "it is compressed"
     else:
         return codec
     raise SchemaError(
         f"field {name!r} cannot be written: {reason}. Put the values in a new field with "
-        f"add_field, or {_COPY}"
+        f"add_field, or {COPY}"
     )
 
 
-def _fitted(codec: FixedArray, given: Any, rows: tuple[int, ...], one: bool = True) -> Array:
-    """A value for each row, flat along axis 0. With `one`, a single value does for all."""
-    values, shape = as_array(given, codec.name), rows + codec.shape
-    if values.shape != shape and not (one and values.shape == codec.shape):
-        raise SchemaError(
-            f"field {codec.name!r} holds shape {codec.shape}, so these rows take {shape}, "
-            f"got {values.shape}; reshape the values"
-        )
-    values = cast(values, codec.dtype, codec.name, round_integers=codec.round_integers)
-    values = values if values.shape == shape else np.broadcast_to(values, shape)
-    return np.ascontiguousarray(values).reshape(math.prod(rows), *codec.shape)
-
-
 def add_field(store: Store, name: str, field: Field, fill: Any) -> None:
-    writer = store.writing()
     _check_name(name, "field")
     if not isinstance(field, Field):
         raise SchemaError(f"add_field takes Field(dtype, shape) for {name!r}, got {field!r:.60}")
-    shape = field.shape or ()
-    if field.dtype is None or isinstance(field.dtype, str) or None in shape or field.compress:
-        raise SchemaError(
-            f"a field added later holds uncompressed numbers of one shape, as in "
-            f"Field('float32', (4,)); {name!r} is {field}. For any other, {_COPY}"
-        )
-    codec = FixedArray(name, Field(field.dtype, shape), heap=False)
-    value = as_array(fill, name)
-    value = _fitted(codec, value, ()) if value.ndim else cast(value, codec.dtype, name)
-    added = {"name": name, **codec.field.plain(), "fill": value.tobytes().hex()}
+    _change_fields(store, lambda reviser: reviser.add(name, written.form_of(name, field, fill)))
+
+
+def rename_field(store: Store, old: str, new: str) -> None:
+    _check_name(new, "field")
+
+    def is_written(name: str) -> bool:
+        log = store.latest().table.log
+        return bool(log and name in log.newest().fields)
+
+    _change_fields(store, lambda reviser: reviser.rename(str(old), new, is_written))
+
+
+def remove_field(store: Store, name: str) -> None:
+    _change_fields(store, lambda reviser: reviser.remove(str(name)))
+
+
+def _change_fields(store: Store, change: Callable[[Reviser], dict[str, Any]]) -> None:
+    """One commit changes the fields, and their entries in `attrs["names"]`."""
+    writer = store.writing()
     with writer.lock:
-        table = store.latest().table
-        schema, revised = store.schema_of(table), table.state.contents.revised
-        if not schema.fixed:
-            raise SchemaError(
-                f"the store has no fields yet; give {name!r} in the first row, or add it after"
-            )
-        fields = (*(revised.fields if revised else ()), added)
-        schema.base.with_added(fields)
-        writer.edit(lambda state: edits.revise(state, fields=fields))
-
-
-def split_added(schema: Schema, rows: Any) -> tuple[Any, dict[str, Any]]:
-    """What `add` or `extend` was given, without the added fields; and their values."""
-    if isinstance(rows, list):
-        pairs = [split_added(schema, row) for row in rows]
-        names = dict.fromkeys(name for _, given in pairs for name in given)
-        filled = {n: [given.get(n, schema.added[n]) for _, given in pairs] for n in names}
-        return [row for row, _ in pairs], filled
-    mapping = trees.as_mapping(rows) or {}
-    given = {name: mapping[name] for name in schema.added if mapping.get(name) is not None}
-    return {k: v for k, v in mapping.items() if k not in given} if given else rows, given
-
-
-def new_rows(
-    schema: Schema, given: Mapping[str, Any], start: int, rows: tuple[int, ...], where: Any = None
-) -> list[Change]:
-    """The changes that give added fields their values in the rows from id `start` on."""
-    changes = []
-    for name, value in given.items():
-        values = _fitted(_writable(schema, name), value, rows, one=False)
-        values = values if where is None else values[where]
-        changes.append(Change(Kind.FIELD, name, np.arange(start, start + len(values)), values))
-    return changes
+        row_range = store.latest()
+        if not store.schema().fixed:
+            raise SchemaError("the store has no fields yet; add its first row, which brings them")
+        reviser, attrs = Reviser(row_range.table.state, store.folder), row_range.attrs
+        changes = change(reviser)
+        if isinstance(names := attrs.get("names"), dict):
+            # Those that moved come last, to replace any left from an earlier field of that name.
+            keys = sorted(names, key=lambda key: reviser.now(key) != key)
+            attrs = attrs | {
+                "names": {new: names[key] for key in keys if (new := reviser.now(key))}
+            }
+        writer.edit(lambda state: edits.with_attrs(edits.revise(state, **changes), attrs))
 
 
 def label(store: Store, ids: Any, labels: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from diskreplay.fields.codec import Form
 from diskreplay.sampling.episodes import EpisodeIndex, episode_keys
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.checksummed_json import digest
 from diskreplay.storage.entries import REVISIONS
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED, Newest
@@ -114,7 +115,8 @@ class Snapshot:
     def revision(self) -> str:
         """Changes whenever the values that ids name do, but not when rows are added."""
         edited = max((field.edited for field in self._newest.fields.values()), default=0)
-        return f"{self.store.uuid} {self.row_range.rewind_count} {edited}"
+        fields = digest(self.table.state.contents.field_changes)
+        return f"{self.store.uuid} {self.row_range.rewind_count} {edited} {fields}"
 
     @cached_property
     def episode_keys(self) -> Array:

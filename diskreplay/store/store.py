@@ -28,13 +28,16 @@ from diskreplay.errors import (
 )
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.declarations import merge_options
+from diskreplay.fields.revised import schema_in
 from diskreplay.fields.schema import Options, Schema
 from diskreplay.sampling.priorities import Priorities
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage import checkpointing, checkpoints, edits, versions
 from diskreplay.storage.folder import lock_for_writing
+from diskreplay.storage.layout import Layout
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Contents, State
+from diskreplay.storage.statefile import STATE_FILE
 from diskreplay.storage.writer import Writer
 from diskreplay.store.folders import reference_of
 
@@ -213,6 +216,20 @@ class Store(ReadableStore):
         self.reader.after_fork()
 
 
+class _Layouts:
+    """Gives the writer a state's layout. Holding the store would keep an abandoned one open."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / STATE_FILE
+        self._known: tuple[object, Layout] | None = None
+
+    def __call__(self, state: State) -> Layout:
+        key = state.schema, state.contents.field_changes
+        if self._known is None or self._known[0] != key:
+            self._known = key, schema_in(state, self._path).layout
+        return self._known[1]
+
+
 def _is_mine(lock: "threading.RLock") -> bool:
     """Whether this thread holds the lock. Only a condition's `notify` tells."""
     try:
@@ -258,7 +275,7 @@ def open_store(
         store = Store(Reader(folder), seed, output)
         options, schema = _check(store, capacity, options), store.schema()
         store.writer = writer = Writer(
-            store.reader, lock, schema.layout, store.priorities, _pauses(schema)
+            store.reader, lock, _Layouts(folder), store.priorities, _pauses(schema)
         )
         store.priorities.writing, store.after_close = True, delete
         if options != schema.options:

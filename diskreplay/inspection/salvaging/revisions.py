@@ -8,11 +8,11 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.fields.arrays import FixedArray
 from diskreplay.storage import checkpoints, edits
-from diskreplay.storage.entries import FILE_SHIFT, REVISIONS, Kind, LogFile, log_path
+from diskreplay.storage.entries import FILE_SHIFT, OF_FIELDS, REVISIONS, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS
 from diskreplay.storage.log import DROPPED, Log, Replay, read_log
+from diskreplay.storage.logwriter import changes_at
 from diskreplay.storage.state import State
 
 
@@ -73,20 +73,21 @@ def carry_over(
     buffer: ReplayBuffer,
 ) -> list[str]:
     """Replay the log in `buffer`, whose rows have `new_ids`. Returns its damage."""
-    assert state.contents.revised
-    fields = state.contents.revised.fields
-    if fields:
-        buffer.store.writing().edit(lambda state: edits.revise(state, fields=fields))
-    codecs, replay, faults = buffer.store.schema().codecs, Replay(0), list[str]()
+    revised, writer = state.contents.revised, buffer.store.writing()
+    assert revised
+    writer.edit(lambda state: edits.revise(state, fields=revised.fields, schema=revised.schema))
+    replay, faults = Replay(0, {}), list[str]()
     for file, entry, position, limit in log.entries(report=faults.append):
-        kind, name, ids, values = entry.change
+        kind, stored, ids, values, _ = entry.change
         if not entry.is_intact():
-            faults.append(f"{file.path} has {len(ids):,} damaged values of {name or 'drops'!r}")
-        elif kind != Kind.FIELD:
+            faults.append(f"{file.path} has {len(ids):,} damaged values of {stored or 'drops'!r}")
+        elif kind not in OF_FIELDS:
             replay.apply(file, entry, position, limit)
-        elif isinstance(codec := codecs.get(name), FixedArray) and values.shape[1] == codec.size:
-            values = values.view(codec.dtype).reshape(len(ids), *codec.shape)
-            buffer.write(np.where(ids < limit, new_ids(ids), -1), {name: values})
+        elif name := revised.names.get(stored, stored):
+            ids, size = np.where(ids < limit, new_ids(ids), -1), values.shape[1]
+            if len(kept := np.flatnonzero(ids >= 0)):
+                addresses = values.ctypes.data + size * kept
+                writer.revise(list(changes_at(kind, name, ids[kept], addresses, size)))
     heads, known = (np.array(list(column), np.int64) for column in (keys, keys.values()))
     labels = replay.newest.labels
     for name, label in labels.items():

@@ -151,6 +151,8 @@ def _from_chunks(folder: Path, numbers: list[int], why: str) -> _IntactRows:
         f"{why}, and with it the capacity, attrs, checkpoints and priorities",
         "rows that had been evicted or removed may be back, rows after the last one found would "
         "not be missed, and episodes are interrupted wherever the store was reopened",
+        "fields have their first names, and any that was removed is back: remove it again, since "
+        "later rows have no value for it",
     ]
     if any(log_number(name) for name in os.listdir(folder)):
         found.remarks.append("revisions are lost too: rows are as they were added, none dropped")
@@ -236,7 +238,7 @@ def salvage(
 
 def _copy(found: _IntactRows, writer: Writer, progress: bool) -> None:
     layout, links, end = found.schema.layout, Links(), found.first
-    writer.edit(lambda state: replace(state, schema=found.schema.plain()), layout)
+    writer.edit(lambda state: replace(state, schema=found.schema.plain()))
     with progress_bar("Salvaging", sum(run.rows for run in found.intact), progress) as advance:
         for run in found.intact:
             if run.first != end or run.first in found.cuts:

@@ -1,0 +1,365 @@
+"""Values of varying size that are written, and fields that are added, renamed or removed."""
+
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+from diskreplay import (
+    CorruptStoreError,
+    Field,
+    ReplayBuffer,
+    SchemaError,
+    inspection,
+    merge,
+    mix,
+    pull,
+)
+from diskreplay.storage import logwriter
+
+FIELDS = {"tokens": Field("int32", (None,)), "info": Field("json")}
+
+
+def steps(start, stop, has_next_obs=True):
+    ids = np.arange(start, stop)
+
+    def obs(at):
+        return {"cam": np.repeat(at[:, None], 400, 1).astype("u1"), "state": at.astype("f4")}
+
+    return {
+        "obs": obs(ids),
+        **({"next_obs": obs(ids + 1)} if has_next_obs else {}),
+        "reward": ids.astype("f4"),
+        "terminated": ids % 5 == 4,
+        "text": [f"t{id}" for id in ids],
+        "tokens": [np.arange(id % 4) + 1 for id in ids],
+        "info": [{"id": int(id)} for id in ids],
+    }
+
+
+def unpadded(batch, name):
+    return [row[:n].tolist() for row, n in zip(batch[name], batch.lengths[name], strict=True)]
+
+
+@pytest.fixture
+def buffer(new):
+    buffer = new(fields=FIELDS)
+    buffer.extend(steps(0, 10))
+    return buffer
+
+
+def reading(path, **options):
+    return ReplayBuffer(path, mode="r", output="numpy", **options)
+
+
+def change_in_every_way(buffer):
+    buffer.attrs["names"] = {"obs/state": ["x"], "obs/cam": ["pixels"]}
+    buffer.write([1, -1, 2], text=["é", None, ""], tokens=[[7] * 9, None, []], info=[[1], 0, None])
+    buffer.add_field("obs/words", Field("int16", (None, 2), compress=True), fill=[[1, 2]])
+    buffer.add_field("notes/first", Field("str"))
+    buffer.add_field("spare", Field("json"), fill={"a": 1})
+    buffer.write(3, obs={"words": np.full((300, 2), 5)}, notes={"first": "three"}, spare=1)
+    buffer.rename_field("obs/state", "obs/joints")
+    buffer.rename_field("text", "task")
+    buffer.rename_field("reward", "score")
+    buffer.remove_field("obs/cam")
+    buffer.remove_field("spare")
+    buffer.add_field("text", Field("json"), fill=[])
+    buffer.add_field("spare", Field("int8"), fill=4)
+    buffer.write(0, task="zero", text={"b": 2}, score=50)
+    row = {"score": 1, "terminated": False, "task": "new", "tokens": [9], "info": None}
+    buffer.add(row, obs={"joints": 10}, next_obs={"joints": 11}, text=None)
+    buffer.add(row, obs={"joints": 11, "words": []}, next_obs={"joints": 12}, notes={"first": "z"})
+
+
+def assert_changed_in_every_way(buffer):
+    rows = buffer[:]
+    assert list(buffer.schema) == [
+        *("obs/joints", "obs/words", "next_obs/joints", "score", "terminated", "task", "tokens"),
+        *("info", "notes/first", "text", "spare"),
+    ]
+    assert rows["task"] == ["zero", "é", "", *(f"t{id}" for id in range(3, 10)), "new", "new"]
+    assert unpadded(rows, "tokens")[:4] == [[], [7] * 9, [], [1, 2, 3]]
+    assert rows["info"][:4] == [{"id": 0}, [1], None, {"id": 3}]
+    assert rows["text"] == [{"b": 2}, *[[]] * 9, None, []]
+    assert rows["notes"]["first"] == ["", "", "", "three", *[""] * 7, "z"]
+    assert rows.lengths["obs/words"].tolist() == [1, 1, 1, 300, *[1] * 7, 0]
+    assert rows["obs"]["words"].sum((1, 2)).tolist() == [3, 3, 3, 3000, *[3] * 7, 0]
+    assert rows["next_obs"]["joints"].tolist() == list(range(1, 13))
+    assert rows["spare"].tolist() == [4] * 12
+    assert buffer.episode_table()["return"].tolist() == [60, 35, 2]
+    assert buffer.transitions(n_step=2, gamma=1)[0]["score"] == 51
+    assert buffer.attrs["names"] == {"obs/joints": ["x"]}
+    buffer.verify()
+
+
+def test_every_reader_and_copy_sees_the_changes_and_restore_undoes_them(buffer, new, tmp_path):
+    reader, kept, before = reading(buffer.path), buffer.steps(), buffer.version
+    reader[:], kept[:], buffer.checkpoint("raw"), buffer.push(tmp_path / "mirror")
+    change_in_every_way(buffer)
+    buffer.checkpoint("changed"), buffer.push(tmp_path / "mirror")
+    pull(tmp_path / "mirror", tmp_path / "pulled")
+    inspection.salvage(tmp_path / "mirror", tmp_path / "salvaged")
+    merge(buffer, tmp_path / "merged").close()
+    (extended := new()).extend(buffer)
+    copies = [reading(tmp_path / name) for name in ("mirror", "pulled", "salvaged", "merged")]
+    for handle in (buffer, reader, pickle.loads(pickle.dumps(buffer)), extended, *copies):
+        assert_changed_in_every_way(handle)
+    assert "task" in kept[0]
+    assert inspection.info(buffer.path)["fields"]["obs/words"]["raw_bytes"] == 1240
+    assert "obs/cam" in reading(buffer.path, checkpoint="raw").schema
+
+    buffer.restore("raw")
+    assert buffer.version == reader.version == before
+    buffer.extend(steps(10, 12))
+    assert reader[:]["text"] == kept[:]["text"] == steps(0, 12)["text"]
+    assert reader[:]["obs"]["cam"][:, -1].tolist() == list(range(12))
+    assert_changed_in_every_way(reading(buffer.path, checkpoint="changed"))
+    buffer.restore("changed")
+    buffer.close()
+    with ReplayBuffer(buffer.path, output="numpy") as reopened:
+        assert_changed_in_every_way(reopened)
+
+
+def test_each_change_gives_another_version(buffer):
+    versions = [buffer.version]
+    for change in (
+        lambda: buffer.write(0, text="a"),
+        lambda: buffer.add_field("obs/x", Field("str")),
+        lambda: buffer.rename_field("text", "task"),
+        lambda: buffer.remove_field("obs/x"),
+        lambda: buffer.remove_field("task"),
+    ):
+        change()
+        versions.append(buffer.version)
+    assert len(set(versions)) == len(versions)
+
+
+@pytest.mark.parametrize("has_next_obs", [False, True])
+def test_every_kind_of_view_reads_an_added_part_of_obs(new, has_next_obs):
+    buffer, other = new(fields=FIELDS), new(fields=FIELDS)
+    for store, offset in ((buffer, 0), (other, 100)):
+        store.extend(steps(0, 10, has_next_obs))
+        for group, later in (("obs", 0), ("next_obs", 1))[: 1 + has_next_obs]:
+            store.add_field(f"{group}/wide", Field("float32", (300,)))
+            store.add_field(f"{group}/words", Field("int32", (None,)))
+            values = np.arange(10) + later + offset
+            words = [[value] * (1 + value % 3) for value in values]
+            store.write(
+                range(10), {group: {"wide": values[:, None] * np.ones(300), "words": words}}
+            )
+    batch = buffer.transitions(n_step=2, stack=2)[[1, 5]]
+    assert batch["obs"]["wide"][..., 0].tolist() == [[0, 1], [5, 5]]
+    assert batch["next_obs"]["wide"][..., 0].tolist() == [[2, 3], [6, 7]]
+    assert batch["next_obs"]["words"].sum(-1).tolist() == [[6, 3], [6, 14]]
+    assert batch.lengths["next_obs/words"].tolist() == [[3, 1], [1, 2]]
+    mixed = mix([buffer.transitions(), other.transitions()]).sample(64)
+    going_on = ~mixed["terminated"]
+    wanted = mixed["next_obs"]["state"] + 100 * mixed.source
+    assert (mixed["next_obs"]["words"][:, 0] == wanted)[going_on].all()
+    assert (mixed["next_obs"]["wide"][:, 0] == wanted)[going_on].all()
+    assert (mixed.lengths["next_obs/words"] == 1 + wanted % 3)[going_on].all()
+
+
+def test_write_reaches_every_real_step_of_sequences_that_overlap(buffer):
+    ids = buffer.shift(np.array([2, 3])[:, None], range(4))
+    assert ids.tolist() == [[2, 3, 4, -1], [3, 4, -1, -1]]
+    texts = [["a", "b", "c", ""], ["d", "e", "", ""]]
+    buffer.write(ids, text=texts, reward=-ids, tokens=[[[len(t)] for t in row] for row in texts])
+    assert buffer[:6]["text"] == ["t0", "t1", "a", "d", "e", "t5"]
+    assert buffer[:6]["reward"].tolist() == [0, 1, -2, -3, -4, 5]
+    assert buffer.sequences(4, partial=True)[2]["text"] == ["a", "d", "e", ""]
+
+
+def test_one_value_does_for_all_ids(buffer):
+    buffer.write([0, 1], text="both", info={"a": [1, 2]}, tokens=[5, 6])
+    buffer.write([2, 3], text=np.array(["c", "d"]), info=None, tokens=np.array([[1, 2], [3, 4]]))
+    buffer.write([], text=[], tokens=[])
+    rows = buffer[:4]
+    assert rows["text"] == ["both", "both", "c", "d"]
+    assert rows["info"] == [{"a": [1, 2]}, {"a": [1, 2]}, None, None]
+    assert unpadded(rows, "tokens") == [[5, 6], [5, 6], [1, 2], [3, 4]]
+    assert buffer.where(rows=lambda row: row["text"] == "both")[:].ids.tolist() == [0, 1]
+
+
+def test_extend_may_give_an_added_field_in_any_of_its_forms(new):
+    buffer = new()
+    buffer.add(obs={"x": 0})
+    buffer.add_field("obs/y", Field("str"), fill="-")
+    buffer.extend([{"obs": {"x": 1}}, {"obs": {"x": 2, "y": "b"}}])
+    buffer.extend(obs=[{"x": 3, "y": "c"}, {"x": 4}, {"x": 5, "y": "e"}], where=[False, True, True])
+    buffer.extend(obs={"x": [6, 7], "y": ["f", "g"]}, where=[False, True])
+    buffer.extend(buffer[2:3])
+    assert buffer[:]["obs"]["y"] == ["-", "-", "b", "-", "e", "g", "b"]
+
+
+def test_compaction_and_eviction_keep_the_changes(new, monkeypatch):
+    monkeypatch.setattr(logwriter, "SLACK", 0)
+    buffer = new(12, fields=FIELDS)
+    buffer.extend(steps(0, 10))
+    change_in_every_way(buffer)
+    buffer.add_field("large", Field("uint8", (None,)))
+    for round in range(40):
+        buffer.write(round % 2, large=np.full(50_000, round))
+        buffer.commit()
+    assert sum(file.stat().st_size for file in buffer.path.glob("revisions-*")) < 800_000
+    assert buffer[:2]["large"][:, -1].tolist() == [38, 39]
+    buffer.remove_field("large")
+    assert_changed_in_every_way(reading(buffer.path))
+    for _ in range(40):
+        buffer.extend(buffer)
+    assert_changed_in_every_way(reading(buffer.path))
+
+
+def test_a_thread_never_reads_half_a_ragged_value(new):
+    buffer = new(fields={"grid": Field("int32", (None, None))})
+    buffer.extend(grid=[np.ones((1, 1))] * 64)
+    done = threading.Event()
+
+    def write():
+        while not done.is_set():
+            for shape in ((2, 3), (3, 2), (5, 1)):
+                buffer.write(range(64), grid=np.full(shape, shape[0]))
+
+    (thread := threading.Thread(target=write)).start()
+    try:
+        for _ in range(100):
+            batch = buffer.sample(2000)
+            assert (batch["grid"][:, 0, 0] == batch.lengths["grid"][:, 0]).all()
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_damage_to_a_written_text_is_found(buffer):
+    buffer.write(0, text="needle")
+    buffer.close()
+    (path,) = buffer.path.glob("revisions-*")
+    data = path.read_bytes()
+    for at in (data.index(b"needle"), data.index(b"needle") - 2):  # The text, and its length.
+        path.write_bytes(data[:at] + b"\x7f" + data[at + 1 :])
+        with pytest.raises(CorruptStoreError, match="damaged revisions"):
+            reading(buffer.path).verify()
+
+
+@pytest.mark.parametrize(
+    ("old", "new_name", "wanted"),
+    [
+        ("obs", "state", ["state/cam", "state/state", "next_state/cam", "next_state/state"]),
+        ("obs/cam", "front", ["front", "obs/state", "next_front", "next_obs/state"]),
+        ("obs/cam", "obs/a/b", ["obs/a/b", "obs/state", "next_obs/a/b", "next_obs/state"]),
+        ("obs", "obs/a", ["obs/a/cam", "obs/a/state", "next_obs/a/cam", "next_obs/a/state"]),
+    ],
+)
+def test_a_renamed_observation_keeps_its_twin_and_shows_resets(buffer, old, new_name, wanted):
+    buffer.pop()
+    buffer.rename_field(old, new_name)
+    assert list(buffer.schema)[:4] == wanted
+    buffer.add(buffer.pop())
+    buffer.add(buffer[0])
+    assert buffer.episode_table()["length"].tolist() == [5, 4, 1]
+    assert len(buffer.transitions(n_step=2, stack=2)[:].ids)
+
+
+@pytest.mark.parametrize("name", ["obs/cam", "next_obs/cam", "next_obs", "obs", "terminated"])
+def test_an_episode_goes_on_across_a_removal(new, name):
+    buffer, source = new(fields=FIELDS), new(fields=FIELDS)
+    buffer.extend(steps(0, 2))
+    source.extend(steps(2, 4))
+    buffer.remove_field(name)
+    buffer.extend(source.steps(keys=list(buffer.schema))[:])
+    assert ("obs/cam" in buffer.schema) == (not name.startswith("obs"))
+    assert buffer.episode_table()["length"].tolist() == [4]
+    buffer.verify()
+
+
+def test_removing_frees_space_in_new_rows_and_in_a_copy(new, tmp_path):
+    def size(path):
+        return sum(file.stat().st_size for file in path.iterdir())
+
+    buffer, rng = new(), np.random.default_rng(0)
+    buffer.extend(x=np.arange(100), image=rng.integers(256, size=(100, 50_000), dtype="u1"))
+    buffer.remove_field("image")
+    before = size(buffer.path)
+    buffer.extend(x=np.arange(100))
+    merge(buffer, tmp_path / "merged").close()
+    assert size(tmp_path / "merged") < before / 10
+    assert size(buffer.path) < 1.5 * before
+
+
+def test_kept_views_follow_or_name_what_is_gone(buffer):
+    whole, narrow = buffer.transitions(), buffer.steps(keys="text")
+    chosen = buffer.where(rows=lambda row: row["reward"] > 4)
+    assert [len(view[:].ids) for view in (whole, narrow, chosen)] == [10, 10, 5]
+    buffer.rename_field("text", "task")
+    buffer.remove_field("reward")
+    for view, message in ((whole, "need a reward"), (narrow, "'text'"), (chosen, "'reward'")):
+        with pytest.raises(SchemaError, match=message):
+            view.sample(1)
+    buffer.add_field("reward", Field("float32"), fill=9)
+    assert whole[0]["task"] == "t0"
+    assert len(chosen) == 10
+
+
+def test_returns_are_summed_again_for_a_new_reward(buffer):
+    assert buffer.episode_table()["return"].tolist() == [10, 35]
+    buffer.remove_field("reward")
+    buffer.add_field("reward", Field("float32"), fill=9)
+    assert buffer.episode_table()["return"].tolist() == [45, 45]
+
+
+def test_tuples_and_flat_keys_keep_their_form(new):
+    buffer = new()
+    buffer.add({"obs": ({"a": 1}, 2, 3), "hand/left": 4})
+    buffer.remove_field("obs/1")
+    buffer.rename_field("obs/0/a", "obs/0/b")
+    buffer.rename_field("hand/left", "hand/right")
+    buffer.add_field("obs/0/c", Field("int8"))
+    buffer.add_field("hand/x", Field("int8"))
+    row = {"obs": ({"b": 5, "c": 6}, None, 7), "hand/right": 8, "hand/x": 9}
+    buffer.add(row)
+    assert buffer[1] == row
+    with pytest.raises(SchemaError, match="part of a tuple"):
+        buffer.add_field("obs/d", Field("int8"))
+    buffer.rename_field("obs/2", "obs/d")
+    assert buffer[1]["obs"] == {0: {"b": 5, "c": 6}, "d": 7}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda b: b.write([0, 1], reward=1, text=["a"]), r"shape \(2,\); got a list of 1"),
+        (lambda b: b.write([0, 1], info=[1, 2, 3]), "a list of 3"),
+        (lambda b: b.write([0, 1], info={"a": np.ones(2)}), "a dict for each id"),
+        (lambda b: b.write(0, info={1j}), "takes JSON values"),
+        (lambda b: b.write(0, tokens=[0.5]), "holds int32"),
+        (lambda b: b.write([0, 1], tokens=b[1:3]["tokens"]), "may be padding"),
+        (lambda b: b.add_field("obs", Field("str")), "'obs' is taken"),
+        (lambda b: b.add_field("text/x", Field("str")), r"rename_field\('text', 'text/value'\)"),
+        (lambda b: b.add_field("a//b", Field("str")), "parts with slashes"),
+        (lambda b: b.add_field("tokens.sizes", Field("str")), "is taken"),
+        (lambda b: b.add_field("x", Field("str"), fill=1), "holds strings"),
+        (lambda b: b.add_field("next_text", Field("str")), "twin"),
+        (lambda b: b.rename_field("x", "y"), "no field 'x'; the fields are"),
+        (lambda b: b.rename_field("text", "info"), "'info' is taken"),
+        (lambda b: b.rename_field("obs/cam", "obs/state"), "'obs/state' is taken"),
+        (lambda b: b.rename_field("obs/state", "done"), "end flag"),
+        (lambda b: b.rename_field("text", 3), "printable"),
+        (lambda b: b.remove_field("ob"), "no field 'ob'"),
+    ],
+)
+def test_what_does_not_fit_is_refused_whole(buffer, call, message):
+    before = buffer.version, buffer.schema
+    with pytest.raises(SchemaError, match=message):
+        call(buffer)
+    assert (buffer.version, buffer.schema) == before
+
+
+def test_the_last_of_the_first_fields_stays(new):
+    buffer = new()
+    with pytest.raises(SchemaError, match="no fields yet"):
+        buffer.remove_field("x")
+    buffer.add(x=1)
+    with pytest.raises(SchemaError, match="would be left"):
+        buffer.remove_field("x")
