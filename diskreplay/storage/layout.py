@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from diskreplay._native.staging import point_at
 from diskreplay.common.types import Array
 
 
@@ -153,9 +154,10 @@ class Staging:
             self._alive[name] = rows
 
     def put_each(self, name: str, values: Sequence[Array]) -> None:
-        """Give a heap column one C-contiguous array per row."""
-        addresses = [value.ctypes.data for value in values]
-        self.put_spans(name, addresses, [value.nbytes for value in values], values)
+        """Give a heap column one array per row."""
+        column = self._layout.heap[name]
+        self._alive[name] = point_at(values, self._values, column)
+        self._runs[column, ADDRESS] = 0
 
     def put_spans(self, name: str, addresses: Any, lengths: Any, owner: object) -> None:
         """Give a heap column raw memory, which `owner` keeps alive."""
