@@ -5,7 +5,7 @@ from pathlib import Path
 
 from diskreplay.errors import CorruptStoreError
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.storage import checkpoints, verify
+from diskreplay.storage import checkpoints, verify, versions
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.reader import Reader, holds_store
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
@@ -21,6 +21,7 @@ __all__ = [
     "uuid_of",
     "verify_checkpoint",
     "verify_store",
+    "version_of",
 ]
 
 
@@ -43,6 +44,10 @@ def uuid_of(folder: Path) -> str | None:
 
 def stores_within(path: Path) -> list[Path]:
     return [file.parent for file in sorted(path.rglob(STATE_FILE)) if uuid_of(file.parent)]
+
+
+def version_of(store: ReadableStore) -> str:
+    return versions.of_rows(store.latest())
 
 
 def checkpoint_names(store: ReadableStore) -> list[str]:
