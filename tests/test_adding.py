@@ -212,7 +212,7 @@ def test_errors_name_the_cause_and_the_way_out(new, tmp_path):
     for call, error, message in [
         (lambda: buffer.add(obs={"a": 1}, cost=1), SchemaError, "'cost' is not .* add_field"),
         (lambda: buffer.add(obs={"a": 1, "b": 2}), SchemaError, r"'obs': Field\('json'\)"),
-        (lambda: buffer.add_field("obs/b", Field("f4")), SchemaError, "top-level.* 'obs_b'"),
+        (lambda: buffer.add_field("obs/a/b", Field("f4")), SchemaError, "not a group.* 'obs_a_b'"),
         (lambda: ReplayBuffer(1000), TypeError, "capacity"),
         (lambda: new(output="np"), ValueError, "'torch' or 'numpy'"),
         (lambda: buffer.read(range(10**10)), SchemaError, "a range may have"),

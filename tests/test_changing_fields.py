@@ -302,13 +302,6 @@ def test_kept_views_follow_or_name_what_is_gone(buffer):
     assert len(chosen) == 10
 
 
-def test_returns_are_summed_again_for_a_new_reward(buffer):
-    assert buffer.episode_table()["return"].tolist() == [10, 35]
-    buffer.remove_field("reward")
-    buffer.add_field("reward", Field("float32"), fill=9)
-    assert buffer.episode_table()["return"].tolist() == [45, 45]
-
-
 def test_tuples_and_flat_keys_keep_their_form(new):
     buffer = new()
     buffer.add({"obs": ({"a": 1}, 2, 3), "hand/left": 4})

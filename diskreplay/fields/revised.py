@@ -19,7 +19,14 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import FLAGS, Roles
-from diskreplay.fields.schema import RESERVED, Schema, codec_for, parse_codec, successor_names
+from diskreplay.fields.schema import (
+    RESERVED,
+    Schema,
+    codec_for,
+    find_successors,
+    parse_codec,
+    successor_names,
+)
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.storage import checksummed_json
 from diskreplay.storage.entries import SPAN_BYTES
@@ -55,8 +62,7 @@ def revised_schema(stored: Schema, fields: Forms, changed: Mapping[str, Any] | N
     known, fills = dict(record), {}
     for form in fields:
         name = names.get(form["name"], form["name"])
-        field = Field(form["dtype"], form["shape"], form.get("compress", False))
-        known[name] = codec_for(name, field, heap=False)
+        known[name] = _codec(name, form)
         fills[name] = _fill(known[name], bytes.fromhex(form["fill"]), form.get("sizes", []))
     codecs = {name: known[name] for name in trees.leaves(tree)}
     schema = Schema(options, tree, codecs, fills, record)
@@ -66,6 +72,10 @@ def revised_schema(stored: Schema, fields: Forms, changed: Mapping[str, Any] | N
         schema.base = Schema(options, tree, codecs, {}, record)
     schema.layout.file_dtype = stored.layout.file_dtype
     return schema
+
+
+def _codec(name: str, form: Mapping[str, Any]) -> Codec:
+    return codec_for(name, Field(form["dtype"], form["shape"], form["compress"]), heap=False)
 
 
 def _fill(codec: Codec, data: bytes, sizes: list[int]) -> Array:
@@ -105,7 +115,8 @@ def kernel_records(schema: Schema, written: Mapping[str, Pointers]) -> Array | N
 class Reviser:
     """Works out one change of the fields. Each method gives the members of `Revised` to set."""
 
-    def __init__(self, state: State, path: Path) -> None:
+    def __init__(self, state: State, path: Path, is_written: Callable[[str], bool]) -> None:
+        self._is_written = is_written
         self._stored, self._schema = Schema.parse(state.schema, path), schema_in(state, path)
         revised = state.contents.revised or Revised()
         self._fields, self._names = list(revised.fields), dict(revised.names)
@@ -121,15 +132,15 @@ class Reviser:
         first = next(own for n in count() if (own := f"{name}#{n}" if n else name) not in taken)
         self._fields.append({"name": first, **form})
         self._names[first] = name
-        tree = trees.with_node(self._schema.tree, name, name)
+        tree = trees.with_node(self._schema.tree, name, name, self._schema.tree)
         if trees.without(tree, [name]) != self._schema.tree:
             raise SchemaError(
                 f"{name!r} would be part of a tuple; give the tuple's parts names with "
                 "rename_field, or use a name outside it"
             )
-        return self._checked(tree)
+        return self._changes(tree)
 
-    def rename(self, old: str, new: str, is_written: Callable[[str], bool]) -> dict[str, Any]:
+    def rename(self, old: str, new: str) -> dict[str, Any]:
         roles, moves = self._schema.roles, {old: new}
         stays_obs = is_under(new, roles.names.get("obs", ""))
         for twin in self._twins(old):
@@ -150,7 +161,7 @@ class Reviser:
             if after and not any(is_under(own, name) for own in after):
                 parts = [new for old, new in moves.items() if is_under(old, name)]
                 self._roles[role] = parts[0] if parts else str(self.now(name))
-        return self._checked(trees.moved(self._schema.tree, moves), is_written)
+        return self._changes(trees.moved(self._schema.tree, moves))
 
     def remove(self, name: str) -> dict[str, Any]:
         self.moves = dict.fromkeys([name, *self._twins(name)])
@@ -165,7 +176,7 @@ class Reviser:
         self._fields = [
             f for f in self._fields if self._names.get(f["name"], f["name"]) not in gone
         ]
-        return self._checked(trees.without(self._schema.tree, gone))
+        return self._changes(trees.without(self._schema.tree, gone))
 
     def now(self, name: str) -> str | None:
         """What a field or a group is called after the change, or `None` if it is removed."""
@@ -204,10 +215,8 @@ class Reviser:
                     f"with rename_field({other!r}, {other + '/value'!r})"
                 )
 
-    def _checked(
-        self, tree: Tree, is_written: Callable[[str], bool] = lambda _: False
-    ) -> dict[str, Any]:
-        """Refuse what the stored rows would contradict: their ends, and how twins are stored."""
+    def _changes(self, tree: Tree) -> dict[str, Any]:
+        """Raises unless the stored rows can have these fields."""
         before = self._schema
         self._names |= {self._first_names[name]: self.now(name) for name in before.codecs}
         names = {first: name for first, name in self._names.items() if name != first}
@@ -219,20 +228,31 @@ class Reviser:
                     f"field {min(gained)!r} would be an end flag, which only a first row can "
                     f"bring; give it another name, or {COPY}"
                 )
+        self._check_twins(trees.leaves(tree), after)
         changed = {"names": names, "roles": roles, "tree": trees.to_plain(tree)}
         schema = revised_schema(self._stored, self._fields, changed)
         if schema.roles["next_obs"] and not schema.base.roles["next_obs"]:
             raise SchemaError(
-                f"the store would have no next_obs but {schema.roles['next_obs']}, which add_field "
-                "made. Do without that: transitions then take it from the next row's obs"
+                f"the store would have no next_obs but {schema.roles['next_obs']}, from add_field. "
+                "Do without that: transitions then take it from the next row's obs"
             )
-        was = {self.now(name): name for name in before.base.codecs}
-        for pair in schema.successors.items():
-            is_new = pair[0] in was and before.successors.get(was[pair[0]]) != was.get(pair[1], "")
-            forms = [(schema.codecs[name].describe(), name in schema.added) for name in pair]
-            if forms[0] != forms[1] or (is_new and any(is_written(was[name]) for name in pair)):
+        return {"fields": tuple(self._fields), "schema": changed}
+
+    def _check_twins(self, names: list[str], roles: Roles) -> None:
+        """Two fields can become twins if both were added, or if they lie alike in the chunks."""
+        before = self._schema
+        was = {self.now(name): name for name in before.codecs}
+        codecs = {
+            n: before.codecs[was[n]] if n in was else _codec(n, self._fields[-1]) for n in names
+        }
+        for pair in find_successors(codecs, roles).items():
+            first, later = (was.get(name, name) for name in pair)
+            stored = [name for name in (first, later) if name in before.base.codecs]
+            is_alike = codecs[pair[0]].describe() == codecs[pair[1]].describe()
+            if before.successors.get(first) != later and (
+                not is_alike or len(stored) == 1 or any(map(self._is_written, stored))
+            ):
                 raise SchemaError(
                     f"{pair[1]!r} would be the twin of {pair[0]!r}, but they are not stored "
                     f"alike; use another name, or {COPY}"
                 )
-        return {"fields": tuple(self._fields), "schema": changed}

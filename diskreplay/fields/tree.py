@@ -20,8 +20,8 @@ _ABSENT_AGENTS = (
 )
 _NEW_FIELD = ". Leave it out, or give the store that field with add_field"
 _NEW_KEY = (
-    ". For a dict whose keys vary, make the store with fields={{{!r}: Field('json')}}; for agents "
-    "that come and go, use diskreplay.pettingzoo.Record"
+    ". Give the store that field with add_field. For a dict whose keys vary, make the store with "
+    "fields={{{!r}: Field('json')}}; for agents that come and go, use diskreplay.pettingzoo.Record"
 )
 
 
@@ -226,39 +226,44 @@ def without(tree: Tree, names: Collection[str]) -> Tree:
     """The tree less these leaves, and the groups that this empties. A tuple keeps its places."""
     if not any(name in names for name in leaves(tree)):
         return tree
-    kept = {key: own for key, child in children(tree) if (own := without(child, names))}
-    if isinstance(tree, tuple) and kept:
-        return tuple(kept.get(place) for place in range(1 + max(map(int, kept))))
-    return kept or None
+    kept: dict[Key, Tree] = {
+        key: own for key, child in children(tree) if (own := without(child, names))
+    }
+    return _as_tuple(kept) if kept and isinstance(tree, tuple) else kept or None
 
 
-def with_node(tree: Tree, name: str, node: Tree, flat: bool = False) -> Tree:
-    """The tree with `node` at a flat name that is free. A tuple that gains a key becomes a dict.
+def with_node(tree: Tree, name: str, node: Tree, like: Tree) -> Tree:
+    """The tree with `node` at a flat name that is free, nested as far as it can be as in `like`.
 
-    The new key keeps its slashes if it is `flat`, or if another beside it starts as it does.
+    A new key keeps its slashes if others beside it have some. It makes a tuple a dict.
     """
-    nodes = {key: child for key, child in children(tree) if child is not None}
-    for key, child in nodes.items():
-        if name.startswith(f"{key}/"):
-            nodes[key] = with_node(child, name.removeprefix(f"{key}/"), node)
-            is_tuple = isinstance(tree, tuple)
-            return tuple(nodes.get(at) for at, _ in children(tree)) if is_tuple else nodes
+    nodes: dict[Key, Tree] = {key: own for key, own in children(tree) if own is not None}
+    models = dict(children(like))
     head, _, rest = name.partition("/")
-    if flat or not rest or any(str(key).startswith(f"{head}/") for key in nodes):
-        return nodes | {name: node}
-    return nodes | {head: with_node(None, rest, node)}
+    if not (keys := [key for key in (*nodes, *models) if name.startswith(f"{key}/")]):
+        if not rest or any("/" in str(key) for key in models):
+            return nodes | {name: node}
+        keys = [head]
+    key = keys[0]
+    nodes[key] = with_node(nodes.get(key), name.removeprefix(f"{key}/"), node, models.get(key))
+    if isinstance(like, tuple) and all(isinstance(key, int) for key in nodes):
+        return _as_tuple(nodes)
+    return nodes
+
+
+def _as_tuple(nodes: Mapping[Any, Tree]) -> Tree:
+    return tuple(nodes.get(place) for place in range(1 + max(nodes)))
 
 
 def moved(tree: Tree, names: Mapping[str, str]) -> Tree:
     """The tree with all that is under each old name under its new one, in the same order."""
     parts = [(old, rest, part) for old in names for rest, part in _under(tree, "", old)]
-    ranks = {name: rank for rank, name in enumerate(leaves(tree))}
-    result, new_ranks = without(tree, [n for *_, part in parts for n in leaves(part)]), {}
+    ranks, new_ranks = {name: rank for rank, name in enumerate(leaves(tree))}, dict[str, int]()
+    result = without(tree, [name for *_, part in parts for name in leaves(part)])
     for old, rest, part in parts:
         own = {leaf: names[old] + leaf.removeprefix(old) for leaf in leaves(part)}
         new_ranks |= {own[leaf]: ranks[leaf] for leaf in own}
-        is_flat = "/" in old + rest and old + rest in dict(children(tree))
-        result = with_node(result, names[old] + rest, fill(part, own), is_flat)
+        result = with_node(result, names[old] + rest, fill(part, own), tree)
     return _ordered(result, ranks | new_ranks)
 
 

@@ -75,7 +75,7 @@ def _is_one(codec: Codec, given: Any, rows: tuple[int, ...]) -> bool:
                 f"this dict for field {codec.name!r} may be one value for all the ids, or hold an "
                 "array of values for them; give a list with a dict for each id"
             )
-    return not (isinstance(listed(given), list | tuple) or getattr(given, "ndim", 0))
+    return not (isinstance(listed(given), list | tuple) or getattr(given, "ndim", None))
 
 
 def _flat(codec: Codec, given: Any, rows: tuple[int, ...]) -> list[Any]:

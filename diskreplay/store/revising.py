@@ -106,12 +106,7 @@ def add_field(store: Store, name: str, field: Field, fill: Any) -> None:
 
 def rename_field(store: Store, old: str, new: str) -> None:
     _check_name(new, "field")
-
-    def is_written(name: str) -> bool:
-        log = store.latest().table.log
-        return bool(log and name in log.newest().fields)
-
-    _change_fields(store, lambda reviser: reviser.rename(str(old), new, is_written))
+    _change_fields(store, lambda reviser: reviser.rename(str(old), new))
 
 
 def remove_field(store: Store, name: str) -> None:
@@ -125,7 +120,8 @@ def _change_fields(store: Store, change: Callable[[Reviser], dict[str, Any]]) ->
         row_range = store.latest()
         if not store.schema().fixed:
             raise SchemaError("the store has no fields yet; add its first row, which brings them")
-        reviser, attrs = Reviser(row_range.table.state, store.folder), row_range.attrs
+        table, attrs = row_range.table, row_range.attrs
+        reviser = Reviser(table.state, store.folder, lambda n: Snapshot(store).is_revised(n))
         changes = change(reviser)
         if isinstance(names := attrs.get("names"), dict):
             # Those that moved come last, to replace any left from an earlier field of that name.
