@@ -10,7 +10,9 @@ import numpy as np
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.items import ItemSchema, check_agreement
+from diskreplay.sampling.ops import Ops
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.sampling.returns import Returns
 
 
 class Member(NamedTuple):
@@ -32,7 +34,7 @@ def groups_of(items: Sequence[ItemSchema | None], mapped: Sequence[bool]) -> Arr
     known = [(source, item) for source, item in enumerate(items) if item]
     plain = [(source, item) for source, item in known if not mapped[source]]
     for source, item in plain[1:]:
-        check_agreement(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
+        _check_alike(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
     for source, item in known:
         group = next((at for at, first in enumerate(firsts) if _are_alike(first, item)), None)
         if group is None:
@@ -42,9 +44,15 @@ def groups_of(items: Sequence[ItemSchema | None], mapped: Sequence[bool]) -> Arr
     return groups
 
 
+def _check_alike(first: ItemSchema, other: ItemSchema, index: int, other_index: int) -> None:
+    check_agreement(first, other, index, other_index)
+    if first.spec.gamma is not None and max(i.schema.endings.count for i in (first, other)) > 1:
+        Returns(Ops([first, other]))  # Only it knows whether the agents' end flags must agree.
+
+
 def _are_alike(first: ItemSchema, other: ItemSchema) -> bool:
     try:
-        check_agreement(first, other, 0, 0)
+        _check_alike(first, other, 0, 0)
     except SchemaError:
         return False
     return True
