@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.common.urls import local_path
 from diskreplay.errors import DiskReplayError
-from diskreplay.fields.arguments import as_integers, check_count, check_seed, combine
+from diskreplay.fields.arguments import check_count, check_seed, combine
 from diskreplay.fields.field import Field
 from diskreplay.fields.schema import Options
 from diskreplay.mirror import transfer
@@ -478,48 +478,6 @@ class ReplayBuffer(View, ViewKinds[View]):
             CorruptStoreError: Something is damaged. The message names the files and the row ids.
         """
         folders.verify_store(self.store)
-
-    def episode_table(self) -> dict[str, Array]:
-        """A dict of NumPy columns with one entry for each episode, in the order of `episodes()`.
-
-        Returns:
-            `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, the sum of
-            its rewards, if the store has any; `ending`, such as `"terminated"` or `"open"`;
-            `complete`, false if it is still open, was interrupted or is partly
-            evicted; and each label, with `False`, NaN or `""` for an episode that lacks it.
-        """
-        with self.store.lock:
-            return self.store.episode_table(self.store.latest(), self.store.index)
-
-    def locate(self, ids: Any) -> dict[str, Array]:
-        """Find each row's episode, and its place there.
-
-        Returns:
-            NumPy arrays shaped like `ids`: `episode`, the id of the episode's first stored row;
-            `stream`; `step`, the number of its stored rows before this one; and `remaining`, the
-            number after. For an id of -1, all are -1.
-
-        Raises:
-            KeyError: An id is not in the store.
-        """
-        ids = as_integers(ids, "ids", flat=False)
-        with self.store.lock:
-            row_range = self.store.latest()
-            columns = self.store.index.refresh(row_range).columns(row_range.table, ids.reshape(-1))
-        if len(gone := ids.reshape(-1)[(columns["step"] < 0) & (ids.reshape(-1) != -1)]):
-            raise KeyError(f"id {gone[0]} is gone, or was never given")
-        return {name: column.reshape(ids.shape) for name, column in columns.items()}
-
-    def shift(self, ids: Any, steps: Any) -> Array:
-        """The ids `steps` rows later (earlier, if negative) in the same episode, or -1 if none.
-
-        The arguments broadcast: `shift(batch.ids[:, None], range(8))` gives the `[B, 8]` ids of
-        the rows in a batch of sequences. An id that is not in the store gives -1.
-        """
-        ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
-        with self.store.lock:
-            row_range = self.store.latest()
-            return self.store.index.refresh(row_range).shift(row_range.table, ids, steps)
 
     def checkpoint(self, name: str | None = None) -> str:
         """Commit, and record the present state so that `restore` can return to it.
