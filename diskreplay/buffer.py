@@ -293,7 +293,14 @@ class ReplayBuffer(View, ViewKinds[View]):
         return self.appender.add(fields if row is None else combine(row, fields), stream)
 
     def extend(
-        self, rows: Any = None, /, *, stream: Any = 0, where: Any = None, **fields: Any
+        self,
+        rows: Any = None,
+        /,
+        *,
+        stream: Any = 0,
+        where: Any = None,
+        new_only: bool = False,
+        **fields: Any,
     ) -> Array:
         """Store many rows, all or none, and return their ids as an int64 array.
 
@@ -303,6 +310,9 @@ class ReplayBuffer(View, ViewKinds[View]):
                 whose rows are appended oldest first, with their streams and episodes.
             stream: One int, or one for each row. For a step of a vector env, `range(n_envs)`.
             where: A bool mask of the rows to store, such as those that are not an autoreset.
+            new_only: Of another buffer, take only the ended episodes whose `origin` this store
+                lacks. Those that it has dropped count as there, and so do the last 100,000 copied
+                ones that it has evicted.
             **fields: Arrays shaped `[rows, ...]`; lists for graphs, text, JSON and ragged arrays.
 
         Raises:
@@ -311,7 +321,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             OSError: The disk is full.
         """
         given = rows.query if isinstance(rows, View) else rows
-        return self.appender.extend_with(given, fields, stream, where)
+        return self.appender.extend_with(given, fields, stream, where, new_only)
 
     def end_episode(self, stream: int | None = None) -> None:
         """End the open episode of one stream, or of all. No row's end flags change."""

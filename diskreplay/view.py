@@ -220,6 +220,26 @@ class View:
         """
         return View(self.query.narrowed(episodes, rows, newest, since))
 
+    def weighted(self, function: Callable[[dict[str, Array]], Any]) -> "View":
+        """The same items, each sampled in proportion to the weight of its own row's episode.
+
+        Weights multiply with each other, and with priorities. An item of weight 0 is never drawn.
+
+        Args:
+            function: From `episode_table()` to a number for each episode. It is called again
+                whenever the table changes, and in a mix, for each store.
+
+        Raises:
+            SchemaError: When the view is used, a weight is missing, negative or not finite.
+        """
+        if not callable(function):
+            raise SchemaError(
+                f"weighted takes a function of the episode table, got {function!r:.80}"
+            )
+        return self._with(
+            lambda part: dataclasses.replace(part, filters=part.filters.with_weights(function))
+        )
+
     def split(
         self, fraction: float = 0.1, *, seed: int = 0, by: Literal["episode", "row"] = "episode"
     ) -> tuple["View", "View"]:
@@ -344,8 +364,8 @@ class View:
         """Statistics of the field `key` as the view yields it: after any `map`, without padding.
 
         Every real step of every item counts, and of a frame stack the newest frame. The views of
-        a mix count by their `weights`. Priorities do not count. An attribute of graphs is named as
-        in `"obs.x"`, and each of its rows counts.
+        a mix count by their `weights`. Priorities and `weighted` do not count. An attribute of
+        graphs is named as in `"obs.x"`, and each of its rows counts.
 
         Returns:
             NumPy arrays: `mean`, `std`, `min` and `max`, each shaped like one step's value without

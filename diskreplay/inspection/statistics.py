@@ -40,10 +40,11 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
         `id` and `last_id`, of the first and the last row; `stream`; `length`; `return`, the sum
         of all agents' rewards, if the store has any; `complete`, false if open, interrupted or
         partly evicted; `ending`: "terminated" or "truncated" by its flags, "reset" with no flag,
-        "cut" by `end_episode`, "interrupted" where nobody ended it, or "open"; and each label.
+        "cut" by `end_episode`, "interrupted" where nobody ended it, or "open"; `origin`, which
+        names where it was first stored; and each label.
     """
     with snapshot_of(source, progress) as snapshot:
-        return snapshot.episode_table()
+        return snapshot.episode_table(origins=True)
 
 
 def stats(

@@ -7,7 +7,6 @@ import numpy as np
 from diskreplay._native import indexing, lookup
 from diskreplay._native.lookup import (
     CUT,
-    ENDINGS,
     INTERRUPTED,
     NO_END,
     OPEN,
@@ -18,14 +17,14 @@ from diskreplay._native.lookup import (
 )
 from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError, DiskReplayError
+from diskreplay.storage.entries import Kind
 from diskreplay.storage.extents import ExtentTable, RowRange
-from diskreplay.storage.log import DROPPED, Log
+from diskreplay.storage.log import DROPPED, ORIGIN, Label, Log
 from diskreplay.storage.state import UnsyncedMetadata
 
 _FEW_ROWS, _PIECE_ROWS = 1 << 13, 1 << 16
-_ENDINGS = np.array(ENDINGS)
 COLUMNS = ("id", "last_id", "stream", "length", "return", "ending", "complete")
-"""The columns of `episode_table`, apart from labels."""
+"""The columns of `episode_table`, apart from labels and `origin`, whose name a label may take."""
 
 
 class EpisodeIndex(indexing.Episodes):
@@ -38,7 +37,8 @@ class EpisodeIndex(indexing.Episodes):
         self._metadata: UnsyncedMetadata | None = None
         self._interrupted: tuple[int, ...] = ()
         self._drops: object = None
-        self._rewards: object = None
+        self._summed: object = None
+        self._cursor = 0
 
     def refresh(self, row_range: RowRange, *, endings: bool = False) -> "EpisodeIndex":
         """Catch up. Only with `endings` does it tell open episodes from those that were cut."""
@@ -131,29 +131,38 @@ class EpisodeIndex(indexing.Episodes):
         addresses = addresses[found["head"].argsort(kind="stable")]
         return addresses, lookup.copy_records(addresses)
 
-    def table(
-        self, row_range: RowRange, names: Sequence[str], rewards: Callable[[Array], Array]
-    ) -> dict[str, Array]:
-        """The columns of `episode_table`. `rewards` sums the fields `names`, for some ids."""
-        addresses, found = self.refresh(row_range, endings=True).episodes()
-        log = row_range.table.log
-        edits = [(name, log.edited(name) if log else 0) for name in names]
-        if self._rewards not in (None, edits):
-            lookup.forget_rewards(addresses)
-            found["total"], found["summed"] = 0, 0
-        self._rewards = edits
-        columns = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
-        if names:
-            columns["return"] = "total"
-            behind = np.flatnonzero(found["summed"] < found["length"])
-            own, summed = addresses[behind], found["summed"][behind]
-            for ids, which in rows_of(own, summed, found["length"][behind] - summed):
-                lookup.add_rewards(own[which], rewards(ids))
-                part = slice(which[0], which[-1] + 1)
-                found["total"][behind[part]] = lookup.copy_records(own[part])["total"]
-        table = {column: found[name].copy() for column, name in columns.items()}
-        table["ending"] = _ENDINGS.take(endings_of(found))
-        return table | {"complete": are_complete(found)} | labels_of(row_range, found)
+    def revised(self, table: ExtentTable, cursor: int, names: Sequence[str]) -> Array:
+        """The episodes in which the log has changed these fields, from a position on."""
+        entries = table.log.entries(cursor) if table.log else ()
+        changes = (entry.change for _, entry, _, _ in entries if not entry.origin.with_rows)
+        ids = [own.keys for own in changes if own.kind == Kind.FIELD and own.name in names]
+        if not ids:
+            return np.zeros(0, np.int64)
+        found = self.locate(table, np.concatenate(ids))[lookup.EPISODE_AT]
+        return np.unique(found[found != 0])
+
+    def returns(
+        self,
+        row_range: RowRange,
+        addresses: Array,
+        names: Sequence[str],
+        sums: Callable[[RowRange, Array], Array],
+    ) -> Array:
+        """Of these episodes. `sums` of the fields `names` reads only new and revised rows."""
+        table, log = row_range.table, row_range.table.log
+        # Not only the fields: `revised` does not find a dropped episode, which may come back.
+        summed = names, table.schema_version, log and table.has_drops and log.edited(DROPPED)
+        cursor = log.cursor if log else 0
+        if summed != self._summed or cursor < self._cursor:
+            lookup.forget_rewards(self.changed_since())
+        elif cursor > self._cursor:
+            lookup.forget_rewards(self.revised(table, self._cursor, names))
+        self._summed, self._cursor, start = summed, cursor, 0
+        while start < len(addresses):
+            (ids, owners), start = indexing.unsummed(addresses, start, _PIECE_ROWS)
+            if len(ids):
+                lookup.add_rewards(owners, sums(row_range, ids))
+        return lookup.copy_records(addresses)["total"]
 
 
 def endings_of(found: Array) -> Array:
@@ -180,11 +189,10 @@ def episode_keys(row_range: RowRange, found: Array) -> Array:
     return keys
 
 
-def labels_of(row_range: RowRange, found: Array) -> dict[str, Array]:
-    """Each label's values for these episodes."""
-    labels = row_range.table.log.newest().labels if row_range.table.log else {}
-    keys = episode_keys(row_range, found) if labels else found
-    return {name: label.of(keys) for name, label in labels.items() if name != DROPPED}
+def user_labels(log: Log | None) -> dict[str, Label]:
+    """The labels, without those that the store keeps for itself."""
+    labels = log.newest().labels if log else {}
+    return {name: label for name, label in labels.items() if name not in (DROPPED, ORIGIN)}
 
 
 def rows_of(episodes: Array, steps: Array, lengths: Array) -> Iterator[tuple[Array, Array]]:

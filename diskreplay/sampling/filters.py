@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native.generator import Generator, held_out
+from diskreplay._native.sumtree import are_valid
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import NoFieldError, SchemaError
 from diskreplay.fields import tree as trees
@@ -16,6 +17,7 @@ from diskreplay.fields.arguments import as_integers, check_count
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.sampling.table import Table
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.layout import LOW_BITS
 
@@ -51,11 +53,6 @@ class Rows(Mapping[Any, Any]):
         return Rows(self._store, self._row_range, self.ids, self._asked, name)
 
 
-class _Table(dict[str, Array]):
-    def __missing__(self, name: str) -> Array:
-        raise NoFieldError(f"the episode table has no column {name!r}; it has {list(self)}")
-
-
 def _checked(mask: Any, count: int, argument: str) -> Array:
     """A function's answer, or a mask that was given."""
     try:
@@ -72,10 +69,34 @@ def _checked(mask: Any, count: int, argument: str) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class TableFunction:
-    function: Callable[[dict[str, Array]], Any]
+    function: Callable[[Table], Any]
 
-    def __call__(self, table: dict[str, Array]) -> Array:
-        return _checked(self.function(_Table(table)), len(table["id"]), "episodes")
+    def __call__(self, table: Table, count: int) -> Array:
+        return _checked(self.function(table), count, "episodes")
+
+
+@dataclass(frozen=True, eq=False)
+class WeightFunction:
+    function: Callable[[Table], Any]
+
+    def __call__(self, table: Table, count: int) -> Array:
+        given = self.function(table)
+        try:
+            weights = as_array(given, "weights")
+        except SchemaError:
+            weights = np.array(None)
+        if weights.dtype.kind not in "biuf" or weights.shape != (count,):
+            raise SchemaError(
+                f"the function of weighted must give a number for each of {count} episodes, "
+                f"got {given!r:.80}"
+            )
+        if not are_valid(weights := weights.astype(np.float64, copy=False)):
+            bad = np.argmin((weights >= 0) & (weights < np.inf))
+            raise SchemaError(
+                f"weights must be finite and not negative, but the function of weighted gave "
+                f"{weights[bad]} to the episode with id {table.read('id')[bad]}"
+            )
+        return weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,11 +190,16 @@ class Filters:
     rows: tuple[Callable[[Rows], Array], ...] = ()
     newest: int | None = None
     since: int = 0
+    weights: tuple[WeightFunction, ...] = ()
+    """They leave out no item. Its chance is in proportion to their product."""
 
     def with_episodes(self, test: TableFunction | EpisodeIds) -> "Filters":
         if isinstance(test, TableFunction):
             return replace(self, tables=(*self.tables, test))
         return replace(self, episodes=(*self.episodes, test))
+
+    def with_weights(self, function: Callable[[Any], Any]) -> "Filters":
+        return replace(self, weights=(*self.weights, WeightFunction(function)))
 
     def with_newest(self, count: int) -> "Filters":
         return replace(self, newest=count if self.newest is None else min(count, self.newest))

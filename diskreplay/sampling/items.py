@@ -10,8 +10,9 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import Tree, is_under
+from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.item_spec import AT_ITEM, AT_LAST, ItemSpec, Rule, Steps
-from diskreplay.storage.log import DROPPED, Log
+from diskreplay.storage.log import Log
 
 _NEXT = re.compile(r"^next_|(^|/)next/")
 
@@ -157,7 +158,7 @@ class ItemSchema:
             self.tree = {keys[0]: keys[0]}
         for key in dict.fromkeys(keys):
             if not any(is_under(name, key) for name in self.outputs):
-                labels = [name for name in log.newest().labels if name != DROPPED] if log else []
+                labels = list(user_labels(log))
                 if key not in labels:
                     raise SchemaError(
                         f"there is no field {key!r}; the view has {list(self.outputs)}"

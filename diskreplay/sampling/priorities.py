@@ -34,7 +34,7 @@ from diskreplay.storage.state import Extent
 PIECE = 1 << 17
 
 
-def _tree_size(rows: int) -> int:
+def tree_size(rows: int) -> int:
     """It depends on the number of rows alone, so that a restored store draws the same items."""
     return 1 << max(rows - 1, 0).bit_length()
 
@@ -217,7 +217,7 @@ class Priorities:
 
     def _rebuild(self, row_range: RowRange, first: int, values: Array, dirty: Array | bool) -> None:
         """Replace the tree by one with these values from id `first` on."""
-        tree = Tree(_tree_size(len(values)))
+        tree = Tree(tree_size(len(values)))
         tree.cover(first, first + len(values))
         self._hide_dropped(tree, row_range, first)
         tree.fill(first, tree.end, lambda ids: values[ids - first])
@@ -244,7 +244,7 @@ class Priorities:
         oldest = first if drops else _oldest_counted(row_range, known)
         values.cover(min(max(oldest, values.first), known), known)
         highest, start = values.root if values.root > 0 else 1.0, max(known, first)
-        if _tree_size(end - first) != values.size:
+        if tree_size(end - first) != values.size:
             old, new = np.arange(first, start), (0, end - start)
             dirty = np.pad(values.is_dirty(old), new, constant_values=self.writing)
             priorities = np.pad(values.get(old), new, constant_values=highest)

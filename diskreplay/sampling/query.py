@@ -29,7 +29,7 @@ from diskreplay.sampling.mixing import Member, Shares, groups_of
 from diskreplay.sampling.pieces import Piece, joined, pack
 from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
-from diskreplay.sampling.samplers import BY_SIZE, ByPriority, Uniform
+from diskreplay.sampling.samplers import BY_SIZE, sampler_for
 from diskreplay.sampling.transforms import Functions, Transforms, identity_of
 from diskreplay.storage.extents import ExtentTable, RowRange
 
@@ -112,7 +112,7 @@ class Query:
         self.stores = [part.store for part in parts]
         self.store = self.stores[0]
         """Its generator and its output type are the view's."""
-        self.sampler = Uniform() if alpha is None else ByPriority(alpha)
+        self.sampler = sampler_for(alpha, (part.filters for part in parts))
         self._nested = None
         if len(shares) and any(len(part.mixes) > 1 for part in parts):
             self._nested = Shares([part.mixes for part in parts])

@@ -14,6 +14,7 @@ from diskreplay.common.types import Array
 from diskreplay.fields.codec import Form
 from diskreplay.fields.revised import revised_schema
 from diskreplay.fields.schema import Schema
+from diskreplay.sampling.columns import Columns
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
@@ -129,6 +130,10 @@ class ReadableStore:
                 sums += values.sum(tuple(range(1, values.ndim)), np.float64)
         return sums
 
+    def columns(self, row_range: RowRange, index: EpisodeIndex | None = None) -> Columns:
+        rewards = self.schema_of(row_range.table).rewards
+        return Columns(index or self.index, row_range, rewards, self.rewards)
+
     def episode_table(self, row_range: RowRange, index: EpisodeIndex) -> dict[str, Array]:
-        names = self.schema_of(row_range.table).rewards
-        return index.table(row_range, names, lambda ids: self.rewards(row_range, ids))
+        columns = self.columns(row_range, index)
+        return columns.table(columns.names())

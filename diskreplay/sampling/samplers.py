@@ -1,18 +1,20 @@
-"""How items are drawn: uniformly, or by priority. Callers hold the stores' locks."""
+"""How items are drawn: uniformly, or by weight and priority. Callers hold the stores' locks."""
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from diskreplay._native import bitmap, sumtree
+from diskreplay._native import bitmap, lookup, sumtree
 from diskreplay._native.bitmap import Ids, Selections
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError
+from diskreplay.sampling.episodes import rows_of
 from diskreplay.sampling.filters import NO_FILTERS, Filters
 from diskreplay.sampling.item_spec import Rule
+from diskreplay.sampling.priorities import tree_size
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.sampling.selection import Selection
 from diskreplay.storage.extents import RowRange
@@ -25,14 +27,14 @@ NO_ITEMS = (
     "has the rows after it that an item needs (a sequence lies within one episode, unless "
     "partial=True)"
 )
-NO_PRIORITY = "the view has no item with a priority above 0"
+NO_PRIORITY = "the view has no item with a priority above 0, or none with a weight above 0"
 
 
 def check_total(total: float) -> None:
     if not total:
         raise NotEnoughDataError(NO_PRIORITY)
     if total == math.inf:
-        raise ValueError("priority ** alpha overflows; use smaller priorities")
+        raise ValueError("priority ** alpha overflows, or the weights do; use smaller ones")
 
 
 def _quotas(generator: Generator, weights: Array, limits: Array, count: int) -> Array:
@@ -49,14 +51,16 @@ class Uniform:
     """Every item is as likely as any other in its store."""
 
     alpha: float | None = None
+    is_uniform = True
+    """If not, a pass over every item would ignore the chances."""
 
     def selection(
         self, store: ReadableStore, row_range: RowRange, rule: Rule | None, filters: Filters
     ) -> Ids:
         """The selection that this sampler draws from, until the store's schema version changes."""
-        if not (rule or row_range.table.has_drops) and filters == NO_FILTERS and self.alpha is None:
+        if not (rule or row_range.table.has_drops) and filters == NO_FILTERS and self.is_uniform:
             return Ids()
-        key = (self.alpha, rule, filters)  # The views of a handle share it.
+        key = (self.is_uniform, self.alpha, rule, filters)  # The views of a handle share it.
         if (selection := store.selections.get(key)) is None:
             selection = store.selections[key] = self._new_selection(store, rule, filters)
         if filters == NO_FILTERS:  # So that a view made anew for each sample is cheap.
@@ -108,48 +112,89 @@ class Uniform:
 
 
 class Weighted(Selection):
-    """A selection with a sum tree of `priority ** alpha` for its items, and 0 for other rows."""
+    """A selection with a sum tree of its items' chances, and 0 for other rows.
 
-    def __init__(self, rule: Rule | None, filters: Filters, alpha: float) -> None:
+    A chance is the episode's weight, times `priority ** alpha` if there is an `alpha`.
+    """
+
+    def __init__(self, rule: Rule | None, filters: Filters, alpha: float | None) -> None:
         super().__init__(rule, filters)
-        self._alpha, self.tree = alpha, sumtree.Tree(1, alpha)
+        self._alpha, self.tree, self._is_filled = alpha, sumtree.Tree(1, 1), False
         self.source: sumtree.Tree | None = None
         """The priorities that the tree agrees with."""
 
     def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
-        values = store.priorities.values
-        if values is self.source and row_range.key() == self._seen:
+        source = None if self._alpha is None else store.priorities.values
+        if self._is_filled and source is self.source and row_range.key() == self._seen:
             return None
-        fresh, self.source = values is not self.source, None  # In case of an interrupt.
-        flipped = super().refresh(store, row_range)
+        if not self._is_filled:  # The last call failed, or was interrupted.
+            self._rewind_count = self._seen = None
+        size = source.size if source else tree_size(row_range.end - row_range.first)
+        fresh = source is not self.source or size != self.tree.size
+        self.source, self._is_filled = None, False
+        flipped, reweighed = super().refresh(store, row_range), np.zeros(0, np.int64)
+        if self._filters.weights:
+            reweighed = self._table.ask(store, row_range, "weight", self._filters.weights)
         if fresh or flipped is None:
-            self.tree, flipped = sumtree.Tree(values.size, self._alpha), None
-        known = max(self.tree.end, self.first)
-        self.tree.cover(self.first, self.end, self.members)
-        self.tree.fill(known, self.end, values.get)
-        if flipped is not None and len(flipped):
-            self.tree.assign(flipped, values.get(flipped))
-        self.source = values
+            self.tree = sumtree.Tree(size, 1 if self._alpha is None else self._alpha)
+            flipped, reweighed = None, reweighed[:0]
+        self._fill(store, row_range, source, flipped, reweighed)
+        self.source, self._is_filled = source, True
         return flipped
 
+    def _fill(
+        self,
+        store: ReadableStore,
+        row_range: RowRange,
+        source: sumtree.Tree | None,
+        flipped: Array | None,
+        reweighed: Array,
+    ) -> None:
+        """Set the leaves of the new rows, the `flipped` ones, and some episodes'."""
+        tree, table, known = self.tree, row_range.table, max(self.tree.end, self.first)
 
-class ByPriority(Uniform):
-    """Items are drawn in proportion to `priority ** alpha`."""
+        def values(ids: Array, weights: Array | None = None) -> Array:
+            if not self._filters.weights:
+                return source.get(ids) if source else np.ones(len(ids))
+            if weights is None:
+                episodes = store.index.refresh(row_range).locate(table, ids)[lookup.EPISODE_AT]
+                weights = self._table.answers("weight", lookup.ids_at(episodes, np.zeros_like(ids)))
+            if not source:
+                return weights
+            tree.scale(ids, weights)
+            return source.get(ids)
 
-    alpha: float
+        tree.cover(self.first, self.end, self.members)
+        tree.fill(known, self.end, values)
+        if flipped is not None and len(flipped):
+            tree.assign(flipped, values(flipped))
+        if len(reweighed := reweighed[reweighed < known]):
+            episodes, steps, remaining, _ = store.index.refresh(row_range).locate(table, reweighed)
+            weights = self._table.answers("weight", reweighed)
+            for ids, which in rows_of(episodes, steps, remaining + 1):
+                tree.assign(ids, values(ids, weights[which]))
 
-    def __init__(self, alpha: float) -> None:
+
+class ByWeight(Uniform):
+    """Items are drawn in proportion to their episodes' weights, and to `priority ** alpha`."""
+
+    is_uniform = False
+
+    def __init__(self, alpha: float | None) -> None:
         self.alpha = alpha
 
     def _new_selection(
         self, store: ReadableStore, rule: Rule | None, filters: Filters
     ) -> Selection:
         selection = Weighted(rule, filters, self.alpha)
-        followers = (known for known in store.priorities.followers if known())
-        store.priorities.followers = [*followers, weakref.ref(selection)]
+        if self.alpha is not None:
+            followers = (known for known in store.priorities.followers if known())
+            store.priorities.followers = [*followers, weakref.ref(selection)]
         return selection
 
     def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
+        if self.alpha is None:
+            return super().row_ranges(stores)
         return [store.priorities.refresh() for store in stores]
 
     def totals(self, items: Selections) -> Array:
@@ -163,7 +208,8 @@ class ByPriority(Uniform):
             [tree] = trees
             check_total(tree.root)
             sources = np.zeros(count if replace else min(count, tree.count()), np.int64)
-            return sumtree.draw(trees, sources, generator.take(count), replace)
+            ids, chances = sumtree.draw(trees, sources, generator.take(count), replace)
+            return ids, None if self.alpha is None else chances
         totals = self.totals(items)
         weights = shares * (totals > 0) if len(shares) else totals
         check_total(totals.sum() if weights.any() else 0)
@@ -172,8 +218,15 @@ class ByPriority(Uniform):
         else:
             sources = _quotas(generator, weights, np.array([t.count() for t in trees]), count)
         ids, chances = sumtree.draw(trees, sources, generator.take(len(sources)), replace)
+        if self.alpha is None:
+            return ids, None
         return ids, chances * (weights[sources] / totals[sources]) if len(shares) else chances
 
 
 def _trees(items: Selections) -> list[sumtree.Tree]:
     return [part.tree for part in items.parts]
+
+
+def sampler_for(alpha: float | None, filters: Iterable[Filters]) -> Uniform:
+    """In a mix that has weighted views, the others' items have a weight of 1."""
+    return ByWeight(alpha) if alpha is not None or any(f.weights for f in filters) else Uniform()

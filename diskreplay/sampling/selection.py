@@ -11,6 +11,7 @@ from diskreplay.fields.arrays import row_bytes
 from diskreplay.sampling.filters import NO_FILTERS, EpisodeIds, Filters, RowFunction, Rows
 from diskreplay.sampling.item_spec import Rule
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.sampling.table import KeptTable
 from diskreplay.storage.evicted import Counter
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.log import DROPPED
@@ -34,6 +35,7 @@ class Selection(Ids):
         self._stride = rule.stride if rule else 1
         self._counter: Counter | None = None
         self._counted_since = 0
+        self._table = KeptTable()
         self._oldest = 0  # No row before it has passed the tests of rows.
         self._seen: object = None
         self._rewind_count: int | None = None
@@ -58,6 +60,8 @@ class Selection(Ids):
             self._rule = self._rule or (Rule() if table.has_drops else None)
         self._rewind_count = self._seen = None  # So that after an interrupt it starts afresh.
         flipped = _NO_IDS
+        if fresh:
+            self._table = KeptTable()
         if self._rule or self._filters.rows:
             if fresh or not self._judge_rows(store, row_range, first):
                 fresh, self.end, self._stamp, self._oldest = True, row_range.first, -1, first
@@ -132,22 +136,20 @@ class Selection(Ids):
         self, store: ReadableStore, row_range: RowRange, rule: Rule
     ) -> tuple[int, int]:
         """Judge the episodes that changed. Gives a range of ids in which no verdict did."""
-        filters, (_, first, end) = self._filters, row_range
-        stamp, known, masks = self._stamp, self.end, []
+        filters, (extents, first, end), flipped = self._filters, row_range, _NO_IDS
         if filters.tables:  # One new episode can change the answer for any other.
-            table = store.episode_table(row_range, store.index)
-            masks = [test(table) for test in filters.tables if len(table["id"])]
-            stamp = known = -1
+            flipped = self._table.ask(store, row_range, "passing", filters.tables)
         # Only now, since the user's function may have moved the index on.
         index = store.index.refresh(row_range, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes
-        episodes = index.changed_since(stamp, known, reach)
+        episodes = index.changed_since(self._stamp, self.end, reach)
+        if len(flipped):
+            episodes = np.append(episodes, index.locate(extents, flipped)[lookup.EPISODE_AT])
         passing = np.ones(len(episodes), np.bool_)
-        if masks or filters.episodes:
+        if filters.tables or filters.episodes:
             records = lookup.copy_records(episodes)
-            if masks:
-                order = records["head"].argsort(kind="stable")
-                passing[order[~records["dropped"][order]]] = np.logical_and.reduce(masks)
+            if filters.tables:
+                passing = self._table.answers("passing", records["head"])
             for test in filters.episodes:
                 if isinstance(test, EpisodeIds):
                     test.refresh(index, row_range)

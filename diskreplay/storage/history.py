@@ -40,6 +40,11 @@ def settled(reader: Reader) -> State:
 
 
 def with_new_writer(state: State) -> State:
+    """With a generation of its own, so that no two copies that go on apart write the same row.
+
+    Its low bits only count up, as `for_copy` needs.
+    """
+    state = state.in_next_generation(secrets.randbelow(1 << 14) << 18)
     return replace(state, writer=secrets.token_hex(6))
 
 

@@ -32,6 +32,8 @@ from diskreplay.storage.state import Span, State
 
 DROPPED = ""
 """The name under which dropped episodes are kept among the labels."""
+ORIGIN = "\0origin"
+"""That of the label which says where copied episodes were first stored."""
 OLDEST = -1
 """The last key of each save of priorities. Its value is the oldest id of that time."""
 _NONE = np.zeros(0, np.int64)

@@ -28,12 +28,14 @@ from diskreplay.storage.entries import (
 )
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.log import OLDEST, Log, Pointers, Replay, joined
+from diskreplay.storage.log import OLDEST, ORIGIN, Log, Pointers, Replay, joined
 
 SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 256 << 20
 SLACK = 1 << 20
 """The log is compacted once it holds twice the bytes that count, and this many more."""
 _PIECE_BYTES = 1 << 20
+PAST_ORIGINS = 100_000
+"""Of how many evicted episodes the origins are kept, so that they are not copied here again."""
 _NOWHERE = np.zeros(0, np.uint8)
 
 
@@ -53,6 +55,11 @@ def changes_at(kind: int, name: str, ids: Array, addresses: Array, size: int) ->
         yield Change(kind, name, keys, *describe(own))
 
 
+def _oldest_key(name: str, keys: Array, first: int) -> int:
+    evicted = keys[: keys.searchsorted(first)] if name == ORIGIN else keys[:0]
+    return int(evicted[-PAST_ORIGINS:].min(initial=first))
+
+
 def live_changes(row_range: RowRange) -> Iterator[Change]:
     """The newest revision of each row and episode that is still in the store."""
     table, first, end = row_range
@@ -66,7 +73,7 @@ def live_changes(row_range: RowRange) -> Iterator[Change]:
     starts = list(table.starts(first).values()) if labels else []
     for name, label in labels.items():
         keys, values = label.columns()
-        kept = (keys >= first) | (keys < 0) | np.isin(keys, starts)
+        kept = (keys >= _oldest_key(name, keys, first)) | (keys < 0) | np.isin(keys, starts)
         yield Change(label.kind, name, keys[kept], values[kept])
     if saved := table.log.priorities(end):  # With evicted rows', from which new rows get theirs.
         values, step = saved.newest(), _PIECE_BYTES // 16
@@ -89,8 +96,10 @@ def _live_bytes(log: Log, first: int, end: int) -> int:
     fields, labels = log.newest()
     rows = 16 * (end - first) * log.holds(PRIORITIES)
     rows += sum(_field_bytes(pointers, first) for pointers in fields.values())
-    columns = [label.columns() for label in labels.values()]
-    return int(rows + sum(np.count_nonzero(k >= first) * (8 + v.itemsize) for k, v in columns))
+    for name, label in labels.items():
+        keys, values = label.columns()
+        rows += np.count_nonzero(keys >= _oldest_key(name, keys, first)) * (8 + values.itemsize)
+    return int(rows)
 
 
 class LogWriter:

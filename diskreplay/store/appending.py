@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native import lookup
 from diskreplay.batch import Batch
 from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
 from diskreplay.common.types import MAX_STREAMS, Array
@@ -24,9 +25,12 @@ from diskreplay.fields.inference import infer, with_usual_roles
 from diskreplay.fields.meaning import shared_meaning, with_meaning
 from diskreplay.fields.mistakes import Autoresets, UnflaggedResets, refuse_padded, refuse_zipped
 from diskreplay.fields.schema import Schema
+from diskreplay.sampling.columns import IS_OPEN, origins
 from diskreplay.sampling.query import Part, Query
+from diskreplay.sampling.table import Table
 from diskreplay.storage.entries import Change
 from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, Staging
+from diskreplay.storage.log import ORIGIN
 from diskreplay.store import revising
 from diskreplay.store.frames import LossyFrames
 from diskreplay.store.source import Piece, Source, rows_to_copy
@@ -81,7 +85,9 @@ class Appender:
             self._encoder = encoder
         return end - 1
 
-    def extend_with(self, rows: Any, fields: dict[str, Any], stream: Any, where: Any) -> Array:
+    def extend_with(
+        self, rows: Any, fields: dict[str, Any], stream: Any, where: Any, new_only: bool = False
+    ) -> Array:
         """Whatever `ReplayBuffer.extend` takes, with a view given as its query."""
         if isinstance(rows, Query):
             plain = isinstance(stream, int) and not stream and where is None and not fields
@@ -89,7 +95,12 @@ class Appender:
                 raise TypeError("extend takes one buffer, not a mix, and then nothing else")
             if self.check_copy:
                 self.check_copy(rows.parts[0])
-            return self._append_store(*rows_to_copy(rows))
+            if not new_only:
+                return self._append_store(*rows_to_copy(rows))
+            with self._store.write_lock:  # Or two threads could find the same episodes lacking.
+                return self._append_store(*rows_to_copy(self._lacking(rows)))
+        if new_only:
+            raise TypeError("new_only is for extending with another buffer, or a view of its rows")
         if isinstance(rows, list) and not fields:
             return self.extend(rows, stream, where)
         given, rows = rows, fields if rows is None else combine(rows, fields)
@@ -184,6 +195,21 @@ class Appender:
             last = self._last_streams = key, streams, int(streams.max(initial=0))
         return last[1:]
 
+    def _lacking(self, query: Query) -> Query:
+        """Narrowed to the ended episodes whose origins are not here, dropped or lately evicted."""
+        with self._store.lock:
+            row_range = self._store.latest()
+            stored = lookup.copy_records(self._store.index.refresh(row_range).changed_since())
+        known = set(origins(row_range, stored).tolist())
+        if label := row_range.table.log and row_range.table.log.newest().labels.get(ORIGIN):
+            known.update(label.columns()[1].tolist())
+
+        def is_new(table: Table) -> Array:
+            lacks = [origin not in known for origin in table.read(ORIGIN).tolist()]
+            return np.array(lacks) & ~table.read(IS_OPEN)
+
+        return query.narrowed(is_new, None, None, None)
+
     def _append_store(self, source: Source) -> Array:
         """The store gets the source's `fps` and `names`, to check later sources against."""
         writer = self._store.writing()
@@ -252,8 +278,7 @@ class Appender:
 
             staged = stage(head)
             self._fix(schema)
-            if head.labels:
-                revising.allow_labels(writer, source.labels(source.episodes.addresses[:1]))
+            revising.allow_labels(writer, source.labels(source.episodes.addresses[:1]))
             # Only `next_obs` can show whether the next row goes on from these.
             goes_on = keep_streams and schema.layout.compares
             left_open = source.open_streams() if goes_on else set()

@@ -20,7 +20,7 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.revised import COPY, Reviser
 from diskreplay.fields.schema import Schema
-from diskreplay.sampling.episodes import COLUMNS, episode_keys
+from diskreplay.sampling.episodes import COLUMNS, episode_keys, user_labels
 from diskreplay.storage import edits
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
@@ -149,10 +149,9 @@ def remove_label(store: Store, name: str, ids: Any) -> None:
     _check_name(name, "label")
     with store.write_lock, store.lock:
         row_range, keys = store.latest(), np.zeros(0, np.int64)
-        labels = row_range.table.log.newest().labels if row_range.table.log else {}
+        labels = user_labels(row_range.table.log)
         if name not in labels:
-            names = [own for own in labels if own != DROPPED]
-            raise SchemaError(f"there is no label {name!r}; the store has {names}")
+            raise SchemaError(f"there is no label {name!r}; the store has {list(labels)}")
         if ids is not None:
             chosen = _keys(store, as_integers(ids, "ids", flat=False).reshape(-1))[1]
             stored = lookup.copy_records(store.index.changed_since())  # Dropped too.

@@ -14,7 +14,7 @@ from diskreplay.common.progress import progress_bar
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.fields.codec import Form
-from diskreplay.sampling.episodes import EpisodeIndex, episode_keys
+from diskreplay.sampling.episodes import EpisodeIndex, episode_keys, user_labels
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage.checksummed_json import digest
@@ -131,19 +131,20 @@ class Snapshot:
 
     def has_labels(self, keys: Array | None = None) -> dict[str, Array]:
         """For each label, which episodes were given it. The table has a value for all of them."""
-        labels = {name: own for name, own in self._newest.labels.items() if name != DROPPED}
         return {
             name: among(self.episode_keys if keys is None else keys, label.columns()[0])
-            for name, label in labels.items()
+            for name, label in user_labels(self.table.log).items()
         }
 
     @cached_property
     def index(self) -> EpisodeIndex:
         return self._index.refresh(self.row_range, endings=True)
 
-    def episode_table(self) -> dict[str, Array]:
+    def episode_table(self, *, returns: bool = True, origins: bool = False) -> dict[str, Array]:
         """From the headers and rewards alone. Verifying them would read every frame."""
-        return self.store.episode_table(self.row_range, self.index)
+        columns = self.store.columns(self.row_range, self.index)
+        wanted = {"return": returns, "origin": origins or "origin" in columns.labels}
+        return columns.table([name for name in columns.names() if wanted.get(name, True)])
 
     def shift(self, ids: Array, steps: Array | int) -> Array:
         return self.index.shift(self.table, ids, steps)

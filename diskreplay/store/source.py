@@ -17,10 +17,12 @@ from diskreplay.fields.codec import Form
 from diskreplay.fields.meaning import dimension_names
 from diskreplay.fields.roles import Endings, Roles
 from diskreplay.fields.schema import Schema
-from diskreplay.sampling.episodes import endings_of, episode_keys, labels_of, rows_of
+from diskreplay.sampling.columns import origins
+from diskreplay.sampling.episodes import endings_of, episode_keys, rows_of, user_labels
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.query import Part, Query
 from diskreplay.storage.layout import TERMINATED
+from diskreplay.storage.log import ORIGIN
 from diskreplay.store.rewriting import Rewriter
 from diskreplay.store.snapshot import Snapshot
 
@@ -37,7 +39,10 @@ class Piece(NamedTuple):
     partial: Array
     """Whether it is a first row with rows missing before it, or a last with rows missing after."""
     labels: dict[str, tuple[Array, Array]]
-    """For each label: where the first rows of the episodes that have it are, and its values."""
+    """For each label: where the first rows of the episodes that have it are, and its values.
+
+    Rows in the form `STORED` are for another store, and have `ORIGIN` among their labels.
+    """
 
 
 class Episodes(NamedTuple):
@@ -220,7 +225,10 @@ class Source:
 
     def labels(self, addresses: Array) -> dict[str, Array]:
         """Those of the episodes at these addresses."""
-        return labels_of(self.snapshot.row_range, lookup.copy_records(addresses))
+        keys = episode_keys(self.snapshot.row_range, lookup.copy_records(addresses))
+        return {
+            name: label.of(keys) for name, label in user_labels(self.snapshot.table.log).items()
+        }
 
     def has_labels(self, addresses: Array) -> dict[str, Array]:
         """For each label, whether these episodes were given it: `labels` has a value for all."""
@@ -246,6 +254,9 @@ class Source:
             heads = np.flatnonzero(firsts)
             values = self.labels(addresses := places[EPISODE_AT][heads])
             labels = {n: (heads[on], values[n][on]) for n, on in self.has_labels(addresses).items()}
+            if form is Form.STORED:
+                found = lookup.copy_records(addresses)
+                labels[ORIGIN] = heads, origins(snapshot.row_range, found)
             streams = snapshot.index.streams(places)
             yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels)
 
@@ -262,6 +273,10 @@ def rows_to_copy(query: Query) -> list[Source]:
             "a copy has each row once, and would lose the mix's weights; mix the views without them"
         )
     for part in query.parts:
+        if part.filters.weights:
+            raise ValueError(
+                "a copy has each row once, and would lose the view's weights; copy it without them"
+            )
         if part.spec.name != "steps" or part.spec.stack != 1:
             raise TypeError(
                 "a copy takes a whole buffer, or its where, split, map or steps(keys=...), not a "

@@ -52,7 +52,7 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
 @np.errstate(all="ignore")
 def find_faults(snapshot: Snapshot, episodes: Episodes | None = None) -> list[dict[str, Any]]:
     # The returns are not needed, and would take a pass of their own.
-    episodes = episodes or snapshot.index.table(snapshot.row_range, (), snapshot.rewards)
+    episodes = episodes or snapshot.episode_table(returns=False)
     return [
         *_bad_values(snapshot, episodes),
         *endings.unflagged_resets(snapshot, episodes),

@@ -1,0 +1,102 @@
+"""The columns of `episode_table`: how each is worked out, for any of a store's episodes."""
+
+from binascii import hexlify
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from diskreplay._native import indexing, lookup
+from diskreplay.common.types import Array
+from diskreplay.sampling.episodes import (
+    COLUMNS,
+    EpisodeIndex,
+    are_complete,
+    endings_of,
+    episode_keys,
+    user_labels,
+)
+from diskreplay.storage.extents import RowRange
+from diskreplay.storage.log import ORIGIN
+
+IS_OPEN = "\0open"
+"""A column that is not listed, like `ORIGIN`: whether the episode may get more rows."""
+_MEMBERS = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
+_ENDINGS = np.array(lookup.ENDINGS)
+_ORIGIN_WIDTH = 30
+
+
+class Columns:
+    """Those of one moment.
+
+    Args:
+        rewards: The fields that make the return.
+        sums: Gives the sum of those fields for each of some ids.
+    """
+
+    def __init__(
+        self,
+        index: EpisodeIndex,
+        row_range: RowRange,
+        rewards: Sequence[str],
+        sums: Callable[[RowRange, Array], Array],
+    ) -> None:
+        self.row_range, self.rewards, self._index, self._sums = row_range, rewards, index, sums
+        self.labels = user_labels(row_range.table.log)
+
+    def index(self) -> EpisodeIndex:
+        """At this moment, though a user's function may have moved it on."""
+        return self._index.refresh(self.row_range, endings=True)
+
+    def names(self) -> list[str]:
+        """A label named `origin` takes the place of that column."""
+        own = [name for name in COLUMNS if self.rewards or name != "return"]
+        return [*own, *self.labels] if "origin" in self.labels else [*own, "origin", *self.labels]
+
+    def table(self, names: Sequence[str]) -> dict[str, Array]:
+        """These columns, for all the episodes."""
+        addresses, found = self.index().episodes()
+        return {name: np.ascontiguousarray(self.of(name, addresses, found)) for name in names}
+
+    def of(self, name: str, addresses: Array, found: Array) -> Array:
+        """One column, for the episodes with these addresses and records."""
+        if name in _MEMBERS:
+            return found[_MEMBERS[name]]
+        if name == "return":
+            return self._index.returns(self.row_range, addresses, self.rewards, self._sums)
+        if name in self.labels:
+            return self.labels[name].of(episode_keys(self.row_range, found))
+        if name == "ending":
+            return _ENDINGS.take(endings_of(found))
+        if name == "complete":
+            return are_complete(found)
+        if name == IS_OPEN:
+            return np.asarray(found["ending"] == lookup.OPEN)
+        return origins(self.row_range, found)
+
+
+def origins(row_range: RowRange, found: Array) -> Array:
+    """Where each episode was first stored. Only a copy has to keep that, as a hidden label."""
+    table, starts, whole = row_range.table, found["head"].copy(), found["whole"]
+    tags = np.zeros_like(starts)
+    tags[whole] = indexing.tags(table.array, starts[whole])
+    if not whole.all():
+        gone = table.evicted(row_range.first).of(found["stream"][~whole])
+        starts[~whole] = np.where(gone["tag"], gone["start"], gone["stream"])
+        tags[~whole] = gone["tag"]
+    own = origin_names(table.state.uuid, starts, tags)
+    if not (label := table.log and table.log.newest().labels.get(ORIGIN)):
+        return own
+    copied = label.of(episode_keys(row_range, found))
+    return np.where(copied == "", own, copied)
+
+
+def origin_names(uuid: str, starts: Array, tags: Array) -> Array:
+    """The store, the id of the first row and its tag, in hexadecimal."""
+    letters = np.full((len(starts), _ORIGIN_WIDTH), ord("-"), np.uint32)
+    letters[:, :8] = [*map(ord, uuid[:8].ljust(8))]
+    letters[:, 9:21], letters[:, 22:] = _digits(starts)[:, -12:], _digits(tags)[:, -8:]
+    return letters.view(f"U{_ORIGIN_WIDTH}")[:, 0]
+
+
+def _digits(numbers: Array) -> Array:
+    return np.frombuffer(hexlify(numbers.astype(">u8").tobytes()), np.uint8).reshape(-1, 16)

@@ -1,0 +1,209 @@
+"""The episode table that a view's functions get, kept up at the cost of what changes."""
+
+from collections.abc import Callable, Iterator, MutableMapping, Sequence, Set
+from functools import reduce
+
+import numpy as np
+
+from diskreplay._native import lookup
+from diskreplay.common.types import Array
+from diskreplay.errors import NoFieldError
+from diskreplay.sampling.columns import Columns
+from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.entries import Entry, Kind
+from diskreplay.storage.extents import RowRange
+
+_NO_IDS = np.zeros(0, np.int64)
+_LABEL_KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT}
+
+
+class Table(MutableMapping[str, Array], dict[str, Array]):  # type: ignore[misc]
+    """Each column is read when it is asked for. It is a dict only since pandas needs one."""
+
+    __len__, __contains__ = dict.__len__, dict.__contains__
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
+
+    def __init__(self, names: list[str], read: Callable[[str], Array]) -> None:
+        dict.__init__(self, dict.fromkeys(names))  # type: ignore[arg-type]
+        self.read = read
+
+    def __iter__(self) -> Iterator[str]:
+        return dict.__iter__(self)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self:
+            raise NoFieldError(f"the episode table has no column {name!r}; it has {list(self)}")
+        if (column := dict.__getitem__(self, name)) is None:
+            column = self[name] = self.read(name)
+        return column
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class KeptTable:
+    """The columns that were asked for, and the last answers about each episode.
+
+    Its owner makes a new one when ids are wound back, or episodes are dropped or brought back.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Array] = {}
+        self._answers: dict[str, Array] = {}
+        self._low = self._high = 0
+        """Each of those arrays has the episodes between these, and room after them."""
+        self._now: object = None
+        self._end = self._stamp = self._cursor = 0
+        self._labels: Set[str] = set()
+        self._copies = False
+
+    @property
+    def _ids(self) -> Array:
+        return self._kept["id"][self._low : self._high]
+
+    def ask(
+        self,
+        store: ReadableStore,
+        row_range: RowRange,
+        name: str,
+        functions: Sequence[Callable[[Table, int], Array]],
+    ) -> Array:
+        """Keep the product of the functions' answers. Gives the episodes whose answer changed."""
+        columns = store.columns(row_range)
+        if (now := row_range.key()) != self._now:
+            if self._kept:
+                self._update(columns)
+            else:
+                self._kept = columns.table(["id", "stream"])
+                self._high = len(self._kept["id"])
+            log, self._now, self._end = row_range.table.log, now, row_range.end
+            self._stamp, self._cursor = store.index.stamp, log.cursor if log else 0
+            self._labels = columns.labels.keys()
+        if self._low == self._high:
+            return _NO_IDS
+
+        def read(name: str) -> Array:
+            with store.lock:
+                if now != self._now:  # The user has kept an old table.
+                    return columns.table([name])[name]
+                if name not in self._kept:
+                    self._keep(self._kept, name, columns.table([name])[name])
+                column = self._kept[name][self._low : self._high]
+                column.flags.writeable = False
+                return column.copy() if self._copies else column
+
+        values = reduce(np.multiply, [self._call(own, columns.names(), read) for own in functions])
+        if name not in self._answers:
+            self._keep(self._answers, name, values)
+            return _NO_IDS
+        known = self._answers[name][self._low : self._high]
+        changed = (known != values).nonzero()[0]
+        known[changed] = values[changed]
+        return self._ids[changed]
+
+    def _call(
+        self,
+        function: Callable[[Table, int], Array],
+        names: list[str],
+        read: Callable[[str], Array],
+    ) -> Array:
+        try:
+            return function(Table(names, read), self._high - self._low)
+        except ValueError as error:
+            if self._copies or "read-only" not in str(error):
+                raise
+        self._copies = True  # Only a function that writes to a column pays for copies.
+        return self._call(function, names, read)
+
+    def answers(self, name: str, heads: Array) -> Array:
+        """Those for the episodes with these ids. An id that the table lacks gets any value."""
+        if self._low == self._high:
+            return np.zeros(len(heads), np.bool_)
+        known = self._answers[name][self._low : self._high]
+        return known.take(self._ids.searchsorted(heads), mode="clip")
+
+    def _keep(self, arrays: dict[str, Array], name: str, values: Array) -> None:
+        arrays[name] = np.zeros(len(self._kept["id"]), values.dtype)
+        arrays[name][self._low : self._high] = values
+
+    def _update(self, columns: Columns) -> None:
+        (table, first, _), index, labels = columns.row_range, columns.index(), columns.labels
+        if labels.keys() != self._labels:
+            self._forget(*(labels.keys() ^ self._labels))
+        addresses, entries = index.changed_since(self._stamp, self._end), []
+        if table.log and table.log.cursor != self._cursor:
+            entries = [entry for _, entry, _, _ in table.log.entries(self._cursor)]
+            if "return" in self._kept:
+                revised = index.revised(table, self._cursor, columns.rewards)
+                addresses = np.union1d(addresses, revised)
+        found = lookup.copy_records(addresses)
+        if table.has_drops:
+            addresses, found = addresses[~found["dropped"]], found[~found["dropped"]]
+        heads = found["head"]
+        if self._low < self._high and self._kept["id"][self._low] < first:
+            self._evict(first, found[~found["whole"] & (heads < self._end)])
+        if len(new := heads[heads >= self._end]):
+            self._append(new, labels.keys())
+            if labels and not found["whole"][heads >= self._end].all():
+                self._forget(*labels)  # It may be an old episode, whose known rows are all gone.
+        places = self._low + self._ids.searchsorted(heads)
+        for name, column in self._kept.items():
+            if name != "id" and name not in labels:
+                column[places] = columns.of(name, addresses, found)
+        for entry in entries:
+            change = entry.change
+            if change.kind != Kind.FIELD and change.name in self._kept:
+                self._relabel(entry, first)
+
+    def _forget(self, *names: str) -> None:
+        """Have these columns worked out afresh, if they are asked for again."""
+        for name in names:
+            self._kept.pop(name, None)
+
+    def _evict(self, first: int, partial: Array) -> None:
+        """Remove the episodes that start before `first`, or move them if they are `partial`."""
+        ids = self._ids
+        gone = int(ids.searchsorted(first))
+        streams = self._kept["stream"][self._low : self._low + gone].tolist()
+        newest = {stream: place for place, stream in enumerate(streams)}
+        heads = partial["head"]
+        # An episode that lost its start earlier is in its place already.
+        moved = partial[ids.take(ids.searchsorted(heads), mode="clip") != heads]
+        sources = [newest[stream] for stream in moved["stream"].tolist()]
+        ids[sources] = moved["head"]
+        stop = gone + int(ids[gone:].searchsorted(moved["head"].max(initial=first)))
+        order = np.array([*sources, *range(gone, stop)], np.int64)
+        order = self._low + order[ids[order].argsort()]
+        self._low += stop - len(order)
+        for arrays in (self._kept, self._answers):
+            for column in arrays.values():
+                column[self._low : self._low + len(order)] = column[order]
+
+    def _append(self, heads: Array, labels: Set[str]) -> None:
+        count = self._high - self._low
+        if self._high + len(heads) > len(self._kept["id"]):
+            room = len(heads) + count // 4 + 16
+            for arrays in (self._kept, self._answers):
+                for name, column in arrays.items():
+                    kept = column[self._low : self._high]
+                    arrays[name] = np.append(kept, np.zeros(room, column.dtype))
+            self._low, self._high = 0, count
+        new = slice(self._high, self._high + len(heads))
+        heads.sort()
+        self._kept["id"][new], self._high = heads, new.stop
+        for name, column in self._kept.items():
+            if name in labels and column.dtype.kind == "f":
+                column[new] = np.nan
+
+    def _relabel(self, entry: Entry, first: int) -> None:
+        """Apply an entry of the log, unless it takes more than setting whole episodes' values."""
+        change, ids = entry.change, self._ids
+        column, size = self._kept[change.name], change.values.shape[1]
+        fits = change.kind == _LABEL_KINDS[column.dtype.kind] and 0 < size <= column.itemsize
+        if entry.origin.repeats or not fits or change.keys.min(initial=first) < first:
+            self._forget(change.name)
+        elif len(ids):
+            dtype = f"<U{size // 4}" if change.kind == Kind.TEXT else column.dtype
+            places = ids.searchsorted(change.keys)
+            there = ids.take(places, mode="clip") == change.keys
+            column[self._low + places[there]] = change.values.reshape(-1).view(dtype)[there]
