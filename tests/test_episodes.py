@@ -16,7 +16,8 @@ def test_the_table_is_that_of_inspection(new):
     buffer.extend(reward=ids * 1.0, terminated=ids == 6, truncated=ids == 9, stream=ids % 2)
     buffer.end_episode(0)
     table = buffer.episode_table()
-    assert {name: column.tolist() for name, column in table.items()} == {
+    assert len(set(table["origin"])) == 4
+    assert {name: column.tolist() for name, column in table.items() if name != "origin"} == {
         "id": [3, 4, 8, 11],
         "last_id": [9, 6, 10, 11],
         "stream": [1, 0, 0, 1],

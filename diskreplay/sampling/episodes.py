@@ -17,7 +17,7 @@ from diskreplay._native.lookup import (
 )
 from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError, DiskReplayError
-from diskreplay.storage.entries import Kind
+from diskreplay.storage.entries import OF_FIELDS
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.log import DROPPED, ORIGIN, Label, Log
 from diskreplay.storage.state import UnsyncedMetadata
@@ -135,7 +135,10 @@ class EpisodeIndex(indexing.Episodes):
         """The episodes in which the log has changed these fields, from a position on."""
         entries = table.log.entries(cursor) if table.log else ()
         changes = (entry.change for _, entry, _, _ in entries if not entry.origin.with_rows)
-        ids = [own.keys for own in changes if own.kind == Kind.FIELD and own.name in names]
+        renamed = table.state.contents.names
+        ids = [
+            c.keys for c in changes if c.kind in OF_FIELDS and renamed.get(c.name, c.name) in names
+        ]
         if not ids:
             return np.zeros(0, np.int64)
         found = self.locate(table, np.concatenate(ids))[lookup.EPISODE_AT]

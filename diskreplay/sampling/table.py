@@ -10,7 +10,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import NoFieldError
 from diskreplay.sampling.columns import Columns
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.storage.entries import Entry, Kind
+from diskreplay.storage.entries import OF_FIELDS, Entry, Kind
 from diskreplay.storage.extents import RowRange
 
 _NO_IDS = np.zeros(0, np.int64)
@@ -152,7 +152,7 @@ class KeptTable:
                 column[places] = columns.of(name, addresses, found)
         for entry in entries:
             change = entry.change
-            if change.kind != Kind.FIELD and change.name in self._kept:
+            if change.kind not in OF_FIELDS and change.name in self._kept:
                 self._relabel(entry, first)
 
     def _forget(self, *names: str) -> None:

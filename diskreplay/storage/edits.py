@@ -14,7 +14,7 @@ from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.layout import INTERRUPTS
 from diskreplay.storage.state import Contents, Revised, State, UnsyncedMetadata, clip
 
-_SPARE_STARTS, _SPARE_STREAMS = 64, 1024
+_SPARE_STARTS = 64
 
 
 def _with_ids(state: State, first: int, end: int, episodes: dict[int, int]) -> State:
@@ -71,8 +71,10 @@ def _evicted(contents: Contents, table: ExtentTable) -> Evicted:
     if first == end:
         return Evicted(since=first)
     counts, since = table.evicted(first).counts, known.evicted.since
-    # At most once in a turn of the ring, since it reads every row to find the streams in use.
-    if first - since > end - first and len(counts) > _SPARE_STREAMS + 2 * len(_lasts(contents)):
+    # At most twice in a turn of the ring, since it reads every row to find the streams in use.
+    if 2 * (first - since) > end - first and len(counts) > _SPARE_STARTS + 2 * len(
+        _lasts(contents)
+    ):
         used = np.isin(counts["stream"], [stream for stream, _ in contents.metadata.open])
         for _, headers in table.headers(first, end):
             used |= np.isin(counts["stream"], headers["stream"])

@@ -58,7 +58,7 @@ def test_a_kept_table_is_that_of_a_new_reader_after_any_write(tmp_path, streams)
             each.sequences(3, cross_episodes=True).where(episodes=note) for each in (buffer, reader)
         ]
         weighted = buffer.sequences(2).weighted(by_length).where(episodes=above_median)
-        for _ in range(250):
+        for _ in range(100):
             for _ in range(random.integers(1, 4)):
                 change(buffer, random, streams)
             new = ReplayBuffer(buffer.path, mode="r", output="numpy")

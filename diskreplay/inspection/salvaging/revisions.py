@@ -8,12 +8,14 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
+from diskreplay.sampling.columns import origin_names
 from diskreplay.storage import checkpoints, edits
 from diskreplay.storage.entries import FILE_SHIFT, OF_FIELDS, REVISIONS, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS
-from diskreplay.storage.log import DROPPED, Log, Replay, read_log
+from diskreplay.storage.log import DROPPED, ORIGIN, Log, Replay, read_log
 from diskreplay.storage.logwriter import changes_at
 from diskreplay.storage.state import State
+from diskreplay.store.revising import allow_labels, label_changes
 
 
 def intact_log(folder: Path, state: State, end: int | None, remarks: list[str]) -> Log:
@@ -40,14 +42,15 @@ def intact_log(folder: Path, state: State, end: int | None, remarks: list[str]) 
     return log
 
 
-def episode_keys(state: State, runs: Iterable[tuple[int, Array]], first: int) -> dict[int, int]:
+def episode_keys(
+    state: State, runs: Iterable[tuple[int, Array]], first: int, known: Iterable[tuple[int, int]]
+) -> dict[int, int]:
     """For each id from `first` on that may start a salvaged episode, the key of its labels.
 
-    `runs` has the first id and the headers of each run of intact rows. An id is left out if the
-    rows that would show its key are lost.
+    `runs` has the first id and the headers of each run of intact rows, and `known` each
+    stream's last start before them. An id is left out if the rows that would show its key are lost.
     """
-    assert state.contents.revised
-    starts, is_whole = dict(state.contents.revised.starts or ()), True
+    starts, is_whole = dict(known), True
     keys, end, count = {}, state.contents.first, None
     for start, headers in runs:
         begins = (headers["flags"] & FIRST).astype(np.bool_)
@@ -63,6 +66,27 @@ def episode_keys(state: State, runs: Iterable[tuple[int, Array]], first: int) ->
                 keys[id] = starts.get(stream, -1 - stream)
         end, count = start + len(headers), int(headers["episodes"][-1])
     return keys
+
+
+def own_origins(state: State, runs: list[tuple[int, Array]], first: int) -> tuple[Array, Array]:
+    """The ids that may start a salvaged episode, and its origin unless it was copied there."""
+    counts = state.contents.evicted.counts
+    counts = counts[counts["tag"] != 0]
+    tags = dict(counts[["start", "tag"]].tolist())
+    for start, headers in runs:
+        rows = np.flatnonzero(headers["flags"] & FIRST)
+        own = headers["check"][rows] & LOW_BITS | 1
+        tags.update(zip((start + rows).tolist(), own.tolist(), strict=True))
+    keys = episode_keys(state, runs, first, counts[["stream", "start"]].tolist())
+    pairs = [(key, tags[key]) if key >= 0 else (-1 - key, 0) for key in keys.values()]
+    names = origin_names(state.uuid, *np.array(pairs, np.int64).reshape(-1, 2).T)
+    return np.array(list(keys), np.int64), names
+
+
+def set_origins(buffer: ReplayBuffer, ids: Array, origins: Array) -> None:
+    writer, kept = buffer.store.writing(), ids >= 0
+    allow_labels(writer, {})
+    writer.revise(label_changes(buffer.locate(ids[kept])["episode"], {ORIGIN: origins[kept]}))
 
 
 def carry_over(
@@ -90,6 +114,9 @@ def carry_over(
                 writer.revise(list(changes_at(kind, name, ids[kept], addresses, size)))
     heads, known = (np.array(list(column), np.int64) for column in (keys, keys.values()))
     labels = replay.newest.labels
+    if copied := labels.pop(ORIGIN, None):
+        has = np.isin(known, copied.columns()[0])
+        set_origins(buffer, new_ids(heads[has]), copied.of(known[has]))
     for name, label in labels.items():
         if name != DROPPED:
             has = np.isin(known, label.columns()[0])

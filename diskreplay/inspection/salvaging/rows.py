@@ -275,18 +275,22 @@ def _copy_endings(found: _IntactRows, links: Links, writer: Writer) -> None:
 
 
 def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
-    if not (found.state and found.state.contents.revised and found.intact):
+    if not (found.state and found.intact):
         return
     runs = [
         (run.first, chunk.headers[run.slot : run.slot + run.rows])
         for run in (*found.evicted, *found.intact)
         if (chunk := found.chunks[run.chunk])
     ]
+    ids, origins = revisions.own_origins(found.state, runs, found.first)
+    revisions.set_origins(buffer, found.new_ids(ids), origins)
+    if not (revised := found.state.contents.revised):
+        return
     faults: list[str] = []
     log = revisions.intact_log(
         found.folder, found.state, found.end if found.has_tail else None, faults
     )
-    keys = revisions.episode_keys(found.state, runs, found.first)
+    keys = revisions.episode_keys(found.state, runs, found.first, revised.starts or ())
     faults += revisions.carry_over(found.state, log, found.new_ids, keys, buffer)
     if faults:
         found.remarks += [*faults, "where a revision is lost, what it replaced is back"]
