@@ -82,6 +82,19 @@ class Field:
         return replace(self, compress=other.compress, quality=other.quality)
 
 
+def declaring(name: str, arguments: str) -> str:
+    """The argument of `ReplayBuffer` that an error advises."""
+    return f"fields={{{name!r}: Field({arguments})}}"
+
+
+def shape_advice(name: str, held: tuple[int | None, ...], got: tuple[int, ...]) -> str:
+    """The declaration under which a field would take a shape that it refuses."""
+    if len(held) != len(got):
+        return f"for shapes of any rank, a new store can declare {declaring(name, repr('json'))}"
+    shape = tuple(size if size == own else None for size, own in zip(held, got, strict=True))
+    return f"for sizes that vary, a new store can declare {declaring(name, f'shape={shape}')}"
+
+
 def check_compress(given: Any) -> Compress:
     if not isinstance(given, str):
         return bool(given)

@@ -7,7 +7,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
-from diskreplay.fields.field import DTYPES, MAX_RANK, dtype_named, is_bfloat16
+from diskreplay.fields.field import DTYPES, MAX_RANK, declaring, dtype_named, is_bfloat16
 
 _NATIVE = frozenset(dtype_named(name) for name in DTYPES if name != "bfloat16")
 _FEW = 64
@@ -125,7 +125,8 @@ def as_array(value: Any, name: str) -> Array:
     except (ValueError, TypeError, RuntimeError, NotImplementedError) as error:
         raise SchemaError(
             f"field {name!r} takes an array, and this {type(value).__name__} is not one "
-            f"({error}); for sizes that vary, declare Field(shape=(None, ...)) or Field('json')"
+            f"({error}); for sizes that vary, a new store can declare it with "
+            f"{declaring(name, 'shape=(None, ...)')}, or as Field('json')"
         ) from None
     if array.dtype not in _NATIVE:
         if array.dtype.name not in DTYPES:
@@ -158,8 +159,10 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
         if source.dtype.kind == "c" and dtype.kind != "c":
             changed = changed | (source.imag != 0)
     if np.any(changed):
+        wider = np.promote_types(source.dtype, np.float32 if is_bfloat16(dtype) else dtype)
+        wider = source.dtype if wider.kind == "f" and source.dtype.kind in "iu" else wider
         raise SchemaError(
             f"field {name!r} holds {dtype}, which cannot hold {source[changed].flat[0]} "
-            f"({array.dtype}); a new store can declare it with fields={{{name!r}: Field(dtype)}}"
+            f"({array.dtype}); a new store can declare it with {declaring(name, repr(str(wider)))}"
         )
     return result
