@@ -14,7 +14,7 @@ from diskreplay.storage import checkpoints
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED
 from tools.crash.model import FILL, Model, Notes, Revisions, Shown
-from tools.crash.rows import Kind, Row, wrong_fields
+from tools.crash.rows import EXTRA, Fields, Kind, Row, extras_in, wrong_fields
 from tools.crash.workload import Handle, Script
 
 
@@ -27,7 +27,7 @@ class Seen(NamedTuple):
     end: int
     first: int
     rows: list[Shown]
-    has_extra: bool
+    fields: Fields
     pins: list[tuple[str | None, int]]
     notes: Notes
     priorities: tuple[float, ...]
@@ -63,21 +63,21 @@ def _evicted(version: RowRange, lasts: dict[int, int]) -> dict[int, tuple[str, b
 def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     """Read a whole store. Each row must hold the bytes that its keys stand for."""
     table, first, end = buffer.store.latest()
-    shown, priorities, complete = [], [], set()
+    shown, priorities, complete, names = [], [], set(), buffer.schema
+    fields = Fields(EXTRA in names, "grade" in names, "proof" in names or "key" not in names)
     if len(buffer):
         batch, episodes = buffer[:], buffer.episode_table()
         ids, complete = np.asarray(batch.ids), set(episodes["last_id"][episodes["complete"]])
         columns = batch["key"], batch["before"], buffer.locate(ids)["stream"], batch["done"]
         rows = list(map(Row, *(column.tolist() for column in columns)))
-        if wrong := wrong_fields(kind, rows, batch):
+        if wrong := wrong_fields(kind, rows, batch, fields):
             raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
         places = episodes["id"].searchsorted(buffer.locate(ids)["episode"])
         labels = episodes["task"][places] if "task" in episodes else np.full(len(ids), "")
-        extras = batch.get("extra", np.full(len(ids), FILL))
-        rest = (
-            column.tolist() for column in (buffer.shift(ids, -1), batch["score"], extras, labels)
-        )
-        shown = list(map(Shown, ids.tolist(), rows, *rest))
+        if not (extras := extras_in(kind, batch) if fields.has_extra else [FILL] * len(ids)):
+            raise BrokenPromiseError("torn values of the added field")
+        previous, scores = buffer.shift(ids, -1).tolist(), batch[fields.score].tolist()
+        shown = list(map(Shown, ids.tolist(), rows, previous, scores, extras, labels.tolist()))
     if first < end:
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()
     pins = [
@@ -87,13 +87,12 @@ def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
     lasts = table.open_episodes(end)
     paused = frozenset(s for s, id in lasts.items() if id in table.state.contents.paused)
     notes = Notes(dict(buffer.attrs), lasts, paused)
-    has_extra = "extra" in buffer.schema
     return Seen(
         buffer.capacity,
         end,
         first,
         shown,
-        has_extra,
+        fields,
         pins,
         notes,
         tuple(priorities),
@@ -109,7 +108,7 @@ def differences(seen: Seen, model: Model, *, power_lost: bool = False) -> list[s
         "capacity": seen.capacity == model.capacity,
         "ids": (seen.first, seen.end) == (model.first, model.end),
         "rows, episodes or revisions": any(seen.has(model, r) for r in model.revisions[since:]),
-        "fields": seen.has_extra == model.has_extra,
+        "fields": seen.fields == model.fields,
         "checkpoints": seen.pins == [pin[:2] for pin in model.pins],
         "attrs or open episodes": seen.notes in model.notes[since:],
         "completeness": not seen.complete & model.unfinished(seen.notes),

@@ -118,7 +118,7 @@ class Hops:
 
     def _work(self, machine: Machine) -> None:
         script, handle = (
-            Script(self.kind, self.model, self.random),
+            Script(self.kind, self.model, self.random, has_copies=True),
             Handle(self.kind, machine.folder),
         )
         for _ in range(self.random.randrange(1, 5)):

@@ -1,9 +1,9 @@
 """What a store should hold, as plain values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tools.crash.rows import Row
+from tools.crash.rows import Fields, Row
 
 UNNAMED_KEPT = 3
 FILL = -7
@@ -78,7 +78,7 @@ class Model:
     revisions: tuple[Revisions, ...] = (Revisions({}, {}, frozenset()),)
     episodes: tuple[int, ...] = ()
     """For every id, evicted or not, the first of its episode."""
-    has_extra: bool = False
+    fields: Fields = field(default_factory=Fields)
     total: int = 0
     """The rows ever added."""
 
@@ -103,6 +103,25 @@ class Model:
         now = self.revisions[-1]
         changes = {name: getattr(now, name) | change for name, change in changes.items()}
         return replace(self, revisions=(*self.revisions, now._replace(**changes)))
+
+    def undropped(self, episodes: set[int]) -> "Model":
+        now = self.revisions[-1]
+        return replace(
+            self, revisions=(*self.revisions, now._replace(dropped=now.dropped - episodes))
+        )
+
+    def unlabelled(self, episodes: set[int] | None) -> "Model":
+        """Once no stored episode has the label, it leaves the evicted ones too."""
+        labels = self.revisions[-1].labels
+        labelled = {episode for episode in self.episodes[self.first :] if labels.get(episode)}
+        is_gone = episodes is None or (labelled and labelled <= episodes)
+        return self.revised(labels=dict.fromkeys(labels if is_gone else episodes or (), ""))
+
+    def with_fields(self, **changes: bool) -> "Model":
+        fields, rows = self.fields._replace(**changes), self.rows
+        if not fields.has_extra:
+            rows = tuple(row._replace(extra=FILL) for row in rows)
+        return replace(self.committed(), fields=fields, rows=rows)
 
     def copied(self, shown: Shown, interrupts: bool) -> "Model":
         """A copy's first row in each stream `interrupts` what was open there."""

@@ -64,7 +64,10 @@ class Run:
     def __init__(self, kind: Kind, folder: Path, random: Random) -> None:
         self.kind, self.folder, self.random = kind, folder, random
         empty = Model(random.choice(CAPACITIES))
-        self.script, self.handle = Script(kind, empty, random), Handle(kind, folder / "store")
+        self.script, self.handle = (
+            Script(kind, empty, random, has_copies=True),
+            Handle(kind, folder / "store"),
+        )
         self.copies = dict.fromkeys(("folder", "objects", "pulled"), empty)
         self.drafts: dict[str, list[Model]] = {name: [] for name in self.copies}
         """A first copy that is whole, but was killed before its rename. The next try does that."""

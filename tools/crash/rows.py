@@ -34,7 +34,12 @@ class Kind:
             "output": "torch" if self is GRAPHS else "numpy",
         }
 
+    def extra(self, number: int) -> Any:
+        """The value of the added field that stands for a number. It is ragged in some kinds."""
+        return [number] * (1 + number % 3) if self.has_next_obs else number
 
+
+EXTRA = "more/extra"
 NUMBERS, FRAMES, GRAPHS = Kind("numbers", False), Kind("frames", True), Kind("graphs", True)
 CAMERAS = Kind("cameras", True)
 
@@ -54,8 +59,25 @@ def _graph(key: int) -> Any:
 
 
 def scored(score: int) -> dict[str, Any]:
-    """The fields that the rig writes to: one in the record, and one in the heap."""
-    return {"score": score, "proof": _noise(score, 300)}
+    """The fields that the rig writes to: in the record, in the heap, and of varying size."""
+    return {"score": score, "proof": _noise(score, 300), "info": [score] * (score % 5)}
+
+
+class Fields(NamedTuple):
+    """How a store's fields differ from its first row's."""
+
+    has_extra: bool = False
+    is_renamed: bool = False
+    has_proof: bool = True
+
+    @property
+    def score(self) -> str:
+        return "grade" if self.is_renamed else "score"
+
+    def named(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Values by the first row's names, as the store now takes them."""
+        kept = (name for name in values if name != "proof" or self.has_proof)
+        return {self.score if name == "score" else name: values[name] for name in kept}
 
 
 @lru_cache(maxsize=4096)
@@ -84,19 +106,28 @@ def columns_of(kind: Kind, rows: list[Row]) -> dict[str, list[Any]]:
     return {name: [fields[name] for fields in every] for name in every[0]}
 
 
-def wrong_fields(kind: Kind, rows: list[Row], batch: Any) -> list[str]:
+def wrong_fields(kind: Kind, rows: list[Row], batch: Any, fields: Fields) -> list[str]:
     """The fields of a batch that are not what these rows hold."""
     columns = columns_of(kind, rows)
-    columns["score"] = batch["score"].tolist()
-    columns["proof"] = [scored(score)["proof"] for score in columns["score"]]
+    written = [scored(score) for score in batch[fields.score].tolist()]
+    columns = fields.named(columns | {n: [each[n] for each in written] for n in written[0]})
     return [name for name, values in columns.items() if not _same(batch, name, values)]
+
+
+def extras_in(kind: Kind, batch: Any) -> list[int] | None:
+    """The numbers that a batch's added field stands for, unless a value stands for none."""
+    values = batch["more"]["extra"].tolist()
+    if not kind.has_next_obs:
+        return list(values)
+    values = [row[:size] for row, size in zip(values, batch.lengths[EXTRA].tolist(), strict=True)]
+    return [row[0] for row in values] if all(r and r == kind.extra(r[0]) for r in values) else None
 
 
 def _same(batch: Any, name: str, values: list[Any]) -> bool:
     got = batch[name]
     if getattr(got, "ndim", 0) == 4:
         return cameras.look_alike(got, values)
-    if name == "text":
+    if name in ("text", "info"):
         return got == values
     if name == "ragged":
         pairs = zip(got, batch.lengths[name], values, strict=True)

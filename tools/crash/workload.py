@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from unittest.mock import patch
 
 from diskreplay import Field, ReplayBuffer
 from diskreplay.sampling import priorities
 from diskreplay.storage import allocator, logwriter
 from tools.crash.model import FILL, Model
-from tools.crash.rows import Kind, Row, columns_of, fields_of, scored
+from tools.crash.rows import EXTRA, Kind, Row, columns_of, fields_of, scored
 
 CAPACITIES = (None, 1, 7, 30, 30, 60)
 WEIGHTS = {
@@ -25,8 +25,12 @@ WEIGHTS = {
     "update": 3,
     "write": 5,
     "add_field": 1,
+    "rename_field": 0.7,
+    "remove_field": 0.5,
     "label": 2,
+    "remove_label": 0.5,
     "drop_episodes": 0.7,
+    "undrop_episodes": 0.4,
     "pop": 1,
     "clear": 0.5,
     "resize": 0.7,
@@ -35,10 +39,13 @@ WEIGHTS = {
     "checkpoint": 2,
     "restore": 1.5,
     "delete_checkpoint": 1,
+    "start_afresh": 0.2,
 }
 _UNCOMMITTED = ("add", "extend", "copy", "end_episode", "attrs", "update")
-_UNCOMMITTED += ("write", "label", "drop_episodes")
-_NEEDING_ROWS = ("copy", "pop", "update", "write", "add_field", "label", "drop_episodes")
+_UNCOMMITTED += ("write", "label", "remove_label", "drop_episodes", "undrop_episodes")
+_NEEDING_ROWS = ("copy", "pop", "update", "write", "label", "drop_episodes")
+_NEEDING_ROWS += ("add_field", "rename_field", "remove_field")
+_UNDOES = {"remove_label": "label", "undrop_episodes": "drop_episodes"}
 _STREAMS, _MOST_COPIED = (0, 0, 1, 2, 9), 50
 
 
@@ -49,8 +56,8 @@ class Handle:
         self.kind, self.folder = kind, folder
         self.buffer: ReplayBuffer
 
-    def open(self, capacity: int | None) -> None:
-        self.buffer = ReplayBuffer(self.folder, capacity, **self.kind.options())
+    def open(self, capacity: int | None, mode: Literal["a", "w"] = "a") -> None:
+        self.buffer = ReplayBuffer(self.folder, capacity, mode=mode, **self.kind.options())
 
 
 Action = Callable[[Handle], object]
@@ -82,8 +89,12 @@ def small_chunks() -> Iterator[None]:
 class Script:
     """Plans calls on a store that is closed at first. Planning touches no file."""
 
-    def __init__(self, kind: Kind, model: Model, random: Random) -> None:
+    def __init__(
+        self, kind: Kind, model: Model, random: Random, *, has_copies: bool = False
+    ) -> None:
+        """A store that `has_copies` never starts afresh, since they would then refuse it."""
         self.kind, self.model, self.random = kind, model, random
+        self._weights = WEIGHTS | {"start_afresh": 0} if has_copies else WEIGHTS
         self.calls: list[Call] = []
         self.models = [model]
         """What the store holds after each number of calls."""
@@ -91,13 +102,19 @@ class Script:
 
     def plan(self, name: str | None = None) -> None:
         """Add this call, or a random one, after whatever calls it needs."""
-        name = name or self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        name = name or self.random.choices(list(self._weights), list(self._weights.values()))[0]
         if self.calls[-1].name == "close":
             self._plan("open")
         if name == "copy" and len(self.model.rows) > _MOST_COPIED:
             name = "extend"
-        if name == "add_field" and self.model.has_extra:
+        if name == "add_field" and self.model.fields.has_extra:
             name = "write"
+        if name == "remove_field" and not (
+            self.model.fields.has_extra or self.model.fields.has_proof
+        ):
+            self.plan("add_field")
+        if name in _UNDOES:
+            self.plan(_UNDOES[name])
         while name in _NEEDING_ROWS and not self._shows_newest():
             self._plan("extend")
         while name in ("restore", "delete_checkpoint") and not self.model.pins:
@@ -119,7 +136,7 @@ class Script:
     def _rows(self, count: int) -> tuple[list[Row], bool, Model]:
         """New rows, whether their call gives the added field, and the model with them."""
         random, model, rows = self.random, self.model, []
-        gives = model.has_extra and random.random() < 0.6
+        gives = model.fields.has_extra and random.random() < 0.6
         nonce, keys = random.getrandbits(40), {row.stream: row.key for row, *_ in model.rows}
         for _ in range(count):
             stream, key = random.choice(_STREAMS), nonce << 20 | model.end
@@ -137,6 +154,10 @@ class Script:
 
     _create = _open
 
+    def _start_afresh(self) -> tuple[Action, Model]:
+        model = Model(self.random.choice(CAPACITIES)).committed()
+        return lambda handle: handle.open(model.capacity, "w"), model
+
     def _close(self) -> tuple[Action, Model]:
         return lambda handle: handle.buffer.close(), self.model.committed()
 
@@ -145,13 +166,14 @@ class Script:
 
     def _add(self) -> tuple[Action, Model]:
         (row,), gives, model = self._rows(1)
-        fields = fields_of(self.kind, row) | ({"extra": -row.key} if gives else {})
+        fields = model.fields.named(fields_of(self.kind, row))
+        fields |= {"more": {"extra": self.kind.extra(-row.key)}} if gives else {}
         return lambda handle: handle.buffer.add(fields, stream=row.stream), model
 
     def _extend(self) -> tuple[Action, Model]:
         rows, gives, model = self._rows(self.random.choice((2, 5, 12, 40)))
-        columns, streams = columns_of(self.kind, rows), [row.stream for row in rows]
-        columns |= {"extra": [-row.key for row in rows]} if gives else {}
+        columns, streams = model.fields.named(columns_of(self.kind, rows)), [r.stream for r in rows]
+        columns |= {"more": {"extra": [self.kind.extra(-row.key) for row in rows]}} if gives else {}
         steps = [True] * len(rows)  # Or a random row might be taken for an autoreset.
         return lambda handle: handle.buffer.extend(columns, stream=streams, where=steps), model
 
@@ -189,16 +211,40 @@ class Script:
         values = [scored(self.random.getrandbits(60)) for _ in ids]
         columns = {name: [each[name] for each in values] for name in values[0]}
         model = self.model.revised(scores=dict(zip(ids, columns["score"], strict=True)))
-        return lambda handle: handle.buffer.write(ids, columns), model
+        return lambda handle: handle.buffer.write(ids, model.fields.named(columns)), model
 
     def _add_field(self) -> tuple[Action, Model]:
-        model = replace(self.model.committed(), has_extra=True)
-        return lambda handle: handle.buffer.add_field("extra", Field("int64"), fill=FILL), model
+        fill, model = self.kind.extra(FILL), self.model.with_fields(has_extra=True)
+        field = Field("int64", (None,) if isinstance(fill, list) else ())
+        return lambda handle: handle.buffer.add_field(EXTRA, field, fill=fill), model
+
+    def _rename_field(self) -> tuple[Action, Model]:
+        fields = self.model.fields
+        model = self.model.with_fields(is_renamed=not fields.is_renamed)
+        return lambda handle: handle.buffer.rename_field(fields.score, model.fields.score), model
+
+    def _remove_field(self) -> tuple[Action, Model]:
+        if self.model.fields.has_extra:
+            name, model = "more", self.model.with_fields(has_extra=False)
+        else:
+            name, model = "proof", self.model.with_fields(has_proof=False)
+        return lambda handle: handle.buffer.remove_field(name), model
 
     def _label(self) -> tuple[Action, Model]:
         ids, text = self._some_ids(3), f"task {self.random.getrandbits(20)}"
         model = self.model.revised(labels={self.model.episodes[id]: text for id in ids})
         return lambda handle: handle.buffer.label(ids, task=text), model
+
+    def _remove_label(self) -> tuple[Action, Model]:
+        ids = self._some_ids(3) if self.random.random() < 0.7 else None
+        model = self.model.unlabelled({self.model.episodes[id] for id in ids} if ids else None)
+        return lambda handle: handle.buffer.remove_label("task", ids), model
+
+    def _undrop_episodes(self) -> tuple[Action, Model]:
+        model, shown = self.model, {shown.id for shown in self.model.shown()}
+        ids = self.random.choices([i for i in range(model.first, model.end) if i not in shown], k=2)
+        model = model.undropped({model.episodes[id] for id in ids})
+        return lambda handle: handle.buffer.undrop_episodes(ids), model
 
     def _drop_episodes(self) -> tuple[Action, Model]:
         ids = self._some_ids(2)
