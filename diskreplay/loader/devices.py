@@ -2,23 +2,26 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from diskreplay.batch import Batch, map_tensors
+from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate
+from diskreplay.fields.inference import is_graph
+from diskreplay.fields.numbers import as_tensor
 
-Fetch = Callable[[Allocate], Batch | None]
-"""Gives the next batch, or `None` after the last."""
+Fetch = Callable[[Allocate], Any]
+"""Gives the next batch, or any value that holds tensors, or `None` after the last."""
 _JOIN_SECONDS = 10
 
 
 class _Sent(NamedTuple):
-    batch: Batch
+    batch: Any
     memory: list[torch.Tensor]
     copied: torch.cuda.Event | None
 
@@ -33,8 +36,11 @@ class Transfer:
         self._device = device
         self._stream: torch.cuda.Stream | None = None
 
-    def batches(self, fetch: Fetch, ahead: int) -> Generator[Batch, None, None]:
-        """What `fetch` gives, on the device. Its error is raised in place of its batch."""
+    def batches(self, fetch: Fetch, ahead: int) -> Generator[Any, None, None]:
+        """What `fetch` gives, on the device. Its error is raised in place of its batch.
+
+        If it is no batch `ahead`, `fetch` runs only while the caller waits.
+        """
         # On the caller's thread, whose current device is what "cuda" means from now on.
         self._device = torch.empty(0, device=self._device).device
         if self._device.type == "cuda" and self._stream is None:
@@ -43,8 +49,10 @@ class Transfer:
         thread = pool.submit(self._set_up_thread).result()
         try:
             pending = deque(pool.submit(self._send, fetch) for _ in range(ahead))
-            while sent := pending.popleft().result():
+            while True:
                 pending.append(pool.submit(self._send, fetch))
+                if not (sent := pending.popleft().result()):
+                    return
                 yield self._receive(sent)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -67,7 +75,7 @@ class Transfer:
         copied = None if self._stream is None else self._stream.record_event()
         return _Sent(batch, stage.sent, copied)
 
-    def _receive(self, sent: _Sent) -> Batch:
+    def _receive(self, sent: _Sent) -> Any:
         if sent.copied is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(sent.copied)
@@ -97,9 +105,23 @@ class Stage:
         self.blocks.append(block)
         return block.numpy()
 
-    def send(self, batch: Batch) -> Batch:
-        """The batch on the device. With CUDA, the copies are only queued, on the current stream."""
-        return map_tensors(batch, self._send)
+    def send(self, value: Any) -> Any:
+        """A batch, or what `map` made of one, on the device. CUDA only queues the copies."""
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
+            value = as_tensor(np.asarray(value, order="C"))
+        if isinstance(value, torch.Tensor):
+            return self._send(value)
+        if is_graph(value):
+            return value.__copy__().apply(self._send)
+        if isinstance(value, Batch):
+            batch = new_batch(self.send(dict(value)))
+            vars(batch).update(self.send(vars(value)))
+            return batch
+        if isinstance(value, Mapping):
+            return {key: self.send(part) for key, part in value.items()}
+        if isinstance(value, tuple | list):
+            return getattr(value, "_make", type(value))(map(self.send, value))
+        return value
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
         # A storage for each: `torch.save` and `torch.compile` refuse one that dtypes share.
@@ -115,4 +137,5 @@ class Stage:
                 over = torch.empty(0, dtype=tensor.dtype, device="cpu")
                 storage = block.untyped_storage()
                 return over.set_(storage, start // width, tensor.shape, tensor.stride())
-        return tensor.pin_memory() if self._is_cuda else tensor
+        # An expanded tensor cannot be pinned as it is.
+        return tensor.contiguous().pin_memory() if self._is_cuda and tensor.is_cpu else tensor

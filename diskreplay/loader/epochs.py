@@ -1,6 +1,6 @@
 """Which pass a loader is on, and which comes next."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -16,6 +16,8 @@ class Pass:
     epoch: int
     batches: int = 0
     order: Order | None = None
+    carried: Sequence[float] = ()
+    """With a budget and `steps`: the `Job.carried` of the last batch delivered."""
     begun: bool = False
     """Whether its iterator has been asked for a batch."""
     withdrawn: bool = False

@@ -1,8 +1,10 @@
 """`Loader`: what `View.loader` returns."""
 
+from collections import abc
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +14,15 @@ from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch
 from diskreplay.fields.arguments import MAX_BATCH, check_count, check_exponent, check_seed
 from diskreplay.loader import ranks
-from diskreplay.loader.devices import Fetch, Transfer
+from diskreplay.loader.budget import Budget
+from diskreplay.loader.devices import Transfer
 from diskreplay.loader.epochs import Epochs, Pass, refuse_rebuilding
-from diskreplay.loader.jobs import Job, Runner, generators, read_by_workers
+from diskreplay.loader.jobs import Job, Read, Runner, generators
 from diskreplay.loader.order import Order
 from diskreplay.loader.pacing import Pace
-from diskreplay.sampling.query import Part
+from diskreplay.loader.queue import Queue, Run
+from diskreplay.loader.workers import Workers
+from diskreplay.sampling.filters import NO_FILTERS
 
 _MAX_STEPS = 1 << 62
 _NEW_PASS = "to start a new pass here, call set_epoch in place of load_state_dict"
@@ -25,21 +30,17 @@ _MAX_WORKERS = 1 << 10
 _AHEAD = 2
 
 
-def _without_functions(part: Part) -> Part:
-    """The part with a stand-in for its `map` functions, since a mix asks which views have any."""
-    return replace(part, transforms=(Batch.copy,)) if part.transforms else part
-
-
 class Loader(DataLoader[Batch]):
     """A `DataLoader` of a view's batches. Make one with `View.loader`, which lists the arguments.
 
     Each loop over it is a *pass*: every item once, in a new order, or `steps` sampled batches.
+    With `follow` it is a queue, and each pass goes on from the last.
     Under `torch.distributed` it splits a pass over the ranks by itself. All ranks must start a
     pass over every item together, since they agree on its items then.
 
     Raises:
         ValueError: An argument is out of range; the view has priorities or weights, and the loader
-            no `steps`; or it has priorities, and the loader has workers.
+            no `steps`, or `follow`; or it has priorities, and the loader has workers.
         NotEnoughDataError: A pass starts over a side of a split that got none of the items.
     """
 
@@ -55,12 +56,15 @@ class Loader(DataLoader[Batch]):
         num_workers: int = 0,
         seed: int | None = None,
         samples_per_insert: float | None = None,
+        follow: bool = False,
+        budget: Mapping[str, int] | None = None,
     ) -> None:
         query = view.query
         self._query, self._shuffle = query, bool(shuffle)
         self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
         self._pace = None if samples_per_insert is None else Pace(query, samples_per_insert)
+        self._budget, self._follows = Budget(query, self._size, budget), bool(follow)
         self._epochs = Epochs(view)
         super().__init__(
             view,
@@ -71,19 +75,29 @@ class Loader(DataLoader[Batch]):
         )
         self._check_sampler()
         device = None if device is None else torch.device(device)
-        if query.transform:  # `map` runs after the copy to the device, so no worker needs it.
-            query = query.changed(_without_functions)
+        self._queue = Queue(query, self._budget, self.drop_last) if follow else None
+        if follow:  # The queue asks `where`. A worker's copy of a function may answer otherwise.
+            query = query.changed(lambda part: replace(part, filters=NO_FILTERS))
+        if self.num_workers:
+            query = query.without_late()
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
         self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
 
     def _check_sampler(self) -> None:
-        if len(self._query.shares) and self._steps is None:
+        query = self._query
+        has_weights = len(query.shares) or any(part.filters.weights for part in query.parts)
+        if self._follows and (has_weights or query.alpha is not None):
             raise ValueError(
-                "a pass over every item once would ignore the mix's weights; give steps= to sample "
-                "by them, or mix the views without weights"
+                "follow=True gives each item once, so it would ignore the view's weights or "
+                "priorities; follow a view that has none, or give steps= alone to sample by them"
             )
-        if self._query.alpha is not None:
+        if has_weights and self._steps is None:
+            raise ValueError(
+                "a pass over every item once would ignore the view's weights; give steps= to "
+                "sample by them, or use a view without weights"
+            )
+        if query.alpha is not None:
             if self._steps is None:
                 raise ValueError("a prioritized loader samples its batches, so it needs steps=")
             if self.num_workers:
@@ -103,6 +117,11 @@ class Loader(DataLoader[Batch]):
         self._runner.beta = check_exponent(value, "beta")
 
     @property
+    def missed(self) -> int:
+        """With `follow`: how many items were found to have been evicted before their turn."""
+        return self._queue.missed if self._queue else 0
+
+    @property
     def collate_fn(self) -> Any:
         """There is none. Only code that rebuilds a loader asks for it, and is refused."""
         refuse_rebuilding()
@@ -116,8 +135,16 @@ class Loader(DataLoader[Batch]):
             )
 
     def __len__(self) -> int:
-        """The number of batches that this rank gets in a whole pass that starts now."""
-        return self._share(len(self._query)).batches if self._steps is None else self._steps
+        """The number of batches that this rank gets in a whole pass that starts now.
+
+        Raises:
+            TypeError: It has `follow` or a `budget`, and no `steps`.
+        """
+        if self._steps is not None:
+            return self._steps
+        if self._queue or self._budget.limits:
+            raise TypeError("a loader with follow= or budget= has no len() unless it has steps=")
+        return self._share(len(self._query)).batches
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return self._deliver(self._start())
@@ -125,13 +152,24 @@ class Loader(DataLoader[Batch]):
     def _start(self) -> Pass:
         self._check_sampler()
         current = self._epochs.next
-        if self._steps is None and current.order is None:
-            agreed = ranks.agree(self._seed, current.epoch, Order.of(self._query))
+        if self._steps is None and current.order is None and not self._queue:
+            own = Order.of(self._query)
+            agreed = ranks.of_first(lambda: (self._seed, current.epoch, self._cut(own, current)))
+            ranks.check_stores(own.suits(agreed[2]))
             self._seed, current.epoch, current.order = agreed
             if not current.order.count:
                 self._query.check_split()
         self._epochs.running, self._epochs.next = current, Pass(current.epoch + 1)
         return current
+
+    def _key(self, current: Pass) -> int | None:
+        return Generator(current.epoch, 0, self._seed).state if self._shuffle else None
+
+    def _cut(self, order: Order, current: Pass) -> Order:
+        if not self._budget.limits:
+            return order
+        edges = self._budget.edges(order.pieces(self._key(current)))
+        return replace(order, edges=ranks.levelled(edges, order.count, self.drop_last))
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass the order of this epoch. Without this call, epochs count up from 0.
@@ -152,43 +190,50 @@ class Loader(DataLoader[Batch]):
             "batches": current.batches,
             "lead": self._epochs.lead,
             "delivered": self._pace.delivered if self._pace else 0,
-            "items": order and [order.stores, order.count, order.starts, order.shifts],
+            "items": order and [order.stores, order.count, order.starts, order.shifts, order.edges],
+            "rows": self._pace.rows() if self._pace else {},
+            "carried": list(current.carried),
+            "queue": self._queue and self._queue.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`, which `state_dict` returned.
 
+        A mix may have gained or lost stores since, or have them in another order.
+
         Raises:
             ValueError: It is incomplete; or it was saved during a pass, with other arguments,
-                another number of ranks or another store. Nothing has changed.
+                another number of ranks or none of these stores. Nothing has changed.
         """
+        state = {"rows": {}, "carried": [], "queue": None, **state}
         if missing := sorted(self.state_dict().keys() - state.keys()):
             raise ValueError(f"this state_dict lacks {missing}; {_NEW_PASS}")
-        order = state["items"] and Order(*state["items"])
-        if state["batches"] or order:
-            own = self._settings()
-            changed = {name: was for name, was in state["settings"].items() if was != own.get(name)}
+        order, carried = state["items"] and Order(*state["items"]), state["carried"]
+        if state["batches"] or order or state["queue"] or self._queue:
+            stores, uuids = state["settings"]["stores"], self._query.uuids()
+            places = self._query.places_in(stores)
+            self._check_settings(state["settings"], places)
+            if any(place is not None for place in places):
+                order, carried = order and order.moved(uuids, places), carried * (stores == uuids)
             # The other ranks may have stores of their own, and be given rank 0's state.
-            is_foreign = changed.pop("stores", None) and ranks.place()[0] == 0
-            for name, was in changed.items():
-                raise ValueError(
-                    f"this state_dict was saved during a pass with {name}={was!r}, and "
-                    f"cannot go on with {name}={own.get(name)!r}"
-                )
-            if is_foreign or (order and not order.suits(Order.of(self._query))):
+            elif not ranks.place()[0] or (order and not order.suits(Order.of(self._query))):
                 raise ValueError(
                     f"this state_dict was saved during a pass over another store; {_NEW_PASS}"
                 )
+        if self._queue:
+            self._queue.load(state["queue"])
         self._seed, self._runner.beta = state["seed"], state["beta"]
         self._epochs.running, self._epochs.lead = None, state["lead"]
-        self._epochs.next = Pass(state["epoch"], state["batches"], order)
+        self._epochs.next = Pass(state["epoch"], state["batches"], order, carried)
         if self._pace:
-            self._pace.delivered = state["delivered"]
+            self._pace.resume(state["delivered"], state["rows"])
 
     def _settings(self) -> dict[str, Any]:
         return {
+            "follow": self._follows,
             "view": ", ".join(part.spec.name for part in self._query.parts),
             "batch_size": self._size,
+            "budget": self._budget.limits or None,
             "steps": self._steps,
             "shuffle": self._shuffle,
             "drop_last": self.drop_last,
@@ -196,53 +241,83 @@ class Loader(DataLoader[Batch]):
             "stores": self._query.uuids(),
         }
 
-    def _share(self, count: int) -> ranks.Share:
-        return ranks.Share(count, self._size, self.drop_last, *ranks.place())
+    def _check_settings(self, saved: Mapping[str, Any], places: list[int | None]) -> None:
+        own, kinds = self._settings(), saved["view"].split(", ")
+        pairs = zip(self._query.parts, places, strict=True)
+        view = ", ".join(part.spec.name if at is None else kinds[at] for part, at in pairs)
+        saved = {"follow": False, "budget": None, **saved, "view": view, "stores": own["stores"]}
+        # A queue's place is in items, however they are batched.
+        for name in ("follow", "view") if self._queue else own:
+            if saved[name] != own[name]:
+                raise ValueError(
+                    f"this state_dict was saved during a pass with {name}={saved[name]!r}, and "
+                    f"cannot go on with {name}={own[name]!r}"
+                )
 
-    def _jobs(self, current: Pass) -> Iterator[Job]:
-        order, start = current.order, current.batches
+    def _share(self, count: int, edges: list[int] | None = None) -> ranks.Share:
+        return ranks.Share(count, self._size, self.drop_last, *ranks.place(), edges)
+
+    def _runs(self, current: Pass) -> Iterator[tuple[Run | None, Iterator[Job]]]:
+        """The pass's jobs, in series that can be read ahead. Only a queue has more than one."""
+        stop = _MAX_STEPS if self._steps is None else self._steps
         first = Generator(current.epoch, 1 + ranks.place()[0], self._seed)
-        if order is None:
-            assert self._steps is not None
-            return ((None, generator) for generator in generators(first, start, self._steps))
-        key = Generator(current.epoch, 0, self._seed).state if self._shuffle else None
-        share = self._share(order.count)
-        numbered = enumerate(generators(first, start, share.batches), start)
-        return ((order.ids(share.places(index), key), generator) for index, generator in numbered)
+        rest = partial(generators, first, stop=stop)
+        if self._queue:
+            runs = self._queue.runs(self.timeout)
+            while current.batches < stop:
+                run = next(runs)
+                yield run, map(Job, run, rest(current.batches))
+        elif order := current.order:
+            key, share = self._key(current), self._share(order.count, order.edges)
+            turns = range(current.batches, share.batches)
+            ids = (order.ids(share.places(turn), key) for turn in turns)
+            yield None, map(Job, ids, rest(current.batches))
+        elif self._budget.limits:
+            yield None, self._budget.drawn(rest(current.batches), current.carried)
+        else:
+            yield None, map(partial(Job, None), rest(current.batches))
 
     def _deliver(self, current: Pass) -> Iterator[Batch]:
         if current.withdrawn:
             current = self._start()
         current.begun = True
+        query, queue, pace = self._query, self._queue, self._pace
         # Ranks wait for each other at every batch, so even a wholly evicted one is delivered.
-        keeps_empty = current.order is None or ranks.place()[1] > 1
-        transform, pace = self._query.transform, self._pace
-        if pace and current.batches < (self._steps or 0):
-            pace.wait(self._size, self.timeout, to_draw=True)  # Before anything is read ahead.
-        with ExitStack() as stack:
-            for batch in self._batches(stack, self._jobs(current)):
-                if pace:
-                    pace.wait(len(batch.ids), self.timeout)
-                    pace.delivered += len(batch.ids)
-                current.batches += 1
-                if keeps_empty or len(batch.ids):
-                    yield transform(batch) if transform else batch
+        keeps_empty = not queue and (current.order is None or ranks.place()[1] > 1)
+        self._runner.keeps_empty = keeps_empty
+        if pace and current.batches < (self._steps or 0) and not queue:
+            # Before anything is read ahead.
+            pace.wait(1 if self._budget.limits else self._size, self.timeout, to_draw=True)
+        with closing(Workers(self, self._runner)) if self.num_workers else nullcontext() as workers:
+            for run, jobs in self._runs(current):
+                with closing(self._read(jobs, workers)) as reads:
+                    for count, carried, batch in reads:
+                        if pace:
+                            pace.wait(count, self.timeout)
+                        if queue and run and not queue.accept(run, count):
+                            continue
+                        if pace:
+                            pace.delivered += count
+                        current.batches, current.carried = current.batches + 1, carried
+                        if keeps_empty or count:
+                            yield query.late(batch) if query.late else batch
         if self._epochs.running is current:
             self._epochs.running = None
 
-    def _batches(self, stack: ExitStack, jobs: Iterator[Job]) -> Iterator[Batch]:
-        runner = self._runner
-        if self.num_workers:
-            batches = stack.enter_context(read_by_workers(self, runner, jobs))
+    def _read(
+        self, jobs: Iterator[Job], workers: Workers | None
+    ) -> abc.Generator[Read, None, None]:
+        runner, ahead = self._runner, _AHEAD if self._query.alpha is None else 1
+        if workers:
+            reads = workers.read(jobs)
             if self._transfer is None:
-                return batches
-            return self._sent(stack, lambda allocate: next(batches, None))
+                return reads
+            return self._transfer.batches(lambda allocate: next(reads, None), ahead)
         jobs = runner.looking_ahead(jobs)
         if self._transfer is None:
-            return map(runner.read, jobs)
-        return self._sent(stack, lambda to: next((runner.read(job, to) for job in jobs), None))
-
-    def _sent(self, stack: ExitStack, fetch: Fetch) -> Iterator[Batch]:
-        assert self._transfer is not None
-        ahead = _AHEAD if self._query.alpha is None else 1
-        return stack.enter_context(closing(self._transfer.batches(fetch, ahead)))
+            return (runner.read(job) for job in jobs)
+        # Early maps borrow the global generators, which the loop must not use meanwhile.
+        ahead *= not self._query.early
+        return self._transfer.batches(
+            lambda to: next((runner.read(j, to) for j in jobs), None), ahead
+        )

@@ -1,13 +1,15 @@
 """The items that a pass over a view goes through, and the order in which it does."""
 
 import math
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from diskreplay._native.generator import permute
-from diskreplay.common.types import Array
+from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.sampling.query import Query
 
 _PIECE = 1 << 16
@@ -24,12 +26,14 @@ class Order:
         count: The number of items.
         starts: The position at which each run starts.
         shifts: What each run adds to a position to make it an id.
+        edges: With a budget, the place in the pass at which each batch starts.
     """
 
     stores: list[str]
     count: int
     starts: list[int]
     shifts: list[int]
+    edges: list[int] | None = None
 
     @classmethod
     def of(cls, query: Query) -> "Order":
@@ -52,6 +56,22 @@ class Order:
         """Whether it is of the same stores as `other`, or of others with the very same ids."""
         runs = (self.count, self.starts, self.shifts)
         return self.stores == other.stores or runs == (other.count, other.starts, other.shifts)
+
+    def moved(self, stores: list[str], places: list[int | None]) -> "Order":
+        """The same items in a view of `stores`, which had these places in this one's.
+
+        Those of a store that is gone get ids that no item has.
+        """
+        now = {was: source for source, was in enumerate(places)}
+        pairs = zip(self.starts, self.shifts, strict=True)
+        sources = [(start + shift) >> SOURCE_SHIFT for start, shift in pairs]
+        moves = [now.get(was, len(stores)) - was << SOURCE_SHIFT for was in sources]
+        return replace(self, stores=stores, shifts=[*map(operator.add, self.shifts, moves)])
+
+    def pieces(self, key: int | None) -> Iterator[Array]:
+        """All the ids of the pass, as `ids` orders them."""
+        for low in range(0, self.count, _PIECE):
+            yield self.ids(np.arange(low, min(low + _PIECE, self.count)), key)
 
     @cached_property
     def _runs(self) -> tuple[Array, Array]:

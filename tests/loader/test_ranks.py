@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from diskreplay import ReplayBuffer
+from diskreplay import Field, NotEnoughDataError, ReplayBuffer
 from diskreplay.loader.ranks import Share
 from tests.helpers import PATIENCE, run_warm
 from tests.loader.rows import checked_ids, flat, rows
@@ -69,10 +69,30 @@ def run_rank(folder, rank):
     dist.barrier()
     seen["evicted"] = checked_ids(train(batches))
 
+    queue = buffer.loader(10, follow=True, steps=2)
+    seen["followed"] = checked_ids(train(queue))
+    if writer is not None:
+        torch.save(queue.state_dict(), folder / "queue")
+        writer.extend(rows(142, 187))
+    dist.barrier()
+    queue = buffer.loader(10, follow=True)
+    queue.load_state_dict(torch.load(folder / "queue", weights_only=True))
+    queue.timeout = 0.1
+    with pytest.raises(NotEnoughDataError):
+        for batch in train(queue):
+            seen["followed"] += checked_ids([batch])
+    seen["missed"] = queue.missed
+
+    ragged = ReplayBuffer(folder / "ragged", mode="r")
+    budgeted = (ragged.loader(4, budget={"tokens": n}) for n in range(5, 15))
+    seen["budgeted"] = [[batch.ids.tolist() for batch in loader] for loader in budgeted]
+
     with ReplayBuffer(folder / f"own{rank}") as own:
         own.extend(rows(0, 20 + rank))
         with pytest.raises(ValueError) as caught:
             iter(own.loader(10))
+        with pytest.raises(ValueError, match="another store"):
+            next(iter(own.loader(10, follow=True)))
     seen["refusal"] = str(caught.value)
     dist.destroy_process_group()
     print(json.dumps(seen))
@@ -84,6 +104,8 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with ReplayBuffer(folder / "store", capacity=101) as buffer:
         buffer.extend(rows(0, 101))
+    with ReplayBuffer(folder / "ragged", fields={"tokens": Field(shape=(None,))}) as ragged:
+        ragged.extend(tokens=[torch.ones(id % 7) for id in range(23)])
     with ThreadPoolExecutor(2) as pool:
         module = "tests.loader.test_ranks"
         outputs = pool.map(lambda rank: run_warm("-m", module, folder, rank), range(2))
@@ -116,6 +138,19 @@ def test_eviction_leaves_the_batch_counts_equal(ranks):
     one, two = (rank["evicted"] for rank in ranks)
     assert len(one) == len(two) == 6
     assert sorted(flat(one + two)) == list(range(41, 101))
+
+
+def test_ranks_share_a_queue_and_resume_it_from_the_state_of_one(ranks):
+    one, two = (rank["followed"] for rank in ranks)
+    assert flat(flat(zip(one, two, strict=True))) == [*range(41, 81), *range(86, 186)]
+    assert ranks[0]["missed"] == ranks[1]["missed"] == 5
+
+
+def test_ranks_get_as_many_batches_to_a_budget(ranks):
+    for limit, one, two in zip(range(5, 15), *(r["budgeted"] for r in ranks), strict=True):
+        assert len(one) == len(two) and sorted(flat(one + two)) == list(range(23))
+        assert all(one + two)
+        assert all(len(ids) == 1 or sum(id % 7 for id in ids) <= limit for ids in one + two)
 
 
 def test_all_ranks_refuse_to_share_a_pass_over_different_stores(ranks):
