@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -675,8 +676,29 @@ def test_subtasks_language_and_scores_go_in_and_out(v3, tmp_path):
         np.testing.assert_equal(progress, [np.nan] * 5 + [0.25, np.nan, 1] + [np.nan] * 8)
         assert got.source["metadata"]["tools"] == [CALL]
         assert "skipped the files 'meta/stats.json'" in got.source["notes"]
-    assert pq.read_table(out / "meta/subtasks.parquet").to_pydict() == subtasks
+    assert pq.read_table(out / "meta/subtasks.parquet")["subtask"].to_pylist() == ["b", "a", ""]
     assert pq.read_table(out / "scores/sarm.v1.parquet") == pq.read_table(v3 / "scores")
+
+
+def test_annotated_ranges_of_steps_become_subtasks(new, tmp_path):
+    buffer, texts = new(), ["", "reach", "reach", "", "lift", "lift", "", ""]
+    buffer.extend(obs=np.arange(8.0), done=np.isin(np.arange(8), [4, 7]))
+    for name in "subtask", "remark":
+        buffer.add_field(name, Field("str"), fill="")
+        buffer.write([1, 2, 4, 5], **{name: list(filter(None, texts))})
+    source = buffer
+    for out in tmp_path / "first", tmp_path / "second":
+        export_dataset(source, out, format="lerobot", fps=10)
+        steps, table = pd.read_parquet(out / DATA), pd.read_parquet(out / "meta/subtasks.parquet")
+        # As LeRobot 0.4 finds a step's subtask, and then as 0.7 does.
+        assert [table.iloc[number].name for number in steps["subtask_index"]] == texts
+        for text, time, said in zip(texts, steps.timestamp, steps.language_persistent, strict=True):
+            begun = [m["content"] for m in said if np.float32(m["timestamp"]) <= time]
+            assert begun[-1:] == ([text] if text else [])
+        back = Imported(out, tmp_path)
+        assert list(back["subtask"]) == list(back["remark"]) == texts
+        assert back.schema.keys().isdisjoint(("subtask_index", "language_persistent"))
+        source = back.path
 
 
 def test_a_score_of_other_episodes_is_left_out(v3, tmp_path):

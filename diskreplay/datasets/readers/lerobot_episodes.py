@@ -23,6 +23,8 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
 
 _PREFIXES = {"observation/": "obs/", "next/observation/": "next_obs/", "next/": ""}
+_ADDED = "repeats_subtask"
+"""Marks the features that an export made of the field `subtask`."""
 
 
 def segments(root: Path, job: Job) -> Iterator[Segment]:
@@ -87,6 +89,8 @@ class _Episodes:
                 job.note(f"info.json lists {key!r}, which a data file lacks")
         if "raw_timestamp" in steps and meta.features["raw_timestamp"].get("is_timestamp"):
             steps["timestamp"] = steps.pop("raw_timestamp")
+        if "subtask" in texts:
+            steps = {k: v for k, v in steps.items() if not meta.features.get(k, {}).get(_ADDED)}
         steps = {k: v for k, v in steps.items() if k not in COUNTERS and not self._skips(k)}
         steps = {k: self._as_declared(k, v) for k, v in steps.items() if self._has_files(k, v)}
         if (clock := steps.get("timestamp")) and not clock.problem:

@@ -19,7 +19,7 @@ from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable
 from diskreplay.datasets.writers.lerobot_features import CAMERAS, Feature, kind_of
-from diskreplay.datasets.writers.lerobot_tables import Numbering, Score
+from diskreplay.datasets.writers.lerobot_tables import Numbering, Score, subtask_messages
 from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.errors import DatasetError
 
@@ -28,6 +28,7 @@ _FILE_MB = 100
 # LeRobot finds a frame by a float32 time, to within 0.1 ms, which fails late in a long video.
 _VIDEO_SECONDS = 300
 _OWN_KEYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_PERSISTENT = "language_persistent"
 _PREFIXES = {
     "obs": "observation",
     "next_obs": "next.observation",
@@ -69,9 +70,14 @@ class _Dataset:
         self._tasks = Numbering("task", origin.get("tasks"))
         # `elsewhere` are the fields that get no column of their own among the steps.
         self._subtasks, elsewhere = None, {"task"} & texts
-        if "subtask" in texts and "subtask_index" in export.fields:
+        self._own_subtasks = None
+        if "subtask" in texts:
             self._subtasks = Numbering("subtask", origin.get("subtasks"))
             elsewhere |= {"subtask", "subtask_index"}
+            if _PERSISTENT in export.fields:
+                export.note(f"{_PERSISTENT!r} is written as it is, and does not get 'subtask'")
+            else:
+                self._own_subtasks = export.values("subtask")
         if "codebase_version" in origin and not origin.get("has_own_timestamps"):
             elsewhere.add("timestamp")  # LeRobot made it from the frame rate, as this does.
         self._scores = []
@@ -119,6 +125,8 @@ class _Dataset:
         length, labels, slabs = episode
         first, start = self.rows, files.rows
         tasks = self._task_of_each_step(length, labels.pop("task", None))
+        if self._own_subtasks:
+            messages = subtask_messages(next(self._own_subtasks), self._fps)
         for step, slab in slabs:
             steps = step + np.arange(len(slab["terminated"]))
             slab["truncated"] = slab["truncated"] | slab["terminated"]
@@ -133,6 +141,8 @@ class _Dataset:
             self._renumber_annotations(arrays, tasks[steps] != "")
             if self._subtasks:
                 arrays["subtask_index"] = self._subtasks.numbers(slab["subtask"])
+            if self._own_subtasks:
+                arrays[_PERSISTENT] = messages[steps]
             self._features = self._features or {
                 key: Feature(self._export, key, self._names.get(key, ""), values)
                 for key, values in arrays.items()

@@ -28,7 +28,7 @@ def kind_of(export: Export, name: str, key: str) -> str | None:
     """One of `CAMERAS`, "language", or `None` for plain values. Exact frames stay exact."""
     field = export.fields.get(name)
     shape: Any = field and field.shape
-    if field and key in LANGUAGE and field.dtype == "json":
+    if key in LANGUAGE and (not field or field.dtype == "json"):
         return "language"
     if not field or len(shape or ()) not in (2, 3):
         return None
@@ -43,7 +43,7 @@ def kind_of(export: Export, name: str, key: str) -> str | None:
 
 
 class Feature:
-    """Described by its first `values`. `name` is its field's, or "" for LeRobot's own counters."""
+    """Described by its first `values`. `name` is its field's, or "" for what the export adds."""
 
     def __init__(self, export: Export, key: str, name: str, values: Array) -> None:
         self.key, self.kind, shape = key, kind_of(export, name, key), list(values.shape[1:])
@@ -59,6 +59,8 @@ class Feature:
             self.entry["row_shape"] = shape
         if name == "timestamp" and export.origin().get("has_own_timestamps"):
             self.entry["is_timestamp"] = True  # So that an import puts it back.
+        if key in ("subtask_index", *LANGUAGE) and key not in export.fields:
+            self.entry["repeats_subtask"] = True  # So that an import leaves it out.
         if self.kind == "language":
             export.notes.pop(f"{name!r} is written as JSON text", None)
         # Its tools take any key with "image" in it for a camera's, and raise on other statistics.

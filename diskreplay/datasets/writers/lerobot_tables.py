@@ -30,26 +30,46 @@ class Numbering:
         count = max(known) + 1 if self.is_known else 0
         self.texts = [known.get(number, f"(unused {number})") for number in range(count)]
         self._numbers = {"": -1} if word == "subtask" else {}
+        self._has_gaps = False
+        if word == "subtask" and self.texts[-1:] == [""]:
+            self.texts.pop()
         self._numbers |= {text: number for number, text in reversed([*enumerate(self.texts)])}
 
     def numbers(self, texts: Iterable[str]) -> Array:
         for text in dict.fromkeys(texts):
             if self._numbers.setdefault(text, len(self.texts)) == len(self.texts):
                 self.texts.append(text)
-        return np.array([self._numbers[text] for text in texts], np.int64)
+        numbers = np.array([self._numbers[text] for text in texts], np.int64)
+        self._has_gaps |= -1 in numbers
+        return numbers
 
     def write(self, root: Path) -> None:
         """LeRobot reads the table with pandas, and takes the texts from its index."""
         word, numbers = self._word, f"{self._word}_index"
+        # It looks -1 up like any number, and would give those steps the last subtask.
+        texts = self.texts + [""] * self._has_gaps
         columns = [
             {"name": numbers, "pandas_type": "int64", "numpy_type": "int64"},
             {"name": word, "pandas_type": "unicode", "numpy_type": "object"},
         ]
         table = pa.table(
-            {numbers: np.arange(len(self.texts)), word: pa.array(self.texts, pa.string())},
+            {numbers: np.arange(len(texts)), word: pa.array(texts, pa.string())},
             metadata={"pandas": json.dumps({"index_columns": [word], "columns": columns})},
         )
         pq.write_table(table, root / f"meta/{word}s.parquet")
+
+
+def subtask_messages(texts: Array, fps: float) -> Array:
+    """An episode's subtasks as each step's `language_persistent`, in JSON.
+
+    A message holds until the next, so a step with no subtask has none of them.
+    """
+    starts = np.flatnonzero((texts != np.append("", texts[:-1])) & (texts != "")).tolist()
+    messages = [
+        {"role": "assistant", "content": texts[step], "style": "subtask", "timestamp": step / fps}
+        for step in starts
+    ]
+    return np.where(texts == "", "[]", np.array(json.dumps(messages), TEXT))
 
 
 class Score:
