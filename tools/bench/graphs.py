@@ -8,7 +8,7 @@ import torch
 from torch_geometric.data import Batch, Data, OnDiskDataset
 
 from diskreplay import ReplayBuffer
-from tools.bench.measure import duration, folder_bytes, race, show, timed, verdict
+from tools.bench.measure import duration, folder_bytes, race, show, speedup, timed, verdict
 from tools.examples.branching import collect, set_cover
 
 SMALL, SAMPLES = 20_000, 300
@@ -55,13 +55,13 @@ def small(folder: Path) -> None:
     random = np.random.default_rng(0)
     graphs = [molecule(nodes) for nodes in random.integers(10, 61, SMALL).tolist()]
     dataset = Database(folder / "sqlite")
-    appending = timed(lambda: dataset.extend(graphs)) / SMALL
+    dataset.extend(graphs)
 
     def draw() -> list[int]:
         return random.integers(SMALL, size=128).tolist()
 
     with ReplayBuffer(folder / "small", seed=0) as buffer:
-        adding = fill(buffer, graphs)
+        buffer.extend(state=graphs)
         times = race(
             {
                 "diskreplay": lambda: buffer.sample(128),
@@ -76,7 +76,25 @@ def small(folder: Path) -> None:
     ours, in_ram, on_disk = times.values()
     verdict("speed over from_data_list", in_ram / ours, at_least=10)
     verdict("speed over OnDiskDataset", on_disk / ours, at_least=25)
-    show("Storing one of them", {"diskreplay, add": adding, "OnDiskDataset, extend": appending})
+    storing(folder, graphs[:500])
+
+
+def storing(folder: Path, graphs: list[Data]) -> None:
+    one_by_one, in_bulk = Database(folder / "appended"), Database(folder / "extended")
+    cycle = itertools.cycle(graphs)
+    with ReplayBuffer(folder / "added") as buffer:
+        calls = {
+            "diskreplay, add": lambda: buffer.add(state=next(cycle)),
+            "OnDiskDataset, append": lambda: one_by_one.append(next(cycle)),
+            "OnDiskDataset, extend": lambda: in_bulk.extend(graphs),
+        }
+        times = race(calls, seconds=0.1, rounds=15)
+    one_by_one.close()
+    in_bulk.close()
+    times["OnDiskDataset, extend"] /= len(graphs)
+    show(f"Storing one of them, where extend takes {len(graphs)} at a time", times)
+    speedup(times, "OnDiskDataset, append", at_least=1)
+    speedup(times, "OnDiskDataset, extend", at_least=1)
 
 
 def _bytes(graph: Data) -> int:

@@ -68,7 +68,7 @@ class Leaf:
         self.unit = math.prod(size for size in self.shape if size is not None) * self.dtype.itemsize
         self.varying_axes = slice(self.axis, self.axis + len(self.varying))
         fixed = [axis for axis, size in enumerate(self.shape) if size is not None]
-        self.fixed_sizes = itemgetter(*fixed or [slice(0)])
+        self.fixed_sizes = itemgetter(*fixed) if fixed else itemgetter(slice(0))
         """Takes from a shape what must equal `fixed`."""
         self.fixed = self.fixed_sizes(self.shape)
         self.has_int_inc = self.inc_dtype == np.int64 and not self.inc_shape

@@ -226,7 +226,8 @@ class Packer:
         staging.put_inline(self._name, [graph.numbers for graph in packed])
         arrays = list(zip(*[graph.arrays for graph in packed], strict=True))
         for index, column in self._columns:
-            staging.put_each(column, stored_bytes(arrays[index], compress))
+            own = arrays[index]
+            staging.put_each(column, stored_bytes(own, compress) if compress else own)
 
     def pack(self, graph: Any) -> PackedGraph:
         layout, base, own = self._layout, self._base, type(graph)
