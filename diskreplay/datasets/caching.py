@@ -61,7 +61,8 @@ class Cache:
         fields = [(name, c.dtype, c.shape[1:]) for name, c in sorted(columns.items())]
         self._fields = self._fields or fields
         is_large = length * sum(column.row_bytes for column in columns.values()) > room
-        if is_large or fields != self._fields or any(c.compress in LOSSY for c in columns.values()):
+        is_unfit = any(column.compress in LOSSY or column.varies for column in columns.values())
+        if is_large or is_unfit or fields != self._fields:
             return False
         records = np.empty(length, self._record())
         for name, column in columns.items():

@@ -24,6 +24,9 @@ MAX_COLUMNS = 10_000
 MAX_DEPTH = 16
 TEXT = np.dtype(object)
 """The dtype of a column of strings."""
+VARIES = -1
+"""In a column's shape: an axis whose size differs between rows."""
+NO_VALUES = "holds no values"
 PICKLED = "is pickled, and nothing is ever unpickled"
 _TEXT_BYTES = 256  # A guess, used only to size slabs.
 DERIVED = "the episode ends"
@@ -70,6 +73,8 @@ class Column:
 
     It must be asked for every row of every segment once, in order.
     """
+    mean_bytes: int = 0
+    """Roughly the size of a row, if the column `varies`."""
 
     @classmethod
     def of(cls, name: str, array: Array) -> Column:
@@ -96,8 +101,15 @@ class Column:
         return self.shape[0] if self.shape else 0
 
     @property
+    def varies(self) -> bool:
+        """Whether `read` gives an object for each row: an array, or with `TEXT` a packed graph."""
+        return VARIES in self.shape
+
+    @property
     def row_bytes(self) -> int:
         """The size of one row in memory."""
+        if self.varies:
+            return self.mean_bytes + _TEXT_BYTES
         itemsize = _TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize
         return math.prod(self.shape[1:]) * itemsize
 
@@ -141,7 +153,7 @@ class Column:
 
     def squeezed(self) -> Column:
         """`[N, 1]` as `[N]`; any other shape as it is."""
-        if len(self.shape) < 2 or math.prod(self.shape[1:]) != 1:
+        if set(self.shape[1:]) != {1}:
             return self
         return replace(self, shape=self.shape[:1], read=lambda a, b: self.read(a, b).reshape(-1))
 
@@ -155,7 +167,10 @@ class Column:
         """The values at some rows, in any order. Only the slabs that hold them are read."""
         order = rows.argsort(kind="stable")
         ranked = rows[order]
-        cuts = np.flatnonzero(np.diff(ranked // self._slab_rows)) + 1
+        is_apart = np.diff(ranked // self._slab_rows) > 0
+        if self.varies:  # Each row that is read costs an object.
+            is_apart |= np.diff(ranked) > 1
+        cuts = np.flatnonzero(is_apart) + 1
         parts = [self.read(p[0], p[-1] + 1)[p - p[0]] for p in np.split(ranked, cuts)]
         return np.concatenate(parts)[order.argsort()]
 
@@ -171,8 +186,9 @@ class Column:
         if column.problem:
             raise column.error or DatasetError(f"the flag {column.name!r} {column.problem}")
         if column.shape != (length,):
+            form = "lists of varying length" if column.varies else f"shape {column.shape}"
             raise DatasetError(
-                f"the flag {column.name!r} has shape {column.shape}, but there are {length} steps "
+                f"the flag {column.name!r} has {form}, but there are {length} steps "
                 "and each needs one value; if that key is no flag, name the right one with "
                 + option("roles")
             )

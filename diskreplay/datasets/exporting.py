@@ -81,7 +81,7 @@ def export_dataset(
     skip = [skip] if isinstance(skip, str) else skip
     source = source_of(buffer)
     with staged(target) as draft:
-        export = Export(source, target, skip, derive_next_obs, fps)
+        export = Export(source, target, skip, derive_next_obs, fps, format == "parquet")
         with progress_bar("Exporting", export.rows, progress) as export.advance:
             WRITERS[format](export, draft)
         for note in export.notes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import DERIVED, TEXT, Column, Columns, skip_advice, top
+from diskreplay.datasets.columns import DERIVED, TEXT, VARIES, Column, Columns, skip_advice, top
 from diskreplay.datasets.endings import Endings
 from diskreplay.datasets.labels import Labels
 from diskreplay.datasets.segments import END_FLAGS, RAW_FLAGS, Job, Segment
@@ -62,6 +62,8 @@ def make_plan(segments: Iterable[Segment], job: Job) -> Plan:
     else:
         columns = {n: c for n, c in columns.items() if n not in RAW_FLAGS or c.name != DERIVED}
     columns = _usable({name: c for name, c in columns.items() if not c.is_spare}, lacking, job)
+    if job.detect_resets:
+        _match_next_obs(columns, job)
     fields = {name: _field(name, column, job) for name, column in columns.items()}
     endings.settle(labels)
     return Plan(fields, {name: column.name for name, column in columns.items()}, labels, endings)
@@ -74,7 +76,7 @@ def _joined(known: Column, column: Column, steps: int, where: str, job: Job) -> 
         problem = known.problem or column.problem
     elif column.length != steps:
         problem = f"has shape {column.shape} in {where}, which has {steps} steps"
-    elif shape != known.shape[1:]:
+    elif (common := _common_shape(known, column)) is None:
         problem = f"has rows of shape {shape} in {where}, but {known.shape[1:]} before"
     elif column.dtype != known.dtype:
         wider = np.promote_types(known.dtype, column.dtype)
@@ -86,10 +88,31 @@ def _joined(known: Column, column: Column, steps: int, where: str, job: Job) -> 
                 f"{known.name!r} changes dtype between episodes, and is stored in the wider one"
             )
             known = replace(known, dtype=wider)
+    if not problem and common != known.shape[1:]:
+        known = replace(known, shape=(known.length, *(common or ())))
     compress, is_spare = known.compress or column.compress, known.is_spare and column.is_spare
     if (problem, compress, is_spare) == (known.problem, known.compress, known.is_spare):
         return known
     return replace(known, problem=problem, compress=compress, is_spare=is_spare)
+
+
+def _common_shape(one: Column, two: Column) -> tuple[int, ...] | None:
+    """That of the rows of both, if any. Sizes may differ only if those of either already vary."""
+    if one.shape[1:] == two.shape[1:]:
+        return one.shape[1:]
+    if len(one.shape) != len(two.shape) or not (one.varies or two.varies):
+        return None
+    return tuple(a if a == b else VARIES for a, b in zip(one.shape, two.shape, strict=True))[1:]
+
+
+def _match_next_obs(columns: Columns, job: Job) -> None:
+    """Give a ragged `obs` and its `next_obs` one form, or the store could not compare them."""
+    for name, obs in list(columns.items()):
+        later = columns.get(f"next_{name}") if top(name) == "obs" else None
+        if later and (obs.varies or later.varies):
+            both = _joined(obs, later, later.length, "next_obs", job)
+            if not both.problem:
+                columns[name], columns[f"next_{name}"] = both, replace(both, name=later.name)
 
 
 def _usable(columns: Columns, lacking: dict[str, str], job: Job) -> Columns:
@@ -114,9 +137,11 @@ def _usable(columns: Columns, lacking: dict[str, str], job: Job) -> Columns:
 
 def _field(name: str, column: Column, job: Job) -> Field:
     """A field that is compressed as the user asked; by default, as the source holds its frames."""
-    if column.dtype == TEXT:
+    if column.dtype == TEXT and not column.varies:
         return Field("json" if column.is_json else str)
-    asked, field = job.compress, Field(column.dtype, column.shape[1:])
+    shape = tuple(None if size == VARIES else size for size in column.shape[1:])
+    asked = job.compress
+    field = Field("graph") if column.dtype == TEXT else Field(column.dtype, shape)
     if asked in (None, COMPACT) and column.compress in LOSSY and is_image(field):
         field = replace(field, compress=column.compress)
     else:

@@ -92,6 +92,8 @@ def _as_stored(column: Column, field: Field) -> Column:
         values = column.read(start, stop)
         if str(field.dtype) == "json":
             return np.fromiter(map(json.loads, values), object, len(values))
+        if None in (field.shape or ()):
+            return np.fromiter((row.astype(field.dtype, copy=False) for row in values), object)
         if values.dtype == TEXT and (column.compress != "jpeg" or field.compress == "jpeg"):
             return values
         values = decoded_jpegs(column, values) if values.dtype == TEXT else values

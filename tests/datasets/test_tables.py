@@ -185,7 +185,6 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         (CLEAN.replace("action", "reward"), "a.csv", "'reward' is the name of two columns"),
         (in_one_cell("[{} ... {}]"), "a.csv", r"printed with '\.\.\.'"),
         ("a,b\n1,2\n", "a.csv", "no known format has the keys 'a', 'b'"),
-        ('{"obs": [1]}\n{"obs": [1, 2]}', "a.jsonl", "'obs' has rows of 1 and of 2 values"),
         ('{"type": "SampleBatch", "obs": "BCJNGGhA", "t": [0]}', "a.json", "output_compress_col"),
         ("version https://git-lfs.github.com/spec/v1", "a.parquet", "git lfs pull"),
         ("PAR1 and no more", "a.parquet", "cut short"),
@@ -200,7 +199,7 @@ def test_a_refusal_names_the_cause(load, content, name, message):
     ("content", "obs", "warning"),
     [
         ("Monday\nobs,action\n1,0", [1], "skipped the lines above the header"),
-        ('obs,tags\n1,"[1,2]"\n2,[]', [1, 2], "skipped 'tags'"),
+        ('obs,tags\n1,"[1,2]"\n2,[]', [1, 2], "lists of 'tags' vary in length"),
         ("obs,say,status\nhall,step forward,done\nyard,x,y", ["hall", "yard"], "read as one"),
         ("obs,,action\n1,2,0", [1], "skipped column 2"),
         ("obs,action\n5 m,0", ["5 m"], "'obs' is stored as text"),
@@ -373,7 +372,8 @@ def test_every_kind_of_arrow_column_is_imported_or_listed(tmp_path):
     assert_array_equal(data["gaps"], [[[np.nan, np.nan]], [[1, np.nan]]])
     assert_equal([data["flag"], data["wait"]], [[1, np.nan], [1.5, 0]])
     assert (data["day"][1], list(data["events"])) == ("1970-01-02", ["[]", '[{"say": "hi"}]'])
-    for name in ("ragged", "map", "empty", "blob", "digest"):
+    assert data["ragged"].tolist() == [[1, 0], [1, 2]]
+    for name in ("map", "empty", "blob", "digest"):
         assert f"skipped {name!r}" in data.warnings
 
 

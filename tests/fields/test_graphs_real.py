@@ -1,14 +1,28 @@
 """Real molecules, and real branch-and-bound samples."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import Data
 
-from diskreplay import ReplayBuffer
+from diskreplay import ReplayBuffer, export_dataset, import_dataset
 from tests.fields.graph_cases import assert_batch, assert_same
 from tests.helpers import shared
 from tools.examples import branching
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def through_parquet(folder, **rows):
+    """A store of these rows, and then the store that its export imports as."""
+    with ReplayBuffer(folder / "first") as buffer:
+        buffer.extend(**rows)
+    export_dataset(folder / "first", folder / "out.parquet", format="parquet")
+    import_dataset(folder / "out.parquet", folder / "second").close()
+    for name in "first", "second":
+        with ReplayBuffer(folder / name, mode="r") as buffer:
+            yield buffer
 
 
 def mutag():
@@ -25,14 +39,14 @@ def mutag():
 
 def test_mutag(tmp_path):
     graphs = list(mutag())
-    with ReplayBuffer(tmp_path) as buffer:
-        buffer.extend(molecule=graphs)
-    with ReplayBuffer(tmp_path, mode="r") as buffer:
+    for buffer in through_parquet(tmp_path, molecule=graphs):
         whole = buffer[:]["molecule"]
         assert (whole.num_graphs, whole.num_nodes, whole.num_edges) == (188, 3371, 7442)
         assert_same([row["molecule"] for row in buffer], graphs)
         for batch in buffer.loader(32):
             assert_batch(batch["molecule"], [graphs[id] for id in batch.ids])
+    frame = pd.read_parquet(tmp_path / "out.parquet")
+    assert (frame["molecule.num_nodes"].sum(), frame["molecule.y"].eq(1).sum()) == (3371, 125)
 
 
 @pytest.mark.parametrize("file", ["bell5.mps", "p0548.mps", "bppc8-02.mps", "2122.lp"])
@@ -40,9 +54,7 @@ def test_milp_samples(tmp_path, file):
     model, samples = branching.read_problem(shared(f"milp/{file}")), []
     branching.solve(model, lambda sample: samples.append(sample) or len(samples) < 10, 2, seed=0)
     assert len(samples) >= 10
-    with ReplayBuffer(tmp_path) as buffer:
-        buffer.extend(state=samples)
-    with ReplayBuffer(tmp_path, mode="r") as buffer:
+    for buffer in through_parquet(tmp_path, state=samples):
         assert_batch(buffer[::-1]["state"], samples[::-1])
         assert_same(buffer[3]["state"], samples[3])
 

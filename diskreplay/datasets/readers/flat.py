@@ -279,7 +279,7 @@ def _unmarked_time_limits(columns: Columns, length: int, job: Job) -> Column:
         later = columns.get(f"next_{name}") if top(name) == "obs" else None
         if later is None or obs.dtype == later.dtype or TEXT in (obs.dtype, later.dtype):
             continue
-        if obs.shape != later.shape or obs.length != length:
+        if obs.shape != later.shape or obs.length != length or obs.varies:
             continue
         # One may be the other rounded, so floats are compared in the narrower type.
         floats = [column.dtype for column in (obs, later) if column.dtype.kind == "f"]

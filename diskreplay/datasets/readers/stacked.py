@@ -40,10 +40,10 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
     scalars = [columns[role].squeezed() for role in (*FLAGS, "reward") if role in columns]
     grid = scalars[0] if scalars else action  # Its first two axes may be episodes and time.
     if job.format in FORMATS:
-        if grid is None or len(grid.shape) < 2:
-            raise DatasetError(f"{job.format} arrays need actions or rewards with two axes")
+        if grid is None or len(grid.shape) < 2 or grid.varies:
+            raise DatasetError(f"{job.format} arrays need actions or rewards with two fixed axes")
         return FORMATS.index(job.format)
-    if job.format or obs is None or grid is None or len(grid.shape) < 2:
+    if job.format or obs is None or grid is None or len(grid.shape) < 2 or grid.varies:
         return None
     sizes, is_flagged = grid.shape[:2], has_flags(columns)
     if not scalars and len(grid.shape) == 2:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import Column, Columns, top
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
 from diskreplay.datasets.readers.boundaries import stream_keys
 from diskreplay.datasets.segments import flagged_rows
 from diskreplay.errors import DatasetError
@@ -44,7 +44,9 @@ def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
 def _sample(column: Column) -> list[bytes | str]:
     """The first rows, as values that compare."""
     rows = next(column.rows(0, _SAMPLE_ROWS).slabs())[1]
-    return rows.tolist() if rows.dtype == object else [row.tobytes() for row in rows]
+    if column.varies and column.dtype == TEXT:
+        return [b"".join(array.tobytes() for array in graph.arrays) for graph in rows]
+    return rows.tolist() if column.dtype == TEXT else [row.tobytes() for row in rows]
 
 
 def _lag(pairs: list[tuple[Column, Column]]) -> int:

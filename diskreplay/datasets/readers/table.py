@@ -13,6 +13,7 @@ from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT, Column, Columns, skip_advice, top
+from diskreplay.datasets.lists import with_fields_joined
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import COUNTER_ROLES, unknown_key
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY, Job, Segment, listed
@@ -71,7 +72,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
 
 def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
     columns: Columns = {}
-    for key, column in table.columns.items():
+    about = job.describe({OWN_KEY: table.metadata.get(OWN_KEY.encode(), {})})
+    forms = about.get("forms", {})
+    for key, column in with_fields_joined(table.columns, forms, table.edges[-1]).items():
         if _INDEX.fullmatch(key) and key not in job.roles.values():
             job.note(f"skipped {key!r}, which is the index of a data frame")
         elif not (job.skips(key) and (column.problem or key in table.gaps)):
@@ -83,13 +86,14 @@ def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
             "these look like RLlib's packed episodes; record with output_write_episodes=False "
             "and output_compress_columns=[]"
         )
-    about = job.describe({OWN_KEY: table.metadata.get(OWN_KEY.encode(), {})})
     edges = np.array(table.edges)
     if "fields" in about and not job.roles and set(_OWN) <= columns.keys():
         yield from _exported(name, columns, about, job, edges)
         return
     if gaps := [key for key in table.gaps if key in columns]:
         job.note(f"the missing values of {listed(gaps)} are stored as NaN")
+    if ragged := [n for n, c in columns.items() if c.varies and not (n in forms or job.skips(n))]:
+        job.note(f"the lists of {listed(ragged)} vary in length, and any that is missing is empty")
     for rename in (_lift_outcomes, _join_named, _join_numbered, _nest_prefixed):
         columns = rename(columns, job)
     for segment in flat.segments(name, columns, job, {}, edges):
@@ -105,7 +109,7 @@ def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
 def _check_text(columns: Columns, job: Job) -> None:
     """Numbers in a form that is not understood, such as 50%, come out as text."""
     for name, column in columns.items():
-        if top(name) not in ROLES or column.problem or column.dtype != TEXT:
+        if top(name) not in ROLES or column.problem or column.dtype != TEXT or column.varies:
             continue
         cells = column.read(0, min(column.length, 100)).tolist()
         if name == "reward" and not job.skips(name, column):

@@ -1,7 +1,6 @@
 """Arrow's nested arrays as flat ones, and the errors of a column."""
 
 import json
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.columns import MAX_DEPTH, MAX_ROW_BYTES, TEXT, Column
 
 MISFIT = "which does not fit its column"
 """Marks the problem of a column with a wrong value, which refuses the import."""
+UNKNOWN = -1
+"""The size of a list that is missing, or that would lie within an empty one."""
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXTS = (pa.string(), pa.large_string())
 _VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
@@ -52,7 +54,9 @@ def in_file(problem: str, file: str) -> str:
     return problem.replace(f", {MISFIT}", f" of {file}, {MISFIT}")
 
 
-def converted(convert: Callable[[Any], Any], cells: Any, start: int, per_row: int = 1) -> Any:
+def converted(
+    convert: Callable[[Any], Any], cells: Any, start: int, row_of: Callable[[int], int] = int
+) -> Any:
     """Convert the cells of the rows from `start` on, or name the first that stands in the way."""
     errors = []
 
@@ -68,7 +72,7 @@ def converted(convert: Callable[[Any], Any], cells: Any, start: int, per_row: in
         return convert(cells)
     place = bisect_left(range(len(cells)), True, key=fails)
     why = errors[-1] if isinstance(errors[-1], CellError) else ""
-    raise misfit(cells[place], start + place // per_row, why)
+    raise misfit(cells[place], start + row_of(place), why)
 
 
 def as_floats(cells: Any) -> Any:
@@ -100,28 +104,45 @@ def leaves(fields: Any, arrays: list[Any], prefix: str = "") -> Iterator[tuple[p
             yield field.with_name(prefix + field.name), array
 
 
-def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, list[int]]:
-    """The numbers, text or bytes of the rows from `start` on, end to end, and a row's shape."""
-    values, shape = _plain(array), list[int]()
-    while isinstance(values.type, _LISTS) and values.null_count < len(values):
-        if len(shape) == MAX_DEPTH:
+def flat(field: pa.Field, array: Any, start: int) -> tuple[Any, Array]:
+    """The numbers, text or bytes of the rows from `start` on, end to end, and the rows' shapes.
+
+    There is one shape if it is that of all. A row whose list is missing has no values.
+    """
+    values, shapes = _plain(array), np.empty((1, 0), np.int64)
+    while isinstance(values.type, _LISTS) and values.null_count < max(len(values), 1):
+        if shapes.shape[1] == MAX_DEPTH:
             raise UnreadableError(f"has lists nested over {MAX_DEPTH} deep")
-        sizes = pc.list_value_length(values)
-        size, *others = sizes.drop_null().unique().to_pylist()
-        if _is_record(values.type.value_type, is_empty=not size and not others):
+        if _is_record(values.type.value_type):
             rows = (json.dumps(row or [], default=str) for row in array.to_pylist())
-            return pa.array(rows, pa.large_string()), []
-        if others:
-            row = start + sizes.index(others[0]).as_py() // math.prod(shape) + 1
-            raise UnreadableError(f"has rows of {size} and of {others[0]} values, as in row {row}")
-        if values.null_count * size > MAX_ROW_BYTES:
-            raise UnreadableError(f"has rows of {size} values, most of which are missing")
-        if values.null_count:
+            return pa.array(rows, pa.large_string()), shapes
+        if shapes.shape[1] and values.null_count:  # It is taken for one like its neighbours.
+            size = pc.max(pc.list_value_length(values)).as_py()
+            if values.null_count * size > MAX_ROW_BYTES:
+                raise UnreadableError(f"has rows of {size} values, most of which are missing")
             values = values.fill_null(pa.scalar([None] * size, values.type))
-        values, shape = _plain(values.flatten()), [*shape, size]
+        sizes = pc.list_value_length(values).fill_null(UNKNOWN).to_numpy()
+        shapes, values = _deeper(shapes, sizes, len(array), start), _plain(values.flatten())
     if values.null_count < len(values) and pa.types.is_nested(values.type):
         raise UnreadableError(f"holds {str(values.type)[:60]}, which no field does")
-    return _as_tensors(field, values, shape) if len(shape) == 1 else (values, shape)
+    if shapes.shape[1] == 1 and len(known := np.unique(shapes[shapes != UNKNOWN])) == 1:
+        values, shape = _as_tensors(field, values, known.tolist())
+        shapes = np.where(shapes == UNKNOWN, UNKNOWN, np.array(shape, np.int64))
+    return values, shapes
+
+
+def _deeper(shapes: Array, sizes: Array, rows: int, start: int) -> Array:
+    """The rows' shapes with one more axis, given the size of every list on that axis."""
+    if len(shapes) == 1 and (sizes == sizes[:1]).all():
+        return np.append(shapes, [sizes[:1] if len(sizes) else [UNKNOWN]], axis=1)
+    shapes = np.broadcast_to(shapes, (rows, shapes.shape[1]))
+    counts, own = shapes.clip(0).prod(axis=1), np.full(rows, UNKNOWN)
+    ends = counts.cumsum()
+    own[counts > 0] = sizes[ends[counts > 0] - 1]
+    if len(odd := np.flatnonzero(own.repeat(counts) != sizes)):
+        row = start + ends.searchsorted(odd[0], "right") + 1
+        raise UnreadableError(f"has nested lists of varying length within row {row}")
+    return np.column_stack([shapes, own])
 
 
 def blank(kind: pa.DataType) -> float | str | bytes:
@@ -131,11 +152,11 @@ def blank(kind: pa.DataType) -> float | str | bytes:
     return "" if kind in _TEXTS else b""
 
 
-def _is_record(item: pa.DataType, is_empty: bool) -> bool:
+def _is_record(item: pa.DataType) -> bool:
     """Whether a list of these is kept as JSON text, since no array holds it."""
     while isinstance(item, _LISTS):
         item = item.value_type
-    return item in _TEXTS or pa.types.is_struct(item) or (is_empty and item == pa.null())
+    return item in _TEXTS or pa.types.is_struct(item)
 
 
 def _plain(array: Any) -> Any:

@@ -57,8 +57,6 @@ class Cells:
                 if (name, mark) not in self._sure and _contains(given, mark):
                     self._find_mark(name, _plain(given), mark, start, mark == self._delimiter)
             return values
-        if _any(given, r"^[\[(]\s*[\])]$"):
-            raise UnreadableError("has lists of varying length, some of them empty")
         has_two_separators = _any(given, r"\d,\d") and _any(given, r"[;|]|\d,?\s+[-+\d]")
         if has_two_separators and not _any(given, r"\.|,\d+,\d"):
             self._find_mark(name, given, ",", start, may_separate=True)
@@ -137,6 +135,7 @@ def _vectors(cells: Any) -> Any:
         cells = _replaced(cells, old, new)
     words = pc.replace_substring(pc.replace_substring(cells, "[", " "), "]", " ")
     lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(words))
+    lists = pc.if_else(pc.utf8_is_space(words), pa.scalar([], lists.type), lists)
     values, offsets = _numbers(lists.flatten()), lists.offsets
     for size in reversed(_inner_shape(cells)):
         values = pa.FixedSizeListArray.from_arrays(values, size)

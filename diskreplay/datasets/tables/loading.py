@@ -63,6 +63,8 @@ def load_parquet(path: Path, name: str, job: Job, images: Path, keys: str = ".*"
     check_file(path, name)
     with _new_table(job, images) as table, reading(name, _DAMAGE):
         table.add(name, _parquet(path, problems := Problems(), job, keys), problems)
+    for key in (key for key, column in table.columns.items() if column.varies):
+        table.columns[key] = Column.unreadable(key, "has lists of varying length")
     return table
 
 

@@ -1,26 +1,17 @@
-"""`Table`: the rows of one or more files, as columns over a memory-mapped Arrow file.
+"""`Table`: the rows of one or more files, as columns over a memory-mapped scratch file."""
 
-A table's length and types are known only once all of it is parsed: a column of integers may go on
-with floats. So each batch of each column is written as an Arrow stream with its own type:
-the values end to end, in a column whose name is the shape of a row.
-"""
-
-import json
-import math
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, MutableSequence
-from functools import lru_cache
-from typing import IO, Any
+from collections.abc import Iterable, MutableSequence
+from typing import IO
 
-import numpy as np
 import pyarrow as pa
 
-from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Column, Columns, check_limits
+from diskreplay.datasets.columns import NO_VALUES, TEXT, Column, Columns, check_limits
 from diskreplay.datasets.tables import arrow
-from diskreplay.datasets.tables.arrow import Problems, UnreadableError, blank, in_file
+from diskreplay.datasets.tables.arrow import Problems, in_file
+from diskreplay.datasets.tables.pieces import Piece, Pieces
 
 
 class Table:
@@ -54,11 +45,11 @@ class Table:
                 check_limits(len(added), field.name)
                 pieces = added.setdefault(field.name, [])
                 with arrow.column_errors(field.name, problems):
-                    values, shape = arrow.flat(field, cells, rows)
-                    if values.null_count < len(values):
+                    piece = Piece(len(batch), *arrow.flat(field, cells, rows))
+                    has_lists = piece.shapes.size and not pa.types.is_nested(piece.values.type)
+                    if has_lists or not piece.is_blank:
                         pieces += self.edges[-1] + rows, self._scratch.tell()
-                        piece = pa.record_batch([values], [json.dumps(shape)])
-                        self._scratch.writelines([piece.schema.serialize(), piece.serialize()])
+                        self._scratch.writelines(piece.serialized())
             rows += len(batch)
         if rows:
             added |= {name: [] for name in problems}
@@ -80,55 +71,20 @@ class Table:
         for name, pieces in self._pieces.items():
             if pieces and name not in self._problems:
                 with arrow.column_errors(name, self._problems):
-                    self.columns[name] = self._column(name, pieces[::2], pieces[1::2], memory)
+                    self.columns[name] = self._column(name, pieces, memory)
             if name in self._problems or not (pieces or name in groups):
-                problem = self._problems.get(name, "holds no values")
+                problem = self._problems.get(name, NO_VALUES)
                 self.columns[name] = Column.unreadable(name, problem)
 
-    def _column(self, name: str, starts: Any, offsets: Any, memory: pa.Buffer) -> Column:
-        @lru_cache(1)
-        def piece(at: int) -> tuple[Any, list[int]]:
-            batch = pa.ipc.open_stream(memory[offsets[at] :]).read_next_batch()
-            return batch[0], json.loads(batch.schema.names[0])
+    def _column(self, name: str, places: MutableSequence[int], memory: pa.Buffer) -> Column:
+        def load(at: int) -> Piece:
+            return Piece.parse(memory[places[2 * at + 1] :])
 
-        def check(at: int, convert: Callable[[Any], Any]) -> None:
-            file = bisect_right(self.edges, starts[at]) - 1
-            try:
-                arrow.converted(convert, piece(at)[0], starts[at] - self.edges[file], size)
-            except UnreadableError as error:
-                raise UnreadableError(in_file(str(error), self._files[file])) from None
-
-        def same_kind(values: Any) -> None:
-            if blank(values.type) is not missing and values.null_count < len(values):
-                raise TypeError("text among numbers, or the reverse")
-
-        first, shape = piece(0)
-        length, size, missing = self.edges[-1], math.prod(shape), blank(first.type)
-        dtypes, present = set(), 0
-        for at in range(len(starts)):
-            values, own_shape = piece(at)
-            if own_shape != shape:
-                raise UnreadableError(f"has rows of shapes {tuple(shape)} and {tuple(own_shape)}")
-            check(at, same_kind)
-            dtypes.add(values.type.to_pandas_dtype() if missing is np.nan else TEXT)
-            present += len(values) - values.null_count
-        dtype, has_gaps = np.result_type(*dtypes), present < length * size
-        if has_gaps and dtype != TEXT:
+        pieces = Pieces(places[::2], load, self.edges[-1], self._place)
+        if pieces.has_gaps and pieces.dtype != TEXT:
             self.gaps.append(name)
-            dtype = np.promote_types(dtype, np.float32)
-        if dtype.kind == "f" and dtypes & {np.int64, np.uint64}:
-            for at in range(len(starts)):
-                check(at, arrow.as_floats)
+        return pieces.column(name)
 
-        def read(start: int, stop: int) -> Array:
-            rows = np.empty((stop - start) * size, dtype)
-            if has_gaps:
-                rows[:] = missing
-            for at in range(max(bisect_right(starts, start) - 1, 0), bisect_left(starts, stop)):
-                shift = (starts[at] - start) * size
-                values = piece(at)[0][max(-shift, 0) : len(rows) - shift]
-                values = values.fill_null(missing) if dtype == TEXT else values
-                rows[max(shift, 0) :][: len(values)] = values.to_numpy(zero_copy_only=False)
-            return rows.reshape(-1, *shape)
-
-        return Column(name, (length, *shape), dtype, read)
+    def _place(self, row: int) -> tuple[str, int]:
+        file = bisect_right(self.edges, row) - 1
+        return self._files[file], row - self.edges[file]

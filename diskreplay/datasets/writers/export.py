@@ -13,7 +13,9 @@ from diskreplay.datasets.columns import TEXT, Slab, top
 from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.errors import DatasetError
+from diskreplay.fields.arrays import RaggedArray
 from diskreplay.fields.field import Field, is_bfloat16
+from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import flatten, is_under, parts_of
 from diskreplay.store.attrs import frame_rate
@@ -35,7 +37,9 @@ class Export:
         skip: Collection[str],
         derive_next_obs: bool,
         fps: float | None,
+        holds_lists: bool,
     ) -> None:
+        """With `holds_lists`, a slab has an object for each ragged array, or packed graph."""
         self.target = target
         """Where the writer's draft will be moved to."""
         self.fps = frame_rate(source.attrs) if fps is None else fps
@@ -50,13 +54,14 @@ class Export:
             raise DatasetError("its end flags are per agent, and these formats hold one per step")
         self._flags = list(self._schema.endings.codecs)
         self._zero_rewards = False
-        self._skip = skip
+        self._skip, self._holds_lists = skip, holds_lists
         self._names = self._choose_names()
-        self.fields = {new: self._stored[name] for name, new in self._names.items()}
-        """The fields that are exported, by their names here. The end flags are not among them."""
-        self._derives = derive_next_obs and not self.has("next_obs")
+        self.codecs = {new: self._schema.codecs[name] for name, new in self._names.items()}
+        self._derives = derive_next_obs and "next_obs" not in map(top, self.codecs)
         if self._derives:
-            self.fields |= {f"next_{n}": f for n, f in self.fields.items() if top(n) == "obs"}
+            self.codecs |= {f"next_{n}": c for n, c in self.codecs.items() if top(n) == "obs"}
+        self.fields = {name: codec.field for name, codec in self.codecs.items()}
+        """The fields that are exported, by their names here. The end flags are not among them."""
         self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
         self.lengths = self._lengths[self._lengths > 0]
         """Those of the episodes that are exported, in order."""
@@ -177,12 +182,12 @@ class Export:
 
     def _check(self, name: str, field: Field) -> None:
         kind = str(field.dtype)
-        if kind == "graph" or None in (field.shape or ()):
+        if (kind == "graph" or None in (field.shape or ())) and not self._holds_lists:
             values = "graphs" if kind == "graph" else "ragged arrays"
-            raise unwritable(name, f"holds {values} that these formats cannot hold")
+            raise unwritable(name, f"holds {values}, which only the format 'parquet' can hold")
         if not {"", ".", ".."}.isdisjoint(name.split("/")):
             raise unwritable(name, "has a name that these formats cannot hold")
-        if kind in ("json", "bfloat16"):
+        if kind in ("json", "bfloat16") and None not in (field.shape or ()):
             self.note(f"{name!r} is written as {'JSON text' if kind == 'json' else 'float32'}")
 
     def _arrays(self, piece: Piece) -> Slab:
@@ -206,7 +211,11 @@ class Export:
         return ended[:, 0], terminated[:, 0]
 
     def _array(self, name: str, values: Any) -> Array:
-        dtype = self._stored[name].dtype
+        dtype, codec = self._stored[name].dtype, self._schema.codecs[name]
+        if isinstance(codec, Graph):
+            return np.fromiter(map(codec.packer.pack, codec.rows(values)), object)
+        if isinstance(codec, RaggedArray):
+            return np.fromiter((np.array(row, dtype) for row in values), object)
         if not isinstance(dtype, str):
             return np.asarray(values, np.float32 if is_bfloat16(dtype) else dtype)
         texts = list(map(json.dumps, values)) if dtype == "json" else values

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
+from diskreplay.datasets.lists import Part, parts_of
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, unwritable
 
@@ -54,16 +55,36 @@ def write_parquet(export: Export, path: Path) -> None:
     texts = {name for name, field in export.fields.items() if field.dtype == "json"}
     kinds = {column: "json" for column, name in fields.items() if name in texts}
     kinds |= {column: str(labels[name].type) for column, name in label_columns.items()}
-    about = {OWN_KEY: json.dumps(export.description(fields, label_columns) | {"kinds": kinds})}
+    forms: dict[str, Any] = {}
+    about = export.description(fields, label_columns) | {"kinds": kinds, "forms": forms}
+    taken = ["episode", "step", *fields, *label_columns]
     with closing(ParquetFile(path, "zstd")) as file:
         for start, slab in export.slabs():
             rows = start + np.arange(len(slab["terminated"]))
             episodes = starts.searchsorted(rows, "right") - 1
             columns = {"episode": episodes, "step": rows - starts[episodes]}
-            columns |= {column: as_arrow(name, slab[name]) for column, name in fields.items()}
+            for column, name in fields.items():
+                if not (parts := parts_of(export.codecs.get(name), slab[name])):
+                    columns[column] = as_arrow(name, slab[name])
+                    continue
+                if column not in forms:
+                    keys = _part_columns(column, parts, taken, export)
+                    forms[column] = export.codecs[name].describe() | {"columns": keys}
+                    taken += keys.values()
+                for suffix, key in forms[column]["columns"].items():
+                    columns[key] = _as_lists(parts[suffix])
             columns |= {column: labels[n].take(episodes) for column, n in label_columns.items()}
-            is_last = rows[-1] + 1 == export.rows
-            file.add(pa.table(columns, metadata=about), 0 if is_last else _GROUP_BYTES)
+            table = pa.table(columns, metadata={OWN_KEY: json.dumps(about)})
+            file.add(table, 0 if rows[-1] + 1 == export.rows else _GROUP_BYTES)
+
+
+def _part_columns(
+    column: str, suffixes: Collection[str], taken: list[str], export: Export
+) -> dict[str, str]:
+    """Each part's column, by its suffix. The part with none has the field's own."""
+    free = _free_names([column + suffix for suffix in suffixes if suffix], taken, "raw_", export)
+    own = {"": column} if "" in suffixes else {}
+    return own | {wanted.removeprefix(column): key for key, wanted in free.items()}
 
 
 def _free_names(
@@ -91,4 +112,20 @@ def as_arrow(name: str, values: Array) -> Any:
     array = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _as_lists(part: Part) -> Any:
+    """Each axis is a list: of a fixed size if it has one but 0, which Parquet cannot read back."""
+    if not isinstance(part, tuple):
+        return as_arrow("", part)
+    shape, rows = part
+    array = pa.array(np.concatenate([row.reshape(-1) for row in rows]))
+    shapes = np.array([row.shape for row in rows], np.int64)
+    for axis, size in reversed([*enumerate(shape)]):
+        if size:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        else:
+            sizes = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
+            array = pa.ListArray.from_arrays(pa.array(np.append(0, sizes.cumsum()), "int32"), array)
     return array
