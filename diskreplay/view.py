@@ -163,6 +163,8 @@ class View:
         num_workers: int = 0,
         seed: int | None = None,
         samples_per_insert: float | None = None,
+        follow: bool = False,
+        budget: Mapping[str, int] | None = None,
     ) -> "Loader":
         """A `torch.utils.data.DataLoader` of this view's batches. Each loop over it is a *pass*.
 
@@ -178,6 +180,10 @@ class View:
             samples_per_insert: Waits for writers, so that each rank gets at most this many items
                 for each row ever added. It raises `NotEnoughDataError` once no row has come for
                 `loader.timeout` seconds or, if that is not set, once no writer is left.
+            follow: Makes it a queue: each item once, in the order in which they became items.
+                Then it waits for more, as `samples_per_insert` does. `shuffle` does not apply.
+            budget: Limits on a batch's sum of `sizes(key)`, as in `{"tokens": 4096}`. A batch takes
+                items until one more would pass a limit. An item above it is a batch alone.
         """
         from diskreplay.loader import Loader
 
@@ -191,6 +197,8 @@ class View:
             num_workers=num_workers,
             seed=seed,
             samples_per_insert=samples_per_insert,
+            follow=follow,
+            budget=budget,
         )
 
     def where(
