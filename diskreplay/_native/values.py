@@ -50,8 +50,8 @@ def join_spans(spans: Array, allocate: Callable[[int], Array] | None = None) -> 
     return joined, edges
 
 
-def ranges(edges: Array, positions: Array) -> tuple[Array, Array]:
-    """The numbers in the chosen ones of the runs between `edges`, end to end, and their new edges."""
+def ranges(edges: Array, positions: Array) -> Array:
+    """The numbers in some of the runs between `edges`, end to end."""
     edges, positions, kept = as_ints(edges), as_ints(positions), new_ints(len(positions) + 1)
     old, chosen, new, count = ints(edges), ints(positions), ints(kept), length(positions, 0)
     new[0] = 0
@@ -66,7 +66,7 @@ def ranges(edges: Array, positions: Array) -> tuple[Array, Array]:
         start, shift = new[run], old[chosen[run]] - new[run]
         for at in range(start, new[run + 1]):
             numbers[at] = at + shift
-    return found, kept
+    return found
 
 
 def copy_padded(spans: Array, address: int64, size: int64) -> None:

@@ -145,9 +145,9 @@ def find(fields: Any, name: str, default: Any = None) -> Any:
     for key in parts:
         if name == str(key):
             return parts[key]
-        if name.startswith(prefix := f"{key}/"):
-            if (value := find(parts[key], name[len(prefix) :], _ABSENT)) is not _ABSENT:
-                return value
+        rest = name.removeprefix(f"{key}/")
+        if rest != name and (value := find(parts[key], rest, _ABSENT)) is not _ABSENT:
+            return value
     return default
 
 
@@ -249,7 +249,7 @@ def _take(batch: Batch, key: Any) -> Batch:
         if name.startswith(_OFFSETS):
             return packing.joined_offsets([value], positions)
         edges = packing.edges_of(name, value, offsets, len(batch.ids)) if offsets else None
-        return value[index if edges is None else ranges(edges, positions)[0]]
+        return value[index if edges is None else ranges(edges, positions)]
 
     return _map_batches(taken, batch)
 
@@ -259,7 +259,7 @@ def _take_graphs(graphs: Any, counts: Any, positions: Array) -> Any:
     from diskreplay.fields.graphs.taking import take
 
     if counts is not None:
-        positions = ranges(packing.edges_for(as_array(counts, "lengths")), positions)[0]
+        positions = ranges(packing.edges_for(as_array(counts, "lengths")), positions)
     return take(graphs, positions)
 
 

@@ -41,7 +41,7 @@ def joined_offsets(parts: Sequence[Any], order: Array) -> Any:
 
 def joined(values: Sequence[Any], edges: Sequence[Array], order: Array) -> Any:
     """The values of the items of several parts, in this order."""
-    index = ranges(edges_for(np.concatenate(list(map(np.diff, edges)))), order)[0]
+    index = ranges(edges_for(np.concatenate(list(map(np.diff, edges)))), order)
     if is_tensor(values[0]):
         import torch
 

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
 from diskreplay import Batch, Field, SchemaError, inspection, mix
+from tests.fields.graph_cases import MAKERS, assert_batch, assert_same
 
 LENGTHS = [3, 0, 5, 1, 2, 4, 6]
 EPISODES = [[0, 1, 2, 3], [4, 5, 6]]
@@ -121,6 +122,28 @@ def test_statistics_agree_with_the_command_and_follow_a_map(buffer):
         buffer.stats("obs/graph")
     with pytest.raises(SchemaError, match=r"no field 'reward\.x'"):
         buffer.stats("reward.x")
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_a_part_of_a_batch_of_graphs_is_what_reading_its_ids_gives(new, make):
+    buffer, graphs = new(), [make(seed) for seed in range(9)]
+    buffer.extend(state=graphs)
+    batch = buffer[:]
+    for key in (slice(3), slice(2, 7), slice(8, 9), [7, 0, 7, 3], [1, 3, 2, 4]):
+        ids = batch.ids[key]
+        assert_batch(batch[key]["state"], [graphs[id] for id in ids])
+        assert_same(batch[key][::-1]["state"][0], buffer.read(ids[::-1])["state"][0])
+    assert_batch(batch["state"], graphs)
+
+
+def test_sizes_and_packing_follow_written_values(buffer):
+    view = buffer.episodes().packed()
+    buffer.add_field("extra", Field("int64", (None,)), fill=[7])
+    assert view.sizes("extra").tolist() == [4, 3]
+    buffer.write([1, 6], extra=[[], [1, 2, 3]], **{"obs/mask": [[9, 9], []]})
+    assert view.sizes("extra").tolist() == [3, 5] and view.sizes("obs/mask").tolist() == [11, 6]
+    assert view[:]["extra"].tolist() == [7] * 5 + [1, 2, 3]
+    assert view[:]["obs/mask"].tolist() == [*tokens(0), 9, 9, *joined([2, 3, 4, 5])]
 
 
 def test_packed_rows_are_stored_again_as_they_were(new, buffer):

@@ -1,4 +1,4 @@
-"""Takes graphs or an attribute out of a batch, on any device and with the values that it has now."""
+"""Takes graphs or an attribute out of a batch, with the values and the device it has now."""
 
 from functools import partial, reduce
 from operator import getitem
@@ -15,6 +15,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, fill
+from diskreplay.fields.numbers import as_tensor
 
 
 class _Taken:
@@ -24,10 +25,11 @@ class _Taken:
         self.layout: GraphLayout
         self.layout, self._all = vars(batch)["_source"]
         self._positions, self.numbers = positions, self._all[positions]
-        self._is_run = len(positions) > 0 and bool((positions[1:] - positions[:-1] == 1).all())
+        listed = positions.tolist()
+        run = range(listed[0], listed[-1] + 1) if listed else None
+        self._run = run if run and list(run) == listed else None
         self._edges = np.zeros((self.layout.width, len(self._all) + 1), np.int64)
         self._all.T.cumsum(axis=1, out=self._edges[:, 1:])
-        self._shifted = self._all.any(axis=0).tolist()
 
     def value(self, attributes: Any, leaf: Leaf, joined: bool = True) -> Any:
         """Without `joined`, indices count within their own graphs."""
@@ -43,21 +45,20 @@ class _Taken:
             )
         if not is_tensor:
             return [value[position] for position in self._positions]
-        if self._is_run:
-            start, stop = edges[self._positions[0]], edges[self._positions[-1] + 1]
-            value = value.narrow(leaf.axis, start, stop - start).clone().contiguous()
+        if run := self._run:
+            start, stop = edges.item(run.start), edges.item(run.stop)
+            value = value.narrow(leaf.axis, start, stop - start).clone()
         else:
-            index = torch.from_numpy(ranges(edges, self._positions)[0])
+            index = torch.from_numpy(ranges(edges, self._positions))
             value = value.index_select(leaf.axis, index.to(value.device))
-        if not any(self._shifted[leaf.inc]):
+        is_prefix = run and not run.start
+        if (joined and is_prefix) or not np.count_nonzero(self._edges[leaf.inc]):
             return value
-        steps = -added(leaf, self._all)[self._positions]
-        if joined:
-            steps += added(leaf, self.numbers)
-        if not steps.any():
-            return value
-        steps = spread(leaf, steps, self.numbers, value)
-        return value + steps.to(value.device)
+        before = added(leaf, self._all)
+        if joined and run:  # All its graphs move by the same step.
+            return value - as_tensor(before[run.start, ...]).to(value)
+        steps = before[self._positions] - (added(leaf, self.numbers) if joined else 0)
+        return value - spread(leaf, steps, self.numbers, value).to(value) if steps.any() else value
 
 
 def take(batch: Any, positions: Array) -> Any:
