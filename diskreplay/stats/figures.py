@@ -62,7 +62,7 @@ def field_stats(query: Query, key: str, wanted: Any) -> dict[str, Array]:
         if not counts.any():
             query.check_split()
             raise NotEnoughDataError(f"the view has no item with a value of {key!r}")
-        repeats = _repeats(query.shares, scan.counts, counts)
+        repeats = _repeats(query.shares_for(scan.counts), scan.counts, counts)
         total = sum(map(Moments.repeated, parts, repeats), Moments())
         found = np.zeros((0, *np.shape(total.mean)))
         if len(shares):
