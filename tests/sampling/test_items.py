@@ -118,12 +118,20 @@ def test_row_ids_name_every_step_that_was_read(buffer):
     assert buffer.sample(2).row_ids is None
 
 
-def test_row_ids_of_a_mix_with_a_map_and_workers(new):
-    first, second = (filled(new).episodes(complete=True, keys="reward") for _ in "12")
-    (batch,) = mix([first.map(Batch.copy), second]).loader(4, shuffle=False, num_workers=1)
-    ids = batch["reward"] + (batch.source[:, None] << 48)
+def test_row_ids_and_labels_of_a_mix_of_unlike_stores(new, buffer):
+    other = new()
+    other.extend(id=np.arange(6.0), task=["c"] * 6, done=np.arange(6) == 5)
+    first = buffer.episodes(complete=True, keys=["reward", "task"])
+    views = [
+        first.map(lambda batch: {"id": batch["reward"], "task": batch["task"]}),
+        other.episodes().map(lambda batch: {"id": batch["id"], "task": batch["task"][0][:1]}),
+    ]
+    (batch,) = mix(views).loader(4, shuffle=False, num_workers=1)
+    ids = batch["id"] + (batch.source[:, None] << 48)
     assert batch.row_ids.tolist() == np.where(batch.mask, ids, -1).tolist()
-    assert batch.row_ids[0].tolist() == [0, 2, 4, -1]
+    assert batch.row_ids[0].tolist() == [0, 2, 4, -1, -1, -1] and batch["task"] == ["a", "b", "c"]
+    frame = mix(views).to_pandas()
+    assert frame["task"].tolist() == ["a", "b", "c"] and list(map(len, frame["id"])) == [3, 4, 6]
 
 
 def test_a_flat_name_reads_a_nested_field(buffer):
