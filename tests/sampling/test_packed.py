@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
 from diskreplay import Batch, Field, SchemaError, inspection, mix
-from tests.fields.graph_cases import MAKERS, assert_batch, assert_same, odd
+from tests.fields.graph_cases import MAKERS, assert_batch, assert_same, motley, odd
 
 LENGTHS = [3, 0, 5, 1, 2, 4, 6]
 EPISODES = [[0, 1, 2, 3], [4, 5, 6]]
@@ -127,8 +127,11 @@ def test_statistics_agree_with_the_command_and_follow_a_map(buffer):
 @pytest.mark.parametrize("make", MAKERS)
 def test_a_part_of_a_batch_of_graphs_is_what_reading_its_ids_gives(new, make):
     buffer, graphs = new(), [make(seed) for seed in range(9)]
-    for own in graphs if make is odd else ():
-        own.clock = own.clock.round()  # Taking off a float increment is otherwise not exact.
+    for own in graphs:
+        if make is odd:
+            own.clock = own.clock.round()  # Taking off a float increment is otherwise not exact.
+        elif make is motley:
+            del own.mixed  # A part keeps the dtype that the whole batch needed.
     buffer.extend(state=graphs)
     batch = buffer[:]
     for key in (slice(3), slice(2, 7), slice(8, 9), [7, 0, 7, 3], [1, 3, 2, 4]):

@@ -15,7 +15,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, fill
-from diskreplay.fields.numbers import as_tensor
+from diskreplay.fields.graphs.unpacking import kernel_shifts
 
 
 class _Taken:
@@ -51,13 +51,13 @@ class _Taken:
         else:
             index = torch.from_numpy(ranges(edges, self._positions))
             value = value.index_select(leaf.axis, index.to(value.device))
-        is_prefix = run and not run.start
-        if (joined and is_prefix) or not np.count_nonzero(self._edges[leaf.inc]):
+        if not np.count_nonzero(sums := self._edges[leaf.inc]):
             return value
-        before = added(leaf, self._all)
-        if joined and run:  # All its graphs move by the same step.
-            return value - as_tensor(before[run.start, ...]).to(value)
-        steps = before[self._positions] - (added(leaf, self.numbers) if joined else 0)
+        if joined and run and kernel_shifts(leaf):  # All its graphs move by the same step.
+            step = sums[:, run.start].reshape(leaf.inc_shape)
+            return value - torch.from_numpy(step).to(value) if run.start else value
+        steps = added(leaf, self._all)[self._positions]
+        steps -= added(leaf, self.numbers) if joined else 0
         return value - spread(leaf, steps, self.numbers, value).to(value) if steps.any() else value
 
 
