@@ -305,18 +305,15 @@ def episodes(
       diskreplay episodes robot.replay --where 'task has cube' --sort score
     """
     with snapshot_of(Location(path, checkpoint), True, with_dropped=dropped) as snapshot:
-        table = EpisodeTable.of(snapshot)
+        table = EpisodeTable.of(snapshot, origins=as_json)
         require_columns(filters, [table], sort)
         mask = chosen_mask(snapshot, table, filters, dropped)
     order = table.ordered(mask, sort, reverse)
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
-    names = [
-        name for name in table if name != "origin" or name in table.unset
-    ]  # It is for programs.
-    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in names]
-    print_table(headings, ([_cell(n, row[n]) for n in names] for row in map(table.row, shown)))
+    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
+    print_table(headings, ([_cell(*pair) for pair in table.row(row).items()] for row in shown))
     if len(shown) < len(order):
         say(f"and {len(order) - len(shown):,} more; see --limit")
 

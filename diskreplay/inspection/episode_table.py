@@ -42,8 +42,8 @@ class EpisodeTable(Episodes):
         self.unset = unset
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> "EpisodeTable":
-        columns, given = snapshot.episode_table(), snapshot.has_labels()
+    def of(cls, snapshot: Snapshot, origins: bool = False) -> "EpisodeTable":
+        columns, given = snapshot.episode_table(origins=origins), snapshot.has_labels()
         return cls(columns, {name: ~given[name] | _is_blank(columns[name]) for name in given})
 
     def __missing__(self, name: str) -> Array:

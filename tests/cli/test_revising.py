@@ -18,6 +18,8 @@ def test_labels_are_set_listed_and_chosen_by(run, store):
     assert ids(run, store, "--without-label", "good", "-l", "task=7") == [20]
     assert ids(run, store, "-l", "score=0.5", "--row", 6) == [5]
     assert "stack" in run("episodes", store).out
+    origins = ReplayBuffer(store, mode="r").episode_table()["origin"].tolist()
+    assert [row["origin"] for row in run("episodes", store, "--json").json()] == origins
 
 
 def test_dropped_episodes_leave_listings_and_copies(run, store, tmp_path):
