@@ -43,7 +43,8 @@ def test_mutag(tmp_path):
         whole = buffer[:]["molecule"]
         assert (whole.num_graphs, whole.num_nodes, whole.num_edges) == (188, 3371, 7442)
         assert_same([row["molecule"] for row in buffer], graphs)
-        for batch in buffer.loader(32):
+        for batch in buffer.loader(32, budget={"molecule": 400}):
+            assert batch["molecule"].num_nodes <= 400
             assert_batch(batch["molecule"], [graphs[id] for id in batch.ids])
     frame = pd.read_parquet(tmp_path / "out.parquet")
     assert (frame["molecule.num_nodes"].sum(), frame["molecule.y"].eq(1).sum()) == (3371, 125)
@@ -60,5 +61,6 @@ def test_milp_samples(tmp_path, file):
 
 
 def test_the_example_learns_to_branch(tmp_path):
-    losses = branching.main([str(tmp_path), "--samples", "64", "--size", "150", "200"])
+    options = ["--samples", "64", "--size", "150", "200", "--nodes", "5000"]
+    losses = branching.main([str(tmp_path), *options])
     assert losses[-1] < 0.95 * losses[0]

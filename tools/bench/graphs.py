@@ -76,7 +76,7 @@ def small(folder: Path) -> None:
     ours, in_ram, on_disk = times.values()
     verdict("speed over from_data_list", in_ram / ours, at_least=10)
     verdict("speed over OnDiskDataset", on_disk / ours, at_least=25)
-    storing(folder, graphs[:500])
+    storing(folder, graphs[:5000])
 
 
 def storing(folder: Path, graphs: list[Data]) -> None:

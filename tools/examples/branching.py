@@ -153,13 +153,13 @@ class Policy(nn.Module):
         return to_dense_batch(scores[:, 0], graphs.candidates_batch, -torch.inf)[0]
 
 
-def train(buffer: ReplayBuffer, epochs: int, device: str) -> list[float]:
-    """The mean loss of each epoch."""
+def train(buffer: ReplayBuffer, epochs: int, nodes: int, device: str) -> list[float]:
+    """The mean loss of each epoch. A batch has as many samples as fit in `nodes`."""
     torch.manual_seed(0)
     first = buffer[0]["state"]
     policy = Policy(first.constraints.shape[1], first.variables.shape[1]).to(device)
     optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
-    loader, losses = buffer.loader(16, device=device), []
+    loader, losses = buffer.loader(256, budget={"state": nodes}, device=device), []
     for epoch in range(epochs):
         total = 0.0
         for batch in loader:
@@ -182,6 +182,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     parser.add_argument("--samples", type=int, default=500)
     parser.add_argument("--candidates", type=int, default=10)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--nodes", type=int, default=10_000, help="the most in a batch")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args(argv)
     with ReplayBuffer(arguments.store, seed=0) as buffer:
@@ -193,7 +194,7 @@ def main(argv: list[str] | None = None) -> list[float]:
         )
         collect(buffer, models, arguments.samples, arguments.candidates)
         print(f"{len(buffer)} samples from {len(buffer.episodes())} searches")
-        return train(buffer, arguments.epochs, arguments.device)
+        return train(buffer, arguments.epochs, arguments.nodes, arguments.device)
 
 
 if __name__ == "__main__":
