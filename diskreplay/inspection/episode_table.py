@@ -70,7 +70,8 @@ class EpisodeTable(Episodes):
             if column.dtype.kind != "U":
                 raise ValueError(f"`has` is for text, which {name!r} does not hold")
             part = value.casefold()
-            return np.array([part in text.casefold() for text in column.tolist()], bool) & ~unset
+            found = np.array([part in text.casefold() for text in column.tolist()], bool)
+            return np.asarray(found & ~unset)
         value = typed_value(value, column) if isinstance(value, str) else value
         if value is True and column.dtype.kind != "b":
             raise ValueError(f"{name!r} is not true or false, so give a value, as in {name}=VALUE")
