@@ -361,6 +361,10 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
 
 
 def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: int) -> Any:
+    if is_tensor(parts[0]) and all(part.is_cpu and not part.requires_grad for part in parts):
+        # Torch assigns by index one element at a time, and not at all for uint16.
+        arrays = [as_array(part, "a field") for part in parts]
+        return as_tensor(_interleave_arrays(arrays, places, padding))
     shapes = {part.shape[1:] for part in parts}
     shape = (sum(map(len, parts)), *map(max, zip(*shapes, strict=True)))
     joined = parts[0].new_zeros(shape) if is_tensor(parts[0]) else np.zeros(shape, parts[0].dtype)
