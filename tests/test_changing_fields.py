@@ -1,9 +1,14 @@
 """Values of varying size that are written, and fields that are added, renamed or removed."""
 
 import pickle
+import re
+import shutil
 import threading
+from functools import reduce
+from operator import getitem
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from diskreplay import (
@@ -16,7 +21,10 @@ from diskreplay import (
     mix,
     pull,
 )
+from diskreplay.datasets import export_dataset
+from diskreplay.fields.tree import flatten
 from diskreplay.storage import logwriter
+from tests.helpers import ROOT, python_blocks
 
 FIELDS = {"tokens": Field("int32", (None,)), "info": Field("json")}
 
@@ -24,8 +32,8 @@ FIELDS = {"tokens": Field("int32", (None,)), "info": Field("json")}
 def steps(start, stop, has_next_obs=True):
     ids = np.arange(start, stop)
 
-    def obs(at):
-        return {"cam": np.repeat(at[:, None], 400, 1).astype("u1"), "state": at.astype("f4")}
+    def obs(ids):
+        return {"cam": np.repeat(ids[:, None], 400, 1).astype("u1"), "state": ids.astype("f4")}
 
     return {
         "obs": obs(ids),
@@ -36,6 +44,10 @@ def steps(start, stop, has_next_obs=True):
         "tokens": [np.arange(id % 4) + 1 for id in ids],
         "info": [{"id": int(id)} for id in ids],
     }
+
+
+def at(row, name):
+    return reduce(getitem, name.split("/"), row)
 
 
 def unpadded(batch, name):
@@ -163,7 +175,7 @@ def test_every_kind_of_view_reads_an_added_part_of_obs(new, has_next_obs):
 
 
 def test_write_reaches_every_real_step_of_sequences_that_overlap(buffer):
-    ids = buffer.shift(np.array([2, 3])[:, None], range(4))
+    ids = buffer.sequences(4, partial=True)[[2, 3]].row_ids
     assert ids.tolist() == [[2, 3, 4, -1], [3, 4, -1, -1]]
     texts = [["a", "b", "c", ""], ["d", "e", "", ""]]
     buffer.write(ids, text=texts, reward=-ids, tokens=[[[len(t)] for t in row] for row in texts])
@@ -328,6 +340,7 @@ def test_tuples_and_flat_keys_keep_their_form(new):
         (lambda b: b.write(0, info={1j}), "takes JSON values"),
         (lambda b: b.write(0, tokens=[0.5]), "holds int32"),
         (lambda b: b.write([0, 1], tokens=b[1:3]["tokens"]), "may be padding"),
+        (lambda b: b.write([1, 2], tokens=b.packed()[1:3]["tokens"]), "may be packed"),
         (lambda b: b.add_field("obs", Field("str")), "'obs' is taken"),
         (lambda b: b.add_field("text/x", Field("str")), r"rename_field\('text', 'text/value'\)"),
         (lambda b: b.add_field("a//b", Field("str")), "parts with slashes"),
@@ -356,3 +369,88 @@ def test_the_last_of_the_first_fields_stays(new):
     buffer.add(x=1)
     with pytest.raises(SchemaError, match="would be left"):
         buffer.remove_field("x")
+
+
+def test_returns_are_summed_again_for_a_new_reward(buffer):
+    assert buffer.episode_table()["return"].tolist() == [10, 35]
+    buffer.remove_field("reward")
+    buffer.add_field("reward", Field("float32"), fill=9)
+    assert buffer.episode_table()["return"].tolist() == [45, 45]
+
+
+def test_the_format_pages_reader_gives_the_present_fields(buffer):
+    change_in_every_way(buffer)
+    wanted, page = [{name: at(row, name) for name in buffer.schema} for row in buffer], {}
+    buffer.close()
+    exec("\n".join(python_blocks("docs/format.md")), page)
+    np.testing.assert_equal(list(page["read_revised_rows"](buffer.path).values()), wanted)
+
+
+@pytest.mark.parametrize("name", ["format-1", "cameras-1", "revisions-1", "store-1.1"])
+def test_every_field_of_a_released_store_can_be_renamed_and_removed(name, tmp_path):
+    def values(buffer, names):
+        rows = flatten(dict(buffer[:]))
+        return [getattr(rows[name], "tobytes", rows[name].__repr__)() for name in names]
+
+    def add_again(buffer):
+        stream = int(buffer.locate(buffer[-1:].ids)["stream"][0])
+        buffer.add(buffer.pop(), stream=stream)
+
+    path = shutil.copytree(ROOT / "tests" / "stores" / name, tmp_path / name)
+    with ReplayBuffer(path, output="numpy") as buffer:
+        buffer.checkpoint("as it was")
+        names, before = list(buffer.schema), values(buffer, buffer.schema)
+        for top in {name.split("/")[0] for name in names if not name.startswith("next_")}:
+            buffer.rename_field(top, f"{top}2")
+        buffer.add_field("note", Field("str"), fill="none")
+        add_again(buffer)
+        *renamed, _ = buffer.schema
+        assert not set(renamed) & set(names)
+        assert values(buffer, renamed) == before
+        for name in renamed[:0:-1]:
+            buffer.remove_field(name)
+        add_again(buffer)
+    with ReplayBuffer(path, output="numpy") as buffer:
+        buffer.verify()
+        assert values(buffer, buffer.schema) == [before[0], repr(["none"] * len(buffer))]
+        buffer.restore("as it was")
+        assert values(buffer, names) == before
+
+
+@pytest.mark.parametrize("has_next_obs", [False, True])
+def test_checks_statistics_and_exports_take_the_present_fields(new, tmp_path, has_next_obs):
+    buffer = new(fields=FIELDS, detect_resets=False)
+    buffer.extend(steps(0, 10, has_next_obs))
+    for group in ("obs", "next_obs")[: 1 + has_next_obs]:
+        buffer.add_field(f"{group}/x", Field("float32"), fill=2)
+    buffer.add_field("words", Field("int8", (None,)), fill=[1, 2])
+    buffer.write(0, words=[9], tokens=[100] * 5, text="first")
+    buffer.rename_field("obs/cam", "obs/front")
+    buffer.remove_field("obs/state")
+    merge(buffer, tmp_path / "merged").close()
+    for look in (inspection.stats, inspection.check):
+        own, copied = (repr(look(path)) for path in (buffer.path, tmp_path / "merged"))
+        assert own.replace(str(buffer.path), str(tmp_path / "merged")) == copied
+    assert buffer.sizes("tokens").tolist()[:2] == [5, 1]
+    assert buffer.packed()[:2]["words"].tolist() == [9, 1, 2]
+    export_dataset(buffer, tmp_path / "steps.parquet", format="parquet", skip=["tokens", "words"])
+    table = pd.read_parquet(tmp_path / "steps.parquet")
+    assert table["text"].tolist()[:2] == ["first", "t1"]
+    assert not [name for name in table if "cam" in name or "state" in name]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "declared"),
+    [
+        (1, 0.5, "Field('float64')"),
+        (np.uint8(1), np.int16(300), "Field('int16')"),
+        (np.float32(1), 2**24 + 1, "Field('float64')"),
+    ],
+)
+def test_the_declaration_that_an_error_gives_takes_both_rows(new, first, later, declared):
+    buffer = new()
+    buffer.add(x=first)
+    for call in (lambda: buffer.add(x=later), lambda: buffer.extend(x=[first, later])):
+        with pytest.raises(SchemaError, match=re.escape(f"fields={{'x': {declared}}}")):
+            call()
+    assert len(new(fields={"x": eval(declared)}).extend(x=[first, later])) == 2

@@ -160,7 +160,7 @@ def cast(array: Array, dtype: np.dtype[Any], name: str, *, round_integers: bool 
             changed = changed | (source.imag != 0)
     if np.any(changed):
         wider = np.promote_types(source.dtype, np.float32 if is_bfloat16(dtype) else dtype)
-        wider = source.dtype if wider.kind == "f" and source.dtype.kind in "iu" else wider
+        wider = source.dtype if {dtype.kind, source.dtype.kind} == {"i", "u"} else wider
         raise SchemaError(
             f"field {name!r} holds {dtype}, which cannot hold {source[changed].flat[0]} "
             f"({array.dtype}); a new store can declare it with {declaring(name, repr(str(wider)))}"

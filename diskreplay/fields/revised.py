@@ -171,8 +171,9 @@ class Reviser:
                 f"without {name!r}, none of the first row's fields would be left; to keep only "
                 "added fields, copy the store with merge(buffer.steps(keys=...), path)"
             )
-        roles = self._schema.roles
-        self._roles = {r: own for r, own in self._roles.items() if set(roles[r]) - set(gone)}
+        for role in list(self._roles):
+            if (fields := self._schema.roles[role]) and set(fields) <= set(gone):
+                del self._roles[role]
         self._fields = [
             f for f in self._fields if self._names.get(f["name"], f["name"]) not in gone
         ]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,11 +62,19 @@ def _is_array(value: Any) -> bool:
 def _is_one(codec: Codec, given: Any, rows: tuple[int, ...]) -> bool:
     """Whether this is one value for all the rows. A JSON list never is."""
     if codec.kind == "ragged":
-        with suppress(SchemaError):
+        try:
             shape = as_array(given, codec.name).shape
-            are_empty = 0 in rows or shape == (*rows, 0)  # An empty list hides its other axes.
-            return len(shape) <= len(codec.field.shape or ()) and not are_empty
-        return False
+        except SchemaError:
+            return False
+        are_empty = 0 in rows or shape == (*rows, 0)  # An empty list hides its other axes.
+        if len(shape) > len(codec.field.shape or ()) or are_empty:
+            return False
+        if _is_array(given) and 0 not in shape and math.prod(rows) > 1:
+            raise SchemaError(
+                f"field {codec.name!r} is ragged, and one array for several ids may be packed. "
+                "Give a list with an array for each id: split it at batch.offsets, or repeat it"
+            )
+        return True
     if isinstance(given, Mapping) and codec.kind == "json":
         leaves = trees.flatten(given).values()
         if leaves and all(_is_array(own) and own.shape[: len(rows)] == rows for own in leaves):
@@ -170,17 +177,15 @@ def new_rows(
     schema: Schema, given: Mapping[str, Any], start: int, rows: tuple[int, ...], where: Any = None
 ) -> list[Change]:
     """The changes that give added fields their values in the rows from id `start` on."""
-    ids = start + (
-        np.arange(math.prod(rows)).reshape(rows) if where is None else where.cumsum() - 1
-    )
     changes = []
     for name, values in given.items():
-        own, kept = np.asarray(ids), where
+        ids = np.arange(math.prod(rows)) if where is None else where.cumsum() - 1
+        ids, kept = (start + ids).reshape(rows), where
         if isinstance(values, _Some):
             if values.given.shape != rows:
                 raise SchemaError(f"the group of field {name!r} has another number of rows")
-            own, kept = ids[values.given], where if where is None else where[values.given]
+            ids, kept = ids[values.given], where if where is None else where[values.given]
             values = values.values
         if values is not None or not rows:
-            changes.append(change(schema.codecs[name], own, values, kept, one=False))
+            changes.append(change(schema.codecs[name], ids, values, kept, one=False))
     return [each for each in changes if len(each.keys)]

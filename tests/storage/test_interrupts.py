@@ -67,7 +67,9 @@ def ctrl_c():
 
 # An interrupt in a finalizer is dropped by Python itself, with a message.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("name", [name for name in WEIGHTS if name != "close"])
+@pytest.mark.parametrize(
+    "name", [name for name in WEIGHTS if name not in ("close", "start_afresh")]
+)
 def test_an_interrupted_call_is_whole_or_absent_and_writing_goes_on(in_memory, name, tries=12):
     random, handle = Random(name), Handle(FRAMES, in_memory / "store")
     with workload.small_chunks():

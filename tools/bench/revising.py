@@ -1,4 +1,4 @@
-"""Writing to old rows, reading them, the disk that this takes, labels, and saving priorities."""
+"""Writing to old rows, reading them, the disk that this takes, labels, fields and priorities."""
 
 import os
 import time
@@ -100,6 +100,30 @@ def labels(folder: Path) -> None:
         show("1M episodes", times | race(calls, rounds=3))
 
 
+def fields(folder: Path) -> None:
+    def rename(buffer: ReplayBuffer) -> None:
+        buffer.rename_field("obs", "state")
+        buffer.rename_field("state", "obs")
+
+    def remove(buffer: ReplayBuffer) -> float:
+        buffer.restore("whole")
+        return timed(partial(buffer.remove_field, "action"))
+
+    shapes = {"obs": ("f4", 4), "action": ("f4", 2)}
+    small, large = (filled(folder / f"fields-{n}", 10**n, **shapes) for n in (6, 7))
+    with small, large:
+        small.checkpoint("whole")
+        large.checkpoint("whole")
+        renames = race({"1M rows": partial(rename, small), "10M rows": partial(rename, large)})
+        removals = np.median([(remove(small), remove(large)) for _ in range(30)], axis=0)
+    for title, times in (
+        ("rename_field, there and back", renames),
+        ("remove_field", dict(zip(renames, removals, strict=True))),
+    ):
+        show(title, times)
+        verdict("10M over 1M", times["10M rows"] / times["1M rows"], at_most=1.25)
+
+
 def priorities(folder: Path) -> None:
     def longest_wait(buffer: ReplayBuffer, *calls: Callable[[], object]) -> float:
         view, waits, drawn = buffer.prioritized(), [], []
@@ -123,5 +147,5 @@ def priorities(folder: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    for part in (rewards, hidden_states, disk, labels, priorities):
+    for part in (rewards, hidden_states, disk, labels, fields, priorities):
         part(folder)

@@ -20,7 +20,7 @@ _SPIKE, _SHORT = 10, 20
 
 def _observations(snapshot: Snapshot) -> tuple[list[str], list[str]]:
     """The fields of `obs` that have a twin in `next_obs`, and those twins."""
-    successors = snapshot.schema.successors
+    successors = snapshot.schema.base.successors  # An added pair shows no reset.
     names = [name for name in snapshot.schema.roles["obs"] if name in successors]
     return names, [successors[name] for name in names]
 
