@@ -36,6 +36,11 @@ class Rewriter:
 
     def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
         self._snapshot, self._stored, self._part = snapshot, snapshot.schema, part
+        if part.spec.packed and part.transforms:
+            raise SchemaError(
+                "a map of packed batches cannot be stored in one call; leave out packed(), or "
+                "extend with each batch of the view's loader"
+            )
         item = ItemSchema(snapshot.schema, part.spec)
         self.names, self._tree = list(item.outputs), item.tree
         """The stored fields that are read."""
