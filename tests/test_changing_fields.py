@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from operator import getitem
 
@@ -227,21 +228,23 @@ def test_compaction_and_eviction_keep_the_changes(new, monkeypatch):
 def test_a_thread_never_reads_half_a_ragged_value(new):
     buffer = new(fields={"grid": Field("int32", (None, None))})
     buffer.extend(grid=[np.ones((1, 1))] * 64)
-    done = threading.Event()
+    done, reads = threading.Event(), 0
 
     def write():
         while not done.is_set():
             for shape in ((2, 3), (3, 2), (5, 1)):
-                buffer.write(range(64), grid=np.full(shape, shape[0]))
+                buffer.write(range(64), grid=[np.full(shape, shape[0])] * 64)
 
-    (thread := threading.Thread(target=write)).start()
-    try:
-        for _ in range(100):
-            batch = buffer.sample(2000)
-            assert (batch["grid"][:, 0, 0] == batch.lengths["grid"][:, 0]).all()
-    finally:
-        done.set()
-        thread.join()
+    with ThreadPoolExecutor(1) as pool:
+        writing, shapes = pool.submit(write), set()
+        try:
+            while len(shapes) < 3 or (reads := reads + 1) < 100:
+                batch = buffer.sample(2000)
+                assert (batch["grid"][:, 0, 0] == batch.lengths["grid"][:, 0]).all()
+                shapes |= set(batch["grid"][:, 0, 0].tolist()) - {1}
+                assert not writing.done(), writing.result()
+        finally:
+            done.set()
 
 
 def test_damage_to_a_written_text_is_found(buffer):
@@ -433,7 +436,9 @@ def test_checks_statistics_and_exports_take_the_present_fields(new, tmp_path, ha
         assert own.replace(str(buffer.path), str(tmp_path / "merged")) == copied
     assert buffer.sizes("tokens").tolist()[:2] == [5, 1]
     assert buffer.packed()[:2]["words"].tolist() == [9, 1, 2]
-    export_dataset(buffer, tmp_path / "steps.parquet", format="parquet", skip=["tokens", "words"])
+    export_dataset(
+        buffer, tmp_path / "steps.parquet", format="parquet", skip=["tokens", "words", "info"]
+    )
     table = pd.read_parquet(tmp_path / "steps.parquet")
     assert table["text"].tolist()[:2] == ["first", "t1"]
     assert not [name for name in table if "cam" in name or "state" in name]

@@ -119,7 +119,7 @@ class Schema:
         self.codecs = dict(codecs)
         self.added = dict(added)
         """The fill of each field that `add_field` made, as the log would hold it."""
-        self.added_tree = trees.prune(self.tree, self.added)
+        self.added_tree: Any = trees.prune(self.tree, self.added)
         self.is_revised = record is not None
         self.base = self
         """The schema without the added fields, which are not in the record."""

@@ -146,31 +146,37 @@ class _Some(NamedTuple):
 def split_added(schema: Schema, rows: Any) -> tuple[Any, dict[str, Any]]:
     """What `add` or `extend` was given, without the added fields; and their values."""
     given: dict[str, Any] = {}
+    if not schema.added or (type(rows) is dict and rows.keys().isdisjoint(schema.added_tree)):
+        return rows, given
+    rest = _split(schema, schema.added_tree, rows, given)
+    return {} if rest is None else rest, given
 
-    def split(tree: Tree, value: Any, found: dict[str, Any]) -> Any:
+
+def _split(schema: Schema, tree: Tree, value: Any, found: dict[str, Any]) -> Any:
+    """What is left of `value`, if anything, once the leaves of `tree` are moved to `found`."""
+    parts: Any = value
+    if type(value) is not dict:
         if isinstance(value := listed(value), list):
             each: list[dict[str, Any]] = [{} for _ in value]
-            rest = [split(tree, row, own) for row, own in zip(value, each, strict=True)]
+            rest = [_split(schema, tree, row, own) for row, own in zip(value, each, strict=True)]
             for name in trees.leaves(tree):
                 if values := [own[name] for own in each if name in own]:
                     found[name] = _Some(np.array([name in own for own in each]), values)
             return rest
         if (parts := trees.as_mapping(value) or trees.parts_of("", value)) is None:
             return value
-        left = dict(parts)
-        for key, child in trees.children(tree):
-            if key not in left:
-                continue
-            if not isinstance(child, str):
-                left[key] = split(child, left[key], found)
-            elif (own := left.pop(key)) is not None or schema.codecs[child].kind == "json":
-                found[child] = own
-        if all(part is None for part in left.values()):
-            return None
-        return tuple(left.values()) if type(value) is tuple else left
-
-    rest = split(schema.added_tree, rows, given) if schema.added else rows
-    return {} if rest is None else rest, given
+    left = dict(parts)
+    for key, child in trees.children(tree):
+        if key not in left:
+            continue
+        if not isinstance(child, str):
+            left[key] = _split(schema, child, left[key], found)
+        elif (own := left.pop(key)) is not None or schema.codecs[child].kind == "json":
+            found[child] = own
+    for part in left.values():
+        if part is not None:
+            return tuple(left.values()) if type(value) is tuple else left
+    return None
 
 
 def new_rows(
@@ -179,13 +185,14 @@ def new_rows(
     """The changes that give added fields their values in the rows from id `start` on."""
     changes = []
     for name, values in given.items():
-        ids = np.arange(math.prod(rows)) if where is None else where.cumsum() - 1
-        ids, kept = (start + ids).reshape(rows), where
+        ids, kept = np.arange(start, start + rows[0]) if rows else np.array(start), where
+        if where is not None:
+            ids = start + where.cumsum() - 1
         if isinstance(values, _Some):
             if values.given.shape != rows:
                 raise SchemaError(f"the group of field {name!r} has another number of rows")
-            ids, kept = ids[values.given], where if where is None else where[values.given]
+            ids, kept = ids[values.given], None if where is None else where[values.given]
             values = values.values
-        if values is not None or not rows:
+        if (values is not None or not rows) and (kept is None or kept.any()):
             changes.append(change(schema.codecs[name], ids, values, kept, one=False))
-    return [each for each in changes if len(each.keys)]
+    return changes
