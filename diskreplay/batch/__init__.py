@@ -273,6 +273,11 @@ def _has_parts(value: Any) -> bool:
     return isinstance(value, list) and any(map(_has_axis, value))
 
 
+def split_lists(name: str, value: Any) -> Mapping[Any, Any] | None:
+    """A `Split` for what `map` has made, in which a list of arrays is several fields."""
+    return dict(enumerate(value)) if _has_parts(value) else parts_of(name, value)
+
+
 def as_item(batch: Batch) -> dict[str, Any]:
     """A plain dict, with the attributes that an item needs as keys."""
     return {**batch, **_as_keys({name: vars(batch).get(name) for name in _OF_ITEMS})}

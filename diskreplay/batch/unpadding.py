@@ -88,8 +88,11 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
             if (len(shape), len(value) * shape.count(None)) != (value.ndim - 1, sizes.size):
                 raise SchemaError(f"field {name!r} holds shape {shape}, got {value.shape[1:]}")
             value = unpad(value, sizes, shape)
-        if isinstance(value, str) or getattr(value, "shape", None) == ():
-            return value  # A label, which the store will refuse.
+        if real is not None and (isinstance(value, str) or getattr(value, "shape", None) == ()):
+            raise SchemaError(
+                f"{name!r} has one value, and not one for each step. If it is a label, leave it "
+                "out, and give it to label() afterwards"
+            )
         if real is None or len(real) == len(value):
             return value
         return [value[step] for step in real] if isinstance(value, list) else value[real]

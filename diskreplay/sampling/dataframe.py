@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Batch, as_item, find, lengths_of, unbatch
+from diskreplay.batch import Batch, as_item, find, lengths_of, split_lists, unbatch
 from diskreplay.common.extras import needing
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
@@ -41,8 +41,9 @@ def to_pandas(query: Query) -> Any:
 
 
 def _read(query: Query, picks: SampledIds) -> Any:
-    batch = query.read(picks, output=None if query.transform else "numpy")
-    return query.transform(batch) if query.transform and len(picks.ids) else batch
+    if not query.transform:
+        return query.read(picks, output="numpy")
+    return query.transform(query.read(picks)) if len(picks.ids) else {}
 
 
 def _varies(query: Query, batch: Any) -> bool:
@@ -56,9 +57,10 @@ def _flat(batch: Any) -> dict[str, Any]:
     """The fields, with the attributes that an item needs. A lone value's length is no news."""
     if not isinstance(batch, Mapping):
         raise SchemaError(f"to_pandas needs map to give a mapping, not a {type(batch).__name__}")
+    fields = flatten(as_item(batch) if isinstance(batch, Batch) else batch, split=split_lists)
     return {
         name: value
-        for name, value in flatten(as_item(batch) if isinstance(batch, Batch) else batch).items()
+        for name, value in fields.items()
         if not (name.startswith(("_lengths/", "_offsets/")) and value.ndim == 1)
     }
 

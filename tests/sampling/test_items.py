@@ -88,6 +88,11 @@ def test_labels_outlive_the_first_rows_of_their_episodes_in_a_mix(new):
             assert np.array_equal(batch["number"], numbers, equal_nan=True)
 
 
+def test_an_episodes_label_is_not_stored_as_steps(new, buffer):
+    with pytest.raises(SchemaError, match="'task' has one value"):
+        new().extend(buffer.episodes(keys=["reward", "task"])[0])
+
+
 def test_labels_of_two_types_are_not_mixed(new, buffer):
     other = filled(new)
     other.label([0], task=1)
@@ -157,6 +162,9 @@ def test_a_data_frame_has_a_row_for_each_item(new, buffer):
     frame = episodes.to_pandas()
     assert frame["episode"].tolist() == [0, 1, 2**48, 2**48 + 1]
     assert [own.tolist() for own in frame["r"][2:]] == [[0, -2, -4], [-1, -3, -5, -7]]
+    pairs = buffer.where(rows=[1, 2]).map(lambda b: {"pair": [b["reward"], -b["reward"]]})
+    assert pairs.to_pandas()["pair/1"].tolist() == [-1, -2]
+    assert len(mix([pairs, buffer]).where(since=99).to_pandas()) == 0
     assert len(buffer.where(rows=[]).to_pandas()) == len(new().to_pandas()) == 0
 
 
