@@ -10,7 +10,7 @@ from diskreplay._native.values import join_spans
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Codec, DamagedValueError, Form, Gathered, Packed, Reading
-from diskreplay.fields.field import Field, is_bfloat16, is_image
+from diskreplay.fields.field import Field, is_bfloat16, is_image, shape_advice
 from diskreplay.fields.heap import any_predicted, expand, expand_into, pad_spans, stored_bytes
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.storage.layout import MAX_ROW_BYTES, Column, Staging
@@ -64,7 +64,8 @@ class FixedArray(Codec):
         if not array.ndim or (len(array) and array.shape[1:] != self.shape):
             raise SchemaError(
                 f"field {self.name!r} holds shape {self.shape}, so extend takes "
-                f"{('rows', *self.shape)}, got {array.shape}; to store one row, use add()"
+                f"{('rows', *self.shape)}, got {array.shape}; to store one row, use add(), and "
+                f"{shape_advice(self.name, self.shape, array.shape[1:])}"
             )
         return array
 
@@ -101,7 +102,7 @@ class FixedArray(Codec):
         if array.shape != self.shape:
             raise SchemaError(
                 f"field {self.name!r} holds shape {self.shape}, got {array.shape}; to add several "
-                "rows use extend(), and for sizes that vary declare Field(shape=(None, ...))"
+                f"rows use extend(), and {shape_advice(self.name, self.shape, array.shape)}"
             )
         return cast(array, self.dtype, self.name, round_integers=self.round_integers)
 
@@ -166,7 +167,10 @@ class RaggedArray(Codec):
         sizes = zip(self.shape, array.shape, strict=False)
         fits = all(got <= MAX_ROW_BYTES and size in (None, got) for size, got in sizes)
         if array.ndim != len(self.shape) or not fits:
-            raise SchemaError(f"field {self.name!r} holds shape {self.shape}, got {array.shape}")
+            raise SchemaError(
+                f"field {self.name!r} holds shape {self.shape}, got {array.shape}; "
+                f"{shape_advice(self.name, self.shape, array.shape)}"
+            )
         return cast(array, self.dtype, self.name)
 
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
