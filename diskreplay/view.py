@@ -395,9 +395,10 @@ class View:
         Returns:
             `id` and `last_id`, of its first and last row; `stream`; `length`; `return`, the sum of
             its rewards, if the store has any; `ending`, such as `"terminated"` or `"open"`;
-            `complete`, false if it is still open, was interrupted or is partly evicted; and each
-            label, with `False`, NaN or `""` for an episode that lacks it. A mix adds `source`,
-            unless a label has that name.
+            `complete`, false if it is still open, was interrupted or is partly evicted; `origin`,
+            a string that names where it was first stored, which copies keep; and each label, with
+            `False`, NaN or `""` for an episode that lacks it. A mix adds `source`. A label named
+            `origin` or `source` takes that column's place.
         """
         query, store = self.query, self.query.store
         with query.locked():

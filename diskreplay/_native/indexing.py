@@ -29,14 +29,12 @@ from cython.cimports.diskreplay._native.episodes import (
 )
 from cython.cimports.diskreplay._native.memory import (
     Bytes,
-    as_ints,
     bytes_of,
     int32,
     int64,
     ints,
     length,
     new_ints,
-    new_table,
     prefetch,
     uint32,
 )
@@ -52,7 +50,6 @@ from cython.cimports.diskreplay._native.rows import (
     Row,
     Table,
     extent_near,
-    find_extent,
     row_in,
     table_of,
 )
@@ -308,35 +305,6 @@ def count_rows(
             own.rows += 1
             start += 1
     return start if start < rows else -1
-
-
-def tags(extents: Array, ids: Array) -> Array:
-    """The `tag` of each of these stored rows."""
-    table, ids, found = table_of(extents), as_ints(ids), new_ints(len(ids))
-    given, out, count = ints(ids), ints(found), length(ids, 0)
-    with nogil:
-        for item in range(count):
-            extent = find_extent(address(table), given[item])
-            out[item] = tag_of(row_in(address(table), extent, given[item]))
-    return found
-
-
-def unsummed(addresses: Array, start: int64, most: int64) -> tuple[Array, int]:
-    """Up to `most` of the rows whose rewards the episodes from `start` on have yet to count.
-
-    Gives their ids above their episodes' addresses, and the position to go on from.
-    """
-    count: int64 = 0
-    episodes, found = episodes_of(addresses), new_table(2, most)
-    out, total = ints(found), length(addresses, 0)
-    while start < total and count < most:
-        episode = episodes[start]
-        rows = min(episode.length - episode.summed, most - count)
-        for step in range(episode.summed, episode.summed + rows):
-            out[count], out[most + count] = id_at(episode, step), cast(int64, episode)
-            count += 1
-        start += episode.summed + rows == episode.length
-    return found[:, :count], start
 
 
 @cclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from diskreplay._native import indexing, lookup
+from diskreplay._native import lookup, tables
 from diskreplay.common.types import Array
 from diskreplay.sampling.episodes import (
     COLUMNS,
@@ -78,7 +78,7 @@ def origins(row_range: RowRange, found: Array) -> Array:
     """Where each episode was first stored. Only a copy has to keep that, as a hidden label."""
     table, starts, whole = row_range.table, found["head"].copy(), found["whole"]
     tags = np.zeros_like(starts)
-    tags[whole] = indexing.tags(table.array, starts[whole])
+    tags[whole] = tables.tags(table.array, starts[whole])
     if not whole.all():
         gone = table.evicted(row_range.first).of(found["stream"][~whole])
         starts[~whole] = np.where(gone["tag"], gone["start"], gone["stream"])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from diskreplay._native import indexing, lookup
+from diskreplay._native import indexing, lookup, tables
 from diskreplay._native.lookup import (
     CUT,
     INTERRUPTED,
@@ -162,7 +162,7 @@ class EpisodeIndex(indexing.Episodes):
             lookup.forget_rewards(self.revised(table, self._cursor, names))
         self._summed, self._cursor, start = summed, cursor, 0
         while start < len(addresses):
-            (ids, owners), start = indexing.unsummed(addresses, start, _PIECE_ROWS)
+            (ids, owners), start = tables.unsummed(addresses, start, _PIECE_ROWS)
             if len(ids):
                 lookup.add_rewards(owners, sums(row_range, ids))
         return lookup.copy_records(addresses)["total"]

@@ -57,9 +57,9 @@ def _checked(mask: Any, count: int, argument: str) -> Array:
     """A function's answer, or a mask that was given."""
     try:
         array = as_array(mask, argument)
-        got = f"{array.dtype} of shape {array.shape}"
         if array.dtype == np.bool_ and array.shape == (count,):
             return array
+        got = f"{array.dtype} of shape {array.shape}"
     except SchemaError:
         got = type(mask).__name__
     raise SchemaError(

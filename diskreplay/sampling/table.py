@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from diskreplay._native import lookup
+from diskreplay._native import lookup, tables
 from diskreplay.common.types import Array
 from diskreplay.errors import NoFieldError
 from diskreplay.sampling.columns import Columns
@@ -97,9 +97,7 @@ class KeptTable:
             self._keep(self._answers, name, values)
             return _NO_IDS
         known = self._answers[name][self._low : self._high]
-        changed = (known != values).nonzero()[0]
-        known[changed] = values[changed]
-        return self._ids[changed]
+        return self._ids[tables.copy_changes(known, np.ascontiguousarray(values))]
 
     def _call(
         self,
@@ -141,14 +139,14 @@ class KeptTable:
             addresses, found = addresses[~found["dropped"]], found[~found["dropped"]]
         heads = found["head"]
         if self._low < self._high and self._kept["id"][self._low] < first:
-            self._evict(first, found[~found["whole"] & (heads < self._end)])
-        if len(new := heads[heads >= self._end]):
+            self._evict(first, found)
+        if len(new := found[heads >= self._end]):
             self._append(new, labels.keys())
-            if labels and not found["whole"][heads >= self._end].all():
+            if labels and not new["whole"].all():
                 self._forget(*labels)  # It may be an old episode, whose known rows are all gone.
         places = self._low + self._ids.searchsorted(heads)
         for name, column in self._kept.items():
-            if name != "id" and name not in labels:
+            if name not in ("id", "stream") and name not in labels:
                 column[places] = columns.of(name, addresses, found)
         for entry in entries:
             change = entry.change
@@ -160,27 +158,16 @@ class KeptTable:
         for name in names:
             self._kept.pop(name, None)
 
-    def _evict(self, first: int, partial: Array) -> None:
-        """Remove the episodes that start before `first`, or move them if they are `partial`."""
-        ids = self._ids
-        gone = int(ids.searchsorted(first))
-        streams = self._kept["stream"][self._low : self._low + gone].tolist()
-        newest = {stream: place for place, stream in enumerate(streams)}
-        heads = partial["head"]
-        # An episode that lost its start earlier is in its place already.
-        moved = partial[ids.take(ids.searchsorted(heads), mode="clip") != heads]
-        sources = [newest[stream] for stream in moved["stream"].tolist()]
-        ids[sources] = moved["head"]
-        stop = gone + int(ids[gone:].searchsorted(moved["head"].max(initial=first)))
-        order = np.array([*sources, *range(gone, stop)], np.int64)
-        order = self._low + order[ids[order].argsort()]
-        self._low += stop - len(order)
-        for arrays in (self._kept, self._answers):
-            for column in arrays.values():
-                column[self._low : self._low + len(order)] = column[order]
+    def _evict(self, first: int, found: Array) -> None:
+        streams = self._kept["stream"][self._low : self._high]
+        freed, order = tables.evict(self._ids, streams, first, found, self._end)
+        order += self._low
+        self._low += freed
+        for column in (*self._kept.values(), *self._answers.values()) if len(order) else ():
+            column[self._low : self._low + len(order)] = column[order]
 
-    def _append(self, heads: Array, labels: Set[str]) -> None:
-        count = self._high - self._low
+    def _append(self, found: Array, labels: Set[str]) -> None:
+        count, heads = self._high - self._low, found["head"]
         if self._high + len(heads) > len(self._kept["id"]):
             room = len(heads) + count // 4 + 16
             for arrays in (self._kept, self._answers):
@@ -189,8 +176,8 @@ class KeptTable:
                     arrays[name] = np.append(kept, np.zeros(room, column.dtype))
             self._low, self._high = 0, count
         new = slice(self._high, self._high + len(heads))
-        heads.sort()
-        self._kept["id"][new], self._high = heads, new.stop
+        order, self._high = heads.argsort(), new.stop
+        self._kept["id"][new], self._kept["stream"][new] = heads[order], found["stream"][order]
         for name, column in self._kept.items():
             if name in labels and column.dtype.kind == "f":
                 column[new] = np.nan

@@ -183,3 +183,16 @@ def test_what_would_ignore_the_weights_is_refused(tmp_path):
             buffer.weighted(lambda table: table["length"] > 9).sample(1)
         with pytest.raises(SchemaError, match="function"):
             buffer.weighted([1, 2, 3])
+
+
+def test_a_weighted_loader_samples_alike_with_workers_and_after_a_resume(tmp_path):
+    with tasks(tmp_path / "s") as buffer:
+        view = buffer.weighted(lambda table: table["weight"])
+        with pytest.raises(ValueError, match="steps="):
+            view.loader(4)
+        wanted = [batch.ids.tolist() for batch in view.loader(5000, steps=6, seed=1)]
+        assert_chances(np.ravel(wanted), WEIGHTS)
+        loader, resumed = (view.loader(5000, steps=6, seed=1, num_workers=n) for n in (0, 1))
+        next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        assert [batch.ids.tolist() for batch in resumed] == wanted[1:]
