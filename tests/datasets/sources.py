@@ -75,6 +75,7 @@ class Imported:
             self.lengths = episode_lengths(buffer)
             self.source = buffer.attrs["source"]
             self.labels = buffer.episode_table()
+            del self.labels["origin"]  # Every import has new ones.
             self.facts = {k: v.tolist() for k, v in self.labels.items() if k not in COLUMNS}
             self.told = dict(self.facts)  # The labels but for the episodes' numbers.
             self.numbers = self.told.pop("source_episode", None)
