@@ -189,7 +189,7 @@ def _agree(name: str, one: Piece, first: dict[str, Any], other: Piece, own: dict
 
 
 def _kind(array: Any) -> object:
-    return array.ndim, str(array.dtype), str(array.device) if is_tensor(array) else ""
+    return None if isinstance(array, np.ndarray) else array.device, array.ndim, array.dtype
 
 
 def _is_packed(name: str, piece: Piece) -> bool:

@@ -1,5 +1,6 @@
 """Mixes of stores that differ, and mixes of mixes."""
 
+import os
 import pickle
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
-from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge, mix
+from diskreplay import Batch, Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge, mix
 
 HIGH = 1 << 48
 
@@ -204,6 +205,11 @@ def test_an_inner_mix_divides_its_share(new, inner, outer, before, after, priori
         arm(later)
 
 
+def test_statistics_count_nested_views_by_their_shares_now(new):
+    inner = mix([arm(new(), 0, 1), arm(new(), 9, 3)])
+    assert mix([inner, arm(new(), 20, 1)], [1, 1]).stats("reward")["mean"] == pytest.approx(13.75)
+
+
 def test_nested_mixes_refuse_what_flat_ones_do(new):
     store = arm(new())
     with pytest.raises(NotEnoughDataError):
@@ -278,3 +284,55 @@ def test_a_state_loads_when_actors_have_come_and_gone(new):
     assert counts[6] / 8000 == pytest.approx(0.75, abs=0.02)
     with pytest.raises(ValueError, match="other stores"):
         learner(come).load_state_dict(before.state_dict())
+
+
+def test_depth_images_and_packed_fields_are_joined(new):
+    one, other = (new(fields={n: Field("i8", (None,))}, output="torch") for n in ("ids", "words"))
+    one.extend(ids=[[1], [2, 2]], depth=np.full((2, 2), 7, "u2"))
+    other.extend(words=[[3, 3, 3]], far=np.full((1, 2), 9, "u2"))
+    renamed = other.packed().map(lambda batch: {"ids": batch["words"], "depth": batch["far"]})
+    batch = mix([one.packed(), renamed])[[1, 2, 0]]
+    assert batch["ids"].tolist() == [2, 2, 3, 3, 3, 1]
+    assert batch.offsets["ids"].tolist() == [0, 2, 5, 6]
+    assert batch["depth"][:, 0].tolist() == [7, 9, 7]
+
+
+def test_labels_weights_and_row_ids_follow_their_items(new):
+    def common(name):
+        return lambda batch: {"n": np.asarray(batch[name], "f4"), "task": batch["task"]}
+
+    first, second = arm(new()), pusher(new())
+    first.label([0, 4, 8], task=["a", "b", "skip"])
+    second.label([0, 3], task=["c", "d"])
+    pairs = (first, "reward"), (second, "top")
+    views = [own.sequences(4, partial=True, keys=[n, "task"]).map(common(n)) for own, n in pairs]
+    view = mix([mix(views[:1]), mix(views[1:]).map(lambda batch: batch)], [1, 1])
+    batch = view.weighted(lambda table: 1.0 * (table["task"] != "skip")).sample(200)
+    tasks = dict(zip([*range(8), *range(100, 106)], "aaaabbbbcccddd", strict=True))
+    assert batch["task"] == [tasks[n] for n in batch["n"][:, 0]] and batch.source.sum() == 100
+    source = batch.source[:, None]
+    assert (batch.row_ids == np.where(batch.mask, batch["n"] + source * (HIGH - 100), -1)).all()
+
+
+@pytest.mark.parametrize("early", ["none", "one", "both", "inner", "outer"])
+def test_a_loader_runs_each_function_where_it_was_asked_to(new, early):
+    def noting(name, function):
+        def noted(batch):
+            where = np.full(len(batch.ids), os.getpid() != trainer)
+            return function(batch) | {name: where}
+
+        return noted
+
+    trainer, level = os.getpid(), ["none", "one", "both", "inner", "outer"].index(early)
+    arms = arm(new()).map(noting("own", of_arm), workers=level == 2)
+    pushers = pusher(new()).map(noting("own", of_pusher), workers=level in (1, 2))
+    inner = mix([arms, pushers]).map(noting("inner", Batch.copy), workers=level == 3)
+    late = arms.map(lambda batch: batch | {"inner": np.zeros(len(batch["n"]), bool)})
+    view = mix([inner, late]).map(noting("outer", Batch.copy), workers=level == 4)
+    batches = list(view.loader(10, num_workers=1, seed=0))
+    assert sorted(id for batch in batches for id in batch.ids) == view[:].ids.tolist()
+    for batch in batches:
+        held = batch[batch.source < 2]
+        check(held)
+        assert (held["own"] == ((level > 1) | (held.source == 1) & (level == 1))).all()
+        assert (held["inner"] == (level > 2)).all() and (batch["outer"] == (level > 3)).all()
