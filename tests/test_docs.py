@@ -14,7 +14,7 @@ from tools import reference
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests run the code of format.md and inspecting.md.
 RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
-RUNNABLE += ["trainers", "curating", "images", "datasets", "mirrors", "tokens"]
+RUNNABLE += ["trainers", "curating", "images", "datasets", "mirrors", "tokens", "mixing"]
 RUN_EACH = """
 import os, runpy, sys
 for script in sys.argv[1:]:
