@@ -104,7 +104,7 @@ import_array()
 # What an op gives for each step: a value, its span, or whether it is real. Or for each item: the
 # discounted sum of its steps' floats, the discount, or that without regard to termination. A
 # ONE_VALUE is a small VALUE of one row, at one place in every source. ROW_ID has a step for each
-# slot, and gives its row's id or -1.
+# slot, and gives its row's id or -1; or, with a size of 1, only whether it has a row.
 VALUE, SPAN, REAL, ONE_VALUE, ROW_ID = OP_VALUE, OP_SPAN, OP_REAL, OP_ONE_VALUE, OP_ROW_ID
 RETURN, DISCOUNT, DECAY = OP_RETURN, OP_DISCOUNT, OP_DECAY
 NO_PLACE, IN_FOLLOWER, LARGE = NOWHERE, FOLLOWER, LARGE_BYTES
@@ -430,12 +430,16 @@ def _write_returns(
 @cfunc
 @nogil
 @exceptval(check=False)
-def _write_row_ids(run: pointer[Run], target: Ints) -> void:
+def _write_row_ids(run: pointer[Run], target: Bytes, size: int64) -> void:
     ids, count, depth = run.ids, run.count, run.depth
+    memset(target, 0 if size == 1 else -1, count * depth * size)
     for item in range(count):
-        low, last = run.lows[item], run.anchors[AT_LAST][item]
-        for slot in range(depth):
-            target[item * depth + slot] = ids[slot * count + item] if low <= slot <= last else -1
+        low, stop = run.lows[item], run.anchors[AT_LAST][item] + 1
+        if size == 1:
+            memset(target + item * depth + low, 1, stop - low)
+        else:
+            for slot in range(low, stop):
+                cast(Ints, target)[item * depth + slot] = ids[slot * count + item]
 
 
 @cfunc
@@ -453,7 +457,7 @@ def _write(
 ) -> void:
     count = run.count * op.steps
     if op.kind == OP_ROW_ID:
-        _write_row_ids(run, cast(Ints, target))
+        _write_row_ids(run, target, op.size)
     elif op.kind >= OP_DISCOUNT:
         _write_discounts(run, target, op.kind == OP_DISCOUNT)
     elif op.kind == OP_RETURN:

@@ -74,10 +74,10 @@ class Ops(list[Op]):
         places = [1, gather.IN_FOLLOWER if final else gather.NO_PLACE] * len(self.items)
         return self._add(gather.REAL, steps, np.bool_, (), 0, places)
 
-    def row_ids(self, steps: Steps) -> int:
-        """For steps that are all that the view reads."""
+    def row_ids(self, steps: Steps, dtype: Any = np.int64) -> int:
+        """For steps that are all that the view reads. As bools, they are their `mask`."""
         places = [gather.NO_PLACE] * 2 * len(self.items)
-        return self._add(gather.ROW_ID, steps, np.int64, (), 0, places)
+        return self._add(gather.ROW_ID, steps, dtype, (), np.dtype(dtype).itemsize, places)
 
     def discount(self, *, zero_on_termination: bool) -> int:
         """`gamma ** rows_used`."""

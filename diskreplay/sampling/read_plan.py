@@ -86,7 +86,7 @@ class ReadPlan:
             self.fields[name] = read(name) if value is None else value
         self._attributes: dict[str, Value] = {"discount": returns.discount()} if returns else {}
         if spec.every:
-            self._attributes["mask"] = ops.mask(spec.every)
+            self._attributes["mask"] = ops.row_ids(spec.every, np.bool_)
             self._attributes["row_ids"] = ops.row_ids(spec.every)
             if spec.cross_episodes:
                 self._attributes["is_first"] = ops.is_first(spec.every)
