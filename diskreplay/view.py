@@ -22,7 +22,7 @@ from diskreplay.fields.arguments import (
 )
 from diskreplay.fields.codec import Form
 from diskreplay.fields.numbers import as_array
-from diskreplay.sampling import mixing
+from diskreplay.sampling import locating
 from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.dataframe import to_pandas
 from diskreplay.sampling.hindsight import Hindsight
@@ -403,7 +403,7 @@ class View:
         query, store = self.query, self.query.store
         with query.locked():
             if query.mixed:
-                return mixing.episode_table(query.stores)
+                return locating.episode_table(query.stores)
             return store.episode_table(store.latest(), store.index)
 
     def locate(self, ids: Any) -> dict[str, Array]:
@@ -418,7 +418,7 @@ class View:
             KeyError: An id is not in the store.
         """
         with self.query.locked():
-            return mixing.locate(self.query.stores, as_integers(ids, "ids", flat=False))
+            return locating.locate(self.query.stores, as_integers(ids, "ids", flat=False))
 
     def shift(self, ids: Any, steps: Any) -> Array:
         """The ids `steps` rows later (earlier, if negative) in the same episode, or -1 if none.
@@ -428,7 +428,7 @@ class View:
         """
         ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
         with self.query.locked():
-            return mixing.shift(self.query.stores, ids, steps)
+            return locating.shift(self.query.stores, ids, steps)
 
     def prioritized(self, alpha: float = 0.6) -> "View":
         """Prioritized replay: the same items, sampled in proportion to `priority ** alpha`.

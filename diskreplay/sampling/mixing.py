@@ -1,4 +1,4 @@
-"""What a mix works out from its views: which are read together, their shares, and their ids."""
+"""What a mix works out from its views: which are read together, and their shares of a sample."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.items import ItemSchema, check_agreement
 from diskreplay.sampling.ops import Ops
-from diskreplay.sampling.readable import ReadableStore
 from diskreplay.sampling.returns import Returns
 
 
@@ -106,60 +105,3 @@ class Shares:
 def _numbered(keys: Sequence[object]) -> Array:
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-
-
-def _in_mix(ids: Array, source: int) -> Array:
-    return np.where(ids < 0, ids, ids + (source << SOURCE_SHIFT))
-
-
-def locate(stores: Sequence[ReadableStore], ids: Array) -> dict[str, Array]:
-    """As `View.locate`. The caller holds the stores' locks, here and below."""
-    names, sources = ("episode", "stream", "step", "remaining"), ids >> SOURCE_SHIFT
-    columns = {name: np.full(ids.shape, -1) for name in names}
-    for source, store in enumerate(stores):
-        if (own := sources == source).any():
-            row_range = store.latest()
-            found = store.index.refresh(row_range).columns(row_range.table, ids[own] % MAX_IDS)
-            found["episode"] = _in_mix(found["episode"], source)
-            for name, column in columns.items():
-                column[own] = found[name]
-    if len(gone := ids[(columns["step"] < 0) & (ids != -1)]):
-        raise KeyError(f"id {gone[0]} is gone, or was never given")
-    return columns
-
-
-def shift(stores: Sequence[ReadableStore], ids: Array, steps: Array) -> Array:
-    """As `View.shift`."""
-    if len(stores) == 1:
-        row_range = stores[0].latest()
-        return stores[0].index.refresh(row_range).shift(row_range.table, ids, steps)
-    ids, steps = np.broadcast_arrays(ids, steps)
-    shifted, sources = np.full(ids.shape, -1), ids >> SOURCE_SHIFT
-    for source, store in enumerate(stores):
-        if (own := sources == source).any():
-            shifted[own] = _in_mix(shift([store], ids[own] % MAX_IDS, steps[own]), source)
-    return shifted
-
-
-def episode_table(stores: Sequence[ReadableStore]) -> dict[str, Array]:
-    """The stores' tables, one after another."""
-    tables = [store.episode_table(store.latest(), store.index) for store in stores]
-    for source, table in enumerate(tables):
-        table |= {name: _in_mix(table[name], source) for name in ("id", "last_id")}
-    joined = {name: _column(name, tables) for name in {n: None for own in tables for n in own}}
-    joined.setdefault("source", joined["id"] >> SOURCE_SHIFT)
-    return joined
-
-
-def _column(name: str, tables: Sequence[dict[str, Array]]) -> Array:
-    having = {own[name].dtype.kind: (at, own[name]) for at, own in enumerate(tables) if name in own}
-    (one, first), *others = having.values()
-    for other, column in others:
-        raise SchemaError(
-            f"views {one} and {other} have no table in common: the label {name!r} is {first.dtype} "
-            f"in one and {column.dtype} in the other; set it anew in one of them"
-        )
-    lacking = np.nan if first.dtype.kind == "f" else np.zeros((), first.dtype)
-    return np.concatenate(
-        [own.get(name, np.full(len(own["id"]), lacking, first.dtype)) for own in tables]
-    )

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     """A `Batch`, or whatever `map` has made of one."""
     attributes: dict[str, Any]
     """Those that it had when it was last a `Batch`."""
-    places: list[int]
+    places: Array
     """Where its items go in the whole batch, in rising order."""
     source: int = 0
     """One of its views."""
@@ -47,11 +47,11 @@ class Piece(NamedTuple):
             if shape := item.outputs[name].codec.field.shape:
                 sizes = zip(shape[::-1], fields[name].shape[::-1], strict=False)
                 widths += [size for declared, size in sizes if declared is None]
-        return cls(batch, vars(batch), places.tolist(), source, steps, widths)
+        return cls(batch, vars(batch), places, source, steps, widths)
 
     def take(self, positions: Array) -> "Piece":
-        batch, places = self.value[positions], np.take(self.places, positions).tolist()
-        return self._replace(value=batch, attributes=vars(batch), places=places)
+        batch = self.value[positions]
+        return self._replace(value=batch, attributes=vars(batch), places=self.places[positions])
 
     def counted_from(self, first: int) -> "Piece":
         """With the ids and sources that it has in the mix that starts at this source."""
@@ -70,7 +70,7 @@ class Piece(NamedTuple):
         if not isinstance(value, Batch):
             return self._replace(value=value, attributes=_renamed(self.attributes, fields, value))
         attributes = self.attributes | vars(value)
-        return self._replace(value=_batch(value, attributes), attributes=attributes)
+        return Piece(_batch(value, attributes), attributes, *self[2:])
 
 
 def _batch(fields: Any, attributes: Mapping[str, Any]) -> Batch:
@@ -91,23 +91,34 @@ def _renamed(attributes: dict[str, Any], before: dict[str, Any], value: Any) -> 
     return attributes | renamed
 
 
-def pack(pieces: Sequence[Piece], ids: Any) -> Batch:
+def bundle(pieces: Sequence[Piece], ids: Any) -> Batch:
     """Pieces as one `Batch` of plain containers, which can be pickled and sent to a device."""
-    batch = new_batch(
-        (index, (dict(value), True, *rest) if isinstance(value, Batch) else (value, False, *rest))
-        for index, (value, *rest) in enumerate(pieces)
-    )
+    batch = new_batch({})
+    for index, (value, attributes, places, *rest) in enumerate(pieces):
+        is_batch = isinstance(value, Batch)
+        plain = dict(value) if is_batch else value
+        batch[str(index)] = (
+            plain,
+            is_batch,
+            attributes,
+            places.tolist(),
+            *rest,
+        )  # A list stays here.
     vars(batch).update(ids=ids, _pieces=True)
     return batch
 
 
-def unpack(batch: Batch) -> list[Piece]:
-    """The pieces that `pack` was given. Any other batch is one piece."""
-    if "_pieces" not in vars(batch):
-        return [Piece(batch, vars(batch), list(range(len(batch.ids))))]
+def is_bundle(batch: Batch) -> bool:
+    return "_pieces" in vars(batch)
+
+
+def unbundle(batch: Batch) -> list[Piece]:
+    """The pieces that `bundle` was given. Any other batch is one piece."""
+    if not is_bundle(batch):
+        return [Piece(batch, vars(batch), np.arange(len(batch.ids)))]
     return [
-        Piece(_batch(value, attributes) if is_batch else value, attributes, *rest)
-        for value, is_batch, attributes, *rest in batch.values()
+        Piece(_batch(value, own) if is_batch else value, own, np.array(places, np.int64), *rest)
+        for value, is_batch, own, places, *rest in batch.values()
     ]
 
 
@@ -117,9 +128,9 @@ def joined(pieces: Sequence[Piece], first: int) -> Piece:
     Raises:
         SchemaError: They do not agree.
     """
-    pieces = sorted((piece.counted_from(first) for piece in pieces), key=lambda p: p.source)
-    one, *others = pieces
-    if others:
+    one = pieces[0].counted_from(first)
+    if len(pieces) > 1:
+        pieces = sorted((piece.counted_from(first) for piece in pieces), key=lambda p: p.source)
         attributes = _shared_attributes(pieces)
         _check_fields(pieces)
         # Wrapped so that any value can be joined, but a mapping's fields keep their flat names.
@@ -129,7 +140,7 @@ def joined(pieces: Sequence[Piece], first: int) -> Piece:
         steps = [size for piece in pieces for size in piece.steps]
         widths = [size for piece in pieces for size in piece.widths]
         _check_graphs(pieces, batch[""])
-        one = Piece(batch[""], vars(batch), places.tolist(), one.source, steps, widths, first)
+        one = Piece(batch[""], vars(batch), places, pieces[0].source, steps, widths, first)
     if type(one.value) is dict and "_ids" not in one.value:  # `as_dict` is asked for to avoid that.
         return one._replace(value=_batch(one.value, one.attributes))
     return one
@@ -176,11 +187,11 @@ def _is_array(value: Any) -> bool:
 def _agree(name: str, one: Piece, first: dict[str, Any], other: Piece, own: dict[str, Any]) -> bool:
     """Whether two pieces' values can be joined. They may differ in how far they were padded."""
     a, b = first.get(name), own.get(name)
-    if (a is None) != (b is None):
+    if not (_is_array(a) and _is_array(b) and a.ndim):
+        return (a is None) == (b is None) and _form(first, name, one) == _form(own, name, other)
+    if _kind(a) != _kind(b) or _is_packed(name, one) != _is_packed(name, other):
         return False
-    if not (_is_array(a) and _is_array(b) and a.ndim and _kind(a) == _kind(b)):
-        return _form(first, name, one) == _form(own, name, other)
-    return _is_packed(name, one) == _is_packed(name, other) and all(
+    return a.shape[1:] == b.shape[1:] or all(
         size == its
         or (size in one.widths and its in other.widths)
         or (axis == 1 and size in one.steps and its in other.steps)

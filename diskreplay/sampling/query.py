@@ -26,7 +26,7 @@ from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.mixing import Member, Shares, groups_of
-from diskreplay.sampling.pieces import Piece, joined, pack
+from diskreplay.sampling.pieces import Piece, bundle, joined
 from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, sampler_for
@@ -374,7 +374,7 @@ class Query:
             assert own.plan
             source, item = next((at, item) for at, item in enumerate(own.plan.items) if item)
             pieces.append(Piece.of(batch, places, source, item))
-        return pack(pieces, ids) if self.transform else cast(Batch, joined(pieces, 0).value)
+        return bundle(pieces, ids) if self.transform else cast(Batch, joined(pieces, 0).value)
 
     def _read(
         self, picks: SampledIds, weights: Array | None, form: Form, allocate: Allocate, output: str

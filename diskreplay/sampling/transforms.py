@@ -13,7 +13,7 @@ import numpy as np
 from diskreplay.batch import Batch
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.mixing import Member
-from diskreplay.sampling.pieces import Piece, joined, pack, unpack
+from diskreplay.sampling.pieces import Piece, bundle, is_bundle, joined, unbundle
 
 Functions = tuple[Callable[[Any], Any], ...]
 
@@ -75,8 +75,8 @@ class Transforms:
             assert node
             leaves.append(node.number)
         self._nodes, self._leaves = list(nodes.values()), np.array(leaves)
-        self._root, *others = self._nodes
-        self._is_whole = not any(node.early or node.late for node in others)
+        self._root = self._nodes[0]
+        self._has_own = any(node.early or node.late for node in self._nodes[1:])
 
     def __call__(self, batch: Batch) -> Any:
         return apply(self._root.early + self._root.late, self._joined(batch))
@@ -93,20 +93,20 @@ class Transforms:
                     waiting.setdefault(node.parent, []).extend(pieces)
                     continue
             done += [piece._replace(node=node.number) for piece in pieces]
-        return pack(done, batch.ids)
+        return bundle(done, batch.ids)
 
     def late(self, batch: Any) -> Any:
         """Run the other functions, on what `early` gave."""
         if self._root.starts_early:
             return apply(self._root.late, batch)
         waiting: Waiting = {}
-        for piece in unpack(batch):
+        for piece in unbundle(batch):
             waiting.setdefault(self._nodes[piece.node], []).append(piece)
         return apply(self._root.late, self._join(waiting, early=False))
 
     def _joined(self, batch: Batch) -> Any:
         """What the root's functions get."""
-        if self._is_whole and "_pieces" not in vars(batch):
+        if not (self._has_own or is_bundle(batch)):
             return batch
         return self._join(self._split(batch), early=True)
 
@@ -122,9 +122,13 @@ class Transforms:
 
     def _split(self, batch: Batch) -> Waiting:
         """Each leaf's items, in a piece for each group of like stores."""
+        if len(self._nodes) == 2 and not is_bundle(batch):
+            return {self._nodes[1]: unbundle(batch)}
         waiting: Waiting = {}
-        for piece in unpack(batch):
-            sources = as_array(piece.value.source, "source") if piece.places else [piece.source]
+        for piece in unbundle(batch):
+            sources = (
+                as_array(piece.value.source, "source") if len(piece.places) else [piece.source]
+            )
             leaves = self._leaves[sources]
             for leaf in (distinct := np.unique(leaves).tolist()):
                 own = np.flatnonzero(leaves == leaf)
