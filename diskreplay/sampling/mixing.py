@@ -23,7 +23,7 @@ class Member(NamedTuple):
     """How many functions it had when it was mixed."""
 
 
-def groups_of(items: Sequence[ItemSchema | None], mapped: Sequence[bool]) -> Array:
+def groups_of(items: Sequence[ItemSchema | None], places: Sequence[Sequence[Member]]) -> Array:
     """A number for each view, from 0. Views that have the same can be read in one gather.
 
     Raises:
@@ -31,15 +31,24 @@ def groups_of(items: Sequence[ItemSchema | None], mapped: Sequence[bool]) -> Arr
     """
     groups, firsts = np.zeros(len(items), np.int64), list[ItemSchema]()
     known = [(source, item) for source, item in enumerate(items) if item]
-    plain = [(source, item) for source, item in known if not mapped[source]]
+    if len(known) < 2:
+        return groups
+    plain = [(source, item) for source, item in known if not places[source][0].maps]
     for source, item in plain[1:]:
-        _check_alike(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
-    for source, item in known:
-        group = next((at for at, first in enumerate(firsts) if _are_alike(first, item)), None)
-        if group is None:
-            group = len(firsts)
+        try:
+            _check_alike(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
+        except SchemaError as error:
+            raise SchemaError(f"{error}. A map on each view can also make them alike") from None
+    # A group's batch is nested like its first store's, and a view's function expects its own.
+    for source, item in sorted(known, key=lambda pair: places[pair[0]][-1].maps > 0):
+        fitting = (
+            number
+            for number, first in enumerate(firsts)
+            if (first.tree == item.tree or not places[source][-1].maps) and _are_alike(first, item)
+        )
+        groups[source] = next(fitting, len(firsts))
+        if groups[source] == len(firsts):
             firsts.append(item)
-        groups[source] = group
     return groups
 
 

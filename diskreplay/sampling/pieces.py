@@ -97,13 +97,8 @@ def bundle(pieces: Sequence[Piece], ids: Any) -> Batch:
     for index, (value, attributes, places, *rest) in enumerate(pieces):
         is_batch = isinstance(value, Batch)
         plain = dict(value) if is_batch else value
-        batch[str(index)] = (
-            plain,
-            is_batch,
-            attributes,
-            places.tolist(),
-            *rest,
-        )  # A list stays here.
+        # As a list, the places are not sent to the device.
+        batch[str(index)] = plain, is_batch, attributes, places.tolist(), *rest
     vars(batch).update(ids=ids, _pieces=True)
     return batch
 

@@ -265,7 +265,7 @@ class Query:
         is_same = items == self._item_schemas and schema_versions == self._schema_versions
         if is_same or not any(items):
             return
-        numbers = groups_of(items, [bool(part.transforms) for part in self.parts])
+        numbers = groups_of(items, [part.mixes for part in self.parts])
         groups = [
             self._group(
                 [item if n == own else None for item, n in zip(items, numbers, strict=True)]

@@ -336,3 +336,27 @@ def test_a_loader_runs_each_function_where_it_was_asked_to(new, early):
         check(held)
         assert (held["own"] == ((level > 1) | (held.source == 1) & (level == 1))).all()
         assert (held["inner"] == (level > 2)).all() and (batch["outer"] == (level > 3)).all()
+
+
+def test_each_function_gets_the_nesting_of_its_own_store(new):
+    flat, nested = new(), new()
+    flat.add({"obs/pos": 1})
+    nested.add(obs={"pos": 2})
+    assert mix([flat, nested]).map(Batch.copy)[:]["obs/pos"].tolist() == [1, 2]
+    unnested = nested.map(lambda batch: {"obs/pos": batch["obs"]["pos"]})
+    assert mix([flat, unnested])[:]["obs/pos"].tolist() == [1, 2]
+
+
+def test_hindsight_and_queues_work_on_unlike_stores(new):
+    def view(name, start):
+        store, n = new(), np.arange(start, start + 3.0)
+        obs = {name: n, "goal": 0 * n}
+        store.extend(obs=obs, next_obs=obs | {name: n + 1}, reward=n, done=n == n[-1])
+        relabeled = store.transitions().hindsight(f"obs/{name}", "obs/goal", **final)
+        return relabeled.map(lambda batch: {"goal": batch["obs"]["goal"]})
+
+    final = {"share": 1, "strategy": "final"}
+    both = mix([view("hand", 10), view("puck", 20)])
+    assert both[[4, 0, 3]]["goal"].tolist() == [23, 13, 23]
+    assert sorted(next(iter(both.loader(6, follow=True)))["goal"]) == [13] * 3 + [23] * 3
+    assert both.to_pandas()["goal"].tolist() == [13] * 3 + [23] * 3
