@@ -159,6 +159,8 @@ def test_packed_rows_are_stored_again_as_they_were(new, buffer):
     copies[2].extend(view)
     for copy in copies:
         assert [item["obs"]["mask"].tolist() for item in copy] == list(map(tokens, range(7)))
+    with pytest.raises(SchemaError, match="a map of packed batches"):
+        new().extend(view.map(Batch.copy))
     with pytest.raises(SchemaError, match="one episode"):
         new().extend(buffer.sequences(2, keys="obs/mask").packed()[:])
 
