@@ -52,6 +52,7 @@ class Cursor:
     """The store's count of episodes."""
     era: list[int] = field(default_factory=list)
     """The store's generation, its rewind count, and how many ids it has wound back."""
+    generations: list[int] = field(default_factory=list)
     extents: list[list[int]] = field(default_factory=list)
     floor: list[int] = field(default_factory=lambda: [0, 0])
     """The rows before this place were evicted, and do not come again if they are restored."""
@@ -129,8 +130,9 @@ class Cursor:
         if first > self.first:
             self._count_missed(part, rule, rows, first)
             self.floor = max(self.floor, _place(rows, first))
+        unseen = self._note_generations(rows)
         if self.era and (era != self.era or end < self.end or stored < self.first):
-            self._carry_over(rows, stored)
+            self._carry_over(rows, stored, unseen)
         self._move_to(first)
         if rule.heads and not rule.complete and self.era:
             # Eviction gives an episode a new first row, which does not make it a new item.
@@ -176,7 +178,21 @@ class Cursor:
             count -= started * (rule.followers + 1 - rule.stride)
         return max(count // rule.stride, least)
 
-    def _carry_over(self, rows: RowRange, first: int) -> None:
+    def _note_generations(self, rows: RowRange) -> int:
+        """Gives the id from which the rows are of writers that no look has seen a row of."""
+
+        def of(id: int) -> int:
+            return int(rows.table.header(id)["generation"])
+
+        start = rows.end
+        while start > rows.first and of(start - 1) not in self.generations:
+            self.generations.append(of(start - 1))
+            start = bisect_left(
+                range(start), True, rows.first, key=lambda id: of(id) == self.generations[-1]
+            )
+        return start
+
+    def _carry_over(self, rows: RowRange, first: int, unseen: int) -> None:
         """Make `done` right for the rows that the ids name now."""
         away = {int(chunk): int(slots, 16) for chunk, slots in self.away.items()}
         behind = self.base - self.first
@@ -184,9 +200,7 @@ class Cursor:
         for chunk, slot, start, count in self.extents:
             away[chunk] = away.get(chunk, 0) | (done >> start - self.first & _ones(count)) << slot
         # A later writer reuses the places of any rows that a loss of power took.
-        ids, header = range(first, rows.end), rows.table.header
-        old = bisect_left(ids, True, key=lambda id: header(id)["generation"] > self.era[0])
-        last, limit = _place(rows, first + old)
+        last, limit = _place(rows, unseen)
         away[last] = away.get(last, 0) & _ones(limit)
         away = {chunk: slots for chunk, slots in away.items() if self.floor[0] <= chunk <= last}
         self.base, self.done = first, 0
