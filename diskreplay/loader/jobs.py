@@ -37,7 +37,7 @@ class Job:
 
 
 @contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Lend out the global generators of torch, NumPy and Python. Those of GPUs are left alone."""
     states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
     # All three are Mersenne Twisters, which must not give the same numbers.
@@ -75,7 +75,7 @@ class Runner:
         picks, query = self._pick(job), self.query
         batch = query.read(picks, self.beta, Form.BATCH, allocate, self.output)
         if query.early and (len(picks.ids) or self.keeps_empty):
-            with _seeded(job.generator.state):
+            with seeded(job.generator.state):
                 batch = query.early(batch)
         return len(picks.ids), job.carried, batch
 
