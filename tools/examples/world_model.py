@@ -2,7 +2,7 @@
 
     python -m tools.examples.world_model
 
-The actor swings pendulums whose speed is hidden, so the model must remember. As in DreamerV3
+The model sees where CartPole's cart and pole are, and must remember their speeds. As in DreamerV3
 (Hafner et al., 2023), it writes its latent states back to the store, and starts each sequence from
 the one that it left for the step before. The actor is a thread, since only a store's writer writes.
 """
@@ -10,16 +10,16 @@ the one that it left for the step before. The actor is a thread, since only a st
 import argparse
 import threading
 from collections.abc import Iterator
+from statistics import fmean
 
 import gymnasium as gym
-import numpy as np
 import torch
 from torch import nn
 
 from diskreplay import Batch, Field, ReplayBuffer
 from diskreplay.gym import RecordVector
 
-ENVS, LENGTH, LATENT, CAPACITY = 32, 8, 32, 1_000_000
+ENVS, LENGTH, LATENT, CAPACITY = 64, 4, 32, 1_000_000
 
 
 class WorldModel(nn.Module):
@@ -30,23 +30,17 @@ class WorldModel(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss, and the latent after each step. Step 0 only gives the latent to start from."""
-        inputs = torch.cat([batch["obs"], batch["action"]], 2)[:, 1:]
+        now, after = (batch[name][:, 1:, ::2] for name in ("obs", "next_obs"))
+        inputs = torch.cat([now, 2 * batch["action"][:, 1:, None] - 1], 2)
         latents, _ = self.memory(inputs, batch["latent"][None, :, 0].contiguous())
-        target = 5 * (batch["next_obs"] - batch["obs"])[:, 1:]
-        return (self.change(latents) - target).square().mean(), latents.detach()
-
-
-def hidden_speed(env: gym.Env) -> gym.Env:
-    angle = gym.spaces.Box(-1, 1, (2,), np.float32)
-    return gym.wrappers.TransformObservation(env, lambda obs: obs[:2], angle)
+        return (self.change(latents) - 50 * (after - now)).square().mean(), latents.detach()
 
 
 def act(buffer: ReplayBuffer, stop: threading.Event, seed: int) -> None:
-    envs = gym.make_vec("Pendulum-v1", ENVS, "sync", wrappers=[hidden_speed])
-    envs = RecordVector(envs, buffer)
+    envs = RecordVector(gym.make_vec("CartPole-v1", ENVS), buffer)
     envs.action_space.seed(seed)
     envs.reset(seed=seed)
-    while not stop.is_set():
+    while not stop.wait(0.002):  # A thread that never rests would starve the learner of the GIL.
         envs.step(envs.action_space.sample())
 
 
@@ -83,7 +77,7 @@ def main(arguments: list[str] | None = None) -> None:
         finally:
             stop.set()
             actor.join()
-    print(f"loss: {np.mean(losses[:25]):.4f} at first, {np.mean(losses[-25:]):.4f} at last")
+    print(f"loss: {fmean(losses[:25]):.4f} at first, {fmean(losses[-25:]):.4f} at last")
 
 
 if __name__ == "__main__":
