@@ -32,7 +32,8 @@ class ItemSchema:
     def __init__(self, schema: Schema, spec: ItemSpec, log: Log | None = None) -> None:
         """`keys` may name the labels that are in the store's `log`."""
         self.schema, self.spec = schema, spec
-        self.labels: list[str] = []
+        self.labels: dict[str, int] = {}
+        """The kind of each label that is read."""
         roles, has_returns = schema.roles, spec.gamma is not None
         self.follows = has_returns and bool(roles["obs"]) and not roles["next_obs"]
         """Whether `next_obs` is the following row's `obs`."""
@@ -158,13 +159,13 @@ class ItemSchema:
             self.tree = {keys[0]: keys[0]}
         for key in dict.fromkeys(keys):
             if not any(is_under(name, key) for name in self.outputs):
-                labels = list(user_labels(log))
+                labels = user_labels(log)
                 if key not in labels:
                     raise SchemaError(
                         f"there is no field {key!r}; the view has {list(self.outputs)}"
-                        + f", and the labels {labels}" * bool(labels)
+                        + f", and the labels {list(labels)}" * bool(labels)
                     )
-                self.labels.append(key)
+                self.labels[key] = labels[key].kind
         kept = [name for name in self.outputs if any(is_under(name, key) for key in keys)]
         self.outputs = {name: self.outputs[name] for name in kept}
         tree = trees.prune(self.tree, self.outputs)
@@ -195,6 +196,8 @@ def check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_inde
         raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
     if odd := sorted({*first.labels} ^ {*other.labels}):
         raise refuse(f"only one has the labels {odd}; choose those they share with keys=")
+    if odd := [name for name, kind in first.labels.items() if kind != other.labels[name]]:
+        raise refuse(f"label {odd[0]!r} holds values of different types")
     forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
     if first.spec.gamma is not None:
         if first.schema.roles["reward"] != other.schema.roles["reward"]:
