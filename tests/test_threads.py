@@ -60,6 +60,7 @@ def test_small_compressed_values_are_shared_out_too(new, workers):
     values = (np.arange(700)[:, None] + np.arange(4000) // 50).astype(np.int16)
     buffer.extend(obs=values)
     diskreplay.set_num_threads(2)
+    workers.clear()
     assert np.array_equal(buffer[:]["obs"], values) and len(workers) == 2
 
 

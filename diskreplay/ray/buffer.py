@@ -7,9 +7,11 @@ from typing import Any, Literal, Self
 from diskreplay.buffer import ViewKinds
 from diskreplay.common.types import MAX_IDS
 from diskreplay.common.urls import local_path
+from diskreplay.errors import NoCheckpointError
 from diskreplay.fields.arguments import check_count, check_output, check_seed
 from diskreplay.fields.field import Field
-from diskreplay.ray.cluster import Shards, require_ray
+from diskreplay.ray.cluster import Shards, require_ray, results
+from diskreplay.ray.sampling import Sampler
 from diskreplay.ray.views import Seeds, ShardedView, refusals
 from diskreplay.ray.writer import ShardWriter
 from diskreplay.sampling.item_spec import ItemSpec
@@ -57,12 +59,12 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         }
         require_ray()
         folder = local_path(path).absolute()  # Links are for each node to follow.
-        super().__init__(Shards(folder, count, options), ItemSpec(), seeds, output)
+        self._shards = Shards(folder, count, options)
+        super().__init__(Sampler(self._shards, ItemSpec(), output), seeds)
 
-    episode_table, locate, shift = refusals("episode_table", "locate", "shift")
-    write, add_field, label, drop_episodes = refusals(
-        "write", "add_field", "label", "drop_episodes"
-    )
+    write, label, remove_label = refusals("write", "label", "remove_label")
+    add_field, rename_field, remove_field = refusals("add_field", "rename_field", "remove_field")
+    drop_episodes, undrop_episodes = refusals("drop_episodes", "undrop_episodes")
 
     def __enter__(self) -> Self:
         return self
@@ -78,9 +80,34 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         """Make every shard's rows and priorities so far survive a loss of power."""
         self._shards.call_each("commit")
 
+    def state_dict(self, name: str | None = None) -> dict[str, Any]:
+        """Make a checkpoint on every shard, and return a few strings that refer to them all."""
+        shards = self._shards.call_each("state_dict", name)
+        return {"shards": shards, "generator": self._seeds.generator.state}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
+        """As `ReplayBuffer.load_state_dict`, on every shard. Stop the writers first.
+
+        Raises:
+            NoCheckpointError: A shard's checkpoint is gone, was replaced, or is of another store.
+                No shard has changed.
+        """
+        shards, states = self._shards, state.get("shards", ())
+        if len(states) != shards.count:
+            raise NoCheckpointError(f"this is no state_dict of a buffer of {shards.count} shards")
+        generator = int(state["generator"])
+        results(shards.send(index, "check_state", own) for index, own in enumerate(states))
+        results(
+            shards.send(index, "load_state_dict", own, continue_episodes)
+            for index, own in enumerate(states)
+        )
+        self._seeds.generator.state = generator
+
     def close(self) -> None:
         """Commit, and stop the shards, for every process that uses them."""
         self._shards.close()
 
     def _view(self, make: Callable[..., ItemSpec], *arguments: Any) -> ShardedView:
-        return ShardedView(self._shards, make(*arguments), self._seeds, self._output)
+        return ShardedView(
+            Sampler(self._shards, make(*arguments), self._sampler.output), self._seeds
+        )

@@ -1,9 +1,10 @@
 """The actor that owns one shard's store."""
 
+import pickle
 import warnings
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,20 @@ _SHARED_STREAM = (
 )
 
 
+class Recipe(NamedTuple):
+    """How a shard makes its part of a view."""
+
+    spec: ItemSpec
+    alpha: float | None
+    """`None` means uniform draws."""
+    wheres: tuple[bytes, ...]
+    """The pickled arguments of each `where`."""
+
+
 class Shard:
     """Ray runs one method at a time, and runs it again if a kill cut it short.
 
-    Ids going in and out carry the shard's index. An `alpha` of `None` means uniform draws.
+    Ids going in and out carry the shard's index.
     """
 
     def __init__(self, index: int, folder: Path, options: dict[str, Any]) -> None:
@@ -54,6 +65,15 @@ class Shard:
 
     def close(self) -> None:
         self._buffer.close()
+
+    def state_dict(self, name: str | None) -> dict[str, Any]:
+        return self._buffer.state_dict(name)
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        ReplayBuffer(self._folder, mode="r", checkpoint=state).close()
+
+    def load_state_dict(self, state: dict[str, Any], continue_episodes: bool) -> None:
+        self._buffer.load_state_dict(state, continue_episodes=continue_episodes)
 
     def write(
         self, call: Call, process: str, method: str, rows: Any, keywords: dict[str, Any]
@@ -91,27 +111,34 @@ class Shard:
     def _open_streams(self) -> set[int]:
         return set(self._buffer.store.latest().open_episodes())
 
-    def total(self, spec: ItemSpec, alpha: float | None) -> tuple[float, dict[str, Any]]:
+    def total(self, recipe: Recipe) -> tuple[float, dict[str, Any]]:
         """How many items there are, or their sum of `priority ** alpha`; and the schema."""
-        query = self._view(spec, alpha).query
+        query = self._view(recipe).query
         with query.locked():
             return query.sampler.total(query.refresh()[1]), query.store.schema().plain()
 
-    def draw(
-        self, spec: ItemSpec, alpha: float | None, count: int, seed: int
-    ) -> tuple[Batch, Array] | None:
+    def draw(self, recipe: Recipe, count: int, seed: int) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""
-        query = self._view(spec, alpha).query
-        if not (total := self.total(spec, alpha)[0]):
+        query = self._view(recipe).query
+        if not (total := self.total(recipe)[0]):
             return None
         picks = query.draw(Generator(seed), count)
         batch = query.read(picks)
         batch.ids = picks.ids + self._offset
         return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
-    def update(self, spec: ItemSpec, alpha: float, ids: Array, priorities: Array) -> None:
+    def update(self, recipe: Recipe, ids: Array, priorities: Array) -> None:
         """The ids of other shards fall outside this one's, and are skipped as if gone."""
-        self._view(spec, alpha).update(ids - self._offset, priorities)
+        self._view(recipe).update(ids - self._offset, priorities)
 
-    def _make_view(self, spec: ItemSpec, alpha: float | None) -> View:
-        return View(Query([Part(self._buffer.store, spec)], alpha=alpha))
+    def _make_view(self, recipe: Recipe) -> View:
+        spec, alpha, wheres = recipe
+        if alpha is not None:
+            return self._view(Recipe(spec, None, wheres)).prioritized(alpha)
+        if not wheres:
+            return View(Query([Part(self._buffer.store, spec)]))
+        tests = pickle.loads(wheres[-1])
+        for name in ("episodes", "rows"):
+            if isinstance(tests[name], np.ndarray):  # Other shards' ids then name no row here.
+                tests[name] = tests[name] - self._offset
+        return self._view(Recipe(spec, None, wheres[:-1])).where(**tests)

@@ -19,7 +19,9 @@ from ray._private.parameter import RayParams
 from torch_geometric.data import Data, HeteroData
 
 from diskreplay import (
+    Batch,
     Field,
+    NoCheckpointError,
     NotEnoughDataError,
     ReplayBuffer,
     SchemaError,
@@ -100,7 +102,7 @@ def test_windows_and_sequences_across_episodes_are_those_of_a_mix(filled):
 
 
 @pytest.mark.parametrize(
-    "name", ["where", "split", "map", "hindsight", "stats", "episode_table", "locate", "shift"]
+    "name", ["split", "weighted", "hindsight", "stats", "episode_table", "locate", "rename_field"]
 )
 def test_what_a_sharded_buffer_cannot_do_is_refused_by_name(filled, name):
     with pytest.raises(SchemaError, match=rf"sharded buffer has no {name}\("):
@@ -237,6 +239,73 @@ def test_bad_input_is_refused_with_its_own_error(filled):
         ShardedBuffer(readers[0].path.parent, 2)
     with pytest.raises(FileExistsError, match="not a folder of shards"):
         ShardedBuffer(readers[0].path, 2)
+
+
+def test_where_chooses_as_on_a_mix_of_the_shards(filled):
+    buffer, readers = filled
+    for narrow in (
+        lambda view: view.where(rows=lambda rows: rows["reward"] % 2 == 0).where(newest=8),
+        lambda view: view.where(episodes=lambda table: table["return"] > 10),
+        lambda view: view.where(episodes={3, (1 << SHIFT) + 7}),
+        lambda view: view.prioritized().where(rows=[0, 9, (1 << SHIFT) + 29]),
+    ):
+        view, local = narrow(buffer), narrow(mix(readers))
+        assert len(view) == len(local)
+        assert set(view.sample(999).ids.tolist()) == set(local[:].ids.tolist())
+    with pytest.raises(SchemaError, match="no field 'nothing'"):
+        buffer.where(rows=lambda rows: rows["nothing"] > 0)
+    with pytest.raises(SchemaError, match="not a mask"):
+        buffer.where(episodes=[True, False])
+
+
+def test_the_shards_see_a_functions_variables_change(filled):
+    oldest = 0
+    view = filled[0].where(rows=lambda rows: rows["reward"] >= oldest)
+    assert len(view) == 40
+    oldest = 28
+    assert set(view.sample(99)["reward"].tolist()) == {28, 29}
+
+
+def test_a_loader_resumes_with_the_same_items_and_augmentations(filled):
+    def noisy(batch):
+        return batch | {"noise": torch.rand(len(batch.ids))}
+
+    view = filled[0].steps(keys="reward").map(noisy, workers=True).map(Batch.as_dict)
+    loader = view.loader(5, steps=4, seed=1)
+    first, second = list(loader), list(loader)
+    assert len(first) == len(loader) == 4 and not first[0]["_ids"].equal(second[0]["_ids"])
+    loader.set_epoch(0)
+    next(iter(loader))
+    resumed = view.loader(5, steps=4)
+    resumed.load_state_dict(loader.state_dict())
+    assert_same((*resumed, *resumed), (*first[1:], *second))
+    assert next(iter(view.loader(2, steps=1, device="meta")))["noise"].is_meta
+    assert "noise" in view.sample(1) and "noise" in next(view.batches(1, steps=1))
+    with pytest.raises(ValueError, match="needs steps="):
+        view.loader(5)
+
+
+def test_a_state_brings_back_every_shard_or_none(tmp_path):
+    with ShardedBuffer(tmp_path, 2, seed=0) as buffer:
+        writers, view = [buffer.writer(0), buffer.writer(1)], buffer.prioritized()
+        for writer in writers:
+            writer.extend(x=np.arange(5))
+        view.update([1, (1 << SHIFT) + 2], [9, 0])
+        replaced, saved = buffer.state_dict("best"), buffer.state_dict("best")
+        torch.save(saved, tmp_path / "run.pt")
+        then = view.sample(50).as_dict()
+        for writer in writers:
+            writer.extend(x=np.arange(3))
+        view.update([1], [0])
+    with ShardedBuffer(tmp_path, 2) as buffer:
+        partly = saved | {"shards": [saved["shards"][0], replaced["shards"][1]]}
+        for wrong in (partly, saved["shards"][0]):
+            with pytest.raises(NoCheckpointError):
+                buffer.load_state_dict(wrong)
+        assert len(buffer) == 16
+        buffer.load_state_dict(torch.load(tmp_path / "run.pt"))
+        assert_same(buffer.prioritized().sample(50).as_dict(), then)
+        assert buffer.writer(0).add(x=7) == 5
 
 
 @pytest.fixture(scope="module")
