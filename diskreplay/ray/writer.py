@@ -72,7 +72,8 @@ class ShardWriter:
         if isinstance(rows, View):
             raise TypeError("a shard takes rows, not a buffer, whose folder it may not see")
         if isinstance(rows, Batch):  # It travels as a dict, which must still show its padding.
-            rows = {k: v for k, v in as_item(rows).items() if k in (*rows, "_mask", "_lengths")}
+            kept = (*rows, "_mask", "_lengths", "_offsets")
+            rows = {k: v for k, v in as_item(rows).items() if k in kept}
         ids = self._write("extend", rows, {"stream": stream, "where": where, **fields})
         return np.arange(ids.start, ids.stop)
 

@@ -18,7 +18,7 @@ from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.fields.revised import kernel_records
 from diskreplay.sampling.decoding import unpack
-from diskreplay.sampling.items import ItemSchema, check_agreement
+from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.ops import Layout, Ops, Value
 from diskreplay.sampling.returns import Returns
@@ -36,14 +36,12 @@ _CHANGED_ROW = "a row is not as it was written"
 
 
 class ReadPlan:
-    """Reads from one store, or from a mix. `None` in `items` is a store with no fields yet."""
+    """Reads from one store, or from like stores of a mix. `items` has `None` for any others."""
 
     def __init__(
         self, items: Sequence[ItemSchema | None], cold_reads: ColdReadDetector | None = None
     ) -> None:
-        first, *others = known = [item for item in items if item]
-        for other in others:
-            check_agreement(first, other, items.index(first), items.index(other))
+        first, *_ = known = [item for item in items if item]
         self.items, self._tree, self._spec = items, first.tree, first.spec
         self.is_flat = isinstance(first.tree, dict) and all(k == v for k, v in first.tree.items())
         self.pads_items = any(
