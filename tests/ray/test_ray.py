@@ -290,8 +290,9 @@ def test_a_state_brings_back_every_shard_or_none(tmp_path):
         writers, view = [buffer.writer(0), buffer.writer(1)], buffer.prioritized()
         for writer in writers:
             writer.extend(x=np.arange(5))
+        replaced = buffer.state_dict("best")
         view.update([1, (1 << SHIFT) + 2], [9, 0])
-        replaced, saved = buffer.state_dict("best"), buffer.state_dict("best")
+        saved = buffer.state_dict("best")
         torch.save(saved, tmp_path / "run.pt")
         then = view.sample(50).as_dict()
         for writer in writers:
