@@ -22,7 +22,6 @@ IS_OPEN = "\0open"
 """A column that is not listed, like `ORIGIN`: whether the episode may get more rows."""
 _MEMBERS = {"id": "head", "last_id": "last", "stream": "stream", "length": "length"}
 _ENDINGS = np.array(lookup.ENDINGS)
-_ORIGIN_WIDTH = 30
 
 
 class Columns:
@@ -71,11 +70,12 @@ class Columns:
             return are_complete(found)
         if name == IS_OPEN:
             return np.asarray(found["ending"] == lookup.OPEN)
-        return origins(self.row_range, found)
+        own = origins(self.row_range, found)
+        return own if name == ORIGIN else _as_text(own)
 
 
 def origins(row_range: RowRange, found: Array) -> Array:
-    """Where each episode was first stored. Only a copy has to keep that, as a hidden label."""
+    """Where each episode was first stored, as bytes. Only a copy keeps them, as a hidden label."""
     table, starts, whole = row_range.table, found["head"].copy(), found["whole"]
     tags = np.zeros_like(starts)
     tags[whole] = tables.tags(table.array, starts[whole])
@@ -83,20 +83,20 @@ def origins(row_range: RowRange, found: Array) -> Array:
         gone = table.evicted(row_range.first).of(found["stream"][~whole])
         starts[~whole] = np.where(gone["tag"], gone["start"], gone["stream"])
         tags[~whole] = gone["tag"]
-    own = origin_names(table.state.uuid, starts, tags)
+    own = packed_origins(table.state.uuid, starts, tags)
     if not (label := table.log and table.log.newest().labels.get(ORIGIN)):
         return own
     copied = label.of(episode_keys(row_range, found))
-    return np.where(copied == "", own, copied)
+    return np.where(copied == b"", own, copied)
 
 
-def origin_names(uuid: str, starts: Array, tags: Array) -> Array:
-    """The store, the id of the first row and its tag, in hexadecimal."""
-    letters = np.full((len(starts), _ORIGIN_WIDTH), ord("-"), np.uint32)
-    letters[:, :8] = [*map(ord, uuid[:8].ljust(8))]
-    letters[:, 9:21], letters[:, 22:] = _digits(starts)[:, -12:], _digits(tags)[:, -8:]
-    return letters.view(f"U{_ORIGIN_WIDTH}")[:, 0]
+def packed_origins(uuid: str, starts: Array, tags: Array) -> Array:
+    """16 bytes each: 6 of the store's uuid, 6 of the first row's id, and 4 of its tag."""
+    store, starts = np.uint64(int(uuid[:12], 16) << 16), starts.astype(np.uint64)
+    words = [store | starts >> np.uint64(32), starts << np.uint64(32) | tags.astype(np.uint64)]
+    return np.stack(words, axis=1).astype(">u8").view("S16")[:, 0]
 
 
-def _digits(numbers: Array) -> Array:
-    return np.frombuffer(hexlify(numbers.astype(">u8").tobytes()), np.uint8).reshape(-1, 16)
+def _as_text(origins: Array) -> Array:
+    digits = np.frombuffer(hexlify(origins.tobytes()), np.uint8).reshape(-1, 32)
+    return np.insert(digits, [12, 24], ord("-"), axis=1).astype(np.uint32).view("U34")[:, 0]

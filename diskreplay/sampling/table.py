@@ -1,7 +1,8 @@
 """The episode table that a view's functions get, kept up at the cost of what changes."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -10,32 +11,35 @@ from diskreplay.common.types import Array
 from diskreplay.errors import NoFieldError
 from diskreplay.sampling.columns import Columns
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.storage.entries import OF_FIELDS, Entry, Kind
+from diskreplay.storage.entries import LABEL_KINDS, OF_FIELDS, Entry, Kind
 from diskreplay.storage.extents import RowRange
 
 _NO_IDS = np.zeros(0, np.int64)
-_LABEL_KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT}
 
 
-class Table(MutableMapping[str, Array], dict[str, Array]):  # type: ignore[misc]
-    """Each column is read when it is asked for. It is a dict only since pandas needs one."""
+class Table(dict[str, Any]):
+    """Each column is read when it is asked for. It is a dict since pandas needs one."""
 
-    __len__, __contains__ = dict.__len__, dict.__contains__
-    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def __init__(self, names: list[str], read: Callable[[str], Array]) -> None:
-        dict.__init__(self, dict.fromkeys(names))  # type: ignore[arg-type]
+        super().__init__(dict.fromkeys(names))
         self.read = read
 
     def __iter__(self) -> Iterator[str]:
-        return dict.__iter__(self)
+        """With this overridden, `dict(table)` and `**table` go through `__getitem__`."""
+        return super().__iter__()
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise NoFieldError(f"the episode table has no column {name!r}; it has {list(self)}")
-        if (column := dict.__getitem__(self, name)) is None:
+        if (column := super().__getitem__(name)) is None:
             column = self[name] = self.read(name)
         return column
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.get(name)
+        return super().pop(name, *default)
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -186,7 +190,7 @@ class KeptTable:
         """Apply an entry of the log, unless it takes more than setting whole episodes' values."""
         change, ids = entry.change, self._ids
         column, size = self._kept[change.name], change.values.shape[1]
-        fits = change.kind == _LABEL_KINDS[column.dtype.kind] and 0 < size <= column.itemsize
+        fits = change.kind == LABEL_KINDS[column.dtype.kind] and 0 < size <= column.itemsize
         if entry.origin.repeats or not fits or change.keys.min(initial=first) < first:
             self._forget(change.name)
         elif len(ids):

@@ -34,8 +34,11 @@ class Kind(IntEnum):
     """Takes a label off its keys or, if it has none, out of the store."""
     VARYING = 7
     """As `FIELD`, for values of varying size. Each is a *descriptor* of bytes that follow them."""
+    ORIGIN = 8
 
 
+LABEL_KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT, "S": Kind.ORIGIN}
+"""By the kind of their values' dtype."""
 OF_FIELDS = (Kind.FIELD, Kind.VARYING)
 SPAN_BYTES = 16
 """A descriptor starts with how far after it its bytes lie, and their length. Sizes follow."""

@@ -206,7 +206,7 @@ class Appender:
 
         def is_new(table: Table) -> Array:
             lacks = [origin not in known for origin in table.read(ORIGIN).tolist()]
-            return np.array(lacks) & ~table.read(IS_OPEN)
+            return np.asarray(lacks & ~table.read(IS_OPEN))
 
         return query.narrowed(is_new, None, None, None)
 

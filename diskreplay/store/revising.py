@@ -22,14 +22,13 @@ from diskreplay.fields.revised import COPY, Reviser
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.episodes import COLUMNS, episode_keys, user_labels
 from diskreplay.storage import edits
-from diskreplay.storage.entries import Change, Kind
+from diskreplay.storage.entries import LABEL_KINDS, Change, Kind
 from diskreplay.storage.log import DROPPED
 from diskreplay.storage.writer import Writer
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.store.store import Store
 
 _MAX_NAME = 255
-_KINDS = {"b": Kind.BOOL, "f": Kind.NUMBER, "U": Kind.TEXT}
 _WORDS: dict[int, str] = {Kind.BOOL: "bools", Kind.NUMBER: "numbers", Kind.TEXT: "strings"}
 
 
@@ -191,7 +190,7 @@ def _set_dropped(store: Store, keys: Array, dropped: bool) -> None:
 
 
 def label_changes(keys: Array, labels: Mapping[str, Array]) -> list[Change]:
-    return [Change(_KINDS[v.dtype.kind], name, keys, v) for name, v in labels.items()]
+    return [Change(LABEL_KINDS[v.dtype.kind], name, keys, v) for name, v in labels.items()]
 
 
 def allow_labels(writer: Writer, labels: Mapping[str, Array], drops: bool = False) -> None:
@@ -202,7 +201,7 @@ def allow_labels(writer: Writer, labels: Mapping[str, Array], drops: bool = Fals
     table = writer.reader.latest().table
     for name, values in labels.items():
         known = table.log.newest().labels.get(name) if table.log else None
-        if known and values.size and known.kind != (kind := _KINDS[values.dtype.kind]):
+        if known and values.size and known.kind != (kind := LABEL_KINDS[values.dtype.kind]):
             raise SchemaError(
                 f"label {name!r} holds {_WORDS[known.kind]}, got {_WORDS[kind]}; convert the "
                 "values, or use another name"

@@ -80,6 +80,7 @@ def test_a_function_may_change_its_table_keep_it_or_give_it_to_pandas(tmp_path):
 
     def centred(table):
         tables.append(table)
+        assert table.get("id").shape == (table | {})["stream"].shape == table.pop("length").shape
         table["return"] -= table["return"].mean()
         return pandas.DataFrame(table).eval("`return` > 0").to_numpy()
 

@@ -8,7 +8,7 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.sampling.columns import origin_names
+from diskreplay.sampling.columns import packed_origins
 from diskreplay.storage import checkpoints, edits
 from diskreplay.storage.entries import FILE_SHIFT, OF_FIELDS, REVISIONS, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS
@@ -79,8 +79,8 @@ def own_origins(state: State, runs: list[tuple[int, Array]], first: int) -> tupl
         tags.update(zip((start + rows).tolist(), own.tolist(), strict=True))
     keys = episode_keys(state, runs, first, counts[["stream", "start"]].tolist())
     pairs = [(key, tags[key]) if key >= 0 else (-1 - key, 0) for key in keys.values()]
-    names = origin_names(state.uuid, *np.array(pairs, np.int64).reshape(-1, 2).T)
-    return np.array(list(keys), np.int64), names
+    origins = packed_origins(state.uuid, *np.array(pairs, np.int64).reshape(-1, 2).T)
+    return np.array(list(keys), np.int64), origins
 
 
 def set_origins(buffer: ReplayBuffer, ids: Array, origins: Array) -> None:
