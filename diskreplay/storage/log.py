@@ -38,7 +38,12 @@ OLDEST = -1
 """The last key of each save of priorities. Its value is the oldest id of that time."""
 _NONE = np.zeros(0, np.int64)
 INLINE, _SIGN = {1: "<u1", 2: "<u2", 4: "<u4"}, np.int64(-1 << 63)
-_DTYPES: dict[int, str] = {Kind.BOOL: "?", Kind.NUMBER: "<f8", Kind.DROPPED: "?", Kind.ORIGIN: "S16"}
+_DTYPES: dict[int, str] = {
+    Kind.BOOL: "?",
+    Kind.NUMBER: "<f8",
+    Kind.DROPPED: "?",
+    Kind.ORIGIN: "S16",
+}
 
 
 class Pointers(NamedTuple):
