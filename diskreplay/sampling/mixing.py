@@ -1,6 +1,6 @@
 """What a mix works out from its views: which are read together, and their shares of a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,28 +23,29 @@ class Member(NamedTuple):
     """How many functions it had when it was mixed."""
 
 
-def groups_of(items: Sequence[ItemSchema | None], places: Sequence[Sequence[Member]]) -> Array:
+def groups_of(
+    items: Sequence[ItemSchema | None], mapped: Sequence[bool], own: Container[int] = ()
+) -> Array:
     """A number for each view, from 0. Views that have the same can be read in one gather.
+
+    Args:
+        mapped: Whether each had any function when it was last mixed.
+        own: The views that had one before they were in any mix.
 
     Raises:
         SchemaError: Two views that have no map would give items of different forms.
     """
     groups, firsts = np.zeros(len(items), np.int64), list[ItemSchema]()
     known = [(source, item) for source, item in enumerate(items) if item]
-    if len(known) < 2:
-        return groups
-    plain = [(source, item) for source, item in known if not places[source][0].maps]
+    plain = [(source, item) for source, item in known if not mapped[source]]
     for source, item in plain[1:]:
-        try:
-            _check_alike(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
-        except SchemaError as error:
-            raise SchemaError(f"{error}. A map on each view can also make them alike") from None
+        _check_alike(plain[0][1], _at_offsets_of(plain[0][1], item), plain[0][0], source)
     # A group's batch is nested like its first store's, and a view's function expects its own.
-    for source, item in sorted(known, key=lambda pair: places[pair[0]][-1].maps > 0):
+    for source, item in sorted(known, key=lambda pair: pair[0] in own):
         fitting = (
             number
             for number, first in enumerate(firsts)
-            if (first.tree == item.tree or not places[source][-1].maps) and _are_alike(first, item)
+            if (first.tree == item.tree or source not in own) and _are_alike(first, item)
         )
         groups[source] = next(fitting, len(firsts))
         if groups[source] == len(firsts):

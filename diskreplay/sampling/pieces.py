@@ -181,7 +181,8 @@ def _is_array(value: Any) -> bool:
 
 def _agree(name: str, one: Piece, first: dict[str, Any], other: Piece, own: dict[str, Any]) -> bool:
     """Whether two pieces' values can be joined. They may differ in how far they were padded."""
-    a, b = first.get(name), own.get(name)
+    a: Any = first.get(name)
+    b: Any = own.get(name)
     if not (_is_array(a) and _is_array(b) and a.ndim):
         return (a is None) == (b is None) and _form(first, name, one) == _form(own, name, other)
     if _kind(a) != _kind(b) or _is_packed(name, one) != _is_packed(name, other):
@@ -247,9 +248,9 @@ def _shared_attributes(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
     def shared(entries: list[dict[str, Any]], level: int) -> list[dict[str, Any]]:
         kept: list[dict[str, Any]] = [{} for _ in pieces]
         for name in dict.fromkeys(name for own in entries for name in own):
-            values = [own.get(name) for own in entries]
+            values: list[Any] = [own.get(name) for own in entries]
             if all(isinstance(value, dict) for value in values):
-                values = shared(values, level + 1)  # type: ignore[arg-type]
+                values = shared(values, level + 1)
             elif odd := _odd_one(name, pieces, entries):
                 if not level and name in _NEEDED:
                     _check_unused(name, pieces, odd)

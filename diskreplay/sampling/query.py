@@ -17,7 +17,7 @@ from diskreplay._native.gather import DamagedRowError, allocate_plain, have_tabl
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
-from diskreplay.errors import NotEnoughDataError
+from diskreplay.errors import NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.meaning import shared_meaning
@@ -265,7 +265,12 @@ class Query:
         is_same = items == self._item_schemas and schema_versions == self._schema_versions
         if is_same or not any(items):
             return
-        numbers = groups_of(items, [part.mixes for part in self.parts])
+        maps = [[member.maps for member in part.mixes] or [0] for part in self.parts]
+        with_own = {source for source, counts in enumerate(maps) if counts[-1]}
+        try:
+            numbers = groups_of(items, [counts[0] > 0 for counts in maps], with_own)
+        except SchemaError as error:
+            raise SchemaError(f"{error}. A map on each view can also make them alike") from None
         groups = [
             self._group(
                 [item if n == own else None for item, n in zip(items, numbers, strict=True)]
@@ -316,12 +321,11 @@ class Query:
         groups, generator = self._groups, generator or self.store.generator
         if len(groups) == 1 or not len(ids):
             return groups[0].pick(row_ranges, ids, generator, chances, indexes)
-        numbers, pieces = self._group_of[ids >> SOURCE_SHIFT], []
+        numbers, pieces = self._group_of[ids >> SOURCE_SHIFT], list[tuple[Array, SampledIds]]()
         for number in np.unique(numbers).tolist():
             own = np.flatnonzero(numbers == number)
-            pieces.append(
-                (own, groups[number].pick(row_ranges, ids[own], generator, None, indexes))
-            )
+            picks = groups[number].pick(row_ranges, ids[own], generator, None, indexes)
+            pieces.append((own, picks))
         if len(pieces) == 1:
             return replace(pieces[0][1], chances=chances)
         return SampledIds(None, row_ranges, ids, BY_LINKS, chances, pieces=pieces)
