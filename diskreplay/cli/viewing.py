@@ -23,7 +23,7 @@ from diskreplay.inspection.opening import Location, store_at
     "--port", type=click.IntRange(0, 65535), default=0, help="Serve here.  [default: any free port]"
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
-@click.option("--edit", is_flag=True, help="Let the page label and drop episodes.")
+@click.option("--edit", is_flag=True, help="Let the page label, annotate and drop episodes.")
 def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: bool) -> None:
     """Watch episodes in a browser, and find the bad ones.
 
@@ -52,14 +52,11 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
         store_at(named, True, compact=True) as folder,
         tempfile.NamedTemporaryFile("w", prefix="diskreplay-", suffix=".html") as opener,
     ):
-        if checkpoint is not None:
-            refusal = "this is a checkpoint"
-        elif folder != path:
+        if dataset := named.title * (folder != path):
             refusal = "this is a dataset; import it into a store to label and drop"
-        with serving(
-            Location(folder.resolve(), checkpoint), named.title, refusal, listener
-        ) as address:
+        with serving(Location(folder.resolve(), checkpoint), refusal, listener, dataset) as address:
             say(address)
+            refusal = refusal if checkpoint is None else "this is a checkpoint"
             say(f"Read-only: {refusal}. " * bool(refusal) + "Ctrl-C stops the viewer.")
             if not no_browser:
                 # Every user can read a browser's command line, so the token goes by a private file.

@@ -1,6 +1,7 @@
 """A `Catalog` has a store's episodes, dropped ones too. A `Watcher` keeps it up to date."""
 
 import operator
+import secrets
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.opening import Location
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.store import RowRange
-from diskreplay.store.folders import open_reader
+from diskreplay.store.folders import open_reader, version_of
 from diskreplay.store.snapshot import Snapshot
 
 LABEL = "label:"
@@ -20,20 +21,37 @@ LABEL = "label:"
 class Catalog:
     """The episodes at one moment. When the store changes, a new catalog is made."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, identity: str) -> None:
         self.snapshot = snapshot
         self.rewind_count = snapshot.row_range.rewind_count
-        """It rises with a `restore` or a `pop`, after which the same ids may name other rows."""
+        self.origin = f"{identity} {self.rewind_count}"
+        """It changes with a `restore`, a `pop` or a new store, after which ids name other rows."""
         self.drops = snapshot.dropped_keys()
+        self.version = version_of(snapshot.store)
+
+    @cached_property
+    def keys(self) -> Array:
+        """For each episode, the number by which labels and drops know it."""
+        is_plain = not (len(self.drops) or self.snapshot.first)
+        return self._columns["id"] if is_plain else self.snapshot.episode_keys
+
+    @cached_property
+    def _columns(self) -> EpisodeTable:
+        return EpisodeTable.of(self.snapshot)
 
     @cached_property
     def table(self) -> EpisodeTable:
-        """The columns of `episode_table`, and `dropped`."""
-        table = EpisodeTable.of(self.snapshot)
+        """The columns of `episode_table`, `dropped`, and `evicted` if an episode's start is."""
+        table = self._columns
         columns = {LABEL * (name in table.unset) + name: own for name, own in table.items()}
-        keys = self.snapshot.episode_keys if len(self.drops) else table["id"]
-        unset = {LABEL + name: own for name, own in table.unset.items()}
-        return EpisodeTable(columns | {"dropped": np.isin(keys, self.drops)}, unset)
+        columns |= {"dropped": np.isin(self.keys, self.drops), "evicted": self.keys != table["id"]}
+        return EpisodeTable(columns, {LABEL + name: own for name, own in table.unset.items()})
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """Changes whenever a field that `check` reads does, so not with an annotation."""
+        log, codecs = self.snapshot.table.log, self.snapshot.schema.codecs
+        return {n: log.edited(n) if log else 0 for n, own in codecs.items() if own.kind != "str"}
 
     def locate(self, ids: Array) -> tuple[Array, Array]:
         """The position in the table of each row's episode, and its step there. -1 if it is gone."""
@@ -43,10 +61,14 @@ class Catalog:
 
     def position(self, id: int) -> tuple[int, int]:
         """`locate` for one row, which must be there."""
-        (position,), (step,) = self.locate(self.shift(id, np.zeros(1, np.int64)))
+        (position,), (step,) = self.locate(self._shift(id, np.zeros(1, np.int64)))
         return int(position), int(step)
 
-    def shift(self, id: int, steps: Array) -> Array:
+    def ids_of(self, last_id: int, length: int, steps: Array) -> Array:
+        """The ids at these steps of an episode, as it was when it had this last row and length."""
+        return self._shift(last_id, steps - (length - 1))
+
+    def _shift(self, id: int, steps: Array) -> Array:
         """The ids that lie so many steps from a row, in its episode."""
         row = np.array(operator.index(id), np.int64)
         ids = self.snapshot.shift(row, steps.astype(np.int64, casting="safe"))
@@ -60,6 +82,8 @@ class Watcher:
 
     def __init__(self, location: Location) -> None:
         self.store, self._index = open_reader(*location), EpisodeIndex()
+        self.identity = version_of(self.store) if location.checkpoint else secrets.token_hex(8)
+        """It tells the store even from a copy of it that takes its place."""
         self._seen: RowRange | None = None
         self._catalog: Catalog | None = None
 
@@ -67,7 +91,7 @@ class Watcher:
         if self.forget_stale() or self._catalog is None:
             self._seen = self.store.latest()
             snapshot = Snapshot(self.store, self._seen, with_dropped=True, index=self._index)
-            self._catalog = Catalog(snapshot)
+            self._catalog = Catalog(snapshot, self.identity)
         return self._catalog
 
     def forget_stale(self) -> bool:

@@ -7,16 +7,33 @@ import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from diskreplay import inspection
+from diskreplay.common.types import Array
 from diskreplay.errors import DiskReplayError
 from diskreplay.inspection.opening import Location
 from diskreplay.viewer.catalog import Catalog
 
-Findings = Sequence[Mapping[str, Any]]
+
+class Checked(NamedTuple):
+    """The findings of a check, and the store as it was when that began."""
+
+    findings: Sequence[Mapping[str, Any]] = ()
+    rewind_count: int = -1
+    end: int = 0
+    numbers: Mapping[str, int] | None = None
+    drops: Array = np.zeros(0, np.int64)
+
+    def covers(self, catalog: Catalog) -> Array:
+        """Which episodes have not been added to, changed or restored since."""
+        is_old = (catalog.table["last_id"] < self.end) & (catalog.numbers == self.numbers)
+        return np.asarray(is_old & ~np.isin(catalog.keys, self.drops))
+
+
+UNCHECKED = Checked()
 
 
 class Checker:
@@ -25,27 +42,19 @@ class Checker:
     def __init__(self, source: Location) -> None:
         self._source, self._lock = source, threading.Lock()
         self._process: BaseProcess | None = None
-        self._checked = -1, 0, ""
-        self._status, self._error = "waiting", ""
-        self._drops = np.zeros(0, np.int64)
-        self._findings: Findings = ()
+        self._status, self._error, self._checked = "waiting", "", UNCHECKED
 
-    def refresh(self, catalog: Catalog) -> tuple[dict[str, Any], Findings]:
-        """How the check stands. It is stale once rows have been added, changed or restored."""
+    def refresh(self, catalog: Catalog) -> tuple[dict[str, str], Checked]:
+        """How the check stands, and the last one to have finished."""
         with self._lock:
-            rewind_count, end, _ = self._checked
             # The findings are void if the store has been wound back since, or had no rows.
-            if self._status == "done" and (
-                catalog.rewind_count != rewind_count or end == 0 < catalog.snapshot.end
+            if self._checked is not UNCHECKED and (
+                catalog.rewind_count != self._checked.rewind_count
+                or self._checked.end == 0 < catalog.snapshot.end
             ):
-                self._status, self._findings = "waiting", ()
-            stale = (
-                catalog.rewind_count,
-                catalog.snapshot.end,
-                catalog.snapshot.revision,
-            ) != self._checked
-            stale |= not np.isin(self._drops, catalog.drops).all()
-            return {"status": self._status, "error": self._error, "stale": stale}, self._findings
+                self._checked = UNCHECKED
+                self._status = "waiting" if self._status == "done" else self._status
+            return {"status": self._status, "error": self._error}, self._checked
 
     def start(self, catalog: Catalog) -> None:
         with self._lock:
@@ -57,22 +66,20 @@ class Checker:
                 )
                 self._process.start()
                 theirs.close()
-                self._status, self._error, self._drops = "running", "", catalog.drops
-                self._checked = (
-                    catalog.rewind_count,
-                    catalog.snapshot.end,
-                    catalog.snapshot.revision,
+                self._status, self._error = "running", ""
+                begun = Checked(
+                    (), catalog.rewind_count, catalog.snapshot.end, catalog.numbers, catalog.drops
                 )
-                threading.Thread(target=self._wait, args=[ours], daemon=True).start()
+                threading.Thread(target=self._wait, args=[ours, begun], daemon=True).start()
 
-    def _wait(self, pipe: Connection) -> None:
+    def _wait(self, pipe: Connection, begun: Checked) -> None:
         try:
             findings, error = pipe.recv()
         except (EOFError, OSError):
             findings, error = (), "its process died"
         with self._lock:
-            self._findings, self._error = findings, error
-            self._status = "failed" if error else "done"
+            self._checked = UNCHECKED if error else begun._replace(findings=findings)
+            self._status, self._error = "failed" if error else "done", error
 
     def stop(self) -> None:
         if self._process:
@@ -95,10 +102,12 @@ def _shown(finding: Mapping[str, Any]) -> dict[str, Any]:
     kind, field, ids = finding["kind"], finding["field"], finding["ids"]
     # A fault of the whole store, such as a constant field, names no episode.
     known = [*ids, *finding["first_ids"]] if finding["episodes"] else []
+    dimensions = [*finding["dimensions"], *finding["first_dimensions"]]
     return {
         "show": f"{kind}: {field}" if field else kind,
         "field": field,
         "message": finding["message"],
         "ids": np.unique(np.array(known, np.int64)),
+        "dimensions": dict(zip(known, dimensions, strict=False)),
         "listed_to": ids[-1] if finding["count"] > len(ids) else np.inf,
     }

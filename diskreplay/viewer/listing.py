@@ -1,15 +1,18 @@
 """The table of episodes as the page asks for it: filtered, sorted, a page at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from diskreplay.common.types import Array
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import plain
+from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.stats.summaries import Moments
 from diskreplay.viewer.catalog import Catalog
+from diskreplay.viewer.checking import Checked
 
 PAGE = 100
 _DOTS, _EXTREMES, _CHOICES, _CHARACTERS = 1200, 20, 50, 500
@@ -17,16 +20,18 @@ _KINDS = {"b": "bool", "U": "text"}
 
 
 class Listing:
-    """The episodes of a catalog, with the `findings` of `check` laid over them."""
+    """The episodes of a catalog, with what `check` found laid over them."""
 
-    def __init__(self, catalog: Catalog, findings: Sequence[Mapping[str, Any]]) -> None:
-        self.catalog, self.findings = catalog, findings
-        self.located = [catalog.locate(finding["ids"]) for finding in findings]
+    def __init__(self, catalog: Catalog, checked: Checked) -> None:
+        self.catalog, self.checked, self.findings = catalog, checked, checked.findings
+        self.located = [catalog.locate(finding["ids"]) for finding in self.findings]
         self._positions = [np.unique(positions[positions >= 0]) for positions, _ in self.located]
         faults = np.zeros_like(catalog.table["id"])
         for positions in self._positions:
             faults[positions] += 1
-        self.table = EpisodeTable(catalog.table | {"faults": faults}, catalog.table.unset)
+        self._unchecked = ~checked.covers(catalog)
+        unset = {**catalog.table.unset, "faults": self._unchecked & (faults == 0)}
+        self.table = EpisodeTable(catalog.table | {"faults": faults}, unset)
         self._last: tuple[object, Array] | None = None
 
     def summary(self) -> dict[str, Any]:
@@ -38,6 +43,9 @@ class Listing:
             "episodes": int(kept.sum()),
             "dropped": int(table["dropped"].sum()),
             "faulty": int(np.count_nonzero(table["faults"][kept])),
+            "clean": int(self._shown("clean").sum()),
+            "unchecked": int(self._shown("unchecked").sum()),
+            "labels": self.catalog.table.labels(),
             "figures": {
                 name: Moments.of_finite(table[name][done]).plain()
                 for name in ("return", "length")
@@ -53,6 +61,22 @@ class Listing:
             "newest": int(table["last_id"][kept].max(initial=-1)),
         }
 
+    def counts(self) -> dict[str, list[dict[str, Any]]]:
+        table = with_task(self.catalog.table, self.catalog.snapshot)
+        groups: dict[str, Any] = plain(by_label(table, mask=~table["dropped"]))
+        return groups
+
+    def target(self, id: int = -1, query: Any = None, digest: str = "") -> Array:
+        """The position of a row's episode, or those that the page listed with this `digest`."""
+        if not query:
+            return np.array(self.catalog.position(id)[:1])
+        if self._digest(positions := self.chosen(query)) != digest or not len(positions):
+            raise ValueError("the list has changed, so nothing was done; look at it again")
+        return positions
+
+    def _digest(self, positions: Array) -> str:
+        return xxh3_64_hexdigest(self.table["last_id"][positions].tobytes())
+
     def chosen(self, query: Mapping[str, Any]) -> Array:
         """The positions of the episodes that pass, in order."""
         asked = query["show"], query["where"], query["sort"], query["descending"]
@@ -60,7 +84,10 @@ class Listing:
             mask = self._shown(query["show"])
             for name, test, value in query["where"]:
                 mask &= self.table.passing(name, test, value)
-            self._last = asked, self.table.ordered(mask, query["sort"], query["descending"])
+            positions = self.table.ordered(mask, query["sort"], query["descending"])
+            if query["sort"] in ("return", "length"):  # Of what is left, they would be the worst.
+                positions = positions[self.table["evicted"][positions].argsort(kind="stable")]
+            self._last = asked, positions
         return self._last[1]
 
     def _shown(self, show: str) -> Array:
@@ -69,8 +96,9 @@ class Listing:
         mask = np.full(len(self.table["id"]), show == "all")
         for finding, positions in zip(self.findings, self._positions, strict=True):
             mask[positions] |= show in ("faulty", "clean", finding["show"])
-        shown: Array = (~mask if show == "clean" else mask) & ~self.table["dropped"]
-        return shown
+        if show in ("clean", "unchecked"):
+            mask = ~(mask | self._unchecked) if show == "clean" else self._unchecked
+        return np.asarray(mask & ~self.table["dropped"])
 
     def page(self, query: Mapping[str, Any]) -> dict[str, Any]:
         """The rows from `start` on or, if it passes, those around the episode `around`."""
@@ -81,6 +109,7 @@ class Listing:
         start = max(min(start, len(positions) - 1), 0) // PAGE * PAGE
         return {
             "total": len(positions),
+            "digest": self._digest(positions),
             "start": start,
             "size": PAGE,
             "rows": [self.row(position) for position in positions[start : start + PAGE].tolist()],
@@ -89,7 +118,8 @@ class Listing:
 
     def row(self, position: int) -> dict[str, Any]:
         row = plain(self.table.row(position))
-        return {n: v[:_CHARACTERS] if isinstance(v, str) else v for n, v in row.items()}
+        cut = {n: v for n, v in row.items() if isinstance(v, str) and len(v) > _CHARACTERS}
+        return {**row, **{name: text[:_CHARACTERS] + "…" for name, text in cut.items()}}
 
     def _dots(self, positions: Array, column: Array) -> dict[str, Any]:
         """Of many episodes: an even sample, some with faults, and the highest and the lowest."""
@@ -100,6 +130,7 @@ class Listing:
             parts = [own[:: len(own) // _DOTS + 1] for own in (positions, faulty)]
             positions = np.unique(np.concatenate([*parts, ranked[:_EXTREMES], ranked[-_EXTREMES:]]))
         dots = {"ids": self.table["id"], "values": column, "faults": self.table["faults"]}
+        dots["complete"] = self.table["complete"]
         about = {
             "sampled": sampled,
             "span": [*dots["ids"][:1].tolist(), self.catalog.snapshot.end],

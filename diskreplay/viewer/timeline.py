@@ -1,6 +1,8 @@
 """One episode as the page asks for it: its tracks and faults, its signals, and its steps."""
 
+import json
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,24 +11,26 @@ from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.drawing.pictures import Camera, encoded
 from diskreplay.inspection.drawing.scales import data_url, drawable, evenly
-from diskreplay.inspection.formatting import dimension_names, plain
-from diskreplay.inspection.images import is_image
+from diskreplay.inspection.formatting import counted, dimension_names, plain
+from diskreplay.inspection.images import is_image, newest_frames
 from diskreplay.inspection.rows import brief
-from diskreplay.inspection.values import shown_fields
+from diskreplay.inspection.values import moving_dimensions, shown_fields
 from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.listing import Listing
 
-_DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 512, 64, 32, 300
+_DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 1024, 64, 32, 300
 _NAMED, _READ_STEPS, _BUCKETS, _PIECE_BYTES = 4096, 200_000, 1000, 4 << 20
-_SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 2000
+_SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 100_000
+_FIRST_LINES, _SAMPLED_STEPS, _TEXT_ROWS = 8, 200, 2048
 
 
-def tracks(snapshot: Snapshot) -> dict[str, list[str]]:
-    """The fields, by how they are shown."""
+def tracks(snapshot: Snapshot, faulty: Iterable[str]) -> dict[str, list[str]]:
+    """The fields, by how they are shown. A `next_X` or an end flag is there only if `faulty`."""
     found: dict[str, list[str]] = {"pictures": [], "texts": [], "signals": []}
-    for name in shown_fields(snapshot.schema, ("action", "obs", "reward")):
+    usual = shown_fields(snapshot.schema, ("action", "obs", "reward"))
+    for name in dict.fromkeys([*usual, *faulty]):
         codec = snapshot.schema.codecs[name]
         if is_image(codec) or codec.kind == "graph":
             found["pictures"].append(name)
@@ -41,13 +45,17 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
     """The episode that has the row `id`, and that row's `step` in it."""
     catalog, snapshot = listing.catalog, listing.catalog.snapshot
     position, step = catalog.position(id)
-    shown = tracks(snapshot)
-    codecs = snapshot.schema.codecs
-    return listing.row(position) | {
+    faults, codecs = _faults(listing, position), snapshot.schema.codecs
+    faulty = sorted({fault["field"] for fault in faults if fault["field"]})
+    shown, row = tracks(snapshot, faulty), plain(listing.table.row(position))
+    return {
+        **row,
         "step": step,
         "fps": frame_rate(snapshot.attrs),
         "revision": catalog.snapshot.revision,
-        "faults": _faults(listing, position),
+        "checked": row["faults"] is not None,
+        "faults": faults,
+        "faulty": faulty,
         "tracks": {
             "pictures": [
                 {"name": n, "graph": codecs[n].kind == "graph"} for n in shown["pictures"]
@@ -72,78 +80,147 @@ def _faults(listing: Listing, position: int) -> list[dict[str, Any]]:
     for finding, (positions, steps) in zip(listing.findings, listing.located, strict=True):
         ids, steps = finding["ids"][positions == position], steps[positions == position]
         starts = np.flatnonzero(np.diff(steps, prepend=-2) > 1)[: _MOST_FAULTS + 1].tolist()
+        field = _field_of(listing.catalog.snapshot, finding["field"])
         for start, stop in zip(starts[:_MOST_FAULTS], [*starts[1:], len(steps)], strict=False):
             more = bool(ids[stop - 1] >= finding["listed_to"])
             run = {"first": int(steps[start]), "last": int(steps[stop - 1]), "more": more}
-            runs.append(run | {key: finding[key] for key in ("show", "field", "message")})
+            where = {"field": field, "dimension": finding["dimensions"][ids[start]]}
+            runs.append(run | where | {key: finding[key] for key in ("show", "message")})
     return sorted(runs, key=lambda run: run["first"])
+
+
+def _field_of(snapshot: Snapshot, part: str | None) -> str | None:
+    """The field that a finding names, perhaps with a graph's attribute, unless it has gone."""
+    fields = (name for name in snapshot.schema.codecs if f"{part}.".startswith(f"{name}."))
+    return max(fields, key=len, default=None) if part else None
 
 
 def plotted_steps(length: int) -> Array:
     return evenly(length, _READ_STEPS)
 
 
-def signal(
-    snapshot: Snapshot, name: str, dimensions: list[int], steps: Array, ids: Array
-) -> dict[str, Any]:
-    """Of a long episode, the lowest and the highest value in each stretch, so that spikes show.
-
-    The rows are not verified: a checksum covers a row's frames too, so that would read them all.
-    """
+def unverified(snapshot: Snapshot, name: str, ids: Array) -> Iterator[Any]:
+    """A field's values, in pieces. A checksum covers a row's frames too, so would read them all."""
     codec = snapshot.schema.codecs[name]
-    if not isinstance(codec, FixedArray) or len(dimensions) > _MOST_LINES:
-        raise ValueError(f"a chart shows up to {_MOST_LINES} dimensions of a field of numbers")
-    pieces, count = [], 1 + _PIECE_BYTES // (codec.size + 1)
+    count = 1 + _PIECE_BYTES // (codec.size + 1) if isinstance(codec, FixedArray) else _TEXT_ROWS
     for start in range(0, len(ids), count):
-        own = snapshot.store.read(snapshot.row_range, ids[start : start + count], [name])[name]
-        pieces.append(drawable(real_numbers(own).reshape(len(own), -1)[:, dimensions]))
-    values = np.concatenate(pieces)
+        yield snapshot.store.read(snapshot.row_range, ids[start : start + count], [name])[name]
+
+
+def signal(
+    snapshot: Snapshot, name: str, dimensions: list[int] | None, steps: Array, ids: Array
+) -> dict[str, Any]:
+    """These dimensions, or by default those that move most.
+
+    Of a long episode, the lowest and the highest value in each stretch, so that spikes show.
+    """
+    if (
+        not isinstance(snapshot.schema.codecs[name], FixedArray)
+        or len(dimensions or ()) > _MOST_LINES
+    ):
+        raise ValueError(f"a chart shows up to {_MOST_LINES} dimensions of a field of numbers")
+
+    def read(ids: Array, columns: list[int] | slice) -> Array:
+        pieces = (
+            real_numbers(own).reshape(len(own), -1) for own in unverified(snapshot, name, ids)
+        )
+        return np.concatenate([drawable(own[:, columns]) for own in pieces])
+
+    if dimensions is None:
+        sample = read(ids[evenly(len(ids), _SAMPLED_STEPS)], slice(_DIMENSIONS))
+        dimensions = moving_dimensions(sample, _FIRST_LINES)
+    values, remark = read(ids, dimensions), ""
     if len(steps) > 2 * _BUCKETS:
+        remark = "the range of each stretch"
+        remark += f", from a sample of {len(steps):,} steps" * bool(steps[-1] >= len(steps))
         starts = np.arange(_BUCKETS) * len(steps) // _BUCKETS
         ends = [extreme.reduceat(values, starts) for extreme in (np.fmin, np.fmax)]
         values = np.stack(ends, axis=1).reshape(2 * _BUCKETS, len(dimensions))
         steps = steps[np.arange(2 * _BUCKETS) * len(steps) // (2 * _BUCKETS)]
     series = np.where(np.isnan(values), None, values).T  # type: ignore[call-overload]
-    return {"steps": steps.tolist(), "series": series.tolist()}
+    return {
+        "steps": steps.tolist(),
+        "series": series.tolist(),
+        "dimensions": dimensions,
+        "remark": remark,
+    }
 
 
-class Painter:
-    """Reads and draws steps. A depth map keeps one scale throughout an episode."""
+class Cameras:
+    """Keeps each picture's scale. A depth map has one of its own throughout an episode."""
 
     def __init__(self) -> None:
-        self._cameras: dict[str, tuple[int, Camera]] = {}
+        self._known: dict[str, tuple[int, Camera]] = {}
 
-    def rows(self, snapshot: Snapshot, ids: Array, sample: Array) -> list[dict[str, Any]]:
-        """Each row's values, in the order of `tracks`. `sample` has some ids of their episode."""
-        if len(ids) > _MOST_STEPS:
-            raise ValueError(f"at most {_MOST_STEPS} steps can be read at once")
-        shown = tracks(snapshot)
-        rows: list[dict[str, Any]] = [{"id": id} | {k: [] for k in shown} for id in ids.tolist()]
-        for kind, names in shown.items():
-            for name in names:
-                values = (value for _, own in snapshot.pieces(name, ids) for value in own)
-                for row, value in zip(rows, values, strict=True):
-                    if kind == "pictures":
-                        row[kind].append(self._picture(snapshot, name, value, sample))
-                    elif kind == "signals":
-                        row[kind].append(plain(value.reshape(-1)[:_DIMENSIONS]))
-                    else:
-                        text = value if isinstance(value, str) else brief(value, 40)
-                        row[kind].append(text[:_CHARACTERS])
-        return rows
+    def of(self, snapshot: Snapshot, names: list[str], sample: Array) -> dict[str, Camera]:
+        """For those fields that are no graphs. `sample` has some ids of the episode."""
+        images = [name for name in names if is_image(snapshot.schema.codecs[name])]
+        for name in images:
+            episode, camera = self._known.get(name) or (-1, None)
+            if camera is None or (camera.limits and episode != sample[0]):
+                camera = Camera.of(
+                    snapshot, name, sample[:1]
+                )  # One photo shows that none is scaled.
+                if camera.limits:  # Not by its own episode, or a dark one would look bright.
+                    camera = Camera.of(snapshot, name, sample if camera.is_depth else None)
+                self._known[name] = sample[0], camera
+        return {name: self._known[name][1] for name in images}
 
-    def _picture(self, snapshot: Snapshot, name: str, value: Any, sample: Array) -> str:
-        if snapshot.schema.codecs[name].kind == "graph":
-            # NetworkX is slow to import.
-            from diskreplay.inspection.drawing.graphs import draw_graph
 
-            return draw_graph(value).url
-        episode, camera = self._cameras.get(name) or (-1, None)
-        if camera is None or (camera.limits and episode != sample[0]):
-            camera = Camera.of(snapshot, name, sample[:1])  # One photo shows that none is scaled.
-            if camera.limits:  # Not by its own episode, or a dark one would look bright.
-                camera = Camera.of(snapshot, name, sample if camera.is_depth else None)
-            self._cameras[name] = sample[0], camera
-        picture = camera.picture(value, _SIDE)
-        kind = "png" if picture.width * picture.height <= _LOSSLESS_PIXELS else "jpeg"
-        return data_url(kind, encoded(picture, kind))
+def rows(
+    snapshot: Snapshot, ids: Array, shown: dict[str, list[str]], cameras: dict[str, Camera]
+) -> list[dict[str, Any]]:
+    """Each row's values, in the order of its `tracks`."""
+    if len(ids) > _MOST_STEPS:
+        raise ValueError(f"at most {_MOST_STEPS} steps can be read at once")
+    found: list[dict[str, Any]] = [{"id": id} | {k: [] for k in shown} for id in ids.tolist()]
+    for kind, names in shown.items():
+        for name in names:
+            values = (value for _, own in snapshot.pieces(name, ids) for value in own)
+            for row, value in zip(found, values, strict=True):
+                if kind == "pictures":
+                    row[kind].append(
+                        _picture(cameras[name], value) if name in cameras else _graph(value)
+                    )
+                elif kind == "signals":
+                    row[kind].append(plain(value.reshape(-1)[:_DIMENSIONS]))
+                else:
+                    row[kind].append(_text(value))
+    return found
+
+
+def _picture(camera: Camera, value: Array) -> dict[str, Any]:
+    picture = camera.picture(value, _SIDE)
+    kind = "png" if picture.width * picture.height <= _LOSSLESS_PIXELS else "jpeg"
+    height, width, channels = newest_frames(value[None]).shape[1:]
+    remarks = {
+        f"reduced from {width} by {height}": max(height, width) > _SIDE,
+        "newest frame": camera.is_stack or value.size > height * width * channels,
+        "3 of 4 channels": channels == 4 and not camera.is_stack,
+        f"last of {channels} channels": channels not in (1, 3, 4),
+    }
+    remark = ", ".join(text for text, holds in remarks.items() if holds)
+    return {"url": data_url(kind, encoded(picture, kind)), "remark": remark}
+
+
+def _graph(value: Any) -> dict[str, Any]:
+    from diskreplay.inspection.drawing.graphs import draw_graph  # NetworkX is slow to import.
+
+    drawing = draw_graph(value)
+    counts = (
+        (drawing.drawn_nodes, drawing.nodes, "node"),
+        (drawing.drawn_edges, drawing.edges, "edge"),
+    )
+    remark = ", ".join(
+        f"{part:,} of " * (part < all) + counted(all, noun) for part, all, noun in counts
+    )
+    return {"url": drawing.url, "remark": remark, "key": list(drawing.key.items())}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return brief(value, 40)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) > _CHARACTERS:
+        return f"(the first {_CHARACTERS:,} of {len(text):,} characters) {text[:_CHARACTERS]}"
+    return text

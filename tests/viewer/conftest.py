@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import requests
 
-from diskreplay.inspection.opening import Location
 from diskreplay.viewer.server import serving
 from tests.helpers import PATIENCE
 from tests.inspection.stores import writer
+from tests.storage.stores import wait_until
 
 
 class Client:
@@ -17,14 +17,24 @@ class Client:
     def __init__(self, address):
         self.address = address
 
-    def __call__(self, name, status=200, **arguments):
-        response = requests.post(f"{self.address}api/{name}", json=arguments, timeout=PATIENCE)
+    def __call__(self, name, status=200, at=None, **arguments):
+        url, where = f"{self.address}api/{name}", {"checkpoint": at}
+        response = requests.post(url, params=where, json=arguments, timeout=PATIENCE)
         assert response.status_code == status, response.text
         return response.json()
 
     def query(self, **changes):
         query = {"show": "all", "where": [], "sort": "id", "descending": False}
         return query | {"plot": "length", "start": 0} | changes
+
+    def listed(self, **changes):
+        """The target of an edit of all that the page lists."""
+        page = self("episodes", query=(query := self.query(**changes)))
+        return {"query": query, "digest": page["digest"], "origin": page["origin"]}
+
+    def check(self):
+        self("check")
+        wait_until(lambda: self("state")["check"]["status"] != "running")
 
     def ids(self, **changes):
         return [row["id"] for row in self("episodes", query=self.query(**changes))["rows"]]
@@ -37,9 +47,7 @@ def serve():
 
         def serve(path, refusal=""):
             listener = socket.create_server(("127.0.0.1", 0))
-            return Client(
-                stack.enter_context(serving(path, Location.of(path).title, refusal, listener))
-            )
+            return Client(stack.enter_context(serving(path, refusal, listener)))
 
         yield serve
 

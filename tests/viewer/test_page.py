@@ -54,12 +54,12 @@ def shows(page, number, step):
         colour,
         colour[::-1],
     ]
-    expect(page.locator(".legend output").first).to_have_text(str(step))
+    expect(page.locator(":is([title=arm_0], [title='0']) output")).to_have_text(str(step))
     expect(page.locator("#step")).to_contain_text(f"step {step}")
 
 
 def lists(page, *ids):
-    expect(page.locator("tbody td:first-child")).to_have_text([str(id) for id in ids])
+    expect(page.locator("#table td:first-child")).to_have_text([str(id) for id in ids])
 
 
 @contextmanager
@@ -80,6 +80,11 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     for key in ("ArrowRight", "Shift+ArrowRight", "ArrowRight", "ArrowLeft"):
         page.keyboard.press(key)
     shows(page, 0, 11)
+    box = page.locator(".legend input:checked").first.element_handle()
+    box.press("Space")
+    assert (box.is_checked(), page.locator("#play").text_content()) == (False, "Play")
+    box.press("Space")
+    page.keyboard.press("Escape")
     page.keyboard.press("Space")
     shows(page, 0, 19)
     expect(page.locator("#play")).to_have_text("Play")
@@ -97,7 +102,7 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
     )
     page.wait_for_function(HAS_LINE, arg=list(range(11, 41)))
 
-    page.locator("th", has_text="return").get_by_role("button").click()
+    page.locator("#table th", has_text="return").get_by_role("button").click()
     lists(page, 20, 0, 60, 50)
     page.locator("#add-filter").click()
     page.get_by_label("Column", exact=True).select_option("label:task")
@@ -128,11 +133,19 @@ def test_an_episode_plays_scrubs_and_reopens_in_step(visit, robot):
 
 def test_a_fault_leads_to_its_frame_and_the_take_is_dropped_and_brought_back(visit, robot):
     page, reader = visit(robot, check=True), ReplayBuffer(robot, mode="r")
-    page.locator(".finding", has_text="non_finite: obs/state").click()
+    finding = page.locator(".finding", has_text="non_finite: obs/state")
+    finding.wait_for()
+    page.locator("#pictures figure").first.click()
+    page.locator("#speed").select_option("0.25")
+    page.keyboard.press("Space")
+    page.wait_for_url(re.compile("step=[1-9]"))
+    finding.click()
     shows(page, 1, 7)
+    expect(page.locator("#play")).to_have_text("Play")
+    expect(page.locator(".alone")).to_have_count(0)
     lists(page, 20)
     expect(page.locator("#faults")).to_contain_text("non_finite: obs/state · steps 7–9")  # noqa: RUF001
-    expect(page.locator(".legend label:has(:checked)", has_text="hand_4")).to_have_text("hand_4nan")
+    expect(page.locator(".faulty label:has(:checked)")).to_have_text(["hand_4nan"])
     page.locator("#show").select_option("all")
     shows(page, 0, 0)
     page.keyboard.press("ArrowDown")
@@ -174,7 +187,7 @@ def test_dropping_the_failures_spares_the_episodes_that_nobody_judged(visit, rob
     with writer(robot) as buffer:
         buffer.label([0, 20], good=[True, False])
     page = visit(robot)
-    expect(page.locator("tbody td:nth-child(6)")).to_have_text(["✓", "✗", "", ""])
+    expect(page.locator("#table td:nth-child(6)")).to_have_text(["✓", "✗", "", ""])
 
     def ask(test, value):
         page.locator("#add-filter").click()
@@ -206,8 +219,74 @@ def test_a_slow_undo_does_not_leave_an_episode_that_was_opened_meanwhile(visit, 
         page.keyboard.press("ArrowDown")
         shows(page, 1, 0)
         page.keyboard.press("1")  # It waits for the undo to end.
-    expect(page.locator("#toast")).to_have_text("Labelled episode 20 good = True")
+    expect(page.locator("#toast")).to_have_text("Labelled episode 20 good = true")
     shows(page, 1, 0)
+
+
+def test_typed_text_never_runs_as_keys_and_is_not_lost(visit, robot):
+    page, reader = visit(robot), ReplayBuffer(robot, mode="r")
+    shows(page, 0, 0)
+    with held(page, "drop") as wait_for_call:
+        page.get_by_role("button", name="Drop", exact=True).click()
+        wait_for_call()
+        page.keyboard.type("lreason=uns")
+    shows(page, 1, 0)
+    page.keyboard.type("table\n")
+    expect(page.locator("#toast")).to_contain_text("episode 20 opened as you typed")
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Drop", exact=True).click()
+    shows(page, 2, 0)
+    page.keyboard.press("Enter")
+    page.go_back()
+    expect(page.locator("#name")).to_have_text("Episode 20, dropped")
+    page.keyboard.type("lux=1 x\n")
+    expect(page.locator("#toast")).to_contain_text("episode 20 is dropped")
+    page.goto(page.url.split("#")[0] + "#episode=100&sort=gone")
+    expect(page.locator("#no-episode")).to_contain_text("not in the store")
+    lists(page, 50, 60)
+    assert list(reader.episode_table())[-2:] == ["complete", "task"]
+    page.keyboard.type("ouxu")  # O is for a box that is out of sight.
+    page.get_by_role("button", name="Undo").click()
+    shows(page, 1, 0)
+    lists(page, 20, 50, 60)
+    expect(page.get_by_label("Label", exact=True)).to_have_value("ux=1 x")
+
+
+def test_ranges_are_annotated_by_keys_and_by_mouse_changed_and_undone(visit, robot):
+    with writer(robot) as buffer:
+        buffer.checkpoint("raw")
+    page, reader = visit(robot), ReplayBuffer(robot, mode="r")
+    page.set_viewport_size({"width": 960, "height": 700})
+    shows(page, 0, 0)
+    expect(page.locator("#pictures")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#counts td")).to_have_text(["pick", "2", "25", "place", "2", "-5"])
+
+    def has(*values):
+        expect(page.locator(".band")).to_have_text([own for own in dict.fromkeys(values) if own])
+        wait_until(lambda: list(reader[:20]["subtask"]) == list(values))
+
+    for key in ("ArrowRight", "i", "ArrowRight", "ArrowRight", "o"):
+        page.keyboard.press(key)
+    page.keyboard.type("lift up\n")
+    has("", *["lift up"] * 3, *[""] * 16)
+    lane = page.locator("#lanes").bounding_box()
+    for step, act in ((15, page.mouse.down), (10, page.mouse.up)):
+        page.mouse.move(lane["x"] + lane["width"] * step / 19, lane["y"] + 10, steps=2)
+        act()
+    page.keyboard.type("put\n")
+    has("", *["lift up"] * 3, *[""] * 6, *["put"] * 6, *[""] * 4)
+    page.locator(".band").last.click()
+    page.keyboard.type("fix")
+    page.get_by_label("Last step").fill("11")
+    page.keyboard.press("Enter")
+    has("", *["lift up"] * 3, *[""] * 6, *["fix"] * 2, *[""] * 8)
+    expect(page.locator("#version")).to_have_text(f"version {reader.version}")
+    page.keyboard.type("uuu")
+    wait_until(lambda: page.title() and "subtask" not in reader.schema)
+    expect(page.locator(".band")).to_have_count(0)
+    page.get_by_label("Checkpoint").select_option("raw")
+    expect(page.locator("#mode")).to_have_text("Read-only: this is a checkpoint")
+    shows(page, 0, 10)
 
 
 def test_a_list_that_is_asked_for_again_opens_an_episode_of_its_own(visit, robot):
@@ -219,7 +298,7 @@ def test_a_list_that_is_asked_for_again_opens_an_episode_of_its_own(visit, robot
         page.locator("#show").select_option("dropped")
         wait_for_call()
         wait_for_call = later.enter_context(held(page, "episodes"))
-        page.locator("th", has_text="return").get_by_role("button").click()
+        page.locator("#table th", has_text="return").get_by_role("button").click()
         wait_for_call()
     lists(page, 50)
     shows(page, 2, 0)
@@ -246,6 +325,7 @@ def test_it_follows_a_writer_from_an_empty_store_round_the_ring(visit, tmp_path)
     expect(page.locator("#drop")).to_be_visible()
     page.route("**/api/state", lambda route: route.abort())
     expect(page.locator("#trouble")).to_contain_text("The viewer does not answer")
+    expect(page.locator("#mode")).to_contain_text("nothing can be changed")
 
 
 def test_it_says_that_a_store_was_deleted_and_opens_the_one_made_in_its_place(visit, robot):
@@ -282,6 +362,7 @@ def test_text_stays_text_and_awkward_values_are_shown(visit, tmp_path):
             wave=[1j, 2j],
             empty=np.zeros((2, 0)),
             reward=np.array([1e308, 1e308]),
+            clock=np.array([1.7e9 + 0.05, 1.7e9 + 0.1]),
             tiny=np.array([1.0, 1 + 2e-16]),
             wide=np.array([-1e300, 1e-300]),
         )
@@ -290,13 +371,15 @@ def test_text_stays_text_and_awkward_values_are_shown(visit, tmp_path):
     page = visit(tmp_path / "<b>store")
     expect(page.locator("#texts bdi")).to_have_text([MARKUP, '{"<i>": 1}', "[1 2]", "1j"])
     assert page.title() == "<b>store · diskreplay"
-    for part in ("thead", "tbody", "#labels", "#pictures", "#signals"):
+    expect(page.locator("#counts tbody")).to_have_count(2)
+    for part in ("#table thead", "#table tbody", "#counts", "#labels", "#pictures", "#signals"):
         assert MARKUP in page.locator(part).text_content()
     expect(page.locator("#facts")).to_contain_text("return inf")
     for signal in page.locator(".signal").all():
         signal.scroll_into_view_if_needed()
         expect(signal.locator("canvas").first).to_be_visible()
         expect(signal.locator(".notice")).to_be_hidden()
+    assert "1,700,000,000.05" in page.locator("#signals").text_content()
     assert page.locator("img[src=x], i").count() == 0
     ticks = "Bokeh.documents[0].roots()[0].left[0].formatter.doFormat([1.7e9, 1.7e9 + 0.5])"
     assert page.evaluate(ticks) == ["1.7B", "+0.5"]

@@ -2,7 +2,6 @@ import base64
 import gc
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -16,16 +15,11 @@ import requests
 import torch
 from torch_geometric.data import Data
 
-from diskreplay import ReplayBuffer
 from diskreplay.inspection.opening import Location
 from diskreplay.viewer import server
 from tests.helpers import PATIENCE, ROOT
-from tests.inspection.stores import contents, episode, flip_value, with_episodes, writer
+from tests.inspection.stores import episode, flip_value, with_episodes, writer
 from tests.storage.stores import wait_until
-
-
-def table_of(path):
-    return ReplayBuffer(path, mode="r", output="numpy").episode_table()
 
 
 def test_episodes_are_filtered_sorted_and_paged_as_numpy_would(serve, tmp_path):
@@ -74,8 +68,8 @@ def test_the_nodes_of_a_graph_in_several_pieces_do_not_cover_each_other(serve, t
     ring = torch.stack([torch.arange(10), torch.arange(10).roll(1)])
     with writer(tmp_path / "store") as buffer:
         buffer.add(obs=Data(edge_index=torch.cat([ring, ring + 10], dim=1), num_nodes=22))
-    (url,) = serve(tmp_path / "store")("steps", last_id=0, length=1, steps=[0])[0]["pictures"]
-    drawing = base64.b64decode(url.partition(",")[2]).decode()
+    (picture,) = serve(tmp_path / "store")("steps", last_id=0, length=1, steps=[0])[0]["pictures"]
+    drawing = base64.b64decode(picture["url"].partition(",")[2]).decode()
     places = np.array(re.findall(r'cx="(.+?)" cy="(.+?)" r="5"', drawing), float)
     assert len(places) == 22
     assert torch.pdist(torch.from_numpy(places)).min() > 10
@@ -91,78 +85,87 @@ def test_attrs_that_do_not_fit_are_ignored(serve, tmp_path, fps):
     assert [track["names"] for track in found["tracks"]["signals"]] == [["0", "1"]] * 3
 
 
-def test_undoing_a_drop_brings_that_episode_back_to_every_view(serve, tmp_path):
-    path = with_episodes(tmp_path / "store", [5, 12, 3, 10], capacity=27)
-    with writer(path) as buffer:
-        buffer.prioritized().update(np.arange(3, 30), np.ones(27))
-    ask, reader = serve(path), ReplayBuffer(path, mode="r", output="numpy", seed=0)
-    views = [reader, reader.sequences(2), reader.transitions(n_step=2).prioritized()]
-
-    def seen():
-        return [set(view.sample(2000).ids.tolist()) for view in views]
-
-    whole = seen()
-    ask("edit", id=4, column="dropped", value=True)  # Its first rows are evicted.
-    assert seen() == [ids - {3, 4} for ids in whole]
-    with writer(path) as buffer:
-        buffer.drop_episodes([17])
-        buffer.label([5], good=True)
-    assert ask.ids(show="dropped") == [3, 17]
-    assert ask("undo") == {"text": "Undone: Dropped episode 3", "episode": 3}
-    assert seen() == [ids - {17, 18, 19} for ids in whole]
-    assert table_of(path)["good"].tolist() == [False, True, False]
-    assert ask("undo", 400)["error"] == "There is nothing to undo."
-    ask("edit", id=18, column="dropped", value=False)
-    assert seen() == whole
-    reader.verify()
-
-
-def test_undo_gives_each_label_its_old_value_and_keeps_later_changes(serve, robot):
+def test_filters_take_what_people_type_and_pass_no_episode_that_lacks_the_label(serve, robot):
+    with writer(robot) as buffer:
+        buffer.label([0, 20], good=[True, False], score=[1000, 2])
     ask = serve(robot)
-    chosen = ask.query(where=[["length", "≥", 20]])
-    assert (
-        "list has changed"
-        in ask("edit", 400, query=chosen, total=2, column="dropped", value=True)["error"]
-    )
-    assert "holds strings" in ask("edit", 400, id=0, column="label:task", value=3)["error"]
-    for column in ("length", 3, None, ["label:task"]):
-        assert "only labels" in ask("edit", 400, id=0, column=column, value=3)["error"]
-    ask("edit", id=55, column="label:score", value=3)
-    assert ask("edit", id=55, column="label:score", value=3)["text"] == "No change to episode 50"
-    ask("edit", query=chosen, total=3, column="label:task", value="push")
-    assert table_of(robot)["task"].tolist() == ["push", "push", "pick", "push"]
+    for *where, ids in [
+        ("label:good", "=", "false", [20]),
+        ("label:good", "is unset", "", [50, 60]),
+        ("label:score", "≠", "1,000", [20]),
+        ("label:task", "has", "PIC", [0, 50]),
+        ("return", ">", "20", [50]),
+    ]:
+        assert ask.ids(where=[where]) == ids
+
+
+def test_partly_evicted_episodes_are_marked_and_do_not_sort_as_the_worst(serve, tmp_path):
+    ask = serve(with_episodes(tmp_path / "store", [10, 12, 5], capacity=20))
+    rows = ask("episodes", query=ask.query(sort="length"))["rows"]
+    assert [(row["length"], row["evicted"]) for row in rows] == [(5, False), (12, False), (3, True)]
+
+
+def test_findings_name_their_dimension_and_vouch_only_for_what_was_checked(serve, tmp_path):
+    rng = np.random.default_rng(0)
+    obs = (rng.normal(size=(301, 600)) * np.r_[1000, np.ones(599)]).astype(np.float32)
+    action = obs[:300].copy()
+    action[150, 550], obs[300, 77] = 90, np.nan  # Dimension 0 moves more, and is healthy.
+    with writer(tmp_path / "store") as buffer:
+        done = np.arange(300) % 100 == 99
+        buffer.extend(obs=obs[:-1], next_obs=obs[1:], action=action, reward=~done, truncated=done)
+        buffer.drop_episodes([0])
+    ask = serve(tmp_path / "store")
+    assert (ask.ids(show="clean"), ask.ids(show="unchecked")) == ([], [100, 200])
+    ask.check()
+    faults = [ask("episode", id=id)["faults"][0] for id in (100, 200)]
+    places = [(fault["field"], fault["dimension"], fault["first"]) for fault in faults]
+    assert places == [("action", 550, 50), ("next_obs", 77, 99)]
+    ask("drop", id=0, dropped=False)
+    ask("annotate", last_id=199, length=100, field="subtask", value="lift", steps=[0, 5])
+    assert (ask.ids(show="clean"), ask.ids(show="unchecked")) == ([], [0])
+    assert [row["faults"] for row in ask("episodes", query=ask.query())["rows"]] == [None, 1, 1]
+    with writer(tmp_path / "store") as buffer:
+        buffer.write([150], action=np.zeros(600))
+    assert ask.ids(show="unchecked") == [0, 100, 200]
+
+
+def test_what_is_cut_down_says_so(serve, tmp_path):
+    graph = Data(edge_index=torch.randint(5000, (2, 20_000)), pos=torch.rand(5000, 2))
+    still, text = np.zeros((2, 30)), "a line\n" * 500
+    still[1, [12, 25]] = 1
+    with writer(tmp_path / "store") as buffer:
+        buffer.extend(obs=[graph] * 2, action=still, text=[text, "x" * 100_001])
+    ask, episode = serve(tmp_path / "store"), {"last_id": 1, "length": 2}
+    first, second = ask("steps", steps=[0, 1], **episode)
+    assert re.fullmatch(r"120 of 5,000 nodes, \d+ of 20,000 edges", first["pictures"][0]["remark"])
+    assert first["texts"] == [text]
+    assert second["texts"][0].startswith("(the first 100,000 of 100,001 characters)")
+    assert ask("signal", field="action", **episode)["dimensions"] == [12, 25]
+
+
+def test_any_checkpoint_is_shown_with_its_version_and_is_read_only(serve, robot):
     with writer(robot) as buffer:
-        buffer.label([60], task="pull")
-    assert "but for 1 episode changed" in ask("undo")["text"]
-    assert table_of(robot)["task"].tolist() == ["pick", "place", "pick", "pull"]
-    assert table_of(robot)["score"][2] == 3
-    ask("undo")
-    assert np.isnan(table_of(robot)["score"]).all()
-
-
-def test_an_episode_that_lacks_a_label_passes_no_test_of_its_value(serve, robot):
-    with writer(robot) as buffer:
-        buffer.label([0, 20], good=[True, False], score=[1, 2])
-    ask = serve(robot)
-    assert ask.ids(where=[["label:good", "=", False]]) == [20]
-    assert ask.ids(where=[["label:score", "≠", 1]]) == [20]
-    assert ask.ids(where=[["label:good", "is unset", ""]]) == [50, 60]
-    assert "Labelled" in ask("edit", id=50, column="label:good", value=False)["text"]
-    assert ask.ids(where=[["label:good", "=", False]]) == [20, 50]
-    assert "it is false in 1 episode" in ask("undo")["text"]
-
-
-def test_nothing_is_undone_across_a_restore(serve, robot):
-    with writer(robot) as buffer:
+        buffer.checkpoint("v1")
+        old = buffer.version
         buffer.drop_episodes([20])
-        buffer.checkpoint("without")
-    ask = serve(robot)
-    ask("edit", id=20, column="dropped", value=False)
-    ask("edit", id=20, column="dropped", value=True)
+        ask = serve(Location(robot, "v1"))
+        ask.check()
+        assert (ask.ids(), ask.ids(show="faulty")) == ([0, 20, 50, 60], [20])
+        buffer.checkpoint("v 2")
+        new = buffer.version
+    states = [ask("state", at=at) for at in (None, "v 2", "")]
+    assert [(s["title"], s["version"], s["episodes"], s["read_only"]) for s in states] == [
+        ("robot at v1", old, 4, "this is a checkpoint"),
+        ("robot at v 2", new, 3, "this is a checkpoint"),
+        ("robot", new, 3, ""),
+    ]
+    assert all(state["checkpoints"] == ["v1", "v 2"] for state in states)
+    ask("drop", 409, at="v1", id=0, dropped=True)
+    assert "nope" in ask("state", 400, at="nope")["error"]
     with writer(robot) as buffer:
-        buffer.restore("without")
-    ask("undo", 400)
-    assert table_of(robot)["id"].tolist() == [0, 50, 60]
+        buffer.checkpoint("v1")
+    replaced = ask("state")
+    assert (replaced["version"], replaced["store"] == states[0]["store"]) == (new, False)
 
 
 def test_a_check_of_no_rows_does_not_vouch_for_the_first_ones(serve, tmp_path):
@@ -173,59 +176,6 @@ def test_a_check_of_no_rows_does_not_vouch_for_the_first_ones(serve, tmp_path):
             time.sleep(0.1)
         buffer.add(reward=np.nan)
         assert (status, ask("state")["check"]["status"]) == ("done", "waiting")
-
-
-def test_many_edits_leave_few_files(serve, robot):
-    ask = serve(robot)
-    for score in range(40):
-        ask("edit", id=0, column="label:score", value=score)
-    assert len(list(robot.glob("revisions-*"))) < 20
-    assert table_of(robot)["score"][0] == 39
-
-
-def test_edits_need_leave_no_other_writer_and_the_same_store(serve, robot):
-    before, drop = contents(robot), {"id": 0, "column": "dropped", "value": True}
-    assert "read-only: just looking" in serve(robot, "just looking")("edit", 409, **drop)["error"]
-    assert contents(robot) == before
-    ask = serve(robot)
-    with writer(robot):
-        assert "another process is writing" in ask("edit", 409, **drop)["error"]
-    assert ask("state")["read_only"] == ""
-    shutil.rmtree(robot)
-    ask("edit", 409, **drop)
-    assert not robot.exists()
-
-
-def test_an_edit_leaves_open_episodes_open(serve, tmp_path):
-    with writer(tmp_path / "store") as buffer:
-        buffer.extend(obs=[0, 1, 2], done=[True, False, False], stream=[0, 0, 1])
-    ask = serve(tmp_path / "store")
-    ask("edit", id=1, column="label:good", value=True)
-    ask("edit", id=0, column="dropped", value=True)
-    assert table_of(tmp_path / "store")["ending"].tolist() == ["open", "open"]
-
-
-def test_what_was_meant_for_a_replaced_store_is_not_done_to_the_new_one(serve, robot):
-    ask, drop = serve(robot), {"id": 0, "column": "dropped", "value": True}
-    ask("edit", **drop)
-    shutil.rmtree(robot)
-    with_episodes(robot, [2, 3])
-    ask("edit", 409, **drop | {"id": 20})
-    wait_until(lambda: ask("state")["replaced"])
-    assert "replaced" in ask("edit", 400, **drop)["error"]
-    ask("undo", 400)
-    assert ask.ids() == table_of(robot)["id"].tolist() == [0, 2]
-
-
-def test_a_checkpoint_is_shown_and_checked_beside_a_writer(serve, robot):
-    with writer(robot) as buffer:
-        buffer.checkpoint("v1")
-        buffer.drop_episodes([20])
-        ask = serve(Location(robot, "v1"), "this is a checkpoint")
-        ask("check")
-        wait_until(lambda: ask("state")["check"]["status"] != "running")
-        assert (ask.ids(), ask.ids(show="faulty")) == ([0, 20, 50, 60], [20])
-        assert ask("state")["read_only"] == "this is a checkpoint"
 
 
 def test_other_tokens_hosts_origins_and_files_are_refused(serve, robot):
@@ -292,7 +242,7 @@ def test_the_command_serves_a_dataset_and_leaves_nothing_behind(tmp_path):
             address = process.stdout.readline().strip()
             assert address.startswith(f"http://127.0.0.1:{port}/")
             state = requests.post(f"{address}api/state", json={}, timeout=PATIENCE).json()
-            assert (state["title"], state["rows"]) == ("data.npz", 7)
+            assert (state["title"], state["rows"], state["version"]) == ("data.npz", 7, None)
             assert "import it" in state["read_only"]
             wait_until(opened.exists)
             link = Path(opened.read_text().strip().removeprefix("file://"))

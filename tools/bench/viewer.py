@@ -50,18 +50,18 @@ def look_at(browser: Browser, title: str, path: Path, cold: bool = False) -> Non
             try:
                 address, printed = server.stdout.readline().strip(), time.perf_counter()
                 page.goto(address, wait_until="commit")
-                page.wait_for_function("() => document.querySelector('tbody tr')")
+                page.wait_for_function("() => document.querySelector('#table tbody tr')")
                 tables.append(time.perf_counter() - printed)
                 page.wait_for_function("() => window.Bokeh?.documents[0]?.is_idle")
                 starts.append(printed - started)
                 pages.append(time.perf_counter() - printed)
                 page.locator("#step", has_text="step").wait_for()
                 page.wait_for_timeout(2000)
-                rows = page.locator("tbody tr").all()
+                rows = page.locator("#table tbody tr").all()
                 shown = "#pictures" if page.locator("#pictures img").count() else "#step"
                 frames += [row.evaluate(CLICK, shown) / 1e3 for row in rows[:0:-1][:8]]
                 heading = page.locator("th button", has_text="return")
-                sorts.append(heading.evaluate(CLICK, "tbody") / 1e3)
+                sorts.append(heading.evaluate(CLICK, "#table tbody") / 1e3)
             finally:
                 page.close()
                 server.terminate()

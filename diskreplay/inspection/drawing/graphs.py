@@ -20,8 +20,6 @@ class Drawing(NamedTuple):
     edges: int
     drawn_nodes: int
     drawn_edges: int
-    groups: list[str]
-    """The node types, or the two sides, in the order of `COLOURS`."""
     key: dict[str, str]
     """The colour of each type or one-hot class that is drawn, if there are several."""
     url: str
@@ -42,7 +40,7 @@ def draw_graph(graph: graphs.RawGraph) -> Drawing:
     }
     key = {name: COLOURS[kind % len(COLOURS)] for kind, name in names.items() if kinds.any()}
     url = data_url("svg+xml", _svg(places, kinds, pairs).encode())
-    return Drawing(*graphs.sizes(graph), len(kinds), len(pairs), list(groups), key, url)
+    return Drawing(*graphs.sizes(graph), len(kinds), len(pairs), key, url)
 
 
 def _svg(places: Array, kinds: Array, pairs: Array) -> str:

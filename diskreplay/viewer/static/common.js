@@ -2,11 +2,13 @@
 
 export const $ = (id) => document.getElementById(id);
 export const LABEL = "label:";
+/** What the server last said of the store. */
+export const state = { labels: [] };
 
 export async function call(name, body = {}) {
   const headers = { "Content-Type": "application/json" };
   const request = { method: "POST", headers, body: JSON.stringify(body) };
-  const response = await fetch(`api/${name}`, request).catch(() => {
+  const response = await fetch(`api/${name}${location.search}`, request).catch(() => {
     throw new Error("The viewer does not answer. Is `diskreplay view` still running?");
   });
   if (response.status === 403) {
@@ -21,6 +23,12 @@ export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
+}
+
+export function colourKey(text, colour) {
+  const key = element("span", { className: "key" }, text);
+  key.style.setProperty("--colour", colour);
+  return key;
 }
 
 /** Leaves the options alone if they are the same, since replacing them closes an open menu. */
@@ -54,16 +62,14 @@ export function number(value) {
   return (size >= 1000 ? IN_FULL : FOUR_DIGITS).format(value + 0); // Not -0
 }
 
+const TO_THOUSANDTHS = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
+
+/** A step's value. A large one keeps its fraction, since a clock changes only there. */
+export const reading = (value) =>
+  typeof value === "number" && Math.abs(value) >= 100 && Math.abs(value) < 1e19
+    ? TO_THOUSANDTHS.format(value)
+    : number(value);
+
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const tick = (value) => ({ true: "✓", false: "✗" })[value] ?? "?";
 export const nameOf = (column) => (column.startsWith(LABEL) ? column.slice(LABEL.length) : column);
-
-/** Typed text as a value of this kind or, for a new label, of the kind that it looks like. */
-export function parse(text, kind) {
-  if (kind === "text") return text;
-  const bool = { true: true, yes: true, false: false, no: false }[text.toLowerCase()];
-  if (typeof bool === "boolean" && kind !== "number") return bool;
-  if (text && Number.isFinite(Number(text)) && kind !== "bool") return Number(text);
-  if (kind) throw new Error(`"${text}" is not ${kind === "bool" ? "true or false" : "a number"}.`);
-  return text;
-}

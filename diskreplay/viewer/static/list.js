@@ -5,13 +5,14 @@ import {
   $,
   LABEL,
   call,
+  colourKey,
   counted,
   element,
   nameOf,
   notice,
   number,
-  parse,
   setOptions,
+  state,
   tick,
   toast,
 } from "./common.js";
@@ -24,16 +25,20 @@ export const DEFAULTS = {
   plot: "",
   start: 0,
 };
-const TESTS = { number: ["≥", "≤", "=", "≠"], text: ["=", "≠", "has"], bool: ["="] };
+const TESTS = { number: ["≥", "≤", ">", "<", "=", "≠"], text: ["=", "≠", "has"], bool: ["=", "≠"] };
 const UNSET = "is unset";
 const ORDER = ["id", "length", "return", "faults", "ending"];
 const NO_PAGE = { rows: [], start: 0, total: 0, dots: { ids: [] } };
+const DOTS = [
+  ["#2f6fde99", ""],
+  ["#d9a514", "unfinished or partly evicted"],
+  ["#d1495b", "faulty"],
+];
 const NEAR_PIXELS = 20;
 
 export class List {
   query = { ...DEFAULTS };
   page = NO_PAGE;
-  #state;
   #current = null; // The episode in the player,
   #position = 0; // and its last known place in the list.
   #requests = 0;
@@ -58,14 +63,15 @@ export class List {
     form.onsubmit = (event) => {
       event.preventDefault();
       const [column, test, text] = [form.column, form.test, form.value].map((part) => part.value);
-      try {
-        const value = test === UNSET ? "" : parse(text.trim(), this.#state.columns[column].kind);
-        this.#ask({ where: [...this.query.where, [column, test, value]] });
-        [form.hidden, form.value.value] = [true, ""];
-      } catch (error) {
-        toast(error.message, "bad");
-      }
+      this.addFilter([column, test, test === UNSET ? "" : text.trim()]);
+      document.activeElement.blur();
+      [form.hidden, form.value.value] = [true, ""];
     };
+  }
+
+  addFilter(filter) {
+    const others = this.query.where.filter((own) => `${own}` !== `${filter}`);
+    this.#ask({ where: [...others, filter] });
   }
 
   #ask(changes) {
@@ -81,21 +87,21 @@ export class List {
   }
 
   /** With `around`, it turns to the page that has this episode. */
-  load(state = this.#state, around = null) {
-    return (this.#loading = this.#load(state, around));
+  load(around = null) {
+    return (this.#loading = this.#load(around));
   }
 
-  async #load(state, around) {
+  async #load(around) {
     const request = ++this.#requests;
-    this.#state = state;
+    if (!Object.hasOwn(state.columns, this.query.sort)) this.query.sort = DEFAULTS.sort;
     this.#drawControls();
     $("table").classList.add("loading");
-    // Until then, every episode would be listed as having no faults.
-    const waits = !["all", "dropped"].includes(this.query.show) && state.check.status !== "done";
+    const needsCheck = !["all", "dropped", "unchecked"].includes(this.query.show);
+    const waits = needsCheck && state.check.status !== "done";
     const query = { ...this.query, plot: this.#plotted(), around };
     const answer = waits ? NO_PAGE : await call("episodes", { query }).catch((error) => error);
     if (request !== this.#requests) return this.#loading; // The caller must not see the old page.
-    this.page = answer instanceof Error ? NO_PAGE : answer;
+    this.page = answer instanceof Error ? NO_PAGE : { ...answer, query };
     this.query.start = this.page.start;
     $("table").classList.remove("loading");
     if (answer instanceof Error) notice($("no-rows"), answer.message, "bad");
@@ -108,14 +114,14 @@ export class List {
     this.changed();
   }
 
-  /** Opens the next episode or the one before. One that has left the list counts from its gap. */
-  async move(by) {
+  /** The id of the next episode or the one before. One that has left the list counts from its gap. */
+  async beside(by) {
     const listed = this.page.rows.some((row) => row.id === this.#current);
     const wanted = this.#position + (listed ? by : Math.min(by, 0));
     const position = Math.max(Math.min(wanted, this.page.total - 1), 0);
     if (!this.page.rows[position - this.page.start]) await this.#ask({ start: position });
     const row = this.page.rows[position - this.page.start];
-    if (row && row.id !== this.#current) await this.open(row.id, this.query.show);
+    return row && row.id !== this.#current ? row.id : null;
   }
 
   mark(id, scroll = true) {
@@ -131,27 +137,26 @@ export class List {
 
   /** Until one is chosen, it is the return, if that tells episodes apart. */
   #plotted() {
-    const { columns, figures } = this.#state;
+    const { columns, figures } = state;
     if (Object.hasOwn(columns, this.query.plot)) return this.query.plot;
     const gains = figures.return;
     return gains && (gains.min !== gains.max || gains.min === null) ? "return" : "length";
   }
 
   #columns() {
-    const names = Object.keys(this.#state.columns);
-    const labels = names.filter((name) => name.startsWith(LABEL));
-    const first = ORDER.filter((name) => names.includes(name));
-    return [...first.slice(0, -1), ...labels, ...first.slice(-1)];
+    const first = ORDER.filter((name) => name in state.columns);
+    return [...first.slice(0, -1), ...state.labels, ...first.slice(-1)];
   }
 
   #drawControls() {
-    const { columns, findings, episodes, faulty, dropped, check } = this.#state;
+    const { columns, findings, episodes, faulty, clean, unchecked, dropped, check } = state;
     const { show, where } = this.query;
     const shows = [["all", `All (${number(episodes)})`]];
     if (check.status === "done") {
       shows.push(["faulty", `With faults (${number(faulty)})`]);
-      shows.push(["clean", `Without faults (${number(episodes - faulty)})`]);
+      shows.push(["clean", `Without faults (${number(clean)})`]);
     }
+    if (unchecked) shows.push(["unchecked", `Unchecked (${number(unchecked)})`]);
     shows.push(["dropped", `Dropped (${number(dropped)})`]);
     if (!shows.some(([own]) => own === show)) shows.push([show, show]);
     setOptions($("show"), shows, show);
@@ -189,7 +194,7 @@ export class List {
 
   #drawForm() {
     const column = $("filter").column.value;
-    const { kind, choices } = this.#state.columns[column];
+    const { kind, choices } = state.columns[column];
     setOptions(
       $("filter").test,
       [...TESTS[kind], ...(column.startsWith(LABEL) ? [UNSET] : [])].map((test) => [test, test]),
@@ -205,7 +210,7 @@ export class List {
     const { sort, descending } = this.query;
     const names = this.#columns();
     const align = (name) =>
-      name !== "id" && this.#state.columns[name].kind === "number" ? "figure" : "";
+      name !== "id" && state.columns[name].kind === "number" ? "figure" : "";
     const heading = (name) => {
       const onclick = () => this.#ask({ sort: name, descending: name === sort && !descending });
       const ariaSort = name !== sort ? null : descending ? "descending" : "ascending";
@@ -219,7 +224,19 @@ export class List {
       const value = row[name];
       if (name === "id")
         return element("td", {}, element("a", { href: `#episode=${value}`, tabIndex: -1 }, value));
+      if (name === "faults" && value === null)
+        return element("td", { className: "figure muted", title: "Unchecked" }, "?");
       if (name === "faults") return element("td", { className: "figure bad" }, value || "");
+      if (row.evicted && ["length", "return"].includes(name)) {
+        const title = "Partly evicted: of the steps that are left";
+        return element(
+          "td",
+          { className: "figure", title },
+          element("mark", {}, `…${number(value)}`),
+        );
+      }
+      if (row.evicted && name === "ending")
+        return element("td", {}, element("mark", {}, "partly evicted"), ` ${value}`);
       const text = typeof value === "boolean" ? tick(value) : number(value ?? "");
       return element("td", { className: align(name), title: text }, text);
     };
@@ -257,15 +274,20 @@ export class List {
   }
 
   #drawPlot() {
-    const { ids, values, faults, sampled, span } = this.page.dots;
+    const { ids, values, faults, complete, sampled, span } = this.page.dots;
     $("figure").hidden = !this.page.total;
     $("plot").hidden = !ids.length;
     if (!ids.length) return;
-    $("figure").querySelector("small").textContent =
-      `by episode id${sampled ? "; a sample, with the extremes" : ""}`;
-    const dots = ["#2f6fde99", "#d1495b"].map((colour, faulty) => ({
+    const kinds = ids.map((_, i) => (faults[i] ? 2 : complete[i] ? 0 : 1));
+    const keys = DOTS.filter((_, kind) => kind && kinds.includes(kind)).map(([colour, text]) =>
+      colourKey(text, colour),
+    );
+    $("figure")
+      .querySelector("small")
+      .replaceChildren(`by id${sampled ? "; a sample, with the extremes" : ""} `, ...keys);
+    const dots = DOTS.map(([colour], kind) => ({
       x: ids,
-      y: values.map((value, i) => (Math.sign(faults[i]) === faulty ? value : null)),
+      y: values.map((value, i) => (kinds[i] === kind ? value : null)),
       colour,
     }));
     const margin = (span.at(-1) - span[0]) / 40 || 1;

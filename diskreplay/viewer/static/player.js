@@ -1,6 +1,6 @@
 // One episode on one timeline. A step comes whole from the server, so its parts cannot drift.
 
-import { $, call, element, toast } from "./common.js";
+import { $, call, colourKey, element, toast } from "./common.js";
 import { Signal } from "./signals.js";
 
 const USUAL_FPS = 20;
@@ -19,8 +19,10 @@ export class Player {
   #playing = null;
   #tracks = "";
   #signals = [];
+  #known = new Map(); // Every signal so far, since what was chosen in it lasts.
+  #fault = null; // The one that was last gone to.
 
-  /** `moved()` is called when the player comes to rest at a step. */
+  /** `moved()` is called whenever the step changes. */
   constructor(moved) {
     this.moved = moved;
     $("play").onclick = () => this.toggle();
@@ -30,7 +32,9 @@ export class Player {
   /** Without a `step`, this is the same episode at a later moment, and it plays on. */
   async show(episode, step = null) {
     const before = this.episode;
-    if (before?.id !== episode.id || before.revision !== episode.revision) this.#cache = new Map();
+    const contents = ({ id, revision, tracks }) => JSON.stringify([id, revision, tracks]);
+    if (!before || contents(before) !== contents(episode)) this.#cache = new Map();
+    if (before?.id !== episode.id) this.#forgetFault();
     this.episode = episode;
     $("scrub").max = episode.length - 1;
     this.#drawTracks();
@@ -40,7 +44,6 @@ export class Player {
     await this.#row(this.step);
     await sleep(PAINT_MILLISECONDS);
     for (const signal of this.#signals) signal.setEpisode(this.episode);
-    this.moved();
   }
 
   close() {
@@ -53,7 +56,6 @@ export class Player {
     this.#pause();
     $("follow").checked = false;
     await this.#goTo(step);
-    this.moved();
   }
 
   #pause() {
@@ -89,8 +91,8 @@ export class Player {
 
   #request(steps) {
     if (!steps.length) return;
-    const { last_id, length } = this.episode;
-    const rows = call("steps", { last_id, length, steps });
+    const { last_id, length, faulty } = this.episode;
+    const rows = call("steps", { last_id, length, steps, faulty });
     steps.forEach((step, i) =>
       this.#cache.set(
         step,
@@ -111,6 +113,7 @@ export class Player {
   /** While one step is on its way, only the last of those asked for meanwhile is fetched. */
   #goTo(step) {
     this.step = $("scrub").value = Math.max(Math.min(step, this.episode.length - 1), 0);
+    this.moved();
     this.#drawing ??= this.#catchUp().finally(() => (this.#drawing = null));
     return this.#drawing;
   }
@@ -118,12 +121,13 @@ export class Player {
   async #catchUp() {
     for (let step, episode; this.episode && (step !== this.step || episode !== this.episode);) {
       ({ step, episode } = this);
+      const tracks = this.#tracks;
       $("pictures").classList.add("loading");
       const row = await this.#row(step);
-      const images = (row.pictures ?? []).map((src) => element("img", { src, alt: "" }));
+      const images = (row.pictures ?? []).map(({ url }) => element("img", { src: url, alt: "" }));
       await Promise.allSettled(images.map((image) => image.decode()));
       $("pictures").classList.remove("loading");
-      if (episode.id !== this.episode?.id) continue;
+      if (episode.id !== this.episode?.id || tracks !== this.#tracks) continue;
       if (row instanceof Error) {
         this.#cache.delete(step);
         this.#pause();
@@ -139,6 +143,10 @@ export class Player {
     [...$("pictures").children].forEach((figure, i) => {
       images[i]?.classList.toggle("small", images[i].naturalHeight < SMALL_PIXELS);
       figure.firstChild.replaceWith(images[i] ?? "");
+      const { remark = "", key = [] } = row.pictures?.[i] ?? {};
+      figure
+        .querySelector("small")
+        .replaceChildren(` ${remark} `, ...key.map((pair) => colourKey(...pair)));
     });
     [...$("texts").children].forEach(
       (line, i) => (line.lastChild.textContent = row.texts?.[i] ?? ""),
@@ -154,7 +162,7 @@ export class Player {
     const { pictures, texts, signals } = this.episode.tracks;
     if (this.#tracks === (this.#tracks = JSON.stringify(this.episode.tracks))) return;
     const figures = pictures.map(({ name, graph }) => {
-      const caption = element("figcaption", {}, element("code", {}, name));
+      const caption = element("figcaption", {}, element("code", {}, name), element("small"));
       const figure = element(
         "figure",
         { className: graph ? "graph" : "" },
@@ -171,7 +179,11 @@ export class Player {
     $("texts").replaceChildren(
       ...texts.map((name) => element("p", {}, element("code", {}, name), element("bdi"))),
     );
-    this.#signals = signals.map((signal) => new Signal(signal, (step) => this.seek(step)));
+    this.#signals = signals.map((track) => {
+      const key = JSON.stringify(track);
+      if (!this.#known.has(key)) this.#known.set(key, new Signal(track, (step) => this.seek(step)));
+      return this.#known.get(key);
+    });
     $("signals").replaceChildren(...this.#signals.map((signal) => signal.element));
   }
 
@@ -196,30 +208,43 @@ export class Player {
         `${fault.show} · ${steps}`,
       );
     });
-    if (faults.length > MOST_CHIPS) chips.push(element("span", {}, "and more"));
+    if (faults.length > MOST_CHIPS)
+      chips.push(element("span", {}, `and ${faults.length - MOST_CHIPS} or more others`));
     $("marks").replaceChildren(...marks);
     $("faults").replaceChildren(...chips);
   }
 
-  /** By default the next one, and after the last the first. */
-  goToFault(
-    fault = this.episode?.faults.find(({ first }) => first > this.step) ?? this.episode?.faults[0],
-  ) {
-    if (!fault) return;
-    this.seek(fault.first);
-    this.reveal(fault);
+  #forgetFault() {
+    this.#fault = null;
+    for (const figure of $("pictures").children) figure.classList.remove("faulty");
+    for (const signal of this.#signals) signal.reveal(null);
   }
 
-  /** Shows a fault's signal, and the dimension that is not finite or has moved most at its step. */
-  async reveal({ field, first }) {
-    const index = this.#signals.findIndex(({ name }) => name === field);
-    if (index < 0) return;
-    const steps = [first, first ? first - 1 : Math.min(1, this.episode.length - 1)];
-    const rows = await Promise.all(steps.map((step) => this.#row(step)));
-    const [now, beside] = rows.map((row) => row.signals?.[index] ?? []);
-    const moves = now.map((value, i) =>
-      typeof value === "string" ? Infinity : Math.abs(value - beside[i]) || 0,
+  /** After the last comes the first. Several may begin at one step. */
+  #nextFault() {
+    const faults = this.episode?.faults ?? [];
+    const at = faults.findIndex(
+      ({ show, first }) => show === this.#fault?.show && first === this.step,
     );
-    this.#signals[index]?.reveal(moves.indexOf(Math.max(...moves)));
+    const next = at < 0 ? faults.find(({ first }) => first >= this.step) : faults[at + 1];
+    return next ?? faults[0];
+  }
+
+  /** Stops at a fault, and brings its field and dimension into view. */
+  goToFault(fault = this.#nextFault()) {
+    if (!fault) return;
+    const { first, field, dimension } = (this.#fault = fault);
+    const { pictures, texts } = this.episode.tracks;
+    this.seek(first);
+    [...$("pictures").children].forEach((figure, i) => {
+      const isFaulty = figure.classList.toggle("faulty", pictures[i].name === field);
+      if (isFaulty) figure.scrollIntoView({ block: "nearest" });
+      else figure.classList.remove("alone");
+    });
+    $("texts").children[texts.indexOf(field)]?.scrollIntoView({ block: "nearest" });
+    for (const signal of this.#signals) {
+      signal.reveal(signal.name === field ? { dimension } : null);
+      signal.setEpisode(this.episode);
+    }
   }
 }

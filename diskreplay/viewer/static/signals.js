@@ -1,7 +1,7 @@
 // A chart for each field of numbers, with a legend in which to choose its dimensions.
 
 import { COLOURS, Chart } from "./chart.js";
-import { call, element, notice, number } from "./common.js";
+import { call, element, notice, number, reading, toast } from "./common.js";
 
 const FIRST_DIMENSIONS = 8;
 const MOST_DIMENSIONS = 64;
@@ -9,18 +9,19 @@ const DOTTED_STEPS = 30;
 
 /** It lasts from one episode to the next, and so does what was chosen in it. */
 export class Signal {
-  #chosen;
+  #chosen = null; // Until the user chooses, the server does: those that move.
+  #faulty = null; // The dimension of the fault that was gone to, which is shown alone.
   #episode;
   #drawn; // What the chart shows, or has asked for.
   #values = [];
   #chart;
   #failure = element("p", { hidden: true });
   #needle = element("div", { className: "needle" });
+  #remark = element("span");
   #visible = false;
 
   constructor({ name, names, size }, seek) {
-    Object.assign(this, { name, names });
-    this.#chosen = names.slice(0, FIRST_DIMENSIONS).map((_, index) => index);
+    Object.assign(this, { name, names, size });
     this.outputs = names.map(() => element("output"));
     this.boxes = names.map(() =>
       element("input", {
@@ -37,12 +38,7 @@ export class Signal {
       ariaLabel: `Dimensions of ${name}`,
     });
     search.oninput = () => this.#search(search.value);
-    const legend = element(
-      "div",
-      { className: "legend" },
-      names.length > FIRST_DIMENSIONS ? search : "",
-      ...this.lines,
-    );
+    this.legend = element("div", { className: "legend" }, ...this.lines);
     const remark =
       size > names.length
         ? `the first ${names.length} of ${number(size)} dimensions`
@@ -54,7 +50,7 @@ export class Signal {
       {},
       element("code", {}, name),
       " ",
-      element("small", {}, remark),
+      element("small", {}, remark, this.#remark),
     );
     this.area = element("div", { className: "chart" }, this.#failure);
     this.#chart = new Chart(this.area);
@@ -64,7 +60,7 @@ export class Signal {
       "details",
       { className, open: true },
       summary,
-      element("div", {}, this.area, legend),
+      element("div", {}, names.length > FIRST_DIMENSIONS ? search : "", this.area, this.legend),
     );
 
     this.area.onpointerdown = this.area.onpointermove = (event) => {
@@ -92,21 +88,25 @@ export class Signal {
     };
     const matches = (index) => terms.some((term) => fits(term, index));
     this.lines.forEach((line, index) => (line.hidden = terms.length && !matches(index)));
-    this.#choose(terms.length ? matches : (index) => index < FIRST_DIMENSIONS);
+    this.#choose(terms.length ? matches : null);
   }
 
   #choose(test) {
-    this.#chosen = [...this.names.keys()].filter(test).slice(0, MOST_DIMENSIONS);
+    this.#chosen = test && [...this.names.keys()].filter(test);
+    this.#faulty = null;
     this.#draw();
   }
 
-  reveal(dimension) {
+  /** Shows a fault's dimension or, with null, what was shown before. */
+  reveal(fault) {
+    const line = this.lines[fault?.dimension];
+    this.#faulty = line ? [fault.dimension] : null;
+    this.element.classList.toggle("faulty", Boolean(fault));
+    if (!fault) return;
+    if (line) line.hidden = false;
+    else if (this.size > this.names.length)
+      toast(`The fault may lie past the dimensions of ${this.name} that can be drawn.`, "bad");
     this.element.open = true;
-    if (dimension >= 0) {
-      this.#choose((index) => index === dimension || this.#chosen.includes(index));
-      this.lines[dimension].hidden = false;
-      this.lines[dimension].scrollIntoView({ block: "nearest" });
-    }
     this.element.scrollIntoView({ block: "nearest" });
   }
 
@@ -123,41 +123,58 @@ export class Signal {
   }
 
   #drawValues() {
-    this.outputs.forEach((output, i) => (output.textContent = number(this.#values[i])));
+    this.outputs.forEach((output, i) => (output.textContent = reading(this.#values[i])));
+  }
+
+  /** Dimensions that the user did not choose come first, where they are seen. */
+  #drawLegend(dimensions) {
+    this.boxes.forEach((box, index) => {
+      box.checked = dimensions.includes(index);
+      box.style.setProperty("--colour", COLOURS[dimensions.indexOf(index) % COLOURS.length]);
+    });
+    if (this.#chosen && !this.#faulty) return;
+    const lines = new Set([...dimensions.map((index) => this.lines[index]), ...this.lines]);
+    if ([...lines].some((line, i) => line !== this.legend.children[i]))
+      this.legend.append(...lines);
+    this.legend.scrollTop = 0;
   }
 
   async #draw() {
     if (!this.#visible || !this.#episode) return;
     this.#drawValues();
     const { last_id, length, revision } = this.#episode;
-    const dimensions = this.#chosen;
-    const colour = (index) => COLOURS[dimensions.indexOf(index) % COLOURS.length];
-    this.boxes.forEach((box, index) => {
-      box.checked = dimensions.includes(index);
-      box.style.setProperty("--colour", colour(index));
-    });
-    const wanted = JSON.stringify([last_id, length, revision, dimensions]);
+    const chosen = this.#faulty ?? this.#chosen?.slice(0, MOST_DIMENSIONS) ?? null;
+    const wanted = JSON.stringify([last_id, length, revision, chosen, this.#chosen?.length]);
     if (wanted === this.#drawn) return;
     this.#drawn = wanted;
+    if (chosen) this.#drawLegend(chosen);
     this.area.classList.add("loading");
     let failure = "";
     try {
-      const asked = { last_id, length, field: this.name, dimensions };
-      const { steps, series } = await call("signal", asked);
+      const asked = { last_id, length, field: this.name, dimensions: chosen };
+      const { steps, series, dimensions, remark } = await call("signal", asked);
       if (wanted !== this.#drawn) return;
-      const lines = series.map((y, i) => ({ x: steps, y, colour: colour(dimensions[i]) }));
-      // No line reaches a value between two gaps.
-      const isDotted = (y, i) => length < DOTTED_STEPS || (y[i - 1] ?? y[i + 1] ?? null) === null;
-      const dots = lines.map(({ x, y, colour }) => {
-        const kept = (_, i) => isDotted(y, i);
-        return { x: x.filter(kept), y: y.filter(kept), colour };
-      });
-      await this.#chart.draw([0, length - 1 || 1], { lines, dots });
+      if (!chosen) this.#drawLegend(dimensions);
+      const which = this.#faulty ? " at fault" : chosen ? "" : " that move most";
+      const drawn = series.length < this.names.length && `drawn: ${series.length}${which}`;
+      this.#remark.textContent = ["", ...[drawn, remark].filter(Boolean)].join(" · ");
+      await this.#plot(steps, series, length);
     } catch (error) {
       failure = error.message;
     }
     if (wanted !== this.#drawn) return;
     this.area.classList.remove("loading");
     notice(this.#failure, failure, "bad");
+  }
+
+  #plot(steps, series, length) {
+    const lines = series.map((y, i) => ({ x: steps, y, colour: COLOURS[i % COLOURS.length] }));
+    // No line reaches a value between two gaps.
+    const isDotted = (y, i) => length < DOTTED_STEPS || (y[i - 1] ?? y[i + 1] ?? null) === null;
+    const dots = lines.map(({ x, y, colour }) => {
+      const kept = (_, i) => isDotted(y, i);
+      return { x: x.filter(kept), y: y.filter(kept), colour };
+    });
+    return this.#chart.draw([0, length - 1 || 1], { lines, dots });
   }
 }

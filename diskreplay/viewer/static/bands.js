@@ -1,0 +1,166 @@
+// Text fields as labelled bands under the slider, and choosing steps to give them a value.
+
+import { COLOURS } from "./chart.js";
+import { $, call, element, number, setOptions, state, toast } from "./common.js";
+import { typeInto } from "./keys.js";
+
+const DRAG_PIXELS = 3;
+const form = $("annotation");
+
+export class Bands {
+  #episode = null;
+  #asked; // What the lanes show, or have asked for.
+  #lanes = [];
+  #was = null; // The band that is being changed.
+  #start = null; // The step that was marked as the first.
+  #colours = new Map();
+
+  constructor(player, edits) {
+    Object.assign(this, { player, edits });
+    this.#listenForDrags($("lanes"));
+    form.first.oninput = form.last.oninput = () => this.#drawChoice();
+    form.cancel.onclick = () => this.cancel();
+    form.clear.onclick = () => this.#save("");
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      this.#save(form.value.value.trim());
+    };
+  }
+
+  async show(episode) {
+    if (episode?.id !== this.#episode?.id) {
+      this.cancel();
+      this.#drawLanes([]);
+    }
+    this.#episode = episode;
+    if (!episode) return (this.#asked = null);
+    const { last_id, length, revision, tracks } = episode;
+    const asked = JSON.stringify([last_id, length, revision, tracks.texts]);
+    if (asked === this.#asked) return;
+    this.#asked = asked;
+    const lanes = tracks.texts.length
+      ? await call("bands", { last_id, length }).catch((error) => error)
+      : [];
+    if (asked !== this.#asked) return;
+    if (lanes instanceof Error) toast(lanes.message, "bad");
+    this.#drawLanes(lanes instanceof Error ? [] : lanes);
+  }
+
+  markFirst() {
+    if (!this.#episode || !state.editable) return;
+    this.#start = this.player.step;
+    this.#choose([this.#start, this.#start]);
+  }
+
+  /** With no first step marked, the range goes on from the band before. */
+  markLast() {
+    if (!state.editable) return toast(`Read-only: ${state.read_only}.`, "bad");
+    const { step } = this.player;
+    const lane = this.#lanes.find(({ field }) => field === form.field.value.trim());
+    const before = lane?.bands.findLast(({ steps }) => steps[0] <= step);
+    const start = this.#start ?? Math.min(before ? before.steps[1] + 1 : 0, step);
+    this.player.seek(step);
+    if (this.#episode) this.#choose([start, step]);
+    typeInto(form.value);
+  }
+
+  cancel() {
+    this.#start = this.#was = null;
+    if (form.contains(document.activeElement)) document.activeElement.blur();
+    form.hidden = $("choice").hidden = true;
+  }
+
+  #choose(ends, was = null) {
+    this.#was = was;
+    [form.first.value, form.last.value] = [Math.min(...ends), Math.max(...ends)];
+    form.first.max = form.last.max = this.#episode.length - 1;
+    form.hidden = $("choice").hidden = false;
+    this.#drawChoice();
+  }
+
+  #save(value) {
+    const [field, steps] = [form.field.value.trim(), this.#chosen()];
+    const was = this.#was?.field === field ? this.#was.steps : null;
+    const body = ({ last_id, length }) => ({ last_id, length, field, value, steps, was });
+    if (this.edits.ofWatched("annotate", body)) this.cancel();
+  }
+
+  #chosen() {
+    return [form.first.valueAsNumber, form.last.valueAsNumber];
+  }
+
+  /** A drag chooses steps, and shows the frame at its end. A click on a band is that band's. */
+  #listenForDrags(area) {
+    let [down, dragged] = [null, false];
+    const stepAt = ({ clientX }) => {
+      const { left, width } = area.getBoundingClientRect();
+      const share = Math.max(Math.min((clientX - left) / width, 1), 0);
+      return Math.round(share * (this.#episode.length - 1));
+    };
+    area.onpointerdown = (event) => ([down, dragged] = [state.editable && event, false]);
+    area.onpointermove = (event) => {
+      if (!down || event.buttons !== 1) return;
+      if (!dragged && Math.abs(event.clientX - down.clientX) < DRAG_PIXELS) return;
+      dragged = true;
+      area.setPointerCapture(event.pointerId);
+      this.#choose([stepAt(down), stepAt(event)]);
+      this.player.seek(stepAt(event));
+    };
+    area.onpointerup = () => {
+      if (dragged) typeInto(form.value);
+      [down, dragged] = [null, false];
+    };
+  }
+
+  /** A band reaches half a step past its ends, so that neighbours touch. */
+  #place(target, [first, last]) {
+    const end = this.#episode.length - 1;
+    const [left, right] = end
+      ? [Math.max(first - 0.5, 0) / end, Math.min(last + 0.5, end) / end]
+      : [0, 1];
+    Object.assign(target.style, { left: `${100 * left}%`, width: `${100 * (right - left)}%` });
+    return target;
+  }
+
+  #drawChoice() {
+    this.#place($("choice"), this.#chosen());
+  }
+
+  #drawLanes(lanes) {
+    this.#lanes = lanes;
+    const rows = lanes.map(({ field, bands }) =>
+      element("div", {}, ...bands.map((band) => this.#band(field, band))),
+    );
+    const names = lanes.map(({ field, end }) => {
+      const remark = end === null ? "" : ` to step ${number(end - 1)} only`;
+      return element("div", { title: field + remark }, element("code", {}, field), remark);
+    });
+    const hint = "Drag here, or press I and O, to annotate steps";
+    if (!rows.length) rows.push(element("div", { className: "edit hint" }, hint));
+    $("lanes").replaceChildren(...rows, $("choice"));
+    $("lane-names").replaceChildren(...names);
+    setOptions(
+      $("known-fields"),
+      lanes.map(({ field }) => [field, ""]),
+    );
+    setOptions(
+      $("known-values"),
+      [...this.#colours.keys()].slice(-50).map((value) => [value, ""]),
+    );
+  }
+
+  #band(field, { value, steps }) {
+    const onclick = () => {
+      this.player.seek(steps[0]);
+      if (!state.editable) return;
+      this.#choose(steps, { field, steps });
+      [form.field.value, form.value.value] = [field, value];
+      typeInto(form.value);
+    };
+    const title = `${value} · steps ${steps[0]}–${steps[1]}`;
+    const band = element("button", { className: "band", title, onclick }, value);
+    if (!this.#colours.has(value)) this.#colours.set(value, this.#colours.size % COLOURS.length);
+    band.style.setProperty("--colour", COLOURS[this.#colours.get(value)]);
+    return this.#place(band, steps);
+  }
+}
