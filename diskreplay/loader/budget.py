@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 
@@ -60,7 +61,8 @@ class Budget:
         To draw afresh instead would favour small items. `carried` is its id and any chance.
         """
         for generator in generators:
-            ids, chances = np.array(carried[:1], np.int64), np.array(carried[1:])
+            ids = self._query.present(np.array(carried[:1], np.int64), copy(generator)).ids
+            chances = np.array(carried[1:] if len(ids) else [])
             stop = len(ids) + 1
             while stop > len(ids):
                 count = min(max(len(ids), _FIRST_DRAW), self.batch_size)

@@ -24,6 +24,11 @@ def _ones(count: int) -> int:
     return (1 << max(count, 0)) - 1
 
 
+def _without(members: int, others: int) -> int:
+    """As `members & ~others`, which is slower for going through negative numbers."""
+    return members ^ members & others if others else members
+
+
 def _listed(members: int, base: int) -> Array:
     packed = np.frombuffer(members.to_bytes(members.bit_length() + 7 >> 3, "little"), np.uint8)
     return np.flatnonzero(np.unpackbits(packed, bitorder="little").view(np.bool_)) + base
@@ -71,7 +76,7 @@ class Cursor:
         return cls(**plain | {name: int(plain[name], 16) for name in _SETS})
 
     def _set_of(self, ids: Array) -> int:
-        if not len(ids := ids[ids >= self.base]):
+        if not (len(ids) and len(ids := ids[ids >= self.base])):
             return 0
         low = int(ids.min())
         mask = np.zeros(ids.max() + 1 - low, np.bool_)
@@ -83,14 +88,16 @@ class Cursor:
 
         While the store `is_live`, it leaves out those whose open episodes may yet fill them out.
         """
-        if not (items := self.waiting & ~self._set_of(but)):
+        if not (items := _without(self.waiting, self._set_of(but))):
             return but[:0]
         rule, reach = _rule(part), _reach(part) * is_live
         needs = MAX_IDS if rule.complete else rule.followers
-        low, width = (items & -items).bit_length() - 1, count
+        low, width = (items ^ items - 1).bit_length() - 1, count
         while True:
             is_all = low + width >= items.bit_length()
-            ids = _listed(items >> low & _ones(min(width, items.bit_length())), self.base + low)
+            ids = _listed(
+                items >> low & _ones(min(width, items.bit_length() - low)), self.base + low
+            )
             if needs or reach:
                 places = part.store.index.refresh(rows, endings=True).locate(rows.table, ids)
                 steps, no_limits = np.array([needs]), np.array([-1, 0])
@@ -107,14 +114,13 @@ class Cursor:
 
     def mark(self, ids: Array) -> None:
         """Note these items as delivered."""
-        delivered = self._set_of(ids)
-        self.done, self.waiting = self.done | delivered, self.waiting & ~delivered
-        self._move_to(self.base + (self.done ^ self.done + 1).bit_length() - 1)
+        if delivered := self._set_of(ids):
+            self.done, self.waiting = self.done | delivered, _without(self.waiting, delivered)
+            self._move_to(self.base + (self.done ^ self.done + 1).bit_length() - 1)
 
     def _move_to(self, base: int) -> None:
-        shift = max(base - self.base, 0)
-        self.base += shift
-        self.done, self.waiting = self.done >> shift, self.waiting >> shift
+        if (shift := base - self.base) > 0:
+            self.base, self.done, self.waiting = base, self.done >> shift, self.waiting >> shift
 
     def look(self, part: Part, rows: RowRange, items: Ids, haste: int = 0) -> None:
         """Catch up with the store.
@@ -139,7 +145,7 @@ class Cursor:
             for headers in table.cut_off(rows.first, end):
                 offsets = headers["id"][headers["flags"] & FIRST == 0] - np.int64(rows.first)
                 self.done |= self._set_of(rows.first + (offsets & LOW_BITS)) & ~self.waiting
-        self.waiting = _members(items, self.base) & ~self.done
+        self.waiting = _without(_members(items, self.base), self.done)
         self.first, self.end, self.era = stored, end, era
         self.extents = [list(extent) for extent in table.clip(stored, end)]
         self.ceiling = _place(rows, end)
@@ -243,4 +249,4 @@ def _members(items: Ids, base: int) -> int:
     if items.members and members:
         words = ctypes.string_at(items.members + first // 8, (items.end + 7) // 8 - first // 8)
         members &= int.from_bytes(words, "little") >> first % 8
-    return members << first - base
+    return members << first - base if first > base else members

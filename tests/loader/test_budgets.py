@@ -68,6 +68,13 @@ def test_sampling_does_not_favour_small_items(make):
     assert np.mean(drawn) == pytest.approx(0.5, abs=0.04)
 
 
+def test_an_item_that_was_left_for_the_next_batch_may_be_evicted(make):
+    buffer = make([25], capacity=1)
+    for id, batch in enumerate(buffer.loader(4, budget=BUDGET, steps=3)):
+        assert batch.ids.tolist() == [id]
+        filled(buffer, [25])
+
+
 def test_priorities_give_their_weights(make):
     view = make([7, 9]).prioritized(alpha=1)
     view.update([0, 1], [1, 4])

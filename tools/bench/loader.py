@@ -80,6 +80,25 @@ def following(path: Path) -> None:
             verdict("follow / read", times["loader(follow=True)"] / times["read"], at_most=1.5)
 
 
+def keeping_up(path: Path, rows: dict) -> None:
+    """Each batch is read as soon as it is added, so the queue looks at the store each time."""
+    with (
+        ReplayBuffer(path / "a", capacity=ROWS) as one,
+        ReplayBuffer(path / "b", capacity=ROWS) as two,
+    ):
+        fresh = {name: values[:256] for name, values in rows.items()}
+        fresh["terminated"] = np.arange(256) == 255
+        queue, view = iter(one.transitions().loader(256, follow=True)), two.transitions()
+        times = race(
+            {
+                "extend, and follow": lambda: (one.extend(fresh), next(queue)),
+                "extend, and read": lambda: view.read(two.extend(fresh)),
+            }
+        )
+    show("Keeping up with 256 new transitions at a time", times)
+    verdict("follow / read", times["extend, and follow"] / times["extend, and read"])
+
+
 def augment(images: torch.Tensor) -> torch.Tensor:
     """A random shift and brightness."""
     images = images.movedim(-1, -3) / 255 * (0.8 + 0.4 * torch.rand(()))
@@ -143,12 +162,14 @@ def make_rows(obs: np.ndarray, action: np.ndarray) -> dict:
 
 
 def main(folder: Path) -> None:
+    torch.set_num_threads(1)  # As in workers. Threads that spin would count as the peers' work.
     random = np.random.default_rng(0)
     rows = make_rows(
         random.random((ROWS + 1, 17), np.float32), random.random((ROWS, 6), np.float32)
     )
     compare("256 of 1M small transitions", rows, folder / "small", 256, 1)
     following(folder / "small")
+    keeping_up(folder, rows)
     rows = make_rows(
         random.integers(0, 256, (FRAMES + 1, 84, 84), np.uint8), random.integers(0, 6, FRAMES)
     )

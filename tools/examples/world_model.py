@@ -69,6 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     options, stop = parser.parse_args(arguments), threading.Event()
     torch.manual_seed(options.seed)
+    torch.set_num_threads(1)
     with ReplayBuffer(capacity=CAPACITY) as buffer:
         actor = threading.Thread(target=act, args=(buffer, stop, options.seed))
         actor.start()
