@@ -17,6 +17,7 @@ from diskreplay.sampling.query import Query
 
 PAUSE_SECONDS = 1.0
 """After so long with no new row, what is there is delivered, though later rows might add to it."""
+_NEED = "with follow=True, the loader needs more rows for its next batch"
 _LINE = 1 << 16
 _NO_IDS = np.zeros(0, np.int64)
 
@@ -148,17 +149,15 @@ class Queue:
         return row_ranges
 
     def _wait(self, timeout: float) -> tuple[Array, list[int], dict[str, Cursor]]:
-        pause, tried, count = (
-            min(PAUSE_SECONDS, timeout / 2 or PAUSE_SECONDS),
-            None,
-            ranks.place()[1],
-        )
+        pause = min(PAUSE_SECONDS, timeout / 2) if timeout else PAUSE_SECONDS
+        tried, count = None, ranks.place()[1]
         # A learner that only ever asks for the oldest rows of a fast ring would get none.
         haste = max(self._failures - 1, 0)
-        for idle in polls(self._query, timeout, lambda: "the loader has followed every row"):
+        for idle in polls(self._query, timeout, lambda: _NEED):
             moment, now = [store.latest().key() for store in self._query.stores], time.monotonic()
-            if tried == (tried := (moment, idle >= pause, [now - t >= pause for t in self._grew])):
+            if tried == (facts := (moment, idle >= pause, [now - t >= pause for t in self._grew])):
                 continue
+            tried = facts
             with self._query.locked():
                 self._extend(self._look(haste), pause)
             edges, haste = self._budget.edges([self._line]), 0
@@ -176,9 +175,8 @@ class Queue:
         count, pieces = max(_LINE // len(self._names), least), []
         for source, (cursor, lined) in enumerate(self._by_store(self._line)):
             part, rows = self._query.parts[source], row_ranges[source]
-            ids = cursor.oldest(
-                part, rows, count, lined, time.monotonic() - self._grew[source] < pause
-            )
+            is_live = time.monotonic() - self._grew[source] < pause
+            ids = cursor.oldest(part, rows, count, lined, is_live)
             pieces.append(ids + (source << SOURCE_SHIFT))
         if len(pieces) > 1:
             turn = int(self._line[-1] >> SOURCE_SHIFT) + 1 if len(self._line) else self._turn

@@ -209,6 +209,7 @@ class Cursor:
         last, limit = _place(rows, unseen)
         away[last] = away.get(last, 0) & _ones(limit)
         away = {chunk: slots for chunk, slots in away.items() if self.floor[0] <= chunk <= last}
+        self.waiting = self.waiting << max(self.base - first, 0) >> max(first - self.base, 0)
         self.base, self.done = first, 0
         for chunk, slot, start, count in rows.table.clip(first, rows.end):
             slots = away.get(chunk, 0) | _ones(self.floor[1] * (chunk == self.floor[0]))
