@@ -98,7 +98,7 @@ def _live_bytes(log: Log, first: int, end: int) -> int:
     rows += sum(_field_bytes(pointers, first) for pointers in fields.values())
     for name, label in labels.items():
         keys, values = label.columns()
-        rows += np.count_nonzero(keys >= _oldest_key(name, keys, first)) * (8 + values.itemsize)
+        rows += int((keys >= _oldest_key(name, keys, first)).sum()) * (8 + values.itemsize)
     return int(rows)
 
 
