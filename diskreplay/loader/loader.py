@@ -210,7 +210,8 @@ class Loader(DataLoader[Batch]):
             raise ValueError(f"this state_dict lacks {missing}; {_NEW_PASS}")
         order, carried = state["items"] and Order(*state["items"]), state["carried"]
         if state["batches"] or order or state["queue"] or self._queue:
-            stores, uuids = state["settings"]["stores"], self._query.uuids()
+            uuids = self._query.uuids()
+            stores = order.stores if order else state["settings"].get("stores", uuids)
             places = self._query.places_in(stores)
             self._check_settings(state["settings"], places)
             if any(place is not None for place in places):

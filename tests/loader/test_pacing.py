@@ -111,6 +111,18 @@ def test_the_count_is_resumed_and_a_last_small_batch_counts_as_it_is(buffer):
     assert delivered(resumed, "no actor is left") == 32
 
 
+def test_the_rows_of_a_store_that_left_the_mix_still_count(buffer, new):
+    (other := new(output="torch")).extend(rows(0, 50))
+    loader = mix([other, buffer]).loader(10, steps=20, samples_per_insert=1)
+    loader.timeout = 0.01
+    assert delivered(loader, "none came") == 150
+    resumed = mix([buffer]).loader(10, steps=20, samples_per_insert=1)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.timeout = 0.01
+    buffer.extend(rows(100, 120))
+    assert delivered(resumed, "none came") == 20
+
+
 def test_no_row_is_awaited_at_a_checkpoint(buffer):
     past = ReplayBuffer(buffer.path, mode="r", checkpoint=buffer.checkpoint())
     assert delivered(past.loader(60, steps=2, samples_per_insert=1), "no actor is left") == 60

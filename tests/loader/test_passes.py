@@ -234,6 +234,17 @@ def test_a_state_fits_a_copy_of_its_store_and_no_other_of_that_size(buffer, new,
     assert checked_ids(resumed) == checked_ids(batches)
 
 
+def test_a_state_in_the_form_of_release_1_1_loads(buffer):
+    loader, resumed = buffer.loader(16), buffer.loader(16)
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    del state["rows"], state["carried"], state["queue"], state["items"][4]
+    del state["settings"]["stores"], state["settings"]["follow"], state["settings"]["budget"]
+    resumed.load_state_dict(state)
+    assert checked_ids(resumed) == checked_ids(batches)
+
+
 def test_an_incomplete_state_is_refused_with_the_way_out(buffer):
     loader = buffer.loader(16)
     state = loader.state_dict()
