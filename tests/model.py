@@ -17,6 +17,7 @@ class Row:
     """Whether it left that episode unfinished."""
     unsure: bool
     """Whether it starts an episode only because the row before was evicted."""
+    step: int
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Model:
     dropped: frozenset = frozenset()
     has_drops: bool = False
     fills: dict = field(default_factory=dict)
+    names: dict = field(default_factory=lambda: {"spare": "spare"})
+    """What the fields that may be renamed or removed are called now."""
     hidden: list = field(default_factory=list)
 
     def copy(self):
@@ -51,9 +54,17 @@ class Model:
         ]
 
     def add_field(self, name, fill):
-        self.fills[name] = fill
+        self.fills[name], self.names[name] = fill, name
         for row in self.rows:
-            self.write(row.id, **self.fills)
+            self.write(row.id, **{name: fill})
+
+    def remove_field(self, name):
+        del self.names[name]
+        self.fills.pop(name, None)
+        self.rows = [
+            replace(row, values={key: row.values[key] for key in row.values if key != name})
+            for row in self.rows
+        ]
 
     def add(self, stream, values):
         values = self.fills | values
@@ -69,7 +80,8 @@ class Model:
         unsure = starts and before is not None and not (seen or paused)
         self.episodes += starts
         episode = self.episodes if starts else before.episode
-        row = Row(self.next_id, stream, episode, starts, values, before, starts and paused, unsure)
+        step, interrupts = 0 if starts else before.step + 1, starts and paused
+        row = Row(self.next_id, stream, episode, starts, values, before, interrupts, unsure, step)
         if not (values["terminated"] or values["truncated"]):
             self.open[stream] = row
         self.next_id += 1

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import warnings
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -28,11 +29,32 @@ CAPACITIES = st.sampled_from([1, 2, 5, 9, 70, None])
 OFFSETS = st.lists(st.integers(-5, 5), min_size=1, max_size=4)
 STACKS = st.tuples(st.integers(1, 4), st.sampled_from(["repeat", "zeros"]))
 
+# The fields that can be added: each one's declaration, and the value that stands for a number.
+ADDED = {
+    "extra": (Field("int32"), int),
+    "notes/text": (Field("str"), lambda number: "é" * number),
+    "notes/json": (Field("json"), lambda number: {"number": number} if number else None),
+    "tokens": (Field("int16", (None,)), lambda number: [1] * number),
+}
+
+
+def number_of(value):
+    """The inverse of those. Padding stands for 0."""
+    if isinstance(value, list):
+        return list(map(number_of, value))
+    return value["number"] if isinstance(value, dict) else len(value or "")
+
 
 def graph_of(number):
     nodes = 1 + number % 3
     edges = torch.tensor([[0] * nodes, list(range(nodes))])
     return Data(x=torch.full((nodes, 1), float(number)), edge_index=edges)
+
+
+def table_of(handle):
+    table = {name: column.tolist() for name, column in handle.episode_table().items()}
+    assert len(set(table.pop("origin"))) == len(table["id"])
+    return {"return": []} | table
 
 
 def yielded(view):
@@ -86,6 +108,8 @@ class Machine(RuleBasedStateMachine):
         self.chosen, self.sides, self.gives_extra = None, {}, False
         self.idle = ReplayBuffer(self.folder, mode="r", output="numpy")
         self.floor, self.checked = 0, None
+        self.queue, self.followed, self.evicted = self.new_queue(), {}, 0
+        self.by_weight = self.reader.steps(keys="serial").weighted(lambda e: e["length"] % 3)
         self.live, self.writers, self.idlers = map(
             self.live_views, (self.reader, self.buffer, self.idle)
         )
@@ -98,12 +122,18 @@ class Machine(RuleBasedStateMachine):
             del self.positions[stream]
         flags = {"terminated": end == "terminated", "truncated": end == "truncated"}
         later = {"next_obs": self.serial} if self.truth.has_next else {}
-        later |= {"extra": self.serial} if self.truth.fills and self.gives_extra else {}
+        for name in self.truth.names:
+            if name == "spare" or self.gives_extra:
+                later[name] = self.serial % 7
         return {"obs": obs, "reward": float(self.serial), "serial": self.serial} | flags | later
 
     def row(self, values):
         serial = values["serial"]
-        row = values | {"text": f"row {serial}", "ragged": [serial] * (serial % 3)}
+        row = {"text": f"row {serial}", "ragged": [serial] * (serial % 3)}
+        for name, number in values.items():
+            *groups, key = self.truth.names.get(name, name).split("/")
+            group = reduce(lambda outer, part: outer.setdefault(part, {}), groups, row)
+            group[key] = ADDED[name][1](number) if name in ADDED else number
         for name in {"obs", "next_obs"} & values.keys():
             row[name] = np.full(self.size, values[name], np.int16)
         return row | ({"graph": graph_of(serial)} if self.graphs else {})
@@ -161,24 +191,37 @@ class Machine(RuleBasedStateMachine):
         return data.draw(st.lists(st.sampled_from(self.model.rows), min_size=least, max_size=4))
 
     @precondition(lambda self: self.model.rows)
-    @rule(data=st.data(), name=st.sampled_from(["reward", "reward", "obs", "extra"]))
-    def write(self, data, name):
-        if name not in self.buffer.schema or (name == "obs" and not self.can_write_obs):
-            name = "reward"
+    @rule(data=st.data())
+    def write(self, data):
+        names = ["reward", *["obs"] * self.can_write_obs, *self.truth.names]
+        name = data.draw(st.sampled_from(names))
         ids = [row.id for row in self.some_rows(data)] + [-1, self.truth.next_id]
         numbers = np.array([data.draw(st.integers(0, 99)) for _ in ids])
         values = np.repeat(numbers[:, None], self.size, 1) if name == "obs" else numbers
-        self.buffer.write(ids, {name: values})
+        if name in ADDED:
+            values = list(map(ADDED[name][1], numbers.tolist()))
+        self.buffer.write(ids, {self.truth.names.get(name, name): values})
         for id, number in zip(ids, numbers.tolist(), strict=True):
             self.truth.write(id, **{name: number})
 
     @precondition(lambda self: self.model.rows)
-    @rule(gives=st.booleans())
-    def add_field(self, gives):
-        self.gives_extra = gives
-        if not self.truth.fills:
-            self.buffer.add_field("extra", Field("int32"), fill=-3)
-            self.truth.add_field("extra", -3)
+    @rule(name=st.sampled_from(list(ADDED)), fill=st.integers(0, 3), gives=st.booleans())
+    def add_field(self, name, fill, gives):
+        self.gives_extra, (field, value_of) = gives, ADDED[name]
+        if name not in self.truth.names:
+            self.buffer.add_field(name, field, fill=value_of(fill))
+            self.truth.add_field(name, fill)
+
+    @precondition(lambda self: self.model.rows and self.truth.names)
+    @rule(data=st.data(), removes=st.sampled_from([False, False, True]))
+    def rename_or_remove_field(self, data, removes):
+        name, now = data.draw(st.sampled_from(list(self.truth.names.items())))
+        if removes:
+            self.buffer.remove_field(now)
+            self.truth.remove_field(name)
+        else:
+            self.truth.names[name] = name if now != name else f"moved/{name}"
+            self.buffer.rename_field(now, self.truth.names[name])
 
     @precondition(lambda self: self.model.rows)
     @rule(data=st.data())
@@ -188,6 +231,14 @@ class Machine(RuleBasedStateMachine):
         self.buffer.label([row.id for row in rows], task=tasks)
         labels = dict(zip([row.episode for row in rows], tasks, strict=True))
         self.truth.labels = (self.truth.labels or {}) | labels
+
+    @precondition(lambda self: self.model.rows and self.truth.labels is not None)
+    @rule(data=st.data())
+    def remove_label(self, data):
+        rows, labels = self.some_rows(data), self.truth.labels
+        self.buffer.remove_label("task", [row.id for row in rows] or None)
+        cleared = dict.fromkeys((row.episode for row in rows), "")
+        self.truth.labels = labels | cleared if rows else None
 
     @precondition(lambda self: len(self.model.rows) > 3)
     @rule(data=st.data())
@@ -285,8 +336,7 @@ class Machine(RuleBasedStateMachine):
         with ReplayBuffer(self.folder, mode="r", checkpoint=name, output="numpy") as past:
             assert (past.version, past.attrs) == (version, self.truth.attrs)
             self.check_steps(past.transitions(2, 0.5), self.model.transition_items(2, 0.5, 1, ""))
-            table = {name: column.tolist() for name, column in past.episode_table().items()}
-            assert {"return": []} | table == self.model.episode_table()
+            assert table_of(past) == self.model.episode_table()
             self.check_priorities(past)
         self.truth = present
 
@@ -341,12 +391,19 @@ class Machine(RuleBasedStateMachine):
         assert (observations == observations[..., :1]).all()
         return observations[..., 0].tolist()
 
+    def column(self, batch, name):
+        """A field's values as the model has them."""
+        got = batch.discount if name == "discount" else batch[self.truth.names.get(name, name)]
+        if name.endswith("obs"):
+            return self.numbers(got)
+        if isinstance(got, list):
+            return number_of(got)
+        return (got.sum(-1) if name == "tokens" else got).tolist()
+
     def check_steps(self, view, items):
         batch = self.whole(view, items)
         for name in next(iter(items.values()), {}):
-            got = batch.discount if name == "discount" else batch[name]
-            got = self.numbers(got) if name.endswith("obs") else got.tolist()
-            assert got == [item[name] for item in items.values()], name
+            assert self.column(batch, name) == [item[name] for item in items.values()], name
         if items:
             self.check_rest(batch, batch["serial"].tolist(), batch["text"], batch.lengths["ragged"])
 
@@ -366,12 +423,17 @@ class Machine(RuleBasedStateMachine):
         longest = max(map(len, items.values()))
         windows = [rows + [None] * (longest - len(rows)) for rows in items.values()]
         assert batch.mask.tolist() == [[row is not None for row in rows] for rows in windows]
+        assert batch.row_ids.tolist() == [[r.id if r else -1 for r in rows] for rows in windows]
         for name in self.model.rows[0].values:
-            got = self.numbers(batch[name]) if name.endswith("obs") else batch[name].tolist()
+            got = self.column(batch, name)
             assert got == [[row.values[name] if row else 0 for row in rows] for rows in windows]
         mask = batch.mask
         serials, texts = batch["serial"][mask].tolist(), np.array(batch["text"])[mask]
         self.check_rest(batch, serials, texts, batch.lengths["ragged"][mask])
+        packed, lengths = view.packed()[:], batch.lengths["ragged"]
+        assert packed["ragged"].tolist() == [n for n in serials for _ in range(n % 3)]
+        assert view.sizes("ragged").tolist() == lengths.sum(1).tolist()
+        assert np.diff(packed.offsets["ragged"]).tolist() == lengths.sum(1).tolist()
 
     @rule(stack=STACKS)
     def steps(self, stack):
@@ -389,6 +451,64 @@ class Machine(RuleBasedStateMachine):
         items = self.model.sequence_items(length, burn_in, partial)
         for handle in self.handles:
             self.check_windows(handle.sequences(length, burn_in, partial), items)
+
+    @rule(stride=st.integers(2, 4), age=st.integers(0, 20))
+    def fresh_sequences_at_a_stride(self, stride, age):
+        since = max(self.truth.next_id - age, 0)
+        items = self.model.sequence_items(2, 0, False)
+        items = {
+            id: rows for id, rows in items.items() if id >= since and not rows[0].step % stride
+        }
+        for handle in self.handles:
+            self.check_windows(handle.sequences(2, stride=stride).where(since=since), items)
+
+    @precondition(lambda self: self.model.rows and self.truth.labels is not None)
+    @rule()
+    def labels_in_a_mix_of_unlike_views(self):
+        def first(batch):
+            return {"serial": batch["serial"][:, 0], "task": batch["task"]}
+
+        keys, tasks = ["serial", "task"], self.truth.labels
+        pairs = self.buffer.sequences(2, partial=True, keys=keys).map(first)
+        batch = mix([mix([self.reader.steps(keys=keys).map(dict)]), pairs])[:]
+        wanted = [(row.values["serial"], tasks.get(row.episode, "")) for row in self.model.rows]
+        assert list(zip(batch["serial"].tolist(), batch["task"], strict=True)) == wanted * 2
+
+    @rule()
+    def draw_by_weight(self):
+        episodes = self.model.episode_items(False).values()
+        wanted = sorted(row.id for rows in episodes for row in rows if len(rows) % 3)
+        if not wanted:
+            with pytest.raises(NotEnoughDataError):
+                self.by_weight.sample(1)
+            return
+        assert sorted(self.by_weight.sample(999, replace=False).ids.tolist()) == wanted
+
+    @rule(resumes=st.booleans())
+    def follow(self, resumes):
+        """No item comes twice, and none is left out that was there all along."""
+        if resumes:
+            state, self.queue = self.queue.state_dict(), self.new_queue()
+            self.queue.load_state_dict(state)
+        with pytest.raises(NotEnoughDataError):
+            for batch in self.queue:
+                for id, serials in zip(batch.ids.tolist(), batch["serial"].tolist(), strict=True):
+                    assert self.followed.get(id) != serials[0]
+                    self.followed[id] = serials[0]
+        for id, rows in self.model.sequence_items(2, 0, False).items():
+            assert self.followed.get(id) == rows[0].values["serial"] or id < self.evicted
+
+    def new_queue(self):
+        loader = self.reader.sequences(2, keys="serial").loader(3, follow=True)
+        loader.timeout = 0.002
+        return loader
+
+    @invariant()
+    def note_what_has_left(self):
+        stored = {(row.id, row.values["serial"]) for row in self.truth.rows}
+        self.evicted = max(self.evicted, self.truth.next_id - len(stored))
+        kept = (pair for pair in self.followed.items() if pair in stored or pair[0] < self.evicted)
+        self.followed = dict(kept)
 
     @rule(complete=st.booleans())
     def episodes(self, complete):
@@ -519,6 +639,8 @@ class Machine(RuleBasedStateMachine):
             "complete": handle.episodes(True, keys=keys).prioritized(1),
             "mix": mix([train.where(newest=3), steps], [1, 2]).prioritized(1),
             "weighted": steps.prioritized().where(episodes=lambda e: e["length"] % 2 == 0),
+            "strides": handle.sequences(3, cross_episodes=True, stride=3, keys="serial"),
+            "by weight": steps.where(since=4).weighted(lambda e: e["length"] % 3).prioritized(1),
             "train": train,
             "validation": validation,
         }
@@ -552,8 +674,7 @@ class Machine(RuleBasedStateMachine):
         model, episodes = self.model, self.model.episode_items(False).values()
         table = model.episode_table()
         for handle in self.handles:
-            got = {name: column.tolist() for name, column in handle.episode_table().items()}
-            assert {"return": []} | got == table
+            assert table_of(handle) == table
 
         def ids_of(passing):
             return sorted(
@@ -589,7 +710,8 @@ class Machine(RuleBasedStateMachine):
     def a_version_names_one_content(self):
         model = self.model
         table = model.episode_table()
-        content = repr([model.rows, table["complete"], table.get("task"), model.attrs])
+        tasks = table.get("task", [])
+        content = repr([model.rows, model.names, table["complete"], tasks, model.attrs])
         assert self.versions.setdefault(self.buffer.version, content) == content
         assert self.reader.version == self.buffer.version
 
