@@ -236,9 +236,11 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data())
     def remove_label(self, data):
         rows, labels = self.some_rows(data), self.truth.labels
+        chosen = {row.episode for row in rows}
         self.buffer.remove_label("task", [row.id for row in rows] or None)
-        cleared = dict.fromkeys((row.episode for row in rows), "")
-        self.truth.labels = labels | cleared if rows else None
+        left = {row.episode for row in self.truth.rows if rows} - chosen
+        kept = {episode: labels[episode] for episode in left & labels.keys()}
+        self.truth.labels = labels if rows and not labels.keys() & chosen else kept or None
 
     @precondition(lambda self: len(self.model.rows) > 3)
     @rule(data=st.data())
