@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import thread_time
 
 import numpy as np
 
@@ -52,12 +52,12 @@ def after_a_write(buffer: ReplayBuffer, title: str) -> None:
         for key, call in 10 * list(calls.items()):
             for step in range(20 * LENGTH):
                 buffer.add(row | {"terminated": step % LENGTH == LENGTH - 1})
-                started = perf_counter()
+                started = thread_time()
                 call()
-                spent[key].append(perf_counter() - started)
+                spent[key].append(thread_time() - started)
         # The means of whole episodes, since a row that starts one costs more.
         times = {k: np.median(np.reshape(v, (-1, LENGTH)).mean(axis=1)) for k, v in spent.items()}
-        show(f"A sample after each add, 200,000 episodes, {title}: {name}", times)
+        show(f"CPU time after each add, 200,000 episodes, {title}: {name}", times)
         ours, floor = times.values()
         verdict("over the function and a plain sample", ours / floor, at_most=2)
 
