@@ -266,7 +266,8 @@ class Priorities:
         if self.writing:
             values.updates += row_range.end > self._end
         elif not values.updates and self._saved_first is not None:
-            self._defaults_are_stale |= values.first < self._saved_first + len(self._saved)
+            has_saved_rows = values.first < self._saved_first + len(self._saved)
+            self._defaults_are_stale |= has_saved_rows or drops != self._drops_version
         if drops != self._drops_version:
             ids = np.arange(values.first, self._end)
             self._rebuild(row_range, values.first, values.get(ids), values.is_dirty(ids))
