@@ -25,7 +25,7 @@ from diskreplay import (
 )
 from diskreplay.gym import Record
 from diskreplay.sb3 import DiskReplayBuffer
-from tests.helpers import folder_bytes, run_python
+from tests.helpers import ROOT, folder_bytes, run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
 IMAGE, VECTOR = spaces.Box(0, 255, (36, 40, 1), np.uint8), spaces.Box(-9, 9, (3,))
@@ -595,3 +595,25 @@ def test_a_mirrored_run_goes_on_where_its_store_is_gone(tmp_path, same_path):
     model.replay_buffer.close()
     with pytest.raises(ValueError, match="no password"):
         make_model(make_envs(), path, options={"mirror": "memory://me:hunter2@host/run"})
+
+
+@pytest.mark.parametrize("has_buffer", [True, False])
+def test_a_save_of_release_1_1_loads_and_goes_on(tmp_path, has_buffer):
+    """Its store has two steps that were added after the save."""
+    run = shutil.copytree(ROOT / "tests" / "stores" / "sb3-1.1", tmp_path / "run")
+    model = make_model(make_envs(), run / "store" if has_buffer else None)
+    model.load_replay_buffer(run / "buffer.pkl")
+    buffer = model.replay_buffer
+    assert (buffer.store.path, buffer.size()) == (run / "store", 5)
+    assert buffer._get_samples(np.arange(5)).rewards.ravel().tolist() == [0, 1, 2, 3, 4]
+    model.learn(3)
+    assert buffer.size() == 8
+
+
+@pytest.mark.parametrize("steps", [20, 70])
+def test_a_subclass_finds_the_steps_where_sb3_has_them(tmp_path, steps):
+    ours, stock = (
+        make_model(make_envs(), path).learn(steps).replay_buffer._get_samples(np.arange(20))
+        for path in (tmp_path / "store", None)
+    )
+    assert all(map(torch.equal, ours[:5], stock[:5]))

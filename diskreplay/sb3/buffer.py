@@ -30,6 +30,7 @@ from diskreplay.sb3.stacks import Frames
 from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
+_MIRROR_ARGUMENTS = ("mirror", "mirror_every", "single_writer")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -65,6 +66,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     """
 
     _unsaved: tuple[str, ...] = ("_frames", "_shapes", "_action_shape", "_handle", "_checked")
+    _mirror: tuple[Any, ...] | None = None
+    """The values of `_MIRROR_ARGUMENTS`."""
 
     def __init__(
         self,
@@ -108,18 +111,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self._compress = check_compress(compress)
         place = path if isinstance(path, Place) and call.has_file else Place(path)
-        self._mirror: dict[str, Any] = {}
         if mirror is not None:
             if urls.is_url(mirror) and urls.secrets(os.fspath(mirror)):
                 raise ValueError(
                     "SB3 saves replay_buffer_kwargs with the model, so the mirror's URL may hold "
                     "no password or query; give credentials in the environment or a config file"
                 )
-            self._mirror = {
-                "mirror": Mirror(place.path, mirror, mirror_every).name,
-                "mirror_every": mirror_every,
-                "single_writer": single_writer,
-            }
+            name = Mirror(place.path, mirror, mirror_every).name
+            self._mirror = name, mirror_every, single_writer
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
         start: Start = "resume" if resume or call.has_file else "overwrite" if overwrite else "new"
@@ -140,7 +139,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         # The oldest rows that are sampled need the frames before them.
         rows = (self.buffer_size + self._depth - 1) * self.n_envs
         scaled = model is not None and isinstance(self.action_space, spaces.Box)
-        self._handle = Handle(place, self._mirror, self._fields(stored), rows, start, scaled)
+        mirror = dict(zip(_MIRROR_ARGUMENTS, self._mirror or (), strict=False))
+        self._handle = Handle(place, mirror, self._fields(stored), rows, start, scaled)
         self._checked = 0 if scaled else None
         """The id up to which actions are known to be scaled. `None` if they need not be."""
 
@@ -164,13 +164,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
-        path = self._handle.place.path
-        saved = self._handle.save(self._keep), path, places.relative_to_save(path)
-        return self._settings() | {"_saved": saved}
+        saved = self._handle.save(self._keep) | {"from": str(caller().folder)}
+        return self._settings() | {"_path": self._handle.place.path, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        (saved, path, relative), model = vars(self).pop("_saved"), caller().model
+        path, saved, model = vars(self).pop("_path"), vars(self).pop("_saved"), caller().model
         own, current, replaced = path, getattr(model, "replay_buffer", None), None
         if model is not None:
             self.buffer_size = max(self.buffer_size * self.n_envs // model.n_envs, 1)
@@ -180,7 +179,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             own, self.n_steps, self.gamma = replaced.place.path, current.n_steps, current.gamma
         if not self._mirror:  # Or the mirror itself might be taken for a copy of the run's store.
             chosen = [] if own == path else [own]
-            own = places.find(saved["store"], *chosen, places.beside_save(relative)) or path
+            own = (
+                places.find(saved["store"], *chosen, places.beside_save(path, saved["from"]))
+                or path
+            )
         self._set_up(Place(own), "resume", model)
         self._handle.saved = saved
         self._handle.replaced = replaced and (replaced.replaced or replaced)
@@ -299,30 +301,34 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             NotEnoughDataError: The buffer is empty.
             DiskReplayError: The store has dropped episodes, and SB3 samples by position.
         """
+        if not (size := self.size()):
+            raise NotEnoughDataError(f"{self.store.path} has no step to sample")
+        return self._get_samples(np.random.randint(0, size, batch_size), env)
+
+    def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
+        """SB3's hook for subclasses: the steps at these places of its ring."""
         buffer = self.store
         self._check_actions(buffer)
-        ids = self._draw(buffer, batch_size)
+        ids = self._ids(buffer, batch_inds)
         if self.n_steps == 1:
             batch = _read(buffer.steps(self._depth, "zeros"), ids)
             return self._samples(batch, normalized(batch["reward"][:, None], env), None, env)
         batch = _read(buffer.transitions(self.n_steps, stack=self._depth, pad="zeros"), ids)
         return self._samples(batch, *self._returns(buffer, ids, env), env)
 
-    def _draw(self, buffer: ReplayBuffer, count: int) -> Array:
-        """The ids of the rows that SB3's own buffer would draw from its ring."""
+    def _ids(self, buffer: ReplayBuffer, steps: Array) -> Array:
+        """The id of a random env's row in each step, as SB3's own buffer would draw it."""
         latest = _, first, end = buffer.store.latest()
         envs = self.n_envs
-        if not (size := min((end - first) // envs, self.buffer_size)):
-            raise NotEnoughDataError(f"{buffer.path} has no step to sample")
+        size = min((end - first) // envs, self.buffer_size)
         if latest.has_drops and len(buffer) < end - first:
             raise DiskReplayError(
                 f"{buffer.path} has dropped episodes, and SB3 samples by position; restore them, "
                 "or train on a copy made with merge"
             )
-        steps: Array = np.random.randint(0, size, count)
         if size == self.buffer_size:
             steps = (steps - end // envs) % size
-        rows = steps if envs == 1 else steps * envs + np.random.randint(0, envs, count)
+        rows = steps if envs == 1 else steps * envs + np.random.randint(0, envs, len(steps))
         return rows + (end - size * envs)
 
     def _samples(

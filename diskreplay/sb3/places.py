@@ -31,13 +31,13 @@ class Place:
     __str__ = __fspath__
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return str(self._given), str(self.path), uuid_of(self.path), relative_to_save(self.path)
+        return str(self._given), str(self.path), uuid_of(self.path), str(caller().folder)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        given, path, self._uuid, relative = state
+        given, path, self._uuid, saved_in = state
         self._given = Path(given)
         named = self._given.resolve()  # A relative path goes by the present working folder.
-        self.path = find(self._uuid, beside_save(relative), named, Path(path)) or named
+        self.path = find(self._uuid, beside_save(path, saved_in), named, Path(path)) or named
 
     def check(self) -> None:
         """At a loaded model's first use: raise or warn if this is not the store it trained with."""
@@ -63,14 +63,9 @@ class Place:
         self._given, self._uuid = self._given if named == self.path else self.path, None
 
 
-def relative_to_save(store: Path) -> str:
-    """The way to a store from the file that is being saved."""
-    return os.path.relpath(store, caller().folder)
-
-
-def beside_save(relative: str) -> Path:
-    """Where that store is, if it moved with the file that is being loaded."""
-    return (caller().folder / relative).resolve()
+def beside_save(store: str | Path, saved_in: str) -> Path:
+    """Where a store is, if it moved with the file that is being loaded."""
+    return (caller().folder / os.path.relpath(store, saved_in)).resolve()
 
 
 def find(uuid: str | None, *folders: Path) -> Path | None:
