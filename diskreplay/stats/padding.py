@@ -59,8 +59,8 @@ def real_values(
     """The field `key` of `transform(batch)` without its padding, as `[steps, ...]`.
 
     It counts by the mask that the map sets for it, or else like the field that it is, or whose
-    name and shape it has. Failing that its shape suggests masks, and a second run of the map, with
-    other values in the padding, must bear one of them out.
+    name and shape it has. Failing that its shape suggests masks. Further runs of the map, with
+    other values in the padding, must bear the mask out.
     """
     attributes, count = as_item(batch), len(batch.ids)
     lengths, packed = dict(lengths_of(batch)), dict(offsets_of(batch))
@@ -70,6 +70,7 @@ def real_values(
         if (is_tensor(value) or isinstance(value, np.ndarray)) and name not in packed
     }
     before = _masks(key, attributes)
+    stored = widened(as_array(inputs[key].value, key)).tobytes() if key in inputs else None
     given = [*flatten(batch).items(), *packed.items()]
     names = {id(value): name for name, value in given}
     fields = flatten(result := transform(batch))
@@ -94,17 +95,31 @@ def real_values(
         for old, new in zip(before, after, strict=True):
             if new and new.fits(values.shape) and not (old and np.array_equal(old.mask, new.mask)):
                 return new.take(values)
-    if known:
+    if known and (
+        not known.has_padding or (origin is inputs.get(key) and values.tobytes() == stored)
+    ):
         return known.take(values)
+
+    def changed_by(change: Callable[[Array, _Real], None]) -> Array:
+        """Which entries differ if the map is run on a batch whose fields were changed so."""
+        for name, value in flatten(other := read_again()).items():
+            if name in inputs and inputs[name].real.axes != (0,):
+                change(inputs[name].real.aligned(as_array(value, name)), inputs[name].real)
+        again = flatten(transform(other))
+        others = _numbers(key, again[field_for(key, again, exact=True)], count)
+        if others.shape != values.shape:
+            raise _unknown_padding(key)
+        return np.asarray((others != values) & ~(np.isnan(others) & np.isnan(values)))
 
     changed = np.zeros(values.shape, np.bool_)
     if values.ndim > 1 and any(each.real.has_padding for each in inputs.values()):
-        second = flatten(transform(_with_other_padding(read_again(), inputs)))
-        others = _numbers(key, second[field_for(key, second, exact=True)], count)
-        if others.shape != values.shape:
+        changed = changed_by(_change_padding)
+    if known:
+        # A return-to-go follows both. An entry that follows only the padding is padding, moved.
+        if known.take(changed).any() and known.take(changed & ~changed_by(_change_real)).any():
             raise _unknown_padding(key)
-        changed = (others != values) & ~(np.isnan(others) & np.isnan(values))
-    for real in _suggested(key, values.shape, inputs, after[0]):
+        return known.take(values)
+    for real in _suggested(key, values.shape, inputs, after[0], changed_by):
         if not real.take(changed).any() and (changed.any() or not real.has_padding):
             return real.take(values)
     raise _unknown_padding(key)
@@ -185,35 +200,50 @@ def _real(
     return real
 
 
-def _with_other_padding(batch: Batch, inputs: Mapping[str, _Input]) -> Batch:
-    """Changes the batch in place. Only 0 and 1 are put in, since a map may index by the values."""
-    for name, value in flatten(batch).items():
-        if name in inputs and (real := inputs[name].real).has_padding:
-            values = real.aligned(as_array(value, name))
-            values[~real.mask] = values[~real.mask] == 0
-    return batch
+def _change_padding(values: Array, real: _Real) -> None:
+    """Only 0 and 1 are put in, since a map may index by the values."""
+    if real.has_padding:
+        values[~real.mask] = values[~real.mask] == 0
+
+
+def _change_real(values: Array, real: _Real) -> None:
+    own = values[real.mask]
+    values[real.mask] = own + 1 if values.dtype.kind == "f" else own == 0
+
+
+def _change_last_step(values: Array, real: _Real) -> None:
+    if real.axes[:2] == (0, 1):
+        values[:, -1:] = values[:, -1:] == 0
 
 
 def _suggested(
-    key: str, shape: tuple[int, ...], inputs: Mapping[str, _Input], window: _Real | None
+    key: str,
+    shape: tuple[int, ...],
+    inputs: Mapping[str, _Input],
+    window: _Real | None,
+    changed_by: Callable[[Any], Array],
 ) -> list[_Real]:
     """The masks that fit a shape. If none does, each item is taken to have one value."""
     own, items = inputs.get(key), _Real((0,), np.ones(shape[0], np.bool_))
     if own and own.real.axes == (0,) and len(own.shape) == len(shape):
         return [items]
+    is_alike = own and len(own.shape) == len(shape) and own.shape[2:] == shape[2:]
+    if own and is_alike and own.real.axes == (0, 1) and own.real.mask.all():
+        return [_Real((0, 1), np.ones(shape[:2], np.bool_))]  # Steps were cut off, or added.
     series = [each for each in inputs.values() if each.real.axes != (0,)]
     masks = [window, *(each.real for each in series if len(each.shape) == len(shape))]
     if not (fitting := [real for real in masks if real and real.fits(shape)]):
         return [items]
     one_step = [each.shape[:1] + each.shape[2:] for each in series if each.real.axes == (0, 1)]
     if shape in one_step + [each.shape for each in inputs.values() if each.real.axes == (0,)]:
-        raise _unknown_padding(key)  # Its second axis may be steps, or one step's own.
+        changed = changed_by(_change_last_step)  # Its second axis may be steps, or one step's own.
+        if changed[:, :-1].any() or not changed.any():
+            raise _unknown_padding(key)
     return fitting
 
 
 def _unknown_padding(key: str) -> SchemaError:
     return SchemaError(
-        f"after map, nothing tells which steps of {key!r} are padding. Have it keep the name and "
-        f"the shape of the field that it is made from, or set batch.masks = {{{key!r}: real}}, "
-        "with a bool for each step or for each item"
+        f"after map, nothing tells which steps of {key!r} are padding; set batch.masks = "
+        f"{{{key!r}: real}}, with a bool for each step or for each item"
     )

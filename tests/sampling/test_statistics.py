@@ -88,7 +88,7 @@ def test_a_flattened_window_is_refused_until_its_items_are_stated(new, dtype, ke
     "function",
     [
         lambda b: {"x": b["action"][:, 1:] - b["action"][:, :-1]},
-        lambda b: {"x": b["action"].sum(2)},
+        lambda b: {"x": b["action"].sum(2).flip(1).cumsum(1).flip(1)},
     ],
 )
 def test_padding_that_cannot_be_told_is_refused_until_it_is_stated(robot, function):
@@ -260,3 +260,45 @@ def test_steps_that_a_map_has_moved_or_may_have_removed_are_refused(new):
     frames.extend(obs=np.ones((4, 3)))
     stacks = frames.steps(stack=2).map(lambda batch: {"obs": batch["obs"].swapaxes(1, 2)})
     assert stacks.stats("obs")["mean"].shape == (3, 2)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_steps_that_move_under_their_name_are_refused_until_their_mask_does(robot, shift, in_place):
+    def rolled(batch):
+        if in_place:
+            batch["reward"][:] = batch["reward"].roll(shift, 1)
+            return batch
+        return batch | {"reward": batch["reward"].roll(shift, 1)}
+
+    def stated(batch):
+        batch.mask = batch.mask.roll(shift, 1)
+        return batch
+
+    view = robot.sequences(4, partial=True)
+    with pytest.raises(SchemaError, match="which steps of 'reward' are padding"):
+        view.map(rolled).stats("reward")
+    assert_figures(view.map(rolled).map(stated), "reward", view[:]["reward"][view[:].mask])
+
+
+def test_steps_that_stay_keep_their_mask_though_they_read_the_padding_or_are_random(robot):
+    view = robot.sequences(4, partial=True)
+    to_go = view.map(lambda batch: batch | {"reward": batch["reward"].flip(1).cumsum(1).flip(1)})
+    assert_figures(to_go, "reward", to_go[:]["reward"][view[:].mask])
+    noisy = view.map(lambda batch: {"obs": batch["obs"] + torch.rand(batch["obs"].shape)})
+    assert noisy.stats("obs")["min"].min() > 5
+
+
+def test_a_window_without_padding_may_lose_steps(robot):
+    later = robot.sequences(3).map(lambda batch: {"obs": batch["obs"][:, 1:]})
+    assert_figures(later, "obs", later[:]["obs"].flatten(0, 1))
+
+
+@pytest.mark.parametrize("lengths", [(4, 9, 5), (5, 9, 4), (4,)])
+def test_an_episode_may_be_as_long_as_a_field_is_wide(new, lengths):
+    buffer = new()
+    for length in lengths:
+        steps = np.arange(length)
+        buffer.extend(obs=np.ones((length, 4)), reward=steps + 1.0, done=steps == length - 1)
+    doubled = buffer.episodes().map(lambda batch: {"x": 2 * batch["reward"]})
+    assert_figures(doubled, "x", 2 * buffer[:]["reward"])
