@@ -51,7 +51,8 @@ def label(catalog: Catalog, positions: Array, text: str) -> Edit:
 
     def undo(catalog: Catalog, ids: Array) -> Array:
         positions, _ = catalog.locate(ids)
-        same = positions >= 0
+        is_retyped = catalog.table.get(LABEL + name, before).dtype.kind != before.dtype.kind
+        same = (positions >= 0) & ~(had & is_retyped)
         own = positions[same]
         same[same] = _hold(catalog, own, name, value) & ~catalog.table["dropped"][own]
         with writing(catalog) as buffer:
@@ -79,5 +80,5 @@ def _hold(catalog: Catalog, positions: Array, name: str, value: Any) -> Array:
     """Which of these episodes have this value or, for `None`, lack the label."""
     given = _given(catalog, name)[positions]
     if value is None or not given.any():
-        return given == (value is not None)
+        return ~given if value is None else given
     return np.asarray(given & (catalog.table[LABEL + name][positions] == value))

@@ -148,5 +148,8 @@ def serving(
     finally:
         stopped.set()
         server.task_dispatcher.shutdown()  # An edit that has begun is finished.
-        server.trigger.pull_trigger(server.close)
+        # Another pull may run this early, and closing must not take the pipe from under this one.
+        pulled = threading.Event()
+        server.trigger.pull_trigger(lambda: pulled.wait() and server.close())
+        pulled.set()
         viewers.stop()

@@ -237,6 +237,8 @@ def test_typed_text_never_runs_as_keys_and_is_not_lost(visit, robot):
     page.get_by_role("button", name="Drop", exact=True).click()
     shows(page, 2, 0)
     page.keyboard.press("Enter")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
     page.go_back()
     expect(page.locator("#name")).to_have_text("Episode 20, dropped")
     page.keyboard.type("lux=1 x\n")

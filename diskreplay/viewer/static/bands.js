@@ -128,6 +128,9 @@ export class Bands {
 
   #drawLanes(lanes) {
     this.#lanes = lanes;
+    // A band that has changed meanwhile is not for the form to replace.
+    const all = lanes.flatMap(({ field, bands }) => bands.map((band) => ({ field, ...band })));
+    if (!all.some((band) => JSON.stringify(band) === JSON.stringify(this.#was))) this.#was = null;
     const rows = lanes.map(({ field, bands }) =>
       element("div", {}, ...bands.map((band) => this.#band(field, band))),
     );
@@ -153,7 +156,7 @@ export class Bands {
     const onclick = () => {
       this.player.seek(steps[0]);
       if (!state.editable) return;
-      this.#choose(steps, { field, steps });
+      this.#choose(steps, { field, value, steps });
       [form.field.value, form.value.value] = [field, value];
       typeInto(form.value);
     };

@@ -61,8 +61,8 @@ export class Chart {
     parent.append(this.#canvas, this.frame);
   }
 
-  /** Each of `lines` and `dots` has `x`, `y` and a `colour`. A `y` of null leaves a gap. */
-  async draw([start, end], { lines = [], dots = [], size = 4 }) {
+  /** Each of `lines` and `dots` has `x`, `y` and a `colour`, and dots a `size`. A `y` of null leaves a gap. */
+  async draw([start, end], { lines = [], dots = [] }) {
     this.#x = { start, end };
     this.#y = padded([...lines, ...dots].flatMap(({ y }) => y));
     await loadCharts();
@@ -80,7 +80,7 @@ export class Chart {
       x: dots.flatMap(({ x }) => x),
       y: dots.flatMap(numbers),
       colour: dots.flatMap(({ x, colour }) => x.map(() => colour)),
-      size: dots.flatMap(({ x }) => x.map(() => size)),
+      size: dots.flatMap(({ x, size = 4 }) => x.map(() => size)),
     };
     if (isNew) await Bokeh.Plotting.show(figure, this.#canvas);
   }

@@ -12,7 +12,8 @@ export class Edits {
   /** `refresh()` brings the page up to date. */
   constructor(watching, refresh) {
     Object.assign(this, { watching, refresh, list: watching.list, player: watching.player });
-    $("drop").onclick = () => this.drop();
+    // The second click of two would reach the next episode.
+    $("drop").onclick = ({ detail }) => detail > 1 || this.drop();
     $("undo").onclick = () => this.undo();
     $("label").text.onfocus = () => (this.#strays = watching.strays);
     $("label").onsubmit = (event) => {

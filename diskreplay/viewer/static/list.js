@@ -29,11 +29,6 @@ const TESTS = { number: ["≥", "≤", ">", "<", "=", "≠"], text: ["=", "≠",
 const UNSET = "is unset";
 const ORDER = ["id", "length", "return", "faults", "ending"];
 const NO_PAGE = { rows: [], start: 0, total: 0, dots: { ids: [] } };
-const DOTS = [
-  ["#2f6fde99", ""],
-  ["#d9a514", "unfinished or partly evicted"],
-  ["#d1495b", "faulty"],
-];
 const NEAR_PIXELS = 20;
 
 export class List {
@@ -278,21 +273,25 @@ export class List {
     $("figure").hidden = !this.page.total;
     $("plot").hidden = !ids.length;
     if (!ids.length) return;
-    const kinds = ids.map((_, i) => (faults[i] ? 2 : complete[i] ? 0 : 1));
-    const keys = DOTS.filter((_, kind) => kind && kinds.includes(kind)).map(([colour, text]) =>
-      colourKey(text, colour),
-    );
+    const size = ids.length > 100 ? 4 : 7;
+    // An incomplete one's dot is larger, so that it shows round a fault's.
+    const kinds = [
+      { colour: "#2f6fde99", size, has: (i) => complete[i] && !faults[i] },
+      { colour: "#d9a514", size: size + 4, has: (i) => !complete[i], key: "incomplete" },
+      { colour: "#d1495b", size, has: (i) => faults[i], key: "faulty" },
+    ];
+    const keys = kinds
+      .filter(({ key, has }) => key && ids.some((_, i) => has(i)))
+      .map(({ key, colour }) => colourKey(key, colour));
     $("figure")
       .querySelector("small")
       .replaceChildren(`by id${sampled ? "; a sample, with the extremes" : ""} `, ...keys);
-    const dots = DOTS.map(([colour], kind) => ({
-      x: ids,
-      y: values.map((value, i) => (kinds[i] === kind ? value : null)),
-      colour,
-    }));
+    const dots = kinds.map(({ colour, size, has }) => {
+      return { x: ids, y: values.map((value, i) => (has(i) ? value : null)), colour, size };
+    });
     const margin = (span.at(-1) - span[0]) / 40 || 1;
     this.#chart
-      .draw([span[0] - margin, span.at(-1) + margin], { dots, size: ids.length > 100 ? 4 : 7 })
+      .draw([span[0] - margin, span.at(-1) + margin], { dots })
       .catch((error) => toast(error.message, "bad"));
   }
 
