@@ -67,11 +67,11 @@ class Viewer:
                     ) from None
 
     @contextmanager
-    def _listing(self, origin: str | None = None) -> Iterator[Listing]:
-        """An edit gives the `origin` that came with its ids, which may since name other rows."""
+    def _listing(self, history: str | None = None) -> Iterator[Listing]:
+        """An edit gives the `history` that came with its ids, which may since name other rows."""
         with self._lock:
             catalog = self._watcher.now()
-            if origin not in (None, catalog.origin):
+            if history not in (None, catalog.history):
                 raise ValueError("the store has been wound back or replaced, so nothing was done")
             latest, (self._check, checked) = self._latest, self.checker.refresh(catalog)
             if not (latest and latest.catalog is catalog and latest.checked is checked):
@@ -100,7 +100,7 @@ class Viewer:
 
     def episodes(self, query: dict[str, Any]) -> dict[str, Any]:
         with self._listing() as listing:
-            return listing.page(query) | {"origin": listing.catalog.origin}
+            return listing.page(query) | {"history": listing.catalog.history}
 
     def counts(self) -> dict[str, Any]:
         with self._listing() as listing:
@@ -108,7 +108,7 @@ class Viewer:
 
     def episode(self, id: int) -> dict[str, Any]:
         with self._listing() as listing:
-            return timeline.episode(listing, id) | {"origin": listing.catalog.origin}
+            return timeline.episode(listing, id) | {"history": listing.catalog.history}
 
     def signal(self, last_id: int, length: int, field: str, dimensions: Any = None) -> Any:
         steps = timeline.plotted_steps(length)
@@ -137,18 +137,18 @@ class Viewer:
             self.checker.start(self._watcher.now())
         return {}
 
-    def drop(self, dropped: bool, origin: str | None = None, **target: Any) -> dict[str, Any]:
-        with self._listing(origin) as listing:
+    def drop(self, dropped: bool, history: str | None = None, **target: Any) -> dict[str, Any]:
+        with self._listing(history) as listing:
             positions = listing.target(**target)
             return self._editor.do(listing.catalog, labelling.drop, positions, dropped is True)
 
-    def label(self, text: str, origin: str | None = None, **target: Any) -> dict[str, Any]:
-        with self._listing(origin) as listing:
+    def label(self, text: str, history: str | None = None, **target: Any) -> dict[str, Any]:
+        with self._listing(history) as listing:
             positions = listing.target(**target)
             return self._editor.do(listing.catalog, labelling.label, positions, str(text))
 
-    def annotate(self, origin: str | None = None, **band: Any) -> dict[str, Any]:
-        with self._listing(origin) as listing:
+    def annotate(self, history: str | None = None, **band: Any) -> dict[str, Any]:
+        with self._listing(history) as listing:
             return self._editor.do(listing.catalog, annotating.annotate, annotating.Band(**band))
 
     def undo(self) -> dict[str, Any]:

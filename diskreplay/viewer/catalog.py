@@ -24,7 +24,7 @@ class Catalog:
     def __init__(self, snapshot: Snapshot, identity: str) -> None:
         self.snapshot = snapshot
         self.rewind_count = snapshot.row_range.rewind_count
-        self.origin = f"{identity} {self.rewind_count}"
+        self.history = f"{identity} {self.rewind_count}"
         """It changes with a `restore`, a `pop` or a new store, after which ids name other rows."""
         self.drops = snapshot.dropped_keys()
         self.version = version_of(snapshot.store)
@@ -44,7 +44,10 @@ class Catalog:
         """The columns of `episode_table`, `dropped`, and `evicted` if an episode's start is."""
         table = self._columns
         columns = {LABEL * (name in table.unset) + name: own for name, own in table.items()}
-        columns |= {"dropped": np.isin(self.keys, self.drops), "evicted": self.keys != table["id"]}
+        # A copy does not know the first id, but only that an episode which ended is incomplete.
+        evicted, incomplete = self.keys != table["id"], ~table["complete"]
+        evicted[incomplete] |= ~np.isin(table["ending"][incomplete], ("open", "interrupted"))
+        columns |= {"dropped": np.isin(self.keys, self.drops), "evicted": evicted}
         return EpisodeTable(columns, {LABEL + name: own for name, own in table.unset.items()})
 
     @cached_property

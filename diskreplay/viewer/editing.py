@@ -27,13 +27,13 @@ class Editor:
     """`refusal` says why nothing may be edited, or is empty."""
 
     def __init__(self, refusal: str) -> None:
-        self._refusal, self._origin = refusal, ""
+        self._refusal, self._history = refusal, ""
         self._edits: list[Edit] = []
 
     def state(self, catalog: Catalog) -> dict[str, Any]:
         live = catalog.snapshot.store.has_writer()
-        if self._origin != catalog.origin:
-            self._origin, self._edits = catalog.origin, []
+        if self._history != catalog.history:
+            self._history, self._edits = catalog.history, []
         return {
             "live": live,
             "editable": not self._refusal,

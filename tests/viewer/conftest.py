@@ -30,7 +30,7 @@ class Client:
     def listed(self, **changes):
         """The target of an edit of all that the page lists."""
         page = self("episodes", query=(query := self.query(**changes)))
-        return {"query": query, "digest": page["digest"], "origin": page["origin"]}
+        return {"query": query, "digest": page["digest"], "history": page["history"]}
 
     def check(self):
         self("check")

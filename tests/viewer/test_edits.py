@@ -196,7 +196,7 @@ def test_an_edit_leaves_open_episodes_open(serve, tmp_path):
 
 def test_what_was_meant_for_a_replaced_store_is_not_done_to_the_new_one(serve, robot):
     ask, drop = serve(robot), {"id": 0, "dropped": True}
-    drop["origin"], store = ask("episode", id=0)["origin"], ask("state")["store"]
+    drop["history"], store = ask("episode", id=0)["history"], ask("state")["store"]
     ask("drop", **drop)
     shutil.rmtree(robot)
     with_episodes(robot, [2, 3])

@@ -246,7 +246,7 @@ def test_typed_text_never_runs_as_keys_and_is_not_lost(visit, robot):
     page.goto(page.url.split("#")[0] + "#episode=100&sort=gone")
     expect(page.locator("#no-episode")).to_contain_text("not in the store")
     lists(page, 50, 60)
-    assert list(reader.episode_table())[-2:] == ["complete", "task"]
+    assert not {"reason", "ux"} & set(reader.episode_table())
     page.keyboard.type("ouxu")  # O is for a box that is out of sight.
     page.get_by_role("button", name="Undo").click()
     shows(page, 1, 0)

@@ -15,6 +15,7 @@ import requests
 import torch
 from torch_geometric.data import Data
 
+from diskreplay import ReplayBuffer, merge
 from diskreplay.inspection.opening import Location
 from diskreplay.viewer import server
 from tests.helpers import PATIENCE, ROOT
@@ -100,9 +101,12 @@ def test_filters_take_what_people_type_and_pass_no_episode_that_lacks_the_label(
 
 
 def test_partly_evicted_episodes_are_marked_and_do_not_sort_as_the_worst(serve, tmp_path):
-    ask = serve(with_episodes(tmp_path / "store", [10, 12, 5], capacity=20))
-    rows = ask("episodes", query=ask.query(sort="length"))["rows"]
-    assert [(row["length"], row["evicted"]) for row in rows] == [(5, False), (12, False), (3, True)]
+    path = with_episodes(tmp_path / "store", [10, 12, 5], capacity=20)
+    merge([ReplayBuffer(path, mode="r")], tmp_path / "copy").close()
+    for ask in (serve(path), serve(tmp_path / "copy")):
+        rows = ask("episodes", query=ask.query(sort="length"))["rows"]
+        marks = [(row["length"], row["evicted"]) for row in rows]
+        assert marks == [(5, False), (12, False), (3, True)]
 
 
 def test_findings_name_their_dimension_and_vouch_only_for_what_was_checked(serve, tmp_path):

@@ -33,8 +33,8 @@ export class Edits {
   }
 
   #listed() {
-    const { query, digest, origin, total } = this.list.page;
-    return [{ query, digest, origin }, counted(total, "episode")];
+    const { query, digest, history, total } = this.list.page;
+    return [{ query, digest, history }, counted(total, "episode")];
   }
 
   /** Edits wait their turn. Returns whether this one will have its own. */
@@ -61,7 +61,7 @@ export class Edits {
   /** Sends an edit of the episode on the page. `body(episode)` has its arguments. */
   ofWatched(name, body) {
     const episode = this.#watched();
-    const sent = episode && { ...body(episode), origin: episode.origin };
+    const sent = episode && { ...body(episode), history: episode.history };
     return episode && this.#inTurn(() => this.#send(name, sent));
   }
 
@@ -91,11 +91,11 @@ export class Edits {
   drop() {
     const episode = this.#watched();
     if (!episode) return;
-    const { id, last_id, dropped, origin } = episode;
+    const { id, last_id, dropped, history } = episode;
     const own = this.watching.openings;
     this.#inTurn(async () => {
       const wasListed = this.list.page.rows.some((row) => row.id === id);
-      await this.#send("drop", { id: last_id, origin, dropped: !dropped });
+      await this.#send("drop", { id: last_id, history, dropped: !dropped });
       if (wasListed && own === this.watching.openings) await this.watching.move(1, "page");
     });
   }
