@@ -68,7 +68,7 @@ class Appender:
                 encoder and encoder.schema.is_revised
             ):
                 schema = self._store.schema()
-                encoder = encoder if encoder and encoder.schema is schema.base else None
+                encoder = _if_current(encoder, schema)
                 row, added = written.split_added(schema, row)
                 changes = written.new_rows(schema, added, writer.reader.current.end, ())
             is_new = encoder is None
@@ -132,7 +132,7 @@ class Appender:
         with writer.lock:
             encoder, self._encoder = self._encoder, None  # As in `add`.
             schema, added = self._store.schema(), None
-            encoder = encoder if encoder and encoder.schema is schema.base else None
+            encoder = _if_current(encoder, schema)
             if schema.added:
                 rows, added = written.split_added(schema, rows)
             if not encoder and (schema.fixed or (has_rows(rows) and (mask is None or mask.any()))):
@@ -293,6 +293,13 @@ class Appender:
         """Make the schema of a first row the store's, once that row has passed its checks."""
         if not self._store.schema().fixed:
             self._store.writing().edit(lambda state: replace(state, schema=schema.plain()))
+
+
+def _if_current(encoder: Encoder | None, schema: Schema) -> Encoder | None:
+    """The encoder, unless the fields have changed. A first row's has a schema of its own."""
+    if encoder and (schema.is_revised or encoder.schema.is_revised):
+        return encoder if encoder.schema is schema.base else None
+    return encoder
 
 
 def _set_apart(header: Array, starts: Array, complete: bool | None, where: Array | None) -> None:
