@@ -355,6 +355,7 @@ def test_tuples_and_flat_keys_keep_their_form(new):
         (lambda b: b.rename_field("obs/cam", "obs/state"), "'obs/state' is taken"),
         (lambda b: b.rename_field("obs/state", "done"), "end flag"),
         (lambda b: b.rename_field("text", 3), "printable"),
+        (lambda b: b.add({"obs/cam": 1}), r"nested, as in \{'obs': \{'cam'"),
         (lambda b: b.remove_field("ob"), "no field 'ob'"),
     ],
 )
