@@ -143,7 +143,7 @@ def _parts(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
     missing = sorted(join(name, key) for key in wanted if key not in parts)
     extra = [join(name, k) for k, part in parts.items() if k not in wanted and not is_void(part)]
     if flat := [key for key, _ in parts.items() if "/" in str(key) and join(name, key) in extra]:
-        head, rest = flat[0].split("/", 1)
+        head, rest = str(flat[0]).split("/", 1)
         raise SchemaError(
             f"the store's rows have no key {flat[0]!r}. Give a nested field nested, as in "
             f"{{{head!r}: {{{rest!r}: ...}}}}; for a new one, first call add_field"
