@@ -18,13 +18,14 @@ RETURNED = {
     "diskreplay.ray": {
         "ShardWriter": "diskreplay.ray.writer",
         "ShardedView": "diskreplay.ray.views",
+        "ShardedLoader": "diskreplay.ray.loader",
     }
 }
 # What the manual names can never change, so it leaves out the inner API.
 INNER = {
     *("Batch.__init__", "Batch.items", "Field.brief", "Field.plain", "Field.stored_like"),
     *("Loader.__init__", "Loader.collate_fn", "View.__init__", "DiskReplayBuffer.sampler"),
-    *("ShardWriter.__init__", "ShardedView.__init__"),
+    *("ShardWriter.__init__", "ShardedView.__init__", "ShardedLoader.__init__"),
 }
 # Defaults that the source gives by an inner name.
 DEFAULTS = {"QUANTILES": "diskreplay.inspection.formatting"}
