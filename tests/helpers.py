@@ -91,6 +91,13 @@ def copy_live(store, target):
     return shutil.copytree(store, target)
 
 
+def chunk_of(buffer, id):
+    """The chunk that holds a row, and the row's slot in it, for tests that damage its bytes."""
+    table = buffer.store.latest().table
+    ((number, slot, _, _),) = table.clip(id, id + 1)
+    return table.chunks[number], slot
+
+
 def python_blocks(page):
     """The Python examples in a page of the manual."""
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S)

@@ -11,6 +11,7 @@ import diskreplay
 from diskreplay import CorruptStoreError, Field
 from diskreplay.common import threads
 from tests.fields.footage import frames
+from tests.helpers import chunk_of
 
 SHAPE = (120, 160, 3)
 LARGE = 1 << 30
@@ -68,8 +69,7 @@ def test_small_compressed_values_are_shared_out_too(new, workers):
 def test_damage_that_any_thread_meets_is_reported(new, compress):
     buffer = filled(new, compress)
     diskreplay.set_num_threads(3)
-    ((number, slot, _, _),) = buffer.store.reader.current.table.clip(29, 30)
-    chunk = buffer.store.reader.current.table.chunks[number]
+    chunk, slot = chunk_of(buffer, 29)
     np.memmap(chunk.path, offset=chunk.rows_offset + slot * chunk.record_size)[36] ^= 1
     with pytest.raises(CorruptStoreError, match="ids 29"):
         buffer.read(np.arange(90) // 3)

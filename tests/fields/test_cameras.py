@@ -31,7 +31,7 @@ from tests.fields.footage import (
     rows,
     store,
 )
-from tests.helpers import ROOT, python_blocks
+from tests.helpers import ROOT, chunk_of, python_blocks
 from tools.crash.workload import small_chunks
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -104,7 +104,8 @@ def test_random_calls_on_a_ring_of_interleaved_streams(tmp_path, scheme):
                     assert np.array_equal(seen.setdefault(id, image), image)
     with buffer:
         buffer.verify()
-        assert buffer[:1].ids[0] > 0 and len(buffer.store.reader.current.table.chunks) > 1
+        first, last = buffer[[0, -1]].ids.tolist()
+        assert first > 0 and chunk_of(buffer, first)[0] is not chunk_of(buffer, last)[0]
 
 
 @each_scheme
@@ -342,7 +343,7 @@ def test_merge_changes_the_codec_only_when_asked(tmp_path, capsys):
 def test_salvage_loses_only_the_frames_that_need_a_damaged_packet(tmp_path):
     with store(tmp_path / "s", "video") as buffer:
         buffer.extend(obs=frames(range(12)))
-        whole, chunk = buffer[:]["obs"], buffer.store.reader.current.table.chunk_of(0)
+        whole, chunk = buffer[:]["obs"], chunk_of(buffer, 0)[0]
         np.memmap(chunk.path, offset=chunk.heap_offset)[chunk.heap_end(0, 6) - 3] ^= 1
     assert inspection.salvage(tmp_path / "s", tmp_path / "saved")["lost"] == [[5, 7]]
     with store(tmp_path / "saved", "video") as saved:

@@ -23,6 +23,7 @@ from tests.fields.footage import (
     rows,
     store,
 )
+from tests.helpers import chunk_of
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 SHAPES = [(32, 48), (33, 47, 1), (1, 33, 47), (33, 47, 3), (3, 33, 47), (3, 32, 48), (1, 1)]
@@ -166,7 +167,7 @@ def test_any_flipped_bit_in_a_packet_is_reported(tmp_path, scheme):
     with store(tmp_path / "s", scheme) as buffer:
         buffer.extend(rows(range(3)))
         whole, size = buffer[:]["next_obs"], heap_bytes(buffer)
-        chunk = buffer.store.reader.current.table.chunk_of(0)
+        chunk, _ = chunk_of(buffer, 0)
         data = np.memmap(chunk.path, offset=chunk.heap_offset)
         for at in np.random.default_rng(0).integers(size, size=40):
             data[at] ^= 4
@@ -270,7 +271,7 @@ def test_stores_with_and_without_the_predictor_mix(tmp_path):
 def test_garbled_residuals_are_reported(tmp_path):
     with store(tmp_path / "s", True) as buffer:
         buffer.add(obs=photographs((65, 67, 3))[0])
-        chunk = buffer.store.reader.current.table.chunk_of(0)
+        chunk, _ = chunk_of(buffer, 0)
         np.memmap(chunk.path, offset=chunk.heap_offset)[2:12] = 255
         with pytest.raises(CorruptStoreError):
             buffer[0]
