@@ -1,6 +1,5 @@
 """`Queue`: the items that a loader with `follow=True` delivers next."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -14,10 +13,11 @@ from diskreplay.loader.budget import Budget
 from diskreplay.loader.pacing import polls
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.query import Query
+from diskreplay.storage.extents import RowRange
 
 PAUSE_SECONDS = 1.0
-"""After so long with no new row, what is there is delivered, though later rows might add to it."""
-_NEED = "with follow=True, the loader needs more rows for its next batch"
+"""After so long with no new row, a batch is delivered though it is not full."""
+_NEED = "with follow=True, the loader needs more rows, or an episode's end, for its next batch"
 _LINE = 1 << 16
 _NO_IDS = np.zeros(0, np.int64)
 
@@ -50,16 +50,16 @@ class Queue:
     def __init__(self, query: Query, budget: Budget, drop_last: bool) -> None:
         self._query, self._budget, self._drop_last = query, budget, drop_last
         self._names, seen = [], Counter[str]()
-        for uuid in query.uuids():  # A mix may hold several views of one store.
-            self._names.append(f"{uuid} {seen[uuid]}")
-            seen[uuid] += 1
+        for part in query.parts:  # A mix may hold several views of one store.
+            name = f"{part.store.uuid} {part.spec.name}"
+            self._names.append(f"{name} {seen[name]}")
+            seen[name] += 1
         self._cursors: dict[str, Cursor] = {}
         self._turn = 0
         self._line, self._marked = _NO_IDS, 0
         self._run = Run(_NO_IDS, [0], [])
         self._failures = 0
         """How many runs in a row had lost an item before their first batch was delivered."""
-        self._grew = [time.monotonic()] * len(self._names)
         with query.locked():
             self._look()
 
@@ -110,7 +110,7 @@ class Queue:
         run.is_stale = not is_whole
         return is_whole
 
-    def _is_rewound(self, row_ranges: list[Any]) -> bool:
+    def _is_rewound(self, row_ranges: list[RowRange]) -> bool:
         pairs = zip(self._names, row_ranges, strict=True)
         return any(self._cursors[name].era[1] != rows.rewind_count for name, rows in pairs)
 
@@ -132,15 +132,13 @@ class Queue:
         for name, own in zip(self._names, np.split(ids % MAX_IDS, edges), strict=True):
             yield self._cursors[name], own
 
-    def _look(self, haste: int = 0) -> list[Any]:
+    def _look(self, haste: int = 0) -> list[RowRange]:
         row_ranges, items = self._query.refresh()
         if len(self._line):
             self._line = _NO_IDS if self._is_rewound(row_ranges) else items.keep(self._line)
         for source, (name, rows) in enumerate(zip(self._names, row_ranges, strict=True)):
             part, own = self._query.parts[source], items.parts[source]
             cursor = self._cursors.setdefault(name, Cursor(own.first, rows.end, rows.first))
-            if cursor.end != rows.end:
-                self._grew[source] = time.monotonic()
             cursor.look(part, rows, own, haste)
         if haste:
             bases = np.array([self._cursors[name].base for name in self._names])
@@ -154,12 +152,13 @@ class Queue:
         # A learner that only ever asks for the oldest rows of a fast ring would get none.
         haste = max(self._failures - 1, 0)
         for idle in polls(self._query, timeout, lambda: _NEED):
-            moment, now = [store.latest().key() for store in self._query.stores], time.monotonic()
-            if tried == (facts := (moment, idle >= pause, [now - t >= pause for t in self._grew])):
+            # Again after each pause too, since a writer that dies leaves no trace in its store.
+            now = [store.latest().key() for store in self._query.stores], idle // pause
+            if now == tried:
                 continue
-            tried = facts
+            tried = now
             with self._query.locked():
-                self._extend(self._look(haste), pause)
+                self._extend(self._look(haste))
             edges, haste = self._budget.edges([self._line]), 0
             takes_rest = len(edges) <= count <= len(self._line) and idle >= pause
             edges = ranks.levelled(edges, len(self._line), self._drop_last or not takes_rest)
@@ -167,7 +166,7 @@ class Queue:
                 break
         return self._line, edges, self._cursors
 
-    def _extend(self, row_ranges: list[Any], pause: float) -> None:
+    def _extend(self, row_ranges: list[RowRange]) -> None:
         """Put more items in the line, unless it has enough."""
         least = self._budget.batch_size * ranks.place()[1]
         if len(self._line) >= least:
@@ -175,8 +174,7 @@ class Queue:
         count, pieces = max(_LINE // len(self._names), least), []
         for source, (cursor, lined) in enumerate(self._by_store(self._line)):
             part, rows = self._query.parts[source], row_ranges[source]
-            is_live = time.monotonic() - self._grew[source] < pause
-            ids = cursor.oldest(part, rows, count, lined, is_live)
+            ids = cursor.oldest(part, rows, count, lined)
             pieces.append(ids + (source << SOURCE_SHIFT))
         if len(pieces) > 1:
             turn = int(self._line[-1] >> SOURCE_SHIFT) + 1 if len(self._line) else self._turn

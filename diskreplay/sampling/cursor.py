@@ -12,6 +12,7 @@ import numpy as np
 from diskreplay._native import lookup
 from diskreplay._native.bitmap import Ids
 from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.sampling.episodes import EpisodeIndex, are_complete
 from diskreplay.sampling.item_spec import Rule
 from diskreplay.sampling.query import Part
 from diskreplay.storage.extents import RowRange
@@ -83,30 +84,30 @@ class Cursor:
         mask[ids - low] = True
         return int.from_bytes(np.packbits(mask, bitorder="little"), "little") << low - self.base
 
-    def oldest(self, part: Part, rows: RowRange, count: int, but: Array, is_live: bool) -> Array:
+    def oldest(self, part: Part, rows: RowRange, count: int, but: Array) -> Array:
         """The first `count` waiting items `but` some, by the rows that made them items.
 
-        While the store `is_live`, it leaves out those whose open episodes may yet fill them out.
+        While the store has a writer, it leaves out those that later rows may yet fill out.
         """
         if not (items := _without(self.waiting, self._set_of(but))):
             return but[:0]
-        rule, reach = _rule(part), _reach(part) * is_live
+        rule, reach = _rule(part), _reach(part)
         needs = MAX_IDS if rule.complete else rule.followers
+        waits = reach > needs and part.store.has_writer()
         low, width = (items ^ items - 1).bit_length() - 1, count
         while True:
             is_all = low + width >= items.bit_length()
             ids = _listed(
                 items >> low & _ones(min(width, items.bit_length() - low)), self.base + low
             )
-            if needs or reach:
-                places = part.store.index.refresh(rows, endings=True).locate(rows.table, ids)
-                steps, no_limits = np.array([needs]), np.array([-1, 0])
-                lasts = lookup.fill_slots(places, ids, steps, no_limits, rule.cross_episodes)[0]
+            if needs or waits:
+                index = part.store.index.refresh(rows, endings=True)
+                places = index.locate(rows.table, ids)
+                lasts = _ahead(places, ids, needs, part.spec.cross_episodes)[0]
                 # One that ends beyond these ids may be younger than one that starts there.
                 ready = is_all | (lasts < self.base + low + width)
-                short = np.flatnonzero(places[lookup.REMAINING] < reach * (reach > needs))
-                endings = lookup.copy_records(places[lookup.EPISODE_AT, short])["ending"]
-                ready[short[endings == lookup.OPEN]] = False
+                if waits:
+                    ready &= ~_unfinished(index, rows, places, ids, reach, part.spec.cross_episodes)
                 ids = ids[ready][lasts[ready].argsort(kind="stable")]
             if is_all or len(ids) >= count:
                 return ids[:count]
@@ -181,7 +182,10 @@ class Cursor:
         if not (rule.cross_episodes or rule.or_terminated):
             # An episode's last rows start no item, and those of a few are still there.
             count += int(found["length"][~found["whole"]].clip(max=rule.followers).sum())
-            count -= started * (rule.followers + 1 - rule.stride)
+            lengths = found["length"][are_complete(found)]
+            items = -((rule.followers - lengths).clip(max=0) // rule.stride)
+            spare = (lengths - items * rule.stride).mean() if len(lengths) else rule.followers
+            count -= int(started * spare)
         return max(count // rule.stride, least)
 
     def _note_generations(self, rows: RowRange) -> int:
@@ -233,6 +237,29 @@ def _reach(part: Part) -> int:
         return MAX_IDS
     spans = [steps for steps in (spec.every, *dict(spec.windows).values()) if steps]
     return max([spec.n_step - 1 + _rule(part).or_terminated, *(max(s.offsets) for s in spans)])
+
+
+def _ahead(places: Array, ids: Array, steps: int, cross_episodes: bool) -> tuple[Array, Array]:
+    """The row so many steps after each of these, or else the nearest; and which fall short."""
+    found = lookup.fill_slots(places, ids, np.array([steps]), np.array([-1, 0]), cross_episodes)
+    return found[0], found[1] < 0
+
+
+def _unfinished(
+    index: EpisodeIndex, rows: RowRange, places: Array, ids: Array, reach: int, cross_episodes: bool
+) -> Array:
+    """Which of these items lack a row that may still be written."""
+    short = _ahead(places, ids, reach, cross_episodes)[1]
+    own = lookup.copy_records(places[lookup.EPISODE_AT, short])
+    if not cross_episodes:
+        short[short] = own["ending"] == lookup.OPEN
+    elif (
+        len(own) and rows.has_drops
+    ):  # A stream never ends, but no item reads on past a dropped episode.
+        episodes = lookup.copy_records(index.changed_since())
+        for dropped in episodes[episodes["dropped"] & (episodes["head"] > own["head"].min())]:
+            short &= (index.streams(places) != dropped["stream"]) | (ids > dropped["head"])
+    return short
 
 
 def _place(rows: RowRange, id: int) -> list[int]:

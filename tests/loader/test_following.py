@@ -13,7 +13,6 @@ import torch
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, mix
 from diskreplay.loader import pacing, queue
-from tests.helpers import PATIENCE
 from tests.loader.rows import checked_ids, flat, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -103,21 +102,44 @@ def test_items_of_interleaved_streams_come_as_they_became_items(new, monkeypatch
     assert ids_of(drained(view.loader(3, follow=True))) == expected
 
 
-def test_an_item_waits_for_the_rows_that_it_reads(new, monkeypatch):
-    monkeypatch.setattr(queue, "PAUSE_SECONDS", PATIENCE)
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda store: store.transitions(n_step=4, gamma=1.0),
+        lambda store: store.windows({"reward": range(3)}, pad="zeros"),
+        lambda store: store.episodes(),
+        lambda store: store.sequences(4, partial=True, stride=4),
+        lambda store: store.sequences(4, partial=True, stride=4, cross_episodes=True),
+    ],
+)
+def test_an_item_waits_for_its_rows_until_the_writer_is_gone(new, view_of):
     buffer = new()
+    view, got = view_of(ReplayBuffer(buffer.path, mode="r", output="numpy")), []
+    loader = view.loader(1, follow=True)
+    for start in range(0, 25, 5):  # An actor that pauses within its episodes.
+        buffer.extend(rows(start, start + 5))
+        got += drained(loader)
+    buffer.close()
+    got += drained(loader)
+    assert ids_of(got) == view[:].ids.tolist()
+    assert values(got, "reward") == values((view.read(batch.ids) for batch in got), "reward")
 
-    def act():
-        for id in range(30):
-            time.sleep(0.003)
-            buffer.add(obs=id, next_obs=id + 1, reward=1.0, terminated=id % 10 == 9)
 
-    buffer.add(obs=0, next_obs=0, reward=1.0, terminated=True)
-    view = buffer.transitions(n_step=4, gamma=1.0)
-    (actor := threading.Thread(target=act)).start()
-    got = values(view.loader(1, follow=True, steps=31), "reward")
-    actor.join()
-    assert got == view[:]["reward"].tolist() == [1, *[*[4] * 7, 3, 2, 1] * 3]
+def test_a_sequence_does_not_wait_to_run_on_past_a_dropped_episode(new):
+    (buffer := new()).extend(rows(0, 30))
+    buffer.drop_episodes([10])
+    view = buffer.sequences(4, partial=True, stride=4, cross_episodes=True)
+    assert ids_of(drained(view.loader(1, follow=True))) == [0, 4, 8, 20, 24]
+
+
+@pytest.mark.parametrize(("length", "stride"), [(4, 4), (3, 2), (6, 1)])
+def test_the_sequences_of_a_ring_that_passed_unseen_are_counted(new, length, stride):
+    ring, whole = new(capacity=140), new()
+    loader = ring.sequences(length, stride=stride).loader(1, follow=True)
+    for store in (ring, whole):
+        store.extend(done=np.isin(np.arange(1400) % 14, [1, 13]))  # Episodes of 2 and 12 rows.
+    delivered = len(drained(loader))
+    assert delivered + loader.missed == len(whole.sequences(length, stride=stride))
 
 
 @pytest.mark.parametrize("options", WAYS, ids=str)
@@ -168,7 +190,7 @@ def test_an_episode_that_loses_its_first_rows_does_not_come_again(buffer):
     assert ids_of(drained(loader)) == [13, *range(20, 110, 10)]
     for start in range(110, 130, 5):
         buffer.extend(rows(start, start + 5))
-        assert ids_of(drained(loader)) == [start] * (start % 10 == 0)
+        assert ids_of(drained(loader)) == [start - 5] * (start % 10 == 5)
     assert loader.missed == 0
 
 
@@ -243,6 +265,7 @@ def test_a_mix_takes_turns_and_outlives_its_stores(new, options):
     changed = resumed(loader, mix([c, a]), 4)
     assert sorted(values(drained(changed))) == [*range(102, 109), 300, 301]
     assert values(drained(resumed(changed, mix([a, b, c]), 4))) == [201, 202]
+    assert values(drained(resumed(loader, mix([c]), 4))) == [300, 301]
 
 
 def test_the_state_stays_small(new):
