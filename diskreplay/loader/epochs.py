@@ -1,12 +1,15 @@
 """Which pass a loader is on, and which comes next."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.utils.data import DistributedSampler
 
+from diskreplay.fields.arguments import check_count
 from diskreplay.loader.order import Order
+
+_MAX_EPOCH = 1 << 62
 
 
 @dataclass
@@ -51,9 +54,30 @@ class Epochs(DistributedSampler[int]):
     def __iter__(self) -> NoReturn:
         refuse_rebuilding()
 
+    @property
+    def current(self) -> Pass:
+        return self.running or self.next
+
+    def start(self) -> Pass:
+        self.running, self.next = self.next, Pass(self.next.epoch + 1)
+        return self.running
+
+    def finish(self, finished: Pass) -> None:
+        if self.running is finished:
+            self.running = None
+
+    def state(self) -> dict[str, Any]:
+        return {"epoch": self.current.epoch, "batches": self.current.batches, "lead": self.lead}
+
+    def load(
+        self, state: Mapping[str, Any], order: Order | None = None, carried: Sequence[float] = ()
+    ) -> None:
+        self.next, self.lead = Pass(state["epoch"], state["batches"], order, carried), state["lead"]
+        self.running = None
+
     def choose(self, epoch: int) -> None:
         """As `Loader.set_epoch`."""
-        self.running = None
+        epoch, self.running = check_count(epoch, "epoch", 0, _MAX_EPOCH), None
         if epoch != self.next.epoch:
             self.next = Pass(epoch)
 

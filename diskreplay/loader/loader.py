@@ -159,8 +159,7 @@ class Loader(DataLoader[Batch]):
             self._seed, current.epoch, current.order = agreed
             if not current.order.count:
                 self._query.check_split()
-        self._epochs.running, self._epochs.next = current, Pass(current.epoch + 1)
-        return current
+        return self._epochs.start()
 
     def _key(self, current: Pass) -> int | None:
         return Generator(current.epoch, 0, self._seed).state if self._shuffle else None
@@ -176,25 +175,27 @@ class Loader(DataLoader[Batch]):
 
         If a state that was saved during that epoch has been loaded, the pass still resumes it.
         """
-        self._epochs.choose(check_count(epoch, "epoch", 0, _MAX_STEPS))
+        self._epochs.choose(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain data. Rank 0's serves every rank."""
-        current = self._epochs.running or self._epochs.next
+        current, uuids = self._epochs.current, self._query.uuids()
         order = current.order
-        return {
+        state = self._epochs.state() | {
             "settings": self._settings(),
             "seed": self._seed,
             "beta": self._runner.beta,
-            "epoch": current.epoch,
-            "batches": current.batches,
-            "lead": self._epochs.lead,
-            "delivered": self._pace.delivered if self._pace else 0,
             "items": order and [order.stores, order.count, order.starts, order.shifts, order.edges],
-            "rows": self._pace.rows() if self._pace else {},
-            "carried": list(current.carried),
-            "queue": self._queue and self._queue.state(),
         }
+        if not self._query.mixed:
+            state["store"] = uuids[0]
+        if self._pace:
+            state |= {"delivered": self._pace.delivered, "rows": self._pace.rows()}
+        if current.carried:
+            state["carried"] = [uuids, list(current.carried)]
+        if self._queue:
+            state["queue"] = self._queue.state()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`, which `state_dict` returned.
@@ -203,35 +204,30 @@ class Loader(DataLoader[Batch]):
 
         Raises:
             ValueError: It is incomplete; or it was saved during a pass, with other arguments,
-                another number of ranks or none of these stores. Nothing has changed.
+                another number of ranks or another store. Nothing has changed.
         """
-        state = {"rows": {}, "carried": [], "queue": None, **state}
-        if missing := sorted(self.state_dict().keys() - state.keys()):
+        if missing := sorted(
+            {*self._epochs.state(), "settings", "seed", "beta", "items"} - {*state}
+        ):
             raise ValueError(f"this state_dict lacks {missing}; {_NEW_PASS}")
-        order, carried = state["items"] and Order(*state["items"]), state["carried"]
-        if state["batches"] or order or state["queue"] or self._queue:
-            uuids = self._query.uuids()
-            stores = order.stores if order else state["settings"].get("stores", uuids)
-            places = self._query.places_in(stores)
-            self._check_settings(state["settings"], places)
-            if any(place is not None for place in places):
-                order, carried = order and order.moved(uuids, places), carried * (stores == uuids)
-            # The other ranks may have stores of their own, and be given rank 0's state.
-            elif not ranks.place()[0] or (order and not order.suits(Order.of(self._query))):
-                raise ValueError(
-                    f"this state_dict was saved during a pass over another store; {_NEW_PASS}"
-                )
+        order, uuids = state["items"] and Order(*state["items"]), self._query.uuids()
+        if state["batches"] or order or "queue" in state or self._queue:
+            self._check_settings(state)
+            is_other = not self._query.mixed and state.get("store") not in (None, *uuids)
+            if order and {*order.stores} & {*uuids}:
+                order = order.moved(uuids, self._query.places_in(order.stores))
+            elif order or is_other:
+                self._check_own_store(order)
         if self._queue:
             self._queue.load(state["queue"])
-        self._seed, self._runner.beta = state["seed"], state["beta"]
-        self._epochs.running, self._epochs.lead = None, state["lead"]
-        self._epochs.next = Pass(state["epoch"], state["batches"], order, carried)
         if self._pace:
-            self._pace.resume(state["delivered"], state["rows"])
+            self._pace.resume(state.get("delivered", 0), state.get("rows", {}))
+        self._seed, self._runner.beta = state["seed"], state["beta"]
+        stores, carried = state.get("carried", (uuids, ()))
+        self._epochs.load(state, order, carried if stores == uuids else ())
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "follow": self._follows,
             "view": ", ".join(part.spec.name for part in self._query.parts),
             "batch_size": self._size,
             "budget": self._budget.limits or None,
@@ -239,21 +235,27 @@ class Loader(DataLoader[Batch]):
             "shuffle": self._shuffle,
             "drop_last": self.drop_last,
             "ranks": ranks.place()[1],
-            "stores": self._query.uuids(),
         }
 
-    def _check_settings(self, saved: Mapping[str, Any], places: list[int | None]) -> None:
-        own, kinds = self._settings(), saved["view"].split(", ")
-        pairs = zip(self._query.parts, places, strict=True)
-        view = ", ".join(part.spec.name if at is None else kinds[at] for part, at in pairs)
-        saved = {"follow": False, "budget": None, **saved, "view": view, "stores": own["stores"]}
+    def _check_settings(self, state: Mapping[str, Any]) -> None:
+        own = self._settings() | {"follow": self._follows}
+        saved = state["settings"] | {"follow": "queue" in state}
+        if {*saved["view"].split(", ")} & {*own["view"].split(", ")}:  # A mix's views come and go.
+            saved["view"] = own["view"]
         # A queue's place is in items, however they are batched.
-        for name in ("follow", "view") if self._queue else own:
-            if saved[name] != own[name]:
+        for name in ("follow", "view") if self._queue else ("follow", *own):
+            if saved.get(name) != own[name]:
                 raise ValueError(
-                    f"this state_dict was saved during a pass with {name}={saved[name]!r}, and "
+                    f"this state_dict was saved during a pass with {name}={saved.get(name)!r}, and "
                     f"cannot go on with {name}={own[name]!r}"
                 )
+
+    def _check_own_store(self, order: Order | None) -> None:
+        """Only the other ranks may have stores of their own, and be given rank 0's state."""
+        if not ranks.place()[0] or (order and not order.suits(Order.of(self._query))):
+            raise ValueError(
+                f"this state_dict was saved during a pass over another store; {_NEW_PASS}"
+            )
 
     def _share(self, count: int, edges: list[int] | None = None) -> ranks.Share:
         return ranks.Share(count, self._size, self.drop_last, *ranks.place(), edges)
@@ -302,8 +304,7 @@ class Loader(DataLoader[Batch]):
                         current.batches, current.carried = current.batches + 1, carried
                         if keeps_empty or count:
                             yield query.late(batch) if query.late else batch
-        if self._epochs.running is current:
-            self._epochs.running = None
+        self._epochs.finish(current)
 
     def _read(
         self, jobs: Iterator[Job], workers: Workers | None

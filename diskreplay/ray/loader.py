@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch
-from diskreplay.common.types import MAX_IDS
-from diskreplay.fields.arguments import check_count, check_exponent
+from diskreplay.fields.arguments import check_exponent
 from diskreplay.loader import ranks
 from diskreplay.loader.devices import Transfer
+from diskreplay.loader.epochs import Epochs, Pass
 from diskreplay.loader.jobs import generators, seeded
 from diskreplay.ray.sampling import Sampler, prefetched
 from diskreplay.sampling.transforms import Functions, apply
@@ -34,51 +34,51 @@ class ShardedLoader(DataLoader[Batch]):
         device: Any,
         seed: int,
     ) -> None:
-        super().__init__(range(steps), batch_size)  # type: ignore[arg-type]
+        self._epochs = Epochs(range(steps))
+        super().__init__(range(steps), batch_size, sampler=self._epochs)  # type: ignore[arg-type]
         self._sampler, self._size, self._steps, self._seed = sampler, batch_size, steps, seed
         self._early, self._late = maps
         self._device = None if device is None else torch.device(device)
         self.beta = 0.4
-        self._place, self._resumes = (0, 0), True
-        """The epoch, with the batches delivered in it; and whether the next pass goes on there."""
 
     def __len__(self) -> int:
+        """The number of batches in a pass."""
         return self._steps
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        epoch, start = self._place if self._resumes else (self._place[0] + 1, 0)
-        self._place, self._resumes = (epoch, start), False
-        return self._deliver(epoch, start)
+        return self._deliver(self._epochs.start())
 
     def set_epoch(self, epoch: int) -> None:
         """As `Loader.set_epoch`."""
-        if not self._resumes or epoch != self._place[0]:
-            self._place, self._resumes = (check_count(epoch, "epoch", 0, MAX_IDS), 0), True
+        self._epochs.choose(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain data."""
-        epoch, batches = self._place
-        return {"seed": self._seed, "beta": self.beta, "epoch": epoch, "batches": batches}
+        return self._epochs.state() | {"seed": self._seed, "beta": self.beta}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`."""
-        place = state["epoch"], state["batches"]
+        if missing := sorted(self.state_dict().keys() - state.keys()):
+            raise ValueError(f"this state_dict lacks {missing}")
+        self._epochs.load(state)
         self._seed, self.beta = state["seed"], state["beta"]
-        self._place, self._resumes = place, True
 
-    def _deliver(self, epoch: int, start: int) -> Iterator[Batch]:
-        first = Generator(epoch, 1 + ranks.place()[0], self._seed)
+    def _deliver(self, current: Pass) -> Iterator[Batch]:
+        if current.withdrawn:
+            current = self._epochs.start()
+        current.begun = True
+        first = Generator(current.epoch, 1 + ranks.place()[0], self._seed)
         # A prioritized batch waits for the updates from the one before.
         ahead = _AHEAD if self._sampler.alpha is None else 0
-        samples = prefetched(self._sample, generators(first, start, self._steps), ahead)
+        samples = prefetched(self._sample, generators(first, current.batches, self._steps), ahead)
         batches: Iterator[Any] = (self._augmented(*sample) for sample in samples)
         if self._device and self._device.type != "cpu":
             on_host = batches
             batches = Transfer(self._device).batches(lambda allocate: next(on_host, None), 0)
-        for count, batch in enumerate(batches, start + 1):
-            self._place = epoch, count
+        for batch in batches:
+            current.batches += 1
             yield apply(self._late, batch)
-        self._place, self._resumes = (epoch + 1, 0), True
+        self._epochs.finish(current)
 
     def _sample(self, generator: Generator) -> tuple[Batch, int]:
         batch = self._sampler.sample(self._size, check_exponent(self.beta, "beta"), generator)

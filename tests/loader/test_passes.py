@@ -239,8 +239,7 @@ def test_a_state_in_the_form_of_release_1_1_loads(buffer):
     batches = iter(loader)
     next(batches)
     state = loader.state_dict()
-    del state["rows"], state["carried"], state["queue"], state["items"][4]
-    del state["settings"]["stores"], state["settings"]["follow"], state["settings"]["budget"]
+    del state["store"], state["items"][4], state["settings"]["budget"]
     resumed.load_state_dict(state)
     assert checked_ids(resumed) == checked_ids(batches)
 
