@@ -50,6 +50,11 @@ def check_file(path: Path, name: str = "this file") -> bytes:
     return head
 
 
+def is_begun(path: Path) -> bool:
+    """Whether a file is there, or an unfinished download of it."""
+    return any(os.path.isfile(f"{path}{suffix}") for suffix in ("", *PARTIAL_SUFFIXES))
+
+
 def refuse_lookalike(head: bytes, name: str = "this file") -> None:
     """Say what a file is that starts so, if it is of a kind that is never read."""
     for error, kinds in ((IncompleteError, _FAILED_DOWNLOADS), (DatasetError, _LOOKALIKES)):

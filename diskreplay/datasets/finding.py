@@ -4,9 +4,10 @@ import os
 import re
 import shutil
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from diskreplay.common.advice import option
 from diskreplay.datasets.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file, natural_key
@@ -19,6 +20,7 @@ from diskreplay.errors import DatasetError
 
 _ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
 _SPLIT = re.compile(rf"(?:^|[/_=-])({'|'.join(SPLITS)})(?:$|[/_.-])")
+_SHARD = re.compile(r"(.*[-_.])(\d{1,5})(-of-(\d{1,5}))(?:-[0-9a-f]{16})?(\..+)")
 _MAX_MEMBERS = 2_000_000
 
 
@@ -32,7 +34,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
         return [source]
     # An unfinished download stands for its file, so that a table knows where rows are lost.
     named = (p.with_suffix("") if p.suffix in PARTIAL_SUFFIXES else p for p in _walk(source, 0))
-    found = list(dict.fromkeys(named))
+    found = _with_absent_shards(list(dict.fromkeys(named)))
     wholes = [path for path in found if path.is_dir()]  # Such as LeRobot datasets.
     arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
     loose = {path.parent for path in found if path.suffix == ".npy"}
@@ -52,6 +54,9 @@ def find_parts(source: Path, job: Job) -> list[Path]:
         found = [path for path in found if path.parent == source or path == source]
         parts = own
     _note_others(found, set(parts), job)
+    folders = loose.intersection(parts)
+    counts = Counter(p.stem for p in found if p.suffix == ".npy" and p.parent in folders)
+    job.usual_arrays = [key for key, count in counts.items() if 2 * count >= len(folders)]
     job.in_folder = parts[0].name != "main_data.hdf5" and parts[0] not in (source, *wholes)
     if not is_table:
         return in_chains(parts)
@@ -62,13 +67,31 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     return list(job.shards)
 
 
+def _with_absent_shards(found: list[Path]) -> list[Path]:
+    """Add the files that names such as `train-00002-of-00003.parquet` show to be absent."""
+    series: dict[tuple[Any, ...], set[int]] = defaultdict(set)
+    for path in found:
+        match = _SHARD.fullmatch(path.name)
+        if match and (path.suffix.lower() in _ARRAYS or table.matches(path)):
+            start, number, of, total, end = match.groups()
+            series[path.parent, start, len(number), of + end, int(total)].add(int(number))
+    absent = [
+        folder / f"{start}{number:0{digits}}{end}"
+        for (folder, start, digits, end, total), there in series.items()
+        # They count from 0 or from 1. With neither end there, either may be the one that is lost.
+        for number in range(total in there, total + (0 not in there))
+        if number not in there
+    ]
+    return sorted(found + absent, key=lambda p: [*map(natural_key, p.parts)]) if absent else found
+
+
 def _note_others(found: list[Path], parts: set[Path], job: Job) -> None:
     """List the files that no part has. One that is still being fetched may have been a part."""
     others: list[str] = []
     tables: list[str] = []
     for path in found:
         name = path.relative_to(job.root).as_posix()
-        if path not in parts and not path.exists():
+        if path not in parts and not path.exists() and not job.skips(path.stem):
             job.current_file = name
             with job.attempt(path.name):
                 raise IncompleteError("this file is missing, or its download is unfinished")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.lookup import ENDINGS
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, top
@@ -74,12 +75,11 @@ class Labels:
         """The first row and the value of each run, by the label's name."""
 
     def add(self, segment: Segment, first_row: int) -> None:
-        own = _COMPLETENESS if segment.labels.keys() >= _COMPLETENESS else ()
+        own = _COMPLETENESS if segment.labels.keys() >= _COMPLETENESS else ()  # Perhaps ours.
         labels = flatten(segment.labels)
         labels = {n: value for n, value in labels.items() if n in own or not self._job.skips(n)}
         for name in labels.keys() & set(COLUMNS).difference(own):
-            self._job.note(f"the label {name!r} is stored as 'raw_{name}'; its name is taken")
-            labels[f"raw_{name}"] = labels.pop(name)
+            self._rename(labels, name)
         for name, label in labels.items():
             if label is None or name in self._refused:
                 continue
@@ -97,6 +97,9 @@ class Labels:
 
     def pop_completeness(self, lasts: Array) -> tuple[Array, Array]:
         """Whether the labels call each episode incomplete, and the ending that they give it."""
+        if not {*self.runs.get("ending", ((), [0]))[1]} <= {*ENDINGS, "", None}:  # Not an export's.
+            for name in sorted(_COMPLETENESS.intersection(self.runs)):
+                self._rename(self.runs, name)
         complete, ending = self._pop("complete", lasts), self._pop("ending", lasts)
         return np.isin(complete, [False]), ending
 
@@ -109,6 +112,12 @@ class Labels:
             given = np.flatnonzero([value not in (None, "") for value in values])
             if len(given):
                 buffer.label(lasts[given], **{name: _of_one_type(values[given].tolist())})
+
+    def _rename(self, labels: dict[str, Any], name: str) -> None:
+        label = labels.pop(name)
+        if not self._job.skips(name):
+            self._job.note(f"the label {name!r} is stored as 'raw_{name}'; its name is taken")
+            labels[f"raw_{name}"] = label
 
     def _pop(self, name: str, rows: Array) -> Array:
         starts, values = self.runs.pop(name, ([], []))

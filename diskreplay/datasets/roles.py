@@ -1,6 +1,7 @@
 """Which of a source's keys become `obs`, `action` and the other fields that have a role."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from diskreplay.fields.tree import is_under
 
 COUNTER_ROLES = ("episode", "step")
 """The two other roles that the user can name: the keys that number episodes and steps."""
+OWN_ROLE_KEYS = {role: (role,) for role in ROLE_KEYS}
 
 
 def with_roles(columns: Columns, job: Job, usual: RoleKeys = ROLE_KEYS) -> Columns:
@@ -36,6 +38,19 @@ def with_roles(columns: Columns, job: Job, usual: RoleKeys = ROLE_KEYS) -> Colum
             name = f"raw_{name}"
         fields[name] = column
     return fields
+
+
+def with_outcomes(columns: Columns, keys: Collection[str], job: Job, usual: RoleKeys) -> Columns:
+    """`with_roles`, where `keys` tell which rows are steps and how episodes end.
+
+    So those that can be read stay even if they are skipped. `with_usual_labels` drops them.
+    """
+    kept = {}
+    for name, column in columns.items():
+        with suppress(DatasetError):
+            if not job.skips(name, column) or (top(name) in keys and len(column.load())):
+                kept[name] = column
+    return with_roles(kept, replace(job, skip=()), usual)
 
 
 def flat_roles(columns: Columns, job: Job) -> Columns:
@@ -72,8 +87,7 @@ def unknown_key(key: str, keys: Collection[str]) -> DatasetError:
 
 def with_own_names(columns: Columns, names: Mapping[str, Any], job: Job) -> Columns:
     """`with_roles` for a file of `export_dataset`, which gives each key's name in the store."""
-    exact = {role: (role,) for role in ROLE_KEYS}
-    return renamed_with_roles(columns, lambda key: str(names.get(key, key)), job, exact)
+    return renamed_with_roles(columns, lambda key: str(names.get(key, key)), job, OWN_ROLE_KEYS)
 
 
 def renamed_with_roles(

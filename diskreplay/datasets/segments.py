@@ -53,6 +53,8 @@ class Job:
     """Whether the source is a zip, which cannot lose a file unnoticed as a folder can."""
     in_folder: bool = False
     """Whether the source is a folder of loose files, each of which may be one episode."""
+    usual_arrays: Collection[str] = ()
+    """The .npy files that half of the folders have. A folder that lacks one is incomplete."""
     found_format: str | None = None
     """The format of the files read so far."""
     current_file: str | None = None
@@ -255,6 +257,15 @@ def cut(columns: Columns, episodes: Sequence[tuple[int, int]]) -> Iterator[Colum
                 # Marked, or it might fit one of the episodes by chance.
                 rows[name] = column.misfit(f"there are {length} steps")
         yield rows
+
+
+def flagged(name: str, columns: Columns, job: Job) -> Segment:
+    """Flat columns, in which nothing but flags ends episodes."""
+    if not has_flags(columns):
+        raise DatasetError("the flags that end episodes are missing")
+    length = count_steps(columns)
+    columns["terminated"], columns["truncated"] = pop_flags(columns, length, job)
+    return Segment(name, length, columns)
 
 
 def episode(

@@ -220,3 +220,21 @@ def test_compressed_images_stay_so_and_masks_stay_exact(tmp_path):
     lossy = Imported(tmp_path / "a.npz", tmp_path, compress="jpeg")
     assert lossy.schema["photo"].compress == "jpeg"
     assert np.array_equal(lossy["segmentation"], frames(6))
+
+
+@pytest.mark.parametrize("other", ["goal", "terminated"])
+def test_a_source_has_labels_of_its_own_named_complete_and_ending(tmp_path, other):
+    for number, ending in enumerate(["fell", other]):
+        arrays = {"obs": np.ones(4), "action": np.ones(4), "terminated": flags(4, 3)}
+        save(tmp_path / f"set/ep{number}.npz", arrays | {"complete": number > 0, "ending": ending})
+    data = Imported(tmp_path / "set", tmp_path)
+    assert data.labels["complete"].all()
+    assert data.told == {"raw_complete": [False, True], "raw_ending": ["fell", other]}
+    assert list(Imported(tmp_path / "set", tmp_path, skip=["ending"]).told) == ["raw_complete"]
+
+
+def test_a_skipped_discount_still_shows_how_a_drq_episode_ends(tmp_path):
+    arrays = {key: np.arange(4.0) for key in ("observation", "action", "reward")}
+    source = save(tmp_path / "a.npz", arrays | {"discount": [1, 1, 1, 0]})
+    data = Imported(source, tmp_path, skip=["discount"])
+    assert (data.where("terminated"), "discount" in data.schema) == ([2], False)

@@ -256,3 +256,71 @@ def test_a_shard_is_lost_in_the_middle_of_a_round_of_streams(tmp_path):
     (tmp_path / "set" / "part-1.parquet").write_bytes(b"PAR1 and no more")
     data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True, streams=2)
     assert data["obs"].tolist() == np.repeat([0, 4, 1, 5], 4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "there", "lost", "kept"),
+    [
+        ("train-{:05}-of-00003.parquet", (0, 2), 1, [0, 3]),
+        ("train-{:05}-of-00003.parquet", (1, 3), 2, [0, 3]),
+        ("train-{0:05}-of-00003-{0}123456789abcdef.parquet", (0, 1), 2, [0, 1]),
+    ],
+)
+def test_a_shard_that_only_the_names_of_the_others_show(tmp_path, name, there, lost, kept):
+    episode, first = np.arange(16) // 4, min(there)
+    frame = pd.DataFrame({"obs": episode, "episode": episode, "done": np.arange(16) % 4 == 3})
+    (source := tmp_path / "set").mkdir()
+    shards = dict(enumerate([frame[:5], frame[5:10], frame[10:]], first))
+    for number in there:
+        shards[number].to_parquet(source / name.format(number), index=False)
+    with pytest.raises(DatasetError, match=f"0000{lost}-of-00003.parquet is missing"):
+        Imported(source, tmp_path)
+    data = Imported(source, tmp_path, skip_incomplete=True)
+    assert data["obs"].tolist() == np.repeat(kept, 4).tolist()
+    shards[lost].to_parquet(source / name.format(lost), index=False)
+    assert Imported(source, tmp_path).lengths == [4] * 4
+
+
+@pytest.mark.parametrize("key", ["terminated", "action"])
+def test_an_episode_that_lacks_a_file_that_the_others_have(tmp_path, key):
+    for number in range(3):
+        (folder := tmp_path / "set" / str(number)).mkdir(parents=True)
+        for name, values in (one(number) | {"terminated": flags(3, 2)}).items():
+            np.save(folder / name, values)
+    (folder / f"{key}.npy").unlink()
+    np.save(tmp_path / "set" / "0" / "extra.npy", np.ones(3))
+    with pytest.raises(DatasetError, match=rf"{key}\.npy is missing.*skip_incomplete=True"):
+        Imported(tmp_path / "set", tmp_path)
+    assert Imported(tmp_path / "set", tmp_path, skip_incomplete=True).where("terminated") == [2, 5]
+    assert Imported(tmp_path / "set", tmp_path, skip=[key]).lengths == [3] * 3
+
+
+@pytest.mark.parametrize("left", [None, ".zarray.part", "zarr.json.part"])
+def test_a_zarr_array_that_has_not_arrived(tmp_path, left):
+    root = zarr.create_group(source := tmp_path / "a.zarr", zarr_format=2)
+    root.create_array("data/action", data=np.ones((6, 2)))
+    root.create_array("meta/episode_ends", data=np.array([2, 6]))
+    root.create_group("data/empty")
+    (source / "data/img").mkdir()
+    if left:
+        (source / "data/img" / left).write_text("{")
+    with pytest.raises(DatasetError, match=r"'data/img' is missing.*skip=\['img'\]"):
+        Imported(source, tmp_path)
+    assert Imported(source, tmp_path, skip=["img"]).lengths == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "head", "row"),
+    [("jsonl", "", '{"obs":1,"action":1,"done":true}\n'), ("csv", "obs,action,done\n", "1,1,1\n")],
+)
+def test_a_text_table_that_is_cut_short(tmp_path, suffix, head, row):
+    (source := tmp_path / "set").mkdir()
+    (source / f"a.{suffix}").write_text(head + 2 * row)
+    (source / f"b.{suffix}").write_text(head + 3 * row + row[:3])
+    with pytest.raises(DatasetError, match="skip_incomplete=True"):
+        Imported(source, tmp_path)
+    data = Imported(source, tmp_path, skip_incomplete=True)
+    assert (data.lengths, data.source["incomplete"]) == ([1, 1], [f"b.{suffix}"])
+    (source / f"b.{suffix}").write_text(head + 3 * row + row[:3] + "\n" + row)
+    with pytest.raises(DatasetError, match=r"line 4|mend that row"):
+        Imported(source, tmp_path, skip_incomplete=True)

@@ -394,7 +394,7 @@ def test_export_and_back(demos, tmp_path, monkeypatch, seconds):
     assert np.array_equal(got["obs"]["images"]["wrist"], frames(16))
     assert np.array_equal(got["obs"]["touch"], rows["obs"]["touch"])
     assert np.array_equal(got["action"], rows["action"])
-    assert np.array_equal(got["raw_timestamp"], rows["timestamp"])
+    assert np.array_equal(got["timestamp"], rows["timestamp"])
     assert list(got["said"]) == list(rows["said"])
     for name in ("task", "score", "split"):
         assert got.labels[name].tolist() == demos.episode_table()[name].tolist()
@@ -409,7 +409,7 @@ def test_frames_with_channels_first_are_exported_as_a_camera(new, tmp_path, comp
     buffer.extend(obs=np.moveaxis(frames(6), 3, 1), action=np.arange(6))
     with pytest.warns(UserWarning, match="channels last"):
         export_dataset(buffer, tmp_path / "v3", format="lerobot", fps=10)
-    assert difference(Imported(tmp_path / "v3", tmp_path)["obs"]["image"], frames(6)) < 5
+    assert difference(Imported(tmp_path / "v3", tmp_path)["obs"], frames(6)) < 5
 
 
 def test_names_like_those_of_lerobot_come_back(new, tmp_path):
@@ -418,7 +418,7 @@ def test_names_like_those_of_lerobot_come_back(new, tmp_path):
     buffer.label([0], data="real", stats=1)
     export_dataset(buffer, tmp_path / "v3", format="lerobot", fps=10)
     got = Imported(tmp_path / "v3", tmp_path)
-    assert (got["state"].tolist(), got["obs"]["state"].shape) == ([5, 6], (2, 2))
+    assert (got["state"].tolist(), got["obs"].shape) == ([5, 6], (2, 2))
     assert (got.facts["data"], got.facts["stats"]) == (["real"], [1])
 
 
@@ -675,7 +675,6 @@ def test_subtasks_language_and_scores_go_in_and_out(v3, tmp_path):
         progress = got["scores"]["sarm.v1"]["progress"]
         np.testing.assert_equal(progress, [np.nan] * 5 + [0.25, np.nan, 1] + [np.nan] * 8)
         assert got.source["metadata"]["tools"] == [CALL]
-        assert "skipped the files 'meta/stats.json'" in got.source["notes"]
     assert pq.read_table(out / "meta/subtasks.parquet")["subtask"].to_pylist() == ["b", "a", ""]
     assert pq.read_table(out / "scores/sarm.v1.parquet") == pq.read_table(v3 / "scores")
 
@@ -713,3 +712,29 @@ def test_language_that_lerobot_has_no_place_for_is_refused(new, tmp_path):
     buffer.add(obs=0, language_events=[{"role": "user", "mood": "glad"}])
     with pytest.raises(DatasetError, match="a message has 'mood'"):
         export_dataset(buffer, tmp_path / "v3", format="lerobot", fps=10)
+
+
+def test_a_camera_whose_files_are_all_unfinished(v2, tmp_path):
+    for episode in (0, 1):
+        video_of(v2, episode).rename(f"{video_of(v2, episode)}.part")
+    with pytest.raises(DatasetError, match=r"episode_000000\.mp4 is missing"):
+        Imported(v2, tmp_path)
+    assert Imported(v2, tmp_path, skip=[TOP]).lengths == [5, 7]
+
+
+@pytest.mark.parametrize("name", ["meta/subtasks.parquet", "scores/sarm.parquet"])
+def test_a_table_beside_the_steps_that_is_unfinished(v3, tmp_path, name):
+    (v3 / "scores").mkdir(exist_ok=True)
+    (v3 / f"{name}.part").write_bytes(b"PAR1")
+    with pytest.raises(DatasetError, match=f"{name} is missing"):
+        Imported(v3, tmp_path)
+    assert Imported(v3, tmp_path, skip_incomplete=True).source["incomplete"] == [name]
+
+
+def test_version_2_that_lacks_some_of_its_metadata(v2, tmp_path):
+    edit_info(v2, total_episodes=3)
+    with pytest.raises(DatasetError, match=r"counts 3 episodes; 2 are listed.*skip_incomplete"):
+        Imported(v2, tmp_path)
+    (v2 / "meta/info.json").unlink()
+    with pytest.raises(DatasetError, match=r"meta/info\.json is missing"):
+        Imported(v2, tmp_path)

@@ -10,6 +10,7 @@ pytest.importorskip("lerobot", reason="needs `make test-lerobot`")
 from lerobot.datasets import LeRobotDataset, add_scores, load_scores, load_scores_info
 from lerobot.datasets.compute_stats import aggregate_stats
 from lerobot.datasets.dataset_tools import delete_episodes, merge_datasets, split_dataset
+from lerobot.datasets.language_render import active_at
 from lerobot_lancedb.convert import convert
 
 from diskreplay import DatasetError, export_dataset
@@ -210,3 +211,19 @@ def test_it_reads_the_public_gr00t_sample_once_exported(tmp_path):
         assert item["task"] == dataset.meta.tasks.index[number] == got.facts["task"][episode]
         frame = 255 * item["observation.images.ego_view"].permute(1, 2, 0)[None]
         assert difference(frame, got["obs"]["images"]["ego_view"][row]) < 4
+
+
+def test_it_sees_the_subtasks_that_we_write(new, tmp_path):
+    buffer, texts = new(), ["", "reach", "reach", "", "lift", "lift", "drop", "reach", "lift", ""]
+    buffer.extend(obs=np.arange(10.0), subtask=texts, done=np.isin(np.arange(10), [4, 9]))
+    export_dataset(buffer, tmp_path / "ours", format="lerobot", fps=30)
+    ours = opened(tmp_path / "ours")
+    for dataset, wanted in (ours, texts), (delete_episodes(ours, [0], tmp_path / "b"), texts[5:]):
+        found = [
+            active_at(
+                float(item["timestamp"]), persistent=item["language_persistent"], style="subtask"
+            )
+            for item in map(dataset.__getitem__, range(len(dataset)))
+        ]
+        assert [row["content"] if row else "" for row in found] == wanted
+        assert list(Imported(dataset.root, tmp_path)["subtask"]) == wanted

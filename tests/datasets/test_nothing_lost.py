@@ -35,14 +35,12 @@ def test_each_episodes_split_does_not_cut_flat_arrays(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("format", "name"), [("zarr", "next_obs"), ("lerobot", "next_obs/state")])
-def test_a_derived_next_obs_is_written(tmp_path, format, name):
+@pytest.mark.parametrize("format", ["zarr", "lerobot"])
+def test_a_derived_next_obs_is_written(tmp_path, format):
     store = Imported(save(tmp_path / "data.npz", d4rl()), tmp_path).path
     export_dataset(store, tmp_path / "out", format=format, derive_next_obs=True, fps=10)
     data = Imported(tmp_path / "out", tmp_path)
-    assert name in data.schema
-    following = data["next_obs"]["state"] if format == "lerobot" else data["next_obs"]
-    assert_array_equal(following, d4rl()["observations"][[1, 2, 2, 4]])
+    assert_array_equal(data["next_obs"], d4rl()["observations"][[1, 2, 2, 4]])
 
 
 def test_a_field_is_also_a_label_by_its_value_at_each_last_step(tmp_path):

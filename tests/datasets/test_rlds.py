@@ -157,3 +157,22 @@ def test_last_steps_that_are_padding(tmp_path, first):
 def test_real_last_actions_are_kept_though_one_is_zero(tmp_path):
     got = Imported(write_steps(tmp_path / "toy", ([3, 4, 0], False), ([5, 6, 7], True)), tmp_path)
     assert got["action"].tolist() == [3, 4, 0, 5, 6, 7]
+
+
+@pytest.mark.parametrize("skip", ["action", "reward", "discount", "is_terminal"])
+def test_a_skipped_key_still_tells_steps_from_padding(tmp_path, skip):
+    """As in D4RL's sets, only the episode that terminates is padded."""
+    keys = ("observation", "action", "reward", "discount", "is_terminal")
+    steps = group(**{key: form("tensor", "float32") for key in keys})
+    info = {"name": "toy", "splits": [{"name": "train", "shardLengths": ["2"]}]}
+    (folder := tmp_path / "toy").mkdir()
+    (folder / "features.json").write_text(json.dumps(group(steps={"sequence": {"feature": steps}})))
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    writer = TFRecordWriter(str(folder / "toy-train.tfrecord-00000-of-00001"))
+    for on in (1, 0):
+        values = [1, 2, 3], [5, 6, 7 * on], [1, 1, on], [1, on, on], [0, 0, 1 - on]
+        writer.write({f"steps/{k}": (v, "float") for k, v in zip(keys, values, strict=True)})
+    writer.close()
+    got = Imported(folder, tmp_path, skip=[skip])
+    assert (got["obs"].tolist(), got["next_obs"].tolist()) == ([1, 2] * 2, [2, 3] * 2)
+    assert (got.where("terminated"), skip in got.schema) == ([3], False)

@@ -7,43 +7,79 @@ import numpy as np
 import pytest
 from numpy.testing import assert_equal
 
-from diskreplay import DatasetError, ReplayBuffer, export_dataset
+from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset, import_dataset, merge
 from diskreplay.datasets.exporting import WRITERS
 from diskreplay.errors import NotLocalError
 from diskreplay.fields.tree import flatten
 from tests.datasets.sources import Imported
+from tests.datasets.test_lerobot import difference
+from tests.datasets.test_real_files import FILES
 from tests.helpers import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-GROOT = "lerobot/robot_sim.PickNPlace", ["observation.images.ego_view"]
-PUSHT = "zarr/pusht_keypoint.zarr.zip", ["img"]
-BRIDGE = "rlds/bridge_dataset", [f"obs/image_{camera}" for camera in range(4)]
-DEMOS = "robomimic/bctraj_10train_1valid.hdf5", []
-SOURCES = {
-    "d4rl": [("d4rl/guda_soccer_expert_10k.hdf5", []), DEMOS],
-    "npz": [("npz/imitation_pendulum_final.npz", []), GROOT],
-    "minari": [("minari/D4RL/door/human-v2", [])],
-    "lerobot": [GROOT],
-    "zarr": [PUSHT, GROOT],
-    "parquet": [("rllib/small.json", []), GROOT, BRIDGE],
-    "robomimic": [DEMOS, GROOT, ("maniskill/trajectory.h5", [])],
-}
+SETS = [*FILES, "lerobot/robot_sim.PickNPlace", "zarr/pusht_keypoint.zarr.zip"]
+SETS += ["rlds/bridge_dataset", "rllib/small.json"]
 
 
-@pytest.mark.parametrize(
-    ("format", "name", "skip"), [(f, *source) for f in WRITERS for source in SOURCES[f]]
-)
-def test_public_files(tmp_path, format, name, skip):
-    first = Imported(shared(name), tmp_path, skip=skip)
-    export_dataset(first.path, tmp_path / "out", format=format)
-    second = Imported(tmp_path / "out", tmp_path)
-    assert_equal(dict(flatten(dict(second.rows))), dict(flatten(dict(first.rows))))
-    for column in ("length", "ending", "complete"):
-        assert second.labels[column].tolist() == first.labels[column].tolist()
-    for key in ("fps", "names"):
-        assert second.attrs.get(key) == first.attrs.get(key)
-    assert_equal({name: second.facts[name] for name in first.facts}, first.facts)
+@pytest.fixture(scope="module", params=SETS)
+def public(request, tmp_path_factory):
+    """A set's first and last episodes or, if it has cameras, their last four steps."""
+    folder = tmp_path_factory.mktemp("public")
+    with import_dataset(shared(request.param), folder / "whole", output="numpy") as whole:
+        lasts = np.unique(whole.episode_table()["last_id"][[0, -1]])
+        chosen = whole.where(episodes=lasts)
+        if any(len(field.shape or ()) == 3 for field in whole.schema.values()):
+            chosen = whole.where(rows=(lasts[:, None] - np.arange(4)).ravel())
+        with merge(chosen, folder / "part", output="numpy") as part:
+            yield part
+
+
+def assert_comes_back(buffer, folder, format):
+    """LeRobot adds its clock, has channels last, and encodes again. D4RL and Minari add rewards."""
+    export_dataset(buffer, folder / "out", format=format, fps=buffer.attrs.get("fps", 10))
+    back, table = Imported(folder / "out", folder), buffer.episode_table()
+    given, found = (dict(flatten(dict(rows))) for rows in (buffer[:], back.rows))
+    added = {"lerobot": "timestamp", "d4rl": "reward", "minari": "reward"}.get(format)
+    assert found.keys() - {added} == given.keys() - {added}
+    for name, values in given.items():
+        if format == "lerobot" and values.ndim == 4 and values.shape[1] == 3:
+            values = np.moveaxis(values, 1, 3)
+        if format == "lerobot" and buffer.schema[name].compress in ("jpeg", "video"):
+            assert difference(found[name], values) < 6
+        else:
+            assert_equal(found[name], values, name, strict=True)
+    for column in table.keys() - {"origin", "id", "last_id"}:
+        assert_equal(back.labels[column], table[column], column)
+    assert back.attrs["fps"] == buffer.attrs.get("fps", 10)
+    assert back.attrs.get("names") == buffer.attrs.get("names")
+    assert "skipped" not in back.warnings
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_public_files(tmp_path, public, format):
+    roles = {name.partition("/")[0] for name in public.schema} | set(public[:1])
+    needed = {"d4rl": ["obs"], "robomimic": ["obs"], "minari": ["obs", "next_obs"]}
+    if lacking := [role for role in needed.get(format, []) if role not in roles]:
+        with pytest.raises(DatasetError, match=f"(needs|has no) '?{lacking[0]}"):
+            export_dataset(public, tmp_path / "out", format=format)
+    else:
+        assert_comes_back(public, tmp_path, format)
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_fields_with_names_that_mean_something_elsewhere(new, tmp_path, format):
+    names = """dones episode_starts episode step t env is_first index frame_index task_index mask
+    discount success state metadata virtual image next raw_terminated episode_terminals acts
+    indices timestamp diskreplay""".split()  # noqa: SIM905
+    steps, buffer = np.arange(12), new()
+    obs = np.float32(steps)[:, None]
+    flags = {"terminated": np.isin(steps, [2, 11]), "truncated": steps == 6}
+    buffer.extend(obs=obs, next_obs=obs + 1, action=obs, reward=obs[:, 0], **flags)
+    for name in names:
+        buffer.add_field(name, Field("bool"))
+    buffer.write(steps, {name: (steps + at) % 5 == 0 for at, name in enumerate(names)})
+    assert_comes_back(buffer, tmp_path, format)
 
 
 @pytest.fixture

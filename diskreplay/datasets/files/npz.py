@@ -15,8 +15,15 @@ from typing import IO, Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import PARTIAL_SUFFIXES, check_file
-from diskreplay.datasets.columns import PICKLED, Column, reading, stored_column
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES
+from diskreplay.datasets.columns import (
+    PICKLED,
+    Column,
+    IncompleteError,
+    reading,
+    skip_advice,
+    stored_column,
+)
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.segments import Job
 from diskreplay.errors import DatasetError
@@ -34,9 +41,11 @@ class NpzFile(File):
         with _reading("the zip directory"):
             self._zip = None if path.is_dir() else opened.enter_context(zipfile.ZipFile(path))
         files = [] if self._zip else sorted(path.glob("[!.]*.npy"))
-        for file in path.glob("[!.]*.npy.*"):
-            if file.suffix in PARTIAL_SUFFIXES:
-                check_file(file.with_suffix(""), file.stem)
+        unfinished = [f for f in path.glob("[!.]*.npy.*") if f.suffix in PARTIAL_SUFFIXES]
+        keys = [*job.usual_arrays, *(Path(file.stem).stem for file in unfinished)]
+        for key in keys if path.is_dir() else ():
+            if not ((path / f"{key}.npy").is_file() or job.skips(key)):
+                raise IncompleteError(f"{key}.npy is missing; {skip_advice(key)}")
         infos = [zipfile.ZipInfo.from_file(f, f.name, strict_timestamps=False) for f in files]
         infos = self._zip.infolist() if self._zip else infos
         self._arrays = {i.filename.removesuffix(".npy").strip("/") or ".": i for i in infos}

@@ -25,7 +25,6 @@ from diskreplay.datasets.columns import (
 )
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import encoded_frames
-from diskreplay.errors import DatasetError
 
 _READ_BYTES = 2 << 20
 _IMAGE_CODECS = {
@@ -58,8 +57,13 @@ class ZarrFolder(File):
         if "shape" in spec:
             with malformed(f"the description of {path!r}"):
                 return self._described(path, name, spec)
-        if any(m[0].isdigit() and (self.path / path / m).is_file() for m in self.members(path)):
-            raise DatasetError(f"{path!r} has chunks but no description")
+        folder, members = self.path / path, self.members(path)
+        if any(m[0].isdigit() and (folder / m).is_file() for m in members):
+            raise IncompleteError(f"{path!r} has chunks but no description")
+        if folder.is_file():
+            self._job.note(f"skipped the file {path!r}")
+        elif not (spec or (folder / ".zgroup").is_file() or any(folder.glob("*/"))):
+            raise IncompleteError(f"the description of {path!r} is missing")
         return None
 
     def _described(self, path: str, name: str, spec: dict[str, Any]) -> Column:

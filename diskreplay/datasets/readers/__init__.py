@@ -12,6 +12,7 @@ from diskreplay.common.advice import option
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.readers import (
     dreamer,
+    flat,
     groups,
     lerobot,
     libraries,
@@ -69,6 +70,7 @@ def folder_format(path: Path) -> str | None:
 
 def recognise(file: File, format: str | None) -> str:
     """The name of the file's format, which must be `format` if that is given."""
+    format = format or ("d4rl" if flat.is_exported(file) else None)
     for name, reader in READERS.items():
         if format in (None, name) and reader.matches(file):
             return name

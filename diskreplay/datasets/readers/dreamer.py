@@ -15,7 +15,7 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, spans, top, true_at
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
-from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.roles import with_outcomes
 from diskreplay.datasets.segments import (
     Job,
     Segment,
@@ -63,7 +63,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     """One segment for each episode, or for each piece of one in a DreamerV3 chunk."""
     job.describe(attrs := file.attrs())
     chunk = _CHUNK.fullmatch(file.path.name)
-    columns = _name_obs(with_roles(file.columns(), job), job)
+    columns = _name_obs(with_outcomes(file.columns(), ("reward", "discount"), job, ROLE_KEYS), job)
     if chunk:
         job.note("read as DreamerV3 chunks, where a row's action is the one chosen at that row")
         columns = rows_of(columns, 0, int(chunk["length"]))

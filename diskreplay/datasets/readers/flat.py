@@ -1,6 +1,6 @@
 """D4RL and every other file whose arrays hold all the steps, one after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from diskreplay.datasets.columns import (
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.readers import stacked, streams
 from diskreplay.datasets.readers.boundaries import Marks, find_marks, possible_marks, torn_episodes
-from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key
+from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key, with_own_names
 from diskreplay.datasets.segments import (
     END_FLAGS,
     EPISODE_NAME,
@@ -35,6 +35,7 @@ from diskreplay.datasets.segments import (
     Segment,
     count_steps,
     cut,
+    flagged,
     has_flags,
     listed,
     number_label,
@@ -47,15 +48,30 @@ from diskreplay.fields.roles import ROLE_KEYS, ROLES
 _NEEDED = ("obs", "action", "reward", "terminated")
 
 
+def is_exported(file: File) -> bool:
+    """Whether `export_dataset` wrote this file, whose fields may have any library's names."""
+    return {"terminals", "timeouts"} <= {*file.names} and OWN_KEY in (*file.names, *file.attrs())
+
+
 def read(file: File, job: Job) -> Iterator[Segment]:
     """The file's steps."""
-    columns = file.columns(without=("virtual",))
-    if "virtual" in file.names:
-        job.note("skipped 'virtual', which holds views of the other arrays")
-    metadata = file.attrs() | _pop_metadata(columns, job)
-    exported = job.describe(metadata).get("episodes")
-    found = segments(file.path.name, columns, job, number_label(file.path.name) | metadata)
-    return (_with_exported_labels(s, exported, job) for s in found) if exported else found
+    name, metadata = file.path.name, file.attrs()
+    if OWN_KEY in file.names and not (text := file.column(OWN_KEY)).shape:
+        metadata[OWN_KEY] = text.load()[0]
+    without = [OWN_KEY] if OWN_KEY in metadata else []
+    own = job.describe(metadata)
+    if "fields" in own and is_exported(file) and not (job.roles or job.streams):
+        without = [key for key in without if key not in own["fields"]]
+        columns = with_own_names(file.columns("", without), own["fields"], job)
+        found: Iterable[Segment] = [flagged(name, columns, job)]
+    else:
+        columns = file.columns("", [*without, "virtual"])
+        if "virtual" in file.names:
+            job.note("skipped 'virtual', which holds views of the other arrays")
+        job.describe(scalars := _pop_metadata(columns, job))
+        found = segments(name, columns, job, number_label(name) | metadata | scalars)
+    exported = own.get("episodes")
+    return (_with_exported_labels(each, exported, job) if exported else each for each in found)
 
 
 def _with_exported_labels(segment: Segment, exported: dict[str, Any], job: Job) -> Segment:

@@ -15,8 +15,9 @@ from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
 from diskreplay.datasets.readers import flat
-from diskreplay.datasets.roles import flat_roles, with_own_names, with_roles
+from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import (
+    OWN_KEY,
     SPLITS,
     Job,
     Segment,
@@ -82,6 +83,8 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
     metadata = file.attrs()
     if file.path.name == "main_data.hdf5":
         metadata |= read_json(file.path.with_name("metadata.json"))
+    own = metadata.get(OWN_KEY)
+    fields = (own.get("fields") if isinstance(own, dict) else None) or {}
     images = {
         name: shape_of(space)
         for name, space in read_metadata(metadata, len(numbered(file, "", "episode")), job).items()
@@ -94,7 +97,8 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
                 columns[key] = replace(columns[key], shape=columns[key].shape[:3])
             elif columns[key].shape[1:] != images[key]:
                 columns[key] = columns[key].misfit(f"its space has {images[key]}")
-        return episode(name, with_roles(columns, job), job, labels)
+        columns = renamed(with_roles(columns, job), lambda key: str(fields.get(key, key)))
+        return episode(name, columns, job, labels)
 
     return _episodes(file, "", "episode", job, build, NO_LABELS)
 
@@ -191,6 +195,7 @@ def any_file(file: File, job: Job) -> Iterator[Segment]:
     if (
         job.streams
         or may_be_flat
+        or flat.is_exported(file)
         or any(top(key or "") in file.names for key in job.roles.values())
     ):
         return flat.read(file, job)

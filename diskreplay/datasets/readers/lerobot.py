@@ -8,8 +8,9 @@ from diskreplay.datasets.segments import Job, Segment
 
 
 def matches(path: Path) -> bool:
-    """Whether this is a folder with `meta/info.json`."""
-    return (path / "meta" / "info.json").is_file()
+    """Whether this is a folder with `meta/info.json` or, if that is lost, the list of tasks."""
+    names = ("info.json", "tasks.jsonl", "tasks.parquet")
+    return any((path / "meta" / name).is_file() for name in names)
 
 
 def read(path: Path, job: Job) -> Iterator[Segment]:

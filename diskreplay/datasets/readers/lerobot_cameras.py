@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import is_begun
 from diskreplay.datasets.columns import Column, Columns, IncompleteError, skip_advice
 from diskreplay.datasets.files.transcoding import Transcoder
 from diskreplay.datasets.files.video import Clip, Decoder
@@ -35,7 +36,7 @@ class Camera:
             if record.get("length") != 0:
                 starts[meta.file(record, key)].append(self._start(record))
         self._starts = {name: np.sort([*own, np.inf]) for name, own in starts.items()}
-        self.has_files = sum(meta.path(name).is_file() for name in starts) > 0
+        self.has_files = sum(is_begun(meta.path(name)) for name in starts) > 0
 
     def close(self) -> None:
         self._decoder.close()

@@ -16,7 +16,7 @@ from diskreplay.datasets.files.transcoding import Transcoder
 from diskreplay.datasets.readers.lerobot_cameras import Camera
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE, Meta, Record
 from diskreplay.datasets.readers.lerobot_steps import COUNTERS, Score, Steps
-from diskreplay.datasets.roles import renamed_with_roles
+from diskreplay.datasets.roles import OWN_ROLE_KEYS, renamed_with_roles
 from diskreplay.datasets.segments import Job, Segment, demonstrations, listed
 from diskreplay.datasets.tables.loading import ABSENT
 from diskreplay.errors import DatasetError
@@ -87,7 +87,7 @@ class _Episodes:
         for key, feature in meta.features.items():
             if key not in (*steps, *COUNTERS) and feature.get("dtype") != "video":
                 job.note(f"info.json lists {key!r}, which a data file lacks")
-        if "raw_timestamp" in steps and meta.features["raw_timestamp"].get("is_timestamp"):
+        if "raw_timestamp" in steps and meta.fields.get("raw_timestamp") == "timestamp":
             steps["timestamp"] = steps.pop("raw_timestamp")
         if "subtask" in texts:
             steps = {k: v for k, v in steps.items() if not meta.features.get(k, {}).get(_ADDED)}
@@ -100,7 +100,9 @@ class _Episodes:
         if "next.success" in steps and steps["next.success"].dtype == bool:
             labels.setdefault("success", bool(steps["next.success"].load().any()))
         steps |= {f"raw_{word}": steps.pop(word) for word in texts if word in steps} | texts
-        fields = renamed_with_roles(steps | videos, self._field_name, job)
+        usual = OWN_ROLE_KEYS if meta.fields else ROLE_KEYS
+        usual = {**usual, "done": ("done",)} if "next.done" in steps else usual
+        fields = renamed_with_roles(steps | videos, self._field_name, job, usual)
         for field, column in fields.items():
             self._describe(field, column)
         for score in self._scores:
@@ -120,6 +122,8 @@ class _Episodes:
 
     def _field_name(self, key: str) -> str:
         """`observation.images.top` is `obs/images/top`. A feature cannot be a group too."""
+        if key in self._meta.fields:
+            return str(self._meta.fields[key])
         features = self._meta.features
         path = re.sub(r"\.", lambda dot: "." if key[: dot.start()] in features else "/", key)
         for old, new in _PREFIXES.items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.datasets.checks import (
+    PARTIAL_SUFFIXES,
     check_file,
     fill_template,
     inside,
@@ -17,13 +18,14 @@ from diskreplay.datasets.checks import (
 )
 from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, IncompleteError, top
 from diskreplay.datasets.readers import lerobot_lance as lance
-from diskreplay.datasets.segments import SOURCE_EPISODE, Job
+from diskreplay.datasets.segments import OWN_KEY, SOURCE_EPISODE, Job
 from diskreplay.datasets.tables.loading import records
 from diskreplay.errors import DatasetError
 
 Record = dict[str, Any]
 
 LANGUAGE = ("language_persistent", "language_events")
+OWN_FILE = f"meta/{OWN_KEY}.json"
 V3_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 V3_PATHS = {
     "data_path": f"data/{V3_FILE}.parquet",
@@ -45,8 +47,15 @@ class Meta:
 
     def __init__(self, root: Path, job: Job) -> None:
         self.root, self._job = root, job
-        self._named = {"meta/info.json"}
+        self._named = {"meta/info.json", OWN_FILE}
+        if not (root / "meta/info.json").is_file():
+            raise DatasetError("meta/info.json is missing, and LeRobot datasets need it; fetch it")
         self.info = read_json(inside(root, "meta/info.json"))
+        with malformed(OWN_FILE):
+            self.fields = dict(read_json(inside(root, OWN_FILE)).get("fields", {}))
+            """The name of each key's field, if this dataset was exported from a store."""
+        if self.fields:
+            self._named.add("meta/stats.json")  # It follows from the steps.
         version = str(self.info.get("codebase_version"))
         if not (match := re.match(r"v?([2-9])\b", version)):
             raise DatasetError(f"this LeRobot dataset is {version!r}; convert it to v2 or v3")
@@ -62,6 +71,11 @@ class Meta:
             depth = max(key.count(".") + key.count("/") for key in self.features)
             if len(self.features) > MAX_COLUMNS or depth >= MAX_DEPTH:
                 raise ValueError(f"there are over {MAX_COLUMNS} features, or {MAX_DEPTH} levels")
+        for name in map(Path, self.glob("meta/*") + self.glob("scores/*")):
+            wanted = name.with_suffix("")
+            if name.suffix in PARTIAL_SUFFIXES and not job.skips(str(wanted.with_suffix(""))):
+                with job.attempt(str(wanted)):
+                    check_file(root / wanted, str(wanted))
         splits = self.info.get("splits")
         self._splits = {
             name: range(int(bounds[1] or 0), int(bounds[2]))
@@ -122,7 +136,7 @@ class Meta:
                 count += 1
         if (declared := self.info.get("total_episodes", count)) != count:
             self._job.note(problem := f"info.json counts {declared} episodes; {count} are listed")
-            if self.is_v3 and declared > count:
+            if declared > count:
                 with self._job.attempt("part of meta/episodes"):
                     raise IncompleteError(problem)
 

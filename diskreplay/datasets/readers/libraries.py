@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import Columns, rows_of, spans
+from diskreplay.datasets.columns import rows_of, spans
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.files.npz import NpzFile
@@ -23,9 +23,8 @@ from diskreplay.datasets.segments import (
     count_steps,
     cut,
     episode,
-    has_flags,
+    flagged,
     number_label,
-    pop_flags,
     shifted,
 )
 from diskreplay.errors import DatasetError
@@ -34,15 +33,6 @@ _D3RLPY_2 = {"columns", "num_episodes"}
 _OGBENCH = {"observations", "actions", "terminals"}
 _TIANSHOU = ("maxsize", "stack_num", "last_index", "options", "buffers", "buffer_num", "weight")
 _MARKS_EPISODES = re.compile("done|termin|trunc|timeout|episode|index|mask", re.IGNORECASE)
-
-
-def _flagged(name: str, columns: Columns, job: Job) -> Segment:
-    """Flat columns, in which nothing but flags ends episodes."""
-    if not has_flags(columns):
-        raise DatasetError("the flags that end episodes are missing")
-    length = count_steps(columns)
-    columns["terminated"], columns["truncated"] = pop_flags(columns, length, job)
-    return Segment(name, length, columns)
 
 
 def is_d3rlpy(file: File) -> bool:
@@ -68,7 +58,7 @@ def _d3rlpy_1(file: File, job: Job) -> Iterator[Segment]:
         if len((terminals & ~ends).true_rows()):
             job.note("'terminals' was kept only where 'episode_terminals' ends an episode")
         columns["terminated"] = terminals & ends
-    whole = _flagged(file.path.name, columns, job)
+    whole = flagged(file.path.name, columns, job)
     episodes = spans(whole.ends.true_rows(), length)
     if job.format == "d3rlpy-shifted":
         for number, rows in enumerate(cut(columns, episodes)):
@@ -120,7 +110,7 @@ def tianshou(file: File, job: Job) -> Iterator[Segment]:
     job.note_unread((name for name in (*file.names, *attrs) if name[0] != "_"), _TIANSHOU)
     if not (columns := with_roles(file.columns("_meta"), job)):
         return
-    whole = _flagged("_meta", columns, job)
+    whole = flagged("_meta", columns, job)
     (columns,) = cut(whole.columns, [(0, size := whole.length)])
     for number, (first, head, end) in enumerate(_rings(file, attrs)):
         are_rows = all(isinstance(row, int) for row in (first, head, end))

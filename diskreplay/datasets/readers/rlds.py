@@ -24,7 +24,7 @@ from diskreplay.datasets.columns import (
     true_at,
 )
 from diskreplay.datasets.labels import TASKS
-from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.roles import with_outcomes
 from diskreplay.datasets.segments import (
     SOURCE_EPISODE,
     Job,
@@ -37,6 +37,7 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
 
 _ROLE_KEYS = {**ROLE_KEYS, "terminated": ("is_terminal",)}
+_OUTCOMES = ("action", "reward", "discount", "is_terminal")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -61,9 +62,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
             count += 1
             with malformed("features.json"):
                 yield {
-                    key: tfrecord.column(example.get(key), key.removeprefix("steps/"), spec)
+                    key: tfrecord.column(example.get(key), name, spec)
                     for key, spec in features.items()
-                    if not job.skips(key.removeprefix("steps/"))
+                    if not job.skips(name := key.removeprefix("steps/")) or top(name) in _OUTCOMES
                 }
         if count != expected:
             raise IncompleteError(
@@ -83,6 +84,8 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         job.tables[path] = _ends_in_padding(episodes())
     for each in episodes():
         columns = _without_padding(each, job) if job.tables[path] else each.columns
+        if (flag := columns.get("terminated")) and job.skips(flag.name):
+            del columns["terminated"]
         yield demonstrations(each.name, columns, job, each.labels)
 
 
@@ -157,7 +160,7 @@ def _as_written(name: str, features: Columns, split: str, job: Job) -> Segment:
             job.note(f"skipped {key!r}, which is not one value for each episode")
         else:
             labels[key.removeprefix("episode_metadata/")] = column.load()[0]
-    steps = with_roles(steps, job, _ROLE_KEYS)
+    steps = with_outcomes(steps, _OUTCOMES, job, _ROLE_KEYS)
     for column in filter(None, map(steps.get, TASKS)):
         if column.dtype == TEXT and column.length:
             labels.setdefault("task", column.read(0, 1)[0])

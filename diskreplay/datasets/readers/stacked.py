@@ -122,7 +122,8 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     }
     # TD-MPC2 puts each action and outcome beside the observation that they led to.
     outcomes = [c for name, c in columns.items() if top(name) in ("action", "reward")]
-    is_late = len(outcomes) > 1 and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
+    are_enough = len(outcomes) > 1 or bool(job.skip)
+    is_late = are_enough and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
     steps -= is_late
     if not has_flags(columns):
         job.note(UNEXPLAINED_ENDS)

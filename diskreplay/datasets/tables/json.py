@@ -15,7 +15,7 @@ import jiter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, check_limits
+from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, IncompleteError, check_limits
 from diskreplay.datasets.tables.arrow import Problems, column_errors, converted
 from diskreplay.errors import DatasetError
 
@@ -73,7 +73,9 @@ def _parsed(lines: list[str], first: int) -> list[Any]:
             values += [json.loads(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:
             what = "the list" if "\n" in line else f"line {number}"
-            raise DatasetError(f"{what} is not valid JSON ({error}); {_FORMS}") from error
+            is_cut = number == first + len(lines) - 1  # No newline follows it.
+            kind = IncompleteError if is_cut else DatasetError
+            raise kind(f"{what} is not valid JSON ({error}); {_FORMS}") from error
     return values
 
 

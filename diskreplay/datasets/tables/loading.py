@@ -1,7 +1,6 @@
 """The files of one table, as columns."""
 
 import io
-import os
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import check_file, inside, refuse_lookalike
+from diskreplay.datasets.checks import check_file, inside, is_begun, refuse_lookalike
 from diskreplay.datasets.columns import (
     MAX_ROW_BYTES,
     PICKLED,
@@ -171,7 +170,12 @@ def _text(path: Path, problems: Problems, job: Job) -> Iterator[pa.RecordBatch]:
         way_out = f"pass its {option('encoding')}, or save it as UTF-8"
         raise DatasetError(f"not all of the text is {encoding}; {way_out}") from error
     except pa.ArrowInvalid as error:
-        raise DatasetError(f"{str(error)[:300]}; mend that row, or take it out") from error
+        with pa.input_stream(path) as stream:
+            while more := stream.read(SLAB_BYTES):
+                data = data[-4096:] + more
+        last = data.decode(encoding, "ignore").rpartition("\n")[2]
+        kind = IncompleteError if last and f": {last[:90]}" in str(error) else DatasetError
+        raise kind(f"{str(error)[:300]}; mend that row, or take it out") from error
 
 
 def _decoded(columns: Columns, images: Path | None) -> Iterator[tuple[str, Column]]:
@@ -206,7 +210,7 @@ def _frames(name: str, data: Column, paths: Column, folder: Path | None) -> Colu
         given = data.read(start, stop) if data.shape else [b""] * (stop - start)
         return [cell or file(row) for row, cell in enumerate(given, start)]
 
-    files = (os.path.join(folder or "", file) for _, files in paths.slabs() for file in files)
-    if not data.shape and not (folder and any(map(os.path.isfile, files))):
+    files = (Path(folder or "", file) for _, files in paths.slabs() for file in files)
+    if not data.shape and not (folder and any(map(is_begun, files))):
         return Column.unreadable(name, ABSENT)
     return encoded_frames(name, max(data.length, paths.length), fetch)

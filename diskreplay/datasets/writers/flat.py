@@ -31,8 +31,7 @@ def write_d4rl(export: Export, path: Path) -> None:
     """Write an HDF5 file that D4RL's loader reads."""
     export.require("d4rl", "obs", "action", "reward")
     with h5py.File(path, "x") as file:
-        file.attrs[OWN_KEY] = _description(export)
-        _write_arrays(export, file)
+        file.attrs[OWN_KEY] = _description(export, _write_arrays(export, file))
 
 
 def write_npz(export: Export, path: Path) -> None:
@@ -42,25 +41,26 @@ def write_npz(export: Export, path: Path) -> None:
         h5py.File(scratch, "w") as file,
         zipfile.ZipFile(path, "x") as archive,
     ):
-        if len(comment := f"{OWN_KEY}={_description(export)}".encode()) <= _MAX_COMMENT:
+        keys = _write_arrays(export, file)
+        if len(comment := f"{OWN_KEY}={_description(export, keys)}".encode()) <= _MAX_COMMENT:
             archive.comment = comment
         else:
             with archive.open(f"{OWN_KEY}.npy", "w", force_zip64=True) as member:
                 np.save(member, np.bytes_(comment.partition(b"=")[2]))
-        for key in _write_arrays(export, file):
+        for key in keys:
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 _write_npy(file[key], member)
 
 
-def _description(export: Export) -> str:
+def _description(export: Export, fields: dict[str, str]) -> str:
     """The labels go here, since readers of this layout index every array by step."""
     labels = {name: values.tolist() for name, values in export.labels().items()}
     episodes = {"lengths": export.lengths.tolist(), "labels": labels} if labels else None
-    return json.dumps(export.description() | {"episodes": episodes})
+    return json.dumps(export.description(fields) | {"episodes": episodes})
 
 
-def _write_arrays(export: Export, file: h5py.File) -> list[str]:
-    """Write every row, and return the keys."""
+def _write_arrays(export: Export, file: h5py.File) -> dict[str, str]:
+    """Write every row, and return the name of each key's field."""
     for start, slab in export.slabs():
         heads = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
         for head in set(heads.values()).intersection(map(top, slab)):
@@ -68,7 +68,7 @@ def _write_arrays(export: Export, file: h5py.File) -> list[str]:
             heads[head] = f"raw_{head}"
         for key, name in (keys := by_key(slab, partial(with_top, heads))).items():
             write_rows(file, key, slab[name], start, export.rows)
-    return list(keys)
+    return keys
 
 
 def write_rows(group: h5py.Group, key: str, values: Array, start: int, total: int) -> None:

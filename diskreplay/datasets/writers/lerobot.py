@@ -16,7 +16,7 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Slab, top, with_top
 from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
-from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable
 from diskreplay.datasets.writers.lerobot_features import CAMERAS, Feature, kind_of
 from diskreplay.datasets.writers.lerobot_tables import Numbering, Score, subtask_messages
@@ -209,7 +209,9 @@ class _Dataset:
         stats = {
             feature.key: feature.pop_stats("dataset", self.rows) for feature in self._measured()
         }
-        for name, value in (("info", info), ("stats", stats)):
+        fields = {key: name for key, name in self._names.items() if name != "task"}
+        own = {"fields": fields | {"next.done": "done"}}
+        for name, value in (("info", info), ("stats", stats), (OWN_KEY, own)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(value, indent=2))
         for numbering in filter(None, (self._tasks, self._subtasks)):
             numbering.write(self._root)

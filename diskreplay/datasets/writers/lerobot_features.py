@@ -57,8 +57,6 @@ class Feature:
         # LeRobot saves a vector of one value as a scalar, and gives every frame channels.
         if shape == [1] or (self.kind and len(shape) == 2):
             self.entry["row_shape"] = shape
-        if name == "timestamp" and export.origin().get("has_own_timestamps"):
-            self.entry["is_timestamp"] = True  # So that an import puts it back.
         if key in ("subtask_index", *LANGUAGE) and key not in export.fields:
             self.entry["repeats_subtask"] = True  # So that an import leaves it out.
         if self.kind == "language":

@@ -95,10 +95,7 @@ def write_minari(export: Export, path: Path) -> None:
             for start, slab in slabs:
                 _write_slab(group, slab, start, length)
                 _observe(seen, slab)
-    names = {
-        name if top(name) in ROLES else _key(name): dimensions
-        for name, dimensions in export.dimension_names.items()
-    }
+    fields = {_key(name): name for name in export.fields if top(name) not in ROLES}
     metadata = _describe(export, seen) | {
         "dataset_id": _dataset_id(export.target),
         "total_episodes": len(export.lengths),
@@ -107,7 +104,7 @@ def write_minari(export: Export, path: Path) -> None:
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "minari_version": "0.5.0",
-        OWN_KEY: export.description() | {"names": names},
+        OWN_KEY: export.description(fields),
     }
     (path / "data" / "metadata.json").write_text(json.dumps(metadata))
 
