@@ -1,4 +1,4 @@
-"""`Column`: an array of a source file, which is read a few rows at a time."""
+"""`Column`: an array of a source file, which is read a few rows at a time, and its nested name."""
 
 from __future__ import annotations
 
@@ -348,3 +348,24 @@ def spans(ends: Array, length: int) -> list[tuple[int, int]]:
     """Each episode's (start, stop), given its last row. An unfinished tail is one too."""
     edges = np.unique(np.concatenate([[0], ends + 1, [length]])).tolist()
     return list(pairwise(edges))
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat names as nested dicts. `_index_0`, `_index_1`, ... make a tuple, as in Minari."""
+    groups: dict[str, dict[str, Any]] = {}
+    for name, leaf in leaves.items():
+        head, _, rest = name.partition("/")
+        groups.setdefault(head, {})[rest] = leaf
+    return {head: _node(head, group) for head, group in groups.items()}
+
+
+def _node(name: str, group: dict[str, Any]) -> Any:
+    if "" in group:
+        if len(group) > 1:
+            raise DatasetError(
+                f"{name!r} is both an array and a group; leave one out with {option('skip')}"
+            )
+        return group[""]
+    children = nest(group)
+    items = [f"_index_{index}" for index in range(len(children))]
+    return tuple(children[item] for item in items) if children.keys() == set(items) else children

@@ -16,16 +16,14 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.advice import option
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
-from diskreplay.datasets.caching import Cache
-from diskreplay.datasets.columns import DERIVED, IncompleteError, top
+from diskreplay.datasets.columns import DERIVED, IncompleteError, nest, top
 from diskreplay.datasets.finding import find_parts
-from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.planning import make_plan
 from diskreplay.datasets.readers import ALIASES, FORMATS
 from diskreplay.datasets.reading import read_segments
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.segments import Job, listed
-from diskreplay.datasets.storing import store
+from diskreplay.datasets.storing import Cache, store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.field import Field

@@ -7,8 +7,7 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.datasets.columns import DERIVED, TEXT, VARIES, Column, Columns, skip_advice, top
-from diskreplay.datasets.endings import Endings
-from diskreplay.datasets.labels import Labels
+from diskreplay.datasets.episodes import Endings, Labels
 from diskreplay.datasets.segments import END_FLAGS, RAW_FLAGS, Job, Segment
 from diskreplay.errors import DatasetError
 from diskreplay.fields.field import LOSSY, Field, check_compress, compressed, is_image

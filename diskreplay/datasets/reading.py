@@ -11,12 +11,12 @@ import h5py
 from diskreplay.common.advice import option
 from diskreplay.datasets.checks import check_file
 from diskreplay.datasets.columns import TEXT, Column, IncompleteError, rows_of, spans
+from diskreplay.datasets.episodes import with_usual_labels
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.finding import split_of
-from diskreplay.datasets.labels import with_usual_labels
 from diskreplay.datasets.readers import FOLDER_READERS, READERS, folder_format, recognise
 from diskreplay.datasets.segments import TORN, Job, Segment
 from diskreplay.errors import DatasetError

@@ -70,7 +70,8 @@ def real_values(
         if (is_tensor(value) or isinstance(value, np.ndarray)) and name not in packed
     }
     before = _masks(key, attributes)
-    stored = widened(as_array(inputs[key].value, key)).tobytes() if key in inputs else None
+    is_padded = key in inputs and inputs[key].real.has_padding
+    stored = widened(as_array(inputs[key].value, key)).tobytes() if is_padded else None
     given = [*flatten(batch).items(), *packed.items()]
     names = {id(value): name for name, value in given}
     fields = flatten(result := transform(batch))

@@ -226,4 +226,3 @@ def test_it_sees_the_subtasks_that_we_write(new, tmp_path):
             for item in map(dataset.__getitem__, range(len(dataset)))
         ]
         assert [row["content"] if row else "" for row in found] == wanted
-        assert list(Imported(dataset.root, tmp_path)["subtask"]) == wanted

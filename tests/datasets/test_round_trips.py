@@ -43,7 +43,7 @@ def assert_comes_back(buffer, folder, format):
     added = {"lerobot": "timestamp", "d4rl": "reward", "minari": "reward"}.get(format)
     assert found.keys() - {added} == given.keys() - {added}
     for name, values in given.items():
-        if format == "lerobot" and values.ndim == 4 and values.shape[1] == 3:
+        if format == "lerobot" and np.ndim(values) == 4 and values.shape[1] == 3:
             values = np.moveaxis(values, 1, 3)
         if format == "lerobot" and buffer.schema[name].compress in ("jpeg", "video"):
             assert difference(found[name], values) < 6
@@ -194,3 +194,10 @@ def test_a_url_is_no_path(tmp_path, store, monkeypatch):
     with pytest.raises(NotLocalError):
         Imported("hf://datasets/name", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
+
+
+def test_a_flat_file_whose_time_limits_are_skipped_is_read_like_any_other(tmp_path, new):
+    buffer, obs = new(), np.float32([0, 1, 5, 6])
+    buffer.extend(obs=obs, next_obs=obs + 1, truncated=[0, 1, 0, 1])
+    export_dataset(buffer, tmp_path / "out", format="npz")
+    assert Imported(tmp_path / "out", tmp_path, skip=["timeouts"]).lengths == [2, 2]

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay.common.advice import option
+from diskreplay.datasets.checks import needing
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.readers import (
     dreamer,
     flat,
     groups,
-    lerobot,
     libraries,
     minari_arrow,
     rlds,
@@ -28,6 +28,18 @@ from diskreplay.errors import DatasetError
 class Reader(NamedTuple):
     matches: Callable[[Any], object]
     read: Callable[[Any, Job], Iterator[Segment]]
+
+
+def _is_lerobot(path: Path) -> bool:
+    """If `info.json` is lost, the list of tasks still tells."""
+    names = ("info.json", "tasks.jsonl", "tasks.parquet")
+    return any((path / "meta" / name).is_file() for name in names)
+
+
+def _read_lerobot(path: Path, job: Job) -> Iterator[Segment]:
+    with needing("lerobot"):
+        from diskreplay.datasets.readers.lerobot import segments
+    return segments(path, job)
 
 
 _D3RLPY = Reader(libraries.is_d3rlpy, libraries.d3rlpy)
@@ -51,7 +63,7 @@ READERS = {
 }
 """Formats of an open HDF5 or npz file. The first match wins, since several have D4RL's keys."""
 FOLDER_READERS = {
-    "lerobot": Reader(lerobot.matches, lerobot.read),
+    "lerobot": Reader(_is_lerobot, _read_lerobot),
     "zarr": Reader(zarr.matches, zarr.read),
     "rlds": Reader(rlds.matches, rlds.read),
     "minari": Reader(minari_arrow.matches, minari_arrow.read),

@@ -20,7 +20,7 @@ from diskreplay.datasets.columns import (
     true_at,
 )
 from diskreplay.datasets.files.file import File
-from diskreplay.datasets.readers import stacked, streams
+from diskreplay.datasets.readers import stacked
 from diskreplay.datasets.readers.boundaries import Marks, find_marks, possible_marks, torn_episodes
 from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key, with_own_names
 from diskreplay.datasets.segments import (
@@ -45,12 +45,13 @@ from diskreplay.datasets.segments import (
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, ROLES
 
+_EXPORTED_FLAGS = {"terminals", "timeouts"}
 _NEEDED = ("obs", "action", "reward", "terminated")
 
 
 def is_exported(file: File) -> bool:
     """Whether `export_dataset` wrote this file, whose fields may have any library's names."""
-    return {"terminals", "timeouts"} <= {*file.names} and OWN_KEY in (*file.names, *file.attrs())
+    return {*file.names} >= _EXPORTED_FLAGS and OWN_KEY in (*file.names, *file.attrs())
 
 
 def read(file: File, job: Job) -> Iterator[Segment]:
@@ -60,7 +61,8 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         metadata[OWN_KEY] = text.load()[0]
     without = [OWN_KEY] if OWN_KEY in metadata else []
     own = job.describe(metadata)
-    if "fields" in own and is_exported(file) and not (job.roles or job.streams):
+    is_changed = job.roles or job.streams or any(map(job.skips, (*END_FLAGS, *_EXPORTED_FLAGS)))
+    if "fields" in own and is_exported(file) and not is_changed:
         without = [key for key in without if key not in own["fields"]]
         columns = with_own_names(file.columns("", without), own["fields"], job)
         found: Iterable[Segment] = [flagged(name, columns, job)]
@@ -116,7 +118,7 @@ def segments(
         yield from stacked.read(columns, axis, job)
     elif (length := count_steps(columns)) and (count := job.streams or 1) > 1:
         for stream in range(count):
-            own = streams.stream_of(source, length, count, stream)
+            own = stacked.stream_of(source, length, count, stream)
             own_edges = None if edges is None else (edges + count - 1 - stream) // count
             yield from _steps(f"stream {stream}", own, job, metadata, own_edges)
     elif length:
@@ -217,7 +219,7 @@ def _end_episodes(columns: Columns, marks: Marks, length: int, job: Job) -> tupl
     if only_limits and job.roles.keys().isdisjoint(END_FLAGS):
         _note_no_terminations(job)
     if not job.streams:
-        streams.refuse_turns(columns, length, ends is not None)
+        stacked.refuse_turns(columns, length, ends is not None)
     if ends is None and not is_flagged and _is_one_episode(columns, length, job):
         ends = np.array([length - 1])
     terminated, truncated = pop_flags(columns, length, job)

@@ -23,7 +23,7 @@ from diskreplay.datasets.columns import (
     top,
     true_at,
 )
-from diskreplay.datasets.labels import TASKS
+from diskreplay.datasets.episodes import TASKS
 from diskreplay.datasets.roles import with_outcomes
 from diskreplay.datasets.segments import (
     SOURCE_EPISODE,

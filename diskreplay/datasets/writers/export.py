@@ -9,8 +9,7 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Slab, top
-from diskreplay.datasets.nesting import nest
+from diskreplay.datasets.columns import TEXT, Slab, nest, top
 from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.errors import DatasetError
 from diskreplay.fields.arrays import RaggedArray

@@ -18,8 +18,14 @@ from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
 from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable
-from diskreplay.datasets.writers.lerobot_features import CAMERAS, Feature, kind_of
-from diskreplay.datasets.writers.lerobot_tables import Numbering, Score, subtask_messages
+from diskreplay.datasets.writers.lerobot_features import (
+    CAMERAS,
+    Feature,
+    Numbering,
+    Score,
+    kind_of,
+    subtask_messages,
+)
 from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.errors import DatasetError
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Slab, top, with_top
+from diskreplay.datasets.columns import TEXT, Slab, nest, top, with_top
 from diskreplay.datasets.minari_spaces import Space, bounds, leaves, shape_of
-from diskreplay.datasets.nesting import nest
 from diskreplay.datasets.segments import OWN_KEY
 from diskreplay.datasets.writers.export import Export, by_key
 from diskreplay.datasets.writers.flat import write_rows
