@@ -40,7 +40,7 @@ class Batch(dict[str, Any]):
 
     It owns its memory. What sampling adds is in attributes, which are `None` where they do not
     apply. A slice, a mask or an array of positions gives those items, as in `batch[:4]`. A flat
-    name reads a nested field, as in `batch["obs/pos"]`.
+    name reads or replaces a nested field, as in `batch["obs/pos"]`.
 
     Attributes:
         ids: The id of each item, int64.
@@ -97,6 +97,21 @@ class Batch(dict[str, Any]):
             return dict.__getitem__(self, key)
         return find(self, key, default) if isinstance(key, str) else default
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # As a second entry, it would leave the nested field with its old value.
+        if isinstance(key, str) and "/" in key and not dict.__contains__(self, key) and key in self:
+            dict.update(self, _replaced(self, key, value))
+        else:
+            dict.__setitem__(self, key, value)
+
+    def update(self, fields: Any = (), /, **named: Any) -> None:
+        for key, value in dict(fields, **named).items():
+            self[key] = value
+
+    def __ior__(self, fields: Any) -> "Batch":  # type: ignore[override]
+        self.update(fields)
+        return self
+
     def __or__(self, fields: Any) -> "Batch":  # type: ignore[override]
         """A batch with these fields added or replaced, and the same attributes."""
         batch = self.copy()
@@ -135,7 +150,7 @@ class Batch(dict[str, Any]):
 def new_batch(fields: Any) -> Batch:
     """A batch with no attributes yet, which is not taken for a rebuilt one."""
     batch = dict.__new__(Batch)
-    batch.update(fields)
+    dict.update(batch, fields)
     return batch
 
 
@@ -149,6 +164,17 @@ def find(fields: Any, name: str, default: Any = None) -> Any:
         if rest != name and (value := find(parts[key], rest, _ABSENT)) is not _ABSENT:
             return value
     return default
+
+
+def _replaced(fields: Any, name: str, value: Any) -> Any:
+    """A copy with a new value where `find` finds this name. Other batches may share the groups."""
+    parts = dict(parts_of("", fields) or {})
+    for key, part in parts.items():
+        rest = name.removeprefix(f"{key}/")
+        if name == str(key) or (rest != name and find(part, rest, _ABSENT) is not _ABSENT):
+            parts[key] = value if name == str(key) else _replaced(part, rest, value)
+            break
+    return tuple(parts.values()) if isinstance(fields, tuple) else parts
 
 
 def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -372,7 +398,8 @@ def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: i
         return as_tensor(_interleave_arrays(arrays, places, padding))
     shapes = {part.shape[1:] for part in parts}
     shape = (sum(map(len, parts)), *map(max, zip(*shapes, strict=True)))
-    joined = parts[0].new_zeros(shape) if is_tensor(parts[0]) else np.zeros(shape, parts[0].dtype)
+    first = parts[0]
+    joined = first.new_zeros(shape) if is_tensor(first) else np.zeros(shape, np.result_type(*parts))
     if padding:
         joined[...] = padding
     for part, place in zip(parts, places, strict=True):
