@@ -27,7 +27,7 @@ from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.dataframe import to_pandas
 from diskreplay.sampling.hindsight import Hindsight
 from diskreplay.sampling.mixing import Member, Shares
-from diskreplay.sampling.query import Part, Query, SampledIds
+from diskreplay.sampling.query import POLL_SECONDS, Part, Query, SampledIds
 from diskreplay.sampling.samplers import BY_SIZE
 from diskreplay.sampling.sizes import Sizes
 from diskreplay.stats.figures import field_stats
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 MAX_VIEWS = 1 << 14
 MAX_DEPTH = 32
-_POLL_SECONDS = 0.01
 
 
 class View:
@@ -503,12 +502,14 @@ class View:
 
         Raises:
             NotEnoughDataError: `timeout` seconds passed first.
+            SchemaError: No episode had a label in `keys` by then, or within 10 s with no `timeout`.
         """
         started = time.monotonic()
         while (items := len(self)) < count:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise NotEnoughDataError(f"the view has {items} of {count} items after {timeout} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
+        self.query.await_labels(None if timeout is None else started + timeout)
 
 
 def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:

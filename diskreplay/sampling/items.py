@@ -1,6 +1,7 @@
 """For one view of one store: which steps of which fields make each value of an item."""
 
 import re
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from diskreplay.errors import SchemaError
@@ -10,9 +11,8 @@ from diskreplay.fields.codec import Codec
 from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import Tree, is_under
-from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.item_spec import AT_ITEM, AT_LAST, ItemSpec, Rule, Steps
-from diskreplay.storage.log import Log
+from diskreplay.storage.log import Label
 
 _NEXT = re.compile(r"^next_|(^|/)next/")
 
@@ -29,11 +29,13 @@ class Output(NamedTuple):
 class ItemSchema:
     """An `ItemSpec` applied to a schema: an item's values by flat name, and how they nest."""
 
-    def __init__(self, schema: Schema, spec: ItemSpec, log: Log | None = None) -> None:
-        """`keys` may name the labels that are in the store's `log`."""
+    def __init__(
+        self, schema: Schema, spec: ItemSpec, labels: Mapping[str, Label] | None = None
+    ) -> None:
+        """With the store's `labels`, a key that is no field is a label, perhaps yet to come."""
         self.schema, self.spec = schema, spec
-        self.labels: dict[str, int] = {}
-        """The kind of each label that is read."""
+        self.labels: dict[str, int | None] = {}
+        """The labels that are read, each with its kind if the store had it by then."""
         roles, has_returns = schema.roles, spec.gamma is not None
         self.follows = has_returns and bool(roles["obs"]) and not roles["next_obs"]
         """Whether `next_obs` is the following row's `obs`."""
@@ -47,8 +49,9 @@ class ItemSchema:
             self.outputs = self._alike(spec.every)
         else:
             self.outputs = self._windowed() if spec.windows else self._single_steps()
+        self._all_names = list(self.outputs)
         if spec.keys is not None:
-            self._keep(spec.keys, log)
+            self._keep(spec.keys, labels)
         if spec.packed and not spec.sizes:
             self._check_packing()
 
@@ -148,7 +151,7 @@ class ItemSchema:
         self.tree = trees.with_twin(self.tree, roles.names["obs"], later)
         return names
 
-    def _keep(self, keys: tuple[str, ...], log: Log | None) -> None:
+    def _keep(self, keys: tuple[str, ...], labels: Mapping[str, Label] | None) -> None:
         if self.spec.sizes:
             sized = [name for name, output in self.outputs.items() if output.codec.size_places()]
             if keys[0] not in sized:
@@ -159,18 +162,21 @@ class ItemSchema:
             self.tree = {keys[0]: keys[0]}
         for key in dict.fromkeys(keys):
             if not any(is_under(name, key) for name in self.outputs):
-                labels = user_labels(log)
-                if key not in labels:
-                    raise SchemaError(
-                        f"there is no field {key!r}; the view has {list(self.outputs)}"
-                        + f", and the labels {list(labels)}" * bool(labels)
-                    )
-                self.labels[key] = labels[key].kind
+                if labels is None:
+                    raise self.no_such(key)
+                self.labels[key] = labels[key].kind if key in labels else None
         kept = [name for name in self.outputs if any(is_under(name, key) for key in keys)]
         self.outputs = {name: self.outputs[name] for name in kept}
         tree = trees.prune(self.tree, self.outputs)
         assert isinstance(tree, dict)
         self.tree = tree | {name: name for name in self.labels}
+
+    def no_such(self, key: str, labels: Collection[str] = ()) -> SchemaError:
+        return SchemaError(
+            f"there is no field {key!r}; the view has {self._all_names}"
+            + f", and the labels {list(labels)}" * bool(labels)
+            + ". If it is a label, some episode must have it first" * (key in self.labels)
+        )
 
     def _check_packing(self) -> None:
         for name, (codec, _, _) in self.outputs.items():
@@ -196,7 +202,7 @@ def check_agreement(first: ItemSchema, other: ItemSchema, index: int, other_inde
         raise refuse(f"only one has the fields {odd}; choose those they share with keys=")
     if odd := sorted({*first.labels} ^ {*other.labels}):
         raise refuse(f"only one has the labels {odd}; choose those they share with keys=")
-    if odd := [name for name, kind in first.labels.items() if kind != other.labels[name]]:
+    if odd := [n for n, kind in first.labels.items() if len({kind, other.labels[n]} - {None}) > 1]:
         raise refuse(f"label {odd[0]!r} holds values of different types")
     forms = [(n, first.outputs[n].codec, other.outputs[n].codec) for n in first.outputs]
     if first.spec.gamma is not None:

@@ -1,5 +1,6 @@
 """`Query`: the inner API of a view, for the loader, the adapters and the copies to build on."""
 
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -21,17 +22,22 @@ from diskreplay.errors import NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.meaning import shared_meaning
+from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, first_id, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.mixing import Member, Shares, groups_of
-from diskreplay.sampling.pieces import Piece, bundle, joined
+from diskreplay.sampling.pieces import Piece, bundle, joined, pad_alike
 from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, sampler_for
 from diskreplay.sampling.transforms import Functions, Transforms, identity_of
 from diskreplay.storage.extents import ExtentTable, RowRange
+
+POLL_SECONDS = 0.01
+_LABEL_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class SampledIds:
     complete: bool | None = None
     """For a single episode: whether it is complete, if its end flags do not show that."""
     pieces: "Sequence[tuple[Array, SampledIds]]" = ()
-    """For items of unlike stores, which have no one plan: each group's, and their positions."""
+    """For items of unlike stores, which have no one plan: each group's, after their positions."""
 
 
 @dataclass(slots=True)
@@ -82,10 +88,11 @@ class _Group:
         generator: Generator,
         chances: Array | None,
         indexes: Array,
+        ahead: int = 0,
     ) -> SampledIds:
         if not self.locates:
             return SampledIds(self.plan, row_ranges, ids, BY_LINKS, chances)
-        (places, found), goals = self.plan.locate(row_ranges, indexes, ids), []
+        (places, found), goals = self.plan.locate(row_ranges, indexes, ids, ahead), []
         for relabeler in self.relabelers:
             goals.append((relabeler, relabeler.draw(row_ranges, indexes, ids, places, generator)))
         labels = self.plan.labels_of(row_ranges, ids, places) if self.plan.labels else ()
@@ -137,6 +144,7 @@ class Query:
         self.locates = False
         """Whether `pick` needs the episode index."""
         self._groups: list[_Group] = []
+        self._labels: list[LabelColumn] = []
         self._group_of = np.zeros(len(parts), np.int64)
         self._items: Selections | None = None
         # What the plan and the check of a mix's meaning are up to date with. The references are
@@ -146,6 +154,8 @@ class Query:
         self._checked: object = None
         self._item_schemas: list[ItemSchema | None] = [None] * len(parts)
         self._follow_schemas([store.latest() for store in self.stores])
+        if self._labels and not self._has_other_writer():
+            self.await_labels()  # It raises at once.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickle cannot carry a lambda to a worker.
@@ -260,7 +270,7 @@ class Query:
         for item, part, row_range in zip(self._item_schemas, self.parts, row_ranges, strict=True):
             schema = part.store.schema_of(row_range.table)
             if schema.fixed and not (item and item.schema is schema):
-                item = ItemSchema(schema, part.spec, row_range.table.log)
+                item = ItemSchema(schema, part.spec, user_labels(row_range.table.log))
             items.append(item)
         is_same = items == self._item_schemas and schema_versions == self._schema_versions
         if is_same or not any(items):
@@ -279,7 +289,10 @@ class Query:
         ]
         self.plan, self._groups, self._group_of, self._items = groups[0].plan, groups, numbers, None
         self.locates = any(group.locates for group in groups)
+        self._labels = [label for group in groups for label in group.plan.labels.values()]
         self._item_schemas, self._schema_versions = items, schema_versions
+        if self.transform:
+            self.transform.forget_forms()
 
     def _group(self, items: Sequence[ItemSchema | None]) -> _Group:
         """`items` has `None` for the stores that are not of it."""
@@ -290,6 +303,22 @@ class Query:
             if hindsight and any(own):
                 relabelers.append(Relabeler(hindsight, own, self.store.cold_reads))
         return _Group(plan, relabelers, plan.needs_index or bool(relabelers))
+
+    def _has_other_writer(self) -> bool:
+        return any(not store.writable and store.has_writer() for store in self._distinct)
+
+    def await_labels(self, deadline: float | None = None) -> None:
+        """Give an actor, which can label an episode only after adding to it, the time to do so.
+
+        Raises:
+            SchemaError: No episode got a label that `keys` names, so it may be a misspelt field.
+        """
+        deadline = deadline or time.monotonic() + _LABEL_SECONDS
+        for label in self._labels:
+            while not label.edits(row_ranges := [store.latest() for store in self.stores]):
+                if time.monotonic() >= deadline or not self._has_other_writer():
+                    raise label.absence(row_ranges)
+                time.sleep(POLL_SECONDS)
 
     def shares_for(self, totals: Array) -> Array:
         """Each store's share of a sample, given how much each has to draw from."""
@@ -321,13 +350,16 @@ class Query:
         groups, generator = self._groups, generator or self.store.generator
         if len(groups) == 1 or not len(ids):
             return groups[0].pick(row_ranges, ids, generator, chances, indexes)
-        numbers, pieces = self._group_of[ids >> SOURCE_SHIFT], list[tuple[Array, SampledIds]]()
-        for number in np.unique(numbers).tolist():
-            own = np.flatnonzero(numbers == number)
-            picks = groups[number].pick(row_ranges, ids[own], generator, None, indexes)
-            pieces.append((own, picks))
-        if len(pieces) == 1:
-            return replace(pieces[0][1], chances=chances)
+        numbers = self._group_of[ids >> SOURCE_SHIFT]
+        drawn: list[tuple[_Group, Array]]
+        drawn = [(groups[n], np.flatnonzero(numbers == n)) for n in np.unique(numbers).tolist()]
+        if len(drawn) == 1:
+            return drawn[0][0].pick(row_ranges, ids, generator, chances, indexes)
+        ahead = max(group.plan.longest(row_ranges, indexes, ids[own]) for group, own in drawn)
+        pieces = [
+            (own, group.pick(row_ranges, ids[own], generator, None, indexes, ahead))
+            for group, own in drawn
+        ]
         return SampledIds(None, row_ranges, ids, BY_LINKS, chances, pieces=pieces)
 
     def present(
@@ -367,18 +399,24 @@ class Query:
         weights = None
         if chances is not None and beta is not None:
             weights = sumtree.importance_weights(chances, beta)
-        # Only a piece can say which view's functions fit a batch of no items.
-        if not (picks.pieces or (self.transform and self.mixed and picks.plan and not len(ids))):
+        # Only a piece tells the functions which stores a batch of one group, or no items, is from.
+        is_piece = self.transform and self.mixed and (len(self._groups) > 1 or not len(ids))
+        if not (picks.pieces or (is_piece and picks.plan)):
             return self._read(picks, weights, form, allocate, output)
-        pieces = []
+        pieces, items = [], []
         for places, own in picks.pieces or [(ids, picks)]:
             batch = self._read(
                 own, None if weights is None else weights[places], form, allocate, output
             )
             assert own.plan
-            source, item = next((at, item) for at, item in enumerate(own.plan.items) if item)
-            pieces.append(Piece.of(batch, places, source, item))
-        return bundle(pieces, ids) if self.transform else cast(Batch, joined(pieces, 0).value)
+            first, item = next((at, item) for at, item in enumerate(own.plan.items) if item)
+            view = int(own.ids[0] >> SOURCE_SHIFT) if len(ids) else first
+            pieces.append(Piece.of(batch, places, view, group=first))
+            items.append(item)
+        pad_alike([piece.value for piece in pieces], items)
+        if not self.transform:
+            return cast(Batch, joined(pieces).value)
+        return bundle([(None, piece) for piece in pieces], ids)
 
     def _read(
         self, picks: SampledIds, weights: Array | None, form: Form, allocate: Allocate, output: str

@@ -62,8 +62,7 @@ class ReadPlan:
         self._own_slot = int(offsets.searchsorted(0))
         by_links = offsets[-1] == 0 and offsets[0] == -self._own_slot
         self._by_links = by_links and not self._ahead and not first.spec.cross_episodes
-        sources = [source for source, item in enumerate(items) if item]
-        self.labels = {name: LabelColumn(name, sources) for name in first.labels}
+        self.labels = {name: LabelColumn(name, items) for name in first.labels}
         self.needs_index = not self._by_links or bool(self.labels)
 
         self._layout = lru_cache(_KEPT_LAYOUTS)(partial(Layout, ops, offsets))
@@ -102,9 +101,12 @@ class ReadPlan:
         return self._outputs[name]
 
     def locate(
-        self, row_ranges: Sequence[RowRange], indexes: Array, ids: Array
+        self, row_ranges: Sequence[RowRange], indexes: Array, ids: Array, longest: int = 0
     ) -> tuple[Array, Array]:
-        """The items' places in their episodes, as `lookup.locate` gives them, and their `found`."""
+        """The items' places in their episodes, as `lookup.locate` gives them, and their `found`.
+
+        Episodes are padded as if one of them had `longest` rows after its first.
+        """
         try:
             places = self.gatherer.locate(row_ranges, indexes, ids)
         except DamagedRowError as error:
@@ -113,9 +115,15 @@ class ReadPlan:
             return places, BY_LINKS
         ahead = self._ahead
         if ahead > _FEW_STEPS:  # Then the cost follows the rows that are there.
-            ahead = min(ahead, int(places[lookup.REMAINING].max(initial=0)))
+            ahead = min(ahead, int(places[lookup.REMAINING].max(initial=longest)))
         offsets, cross = self._layout(len(ids), ahead).offsets, self._spec.cross_episodes
         return places, lookup.fill_slots(places, ids, offsets, self._limits, cross)
+
+    def longest(self, row_ranges: Sequence[RowRange], indexes: Array, ids: Array) -> int:
+        """If the items are episodes, the most rows that one has after its first."""
+        if self._ahead < MAX_IDS:
+            return 0
+        return int(self.locate(row_ranges, indexes, ids)[0][lookup.REMAINING].max())
 
     def labels_of(self, row_ranges: Sequence[RowRange], ids: Array, places: Array) -> Labels:
         """The labels of the items that `locate` has just found, while the locks are held."""
@@ -194,7 +202,7 @@ class ReadPlan:
         """Nest a batch's fields as they were added."""
         nested = trees.fill(self._tree, dict(batch))
         batch.clear()
-        batch.update(nested)
+        dict.update(batch, nested)
         return batch
 
     def _verify(self, row_ranges: Sequence[RowRange], ids: Array, found: Array) -> None:

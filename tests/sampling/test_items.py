@@ -1,6 +1,7 @@
 """What an item has besides its fields: labels and row ids. Flat names, and data frames."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_labels_follow_the_writer_but_not_in_a_checkpoint(buffer):
     assert next(iter(live.loader(12, shuffle=False, num_workers=1)))["task"] == wanted
     assert old[:]["task"] == TASKS
     buffer.remove_label("task")
-    with pytest.raises(SchemaError, match="label 'task', which has been removed"):
+    with pytest.raises(SchemaError, match=r"no field 'task'.* some episode must have it"):
         live.sample(1)
     with pytest.raises(SchemaError, match=r"no field 'task'.*the labels \['score', 'good'\]"):
         buffer.episodes(keys="task")
@@ -86,6 +87,27 @@ def test_labels_outlive_the_first_rows_of_their_episodes_in_a_mix(new):
             pairs = zip(batch.source, batch["episode"], strict=True)
             numbers = [wanted[source].get(episode, np.nan) for source, episode in pairs]
             assert np.array_equal(batch["number"], numbers, equal_nan=True)
+
+
+def test_a_learner_may_start_before_its_actors_have_labelled_anything(new):
+    first, second = new(), new(2)
+    first.add(x=0)
+    readers = [ReplayBuffer(actor.path, mode="r") for actor in (first, second)]
+    view = mix([reader.steps(keys=["x", "task"]) for reader in readers])
+    second.extend(x=[1, 2, 3])
+    assert len(view) == 3
+    for use in (lambda: view.sample(1), lambda: view.wait(1, timeout=0.02)):
+        with pytest.raises(SchemaError, match="no field 'task'"):
+            use()
+    (labelling := threading.Timer(0.05, lambda: first.label([0], task="a"))).start()
+    view.wait(3)
+    labelling.join()
+    assert view[:]["task"] == ["a", "", ""]
+    second.label([2], task="b")
+    assert view[:]["task"] == ["a", "b", "b"]
+    second.close()
+    with pytest.raises(SchemaError, match="no field 'tsak'"):
+        readers[1].steps(keys="tsak")
 
 
 def test_an_episodes_label_is_not_stored_as_steps(new, buffer):
@@ -149,6 +171,16 @@ def test_a_flat_name_reads_a_nested_field(buffer):
         with pytest.raises(KeyError):
             batch[name]
     assert Batch({"a": {"b/c": 1}, "a/d": 2})["a/b/c"] == 1
+
+
+def test_a_flat_name_replaces_a_nested_field(buffer):
+    batch = buffer[:2]
+    changed = batch | {"obs/arm/1": 7, "obs/new": 8}
+    changed["obs/pos"] = 9
+    assert (changed["obs"]["arm"][1], changed["obs"]["pos"], changed["obs/new"]) == (7, 9, 8)
+    changed |= {"obs/pos": 10}
+    assert changed["obs"]["pos"] == 10 and list(changed) == [*batch, "obs/new"]
+    assert batch["obs"]["arm"][1].tolist() == [1, 2] and batch["obs"]["pos"].shape == (2, 2)
 
 
 def test_a_data_frame_has_a_row_for_each_item(new, buffer):

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,6 +178,57 @@ def test_a_mismatch_names_the_view_and_the_field(new, change, message):
     good = arm(new()).map(of_arm)
     with pytest.raises(SchemaError, match=message):
         mix([good, good, pusher(new()).map(of_pusher).map(change)])[:]
+
+
+def test_views_must_agree_though_they_never_share_a_batch(new):
+    def action(batch):
+        return {"act": batch.get("action", batch.get("move")), "mean": batch["reward"].mean()}
+
+    view = mix([arm(new()).map(action), pusher(new()).map(action)])
+    assert view[0]["act"].shape == (3,)
+    for _ in range(2):
+        with pytest.raises(SchemaError, match=r"views 0 and 1 .* on \['act'"):
+            view[-1]
+
+
+def test_views_still_agree_after_all_their_stores_gain_a_field(new):
+    stores = arm(new()), arm(new())
+    view = mix([store.map(lambda batch: batch) for store in stores])
+    assert "more" not in view[0]
+    for store in stores:
+        store.add_field("more", Field("i8"), fill=3)
+    assert view[-1]["more"] == 3
+
+
+def test_maps_get_all_the_padding_and_may_mark_it(new):
+    def marked(name):
+        return lambda batch: {"t": np.where(batch[name] == 0, -100, batch[name])}
+
+    one, other = (new(fields={name: Field("i8", (None,))}) for name in ("tokens", "words"))
+    one.extend(tokens=[[1], [2, 2]], said=["a", "b"], done=[True, True])
+    other.extend(words=[[3, 3, 3], [4]], said=["c", "d"], done=[False, True])
+    ragged = mix([one.map(marked("tokens")), other.map(marked("words"))])
+    assert ragged[0]["t"].tolist() == [1] and ragged[2]["t"].tolist() == [3, 3, 3]
+    assert ragged[1:3]["t"].tolist() == [[2, 2, -100], [3, 3, 3]]
+    views = [s.episodes().map(lambda b: {"pad": ~b.mask, "said": b["said"]}) for s in (one, other)]
+    batch = mix(views)[1:]
+    assert batch["pad"].tolist() == [[False, True], [False, False]]
+    assert batch["said"] == [["b", ""], ["c", "d"]]
+
+
+def test_ids_follow_a_map_that_reorders_its_batch(new):
+    backwards = arm(new()).map(lambda batch: batch[::-1]).map(of_arm)
+    assert check(mix([backwards, pusher(new()).map(of_pusher)])[[0, 12, 1]]) == [1, 100, 0]
+
+
+def test_objects_that_cannot_be_joined_are_refused(new):
+    def both(function):
+        return mix([store.map(function) for store in (arm(new()), pusher(new()))])[[0, 12]]
+
+    with pytest.raises(SchemaError, match="view 0 gives a SimpleNamespace, which cannot be joined"):
+        both(lambda batch: SimpleNamespace(n=0 * batch.ids))
+    named = both(lambda b: namedtuple("Named", "text")(np.array([f"{b.ids[0]}"])))
+    assert named.text.tolist() == ["0", str(HIGH)]
 
 
 def test_maps_may_give_tuples(new):
