@@ -34,6 +34,7 @@ from cython.cimports.libc.string import memchr
 from cython.cimports.numpy import import_array
 
 from diskreplay.common.types import Array
+from diskreplay.errors import SchemaError
 
 import_array()
 
@@ -316,7 +317,12 @@ class Selections:
 
     def refresh(self, stores: Sequence[Any], row_ranges: Sequence[Any]) -> None:
         for source in range(len(self.parts)):
-            self.parts[source].refresh(stores[source], row_ranges[source])
+            try:
+                self.parts[source].refresh(stores[source], row_ranges[source])
+            except SchemaError as error:
+                if len(self.parts) > 1:
+                    error.args = (f"in view {source} of the mix, {error}",)
+                raise
 
     def __len__(self) -> int:
         bitmaps, total = cast(pointer[pointer[Bitmap]], ints(self._addresses)), 0

@@ -112,7 +112,7 @@ class Queue:
 
     def _is_rewound(self, row_ranges: list[RowRange]) -> bool:
         pairs = zip(self._names, row_ranges, strict=True)
-        return any(self._cursors[name].era[1] != rows.rewind_count for name, rows in pairs)
+        return any(self._cursors[name].is_rewound(rows) for name, rows in pairs)
 
     def _mark(self) -> None:
         """Move the ids that were delivered from the line to the cursors."""

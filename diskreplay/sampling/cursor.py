@@ -6,6 +6,7 @@ import json
 import zlib
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from diskreplay.sampling.item_spec import Rule
 from diskreplay.sampling.query import Part
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.layout import FIRST, LOW_BITS
+from diskreplay.storage.state import Extent, clip
 
 _SETS = ("done", "waiting")
 
@@ -33,6 +35,15 @@ def _without(members: int, others: int) -> int:
 def _listed(members: int, base: int) -> Array:
     packed = np.frombuffer(members.to_bytes(members.bit_length() + 7 >> 3, "little"), np.uint8)
     return np.flatnonzero(np.unpackbits(packed, bitorder="little").view(np.bool_)) + base
+
+
+class History(NamedTuple):
+    """While this stays the same, each id of a store names the same row."""
+
+    generation: int
+    rewind_count: int
+    rewound: int
+    """How many ids have been wound back."""
 
 
 @dataclass
@@ -56,24 +67,29 @@ class Cursor:
     """The first ids of the open episodes, if the items are complete episodes."""
     started: int = 0
     """The store's count of episodes."""
-    era: list[int] = field(default_factory=list)
-    """The store's generation, its rewind count, and how many ids it has wound back."""
+    history: History | None = None
     generations: list[int] = field(default_factory=list)
-    extents: list[list[int]] = field(default_factory=list)
+    """Those of all the rows that it has seen."""
+    extents: list[Extent] = field(default_factory=list)
+    """Where the rows lay at the last look."""
     floor: list[int] = field(default_factory=lambda: [0, 0])
     """The rows before this place were evicted, and do not come again if they are restored."""
     ceiling: list[int] = field(default_factory=lambda: [0, 0])
     """The place of the next row."""
-    away: dict[str, str] = field(default_factory=dict)
-    """By chunk, in hex: the slots that were delivered, and that a `restore` may bring back."""
+    away: dict[int, int] = field(default_factory=dict)
+    """By chunk: the slots that were delivered, and that a `restore` may bring back."""
 
     def saved(self) -> str:
         plain = vars(self) | {name: hex(getattr(self, name)) for name in _SETS}
+        plain["away"] = [(chunk, hex(slots)) for chunk, slots in self.away.items()]
         return base64.b64encode(zlib.compress(json.dumps(plain).encode())).decode()
 
     @classmethod
     def parse(cls, saved: str) -> "Cursor":
         plain = json.loads(zlib.decompress(base64.b64decode(saved)))
+        plain["away"] = {chunk: int(slots, 16) for chunk, slots in plain["away"]}
+        plain["history"] = History(*plain["history"])
+        plain["extents"] = [Extent(*extent) for extent in plain["extents"]]
         return cls(**plain | {name: int(plain[name], 16) for name in _SETS})
 
     def _set_of(self, ids: Array) -> int:
@@ -91,8 +107,8 @@ class Cursor:
         """
         if not (items := _without(self.waiting, self._set_of(but))):
             return but[:0]
-        rule, reach = _rule(part), _reach(part)
-        needs = MAX_IDS if rule.complete else rule.followers
+        rule = _rule(part)
+        needs, reach = MAX_IDS if rule.complete else rule.followers, _reach(part, rule)
         waits = reach > needs and part.store.has_writer()
         low, width = (items ^ items - 1).bit_length() - 1, count
         while True:
@@ -133,24 +149,24 @@ class Cursor:
         first = stored
         if haste and self._waiting_before(first):
             first = min(first + haste * (first - self.first), (first + end) // 2)
-        era = [table.state.generation, table.state.rewind_count, table.state.rewound]
+        history = History(table.state.generation, table.state.rewind_count, table.state.rewound)
         if first > self.first:
             self._count_missed(part, rule, rows, first)
             self.floor = max(self.floor, _place(rows, first))
         unseen = self._note_generations(rows)
-        if self.era and (era != self.era or end < self.end or stored < self.first):
+        if self.history and (history != self.history or end < self.end or stored < self.first):
             self._carry_over(rows, stored, unseen)
         self._move_to(first)
-        if rule.heads and not rule.complete and self.era:
+        if rule.heads and not rule.complete and self.history:
             # Eviction gives an episode a new first row, which does not make it a new item.
             for headers in table.cut_off(rows.first, end):
                 offsets = headers["id"][headers["flags"] & FIRST == 0] - np.int64(rows.first)
                 self.done |= self._set_of(rows.first + (offsets & LOW_BITS)) & ~self.waiting
         self.waiting = _without(_members(items, self.base), self.done)
-        self.first, self.end, self.era = stored, end, era
-        self.extents = [list(extent) for extent in table.clip(stored, end)]
+        self.first, self.end, self.history = stored, end, history
+        self.extents = table.closed_at(end)
         self.ceiling = _place(rows, end)
-        if rows.first < end:
+        if rule != Rule() and rows.first < end:
             self.started = int(table.header(end - 1)["episodes"])
         if rule.complete:
             lasts = np.array([*rows.open_episodes().values()], np.int64)
@@ -160,8 +176,9 @@ class Cursor:
 
     def _count_missed(self, part: Part, rule: Rule, rows: RowRange, first: int) -> None:
         known = first
-        if self.era and _place(rows, first) >= self.ceiling:  # Rows may have come and gone unseen.
-            known = min(self.end - max(rows.table.state.rewound - self.era[2], 0), first)
+        if self.history and _place(rows, first) >= self.ceiling:
+            # Rows may have come and gone unseen.
+            known = min(self.end - max(rows.table.state.rewound - self.history.rewound, 0), first)
             if (count := first - max(known, part.filters.since)) >= 0:
                 self.missed += self._items_among(part, rule, rows, first, count)
         self.missed += self._waiting_before(known) + sum(head < known for head in self.heads)
@@ -195,6 +212,8 @@ class Cursor:
             return int(rows.table.header(id)["generation"])
 
         start = rows.end
+        if rows.table.state.generation in self.generations:
+            return start
         while start > rows.first and of(start - 1) not in self.generations:
             self.generations.append(of(start - 1))
             start = bisect_left(
@@ -202,12 +221,16 @@ class Cursor:
             )
         return start
 
+    def is_rewound(self, rows: RowRange) -> bool:
+        """Whether ids may name other rows than at the last look."""
+        return not self.history or self.history.rewind_count != rows.rewind_count
+
     def _carry_over(self, rows: RowRange, first: int, unseen: int) -> None:
         """Make `done` right for the rows that the ids name now."""
-        away = {int(chunk): int(slots, 16) for chunk, slots in self.away.items()}
+        away = dict(self.away)
         behind = self.base - self.first
         done = self.done << behind | _ones(behind)
-        for chunk, slot, start, count in self.extents:
+        for chunk, slot, start, count in clip(self.extents, self.first, self.end):
             away[chunk] = away.get(chunk, 0) | (done >> start - self.first & _ones(count)) << slot
         # A later writer reuses the places of any rows that a loss of power took.
         last, limit = _place(rows, unseen)
@@ -220,7 +243,7 @@ class Cursor:
             slots = -1 if chunk < self.floor[0] else slots
             self.done |= (slots >> slot & _ones(count)) << start - first
             away[chunk] = away.get(chunk, 0) & ~(_ones(count) << slot)
-        self.away = {str(chunk): hex(slots) for chunk, slots in away.items() if slots}
+        self.away = {chunk: slots for chunk, slots in away.items() if slots}
 
 
 def _rule(part: Part) -> Rule:
@@ -230,13 +253,13 @@ def _rule(part: Part) -> Rule:
     return part.spec.rule or Rule()
 
 
-def _reach(part: Part) -> int:
+def _reach(part: Part, rule: Rule) -> int:
     """How many rows after its own an item reads, once they are there."""
     spec = part.spec
     if part.hindsight or (spec.every and spec.every.to_last):
         return MAX_IDS
     spans = [steps for steps in (spec.every, *dict(spec.windows).values()) if steps]
-    return max([spec.n_step - 1 + _rule(part).or_terminated, *(max(s.offsets) for s in spans)])
+    return max([spec.n_step - 1 + rule.or_terminated, *(max(s.offsets) for s in spans)])
 
 
 def _ahead(places: Array, ids: Array, steps: int, cross_episodes: bool) -> tuple[Array, Array]:

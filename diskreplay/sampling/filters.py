@@ -259,6 +259,8 @@ def first_id(stores: Sequence[ReadableStore], given: Any) -> int:
             "since= is an id of one store, and this is a mix of several; give each view its own "
             "before mixing them"
         )
+    if getattr(given, "ndim", None) == 0:  # Such as `batch.ids[-1]`.
+        given = given.item()
     return check_count(given, "since", 0, MAX_IDS)
 
 

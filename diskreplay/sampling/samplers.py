@@ -10,7 +10,7 @@ from diskreplay._native import bitmap, lookup, sumtree
 from diskreplay._native.bitmap import Ids, Selections
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import SOURCE_SHIFT, Array
-from diskreplay.errors import NotEnoughDataError
+from diskreplay.errors import NotEnoughDataError, SchemaError
 from diskreplay.sampling.episodes import rows_of
 from diskreplay.sampling.filters import NO_FILTERS, Filters
 from diskreplay.sampling.item_spec import Rule
@@ -34,7 +34,7 @@ def check_total(total: float) -> None:
     if not total:
         raise NotEnoughDataError(NO_PRIORITY)
     if total == math.inf:
-        raise ValueError("priority ** alpha overflows, or the weights do; use smaller ones")
+        raise SchemaError("priority ** alpha overflows, or the weights do; use smaller ones")
 
 
 def _quotas(generator: Generator, weights: Array, limits: Array, count: int) -> Array:

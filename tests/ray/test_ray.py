@@ -279,6 +279,10 @@ def test_a_loader_resumes_with_the_same_items_and_augmentations(filled):
     resumed = view.loader(5, steps=4)
     resumed.load_state_dict(loader.state_dict())
     assert_same((*resumed, *resumed), (*first[1:], *second))
+    resumed = view.loader(5, steps=4, seed=1)
+    batches = iter(resumed)
+    resumed.sampler.set_epoch(1)  # As Lightning does on resuming.
+    assert_same(tuple(batches), tuple(second))
     assert next(iter(view.loader(2, steps=1, device="meta")))["noise"].is_meta
     assert "noise" in view.sample(1) and "noise" in next(view.batches(1, steps=1))
     with pytest.raises(ValueError, match="needs steps="):

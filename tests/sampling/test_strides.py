@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 from diskreplay import ReplayBuffer, SchemaError, mix
 
@@ -93,7 +94,7 @@ def test_a_stride_of_the_length_reads_each_row_once(tmp_path):
 
 def test_since_keeps_the_rows_from_an_id_on(tmp_path):
     with ReplayBuffer(tmp_path / "s", 10, output="numpy") as buffer:
-        rows = buffer.where(since=6).where(since=2)
+        rows = buffer.where(since=torch.tensor(6)).where(since=2)
         pairs = buffer.sequences(2, stride=2).where(since=7).prioritized()
         for end in range(1, 22):
             buffer.add(x=end - 1)
