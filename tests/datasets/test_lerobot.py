@@ -738,3 +738,12 @@ def test_version_2_that_lacks_some_of_its_metadata(v2, tmp_path):
     (v2 / "meta/info.json").unlink()
     with pytest.raises(DatasetError, match=r"meta/info\.json is missing"):
         Imported(v2, tmp_path)
+
+
+def test_a_camera_whose_images_are_all_unfinished(v2, tmp_path):
+    (v2 / "frame.png.part").write_bytes(b"\x89PNG")
+    for episode, length in enumerate(LENGTHS):
+        edit_steps(v2, episode, **{WRIST: [{"bytes": None, "path": "frame.png"}] * length})
+    with pytest.raises(DatasetError, match=f"{WRIST}.*skip="):
+        Imported(v2, tmp_path)
+    assert Imported(v2, tmp_path, skip=[WRIST]).lengths == [5, 7]
