@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import adaptive_avg_pool2d, pad
@@ -37,11 +38,16 @@ ROBOTS = {
 }
 
 
+def not_held_out(table: dict) -> np.ndarray:
+    """Leaves out a set's own validation split, which in Octo's Bridge sample repeats the rest."""
+    return table.get("split", np.full(len(table["id"]), "")) != "val"
+
+
 def common_views(store: ReplayBuffer, robot: Robot, seed: int) -> list[View]:
     """The store's training and validation windows, in the form that all the robots share."""
     offsets = {"action": range(0, CHUNK * robot.stride, robot.stride)}
     windows = store.windows(offsets, keys=[robot.camera, "obs/state", "action", "task"])
-    sides = windows.split(0.2, seed=seed)
+    sides = windows.where(episodes=not_held_out).split(0.2, seed=seed)
     stats = {key: sides[0].stats(key) for key in ("obs/state", "action")}
 
     def joints(batch: Batch, key: str) -> torch.Tensor:
