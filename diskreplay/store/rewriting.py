@@ -19,7 +19,9 @@ from diskreplay.fields.lossy import Lossy
 from diskreplay.fields.numbers import as_array, cast, is_tensor
 from diskreplay.fields.roles import ROLES
 from diskreplay.fields.schema import Options
+from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.items import ItemSchema
+from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.query import Part
 from diskreplay.sampling.transforms import apply
 from diskreplay.store.snapshot import Snapshot
@@ -41,9 +43,10 @@ class Rewriter:
                 "a map of packed batches cannot be stored in one call; leave out packed(), or "
                 "extend with each batch of the view's loader"
             )
-        item = ItemSchema(snapshot.schema, part.spec)
+        item = ItemSchema(snapshot.schema, part.spec, user_labels(snapshot.table.log))
         self.names, self._tree = list(item.outputs), item.tree
         """The stored fields that are read."""
+        self._labels = {name: LabelColumn(name, [item]) for name in item.labels}
         self.origins: dict[str, str] = {}
         """For each field that is a stored one, or has its name: that name."""
         self._compresses = any(self._stored.codecs[name].field.compress for name in self.names)
@@ -99,16 +102,30 @@ class Rewriter:
         return found
 
     def _run(self, flat: Batch) -> tuple[Any, dict[str, Field]]:
-        count = len(flat.ids)
+        count, snapshot, flat = len(flat.ids), self._snapshot, flat.copy()
+        for name, column in self._labels.items():
+            places = snapshot.index.locate(snapshot.table, flat.ids)
+            values = column.of([snapshot.row_range], flat.ids, places)
+            flat[name] = values.tolist() if values.dtype.hasobject else values
         if self._part.store.output == "torch" and self._part.transforms:
             flat = map_tensors(flat, lambda tensor: tensor)
         batch, lengths = new_batch(trees.fill(self._tree, flat)), flat.lengths
+        labels = {name: flat.pop(name) for name in self._labels}
         vars(batch).update(vars(flat), lengths=dict(lengths))
         result = apply(self._part.transforms, batch)
         if not isinstance(result, Mapping):
             raise SchemaError(
                 f"to be stored, map must give a mapping, not a {type(result).__name__}"
             )
+        if labels:  # One that is left as it was stays a label, which every copy keeps.
+            result = result.copy() if isinstance(result, Batch) else dict(result)
+            for name in labels.keys() & result.keys():
+                if result[name] is not labels[name]:
+                    raise SchemaError(
+                        f"map changes the label {name!r}, which a copy keeps as it is; to store "
+                        "the new values as a field, give them another name"
+                    )
+                del result[name]
         origins = {id(value): name for name, value in [*flat.items(), *lengths.items()]}
         given = getattr(result, "lengths", None) or batch.lengths
         fields: dict[str, Field] = {}

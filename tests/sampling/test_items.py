@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from diskreplay import Batch, Field, ReplayBuffer, SchemaError, mix
+from diskreplay import Batch, Field, ReplayBuffer, SchemaError, merge, mix
 
 
 def filled(new, capacity=None, **options):
@@ -113,6 +113,21 @@ def test_a_learner_may_start_before_its_actors_have_labelled_anything(new):
 def test_an_episodes_label_is_not_stored_as_steps(new, buffer):
     with pytest.raises(SchemaError, match="'task' has one value"):
         new().extend(buffer.episodes(keys=["reward", "task"])[0])
+
+
+def test_a_copy_keeps_the_labels_in_its_keys_and_gives_them_to_its_map(new, buffer, tmp_path):
+    view = buffer.steps(keys=["reward", "terminated", "task", "score"])
+    mapped = view.map(lambda batch: batch | {"letters": np.array([*map(len, batch["task"])])})
+    with merge(mapped, tmp_path / "copy", output="numpy") as copy:
+        assert list(copy.schema) == ["reward", "terminated", "letters"]
+        rows = copy.steps(keys=["reward", "task", "letters"])[:]
+    assert rows["task"] == [TASKS[int(id)] for id in rows["reward"]]
+    assert rows["letters"].tolist() == [len(task) for task in rows["task"]]
+    assert len(new().extend(view)) == 12
+    with pytest.raises(SchemaError, match="map changes the label 'score'"):
+        new().extend(view.map(lambda batch: batch | {"score": -batch["score"]}))
+    with pytest.raises(SchemaError, match="no field 'tsak'"):
+        new().extend(ReplayBuffer(buffer.path, mode="r").steps(keys="tsak"))
 
 
 def test_labels_of_two_types_are_not_mixed(new, buffer):
