@@ -409,7 +409,9 @@ def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: i
 
 def _graphs(name: str, batch: Any, value: Any) -> list[list[Any]]:
     """The graphs of each item. It has several where there is a time axis."""
-    graphs, counts = value.to_data_list(), lengths_of(batch).get(name)
+    from diskreplay.fields.graphs.taking import separate
+
+    graphs, counts = separate(value), lengths_of(batch).get(name)
     edges = range(len(graphs) + 1) if counts is None else [0, *counts.cumsum(0).tolist()]
     return [graphs[start:stop] for start, stop in pairwise(edges)]
 

@@ -50,7 +50,7 @@ def form_of(value: Any, packed: bool = False, has_steps: bool = False) -> object
         return "a list"
     if is_graph(value):
         kind = "a series of graphs" if has_steps else "a graph"
-        return f"{kind} of {sorted(form for form, _ in graph_tensors(value))}"
+        return f"{kind} of {sorted(_graph_tensors(value))}"
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         return Constant(value.item())
     if value is None or isinstance(value, str | bytes | int | float):
@@ -58,15 +58,15 @@ def form_of(value: Any, packed: bool = False, has_steps: bool = False) -> object
     return Opaque(type(value))
 
 
-def graph_tensors(graph: Any) -> Iterator[tuple[str, int]]:
-    """The form and the size of each tensor in a batch of graphs."""
+def _graph_tensors(graph: Any) -> Iterator[str]:
+    """The form of each tensor in a batch of graphs."""
     kinds = [*getattr(graph, "node_types", ()), *getattr(graph, "edge_types", ())]
     for kind, store in [("", graph.stores[0]), *((f"{k} ", graph[k]) for k in kinds)]:
         for key, value in store.items():
             if is_tensor(value) and not key.endswith(("batch", "ptr")):
                 shape = list(value.shape)
                 del shape[graph.__cat_dim__(key, value, store) or 0]
-                yield f"{kind}{key}: {value.dtype} {shape}", value.numel()
+                yield f"{kind}{key}: {value.dtype} {shape}"
 
 
 class Forms(NamedTuple):

@@ -10,10 +10,9 @@ from diskreplay.batch import Batch, interleave, new_batch, split_lists
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import RaggedArray
-from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import is_tensor
 from diskreplay.fields.tree import flatten, is_under
-from diskreplay.sampling.forms import ArrayForm, Forms, Opaque, form_of, graph_tensors
+from diskreplay.sampling.forms import ArrayForm, Forms, Opaque, form_of
 from diskreplay.sampling.items import ItemSchema
 
 _BY_FIELD = ("masks", "lengths", "offsets")
@@ -174,7 +173,7 @@ def joined(pieces: Sequence[Piece], base: int = 0) -> Piece:
         parts = [_batch({"": p.value}, own) for p, own in zip(pieces, attributes, strict=True)]
         places = np.sort(np.concatenate([piece.places for piece in pieces]))
         batch = interleave(parts, [places.searchsorted(piece.places) for piece in pieces])
-        _check_graphs(pieces, value := batch[""])
+        value = batch[""]
         if hasattr(one.value, "_make"):  # A named tuple.
             value = one.value._make(value)
         one = Piece(value, vars(batch), places, one.view, 0, any(p.padded for p in pieces), base)
@@ -200,19 +199,6 @@ def _check_fields(pieces: Sequence[Piece]) -> None:
                 )
         if own.fields != forms[0].fields:
             forms[0].check(own, same_batch=True)
-
-
-def _check_graphs(pieces: Sequence[Piece], value: Any) -> None:
-    """PyG takes a batch apart by the sizes that it was made with, whatever a map has done since."""
-    for name, graph in flatten(value).items():
-        if is_graph(graph):
-            parts = [flatten(piece.value)[name] for piece in pieces]
-            sizes = [sum(size for _, size in graph_tensors(own)) for own in (graph, *parts)]
-            if sizes[0] != sum(sizes[1:]):
-                raise SchemaError(
-                    f"a map has added to or cut the graphs of {name!r} within their batch, so they "
-                    "cannot be joined; change each of to_data_list(), or map the whole mix"
-                )
 
 
 def _shared_attributes(pieces: Sequence[Piece]) -> list[dict[str, Any]]:

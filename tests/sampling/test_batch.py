@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, Subset, default_collate
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader as GraphLoader
 
-from diskreplay import Field, ReplayBuffer
+from diskreplay import Field, ReplayBuffer, SchemaError
 
 
 def graph(n):
@@ -130,3 +130,16 @@ def test_episodes_with_no_flag_stay_apart_when_stored_again(new):
     for episode in source.episodes():
         out.extend(episode)
     assert [episode["x"].tolist() for episode in out.episodes()] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_a_slice_of_graphs_keeps_the_attributes_that_were_added(new):
+    buffer = new(output="torch")
+    for nodes, edges in ((1, 3), (3, 1)):
+        buffer.add(g=Data(x=torch.ones(nodes, 1), edge_index=torch.zeros(2, edges).long()))
+    batch = buffer[:]
+    batch["g"].update({"pos": torch.arange(4), "edge_weight": torch.arange(4), "y": ["a", "b"]})
+    last = batch[1:]["g"]
+    assert (last.pos.tolist(), last.edge_weight.tolist(), last.y) == ([1, 2, 3], [3], ["b"])
+    batch["g"].odd = torch.arange(3)
+    with pytest.raises(SchemaError, match="'odd' was added"):
+        batch[1:]

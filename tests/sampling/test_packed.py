@@ -198,6 +198,6 @@ def test_what_cannot_be_packed_measured_or_cut_is_refused(new, buffer):
     with pytest.raises(SchemaError, match="entries for 1 items"):
         buffer.packed().map(lambda batch: {"tokens": batch["obs/mask"]})[0]
     batch["obs/graph"].edge_index = batch["obs/graph"].edge_index[:, :3]
-    with pytest.raises(SchemaError, match="'edge_index' has changed its size"):
+    with pytest.raises(SchemaError, match="has changed its size"):
         batch[:2]
     assert new().sizes("tokens").tolist() == []

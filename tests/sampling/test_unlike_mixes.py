@@ -158,9 +158,11 @@ def test_graphs_of_unlike_stores_are_joined_in_order(new):
     batch = mix([one, other.map(lambda batch: {"g": batch["net"]})])[[1, 2, 0]]
     assert batch["g"].x.flatten().tolist() == [3] * 3 + [4] * 4 + [2] * 2
     assert batch["g"].edge_index.tolist() == [[0, 3, 7], [2, 6, 8]]
+    other.add(net=graph(2), extra=1)
+    assert other.map(looped)[0]["g"].edge_index.tolist() == [[0, 0], [3, 3]]
     with pytest.raises(SchemaError, match=r"'g' is a graph of .*pos"):
         mix([one, wide.map(lambda batch: batch)])[:]
-    with pytest.raises(SchemaError, match="graphs of 'g' within their batch"):
+    with pytest.raises(SchemaError, match="'edge_index' was added or has changed its size"):
         mix([one, other.map(looped)])[:]
 
 

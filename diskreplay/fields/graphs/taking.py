@@ -1,5 +1,6 @@
 """Takes graphs or an attribute out of a batch, with the values and the device it has now."""
 
+import math
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -14,7 +15,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
-from diskreplay.fields.graphs.layout import GraphLayout, Leaf, fill
+from diskreplay.fields.graphs.layout import GraphLayout, Leaf, Storage, fill
 from diskreplay.fields.graphs.unpacking import kernel_shifts
 
 
@@ -39,10 +40,7 @@ class _Taken:
         is_tensor = leaf.inc_dtype is not None
         sizes = getattr(value, "shape", ())[leaf.axis :] if is_tensor else (len(value or ()),)
         if sizes[:1] != (edges[-1],):
-            raise SchemaError(
-                f"{leaf.label!r} has changed its size since the graphs were read, so nothing tells "
-                "which graph has which part; make the new ones with Batch.from_data_list"
-            )
+            raise _changed(leaf.label)
         if not is_tensor:
             return [value[position] for position in self._positions]
         if run := self._run:
@@ -60,11 +58,49 @@ class _Taken:
         steps -= added(leaf, self.numbers) if joined else 0
         return value - spread(leaf, steps, self.numbers, value).to(value) if steps.any() else value
 
+    def added_since(self, store: Storage, name: str, value: Any) -> Any:
+        """An attribute that was not stored. Its size, and then its name, says what it is of."""
+        if not (isinstance(value, list) or getattr(value, "shape", ())):
+            return value
+        index = store.attributes.get("edge_index")
+        of_edges = (
+            [self._edges[index.own.start]] if isinstance(index, Leaf) and index.varying else []
+        )
+        of_nodes = [self._edges[store.nodes]] if store.counted else []
+        choices = of_edges + of_nodes if "edge" in name else of_nodes + of_edges
+        for edges in (*choices, np.arange(len(self._all) + 1)):
+            if edges[-1] == len(value) and "index" not in name:
+                taken = ranges(edges, self._positions)
+                return [value[n] for n in taken] if isinstance(value, list) else value[taken]
+        raise _changed(name)
+
+
+def _changed(name: str) -> SchemaError:
+    return SchemaError(
+        f"{name!r} was added or has changed its size since the graphs were read, so nothing tells "
+        "which graph has which part; change each of to_data_list(), and use Batch.from_data_list"
+    )
+
+
+def separate(batch: Any) -> list[Any]:
+    """As `to_data_list`, which cuts by the batch's first sizes, whatever a map has done since."""
+    graphs = batch.to_data_list()
+    each = list(map(_attributes, graphs))
+    for key, attributes in _attributes(batch).items():
+        for name, value in attributes.items():
+            if isinstance(value, torch.Tensor) and not name.endswith(("batch", "ptr")):
+                parts = (own.get(key, {}).get(name, ()) for own in each)
+                if sum(math.prod(np.shape(part)) for part in parts) != value.numel():
+                    if len(graphs) != 1:
+                        raise _changed(name)
+                    (graphs[0] if key is None else graphs[0][key])[name] = value
+    return list(graphs)
+
 
 def take(batch: Any, positions: Array) -> Any:
-    """A batch of the graphs at these positions. As in PyG, it lacks attributes added since."""
+    """A batch of the graphs at these positions."""
     if "_source" not in vars(batch):
-        graphs = batch.to_data_list()
+        graphs = separate(batch)
         return Batch.from_data_list([graphs[p] for p in positions]) if len(positions) else Batch()
     taken = _Taken(batch, positions)
     result, sources = new_batch(taken.layout, taken.numbers), _attributes(batch)
@@ -75,6 +111,9 @@ def take(batch: Any, positions: Array) -> Any:
         kept = {k: node for k, node in store.attributes.items() if k in source and k not in made}
         attributes = pyg.attributes_of(target)
         attributes.update(fill(kept, partial(taken.value, source)))
+        for name, value in source.items():
+            if name not in kept and name not in (*made, "num_nodes"):
+                attributes[name] = taken.added_since(store, name, value)
         if store.counted:
             count_nodes(taken.numbers, store.nodes, target, allocate_plain)
             if (ptr := source.get("ptr")) is not None and not ptr.is_cpu:
