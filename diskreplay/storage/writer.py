@@ -99,7 +99,7 @@ class Writer:
         self._live = map_live_words(reader.folder, writable=True)
         self._blobs: dict[str, bytes] = {}
         self._committed: Contents | None = None
-        self._committing: ExtentTable | None = None
+        self._committing: RowRange | None = None
         self._busy = self._closed = self._lagging = self._failed = self._must_check = False
         """`_must_check` says that one of the others, or an error, needs the next write's notice."""
         self._background_error: Exception | None = None
@@ -465,9 +465,11 @@ class Writer:
         try:
             # Kept, so that its files are unmapped here, with no lock held. A forked child could
             # never free a local variable of this thread.
-            self._committing = self.reader.current.table
-            if self._committing.log and not self._committer.failure:
+            self._committing = self.reader.current
+            if self._committing.table.log and not self._committer.failure:
                 self._save_priorities()
+            # Counting the evicted rows may read them from the disk, which appends need not await.
+            self._committing.table.evicted(self._committing.first)
             with self.lock:
                 if self._closed or self._committer.failure:
                     return
