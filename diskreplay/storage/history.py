@@ -13,6 +13,7 @@ from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import CheckpointRef, Stamp, State
 
 MAX_STAMPS = 1000
+_WRITER_SKIP, _COPY_SKIP = 1 << 14, 1 << 16
 
 
 def settled(reader: Reader) -> State:
@@ -42,15 +43,15 @@ def settled(reader: Reader) -> State:
 def with_new_writer(state: State) -> State:
     """With a generation of its own, so that no two copies that go on apart write the same row.
 
-    Its low bits only count up, as `for_copy` needs.
+    The step is small: without a state, salvage tells newer rows by their generation.
     """
-    state = state.in_next_generation(secrets.randbelow(1 << 14) << 18)
+    state = state.in_next_generation(secrets.randbelow(_WRITER_SKIP))
     return replace(state, writer=secrets.token_hex(6))
 
 
 def for_copy(state: State) -> State:
     """Give the state an unused generation, so that later rows in the copied files do not count."""
-    return state.in_next_generation(1024 + secrets.randbelow(1 << 16))
+    return state.in_next_generation(_COPY_SKIP + secrets.randbelow(_COPY_SKIP))
 
 
 def shared(state: State, other: State) -> Stamp | None:

@@ -9,6 +9,7 @@ from diskreplay import CorruptStoreError, ReplayBuffer, StoreLockedError, inspec
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.opening import snapshot_of
 from tests.inspection.stores import contents, flip, flip_value, with_episodes, writer
+from tests.storage.test_strangers import read_sealed, write_sealed
 
 ROWS, STREAMS, LENGTH = 900, 3, 40
 
@@ -152,6 +153,19 @@ def test_without_the_state_a_history_that_was_taken_back_stays_out(tmp_path):
     assert result["notes"][-1].endswith("left out: 20")
     with writer(tmp_path / "saved") as buffer:
         assert [e["x"].tolist() for e in buffer.episodes()] == [[*range(10)], [*range(200, 205)]]
+
+
+@pytest.mark.parametrize("generation", [0, (1 << 32) - 5000])
+def test_without_the_state_every_writers_rows_are_found(tmp_path, generation):
+    writer(store := tmp_path / "store").close()
+    write_sealed(store / "state", read_sealed(store / "state") | {"generation": generation})
+    for start in range(0, 80, 10):
+        with writer(store) as buffer:
+            buffer.extend(x=np.arange(start, start + 10))
+    (store / "state").unlink()
+    inspection.salvage(store, tmp_path / "saved")
+    with writer(tmp_path / "saved") as buffer:
+        assert buffer[:]["x"].tolist() == list(range(80))
 
 
 def endings(path):

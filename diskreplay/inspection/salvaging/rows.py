@@ -81,14 +81,12 @@ class _IntactRows:
 
     def intact_runs(self, numbers: list[int], first_slot: int = 0) -> list[tuple[int, Extent]]:
         """The intact runs of these chunks with their generations, going by the records alone."""
-        found, near = [], self.end
+        found, first = [], self.end
         for number in numbers:
             if chunk := self.chunk(number):
                 for generation, run in chunk.intact_runs(first_slot if number == numbers[0] else 0):
-                    # Of the ids with these low bits, the one nearest to the run before.
-                    gap = ((run.first - near + (1 << 31)) & LOW_BITS) - (1 << 31)
-                    near = near + gap if near + gap >= 0 else run.first
-                    found.append((generation, run._replace(first=near)))
+                    first = _nearest(run.first, first)
+                    found.append((generation, run._replace(first=first)))
         return found
 
     def new_ids(self, ids: Array) -> Array:
@@ -102,6 +100,12 @@ class _IntactRows:
         starts = [self.first, *(run.first + run.rows for run in self.intact)]
         stops = [*(run.first for run in self.intact), self.end]
         return [(a, b - 1) for a, b in zip(starts, stops, strict=True) if a < b]
+
+
+def _nearest(low_bits: int, near: int) -> int:
+    """Of the counts that end in these bits, the one nearest to `near`."""
+    count = near + ((low_bits - near + (1 << 31)) & LOW_BITS) - (1 << 31)
+    return count if count >= 0 else low_bits
 
 
 def _find_intact(folder: Path, checkpoint: checkpoints.Reference | None) -> _IntactRows:
@@ -156,8 +160,9 @@ def _from_chunks(folder: Path, numbers: list[int], why: str) -> _IntactRows:
     ]
     if any(log_number(name) for name in os.listdir(folder)):
         found.remarks.append("revisions are lost too: rows are as they were added, none dropped")
-    newest, dropped = 0, 0
-    for generation, run in sorted(found.intact_runs(numbers)):
+    runs, newest, dropped = found.intact_runs(numbers), 0, 0
+    # Generations rise, but may have wrapped round.
+    for generation, run in sorted((_nearest(own, runs[0][0]), run) for own, run in runs):
         if generation != newest:
             found.cuts.add(run.first)
         if run.first < found.end:
