@@ -438,3 +438,18 @@ def test_a_store_that_was_rewound_to_no_rows_can_be_opened_again(tmp_path):
         buffer.extend(steps[1:])
     with DiskReplayBuffer(tmp_path / "store") as buffer:
         assert buffer["observation"].tolist() == [[1], [2], [3]]
+
+
+def test_samples_have_the_stores_present_fields(make, batches):
+    buffer = make()
+    buffer.extend(batches[0])
+    before = buffer[:]
+    buffer.store.rename_field("observation", "state")
+    buffer.store.remove_field("is_init")
+    buffer.store.add_field("bonus", Field("float32"), fill=2)
+    after = buffer[:]
+    assert torch.equal(after["next", "state"], before["next", "observation"])
+    assert set(after.keys()) ^ set(before.keys()) == {"observation", "state", "is_init", "bonus"}
+    buffer.extend(after.clone())
+    assert buffer[60:]["bonus"].tolist() == [2] * 60
+    assert torch.equal(buffer[60:]["state"], before["observation"])

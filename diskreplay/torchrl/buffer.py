@@ -22,7 +22,7 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.roles import FLAGS
 from diskreplay.store.atomic import staged
-from diskreplay.torchrl.keys import of_groups, options_of, put_together, take_apart
+from diskreplay.torchrl.keys import of_groups, options_of, present_layout, put_together, take_apart
 from diskreplay.torchrl.slices import Slices
 from diskreplay.torchrl.streams import TRAJECTORY, Boundaries, Streams
 
@@ -107,6 +107,8 @@ class DiskReplayBuffer:
         if seed is None:
             self._inner.generator.state = int(torch.randint(1 << 62, (), device="cpu"))
         self._layout: Any = self.store.attrs.get(_LAYOUT)
+        self._present: tuple[object, Any] = None, {"shape": [], "keys": {}}
+        """A schema, and the layout of its samples."""
         self._streams: Streams | None = None
         self._boundaries, self._left_out = Boundaries(sampler), set[str]()
         if self._layout is None and self._inner.schema().fixed:
@@ -281,8 +283,9 @@ class DiskReplayBuffer:
         return (data, info) if return_info else data
 
     def _tensordict(self, batch: Any) -> TensorDictBase:
-        layout = self._layout if batch else {"shape": [], "keys": {}}
-        return put_together(layout, batch, len(batch.ids))
+        if batch and (schema := self._inner.schema()) is not self._present[0]:
+            self._present = schema, present_layout(self._layout, schema)
+        return put_together(self._present[1], batch, len(batch.ids))
 
     def _finished(self, data: TensorDictBase) -> TensorDictBase:
         data = data.pin_memory() if self._pins else data

@@ -1,5 +1,6 @@
 """Maps the keys of TorchRL's TensorDicts to the fields of a store, and back."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
 
 from diskreplay.errors import SchemaError
 from diskreplay.fields.roles import FLAGS
-from diskreplay.fields.schema import Options
+from diskreplay.fields.schema import Options, Schema
 
 _OUTCOME = ("reward", *FLAGS)
 """A step's own reward and flags are under `next`. Those at the root are the previous step's."""
@@ -57,7 +58,33 @@ def put_together(layout: dict[str, Any], columns: dict[str, Any], count: int) ->
     return TensorDict(values, torch.Size((count, *layout["shape"])))
 
 
-def of_groups(role: str, columns: dict[str, Any]) -> list[str]:
+def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """The first batch's layout, with the fields that were since added, renamed or removed."""
+    new = {name: None for name, codec in schema.codecs.items() if codec.kind != "json"}
+    if len(of_groups("reward", new.keys() - {"reward"})) > 1:
+        new.pop("reward", None)  # It only joins the groups' rewards.
+
+    def kept(node: dict[str, Any]) -> dict[str, Any]:
+        keys = {}
+        for key, part in node["keys"].items():
+            if type(part) is not str:
+                keys[key] = kept(part)
+            elif part in schema.codecs:
+                keys[key] = part
+                new.pop(part, None)
+        return node | {"keys": keys}
+
+    layout = kept(layout)
+    for name in new:
+        *groups, key = name.removeprefix("next_").split("/")
+        node, is_next = layout, name.startswith("next_") or name in _OUTCOME
+        for group in ["next"] * is_next + groups:
+            node = node["keys"].setdefault(group, {"shape": node["shape"], "keys": {}})
+        node["keys"][key] = name
+    return layout
+
+
+def of_groups(role: str, columns: Collection[str]) -> list[str]:
     """The fields in which groups of agents have a reward or a flag, if the step has none itself."""
     own = (name for name in columns if name.startswith("next_") and name.endswith(f"/{role}"))
     return [] if role in columns else sorted(own)
