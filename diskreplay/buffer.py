@@ -338,7 +338,8 @@ class ReplayBuffer(View, ViewKinds[View]):
 
         Raises:
             SchemaError: A value does not fit, or its field cannot be changed: it holds graphs or
-                compressed arrays of one shape, is an end flag, or was stored as `X` and `next_X`.
+                compressed arrays of one shape, or is an end flag. A pair that was stored as `X` and
+                `next_X` must be given together, and hold text, JSON or ragged arrays.
         """
         revising.write(self.store, ids, fields if rows is None else combine(rows, fields))
 

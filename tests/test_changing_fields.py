@@ -24,7 +24,7 @@ from diskreplay import (
 )
 from diskreplay.datasets import export_dataset
 from diskreplay.fields.tree import flatten
-from diskreplay.storage import logwriter
+from diskreplay.storage import edits, logwriter
 from tests.helpers import ROOT, python_blocks
 
 FIELDS = {"tokens": Field("int32", (None,)), "info": Field("json")}
@@ -185,6 +185,41 @@ def test_write_reaches_every_real_step_of_sequences_that_overlap(buffer):
     assert buffer.sequences(4, partial=True)[2]["text"] == ["a", "d", "e", ""]
 
 
+def test_a_corrected_instruction_is_written_with_its_twin(new, tmp_path):
+    def row(id, text):
+        obs = [{"x": id + later, "text": text, "words": [len(text)]} for later in (0, 1)]
+        return {"obs": obs[0], "next_obs": obs[1], "reward": 1, "terminated": False}
+
+    buffer = new(fields={"obs/words": Field("int32", (None,))})
+    buffer.extend([row(id, "pik") for id in range(4)])
+    with pytest.raises(SchemaError, match="without its twin 'next_obs/text'"):
+        buffer.write(range(4), obs={"text": "pick"})
+    right = {"text": "pick", "words": [4]}
+    buffer.write(range(4), obs=right, next_obs=right)
+    buffer.add(buffer.pop())
+    buffer.add(row(4, "pick"))
+    buffer.rename_field("obs", "state")
+    buffer.add(buffer.pop())
+    merge(buffer, tmp_path / "merged").close()
+    for store in (buffer, reading(tmp_path / "merged")):
+        batch = store.transitions(n_step=2, stack=2)[:]
+        assert batch["state"]["text"] == batch["next_state"]["text"] == [["pick"] * 2] * 5
+        assert batch["next_state"]["words"].tolist() == [[[4]] * 2] * 5
+        assert store.episode_table()["length"].tolist() == [5]
+    buffer.add(buffer[0])
+    assert buffer.episode_table()["length"].tolist() == [5, 1]
+
+
+def test_a_new_field_under_the_rewards_first_name_is_the_reward(buffer):
+    buffer.rename_field("reward", "env_reward")
+    buffer.add_field("reward", Field("float32"), fill=9)
+    assert buffer.transitions(n_step=2, gamma=1)[0]["reward"] == 18
+    assert buffer.episode_table()["return"].tolist() == [45, 45]
+    buffer.rename_field("terminated", "over")
+    with pytest.raises(SchemaError, match="would be an end flag"):
+        buffer.add_field("terminated", Field("bool"))
+
+
 def test_one_value_does_for_all_ids(buffer):
     buffer.write([0, 1], text="both", info={"a": [1, 2]}, tokens=[5, 6])
     buffer.write([2, 3], text=np.array(["c", "d"]), info=None, tokens=np.array([[1, 2], [3, 4]]))
@@ -204,7 +239,20 @@ def test_extend_may_give_an_added_field_in_any_of_its_forms(new):
     buffer.extend(obs=[{"x": 3, "y": "c"}, {"x": 4}, {"x": 5, "y": "e"}], where=[False, True, True])
     buffer.extend(obs={"x": [6, 7], "y": ["f", "g"]}, where=[False, True])
     buffer.extend(buffer[2:3])
-    assert buffer[:]["obs"]["y"] == ["-", "-", "b", "-", "e", "g", "b"]
+    buffer.add({"obs": {"x": 8}, "obs/y": "h"})
+    assert buffer[:]["obs"]["y"] == ["-", "-", "b", "-", "e", "g", "b", "h"]
+
+
+def test_a_flat_key_that_release_1_1_added_stays_flat(new):
+    buffer = new()
+    buffer.add(obs={"x": 0})
+    form = {"name": "a/b", "dtype": "int8", "shape": [], "compress": False, "fill": "07"}
+    buffer.store.writer.edit(lambda state: edits.revise(state, fields=(form,)))
+    buffer.add({"obs": {"x": 1}, "a/b": 8})
+    buffer.add_field("obs/y", Field("int8"))
+    buffer.add({"obs": {"x": 2, "y": 3}, "a/b": 9})
+    assert buffer[0] == {"obs": {"x": 0, "y": 0}, "a/b": 7}
+    assert reading(buffer.path)[:]["a/b"].tolist() == [7, 8, 9]
 
 
 def test_compaction_and_eviction_keep_the_changes(new, monkeypatch):
@@ -348,7 +396,7 @@ def test_tuples_and_flat_keys_keep_their_form(new):
         (lambda b: b.add_field("text/x", Field("str")), r"rename_field\('text', 'text/value'\)"),
         (lambda b: b.add_field("a//b", Field("str")), "parts with slashes"),
         (lambda b: b.add_field("tokens.sizes", Field("str")), "is taken"),
-        (lambda b: b.add_field("x", Field("str"), fill=1), "holds strings"),
+        (lambda b: b.add_field("x", Field("str"), fill=1), "fill is one row's value"),
         (lambda b: b.add_field("next_text", Field("str")), "twin"),
         (lambda b: b.rename_field("x", "y"), "no field 'x'; the fields are"),
         (lambda b: b.rename_field("text", "info"), "'info' is taken"),

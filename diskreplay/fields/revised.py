@@ -65,11 +65,12 @@ def revised_schema(stored: Schema, fields: Forms, changed: Mapping[str, Any] | N
         known[name] = _codec(name, form)
         fills[name] = _fill(known[name], bytes.fromhex(form["fill"]), form.get("sizes", []))
     codecs = {name: known[name] for name in trees.leaves(tree)}
-    schema = Schema(options, tree, codecs, fills, record)
+    corrected = (changed or {}).get("corrected", ())
+    schema = Schema(options, tree, codecs, fills, record, corrected)
     if fills:
         tree = trees.without(tree, fills)
         codecs = {name: record[name] for name in trees.leaves(tree)}
-        schema.base = Schema(options, tree, codecs, {}, record)
+        schema.base = Schema(options, tree, codecs, {}, record, corrected)
     schema.layout.file_dtype = stored.layout.file_dtype
     return schema
 
@@ -123,6 +124,7 @@ class Reviser:
         firsts = [*self._stored.codecs, *(form["name"] for form in self._fields)]
         self._first_names = {self._names.get(name, name): name for name in firsts}
         self._roles = dict(self._schema.options.roles)
+        self._corrected = set(self._schema.corrected)
         self.moves: dict[str, str | None] = {}
         """What became of the field or group, and of its twin."""
 
@@ -179,6 +181,11 @@ class Reviser:
         ]
         return self._changes(trees.without(self._schema.tree, gone))
 
+    def correct(self, names: Collection[str]) -> dict[str, Any]:
+        """Note that these fields of the first row are about to be written, with their twins."""
+        self._corrected.update(names)
+        return self._changes(self._schema.tree)
+
     def now(self, name: str) -> str | None:
         """What a field or a group is called after the change, or `None` if it is removed."""
         for old, new in self.moves.items():
@@ -221,8 +228,7 @@ class Reviser:
         before = self._schema
         self._names |= {self._first_names[name]: self.now(name) for name in before.codecs}
         names = {first: name for first, name in self._names.items() if name != first}
-        roles = {role: name for role, name in self._roles.items() if name != role}
-        after = Roles(roles, trees.leaves(tree))
+        after = Roles(roles := self._roles_in(tree), trees.leaves(tree))
         for role in FLAGS:
             if gained := set(after[role]) - set(map(self.now, before.roles[role])):
                 raise SchemaError(
@@ -231,6 +237,8 @@ class Reviser:
                 )
         self._check_twins(trees.leaves(tree), after)
         changed = {"names": names, "roles": roles, "tree": trees.to_plain(tree)}
+        if corrected := sorted(filter(None, map(self.now, self._corrected))):
+            changed["corrected"] = corrected
         schema = revised_schema(self._stored, self._fields, changed)
         if schema.roles["next_obs"] and not schema.base.roles["next_obs"]:
             raise SchemaError(
@@ -238,6 +246,15 @@ class Reviser:
                 "Do without that: transitions then take it from the next row's obs"
             )
         return {"fields": tuple(self._fields), "schema": changed}
+
+    def _roles_in(self, tree: Tree) -> dict[str, str]:
+        """A role goes back to its first name if a new field takes that, as callers will read it."""
+        roles, firsts = dict(self._roles), self._stored.roles.names
+        for role in roles.keys() & firsts.keys() - {"obs", "next_obs"}:
+            first, is_free = firsts[role], firsts[role] not in self._schema.codecs
+            if is_free and first in trees.leaves(tree) and first not in roles.values():
+                roles[role] = first
+        return {role: name for role, name in roles.items() if name != role}
 
     def _check_twins(self, names: list[str], roles: Roles) -> None:
         """Two fields can become twins if both were added, or if they lie alike in the chunks."""

@@ -1,6 +1,6 @@
 """A store's schema: the options it was made with and, after the first row, its fields."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,7 @@ class Schema:
         codecs: Mapping[str, Codec] = {},
         added: Mapping[str, Array] = {},
         record: Mapping[str, Codec] | None = None,
+        corrected: Collection[str] = (),
     ) -> None:
         """`record` has the first row's fields in their order, with stand-ins for removed ones."""
         self.options = options
@@ -119,14 +120,21 @@ class Schema:
         self.codecs = dict(codecs)
         self.added = dict(added)
         """The fill of each field that `add_field` made, as the log would hold it."""
-        self.added_tree: Any = trees.prune(self.tree, self.added)
+        nested: Any = trees.prune(self.tree, self.added)
+        self.added_tree: dict[Any, Tree] = nested | {name: name for name in added}
+        """Where a row may give them: nested, or by flat name."""
         self.is_revised = record is not None
         self.base = self
         """The schema without the added fields, which are not in the record."""
         self.roles = Roles(options.roles, list(codecs))
         self.successors = find_successors(codecs, self.roles)
+        stored = [pair for pair in self.successors.items() if pair[0] not in added]
+        self.stored_twins = {a: b for pair in stored for a, b in (pair, pair[::-1])}
+        """The other of each pair that came with the first row."""
+        self.corrected = set(corrected)
+        """Those `X` of these pairs that `write` has changed."""
         self.endings = Endings(self.roles, codecs)
-        self.has_next_obs = any(n in self.successors and n not in added for n in self.roles["obs"])
+        self.has_next_obs = any(name in self.stored_twins for name in self.roles["obs"])
         self.ragged = {name: c.axes for name, c in codecs.items() if isinstance(c, RaggedArray)}
         """The axes that vary, for each ragged field."""
         self._added_columns = [column.name for name in added for column in codecs[name].columns()]
@@ -140,7 +148,9 @@ class Schema:
 
     def _columns(self, record: Mapping[str, Codec]) -> list[Column]:
         columns: list[Column] = []
-        watched = self.roles["obs"] if self.options.detect_resets else []
+        watched = self.stored_twins.keys() & self.roles["obs"] if self.options.detect_resets else ()
+        # New rows are compared with the chunks, where a corrected value would look like a reset.
+        watched = set(watched) - self.corrected or watched
         for name, codec in record.items():
             own = codec.columns()
             if name in self.successors:

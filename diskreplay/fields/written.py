@@ -130,7 +130,13 @@ def form_of(name: str, field: Field, fill: Any) -> dict[str, Any]:
         return codec.field.plain() | {"fill": value.tobytes().hex()}
     if fill is None and codec.kind != "json":
         fill = "" if is_text else np.zeros([size or 0 for size in shape or ()], field.dtype)
-    spans, _owner = _encoded(codec, [fill])
+    try:
+        spans, _owner = _encoded(codec, [fill])
+    except SchemaError as error:
+        raise SchemaError(
+            f"fill is one row's value of {name!r}, a {codec.field.brief()}; got {fill!r:.60}. "
+            "Leave it out for an empty one"
+        ) from error
     data, sizes = join_spans(spans[:, :2].copy())[0], spans[0, 2:].view("<u4")
     count = (shape or ()).count(None)
     return codec.field.plain() | {"fill": data.tobytes().hex(), "sizes": sizes[:count].tolist()}

@@ -3,7 +3,7 @@
 Each checks its arguments, and hands the writer a list of changes for the revision log.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,11 +43,14 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             _refuse_mixed(keys)
             kept = (keys >= first) & (keys < end)
         is_flat = fields.keys() <= schema.codecs.keys()
+        fields = fields if is_flat else _leaves(schema, fields)
         changes = [
-            written.change(_writable(schema, name), ids, given, kept)
-            for name, given in (fields if is_flat else _leaves(schema, fields)).items()
+            written.change(_writable(schema, name, fields), ids, given, kept)
+            for name, given in fields.items()
         ]
         if changes and len(changes[0].keys):
+            if twins := (fields.keys() & schema.base.successors) - schema.corrected:
+                _change_fields(store, lambda reviser: reviser.correct(twins))
             if not table.log:
                 writer.edit(edits.revise)
             writer.revise(changes)
@@ -72,22 +75,27 @@ def _leaves(schema: Schema, fields: Mapping[Any, Any]) -> dict[str, Any]:
     return trees.flatten(fields, split=split)
 
 
-def _writable(schema: Schema, name: str) -> Codec:
+def _writable(schema: Schema, name: str, given: Collection[str]) -> Codec:
     codec = schema.codecs.get(name)
     if codec is None:
         raise SchemaError(
             f"there is no field {name!r} to write; the fields are {list(schema.codecs)}. "
             "add_field makes a new one"
         )
-    twins = schema.base.successors
+    twin = schema.stored_twins.get(name)
     if codec.kind == "graph":
         reason = "it holds graphs"
     elif name in schema.endings.codecs:
         reason = "it ends episodes"
-    elif name in twins or name in twins.values():
+    elif twin and codec.kind == "array":
         reason = "it shares its values with its twin a step apart"
     elif codec.field.compress and codec.kind == "array":
         reason = "it is compressed"
+    elif twin and twin not in given:
+        raise SchemaError(
+            f"field {name!r} cannot be written without its twin {twin!r}, which would keep the "
+            f"old values; give both, as in write(ids, {{{name!r}: ..., {twin!r}: ...}})"
+        )
     else:
         return codec
     raise SchemaError(
