@@ -370,9 +370,9 @@ class View:
     def stats(self, key: str, quantiles: Any = ()) -> dict[str, Array]:
         """Statistics of the field `key` as the view yields it: after any `map`, without padding.
 
-        Every real step of every item counts, and of a frame stack the newest frame. The views of
-        a mix count by their `weights`. Priorities and `weighted` do not count. An attribute of
-        graphs is named as in `"obs.x"`, and each of its rows counts.
+        Every real step of every item counts, and of a frame stack the newest frame. Items count
+        by `weighted` and by a mix's `weights`, but not by their priorities. An attribute of graphs
+        is named as in `"obs.x"`, and each of its rows counts.
 
         Returns:
             NumPy arrays: `mean`, `std`, `min` and `max`, each shaped like one step's value without

@@ -25,6 +25,7 @@ from diskreplay.store.folders import open_reader
 from diskreplay.store.snapshot import Snapshot, size_of
 
 _MAX_COUNT = 2.0**50  # Ranks are worked out as floats.
+_LEAST_RATIO = 1e-100  # So that no ratio of two chances overflows.
 _PIECE_BYTES = 4 << 20
 
 
@@ -60,56 +61,56 @@ def mean_std(source: AnyView | str | os.PathLike[str], key: str) -> tuple[Array,
 def field_stats(query: Query, key: str, wanted: Any) -> dict[str, Array]:
     shares, scan = as_shares(wanted), Scan(query, key)
     with ExitStack() as stack:
-        pieces: Iterable[tuple[int, Array]] = scan
+        pieces: Iterable[tuple[float, Array]] = scan
         if query.transform and len(shares):  # A map may be random, and each pass must see the same.
             pieces = _Spool(scan, stack.enter_context(TemporaryFile()))
-        parts = [Moments()] * len(query.parts)
-        for part, values in pieces:
-            parts[part] += Moments.of(values)
-        counts = np.array([moments.count for moments in parts])
-        if not counts.any():
+        by_chance: dict[float, Moments] = {}
+        for chance, values in pieces:
+            by_chance[chance] = by_chance.get(chance, Moments()) + Moments.of(values)
+        if not by_chance:
             query.check_split()
             raise NotEnoughDataError(f"the view has no item with a value of {key!r}")
-        repeats = _repeats(query.shares_for(scan.counts), scan.counts, counts)
-        total = sum(map(Moments.repeated, parts, repeats), Moments())
+        repeats = _repeats(by_chance)
+        total = sum(map(Moments.repeated, by_chance.values(), repeats.values()), Moments())
         found = np.zeros((0, *np.shape(total.mean)))
         if len(shares):
             found = exact_quantiles(
-                lambda: ((values, repeats[part]) for part, values in pieces), total.count, shares
+                lambda: ((values, repeats[own]) for own, values in pieces), total.count, shares
             )
     figures = {"mean": total.mean, "std": total.std, "min": total.low, "max": total.high}
     figures["quantiles"] = np.where(np.isnan(total.low), np.nan, found)
     return {name: np.asarray(figure) for name, figure in figures.items()}
 
 
-def _repeats(weights: Array, items: Array, counts: Array) -> list[int]:
-    """How often to count each value of each view in a mix: in proportion to an item's chance."""
-    chances = (weights / np.maximum(items, 1) if len(weights) else 1.0) * (counts > 0)
-    ratios = chances / chances[chances > 0].min()
+def _repeats(by_chance: dict[float, Moments]) -> dict[float, int]:
+    """How often to count each value: in proportion to its item's chance."""
+    ratios = (np.array([*by_chance]) / max(by_chance)).clip(min=_LEAST_RATIO)
+    ratios /= ratios.min()
     if ratios.max() > 1:  # Whole numbers keep the counting exact, and large ones keep the ratios.
-        scale = _MAX_COUNT / (ratios @ counts)
+        scale = _MAX_COUNT / (ratios @ [moments.count for moments in by_chance.values()])
         ratios = np.ceil(ratios * (scale // 1 or scale))
-    return [int(ratio) for ratio in ratios]
+    return dict(zip(by_chance, map(int, ratios), strict=True))
 
 
 class _Spool:
     """Gives the same pieces any number of times, from a file."""
 
-    def __init__(self, pieces: Iterable[tuple[int, Array]], file: IO[bytes]) -> None:
-        self._file, self._parts = file, []
-        for part, values in pieces:
+    def __init__(self, pieces: Iterable[tuple[float, Array]], file: IO[bytes]) -> None:
+        self._file, self._chances = file, []
+        for chance, values in pieces:
             np.save(file, values)
-            self._parts.append(part)
+            self._chances.append(chance)
 
-    def __iter__(self) -> Iterator[tuple[int, Array]]:
+    def __iter__(self) -> Iterator[tuple[float, Array]]:
         self._file.seek(0)
-        return ((part, np.load(self._file)) for part in self._parts)
+        return ((chance, np.load(self._file)) for chance in self._chances)
 
 
 class Scan:
     """Each pass over it gives the real values, `[n, ...]`, in pieces of bounded size.
 
-    A piece comes with the index of its view in the mix. Views of weight 0 are left out.
+    A piece comes with a number in proportion to the chance of each of its items, by the weights
+    of mixes and of episodes. Items that have no chance are left out.
     """
 
     def __init__(self, query: Query, key: str) -> None:
@@ -129,26 +130,43 @@ class Scan:
             row_ranges, items = self._query.refresh()
             self._items = [Selections([selection.frozen()]) for selection in items.parts]
             self._snapshots = [*map(Snapshot, query.stores, row_ranges)]
-        self.counts = np.array([len(own) for own in self._items])
-        """How many items each view has."""
+            self._weights = [
+                np.concatenate([[], *map(selection.tree.get, own.ids())])
+                if part.filters.weights
+                else None
+                for part, selection, own in zip(parts, items.parts, self._items, strict=True)
+            ]
+            totals = self._query.sampler.totals(items)
+        shares = query.shares_for(totals)
+        self._scales = shares / np.where(totals, totals, 1) if len(shares) else np.ones(len(parts))
 
-    def __iter__(self) -> Iterator[tuple[int, Array]]:
-        forms, weights = set(), self._query.shares
+    def __iter__(self) -> Iterator[tuple[float, Array]]:
+        forms = set()
         generator = Generator(0)  # For hindsight's goals, which must be the same in each pass.
-        for part in np.flatnonzero(weights).tolist() if len(weights) else range(len(self.counts)):
-            for values in self._pieces(part, generator):
+        for part in np.flatnonzero(self._scales).tolist():
+            for weight, values in self._pieces(part, generator):
                 if len(values):
                     forms.add(f"{values.dtype} {values.shape[1:]}")
                     if len(forms) > 1:
                         raise SchemaError(f"the steps of {self._key!r} differ: {sorted(forms)}")
-                    yield part, values
+                    yield weight * self._scales[part], values
 
-    def _pieces(self, part: int, generator: Generator) -> Iterator[Array]:
+    def _by_weight(self, part: int) -> Iterator[tuple[float, Array]]:
+        """A view's ids, in groups that have one weight."""
+        items, weights = self._items[part], self._weights[part]
+        if weights is None:
+            yield from ((1, ids) for ids in items.ids())
+            return
+        order = weights.argsort(kind="stable")
+        for positions in np.split(order, np.flatnonzero(np.diff(weights[order], prepend=0)))[1:]:
+            yield weights[positions[0]], items.select(positions)
+
+    def _pieces(self, part: int, generator: Generator) -> Iterator[tuple[float, Array]]:
         query, snapshots, snapshot = self._query, self._snapshots, self._snapshots[part]
         row_ranges, rule = [each.row_range for each in snapshots], query.parts[part].spec.rule
         indexes = np.array([each.index.address for each in snapshots if query.locates])
         most = 2  # Items, or steps of episodes. It grows to what fits in a piece.
-        for ids in self._items[part].ids():
+        for weight, ids in self._by_weight(part):
             steps = np.ones_like(ids)
             if rule and rule.heads:
                 steps += snapshot.index.locate(snapshot.table, ids)[REMAINING]
@@ -166,6 +184,5 @@ class Scan:
                 batch = read()
                 fitting = _PIECE_BYTES * int(padded[count - 1]) // size_of(batch)
                 ids, steps, most = ids[count:], steps[count:], min(16 * most, 2 + fitting)
-                yield real_values(
-                    self._key, batch, item.outputs, query.transform or Batch.copy, read
-                )
+                transform = query.transform or Batch.copy
+                yield weight, real_values(self._key, batch, item.outputs, transform, read)

@@ -130,7 +130,6 @@ def test_an_item_is_drawn_in_proportion_to_its_episodes_weight(tmp_path):
         assert sorted(view.sample(99, replace=False).ids) == np.flatnonzero(WEIGHTS).tolist()
         buffer.label([0, 2], weight=[0, 2])
         assert_chances(view.sample(40_000).ids, np.repeat([0, 2, 0.5], [2, 4, 6]))
-        assert view.stats("x")["mean"] == 5.5
 
 
 def test_weights_multiply_with_priorities(tmp_path):
@@ -197,3 +196,27 @@ def test_a_weighted_loader_samples_alike_with_workers_and_after_a_resume(tmp_pat
         next(iter(loader))
         resumed.load_state_dict(loader.state_dict())
         assert [batch.ids.tolist() for batch in resumed] == wanted[1:]
+
+
+@pytest.mark.parametrize("shares", [None, [1, 3]])
+def test_stats_count_each_item_by_its_weight(new, shares):
+    one, two = new(), new()
+    x = np.arange(40.0) ** 2
+    one.extend(x=x, done=np.arange(40) % 10 == 9)
+    two.extend(x=-x[:10], done=np.arange(10) == 9)
+    weighted, times = one.weighted(lambda table: [2, 0, 1, 2]), np.repeat([2, 0, 1, 2], 10)
+    for view, values in [
+        (weighted, x.repeat(times)),
+        (mix([weighted, two], shares), [*x.repeat(times), *-x[:10].repeat(15 if shares else 1)]),
+    ]:
+        stats = view.stats("x", [0.333, 0.763])
+        assert np.allclose([stats["mean"], stats["std"]], [np.mean(values), np.std(values)])
+        assert np.allclose(
+            stats["quantiles"], np.quantile(values, [0.333, 0.763], method="inverted_cdf")
+        )
+
+
+def test_an_error_in_a_mix_names_the_view(new):
+    (buffer := new()).extend(x=range(4))
+    with pytest.raises(SchemaError, match=r"in view 1 of the mix, weights must be finite"):
+        mix([buffer, buffer.weighted(lambda table: -table["length"])]).sample(1)
