@@ -79,6 +79,8 @@ class Forms(NamedTuple):
 
     def check(self, other: "Forms", *, same_batch: bool) -> None:
         """Raise unless they agree. Padding and constants may change from one batch to the next."""
+        if self.fields == other.fields:
+            return
         one, other = sorted((self, other), key=lambda forms: forms.view)
 
         def agree(first: object, second: object) -> bool:

@@ -66,10 +66,23 @@ class Piece(NamedTuple):
         value = _batch(value, attributes) if isinstance(value, Batch) else value
         return Piece(value, attributes, *self[2:])
 
-    def forms(self) -> Forms:
+    def forms(self, *, to_join: bool = False) -> Forms:
+        """With `to_join`, it raises unless each value can be joined with other pieces'."""
         packed, lengths = (self.attributes.get(name) or () for name in ("offsets", "lengths"))
-        fields = _fields(self.value).items()
-        forms = {name: form_of(value, name in packed, name in lengths) for name, value in fields}
+        forms = {}
+        for name, value in _fields(self.value).items():
+            forms[name] = form = form_of(value, name in packed, name in lengths)
+            has_items = isinstance(value, list) or (isinstance(form, ArrayForm) and not form.packed)
+            if to_join and has_items and len(value) != len(self.places):
+                raise SchemaError(
+                    f"the map of view {self.view} must give {name!r} a value for each of its "
+                    f"{len(self.places)} items, not {len(value)}; to leave items out, use where"
+                )
+            if to_join and isinstance(form, Opaque):
+                raise SchemaError(
+                    f"the map of view {self.view} gives {form}, which cannot be joined with other "
+                    "views' items; return a dict, and convert that in a map of the whole mix"
+                )
         return Forms(self.view, forms, self.padded)
 
 
@@ -168,7 +181,9 @@ def joined(pieces: Sequence[Piece], base: int = 0) -> Piece:
     if len(pieces) > 1:
         pieces = sorted((piece.counted_from(base) for piece in pieces), key=lambda p: p.view)
         attributes = _shared_attributes(pieces)
-        _check_fields(pieces)
+        first, *others = (piece.forms(to_join=True) for piece in pieces)
+        for other in others:
+            first.check(other, same_batch=True)
         # Wrapped so that any value can be joined, but a mapping's fields keep their flat names.
         parts = [_batch({"": p.value}, own) for p, own in zip(pieces, attributes, strict=True)]
         places = np.sort(np.concatenate([piece.places for piece in pieces]))
@@ -180,25 +195,6 @@ def joined(pieces: Sequence[Piece], base: int = 0) -> Piece:
     if type(one.value) is dict and "_ids" not in one.value:  # `as_dict` is asked for to avoid that.
         return one._replace(value=_batch(one.value, one.attributes))
     return one
-
-
-def _check_fields(pieces: Sequence[Piece]) -> None:
-    forms = [piece.forms() for piece in pieces]
-    for piece, own in zip(pieces, forms, strict=True):
-        for name, value in _fields(piece.value).items():
-            if isinstance(form := own.fields[name], Opaque):
-                raise SchemaError(
-                    f"the map of view {piece.view} gives {form}, which cannot be joined with other "
-                    "views' items; return a dict, and convert that in a map of the whole mix"
-                )
-            has_items = isinstance(value, list) or (isinstance(form, ArrayForm) and not form.packed)
-            if has_items and len(value) != len(piece.places):
-                raise SchemaError(
-                    f"the map of view {piece.view} must give {name!r} a value for each of its "
-                    f"{len(piece.places)} items, not {len(value)}; to leave items out, use where"
-                )
-        if own.fields != forms[0].fields:
-            forms[0].check(own, same_batch=True)
 
 
 def _shared_attributes(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
