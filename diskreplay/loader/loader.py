@@ -238,7 +238,7 @@ class Loader(DataLoader[Batch]):
         }
 
     def _check_settings(self, state: Mapping[str, Any]) -> None:
-        own = self._settings() | {"follow": self._follows}
+        own: dict[str, Any] = self._settings() | {"follow": self._follows}
         saved = state["settings"] | {"follow": "queue" in state}
         if {*saved["view"].split(", ")} & {*own["view"].split(", ")}:  # A mix's views come and go.
             saved["view"] = own["view"]
@@ -293,6 +293,7 @@ class Loader(DataLoader[Batch]):
             pace.wait(1 if self._budget.limits else self._size, self.timeout, to_draw=True)
         with closing(Workers(self, self._runner)) if self.num_workers else nullcontext() as workers:
             for run, jobs in self._runs(current):
+                query.await_labels()
                 with closing(self._read(jobs, workers)) as reads:
                     for count, carried, batch in reads:
                         if pace:

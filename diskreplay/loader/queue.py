@@ -13,7 +13,6 @@ from diskreplay.loader.budget import Budget
 from diskreplay.loader.pacing import polls
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.query import Query
-from diskreplay.storage.extents import RowRange
 
 PAUSE_SECONDS = 1.0
 """After so long with no new row, a batch is delivered though it is not full."""
@@ -110,7 +109,7 @@ class Queue:
         run.is_stale = not is_whole
         return is_whole
 
-    def _is_rewound(self, row_ranges: list[RowRange]) -> bool:
+    def _is_rewound(self, row_ranges: list[Any]) -> bool:
         pairs = zip(self._names, row_ranges, strict=True)
         return any(self._cursors[name].is_rewound(rows) for name, rows in pairs)
 
@@ -132,7 +131,8 @@ class Queue:
         for name, own in zip(self._names, np.split(ids % MAX_IDS, edges), strict=True):
             yield self._cursors[name], own
 
-    def _look(self, haste: int = 0) -> list[RowRange]:
+    def _look(self, haste: int = 0) -> list[Any]:
+        """Bring the cursors and the line up to date. Gives the stores' row ranges."""
         row_ranges, items = self._query.refresh()
         if len(self._line):
             self._line = _NO_IDS if self._is_rewound(row_ranges) else items.keep(self._line)
@@ -166,7 +166,7 @@ class Queue:
                 break
         return self._line, edges, self._cursors
 
-    def _extend(self, row_ranges: list[RowRange]) -> None:
+    def _extend(self, row_ranges: list[Any]) -> None:
         """Put more items in the line, unless it has enough."""
         least = self._budget.batch_size * ranks.place()[1]
         if len(self._line) >= least:

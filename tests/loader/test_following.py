@@ -292,3 +292,12 @@ def test_what_cannot_be_followed_is_refused(buffer, new):
         resumed(buffer.loader(4), buffer, 4)
     with pytest.raises(ValueError, match="follow=True"):
         buffer.loader(4).load_state_dict(loader.state_dict())
+
+
+def test_a_queue_waits_for_the_first_label_of_a_live_actor(new):
+    actor = new()
+    loader = ReplayBuffer(actor.path, mode="r").steps(keys="task").loader(1, follow=True)
+    actor.add(x=0)
+    (labelling := threading.Timer(0.2, lambda: actor.label([0], task="lift"))).start()
+    assert next(iter(loader))["task"] == ["lift"]
+    labelling.join()
