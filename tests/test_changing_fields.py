@@ -365,6 +365,13 @@ def test_kept_views_follow_or_name_what_is_gone(buffer):
     assert len(chosen) == 10
 
 
+def test_obs_cannot_move_into_next_obs(new):
+    buffer = new()
+    buffer.add(obs=1)
+    with pytest.raises(SchemaError, match="both obs and next_obs"):
+        buffer.rename_field("obs", "next_obs/x")
+
+
 def test_tuples_and_flat_keys_keep_their_form(new):
     buffer = new()
     buffer.add({"obs": ({"a": 1}, 2, 3), "hand/left": 4})

@@ -113,6 +113,17 @@ def kernel_records(schema: Schema, written: Mapping[str, Pointers]) -> Array | N
     return np.array([*records, (0,) * 7], np.int64) if records else None
 
 
+def _renamed_twin(old: str, twin: str, new: str, roles: Roles) -> str:
+    """Within `next_obs` if `new` is still in `obs`; otherwise with `next_` at the same depth."""
+    obs, next_obs = roles.names.get("obs", ""), roles.names.get("next_obs", "")
+    if is_under(new, obs) and is_under(twin, next_obs):
+        return next_obs + roles.part("obs", new)
+    differ = [a != b for a, b in zip(old.split("/"), twin.split("/"), strict=False)]
+    parts = new.split("/")
+    at = min(differ.index(True), len(parts) - 1)
+    return "/".join([*parts[:at], f"next_{parts[at]}", *parts[at + 1 :]])
+
+
 class Reviser:
     """Works out one change of the fields. Each method gives the members of `Revised` to set."""
 
@@ -144,15 +155,7 @@ class Reviser:
 
     def rename(self, old: str, new: str) -> dict[str, Any]:
         roles, moves = self._schema.roles, {old: new}
-        stays_obs = is_under(new, roles.names.get("obs", ""))
-        for twin in self._twins(old):
-            if stays_obs and is_under(twin, roles.names.get("next_obs", "")):
-                moves[twin] = roles.names["next_obs"] + roles.part("obs", new)
-            else:
-                differ = [a != b for a, b in zip(old.split("/"), twin.split("/"), strict=False)]
-                parts = new.split("/")
-                at = min(differ.index(True), len(parts) - 1)
-                moves[twin] = "/".join([*parts[:at], f"next_{parts[at]}", *parts[at + 1 :]])
+        moves |= {twin: _renamed_twin(old, twin, new, roles) for twin in self._twins(old)}
         self.moves = dict(moves)
         others = [name for name in self._schema.codecs if self.now(name) == name]
         for name in moves.values():
@@ -235,6 +238,8 @@ class Reviser:
                     f"field {min(gained)!r} would be an end flag, which only a first row can "
                     f"bring; give it another name, or {COPY}"
                 )
+        if both := set(after["obs"]) & set(after["next_obs"]):
+            raise SchemaError(f"{min(both)!r} would be both obs and next_obs; use another name")
         self._check_twins(trees.leaves(tree), after)
         changed = {"names": names, "roles": roles, "tree": trees.to_plain(tree)}
         if corrected := sorted(filter(None, map(self.now, self._corrected))):

@@ -19,6 +19,7 @@ _ABSENT_AGENTS = (
     "that come and go"
 )
 _NEW_FIELD = ". Leave it out, or give the store that field with add_field"
+_NO_FIELD = ". Give each of the store's fields, or change those with rename_field or remove_field"
 _NEW_KEY = (
     ". Give the store that field with add_field. For a dict whose keys vary, make the store with "
     "fields={{{!r}: Field('json')}}; for agents that come and go, use diskreplay.pettingzoo.Record"
@@ -152,7 +153,7 @@ def _parts(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
         faults = [f"field {name!r} is missing" for name in missing]
         faults += [f"field {name!r} is not in this store" for name in extra]
         for_missing, for_extra = (
-            (_ABSENT_AGENTS, _NEW_KEY.format(name)) if name else ("", _NEW_FIELD)
+            (_ABSENT_AGENTS, _NEW_KEY.format(name)) if name else (_NO_FIELD, _NEW_FIELD)
         )
         advice = for_missing if missing else for_extra
         raise SchemaError(f"{'; '.join(faults)}: the first row fixed the fields{advice}")

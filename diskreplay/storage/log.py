@@ -162,13 +162,8 @@ class Replay:
             if not 0 <= places[places.view(np.uint64).argmax()] < top:  # Quicker than `max`.
                 kept = (places >= 0) & (places < top)
                 places, addresses = places[kept], addresses[kept]
-            _, known, known_size, edited, known_kind = self.newest.fields.get(name) or (
-                0,
-                _NONE,
-                size,
-                0,
-                kind,
-            )
+            before = self.newest.fields.get(name) or Pointers(0, _NONE, size, 0, kind)
+            _, known, known_size, edited, known_kind = before
             if size != known_size or kind != known_kind:
                 raise CorruptStoreError(f"{file.path} has values of two sizes for {name!r}")
             if len(known) < top:

@@ -85,11 +85,6 @@ class Revised(NamedTuple):
         return {key: own for key, own in self._asdict().items() if own or key != "schema"}
 
     @property
-    def field_changes(self) -> tuple[Any, ...]:
-        """All that makes the fields differ from the first row's. Empty if they do not."""
-        return (self.fields, self.schema) if self.fields or self.schema else ()
-
-    @property
     def names(self) -> dict[str, str | None]:
         """By the name in the files, that of each renamed field, or `None` if it was removed."""
         return self.schema["names"] if self.schema else {}
@@ -274,7 +269,9 @@ class Contents:
 
     @property
     def field_changes(self) -> tuple[Any, ...]:
-        return self.revised.field_changes if self.revised else ()
+        """All that makes the fields differ from the first row's. Empty if they do not."""
+        own = self.revised
+        return (own.fields, own.schema) if own and (own.fields or own.schema) else ()
 
     @property
     def names(self) -> dict[str, str | None]:

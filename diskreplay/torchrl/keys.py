@@ -65,7 +65,7 @@ def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
         new.pop("reward", None)  # It only joins the groups' rewards.
 
     def kept(node: dict[str, Any]) -> dict[str, Any]:
-        keys = {}
+        keys: dict[str, Any] = {}
         for key, part in node["keys"].items():
             if type(part) is not str:
                 keys[key] = kept(part)
