@@ -60,7 +60,7 @@ class _Taken:
 
     def added_since(self, store: Storage, name: str, value: Any) -> Any:
         """An attribute that was not stored. Its size, and then its name, says what it is of."""
-        if not (isinstance(value, list) or getattr(value, "shape", ())):
+        if not (isinstance(value, list) or getattr(value, "ndim", 0) > 0):
             return value
         index = store.attributes.get("edge_index")
         of_edges = (
