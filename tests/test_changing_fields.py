@@ -337,6 +337,16 @@ def test_an_episode_goes_on_across_a_removal(new, name):
     buffer.verify()
 
 
+@pytest.mark.parametrize(("gone", "kept"), [("terminated", "truncated"), ("truncated", "done")])
+def test_a_copy_ends_episodes_as_a_removed_flag_did(new, tmp_path, gone, kept):
+    buffer, flags = new(), {"terminated": [1, 0], "truncated": [0, 1], "done": [1, 1]}
+    buffer.extend({name: flags[name] for name in (gone, kept)}, reward=[1, 1])
+    buffer.remove_field(gone)
+    merge(buffer, tmp_path / "merged").close()
+    for store in (buffer, reading(tmp_path / "merged")):
+        assert store.transitions(gamma=1)[:].discount.tolist() == [0, 1]
+
+
 def test_removing_frees_space_in_new_rows_and_in_a_copy(new, tmp_path):
     def size(path):
         return sum(file.stat().st_size for file in path.iterdir())

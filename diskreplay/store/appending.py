@@ -24,12 +24,13 @@ from diskreplay.fields.frame_encoder import frame_encoders
 from diskreplay.fields.inference import infer, with_usual_roles
 from diskreplay.fields.meaning import shared_meaning, with_meaning
 from diskreplay.fields.mistakes import Autoresets, UnflaggedResets, refuse_padded, refuse_zipped
+from diskreplay.fields.roles import FLAGS
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.columns import IS_OPEN, origins
 from diskreplay.sampling.query import Part, Query
 from diskreplay.sampling.table import Table
 from diskreplay.storage.entries import Change
-from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, Staging
+from diskreplay.storage.layout import ENDED, FIRST, INTERRUPTS, LINKED, PARTIAL, TERMINATED, Staging
 from diskreplay.storage.log import ORIGIN
 from diskreplay.store import revising
 from diskreplay.store.frames import LossyFrames
@@ -250,6 +251,7 @@ class Appender:
             # A copy's rows cannot be looked up until it ends, so it has its own frame encoders.
             self.frames.free_encoders()
             end, for_frames, begun = start, frame_encoders(schema.base), set[int]()
+            ends_alike = all(schema.roles[role] == source.schema.roles[role] for role in FLAGS)
 
             def stage(piece: Piece) -> tuple[Staging, list[Change]]:
                 nonlocal end
@@ -263,6 +265,8 @@ class Appender:
                 flags, firsts = staging.header["flags"], np.flatnonzero(piece.firsts)
                 flags |= np.where(piece.firsts, FIRST, LINKED).astype(np.uint8)
                 flags[piece.partial] |= PARTIAL
+                if piece.ends is not None and ends_alike:  # Its flag may have been removed.
+                    flags[:] = flags & ~np.uint8(ENDED | TERMINATED) | piece.ends
                 numbers, places = np.unique(staging.header["stream"][firsts], return_index=True)
                 for stream, row in zip(numbers.tolist(), firsts[places].tolist(), strict=True):
                     if stream not in begun:

@@ -21,7 +21,7 @@ from diskreplay.sampling.columns import origins
 from diskreplay.sampling.episodes import endings_of, episode_keys, rows_of, user_labels
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.query import Part, Query
-from diskreplay.storage.layout import TERMINATED
+from diskreplay.storage.layout import ENDED, TERMINATED
 from diskreplay.storage.log import ORIGIN
 from diskreplay.store.rewriting import Rewriter
 from diskreplay.store.snapshot import Snapshot
@@ -43,6 +43,8 @@ class Piece(NamedTuple):
 
     Rows in the form `STORED` are for another store, and have `ORIGIN` among their labels.
     """
+    ends: Array | None
+    """Each row's stored header flags for its ending, unless the view has `keys` or a `map`."""
 
 
 class Episodes(NamedTuple):
@@ -258,7 +260,16 @@ class Source:
                 found = lookup.copy_records(addresses)
                 labels[ORIGIN] = heads, origins(snapshot.row_range, found)
             streams = snapshot.index.streams(places)
-            yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels)
+            ends = None if rewriter else _end_flags(places)
+            yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels, ends)
+
+
+def _end_flags(places: Array) -> Array:
+    flags, lasts = np.zeros(places.shape[1], np.uint8), places[lookup.REMAINING] == 0
+    endings = lookup.copy_records(places[EPISODE_AT][lasts])["ending"]
+    kinds = [endings == lookup.TERMINATED, endings == lookup.TRUNCATED]
+    flags[lasts] = np.select(kinds, [ENDED | TERMINATED, ENDED])
+    return flags
 
 
 def _same(before: Array, after: Any) -> bool:
