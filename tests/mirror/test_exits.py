@@ -101,7 +101,7 @@ def test_the_mirror_has_every_row_and_priority_however_the_program_ends(
         buffer.prioritized().update([1, 3], [7.0, 9.0])
     names = ["keep", "record", "leave_to_a_thread"]
     names += ["temporary", *(f"child-{name}" for name in names)]
-    expected = held_at(f"{far}/closed") | {"version": ANY}
+    expected = held_at(f"{far}/closed") | {"version": ANY, "origin": ANY}
     assert {name: held_at(f"{far}/{name}") for name in names} == dict.fromkeys(names, expected)
     assert [line.partition(" of ")[0] for line in said] == 7 * ["diskreplay: starting a new mirror"]
 
