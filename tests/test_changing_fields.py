@@ -23,6 +23,7 @@ from diskreplay import (
     pull,
 )
 from diskreplay.datasets import export_dataset
+from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import flatten
 from diskreplay.storage import edits, logwriter
 from tests.helpers import ROOT, python_blocks
@@ -293,6 +294,22 @@ def test_a_thread_never_reads_half_a_ragged_value(new):
                 assert not writing.done(), writing.result()
         finally:
             done.set()
+
+
+def test_threads_agree_on_the_fields_of_the_first_row(new, monkeypatch):
+    buffer, parse, seen = new(), Schema.parse, []
+    reader = reading(buffer.path)
+    buffer.add(x=1)
+
+    def parse_after_another_thread(*arguments):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend(pool.submit(lambda: reader.store.schema().codecs).result())
+        return parse(*arguments)
+
+    reader.store.latest()
+    monkeypatch.setattr(Schema, "parse", parse_after_another_thread)
+    assert list(reader.store.schema().codecs) == seen == ["x"]
 
 
 def test_damage_to_a_written_text_is_found(buffer):

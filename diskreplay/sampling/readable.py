@@ -69,7 +69,7 @@ class ReadableStore:
         self.last_selection: object = None
         self._plans: dict[tuple[str, ...] | None, tuple[Schema, ReadPlan]] = {}
         self._extended: tuple[object, Schema] | None = None
-        self._schema = self._parse()
+        self._parsed = self._parse()
 
     @property
     def closed(self) -> bool:
@@ -89,9 +89,10 @@ class ReadableStore:
         """Whether rows may still come, from a writer in this process or in another."""
         return not self.checkpoint and has_writer(self.folder)
 
-    def _parse(self) -> Schema:
-        self._plain = self.reader.current.table.state.schema
-        return Schema.parse(self._plain, self.folder / STATE_FILE)
+    def _parse(self) -> tuple[object, Schema]:
+        """The schema as stored and as parsed: one value, so that no thread sees half a change."""
+        plain = self.reader.current.table.state.schema
+        return plain, Schema.parse(plain, self.folder / STATE_FILE)
 
     def schema(self) -> Schema:
         """The schema as of the last call of `latest`."""
@@ -99,13 +100,14 @@ class ReadableStore:
 
     def schema_of(self, table: ExtentTable) -> Schema:
         """Once a row has fixed a schema, only revisions can change its fields."""
-        if not self._schema.fixed and self.reader.current.table.state.schema != self._plain:
-            self._schema = self._parse()
+        plain, schema = self._parsed
+        if not schema.fixed and self.reader.current.table.state.schema != plain:
+            _, schema = self._parsed = self._parse()
         if not (table.schema_version and (changes := table.schema_version[0])):
-            return self._schema
+            return schema
         if (extended := self._extended) is None or extended[0] != changes:
             with checksummed_json.parsing(self.folder / STATE_FILE):
-                extended = self._extended = changes, revised_schema(self._schema, *changes)
+                extended = self._extended = changes, revised_schema(schema, *changes)
         return extended[1]
 
     def read(
