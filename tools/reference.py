@@ -23,14 +23,8 @@ RETURNED = {
 }
 # What the manual names can never change, so it leaves out the inner API.
 INNER = {
-    *(
-        "Batch.__init__",
-        "Batch.get",
-        "Batch.items",
-        "Field.brief",
-        "Field.plain",
-        "Field.stored_like",
-    ),
+    *("Batch.__init__", "Batch.get", "Batch.items", "Batch.update"),
+    *("Field.brief", "Field.plain", "Field.stored_like"),
     *("Loader.__init__", "Loader.collate_fn", "View.__init__", "DiskReplayBuffer.sampler"),
     *("ShardWriter.__init__", "ShardedView.__init__", "ShardedLoader.__init__"),
 }
