@@ -1,5 +1,6 @@
 """The `diskreplay` command. What is slow to import is imported by the commands that need it."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -42,7 +43,9 @@ for _module in (inspect, viewing, revising, repairing, copying, mirroring):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command, and exit with its status. An error is one line on stderr."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        gc.freeze()  # Collecting the imported modules at exit would slow every short command.
     advice = _Advice(arguments[0] if arguments else "")
     with warnings.catch_warnings(), spelling(advice.spell):
         warnings.showwarning = lambda text, *_, **__: complain("warning", advice.complete(text))
