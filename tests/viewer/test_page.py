@@ -291,6 +291,30 @@ def test_ranges_are_annotated_by_keys_and_by_mouse_changed_and_undone(visit, rob
     shows(page, 0, 10)
 
 
+def test_o_alone_writes_over_no_band_that_is_on_its_way_and_a_refused_range_stays(visit, robot):
+    page = visit(robot)
+    shows(page, 0, 0)
+    with held(page, "annotate") as wait_for_call:
+        for step, text in (("4", "reach"), ("9", "grasp")):
+            page.locator("#scrub").fill(step)
+            page.keyboard.type(f"o{text}\n")
+        wait_for_call()
+    expect(page.locator(".band")).to_have_text(["reach", "grasp"])
+    with held(page, "bands") as wait_for_call:
+        page.reload()
+        wait_for_call()
+        page.locator("#scrub").fill("15")
+        page.keyboard.type("olift")
+    page.get_by_label("Text field").fill("reward")
+    page.keyboard.press("Enter")
+    expect(page.locator("#toast")).to_contain_text("does not hold text")
+    page.get_by_label("Text field").fill("subtask")
+    page.keyboard.press("Enter")
+    expect(page.locator(".band")).to_have_count(3)
+    texts = ["reach"] * 5 + ["grasp"] * 5 + [""] * 5 + ["lift"]
+    assert list(ReplayBuffer(robot, mode="r")[:16]["subtask"]) == texts
+
+
 def test_a_list_that_is_asked_for_again_opens_an_episode_of_its_own(visit, robot):
     with ReplayBuffer(robot) as buffer:
         buffer.drop_episodes([50])

@@ -10,7 +10,9 @@ const form = $("annotation");
 export class Bands {
   #episode = null;
   #asked; // What the lanes show, or have asked for.
-  #lanes = [];
+  #loading;
+  #lanes = null; // Until they have come.
+  #unseen = new Set(); // Ranges that were saved, and are not in the lanes yet.
   #was = null; // The band that is being changed.
   #start = null; // The step that was marked as the first.
   #colours = new Map();
@@ -27,23 +29,28 @@ export class Bands {
     };
   }
 
-  async show(episode) {
+  show(episode) {
     if (episode?.id !== this.#episode?.id) {
       this.cancel();
       this.#drawLanes([]);
+      this.#lanes = null;
     }
     this.#episode = episode;
     if (!episode) return (this.#asked = null);
-    const { last_id, length, revision, tracks } = episode;
-    const asked = JSON.stringify([last_id, length, revision, tracks.texts]);
-    if (asked === this.#asked) return;
-    this.#asked = asked;
+    const { id, length, revision, tracks } = episode;
+    const asked = JSON.stringify([id, length, revision, tracks.texts]);
+    if (asked !== this.#asked) this.#loading = this.#load(episode, (this.#asked = asked));
+  }
+
+  async #load({ last_id, length, tracks }, asked) {
     const lanes = tracks.texts.length
       ? await call("bands", { last_id, length }).catch((error) => error)
       : [];
     if (asked !== this.#asked) return;
-    if (lanes instanceof Error) toast(lanes.message, "bad");
-    this.#drawLanes(lanes instanceof Error ? [] : lanes);
+    if (!(lanes instanceof Error)) return this.#drawLanes(lanes);
+    toast(lanes.message, "bad");
+    this.#drawLanes([]);
+    this.#lanes = null;
   }
 
   markFirst() {
@@ -52,16 +59,24 @@ export class Bands {
     this.#choose([this.#start, this.#start]);
   }
 
-  /** With no first step marked, the range goes on from the band before. */
   markLast() {
     if (!state.editable) return toast(`Read-only: ${state.read_only}.`, "bad");
     const { step } = this.player;
-    const lane = this.#lanes.find(({ field }) => field === form.field.value.trim());
-    const before = lane?.bands.findLast(({ steps }) => steps[0] <= step);
-    const start = this.#start ?? Math.min(before ? before.steps[1] + 1 : 0, step);
     this.player.seek(step);
-    if (this.#episode) this.#choose([start, step]);
+    if (this.#episode) this.#choose([this.#start ?? this.#gapStart(step), step]);
     typeInto(form.value);
+  }
+
+  /** The step after the band before. Where the bands are not known, none may be written over. */
+  #gapStart(step) {
+    const name = form.field.value.trim();
+    const lane = this.#lanes?.find(({ field }) => field === name);
+    if (!this.#lanes || step > (lane?.end ?? step)) return step;
+    const saved = [...this.#unseen].filter(
+      ({ id, field }) => id === this.#episode.id && field === name,
+    );
+    const before = [...(lane?.bands ?? []), ...saved].filter(({ steps }) => steps[0] <= step);
+    return Math.min(Math.max(0, ...before.map(({ steps }) => steps[1] + 1)), step);
   }
 
   cancel() {
@@ -78,11 +93,19 @@ export class Bands {
     this.#drawChoice();
   }
 
-  #save(value) {
-    const [field, steps] = [form.field.value.trim(), this.#chosen()];
-    const was = this.#was?.field === field ? this.#was.steps : null;
+  /** If it is refused, the range comes back. */
+  async #save(value) {
+    const [id, field, steps] = [this.#episode.id, form.field.value.trim(), this.#chosen()];
+    const band = this.#was;
+    const was = band?.field === field ? band.steps : null;
     const body = ({ last_id, length }) => ({ last_id, length, field, value, steps, was });
-    if (this.edits.ofWatched("annotate", body)) this.cancel();
+    const [answer, saved] = [this.edits.ofWatched("annotate", body), { id, field, steps }];
+    if (!answer) return;
+    this.cancel();
+    this.#unseen.add(saved);
+    if (!(await answer) && form.hidden && id === this.#episode?.id) this.#choose(steps, band);
+    for (let awaited; awaited !== this.#loading;) await (awaited = this.#loading);
+    this.#unseen.delete(saved);
   }
 
   #chosen() {

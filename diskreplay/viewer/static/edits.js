@@ -26,7 +26,8 @@ export class Edits {
       if (text) this.#inTurn(() => this.#send("label", { ...target, text }));
     };
     $("drop-all").onclick = () => {
-      const [[target, which], dropped] = [this.#listed(), this.list.query.show !== "dropped"];
+      const [target, which] = this.#listed();
+      const dropped = target.query.show !== "dropped";
       if (confirm(`${dropped ? "Drop" : "Restore"} ${which}?`))
         this.#inTurn(() => this.#send("drop", { ...target, dropped }));
     };
@@ -37,12 +38,11 @@ export class Edits {
     return [{ query, digest, history }, counted(total, "episode")];
   }
 
-  /** Edits wait their turn. Returns whether this one will have its own. */
+  /** Edits wait their turn. Unless it is refused at once, this promises what `work` returns. */
   #inTurn(work) {
     if (state.trouble) return toast(`Nothing was done. ${state.trouble}`, "bad");
     if (state.read_only) return toast(`Read-only: ${state.read_only}.`, "bad");
-    this.#queue = this.#queue.then(work).catch((error) => toast(error.message, "bad"));
-    return true;
+    return (this.#queue = this.#queue.then(work).catch((error) => toast(error.message, "bad")));
   }
 
   async #send(name, body) {
