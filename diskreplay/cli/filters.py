@@ -11,6 +11,7 @@ from diskreplay._native.lookup import ENDINGS
 from diskreplay.cli.terminal import usage_errors
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.inspection.episode_table import EpisodeTable
+from diskreplay.inspection.groups import with_task
 from diskreplay.inspection.rows import episode_of
 from diskreplay.inspection.typed import UNSET, typed_filter, typed_number
 from diskreplay.store.snapshot import Snapshot
@@ -108,6 +109,13 @@ def _typed_tests(filters: Filters, names: Collection[str]) -> list[tuple[str, st
     return tests + [(name, UNSET, "") for name in filters["without_label"]]
 
 
+def table_for(snapshot: Snapshot, filters: Filters, *others: str) -> EpisodeTable:
+    """`origin` and a task that is a text field are slow to read, so they come only if named."""
+    named = {*(name for name, *_ in _typed_tests(filters, ())), *others}
+    table = EpisodeTable.of(snapshot, origins="origin" in named)
+    return table if named <= set(table) else with_task(table, snapshot)
+
+
 def require_columns(filters: Filters, tables: Sequence[EpisodeTable], *others: str) -> None:
     """Some episodes may lack a label, but one that no store has is a typing error."""
     columns = list(dict.fromkeys(name for table in tables for name in table))
@@ -139,7 +147,7 @@ def chosen_ids(
 ) -> list[Array]:
     """For each store, the id of a row of each episode that `chosen_mask` chooses."""
     snapshots = [Snapshot(buffer.store, with_dropped=dropped) for buffer in buffers]
-    tables = [EpisodeTable.of(snapshot) for snapshot in snapshots]
+    tables = [table_for(snapshot, filters) for snapshot in snapshots]
     require_columns(filters, tables)
     return [
         table["last_id"][chosen_mask(snapshot, table, filters, dropped)]

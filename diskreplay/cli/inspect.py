@@ -14,6 +14,7 @@ from diskreplay.cli.filters import (
     episode_filters,
     episode_heads,
     require_columns,
+    table_for,
 )
 from diskreplay.cli.terminal import (
     BAD_DATA,
@@ -28,7 +29,6 @@ from diskreplay.cli.terminal import (
     say,
     usage_errors,
 )
-from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import (
     QUANTILES,
     SHOWN_VALUES,
@@ -305,14 +305,14 @@ def episodes(
       diskreplay episodes robot.replay --where 'task has cube' --sort score
     """
     with snapshot_of(Location(path, checkpoint), True, with_dropped=dropped) as snapshot:
-        table = EpisodeTable.of(snapshot, origins=as_json)
+        table = table_for(snapshot, filters, sort, *["origin"] * as_json)
         require_columns(filters, [table], sort)
         mask = chosen_mask(snapshot, table, filters, dropped)
     order = table.ordered(mask, sort, reverse)
     shown = order[: limit or (None if as_json else _TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
-    headings = [("<" if table[name].dtype.kind in "bU" else ">") + name for name in table]
+    headings = [("<" if table[name].dtype.kind in "bUO" else ">") + name for name in table]
     print_table(headings, ([_cell(*pair) for pair in table.row(row).items()] for row in shown))
     if len(shown) < len(order):
         say(f"and {len(order) - len(shown):,} more; see --limit")

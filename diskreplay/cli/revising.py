@@ -7,6 +7,7 @@ import click
 
 from diskreplay.cli.filters import any_given, chosen_ids, episode_filters
 from diskreplay.cli.terminal import STORE, say, usage_errors
+from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import counted
 from diskreplay.inspection.opening import open_for_writing
 from diskreplay.inspection.typed import typed_label
@@ -36,9 +37,10 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
     """
     _require_choice(filters, every)
     with open_for_writing(path) as buffer:
-        (ids,), table = chosen_ids([buffer], filters), buffer.episode_table()
+        (ids,) = chosen_ids([buffer], filters)
+        known = EpisodeTable.of(Snapshot(buffer.store)).labels()
         with usage_errors(ValueError):
-            values = dict(typed_label(text, table) for text in labels)
+            values = dict(typed_label(text, known) for text in labels)
         buffer.label(ids, **values)
     say(f"Labelled {counted(len(ids), 'episode')} of {path}")
 

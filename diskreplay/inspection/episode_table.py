@@ -1,6 +1,7 @@
 """`EpisodeTable`: how the commands, the report and the viewer filter, sort and show episodes."""
 
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,8 +28,8 @@ def only(table: Episodes, chosen: Array) -> Episodes:
 
 
 def is_task(name: str) -> bool:
-    """Whether a label or a field of this name says what is to be done."""
-    return name.endswith(("task", "instruction"))
+    """Whether a label or a field of this name says what is to be done. A `subtask` does not."""
+    return bool(re.search(r"(?<![a-z])(task|instruction)$", name))
 
 
 class EpisodeTable(Episodes):
@@ -49,9 +50,9 @@ class EpisodeTable(Episodes):
     def __missing__(self, name: str) -> Array:
         raise LookupError(f"The episodes have no column {name!r}.")
 
-    def labels(self) -> list[str]:
-        """Their names, with any that holds the task or the instruction first."""
-        return sorted(self.unset, key=lambda name: not is_task(name))
+    def labels(self) -> Episodes:
+        """Their columns, with any that holds the task or the instruction first."""
+        return {name: self[name] for name in sorted(self.unset, key=is_task, reverse=True)}
 
     def lacking(self, name: str) -> Array:
         """Which episodes have no value in this column. All do, if there is no such column."""
@@ -67,7 +68,7 @@ class EpisodeTable(Episodes):
         if test == UNSET:
             return unset.copy()
         if test == "has":
-            if column.dtype.kind != "U":
+            if column.dtype.kind not in "UO":
                 raise ValueError(f"`has` is for text, which {name!r} does not hold")
             part = value.casefold()
             found = np.array([part in text.casefold() for text in column.tolist()], bool)
@@ -83,11 +84,10 @@ class EpisodeTable(Episodes):
         """The positions of those in `mask`, sorted by a column. NaN and unset always come last."""
         positions = np.flatnonzero(mask)
         values = self[name][positions]
+        if values.dtype.kind in "UO":
+            values = np.unique(values, return_inverse=True)[1]
         if descending:
-            ranks = (
-                np.unique(values, return_inverse=True)[1] if values.dtype.kind == "U" else values
-            )
-            values = -ranks.astype(np.float64)
+            values = -values.astype(np.float64)
         return np.asarray(positions[np.lexsort((values, self.lacking(name)[positions]))])
 
     def row(self, position: int) -> dict[str, Any]:

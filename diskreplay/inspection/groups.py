@@ -14,7 +14,7 @@ _RANGES = 5
 
 
 def with_task(table: EpisodeTable, snapshot: Snapshot) -> EpisodeTable:
-    """For `by_label`. If the task is a text field and no label, the first step's stands for one."""
+    """If the task is a text field and no label, the first step's stands for one."""
     codecs = snapshot.schema.codecs
     name = next((name for name in codecs if is_task(name) and codecs[name].kind == "str"), None)
     if name is None or any(map(is_task, table.unset)) or not len(table["id"]):

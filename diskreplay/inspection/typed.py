@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from diskreplay.common.types import Array
 
@@ -34,7 +34,7 @@ def typed_value(text: str, column: Array | None = None) -> Value:
     With no column, as for a new label, only `true`, `false` and a plain number are not text: so
     `007`, `0x10` and `no` are. Double quotes make text of those too.
     """
-    if column is None or column.dtype.kind == "U":
+    if column is None or column.dtype.kind in "UO":
         if text[:1] == text[-1:] == '"' and _plain(text[1:-1]) is not None:
             return text[1:-1]
         return text if column is not None or (value := _plain(text)) is None else value
@@ -53,13 +53,10 @@ def _plain(text: str) -> bool | float | None:
     return float(text) if abs(float(text)) < limit else None
 
 
-def typed_label(text: str, table: dict[str, Array], prefix: str = "") -> tuple[str, Value]:
-    """The name and value in `NAME=VALUE`; `NAME` alone is true. Raises `ValueError`.
-
-    `prefix` is what the table has before the names of labels.
-    """
+def typed_label(text: str, labels: Mapping[str, Array]) -> tuple[str, Value]:
+    """The name and value in `NAME=VALUE`; `NAME` alone is true. Raises `ValueError`."""
     name, equals, value = (part.strip() for part in text.partition("="))
-    column = table.get(prefix + name)
+    column = labels.get(name)
     if equals and not value:
         raise ValueError(f"{text!r} has no value; to take the label off, remove it")
     if not equals and column is not None and column.dtype.kind != "b":

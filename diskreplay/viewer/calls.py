@@ -10,6 +10,8 @@ import numpy as np
 
 from diskreplay.errors import StoreMovedError
 from diskreplay.inspection.drawing.scales import evenly
+from diskreplay.inspection.formatting import plain
+from diskreplay.inspection.groups import by_label
 from diskreplay.inspection.opening import Location
 from diskreplay.store.folders import checkpoint_names, open_reader
 from diskreplay.viewer import annotating, labelling, timeline
@@ -104,7 +106,10 @@ class Viewer:
 
     def counts(self) -> dict[str, Any]:
         with self._listing() as listing:
-            return listing.counts()
+            catalog = listing.catalog
+        # Not under the lock, or frames would wait while a million texts are sorted.
+        groups: dict[str, Any] = plain(by_label(catalog.with_task, mask=~catalog.table["dropped"]))
+        return groups
 
     def episode(self, id: int) -> dict[str, Any]:
         with self._listing() as listing:

@@ -8,6 +8,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.inspection.episode_table import EpisodeTable
+from diskreplay.inspection.groups import with_task
 from diskreplay.inspection.opening import Location
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.store import RowRange
@@ -33,22 +34,28 @@ class Catalog:
     def keys(self) -> Array:
         """For each episode, the number by which labels and drops know it."""
         is_plain = not (len(self.drops) or self.snapshot.first)
-        return self._columns["id"] if is_plain else self.snapshot.episode_keys
+        return self.stored["id"] if is_plain else self.snapshot.episode_keys
 
     @cached_property
-    def _columns(self) -> EpisodeTable:
+    def stored(self) -> EpisodeTable:
+        """The table under the store's own names."""
         return EpisodeTable.of(self.snapshot)
 
     @cached_property
     def table(self) -> EpisodeTable:
         """The columns of `episode_table`, `dropped`, and `evicted` if an episode's start is."""
-        table = self._columns
+        table = self.stored
         columns = {LABEL * (name in table.unset) + name: own for name, own in table.items()}
         # A copy does not know the first id, but only that an episode which ended is incomplete.
         evicted, incomplete = self.keys != table["id"], ~table["complete"]
         evicted[incomplete] |= ~np.isin(table["ending"][incomplete], ("open", "interrupted"))
         columns |= {"dropped": np.isin(self.keys, self.drops), "evicted": evicted}
         return EpisodeTable(columns, {LABEL + name: own for name, own in table.unset.items()})
+
+    @cached_property
+    def with_task(self) -> EpisodeTable:
+        """The table with a task that is only a text field, which takes a read for each episode."""
+        return with_task(self.table, self.snapshot)
 
     @cached_property
     def numbers(self) -> dict[str, int]:

@@ -40,7 +40,7 @@ def drop(catalog: Catalog, positions: Array, dropped: bool) -> Edit:
 def label(catalog: Catalog, positions: Array, text: str) -> Edit:
     """`text` is as it was typed. `name=` takes the label off."""
     name, equals, rest = (part.strip() for part in text.partition("="))
-    value = None if equals and not rest else typed_label(text, catalog.table, LABEL)[1]
+    value = None if equals and not rest else typed_label(text, catalog.stored.labels())[1]
     which = _named(catalog, positions)
     if catalog.table["dropped"][positions].any():
         raise ValueError(f"Nothing was done: {which} is dropped. Restore it to label it.")

@@ -9,7 +9,6 @@ from xxhash import xxh3_64_hexdigest
 from diskreplay.common.types import Array
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import plain
-from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.stats.summaries import Moments
 from diskreplay.viewer.catalog import Catalog
 from diskreplay.viewer.checking import Checked
@@ -45,7 +44,7 @@ class Listing:
             "faulty": int(np.count_nonzero(table["faults"][kept])),
             "clean": int(self._shown("clean").sum()),
             "unchecked": int(self._shown("unchecked").sum()),
-            "labels": self.catalog.table.labels(),
+            "labels": list(self.catalog.table.labels()),
             "figures": {
                 name: Moments.of_finite(table[name][done]).plain()
                 for name in ("return", "length")
@@ -60,11 +59,6 @@ class Listing:
             ],
             "newest": int(table["last_id"][kept].max(initial=-1)),
         }
-
-    def counts(self) -> dict[str, list[dict[str, Any]]]:
-        table = with_task(self.catalog.table, self.catalog.snapshot)
-        groups: dict[str, Any] = plain(by_label(table, mask=~table["dropped"]))
-        return groups
 
     def target(self, id: int = -1, query: Any = None, digest: str = "") -> Array:
         """The position of a row's episode, or those that the page listed with this `digest`."""
@@ -83,7 +77,8 @@ class Listing:
         if self._last is None or self._last[0] != asked:
             mask = self._shown(query["show"])
             for name, test, value in query["where"]:
-                mask &= self.table.passing(name, test, value)
+                table = self.table if name in self.table else self.catalog.with_task
+                mask &= table.passing(name, test, value)
             positions = self.table.ordered(mask, query["sort"], query["descending"])
             if query["sort"] in ("return", "length"):  # Of what is left, they would be the worst.
                 positions = positions[self.table["evicted"][positions].argsort(kind="stable")]

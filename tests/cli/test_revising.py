@@ -20,6 +20,9 @@ def test_labels_are_set_listed_and_chosen_by(run, store):
     assert "stack" in run("episodes", store).out
     origins = ReplayBuffer(store, mode="r").episode_table()["origin"].tolist()
     assert [row["origin"] for row in run("episodes", store, "--json").json()] == origins
+    assert ids(run, store, "--where", f"origin={origins[1]}") == [5]
+    run("label", store, "origin=5", "--all")
+    assert ReplayBuffer(store, mode="r").episode_table()["origin"].tolist() == [5] * 4
 
 
 def test_dropped_episodes_leave_listings_and_copies(run, store, tmp_path):
@@ -80,6 +83,14 @@ def test_drops_are_listed_and_undone_and_labels_removed(run, store):
     assert (ids(run, store, "-l", "good"), ids(run, store, "--dropped")) == ([17], [])
     run("label", store, "score=high", "-e", 5)
     assert ids(run, store, "--without-label", "score") == [3, 17, 20]
+
+
+def test_a_task_that_is_a_text_field_chooses_and_sorts_episodes(run, tmp_path):
+    with writer(tmp_path) as buffer:
+        buffer.extend(instruction=["push", "", "Lift it", "lift"], done=[True] * 4)
+    assert ids(run, tmp_path, "--sort", "instruction", "--reverse") == [0, 3, 2, 1]
+    run("drop", tmp_path, "--where", "instruction has lift")
+    assert ids(run, tmp_path) == [0, 1]
 
 
 def test_stats_counts_by_label_and_says_what_it_groups(run, store):

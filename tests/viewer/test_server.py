@@ -15,7 +15,7 @@ import requests
 import torch
 from torch_geometric.data import Data
 
-from diskreplay import ReplayBuffer, merge
+from diskreplay import ReplayBuffer, inspection, merge
 from diskreplay.inspection.opening import Location
 from diskreplay.viewer import server
 from tests.helpers import PATIENCE, ROOT
@@ -98,6 +98,16 @@ def test_filters_take_what_people_type_and_pass_no_episode_that_lacks_the_label(
         ("return", ">", "20", [50]),
     ]:
         assert ask.ids(where=[where]) == ids
+
+
+def test_a_task_that_is_a_text_field_is_counted_as_by_stats_and_lists_its_episodes(serve, tmp_path):
+    with writer(tmp_path) as buffer:
+        buffer.extend(subtask=["a"] * 3, task=["7", "push", "7"], done=[True] * 3)
+        buffer.label(0, multitask=True)
+    ask = serve(tmp_path)
+    assert ask("counts")["task"] == inspection.stats(tmp_path)["labels"]["task"]
+    assert list(ask("counts")) == ["task", "label:multitask"]
+    assert ask.ids(where=[["task", "=", "7"]]) == [0, 2]
 
 
 def test_partly_evicted_episodes_are_marked_and_do_not_sort_as_the_worst(serve, tmp_path):

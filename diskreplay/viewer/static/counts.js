@@ -1,6 +1,6 @@
 // The dataset at a glance: episodes and mean returns by task and by each other label.
 
-import { $, LABEL, call, element, nameOf, number, state } from "./common.js";
+import { $, call, element, nameOf, number, state } from "./common.js";
 
 let drawn; // The stamp of what the table shows, or has asked for.
 
@@ -29,7 +29,7 @@ export async function drawCounts(choose) {
 function line(column, group, choose) {
   const { title, value, values, episodes, complete, non_finite, mean_return } = group;
   const filter = values ? [column, "=", `${value}`] : [column, "is unset", ""];
-  const disabled = values > 1 || !column.startsWith(LABEL);
+  const disabled = values > 1;
   const name = element("button", { title, disabled, onclick: () => choose(filter) }, title);
   const averaged = complete - non_finite;
   const partly = mean_return !== null && averaged < episodes;
