@@ -13,8 +13,8 @@ from tools import reference
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests run the code of format.md and inspecting.md.
-RUNNABLE = ["using", "sampling", "scale", "loading", "graphs", "resuming", "integrations"]
-RUNNABLE += ["trainers", "curating", "images", "datasets", "mirrors", "tokens", "mixing"]
+RUNNABLE = ["using", "sampling", "loading", "graphs", "resuming", "integrations", "trainers"]
+RUNNABLE += ["curating", "images", "datasets", "mirrors", "mixing"]
 RUN_EACH = """
 import os, runpy, sys
 for script in sys.argv[1:]:
@@ -24,13 +24,15 @@ for script in sys.argv[1:]:
 
 
 def test_the_examples_run(tmp_path):
+    recipes = python_blocks("docs/recipes.md")  # Each stands alone; other pages run as a whole.
+    examples = {f"recipe-{number}": [block] for number, block in enumerate(recipes)}
+    examples |= {name: python_blocks(f"docs/{name}.md") for name in RUNNABLE}
+    readme = python_blocks("README.md")
+    examples["readme"] = [readme[0], *readme]  # It may be run again, as a notebook's cell.
     scripts = []
-    for page in ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)]:
-        (tmp_path / page).mkdir(parents=True)
-        scripts.append(tmp_path / page / "example.py")
-        blocks = python_blocks(page)
-        if page == "README.md":  # Its first example may be run again, as a notebook's cell.
-            blocks.insert(0, blocks[0])
+    for name, blocks in examples.items():
+        (tmp_path / name).mkdir()
+        scripts.append(tmp_path / name / "example.py")
         if not find_spec("torchrl"):  # As in `make test-oldest`. Its examples end their page.
             blocks = list(takewhile(lambda block: "torchrl" not in block, blocks))
         scripts[-1].write_text("\n".join(blocks))
