@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Installing builds the compiled core, so it is done again when that changes.
 BUILD := pyproject.toml setup.py $(wildcard diskreplay/_native/*.py diskreplay/_native/*.pxd)
 
-.PHONY: demo test test-oldest test-lerobot lint bench crash reference wheel
+.PHONY: demo test test-oldest test-lerobot test-gpu lint bench crash reference wheel
 
 .venv/installed-%: $(BUILD)
 	$(PYTHON) -m venv .venv
@@ -49,6 +49,10 @@ $(LEROBOT_ENV)/installed: $(BUILD) Makefile | $(LEROBOT_ENV)/bin/python
 test-lerobot: $(LEROBOT_ENV)/installed
 	HF_HUB_OFFLINE=1 HF_HOME=$(abspath $(LEROBOT_ENV))/huggingface $(LEROBOT_ENV)/bin/python -m pytest -q \
 		tests/datasets/test_lerobot*.py tests/fields/test_cameras.py
+
+# It installs nothing, so it needs no network. It uses .venv if there is one, or else PYTHON.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tools.gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

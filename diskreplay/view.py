@@ -10,6 +10,7 @@ import numpy as np
 
 from diskreplay._native.sumtree import are_valid
 from diskreplay.batch import Batch, as_item, unbatch
+from diskreplay.batch.fetching import fetched
 from diskreplay.batch.unpadding import Episode
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import NotEnoughDataError, SchemaError
@@ -453,6 +454,9 @@ class View:
             ValueError: A priority is negative or not finite. Nothing has changed.
         """
         self._require_priorities("update")
+        if not getattr(ids, "is_cpu", True):
+            # They share a transfer. A copy of the ids kept on the host could miss a change to them.
+            ids, priorities = fetched(ids, priorities)
         ids, given = as_integers(ids, "ids"), as_array(priorities, "priorities")
         if given.dtype.kind == "c" or given.shape not in (ids.shape, (len(ids), 1), ()):
             raise ValueError(

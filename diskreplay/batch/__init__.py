@@ -1,6 +1,7 @@
 """A batch of items."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import wrapt
 
 from diskreplay._native.values import ranges
-from diskreplay.batch import packing, rebuilding
+from diskreplay.batch import packing, rebuilding, transfers
 from diskreplay.common.types import Array
 from diskreplay.errors import DiskReplayError, SchemaError
 from diskreplay.fields.inference import is_graph
@@ -123,7 +124,15 @@ class Batch(dict[str, Any]):
         import torch
 
         device = torch.device(device)
-        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+        def send(tensor: Any) -> Any:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        if device.type == "cpu" or non_blocking:  # Packing would unpin what the caller pinned.
+            return map_tensors(self, send)
+        upload = partial(transfers.upload, send=send)
+        sent: Batch = transfers.all_at_once(map_tensors, self, upload, send)
+        return sent
 
     def pin_memory(self) -> "Batch":
         """A batch of tensors in page-locked memory."""

@@ -46,18 +46,26 @@ def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
 def _same(old: Any, new: Any) -> bool:
     """By value: the attributes would not fit items that were reordered."""
     old, new = flatten(old, split=_parts), flatten(new, split=_parts)
-    return old.keys() == new.keys() and all(_same_leaf(old[name], new[name]) for name in old)
+    if old.keys() != new.keys():
+        return False
+    # Combined where they are, so that a device is waited for once.
+    answers: dict[Any, Any] = {}
+    for name in old:
+        same = _same_leaf(old[name], new[name])
+        device = getattr(same, "device", None)
+        answers[device] = same & answers.get(device, True)
+    return all(answers.values())
 
 
 def _parts(name: str, value: Any) -> Any:
     return dict(enumerate(value)) if isinstance(value, list) else parts_of(name, value)
 
 
-def _same_leaf(old: Any, new: Any) -> bool:
+def _same_leaf(old: Any, new: Any) -> Any:
     if old is new or not (is_tensor(old) and is_tensor(new) and old.shape == new.shape):
         return old is new
     if (old.device, old.dtype) == (new.device, new.dtype):
         # Neither moved nor cast, so equal values elsewhere may be those of other items.
         return bool(old.data_ptr() == new.data_ptr() and old.stride() == new.stride())
-    old = old.to(new.device, new.dtype)
-    return bool(new.is_meta or ((old == new) | (old != old)).all())
+    old = old.to(new.device, new.dtype, non_blocking=old.is_cpu and new.is_cuda)
+    return new.is_meta or ((old == new) | (old != old)).all()

@@ -141,7 +141,9 @@ class Encoder:
         """Put `obs` in place of each `next_obs` that is `None`. Returns those rows and fields."""
         filled: dict[int, str] = {}
         for later, first in self._obs_of.items():
-            values = listed(columns[later])
+            if type(values := columns[later]) is np.ndarray and not values.dtype.hasobject:
+                continue
+            values = listed(values)
             if values is None or (isinstance(values, list) and any(v is None for v in values)):
                 obs = self._codecs[first].rows(columns[first])
                 values = [None] * len(obs) if values is None else list(values)

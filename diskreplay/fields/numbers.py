@@ -113,7 +113,8 @@ def as_array(value: Any, name: str) -> Array:
             "listed in memory; give only those that you mean, such as the ids in the store"
         )
     try:
-        plain = _plain(value)
+        if type(plain := _plain(value)) is np.ndarray and plain.dtype in _NATIVE:
+            return plain
         array = np.asarray(plain)
         if plain is not array and isinstance(plain, list | tuple) and array.dtype == np.float64:
             array = _unrounded(plain, array)

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
+from diskreplay.batch.fetching import fetched, map_nested, on_device
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.fields.numbers import as_array, cast
@@ -22,6 +23,7 @@ from diskreplay.gym.streams import Streams
 
 # The keys of Gymnasium, of ManiSkill and of SB3.
 _FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
+_FINAL_KEYS = (*_FINAL_OBS, *(f"_{key}" for key in _FINAL_OBS))
 _UNDECLARED = (
     "an episode ended, but this vector env declares no autoreset mode, and its info has no final "
     "observation. Give RecordVector an autoreset_mode: 'NextStep' if the next step is only a "
@@ -81,6 +83,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         self._reward_dtype = np.dtype(np.float32 if declared is None else declared)
         self._appender, self._with_info = buffer.appender, info
         self._obs: Any = None
+        self._on_device = False
         self._ended = np.zeros(count, np.bool_)
 
     def reset(
@@ -90,7 +93,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         chosen = _chosen(options or {}, self.num_envs)  # Before the reset removes the mask.
         before, self._obs = self._obs, None
         obs, info = self.env.reset(seed=seed, options=options)
-        after = self._copy_obs(obs)
+        self._on_device = on_device([obs])
+        after = self._copy_obs(*fetched(obs))
         # An env that does not know the option resets all, and its next step is then a real one.
         for env in np.flatnonzero(self._ended & ~chosen).tolist():
             chosen[env] = before is not None and _has_changed(before, after, env)
@@ -103,9 +107,16 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         obs, had_ended = self._obs, self._ended
         if obs is None:
             raise ResetNeeded("call reset() on the RecordVector wrapper before step()")
-        kept = self._copy_action(actions)
+        # The env may change them, so they are copied; on its device, to be fetched with the rest.
+        is_late = self._on_device and on_device([actions])
+        kept = _cloned(actions) if is_late else self._copy_action(actions)
         self._obs = None  # If the step fails, nobody knows what state it left.
         next_obs, reward, terminated, truncated, info = result = self.env.step(actions)
+        if self._on_device:
+            if isinstance(info, dict) and not self._with_info:
+                info = {key: info[key] for key in _FINAL_KEYS if key in info}
+            kept, next_obs, reward, terminated, truncated, info = fetched(kept, *result[:4], info)
+            kept = self._copy_action(kept) if is_late else kept
         terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated
         latest = next_obs = self._copy_obs(next_obs)
@@ -156,6 +167,10 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
             self._has_warned = True
             warnings.warn(_NO_FINAL_OBS, stacklevel=3)
         return map_leaves(lambda _, values: values[env], obs)
+
+
+def _cloned(actions: Any) -> Any:
+    return map_nested(actions, lambda tensor: tensor.detach().clone(), arrays=True)
 
 
 def _chosen(options: Mapping[str, Any], count: int) -> Array:

@@ -2,18 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from diskreplay.batch import Batch, new_batch
+from diskreplay.batch.fetching import map_nested
+from diskreplay.batch.transfers import all_at_once, upload
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate
-from diskreplay.fields.inference import is_graph
-from diskreplay.fields.numbers import as_tensor
 
 Fetch = Callable[[Allocate], Any]
 """Gives the next batch, or any value that holds tensors, or `None` after the last."""
@@ -107,27 +106,14 @@ class Stage:
 
     def send(self, value: Any) -> Any:
         """A batch, or what `map` made of one, on the device. CUDA only queues the copies."""
-        if isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
-            value = as_tensor(np.asarray(value, order="C"))
-        if isinstance(value, torch.Tensor):
-            return self._send(value)
-        if is_graph(value):
-            return value.__copy__().apply(self._send)
-        if isinstance(value, Batch):
-            batch = new_batch(self.send(dict(value)))
-            vars(batch).update(self.send(vars(value)))
-            return batch
-        if isinstance(value, Mapping):
-            return {key: self.send(part) for key, part in value.items()}
-        if isinstance(value, tuple | list):
-            return getattr(value, "_make", type(value))(map(self.send, value))
-        return value
+        return all_at_once(partial(map_nested, arrays=True), value, self._send_all)
+
+    def _send_all(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        self.sent = upload(tensors, self._send)
+        return self.sent
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
-        # A storage for each: `torch.save` and `torch.compile` refuse one that dtypes share.
-        sent = self._staged(tensor).to(self._device, non_blocking=self._is_cuda, copy=True)
-        self.sent.append(sent)
-        return sent
+        return self._staged(tensor).to(self._device, non_blocking=self._is_cuda, copy=True)
 
     def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor over its block's own storage, or pinned anew if it was made elsewhere."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from diskreplay._native import lookup
 from diskreplay.batch import Batch
+from diskreplay.batch.fetching import fetched
 from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
 from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.fields import tree as trees
@@ -102,6 +103,7 @@ class Appender:
                 return self._append_store(*rows_to_copy(self._lacking(rows)))
         if new_only:
             raise TypeError("new_only is for extending with another buffer, or a view of its rows")
+        rows, fields, stream, where = fetched(rows, fields, stream, where)
         if isinstance(rows, list) and not fields:
             return self.extend(rows, stream, where)
         given, rows = rows, fields if rows is None else combine(rows, fields)
