@@ -275,6 +275,7 @@ def test_ranges_are_annotated_by_keys_and_by_mouse_changed_and_undone(visit, rob
     for step, act in ((15, page.mouse.down), (10, page.mouse.up)):
         page.mouse.move(lane["x"] + lane["width"] * step / 19, lane["y"] + 10, steps=2)
         act()
+    page.locator("#pictures figure").first.dblclick()  # The range still waits for its text.
     page.keyboard.type("put\n")
     has("", *["lift up"] * 3, *[""] * 6, *["put"] * 6, *[""] * 4)
     page.locator(".band").last.click()
@@ -313,6 +314,18 @@ def test_o_alone_writes_over_no_band_that_is_on_its_way_and_a_refused_range_stay
     expect(page.locator(".band")).to_have_count(3)
     texts = ["reach"] * 5 + ["grasp"] * 5 + [""] * 5 + ["lift"]
     assert list(ReplayBuffer(robot, mode="r")[:16]["subtask"]) == texts
+
+
+def test_a_band_that_is_only_moved_keeps_its_line_breaks(visit, robot):
+    with writer(robot) as buffer:
+        buffer.add_field("subtask", Field("str"), fill="")
+        buffer.write([0], subtask=["a\nb "])
+    page, reader = visit(robot), ReplayBuffer(robot, mode="r")
+    page.locator(".band").click()
+    page.get_by_label("Last step").fill("1")
+    page.keyboard.press("Enter")
+    expect(page.locator("#toast")).to_contain_text("Annotated")
+    assert list(reader[:3]["subtask"]) == ["a\nb ", "a\nb ", ""]
 
 
 def test_a_list_that_is_asked_for_again_opens_an_episode_of_its_own(visit, robot):

@@ -120,6 +120,7 @@ listen(
     escape: () => bands.cancel(),
     ...Object.fromEntries(digits),
   },
+  () => bands.waitingBox,
 );
 $("replaced").onclick = () => ($("replaced").hidden = true);
 $("follow").onchange = () => $("follow").checked && follow();

@@ -25,7 +25,9 @@ export class Bands {
     form.clear.onclick = () => this.#save("");
     form.onsubmit = (event) => {
       event.preventDefault();
-      this.#save(form.value.value.trim());
+      // The box cannot hold line breaks, so a band's text that was not edited is kept as it is.
+      const [typed, stored] = [form.value.value.trim(), this.#was?.value];
+      this.#save(typed === stored?.replace(/[\r\n]/g, "").trim() ? stored : typed);
     };
   }
 
@@ -55,8 +57,8 @@ export class Bands {
 
   markFirst() {
     if (!this.#episode || !state.editable) return;
+    this.#choose([this.player.step, this.player.step]);
     this.#start = this.player.step;
-    this.#choose([this.#start, this.#start]);
   }
 
   markLast() {
@@ -79,6 +81,11 @@ export class Bands {
     return Math.min(Math.max(0, ...before.map(({ steps }) => steps[1] + 1)), step);
   }
 
+  /** The box of a range that has both its ends, and waits for its text. */
+  get waitingBox() {
+    return form.hidden || this.#start !== null ? null : form.value;
+  }
+
   cancel() {
     this.#start = this.#was = null;
     if (form.contains(document.activeElement)) document.activeElement.blur();
@@ -86,7 +93,7 @@ export class Bands {
   }
 
   #choose(ends, was = null) {
-    this.#was = was;
+    [this.#start, this.#was] = [null, was];
     [form.first.value, form.last.value] = [Math.min(...ends), Math.max(...ends)];
     form.first.max = form.last.max = this.#episode.length - 1;
     form.hidden = $("choice").hidden = false;

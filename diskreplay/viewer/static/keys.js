@@ -14,8 +14,11 @@ export function typeInto(input) {
   input.select();
 }
 
-/** `moves` repeat while their key is held, and `actions` do not. */
-export function listen(moves, actions) {
+/**
+ * `moves` repeat while their key is held, and `actions` do not.
+ * If `waitingBox()` gives a box, letters go to it, even after a click elsewhere.
+ */
+export function listen(moves, actions, waitingBox) {
   document.onkeydown = (event) => {
     const { key, target } = event;
     byPointer = false;
@@ -29,6 +32,7 @@ export function listen(moves, actions) {
     if (box && target === document.body && !key.startsWith("Arrow")) return keep(event);
     box = null;
     if (target.matches("select")) return;
+    if (/^\S$/u.test(key) && waitingBox()) return (box = waitingBox()).focus();
     if (target.matches(CONTROL) && [" ", "Enter"].includes(key))
       return void (event.repeat && event.preventDefault());
     const [move, action] = [moves[key], actions[key.toLowerCase()]];
