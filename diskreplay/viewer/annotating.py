@@ -34,14 +34,16 @@ def lanes(snapshot: Snapshot, ids: Array, length: int) -> list[dict[str, Any]]:
 
     `ids` are the episode's first. A lane has bands only for the steps before its `end`.
     """
-    found = []
-    for name in (name for name, codec in snapshot.schema.codecs.items() if codec.kind == "str"):
+    found, schema = [], snapshot.schema
+    for name, codec in schema.codecs.items():
+        if codec.kind != "str" or name in schema.successors.values():
+            continue
         runs = groupby(chain.from_iterable(unverified(snapshot, name, ids)))
         bands, end = [], 0
         for value, run in islice(runs, _MOST_BANDS):
             first, end = end, end + sum(1 for _ in run)
             bands.append({"value": value, "steps": [first, end - 1]})
-        if name in snapshot.schema.added or 1 < len(bands) < end:
+        if name in schema.added or 1 < len(bands) < end:
             bands = [band for band in bands if band["value"]]
             found.append({"field": name, "bands": bands, "end": end if end < length else None})
     return found
@@ -54,6 +56,8 @@ def annotate(catalog: Catalog, band: Band) -> Edit:
     which = f"steps {first} to {last} of episode {catalog.table['id'][position]}"
     if codec and codec.kind != "str":
         raise ValueError(f"Field {name!r} does not hold text. Name a text field, or a new one.")
+    if twin := catalog.snapshot.schema.stored_twins.get(name):
+        raise ValueError(f"Field {name!r} must agree with {twin!r}. Name another, or a new one.")
     if catalog.table["dropped"][position]:
         raise ValueError("Nothing was done: the episode is dropped. Restore it to annotate it.")
     steps = np.union1d(chosen := _steps(band, band.steps), _steps(band, band.was or band.steps))
@@ -104,6 +108,8 @@ def _texts(catalog: Catalog, name: str, ids: Array) -> Array:
 
 def _is_used(snapshot: Snapshot, name: str, own: Array) -> bool:
     """Whether any row but these has a value, be it in a dropped episode."""
+    if name in snapshot.schema.successors:  # Its `next_` twin would be removed with it.
+        return True
     for start in range(snapshot.first, snapshot.end, MOST_STEPS):
         ids = np.arange(start, min(start + MOST_STEPS, snapshot.end))
         if any(map(any, unverified(snapshot, name, ids[~np.isin(ids, own)]))):

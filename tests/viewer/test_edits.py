@@ -125,6 +125,18 @@ def test_a_range_that_does_not_fit_changes_nothing(serve, robot):
     np.testing.assert_equal(everything(robot), before)
 
 
+def test_a_next_twin_has_no_bands_and_is_not_lost_with_an_undo(serve, tmp_path):
+    with writer(tmp_path) as buffer:
+        buffer.extend(goal=["a", "a", "b"], next_goal=["a", "b", "b"], done=[False, False, True])
+    ask, band = serve(tmp_path), {"last_id": 2, "length": 3, "value": "x", "steps": [0, 0]}
+    assert [lane["field"] for lane in ask("bands", last_id=2, length=3)] == ["goal"]
+    assert "must agree" in ask("annotate", 400, field="goal", **band)["error"]
+    for field in ("next_plan", "plan"):
+        ask("annotate", field=field, **band)
+    ask("undo")
+    assert list(ReplayBuffer(tmp_path, mode="r")[:]["next_plan"]) == ["x", "", ""]
+
+
 def test_undoing_a_drop_brings_that_episode_back_to_every_view(serve, tmp_path):
     path = with_episodes(tmp_path / "store", [5, 12, 3, 10], capacity=27)
     with writer(path) as buffer:
