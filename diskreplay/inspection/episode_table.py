@@ -106,5 +106,5 @@ def _is_rounded(column: Array, value: float, is_sum: bool) -> Array:
 
 
 def _is_blank(values: Array) -> Array:
-    """NaN and the empty text, by which a label is taken off again."""
+    """NaN and the empty text, which count as no value."""
     return np.asarray(values == "" if values.dtype.kind == "U" else np.isnan(values))

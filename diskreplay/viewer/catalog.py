@@ -58,7 +58,7 @@ class Catalog:
         return with_task(self.table, self.snapshot)
 
     @cached_property
-    def numbers(self) -> dict[str, int]:
+    def field_revisions(self) -> dict[str, int]:
         """Changes whenever a field that `check` reads does, so not with an annotation."""
         log, codecs = self.snapshot.table.log, self.snapshot.schema.codecs
         return {n: log.edited(n) if log else 0 for n, own in codecs.items() if own.kind != "str"}

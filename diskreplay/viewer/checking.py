@@ -24,13 +24,13 @@ class Checked(NamedTuple):
     findings: Sequence[Mapping[str, Any]] = ()
     rewind_count: int = -1
     end: int = 0
-    numbers: Mapping[str, int] | None = None
+    field_revisions: Mapping[str, int] | None = None
     drops: Array = np.zeros(0, np.int64)
 
     def covers(self, catalog: Catalog) -> Array:
         """Which episodes have not been added to, changed or restored since."""
-        is_old = (catalog.table["last_id"] < self.end) & (catalog.numbers == self.numbers)
-        return np.asarray(is_old & ~np.isin(catalog.keys, self.drops))
+        is_old = (catalog.table["last_id"] < self.end) & ~np.isin(catalog.keys, self.drops)
+        return np.asarray(is_old & (catalog.field_revisions == self.field_revisions))
 
 
 UNCHECKED = Checked()
@@ -67,9 +67,8 @@ class Checker:
                 self._process.start()
                 theirs.close()
                 self._status, self._error = "running", ""
-                begun = Checked(
-                    (), catalog.rewind_count, catalog.snapshot.end, catalog.numbers, catalog.drops
-                )
+                end, revisions = catalog.snapshot.end, catalog.field_revisions
+                begun = Checked((), catalog.rewind_count, end, revisions, catalog.drops)
                 threading.Thread(target=self._wait, args=[ours, begun], daemon=True).start()
 
     def _wait(self, pipe: Connection, begun: Checked) -> None:

@@ -158,9 +158,7 @@ class Cameras:
         for name in images:
             episode, camera = self._known.get(name) or (-1, None)
             if camera is None or (camera.limits and episode != sample[0]):
-                camera = Camera.of(
-                    snapshot, name, sample[:1]
-                )  # One photo shows that none is scaled.
+                camera = Camera.of(snapshot, name, sample[:1])  # One frame tells if it is a photo.
                 if camera.limits:  # Not by its own episode, or a dark one would look bright.
                     camera = Camera.of(snapshot, name, sample if camera.is_depth else None)
                 self._known[name] = sample[0], camera
