@@ -9,14 +9,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from diskreplay import ReplayBuffer
 from diskreplay.storage.state import PULLED
 from tools.crash.checks import BrokenPromiseError, Seen, look, match
-from tools.crash.model import Model
+from tools.crash.model import Model, Notes
 from tools.crash.rows import Kind
 from tools.crash.workload import CAPACITIES, Handle, Script
 
@@ -29,6 +29,19 @@ def without_pulled(kind: Kind, buffer: ReplayBuffer) -> Seen:
     seen = look(kind, buffer)
     pins = zip(seen.pins, buffer.checkpoints(), strict=True)
     return seen._replace(pins=[pin for pin, name in pins if not name.startswith(PULLED)])
+
+
+def _match_reopened(seen: Seen, *models: Model) -> Model:
+    """As `match`, but with every open episode paused, as the next writer will have it.
+
+    A job that did no more than pause them has changed nothing, so a pull may leave that out.
+    """
+
+    def paused(notes: Notes) -> Notes:
+        return notes._replace(paused=frozenset(notes.open))
+
+    alike = [replace(model, notes=tuple(map(paused, model.notes))) for model in models]
+    return match(seen._replace(notes=paused(seen.notes)), alike)
 
 
 @dataclass
@@ -78,7 +91,8 @@ class Hops:
             return models[0]
         with reader:
             reader.verify()
-            model, names = match(without_pulled(self.kind, reader), models), reader.checkpoints()
+            model = _match_reopened(without_pulled(self.kind, reader), *models)
+            names = reader.checkpoints()
         self._check_kept(machine, model, names)
         return model
 
@@ -88,7 +102,7 @@ class Hops:
             raise BrokenPromiseError("a pull dropped what an earlier one had kept")
         for name in set(kept) - set(machine.kept):
             with self._reader(machine, checkpoint=name) as reader:
-                match(look(self.kind, reader)._replace(pins=_pins(left)), [left])
+                _match_reopened(look(self.kind, reader)._replace(pins=_pins(left)), left)
         machine.kept = kept
         if left and left.rows and self._is_owed(machine, model):
             newest = left.rows[-1].row
