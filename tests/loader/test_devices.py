@@ -55,7 +55,7 @@ def test_a_tensor_that_is_kept_keeps_only_itself(buffer):
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 cannot trace a Batch")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.4 and 2.10 cannot trace a Batch")
 def test_compiled_code_may_change_a_batch_in_place(buffer):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def step(batch):

@@ -27,7 +27,9 @@ from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy
 
 # FFmpeg also opens playlists, which name other files and hosts.
-_CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+_OPTIONS: dict[str, Any] = {"container_options": {"format_whitelist": "mov,matroska,avi"}}
+if int(av.__version__.split(".")[0]) < 19:  # Later ones take tags that are not UTF-8 unasked.
+    _OPTIONS["metadata_errors"] = "ignore"
 _NEAR_SECONDS = 1  # Up to here, decoding on is taken to be quicker than seeking.
 _LOST = 1 << 62  # After a damaged frame: any other frame is then before it, and is sought.
 _THREADS = min(os.cpu_count() or 1, 16)
@@ -157,7 +159,7 @@ class Decoder:
 
 
 def _open(path: Path) -> Any:
-    return av.open(str(path), container_options=_CONTAINERS, metadata_errors="ignore")
+    return av.open(str(path), **_OPTIONS)
 
 
 @contextmanager
