@@ -73,7 +73,7 @@ class Model:
     rows: tuple[Stored, ...] = ()
     notes: tuple[Notes, ...] = (Notes({}, {}),)
     priorities: tuple[tuple[float | None, ...], ...] = ((),)
-    """`None` where any will do: beside dropped rows, a new row's depends on who looks when."""
+    """`None` where any will do: after a drop, a new row's depends on who looks when."""
     pins: tuple[CheckpointRef, ...] = ()
     revisions: tuple[Revisions, ...] = (Revisions({}, {}, frozenset()),)
     episodes: tuple[int, ...] = ()
@@ -81,6 +81,7 @@ class Model:
     fields: Fields = field(default_factory=Fields)
     total: int = 0
     """The rows ever added."""
+    had_drops: bool = False
 
     @property
     def first(self) -> int:
@@ -106,9 +107,8 @@ class Model:
 
     def undropped(self, episodes: set[int]) -> "Model":
         now = self.revisions[-1]
-        return replace(
-            self, revisions=(*self.revisions, now._replace(dropped=now.dropped - episodes))
-        )
+        revisions = (*self.revisions, now._replace(dropped=now.dropped - episodes))
+        return replace(self, revisions=revisions, had_drops=True)
 
     def unlabelled(self, episodes: set[int] | None) -> "Model":
         """Once no stored episode has the label, it leaves the evicted ones too."""
@@ -156,7 +156,8 @@ class Model:
         ).expired()
 
     def _new_priority(self, others: tuple[float | None, ...]) -> float | None:
-        return None if self.revisions[-1].dropped or None in others else max(others, default=1.0)
+        is_open = self.had_drops or self.revisions[-1].dropped or None in others
+        return None if is_open else max(others, default=1.0)
 
     def expired(self) -> "Model":
         horizon = self.total - (self.capacity or self.total + 1)
