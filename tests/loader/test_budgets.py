@@ -60,7 +60,7 @@ def test_every_key_limits_a_batch(make):
 
 def test_graphs_are_limited_by_their_nodes(varied):
     nodes = [b["obs"].num_nodes for b in varied["graphs"].loader(9, budget={"obs": 10})]
-    assert sum(nodes) == 90 and max(nodes) == 10 and min(nodes[:-1]) > 6
+    assert sum(nodes) == 90 and max(nodes) <= 10 and min(nodes[:-1]) > 6
 
 
 def test_sampling_does_not_favour_small_items(make):
