@@ -125,6 +125,8 @@ class Shard:
         picks = query.draw(Generator(seed), count)
         batch = query.read(picks)
         batch.ids = picks.ids + self._offset
+        if batch.row_ids is not None:
+            batch.row_ids = np.where(batch.row_ids < 0, -1, batch.row_ids + self._offset)
         return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
     def update(self, recipe: Recipe, ids: Array, priorities: Array) -> None:

@@ -101,6 +101,14 @@ def test_windows_and_sequences_across_episodes_are_those_of_a_mix(filled):
             assert batch.is_first.equal(local.is_first)
 
 
+def test_row_ids_carry_their_shard(filled):
+    buffer, readers = filled
+    for make in (lambda one: one.sequences(3, partial=True), lambda one: one.episodes()):
+        batch = make(buffer).sample(50)
+        assert batch.source.any() and not batch.mask.all()
+        assert batch.row_ids.equal(mix(map(make, readers)).read(batch.ids).row_ids)
+
+
 @pytest.mark.parametrize(
     "name", ["split", "weighted", "hindsight", "stats", "episode_table", "locate", "rename_field"]
 )
