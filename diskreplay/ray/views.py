@@ -1,7 +1,7 @@
 """`ShardedView`: the items of all the shards of a buffer."""
 
 import itertools
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, partialmethod
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -21,6 +21,7 @@ from diskreplay.fields.arguments import (
 )
 from diskreplay.fields.numbers import as_array
 from diskreplay.ray.sampling import Sampler, prefetched
+from diskreplay.sampling.filters import ids_or_mask
 from diskreplay.sampling.transforms import Functions, apply
 from diskreplay.view import View
 
@@ -104,10 +105,10 @@ class ShardedView:
         tests = {"episodes": episodes, "rows": rows, "newest": newest}
         for name in ("episodes", "rows"):
             if (given := tests[name]) is not None and not callable(given):
-                ids = as_array(list(given) if isinstance(given, Iterator | Set) else given, name)
+                ids = ids_or_mask(given, name, "ids or a function")
                 if ids.dtype == np.bool_:
                     raise SchemaError(f"on shards, {name}= takes ids or a function, not a mask")
-                tests[name] = as_integers(ids, name, flat=False).copy()
+                tests[name] = ids.copy()
         view = self._with(wheres=(*self._sampler.wheres, tests))
         len(view)  # The shards check the tests, and find the ids before any is evicted.
         return view

@@ -226,7 +226,7 @@ def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunc
     """For each store of a view, the test that `episodes=` means. The caller holds their locks."""
     if callable(given):
         return [TableFunction(given)] * len(stores)
-    given = _as_array(given, "episodes", "ids, a bool mask over episode_table(), or a function")
+    given = ids_or_mask(given, "episodes", "ids, a bool mask over episode_table(), or a function")
     indexes = [(store.index, store.latest()) for store in stores]
     if given.dtype == np.bool_:
         heads = [index.refresh(row_range).episodes()[1]["head"] for index, row_range in indexes]
@@ -246,7 +246,7 @@ def row_tests(stores: int, given: Any) -> list[RowFunction | RowIds]:
     """For each store of a view, the test that `rows=` means."""
     if callable(given):
         return [RowFunction(given)] * stores
-    ids = _as_array(given, "rows", "ids, or a function that gives a mask")
+    ids = ids_or_mask(given, "rows", "ids, or a function that gives a mask")
     if ids.dtype == np.bool_:
         raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
     return [RowIds(own) for own in _by_store(ids, stores)]
@@ -264,7 +264,7 @@ def first_id(stores: Sequence[ReadableStore], given: Any) -> int:
     return check_count(given, "since", 0, MAX_IDS)
 
 
-def _as_array(given: Any, argument: str, wanted: str) -> Array:
+def ids_or_mask(given: Any, argument: str, wanted: str) -> Array:
     """Bools or int64s."""
     if isinstance(given, range):  # Only its length can be wrong, and this error says so.
         return as_integers(given, argument)
