@@ -285,18 +285,19 @@ def test_without_maps_the_error_says_what_to_do(mount, store):
     assert ids_at(store / "old") == [0]
 
 
-@pytest.mark.parametrize("kind", ["xfs", "btrfs"])
-def test_writes_after_a_commit_need_no_more_room(mount, kind):
+# On a full Btrfs, a write across two pages can wait for room, so there the rows lie in one page.
+@pytest.mark.parametrize(("kind", "frame"), [("xfs", 1000), ("btrfs", 8)])
+def test_writes_after_a_commit_need_no_more_room(mount, kind, frame):
     def work():
         with opened(disk / "store") as buffer:
-            buffer.extend(rows(0, 2))
+            buffer.extend(rows(0, 2, frame))
             buffer.add_field("score", diskreplay.Field("f4", ()))
             buffer.write(0, score=1)
             buffer.commit()
             fill(disk)
             for id in range(2, 8):
                 buffer.write(0, score=id)
-                buffer.add(row(id))
+                buffer.add(row(id, frame))
                 buffer.commit()
 
     disk = getattr(mount, kind)()
