@@ -404,7 +404,7 @@ class Query:
         if not (picks.pieces or (is_piece and picks.plan)):
             return self._read(picks, weights, form, allocate, output)
         pieces, items = [], []
-        for places, own in picks.pieces or [(ids, picks)]:
+        for places, own in picks.pieces or [(np.arange(len(ids)), picks)]:
             batch = self._read(
                 own, None if weights is None else weights[places], form, allocate, output
             )

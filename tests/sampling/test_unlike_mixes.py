@@ -415,3 +415,18 @@ def test_hindsight_and_queues_work_on_unlike_stores(new):
     assert both[[4, 0, 3]]["goal"].tolist() == [23, 13, 23]
     assert sorted(next(iter(both.loader(6, follow=True)))["goal"]) == [13] * 3 + [23] * 3
     assert both.to_pandas()["goal"].tolist() == [13] * 3 + [23] * 3
+
+
+def test_a_batch_that_happens_to_be_of_like_stores_keeps_its_order_and_weights(new):
+    def shifted(key, by):
+        (buffer := new()).extend({key: np.arange(10.0)})
+        return buffer.map(lambda batch: {"n": batch[key] + by})
+
+    view = mix([shifted("x", 0), shifted("x", 100), shifted("y", 200)])
+    batch = view.read(ids := [HIGH + 3, 5, 5, 1])
+    assert (batch["n"].tolist(), batch.ids.tolist()) == ([103, 5, 5, 1], ids)
+    view = view.prioritized(1)
+    view.update(view[:].ids, 0)
+    view.update([0, 1], [1, 4])
+    batch = view.sample(50, beta=1)
+    assert batch.weights.tolist() == [0.25 if id else 1 for id in batch.ids]
