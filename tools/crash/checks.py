@@ -72,11 +72,14 @@ def look(kind: Kind, buffer: ReplayBuffer) -> Seen:
         rows = list(map(Row, *(column.tolist() for column in columns)))
         if wrong := wrong_fields(kind, rows, batch, fields):
             raise BrokenPromiseError(f"torn rows: {wrong} do not match their keys")
+        scores = batch[fields.score].tolist()
+        if scores != batch["key"].tolist() and not buffer.store.schema().corrected:
+            raise BrokenPromiseError("twins were written, and the schema does not say so")
         places = episodes["id"].searchsorted(buffer.locate(ids)["episode"])
         labels = episodes["task"][places] if "task" in episodes else np.full(len(ids), "")
         if not (extras := extras_in(kind, batch) if fields.has_extra else [FILL] * len(ids)):
             raise BrokenPromiseError("torn values of the added field")
-        previous, scores = buffer.shift(ids, -1).tolist(), batch[fields.score].tolist()
+        previous = buffer.shift(ids, -1).tolist()
         shown = list(map(Shown, ids.tolist(), rows, previous, scores, extras, labels.tolist()))
     if first < end:
         priorities = parse(buffer.prioritized().state_dict()["priorities"][0])[1].tolist()

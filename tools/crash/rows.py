@@ -1,7 +1,7 @@
 """The rows that the rig writes. Every byte of one follows from its keys."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import shake_128
 from typing import Any, NamedTuple
 
@@ -28,11 +28,13 @@ class Kind:
     has_next_obs: bool
 
     def options(self) -> dict[str, Any]:
-        declared = {"packed": Field(compress=True), "ragged": Field(shape=(None,))}
-        return {
-            "fields": {FRAMES: declared, CAMERAS: cameras.FIELDS}.get(self),
-            "output": "torch" if self is GRAPHS else "numpy",
+        ragged = Field(shape=(None,))
+        declared = {
+            NUMBERS: {"plan": Field("json")},
+            FRAMES: {"packed": Field(compress=True), "ragged": ragged},
+            CAMERAS: cameras.FIELDS | {"path": ragged},
         }
+        return {"fields": declared.get(self), "output": "torch" if self is GRAPHS else "numpy"}
 
     def extra(self, number: int) -> Any:
         """The value of the added field that stands for a number. It is ragged in some kinds."""
@@ -58,9 +60,25 @@ def _graph(key: int) -> Any:
     return Data(x=torch.from_numpy(features), edge_index=torch.from_numpy(edges))
 
 
-def scored(score: int) -> dict[str, Any]:
-    """The fields that the rig writes to: in the record, in the heap, and of varying size."""
-    return {"score": score, "proof": _noise(score, 300), "info": [score] * (score % 5)}
+def _twins(kind: Kind, *seeds: int) -> dict[str, Any]:
+    """A JSON, ragged or text field, and its `next_` twin. That of frames is part of `obs`."""
+    if kind is NUMBERS:
+        name, values = "plan", [[seed] * (seed % 3) for seed in seeds]
+    elif kind is CAMERAS:
+        name, values = "path", [_noise(seed, seed % 20) for seed in seeds]
+    else:
+        name = "obs/words" if kind is FRAMES else "words"
+        values = [f"é{seed}" * (seed % 3) for seed in seeds]
+    return dict(zip((name, f"next_{name}"), values, strict=True))
+
+
+def scored(kind: Kind, row: Row, score: int) -> dict[str, Any]:
+    """The fields that the rig writes to: in the record, in the heap, of varying size, and twins.
+
+    Until a row is written to, its score is its key.
+    """
+    fields = {"score": score, "proof": _noise(score, 300), "info": [score] * (score % 5)}
+    return fields | _twins(kind, row.before if score == row.key else score + 1, score)
 
 
 class Fields(NamedTuple):
@@ -75,15 +93,23 @@ class Fields(NamedTuple):
         return "grade" if self.is_renamed else "score"
 
     def named(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Values by the first row's names, as the store now takes them."""
+        """Values by the first row's flat names, as the store now names them."""
         kept = (name for name in values if name != "proof" or self.has_proof)
         return {self.score if name == "score" else name: values[name] for name in kept}
+
+    def nested(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The same, as `add` and `extend` take them."""
+        row: dict[str, Any] = {}
+        for name, value in self.named(values).items():
+            group, _, key = name.rpartition("/")
+            (row.setdefault(group, {}) if group else row)[key] = value
+        return row
 
 
 @lru_cache(maxsize=4096)
 def fields_of(kind: Kind, row: Row) -> dict[str, Any]:
     key, before = row.key, row.before
-    fields = {"key": key, "before": before, "done": row.done} | scored(key)
+    fields = {"key": key, "before": before, "done": row.done} | scored(kind, row, key)
     if kind is NUMBERS:
         return fields | {"obs": _noise(key, 200)}
     if kind is CAMERAS:
@@ -92,8 +118,8 @@ def fields_of(kind: Kind, row: Row) -> dict[str, Any]:
     if kind is GRAPHS:
         return fields | {"obs": _graph(before), "next_obs": _graph(key)}
     return fields | {
-        "obs": _noise(before, 500),
-        "next_obs": _noise(key, 500),
+        "obs/pixels": _noise(before, 500),
+        "next_obs/pixels": _noise(key, 500),
         "text": f"é{key}" * (key % 4),
         "packed": _noise(key, 20).repeat(40),
         # Now and then larger than a whole chunk.
@@ -109,7 +135,7 @@ def columns_of(kind: Kind, rows: list[Row]) -> dict[str, list[Any]]:
 def wrong_fields(kind: Kind, rows: list[Row], batch: Any, fields: Fields) -> list[str]:
     """The fields of a batch that are not what these rows hold."""
     columns = columns_of(kind, rows)
-    written = [scored(score) for score in batch[fields.score].tolist()]
+    written = list(map(partial(scored, kind), rows, batch[fields.score].tolist()))
     columns = fields.named(columns | {n: [each[n] for each in written] for n in written[0]})
     return [name for name, values in columns.items() if not _same(batch, name, values)]
 
@@ -124,12 +150,13 @@ def extras_in(kind: Kind, batch: Any) -> list[int] | None:
 
 
 def _same(batch: Any, name: str, values: list[Any]) -> bool:
-    got = batch[name]
+    group, _, key = name.rpartition("/")
+    got = (batch[group] if group else batch)[key]
     if getattr(got, "ndim", 0) == 4:
         return cameras.look_alike(got, values)
-    if name in ("text", "info"):
+    if isinstance(got, list):
         return got == values
-    if name == "ragged":
+    if name in batch.lengths:
         pairs = zip(got, batch.lengths[name], values, strict=True)
         return all(padded[:length].tobytes() == value.tobytes() for padded, length, value in pairs)
     if hasattr(got, "edge_index"):

@@ -166,14 +166,15 @@ class Script:
 
     def _add(self) -> tuple[Action, Model]:
         (row,), gives, model = self._rows(1)
-        fields = model.fields.named(fields_of(self.kind, row))
+        fields = model.fields.nested(fields_of(self.kind, row))
         fields |= {"more": {"extra": self.kind.extra(-row.key)}} if gives else {}
         return lambda handle: handle.buffer.add(fields, stream=row.stream), model
 
     def _extend(self) -> tuple[Action, Model]:
         rows, gives, model = self._rows(self.random.choice((2, 5, 12, 40)))
-        columns, streams = model.fields.named(columns_of(self.kind, rows)), [r.stream for r in rows]
+        columns = model.fields.nested(columns_of(self.kind, rows))
         columns |= {"more": {"extra": [self.kind.extra(-row.key) for row in rows]}} if gives else {}
+        streams = [row.stream for row in rows]
         steps = [True] * len(rows)  # Or a random row might be taken for an autoreset.
         return lambda handle: handle.buffer.extend(columns, stream=streams, where=steps), model
 
@@ -207,8 +208,9 @@ class Script:
         return [shown.id for shown in self.random.choices(self.model.shown(), k=count)]
 
     def _write(self) -> tuple[Action, Model]:
-        ids = self._some_ids(self.random.choice((1, 4, 25)))
-        values = [scored(self.random.getrandbits(60)) for _ in ids]
+        chosen = self.random.choices(self.model.shown(), k=self.random.choice((1, 4, 25)))
+        ids = [shown.id for shown in chosen]
+        values = [scored(self.kind, shown.row, self.random.getrandbits(60)) for shown in chosen]
         columns = {name: [each[name] for each in values] for name in values[0]}
         model = self.model.revised(scores=dict(zip(ids, columns["score"], strict=True)))
         return lambda handle: handle.buffer.write(ids, model.fields.named(columns)), model
