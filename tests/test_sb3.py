@@ -99,6 +99,24 @@ def test_collecting_goes_on_in_a_dropped_episode(tmp_path, stack):
     assert len(draw(make_model(envs, tmp_path / "store", SAC, options).learn(99))["dones"]) == 400
 
 
+@pytest.mark.parametrize("options", [{}, {"n_steps": 3}, {"frame_stack": 3}])
+def test_a_field_that_was_renamed_or_removed_is_asked_for_by_name(tmp_path, options):
+    envs = make_envs(stack=options.get("frame_stack", 1))
+    model = make_model(envs, tmp_path / "store", options=options).learn(20)
+    store, before = model.replay_buffer.store, draw(model)
+    for name in ("obs", "next_obs", "action", "reward", "terminated"):
+        store.rename_field(name, "other")
+        with pytest.raises(SchemaError, match=rf"SB3 needs .*'{name}'\].*rename_field"):
+            draw(model)
+        with pytest.raises(SchemaError, match=f"'{name}'"):
+            model.learn(1, reset_num_timesteps=False)
+        store.rename_field("other", name)
+    assert draw(model)["rewards"].equal(before["rewards"])
+    store.remove_field("reward")
+    with pytest.raises(SchemaError, match=r"SB3 needs the fields \['reward'\]"):
+        draw(model)
+
+
 def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
     model = make_model(make_envs(), tmp_path / "store").learn(40)
     store = model.replay_buffer.store

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from diskreplay import NotEnoughDataError, ReplayBuffer
+from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError
 from diskreplay.sb3 import DiskHerReplayBuffer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:diskreplay")
@@ -157,6 +157,14 @@ def test_a_filled_path_is_refused_and_a_copy_changes_nothing(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("name", ["obs/observation", "info"])
+def test_a_field_that_was_removed_is_asked_for_by_name(tmp_path, name):
+    buffer = make_model(Clock(), tmp_path, copy_info_dict=True).learn(10).replay_buffer
+    buffer.store.remove_field(name)
+    with pytest.raises(SchemaError, match=rf"SB3 needs .*'{name}'\]"):
+        buffer.sample(8)
+
+
 def test_bad_settings_are_named(tmp_path):
     with pytest.raises(ValueError, match="no n-step returns"):
         make_model(make_vec_env(Clock), tmp_path / "store", settings={"n_steps": 3})

@@ -442,7 +442,7 @@ def test_a_store_that_was_rewound_to_no_rows_can_be_opened_again(tmp_path):
 
 def test_samples_have_the_stores_present_fields(make, batches):
     buffer = make()
-    buffer.extend(batches[0])
+    buffer.extend(batches[0].clone())
     before = buffer[:]
     buffer.store.rename_field("observation", "state")
     buffer.store.remove_field("is_init")
@@ -453,3 +453,20 @@ def test_samples_have_the_stores_present_fields(make, batches):
     buffer.extend(after.clone())
     assert buffer[60:]["bonus"].tolist() == [2] * 60
     assert torch.equal(buffer[60:]["state"], before["observation"])
+
+
+def test_slices_get_no_blank_flag_in_place_of_one_that_was_renamed(make, batches):
+    buffer = fill(make(sampler=SliceSampler(slice_len=2)), batches)
+    buffer.store.rename_field("terminated", "fell")
+    with pytest.raises(SchemaError, match=r"slices need the fields \['terminated'\]"):
+        buffer.sample(2)
+    buffer.store.rename_field("fell", "terminated")
+    assert buffer.sample(2000)["next", "terminated"].any()
+
+
+def test_trajectory_ids_with_an_axis_of_their_own_go_on_after_reopening(make, batches):
+    for batch in map(torch.clone, batches):
+        batch["collector", "traj_ids"] = batch["collector", "traj_ids"][..., None]
+        with make() as buffer:
+            buffer.extend(batch)
+    assert sorted(make().store.episode_table()["length"].tolist()) == sorted(trajectories(batches))

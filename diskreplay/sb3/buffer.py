@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common import urls
 from diskreplay.common.types import MAX_IDS, Array
-from diskreplay.errors import DiskReplayError, NotEnoughDataError
+from diskreplay.errors import DiskReplayError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_count
 from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag
@@ -31,6 +31,7 @@ from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
 _MIRROR_ARGUMENTS = ("mirror", "mirror_every", "single_writer")
+_UNSAVED = {"_frames", "_shapes", "_action_shape", "_handle", "_sampled", "_checked"}
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -65,7 +66,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         SchemaError: At first use, the store has other fields, or actions that are not scaled.
     """
 
-    _unsaved: tuple[str, ...] = ("_frames", "_shapes", "_action_shape", "_handle", "_checked")
+    _unsaved = _UNSAVED
     _mirror: tuple[Any, ...] | None = None
     """The values of `_MIRROR_ARGUMENTS`."""
 
@@ -140,7 +141,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         rows = (self.buffer_size + self._depth - 1) * self.n_envs
         scaled = model is not None and isinstance(self.action_space, spaces.Box)
         mirror = dict(zip(_MIRROR_ARGUMENTS, self._mirror or (), strict=False))
-        self._handle = Handle(place, mirror, self._fields(stored), rows, start, scaled)
+        fields = self._fields(stored)
+        self._handle = Handle(place, mirror, fields, rows, start, scaled)
+        self._sampled = {*fields, "reward", "terminated"}
+        self._sampled |= {f"next_{name}" for name in fields if name != "action"}
         self._checked = 0 if scaled else None
         """The id up to which actions are known to be scaled. `None` if they need not be."""
 
@@ -262,6 +266,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             truncated.append(timeout := as_flag(timeout, _TIMEOUT))
             terminated.append(as_flag(ended, "done") and not timeout)
         if self._frames:
+            self._check_fields(buffer)
             ended = np.logical_or(terminated, truncated)
             obs, next_obs = self._frames.newest(buffer, obs, next_obs, ended)
         row = {"obs": self._shaped(obs), "next_obs": self._shaped(next_obs), **self._extras(infos)}
@@ -274,6 +279,14 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             row["reward"] = np.asarray(reward, np.float32).reshape(count)
             row["terminated"], row["truncated"] = np.array(terminated), np.array(truncated)
             buffer.appender.extend(row, range(count), None)
+
+    def _check_fields(self, buffer: ReplayBuffer) -> None:
+        """SB3 goes by their names, which may have been changed in the store."""
+        if (names := buffer.store.schema().codecs.keys()) and not self._sampled <= names:
+            raise SchemaError(
+                f"SB3 needs the fields {sorted(self._sampled - names)}, but {buffer.path} has "
+                f"{list(names)}; name them so with store.rename_field, or restore a checkpoint"
+            )
 
     def _check_actions(self, buffer: ReplayBuffer, coming: int = 0) -> None:
         """Check the rows that this buffer did not add, such as demonstrations."""
@@ -308,6 +321,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
         """SB3's hook for subclasses: the steps at these places of its ring."""
         buffer = self.store
+        self._check_fields(buffer)
         self._check_actions(buffer)
         ids = self._ids(buffer, batch_inds)
         if self.n_steps == 1:

@@ -41,7 +41,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
             `n_steps`, or `goal_selection_strategy` is not `"future"`, `"final"` or `"episode"`.
     """
 
-    _unsaved = (*DiskReplayBuffer._unsaved, "env", "_generator", "_query")  # noqa: SLF001
+    _unsaved = DiskReplayBuffer._unsaved | {"env", "_generator", "_query"}  # noqa: SLF001
 
     def __init__(
         self,
@@ -105,6 +105,8 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         super()._set_up(place, start, model)
         self.env, self._generator = None, Generator()
         self._query: Query | None = None
+        if self.copy_info_dict:
+            self._sampled.add("info")
 
     def _extras(self, infos: list[dict[str, Any]]) -> dict[str, Any]:
         if not self.copy_info_dict:
@@ -128,6 +130,7 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         if self.env is None:
             raise ValueError("new goals need the env's compute_reward: call set_env(env) first")
         buffer, generator = self.store, self._generator
+        self._check_fields(buffer)
         self._check_actions(buffer)
         query, store = self._hindsight(buffer), buffer.store
         generator.state = np.random.randint(1 << 62)  # So that the model's seed decides.

@@ -22,7 +22,14 @@ from diskreplay.fields.field import Field
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.roles import FLAGS
 from diskreplay.store.atomic import staged
-from diskreplay.torchrl.keys import of_groups, options_of, present_layout, put_together, take_apart
+from diskreplay.torchrl.keys import (
+    check_flags,
+    of_groups,
+    options_of,
+    present_layout,
+    put_together,
+    take_apart,
+)
 from diskreplay.torchrl.slices import Slices
 from diskreplay.torchrl.streams import TRAJECTORY, Boundaries, Streams
 
@@ -284,6 +291,8 @@ class DiskReplayBuffer:
 
     def _tensordict(self, batch: Any) -> TensorDictBase:
         if batch and (schema := self._inner.schema()) is not self._present[0]:
+            if self._slices:
+                check_flags(self._layout, schema)
             self._present = schema, present_layout(self._layout, schema)
         return put_together(self._present[1], batch, len(batch.ids))
 

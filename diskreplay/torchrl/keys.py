@@ -84,6 +84,16 @@ def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
     return layout
 
 
+def check_flags(layout: dict[str, Any], schema: Schema) -> None:
+    """Slices are given the end flags that they lack, which would hide the true ends."""
+    first = layout["keys"].get("next", {"keys": {}})["keys"]
+    if gone := [flag for flag in FLAGS if flag in first and flag not in schema.codecs]:
+        raise SchemaError(
+            f"slices need the fields {gone}, which were renamed or removed; name them so with "
+            "store.rename_field, or restore a checkpoint"
+        )
+
+
 def of_groups(role: str, columns: Collection[str]) -> list[str]:
     """The fields in which groups of agents have a reward or a flag, if the step has none itself."""
     own = (name for name in columns if name.startswith("next_") and name.endswith(f"/{role}"))

@@ -31,7 +31,7 @@ class Streams:
             ids, streams = zip(*lasts, strict=True)
             # Not through a view, which has no dropped rows.
             stored = buffer.store.read(row_range, np.array(ids), [TRAJECTORY])[TRAJECTORY]
-            self._open = dict(zip(stored.tolist(), streams, strict=True))
+            self._open = dict(zip(stored.ravel().tolist(), streams, strict=True))
         self._most = len(self._open)
 
     def of(self, envs: Array, trajectories: Array, ended: Array) -> Array:
