@@ -18,7 +18,7 @@ from diskreplay.fields.field import LOSSY, Field, is_bfloat16
 from diskreplay.fields.lossy import Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, STATE_ROLE_KEYS, Endings, Roles, plain_name
-from diskreplay.fields.schema import Options, Schema, codec_for, find_successors
+from diskreplay.fields.schema import Options, Schema, codec_for, find_sharing
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.storage.layout import TERMINATED
 
@@ -126,10 +126,12 @@ class _Inference:
     def _pick(self, values: Any, name: str, position: int, declared: Field) -> Any:
         """One row's value. From a list of numbers, it gets the dtype that all of them need."""
         pyg = sys.modules.get("torch_geometric.data")
-        if pyg and isinstance(values, pyg.Data | pyg.HeteroData | pyg.Dataset):
-            from diskreplay.fields.graphs.subclasses import one_of
+        if pyg and isinstance(values, pyg.Dataset):
+            return values[position]
+        if is_graph(values):
+            from diskreplay.fields.graphs import taking
 
-            return one_of(values, position, name)
+            return taking.listed(values, name)[position]
         if isinstance(values, list) and not _is_python_number(values[position : position + 1]):
             return values[position]
         if isinstance(values, list):  # Whether a row may be None is checked when it is encoded.
@@ -222,7 +224,7 @@ def infer(options: Options, row: Any, position: int | None = None) -> Schema:
         if not roles.under(name):
             raise SchemaError(f"field {name!r} was declared, but the first row has {list(codecs)}")
     inline = {name for role in ("reward", *FLAGS) for name in roles[role]}
-    for pair in find_successors(codecs, roles).items():
+    for pair in find_sharing(codecs, roles).items():
         alike = _stored_alike(codecs[pair[0]], codecs[pair[1]], not inline.isdisjoint(pair))
         codecs.update(zip(pair, alike, strict=True))
     return Schema(options, tree, codecs)

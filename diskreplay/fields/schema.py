@@ -56,6 +56,12 @@ def successor_names(name: str, roles: Roles) -> list[str]:
     return names
 
 
+def names_under_next(name: str) -> list[str]:
+    """The names that TorchRL's layout could give this field's value one step later."""
+    parts = name.split("/")
+    return ["/".join([*parts[:i], "next", *parts[i:]]) for i in range(len(parts))]
+
+
 def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
     """`next_X` for each `X` that has one of the same form. No field is in two pairs."""
     pairs: dict[str, str] = {}
@@ -64,6 +70,22 @@ def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]
         for later in successor_names(name, roles):
             free = later in codecs and not taken & {name, later}
             if free and codecs[later].form() == codecs[name].form():
+                pairs[name] = later
+                taken |= {name, later}
+    return pairs
+
+
+def find_sharing(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
+    """The successors, and `next/X` for each other `X` that is stored alike.
+
+    Such a pair only shares bytes, so reading and writing take them as two unrelated fields.
+    """
+    pairs = find_successors(codecs, roles)
+    taken = {*pairs, *pairs.values()}
+    for name, codec in codecs.items():
+        for later in names_under_next(name):
+            free = later in codecs and not taken & {name, later}
+            if free and codecs[later].describe() == codec.describe():
                 pairs[name] = later
                 taken |= {name, later}
     return pairs
@@ -128,6 +150,9 @@ class Schema:
         """The schema without the added fields, which are not in the record."""
         self.roles = Roles(options.roles, list(codecs))
         self.successors = find_successors(codecs, self.roles)
+        pairs = find_sharing(codecs, self.roles).items()
+        self.sharing = {a: b for a, b in pairs if a not in added and b not in added}
+        """For each field that has one: the field in the row before whose bytes it may share."""
         stored = [pair for pair in self.successors.items() if pair[0] not in added]
         self.stored_twins = {a: b for pair in stored for a, b in (pair, pair[::-1])}
         """The other of each pair that came with the first row."""
@@ -135,6 +160,12 @@ class Schema:
         """Those `X` of these pairs that `write` has changed."""
         self.endings = Endings(self.roles, codecs)
         self.has_next_obs = any(name in self.stored_twins for name in self.roles["obs"])
+        self.added_twins = {
+            name: self.successors[name]
+            for name in self.roles["obs"]
+            if name in added and name in self.successors and self.has_next_obs
+        }
+        """For each part of `obs` that was added: its part of a stored `next_obs`."""
         self.ragged = {name: c.axes for name, c in codecs.items() if isinstance(c, RaggedArray)}
         """The axes that vary, for each ragged field."""
         self._added_columns = [column.name for name in added for column in codecs[name].columns()]
@@ -153,8 +184,8 @@ class Schema:
         watched = set(watched) - self.corrected or watched
         for name, codec in record.items():
             own = codec.columns()
-            if name in self.successors:
-                pairs = zip(own, self.codecs[self.successors[name]].columns(), strict=True)
+            if name in self.sharing:
+                pairs = zip(own, self.codecs[self.sharing[name]].columns(), strict=True)
                 own = [
                     replace(a, successor=b.name, watched=a.exact and name in watched)
                     for a, b in pairs

@@ -62,13 +62,9 @@ class Graph(Codec):
         return (0, [store.nodes for store in self.layout.counted]) if self.layout.counted else None
 
     def rows(self, values: Any) -> Any:
-        from torch_geometric.data import Batch, Dataset
+        from diskreplay.fields.graphs.taking import listed
 
-        from diskreplay.fields.graphs.subclasses import one_of
-
-        if isinstance(values, Batch | Dataset):
-            return [one_of(values, position, self.name) for position in range(len(values))]
-        return super().rows(values)
+        return super().rows(listed(values, self.name))
 
     @cached_property
     def packer(self) -> "Packer":

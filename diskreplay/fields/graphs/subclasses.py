@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch_geometric.data import Batch, Data, Dataset, HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 
 from diskreplay.common.types import Array
-from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import CUSTOM, GraphLayout, Leaf, Path, StoreKey, fill, label
 from diskreplay.fields.graphs.unpacking import increments
@@ -251,17 +250,3 @@ class DataBatch(_StoredBatch, Batch, Data, metaclass=_Meta):  # type: ignore[mis
 
 class HeteroDataBatch(_StoredBatch, Batch, HeteroData, metaclass=_Meta):  # type: ignore[misc]
     """A PyG `Batch` of `HeteroData`."""
-
-
-def one_of(graphs: Any, position: int, name: str) -> Any:
-    """A graph of a PyG dataset, or of a batch even if its class requires arguments."""
-    if isinstance(graphs, _StoredBatch):
-        return graphs.get_example(position)
-    if isinstance(graphs, Dataset):
-        return graphs[position]
-    if not isinstance(graphs, Batch) or not pyg.can_separate(graphs):
-        raise SchemaError(
-            f"extend takes a list of graphs for field {name!r}, a PyG dataset, or a Batch made by "
-            f"from_data_list, got {type(graphs).__name__}; to store one row, use add()"
-        )
-    return pyg.graph_at(graphs, position, type(graphs).__bases__[-1])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data, Dataset, HeteroData
 
 from diskreplay._native.gather import allocate_plain
 from diskreplay._native.values import ranges
@@ -16,7 +16,9 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, Storage, fill
-from diskreplay.fields.graphs.unpacking import kernel_shifts
+from diskreplay.fields.graphs.subclasses import DataBatch, HeteroDataBatch
+from diskreplay.fields.graphs.unpacking import increments, kernel_shifts
+from diskreplay.fields.numbers import as_array
 
 
 class _Taken:
@@ -51,10 +53,16 @@ class _Taken:
             value = value.index_select(leaf.axis, index.to(value.device))
         if not np.count_nonzero(sums := self._edges[leaf.inc]):
             return value
+        has_links = _links_nodes(leaf.key) and value.numel()
         if joined and run and kernel_shifts(leaf):  # All its graphs move by the same step.
-            step = sums[:, run.start].reshape(leaf.inc_shape)
+            step, stop = (sums[:, at].reshape(leaf.inc_shape) for at in (run.start, run.stop))
+            if has_links:
+                _check_within(leaf, value, step, stop)
             return value - torch.from_numpy(step).to(value) if run.start else value
         steps = added(leaf, self._all)[self._positions]
+        if has_links:
+            bounds = steps, steps + increments(leaf, self.numbers)
+            _check_within(leaf, value, *(spread(leaf, own, self.numbers, value) for own in bounds))
         steps -= added(leaf, self.numbers) if joined else 0
         return value - spread(leaf, steps, self.numbers, value).to(value) if steps.any() else value
 
@@ -82,19 +90,55 @@ def _changed(name: str) -> SchemaError:
     )
 
 
+def _links_nodes(name: str) -> bool:
+    """PyG shifts anything named like an index, which need not be one of nodes."""
+    return "edge_index" in name or name == "face"
+
+
+def _check_within(leaf: Leaf, links: torch.Tensor, low: Any, high: Any) -> None:
+    nodes = as_array(links, leaf.label)
+    if np.count_nonzero((nodes < np.asarray(low)) | (nodes >= np.asarray(high))):
+        raise _moved(leaf.label)
+
+
+def _moved(name: str) -> SchemaError:
+    return SchemaError(
+        f"{name!r} has entries that are not among their own graph's nodes, so the batch cannot be "
+        "cut. If a map moves them, change each of to_data_list(), and use Batch.from_data_list"
+    )
+
+
 def separate(batch: Any) -> list[Any]:
     """As `to_data_list`, which cuts by the batch's first sizes, whatever a map has done since."""
-    graphs = batch.to_data_list()
+    if isinstance(batch, DataBatch | HeteroDataBatch):
+        graphs = batch.to_data_list()
+    else:  # The graphs' own class may require arguments.
+        graphs = [pyg.graph_at(batch, n, type(batch).__bases__[-1]) for n in range(len(batch))]
     each = list(map(_attributes, graphs))
     for key, attributes in _attributes(batch).items():
         for name, value in attributes.items():
             if isinstance(value, torch.Tensor) and not name.endswith(("batch", "ptr")):
-                parts = (own.get(key, {}).get(name, ()) for own in each)
+                parts = [own.get(key, {}).get(name, ()) for own in each]
                 if sum(math.prod(np.shape(part)) for part in parts) != value.numel():
                     if len(graphs) != 1:
                         raise _changed(name)
                     (graphs[0] if key is None else graphs[0][key])[name] = value
+                # Any move across graphs gives some graph an edge of an earlier one.
+                elif _links_nodes(name) and any((part < 0).any() for part in parts):
+                    raise _moved(name)
     return list(graphs)
+
+
+def listed(graphs: Any, name: str) -> Any:
+    """The graphs of a PyG dataset or batch. Any other value stays as it is."""
+    if not isinstance(graphs, Data | HeteroData):
+        return list(graphs) if isinstance(graphs, Dataset) else graphs
+    if not isinstance(graphs, Batch) or not ("_source" in vars(graphs) or pyg.can_separate(graphs)):
+        raise SchemaError(
+            f"extend takes a list of graphs for field {name!r}, a PyG dataset, or a Batch made by "
+            f"from_data_list, got {type(graphs).__name__}; to store one row, use add()"
+        )
+    return separate(graphs)
 
 
 def take(batch: Any, positions: Array) -> Any:
