@@ -84,14 +84,15 @@ def change_in_every_way(buffer):
     buffer.write(0, task="zero", text={"b": 2}, score=50)
     row = {"score": 1, "terminated": False, "task": "new", "tokens": [9], "info": None}
     buffer.add(row, obs={"joints": 10}, next_obs={"joints": 11}, text=None)
-    buffer.add(row, obs={"joints": 11, "words": []}, next_obs={"joints": 12}, notes={"first": "z"})
+    obs, next_obs = ({"joints": joints, "words": []} for joints in (11, 12))
+    buffer.add(row, obs=obs, next_obs=next_obs, notes={"first": "z"})
 
 
 def assert_changed_in_every_way(buffer):
     rows = buffer[:]
     assert list(buffer.schema) == [
-        *("obs/joints", "obs/words", "next_obs/joints", "score", "terminated", "task", "tokens"),
-        *("info", "notes/first", "text", "spare"),
+        *("obs/joints", "obs/words", "next_obs/joints", "next_obs/words", "score", "terminated"),
+        *("task", "tokens", "info", "notes/first", "text", "spare"),
     ]
     assert rows["task"] == ["zero", "é", "", *(f"t{id}" for id in range(3, 10)), "new", "new"]
     assert unpadded(rows, "tokens")[:4] == [[], [7] * 9, [], [1, 2, 3]]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import Roles
-from diskreplay.fields.schema import Options, Schema, successor_names
+from diskreplay.fields.schema import Options, Schema, names_under_next, successor_names
 from diskreplay.fields.tree import is_under
 
 
@@ -14,7 +14,7 @@ def declaration(options: Options, name: str) -> Field:
     roles = Roles(options.roles, [name])
     best, found = "", Field()
     for prefix, declared in options.declared.items():
-        for candidate in [prefix, *successor_names(prefix, roles)]:
+        for candidate in [prefix, *successor_names(prefix, roles), *names_under_next(prefix)]:
             closer = len(candidate) > len(best) or (candidate == prefix == best)
             if is_under(name, candidate) and closer:
                 best, found = candidate, declared

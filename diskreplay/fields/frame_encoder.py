@@ -108,7 +108,7 @@ class FrameEncoder:
 def frame_encoders(schema: Schema, last_stored: LastStored | None = None) -> list[FrameEncoder]:
     """One for each lossy field that is not the `next_` twin of another."""
     lossy = {name: codec for name, codec in schema.codecs.items() if isinstance(codec, Lossy)}
-    twins = schema.successors
+    twins = schema.sharing
     return [
         FrameEncoder([codec, lossy[twins[name]]] if name in twins else [codec], last_stored)
         for name, codec in lossy.items()

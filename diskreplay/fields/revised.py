@@ -140,13 +140,23 @@ class Reviser:
         """What became of the field or group, and of its twin."""
 
     def add(self, name: str, form: Mapping[str, Any]) -> dict[str, Any]:
-        self._check_free(name, self._schema.codecs)
-        taken = {*self._first_names.values(), *self._names}  # The log may hold values of those.
-        first = next(own for n in count() if (own := f"{name}#{n}" if n else name) not in taken)
-        self._fields.append({"name": first, **form})
-        self._names[first] = name
-        tree = trees.with_node(self._schema.tree, name, name, self._schema.tree)
-        if trees.without(tree, [name]) != self._schema.tree:
+        """A part of `obs` comes with its part of a stored `next_obs`, which may be added again."""
+        schema, tree = self._schema, self._schema.tree
+        is_twin = name in schema.added_twins.values()
+        if is_twin and {"name": self._first_names[name], **form} in self._fields:
+            return self._changes(tree)
+        names = [name]
+        if schema.has_next_obs and is_under(name, schema.roles.names["obs"]):
+            twin = successor_names(name, schema.roles)[0]
+            names += [twin] * (twin not in schema.codecs)
+        for own in names:
+            self._check_free(own, schema.codecs)
+            taken = {*self._first_names.values(), *self._names}  # The log may hold values of those.
+            first = next(f for n in count() if (f := f"{own}#{n}" if n else own) not in taken)
+            self._fields.append({"name": first, **form})
+            self._names[first] = own
+            tree = trees.with_node(tree, own, own, tree)
+        if trees.without(tree, names) != schema.tree:
             raise SchemaError(
                 f"{name!r} would be part of a tuple; give the tuple's parts names with "
                 "rename_field, or use a name outside it"

@@ -155,7 +155,19 @@ def split_added(schema: Schema, rows: Any) -> tuple[Any, dict[str, Any]]:
     if not schema.added or (type(rows) is dict and rows.keys().isdisjoint(schema.added_tree)):
         return rows, given
     rest = _split(schema, schema.added_tree, rows, given)
+    for name, twin in schema.added_twins.items():
+        if name in given and twin not in given and not _is_left_out(twin, rows):
+            raise SchemaError(
+                f"field {name!r} is given without its twin {twin!r}, which would keep its fill; "
+                "give both, or neither"
+            )
     return {} if rest is None else rest, given
+
+
+def _is_left_out(name: str, rows: Any) -> bool:
+    """Whether the field or its group is `None`, as `next_obs` may be at a termination."""
+    each = map(trees.flatten, rows if isinstance(rows, list) else [rows])
+    return any(trees.is_under(name, key) and trees.is_void(row[key]) for row in each for key in row)
 
 
 def _split(schema: Schema, tree: Tree, value: Any, found: dict[str, Any]) -> Any:

@@ -11,7 +11,9 @@ import torch
 
 from diskreplay import Field, ReplayBuffer, SchemaError
 from diskreplay.fields.field import DTYPES
+from diskreplay.fields.tree import flatten
 from diskreplay.gym import Record, RecordVector
+from tests.helpers import folder_bytes
 
 
 @pytest.mark.parametrize("name", DTYPES)
@@ -409,3 +411,28 @@ def test_a_store_that_holds_a_nan_flag_is_still_read_and_copied(new, monkeypatch
         np.testing.assert_array_equal(buffer[:]["done"], [0, np.nan, 0])
         assert buffer.episode_table()["length"].tolist() == [2, 1]
         assert buffer.transitions(2)[0]["reward"] == pytest.approx(1.99)
+
+
+@pytest.mark.parametrize("compress", [False, True, "jpeg"])
+@pytest.mark.parametrize("nest", [lambda x: {"observation": x}, lambda x: {"a": {"b": x}}])
+def test_a_field_under_next_shares_its_bytes(new, nest, compress):
+    frames = np.random.default_rng(0).integers(256, size=(201, 64, 64, 3), dtype=np.uint8)
+    (name,), sizes = flatten(nest(0)), []
+    for key in ("next", "other"):
+        fields = dict.fromkeys([name] if key == "next" else [name, key], Field(compress=compress))
+        buffer = new(fields=fields)
+        buffer.extend(nest(frames[:-1]) | {key: nest(frames[1:])})
+        batch = buffer[:]
+        assert (batch[name][1:] == batch[f"{key}/{name}"][:-1]).all()
+        assert compress == "jpeg" or (batch[f"{key}/{name}"] == frames[1:]).all()
+        buffer.close()
+        sizes.append(folder_bytes(buffer.path))
+    assert sizes[0] < 0.65 * sizes[1]
+
+
+def test_fields_that_only_share_bytes_are_written_apart(new):
+    buffer, values = new(), np.arange(8.0).reshape(4, 2)
+    buffer.extend(x=values[:-1], next={"x": values[1:]})
+    buffer.write([1], x=[[-1, -1]])
+    assert buffer[:]["x"][:, 0].tolist() == [0, -1, 4]
+    assert buffer[:]["next/x"][:, 0].tolist() == [2, 4, 6]
