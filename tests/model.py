@@ -37,6 +37,8 @@ class Model:
     fills: dict = field(default_factory=dict)
     names: dict = field(default_factory=lambda: {"spare": "spare"})
     """What the fields that may be renamed or removed are called now."""
+    copied: dict = field(default_factory=dict)
+    """For each episode that came from another store: its number there, by its first id here."""
     hidden: list = field(default_factory=list)
 
     def copy(self):
@@ -66,15 +68,15 @@ class Model:
             for row in self.rows
         ]
 
-    def add(self, stream, values):
+    def add(self, stream, values, starts_copy=False):
         values = self.fills | values
         before = self.open.pop(stream, None)
         # A reset can be seen only while the row before is still in the ring.
         seen = before is not None and bool(self.rows) and before.id >= self.rows[0].id
-        paused = before is not None and stream in self.paused
+        paused = before is not None and (stream in self.paused or starts_copy)
         self.paused.discard(stream)
         if self.has_next:
-            starts = not seen or before.values["next_obs"] != values["obs"]
+            starts = starts_copy or not seen or before.values["next_obs"] != values["obs"]
         else:
             starts = before is None or paused
         unsure = starts and before is not None and not (seen or paused)
@@ -100,6 +102,7 @@ class Model:
         row = self.rows.pop()
         self.next_id -= 1
         del self.priorities[row.id]
+        self.copied.pop(row.id, None)
         self.open.pop(row.stream, None)
         if row.open_before:
             self.open[row.stream] = row.open_before
@@ -108,7 +111,7 @@ class Model:
 
     def clear(self):
         self.rows, self.open, self.priorities = [], {}, {}
-        self.labels, self.has_drops = None, False
+        self.labels, self.has_drops, self.copied = None, False, {}
 
     def resize(self, capacity):
         self.capacity = capacity
@@ -126,20 +129,24 @@ class Model:
         index = [other.id for other in episode].index(row.id)
         return episode[: index + 1], episode[index:]
 
-    def stacked(self, row, depth, pad, newest=()):
-        frames = [earlier.values["obs"] for earlier in self.around(row)[0]] + list(newest)
+    def stacked(self, row, depth, pad, name, newest=()):
+        frames = [earlier.values[name] for earlier in self.around(row)[0]] + list(newest)
         if depth == 1:
             return frames[-1]
         filler = frames[0] if pad == "repeat" else 0
         return ([filler] * depth + frames)[-depth:]
 
+    def stacks(self, row, last, depth, pad):
+        """The observation's fields at a row, and the twins that it stores at a later one."""
+        found = {}
+        for name in {"obs", "said"} & row.values.keys():
+            found[name] = self.stacked(row, depth, pad, name)
+            if (twin := f"next_{name}") in row.values:
+                found[twin] = self.stacked(last, depth, pad, name, [last.values[twin]])
+        return found
+
     def step_items(self, stack, pad):
-        items = {}
-        for row in self.rows:
-            items[row.id] = item = row.values | {"obs": self.stacked(row, stack, pad)}
-            if self.has_next:
-                item["next_obs"] = self.stacked(row, stack, pad, [row.values["next_obs"]])
-        return items
+        return {row.id: row.values | self.stacks(row, row, stack, pad) for row in self.rows}
 
     def transition_items(self, n_step, gamma, stack, pad):
         items = {}
@@ -149,14 +156,12 @@ class Model:
             used = usable[:n_step]
             if not used:
                 continue
-            last = used[-1].values
-            if self.has_next:
-                final = last["next_obs"]
-            else:
+            last, stacks = used[-1].values, self.stacks(row, used[-1], stack, pad)
+            if not self.has_next:
                 final = ahead[min(len(used), len(ahead) - 1)].values["obs"]
+                stacks["next_obs"] = self.stacked(used[-1], stack, pad, "obs", [final])
             items[row.id] = row.values | {
-                "obs": self.stacked(row, stack, pad),
-                "next_obs": self.stacked(used[-1], stack, pad, [final]),
+                **stacks,
                 "reward": sum(gamma**k * later.values["reward"] for k, later in enumerate(used)),
                 "terminated": last["terminated"],
                 "truncated": last["truncated"],

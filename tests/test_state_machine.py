@@ -36,6 +36,9 @@ ADDED = {
     "notes/json": (Field("json"), lambda number: {"number": number} if number else None),
     "tokens": (Field("int16", (None,)), lambda number: [1] * number),
 }
+# A part of the observation and its twin, which hold values like one of those, and can be written.
+PAIR = {"said": "obs/said", "next_said": "next_obs/said"}
+PAIRS = st.sampled_from([None, "notes/text", "notes/json", "tokens"])
 
 
 def number_of(value):
@@ -81,7 +84,7 @@ class Machine(RuleBasedStateMachine):
         return self.truth.visible()
 
     def teardown(self):
-        for handle in self.handles and [*self.handles, self.idle]:
+        for handle in self.handles and [*self.handles, self.idle, self.actor]:
             handle.close()
         shutil.rmtree(self.folder)
 
@@ -93,16 +96,24 @@ class Machine(RuleBasedStateMachine):
         graphs=st.booleans(),
         # A look at the writer's priorities works out those that would otherwise be left till later.
         watches_writer=st.booleans(),
+        pair=PAIRS,
     )
-    def create(self, capacity, has_next, form, graphs, watches_writer):
+    def create(self, capacity, has_next, form, graphs, watches_writer, pair):
         self.watches_writer = watches_writer
         self.size, compress = form
         self.graphs, self.can_write_obs = graphs, not (compress or has_next)
-        fields = {"obs": Field(compress=compress), "ragged": Field("int64", (None,))}
+        self.truth, self.kinds, self.obs = Model(capacity, has_next), dict(ADDED), "obs"
+        fields = {"ragged": Field("int64", (None,))}
+        if pair and has_next:
+            self.truth.names |= PAIR
+            self.kinds |= dict.fromkeys(PAIR, ADDED[pair])
+            self.obs = "obs/array"
+            fields |= dict.fromkeys(PAIR.values(), ADDED[pair][0])
+        fields[self.obs], self.first_names = Field(compress=compress), dict(self.truth.names)
+        self.actor, self.recorded = ReplayBuffer(fields=fields), []
         self.buffer = ReplayBuffer(self.folder, capacity, fields=fields, output="numpy", seed=0)
         self.reader = ReplayBuffer(self.folder, mode="r", output="numpy", seed=1)
         self.handles = [self.buffer, self.reader]
-        self.truth = Model(capacity, has_next)
         self.saved, self.positions, self.serial = {}, {}, 0
         self.versions, self.expiries, self.rewound = {}, {}, 0
         self.chosen, self.sides, self.gives_extra = None, {}, False
@@ -123,19 +134,28 @@ class Machine(RuleBasedStateMachine):
         flags = {"terminated": end == "terminated", "truncated": end == "truncated"}
         later = {"next_obs": self.serial} if self.truth.has_next else {}
         for name in self.truth.names:
-            if name == "spare" or self.gives_extra:
+            if name in self.first_names or self.gives_extra:
                 later[name] = self.serial % 7
+        if "said" in later:  # It goes on from the row before as that is now, written or not.
+            before = (row.values for row in self.truth.rows if row.values["next_obs"] == obs)
+            later["said"] = next(before, {"next_said": obs % 7})["next_said"]
         return {"obs": obs, "reward": float(self.serial), "serial": self.serial} | flags | later
+
+    def stored_as(self, name):
+        return self.truth.names.get(name, name.replace("obs", self.obs))
+
+    def value_of(self, name, number):
+        if name.endswith("obs"):
+            return np.full(self.size, number, np.int16)
+        return self.kinds[name][1](number) if name in self.kinds else number
 
     def row(self, values):
         serial = values["serial"]
         row = {"text": f"row {serial}", "ragged": [serial] * (serial % 3)}
         for name, number in values.items():
-            *groups, key = self.truth.names.get(name, name).split("/")
+            *groups, key = self.stored_as(name).split("/")
             group = reduce(lambda outer, part: outer.setdefault(part, {}), groups, row)
-            group[key] = ADDED[name][1](number) if name in ADDED else number
-        for name in {"obs", "next_obs"} & values.keys():
-            row[name] = np.full(self.size, values[name], np.int16)
+            group[key] = self.value_of(name, number)
         return row | ({"graph": graph_of(serial)} if self.graphs else {})
 
     @rule(stream=STREAMS, end=ENDS)
@@ -174,6 +194,39 @@ class Machine(RuleBasedStateMachine):
         assert ids.tolist() == [self.truth.add(s, one) for s, one, kept in added if kept]
         self.settle_priorities(self.truth.next_id - len(ids))
 
+    @precondition(lambda self: self.first_names.items() <= self.truth.names.items())
+    @rule(stream=STREAMS, length=st.integers(0, 3), end=st.sampled_from(["no", "terminated"]))
+    def extend_by_what_is_new(self, stream, length, end):
+        """Another store gets an episode. It is ended with a flag, or left open for good."""
+        if length:
+            rows = [self.values("actor", "no") for _ in range(length - 1)]
+            rows.append(self.values("actor", end))
+            rows = [{n: own[n] for n in own.keys() - ADDED.keys()} for own in rows]
+            rows = [own | {"serial": own["serial"] + 1} for own in rows]  # Odd: it may come late.
+            stream = stream if end != "no" else 10 + len(self.recorded)
+            self.actor.extend([self.row(own) for own in rows], stream=stream)
+            self.recorded.append((stream, rows))
+            self.positions.pop("actor", None)
+        start, there = self.truth.next_id, set(self.truth.copied.values())
+        for number, (stream, rows) in enumerate(self.recorded):
+            if number not in there and rows[-1]["terminated"]:
+                self.truth.copied[self.truth.next_id] = number
+                for own in rows:
+                    self.truth.add(stream, own, starts_copy=own is rows[0])
+        ids = self.buffer.extend(self.actor, new_only=True)
+        assert ids.tolist() == list(range(start, self.truth.next_id))
+        self.followed = {id: serial for id, serial in self.followed.items() if id < start}
+        self.settle_priorities(start)
+
+    @invariant()
+    def only_copies_have_the_origins_of_the_other_store(self):
+        theirs = self.actor.episode_table()["origin"].tolist()
+        wanted = {id: theirs[number] for id, number in self.truth.copied.items()}
+        heads = [rows[0] for rows in self.model.episode_items(False).values()]
+        for row, origin in zip(heads, self.reader.episode_table()["origin"], strict=True):
+            is_copy = row.values["serial"] % 2
+            assert origin == wanted[row.id - row.step] if is_copy else origin not in theirs
+
     @precondition(lambda self: self.truth.rows)
     @rule()
     def refuse_a_bad_call_whole(self):
@@ -194,15 +247,26 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data())
     def write(self, data):
         names = ["reward", *["obs"] * self.can_write_obs, *self.truth.names]
-        name = data.draw(st.sampled_from(names))
-        ids = [row.id for row in self.some_rows(data)] + [-1, self.truth.next_id]
-        numbers = np.array([data.draw(st.integers(0, 99)) for _ in ids])
-        values = np.repeat(numbers[:, None], self.size, 1) if name == "obs" else numbers
-        if name in ADDED:
-            values = list(map(ADDED[name][1], numbers.tolist()))
-        self.buffer.write(ids, {self.truth.names.get(name, name): values})
-        for id, number in zip(ids, numbers.tolist(), strict=True):
-            self.truth.write(id, **{name: number})
+        self.write_fields(data, [data.draw(st.sampled_from([n for n in names if n not in PAIR]))])
+
+    @precondition(lambda self: self.model.rows and "said" in self.truth.names)
+    @rule(data=st.data(), stack=STACKS)
+    def write_a_pair(self, data, stack):
+        newest = self.truth.next_id - 1
+        with pytest.raises(SchemaError, match="without its twin"):
+            self.buffer.write(newest, {self.stored_as("said"): self.value_of("said", 1)})
+        self.write_fields(data, PAIR, newest)
+        self.transitions(2, stack)
+
+    def write_fields(self, data, names, *more):
+        ids = [*(row.id for row in self.some_rows(data)), *more, -1, self.truth.next_id]
+        fields = {}
+        for name in names:
+            numbers = [data.draw(st.integers(0, 99)) for _ in ids]
+            fields[self.stored_as(name)] = [self.value_of(name, number) for number in numbers]
+            for id, number in zip(ids, numbers, strict=True):
+                self.truth.write(id, **{name: number})
+        self.buffer.write(ids, fields)
 
     @precondition(lambda self: self.model.rows)
     @rule(name=st.sampled_from(list(ADDED)), fill=st.integers(0, 3), gives=st.booleans())
@@ -215,13 +279,18 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.model.rows and self.truth.names)
     @rule(data=st.data(), removes=st.sampled_from([False, False, True]))
     def rename_or_remove_field(self, data, removes):
-        name, now = data.draw(st.sampled_from(list(self.truth.names.items())))
+        names = self.truth.names
+        name = data.draw(st.sampled_from([own for own in names if own != "next_said"]))
+        now, first = names[name], PAIR.get(name, name)
         if removes:
             self.buffer.remove_field(now)
-            self.truth.remove_field(name)
-        else:
-            self.truth.names[name] = name if now != name else f"moved/{name}"
-            self.buffer.rename_field(now, self.truth.names[name])
+            for own in PAIR if name in PAIR else [name]:
+                self.truth.remove_field(own)
+            return
+        names[name] = first if now != first else "obs/told" if name in PAIR else f"moved/{name}"
+        self.buffer.rename_field(now, names[name])
+        if name in PAIR:
+            names["next_said"] = f"next_{names[name]}"
 
     @precondition(lambda self: self.model.rows)
     @rule(data=st.data())
@@ -395,12 +464,12 @@ class Machine(RuleBasedStateMachine):
 
     def column(self, batch, name):
         """A field's values as the model has them."""
-        got = batch.discount if name == "discount" else batch[self.truth.names.get(name, name)]
+        got = batch.discount if name == "discount" else batch[self.stored_as(name)]
         if name.endswith("obs"):
             return self.numbers(got)
         if isinstance(got, list):
             return number_of(got)
-        return (got.sum(-1) if name == "tokens" else got).tolist()
+        return (got.sum(-1) if self.kinds.get(name) is ADDED["tokens"] else got).tolist()
 
     def check_steps(self, view, items):
         batch = self.whole(view, items)
@@ -537,7 +606,7 @@ class Machine(RuleBasedStateMachine):
             batch = self.whole(view, {row.id: row for row in model.rows})
             assert batch["reward"].tolist() == [row.values["reward"] for row in model.rows]
             for name, got in (
-                ("obs", self.numbers(batch["obs"])),
+                ("obs", self.numbers(batch[self.obs])),
                 ("serial", batch["serial"].tolist()),
             ):
                 found = [[find(row, step) for step in offsets[name]] for row in model.rows]
@@ -582,12 +651,16 @@ class Machine(RuleBasedStateMachine):
         items = self.model.transition_items(1, 0.5, 1, "zeros")
         plain = self.reader.transitions(gamma=0.5)
         view = plain.hindsight(
-            "obs", "obs", reward=lambda one, two: (two - one)[:, 0], share=1, strategy=strategy
+            self.obs,
+            self.obs,
+            reward=lambda one, two: (two - one)[:, 0],
+            share=1,
+            strategy=strategy,
         )
         batch = self.whole(view, items)
         rows = [row for row in self.model.rows if row.id in items]
         for row, goal, reward in zip(
-            rows, self.numbers(batch["obs"]), batch["reward"], strict=True
+            rows, self.numbers(batch[self.obs]), batch["reward"], strict=True
         ):
             ahead = self.model.around(row)[1][: None if self.model.has_next else -1]
             if not (later := [items[r.id]["next_obs"] for r in ahead]):
@@ -595,7 +668,7 @@ class Machine(RuleBasedStateMachine):
                 continue
             assert goal in (later[-1:] if strategy == "final" else later)
             assert reward == goal - items[row.id]["next_obs"]
-        assert (batch["obs"] == batch["next_obs"]).all()
+        assert (batch[self.obs] == batch[f"next_{self.obs}"]).all()
 
     @precondition(lambda self: any(row.values["serial"] % 3 for row in self.model.rows))
     @rule()
@@ -633,7 +706,9 @@ class Machine(RuleBasedStateMachine):
             "across": across,
             "across by priority": across.prioritized(1),
             "far across": handle.sequences(7, 2, cross_episodes=True, keys="serial"),
-            "fresh": steps.where(rows=lambda r: r["serial"] >= self.floor),
+            "fresh": steps.where(
+                rows=lambda r: (r["serial"] >= self.floor) & (r["serial"] % 2 == 0)
+            ),
             "stacks": handle.steps({"serial": 3}, keys="serial").split(0.5, by="row")[0],
             "returns": handle.transitions(3, keys=keys).prioritized(1),
             "windows": handle.windows({"reward": [-2, 1]}, keys=keys).where(newest=5),
@@ -769,7 +844,7 @@ def test_long_runs_of_changes(seed):
         lambda: machine.restore(data, random.random() < 0.5): 1,
         machine.reopen: 0.3,
     }
-    machine.create([None, 9, 70][seed % 3], seed > 5, (1, False), False, seed > 3)
+    machine.create([None, 9, 70][seed % 3], seed > 5, (1, False), False, seed > 3, None)
     try:
         extend()
         machine.checkpoint("a")
