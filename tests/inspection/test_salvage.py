@@ -274,3 +274,11 @@ def test_refusals_leave_nothing_behind(store, tmp_path):
     with pytest.raises(CorruptStoreError, match="no chunk has a whole copy of the schema"):
         inspection.salvage(store, tmp_path / "saved")
     assert os.listdir(tmp_path) == ["store"]
+
+
+def test_a_label_whose_episodes_are_all_gone_does_not_stop_the_others(tmp_path):
+    with writer(tmp_path / "store", 4) as buffer:
+        buffer.label(buffer.extend(x=[0, 1], done=[False, True])[0], task="gone")
+        buffer.label(buffer.extend(x=[2, 3, 4, 5], done=[False, True] * 2)[0], note="kept")
+    assert inspection.salvage(tmp_path / "store", tmp_path / "saved")["rows"] == 4
+    assert inspection.episodes(tmp_path / "saved")["note"].tolist() == ["kept", ""]

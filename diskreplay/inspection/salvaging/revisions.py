@@ -118,8 +118,7 @@ def carry_over(
         has = np.isin(known, copied.columns()[0])
         set_origins(buffer, new_ids(heads[has]), copied.of(known[has]))
     for name, label in labels.items():
-        if name != DROPPED:
-            has = np.isin(known, label.columns()[0])
+        if name != DROPPED and (has := np.isin(known, label.columns()[0])).any():
             buffer.label(new_ids(heads[has]), **{name: label.of(known[has])})
     if labels and (unknown := len(buffer.episodes()) - len(heads)) > 0:
         faults.append(
