@@ -171,3 +171,13 @@ def test_the_disguised_time_limits_of_the_soccer_file(tmp_path):
     assert faults(source) == {}  # An import takes them for what they are, unless it is told not to.
     import_dataset(source, tmp_path / "store", roles={"terminated": "terminals"}).close()
     assert faults(tmp_path / "store") == {("time_limit", None): list(range(499, 10_000, 500))}
+
+
+def test_dropping_an_unflagged_reset_does_not_pass_it_on_to_the_next_episode(tmp_path):
+    rng = np.random.default_rng(0)
+    with writer(tmp_path) as buffer:
+        for length, ending in enumerate([None, "terminated", None, "terminated"], 5):
+            buffer.extend(episode(rng, length, ending))
+        assert faults(buffer) == {("unflagged_reset", None): [5, 18]}
+        buffer.drop_episodes([5])
+        assert faults(buffer) == {("unflagged_reset", None): [18]}

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.inspection.checks.endings import neighbours
-from diskreplay.inspection.episode_table import Episodes
+from diskreplay.inspection.checks.endings import Neighbours
 from diskreplay.inspection.values import Sample, matrix
 from diskreplay.stats.summaries import finite_quantiles
 
@@ -20,7 +19,7 @@ _MOST_DIMENSIONS, _SAMPLED_ENDS, _PIECE_NUMBERS = 2048, 512, 1 << 19
 class Dynamics:
     """How the state moves, learned from a sample of the steps that lie inside episodes."""
 
-    def __init__(self, sample: Sample, names: Sequence[str], episodes: Episodes) -> None:
+    def __init__(self, sample: Sample, names: Sequence[str], pairs: Neighbours) -> None:
         self._snapshot, self.names = sample.snapshot, names
         widths = [matrix(self._snapshot, [name], sample.ids[:0]).shape[1] for name in names]
         self._fields = np.repeat(np.array(names, str), widths)
@@ -36,7 +35,7 @@ class Dynamics:
         if self._is_known and len(self._fields) <= _MOST_DIMENSIONS:
             self._usual = finite_quantiles(abs(after - before), [_USUAL])[0]
             self._find_speeds(after - before, (before + after) / 2)
-        self.resets = self._misplaced_resets(episodes)
+        self.resets = self._misplaced_resets(pairs)
         """By field, the ids of the rows that show a reset one step away from its end flag."""
 
     def _at(self, ids: Array) -> Array:
@@ -64,13 +63,13 @@ class Dynamics:
         is_speed = np.isin(np.flatnonzero(self._fields == name), self._speeds)
         return np.outer(is_in_place, is_speed)
 
-    def _misplaced_resets(self, episodes: Episodes) -> dict[str, Array]:
+    def _misplaced_resets(self, pairs: Neighbours) -> dict[str, Array]:
         """By field, the rows where the state leaps one step away from a smooth episode boundary.
 
         The reset is at the leap, so the end flag is a row late or early. A dataset has this fault
         at most of its boundaries or at none, so the check for rare jumps cannot see it.
         """
-        earlier, later = neighbours(episodes)
+        earlier, later = pairs
         is_long = (earlier["length"] > 1) & (later["length"] > 1) & self._is_known
         lasts, firsts = earlier["last_id"][is_long], later["id"][is_long]
         stride = 1 + len(lasts) // _SAMPLED_ENDS

@@ -1,7 +1,7 @@
 """Faults in how episodes begin and end: resets with no flag, autoresets and time limits."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,19 +25,30 @@ def _observations(snapshot: Snapshot) -> tuple[list[str], list[str]]:
     return names, [successors[name] for name in names]
 
 
-def neighbours(episodes: Episodes) -> tuple[Episodes, Episodes]:
-    """Pairs of episodes that follow each other in one stream: the earlier, and the later."""
-    order = np.argsort(episodes["stream"], kind="stable")
-    pairs = np.flatnonzero(np.diff(episodes["stream"][order]) == 0)
-    pairs = pairs[np.argsort(order[pairs + 1])]
-    return only(episodes, order[pairs]), only(episodes, order[pairs + 1])
+class Neighbours(NamedTuple):
+    """Pairs of episodes that follow each other in one stream, with no dropped one between."""
+
+    before: Episodes
+    after: Episodes
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, episodes: Episodes) -> "Neighbours":
+        if snapshot.table.has_drops:
+            every = Snapshot(snapshot.store, snapshot.row_range, with_dropped=True)
+            episodes = every.episode_table(returns=False)
+        order = np.argsort(episodes["stream"], kind="stable")
+        is_kept = snapshot.has(episodes["id"])[order]
+        (pairs,) = np.nonzero(
+            (np.diff(episodes["stream"][order]) == 0) & is_kept[:-1] & is_kept[1:]
+        )
+        pairs = pairs[np.argsort(order[pairs + 1])]
+        return cls(only(episodes, order[pairs]), only(episodes, order[pairs + 1]))
 
 
-def unflagged_resets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
+def unflagged_resets(snapshot: Snapshot, pairs: Neighbours) -> Iterator[dict[str, Any]]:
     finding = Finding(snapshot, "unflagged_reset")
     if snapshot.schema.options.detect_resets:
-        before, after = neighbours(episodes)
-        finding.add(after["id"][before["ending"] == "reset"])
+        finding.add(pairs.after["id"][pairs.before["ending"] == "reset"])
         effect = "Each starts a new episode here. Flag the last step, or give each env a stream."
     else:
         for ids in _breaks(snapshot):
@@ -61,12 +72,12 @@ def _breaks(snapshot: Snapshot) -> Iterator[Array]:
         yield ids[digests(snapshot, names, ids) != digests(snapshot, laters, earlier)]
 
 
-def autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any]]:
+def autoresets(snapshot: Snapshot, pairs: Neighbours) -> Iterator[dict[str, Any]]:
     """Rows that lead from an episode's final observation to another, with no reward or flag."""
     names, laters = _observations(snapshot)
     if not names:
         return
-    before, after = neighbours(episodes)
+    before, after = pairs
     flagged = np.isin(before["ending"], _FLAGGED)
     flagged &= (after["length"] > 1) | ~np.isin(after["ending"], _FLAGGED)
     flagged[flagged] = snapshot.rewards(after["id"][flagged]) == 0
@@ -77,8 +88,8 @@ def autoresets(snapshot: Snapshot, episodes: Episodes) -> Iterator[dict[str, Any
     if not suspect.any():
         return
     # Where states are few, an episode may end by chance just where the next one begins.
-    whole = episodes["id"][snapshot.index.episodes()[1]["whole"]]
-    starts = digests(snapshot, names, np.setdiff1d(whole, ids[suspect]))
+    found = snapshot.index.episodes()[1]
+    starts = digests(snapshot, names, np.setdiff1d(found["head"][found["whole"]], ids[suspect]))
     finding = Finding(snapshot, "autoreset").add(ids[suspect & ~np.isin(seen, starts)])
     yield from finding.plain(
         f"An autoreset seems to be stored as a step in {finding.rows}: each "

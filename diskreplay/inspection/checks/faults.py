@@ -53,23 +53,24 @@ def check(source: Inspected, *, progress: bool = False) -> list[dict[str, Any]]:
 def find_faults(snapshot: Snapshot, episodes: Episodes | None = None) -> list[dict[str, Any]]:
     # The returns are not needed, and would take a pass of their own.
     episodes = episodes or snapshot.episode_table(returns=False)
+    pairs = endings.Neighbours.of(snapshot, episodes)
     return [
-        *_bad_values(snapshot, episodes),
-        *endings.unflagged_resets(snapshot, episodes),
-        *endings.autoresets(snapshot, episodes),
+        *(_bad_values(snapshot, episodes, pairs) if snapshot.rows else ()),
+        *endings.unflagged_resets(snapshot, pairs),
+        *endings.autoresets(snapshot, pairs),
         *endings.time_limits(snapshot, episodes),
         *constants(snapshot, episodes),
     ]
 
 
-def _bad_values(snapshot: Snapshot, episodes: Episodes) -> list[dict[str, Any]]:
-    if not snapshot.rows:
-        return []
+def _bad_values(
+    snapshot: Snapshot, episodes: Episodes, pairs: endings.Neighbours
+) -> list[dict[str, Any]]:
     schema, sample = snapshot.schema, Sample(snapshot)
     signals = [c for c in schema.codecs.values() if is_signal(c) and _is_measured(schema, c)]
     floats = [c.name for c in signals if is_float(c.field.dtype) and not is_clock(c)]
     states = _states(schema, floats)
-    dynamics = Dynamics(sample, states, episodes)
+    dynamics = Dynamics(sample, states, pairs)
     checks: list[SignalCheck | CameraCheck | _ArrayCheck] = [
         *(SignalCheck(sample, codec, dynamics) for codec in signals),
         *(_ArrayCheck(snapshot, c) for c in schema.codecs.values() if _needs_array_check(c)),
