@@ -213,13 +213,16 @@ class Snapshot:
     ) -> Iterator[tuple[Array, "Batch"]]:
         """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
         codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
-        start, count = 0, 1 + _PIECE_BYTES // row_bytes(codecs)
+        # Nobody looks at the rows of a copy, and each piece costs it a millisecond.
+        size = _PIECE_BYTES * (4 if form is Form.STORED else 1)
+        start, count = 0, 1 + size // row_bytes(codecs)
         while len(own := np.array(ids[start : start + count], np.int64)):
             self.verify(own)
             rows = self.store.read(self.row_range, own, names, form)
             start += len(own)
-            count = min(16 * count, 1 + _PIECE_BYTES * len(own) // size_of(rows))
             yield own, rows
+            # Only now, since stored frames take more memory if the caller has decoded them.
+            count = min(16 * count, 1 + size * len(own) // size_of(rows))
 
     def pieces(self, name: str, ids: Array) -> Iterator[tuple[Array, Any]]:
         """`batches` of one field, without torch: an array, or a list where sizes vary."""
