@@ -4,10 +4,12 @@ import re
 from importlib.util import find_spec
 from itertools import takewhile
 
+import gymnasium
 import pytest
 
 import diskreplay
-from diskreplay import errors
+from diskreplay import ReplayBuffer, errors
+from diskreplay.gym import RecordVector
 from tests.helpers import ROOT, python_blocks, run_python
 from tools import reference
 
@@ -15,6 +17,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 # Other tests run the code of format.md and inspecting.md.
 RUNNABLE = ["using", "sampling", "loading", "graphs", "resuming", "integrations", "trainers"]
 RUNNABLE += ["curating", "images", "datasets", "mirrors", "mixing"]
+RECIPES = python_blocks("docs/recipes.md")
 RUN_EACH = """
 import os, runpy, sys
 for script in sys.argv[1:]:
@@ -24,8 +27,8 @@ for script in sys.argv[1:]:
 
 
 def test_the_examples_run(tmp_path):
-    recipes = python_blocks("docs/recipes.md")  # Each stands alone; other pages run as a whole.
-    examples = {f"recipe-{number}": [block] for number, block in enumerate(recipes)}
+    # Each recipe stands alone; other pages run as a whole.
+    examples = {f"recipe-{number}": [block] for number, block in enumerate(RECIPES)}
     examples |= {name: python_blocks(f"docs/{name}.md") for name in RUNNABLE}
     readme = python_blocks("README.md")
     examples["readme"] = [readme[0], *readme]  # It may be run again, as a notebook's cell.
@@ -40,6 +43,47 @@ def test_the_examples_run(tmp_path):
     run_python("-c", RUN_EACH, *scripts, timeout=900)
     for script in scripts:
         assert list(script.parent.glob("*.replay/state")), script
+
+
+def recipe(word):
+    (block,) = [block for block in RECIPES if word in block]
+    return block
+
+
+def test_the_ppo_recipe_stops_advantages_at_ends_and_bootstraps_at_time_limits(new):
+    names, buffer = {}, new(output="torch")
+    exec(recipe("ppo.replay").partition("\nwith ")[0], names)
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=16), buffer)
+    envs.reset(seed=0)
+    envs.action_space.seed(0)
+    for _ in range(2):  # The second rollout starts within episodes.
+        buffer.clear()
+        for _ in range(60):
+            envs.step(envs.action_space.sample())
+    names["write_advantages"](buffer)
+
+    rows, later = buffer[:], [0.0] * 3
+    assert (rows["terminated"] & ~rows["truncated"]).any()
+    assert (rows["truncated"] & ~rows["terminated"]).any()
+    for at, stream in reversed(list(enumerate(buffer.locate(rows.ids)["stream"]))):
+        row = buffer[at]
+        value, after = (names["critic"](row[key]).item() for key in ("obs", "next_obs"))
+        error = 1 + (0 if row["terminated"] else 0.99 * after) - value
+        has_ended = row["terminated"] or row["truncated"]
+        later[stream] = error + (0 if has_ended else 0.99 * 0.95 * later[stream])
+        assert float(row["advantage"]) == pytest.approx(later[stream], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:stacking-")
+def test_the_robot_recipe_keeps_no_bad_take_that_was_cut_off(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = recipe("stacking.replay")
+    with pytest.raises(KeyboardInterrupt):
+        exec(program.replace("buffer.drop_episodes([row])", "raise KeyboardInterrupt"), {})
+    exec(program, {})
+    with ReplayBuffer("stacking.replay", mode="r") as buffer:
+        takes = buffer.episode_table()
+    assert takes["id"].tolist() == [0, 60, 120] and takes["length"].tolist() == [30] * 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
