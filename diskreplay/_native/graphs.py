@@ -77,7 +77,7 @@ def _copy_shifted(target: Bytes, source: Bytes, size: int64, shift: int64) -> Cl
 
 
 def join(table: Array, numbers: Array, spans: Array, memory: Array, places: Array) -> None:
-    """Copy each column to its (start, size) in `memory`, adding the increments so far."""
+    """Copy each column into `memory`, shifted. `places` has a row of starts and one of sizes."""
     count, width, total = length(numbers, 0), length(numbers, 1), length(table, 0)
     columns, stored = cast(pointer[Column], ints(table)), cast(pointer[Span], ints(spans))
     scratch, given = new_ints(width + total), ints(numbers)
@@ -92,9 +92,9 @@ def join(table: Array, numbers: Array, spans: Array, memory: Array, places: Arra
                     prefetch(value[2].address + offset)
                 if not value.length:
                     continue
-                size, stride = value.length // column.lanes, where[2 * index + 1] // column.lanes
+                size, stride = value.length // column.lanes, where[total + index] // column.lanes
                 for lane in range(column.lanes):
-                    target = batch + where[2 * index] + used[index] + lane * stride
+                    target = batch + where[index] + used[index] + lane * stride
                     source = value.address + lane * size
                     at = column.increments + (lane if column.increment_count > 1 else 0)
                     if column.increment_count and shifts[at]:

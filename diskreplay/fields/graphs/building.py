@@ -20,13 +20,8 @@ from diskreplay.fields.graphs.layout import (
     Storage,
     fill,
 )
-from diskreplay.fields.graphs.subclasses import (
-    DataBatch,
-    HeteroDataBatch,
-    graph_class,
-    rules_for,
-)
-from diskreplay.fields.graphs.unpacking import Unpacked, increments, kernel_shifts
+from diskreplay.fields.graphs.subclasses import DataBatch, HeteroDataBatch, graph_class, rules_for
+from diskreplay.fields.graphs.unpacking import Unpacked
 from diskreplay.fields.numbers import as_array, as_tensor
 
 _FLOAT = NUMBER_TYPES.index(float)
@@ -67,15 +62,15 @@ def _mappings(unpacked: Unpacked, store: Storage) -> list[dict[str, Any]]:
 
 def build_graphs(unpacked: Unpacked) -> list[Any]:
     layout, numbers = unpacked.layout, unpacked.numbers
-    model = pyg.blank(graph_class(layout.hetero, False))
-    customs = numbers[:, CUSTOM].tolist()
-    kinds = [graph_class(layout.hetero, custom) for custom in customs]
-    stores = [(empty, _mappings(unpacked, store)) for store, empty in stores_of(layout, model)]
-    graphs = pyg.assemble(model, kinds, stores)
-    if any(customs):
-        for graph, custom, rules in zip(graphs, customs, rules_for(layout, numbers), strict=True):
-            if custom:
-                graph.__dict__["_rules"] = rules
+    mappings = {store: _mappings(unpacked, store) for store in layout.stores}
+    rules = rules_for(layout, numbers) if numbers[:, CUSTOM].any() else []
+    graphs = []
+    for position, custom in enumerate(numbers[:, CUSTOM].tolist()):
+        graphs.append(graph := pyg.blank(graph_class(layout.hetero, custom)))
+        for store, target in stores_of(layout, graph):
+            pyg.attributes_of(target).update(mappings[store][position])
+        if custom:
+            vars(graph)["_rules"] = rules[position]
     return graphs
 
 
@@ -93,33 +88,19 @@ def _empty(unpacked: Unpacked, shape: Any, dtype: torch.dtype) -> torch.Tensor:
     return as_tensor(unpacked.reading.empty(shape, str(dtype).removeprefix("torch.")))  # type: ignore[no-any-return]
 
 
-def added(leaf: Leaf, numbers: Array) -> Array:
-    """What a batch adds to each graph's value. PyG adds no scalars that end up below 1."""
-    own = increments(leaf, numbers)
-    steps = np.zeros_like(own)
-    own[:-1].cumsum(axis=0, out=steps[1:])
-    return (
-        steps
-        if leaf.inc_shape or kernel_shifts(leaf) or (abs(steps[-1:]) >= 1).any()
-        else 0 * steps
-    )
-
-
 def spread(leaf: Leaf, steps: Array, numbers: Array, value: torch.Tensor) -> torch.Tensor:
     """A step for each graph, to add to their joined `value`, in the dtype of PyG's sum."""
     dtype = torch.result_type(value, as_tensor(steps[0, ...]))
     steps = steps.reshape(len(steps), *[1] * (value.ndim - len(leaf.inc_shape)), *leaf.inc_shape)
     steps = steps.swapaxes(0, leaf.axis + 1)[0]
-    if leaf.kind == "tensor" and leaf.varying:
-        steps = steps.repeat(numbers[:, leaf.own.start], leaf.axis)
-    return as_tensor(steps).to(dtype)  # type: ignore[no-any-return]
+    return as_tensor(steps.repeat(leaf.lengths(numbers), leaf.axis)).to(dtype)  # type: ignore[no-any-return]
 
 
 def _shifted(unpacked: Unpacked, leaf: Leaf, value: torch.Tensor) -> torch.Tensor:
     """Adds increments of any dtype and shape, widening the dtype where PyG's sum would."""
     if not len(unpacked.numbers):
         return value
-    if not ((own := added(leaf, unpacked.numbers)).any() or leaf.inc_shape):
+    if not ((own := leaf.shifts(unpacked.numbers)).any() or leaf.inc_shape):
         return value
     unpacked.reading.guard(value.shape[leaf.axis] * 8)
     steps = spread(leaf, own, unpacked.numbers, value)
@@ -134,7 +115,7 @@ def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:
     if leaf.inc_dtype is None:
         return unpacked.each(leaf)
     value = as_tensor(unpacked.tensor(leaf)) if leaf.kind == "tensor" else _numbers(unpacked, leaf)
-    if (leaf.inc_shape or unpacked.highest[leaf.inc.start]) and not kernel_shifts(leaf):
+    if (leaf.inc_shape or unpacked.highest[leaf.inc.start]) and not leaf.is_usual_index:
         return _shifted(unpacked, leaf, value)
     return value
 

@@ -79,6 +79,31 @@ class Leaf:
         # Adding the increment must keep the shape, whatever the sizes.
         if len(self.inc_shape) > most or not all(step in (1, size) for step, size in pairs):
             raise ValueError(f"its __inc__, of shape {self.inc_shape}, does not fit its shape")
+        by_lane = (*self.batched[: self.axis], *[1] * (len(self.batched) - self.axis))
+        is_int64 = self.kind == "tensor" and self.dtype == np.int64 == self.inc_dtype
+        self.is_usual_index = is_int64 and (
+            math.prod(self.inc_shape) == 1 or self.inc_shape == by_lane
+        )
+        """Whether its increments are added as it is copied, by the compiled loop."""
+
+    def increments(self, numbers: Array) -> Array:
+        """What `__inc__` answered for each graph."""
+        assert self.inc_dtype is not None
+        stored = numbers[:, self.inc]
+        stored = stored.view(np.float64) if self.inc_dtype.kind == "f" else stored
+        return stored.astype(self.inc_dtype).reshape(len(numbers), *self.inc_shape)
+
+    def shifts(self, numbers: Array) -> Array:
+        """What a batch adds to each graph's value. PyG adds no scalars that end up below 1."""
+        steps = np.zeros_like(own := self.increments(numbers))
+        own[:-1].cumsum(axis=0, out=steps[1:])
+        is_added = self.inc_shape or self.is_usual_index or (abs(steps[-1:]) >= 1).any()
+        return steps if is_added else 0 * steps
+
+    def lengths(self, numbers: Array) -> Array:
+        """How much of a batch's value is each graph's."""
+        is_joined = self.kind == "tensor" and self.varying
+        return numbers[:, self.own.start] if is_joined else np.ones(len(numbers), np.int64)
 
     def describe(self) -> dict[str, Any]:
         data: dict[str, Any] = {"kind": self.kind}

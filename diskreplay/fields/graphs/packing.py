@@ -149,7 +149,12 @@ def _fitted(leaf: Leaf, array: Array) -> Array:
     shape = array.shape
     if leaf.varying and shape == (0,):
         return array.reshape([size or 0 for size in leaf.shape])
-    if leaf.kind == "tensor" and leaf.batched == (None,) and shape in ((), (1,)):
+    if (
+        leaf.kind == "tensor"
+        and not leaf.stacked
+        and leaf.batched == (None,)
+        and shape in ((), (1,))
+    ):
         return array.reshape([1] * len(leaf.shape))
     raise ValueError(
         f"the first graph fixed its shape as {leaf.shape}, got {shape}; only the axes shown as "
@@ -157,12 +162,10 @@ def _fitted(leaf: Leaf, array: Array) -> Array:
     )
 
 
-def _tensor(leaf: Leaf, value: Any, cat_dim: Any) -> Array:
-    if cat_dim != leaf.cat_dim and (leaf.stacked or cat_dim != leaf.axis - len(leaf.batched)):
+def _check_cat_dim(leaf: Leaf, cat_dim: Any) -> None:
+    from_end = None if leaf.stacked else leaf.axis - len(leaf.batched)
+    if leaf.kind == "tensor" and cat_dim not in (leaf.cat_dim, from_end):
         raise ValueError(f"its __cat_dim__ was {leaf.cat_dim} in the first graph, got {cat_dim}")
-    if leaf.stacked and value.ndim != len(leaf.shape):
-        raise ValueError(f"the first graph fixed its shape as {leaf.shape}, got {value.shape}")
-    return _tensor_array(value)
 
 
 def _other(leaf: Leaf, value: Any) -> Array:
@@ -194,10 +197,6 @@ def _number(value: Any) -> tuple[int, int]:
     return NUMBER_TYPES.index(bool if isinstance(value, bool) else int), int(value)
 
 
-def _is_index(shifted: Any) -> bool:
-    return isinstance(shifted, torch.Tensor) and not shifted.is_floating_point()
-
-
 def _increment(leaf: Leaf, dtype: np.dtype[Any], answer: Any) -> list[int]:
     array = _increment_array(answer)
     if array.shape != leaf.inc_shape:
@@ -216,8 +215,10 @@ class Packer:
         self._name, self._layout = name, layout
         self._base = HeteroData if layout.hetero else Data
         self._columns = [(leaf.index, f"{name}.{leaf.label}") for leaf in layout.heap]
-        self._classes: set[type] = set()
-        """Those that have been checked."""
+        self._classes: dict[type, bool] = {}
+        """Those that have been checked, and whether each has batching rules of its own."""
+        self._settled: set[Leaf] = set()
+        """Those whose `__cat_dim__` agreed by PyG's own rule, which goes by the name alone."""
         self._countable: set[Storage] = set()
         """The stores whose other attributes were found to tell their number of nodes."""
 
@@ -239,13 +240,11 @@ class Packer:
             _check_graph(self._name, graph)
             if not isinstance(graph, base):
                 raise SchemaError(f"field {self._name!r} holds {base.__name__}, got {own.__name__}")
-            self._classes.add(own)
+            rules = ("__inc__", "__cat_dim__", "num_nodes")
+            self._classes[own] = any(getattr(own, n) is not getattr(base, n) for n in rules)
         numbers, arrays = [0] * layout.width, [_NOTHING] * len(layout.leaves)
-        numbers[CUSTOM] = own is not base and (
-            own.__inc__ is not base.__inc__
-            or own.__cat_dim__ is not base.__cat_dim__
-            or own.num_nodes is not base.num_nodes
-        )
+        numbers[CUSTOM] = self._classes[own]
+        settled = set() if numbers[CUSTOM] else self._settled
         stores = {pyg.key_of(store): store for store in graph.stores}
         if stores.keys() != layout.by_key.keys():
             raise self._unlike("type", layout.by_key, stores, lambda key: key)
@@ -256,6 +255,9 @@ class Packer:
                 attributes = {key: value for key, value in attributes.items() if key != "num_nodes"}
             for leaf, value in self._leaves(store.attributes, attributes, store.key, ()):
                 try:
+                    if leaf not in settled and isinstance(value, torch.Tensor):
+                        _check_cat_dim(leaf, graph.__cat_dim__(leaf.key, value, given))
+                        settled.add(leaf)
                     arrays[leaf.index] = _leaf(leaf, value, graph, given, numbers)
                 except Exception as error:  # The user's `__inc__` may raise anything.
                     raise _refusal(self._name, leaf.label, error) from error
@@ -313,7 +315,7 @@ def _leaf(leaf: Leaf, value: Any, graph: Any, store: Any, numbers: list[int]) ->
         array, numbers[leaf.own] = _NOTHING, _number(value)
     else:
         if leaf.kind == "tensor" and isinstance(value, torch.Tensor):
-            array = _tensor(leaf, value, graph.__cat_dim__(leaf.key, value, store))
+            array = _tensor_array(value)
         else:
             array = _other(leaf, value)
         shape = array.shape
@@ -331,7 +333,12 @@ def _leaf(leaf: Leaf, value: Any, graph: Any, store: Any, numbers: list[int]) ->
         else:
             numbers[leaf.inc] = _increment(leaf, leaf.inc_dtype, answer)
             shifts = any(numbers[leaf.inc])
-        if shifts and leaf.dtype.kind == "f" and _is_index(value):
+        if (
+            shifts
+            and leaf.dtype.kind == "f"
+            and torch.is_tensor(value)
+            and not value.is_floating_point()
+        ):
             raise TypeError(
                 f"it is an index, and the first graph fixed its dtype as {leaf.dtype}, as "
                 "torch.tensor([]) does; give that one an integer dtype"

@@ -1,7 +1,5 @@
 """Every use of PyG's private attributes. It has no public way to build or take apart a batch."""
 
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from torch_geometric.data import Data, HeteroData
@@ -26,36 +24,6 @@ def blank(kind: Any) -> Any:
     graph = object.__new__(kind)
     (HeteroData if issubclass(kind, HeteroData) else Data).__init__(graph)
     return graph
-
-
-def assemble(
-    model: Any, kinds: Sequence[Any], stores: Sequence[tuple[Any, Sequence[dict[str, Any]]]]
-) -> list[Any]:
-    """A graph of each class, made as PyG makes copies: its constructors cost more than a read.
-
-    `stores` has each store of `model`, an empty graph, with its attributes in each new graph.
-    """
-    graphs, hetero = [_like(model, kind) for kind in kinds], isinstance(model, HeteroData)
-    if hetero:
-        for graph in graphs:
-            graph.__dict__.update(_node_store_dict={}, _edge_store_dict={})
-    for empty, mappings in stores:
-        key = empty._key
-        types = "_node_store_dict" if isinstance(key, str) else "_edge_store_dict"
-        for graph, mapping in zip(graphs, mappings, strict=True):
-            store = _like(empty, type(empty))
-            store.__dict__.update(_mapping=mapping, _parent=weakref.ref(graph))
-            if key is None:
-                graph.__dict__["_global_store" if hetero else "_store"] = store
-            else:
-                graph.__dict__[types][key] = store
-    return graphs
-
-
-def _like(model: Any, kind: Any) -> Any:
-    made = object.__new__(kind)
-    made.__dict__.update(model.__dict__)
-    return made
 
 
 def set_graph_count(batch: Any, count: int) -> None:
@@ -89,14 +57,13 @@ class LazyBookkeeping:
 
     stores: list[Any]
 
-    def _bookkeeping(self, of_increments: bool) -> dict[Any, Any] | None:
-        """The slices or the increments of every attribute, or `None` if PyG made the batch."""
+    def _bookkeeping(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The slices and the increments of every attribute."""
         raise NotImplementedError
 
     def _cached(self, name: str) -> Any:
-        kept = vars(self.stores[0])
-        if name not in kept and (made := self._bookkeeping(name == "_inc_dict")) is not None:
-            kept[name] = made
+        if name not in (kept := vars(self.stores[0])) and "_source" in vars(self):
+            kept["_slice_dict"], kept["_inc_dict"] = self._bookkeeping()
         return getattr(self.stores[0], name)
 
     _slice_dict = property(lambda self: self._cached("_slice_dict"))

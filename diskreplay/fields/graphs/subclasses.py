@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from diskreplay.common.types import Array
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import CUSTOM, GraphLayout, Leaf, Path, StoreKey, fill, label
-from diskreplay.fields.graphs.unpacking import increments
+from diskreplay.fields.numbers import as_tensor
 
 
 class Rule(NamedTuple):
@@ -36,7 +36,7 @@ def rules_for(layout: GraphLayout, numbers: Array, *, joined: bool = False) -> l
     each: list[Rules] = [{} for _ in totals]
     for leaf in layout.leaves:
         if leaf.inc_dtype is not None:
-            incs, counted = increments(leaf, numbers), _may_be_counted(leaf)
+            incs, counted = leaf.increments(numbers), _may_be_counted(leaf)
             incs = incs.sum(axis=0, dtype=leaf.inc_dtype, keepdims=True) if joined else incs
             for graph, rules in enumerate(each):
                 length = totals[graph][leaf.own.start] if counted else None
@@ -146,25 +146,6 @@ def graph_class(hetero: bool, custom: bool) -> Any:
     return HeteroData if hetero else Data
 
 
-def _before_each(values: Array) -> torch.Tensor:
-    """For each value, the sum of the values before it; and last, the sum of all."""
-    sums = np.zeros((len(values) + 1, *values.shape[1:]), values.dtype)
-    sums[1:] = values
-    return torch.from_numpy(sums).cumsum_(0)
-
-
-def slices(leaf: Leaf, numbers: Array) -> torch.Tensor:
-    """Where each graph's value starts in a batch, and where the last ends."""
-    if leaf.kind == "tensor" and leaf.varying:
-        return _before_each(numbers[:, leaf.own.start])
-    return torch.arange(len(numbers) + 1)
-
-
-def shifts(leaf: Leaf, numbers: Array) -> torch.Tensor | None:
-    """What a batch adds to each graph's value."""
-    return None if leaf.inc_dtype is None else _before_each(increments(leaf, numbers))[:-1]
-
-
 def _assignment(starts: Any, value: Any) -> tuple[Any, Any]:
     """`<key>_batch` and `<key>_ptr`, on the device of the value."""
     if isinstance(starts, dict):
@@ -225,19 +206,21 @@ class _StoredBatch(_WithRules, pyg.LazyBookkeeping):
             own["_rules"] = rules_for(layout, numbers, joined=True)[0] if custom else {}
         return super().__rules__()
 
-    def _bookkeeping(self, of_increments: bool) -> dict[Any, Any] | None:
-        if "_source" not in vars(self):
-            return None
+    def _bookkeeping(self) -> tuple[dict[Any, Any], dict[Any, Any]]:
         layout, numbers = vars(self)["_source"]
-        made: dict[Any, Any] = {}
-        for store in layout.stores:
-            own = fill(
-                store.attributes,
-                functools.partial(shifts if of_increments else slices, numbers=numbers),
-            )
-            own.pop("ptr", None)
-            made |= own if store.key is None else {store.key: own}
-        return made
+
+        def of_each(value: Callable[[Leaf], Any]) -> dict[Any, Any]:
+            made = {store.key: fill(store.attributes, value) for store in layout.stores}
+            for own in made.values():
+                own.pop("ptr", None)
+            return dict(made.pop(None) | made)
+
+        return (
+            of_each(lambda leaf: as_tensor(np.append(0, leaf.lengths(numbers).cumsum()))),
+            of_each(
+                lambda leaf: None if leaf.inc_dtype is None else as_tensor(leaf.shifts(numbers))
+            ),
+        )
 
 
 class _Meta(type(Batch), type(Data)):  # type: ignore[misc]

@@ -14,10 +14,9 @@ from diskreplay._native.values import ranges
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.graphs import pyg
-from diskreplay.fields.graphs.building import added, count_nodes, new_batch, spread, stores_of
+from diskreplay.fields.graphs.building import count_nodes, new_batch, spread, stores_of
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, Storage, fill
 from diskreplay.fields.graphs.subclasses import DataBatch, HeteroDataBatch
-from diskreplay.fields.graphs.unpacking import increments, kernel_shifts
 from diskreplay.fields.numbers import as_array
 
 
@@ -51,42 +50,42 @@ class _Taken:
         else:
             index = torch.from_numpy(ranges(edges, self._positions))
             value = value.index_select(leaf.axis, index.to(value.device))
-        if not np.count_nonzero(sums := self._edges[leaf.inc]):
+        if not np.count_nonzero(sums := self._edges[leaf.inc]) or not value.numel():
             return value
-        has_links = _links_nodes(leaf.key) and value.numel()
-        if joined and run and kernel_shifts(leaf):  # All its graphs move by the same step.
+        if joined and run and leaf.is_usual_index:  # All its graphs move by the same step.
             step, stop = (sums[:, at].reshape(leaf.inc_shape) for at in (run.start, run.stop))
-            if has_links:
+            if _links_nodes(leaf.key):
                 _check_within(leaf, value, step, stop)
-            return value - torch.from_numpy(step).to(value) if run.start else value
-        steps = added(leaf, self._all)[self._positions]
-        if has_links:
-            bounds = steps, steps + increments(leaf, self.numbers)
+            return value.sub_(torch.from_numpy(step).to(value.device)) if run.start else value
+        steps = leaf.shifts(self._all)[self._positions]
+        if _links_nodes(leaf.key):
+            bounds = steps, steps + leaf.increments(self.numbers)
             _check_within(leaf, value, *(spread(leaf, own, self.numbers, value) for own in bounds))
-        steps -= added(leaf, self.numbers) if joined else 0
+        steps -= leaf.shifts(self.numbers) if joined else 0
         return value - spread(leaf, steps, self.numbers, value).to(value) if steps.any() else value
 
     def added_since(self, store: Storage, name: str, value: Any) -> Any:
         """An attribute that was not stored. Its size, and then its name, says what it is of."""
         if not (isinstance(value, list) or getattr(value, "ndim", 0) > 0):
             return value
-        index = store.attributes.get("edge_index")
-        of_edges = (
-            [self._edges[index.own.start]] if isinstance(index, Leaf) and index.varying else []
-        )
-        of_nodes = [self._edges[store.nodes]] if store.counted else []
-        choices = of_edges + of_nodes if "edge" in name else of_nodes + of_edges
-        for edges in (*choices, np.arange(len(self._all) + 1)):
-            if edges[-1] == len(value) and "index" not in name:
-                taken = ranges(edges, self._positions)
-                return [value[n] for n in taken] if isinstance(value, list) else value[taken]
-        raise _changed(name)
+        choices = {"": np.arange(len(self._all) + 1)}
+        if store.counted:
+            choices["node"] = self._edges[store.nodes]
+        if isinstance(index := store.attributes.get("edge_index"), Leaf) and index.varying:
+            choices["edge"] = self._edges[index.own.start]
+        fitting = {part: edges for part, edges in choices.items() if edges[-1] == len(value)}
+        found = [fitting[part] for part in fitting if part and part in name] or [*fitting.values()]
+        if not found or "index" in name or not all(np.array_equal(found[0], own) for own in found):
+            raise _changed(name)
+        taken = ranges(found[0], self._positions)
+        return [value[n] for n in taken] if isinstance(value, list) else value[taken]
 
 
 def _changed(name: str) -> SchemaError:
     return SchemaError(
         f"{name!r} was added or has changed its size since the graphs were read, so nothing tells "
-        "which graph has which part; change each of to_data_list(), and use Batch.from_data_list"
+        "which graph has which part. Have 'node' or 'edge' in a new attribute's name; or change "
+        "each of to_data_list(), and use Batch.from_data_list"
     )
 
 

@@ -17,14 +17,6 @@ _ALIGNMENT = 64
 _NO_SPANS = np.empty((0, 2), np.int64)
 
 
-def kernel_shifts(leaf: Leaf) -> bool:
-    """Whether the kernel adds its increments. It does for indices as people usually keep them."""
-    if leaf.kind != "tensor" or leaf.dtype != np.int64 or leaf.inc_dtype != np.int64:
-        return False
-    by_lane = (*leaf.batched[: leaf.axis], *[1] * (len(leaf.batched) - leaf.axis))
-    return math.prod(leaf.inc_shape) == 1 or leaf.inc_shape == by_lane
-
-
 class KernelTables:
     """What the kernels need to know of a layout."""
 
@@ -32,7 +24,7 @@ class KernelTables:
         self.layout = layout
         self.joined = np.zeros((len(layout.heap), 6), np.int64)
         for row, leaf in zip(self.joined, layout.heap, strict=True):
-            incs = math.prod(leaf.inc_shape) if kernel_shifts(leaf) else 0
+            incs = math.prod(leaf.inc_shape) if leaf.is_usual_index else 0
             lanes = math.prod(size or 0 for size in leaf.shape[: leaf.axis])
             row[:] = leaf.own.start, len(leaf.varying), leaf.unit, lanes, leaf.inc.start, incs
         self.apart = self.joined.copy()
@@ -75,16 +67,12 @@ class Unpacked:
         self._copy(tables.joined if joined else tables.apart, spans, listed[2 * width :])
 
     def _copy(self, table: Array, spans: Array, totals: list[int]) -> None:
-        places, size = [], 0
-        for total in totals:
-            places.append((size, total))
-            size += -(-total // _ALIGNMENT) * _ALIGNMENT
+        *self.starts, size = accumulate((own + -own % _ALIGNMENT for own in totals), initial=0)
         self.reading.guard(size)
         self.memory = self.reading.allocate(size)
         self.columns = {leaf: column for column, leaf in enumerate(self.layout.heap)}
-        self.starts = [start for start, _ in places]
         if size:
-            join(table, self.numbers, spans, self.memory, np.array(places))
+            join(table, self.numbers, spans, self.memory, np.array([self.starts, totals]))
 
     def tensor(self, leaf: Leaf) -> Array:
         """The joined values of a tensor attribute."""
@@ -124,7 +112,7 @@ class Unpacked:
                 "attributes": fill(store.attributes, lambda leaf: own[leaf.index]),
                 "num_nodes": int(numbers[store.nodes]) if store.counted else None,
                 "increments": {
-                    name: increments(leaf, numbers[None])[0, ...]
+                    name: leaf.increments(numbers[None])[0, ...]
                     for name, leaf in store.attributes.items()
                     if isinstance(leaf, Leaf) and leaf.inc_dtype is not None
                     if name == "edge_index" or numbers[leaf.inc].any()
@@ -132,11 +120,3 @@ class Unpacked:
             }
             for store in self.layout.stores
         }
-
-
-def increments(leaf: Leaf, numbers: Array) -> Array:
-    """What `__inc__` answered for each graph."""
-    assert leaf.inc_dtype is not None
-    stored = numbers[:, leaf.inc]
-    stored = stored.view(np.float64) if leaf.inc_dtype.kind == "f" else stored
-    return stored.astype(leaf.inc_dtype).reshape(len(numbers), *leaf.inc_shape)
