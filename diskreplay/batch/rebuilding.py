@@ -7,8 +7,10 @@ so each thread notes the last batch whose `items` it took.
 import sys
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
+from diskreplay.batch.transfers import Change, all_at_once, upload
 from diskreplay.fields.numbers import is_tensor
 from diskreplay.fields.tree import flatten, map_leaves, parts_of
 
@@ -18,6 +20,7 @@ class _Noted(threading.local):
 
 
 _noted = _Noted()
+_DDP = {("torch.distributed.utils", name) for name in ("to_map", "<listcomp>")}
 
 
 def _is_compiling() -> bool:
@@ -34,20 +37,30 @@ def note(batch: dict[str, Any]) -> None:
 def attributes_for(fields: dict[str, Any]) -> dict[str, Any]:
     """The noted batch's attributes, if these are its fields, at most moved or cast."""
     original = None if _is_compiling() else _noted.batch and _noted.batch()
-    if not original or not _same(original, fields):
+    if not original or not _same(original, fields, only_moved=_is_ddp()):
         return {}
     device = next((value.device for value in flatten(fields).values() if is_tensor(value)), None)
-    moved: dict[str, Any] = map_leaves(
-        lambda _, value: value.to(device) if is_tensor(value) else value, vars(original)
-    )
-    return moved
+    if device is None or device.type == "cpu":
+        return dict(_each(vars(original), lambda tensor: tensor.to(device)))
+    send = partial(upload, send=lambda tensor: tensor.to(device))
+    return dict(all_at_once(_each, vars(original), send))
 
 
-def _same(old: Any, new: Any) -> bool:
+def _each(attributes: Any, change: Change) -> Any:
+    return map_leaves(lambda _, value: change(value) if is_tensor(value) else value, attributes)
+
+
+def _is_ddp() -> bool:
+    """Whether DDP's move of inputs called the constructor. To compare would upload all again."""
+    caller = sys._getframe(3)  # noqa: SLF001
+    return (caller.f_globals.get("__name__"), caller.f_code.co_name) in _DDP
+
+
+def _same(old: Any, new: Any, *, only_moved: bool) -> bool:
     """By value: the attributes would not fit items that were reordered."""
     old, new = flatten(old, split=_parts), flatten(new, split=_parts)
-    if old.keys() != new.keys():
-        return False
+    if only_moved or old.keys() != new.keys():
+        return bool(old.keys() == new.keys())
     # Combined where they are, so that a device is waited for once.
     answers: dict[Any, Any] = {}
     for name in old:

@@ -40,7 +40,7 @@ def upload(tensors: list[Any], send: Change) -> list[Any]:
     small = {
         place: tensor
         for place, tensor in enumerate(tensors)
-        if type(tensor) is torch.Tensor and tensor.is_cpu and _is_plain(tensor)
+        if type(tensor) is torch.Tensor and tensor.is_cpu and is_plain(tensor)
         if tensor.nbytes <= _SMALL_BYTES and tensor.is_contiguous() and not tensor.requires_grad
     }
     # Cloned, since `torch.save` and `torch.compile` refuse a storage that dtypes share, autograd
@@ -54,7 +54,7 @@ def download(tensors: list[Any]) -> list[Any]:
     groups: dict[Any, dict[int, Any]] = {}
     room = _FETCHED_BYTES
     for place, tensor in enumerate(tensors):
-        if not tensor.is_cpu and _is_plain(tensor) and tensor.nbytes <= room:
+        if not tensor.is_cpu and is_plain(tensor) and tensor.nbytes <= room:
             room -= tensor.nbytes
             groups.setdefault(tensor.device, {})[place] = tensor.detach().contiguous()
     result = dict(enumerate(tensors))
@@ -63,7 +63,7 @@ def download(tensors: list[Any]) -> list[Any]:
     return list(result.values())
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether it has bytes, and is nothing more. PyG's `EdgeIndex` also knows its order."""
     import torch
 
