@@ -38,7 +38,7 @@ class Model:
     names: dict = field(default_factory=lambda: {"spare": "spare"})
     """What the fields that may be renamed or removed are called now."""
     copied: dict = field(default_factory=dict)
-    """For each episode that came from another store: its number there, by its first id here."""
+    """For each episode that came from another store: by its first id, it and its number there."""
     hidden: list = field(default_factory=list)
 
     def copy(self):

@@ -116,7 +116,7 @@ class Machine(RuleBasedStateMachine):
         self.handles = [self.buffer, self.reader]
         self.saved, self.positions, self.serial = {}, {}, 0
         self.versions, self.expiries, self.rewound = {}, {}, 0
-        self.chosen, self.sides, self.gives_extra = None, {}, False
+        self.chosen, self.looked_at, self.sides, self.gives_extra = None, 0, {}, False
         self.idle = ReplayBuffer(self.folder, mode="r", output="numpy")
         self.floor, self.checked = 0, None
         self.queue, self.followed, self.evicted = self.new_queue(), {}, 0
@@ -207,10 +207,10 @@ class Machine(RuleBasedStateMachine):
             self.actor.extend([self.row(own) for own in rows], stream=stream)
             self.recorded.append((stream, rows))
             self.positions.pop("actor", None)
-        start, there = self.truth.next_id, set(self.truth.copied.values())
+        start, there = self.truth.next_id, {n for _, n in self.truth.copied.values()}
         for number, (stream, rows) in enumerate(self.recorded):
             if number not in there and rows[-1]["terminated"]:
-                self.truth.copied[self.truth.next_id] = number
+                self.truth.copied[self.truth.next_id] = self.truth.episodes + 1, number
                 for own in rows:
                     self.truth.add(stream, own, starts_copy=own is rows[0])
         ids = self.buffer.extend(self.actor, new_only=True)
@@ -221,11 +221,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def only_copies_have_the_origins_of_the_other_store(self):
         theirs = self.actor.episode_table()["origin"].tolist()
-        wanted = {id: theirs[number] for id, number in self.truth.copied.items()}
+        wanted = {episode: theirs[number] for episode, number in self.truth.copied.values()}
         heads = [rows[0] for rows in self.model.episode_items(False).values()]
         for row, origin in zip(heads, self.reader.episode_table()["origin"], strict=True):
-            is_copy = row.values["serial"] % 2
-            assert origin == wanted[row.id - row.step] if is_copy else origin not in theirs
+            assert origin == wanted[row.episode] if row.episode in wanted else origin not in theirs
 
     @precondition(lambda self: self.truth.rows)
     @rule()
@@ -773,10 +772,11 @@ class Machine(RuleBasedStateMachine):
             view, ids, chosen = self.chosen
             chosen |= {row.episode for row in model.hidden if row.id in ids}
             # An episode that loses all of its rows at once may go on unrecognised.
-            if chosen <= {row.episode for row in model.hidden}:
+            if chosen <= {row.episode for row in model.hidden if row.id < self.looked_at}:
                 assert view[:].ids.tolist() == [r.id for r in model.rows if r.episode in chosen]
             else:
                 self.chosen = None
+        self.looked_at = self.truth.next_id
         train, validation = (self.live[side][:].ids.tolist() for side in ("train", "validation"))
         assert sorted(train + validation) == ids_of(rows[0].starts for rows in episodes)
         for row in model.rows:
