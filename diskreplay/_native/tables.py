@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from cython import address, cast, nogil, pointer
+from cython import address, cast, nogil, p_char, pointer
 from cython.cimports.diskreplay._native.episodes import Episode, episodes_of, id_at, search, tag_of
 from cython.cimports.diskreplay._native.memory import (
     as_ints,
@@ -15,6 +15,7 @@ from cython.cimports.diskreplay._native.memory import (
     length,
     new_ints,
     new_table,
+    uint32,
 )
 from cython.cimports.diskreplay._native.rows import find_extent, row_in, table_of
 from cython.cimports.libc.string import memcpy
@@ -34,6 +35,20 @@ def tags(extents: Array, ids: Array) -> Array:
             extent = find_extent(address(table), given[item])
             out[item] = tag_of(row_in(address(table), extent, given[item]))
     return found
+
+
+def origins_as_text(origins: Array) -> Array:
+    """Each one's 16 bytes in hexadecimal, with a dash before the 7th and the 13th."""
+    digits: p_char = b"0123456789abcdef"
+    found = np.empty((len(origins), 34), np.uint32)  # NumPy would zero strings, in small pages.
+    given, out = bytes_of(origins), cast(pointer[uint32], bytes_of(found))
+    for _ in range(length(origins, 0)):
+        out[12], out[25] = ord("-"), ord("-")
+        for byte in range(16):
+            at: int64 = 2 * byte + (byte >= 6) + (byte >= 12)
+            out[at], out[at + 1] = digits[given[byte] >> 4], digits[given[byte] & 15]
+        given, out = given + 16, out + 34
+    return found.view("U34")[:, 0]
 
 
 def unsummed(addresses: Array, start: int64, most: int64) -> tuple[Array, int]:

@@ -1,6 +1,5 @@
 """The columns of `episode_table`: how each is worked out, for any of a store's episodes."""
 
-from binascii import hexlify
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -71,12 +70,12 @@ class Columns:
         if name == IS_OPEN:
             return np.asarray(found["ending"] == lookup.OPEN)
         own = origins(self.row_range, found)
-        return own if name == ORIGIN else _as_text(own)
+        return own if name == ORIGIN else tables.origins_as_text(own)
 
 
 def origins(row_range: RowRange, found: Array) -> Array:
     """Where each episode was first stored, as bytes. Only a copy keeps them, as a hidden label."""
-    table, starts, whole = row_range.table, found["head"].copy(), found["whole"]
+    table, starts, whole = row_range.table, found["head"].copy(), found["whole"].copy()
     tags = np.zeros_like(starts)
     tags[whole] = tables.tags(table.array, starts[whole])
     if not whole.all():
@@ -93,10 +92,7 @@ def origins(row_range: RowRange, found: Array) -> Array:
 def packed_origins(uuid: str, starts: Array, tags: Array) -> Array:
     """16 bytes each: 6 of the store's uuid, 6 of the first row's id, and 4 of its tag."""
     store, starts = np.uint64(int(uuid[:12], 16) << 16), starts.astype(np.uint64)
-    words = [store | starts >> np.uint64(32), starts << np.uint64(32) | tags.astype(np.uint64)]
-    return np.stack(words, axis=1).astype(">u8").view("S16")[:, 0]
-
-
-def _as_text(origins: Array) -> Array:
-    digits = np.frombuffer(hexlify(origins.tobytes()), np.uint8).reshape(-1, 32)
-    return np.insert(digits, [12, 24], ord("-"), axis=1).astype(np.uint32).view("U34")[:, 0]
+    words = np.empty((len(starts), 2), ">u8")
+    words[:, 0] = store | starts >> np.uint64(32)
+    words[:, 1] = starts << np.uint64(32) | tags.astype(np.uint64)
+    return words.view("S16")[:, 0]
