@@ -59,7 +59,6 @@ class KeptTable:
         self._now: object = None
         self._end = self._stamp = self._cursor = 0
         self._labels: Set[str] = set()
-        self._copies = False
 
     @property
     def _ids(self) -> Array:
@@ -92,30 +91,16 @@ class KeptTable:
                     return columns.table([name])[name]
                 if name not in self._kept:
                     self._keep(self._kept, name, columns.table([name])[name])
-                column = self._kept[name][self._low : self._high]
-                column.flags.writeable = False
-                return column.copy() if self._copies else column
+                # The function may change it, even through torch, which ignores a read-only flag.
+                return self._kept[name][self._low : self._high].copy()
 
-        values = reduce(np.multiply, [self._call(own, columns.names(), read) for own in functions])
+        names, count = columns.names(), self._high - self._low
+        values = reduce(np.multiply, [own(Table(names, read), count) for own in functions])
         if name not in self._answers:
             self._keep(self._answers, name, values)
             return _NO_IDS
         known = self._answers[name][self._low : self._high]
         return self._ids[tables.copy_changes(known, np.ascontiguousarray(values))]
-
-    def _call(
-        self,
-        function: Callable[[Table, int], Array],
-        names: list[str],
-        read: Callable[[str], Array],
-    ) -> Array:
-        try:
-            return function(Table(names, read), self._high - self._low)
-        except ValueError as error:
-            if self._copies or "read-only" not in str(error):
-                raise
-        self._copies = True  # Only a function that writes to a column pays for copies.
-        return self._call(function, names, read)
 
     def answers(self, name: str, heads: Array) -> Array:
         """Those for the episodes with these ids. An id that the table lacks gets any value."""

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError, mix
 
@@ -48,7 +49,7 @@ def test_a_kept_table_is_that_of_a_new_reader_after_any_write(tmp_path, streams)
 
     def note(table):
         seen.clear()
-        seen.update({name: column.copy() for name, column in table.items()})
+        seen.update(table.items())
         return above_median(table)
 
     with ReplayBuffer(tmp_path / "s", 70, output="numpy") as buffer:
@@ -93,7 +94,15 @@ def test_a_function_may_change_its_table_keep_it_or_give_it_to_pandas(tmp_path):
             buffer.add(reward=float(reward), done=True)
             assert views[0][:].ids.tolist() == list(range((reward + 1) // 2, reward))
             assert len(views[1]) == reward
-        assert tables[2]["last_id"].tolist() == [0]
+        assert tables[1]["last_id"].tolist() == [0]
+
+
+def test_what_a_function_does_to_a_column_through_torch_does_not_last(new):
+    buffer = new()
+    view = buffer.where(episodes=lambda table: torch.as_tensor(table["return"]).sub_(1) > 0)
+    for count in range(1, 5):
+        buffer.add(reward=2.0, done=True)
+        assert len(view) == count
 
 
 def tasks(path, **options):
