@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Batch
+from diskreplay.batch.mapping import mapped
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.forms import Forms
 from diskreplay.sampling.mixing import Member
@@ -26,7 +27,7 @@ _ROOT, _DONE = 0, -1
 
 def apply(functions: Functions, batch: Any) -> Any:
     for function in functions:
-        if (batch := function(batch)) is None:
+        if (batch := mapped(function, batch)) is None:
             raise TypeError(f"map's function must return the batch, and {function!r} gave None")
     return batch
 

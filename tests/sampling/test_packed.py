@@ -7,7 +7,16 @@ from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
 from diskreplay import Batch, Field, SchemaError, inspection, mix
-from tests.fields.graph_cases import MAKERS, assert_batch, assert_same, motley, odd
+from tests.fields.graph_cases import (
+    MAKERS,
+    assert_batch,
+    assert_same,
+    bipartite,
+    hetero,
+    motley,
+    odd,
+    plain,
+)
 
 LENGTHS = [3, 0, 5, 1, 2, 4, 6]
 EPISODES = [[0, 1, 2, 3], [4, 5, 6]]
@@ -201,3 +210,39 @@ def test_what_cannot_be_packed_measured_or_cut_is_refused(new, buffer):
     with pytest.raises(SchemaError, match="has changed its size"):
         batch[:2]
     assert new().sizes("tokens").tolist() == []
+
+
+@pytest.mark.parametrize("name", ["new", "reward"])
+def test_a_map_of_as_many_tokens_as_items_is_cut_rightly(new, name):
+    def change(batch):
+        lengths, starts = batch.lengths["tokens"], batch.offsets["tokens"]
+        totals = np.diff(np.append(0, batch["tokens"].cumsum())[starts])
+        own = {name: batch["reward"].repeat(lengths), "half": batch["reward"] / 2}
+        return batch | own | {"tokens": totals}
+
+    buffer = new(fields={"tokens": Field("int64", (None,))})
+    buffer.extend(tokens=[[1, 2, 3], [], [], [4]], reward=[2.0, 4.0, 6.0, 8.0])
+    part = buffer.packed().map(change).map(Batch.copy)[:][:2]
+    assert part[name].tolist() == [2, 2, 2]
+    assert part["half"].tolist() == [1, 2] and part["tokens"].tolist() == [6, 0]
+    assert buffer.packed()[:][:2]["tokens"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("make", [plain, bipartite, hetero])
+def test_edges_that_were_moved_across_graphs_are_not_cut(new, make):
+    def reverse(batch):
+        edges = batch["state"].edge_stores[-1]
+        edges.edge_index = edges.edge_index.flip(1)
+        return batch
+
+    buffer = new()
+    buffer.extend(state=[make(seed) for seed in range(1, 9)])
+    view = buffer.map(reverse)
+    for cut in (
+        lambda: view[:][:4],
+        lambda: view[:][[6, 1, 0]],
+        lambda: view.__getitems__(list(range(8))),
+        lambda: new().extend(view[:]),
+    ):
+        with pytest.raises(SchemaError, match="not among their own graph's nodes"):
+            cut()
