@@ -13,6 +13,7 @@ from diskreplay.loader.budget import Budget
 from diskreplay.loader.pacing import polls
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.query import Query
+from diskreplay.sampling.readiness import oldest_ready
 
 PAUSE_SECONDS = 1.0
 """After so long with no new row, a batch is delivered though it is not full."""
@@ -139,7 +140,7 @@ class Queue:
         for source, (name, rows) in enumerate(zip(self._names, row_ranges, strict=True)):
             part, own = self._query.parts[source], items.parts[source]
             cursor = self._cursors.setdefault(name, Cursor(own.first, rows.end, rows.first))
-            cursor.look(part, rows, own, haste)
+            cursor.look(part, self._query.rule(source), rows, own, haste)
         if haste:
             bases = np.array([self._cursors[name].base for name in self._names])
             self._line = self._line[self._line % MAX_IDS >= bases[self._line >> SOURCE_SHIFT]]
@@ -173,8 +174,8 @@ class Queue:
             return
         count, pieces = max(_LINE // len(self._names), least), []
         for source, (cursor, lined) in enumerate(self._by_store(self._line)):
-            part, rows = self._query.parts[source], row_ranges[source]
-            ids = cursor.oldest(part, rows, count, lined)
+            part, rule = self._query.parts[source], self._query.rule(source)
+            ids = oldest_ready(part, rule, row_ranges[source], cursor.waiting_but(lined), count)
             pieces.append(ids + (source << SOURCE_SHIFT))
         if len(pieces) > 1:
             turn = int(self._line[-1] >> SOURCE_SHIFT) + 1 if len(self._line) else self._turn

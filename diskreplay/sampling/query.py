@@ -25,7 +25,7 @@ from diskreplay.fields.meaning import shared_meaning
 from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, first_id, row_tests
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
-from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.item_spec import ItemSpec, Rule
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.mixing import Member, Shares, groups_of
@@ -247,6 +247,11 @@ class Query:
         ]
         # For a mix of one view, this only settles which items a seed draws.
         return Selections(parts, self.mixed and not self.locates and type(parts[0]) is Ids)
+
+    def rule(self, source: int) -> Rule:
+        """Which of a store's rows can be items, as of the last `refresh`."""
+        item = self._item_schemas[source]
+        return (item and item.rule) or Rule()
 
     def _follow_schemas(self, row_ranges: Sequence[RowRange]) -> None:
         """Plan anew if a store's fields have changed, and check that a mix's mean the same."""
