@@ -4,6 +4,7 @@ import dataclasses
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -187,19 +188,7 @@ class View:
         """
         from diskreplay.loader import Loader
 
-        return Loader(
-            self,
-            batch_size,
-            steps=steps,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            device=device,
-            num_workers=num_workers,
-            seed=seed,
-            samples_per_insert=samples_per_insert,
-            follow=follow,
-            budget=budget,
-        )
+        return Loader(self, SimpleNamespace(**locals()))
 
     def where(
         self,
@@ -417,8 +406,9 @@ class View:
         Raises:
             KeyError: An id is not in the store.
         """
+        stores, ids = self.query.stores, as_integers(ids, "ids", flat=False)
         with self.query.locked():
-            return locating.locate(self.query.stores, as_integers(ids, "ids", flat=False))
+            return locating.locate(stores, [store.latest() for store in stores], ids)
 
     def shift(self, ids: Any, steps: Any) -> Array:
         """The ids `steps` rows later (earlier, if negative) in the same episode, or -1 if none.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,45 +45,31 @@ class Loader(DataLoader[Batch]):
         NotEnoughDataError: A pass starts over a side of a split that got none of the items.
     """
 
-    def __init__(
-        self,
-        view: Any,
-        batch_size: int,
-        *,
-        steps: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        device: Any = None,
-        num_workers: int = 0,
-        seed: int | None = None,
-        samples_per_insert: float | None = None,
-        follow: bool = False,
-        budget: Mapping[str, int] | None = None,
-    ) -> None:
-        query = view.query
-        self._query, self._shuffle = query, bool(shuffle)
-        self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
+    def __init__(self, view: Any, given: SimpleNamespace) -> None:
+        """`given` has the arguments of `View.loader`."""
+        query, steps, ratio = view.query, given.steps, given.samples_per_insert
+        self._query, self._shuffle, self._follows = query, bool(given.shuffle), bool(given.follow)
+        self._size = check_count(given.batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
-        self._pace = None if samples_per_insert is None else Pace(query, samples_per_insert)
-        self._budget, self._follows = Budget(query, self._size, budget), bool(follow)
-        self._epochs = Epochs(view)
+        self._pace = None if ratio is None else Pace(query, ratio)
+        self._budget, self._epochs = Budget(query, self._size, given.budget), Epochs(view)
         super().__init__(
             view,
             self._size,
             sampler=self._epochs,
-            drop_last=bool(drop_last),
-            num_workers=check_count(num_workers, "num_workers", 0, _MAX_WORKERS),
+            drop_last=bool(given.drop_last),
+            num_workers=check_count(given.num_workers, "num_workers", 0, _MAX_WORKERS),
         )
         self._check_sampler()
-        device = None if device is None else torch.device(device)
-        self._queue = Queue(query, self._budget, self.drop_last) if follow else None
-        if follow:  # The queue asks `where`. A worker's copy of a function may answer otherwise.
+        device = None if given.device is None else torch.device(given.device)
+        self._queue = Queue(query, self._budget, self.drop_last) if self._follows else None
+        if self._queue:  # It asks `where`. A worker's copy of a function may answer otherwise.
             query = query.changed(lambda part: replace(part, filters=NO_FILTERS))
         if self.num_workers:
             query = query.without_late()
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
-        self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
+        self._seed = query.store.generator.take(1) if given.seed is None else check_seed(given.seed)
 
     def _check_sampler(self) -> None:
         query = self._query

@@ -7,11 +7,12 @@ import numpy as np
 
 from diskreplay.batch import Batch, as_item, find, lengths_of, split_lists, unbatch
 from diskreplay.common.extras import needing
-from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
+from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.fields.tree import flatten
+from diskreplay.sampling.locating import locate
 from diskreplay.sampling.query import Query, SampledIds
 
 
@@ -22,12 +23,8 @@ def to_pandas(query: Query) -> Any:
     with query.locked():
         row_ranges, items = query.refresh()
         ids = items.select(np.arange(len(items)))
-        places = {"id": ids, "episode": np.empty_like(ids), "step": np.empty_like(ids)}
-        for source, (store, row_range) in enumerate(zip(query.stores, row_ranges, strict=True)):
-            own = ids >> SOURCE_SHIFT == source
-            found = store.index.refresh(row_range).columns(row_range.table, ids[own] % MAX_IDS)
-            places["episode"][own] = found["episode"] + (source << SOURCE_SHIFT)
-            places["step"][own] = found["step"]
+        found = locate(query.stores, row_ranges, ids)
+        places = {"id": ids, "episode": found["episode"], "step": found["step"]}
         first = _read(query, query.pick(row_ranges, ids[:1]))
         alone = len(ids) > 0 and _varies(query, first)
         picks = [query.pick(row_ranges, own) for own in (ids[:, None] if alone else [ids])]

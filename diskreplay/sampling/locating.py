@@ -7,33 +7,28 @@ import numpy as np
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.sampling.readable import ReadableStore
+from diskreplay.storage.extents import RowRange
 
 
 def _in_mix(ids: Array, source: int) -> Array:
     return np.where(ids < 0, ids, ids + (source << SOURCE_SHIFT))
 
 
-def locate(stores: Sequence[ReadableStore], ids: Array) -> dict[str, Array]:
+def locate(
+    stores: Sequence[ReadableStore], row_ranges: Sequence[RowRange], ids: Array
+) -> dict[str, Array]:
     """As `View.locate`."""
-    columns = _columns(stores, flat := ids.reshape(-1))
-    if len(gone := flat[(columns["step"] < 0) & (flat != -1)]):
-        raise KeyError(f"id {gone[0]} is gone, or was never given")
-    return {name: column.reshape(ids.shape) for name, column in columns.items()}
-
-
-def _columns(stores: Sequence[ReadableStore], ids: Array) -> dict[str, Array]:
-    if len(stores) == 1:
-        row_range = stores[0].latest()
-        return stores[0].index.refresh(row_range).columns(row_range.table, ids)
-    names, sources = ("episode", "stream", "step", "remaining"), ids >> SOURCE_SHIFT
-    columns = {name: np.full(len(ids), -1) for name in names}
-    for source, store in enumerate(stores):
-        if (own := sources == source).any():
-            found = _columns([store], ids[own] % MAX_IDS)
+    flat = ids.reshape(-1)
+    columns = {name: np.full(len(flat), -1) for name in ("episode", "stream", "step", "remaining")}
+    for source, (store, rows) in enumerate(zip(stores, row_ranges, strict=True)):
+        if (own := flat >> SOURCE_SHIFT == source).any():
+            found = store.index.refresh(rows).columns(rows.table, flat[own] % MAX_IDS)
             found["episode"] = _in_mix(found["episode"], source)
             for name, column in columns.items():
                 column[own] = found[name]
-    return columns
+    if len(gone := flat[(columns["step"] < 0) & (flat != -1)]):
+        raise KeyError(f"id {gone[0]} is gone, or was never given")
+    return {name: column.reshape(ids.shape) for name, column in columns.items()}
 
 
 def shift(stores: Sequence[ReadableStore], ids: Array, steps: Array) -> Array:

@@ -84,9 +84,7 @@ class Returns:
         """How to make this field, unless it is simply that of one row."""
         if self._sums and name in self._agents:
             if self._is_scalar and self._schema.codecs[name].field.dtype.char in "fd":
-                return self._ops.over(
-                    name, summed=True
-                )  # The usual case, which the kernel finishes.
+                return self._ops.over(name, summed=True)  # The kernel finishes the usual case.
             return partial(self._reward, self._ops.over(name), self._agents[name])
         agents = self._flag_agents.get(name)
         if self._flags and agents is not None and (agents < self._schema.endings.count).all():
