@@ -4,13 +4,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 
 from diskreplay.batch.fetching import map_nested
-from diskreplay.batch.transfers import all_at_once, upload
+from diskreplay.batch.transfers import all_at_once, is_plain, upload
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate
 
@@ -60,13 +62,12 @@ class Transfer:
                 thread.join(_JOIN_SECONDS)
 
     def _set_up_thread(self) -> threading.Thread:
-        if self._stream is not None:  # Both are settings of the thread.
+        if self._stream is not None:  # Or pinning memory would start CUDA on GPU 0 too.
             torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(self._stream)
         return threading.current_thread()
 
     def _send(self, fetch: Fetch) -> _Sent | None:
-        stage = Stage(self._device)
+        stage = Stage(self._device, self._stream)
         batch = fetch(stage.allocate)
         if batch is None:
             return None
@@ -92,11 +93,11 @@ class Stage:
     tensor that is copied, so the copy is from the block, never from an array laid over it.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_cuda = device, device.type == "cuda"
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
+        self._device, self._stream, self._is_cuda = device, stream, device.type == "cuda"
         self.blocks: list[torch.Tensor] = []
         self.sent: list[torch.Tensor] = []
-        """The batch's tensors on the device."""
+        """The batch's tensors that were made on the stream."""
 
     def allocate(self, size: int) -> Array:
         """The `Allocate` of a read."""
@@ -109,8 +110,15 @@ class Stage:
         return all_at_once(partial(map_nested, arrays=True), value, self._send_all)
 
     def _send_all(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        self.sent = upload(tensors, self._send)
-        return self.sent
+        """Any other tensor that a map has made, such as a sparse one, takes an ordinary copy.
+
+        It may have no block to pin, or be the result of work that this stream does not wait for.
+        """
+        plain = [type(own) is torch.Tensor and own.is_cpu and is_plain(own) for own in tensors]
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            self.sent = upload(list(compress(tensors, plain)), self._send)
+        sent, pairs = iter(self.sent), zip(tensors, plain, strict=True)
+        return [next(sent) if is_sent else own.to(self._device) for own, is_sent in pairs]
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._staged(tensor).to(self._device, non_blocking=self._is_cuda, copy=True)
@@ -124,4 +132,4 @@ class Stage:
                 storage = block.untyped_storage()
                 return over.set_(storage, start // width, tensor.shape, tensor.stride())
         # An expanded tensor cannot be pinned as it is.
-        return tensor.contiguous().pin_memory() if self._is_cuda and tensor.is_cpu else tensor
+        return tensor.contiguous().pin_memory() if self._is_cuda else tensor

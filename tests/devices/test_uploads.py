@@ -67,6 +67,15 @@ def test_ddp_leaves_a_batch_that_is_there_alone(varied, device):
     assert moved.weights is batch.weights and moved["reward"] is batch["reward"]
 
 
+def test_ddp_uploads_each_field_of_a_host_batch_once_and_its_attributes_together(buffer, device):
+    batch, there = buffer.transitions().prioritized().sample(5), torch.empty(0).to(device).device
+    with counted(device) as counts:
+        (moved,) = _recursive_to(batch, there, False)
+    assert counts["uploads"] == len(batch) + 1
+    assert counts["waits"] == (counts["uploads"] if device == "cuda" else 0)  # They are blocking.
+    assert_arrived(moved, batch, device)
+
+
 def test_recognising_a_cast_batch_waits_once(buffer, device):
     batch = buffer.transitions()[:4].to(device)
     with counted(device) as counts:

@@ -5,6 +5,7 @@ import io
 import threading
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,6 +47,19 @@ def test_a_batch_can_be_saved(varied, name, device):
         torch.save(batch, file := io.BytesIO())
         file.seek(0)
         assert_same(torch.load(file, weights_only=False), batch.to("cpu"), device or "cpu")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_an_early_map_may_give_tensors_that_are_more_than_their_bytes(new, device):
+    def unusual(batch):
+        return {"sparse": batch["x"].real.to_sparse(), "conjugate": batch["x"].conj()}
+
+    (buffer := new()).extend(x=np.array([1 + 2j, 3j]))
+    loader = buffer.map(unusual, workers=True).loader(2, shuffle=False, device=device)
+    (batch,) = through_cpu(loader) if device == "cpu" else loader
+    assert batch["sparse"].to_dense().tolist() == [1, 0]
+    assert batch["conjugate"].resolve_conj().tolist() == [1 - 2j, -3j]
+    assert {value.device.type for value in batch.values()} == {device}
 
 
 def test_a_tensor_that_is_kept_keeps_only_itself(buffer):
