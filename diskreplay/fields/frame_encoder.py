@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.fields.lossy import Frame, Lossy, digest_of, pixels_of
+from diskreplay.fields.lossy import Frame, Frames, Lossy, digest_of, pixels_of
 from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import ENDED, FIRST, Staging
 
@@ -44,7 +44,14 @@ class FrameEncoder:
 
     def encode(self, staging: Staging) -> None:
         columns = [staging.frames.pop(codec.name) for codec in self._codecs]
-        streams, flags = staging.header["stream"], staging.header["flags"].tolist()
+        if not all(isinstance(column, Frames) for column in columns):
+            columns = [list(column) for column in columns]
+            self._encode_in_place(columns, staging.header)
+        for codec, column in zip(self._codecs, columns, strict=True):
+            codec.put(staging, column)
+
+    def _encode_in_place(self, columns: list[Any], header: Array) -> None:
+        streams, flags = header["stream"], header["flags"].tolist()
         # Stream by stream, so that few groups are open at once.
         for row in np.argsort(streams, kind="stable").tolist():
             stream = int(streams[row])
@@ -66,8 +73,6 @@ class FrameEncoder:
                 self._latest[stream] = before
                 if self._last_stored and len(self._latest) > _KEPT_FRAMES:
                     del self._latest[next(iter(self._latest))]
-        for codec, column in zip(self._codecs, columns, strict=True):
-            codec.put(staging, column)
 
     def forget(self) -> None:
         """Call when rows were taken back: the newest frames may have gone with them."""

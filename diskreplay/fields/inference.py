@@ -15,7 +15,7 @@ from diskreplay.fields.arrays import INLINE_BYTES, FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.declarations import declaration
 from diskreplay.fields.field import LOSSY, Field, is_bfloat16
-from diskreplay.fields.lossy import Lossy, given_jpeg, jpeg_shape
+from diskreplay.fields.lossy import Frames, Lossy, given_jpeg, jpeg_shape
 from diskreplay.fields.numbers import as_array, is_tensor, listed
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, STATE_ROLE_KEYS, Endings, Roles, plain_name
 from diskreplay.fields.schema import Options, Schema, codec_for, find_sharing
@@ -125,8 +125,8 @@ class _Inference:
 
     def _pick(self, values: Any, name: str, position: int, declared: Field) -> Any:
         """One row's value. From a list of numbers, it gets the dtype that all of them need."""
-        pyg = sys.modules.get("torch_geometric.data")
-        if pyg and isinstance(values, pyg.Dataset):
+        dataset = getattr(sys.modules.get("torch_geometric.data"), "Dataset", ())
+        if isinstance(values, (Frames, dataset)):
             return values[position]
         if is_graph(values):
             from diskreplay.fields.graphs import taking

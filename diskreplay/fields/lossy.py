@@ -49,10 +49,6 @@ class Frame:
     """A hash of the image as it was given, before any loss."""
     packets: tuple[bytes, ...]
 
-    @property
-    def nbytes(self) -> int:
-        return int(self.codec.size)
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         image = np.empty(self.codec.shape, np.uint8)
         try:
@@ -60,6 +56,41 @@ class Frame:
         except DamagedValueError as error:
             raise CorruptStoreError(str(error)) from None
         return image.astype(dtype or np.uint8, copy=False)
+
+
+class Frames(Sequence[Any]):
+    """The stored images of many rows, left in their chunks, so that a copy need not touch each.
+
+    An item is a `Frame`, or zeros for padding. `owner` keeps the chunks mapped.
+    """
+
+    def __init__(self, codec: "Lossy", gathered: Gathered, owner: object) -> None:
+        self.codec, self.gathered, self._owner = codec, gathered, owner
+
+    def __len__(self) -> int:
+        return self.gathered.real.size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._each[index]
+
+    @cached_property
+    def _each(self) -> list[Frame | Array]:
+        codec, digests = self.codec, self.gathered.columns[-1].ravel().tolist()
+        try:
+            return [
+                Frame(codec, digest, codec.packets(at)) if at[0] else np.zeros(codec.shape, "u1")
+                for at, digest in zip(codec.places(self.gathered), digests, strict=True)
+            ]
+        except DamagedValueError as error:
+            raise CorruptStoreError(str(error)) from None
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly as stored; but once any was looked at, as decoded, since all may have been."""
+        if "_each" in vars(self):
+            return len(self) * int(self.codec.size)
+        packets = self.gathered.columns[:-2]
+        return sum(int(spans[..., 1].sum()) for spans in packets) // len(packets)
 
 
 class Lossy(FixedArray):
@@ -93,7 +124,9 @@ class Lossy(FixedArray):
             Column(f"{self.name}.digest", _UINT64),
         ]
 
-    def rows(self, values: Any) -> Array | list[Any]:
+    def rows(self, values: Any) -> Any:
+        if isinstance(values, Frames):
+            return values
         values = listed(values)
         if isinstance(values, np.ndarray) and values.dtype.kind == "S":
             values = values.tolist()
@@ -106,8 +139,9 @@ class Lossy(FixedArray):
     def _jpeg(self, value: Any) -> bytes | None:
         return given_jpeg(value) if self.scheme == "jpeg" else None
 
-    def encode(self, staging: Staging, rows: Array | list[Any]) -> None:
-        staging.frames[self.name] = [self._checked(value) for value in rows]
+    def encode(self, staging: Staging, rows: Any) -> None:
+        is_kept = isinstance(rows, Frames) and self.keeps(rows.codec)
+        staging.frames[self.name] = rows if is_kept else [self._checked(value) for value in rows]
 
     def _checked(self, value: Any) -> Frame | Array:
         if isinstance(value, Frame) and self.keeps(value.codec):
@@ -138,6 +172,12 @@ class Lossy(FixedArray):
 
     def put(self, staging: Staging, frames: Sequence[Frame]) -> None:
         *packets, check, digest = (column.name for column in self.columns())
+        if isinstance(frames, Frames):
+            *spans, checks, digests = frames.gathered.columns
+            for name, own in zip(packets, spans, strict=True):
+                staging.put_spans(name, own[:, 0], own[:, 1], frames)
+            staging.put_inline(check, checks)
+            return staging.put_inline(digest, digests)
         for index, name in enumerate(packets):
             values = [f.packets[index] if index < len(f.packets) else b"" for f in frames]
             staging.put_each(name, [np.frombuffer(value, np.uint8) for value in values])
@@ -147,13 +187,7 @@ class Lossy(FixedArray):
     def decode(self, gathered: Gathered, reading: Reading) -> Any:
         if reading.form is not Form.STORED:
             return super().decode(gathered, reading)
-        stored = zip(self.places(gathered), gathered.columns[-1].ravel().tolist(), strict=True)
-        frames = [
-            Frame(self, digest, self._packets(place))
-            if place[0]
-            else np.zeros(self.shape, np.uint8)
-            for place, digest in stored
-        ]
+        frames = Frames(self, gathered, reading)
         if gathered.real.ndim == 1:
             return frames
         return [frames[item * len(real) :][: len(real)] for item, real in enumerate(gathered.real)]
@@ -170,9 +204,9 @@ class Lossy(FixedArray):
         return [(*own, check) for own, check in zip(listed, checks.ravel().tolist(), strict=True)]
 
     def unpack(self, place: tuple[int, ...], target: Array) -> None:
-        self.draw(self._packets(place), target)
+        self.draw(self.packets(place), target)
 
-    def _packets(self, place: tuple[int, ...]) -> tuple[bytes, ...]:
+    def packets(self, place: tuple[int, ...]) -> tuple[bytes, ...]:
         """Checks the checksum first, since decoders hide damage as well as they can."""
         spans = zip(place[:-1:2], place[1::2], strict=True)
         packets = tuple(ctypes.string_at(at, n) for at, n in spans if 0 < n <= self._most_bytes)

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import tracemalloc
 from random import Random
 
 import gymnasium
@@ -309,6 +310,18 @@ def test_what_map_changes_is_encoded_again_or_kept_whole(tmp_path):
         with diskreplay.merge(buffer.map(change), tmp_path / "copy", output="numpy") as copy:
             assert [field.compress for field in copy.schema.values()] == ["video", True]
             assert_near(copy[:]["obs"], buffer[:]["obs"][:, ::-1])
+
+
+def test_a_copy_that_decodes_video_holds_few_frames_at_once(tmp_path, monkeypatch):
+    still = np.zeros((400, 96, 96, 3), np.uint8)
+    with ReplayBuffer(tmp_path / "s", fields={"obs": Field(compress="video")}) as buffer:
+        buffer.extend(obs=still)
+    monkeypatch.setattr(snapshot, "_PIECE_BYTES", 50_000)
+    tracemalloc.start()
+    with diskreplay.merge(tmp_path / "s", tmp_path / "t", fields={"obs": Field(compress=True)}):
+        peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < still.nbytes / 3
 
 
 def test_merge_changes_the_codec_only_when_asked(tmp_path, capsys):
