@@ -19,6 +19,10 @@ class ArrayForm(NamedTuple):
     shape: tuple[int, ...]
     """Without the first axis."""
 
+    def anywhere(self) -> "ArrayForm":
+        """The same for an array and for the tensor that a loader makes of it."""
+        return self._replace(dtype=str(self.dtype).removeprefix("torch."), device=None)
+
     def __str__(self) -> str:
         shape = ", ".join(["packed" if self.packed else "B", *map(str, self.shape)])
         return f"{self.dtype} [{shape}]" + (f" on {self.device}" if self.device else "")
@@ -78,7 +82,10 @@ class Forms(NamedTuple):
     """Whether its shapes may follow from the batch's longest episode or ragged value."""
 
     def check(self, other: "Forms", *, same_batch: bool) -> None:
-        """Raise unless they agree. Padding and constants may change from one batch to the next."""
+        """Raise unless they agree.
+
+        From one batch to the next, padding and constants may change, and so may the device.
+        """
         if self.fields == other.fields:
             return
         one, other = sorted((self, other), key=lambda forms: forms.view)
@@ -90,7 +97,7 @@ class Forms(NamedTuple):
                 return isinstance(first, Constant) or first == second
             if one.padded and other.padded and len(first.shape) == len(second.shape):
                 first = first._replace(shape=second.shape)
-            return first == second
+            return first.anywhere() == second.anywhere()
 
         names = {**one.fields, **other.fields}
         if odd := [n for n in names if not agree(one.fields.get(n), other.fields.get(n))]:

@@ -99,14 +99,16 @@ def test_maps_in_workers_run_on_the_host_and_others_on_the_device(buffer, device
         assert_arrived(batch, expected.to("cpu"), device)
 
 
-def test_unlike_stores_are_mixed_on_the_device(new, device):
-    one, two = new(output="torch"), new(output="torch")
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+def test_unlike_stores_are_mixed_on_the_device(new, device, output):
+    one, two = new(output=output), new(output=output)
     one.extend(obs=torch.rand(9, 2))
     two.extend(state=torch.rand(9, 4))
     view = mix([one.steps(), two.map(lambda b: {"obs": b["state"][:, :2] + 1})], [1, 1])
+    assert view[0]["obs"].shape == (2,)  # So the first view is seen on the host, and no other.
     got = list(view.loader(6, steps=3, seed=1, device=device))
     for batch, expected in zip(got, view.loader(6, steps=3, seed=1), strict=True):
-        assert_arrived(batch, expected, device)
+        assert_arrived(batch, expected.to("cpu"), device)
 
 
 @pytest.mark.parametrize("key", [slice(1, 4), [4, 0, 0], torch.arange(5) % 2 == 0])
