@@ -8,13 +8,13 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, inspect, mirroring, repairing, revising, viewing
+from diskreplay.cli import copying, inspect, mirroring, repairing, revising, rows, viewing
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_flag, complain
 from diskreplay.common.advice import spelling
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
-_INSPECTING = {command.name for command in (*inspect.COMMANDS, *viewing.COMMANDS)}
+_INSPECTING = [*inspect.COMMANDS, rows.show, *viewing.COMMANDS]
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -36,8 +36,11 @@ def diskreplay() -> None:
     """
 
 
-for _module in (inspect, viewing, revising, repairing, copying, mirroring):
-    for _command in _module.COMMANDS:
+for _commands in (
+    _INSPECTING,
+    *(own.COMMANDS for own in (revising, repairing, copying, mirroring)),
+):
+    for _command in _commands:
         diskreplay.add_command(_command)
 
 
@@ -64,7 +67,7 @@ class _Advice:
 
     def complete(self, message: object) -> str:
         text, command = str(message), self._command
-        if command in _INSPECTING and any(flag in text for flag in self._flags):
+        if diskreplay.commands.get(command) in _INSPECTING and any(f in text for f in self._flags):
             text += f" (Give options to `diskreplay import`, then run `{command}` on the store.)"
         return text
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from diskreplay.cli.filters import FILTERS, chosen_views, episode_filters
+from diskreplay.cli.filters import Filters, episode_filters
 from diskreplay.cli.terminal import EXISTING, NEW, STORE, checkpoint_option, print_table, say
 from diskreplay.common.extras import needing
 from diskreplay.common.progress import progress_bar
@@ -166,7 +166,9 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
 @click.option(
     "--derive-next-obs", is_flag=True, help="If no next_obs is stored, use the following row's obs."
 )
-def export(path: Path, target: Path, checkpoint: str | None, **options: Any) -> None:
+def export(
+    path: Path, target: Path, checkpoint: str | None, filters: Filters, **options: Any
+) -> None:
     """Write a store in another library's format.
 
     PATH is the store, and TARGET the file or folder to make, which must not exist.
@@ -178,8 +180,7 @@ def export(path: Path, target: Path, checkpoint: str | None, **options: Any) -> 
     """
     from diskreplay.datasets import export_dataset
 
-    filters = {name: options.pop(name) for name in FILTERS}
-    export_dataset(chosen_views([path], checkpoint, filters)[0], target, **options)
+    export_dataset(filters.views([path], checkpoint)[0], target, **options)
     say(f"Exported {path} to {target}")
 
 
@@ -196,7 +197,9 @@ def export(path: Path, target: Path, checkpoint: str | None, **options: Any) -> 
     help="Entries of the new store's attrs, as in '{\"fps\": 30}'; null removes one. Sources that "
     "differ in fps or names need it.",
 )
-def merge(sources: tuple[Path, ...], path: Path, checkpoint: str | None, **options: Any) -> None:
+def merge(
+    sources: tuple[Path, ...], path: Path, checkpoint: str | None, filters: Filters, **options: Any
+) -> None:
     """Copy the episodes of one or more stores into a new one.
 
     SOURCES are stores with the same fields. PATH is the new store, which must not exist.
@@ -209,7 +212,7 @@ def merge(sources: tuple[Path, ...], path: Path, checkpoint: str | None, **optio
     """
     from diskreplay import copying
 
-    views = chosen_views(sources, checkpoint, {name: options.pop(name) for name in FILTERS})
+    views = filters.views(sources, checkpoint)
     _close_and_announce("Copied", copying.merge(views, path, output="numpy", **options), path)
 
 

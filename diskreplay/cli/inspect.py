@@ -8,21 +8,16 @@ import click
 from rich import filesize
 
 from diskreplay import inspection
-from diskreplay.cli.filters import (
-    ID,
-    chosen_mask,
-    episode_filters,
-    episode_heads,
-    require_columns,
-    table_for,
-)
+from diskreplay.cli.filters import Filters, episode_filters, names_under
 from diskreplay.cli.terminal import (
     BAD_DATA,
     EXISTING,
+    TABLE_ROWS,
     URL_ERRORS,
     LocalPath,
     checkpoint_option,
     json_option,
+    limit_option,
     print_json,
     print_json_list,
     print_table,
@@ -41,16 +36,6 @@ from diskreplay.inspection.formatting import (
     visible,
 )
 from diskreplay.inspection.opening import Location, snapshot_of
-from diskreplay.inspection.rows import brief, by_id, by_position, names_under, read_rows
-
-_TABLE_ROWS = 50
-
-limit_option = click.option(
-    "--limit",
-    "-n",
-    type=click.IntRange(1),
-    help=f"Print at most so many.  [default: {_TABLE_ROWS}, or all with --json]",
-)
 
 
 @click.command()
@@ -176,8 +161,7 @@ def stats(
     """
     source, limit = Location(path, checkpoint), limit or (None if as_json else SHOWN_VALUES)
     found = inspection.stats(source, quantiles=quantiles, limit=limit, progress=True)
-    with usage_errors(LookupError):
-        names = names_under(found["dimensions"], keys, "field with dimensions named")
+    names = names_under(found["dimensions"], keys, "field with dimensions named")
     found["dimensions"] = {name: found["dimensions"][name] for name in names}
     if as_json:
         return print_json(found)
@@ -193,7 +177,7 @@ def stats(
     _print_figures("field", found["fields"], (*shown, "non_finite"))
     sizes = {f"{n} {size}": f for n, sets in found["graphs"].items() for size, f in sets.items()}
     _print_figures("graph", sizes, shown)
-    _print_dimensions(found, None if keys else _TABLE_ROWS)
+    _print_dimensions(found, None if keys else TABLE_ROWS)
 
 
 def _print_groups(label: str, groups: list[dict[str, Any]], has_return: bool) -> None:
@@ -259,21 +243,6 @@ def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
     return BAD_DATA if findings else 0
 
 
-class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no parameter.
-    """One number, or a range `A:B` that excludes `B`."""
-
-    name = "N|A:B"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> slice:
-        start, colon, stop = str(value).partition(":")
-        try:
-            if not colon:
-                return slice(int(start), int(start) + 1 or None)
-            return slice(int(start) if start else None, int(stop) if stop else None)
-        except ValueError:
-            self.fail(f"{value!r} is not a number, or a range such as 10:20.", param, ctx)
-
-
 @click.command()
 @click.argument("path", type=EXISTING)
 @checkpoint_option
@@ -291,7 +260,7 @@ def episodes(
     dropped: bool,
     limit: int | None,
     as_json: bool,
-    **filters: Any,
+    filters: Filters,
 ) -> None:
     """List episodes and their labels, sorted and filtered.
 
@@ -305,11 +274,9 @@ def episodes(
       diskreplay episodes robot.replay --where 'task has cube' --sort score
     """
     with snapshot_of(Location(path, checkpoint), True, with_dropped=dropped) as snapshot:
-        table = table_for(snapshot, filters, sort, *["origin"] * as_json)
-        require_columns(filters, [table], sort)
-        mask = chosen_mask(snapshot, table, filters, dropped)
+        ((table, mask),) = filters.choose([snapshot], sort, *["origin"] * as_json, dropped=dropped)
     order = table.ordered(mask, sort, reverse)
-    shown = order[: limit or (None if as_json else _TABLE_ROWS)]
+    shown = order[: limit or (None if as_json else TABLE_ROWS)]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
     headings = [("<" if table[name].dtype.kind in "bUO" else ">") + name for name in table]
@@ -324,69 +291,4 @@ def _cell(name: str, value: Any) -> str:
     return number(value) if name == "length" or isinstance(value, float | None) else str(value)
 
 
-@click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
-@click.option("--id", "ids", type=_Span(), multiple=True, help="Rows by id; A:B leaves out B.")
-@click.option(
-    "--position",
-    "-p",
-    "positions",
-    type=_Span(),
-    multiple=True,
-    help="Rows by position; 0 is the oldest, and -1 the newest.",
-)
-@click.option("--episode", "-e", type=ID, metavar="ID", help="The episode with this id.")
-@click.option("--row", "member", type=ID, metavar="ID", help="The whole episode that has this row.")
-@click.option("--field", "-f", "keys", multiple=True, help="Only this field. Repeat it for more.")
-@limit_option
-@json_option
-def show(
-    path: Path,
-    checkpoint: str | None,
-    ids: tuple[slice, ...],
-    positions: tuple[slice, ...],
-    episode: int | None,
-    member: int | None,
-    keys: tuple[str, ...],
-    limit: int | None,
-    as_json: bool,
-) -> None:
-    """Print rows: by id, by position, or those of one episode.
-
-    PATH is a store, or a dataset that `import` can read. The table shortens large values; --json
-    gives them whole.
-
-    \b
-    Examples:
-      diskreplay show pong.replay --id 261
-      diskreplay show pong.replay --position -10: -f action -f reward
-      diskreplay show pong.replay --row 5000 --json
-    """
-    named = [[] if id is None else [id] for id in (episode, member)]
-    if sum(map(bool, (ids, positions, *named))) > 1:
-        raise click.UsageError("Give only one of --id, --position, --episode and --row.")
-    with snapshot_of(Location(path, checkpoint), True) as snapshot:
-        with usage_errors(LookupError):
-            names = names_under(snapshot.schema.codecs, keys)
-            chosen = by_id(snapshot, ids) + by_position(snapshot, positions)
-        chosen += map(snapshot.episode_ids, episode_heads(snapshot, *named))
-        chosen = chosen or [snapshot.ids]
-        found = read_rows(snapshot, chosen, names, limit or (None if as_json else _TABLE_ROWS))
-        if as_json:
-            return print_json_list(found)
-        total = sum(map(len, chosen))
-        if total == 1:
-            (row,) = found
-            cells = [(name, brief(value, 64)) for name, value in row["fields"].items()]
-            return print_table(["", ""], [("id", row["id"]), ("stream", row["stream"]), *cells])
-        table = [
-            (row["id"], row["stream"], *(brief(value, 4) for value in row["fields"].values()))
-            for row in found
-        ]
-    print_table([">id", ">stream", *(f"<{name}" for name in names)], table)
-    if len(table) < total:
-        say(f"and {total - len(table):,} more; see --limit")
-
-
-COMMANDS = [info, stats, check, episodes, show]
+COMMANDS = [info, stats, check, episodes]

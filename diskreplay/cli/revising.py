@@ -1,22 +1,37 @@
 """The commands that revise a store in place. They need it to have no other writer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
-from diskreplay.cli.filters import any_given, chosen_ids, episode_filters
+from diskreplay.cli.filters import Filters, episode_filters
 from diskreplay.cli.terminal import STORE, say, usage_errors
+from diskreplay.common.types import Array
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import counted
 from diskreplay.inspection.opening import open_for_writing
 from diskreplay.inspection.typed import typed_label
 from diskreplay.store.snapshot import Snapshot
 
+if TYPE_CHECKING:
+    from diskreplay.buffer import ReplayBuffer
 
-def _require_choice(filters: dict[str, Any], every: bool) -> None:
-    if not (every or any_given(filters)):
-        raise click.UsageError("Choose episodes, as with --episode ID, or give --all.")
+
+@contextmanager
+def _chosen(
+    path: Path, filters: Filters, every: bool | None, dropped: bool = False
+) -> Iterator[tuple["ReplayBuffer", EpisodeTable, Array]]:
+    """The open store, its table, and a row of each chosen episode. `every` is `--all`, if any."""
+    if not (every or any(filters)):
+        rest = "or --label NAME=VALUE" if every is None else "or give --all"
+        raise click.UsageError(f"Choose episodes, as with --episode ID, {rest}.")
+    with open_for_writing(path) as buffer:
+        snapshot = Snapshot(buffer.store, with_dropped=dropped)
+        ((table, mask),) = filters.choose([snapshot], dropped=dropped)
+        yield buffer, table, table["last_id"][mask]
 
 
 @click.command()
@@ -24,7 +39,7 @@ def _require_choice(filters: dict[str, Any], every: bool) -> None:
 @click.argument("labels", nargs=-1, required=True, metavar="NAME=VALUE...")
 @episode_filters
 @click.option("--all", "every", is_flag=True, help="Label every episode.")
-def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> None:
+def label(path: Path, labels: tuple[str, ...], every: bool, filters: Filters) -> None:
     """Set labels on chosen episodes.
 
     A new label holds text, unless its value is true, false or a plain number: so 007 and no stay
@@ -35,12 +50,9 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
       diskreplay label robot.replay success=true task=stack -e 0 -e 412
       diskreplay label pong.replay expert --min-return 18
     """
-    _require_choice(filters, every)
-    with open_for_writing(path) as buffer:
-        (ids,) = chosen_ids([buffer], filters)
-        known = EpisodeTable.of(Snapshot(buffer.store)).labels()
+    with _chosen(path, filters, every) as (buffer, table, ids):
         with usage_errors(ValueError):
-            values = dict(typed_label(text, known) for text in labels)
+            values = dict(typed_label(text, table.labels()) for text in labels)
         buffer.label(ids, **values)
     say(f"Labelled {counted(len(ids), 'episode')} of {path}")
 
@@ -50,7 +62,7 @@ def label(path: Path, labels: tuple[str, ...], every: bool, **filters: Any) -> N
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @episode_filters
 @click.option("--all", "every", is_flag=True, help="Every episode, dropped ones too.")
-def unlabel(path: Path, names: tuple[str, ...], every: bool, **filters: Any) -> None:
+def unlabel(path: Path, names: tuple[str, ...], every: bool, filters: Filters) -> None:
     """Take labels off chosen episodes.
 
     Once no episode has a label, it leaves the store, and may be given again with another type.
@@ -61,22 +73,20 @@ def unlabel(path: Path, names: tuple[str, ...], every: bool, **filters: Any) -> 
       diskreplay unlabel robot.replay success -e 412
       diskreplay unlabel robot.replay score --all
     """
-    _require_choice(filters, every)
-    with open_for_writing(path) as buffer:
+    with _chosen(path, filters, every) as (buffer, _, ids):
         known = list(Snapshot(buffer.store).has_labels())
         if unknown := [name for name in names if name not in known]:
             raise click.UsageError(f"There is no label {unknown[0]!r}; the labels are {known}.")
-        ids = chosen_ids([buffer], filters)[0] if any_given(filters) else None
         for name in dict.fromkeys(names):
-            buffer.remove_label(name, ids)
-    which = "all episodes" if ids is None else counted(len(ids), "episode")
+            buffer.remove_label(name, ids if any(filters) else None)
+    which = counted(len(ids), "episode") if any(filters) else "all episodes"
     say(f"Took {', '.join(names)} off {which} of {path}")
 
 
 @click.command()
 @click.argument("path", type=STORE)
 @episode_filters
-def drop(path: Path, **filters: Any) -> None:
+def drop(path: Path, filters: Filters) -> None:
     """Take chosen episodes out of a store.
 
     PATH is a store that no other process is writing to. `episodes`, given the same options, lists
@@ -89,10 +99,7 @@ def drop(path: Path, **filters: Any) -> None:
       diskreplay drop robot.replay --label success=false
       diskreplay drop robot.replay --without-label success
     """
-    if not any_given(filters):
-        raise click.UsageError("Choose episodes, as with --episode ID or --label NAME=VALUE.")
-    with open_for_writing(path) as buffer:
-        (ids,) = chosen_ids([buffer], filters)
+    with _chosen(path, filters, None) as (buffer, _, ids):
         buffer.drop_episodes(ids)
     say(f"Dropped {counted(len(ids), 'episode')} from {path}")
 
@@ -101,7 +108,7 @@ def drop(path: Path, **filters: Any) -> None:
 @click.argument("path", type=STORE)
 @episode_filters
 @click.option("--all", "every", is_flag=True, help="Bring back every dropped episode.")
-def undrop(path: Path, every: bool, **filters: Any) -> None:
+def undrop(path: Path, every: bool, filters: Filters) -> None:
     """Bring dropped episodes back, with their labels.
 
     PATH is a store that no other process is writing to. `episodes --dropped`, given the same
@@ -112,9 +119,7 @@ def undrop(path: Path, every: bool, **filters: Any) -> None:
       diskreplay undrop robot.replay -e 412
       diskreplay undrop robot.replay --all
     """
-    _require_choice(filters, every)
-    with open_for_writing(path) as buffer:
-        (ids,) = chosen_ids([buffer], filters, dropped=True)
+    with _chosen(path, filters, every, dropped=True) as (buffer, _, ids):
         buffer.undrop_episodes(ids)
     say(f"Brought back {counted(len(ids), 'episode')} of {path}")
 

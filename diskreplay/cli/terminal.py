@@ -19,6 +19,7 @@ from diskreplay.inspection.formatting import plain, visible
 BAD_DATA, BAD_USAGE = 1, 2
 URL_ERRORS = (ImportError, ValueError)
 """No client is installed for a URL, or it is malformed."""
+TABLE_ROWS = 50
 _UNLIMITED_WIDTH = 10_000
 
 
@@ -48,6 +49,12 @@ checkpoint_option = click.option(
     "--checkpoint", metavar="NAME", help="Read the store as it was at this checkpoint."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+limit_option = click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1),
+    help=f"Print at most so many.  [default: {TABLE_ROWS}, or all with --json]",
+)
 
 
 @contextmanager

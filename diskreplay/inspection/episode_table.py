@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.inspection.formatting import counted
 from diskreplay.inspection.typed import UNSET, typed_value
 from diskreplay.store.snapshot import Snapshot
 
@@ -25,6 +26,18 @@ _COMPARISONS: dict[str, Callable[[Array, Any], Any]] = {
 def only(table: Episodes, chosen: Array) -> Episodes:
     """The episodes of a table that a mask or some positions choose."""
     return {name: column[chosen] for name, column in table.items()}
+
+
+def no_such_row(snapshot: Snapshot) -> LookupError:
+    held = f", with ids {snapshot.ids[0]} to {snapshot.ids[-1]}" if snapshot.rows else ""
+    return LookupError(f"There is no such row: the store has {counted(snapshot.rows, 'row')}{held}")
+
+
+def episode_of(snapshot: Snapshot, id: int) -> int:
+    """The id of the episode that has the row `id`."""
+    if not (0 <= id < snapshot.end and snapshot.has(np.array([id]))[0]):
+        raise no_such_row(snapshot)
+    return int(snapshot.episode_of(np.array([id]))[0])
 
 
 def is_task(name: str) -> bool:

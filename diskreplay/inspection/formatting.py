@@ -1,5 +1,6 @@
 """Formats numbers, names and values for a terminal, a page or JSON."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from diskreplay.fields.field import widened
+from diskreplay.stats.summaries import Moments
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 SHOWN_VALUES = 20
 """How many of a label's values are listed by default."""
-_SHOWN_IDS = 30
+_SHOWN_IDS, _CHARACTERS_PER_NUMBER = 30, 10
 
 
 def visible(text: object, limit: int | None = None) -> str:
@@ -63,6 +65,24 @@ def form(field: Mapping[str, Any]) -> str:
     """A field of `info`, as in `uint8[84, 84]`. A ragged axis is a star."""
     axes = ", ".join("*" if axis is None else str(axis) for axis in field["shape"] or ())
     return (field["dtype"] or "any") + (f"[{axes}]" if axes else "")
+
+
+def brief(value: Any, room: int) -> str:
+    """An array, a text or JSON, in the space of about `room` numbers."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return visible(json.dumps(value, ensure_ascii=False), room * _CHARACTERS_PER_NUMBER)
+    if value.size <= room:
+        return _in_brackets(plain(value))
+    figures = Moments.of_finite(np.asarray(value)).plain()
+    flaws = f", {figures['non_finite']:,} non-finite" if figures["non_finite"] else ""
+    holds = form({"dtype": str(value.dtype), "shape": value.shape})
+    return f"{holds} {number(figures['min'])} to {number(figures['max'])}{flaws}"
+
+
+def _in_brackets(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{' '.join(map(_in_brackets, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
 
 
 def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str]:

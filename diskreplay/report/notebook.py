@@ -4,9 +4,8 @@ import operator
 from dataclasses import dataclass, field
 from html import escape
 
-from diskreplay.inspection.episode_table import EpisodeTable
+from diskreplay.inspection.episode_table import EpisodeTable, episode_of
 from diskreplay.inspection.opening import Inspected, snapshot_of
-from diskreplay.inspection.rows import episode_of
 from diskreplay.report.episodes import side_by_side
 from diskreplay.report.page import render
 

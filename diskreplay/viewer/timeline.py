@@ -11,9 +11,8 @@ from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.drawing.pictures import Camera, encoded
 from diskreplay.inspection.drawing.scales import data_url, drawable, evenly
-from diskreplay.inspection.formatting import counted, dimension_names, plain
+from diskreplay.inspection.formatting import brief, counted, dimension_names, plain
 from diskreplay.inspection.images import is_image, newest_frames
-from diskreplay.inspection.rows import brief
 from diskreplay.inspection.values import moving_dimensions, shown_fields
 from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.attrs import frame_rate
