@@ -134,7 +134,7 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
     from diskreplay.datasets.importing import preview
 
     found = preview(source, **options)
-    episodes = counted(found.episodes, "episode") + (" or more" if found.detects_resets else "")
+    episodes = counted(found.episodes, "episode")
     say(f"Format: {found.format}")
     say(f"Would store {counted(found.rows, 'row')} in {episodes}")
     say(f"Labels: {', '.join(found.labels) or 'none'}")
