@@ -245,7 +245,7 @@ wrapt.register_post_import_hook(_register_with_jax, "jax")
 
 def _map_batches(function: Callable[..., Any], *batches: Batch) -> Batch:
     """`map_leaves` over the fields, and over the attributes as `_/ids` and so on."""
-    batch = new_batch(map_leaves(function, *batches))
+    batch = new_batch(map_leaves(function, *batches, split=split_lists))
     vars(batch).update(map_leaves(function, *map(vars, batches), name="_"))
     return batch
 
@@ -266,36 +266,28 @@ def _take(batch: Batch, key: Any) -> Batch:
     if not isinstance(key, slice):
         key = as_array(key, "positions")
         key = key if key.size else key.astype(np.int64)
-    positions = np.arange(len(batch.ids))[key].copy()
+    positions = np.arange(count := len(batch.ids))[key].copy()
     if positions.ndim != 1:
         raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
     index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
-    offsets = offsets_of(batch)
+    lengths, offsets = lengths_of(batch), offsets_of(batch)
 
     def taken(name: str, value: Any) -> Any:
         if is_graph(value):
-            return _take_graphs(value, lengths_of(batch).get(name), positions)
-        if _has_parts(value):
-            return [taken(name, part) for part in value]
-        if isinstance(value, list):
-            return [value[position] for position in positions]
-        if not _has_axis(value):
-            return value
+            from diskreplay.fields.graphs.taking import take
+
+            steps = packing.edges_for(lengths[name]) if name in lengths else None
+            return take(value, positions if steps is None else ranges(steps, positions))
         if name.startswith(_OFFSETS):
             return packing.joined_offsets([value], positions)
-        edges = packing.edges_of(name, value, offsets, len(batch.ids)) if offsets else None
+        if not (isinstance(value, list) or _has_axis(value)):
+            return value
+        edges = packing.edges_of(name, value, offsets, count)
+        if isinstance(value, list):
+            return [value[at] for at in (positions if edges is None else ranges(edges, positions))]
         return value[index if edges is None else ranges(edges, positions)]
 
     return _map_batches(taken, batch)
-
-
-def _take_graphs(graphs: Any, counts: Any, positions: Array) -> Any:
-    """With a time axis, `counts` has the number of graphs in each item."""
-    from diskreplay.fields.graphs.taking import take
-
-    if counts is not None:
-        positions = ranges(packing.edges_for(as_array(counts, "lengths")), positions)
-    return take(graphs, positions)
 
 
 def _has_axis(value: Any) -> bool:
@@ -303,14 +295,10 @@ def _has_axis(value: Any) -> bool:
     return bool(getattr(value, "shape", ()))
 
 
-def _has_parts(value: Any) -> bool:
-    """Whether it is a list of arrays, which `map` made, and not one with an entry for each item."""
-    return isinstance(value, list) and any(map(_has_axis, value))
-
-
 def split_lists(name: str, value: Any) -> Mapping[Any, Any] | None:
     """A `Split` for what `map` has made, in which a list of arrays is several fields."""
-    return dict(enumerate(value)) if _has_parts(value) else parts_of(name, value)
+    has_parts = isinstance(value, list) and any(map(_has_axis, value))
+    return dict(enumerate(value)) if has_parts else parts_of(name, value)
 
 
 def as_item(batch: Batch) -> dict[str, Any]:
@@ -340,33 +328,26 @@ def unbatch(batch: Any, count: int) -> list[Any]:
         if is_graph(value):
             graphs = _graphs(name, batch, value)
             return [_batch_graphs([own]) if name in lengths else own[0] for own in graphs]
-        if offsets and name == "_offsets":
-            return [_step_offsets(lengths, offsets, item) for item in range(count)]
-        if (isinstance(value, Mapping | tuple) and value) or _has_parts(value):
-            keys = list(value if isinstance(value, Mapping) else range(len(value)))
-            rows = zip(*(items(value[key], join(name, key)) for key in keys), strict=True)
+        if offsets and name == "_offsets":  # An item's are those of its steps.
+            value = {n: list(map(_step_offsets, own)) for n, own in lengths.items() if n in offsets}
+            return [{own: steps[item] for own, steps in value.items()} for item in range(count)]
+        if parts := split_lists(name, value):
+            keys = list(parts)
+            rows = zip(*(items(parts[key], join(name, key)) for key in keys), strict=True)
             return (
-                list(rows)
-                if not isinstance(value, Mapping)
-                else [dict(zip(keys, row, strict=True)) for row in rows]
+                [dict(zip(keys, row, strict=True)) for row in rows] if parts is value else [*rows]
             )
-        if (
-            _has_axis(value)
-            and (edges := packing.edges_of(name, value, offsets, count)) is not None
-        ):
-            return [value[start:stop] for start, stop in pairwise(edges.tolist())]
-        return list(value) if isinstance(value, list) or _has_axis(value) else [value] * count
+        if not (isinstance(value, list) or _has_axis(value)):
+            return [value] * count
+        if (edges := packing.edges_of(name, value, offsets, count)) is None:
+            return list(value)
+        return [value[start:stop] for start, stop in pairwise(edges.tolist())]
 
     return list(items(as_item(batch) if isinstance(batch, Batch) else batch, ""))
 
 
-def _step_offsets(lengths: Mapping[str, Any], names: Collection[str], item: int) -> dict[str, Any]:
-    """Where each step of one item starts."""
-    return {
-        name: packing.like(packing.edges_for(as_array(own[item], name)), own)
-        for name, own in lengths.items()
-        if name in names
-    }
+def _step_offsets(lengths: Any) -> Any:
+    return packing.like(packing.edges_for(lengths), lengths)
 
 
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
@@ -379,8 +360,6 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
                 item for pair in zip(parts, values, strict=True) for item in _graphs(name, *pair)
             ]
             return _batch_graphs([items[index] for index in order])
-        if _has_parts(values[0]):
-            return [joined(name, *own) for own in zip(*values, strict=True)]
         if isinstance(values[0], list):
             items = [item for value in values for item in value]
             return [items[index] for index in order]
@@ -421,7 +400,7 @@ def _graphs(name: str, batch: Any, value: Any) -> list[list[Any]]:
     from diskreplay.fields.graphs.taking import separate
 
     graphs, counts = separate(value), lengths_of(batch).get(name)
-    edges = range(len(graphs) + 1) if counts is None else [0, *counts.cumsum(0).tolist()]
+    edges = range(len(graphs) + 1) if counts is None else packing.edges_for(counts).tolist()
     return [graphs[start:stop] for start, stop in pairwise(edges)]
 
 

@@ -17,15 +17,16 @@ def edges_of(name: str, value: Any, offsets: Mapping[str, Any], count: int) -> A
         return edges
     if len(value) != count:
         raise SchemaError(
-            f"{name!r} has {len(value)} entries for {count} items. If it is packed, have map "
-            f"return a Batch, and set batch.offsets[{name!r}] to those of the field it is made from"
+            f"{name!r} has {len(value)} entries for {count} items, so it cannot be cut; give it "
+            "one for each. If it is packed, have map return a Batch, and set "
+            f"batch.offsets[{name!r}] to those of the field it is made from"
         )
     return None
 
 
 def edges_for(lengths: Any) -> Array:
     """The offsets of values with these lengths."""
-    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    return np.concatenate([[0], np.cumsum(as_array(lengths, "lengths"))]).astype(np.int64)
 
 
 def like(array: Array, model: Any) -> Any:

@@ -128,7 +128,7 @@ def planes_of(image: Array) -> Array:
     return image.transpose(2, 0, 1) if image.shape[2] in (1, 3) else image
 
 
-def is_picture(name: str, field: Field) -> bool:
+def _is_picture(name: str, field: Field) -> bool:
     """Whether it is a colour image that may lose detail: no mask or depth, by channels or name."""
     if not is_image(field) or _EXACT_NAME.search(name):
         return False
@@ -139,7 +139,7 @@ def compressed(field: Field, compress: Compress, name: str) -> Field:
     """A field as a whole store's `compress` leaves it: lossy only if it is a large picture."""
     if not check_compress(compress) or not is_large(field):
         return field
-    if compress in LOSSY and compress != field.compress and is_picture(name, field):
+    if compress in LOSSY and compress != field.compress and _is_picture(name, field):
         return replace(field, compress=compress, quality=None)
     return replace(field, compress=field.compress or True)
 

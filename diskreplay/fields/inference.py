@@ -262,6 +262,14 @@ def with_usual_roles(options: Options, row: Any, position: int | None = None) ->
                 f"each of {found} could be the end flag {role!r}; make the store with "
                 f"roles={{{role!r}: {found[0]!r}}}, or rename the others"
             )
+    # TorchRL's layout. Beside flags of the row's own, those under `next` may be the next row's.
+    if type(later := fields.get("next")) is dict and not any(
+        f in roles or f in keys for f in FLAGS
+    ):
+        for role in ("reward", *FLAGS):
+            is_free = role not in roles and role not in keys
+            if is_free and _fits(role, options, later.get(role), f"next/{role}", position):
+                roles[role] = f"next/{role}"
     return replace(options, roles=roles)
 
 

@@ -83,7 +83,7 @@ def _tuples(tree: trees.Tree, value: Any, name: str) -> Iterator[tuple[str, tupl
 def _declared(schema: Schema, name: str) -> bool:
     """Whether anything is declared of a field, a part or a group of it, or its twin."""
     fields = set(schema.roles.under(name))
-    fields |= {first for first, later in schema.successors.items() if later in fields}
+    fields |= {first for first, later in schema.sharing.items() if later in fields}
     return any(trees.is_under(n, prefix) for n in fields for prefix in schema.options.declared)
 
 

@@ -1,6 +1,6 @@
 """A store's schema: the options it was made with and, after the first row, its fields."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -62,17 +62,22 @@ def names_under_next(name: str) -> list[str]:
     return ["/".join([*parts[:i], "next", *parts[i:]]) for i in range(len(parts))]
 
 
+def _unshared(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The first of these pairs that leave no field in two."""
+    kept, taken = {}, set[str]()
+    for name, later in pairs:
+        if taken.isdisjoint((name, later)):
+            kept[name] = later
+            taken |= {name, later}
+    return kept
+
+
 def find_successors(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
-    """`next_X` for each `X` that has one of the same form. No field is in two pairs."""
-    pairs: dict[str, str] = {}
-    taken: set[str] = set()
-    for name in dict.fromkeys([*roles["obs"], *codecs]):
-        for later in successor_names(name, roles):
-            free = later in codecs and not taken & {name, later}
-            if free and codecs[later].form() == codecs[name].form():
-                pairs[name] = later
-                taken |= {name, later}
-    return pairs
+    """`next_X` for each `X` that has one of the same form."""
+    pairs = ((a, b) for a in (*roles["obs"], *codecs) for b in successor_names(a, roles))
+    return _unshared(
+        (a, b) for a, b in pairs if b in codecs and codecs[a].form() == codecs[b].form()
+    )
 
 
 def find_sharing(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
@@ -80,15 +85,9 @@ def find_sharing(codecs: Mapping[str, Codec], roles: Roles) -> dict[str, str]:
 
     Such a pair only shares bytes, so reading and writing take them as two unrelated fields.
     """
-    pairs = find_successors(codecs, roles)
-    taken = {*pairs, *pairs.values()}
-    for name, codec in codecs.items():
-        for later in names_under_next(name):
-            free = later in codecs and not taken & {name, later}
-            if free and codecs[later].describe() == codec.describe():
-                pairs[name] = later
-                taken |= {name, later}
-    return pairs
+    pairs = ((a, b) for a in codecs for b in names_under_next(a) if b in codecs)
+    alike = ((a, b) for a, b in pairs if codecs[a].describe() == codecs[b].describe())
+    return _unshared([*find_successors(codecs, roles).items(), *alike])
 
 
 def codec_for(name: str, field: Field, *, heap: bool, predictor: bool = True) -> Codec:

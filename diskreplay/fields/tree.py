@@ -202,21 +202,15 @@ def _columns(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
 
 
 def with_twin(tree: Tree, name: str, twin: str) -> Tree:
-    """The tree with a copy of all that is under `name`, as `twin`, nested beside it."""
+    """The tree with a copy of all that is under `name`, as `twin`."""
+    return _with_copy(tree, name, twin, tree)
 
-    def copied(node: Tree) -> Any:
-        return map_leaves(lambda _, leaf: leaf and twin + leaf.removeprefix(name), node)
 
-    def add(node: dict[Key, Tree], prefix: str) -> dict[Key, Tree]:
-        for key, child in node.items():
-            path = join(prefix, key)
-            if isinstance(child, dict) and is_under(name, path) and is_under(twin, path):
-                return node | {key: add(child, path)}
-        local = twin.removeprefix(f"{prefix}/")
-        return node | {local + rest: copied(part) for rest, part in _under(node, prefix, name)}
-
-    assert isinstance(tree, dict)
-    return add(tree, "")
+def _with_copy(tree: Tree, old: str, new: str, source: Tree) -> Tree:
+    for rest, part in _under(source, "", old):
+        names = {leaf: new + leaf.removeprefix(old) for leaf in leaves(part)}
+        tree = with_node(tree, new + rest, fill(part, names), source)
+    return tree
 
 
 def _under(tree: Tree, prefix: str, name: str) -> Iterator[tuple[str, Tree]]:
@@ -264,13 +258,12 @@ def _as_tuple(nodes: Mapping[Any, Tree]) -> Tree:
 
 def moved(tree: Tree, names: Mapping[str, str]) -> Tree:
     """The tree with all that is under each old name under its new one, in the same order."""
-    parts = [(old, rest, part) for old in names for rest, part in _under(tree, "", old)]
-    ranks, new_ranks = {name: rank for rank, name in enumerate(leaves(tree))}, dict[str, int]()
-    result = without(tree, [name for *_, part in parts for name in leaves(part)])
-    for old, rest, part in parts:
-        own = {leaf: names[old] + leaf.removeprefix(old) for leaf in leaves(part)}
-        new_ranks |= {own[leaf]: ranks[leaf] for leaf in own}
-        result = with_node(result, names[old] + rest, fill(part, own), tree)
+    ranks = {name: rank for rank, name in enumerate(leaves(tree))}
+    gone = {leaf: old for old in names for leaf in ranks if is_under(leaf, old)}
+    result = without(tree, gone)
+    for old, new in names.items():
+        result = _with_copy(result, old, new, tree)
+    new_ranks = {names[old] + leaf.removeprefix(old): ranks[leaf] for leaf, old in gone.items()}
     return _ordered(result, ranks | new_ranks)
 
 

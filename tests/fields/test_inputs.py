@@ -220,3 +220,9 @@ def test_an_agent_that_vanishes_gets_advice_that_works(new):
     step((1, 1), (2, 1), (1, 0), (True, True))
     assert buffer.episode_table()["ending"].tolist() == ["terminated"]
     assert buffer.transitions(2, 1)[0]["reward"] == {"a": 2, "b": 1}
+
+
+def test_flags_and_a_reward_that_are_only_under_next_get_their_roles(new):
+    x, buffer = np.arange(6.0), new()
+    buffer.extend(observation=x, next={"observation": x + 1, "reward": x, "done": x % 3 == 2})
+    assert buffer.episode_table()["return"].tolist() == [3, 12]

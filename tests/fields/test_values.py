@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from diskreplay import Field, ReplayBuffer, SchemaError
+from diskreplay.fields import inference, schema
 from diskreplay.fields.field import DTYPES
 from diskreplay.fields.tree import flatten
 from diskreplay.gym import Record, RecordVector
@@ -436,3 +437,22 @@ def test_fields_that_only_share_bytes_are_written_apart(new):
     buffer.write([1], x=[[-1, -1]])
     assert buffer[:]["x"][:, 0].tolist() == [0, -1, 4]
     assert buffer[:]["next/x"][:, 0].tolist() == [2, 4, 6]
+
+
+def test_a_store_whose_fields_under_next_were_stored_apart_takes_more_rows(tmp_path, monkeypatch):
+    def own(ids):
+        return {"small": ids, "large": ids[:, None] + np.arange(99), "zip": ids * 1.0}
+
+    def rows(ids):
+        return own(ids) | {"next": own(ids + 1)}
+
+    with monkeypatch.context() as patch:
+        for module in (inference, schema):
+            patch.setattr(module, "find_sharing", schema.find_successors)
+        fields = {"zip": Field(compress=True), "next/zip": Field()}
+        with ReplayBuffer(tmp_path, fields=fields) as buffer:
+            buffer.extend(rows(np.arange(3)))
+    with ReplayBuffer(tmp_path, output="numpy") as buffer:
+        buffer.extend(rows(np.arange(3, 6)))
+        buffer.verify()
+        np.testing.assert_equal(dict(buffer[:]), rows(np.arange(6)))
