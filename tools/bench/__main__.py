@@ -8,11 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = sorted(
-    file.stem
-    for file in Path(__file__).parent.glob("[a-z]*.py")
-    if "\ndef main(" in file.read_text()
-)
+# In the order of docs/benchmarks.md.
+NAMES = ["sampling", "writing", "loops", "views", "loader", "frames", "cameras", "graphs"]
+NAMES += ["revising", "sb3", "importing", "merging", "viewer", "starting"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {NAMES}; all by default")

@@ -1,20 +1,15 @@
-"""Camera frames for the benchmarks, and the other ways to store and read them."""
+"""Camera frames for the benchmarks, and LeRobot's way to store and read them."""
 
-import io
 import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import av
-import lance
 import numpy as np
-import pyarrow as pa
-import simplejpeg
 from av.video.reformatter import VideoReformatter
-from PIL import Image
 
-FPS, ACTIONS, _BLACK = 20, 16, 48
+FPS, _BLACK = 20, 48
 DEFAULT = Path(__file__).resolve().parents[3] / "shared" / "data" / "lerobot"
 Read = Callable[[np.ndarray], np.ndarray]
 """Given rows, the frame before each and its own, as `[rows, 2, height, width, 3]`."""
@@ -89,48 +84,3 @@ def pyav(path: Path) -> Read:
         return batch
 
     return read
-
-
-def torchcodec(path: Path) -> Read | None:
-    """None if it does not load: it needs FFmpeg's shared libraries, and PyPI's build CUDA's."""
-    try:
-        from torchcodec.decoders import VideoDecoder
-    except (ImportError, OSError, RuntimeError):
-        return None
-    decoder = VideoDecoder(path, dimension_order="NHWC", num_ffmpeg_threads=1)
-
-    def read(rows: np.ndarray) -> np.ndarray:
-        frames = decoder.get_frames_at((rows[:, None] + [-1, 0]).ravel().tolist()).data.numpy()
-        return frames.reshape(len(rows), 2, *frames.shape[1:])
-
-    return read
-
-
-def lance_jpeg(path: Path, files: list[bytes], actions: np.ndarray) -> Read:
-    """It reads the actions too."""
-    column = pa.FixedSizeListArray.from_arrays(actions.ravel(), actions.shape[1])
-    dataset = lance.write_dataset(pa.table({"image": files, "action": column}), path)
-    shape = simplejpeg.decode_jpeg(files[0]).shape
-
-    def read(rows: np.ndarray) -> np.ndarray:
-        ahead = np.minimum(rows[:, None] + np.arange(ACTIONS), len(files) - 1).ravel()
-        dataset.take(ahead, ["action"])["action"].combine_chunks().flatten().to_numpy()
-        images = dataset.take((rows[:, None] + [-1, 0]).ravel(), ["image"])["image"]
-        batch = np.empty((len(images), *shape), np.uint8)
-        for target, image in zip(batch, images, strict=True):
-            simplejpeg.decode_jpeg(image.as_py(), buffer=target)
-        return batch.reshape(len(rows), 2, *shape)
-
-    return read
-
-
-def png(frames: np.ndarray) -> tuple[Read, int]:
-    """Pillow's level 1, from RAM, and the bytes that it takes."""
-    files = [io.BytesIO() for _ in frames]
-    for file, frame in zip(files, frames, strict=True):
-        Image.fromarray(frame).save(file, "png", compress_level=1)
-
-    def read(rows: np.ndarray) -> np.ndarray:
-        return np.array([[Image.open(files[row + step]) for step in (-1, 0)] for row in rows])
-
-    return read, sum(file.getbuffer().nbytes for file in files)

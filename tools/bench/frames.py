@@ -1,102 +1,59 @@
-"""Atari frames: stacked sampling, writing, disk use and compression."""
+"""Stacked Atari frames: beside SB3 in RAM, and beside TorchRL's memory map beyond RAM.
 
-import itertools
+The second part writes 1.3 times the RAM to the scratch folder, twice, one after the other.
+"""
+
 import os
 import shutil
-import statistics
 from pathlib import Path
 
-import ale_py
 import numpy as np
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyMemmapStorage
 
-from diskreplay import Field, ReplayBuffer
 from tools.bench import peers
-from tools.bench.measure import folder_bytes, race, show, timed, verdict
+from tools.bench.measure import compare, private_bytes, race
 from tools.bench.workloads import EPISODE, FRAME, frame_rows, store, warm
 
-ROWS = 100_000
-BATCH_BYTES = 32 * 8 * FRAME
+RING = 100_000
+RAM = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
-def sampling(buffer: ReplayBuffer) -> None:
-    stacks = np.random.default_rng(0).integers(0, 256, (ROWS // 4, 4, 84, 84), np.uint8)
-    sb3 = peers.sb3(frame_rows(ROWS // 4) | {"obs": stacks, "next_obs": stacks})
-    pieces = stacks.reshape(-1)[: stacks.size // BATCH_BYTES * BATCH_BYTES].reshape(-1, BATCH_BYTES)
-    sources, target = itertools.cycle(pieces), pieces[0].copy()
-    times = race(
-        {
-            "diskreplay": lambda: buffer.transitions(stack=4).sample(32),
-            "memcpy from RAM": lambda: np.copyto(target, next(sources)),
-            "memcpy from the CPU's cache": lambda: np.copyto(target, pieces[0]),
-            "Stable-Baselines3 (25,000 rows)": lambda: sb3.sample(32),
-        }
-    )
-    show("32 transitions out of 100,000, stack 4, obs and next_obs", times)
-    ours, from_ram, from_cache, theirs = times.values()
-    verdict("times a memcpy from RAM", ours / from_ram, at_most=1.25)
-    verdict("times a memcpy from the CPU's cache", ours / from_cache, at_most=1.25)
-    verdict("times SB3's speed", theirs / ours, at_least=1)
+def in_ram(folder: Path) -> None:
+    stacks = np.random.default_rng(0).integers(0, 256, (RING // 4, 4, 84, 84), np.uint8)
+    sb3 = peers.sb3(frame_rows(RING // 4) | {"obs": stacks, "next_obs": stacks})
+    with store(folder / "ring", frame_rows(), RING) as buffer:
+        warm(buffer)
+        view = buffer.transitions(stack=4)
+        times = race({"diskreplay": lambda: view.sample(32), "SB3": lambda: sb3.sample(32)})
+    compare("32 transitions, stack 4, out of 100,000; SB3 holds 25,000", times, as_fast=1)
 
 
-def writing(folder: Path) -> None:
-    rows = frame_rows()
+def beyond_ram(folder: Path) -> None:
+    """Writing leaves the cache full. Each gets 10 s to let it settle, and is timed for 10 more."""
+    rows, count = frame_rows(), int(1.3 * RAM / FRAME / EPISODE) * EPISODE
+    with store(folder / "large", rows, count) as buffer:
+        calls = {"diskreplay": lambda: buffer.transitions(stack=4).sample(32)}
+        times = race(calls, seconds=10, rounds=1)
+        memory = private_bytes()
+    shutil.rmtree(folder / "large")
 
-    def once() -> list[float]:
-        with open(folder / "plain", "wb", buffering=0) as file:
-            plain = timed(lambda: [file.write(rows["obs"]) for _ in range(ROWS // EPISODE)])
-            plain_synced = plain + timed(lambda: os.fsync(file.fileno()))
-        (folder / "plain").unlink()
-        with ReplayBuffer(folder / "ring", ROWS) as buffer:
+    # Its best case: each frame once, and five in a row for each transition.
+    storage = LazyMemmapStorage(count, scratch_dir=folder / "torchrl")
+    piece = TensorDict({"obs": torch.from_numpy(rows["obs"])}, [EPISODE])
+    for start in range(0, count, EPISODE):
+        storage.set(slice(start, start + EPISODE), piece)
+    os.sync()
 
-            def fill() -> None:
-                for _ in range(ROWS // EPISODE):
-                    buffer.extend(rows)
+    def sample() -> object:
+        return storage.get((torch.randint(count - 5, (32, 1)) + torch.arange(5)).reshape(-1))
 
-            filling = timed(fill)
-            buffer.commit()
-            turning = timed(lambda: (fill(), buffer.commit()))
-        shutil.rmtree(folder / "ring")
-        return [plain, filling, plain_synced, turning]
-
-    medians = [statistics.median(runs) for runs in zip(*(once() for _ in range(5)), strict=True)]
-    names = (
-        "plain write",
-        "extend, filling a ring",
-        "plain write and fsync",
-        "extend, turning, commit",
-    )
-    show("Writing 100,000 frames (706 MB)", dict(zip(names, medians, strict=True)))
-    verdict("filling, of a plain write's speed", medians[0] / medians[1], at_least=0.5)
-    verdict("turning, of a synced write's speed", medians[2] / medians[3], at_least=0.5)
-
-
-def compression(folder: Path) -> None:
-    envs, count = ale_py.AtariVectorEnv("breakout", 1, stack_num=1), 20_000
-    with ReplayBuffer(folder / "breakout", fields={"obs": Field(compress=True)}) as buffer:
-        obs, ended = envs.reset(seed=0)[0][:, 0].copy(), np.zeros(1, bool)
-        for action in np.random.default_rng(0).integers(0, 4, (count, 1)):
-            frames, reward, terminated, truncated, _ = envs.step(action)
-            flags = {"terminated": terminated, "truncated": truncated, "where": ~ended}
-            buffer.extend(obs=obs, action=action, reward=reward, next_obs=frames[:, 0], **flags)
-            obs, ended = frames[:, 0].copy(), terminated | truncated
-    with ReplayBuffer(folder / "breakout", mode="r") as buffer:
-        times = race({"diskreplay": lambda: buffer.transitions(stack=4).sample(32)})
-        show("32 stacked transitions of compressed Breakout frames", times)
-        verdict("milliseconds", 1000 * times["diskreplay"], at_most=1)
-        verdict("times smaller", len(buffer) * FRAME / folder_bytes(buffer.path), at_least=10)
+    times |= race({"TorchRL's memory map": sample}, seconds=10, rounds=1)
+    compare(f"The same out of {count * FRAME / 1e9:.0f} GB, with {RAM / 1e9:.0f} GB of RAM", times)
+    print(f"  private memory, with the libraries: {memory / 1e6:.0f} MB")
 
 
 def main(folder: Path) -> None:
-    rows = frame_rows()
-    with store(folder / "store", rows, ROWS) as buffer:
-        sizes = []
-        for _ in range(ROWS // EPISODE):
-            buffer.extend(rows)
-            buffer.commit()
-            sizes.append(folder_bytes(buffer.path))
-        warm(buffer)
-        sampling(buffer)
-        print("\nDisk for a full ring, at its largest after a commit while the ring turns once")
-        verdict("times one copy of each frame", max(sizes) / (ROWS * FRAME), at_most=1.15)
-    writing(folder)
-    compression(folder)
+    in_ram(folder)
+    beyond_ram(folder)

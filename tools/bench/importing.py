@@ -1,117 +1,64 @@
-"""Importing D4RL, Parquet and HDF5 episodes: time beside their own libraries, and memory."""
+"""Importing: the time beside each format's own library, and the memory at ten times the rows."""
 
-import itertools
 import multiprocessing
 import os
-import shutil
-import statistics
-import threading
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import av
 import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import zarr
 
 from diskreplay import import_dataset
-from tools.bench.measure import private_bytes, show, timed, verdict
+from diskreplay.fields.images.video import Encoder
+from tools.bench import datasets
+from tools.bench.measure import private_bytes, race_afresh, show, verdict
 
 ROWS = 1_000_000
-EPISODE = 1000
 
 
-SLAB = 100 * EPISODE
+def hdf5_arrays(source: Path | h5py.Group) -> Iterator[np.ndarray]:
+    for member in (h5py.File(source) if isinstance(source, Path) else source).values():
+        yield from hdf5_arrays(member) if isinstance(member, h5py.Group) else [member[:]]
 
 
-def hopper() -> dict[str, np.ndarray]:
-    """Rows with the keys and shapes of D4RL's Hopper sets."""
-    rng, slab = np.random.default_rng(0), SLAB
-    states = rng.standard_normal((slab // EPISODE, EPISODE + 1, 11), np.float32)
-    return {
-        "observations": states[:, :-1].reshape(slab, -1),
-        "next_observations": states[:, 1:].reshape(slab, -1),
-        "actions": rng.standard_normal((slab, 3), np.float32),
-        "rewards": rng.standard_normal(slab, np.float32),
-        "terminals": np.zeros(slab, bool),
-        "timeouts": np.arange(slab) % EPISODE == EPISODE - 1,
-    }
+def parquet_arrays(source: Path) -> Iterator[np.ndarray]:
+    for chunk in (chunk for column in pq.read_table(source).columns for chunk in column.chunks):
+        values = chunk.flatten() if pa.types.is_list(chunk.type) else chunk
+        yield values.to_numpy(zero_copy_only=False)
 
 
-def write_hopper(path: Path, rows: int, compression: str | None = None) -> None:
-    with h5py.File(path, "w") as file:
-        for key, array in hopper().items():
-            shape = (rows, *array.shape[1:])
-            dataset = file.create_dataset(key, shape, array.dtype, compression=compression)
-            for start in range(0, rows, SLAB):
-                dataset[start : start + SLAB] = array
-    sync(path)
+def zarr_arrays(source: Path) -> Iterator[np.ndarray]:
+    return (array[:] for _, array in zarr.open_group(source / "data", mode="r").arrays())
 
 
-def write_parquet(path: Path, rows: int) -> None:
-    """Vectors as lists, and an episode column, with pyarrow's defaults."""
-    table = pa.table({k: list(v) if v.ndim > 1 else v for k, v in hopper().items()})
-    episodes = np.arange(rows) // EPISODE
-    table = pa.concat_tables([table] * (rows // SLAB)).append_column("episode", [episodes])
-    pq.write_table(table, path)
-    sync(path)
-
-
-def write_episodes(path: Path, rows: int, length: int, frame: int = 0) -> None:
-    """robomimic's layout, with a camera of `frame` pixels square or with none."""
-    arrays = {key: values[:length] for key, values in hopper().items()}
-    arrays = {
-        "obs/state": arrays["observations"],
-        "obs/gripper": arrays["actions"],
-        "actions": arrays["actions"],
-        "rewards": arrays["rewards"],
-        "dones": np.arange(length) == length - 1,
-    }
-    if frame:
-        shape = (length, frame, frame, 3)
-        arrays["obs/camera"] = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    with h5py.File(path, "w") as file:
-        for number in range(rows // length):
-            group = file.create_group(f"data/demo_{number}")
-            group.attrs.update(num_samples=length, success=number % 2 == 0)
-            group.update(arrays)
-    sync(path)
-
-
-def sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def copy(source: Path, target: Path, durable: bool) -> None:
-    with h5py.File(source) as old, h5py.File(target, "w") as new:
-        for key in old:
-            new[key] = old[key][:]
-    if durable:
-        sync(target)
-
-
-def copy_parquet(source: Path, target: Path) -> None:
+def copy(arrays: Callable[[Path], Iterator[np.ndarray]], source: Path, target: Path) -> None:
     with target.open("wb") as file:
-        for column in pq.read_table(source).columns:
-            for chunk in column.chunks:
-                values = chunk.flatten() if pa.types.is_list(chunk.type) else chunk
-                file.write(values.to_numpy(zero_copy_only=False).data)
-        os.fsync(file.fileno())
-
-
-def copy_episodes(source: Path, target: Path) -> None:
-    def write(group: h5py.Group) -> None:
-        for member in group.values():
-            write(member) if isinstance(member, h5py.Group) else file.write(member[:].data)
-
-    with h5py.File(source) as old, target.open("wb") as file:
-        write(old)
+        file.writelines(array.data for array in arrays(source))
         file.flush()
         os.fsync(file.fileno())
+
+
+def transcode(source: Path, _: Path) -> None:
+    """A file on each core, with the store's encoder. No colour is converted, and nothing kept."""
+
+    def one(path: Path) -> None:
+        with av.open(path) as file:
+            stream = file.streams.video[0]
+            stream.thread_count = 1
+            encoder = Encoder((stream.height, stream.width, 3), None)
+            for number, frame in enumerate(file.decode(stream)):
+                encoder.encode_frame(frame, key=number % 4 == 0)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(one, source.rglob("*.mp4")))
 
 
 def imported(source: Path, target: Path) -> None:
@@ -119,79 +66,38 @@ def imported(source: Path, target: Path) -> None:
         import_dataset(source, target, progress=False, output="numpy").close()
 
 
-def compare(title: str, source: Path, peers: dict[str, Callable], at_most: float = 2) -> None:
-    """Medians, once warm. Deleting the copies, and at last the source, is not timed."""
-    scratch = source.with_name("copies")
-    contenders = {"import_dataset (ends with a sync)": imported, **peers}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _, (name, call) in itertools.product(range(4), contenders.items()):
-        scratch.mkdir()
-        times[name].append(timed(partial(call, source, scratch / "copy")))
-        shutil.rmtree(scratch)
-    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
-    show(title, medians)
-    for name in peers:
-        verdict(
-            f"import over {name}", next(iter(medians.values())) / medians[name], at_most=at_most
-        )
-    remove(source)
-
-
-def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def peak_private_bytes(source: Path, target: Path) -> int:
-    peak, done = [0], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.002):
-            peak[0] = max(peak[0], private_bytes())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        imported(source, target)
-    finally:
-        done.set()
-        watcher.join()
-    return peak[0]
-
-
-def memory(title: str, source: Path, write: Callable[[Path, int], None], rows: int) -> None:
-    print(f"\nPeak private memory of a process that imports {title}")
-    peaks, target = [], source.with_name("copy")
-    for count in (rows, 10 * rows):
-        write(source, count)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            peaks.append(fresh.submit(peak_private_bytes, source, target).result())
-        remove(source)
-        remove(target)
-        print(f"  {count:>10,} rows: {peaks[-1] / 1e6:.0f} MB")
-    verdict("ten times the rows", peaks[1] / peaks[0], at_most=1.1)
-
-
-def times(folder: Path) -> None:
-    source = folder / "source"
-    peers = {
-        "h5py: read, write": partial(copy, durable=False),
-        "h5py: read, write, sync": partial(copy, durable=True),
-    }
-    for compression, kind in (("gzip", "gzipped, as D4RL's are"), (None, "uncompressed")):
-        write_hopper(source, ROWS, compression)
-        compare(f"Import of {ROWS:,} Hopper rows, {kind}", source, peers)
-    write_parquet(source, ROWS)
-    compare("The same rows in Parquet", source, {"pyarrow: read, write, sync": copy_parquet})
-    for count, length, frame in ((1000, 200, 0), (100, 100, 84)):
-        write_episodes(source, count * length, length, frame)
-        title = (
-            f"{count:,} HDF5 episodes of {length} steps, {'with' if frame else 'without'} frames"
-        )
-        compare(title, source, {"h5py: read, write, sync": copy_episodes})
+def peak_memory(source: Path, target: Path) -> int:
+    with ThreadPoolExecutor(1) as thread:
+        peak, importing = 0, thread.submit(imported, source, target)
+        while not wait([importing], 0.002).done:
+            peak = max(peak, private_bytes())
+    importing.result()
+    return peak
 
 
 def main(folder: Path) -> None:
-    times(folder)
-    memory("D4RL", folder / "source", write_hopper, ROWS)
-    memory("Parquet", folder / "source", write_parquet, ROWS)
-    memory("HDF5 episodes", folder / "source", partial(write_episodes, length=200), ROWS // 5)
+    hdf5, parquet, zarrs = (partial(copy, a) for a in (hdf5_arrays, parquet_arrays, zarr_arrays))
+    # The source; the rows that are timed; those at which memory is measured, if any; and the peer.
+    for title, write, rows, fewer, peer in (
+        ("D4RL, gzipped", partial(datasets.d4rl, compression="gzip"), ROWS, 0, hdf5),
+        ("D4RL, uncompressed", datasets.d4rl, ROWS, ROWS, hdf5),
+        ("Parquet", datasets.parquet, ROWS, ROWS, parquet),
+        ("HDF5 episodes of 200", partial(datasets.robomimic, length=200), 200_000, 200_000, hdf5),
+        ("HDF5 episodes with frames", partial(datasets.robomimic, side=84), 10_000, 0, hdf5),
+        ("Zarr, frames of 96 x 96", datasets.zarr_frames, 20_000, 4000, zarrs),
+        ("LeRobot, video of 256 x 256", datasets.lerobot, 1600, 800, transcode),
+    ):
+        peaks = []
+        for turn, count in enumerate([rows, fewer, 10 * fewer] if fewer else [rows]):
+            with TemporaryDirectory(dir=folder) as scratch:
+                write(source := Path(scratch, "source"), count)
+                if turn:
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                        peaks.append(fresh.submit(peak_memory, source, Path(scratch, "t")).result())
+                else:
+                    calls = {"import": partial(imported, source), "its peer": partial(peer, source)}
+                    show(f"{title}: {rows:,} rows", times := race_afresh(calls, folder))
+                    verdict("times its peer's time", times["import"] / times["its peer"])
+        if peaks:
+            both = f"{peaks[0] / 1e6:.0f} MB at {fewer:,} rows; {peaks[1] / 1e6:.0f} MB"
+            verdict(f"memory: {both} at ten times those", peaks[1] / peaks[0], at_most=1.1)

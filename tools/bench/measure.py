@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 
 def race(
@@ -60,19 +62,37 @@ def speedup(times: Mapping[str, float], peer: str, *, at_least: float | None = N
     verdict(f"times the speed of {peer}", times[peer] / ours, at_least=at_least)
 
 
-def _proc_value(file: str, key: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(key))
+def compare(
+    title: str,
+    times: Mapping[str, float],
+    *,
+    as_fast: float | None = None,
+    within: float | None = None,
+) -> None:
+    """`show`, and the first contender's ratio to the second, beside any target for it."""
+    show(title, times)
+    ours, peer, *_ = times
+    if within is None:
+        speedup(times, peer, at_least=as_fast)
+    else:
+        verdict(f"times the time of {peer}", times[ours] / times[peer], at_most=within)
+
+
+def race_afresh(
+    contenders: Mapping[str, Callable[[Path], object]], scratch: Path
+) -> dict[str, float]:
+    """`race` for calls that each make a file or folder. Deleting that is not timed."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name, call in [*contenders.items()] * 4:
+        with TemporaryDirectory(dir=scratch) as folder:
+            os.sync()
+            times[name].append(timed(partial(call, Path(folder, "made"))))
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
 def private_bytes() -> int:
     """This process's memory that no file backs."""
-    return 1024 * _proc_value("status", "RssAnon:")
-
-
-def bytes_read() -> int:
-    """What this process has had read from disk so far."""
-    return _proc_value("io", "read_bytes:")
+    return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
 
 
 def folder_bytes(folder: Path) -> int:
@@ -81,12 +101,3 @@ def folder_bytes(folder: Path) -> int:
         with suppress(FileNotFoundError):  # A writer's threads rename and delete files.
             total += file.stat().st_size
     return total
-
-
-def evict(*files: Path) -> None:
-    """Drop files from the page cache. Pages that are still mapped stay."""
-    for file in files:
-        descriptor = os.open(file, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        os.close(descriptor)

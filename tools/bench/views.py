@@ -1,198 +1,145 @@
-"""Views that compose: `where`, `split`, `hindsight`, `windows`, mixes and stock loaders."""
+"""Whole episodes, packed rollouts, labels, weights, filters, and a mix of unlike stores."""
 
-import itertools
 from functools import partial
 from pathlib import Path
+from time import thread_time
 
 import numpy as np
 import torch
-from gymnasium import Env, spaces
-from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.vec_env import DummyVecEnv
-from torch.utils.data import DataLoader, Subset, TensorDataset
-from torch_geometric.data import Data, InMemoryDataset
-from torch_geometric.loader import DataLoader as GraphLoader
+from torch.nn.functional import pad
+from torch.utils.data import ConcatDataset, DataLoader, WeightedRandomSampler
 
-from diskreplay import ReplayBuffer, mix
-from diskreplay.fields.tree import flatten
-from tools.bench import peers
-from tools.bench.measure import race, show, speedup, verdict
-from tools.bench.peers import PlainPriorities, PlainTensors
-from tools.bench.workloads import small_rows, store, warm
+from diskreplay import Batch, Field, ReplayBuffer, View, mix
+from tools.bench import footage
+from tools.bench.measure import compare, race
+from tools.bench.peers import PlainTensors
+from tools.bench.workloads import EPISODE, small_rows, store, warm
 
 ROWS, BATCH = 1_000_000, 256
+LENGTH, TASKS = 5, 1000
+FUNCTIONS = {
+    "a label": lambda table: table["task"] == "task 7",
+    "the median return": lambda table: table["return"] > np.median(table["return"]),
+    "a fixed return": lambda table: table["return"] > 2.5,
+}
 
 
-def narrowed(buffer: ReplayBuffer) -> None:
-    whole = buffer.transitions()
-    train, validation = whole.split(0.1)
-    views = {
-        "the whole view": whole,
-        "where(episodes=function), half": whole.where(episodes=lambda e: e["id"] % 2000 == 0),
-        "where(rows=function), a tenth": whole.where(rows=lambda r: r["action"][:, 0] < 0.1),
-        "where(newest=500,000)": whole.where(newest=500_000),
-        "split, train": train,
-        "split, validation": validation,
-        "plain tensors, all rows": PlainTensors(small_rows(ROWS)),
-    }
-    times = race({name: partial(view.sample, BATCH) for name, view in views.items()})
-    show("256 transitions out of 1M", times)
-    whole_time, *narrowed_times, by_hand = times.values()
-    verdict("the slowest over the whole view", max(narrowed_times) / whole_time, at_most=1.5)
-    verdict("the slowest over plain tensors", max(narrowed_times) / by_hand)
+def sampled(views: dict[str, View]) -> dict[str, float]:
+    return race({name: partial(view.sample, BATCH) for name, view in views.items()})
 
 
-def sparse_reward(achieved: np.ndarray, goal: np.ndarray, *info: object) -> np.ndarray:
-    return -(np.linalg.norm(achieved - goal, axis=-1) > 0.05).astype(np.float32)
-
-
-class GoalTask(Env):
-    """Has the spaces of Gymnasium's Fetch tasks. It is never stepped."""
-
-    sizes = (("observation", 25), ("achieved_goal", 3), ("desired_goal", 3))
-    observation_space = spaces.Dict({name: spaces.Box(0, 1, (size,)) for name, size in sizes})
-    action_space = spaces.Box(0, 1, (4,))
-    compute_reward = staticmethod(sparse_reward)
-
-
-def hindsight(folder: Path, length: int) -> None:
-    random = np.random.default_rng(0)
-    states = {name: random.random((ROWS + 1, size), "f4") for name, size in GoalTask.sizes}
-    rows = {
-        "obs": {name: values[:-1] for name, values in states.items()},
-        "next_obs": {name: values[1:] for name, values in states.items()},
-        "action": random.random((ROWS, 4), "f4"),
-        "reward": -np.ones(ROWS, "f4"),
-        "truncated": np.arange(ROWS) % length == length - 1,
-    }
-    task = DummyVecEnv([GoalTask])
-    sb3 = HerReplayBuffer(ROWS, task.observation_space, task.action_space, task, "cpu")
-    for name in states:
-        sb3.observations[name][:, 0] = rows["obs"][name]
-        sb3.next_observations[name][:, 0] = rows["next_obs"][name]
-    sb3.actions[:, 0], sb3.rewards[:, 0] = rows["action"], rows["reward"]
-    sb3.dones[:, 0] = sb3.timeouts[:, 0] = rows["truncated"]
-    sb3.ep_start[:, 0], sb3.ep_length[:], sb3.full = (
-        np.arange(ROWS) // length * length,
-        length,
-        True,
-    )
-    with store(folder / f"goals-{length}", rows, ROWS) as buffer:
+def long_episodes(folder: Path) -> None:
+    with store(folder / "long", rows := small_rows(ROWS), ROWS) as buffer:
         warm(buffer)
-        whole, plain = buffer.transitions(), PlainTensors(flatten(rows))
-        view = whole.hindsight("obs/achieved_goal", "obs/desired_goal", reward=sparse_reward)
-        contenders = {
-            "hindsight": partial(view.sample, BATCH),
-            "transitions alone": partial(whole.sample, BATCH),
-            "plain tensors": partial(peers.hindsight, plain, BATCH, length, sparse_reward),
-            "SB3's HerReplayBuffer": partial(sb3.sample, BATCH),
+        starts, steps = torch.arange(0, ROWS, EPISODE), torch.arange(EPISODE)
+        calls = {
+            "episodes": partial(buffer.episodes().sample, 8),
+            "plain tensors": partial(PlainTensors(rows).runs, starts, 8, steps),
         }
-        times = race(contenders)
-    show(f"256 items out of 1M, episodes of {length:,}", times)
-    verdict("over transitions alone", times["hindsight"] / times["transitions alone"], at_most=2.5)
-    speedup(times, "plain tensors")
-    speedup(times, "SB3's HerReplayBuffer", at_least=5)
+        compare("8 episodes of 1,000 steps", race(calls))
+        views = {"where": buffer.where(rows=lambda r: r["action"][:, 0] < 0.1), "all rows": buffer}
+        compare("Through a `where` that keeps a tenth", sampled(views), within=1.5)
 
 
-def action_chunks(folder: Path, side: int, count: int) -> None:
-    random, cameras = np.random.default_rng(0), ("front", "wrist")
-    obs = {name: random.integers(0, 256, (200, side, side, 3), np.uint8) for name in cameras}
-    rows = {"obs": obs, "action": random.random((200, 14), "f4"), "done": np.arange(200) == 199}
-    with store(folder / f"cameras-{side}", rows, count) as buffer:
-        for start in range(0, count, 500):
-            buffer[start : start + 500]
-        size = 32 * (4 * side * side * 3 + 16 * 14 * 4)
-        pieces = np.ones((2 * count * side * side * 3 // size, size), np.uint8)
-        sources, target = itertools.cycle(pieces), pieces[0].copy()
-        view = buffer.windows({"obs": [-1, 0], "action": range(16)})
-        times = race(
-            {
-                "windows": partial(view.sample, 32),
-                "memcpy from RAM": lambda: np.copyto(target, next(sources)),
-                "sequences(16, burn_in=1)": partial(buffer.sequences(16, 1, True).sample, 32),
+def rollouts(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    lengths = random.lognormal(5.5, 1, 20_000).clip(8, 8192).astype(int).tolist()
+    tokens = [torch.randint(50_000, (length,), dtype=torch.int32) for length in lengths]
+    logprobs, rewards = [torch.randn(length) for length in lengths], torch.randn(len(lengths))
+
+    def from_list() -> object:
+        positions = random.integers(len(lengths), size=BATCH)
+        chosen = positions.tolist()
+        offsets = torch.tensor([0, *(lengths[at] for at in chosen)]).cumsum(0)
+        joined = [torch.cat([field[at] for at in chosen]) for field in (tokens, logprobs)]
+        return joined, offsets, rewards[positions]
+
+    fields = {"tokens": Field("int32", (None,)), "logprobs": Field("float32", (None,))}
+    with ReplayBuffer(folder / "rollouts", fields=fields) as buffer:
+        buffer.extend(tokens=tokens, logprobs=logprobs, reward=rewards)
+        buffer.commit()
+        times = race({"packed": partial(buffer.packed().sample, BATCH), "a list": from_list})
+    compare(f"Packed rollouts, of {np.mean(lengths):.0f} tokens on average", times, as_fast=1.5)
+
+
+def labels(folder: Path) -> None:
+    rows, length, keys = 200_000, 100, ["obs", "action"]
+    with ReplayBuffer(folder / "tasks") as buffer:
+        obs, action = np.zeros((rows, 32), np.float32), np.zeros((rows, 7), np.float32)
+        buffer.extend(obs=obs, action=action, done=np.arange(1, rows + 1) % length == 0)
+        tasks = [f"put block {number % TASKS} in the bowl" for number in range(rows // length)]
+        buffer.label(np.arange(0, rows, length), task=tasks)
+        buffer.commit()
+        chunks = partial(buffer.windows, {"action": range(16)})
+        for name, make in {"action chunks": chunks, "small steps": buffer.steps}.items():
+            views = {"with the task": make(keys=[*keys, "task"]), "none": make(keys=keys)}
+            compare(f"A label in a batch of {name}", sampled(views), within=1.25)
+
+
+def balanced(table: dict[str, np.ndarray]) -> np.ndarray:
+    _, task = np.unique(table["task"], return_inverse=True)
+    return 1 / np.bincount(task, table["length"])[task]
+
+
+def short_episodes(folder: Path) -> None:
+    with ReplayBuffer(folder / "short", ROWS, detect_resets=False) as buffer:
+        random, ends = np.random.default_rng(0), np.arange(ROWS) % LENGTH == LENGTH - 1
+        buffer.extend(small_rows(ROWS) | {"reward": random.random(ROWS, "f4"), "terminated": ends})
+        tasks = random.zipf(1.2, ROWS // LENGTH) % TASKS
+        buffer.label(np.arange(0, ROWS, LENGTH), task=[f"task {task}" for task in tasks])
+        views = {"weighted": buffer.weighted(balanced), "a plain sample": buffer}
+        compare("`weighted`, over 1,000 tasks", sampled(views), within=1.5)
+        row, table = buffer[0], buffer.episode_table()
+        for name, function in FUNCTIONS.items():
+            calls = {
+                "where": partial(buffer.where(episodes=function).sample, BATCH),
+                "the function and a sample": lambda f=function: (f(table), buffer.sample(BATCH)),
             }
-        )
-    show(f"32 items of two frames of two {side} x {side} cameras, and 16 actions", times)
-    verdict("over a memcpy", times["windows"] / times["memcpy from RAM"], at_most=1.25)
+            spent = {key: [] for key in calls}
+            for key, call in 10 * list(calls.items()):
+                for step in range(20 * LENGTH):
+                    buffer.add(row | {"terminated": step % LENGTH == LENGTH - 1})
+                    started = thread_time()
+                    call()
+                    spent[key].append(thread_time() - started)
+            # The means of whole episodes, since a row that starts one costs more.
+            times = {k: np.median(np.reshape(v, (-1, LENGTH)).mean(1)) for k, v in spent.items()}
+            compare(f"CPU for `where(episodes=function)` after an add: {name}", times, within=2)
 
 
-def prioritized_mix(folder: Path, buffer: ReplayBuffer) -> None:
-    rows, errors = small_rows(ROWS // 64), torch.rand(BATCH) + 0.01
-    for index in range(64):
-        store(folder / f"actor-{index}", rows, ROWS // 64).close()
-    readers = [ReplayBuffer(folder / f"actor-{index}", mode="r") for index in range(64)]
-    for reader in readers:
-        warm(reader)
-    views = {
-        "one store": ReplayBuffer(buffer.path, mode="r").transitions().prioritized(),
-        "64 stores": mix(reader.transitions() for reader in readers).prioritized(),
-    }
-    everyone = np.random.default_rng(0).random(ROWS) + 0.01
-    for view in views.values():
-        view.update(view[:].ids, everyone)
-    plain = PlainPriorities(PlainTensors(small_rows(ROWS)), everyone)
-    for title, work, by_hand in (
-        ("sample", lambda view: view.sample(BATCH), partial(plain.sample, BATCH)),
-        (
-            "sample and update",
-            lambda view: view.update(view.sample(BATCH).ids, errors),
-            lambda: plain.update(plain.sample(BATCH)["ids"], errors),
-        ),
-    ):
-        ours = {name: partial(work, view) for name, view in views.items()}
-        times = race(ours | {"plain tensors": by_hand})
-        show(f"Prioritized {title} of 256 out of 1M", times)
-        verdict("over one store", times["64 stores"] / times["one store"], at_most=3)
+def robot(path: Path, number: int, compress: bool | str) -> View:
+    """Each has its own camera's name, size of frame, number of joints and offsets."""
+    camera, scale = f"camera{number}", 1 + number % 2
+
+    def made_alike(batch: Batch) -> dict:
+        image, action = batch[camera][:, ::scale, ::scale], batch["action"]
+        action = pad(action, (0, 32 - action.shape[-1]))
+        return {"image": image, "action": action, "task": batch["task"]}
+
+    frames = footage.load(100, scale * 64, scale * 64)
+    buffer = ReplayBuffer(path, fields={camera: Field(compress=compress)})
+    for episode in range(10):
+        action = np.random.default_rng(episode).random((100, 6 + number), np.float32)
+        ids = buffer.extend({camera: frames, "action": action, "done": np.arange(100) == 99})
+        buffer.label(ids[0], task=f"task {episode}")
+    offsets = {"action": range(0, 16 * scale, scale)}
+    return buffer.windows(offsets, keys=[camera, "action", "task"]).map(made_alike)
 
 
-def _batches(loader: DataLoader) -> partial:
-    return partial(next, itertools.chain.from_iterable(itertools.repeat(loader)))
-
-
-def stock_loaders(folder: Path, buffer: ReplayBuffer) -> None:
-    random, count = np.random.default_rng(0), 100_000
-    rows = buffer[:count]
-    sampler = random.integers(0, count, (400, BATCH)).tolist()
-    datasets = {
-        "a view": buffer,
-        "a list of dicts in RAM": [{n: v[i] for n, v in rows.items()} for i in range(count)],
-        "a TensorDataset": TensorDataset(*rows.values()),
-    }
-    loaders = {name: DataLoader(data, batch_sampler=sampler) for name, data in datasets.items()}
-    plain = PlainTensors({name: values.numpy() for name, values in rows.items()})
-    loaders["plain tensors"] = DataLoader(
-        sampler, None, collate_fn=lambda positions: plain.read(torch.tensor(positions))
-    )
-    times = race({name: _batches(loader) for name, loader in loaders.items()})
-    show("torch's DataLoader with a batch_sampler, 256 rows", times)
-    speedup(times, "plain tensors")
-    ours, *stock, _ = times.values()
-    verdict("over the quicker stock dataset", ours / min(stock), at_most=1)
-
-    graphs = [
-        Data(x=torch.rand(n, 16), edge_index=torch.randint(n, (2, 3 * n)), y=torch.rand(1))
-        for n in random.integers(10, 60, 4096).tolist()
-    ]
-    in_memory = InMemoryDataset()
-    in_memory.data, in_memory.slices = InMemoryDataset.collate(graphs)
-    with ReplayBuffer(folder / "graphs") as stored:
-        stored.extend(graph=graphs)
-        datasets = {"a view": stored, "an InMemoryDataset": in_memory, "a list in RAM": graphs}
-        subset = range(0, len(graphs), 2)
-        loaders = {n: GraphLoader(Subset(d, subset), 128, True) for n, d in datasets.items()}
-        times = race({name: _batches(loader) for name, loader in loaders.items()}, seconds=0.3)
-    show("PyG's DataLoader on a Subset, 128 graphs", times)
-    verdict("over an InMemoryDataset", times["a view"] / times["an InMemoryDataset"], at_most=1)
-    verdict("over a list", times["a view"] / times["a list in RAM"], at_most=1)
+def robots(folder: Path) -> None:
+    weights = np.arange(1.0, 9)
+    for name, compress in (("raw", False), ("JPEG", "jpeg")):
+        views = [robot(folder / f"{name}{n}", n, compress) for n in range(8)]
+        sampler = WeightedRandomSampler(torch.tensor(weights).repeat_interleave(1000), 8 * 64)
+        loaders = {
+            "mix": mix(views, weights).loader(64, steps=8),
+            "ConcatDataset": DataLoader(ConcatDataset(views), 64, sampler=sampler),
+        }
+        passes = race({key: partial(list, own) for key, own in loaders.items()})
+        times = {key: seconds / 8 for key, seconds in passes.items()}
+        compare(f"64 items from 8 unlike stores of {name} frames", times, as_fast=1)
 
 
 def main(folder: Path) -> None:
-    with store(folder / "store", small_rows(ROWS), ROWS) as buffer:
-        warm(buffer)
-        narrowed(buffer)
-        prioritized_mix(folder, buffer)
-        stock_loaders(folder, buffer)
-    for length in (50, 1000):
-        hindsight(folder, length)
-    action_chunks(folder, 96, 40_000)
-    action_chunks(folder, 224, 8_000)
+    for part in (long_episodes, rollouts, labels, short_episodes, robots):
+        part(folder)
