@@ -216,7 +216,7 @@ def _without_positions(attrs: dict[str, Any]) -> dict[str, Any]:
     source = attrs.get("source")
     if not (isinstance(source, dict) and source.get("format") in ("robomimic", "libero")):
         return attrs
-    metadata = {key: value for key, value in source.get("metadata", {}).items() if key != "mask"}
+    metadata = {k: v for k, v in (source.get("metadata") or {}).items() if k != "mask"}
     return attrs | {"source": source | {"metadata": metadata}}
 
 

@@ -309,3 +309,45 @@ def test_the_padding_of_a_ragged_field_is_never_stored(new, tmp_path):
     with merge(source.map(renamed), tmp_path / "new") as copy:
         assert [row["q"].tolist() for row in copy] == [[2, 2, 2], [2], [2, 2]]
         assert copy[:]["total"].tolist() == [3, 1, 2]
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def pairs(new, request):
+    """In every batch that a copy reads, both fields are padded to one width."""
+    buffer = new(fields={name: Field("int64", (None,)) for name in "ab"}, output=request.param)
+    buffer.extend(a=[[1, 2, 3], [4], [5, 6, 7]], b=[[11, 12, 13], [14, 15, 16], [17]])
+    return buffer
+
+
+def shortened(batch):
+    batch.lengths["a"] = batch.lengths["a"].clip(0, 2)
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda batch: {"a": batch["b"], "b": batch["a"]}, [[11, 12, 13], [14, 15, 16], [17]]),
+        (shortened, [[1, 2], [4], [5, 6]]),
+        (lambda batch: {"a": batch["a"].sum(1) / batch.lengths["a"]}, [2, 4, 6]),
+    ],
+)
+def test_a_mapped_ragged_field_is_cut_to_its_own_lengths(pairs, tmp_path, function, expected):
+    with merge(pairs.map(function), tmp_path / "copy") as copy:
+        assert [copy[row]["a"].tolist() for row in range(3)] == expected
+
+
+@pytest.mark.parametrize(
+    "value", [lambda b: b["b"] + 1, lambda b: b["a"][:, -1], lambda b: (1.0 * b["a"]).mean(1)]
+)
+def test_a_value_that_follows_the_padding_is_never_stored(pairs, tmp_path, value):
+    with pytest.raises(SchemaError, match="padding would be stored"):
+        merge(pairs.map(lambda batch: {"a": value(batch)}), tmp_path / "copy")
+
+
+def test_a_random_map_is_not_taken_to_follow_the_padding(pairs, tmp_path):
+    random = np.random.default_rng(0)
+    for turn in range(4):
+        view = pairs.map(lambda batch: batch | {"b": batch["b"] * int(random.choice([-1, 1]))})
+        with merge(view, tmp_path / str(turn)) as copy:
+            assert abs(copy[1]["b"]).tolist() == [14, 15, 16]

@@ -13,9 +13,6 @@ from diskreplay.fields.schema import Schema
 from diskreplay.storage.layout import Staging
 from diskreplay.store.store import Store
 
-Frames = dict[str, Frame]
-"""Those of one row, by flat name."""
-
 
 class LossyFrames:
     """Encodes the frames of new rows, so that each goes on from its stream's newest row."""
@@ -24,7 +21,7 @@ class LossyFrames:
         self._store = store
         self._encoders: tuple[Schema, list[FrameEncoder]] | None = None
         self._rewind_count = 0
-        self._popped: dict[int, list[Frames]] = {}
+        self._popped: dict[int, list[dict[str, Frame]]] = {}
         """By stream, the frames of the rows that `pop` removed, in that order."""
 
     def encode(self, schema: Schema, staging: Staging) -> None:

@@ -26,6 +26,8 @@ from diskreplay.sampling.query import Part
 from diskreplay.sampling.transforms import apply
 from diskreplay.store.snapshot import Snapshot
 
+_REPEATS = 12
+
 
 class Rewriter:
     """A value keeps the kind and compression of the field that it is, or whose name it has.
@@ -50,16 +52,10 @@ class Rewriter:
         self.origins: dict[str, str] = {}
         """For each field that is a stored one, or has its name: that name."""
         self._compresses = any(self._stored.codecs[name].field.compress for name in self.names)
-        batch, wider = (next(snapshot.batches(sample, self.names, Form.BATCH))[1] for _ in "12")
+        batch = self._read(sample)
         nested, fields = self._run(batch)
-        if wider.lengths:  # A shape that follows the padding would store that as data.
-            for name in wider.lengths:
-                axes = [(0, size is None) for size in self._stored.codecs[name].field.shape or ()]
-                wider[name] = np.pad(wider[name], np.array([(0, 0), *axes], int))
-            if odd := [
-                name for name, field in self._run(wider)[1].items() if field != fields[name]
-            ]:
-                raise _padded(odd[0])
+        if batch.lengths and part.transforms:
+            self._refuse_padding(sample, fields)
         options = snapshot.schema.options
         roles = {
             role: prefix
@@ -71,6 +67,35 @@ class Rewriter:
         known = {name.split("/")[0] for name in self._stored.codecs} - set(ROLES)
         named = {key: value for key, value in nested.items() if key not in known}
         self.schema = infer(with_usual_roles(options, named, 0), nested, 0)
+
+    def _read(self, ids: Array, wider: bool = False) -> Batch:
+        """If `wider`, each ragged field has an eighth more padding, and no two have as much."""
+        batch = next(self._snapshot.batches(ids, self.names, Form.BATCH))[1]
+        for more, name in enumerate(batch.lengths if wider else (), 1):
+            sizes = zip(
+                self._stored.codecs[name].field.shape or (), batch[name].shape[1:], strict=True
+            )
+            axes = [(0, more + size // 8 if fixed is None else 0) for fixed, size in sizes]
+            batch[name] = np.pad(batch[name], [(0, 0), *axes])
+        return batch
+
+    def _refuse_padding(self, sample: Array, fields: dict[str, Field]) -> None:
+        """Raise for a shape or a value that follows the padding, which depends on the batch."""
+
+        def first_row(wider: bool) -> dict[str, Any]:
+            nested, found = self._run(self._read(sample, wider))
+            if odd := [name for name in fields if found.get(name) != fields[name]]:
+                raise _padded(odd[0])
+            numbers = [name for name in fields if isinstance(fields[name].dtype, np.dtype)]
+            return {name: trees.flatten(nested)[name][0].astype(complex) for name in numbers}
+
+        rows = first_row(False), first_row(True)
+        odd = [name for name in rows[0] if not _close(rows[0][name], rows[1][name])]
+        for wider in (False, True) * _REPEATS:  # A random function's values differ anyway.
+            again = first_row(wider) if odd else {}
+            odd = [name for name in odd if _close(again[name], rows[wider][name])]
+        if odd:
+            raise _padded(odd[0])
 
     def rows(self, batch: Batch) -> dict[str, Any]:
         """The rows of `schema` by flat name, given a batch of the stored ones."""
@@ -133,7 +158,8 @@ class Rewriter:
         def as_rows(name: str, value: Any) -> Any:
             if value is None:
                 return None
-            origin, stored = origins.get(id(given.get(name, value)), name), Field()
+            own = None if given.get(name) is lengths.get(name) else given.get(name)
+            origin, stored = origins.get(id(own)) or origins.get(id(value), name), Field()
             if origin in flat:
                 self.origins[name], stored = origin, self._stored.codecs[origin].field
             if is_tensor(value) or (
@@ -144,7 +170,8 @@ class Rewriter:
                 fields[name] = field = _stored_like(Field(value.dtype, shape), stored)
                 if origin not in flat and self._compresses and (is_large(field) or is_image(field)):
                     fields[name] = replace(field, compress=True)
-                value = unpad(value, lengths[origin], shape) if None in shape else value
+                if None in shape:
+                    value = unpad(value, lengths[origin] if own is None else own, shape)
             else:
                 kind = stored.dtype if isinstance(stored.dtype, str) else None
                 is_alike = is_graph(value) == (kind == "graph")
@@ -165,10 +192,17 @@ def _stored_like(field: Field, stored: Field) -> Field:
     return field.stored_like(Field(compress=True) if is_unfit else stored)
 
 
+def _close(one: Array, other: Array) -> bool:
+    """Roughly, since a model may round differently over more padding, though it masks it."""
+    tolerance = np.abs(one[np.isfinite(one)]).max(initial=0) / 20
+    return one.shape == other.shape and np.allclose(one, other, atol=tolerance, equal_nan=True)
+
+
 def _padded(name: str) -> SchemaError:
     return SchemaError(
         f"map makes {name!r} of a ragged field, so its padding would be stored. Leave the ragged "
-        f"axes as they are; under a new name, also set batch.lengths[{name!r}] to the field's"
+        "axes as they are, and use no value past a row's length; under a new name, also set "
+        f"batch.lengths[{name!r}] to the field's"
     )
 
 
