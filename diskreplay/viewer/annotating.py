@@ -10,9 +10,8 @@ from diskreplay.fields.field import Field
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.catalog import Catalog
 from diskreplay.viewer.editing import Edit, writing
-from diskreplay.viewer.timeline import unverified
+from diskreplay.viewer.timeline import READ_STEPS, unverified
 
-MOST_STEPS = 200_000
 _MOST_BANDS = 300
 
 
@@ -92,10 +91,10 @@ def annotate(catalog: Catalog, band: Band) -> Edit:
 
 def _steps(band: Band, ends: tuple[int, int]) -> Array:
     first, last = ends
-    if not 0 <= first <= last < band.length or last - first >= MOST_STEPS:
+    if not 0 <= first <= last < band.length or last - first >= READ_STEPS:
         raise ValueError(
             f"A range runs forward, within steps 0 to {band.length - 1:,}, "
-            f"and has at most {MOST_STEPS:,} steps."
+            f"and has at most {READ_STEPS:,} steps."
         )
     return np.arange(first, last + 1)
 
@@ -110,8 +109,8 @@ def _is_used(snapshot: Snapshot, name: str, own: Array) -> bool:
     """Whether any row but these has a value, be it in a dropped episode."""
     if name in snapshot.schema.successors:  # Its `next_` twin would be removed with it.
         return True
-    for start in range(snapshot.first, snapshot.end, MOST_STEPS):
-        ids = np.arange(start, min(start + MOST_STEPS, snapshot.end))
+    for start in range(snapshot.first, snapshot.end, READ_STEPS):
+        ids = np.arange(start, min(start + READ_STEPS, snapshot.end))
         if any(map(any, unverified(snapshot, name, ids[~np.isin(ids, own)]))):
             return True
     return False

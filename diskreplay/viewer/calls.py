@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from diskreplay.errors import StoreMovedError
+from diskreplay.inspection.drawing.pictures import Camera
 from diskreplay.inspection.drawing.scales import evenly
 from diskreplay.inspection.formatting import plain
 from diskreplay.inspection.groups import by_label
@@ -40,7 +41,9 @@ class Viewer:
 
     def _open(self, watcher: Watcher) -> None:
         self._watcher, self.checker = watcher, Checker(Location.of(watcher.store))
-        self._editor, self._cameras = Editor(self._refusal), timeline.Cameras()
+        self._editor = Editor(self._refusal)
+        self._cameras: tuple[object, dict[str, Camera]] = None, {}
+        """Those of the episode that was last played, and what they hold for."""
         self._latest: Listing | None = None
 
     def is_idle(self) -> bool:
@@ -116,7 +119,7 @@ class Viewer:
             return timeline.episode(listing, id) | {"history": listing.catalog.history}
 
     def signal(self, last_id: int, length: int, field: str, dimensions: Any = None) -> Any:
-        steps = timeline.plotted_steps(length)
+        steps = evenly(length, timeline.READ_STEPS)
         with self._lock:
             catalog = self._watcher.now()
             ids = catalog.ids_of(last_id, length, steps)
@@ -128,13 +131,16 @@ class Viewer:
             ids = catalog.ids_of(last_id, length, np.array(steps, np.int64))
             sample = catalog.ids_of(last_id, length, evenly(length, _SAMPLED_STEPS))
             shown = timeline.tracks(catalog.snapshot, faulty)
-            cameras = self._cameras.of(catalog.snapshot, shown["pictures"], sample)
+            key = catalog.snapshot.revision, sample[0], shown["pictures"]
+            if self._cameras[0] != key:
+                self._cameras = key, timeline.cameras(catalog.snapshot, shown["pictures"], sample)
+            cameras = self._cameras[1]
         return timeline.rows(catalog.snapshot, ids, shown, cameras)
 
     def bands(self, last_id: int, length: int) -> Any:
         with self._lock:
             catalog = self._watcher.now()
-            ids = catalog.ids_of(last_id, length, np.arange(min(length, annotating.MOST_STEPS)))
+            ids = catalog.ids_of(last_id, length, np.arange(min(length, timeline.READ_STEPS)))
         return annotating.lanes(catalog.snapshot, ids, length)
 
     def check(self) -> dict[str, Any]:

@@ -19,8 +19,10 @@ from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.listing import Listing
 
+READ_STEPS = 200_000
+"""The most steps that a chart or a lane of bands reads."""
 _DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 1024, 64, 32, 300
-_NAMED, _READ_STEPS, _BUCKETS, _PIECE_BYTES = 4096, 200_000, 1000, 4 << 20
+_NAMED, _BUCKETS, _PIECE_BYTES = 4096, 1000, 4 << 20
 _SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 100_000
 _FIRST_LINES, _SAMPLED_STEPS, _TEXT_ROWS = 8, 200, 2048
 
@@ -94,10 +96,6 @@ def _field_of(snapshot: Snapshot, part: str | None) -> str | None:
     return max(fields, key=len, default=None) if part else None
 
 
-def plotted_steps(length: int) -> Array:
-    return evenly(length, _READ_STEPS)
-
-
 def unverified(snapshot: Snapshot, name: str, ids: Array) -> Iterator[Any]:
     """A field's values, in pieces. A checksum covers a row's frames too, so would read them all."""
     codec = snapshot.schema.codecs[name]
@@ -145,23 +143,16 @@ def signal(
     }
 
 
-class Cameras:
-    """Keeps each picture's scale. A depth map has one of its own throughout an episode."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[int, Camera]] = {}
-
-    def of(self, snapshot: Snapshot, names: list[str], sample: Array) -> dict[str, Camera]:
-        """For those fields that are no graphs. `sample` has some ids of the episode."""
-        images = [name for name in names if is_image(snapshot.schema.codecs[name])]
-        for name in images:
-            episode, camera = self._known.get(name) or (-1, None)
-            if camera is None or (camera.limits and episode != sample[0]):
-                camera = Camera.of(snapshot, name, sample[:1])  # One frame tells if it is a photo.
-                if camera.limits:  # Not by its own episode, or a dark one would look bright.
-                    camera = Camera.of(snapshot, name, sample if camera.is_depth else None)
-                self._known[name] = sample[0], camera
-        return {name: self._known[name][1] for name in images}
+def cameras(snapshot: Snapshot, names: list[str], sample: Array) -> dict[str, Camera]:
+    """For those fields that are no graphs. `sample` has some ids of the episode."""
+    found = {}
+    for name in names:
+        if is_image(snapshot.schema.codecs[name]):
+            camera = Camera.of(snapshot, name, sample[:1])  # One frame tells if it is a photo.
+            # Only a depth map is scaled by its own episode, or a dark one would look bright.
+            ids = sample if camera.is_depth else None
+            found[name] = Camera.of(snapshot, name, ids) if camera.limits else camera
+    return found
 
 
 def rows(

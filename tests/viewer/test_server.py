@@ -1,21 +1,22 @@
 import base64
 import gc
+import io
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import requests
 import torch
+from PIL import Image
 from torch_geometric.data import Data
 
-from diskreplay import ReplayBuffer, inspection, merge
+from diskreplay import Field, ReplayBuffer, inspection, merge
 from diskreplay.inspection.opening import Location
 from diskreplay.viewer import server
 from tests.helpers import PATIENCE, ROOT
@@ -185,9 +186,8 @@ def test_any_checkpoint_is_shown_with_its_version_and_is_read_only(serve, robot)
 def test_a_check_of_no_rows_does_not_vouch_for_the_first_ones(serve, tmp_path):
     with writer(tmp_path / "store") as buffer:
         ask = serve(tmp_path / "store")
-        ask("check")
-        while (status := ask("state")["check"]["status"]) == "running":
-            time.sleep(0.1)
+        ask.check()
+        status = ask("state")["check"]["status"]
         buffer.add(reward=np.nan)
         assert (status, ask("state")["check"]["status"]) == ("done", "waiting")
 
@@ -266,3 +266,16 @@ def test_the_command_serves_a_dataset_and_leaves_nothing_behind(tmp_path):
             process.send_signal(signal.SIGTERM)
     assert process.returncode == 0
     assert not list(scratch.iterdir())
+
+
+def test_a_picture_s_scale_follows_its_field(serve, tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        buffer.extend(reward=[0.0], view=np.full((1, 16, 16), 200, np.uint8))
+        ask = serve(tmp_path / "store")
+        ask("steps", last_id=0, length=1, steps=[0])
+        buffer.remove_field("view")
+        buffer.add_field("view", Field("float32", (16, 16)), fill=0)
+        buffer.write([0], view=np.eye(16, dtype=np.float32)[None] / 2)
+        (row,) = ask("steps", last_id=0, length=1, steps=[0])
+    picture = Image.open(io.BytesIO(base64.b64decode(row["pictures"][0]["url"].split(",")[1])))
+    assert np.array_equal(picture.convert("L"), 255 * np.eye(16))
