@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 import diskreplay
-from diskreplay import Field, ReplayBuffer
-from diskreplay.view import View
+from diskreplay import Field, ReplayBuffer, View
 from tools.examples.offline_td3bc import descend, network, write_pendulum_file
 
 
@@ -53,8 +52,7 @@ def add_returns_to_go(buffer: ReplayBuffer) -> None:
     buffer.add_field("return_to_go", Field("float32"))
     for batch in buffer.episodes(keys="reward").loader(64, shuffle=False):
         rewards = batch["reward"].reshape(batch.mask.shape)  # Zeros past each episode's end.
-        ids = buffer.shift(batch.ids[:, None], range(rewards.shape[1]))
-        buffer.write(ids, return_to_go=rewards.flip(1).cumsum(1).flip(1))
+        buffer.write(batch.row_ids, return_to_go=rewards.flip(1).cumsum(1).flip(1))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -100,7 +100,7 @@ def learn(agent: Agent, optimizer: torch.optim.Optimizer, replay, beta: float) -
 
 
 def save(path: Path, episode: int, buffer: ReplayBuffer, **parts) -> None:
-    """Pin the buffer, replace the file, drop the old pin: the file's pin is always there."""
+    """Checkpoint, replace the file, and only then delete the checkpoint that it named."""
     name = f"episode-{episode}"
     state = {key: part.state_dict() for key, part in parts.items()}
     state |= {"episode": episode, "buffer": buffer.state_dict(name)}
