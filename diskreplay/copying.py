@@ -1,7 +1,7 @@
 """`merge` and `split`, which copy episodes into new stores."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -253,13 +253,11 @@ def _build(
         progress_bar("Copying", total, progress) as advance,
     ):
 
-        def pieces(source: Source, positions: Array) -> Iterator[Piece]:
-            end = len(buffer) + int(source.episodes.lengths[positions].sum())
-            for piece in source.by_episode(positions, form=Form.STORED):
-                yield piece
-                buffer.store.expect(end)  # The first piece fixes the fields, which forgets this.
-                advance(len(piece.firsts))
+        def counted(piece: Piece) -> Piece:
+            advance(len(piece.firsts))
+            return piece
 
         buffer.attrs.update(_without_positions(attrs))
         for source, positions in choice:
-            buffer.appender.copy(source, pieces(source, positions), keep_streams=False)
+            pieces = map(counted, source.by_episode(positions, form=Form.STORED))
+            buffer.appender.copy(source, pieces, keep_streams=False)
