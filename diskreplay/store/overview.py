@@ -11,7 +11,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray, RaggedArray
-from diskreplay.fields.codec import Codec
+from diskreplay.fields.codec import Codec, Form
 from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.revised import schema_in
 from diskreplay.storage import checkpoints, versions
@@ -117,7 +117,8 @@ def _fields(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
         for name, codec in schema.codecs.items():
             varies = table.log and not isinstance(codec, FixedArray)
             if varies and (name in schema.added or snapshot.is_revised(name)):
-                values = (value for _, piece in snapshot.pieces(name, ids) for value in piece)
+                # Not through the snapshot, which would verify the whole revision log.
+                values = snapshot.store.read(snapshot.row_range, ids, [name], Form.RAW)[name]
                 size = sum(getattr(v, "nbytes", len(str(v))) for v in values) / len(ids)
             else:
                 size = _row_bytes(codec, records)
