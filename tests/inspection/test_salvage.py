@@ -282,3 +282,14 @@ def test_a_label_whose_episodes_are_all_gone_does_not_stop_the_others(tmp_path):
         buffer.label(buffer.extend(x=[2, 3, 4, 5], done=[False, True] * 2)[0], note="kept")
     assert inspection.salvage(tmp_path / "store", tmp_path / "saved")["rows"] == 4
     assert inspection.episodes(tmp_path / "saved")["note"].tolist() == ["kept", ""]
+
+
+def test_an_episode_that_lost_its_drop_with_its_first_row_is_named(tmp_path):
+    with writer(store := tmp_path / "store") as buffer:
+        frames = np.stack([frame(id) for id in range(6)])
+        buffer.extend(frame=frames, stream=[0, 1, 0, 1, 0, 1])
+        buffer.drop_episodes([1])
+    flip_value(store, frame(1).tobytes())
+    notes = inspection.salvage(store, tmp_path / "saved")["notes"]
+    assert inspection.episodes(tmp_path / "saved")["id"].tolist() == [0, 2]
+    assert "or their drop, with their first rows: 1, whose new ids begin with [2]" in notes[0]

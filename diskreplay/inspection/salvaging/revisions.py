@@ -17,6 +17,8 @@ from diskreplay.storage.logwriter import changes_at
 from diskreplay.storage.state import State
 from diskreplay.store.revising import allow_labels, label_changes
 
+_LISTED = 20
+
 
 def intact_log(folder: Path, state: State, end: int | None, remarks: list[str]) -> Log:
     """The log, as far as its files are there; given the `end` of the rows, with any later calls."""
@@ -120,9 +122,10 @@ def carry_over(
     for name, label in labels.items():
         if name != DROPPED and (has := np.isin(known, label.columns()[0])).any():
             buffer.label(new_ids(heads[has]), **{name: label.of(known[has])})
-    if labels and (unknown := len(buffer.episodes()) - len(heads)) > 0:
+    if labels and len(unknown := np.setdiff1d(buffer.episode_table()["id"], new_ids(heads))):
         faults.append(
-            f"episodes that may have lost their labels with their first rows: {unknown:,}"
+            "episodes that may have lost their labels, or their drop, with their first rows: "
+            f"{len(unknown):,}, whose new ids begin with {unknown[:_LISTED].tolist()}"
         )
     if DROPPED in labels:
         buffer.drop_episodes(new_ids(heads)[labels[DROPPED].of(known)])
