@@ -117,6 +117,17 @@ def test_a_field_that_was_renamed_or_removed_is_asked_for_by_name(tmp_path, opti
         draw(model)
 
 
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_save_from_before_a_field_was_renamed_goes_on(tmp_path, is_closed):
+    model = make_model(make_envs(), tmp_path / "store").learn(20)
+    model.save_replay_buffer(tmp_path / "buffer.pkl")
+    model.replay_buffer.store.rename_field("obs", "state")
+    if is_closed:
+        model.replay_buffer.close()
+    model.load_replay_buffer(tmp_path / "buffer.pkl")
+    assert len(model.learn(5).replay_buffer.store[:]["obs"]) == 25
+
+
 def test_samples_show_written_rewards_and_dropped_rows_are_refused(tmp_path):
     model = make_model(make_envs(), tmp_path / "store").learn(40)
     store = model.replay_buffer.store

@@ -446,10 +446,12 @@ def test_samples_have_the_stores_present_fields(make, batches):
     before = buffer[:]
     buffer.store.rename_field("observation", "state")
     buffer.store.remove_field("is_init")
+    buffer.store.remove_field("collector")
     buffer.store.add_field("bonus", Field("float32"), fill=2)
     after = buffer[:]
     assert torch.equal(after["next", "state"], before["next", "observation"])
-    assert set(after.keys()) ^ set(before.keys()) == {"observation", "state", "is_init", "bonus"}
+    changed = {"observation", "state", "is_init", "collector", "bonus"}
+    assert set(after.keys()) ^ set(before.keys()) == changed
     buffer.extend(after.clone())
     assert buffer[60:]["bonus"].tolist() == [2] * 60
     assert torch.equal(buffer[60:]["state"], before["observation"])
@@ -470,3 +472,10 @@ def test_trajectory_ids_with_an_axis_of_their_own_go_on_after_reopening(make, ba
         with make() as buffer:
             buffer.extend(batch)
     assert sorted(make().store.episode_table()["length"].tolist()) == sorted(trajectories(batches))
+
+
+def test_the_median_of_a_steps_priorities_is_torchs(make):
+    buffer = make(alpha=1.0, beta=1.0, reduction="median")
+    buffer.extend(TensorDict({"td_error": torch.tensor([[1.0, 9.0], [4.0, 4.0]])}, [2]))
+    sample = buffer.sample(100)
+    assert torch.allclose(sample["priority_weight"], torch.tensor([1, 0.25])[sample["index"]])

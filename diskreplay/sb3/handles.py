@@ -116,13 +116,15 @@ class Handle:
             shared = _writers.get(path)
             if self.start == "overwrite":
                 ReplayBuffer(path, mode="w").close()
-            else:
+            elif not self.saved:
                 self._check_rows()
             self.start = "resume"
             if shared is None or not self._may_share(shared):
                 if shared is not None and uuid_of(path):
                     shared.close()
-                shared = _writers[path] = ReplayBuffer(path, fields=self.fields, **self.mirror)
+                # A save's were checked as it was loaded, and the store's may have changed since.
+                fields = None if self.saved else self.fields
+                shared = _writers[path] = ReplayBuffer(path, fields=fields, **self.mirror)
                 shared.appender.trust()
         if self.needs_scaled_actions:
             shared.appender.check_copy = actions.check_copy
@@ -146,7 +148,10 @@ class Handle:
         except FileNotFoundError:
             return
         except SchemaError as error:
-            raise SchemaError(f"{error}. Those rows are of another env; {_OVERWRITE}") from None
+            raise SchemaError(
+                f"{error}. If a field was renamed, name it back. If those rows are of another env, "
+                f"{_OVERWRITE}"
+            ) from None
         with buffer:
             actions.check_space(buffer.store)
             if self.start == "new" and len(buffer):

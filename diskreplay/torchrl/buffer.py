@@ -6,6 +6,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -34,7 +35,8 @@ from diskreplay.torchrl.slices import Slices
 from diskreplay.torchrl.streams import TRAJECTORY, Boundaries, Streams
 
 _LAYOUT, _SAVE_FILE = "torchrl_layout", "diskreplay.json"
-_REDUCTIONS = {"max": np.max, "min": np.min, "mean": np.mean, "median": np.median}
+_MEDIAN = partial(np.quantile, q=0.5, method="lower")  # Torch's, which is no mean of two.
+_REDUCTIONS: dict[str, Any] = {"max": np.max, "min": np.min, "mean": np.mean, "median": _MEDIAN}
 
 
 class DiskReplayBuffer:
@@ -319,7 +321,7 @@ class DiskReplayBuffer:
         if self.alpha is None or (given := data.get(self.priority_key, None)) is None:
             return None
         values = as_array(given, "priority").astype(np.float64).reshape(data.shape.numel(), -1)
-        reduced = self._reduce(values, axis=1)  # type: ignore[operator]
+        reduced = self._reduce(values, axis=1)
         if not ((reduced >= 0) & (reduced < np.inf)).all():
             raise ValueError(f"{self.priority_key!r} must be finite and not negative")
         return reduced

@@ -68,7 +68,8 @@ def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         for key, part in node["keys"].items():
             if type(part) is not str:
-                keys[key] = kept(part)
+                if (group := kept(part))["keys"] or not part["keys"]:
+                    keys[key] = group
             elif part in schema.codecs:
                 keys[key] = part
                 new.pop(part, None)
