@@ -71,6 +71,8 @@ def _columns(
     if snapshot.row_range.rewind_count != rewind_count:
         raise KeyError(f"{store.folder} was restored, so its ids name other rows")
     codecs, stop = snapshot.schema.codecs, min(stop, snapshot.end)
+    if gone := [name for name in names if name not in codecs]:
+        raise SchemaError(f"{store.folder} no longer has the fields {gone}; call read_store again")
     for low in range(max(start, snapshot.first), stop, _PIECE_ROWS):
         piece = np.arange(low, min(low + _PIECE_ROWS, stop))
         for ids, rows in snapshot.batches(piece[snapshot.has(piece)], names):

@@ -1,11 +1,12 @@
 """Draws items from the shards, and joins them in a batch."""
 
+import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -16,16 +17,16 @@ from diskreplay.batch import Batch, interleave
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError, SchemaError
 from diskreplay.fields.schema import Schema
-from diskreplay.fields.tree import flatten
 from diskreplay.ray.cluster import Shards, results
 from diskreplay.ray.shard import Recipe
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.mixing import groups_of
+from diskreplay.sampling.pieces import pad_alike
 from diskreplay.sampling.samplers import NO_ITEMS, check_total
 
 T = TypeVar("T")
-_PADDING = {"str": "", "json": None}
+_MAX_SCHEMAS = 64
 
 
 def prefetched(
@@ -42,8 +43,7 @@ def prefetched(
             yield waiting.popleft().result()
 
 
-@dataclass
-class Sampler:
+class Sampler(NamedTuple):
     """Which items a sharded view has, and their chances."""
 
     shards: Shards
@@ -51,15 +51,10 @@ class Sampler:
     output: str
     alpha: float | None = None
     wheres: tuple[Mapping[str, Any], ...] = ()
-    _joiner: "_Joiner | None" = field(default=None, init=False)
 
     def recipe(self) -> Recipe:
         # Pickled anew for each call, so that the shards see what a function's variables are now.
         return Recipe(self.spec, self.alpha, tuple(map(cloudpickle.dumps, self.wheres)))
-
-    def count(self) -> int:
-        answers = self.shards.call_each("total", self.recipe()._replace(alpha=None))
-        return int(sum(count for count, _ in answers))
 
     def sample(self, count: int, beta: float, generator: Generator) -> Batch:
         drawn = None
@@ -73,7 +68,12 @@ class Sampler:
 
     def _draw(self, recipe: Recipe, generator: Generator, count: int) -> tuple[Batch, Array] | None:
         """A batch, and the chance of each item. `None` if a shard ran out after it was asked."""
-        shares, joiner = self._shares(recipe)
+        totals, schemas = zip(*self.shards.call_each("total", recipe), strict=True)
+        if self.alpha is None and not any(totals):
+            raise NotEnoughDataError(NO_ITEMS)
+        check_total(whole := np.sum(totals))
+        shares = np.divide(totals, whole)
+        item = _item_schema(self.shards.path, self.spec, schemas)
         sources = generator.sources(shares, count)
         places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
         parts = results(
@@ -85,45 +85,18 @@ class Sampler:
         chances = shares[sources]
         for own, (_, within) in zip(places.values(), parts, strict=True):
             chances[own] *= within
-        return joiner.join([batch for batch, _ in parts], list(places.values())), chances
-
-    def _shares(self, recipe: Recipe) -> tuple[Array, "_Joiner"]:
-        """Each shard's share of the draws, and a joiner for their schemas as they are now."""
-        answers = self.shards.call_each("total", recipe)
-        totals = np.array([total for total, _ in answers], np.float64)
-        if self.alpha is None and not totals.any():
-            raise NotEnoughDataError(NO_ITEMS)
-        check_total(totals.sum())
-        joiner, schemas = self._joiner, [schema for _, schema in answers]
-        if joiner is None or joiner.schemas != schemas:
-            joiner = self._joiner = _Joiner(self.shards.path, self.spec, schemas)
-        return totals / totals.sum(), joiner
+        batches = [batch for batch, _ in parts]
+        pad_alike(batches, [item] * len(batches))
+        return interleave(batches, list(places.values())), chances
 
 
-class _Joiner:
-    """Makes one batch of the shards' parts, having checked that they agree on the fields."""
-
-    def __init__(self, path: Path, spec: ItemSpec, schemas: list[dict[str, Any]]) -> None:
-        self.schemas = schemas
-        parsed = [Schema.parse(schema, path) for schema in schemas]
-        items = [ItemSchema(schema, spec) if schema.fixed else None for schema in parsed]
-        try:
-            groups_of(items, [False] * len(items))
-        except SchemaError as error:
-            raise SchemaError(f"the shards of {path} disagree; {error}") from None
-        outputs = next(item.outputs for item in items if item)
-        self._padding = {
-            name: _PADDING[output.codec.kind]
-            for name, output in outputs.items()
-            if output.steps.to_last and output.codec.kind in _PADDING
-        }
-
-    def join(self, parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
-        """A batch with the items of each part at its places."""
-        batch = interleave(parts, places)
-        fields = flatten(batch)
-        for name, padding in self._padding.items():
-            longest = max(map(len, fields[name]))
-            for steps in fields[name]:
-                steps += [padding] * (longest - len(steps))
-        return batch
+@lru_cache(_MAX_SCHEMAS)
+def _item_schema(path: Path, spec: ItemSpec, schemas: tuple[str, ...]) -> ItemSchema:
+    """That of every shard with rows, given their schemas as JSON. It raises if they disagree."""
+    parsed = [Schema.parse(json.loads(schema), path) for schema in schemas]
+    items = [ItemSchema(schema, spec) if schema.fixed else None for schema in parsed]
+    try:
+        groups_of(items, [False] * len(items))
+    except SchemaError as error:
+        raise SchemaError(f"the shards of {path} disagree; {error}") from None
+    return next(item for item in items if item)

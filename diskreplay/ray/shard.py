@@ -1,5 +1,6 @@
 """The actor that owns one shard's store."""
 
+import json
 import pickle
 import warnings
 from functools import cached_property, lru_cache
@@ -13,6 +14,7 @@ from diskreplay.batch import Batch
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.fields.arguments import check_streams
+from diskreplay.fields.schema import Schema
 from diskreplay.ray.ledger import Call, Ledger
 from diskreplay.sampling.item_spec import ItemSpec
 from diskreplay.sampling.query import Part, Query
@@ -33,6 +35,13 @@ class Recipe(NamedTuple):
     """`None` means uniform draws."""
     wheres: tuple[bytes, ...]
     """The pickled arguments of each `where`."""
+
+
+@lru_cache(1)
+def _described(schema: Schema) -> str:
+    """As JSON, and as if a first row had had these fields, for some may have changed."""
+    tree = schema.tree if schema.fixed else None
+    return json.dumps(Schema(schema.options, tree, schema.codecs).plain())
 
 
 class Shard:
@@ -111,11 +120,11 @@ class Shard:
     def _open_streams(self) -> set[int]:
         return set(self._buffer.store.latest().open_episodes())
 
-    def total(self, recipe: Recipe) -> tuple[float, dict[str, Any]]:
-        """How many items there are, or their sum of `priority ** alpha`; and the schema."""
+    def total(self, recipe: Recipe) -> tuple[float, str]:
+        """How many items there are, or their sum of `priority ** alpha`; and the fields."""
         query = self._view(recipe).query
         with query.locked():
-            return query.sampler.total(query.refresh()[1]), query.store.schema().plain()
+            return query.sampler.total(query.refresh()[1]), _described(query.store.schema())
 
     def draw(self, recipe: Recipe, count: int, seed: int) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""

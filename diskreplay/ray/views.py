@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial, partialmethod
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -67,9 +66,6 @@ class ShardedView:
     ) -> None:
         self._sampler, self._seeds, self._early, self._late = sampler, seeds, early, late
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sampler": replace(self._sampler)}  # Which drops its plans.
-
     def __repr__(self) -> str:
         shards, spec = self._sampler.shards, self._sampler.spec
         of = f"{shards.count} shards of {str(shards.path)!r}"
@@ -77,7 +73,8 @@ class ShardedView:
 
     def __len__(self) -> int:
         """The number of items."""
-        return self._sampler.count()
+        uniform = self._sampler.recipe()._replace(alpha=None)
+        return int(sum(count for count, _ in self._sampler.shards.call_each("total", uniform)))
 
     wait = View.wait
     split, weighted, hindsight, packed = refusals("split", "weighted", "hindsight", "packed")
@@ -85,7 +82,7 @@ class ShardedView:
     episode_table, locate, shift = refusals("episode_table", "locate", "shift")
 
     def _with(self, **changes: Any) -> "ShardedView":
-        return ShardedView(replace(self._sampler, **changes), self._seeds, self._early, self._late)
+        return ShardedView(self._sampler._replace(**changes), self._seeds, self._early, self._late)
 
     def where(
         self,

@@ -30,6 +30,7 @@ from diskreplay import (
 )
 from diskreplay.ray import ShardedBuffer, read_store
 from tests.fields import footage
+from tests.helpers import python_blocks
 from tests.ray.loopback import local_ray
 
 SHIFT = 48
@@ -429,6 +430,34 @@ def test_shards_resume_and_must_all_be_there_and_agree(tmp_path):
         ShardedBuffer(tmp_path, 2)
 
 
+def test_shards_whose_fields_were_changed_as_stores_go_on(tmp_path):
+    for shard in range(2):
+        with ReplayBuffer(tmp_path / f"shard-{shard}-of-2") as store:
+            store.extend(obs=[shard], next_obs=[7], reward=[1.0], done=[True], junk=[0])
+            store.rename_field("obs", "state")
+            store.remove_field("junk")
+            store.add_field("note", Field("str"), fill="old")
+            store.add_field("big", Field("float32", (5000,)), fill=2)
+    with ShardedBuffer(tmp_path, 2, output="numpy") as buffer:
+        buffer.writer(1).add(state=1, next_state=7, reward=1.0, done=True, note="new")
+        batch = buffer.transitions().sample(50)
+    assert (
+        set(batch) == {"state", "next_state", "reward", "done", "note", "big"}
+        and (batch["big"] == 2).all()
+    )
+    assert np.array_equal(batch["state"], batch.source) and (batch["next_state"] == 7).all()
+    assert batch["note"] == ["new" if id == (1 << SHIFT) + 1 else "old" for id in batch.ids]
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
+    code = "\n".join(python_blocks("docs/ray.md")).replace("\nray.init()\n", "\n")
+    assert "init" not in code  # It runs on the instance that is kept on loopback.
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {"__name__": "__main__"})
+    assert names["batch"]["obs"].shape == (256,) and names["batch"].source.unique().numel() == 2
+    assert "1.0" in capsys.readouterr().out.splitlines()
+
+
 def test_a_store_is_read_as_a_dataset_in_parallel(tmp_path):
     rows = [row(1, number, 5) for number in range(130)]
     with ReplayBuffer(tmp_path, 120, fields={"cloud": Field(shape=(None, 2))}) as store:
@@ -455,6 +484,10 @@ def test_a_dataset_may_be_empty_and_refuses_what_no_column_holds(tmp_path):
         with pytest.raises(SchemaError, match=r"'z' cannot be a column.*keys="):
             read_store(tmp_path)
         assert read_store(tmp_path, keys="x").take_all() == [{"x": 1, "_id": 0, "_stream": 0}]
+        dataset = read_store(tmp_path, keys="x")
+        store.rename_field("x", "y")
+        with pytest.raises(SchemaError, match=r"no longer has the fields \['x'\]"):
+            dataset.take_all()
 
 
 def graphs(number):
