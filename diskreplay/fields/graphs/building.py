@@ -9,14 +9,12 @@ import torch
 from diskreplay._native.graphs import assign
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate
-from diskreplay.fields.field import is_bfloat16
 from diskreplay.fields.graphs import pyg
 from diskreplay.fields.graphs.layout import (
     CUSTOM,
     NUMBER_TYPES,
     GraphLayout,
     Leaf,
-    Node,
     Storage,
     fill,
 )
@@ -38,39 +36,24 @@ def stores_of(layout: GraphLayout, graph: Any) -> Iterator[tuple[Storage, Any]]:
             yield store, graph.get_edge_store(*store.key)
 
 
-def _mappings(unpacked: Unpacked, store: Storage) -> list[dict[str, Any]]:
-    """Each graph's attributes in one store."""
-
-    def each(node: Node) -> list[Any]:
-        if isinstance(node, Leaf):
-            values = unpacked.each(node)
-            if node.kind != "tensor":
-                return values
-            return list(map(as_tensor if is_bfloat16(node.dtype) else torch.from_numpy, values))
-        parts = list(map(each, node.values() if isinstance(node, dict) else node))
-        rows = zip(*parts, strict=True) if parts else [()] * len(unpacked.numbers)
-        return [dict(zip(node, row)) if isinstance(node, dict) else list(row) for row in rows]  # noqa: B905
-
-    mappings = each(store.attributes)
-    if store.counted and unpacked.highest[store.nodes + 1]:
-        counts = unpacked.numbers[:, store.nodes : store.nodes + 2].tolist()
-        for mapping, (count, was_set) in zip(mappings, counts, strict=True):
-            if was_set:
-                mapping["num_nodes"] = count
-    return mappings
+def _each(unpacked: Unpacked, leaf: Leaf) -> list[Any]:
+    values = unpacked.each(leaf)
+    return list(map(as_tensor, values)) if leaf.kind == "tensor" else values
 
 
 def build_graphs(unpacked: Unpacked) -> list[Any]:
-    layout, numbers = unpacked.layout, unpacked.numbers
-    mappings = {store: _mappings(unpacked, store) for store in layout.stores}
-    rules = rules_for(layout, numbers) if numbers[:, CUSTOM].any() else []
-    graphs = []
-    for position, custom in enumerate(numbers[:, CUSTOM].tolist()):
-        graphs.append(graph := pyg.blank(graph_class(layout.hetero, custom)))
+    layout, graphs = unpacked.layout, []
+    columns = [_each(unpacked, leaf) for leaf in layout.leaves]
+    rules = rules_for(layout, unpacked.numbers) if unpacked.highest[CUSTOM] else []
+    for at, numbers in enumerate(unpacked.numbers.tolist()):
+        graphs.append(graph := pyg.blank(graph_class(layout.hetero, numbers[CUSTOM])))
         for store, target in stores_of(layout, graph):
-            pyg.attributes_of(target).update(mappings[store][position])
-        if custom:
-            vars(graph)["_rules"] = rules[position]
+            attributes = pyg.attributes_of(target)
+            attributes.update(fill(store.attributes, lambda leaf: columns[leaf.index][at]))  # noqa: B023
+            if store.counted and numbers[store.nodes + 1]:
+                attributes["num_nodes"] = numbers[store.nodes]
+        if numbers[CUSTOM]:
+            vars(graph)["_rules"] = rules[at]
     return graphs
 
 

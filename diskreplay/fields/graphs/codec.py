@@ -46,10 +46,10 @@ class Graph(Codec):
     @classmethod
     def parse(cls, name: str, description: dict[str, Any]) -> "Graph":
         """The codec that gave this description."""
-        return cls(name, GraphLayout.parse(description), description["compress"])
+        return cls(name, GraphLayout(description), description["compress"])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | self.layout.describe()
+        return super().describe() | self.layout.description
 
     def form(self) -> object:
         return self.layout.form()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,11 @@ StoreKey = str | tuple[str, ...] | None
 Path = tuple[str | int, ...]
 """An attribute's name, then the keys and positions that lead to a value inside it."""
 
-_BYTE = np.dtype(np.uint8)
+_UNSTATED: dict[str, dict[str, Any]] = {
+    "json": {"dtype": "uint8", "shape": [None]},
+    "number": {"dtype": "uint8", "shape": []},
+}
+"""The dtype and shape in the heap, for the kinds of leaf whose descriptions have none."""
 _MAX_DEPTH = 16
 MAX_COUNT = MAX_ROW_BYTES
 """The most nodes in a store, and the longest axis."""
@@ -36,32 +40,33 @@ def label(key: StoreKey, path: Path) -> str:
     return ".".join(map(str, path if key is None else (store_label(key), *path)))
 
 
-@dataclass(eq=False)
 class Leaf:
-    """An attribute, or one value in an attribute that is a dict or a list of tensors."""
+    """An attribute, or one value in an attribute that is a dict or a list of tensors.
 
-    store: StoreKey
-    path: Path
-    key: str
-    """The name under which PyG asks how to batch it."""
-    kind: str
-    """`tensor`, `number`, `array` (NumPy) or `json`."""
-    dtype: np.dtype[Any] = _BYTE
-    shape: tuple[int | None, ...] = ()
-    """`None` where it varies: a tensor's `__cat_dim__`, and all axes of the others."""
-    stacked: bool = False
-    """Whether `__cat_dim__` was `None`."""
-    inc_dtype: np.dtype[Any] | None = None
-    inc_shape: tuple[int, ...] = ()
+    Args:
+        key: The name under which PyG asks how to batch it.
+        description: Its entry in the schema.
+    """
 
-    index: int = field(init=False)
-    own: slice = field(init=False)
+    index: int
+    own: slice
     """Among a row's numbers: its sizes that vary, or a number's type and value."""
-    inc: slice = field(init=False)
+    inc: slice
     """Among a row's numbers: its increment."""
 
-    def __post_init__(self) -> None:
-        self.label = label(self.store, self.path)
+    def __init__(self, store: StoreKey, path: Path, key: str, description: dict[str, Any]) -> None:
+        self.store, self.path, self.key, self.description = store, path, key, description
+        self.label = label(store, path)
+        self.kind: str = description["kind"]
+        """`tensor`, `number`, `array` (NumPy) or `json`."""
+        self.dtype, self.shape = _parse_array(_UNSTATED.get(self.kind, description))
+        """`None` marks what varies: a tensor's `__cat_dim__`, and all axes of the others."""
+        self.stacked = self.kind == "tensor" and bool(description["stacked"])
+        """Whether `__cat_dim__` was `None`."""
+        self.inc_dtype: np.dtype[Any] | None = None
+        self.inc_shape: tuple[int, ...] = ()
+        if self.kind in ("tensor", "number"):
+            self.inc_dtype, self.inc_shape = _parse_array(description["increment"])
         self.varying = [axis for axis, size in enumerate(self.shape) if size is None]
         self.axis = self.varying[0] if self.varying else 0
         self.cat_dim = None if self.stacked else self.axis
@@ -74,17 +79,27 @@ class Leaf:
         self.has_int_inc = self.inc_dtype == np.int64 and not self.inc_shape
         self.batched = self.shape if self.varying else (None, *self.shape)
         """Its shape in a batch."""
+        self._check_shapes()
+        by_lane = (*self.batched[: self.axis], *[1] * (len(self.batched) - self.axis))
+        is_simple = math.prod(self.inc_shape) == 1 or self.inc_shape == by_lane
+        self.is_usual_index = is_simple and self.dtype == np.int64 == self.inc_dtype
+        """Whether its increments are added as it is copied, by the compiled loop."""
+
+    def _check_shapes(self) -> None:
+        varying = (
+            bool(self.shape) and not self.stacked if self.kind == "tensor" else len(self.shape)
+        )
+        if self.kind not in ("tensor", "array", *_UNSTATED) or len(self.varying) != varying:
+            raise ValueError(f"attribute {self.label!r} is of an unknown kind or shape")
         pairs = zip(reversed(self.inc_shape), reversed(self.batched), strict=False)
         most = 0 if self.kind == "number" else len(self.batched)
         # Adding the increment must keep the shape, whatever the sizes.
-        if len(self.inc_shape) > most or not all(step in (1, size) for step, size in pairs):
-            raise ValueError(f"its __inc__, of shape {self.inc_shape}, does not fit its shape")
-        by_lane = (*self.batched[: self.axis], *[1] * (len(self.batched) - self.axis))
-        is_int64 = self.kind == "tensor" and self.dtype == np.int64 == self.inc_dtype
-        self.is_usual_index = is_int64 and (
-            math.prod(self.inc_shape) == 1 or self.inc_shape == by_lane
-        )
-        """Whether its increments are added as it is copied, by the compiled loop."""
+        fits = None not in self.inc_shape and all(step in (1, size) for step, size in pairs)
+        if len(self.inc_shape) > most or not fits:
+            raise ValueError(
+                f"attribute {self.label!r} has an __inc__ of shape {self.inc_shape}, which does "
+                "not fit its own"
+            )
 
     def increments(self, numbers: Array) -> Array:
         """What `__inc__` answered for each graph."""
@@ -104,16 +119,6 @@ class Leaf:
         """How much of a batch's value is each graph's."""
         is_joined = self.kind == "tensor" and self.varying
         return numbers[:, self.own.start] if is_joined else np.ones(len(numbers), np.int64)
-
-    def describe(self) -> dict[str, Any]:
-        data: dict[str, Any] = {"kind": self.kind}
-        if self.kind in ("tensor", "array"):
-            data |= {"dtype": str(self.dtype), "shape": list(self.shape)}
-        if self.kind == "tensor":
-            data["stacked"] = self.stacked
-        if self.inc_dtype is not None:
-            data["increment"] = {"dtype": str(self.inc_dtype), "shape": list(self.inc_shape)}
-        return data
 
 
 Node = Leaf | dict[Any, "Node"] | list["Node"]
@@ -141,8 +146,16 @@ class Storage:
 class GraphLayout:
     """Stores and attributes keep the first graph's order, but are laid out in order of name."""
 
-    def __init__(self, hetero: bool, stores: list[Storage]) -> None:
-        self.hetero, self.stores = hetero, stores
+    def __init__(self, description: dict[str, Any]) -> None:
+        """Takes a field's entry in the schema, and raises `ValueError` if it is not valid."""
+        self.description = {key: description[key] for key in ("hetero", "stores")}
+        self.hetero = hetero = bool(description["hetero"])
+        self.stores = stores = list(map(_parse_store, description["stores"]))
+        keys = [store.key for store in stores]
+        if keys[:1] != [None] or len(set(keys)) < len(keys) or (len(keys) > 1 and not hetero):
+            raise ValueError("these are not the stores of a graph")
+        if any(s.counted and hetero and not isinstance(s.key, str) for s in stores):
+            raise ValueError("only a node type has nodes")
         self.by_key = {store.key: store for store in stores}
         found: list[Leaf] = []
         fill([store.attributes for store in stores], found.append)
@@ -152,43 +165,30 @@ class GraphLayout:
         if len({leaf.label for leaf in found}) < len(found):
             labels = [leaf.label for leaf in found]
             raise ValueError(f"two attributes have the name {max(labels, key=labels.count)!r}")
-        width = CUSTOM + 1
+        limits = [1]  # That of `CUSTOM`.
         for store in self.counted:
-            store.nodes, width = width, width + 2
+            store.nodes = len(limits)
+            limits += [MAX_COUNT, 1]
         for index, leaf in enumerate(self.leaves):
-            middle = width + (2 if leaf.kind == "number" else len(leaf.varying))
+            start, is_number = len(limits), leaf.kind == "number"
+            limits += [len(NUMBER_TYPES) - 1, -1] if is_number else [MAX_COUNT] * len(leaf.varying)
+            middle = len(limits)
             stop = middle + (0 if leaf.inc_dtype is None else math.prod(leaf.inc_shape))
-            leaf.index, leaf.own, leaf.inc = index, slice(width, middle), slice(middle, stop)
-            width = stop
-        if width > MAX_NUMBERS:
-            raise ValueError(f"its sizes and increments are over {MAX_NUMBERS} numbers")
-        self.width = width
+            if stop > MAX_NUMBERS:
+                raise ValueError(f"its sizes and increments are over {MAX_NUMBERS} numbers")
+            leaf.index, leaf.own, leaf.inc = index, slice(start, middle), slice(middle, stop)
+            limits += [-1] * (stop - middle)
+        self.width, self.limits = len(limits), np.array(limits, np.int64)
+        """The highest that each of a row's numbers may be, when both are taken as unsigned."""
 
-    def describe(self) -> dict[str, Any]:
-        stores = [
-            {
-                "key": list(store.key) if isinstance(store.key, tuple) else store.key,
-                "counted": store.counted,
-                "attributes": _plain(store.attributes)["dict"],
-            }
-            for store in self.stores
-        ]
-        return {"hetero": self.hetero, "stores": stores}
+    @classmethod
+    def parse(cls, description: dict[str, Any]) -> "GraphLayout":
+        return cls(description)
 
     def form(self) -> object:
         """Its description, without the order."""
-        stores = {s.key: (s.counted, fill(s.attributes, Leaf.describe)) for s in self.stores}
-        return self.hetero, stores
-
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "GraphLayout":
-        hetero, stores = bool(data["hetero"]), [_parse_store(store) for store in data["stores"]]
-        keys = [store.key for store in stores]
-        if keys[:1] != [None] or len(set(keys)) < len(keys) or (len(keys) > 1 and not hetero):
-            raise ValueError("these are not the stores of a graph")
-        if any(s.counted and hetero and not isinstance(s.key, str) for s in stores):
-            raise ValueError("only a node type has nodes")
-        return cls(hetero, stores)
+        describe = attrgetter("description")
+        return self.hetero, {s.key: (s.counted, fill(s.attributes, describe)) for s in self.stores}
 
 
 @dataclass(eq=False, slots=True)
@@ -212,12 +212,6 @@ def check_path(path: Path) -> None:
         raise ValueError("names must be printable strings, and keys those or integers")
 
 
-def _plain(node: Node) -> Any:
-    if isinstance(node, dict):
-        return {"dict": [[key, _plain(child)] for key, child in node.items()]}
-    return {"list": list(map(_plain, node))} if isinstance(node, list) else node.describe()
-
-
 def _parse_store(data: dict[str, Any]) -> Storage:
     key = tuple(data["key"]) if isinstance(data["key"], list) else data["key"]
     is_edge_type = isinstance(key, tuple) and len(key) == 3 and all(map(_is_name, key))
@@ -235,21 +229,10 @@ def _parse(data: dict[str, Any], store: StoreKey, path: Path, key: str) -> Node:
         return {k: _parse(node, store, (*path, k), str(k)) for k, node in data["dict"]}
     if "list" in data:
         return [_parse(node, store, (*path, i), key) for i, node in enumerate(data["list"])]
-    kind, parts = data["kind"], dict[str, Any]()
-    if kind in ("tensor", "array"):
-        parts["dtype"], parts["shape"] = _parse_array(data)
-    if kind in ("tensor", "number"):
-        parts["inc_dtype"], parts["inc_shape"] = _parse_array(data["increment"])
-    if kind == "json":
-        parts["shape"] = (None,)
-    leaf = Leaf(store, path, key, kind, stacked=kind == "tensor" and bool(data["stacked"]), **parts)
-    varying = {"tensor": bool(leaf.shape) and not leaf.stacked, "array": len(leaf.shape)}
-    if None in leaf.inc_shape or len(leaf.varying) != (varying | {"json": 1, "number": 0})[kind]:
-        raise ValueError(f"attribute {leaf.label!r} has shapes that do not fit")
-    return leaf
+    return Leaf(store, path, key, data)
 
 
-def _parse_array(data: dict[str, Any]) -> tuple[np.dtype[Any], tuple[int | None, ...]]:
+def _parse_array(data: dict[str, Any]) -> tuple[np.dtype[Any], tuple[Any, ...]]:
     shape = Field(None, tuple(data["shape"])).shape or ()
     if math.prod(size or 1 for size in shape) > MAX_COUNT:
         raise ValueError(f"the shape {shape} is too large")

@@ -6,7 +6,6 @@ A field's first graph fixes its layout, and every graph is checked against that.
 import operator
 import struct
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from diskreplay.fields.graphs.layout import (
     NUMBER_TYPES,
     GraphLayout,
     Leaf,
-    Node,
     PackedGraph,
     Path,
     Storage,
@@ -83,54 +81,60 @@ def _increment_array(answer: Any) -> Array:
     return array
 
 
-def _infer_leaf(graph: Any, store: Any, path: Path, key: str, value: Any) -> Leaf:
-    leaf = partial(Leaf, pyg.key_of(store), path, key)
+def _form(array: Array) -> dict[str, Any]:
+    return {"dtype": array.dtype.name, "shape": list(array.shape)}
+
+
+def _describe_leaf(graph: Any, store: Any, key: str, value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
-        return leaf("array", dtype_named(value.dtype.name), (None,) * value.ndim)
-    if isinstance(value, int | float):
-        inc = _increment_array(graph.__inc__(key, value, store))
-        return leaf("number", inc_dtype=inc.dtype, inc_shape=inc.shape)
-    if not isinstance(value, torch.Tensor):
-        return leaf("json", shape=(None,))
-    array, cat_dim = _tensor_array(value), graph.__cat_dim__(key, value, store)
-    dtype, shape = array.dtype, list[int | None](array.shape)
-    if key == "edge_index" and not array.size:  # What an empty list of edges makes.
-        dtype = dtype if dtype.kind == "i" else _INT64
-        shape = [2, 0] if shape == [0] else shape
-    if cat_dim is not None and shape:
-        if not -len(shape) <= operator.index(cat_dim) < len(shape):
-            raise ValueError(f"its __cat_dim__ is {cat_dim}, and its shape {array.shape}")
-        shape[cat_dim] = None
-    inc = _increment_array(graph.__inc__(key, value, store))
-    return leaf("tensor", dtype, tuple(shape), cat_dim is None, inc.dtype, inc.shape)
-
-
-def _node(name: str, graph: Any, store: Any, path: Path, key: str, value: Any) -> Node:
-    try:
-        check_path(path)
-        listed = isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor)
-        if not listed and not isinstance(value, Mapping):
-            return _infer_leaf(graph, store, path, key, value)
-    except Exception as error:  # The user's `__inc__` and `__cat_dim__` may raise anything.
-        raise _refusal(name, label(pyg.key_of(store), path), error) from error
-    if listed:
-        return [_node(name, graph, store, (*path, i), key, part) for i, part in enumerate(value)]
-    return {k: _node(name, graph, store, (*path, k), str(k), part) for k, part in value.items()}
+        return {"kind": "array", "dtype": value.dtype.name, "shape": [None] * value.ndim}
+    if isinstance(value, torch.Tensor):
+        leaf = {"kind": "tensor", **_form(array := _tensor_array(value))}
+        if key == "edge_index" and not array.size:  # What an empty list of edges makes.
+            leaf["dtype"] = array.dtype.name if array.dtype.kind == "i" else "int64"
+            leaf["shape"] = [2, 0] if array.ndim == 1 else leaf["shape"]
+        cat_dim, shape = graph.__cat_dim__(key, value, store), leaf["shape"]
+        if cat_dim is not None and shape:
+            if not -len(shape) <= operator.index(cat_dim) < len(shape):
+                raise ValueError(f"its __cat_dim__ is {cat_dim}, and its shape {array.shape}")
+            shape[cat_dim] = None
+        leaf["stacked"] = cat_dim is None
+    elif isinstance(value, int | float):
+        leaf = {"kind": "number"}
+    else:
+        return {"kind": "json"}
+    return leaf | {"increment": _form(_increment_array(graph.__inc__(key, value, store)))}
 
 
 def infer(name: str, graph: Any) -> GraphLayout:
     if isinstance(graph, PackedGraph):
         return graph.layout
     _check_graph(name, graph)
-    stores = []
-    for store in graph.stores:
-        counted = isinstance(store, NodeStorage) and store.can_infer_num_nodes
-        given = {key: value for key, value in store.items() if key != "num_nodes"}
-        nodes = {key: _node(name, graph, store, (key,), key, value) for key, value in given.items()}
-        stores.append(Storage(pyg.key_of(store), counted, nodes))
+
+    def node(store: Any, path: Path, key: str, value: Any) -> dict[str, Any]:
+        try:
+            check_path(path)
+            listed = isinstance(value, list | tuple) and value and torch.is_tensor(value[0])
+            if not listed and not isinstance(value, Mapping):
+                return _describe_leaf(graph, store, key, value)
+        except Exception as error:  # The user's `__inc__` and `__cat_dim__` may raise anything.
+            raise _refusal(name, label(pyg.key_of(store), path), error) from error
+        if listed:
+            return {"list": [node(store, (*path, i), key, part) for i, part in enumerate(value)]}
+        return {"dict": [[k, node(store, (*path, k), str(k), part)] for k, part in value.items()]}
+
+    stores = [
+        {
+            "key": list(key) if isinstance(key := pyg.key_of(store), tuple) else key,
+            "counted": isinstance(store, NodeStorage) and store.can_infer_num_nodes,
+            "attributes": [
+                [k, node(store, (k,), k, v)] for k, v in store.items() if k != "num_nodes"
+            ],
+        }
+        for store in graph.stores
+    ]
     try:
-        # What is written must be readable, so it goes through the reader's checks.
-        return GraphLayout.parse(GraphLayout(isinstance(graph, HeteroData), stores).describe())
+        return GraphLayout({"hetero": isinstance(graph, HeteroData), "stores": stores})
     except ValueError as error:
         raise SchemaError(f"the graph in field {name!r} cannot be stored: {error}") from None
 

@@ -10,7 +10,7 @@ from diskreplay._native.graphs import COMPRESSED, IMPOSSIBLE, INCREMENT_COUNT, L
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import DamagedValueError, Gathered, Reading
 from diskreplay.fields.graphs import values
-from diskreplay.fields.graphs.layout import CUSTOM, MAX_COUNT, NUMBER_TYPES, GraphLayout, Leaf, fill
+from diskreplay.fields.graphs.layout import NUMBER_TYPES, GraphLayout, Leaf, fill
 from diskreplay.fields.heap import expand
 
 _ALIGNMENT = 64
@@ -21,7 +21,7 @@ class KernelTables:
     """What the kernels need to know of a layout."""
 
     def __init__(self, layout: GraphLayout) -> None:
-        self.layout = layout
+        self.layout, self.limits = layout, layout.limits
         self.joined = np.zeros((len(layout.heap), 6), np.int64)
         for row, leaf in zip(self.joined, layout.heap, strict=True):
             incs = math.prod(leaf.inc_shape) if leaf.is_usual_index else 0
@@ -30,12 +30,6 @@ class KernelTables:
         self.apart = self.joined.copy()
         """Leaves each graph's bytes as they are, end to end."""
         self.apart[:, LANES], self.apart[:, INCREMENT_COUNT] = 1, 0
-        self.limits = limits = np.full(layout.width, -1, np.int64)
-        limits[CUSTOM] = 1
-        for store in layout.counted:
-            limits[store.nodes : store.nodes + 2] = MAX_COUNT, 1
-        for leaf in layout.leaves:
-            limits[leaf.own] = (len(NUMBER_TYPES) - 1, -1) if leaf.kind == "number" else MAX_COUNT
 
 
 class Unpacked:
@@ -55,7 +49,7 @@ class Unpacked:
         self.numbers: Array = numbers
         self._sizes = np.empty((columns, len(numbers)), np.int64)
         summary = np.empty(2 * width + columns, np.int64)
-        status = measure(tables.joined, tables.limits, numbers, spans, self._sizes, summary)
+        status = measure(tables.joined, layout.limits, numbers, spans, self._sizes, summary)
         if status == COMPRESSED:
             spans = expand(spans, self._sizes, reading)
         if status == IMPOSSIBLE or (status and (spans[..., 1] != self._sizes).any()):
