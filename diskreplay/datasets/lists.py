@@ -19,7 +19,6 @@ from diskreplay.fields.field import Field, widened
 from diskreplay.fields.graphs import values as tagged
 from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.graphs.layout import GraphLayout, Leaf, PackedGraph, label
-from diskreplay.fields.graphs.unpacking import KernelTables
 from diskreplay.fields.numbers import cast
 
 _SHAPE, _NUMBERS = "._shape", "._numbers"
@@ -129,8 +128,8 @@ def _ragged(name: str, form: dict[str, Any], parts: Columns, length: int) -> Col
 
 
 def _graphs(name: str, form: dict[str, Any], parts: Columns, length: int) -> Column:
-    layout = GraphLayout.parse(form)
-    limits = KernelTables(layout).limits.view(np.uint64)  # So negative sizes are too large.
+    layout = GraphLayout(form)
+    limits = layout.limits.view(np.uint64)  # So negative sizes are too large.
 
     def arrays(leaf: Leaf, numbers: Array, start: int, stop: int) -> Iterator[Array]:
         part = parts[f".{leaf.label}"]
