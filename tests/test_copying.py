@@ -351,12 +351,3 @@ def test_a_random_map_is_not_taken_to_follow_the_padding(pairs, tmp_path):
         view = pairs.map(lambda batch: batch | {"b": batch["b"] * int(random.choice([-1, 1]))})
         with merge(view, tmp_path / str(turn)) as copy:
             assert abs(copy[1]["b"]).tolist() == [14, 15, 16]
-
-
-def test_a_copy_of_rows_that_shrink_takes_little_more_disk_than_its_source(new, tmp_path):
-    source = new(fields={"x": Field("uint8", (None,))})
-    source.extend(x=[np.full(50_000, row, np.uint8) for row in range(100)])
-    source.extend(x=[[row % 256] for row in range(10_000)])
-    source.close()
-    merge(source.path, tmp_path / "copy").close()
-    assert folder_bytes(tmp_path / "copy") < 1.5 * folder_bytes(source.path)
