@@ -50,14 +50,23 @@ class Places:
         def generation(id: int) -> int:
             return int(rows.table.header(id)["generation"])
 
-        start, seen = rows.end, self.generations
-        if rows.table.state.generation not in seen:
-            while start > rows.first and generation(start - 1) not in seen:
-                seen.append(generation(start - 1))
-                start = bisect_left(
-                    range(start), True, rows.first, key=lambda id: generation(id) == seen[-1]
-                )
-        return start
+        def is_newest(id: int) -> bool:
+            return generation(id) == self.generations[-1]
+
+        def note_back_from(id: int) -> int:
+            while id > rows.first and generation(id - 1) not in self.generations:
+                self.generations.append(generation(id - 1))
+                id = bisect_left(range(id), True, rows.first, key=is_newest)
+            return id
+
+        if rows.table.state.generation in self.generations:
+            return rows.end
+        unseen = note_back_from(rows.end)
+        if rows.first < unseen:  # A `restore` may bring back rows from before the first look.
+            note_back_from(
+                bisect_left(range(unseen), min(self.generations), rows.first, key=generation)
+            )
+        return unseen
 
     def carry_over(self, done: BitSet, rows: RowRange, first: int, unseen: int) -> BitSet:
         """From the ids that were `done` at the last look, those from `first` on that are now."""
@@ -65,15 +74,17 @@ class Places:
         for chunk, slot, start, count in self.extents:
             slots = done.within(start, start + count).shifted(slot - start)
             away[chunk] = away.get(chunk, none) | slots
-        # A later writer reuses the places of any rows that a loss of power took.
-        newest, limit = _place(rows, unseen)
+        # A later writer reuses the places of any rows that a loss of power took. So none counts
+        # that is yet to be written, or that has the row of an `unseen` writer.
+        newest, limit = _place(rows, rows.end)
         away[newest] = away.get(newest, none).within(0, limit)
         away = {chunk: slots for chunk, slots in away.items() if oldest <= chunk <= newest}
         done = none
         for chunk, slot, start, count in rows.table.clip(first, rows.end):
             stored, slots = BitSet.span(slot, slot + count), away.get(chunk, none)
             given_up = stored if chunk < oldest else BitSet.span(0, evicted * (chunk == oldest))
-            done |= (stored & (slots | given_up)).shifted(start - slot)
+            delivered = slots.within(slot, slot + unseen - start)
+            done |= (stored & (delivered | given_up)).shifted(start - slot)
             away[chunk] = slots - stored
         self.away = {chunk: slots for chunk, slots in away.items() if slots}
         return done

@@ -239,6 +239,35 @@ def test_rows_come_once_through_pops_restores_and_resumes(new, seed, capacity):
     assert len({*buffer[:]["x"].tolist()} - {*seen}) <= loader.missed * bool(capacity)
 
 
+def test_a_visit_to_rows_that_it_never_saw_does_not_make_it_forget_others(new):
+    buffer = new()
+    for x, name in enumerate(["start", "unseen", "delivered"]):
+        buffer.add(x=x)
+        buffer.checkpoint(name)
+        buffer.restore("start")
+    buffer.restore("delivered")
+    loader = buffer.loader(1, follow=True)
+    assert values(drained(loader)) == [0, 2]
+    for name, wanted in [("unseen", [1]), ("delivered", []), ("unseen", [])]:
+        buffer.restore(name)
+        assert values(drained(loader)) == wanted
+
+
+def test_rows_from_before_its_start_come_once_when_they_are_restored(new):
+    buffer = new(capacity=3)
+    buffer.extend(x=[0, 1])
+    buffer.checkpoint("first")
+    buffer.pop()
+    buffer.add(x=2)
+    buffer.checkpoint("second")
+    buffer.extend(x=[3, 4])
+    loader = buffer.loader(1, follow=True)
+    assert values(drained(loader)) == [2, 3, 4]
+    for name, wanted in [("second", [0]), ("first", [1])]:
+        buffer.restore(name)
+        assert values(drained(loader)) == wanted
+
+
 def test_rows_that_take_the_place_of_lost_ones_are_new(tmp_path):
     with ReplayBuffer(tmp_path / "store") as buffer:
         buffer.extend(x=range(5))
