@@ -79,27 +79,22 @@ def spread(leaf: Leaf, steps: Array, numbers: Array, value: torch.Tensor) -> tor
     return as_tensor(steps.repeat(leaf.lengths(numbers), leaf.axis)).to(dtype)  # type: ignore[no-any-return]
 
 
-def _shifted(unpacked: Unpacked, leaf: Leaf, value: torch.Tensor) -> torch.Tensor:
-    """Adds increments of any dtype and shape, widening the dtype where PyG's sum would."""
-    if not len(unpacked.numbers):
+def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:
+    """The compiled loop has shifted a usual index. Any other is shifted here, as by PyG."""
+    if leaf.inc_dtype is None:
+        return unpacked.each(leaf)
+    numbers = unpacked.numbers
+    value = as_tensor(unpacked.tensor(leaf)) if leaf.kind == "tensor" else _numbers(unpacked, leaf)
+    if leaf.is_usual_index or not (leaf.inc_shape or unpacked.highest[leaf.inc.start]):
         return value
-    if not ((own := leaf.shifts(unpacked.numbers)).any() or leaf.inc_shape):
+    if not len(numbers) or not ((shifts := leaf.shifts(numbers)).any() or leaf.inc_shape):
         return value
     unpacked.reading.guard(value.shape[leaf.axis] * 8)
-    steps = spread(leaf, own, unpacked.numbers, value)
+    steps = spread(leaf, shifts, numbers, value)
     if steps.dtype != value.dtype:
         value = _empty(unpacked, value.shape, steps.dtype).copy_(value)
     target = as_array(value, leaf.label)
     target += as_array(steps, leaf.label)  # Torch cannot add the wider unsigned integers.
-    return value
-
-
-def _joined(unpacked: Unpacked, leaf: Leaf) -> Any:
-    if leaf.inc_dtype is None:
-        return unpacked.each(leaf)
-    value = as_tensor(unpacked.tensor(leaf)) if leaf.kind == "tensor" else _numbers(unpacked, leaf)
-    if (leaf.inc_shape or unpacked.highest[leaf.inc.start]) and not leaf.is_usual_index:
-        return _shifted(unpacked, leaf, value)
     return value
 
 

@@ -181,10 +181,6 @@ class GraphLayout:
         self.width, self.limits = len(limits), np.array(limits, np.int64)
         """The highest that each of a row's numbers may be, when both are taken as unsigned."""
 
-    @classmethod
-    def parse(cls, description: dict[str, Any]) -> "GraphLayout":
-        return cls(description)
-
     def form(self) -> object:
         """Its description, without the order."""
         describe = attrgetter("description")

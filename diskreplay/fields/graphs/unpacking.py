@@ -21,7 +21,7 @@ class KernelTables:
     """What the kernels need to know of a layout."""
 
     def __init__(self, layout: GraphLayout) -> None:
-        self.layout, self.limits = layout, layout.limits
+        self.layout = layout
         self.joined = np.zeros((len(layout.heap), 6), np.int64)
         for row, leaf in zip(self.joined, layout.heap, strict=True):
             incs = math.prod(leaf.inc_shape) if leaf.is_usual_index else 0
