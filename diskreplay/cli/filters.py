@@ -99,8 +99,9 @@ class Filters(NamedTuple):
         tables = [_table(snapshot, named) for snapshot in snapshots]
         known = list(dict.fromkeys(name for table in tables for name in table))
         for name in (*(name for name, *_ in self._tests(known)), *columns):
-            if name == "return" and not all(name in table for table in tables):
-                raise click.UsageError("A store that has no reward has no returns.")
+            for snapshot in snapshots:
+                if name == "return" and not snapshot.schema.rewards:
+                    raise click.UsageError(f"{snapshot.folder} has no reward, and so no returns.")
             # Some stores may lack a label, but one that none has is a typing error.
             if name not in known:
                 raise click.UsageError(f"There is no label {name!r}; the columns are {known}.")
