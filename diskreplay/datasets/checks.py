@@ -6,7 +6,7 @@ They may also name files outside the dataset, or need a library that is not inst
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,15 @@ from typing import Any
 from natsort import natsort_keygen
 
 from diskreplay.common import extras
-from diskreplay.datasets.columns import IncompleteError
+from diskreplay.common.advice import option
 from diskreplay.errors import DatasetError, DiskReplayError
 
+MAX_ROW_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 1 << 30
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 16
 natural_key = natsort_keygen(str)
 """A key that sorts "2" before "10"."""
-_MAX_JSON_BYTES = 256 << 20
 _MISTAKES = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 SAVE_ARRAYS = (
     "load it yourself, and save its arrays with numpy.savez or pass them to ReplayBuffer.extend"
@@ -40,27 +43,42 @@ _LOOKALIKES = {
 }
 
 
+class IncompleteError(DatasetError):
+    """A file of the source is absent, short or damaged. `skip_incomplete` gets past it."""
+
+
+def listed(names: Collection[str]) -> str:
+    """Names for a message: quoted, and not too many."""
+    shown = ", ".join(repr(name) for name in list(names)[:12])
+    return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"
+
+
+def skip_advice(key: str) -> str:
+    return f"to import the rest without it, pass {option('skip', [key])}"
+
+
+def check_limits(count: int, name: str) -> None:
+    """Raise if `count` arrays are too many, or if a name is nested too deep."""
+    if count > MAX_COLUMNS or name.count("/") >= MAX_DEPTH:
+        raise DatasetError(f"there are over {MAX_COLUMNS} arrays, or groups over {MAX_DEPTH} deep")
+
+
 def check_file(path: Path, name: str = "this file") -> bytes:
     """A file's first bytes. Raises if it is absent, or of a kind that is never read."""
     if not path.is_file():
         raise IncompleteError(f"{name} is missing")
     with path.open("rb") as stream:
         head = stream.read(4096)
-    refuse_lookalike(head, name)
+    for error, kinds in ((IncompleteError, _FAILED_DOWNLOADS), (DatasetError, _LOOKALIKES)):
+        for pattern, description in kinds.items():
+            if re.match(pattern, head, re.DOTALL):
+                raise error(f"{name} is {description}")
     return head
 
 
 def is_begun(path: Path) -> bool:
     """Whether a file is there, or an unfinished download of it."""
     return any(os.path.isfile(f"{path}{suffix}") for suffix in ("", *PARTIAL_SUFFIXES))
-
-
-def refuse_lookalike(head: bytes, name: str = "this file") -> None:
-    """Say what a file is that starts so, if it is of a kind that is never read."""
-    for error, kinds in ((IncompleteError, _FAILED_DOWNLOADS), (DatasetError, _LOOKALIKES)):
-        for pattern, description in kinds.items():
-            if re.match(pattern, head, re.DOTALL):
-                raise error(f"{name} is {description}")
 
 
 @contextmanager
@@ -71,6 +89,20 @@ def needing(extra: str) -> Iterator[None]:
             yield
     except ModuleNotFoundError as error:
         raise DatasetError(str(error)) from error
+
+
+@contextmanager
+def reading(what: str, damage: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Turn the errors that a library has for a damaged file into ours. The system's stay."""
+    try:
+        yield
+    except damage as error:
+        if isinstance(error, DiskReplayError) or getattr(error, "errno", None) is not None:
+            raise
+        raise IncompleteError(
+            f"{what} cannot be read, so the file is damaged or cut short ({error}); "
+            "fetch or save it again"
+        ) from error
 
 
 @contextmanager
@@ -113,8 +145,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     check_file(path, path.name)
-    if path.stat().st_size > _MAX_JSON_BYTES:
-        raise DatasetError(f"{path.name} is over {_MAX_JSON_BYTES >> 20} MiB")
+    if path.stat().st_size > MAX_ROW_BYTES:
+        raise DatasetError(f"{path.name} is over {MAX_ROW_BYTES >> 20} MiB")
     return parse_json(path.read_bytes(), path.name)
 
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, check_file, natural_key
-from diskreplay.datasets.columns import MAX_DEPTH, IncompleteError, reading
+from diskreplay.datasets import checks
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, listed, natural_key, reading
 from diskreplay.datasets.files.npz import DAMAGE
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import folder_format, table
 from diskreplay.datasets.readers.dreamer import in_chains
-from diskreplay.datasets.segments import SPLITS, Job, listed
+from diskreplay.datasets.segments import SPLITS
 from diskreplay.errors import DatasetError
 
 _ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
@@ -28,7 +29,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     """The source's parts in natural order. A zipped folder is unpacked to `job.root`."""
     source.stat()
     if not folder_format(source) and _is_zipped_folder(source):
-        source, job.is_zipped = _unpacked(source, job.scratch / "unpacked"), True
+        source = _unpacked(source, job.scratch / "unpacked")
     job.root = source
     if not source.is_dir():
         return [source]
@@ -94,7 +95,7 @@ def _note_others(found: list[Path], parts: set[Path], job: Job) -> None:
         if path not in parts and not path.exists() and not job.skips(path.stem):
             job.current_file = name
             with job.attempt(path.name):
-                raise IncompleteError("this file is missing, or its download is unfinished")
+                raise checks.IncompleteError("this file is missing, or its download is unfinished")
         elif path not in parts and not (path.suffix == ".npy" and path.parent in parts):
             # Minari and ManiSkill have their metadata beside the data.
             beside = "main_data.hdf5" if path.name == "metadata.json" else f"{path.stem}.h5"
@@ -116,12 +117,16 @@ def split_of(part: Path, job: Job) -> str | None:
 def _why_none(found: list[Path]) -> str:
     for path in found:
         if path.suffix in (".bag", ".mcap"):
-            check_file(path, path.name)
+            checks.check_file(path, path.name)
     pickles = [path for path in found if path.suffix in (".pt", ".pth", ".pkl", ".pickle")]
     return (
         f"the folder holds no .npz, .npy, HDF5 or table file, only "
         f"{listed([path.name for path in pickles or found])}; "
-        + (f"pickles are never loaded; {SAVE_ARRAYS}" if pickles else "give a dataset's own folder")
+        + (
+            f"pickles are never loaded; {checks.SAVE_ARRAYS}"
+            if pickles
+            else "give a dataset's own folder"
+        )
     )
 
 
@@ -129,8 +134,8 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
     """Every file that is not hidden. A folder that is one dataset stands for all of its files."""
     if folder_format(folder):
         yield folder
-    elif depth > MAX_DEPTH:
-        raise DatasetError(f"folders are nested over {MAX_DEPTH} deep")
+    elif depth > checks.MAX_DEPTH:
+        raise DatasetError(f"folders are nested over {checks.MAX_DEPTH} deep")
     else:
         for path in sorted(folder.iterdir(), key=natural_key):
             if path.name.startswith((".", "__MACOSX")):

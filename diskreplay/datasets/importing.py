@@ -4,10 +4,10 @@ import json
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import numpy as np
@@ -16,14 +16,15 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.advice import option
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
-from diskreplay.datasets.columns import DERIVED, IncompleteError, nest, top
+from diskreplay.datasets.checks import IncompleteError, listed
+from diskreplay.datasets.columns import nest, top
 from diskreplay.datasets.finding import find_parts
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.planning import make_plan
 from diskreplay.datasets.readers import ALIASES, FORMATS
 from diskreplay.datasets.reading import read_segments
 from diskreplay.datasets.roles import COUNTER_ROLES
-from diskreplay.datasets.segments import Job, listed
-from diskreplay.datasets.storing import Cache, store
+from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
 from diskreplay.fields.field import Field
@@ -95,31 +96,15 @@ def import_dataset(
     """
     source, path = local_path(source), local_path(path)
     check_output(output)
-    options = {
-        "format": format,
-        "max_episode_steps": max_episode_steps,
-        "compress": compress,
-        "skip_incomplete": skip_incomplete,
-        "streams": streams,
-        "encoding": encoding,
-    }
-    with (
-        staged(path) as draft,
-        _start(source, draft.parent, roles, skip, **options) as (job, parts),
-        TemporaryFile(dir=job.scratch) as file,
-    ):
-        cache = Cache(file)
-        with closing(read_segments(parts, job)) as segments:
-            plan = make_plan(cache.fill(segments), job)
+    choices = format, max_episode_steps, compress, skip_incomplete, streams, encoding
+    with staged(path) as draft, _start(source, draft.parent, roles, skip, *choices) as (job, parts):
+        plan = make_plan(parts, job)
         fields = flatten(nest(plan.fields))
         with (
-            ReplayBuffer(
-                draft, mode="x", fields=fields, detect_resets=job.detect_resets, output="numpy"
-            ) as buffer,
-            progress_bar("Importing", plan.endings.rows, progress) as advance,
-            closing(read_segments(parts, job)) as segments,
+            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=False) as buffer,
+            progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
-            store(cache if cache.is_whole else segments, plan, buffer, advance)
+            store(read_segments(parts, job), plan, buffer, advance)
             fps = frame_rate(job.metadata)
             buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)
@@ -133,8 +118,6 @@ class Preview:
     format: str
     rows: int
     episodes: int
-    detects_resets: bool
-    """Whether the store would end more episodes, where an `obs` is not the `next_obs` before it."""
     roles: dict[str, list[str]]
     """The source's keys for each role."""
     fields: dict[str, Field]
@@ -144,17 +127,13 @@ class Preview:
 
 def preview(source: Path, **options: Any) -> Preview:
     """What `import_dataset` would store, given these options. No store is made."""
-    with (
-        _start(local_path(source), None, **options) as (job, parts),
-        closing(read_segments(parts, job)) as segments,
-    ):
-        plan = make_plan(segments, job)
+    with _start(local_path(source), None, **options) as (job, parts):
+        plan = make_plan(parts, job)
     roles: dict[str, list[str]] = {}
     for name, key in plan.keys.items():
-        if top(name) in ROLES and key != DERIVED:
+        if top(name) in ROLES:
             roles.setdefault(top(name), []).append(key)
-    counts = (plan.endings.rows, len(plan.endings.lasts), job.detect_resets)
-    labels = list(plan.labels.runs)
+    counts, labels = (plan.episodes.rows, len(plan.episodes.lasts)), list(plan.episodes.labels)
     return Preview(str(job.found_format), *counts, roles, plan.fields, labels, _notes(job))
 
 
@@ -182,6 +161,7 @@ def _start(
     folder: Path | None,
     roles: Roles | None = None,
     skip: Collection[str] = (),
+    *choices: Any,
     **options: Any,
 ) -> Iterator[tuple[Job, list[Path]]]:
     """A job with its scratch space in `folder`, and the source's parts. Errors name the file."""
@@ -190,7 +170,9 @@ def _start(
         for role, k in (roles or {}).items()
     }
     with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
-        job = Job(Path(scratch), keys, [skip] if isinstance(skip, str) else skip, **options)
+        job = Job(
+            Path(scratch), keys, [skip] if isinstance(skip, str) else skip, *choices, **options
+        )
         _check_options(job)
         try:
             yield job, find_parts(source, job)

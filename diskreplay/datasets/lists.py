@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import malformed
-from diskreplay.datasets.columns import NO_VALUES, TEXT, VARIES, Column, Columns, skip_advice
+from diskreplay.datasets.checks import malformed, skip_advice
+from diskreplay.datasets.columns import TEXT, VARIES, Column, Columns
 from diskreplay.errors import DatasetError
 from diskreplay.fields.arrays import RaggedArray
 from diskreplay.fields.codec import Codec, DamagedValueError
@@ -88,7 +88,7 @@ def with_fields_joined(columns: Columns, forms: dict[str, Any], length: int) -> 
             faults = [f"lacks the column {keys[s]!r}" for s in keys if s not in parts] + [
                 f"has the column {part.name!r}, which {part.problem}"
                 for part in parts.values()
-                if part.problem not in (None, NO_VALUES)
+                if part.problem
             ]
             if faults and parts:
                 columns[name] = Column.unreadable(name, faults[0])
@@ -162,8 +162,7 @@ def _graphs(name: str, form: dict[str, Any], parts: Columns, length: int) -> Col
 
 def _cells(part: Column, dtype: np.dtype[Any], start: int, stop: int) -> Iterator[Array]:
     """Each row's array. One that is empty may lack axes."""
-    is_empty = part.problem == NO_VALUES
-    for cell in [np.empty(0, dtype)] * (stop - start) if is_empty else part.read(start, stop):
+    for cell in part.read(start, stop):
         if dtype.kind == "c" and cell.size:
             cell = np.ascontiguousarray(cell, np.finfo(dtype).dtype).view(dtype).squeeze(-1)
         yield np.asarray(cell, dtype) if not cell.size else cast(np.asarray(cell), dtype, part.name)

@@ -1,42 +1,41 @@
 """A source's parts as segments, less the episodes that cannot be read if the user allows that."""
 
 import zipfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import h5py
+import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import check_file
-from diskreplay.datasets.columns import TEXT, Column, IncompleteError, rows_of, spans
-from diskreplay.datasets.episodes import with_usual_labels
+from diskreplay.datasets.checks import IncompleteError, check_file
+from diskreplay.datasets.columns import TEXT, Column, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.finding import split_of
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import FOLDER_READERS, READERS, folder_format, recognise
-from diskreplay.datasets.segments import TORN, Job, Segment
+from diskreplay.datasets.roles import SUCCESSES, TASKS
+from diskreplay.datasets.segments import Segment, spans
 from diskreplay.errors import DatasetError
-
-_LEFT_OUT = Segment("", 0, {}, lacks_start=True)
-"""In place of steps that were left out. An episode that goes on after them lacks its start."""
+from diskreplay.fields.roles import ROLES
 
 
-def read_segments(parts: list[Path], job: Job) -> Generator[Segment, None, None]:
-    """The source's segments, of which some have no steps. Each is readable until the next comes."""
+def read_segments(parts: list[Path], job: Job) -> Iterator[Segment]:
+    """The source's segments. Each has steps, and is readable until the next comes."""
     job.carried.clear()
     for path in parts:
         is_one_of_many = job.in_folder or len(parts) > 1
         job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
         labels = {"split": split} if (split := split_of(path, job)) else {}
         with job.attempt(path.name), ExitStack() as opened:
-            for segment in _read_part(path, job, opened):
-                yield from _whole_episodes(with_usual_labels(segment, labels, job), job)
-            continue
-        yield _LEFT_OUT
+            for segment in (each for each in _read_part(path, job, opened) if each.length):
+                yield from _whole_episodes(_with_usual_labels(segment, labels, job), job)
     job.current_file = None
 
 
@@ -76,40 +75,67 @@ def _open_file(path: Path, job: Job, opened: ExitStack) -> File:
     )
 
 
+def _with_usual_labels(segment: Segment, labels: dict[str, Any], job: Job) -> Segment:
+    """Drop the skipped columns, and add the labels that a source of any format may have."""
+    columns, labels, count = {}, dict(labels), len(segment.lasts)
+    for name, column in segment.columns.items():
+        if job.skips(name, column):
+            continue
+        if column.problem or top(name) in ROLES or column.length == segment.length:
+            columns[name] = column
+        elif not column.shape:
+            labels[name] = column.load()
+        elif column.squeezed().shape == (count,):
+            job.note(f"{name!r} has one value for each episode, and is stored as a label")
+            labels[name] = Column.per_step(name, column.squeezed().load(), segment.lasts)
+        else:
+            columns[name] = column
+    labels |= segment.labels
+    for column in filter(None, map(segment.columns.get, SUCCESSES)):
+        if column.squeezed().shape == (segment.length,) and column.dtype.kind in "biuf":
+            labels.setdefault("success", _positive(column.squeezed()))
+    for key in TASKS:
+        if key in columns and (columns[key].shape, columns[key].dtype) == ((segment.length,), TEXT):
+            labels.setdefault("task", columns[key])
+        elif key in labels:
+            labels.setdefault("task", labels[key])
+    return replace(segment, columns=columns, labels=labels)
+
+
+def _positive(flag: Column) -> Column:
+    """Its rows are 0 and 1, or NaN where the source has no value."""
+    return replace(flag, dtype=np.dtype(bool), read=lambda *r: np.sign(flag.read(*r).clip(0) * 1.0))
+
+
 def _whole_episodes(segment: Segment, job: Job) -> Iterator[Segment]:
-    """A segment, less its damaged episodes. Only an import's first reading tries their values."""
-    place = job.place(segment.name)
-    if job.skip_incomplete and segment.length and place not in job.damaged:
-        job.damaged[place] = True
-        with suppress(IncompleteError):
-            _read_all(segment)
-            job.damaged[place] = False
-    if not (segment.length and job.damaged.get(place)):
-        yield segment
-        return
-    episodes = spans(segment.ends.true_rows(), segment.length)
-    for number, (start, stop) in enumerate(episodes):
+    """A segment, less its damaged episodes."""
+    lost = job.once(segment.name, _damaged, segment, job) if job.skip_incomplete else []
+    start = 0
+    for first, stop in (*lost, (segment.length, 0)):
+        if start < first:
+            yield segment.part(start, first) if lost else segment
+        start = stop
+
+
+def _damaged(segment: Segment, job: Job) -> list[tuple[int, int]]:
+    """The start and stop of each episode with values that cannot be read."""
+    with suppress(IncompleteError):
+        _read_all(segment)
+        return []
+    found = []
+    for number, span in enumerate(episodes := spans(segment.lasts)):
         name = segment.name if len(episodes) == 1 else f"episode {number} of {segment.name}"
-        labels = {
-            key: value.rows(start, stop) if isinstance(value, Column) else value
-            for key, value in segment.labels.items()
-        }
-        columns = rows_of(segment.columns, start, stop)
-        piece = Segment(name, stop - start, columns, labels=labels, early_flags=segment.early_flags)
-        if not start:
-            piece = replace(piece, resumes=segment.resumes, lacks_start=segment.lacks_start)
         with job.attempt(name):
-            if not job.has_left_out(name):
-                _read_all(piece)
-        yield _LEFT_OUT if job.has_left_out(name) else piece
+            _read_all(segment.part(*span))
+            continue
+        found.append(span)
+    return found
 
 
 def _read_all(segment: Segment) -> None:
-    if TORN in segment.columns and len(segment.columns[TORN].true_rows()):
+    if len(segment.marks.get("torn", ())):
         raise IncompleteError("it may reach into a file that was left out")
     for column in segment.columns.values():
-        if column.error:
-            raise column.error
         for _, values in () if column.problem else column.slabs():
             if column.compress == "jpeg" and values.dtype == TEXT:
                 decoded_jpegs(column, values)

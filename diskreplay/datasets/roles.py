@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import MAX_DEPTH, Columns, skip_advice, top
-from diskreplay.datasets.segments import Job, listed
+from diskreplay.datasets.checks import MAX_DEPTH, listed, skip_advice
+from diskreplay.datasets.columns import Columns, top
+from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, ROLES, STATE_ROLE_KEYS, RoleKeys, plain_name
 from diskreplay.fields.tree import is_under
@@ -15,6 +16,11 @@ from diskreplay.fields.tree import is_under
 COUNTER_ROLES = ("episode", "step")
 """The two other roles that the user can name: the keys that number episodes and steps."""
 OWN_ROLE_KEYS = {role: (role,) for role in ROLE_KEYS}
+_INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction")
+TASKS = [group + key for group in ("", "obs/") for key in _INSTRUCTIONS]
+"""The fields that have an episode's task."""
+_INFOS = ("", "next_infos/", "next_info/", "infos/", "info/")
+SUCCESSES = [group + key for group in _INFOS for key in ("success", "is_success")]
 
 
 def with_roles(columns: Columns, job: Job, usual: RoleKeys = ROLE_KEYS) -> Columns:
@@ -43,7 +49,7 @@ def with_roles(columns: Columns, job: Job, usual: RoleKeys = ROLE_KEYS) -> Colum
 def with_outcomes(columns: Columns, keys: Collection[str], job: Job, usual: RoleKeys) -> Columns:
     """`with_roles`, where `keys` tell which rows are steps and how episodes end.
 
-    So those that can be read stay even if they are skipped. `with_usual_labels` drops them.
+    So those that can be read stay even if they are skipped. They are dropped later.
     """
     kept = {}
     for name, column in columns.items():

@@ -118,7 +118,7 @@ def test_unmarked_time_limits_are_found_whatever_the_dtypes(load, dtypes):
     own, later = obs.astype(dtypes[0]), (obs + 1).astype(dtypes[1])
     data = load(d4rl(observations=own, next_observations=later, timeouts=None))
     assert data.lengths == [3, 2, 1]
-    assert (data.where("terminated"), data.where("truncated")) == ([2], [4])
+    assert data.labels["ending"].tolist() == ["terminated", "cut", "interrupted"]
     assert_array_equal(data["next_obs"], later, strict=True)
 
 

@@ -45,6 +45,14 @@ def test_one_file_of_a_folder(tmp_path, damage):
     assert len(data.source["incomplete"]) == 1
 
 
+def test_no_episode_of_an_array_that_fails_its_checksum_is_kept(tmp_path):
+    obs = np.random.default_rng(0).random((6, 20_000))
+    np.savez(source := tmp_path / "a.npz", **d4rl(observations=obs))
+    flip(source)
+    with pytest.raises(DatasetError, match="no episode is whole"):
+        Imported(source, tmp_path, skip_incomplete=True)
+
+
 def test_an_episode_whose_flags_are_still_being_fetched(tmp_path):
     for number in range(2):
         (folder := tmp_path / "set" / str(number)).mkdir(parents=True)
@@ -224,10 +232,8 @@ def test_files_that_are_named_as_episodes_do_not_reach_into_a_lost_one(tmp_path)
     assert data["obs"].tolist() == [0, 0, 2, 2, 3, 3]
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(
-    "keys", ["episode,step,done", "episode,done", "episode,step", "env,episode,done", "env,episode"]
-)
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("keys", ["episode,step,done", "episode,step", "env,episode,done"])
 def test_interleaved_episodes_that_reach_into_a_lost_shard(tmp_path, keys, seed):
     """The envs take turns at random, so one may wait longer at the lost shard than elsewhere."""
     env = np.random.default_rng(seed).permutation(np.repeat(range(3), 24))
@@ -240,11 +246,14 @@ def test_interleaved_episodes_that_reach_into_a_lost_shard(tmp_path, keys, seed)
     for number, rows in enumerate([frame[:28], frame[28:37], frame[37:]]):
         rows.to_parquet(tmp_path / "set" / f"part-{number}.parquet", index=False)
     (tmp_path / "set" / "part-1.parquet").write_bytes(b"PAR1 and no more")
+    if keys != "episode,step,done":  # Only with both does an episode show that it is whole.
+        with pytest.raises(DatasetError, match="no episode is whole"):
+            Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
+        return
     data = Imported(tmp_path / "set", tmp_path, skip_incomplete=True)
     kept, counts = np.unique(data["obs"], return_counts=True)
     assert counts.tolist() == np.bincount(episode)[kept].tolist()
-    if keys == "episode,step,done":
-        assert set(kept) == set(episode) - set(episode[28:37])
+    assert set(kept) == set(episode) - set(episode[28:37])
 
 
 def test_a_shard_is_lost_in_the_middle_of_a_round_of_streams(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from av.video.reformatter import ColorRange, Colorspace
 
 from diskreplay import DatasetError, Field, ReplayBuffer, export_dataset
-from diskreplay.datasets.files import video as video_files
+from diskreplay.datasets import storing
 from diskreplay.datasets.writers import lerobot as lerobot_writer
 from diskreplay.inspection.opening import store_at
 from tests.datasets.sources import Imported, encoded, frames, stored_bytes
@@ -174,7 +174,7 @@ def test_a_faster_video_is_matched_by_time(v2, tmp_path):
 
 @pytest.mark.parametrize("most", [1, 2, 3, 6])
 def test_threads_can_start_at_any_frame(v2, tmp_path, monkeypatch, most):
-    monkeypatch.setattr(video_files, "_MOST_FRAMES", most + 1)
+    monkeypatch.setattr(storing, "SLAB_BYTES", most * 5000)
     write_video(video_of(v2, 0), frames(16)[11:])
     got = Imported(v2, tmp_path)["obs"]["images"]["top"]
     assert difference(got, frames(16)[[*range(11, 16), *range(7)]]) < 4

@@ -229,7 +229,7 @@ def test_resets_are_found_by_a_ragged_next_obs(tmp_path, load):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"obs": [[1], [2]]}, {"obs": [[1], [2, 3]]}], "varying length within row 2"),
+        ([{"obs": [[1], [2]]}, {"obs": [[1], [2, 3]]}], r"varying length, as in \[\[1\], \[2, 3"),
         ([{"obs": [1], "done": [0]}, {"obs": [1, 2], "done": [0, 1]}], "'done' has lists of"),
         ([{"obs": [0.5]}, {"obs": [1, 2**53 + 1]}], "9007199254740993.* in data row 2"),
     ],

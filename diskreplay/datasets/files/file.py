@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.columns import Column, Columns, check_limits, skip_advice
-from diskreplay.datasets.segments import Job
+from diskreplay.datasets.checks import check_limits, skip_advice
+from diskreplay.datasets.columns import Column, Columns
+from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 from diskreplay.fields.tree import join
 
@@ -60,10 +61,11 @@ class File(ABC):
                 yield from self._walk(path, name, without)
 
     def _column(self, path: str, name: str) -> Column | None:
-        """A key that is damaged or unsafe to open is a column too, so that `skip` gets past it."""
+        """A key that is damaged or unsafe to open refuses the import, unless it is skipped."""
         try:
             check_limits(0, name)
             return self._array(path, name)
-        except DatasetError as cause:
-            error = type(cause)(f"{cause}; {skip_advice(name)}")
-            return Column.unreadable(name, f"cannot be read: {error}", error)
+        except DatasetError as error:
+            if not self._job.skips(name):
+                raise type(error)(f"{error}; {skip_advice(name)}") from error.__cause__
+            return Column.unreadable(name, f"cannot be read: {error}")

@@ -19,18 +19,11 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import needing
-from diskreplay.datasets.columns import (
-    MAX_CHUNK_BYTES,
-    MAX_ROW_BYTES,
-    PICKLED,
-    Column,
-    reading,
-    stored_column,
-)
+from diskreplay.datasets.checks import MAX_CHUNK_BYTES, MAX_ROW_BYTES, needing, reading
+from diskreplay.datasets.columns import PICKLED, Column
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import padded_frames
-from diskreplay.datasets.segments import Job
+from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 
 _CACHE_BYTES = 1 << 20
@@ -152,8 +145,8 @@ class Hdf5File(File):
             return frames
         if dtype.kind == "O" and not h5py.check_string_dtype(dtype):
             return Column(name, shape, dtype, read, "has rows of varying length, or references")
-        is_compressed = settings.get_nfilters() > 0
-        return stored_column(name, shape, dtype, read, chunks[0] if chunks else 1, is_compressed)
+        block, compress = chunks[0] if chunks else 1, settings.get_nfilters() > 0 or None
+        return Column.stored(name, shape, dtype, read, block=block, compress=compress)
 
     def _refuse_outside_data(self, settings: Any, path: str) -> None:
         """Only a virtual dataset over plain datasets of this file passes."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import needing
-from diskreplay.datasets.columns import TEXT, Column, IncompleteError, skip_advice, stored_column
+from diskreplay.datasets.checks import IncompleteError, needing, skip_advice
+from diskreplay.datasets.columns import TEXT, Column
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
@@ -58,7 +58,7 @@ def encoded_frames(name: str, count: int, fetch: Callable[[int, int], Sequence[b
             return np.array(frames, dtype=TEXT)
         return np.stack([_with_image(name, data, pixels) for data in frames])
 
-    column = stored_column(name, (count, *shape), np.dtype(dtype), read)
+    column = Column.stored(name, (count, *shape), np.dtype(dtype), read)
     return replace(column, compress="jpeg" if first.startswith(_JPEG) else True)
 
 

@@ -1,36 +1,27 @@
-"""npz files as columns. `numpy.load` reads a member whole; this streams it."""
+"""npz files as columns. `numpy.load` reads a member into memory; this maps an unpacked copy."""
 
 import math
 import shutil
-import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
 from contextlib import ExitStack
-from functools import partial
+from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from tokenize import TokenError
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import PARTIAL_SUFFIXES
-from diskreplay.datasets.columns import (
-    PICKLED,
-    Column,
-    IncompleteError,
-    reading,
-    skip_advice,
-    stored_column,
-)
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, IncompleteError, reading, skip_advice
+from diskreplay.datasets.columns import PICKLED, SLAB_BYTES, Column
 from diskreplay.datasets.files.file import File
-from diskreplay.datasets.segments import Job
+from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, TokenError)
-
-_reading = partial(reading, damage=DAMAGE)
 
 
 class NpzFile(File):
@@ -38,7 +29,7 @@ class NpzFile(File):
 
     def __init__(self, path: Path, job: Job, opened: ExitStack) -> None:
         super().__init__(path, job, opened)
-        with _reading("the zip directory"):
+        with reading("the zip directory", DAMAGE):
             self._zip = None if path.is_dir() else opened.enter_context(zipfile.ZipFile(path))
         files = [] if self._zip else sorted(path.glob("[!.]*.npy"))
         unfinished = [f for f in path.glob("[!.]*.npy.*") if f.suffix in PARTIAL_SUFFIXES]
@@ -72,57 +63,30 @@ class NpzFile(File):
             raise DatasetError(f"{name!r} is both an array and a group")
         if not info.filename.endswith(".npy"):
             return Column.unreadable(name, "is not an array")
-        with _reading(repr(name)):
-            if self._zip and info.header_offset < 0:
-                raise zipfile.BadZipFile("it starts before the file does")
-            stream = self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
-            member = _Member(name, stream, self._opened)
-            shape, dtype, size = member.shape, member.dtype, info.file_size - member.offset
+        if self._zip and info.header_offset < 0:
+            raise IncompleteError(f"{name!r} starts before the file does, so that is cut short")
+        with reading(repr(name), DAMAGE), self._open(info) as stream:
+            npy = np.lib.format
+            is_old = npy.read_magic(stream) == (1, 0)
+            header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
+            shape, _, dtype = header(stream)
             if dtype.hasobject:
                 return Column.unreadable(name, PICKLED)
+            size = info.file_size - stream.tell()
             if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size:
                 raise EOFError(f"it declares shape {shape} but holds only {size} bytes")
-        return stored_column(name, shape, dtype, member.read, 1, bool(info.compress_type))
+        values, compress = cache(lambda: self._load(info, name)), bool(info.compress_type) or None
+        return Column.stored(name, shape, dtype, lambda a, b: values()[a:b], compress=compress)
 
+    def _open(self, info: zipfile.ZipInfo) -> Any:
+        return self._zip.open(info) if self._zip else (self.path / info.filename).open("rb")
 
-class _Member:
-    """One array in the zip. Quick to read forward; going back starts the member again."""
-
-    def __init__(self, name: str, stream: IO[bytes], opened: ExitStack) -> None:
-        self._name = name
-        self._opened = opened
-        self._stream = opened.enter_context(stream)
-        old = np.lib.format.read_magic(self._stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        self.shape, self._fortran, self.dtype = header(self._stream)
-        self.offset = self._stream.tell()
-        self._spilled: Array | None = None
-        # The last read is kept, because `obs` and `next_obs` ask for nearly the same rows.
-        self._kept = b""
-
-    def read(self, start: int, stop: int) -> Array:
-        with _reading(repr(self._name)):
-            if self._fortran and len(self.shape) > 1:
-                return np.ascontiguousarray(self._spill()[start:stop])
-            row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-            data = self._bytes(self.offset + start * row_bytes, (stop - start) * row_bytes)
-            return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
-
-    def _bytes(self, first: int, size: int) -> bytes:
-        behind = self._stream.tell() - first
-        if 0 <= behind <= len(self._kept):
-            kept = self._kept[len(self._kept) - behind :]
-        else:
-            self._stream.seek(first)
-            kept = b""
-        self._kept = kept + self._stream.read(max(size - len(kept), 0))
-        return self._kept[:size]
-
-    def _spill(self) -> Array:
-        """In Fortran order a row is spread over the member, so map an unpacked copy of it."""
-        if self._spilled is None:
-            copy = self._opened.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            shutil.copyfileobj(self._stream, copy)
-            copy.flush()
-            self._spilled = np.memmap(copy, self.dtype, "r", shape=self.shape, order="F")
-        return self._spilled
+    def _load(self, info: zipfile.ZipInfo, name: str) -> Array:
+        """A member is read to its end before any row is used, since its checksum is there."""
+        with reading(repr(name), DAMAGE), self._open(info) as stream:
+            if info.file_size <= SLAB_BYTES:
+                return np.atleast_1d(np.load(stream))
+            with NamedTemporaryFile(dir=self._job.scratch) as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.flush()
+                return np.atleast_1d(np.asarray(np.load(copy.name, "r")))

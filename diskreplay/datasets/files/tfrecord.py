@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from tfrecord import TFRecordWriter, example_pb2
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import Column, check_limits, reading, stored_column
+from diskreplay.datasets.checks import check_limits, reading
+from diskreplay.datasets.columns import Column
 from diskreplay.datasets.files.images import encoded_frames
 from diskreplay.fields.field import DTYPES
 from diskreplay.fields.tree import join
@@ -78,7 +79,7 @@ def column(feature: Any, key: str, spec: Spec) -> Column:
         rows = np.array(values[start * size : stop * size], object if dtype == "string" else None)
         return rows.astype(wanted).reshape(stop - start, *shape)
 
-    return stored_column(key, (len(values) // size, *shape), wanted, read)
+    return Column.stored(key, (len(values) // size, *shape), wanted, read)
 
 
 def _images(frames: Column, dtype: str) -> Column:
@@ -105,4 +106,4 @@ def _from_bytes(
                 rows = [zlib.decompressobj().decompress(row, size + 1) for row in rows]
             return np.stack([np.frombuffer(row, dtype).reshape(shape) for row in rows])
 
-    return stored_column(key, (len(values), *shape), dtype, read)
+    return Column.stored(key, (len(values), *shape), dtype, read)

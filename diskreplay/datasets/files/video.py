@@ -1,11 +1,7 @@
 """Video files as columns of frames or as a "video" field's packets, and frames as a video file."""
 
-import os
-import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -13,15 +9,13 @@ from typing import Any
 
 import av
 import numpy as np
-from av import VideoFrame
 from av.video.frame import PictureType
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from xxhash import xxh3_64_intdigest
 
-from diskreplay._native.pixels import widen
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import check_file
-from diskreplay.datasets.columns import Column, IncompleteError, reading, stored_column
+from diskreplay.datasets.checks import IncompleteError, check_file, reading
+from diskreplay.datasets.columns import Column
 from diskreplay.fields.field import Field
 from diskreplay.fields.images.video import Encoder
 from diskreplay.fields.lossy import Frame, Lossy
@@ -32,11 +26,6 @@ if int(av.__version__.split(".")[0]) < 19:  # Later ones take tags that are not 
     _OPTIONS["metadata_errors"] = "ignore"
 _NEAR_SECONDS = 1  # Up to here, decoding on is taken to be quicker than seeking.
 _LOST = 1 << 62  # After a damaged frame: any other frame is then before it, and is sought.
-_THREADS = min(os.cpu_count() or 1, 16)
-_LEAST_FRAMES, _MOST_FRAMES = 128, 512  # In a task, whose packets wait in memory.
-_MOST_PIXEL_BYTES = 256 << 20
-_BT601 = (2, 5, 6)  # FFmpeg's numbers for it, and for "unspecified".
-_LEVELS = ((16, 0, 219), (128, 128, 224), (128, 128, 224))
 
 
 @dataclass(frozen=True)
@@ -49,7 +38,6 @@ class Clip:
     ticks: Array
     """When each frame is shown, in the file's unit of time."""
     tick_seconds: float
-    is_key: Array
     has_sound: bool
 
     @classmethod
@@ -59,26 +47,12 @@ class Clip:
         with _reading(name), _open(path) as file:
             stream = file.streams.video[0]
             shown = (p for p in file.demux(stream) if p.size and not p.is_discard)
-            frames = np.fromiter(((p.pts, p.is_keyframe) for p in shown), np.dtype((np.int64, 2)))
-            ticks, is_key = frames[frames[:, 0].argsort()].T
+            ticks = np.sort(np.fromiter((packet.pts for packet in shown), np.int64))
             shape = (stream.height, stream.width, 3)
-            has_sound = bool(file.streams.audio)
-            return cls(path, name, shape, ticks, float(stream.time_base), is_key, has_sound)
-
-    def __len__(self) -> int:
-        return len(self.ticks)
+            return cls(path, name, shape, ticks, float(stream.time_base), bool(file.streams.audio))
 
     def __getitem__(self, frames: slice | Array) -> "Clip":
-        return replace(self, ticks=self.ticks[frames], is_key=self.is_key[frames])
-
-    def pieces(self, least: int, most: int) -> Iterator["Clip"]:
-        """Cut at key frames where it can be, since decoding starts from one."""
-        start = 0
-        while start < len(self):
-            keys = np.flatnonzero(self.is_key[start + least : start + most])
-            stop = start + (least + int(keys[0]) if len(keys) else most)
-            yield self[start:stop]
-            start = stop
+        return replace(self, ticks=self.ticks[frames])
 
 
 class Decoder:
@@ -97,8 +71,8 @@ class Decoder:
         if self._file:
             self._file.close()
 
-    def frames(self, clip: Clip) -> Iterator[av.VideoFrame]:
-        """The clip's frames, in the file's own colours."""
+    def frames(self, clip: Clip, levels: Array | None = None) -> Iterator[Array]:
+        """The clip as RGB frames, or as the values in `levels` that its 12-bit greys stand for."""
         with _reading(clip.name):
             for row, tick in enumerate(clip.ticks.tolist()):
                 is_far = not row and tick > self._tick + _NEAR_SECONDS / clip.tick_seconds
@@ -107,36 +81,24 @@ class Decoder:
                 if self._frame is None or tick != self._tick:
                     self._tick = _LOST
                     self._frame, self._tick = self._decode(clip, tick), tick
-                yield self._frame
+                if levels is not None:
+                    yield levels[self._frame.to_ndarray(format="gray12le")][..., None]
+                    continue
+                # Unless it is told both, PyAV 15 takes every frame for BT.601 of the narrow range.
+                span, colours = self._frame.color_range, Colorspace.ITU601
+                yield self._converter.reformat(
+                    self._frame, format="rgb24", src_color_range=span, dst_colorspace=colours
+                ).to_ndarray()
 
-    def rgb(self, frame: av.VideoFrame) -> Array:
-        """The pixels of a frame that `frames` gave."""
-        # Unless it is told both, PyAV 15 takes every frame for BT.601 of the narrow range.
-        return self._converter.reformat(
-            frame,
-            format="rgb24",
-            src_color_range=frame.color_range,
-            dst_colorspace=Colorspace.ITU601,
-        ).to_ndarray()
-
-    def column(self, key: str, clip: Clip, levels: Array | None = None) -> Column:
-        """The clip as RGB frames, or as the values in `levels` that its 12-bit greys stand for."""
-        shape = clip.shape if levels is None else (*clip.shape[:2], 1)
-        dtype = np.dtype(np.uint8) if levels is None else levels.dtype
-
+    def column(self, key: str, clip: Clip, levels: Array | None) -> Column:
         def read(start: int, stop: int) -> Array:
-            pixels = np.empty((stop - start, *shape), dtype)
-            for row, frame in enumerate(self.frames(clip[start:stop])):
-                if levels is None:
-                    pixels[row] = self.rgb(frame)
-                else:
-                    pixels[row, ..., 0] = levels[
-                        np.asarray(frame.to_ndarray(format="gray12le"), np.intp)
-                    ]
-            return pixels
+            return np.stack(list(self.frames(clip[start:stop], levels)))
 
-        column = stored_column(key, (len(clip), *shape), dtype, read)
-        return replace(column, compress="video" if levels is None else True)
+        shape = (len(clip.ticks), *clip.shape)
+        if levels is not None:
+            return Column.stored(key, (*shape[:3], 1), levels.dtype, read, compress=True)
+        column = Column.stored(key, shape, np.dtype(np.uint8), read, compress="video")
+        return replace(column, transcode=lambda start, stop: _transcoded(key, clip[start:stop]))
 
     def _seek(self, path: Path, tick: int) -> None:
         if path != self._path:
@@ -156,6 +118,18 @@ class Decoder:
         else:
             return frame
         raise IncompleteError(f"{clip.name} {problem} at {tick * clip.tick_seconds:.2f} s")
+
+
+def _transcoded(key: str, clip: Clip) -> Array:
+    """The frames as a "video" field stores them. Each call has its own codecs, for its thread."""
+    codec, encoder = Lossy(key, Field("uint8", clip.shape, "video")), Encoder(clip.shape, None)
+    stored = np.empty(len(clip.ticks), object)
+    with closing(Decoder(threads=1)) as decoder:
+        for row, pixels in enumerate(decoder.frames(clip)):
+            before = stored[row - 1].packets if row % codec.group else ()
+            packets = (*before, encoder.encode(pixels, key=not before))
+            stored[row] = Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets)
+    return stored
 
 
 def _open(path: Path) -> Any:
@@ -205,62 +179,3 @@ class VideoWriter:
         """Finish the file."""
         with self._file:
             self._file.mux(self._stream.encode())
-
-
-class Transcoder:
-    """A thread for each core decodes and encodes a clip of its own, or a piece of a long one."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS)
-        self._tools: dict[tuple[int, str], tuple[Decoder, Encoder]] = {}
-        """By thread and camera."""
-
-    def close(self) -> None:
-        """Stop the threads."""
-        self._pool.shutdown(cancel_futures=True)
-        for decoder, _ in self._tools.values():
-            decoder.close()
-
-    def transcode(self, camera: str, clips: Iterable[Clip]) -> Iterator[Frame]:
-        """The frames of clips of one size. It works ahead of what is taken."""
-        waiting: deque[Future[list[Frame]]] = deque()
-        for clip in clips:
-            codec = Lossy(camera, Field("uint8", clip.shape, "video"))
-            most = min(max(_MOST_PIXEL_BYTES // codec.size, codec.group), _MOST_FRAMES)
-            for piece in clip.pieces(min(_LEAST_FRAMES, most // 2), most):
-                waiting.append(self._pool.submit(self._encode, codec, piece))
-                if len(waiting) > _THREADS + 1:
-                    yield from waiting.popleft().result()
-        while waiting:
-            yield from waiting.popleft().result()
-
-    def _encode(self, codec: Lossy, clip: Clip) -> list[Frame]:
-        if (owner := (threading.get_ident(), codec.name)) not in self._tools:
-            self._tools[owner] = Decoder(threads=1), Encoder(clip.shape, None)
-        decoder, encoder = self._tools[owner]
-        height, width, _ = clip.shape
-        wide = VideoFrame(width, height, "yuv420p")
-        planes = [_as_array(plane) for plane in wide.planes]
-        packets: tuple[bytes, ...] = ()
-        stored = []
-        for frame in decoder.frames(clip):
-            packets = packets if len(packets) < codec.group else ()
-            if _only_lacks_range(frame):  # As most videos do. FFmpeg is slow at widening it.
-                for old, new, levels in zip(frame.planes, planes, _LEVELS, strict=True):
-                    widen(_as_array(old), new, old.width, *levels)
-                packets += (encoder.encode_frame(wide, key=not packets),)
-            else:
-                packets += (encoder.encode(decoder.rgb(frame), key=not packets),)
-            stored.append(Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets))
-        return stored
-
-
-def _only_lacks_range(frame: VideoFrame) -> bool:
-    """Whether a frame is as the encoder takes them, but for its narrow range."""
-    is_even = frame.height % 2 == frame.width % 2 == 0
-    is_usual = frame.format.name == "yuv420p" and frame.colorspace in _BT601
-    return is_even and is_usual and frame.color_range != ColorRange.JPEG
-
-
-def _as_array(plane: Any) -> Array:
-    return np.ndarray((plane.height, plane.line_size), np.uint8, plane)

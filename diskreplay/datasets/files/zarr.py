@@ -13,16 +13,9 @@ import zarr
 from zarr.storage import LocalStore, StorePath
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import PARTIAL_SUFFIXES, inside, malformed, needing, read_json
-from diskreplay.datasets.columns import (
-    MAX_CHUNK_BYTES,
-    MAX_ROW_BYTES,
-    PICKLED,
-    Column,
-    IncompleteError,
-    reading,
-    stored_column,
-)
+from diskreplay.datasets import checks
+from diskreplay.datasets.checks import IncompleteError, inside, malformed, needing, reading
+from diskreplay.datasets.columns import PICKLED, Column
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import encoded_frames
 
@@ -50,7 +43,7 @@ class ZarrFolder(File):
             return {**self._json(group, ".zattrs"), **self._json(group).get("attributes", {})}
 
     def _json(self, path: str, name: str = "zarr.json") -> dict[str, Any]:
-        return read_json(inside(self.path, os.path.join(path, name)))
+        return checks.read_json(inside(self.path, os.path.join(path, name)))
 
     def _array(self, path: str, name: str) -> Column | None:
         spec = self._json(path, ".zarray") or self._json(path)
@@ -78,25 +71,25 @@ class ZarrFolder(File):
         # From the description that was checked: the library might prefer another in the folder.
         array = zarr.Array.from_dict(StorePath(LocalStore(self.path, read_only=True), path), spec)
         shape, chunks = array.shape, array.shards or array.chunks
-        if math.prod(array.chunks) * array.dtype.itemsize > MAX_CHUNK_BYTES:
-            return Column.unreadable(name, f"has chunks of over {MAX_CHUNK_BYTES >> 30} GiB")
+        if math.prod(array.chunks) * array.dtype.itemsize > checks.MAX_CHUNK_BYTES:
+            return Column.unreadable(name, f"has chunks of over {checks.MAX_CHUNK_BYTES >> 30} GiB")
         grid = [range(-(-size // chunk)) for size, chunk in zip(shape, chunks, strict=True)]
         files = sum(
             f.is_file() and f.name[0] in "c0123456789" for f in (self.path / path).rglob("*")
         )
         # What was never written may be filled in, so a tiny source could claim any size.
-        if array.nbytes > MAX_ROW_BYTES and 2 * files < math.prod(map(len, grid)):
+        if array.nbytes > checks.MAX_ROW_BYTES and 2 * files < math.prod(map(len, grid)):
             return Column.unreadable(name, f"has shape {shape}, most of which was never written")
 
         block = array.chunks[0] if shape else 1
 
-        def chunk_files(start: int, stop: int) -> list[Path]:
+        def files_of(start: int, stop: int) -> list[Path]:
             rows = [range(start // chunks[0], -(-stop // chunks[0]))] if shape else []
             keys = map(array.metadata.encode_chunk_key, product(*rows, *grid[1:]))
             return [file for key in keys if (file := self._chunk(f"{path}/{key}"))]
 
         def read(start: int, stop: int) -> Array:
-            chunk_files(start, stop)
+            files_of(start, stop)
             values = np.empty((stop - start, *shape[1:]), array.dtype)
             # Zarr starts a thread for each chunk that is asked for, and each keeps memory.
             step = block * max(_READ_BYTES // max(block * values[:1].nbytes, 1), 1)
@@ -107,19 +100,19 @@ class ZarrFolder(File):
             return values
 
         if codecs == {"imagecodecs_jpeg"} and _is_frame_by_frame(array, spec) and files == shape[0]:
-            frames = encoded_frames(
-                name, files, lambda *r: [*map(Path.read_bytes, chunk_files(*r))]
-            )
+            frames = encoded_frames(name, files, lambda *r: [*map(Path.read_bytes, files_of(*r))])
             if frames.shape == shape:
                 return frames
+        compress = bool(codecs - {"bytes"}) or None
         dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
-        return stored_column(name, shape, dtype, read, block, bool(codecs - {"bytes"}))
+        return Column.stored(name, shape, dtype, read, block=block, compress=compress)
 
     @cached_property
     def _is_whole(self) -> bool:
         """Whether the source is known to have every file that its writer made."""
         suffixes = (file.suffix for file in self.path.rglob("*"))
-        return self._job.is_zipped and set(PARTIAL_SUFFIXES).isdisjoint(suffixes)
+        was_zipped = self._job.scratch in self.path.parents
+        return was_zipped and set(checks.PARTIAL_SUFFIXES).isdisjoint(suffixes)
 
     def _chunk(self, key: str) -> Path | None:
         """A chunk's file; None if zarr wrote none, as it may for a chunk of the fill value."""

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import needing
+from diskreplay.datasets.checks import listed, needing
 from diskreplay.datasets.files.file import File
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import (
     dreamer,
     flat,
@@ -21,7 +22,7 @@ from diskreplay.datasets.readers import (
     table,
     zarr,
 )
-from diskreplay.datasets.segments import Job, Segment, listed
+from diskreplay.datasets.segments import Segment
 from diskreplay.errors import DatasetError
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.checks import listed
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import COUNTER_ROLES
-from diskreplay.datasets.segments import Job, flagged_rows, has_flags, listed
+from diskreplay.datasets.segments import EPISODE_NAME, flagged_rows, has_flags
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES, plain_name
 
@@ -42,8 +44,9 @@ class Marks:
     """Whether no episode ends anywhere else."""
     ids: Column | None = None
     """Each row's episode number."""
-    order: Column | None = None
-    """Each row's place in the source, if rows were moved."""
+    step: Column | None = None
+    """Each row's count within its episode."""
+    are_moved: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -66,21 +69,21 @@ def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) ->
 
 
 def find_marks(
-    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, edges: Array | None
 ) -> Marks:
     """`source` has the columns by the source's names, and `columns` by their roles.
 
-    Only a table has `file_starts`. In any other file, a mark that is only guessed from its name
-    gives way to flags that contradict it.
+    Only a table has `edges`. In any other file, a mark that is only guessed from its name gives way
+    to flags that contradict it.
     """
     try:
-        marks = _listed(columns, length, job) or _counted(source, columns, length, job, file_starts)
+        marks = _listed(columns, length, job) or _counted(source, columns, length, job, edges)
     except DatasetError:  # A key that is skipped still marks episodes, unless it is at fault.
         source = {name: column for name, column in source.items() if not job.skips(name)}
-        marks = _listed(columns, length, job) or _counted(source, columns, length, job, file_starts)
+        marks = _listed(columns, length, job) or _counted(source, columns, length, job, edges)
     # These two are no guesses: they are NeoRL's and Stable Baselines' own.
     is_known = {"index", "episode_starts"} & (columns.keys() - marks.columns.keys())
-    is_guess = file_starts is None and not (is_known or any(map(job.roles.get, COUNTER_ROLES)))
+    is_guess = edges is None and not (is_known or any(map(job.roles.get, COUNTER_ROLES)))
     if is_guess and has_flags(columns) and not _agrees_with_flags(marks, length):
         job.note(
             "episodes follow the flags, though a key that looks like their ids, steps or "
@@ -97,7 +100,7 @@ def _agrees_with_flags(marks: Marks, length: int) -> bool:
     if (ends := marks.ends) is None:
         return True
     flagged = flagged_rows(marks.columns, length)
-    if marks.order:
+    if marks.are_moved:
         # A key that has each episode's return at its end would leave those steps by themselves.
         are_alone = len(flagged) > 0 and np.isin(flagged - 1, ends).all()
         return bool(np.isin(flagged, ends).all() and not are_alone)
@@ -110,7 +113,7 @@ def _listed(columns: Columns, length: int, job: Job) -> Marks | None:
     for key, column in columns.items():
         is_start = _START_FLAGS.fullmatch(plain_name(key)) and column.length == length
         if is_start and not (has_flags(columns) and key == "is_first"):
-            stops: Array | None = column.as_flag(length).true_rows()
+            stops: Array | None = column.true_rows(length)
             break
     else:
         if not (key := bounds_key(columns, length, job) or ""):
@@ -145,77 +148,71 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
 
 
 def _counted(
-    source: Columns, columns: Columns, length: int, job: Job, file_starts: Array | None
+    source: Columns, columns: Columns, length: int, job: Job, edges: Array | None
 ) -> Marks:
     """By each row's episode id, stream and step count."""
-    is_table, marks = file_starts is not None, Marks(columns)
-    ids, step = _column("episode", _IDS, source, length, job), step_count(source, length, job)
-    if ids and not (is_table or "episode" in job.roles or _is_id(ids)):
-        ids = None
-    if ids and ids.problem:
-        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_no_ids()}")
-    if (
-        ids
-        and is_table
-        and ids.dtype.kind == "f"
-        and any((v % 1 > 0).any() for _, v in ids.slabs())
-    ):
-        raise DatasetError(
-            f"the ids in {ids.name!r} are not whole numbers, so 1.1 and 1.10 would be one episode; "
-            f"write them as 1-1 and 1-10, or {_no_ids()}"
-        )
+    is_table, marks = edges is not None, Marks(columns)
+    ids, step = _ids(source, length, job, is_table), _column("step", _STEPS, source, length, job)
+    step = step if step and _is_whole(step) else None
     keys = [ids] if ids else []
     keys += stream_keys(source, length) if ids or (is_table and "episode" not in job.roles) else []
-    file_starts = np.zeros(1, np.int64) if file_starts is None else file_starts
-    runs = _Runs(keys, step, file_starts, length, ids)
-    if step and runs.breaks.sum() > length / 2:
-        runs = _Runs(keys, None, file_starts, length, ids)
+    file_starts = np.zeros(1, np.int64) if edges is None else np.unique(edges[edges < length])
+    runs = _Runs(keys, ids, step, file_starts, length)
+    if step and np.count_nonzero(runs.gaps) > length / 2:
         if is_table:
             marks.notes.append(
-                f"{step.name!r} does not count up by one, so it does not order the rows"
+                f"{step.name!r} does not count by one, so it does not order the rows"
             )
-    if step and runs.skips:
-        marks.notes.append(
-            f"where {step.name!r} skips steps, an episode is cut, and marked truncated"
-        )
-    marks.ids = ids if ids and _is_whole(ids) else None
-    if (np.diff(runs.order) < 0).any():
+        runs, step = _Runs(keys, ids, None, file_starts, length), None
+    if step and (runs.gaps > 0).any():
+        marks.notes.append(f"where {step.name!r} skips steps, an episode is cut there")
+    marks.ids, marks.step = ids if ids and _is_whole(ids) else None, step
+    if runs.are_moved:
         marks.notes.append(
             f"rows with the same {listed([key.name for key in keys])} lie apart or out of order, "
             f"and were brought together; to keep the order of the file, {_no_ids()}"
         )
         marks.columns = {name: runs.gathered(column) for name, column in columns.items()}
-        marks.ids = marks.ids and runs.gathered(marks.ids)
-        marks.order = runs.gathered(Column("rows", (length,), np.dtype(np.int64), np.arange))
+        marks.ids, marks.are_moved = marks.ids and runs.gathered(marks.ids), True
+        marks.step = runs.gathered(step) if step and ids else None
     marks.ends = runs.ends if ids or len(runs.ends) > 1 else None
-    marks.are_all = len(runs.ends) > 1 and bool(ids or runs.restarts)
+    marks.are_all = len(runs.ends) > 1 and bool(ids or (runs.gaps < 0).any())
     return marks
+
+
+def _ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | None:
+    """The column with each row's episode id."""
+    ids = _column("episode", _IDS, source, length, job)
+    if not ids or not (is_table or "episode" in job.roles or _is_id(ids)):
+        return None
+    if ids.problem:
+        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_no_ids()}")
+    if is_table and ids.dtype.kind == "f" and any((v % 1 > 0).any() for _, v in ids.slabs()):
+        raise DatasetError(
+            f"the ids in {ids.name!r} are not whole numbers, so 1.1 and 1.10 would be one episode; "
+            f"write them as 1-1 and 1-10, or {_no_ids()}"
+        )
+    return ids
 
 
 class _Runs:
     """Runs of rows that have the same keys and count up by one, sorted into episodes.
 
-    `order` sorts the runs, and `ends` are the episodes' last rows after that. `breaks` says where
-    the count does not go on between runs with the same keys: there it `skips` or `restarts`.
+    `ends` are the episodes' last rows after that. `gaps` says by how much the count skips ahead,
+    or goes back, between runs with the same keys.
     """
 
     def __init__(
-        self,
-        keys: list[Column],
-        step: Column | None,
-        file_starts: Array,
-        length: int,
-        ids: Column | None,
+        self, keys: list[Column], ids: Column | None, step: Column | None, files: Array, length: int
     ) -> None:
-        changes = [key.changes() for key in keys] + ([step.changes(by=1)] if step else [])
-        starts = np.unique(np.concatenate([file_starts, *changes]))
+        changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
+        starts = np.unique(np.concatenate([files, *changes]))
         sizes = np.diff(starts, append=length)
-        values = [codes(key, starts) for key in keys]
+        values = [_codes(key, starts) for key in keys]
         # Shards of one table share their ids; the logs of several runs each start them again.
-        firsts = [codes(column, file_starts) for column in (ids, step) if ids and column]
-        are_shards = ids and np.unique(firsts, axis=1).shape[1] == len(file_starts)
-        if not (are_shards or (ids and ids.name == "eps_id")):
-            values.append(file_starts.searchsorted(starts, "right"))
+        firsts = [_codes(column, files) for column in (ids, step) if ids and column]
+        if not ids or (np.unique(firsts, axis=1).shape[1] < len(files) and ids.name != "eps_id"):
+            values.append(files.searchsorted(starts, "right"))
         _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
         episodes = seen[which.ravel()]
         counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
@@ -225,30 +222,34 @@ class _Runs:
         if not ids or (overlap & (np.diff(episodes[order]) == 0)).any():
             order = episodes.argsort(kind="stable")
         same = np.diff(episodes[order]) == 0
-        gaps = np.diff(counts[order]) - sizes[order][:-1] if step else np.zeros(len(same))
-        self.order, self.breaks = order, same & (gaps != 0)
-        self.skips, self.restarts = bool((same & (gaps > 0)).any()), bool((same & (gaps < 0)).any())
+        self.gaps = (np.diff(counts[order]) - sizes[order][:-1]) * same * bool(step)
+        self.are_moved = bool((np.diff(order) < 0).any())
         self._stops = sizes[order].cumsum()
         self._shifts = (starts + sizes)[order] - self._stops
-        self.ends: Array = self._stops[np.append(~same | self.breaks, True)] - 1
+        self.ends: Array = self._stops[np.append(~same | (self.gaps != 0), True)] - 1
 
     def gathered(self, column: Column) -> Column:
         """A column with its rows in the new order."""
         stops, length = self._stops, int(self._stops[-1])
         if column.length != length:
             return column.misfit(f"there are {length} steps")
-        return column.picked(
-            length, lambda rows: rows + self._shifts[stops.searchsorted(rows, "right")]
-        )
+        return column.picked(length, lambda r: r + self._shifts[stops.searchsorted(r, "right")])
 
 
-def codes(column: Column, rows: Array) -> Array:
+def _changes(column: Column, by: int) -> Array:
+    """The rows whose value is not the one before plus `by`."""
+    found = [NO_ROWS]
+    for start, values in column.rows(1, column.length).slabs():
+        before = column.read(start, start + len(values))
+        found.append(start + 1 + np.flatnonzero(values != (before + by if by else before)))
+    return np.concatenate(found)
+
+
+def _codes(column: Column, rows: Array) -> Array:
     """The ids at some rows, as small integers."""
     values = column.take(rows)
-    if len(empty := np.flatnonzero(values == "" if values.dtype == TEXT else values != values)):
-        raise DatasetError(
-            f"{column.name!r} is empty at row {rows[empty[0]]}; fill it in, or {_no_ids()}"
-        )
+    if len(empty := rows[values == "" if values.dtype == TEXT else values != values]):
+        raise DatasetError(f"{column.name!r} is empty at row {empty[0]}; fill it, or {_no_ids()}")
     return np.unique(values, return_inverse=True)[1]
 
 
@@ -256,12 +257,6 @@ def stream_keys(source: Columns, length: int) -> list[Column]:
     """The columns that tell envs or agents apart."""
     named = [column for name, column in source.items() if _STREAMS.fullmatch(plain_name(name))]
     return [column.squeezed() for column in named if column.length == length and _is_id(column)]
-
-
-def step_count(source: Columns, length: int, job: Job) -> Column | None:
-    """The column that counts each episode's steps."""
-    step = _column("step", _STEPS, source, length, job)
-    return step if step and _is_whole(step) else None
 
 
 def _column(
@@ -307,32 +302,21 @@ def possible_marks(columns: Columns, length: int) -> list[str]:
     return found
 
 
-def torn_episodes(source: Columns, marks: Marks, ends: Array, edges: Array, job: Job) -> Array:
-    """Whether each episode, given by its last row, may have had steps in a table's lost files.
+def torn(name: str, lasts: Array, marks: Marks, flags: Array, edges: Array) -> Array:
+    """The last rows of the episodes that may have had steps in a table's lost files.
 
-    One next to a lost file in its stream is whole only if a flag shows its end, and a step count
-    its start. If episodes overlap and no key tells their streams, each is next to every lost file.
+    One next to a lost file is whole only if a flag shows its end, and a step count its start. If
+    rows were moved, each is next to every lost file.
     """
-    length, holes = int(edges[-1]), edges[1:][np.diff(edges) == 0]
-    starts = np.append(0, ends[:-1] + 1)
-    firsts, lasts = (marks.order.take(rows) if marks.order else rows for rows in (starts, ends))
-    streams = np.array([0 * firsts, *(codes(key, firsts) for key in stream_keys(source, length))])
-    order = np.lexsort((firsts, *streams))
-    follows = ~np.diff(streams[:, order]).any(axis=0)
-    earlier, later = order[:-1][follows], order[1:][follows]
-    before, after = np.full(len(ends), -1), np.full(len(ends), length)
-    if (lasts[earlier] < firsts[later]).all():
-        before[later], after[earlier] = lasts[earlier], firsts[later]
-
-    def is_lost(start: Array, stop: Array) -> Array:
-        """Whether a file is lost between two rows. In a shuffled table, any step may be in it."""
-        between: Array = holes.searchsorted(start, "right") < holes.searchsorted(stop, "right")
-        return between | (len(holes) > 0 and (firsts > lasts).any())
-
-    lacks_start, lacks_middle = is_lost(before, firsts), is_lost(firsts, lasts)
-    if step := step_count(source, length, job):
-        counts = step.take(firsts)
-        lacks_start &= counts > min(counts.min(), 1)
-        lacks_middle &= step.take(lasts) - counts != ends - starts
-    lacks_end = is_lost(lasts, after) & ~np.isin(ends, flagged_rows(marks.columns, length))
-    return np.asarray(lacks_start | lacks_middle | lacks_end)
+    holes, firsts = edges[1:][np.diff(edges) == 0], np.append(0, lasts[:-1] + 1)
+    is_named = (match := EPISODE_NAME.fullmatch(name.partition(".")[0])) and match[1]
+    is_unmarked = not (has_flags(marks.columns) or marks.are_all or marks.ids)
+    are_files = (is_named or is_unmarked) and np.array_equal(lasts + 1, np.unique(edges[edges > 0]))
+    if are_files or not len(holes):
+        return NO_ROWS
+    lacks_start = np.isin(firsts, holes) | marks.are_moved
+    if marks.step:
+        lacks_start &= (counts := marks.step.take(firsts)) > min(counts.min(), 1)
+    lacks_end = (np.isin(lasts + 1, holes) | marks.are_moved) & ~np.isin(lasts, flags)
+    lacks_middle = holes.searchsorted(firsts, "right") < holes.searchsorted(lasts, "right")
+    return np.asarray(lasts[lacks_start | lacks_end | (lacks_middle & (not marks.are_moved))])

@@ -12,20 +12,19 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import Column, Columns, first_under, rows_of, spans, top, true_at
+from diskreplay.datasets.checks import listed
+from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_outcomes
 from diskreplay.datasets.segments import (
-    Job,
     Segment,
     count_steps,
-    cut,
-    has_flags,
-    listed,
+    episodes,
     number_label,
-    pop_flags,
     shifted,
+    steps_of,
 )
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
@@ -33,6 +32,7 @@ from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _DRQ = re.compile(r"(?:\d{8}T\d+|episode)_(\d{1,15})_\d+\.npz")
 _OUTCOMES = ("reward", "discount", "terminated", "truncated")
+_TERMINALS = ("is_terminal", "terminated", "done", "discount")
 _NOT_OBS = re.compile(
     r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*"
     r"|reset|deter|stoch|logit)"
@@ -60,38 +60,35 @@ def has_nan_row(outcomes: Collection[Column]) -> bool:
 
 
 def read(file: File, job: Job) -> Iterator[Segment]:
-    """One segment for each episode, or for each piece of one in a DreamerV3 chunk."""
+    """The file's episodes. In a DreamerV3 chunk, the first and the last may be pieces."""
     job.describe(attrs := file.attrs())
-    chunk = _CHUNK.fullmatch(file.path.name)
     columns = _name_obs(with_outcomes(file.columns(), ("reward", "discount"), job, ROLE_KEYS), job)
+    chunk, is_open = _CHUNK.fullmatch(name := file.path.name), False
     if chunk:
         job.note("read as DreamerV3 chunks, where a row's action is the one chosen at that row")
+        before, is_open = job.carried.pop(chunk["id"], ({}, False))
         columns = rows_of(columns, 0, int(chunk["length"]))
-    carried = job.carried.pop(chunk["id"], None) if chunk else None
-    if carried is not None:
-        columns = {
-            name: carried[name].then(c) if name in carried else c for name, c in columns.items()
-        }
-    length = count_steps(columns)
-    if chunk and length:
-        job.carried[chunk["successor"]] = {
-            name: Column.of(column.name, column.read(length - 1, length).copy())
-            for name, column in columns.items()
-            if column.length == length
-        }
+        columns = {key: before[key].then(c) if key in before else c for key, c in columns.items()}
+    if not (length := count_steps(columns)):
+        return
+    whole = {key: column for key, column in columns.items() if chunk and column.length == length}
+    final = {key: Column.of(c.name, c.read(length - 1, length).copy()) for key, c in whole.items()}
     # The chunk with the start of this one's first episode may be gone.
-    lacks_start = chunk and length and "is_first" in columns and not columns["is_first"].read(0, 1)
-    episodes = spans(_pop_flags(columns, length, not chunk, job), length)
-    index = _DRQ.fullmatch(file.path.name)
-    labels = number_label(index[1] if index else file.path.name) | attrs
-    for number, rows in enumerate(cut(columns, episodes)):
-        if not chunk and job.format is None:
-            _check_first_row(rows)
-        steps = rows["terminated"].length - 1
-        rows = shifted(rows, steps, _OUTCOMES if chunk else (*_OUTCOMES, "action"))
-        name, own = (f"episode {number}", {}) if len(episodes) > 1 else (file.path.name, labels)
-        resumes, is_partial = bool(carried and not number), bool(lacks_start and not number)
-        yield Segment(name, steps, rows, resumes, is_partial, labels=own)
+    lacks_start = chunk and "is_first" in columns and not columns["is_first"].read(0, 1).any()
+    rows = _pop_flags(columns, length, not chunk)
+    lasts = steps_of(rows)
+    if chunk:
+        job.carried[chunk["successor"]] = final, np.diff(lasts, prepend=-1)[-1] > 0
+    elif job.format is None:
+        _check_first_rows(columns, np.append(0, rows[:-1] + 1))
+    index = _DRQ.fullmatch(name)
+    labels = number_label(index[1] if index else name) | attrs if len(lasts) == 1 else {}
+    columns = shifted(columns, lasts, _OUTCOMES if chunk else (*_OUTCOMES, "action"))
+    segment = episodes(name, columns, lasts, job, labels, over=NO_ROWS)
+    segment.resumes = is_open and lasts[0] >= 0
+    if lacks_start and lasts[0] >= 0 and not is_open:
+        segment.marks["lacks_start"] = np.array([0])
+    yield segment
 
 
 def in_chains(files: list[Path]) -> list[Path]:
@@ -122,39 +119,35 @@ def _name_obs(columns: Columns, job: Job) -> Columns:
     return {names.get(name, name): column for name, column in columns.items()}
 
 
-def _pop_flags(columns: Columns, length: int, whole: bool, job: Job) -> Array:
-    """Replace Dreamer's flags with ours, and return the rows that end an episode."""
-    first, last, terminal = (
-        columns.pop(name).as_flag(length).true_rows() if name in columns else None
-        for name in ("is_first", "is_last", "is_terminal")
-    )
-    if first is None and "reward" in columns and has_nan_row([columns["reward"]]):
-        first = np.flatnonzero(np.isnan(columns["reward"].squeezed().load()))
+def _pop_flags(columns: Columns, length: int, is_whole: bool) -> Array:
+    """Replace Dreamer's flags with ours, and return the last row of each episode or piece."""
     # TD-MPC2's flags are NaN in first rows too.
-    for name in columns.keys() & set(FLAGS):
-        columns[name] = Column.of(columns[name].name, np.nan_to_num(columns[name].load()))
-    if has_flags(columns):
-        flagged = pop_flags(columns, length, job)[0].true_rows()
-        terminal = flagged if terminal is None else terminal
+    keys = columns.keys() & {"is_first", "is_last", "is_terminal", *FLAGS}
+    flags = {key: columns.pop(key) for key in keys}
+    rows = {
+        k: Column.of(c.name, np.nan_to_num(c.load())).true_rows(length) for k, c in flags.items()
+    }
+    if "is_first" not in rows and "reward" in columns and has_nan_row([columns["reward"]]):
+        rows["is_first"] = np.flatnonzero(np.isnan(columns["reward"].squeezed().load()))
+    if "done" in rows:
+        rows["done"] = np.setdiff1d(rows["done"], rows.get("truncated", NO_ROWS))
     if "discount" in columns:
         columns["discount"] = columns["discount"].squeezed()
-    ends = np.empty(0, dtype=np.int64) if first is None else first[first > 0] - 1
-    if last is None:
-        last = np.append(ends, length - 1) if whole else ends
-    if terminal is None:
-        discount = columns["discount"].load() if "discount" in columns else np.ones(length)
-        terminal = np.flatnonzero(discount == 0)
-    ends = np.union1d(ends, last)
-    terminated = true_at(np.intersect1d(terminal, np.append(ends, length - 1)), length)
-    columns["terminated"] = terminated
-    columns["truncated"] = true_at(last, length) & ~terminated
-    return ends
+        rows["discount"] = np.flatnonzero(columns["discount"].load() == 0)
+    terminal = next((rows[key] for key in _TERMINALS if key in rows), NO_ROWS)
+    resets = np.setdiff1d(rows.get("is_first", NO_ROWS), [0]) - 1
+    over = rows.get("is_last", np.append(resets, length - 1) if is_whole else resets)
+    lasts = np.unique(np.concatenate([resets, over, [length - 1]]))
+    columns["terminated"] = Column.flag("is_terminal", np.intersect1d(terminal, lasts), length)
+    columns["truncated"] = Column.flag("is_last", np.setdiff1d(over, terminal), length)
+    return lasts
 
 
-def _check_first_row(rows: Columns) -> None:
+def _check_first_rows(columns: Columns, firsts: Array) -> None:
     """The same keys also occur with each row a whole step; reading those shifted would be wrong."""
     for name in ("action", "reward"):
-        if name in rows and rows[name].length and np.nan_to_num(rows[name].read(0, 1)).any():
+        column = columns.get(name)
+        if column and column.length > firsts[-1] and np.nan_to_num(column.take(firsts)).any():
             raise DatasetError(
                 f"the keys are those of DrQ or Dreamer, but an episode's first {name} is not the "
                 f"zero they put there; pass {option('format', 'dreamer')} if each row's action and "

@@ -1,5 +1,6 @@
 """Files with a group for each episode: Minari's, ManiSkill's, robomimic's and anyone's."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -9,17 +10,22 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import malformed, natural_key, parse_json, read_json
-from diskreplay.datasets.columns import Column, Columns, IncompleteError, top
+from diskreplay.datasets.checks import (
+    IncompleteError,
+    malformed,
+    natural_key,
+    parse_json,
+    read_json,
+)
+from diskreplay.datasets.columns import Column, Columns, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
+from diskreplay.datasets.job import OWN_KEY, Job
 from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import (
-    OWN_KEY,
     SPLITS,
-    Job,
     Segment,
     count_steps,
     episode,
@@ -93,14 +99,18 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
 
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
         for key in images.keys() & columns.keys():
-            if columns[key].shape[1:] == (*images[key], 1):  # Grey JPEG frames.
-                columns[key] = replace(columns[key], shape=columns[key].shape[:3])
-            elif columns[key].shape[1:] != images[key]:
-                columns[key] = columns[key].misfit(f"its space has {images[key]}")
+            columns[key] = as_in_space(columns[key], images[key])
         columns = renamed(with_roles(columns, job), lambda key: str(fields.get(key, key)))
         return episode(name, columns, job, labels)
 
     return _episodes(file, "", "episode", job, build, NO_LABELS)
+
+
+def as_in_space(column: Column, shape: tuple[int, ...]) -> Column:
+    """Grey JPEG frames have a channel too many, and Minari's Arrow storage has flat rows."""
+    if column.problem or math.prod(shape) != math.prod(column.shape[1:]):
+        return column.misfit(f"its space has {shape}")
+    return column.reshaped(shape)
 
 
 def read_metadata(metadata: dict[str, Any], episodes: int, job: Job) -> dict[str, Space]:
@@ -134,7 +144,7 @@ def robomimic(file: Hdf5File, job: Job) -> Iterator[Segment]:
     masks = {}
     for mask, column in file.columns("mask").items():
         if len(column.shape) != 1:
-            job.note_unread([f"mask/{mask}"], [])
+            job.note_unread([f"mask/{mask}"])
         elif f"mask/{mask}" not in made:
             masks[f"mask_{mask}" if mask in COLUMNS else mask] = set(column.load().tolist())
 
@@ -154,12 +164,12 @@ def _demonstration(
     name: str, columns: Columns, labels: dict[str, Any], is_libero: bool, job: Job
 ) -> Segment:
     length, roles = count_steps(columns), set(map(top, columns))
+    if (states := columns.get("states")) and states.length < length:  # Some have a dummy.
+        columns["states"] = states.misfit(f"there are {length} steps")
     if labels.pop("num_samples", length) != length:
         job.note("'num_samples' disagrees with a demonstration's arrays; every row was kept")
     for key, column in columns.items():
-        if top(key) == "next_obs" and _repeats(
-            column, columns.get(key.removeprefix("next_")), length
-        ):
+        if top(key) == "next_obs" and _repeats(column, columns.get(key[len("next_") :]), length):
             job.note("where 'next_obs' repeats 'obs' and has a row more, its first row was cut")
             columns[key] = column.rows(1, length + 1)
     if is_libero and length and "obs" in roles and "next_obs" not in roles:
@@ -170,15 +180,16 @@ def _demonstration(
         )
         seen, length = ("obs", "robot_states"), length - 1
         columns = {k: c if top(k) in seen else c.rows(1, c.length) for k, c in columns.items()}
-    if "dones" not in columns or not length or has_flags(columns):
+    if "dones" not in columns or not length or has_flags(columns) or "terminated" in job.roles:
         return episode(name, columns, job, labels)
-    if "terminated" in job.roles:
-        return episode(name, columns, job, labels, terminated=False)
-    columns["dones"], job.lone_flag = columns["dones"].squeezed(), "dones"
-    dones = columns["dones"].as_flag(length).load()[-2:].tolist()
+    columns["dones"] = columns["dones"].squeezed()
+    dones = columns["dones"].true_rows(length)
+    columns["terminated"] = Column.flag("dones", dones[dones == length - 1], length)
+    segment = episode(name, columns, job, labels)
     # A time limit sets `dones` on one step, and success from then on. LIBERO's all succeed.
-    succeeds = is_libero or dones == [True, True]
-    return replace(episode(name, columns, job, labels, dones[-1]), succeeds=succeeds)
+    if is_libero or length - 2 in dones:
+        segment.marks["succeeds"] = segment.lasts
+    return segment
 
 
 def _repeats(next_obs: Column, obs: Column | None, length: int) -> bool:
@@ -213,7 +224,7 @@ def any_file(file: File, job: Job) -> Iterator[Segment]:
         rest = set(keys).difference(*(own.values() for own in found.values()))
         is_flat = (rest or len(keys) < 2) if has_roles else _has_role(rest, job)
         if not is_flat and any(_has_role(own, job) for own in found.values()):
-            job.note_unread(rest, [])
+            job.note_unread(rest)
             job.describe(file.attrs())
             return _numbered_keys(file, found, job)
     return flat.read(file, job)
@@ -235,7 +246,7 @@ def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
                 labels = number_label(re.sub(r"^\D+", "", group)) | file.attrs(group)
                 yield episode(group, flat_roles(file.columns(group), job), job, labels)
         else:
-            job.note_unread([group], [])
+            job.note_unread([group])
 
 
 def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.checks import malformed
-from diskreplay.datasets.columns import TEXT, Column, Columns, IncompleteError, skip_advice
-from diskreplay.datasets.files.video import Transcoder
+from diskreplay.datasets.checks import IncompleteError, listed, malformed, skip_advice
+from diskreplay.datasets.columns import TEXT, Column, Columns
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE, Meta, Record
 from diskreplay.datasets.readers.lerobot_steps import COUNTERS, Camera, Score, Steps
 from diskreplay.datasets.roles import OWN_ROLE_KEYS, renamed_with_roles
-from diskreplay.datasets.segments import Job, Segment, demonstrations, listed
+from diskreplay.datasets.segments import Segment, episodes
 from diskreplay.datasets.tables.loading import ABSENT
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
@@ -30,15 +30,15 @@ def segments(root: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     meta = Meta(root, job)
     with malformed("meta/"), ExitStack() as stack:
-        episodes = _Episodes(meta, job, stack)
+        dataset = _Dataset(meta, job, stack)
         for record in meta.episodes():
             with job.attempt(meta.name(record)):
-                yield episodes.segment(record)
+                yield dataset.segment(record)
         if unread := meta.unread():
             job.note(f"skipped the files {listed(unread)}")
 
 
-class _Episodes:
+class _Dataset:
     def __init__(self, meta: Meta, job: Job, stack: ExitStack) -> None:
         self._meta, self._job, self._steps = meta, job, Steps(meta, job)
         self._agree(job.attrs, "fps", meta.fps)
@@ -53,14 +53,11 @@ class _Episodes:
                     job.metadata[f"{word}s"] = None  # Several datasets, with numbers of their own.
         names = meta.glob("scores/*.parquet")
         self._scores = [Score(meta, job, n) for n in names if not job.skips(n.rpartition(".")[0])]
-        self._cameras, transcoder = {}, stack.enter_context(closing(Transcoder()))
+        self._cameras = {}
         for key, feature in meta.features.items():
             if feature.get("dtype") == "video" and not self._skips(key):
-                camera = stack.enter_context(
-                    closing(Camera(key, meta, self._steps, job, transcoder))
-                )
-                if camera.has_files:
-                    self._cameras[key] = camera
+                if (camera := Camera(key, meta, job)).has_files:
+                    self._cameras[key] = stack.enter_context(closing(camera))
                 else:
                     job.note(f"skipped the camera {key!r}, whose video files are absent")
 
@@ -68,7 +65,8 @@ class _Episodes:
         meta, job, name = self._meta, self._job, self._meta.name(record)
         steps, length = self._steps.of(record)
         if not length:
-            return demonstrations(name, {}, job, {})
+            job.note("skipped episodes that have no steps")
+            return episodes(name, {}, np.array([-1]), job)
         for key in steps:
             meta.features.setdefault(key, {})
         labels = meta.labels(record)
@@ -106,7 +104,7 @@ class _Episodes:
             self._describe(field, column)
         for score in self._scores:
             fields |= score.of(record, length)
-        return demonstrations(name, fields, job, labels)
+        return episodes(name, fields, np.array([length - 1]), job, labels)
 
     def _find_task_copies(self, steps: Columns) -> None:
         """Note which of GR00T's annotations repeat `task_index` throughout, for an export."""
@@ -158,8 +156,7 @@ class _Episodes:
         feature, read = self._meta.features[key], column.read
         shape = feature.get("row_shape", [1] if feature.get("is_vector") else None)
         if shape and not column.problem and np.prod(shape) == np.prod(column.shape[1:]):
-            rows = (column.length, *shape)
-            return replace(column, shape=rows, read=lambda a, b: read(a, b).reshape(-1, *shape))
+            return column.reshaped(tuple(shape))
         if key in LANGUAGE and column.dtype == TEXT:
             return replace(column, is_json=True, read=lambda a, b: _messages(read(a, b)))
         return column

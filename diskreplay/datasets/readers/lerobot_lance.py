@@ -8,8 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from diskreplay.datasets.checks import inside, needing
-from diskreplay.datasets.columns import reading
+from diskreplay.datasets.checks import inside, needing, reading
 from diskreplay.errors import DatasetError
 
 STEPS = "frames.lance"

@@ -7,18 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from diskreplay.datasets.checks import (
-    PARTIAL_SUFFIXES,
-    check_file,
-    fill_template,
-    inside,
-    malformed,
-    parse_json,
-    read_json,
-)
-from diskreplay.datasets.columns import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, IncompleteError, top
+from diskreplay.datasets import checks
+from diskreplay.datasets.checks import IncompleteError, check_file, fill_template, inside, malformed
+from diskreplay.datasets.columns import top
+from diskreplay.datasets.job import OWN_KEY, Job
 from diskreplay.datasets.readers import lerobot_lance as lance
-from diskreplay.datasets.segments import OWN_KEY, SOURCE_EPISODE, Job
+from diskreplay.datasets.segments import SOURCE_EPISODE
 from diskreplay.datasets.tables.loading import records
 from diskreplay.errors import DatasetError
 
@@ -50,9 +44,9 @@ class Meta:
         self._named = {"meta/info.json", OWN_FILE}
         if not (root / "meta/info.json").is_file():
             raise DatasetError("meta/info.json is missing, and LeRobot datasets need it; fetch it")
-        self.info = read_json(inside(root, "meta/info.json"))
+        self.info = checks.read_json(inside(root, "meta/info.json"))
         with malformed(OWN_FILE):
-            self.fields = dict(read_json(inside(root, OWN_FILE)).get("fields", {}))
+            self.fields = dict(checks.read_json(inside(root, OWN_FILE)).get("fields", {}))
             """The name of each key's field, if this dataset was exported from a store."""
         if self.fields:
             self._named.add("meta/stats.json")  # It follows from the steps.
@@ -68,12 +62,13 @@ class Meta:
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
             self.features = {key: dict(value) for key, value in self.info["features"].items()}
-            depth = max(key.count(".") + key.count("/") for key in self.features)
-            if len(self.features) > MAX_COLUMNS or depth >= MAX_DEPTH:
-                raise ValueError(f"there are over {MAX_COLUMNS} features, or {MAX_DEPTH} levels")
+        for key in self.features:
+            checks.check_limits(len(self.features), key.replace(".", "/"))
         for name in map(Path, self.glob("meta/*") + self.glob("scores/*")):
             wanted = name.with_suffix("")
-            if name.suffix in PARTIAL_SUFFIXES and not job.skips(str(wanted.with_suffix(""))):
+            if name.suffix in checks.PARTIAL_SUFFIXES and not job.skips(
+                str(wanted.with_suffix(""))
+            ):
                 with job.attempt(str(wanted)):
                     check_file(root / wanted, str(wanted))
         splits = self.info.get("splits")
@@ -197,6 +192,6 @@ class Meta:
             yield from records(path, name)
             return
         with path.open("rb") as file:
-            while line := file.readline(MAX_ROW_BYTES):
+            while line := file.readline(checks.MAX_ROW_BYTES):
                 if line.strip():
-                    yield parse_json(line, f"a line of {name}")
+                    yield checks.parse_json(line, f"a line of {name}")

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
@@ -10,23 +9,15 @@ from functools import cache, lru_cache, reduce
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import is_begun
-from diskreplay.datasets.columns import (
-    TEXT,
-    Column,
-    Columns,
-    IncompleteError,
-    rows_of,
-    skip_advice,
-    spans,
-)
-from diskreplay.datasets.files.video import Clip, Decoder, Transcoder
+from diskreplay.datasets.checks import IncompleteError, is_begun, listed, skip_advice
+from diskreplay.datasets.columns import TEXT, Column, Columns, rows_of
+from diskreplay.datasets.files.video import Clip, Decoder
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
-from diskreplay.datasets.segments import Job, listed
+from diskreplay.datasets.segments import spans
 from diskreplay.datasets.tables.loading import load_parquet
 from diskreplay.datasets.tables.table import Table
 from diskreplay.errors import DatasetError
-from diskreplay.fields.lossy import Frame
 
 COUNTERS = ("index", "episode_index", "frame_index", "task_index")
 _VALUES = "(?!(episode_|frame_)?index$).*"
@@ -53,12 +44,12 @@ class Steps:
         if others := self._runs.keys() - {record["episode_index"] for record in meta.episodes()}:
             job.note(f"skipped episodes {listed([*map(str, others)])}, which meta/ does not list")
 
-    def of(self, record: Record, keys: str = _VALUES) -> tuple[Columns, int]:
-        """An episode's columns whose names match a pattern, and its length."""
+    def of(self, record: Record) -> tuple[Columns, int]:
+        """An episode's columns, and its length."""
         number, name = record["episode_index"], self._meta.file(record)
         runs = self._runs.get(number, [])
         if not self._meta.is_v3:
-            runs = [(name, 0, self._open(name, keys).edges[-1])]
+            runs = [(name, 0, self._open(name).edges[-1])]
         if len(runs) > _MOST_RUNS:
             raise DatasetError(f"the steps of episode {number} are scattered among others")
         count = sum(stop - start for _, start, stop in runs)
@@ -67,12 +58,12 @@ class Steps:
         if "dataset_to_index" in record:
             lengths.append(record["dataset_to_index"] - record["dataset_from_index"])
         if count not in lengths and not (count and (self._has_all_rows or not lengths)):
-            self._open(name, keys)
+            self._open(name)
             raise IncompleteError(
                 f"{name} has {count} steps of episode {number}, whose length is "
                 f"{lengths[0] if lengths else 'not given'}"
             )
-        parts = [rows_of(self._open(name, keys).columns, start, stop) for name, start, stop in runs]
+        parts = [rows_of(self._open(name).columns, start, stop) for name, start, stop in runs]
         return reduce(_joined, parts) if parts else {}, count
 
     def _has_frames(self, key: str) -> bool:
@@ -84,7 +75,7 @@ class Steps:
                     return True
         return False
 
-    def _load(self, name: str, keys: str) -> Table:
+    def _load(self, name: str, keys: str = _VALUES) -> Table:
         table = load_parquet(self._meta.path(name), name, self._job, self._meta.root, keys)
         for key in (key for key in table.gaps if not self._job.skips(key)):
             self._job.note(f"the missing values of {key!r} are stored as NaN")
@@ -138,9 +129,8 @@ def _runs(table: Table, name: str) -> list[tuple[int, int, int]]:
     if "episode_index" not in table.columns:
         raise DatasetError(f"{name} has no column 'episode_index'")
     numbers = table.columns["episode_index"].squeezed().load()
-    return [
-        (int(numbers[a]), a, b) for a, b in spans(np.flatnonzero(np.diff(numbers)), len(numbers))
-    ]
+    lasts = np.flatnonzero(np.append(np.diff(numbers), 1))
+    return [(int(numbers[start]), start, stop) for start, stop in spans(lasts)]
 
 
 def _joined(first: Columns, second: Columns) -> Columns:
@@ -150,13 +140,10 @@ def _joined(first: Columns, second: Columns) -> Columns:
 class Camera:
     """An episode's frames start at its `from_timestamp`, and stop where another episode's start."""
 
-    def __init__(self, key: str, meta: Meta, steps: Steps, job: Job, transcoder: Transcoder):
-        self._key, self._meta, self._steps, self._job = key, meta, steps, job
-        self._transcoder, self._decoder = transcoder, Decoder()
+    def __init__(self, key: str, meta: Meta, job: Job) -> None:
+        self._key, self._meta, self._job, self._decoder = key, meta, job, Decoder()
         self._levels = _depth_levels(facts) if (facts := meta.depth(key)) else None
-        self._packets: Iterator[Frame] | None = None
-        self._videos: dict[bool, tuple[Clip, Array]] = {}
-        """The last file and its frames' times, for the transcoder (True) and for the rows."""
+        self._video = lru_cache(1)(lambda name: Clip.whole(meta.path(name), name))
         starts = defaultdict(list)
         for record in meta.episodes():
             if record.get("length") != 0:
@@ -169,35 +156,16 @@ class Camera:
 
     def of(self, record: Record, steps: Columns, length: int) -> Column:
         """An episode's frames."""
-        clip = self._clip(record, steps, length, is_ahead=False)
-        column = self._decoder.column(self._key, clip, self._levels)
-        return replace(column, read_packets=self._read_packets if self._levels is None else None)
-
-    def _read_packets(self, start: int, stop: int) -> Array:
-        """The next frames, encoded. An import reads every row once, in order."""
-        if self._packets is None:
-            self._packets = self._transcoder.transcode(self._key, self._clips())
-        return np.fromiter(self._packets, object, stop - start)
-
-    def _clips(self) -> Iterator[Clip]:
-        """The clip of every episode that is stored, for the transcoder."""
-        for record in self._meta.episodes():
-            if not self._job.has_left_out(self._meta.name(record)):
-                steps, length = self._steps.of(record, "timestamp")
-                if length:
-                    yield self._clip(record, steps, length, is_ahead=True)
+        return self._decoder.column(self._key, self._clip(record, steps, length), self._levels)
 
     def _start(self, record: Record) -> float:
         return float(record.get(f"videos/{self._key}/from_timestamp") or 0)
 
-    def _clip(self, record: Record, steps: Columns, length: int, is_ahead: bool) -> Clip:
+    def _clip(self, record: Record, steps: Columns, length: int) -> Clip:
         name, start = self._meta.file(record, self._key), self._start(record)
-        if is_ahead not in self._videos or self._videos[is_ahead][0].name != name:
-            video = Clip.whole(self._meta.path(name), name)
-            self._videos[is_ahead] = video, video.ticks * video.tick_seconds
-            if video.has_sound:
-                self._job.note(f"skipped the sound in the videos of {self._key!r}")
-        (video, shown), starts = self._videos[is_ahead], self._starts[name]
+        if (video := self._video(name)).has_sound:
+            self._job.note(f"skipped the sound in the videos of {self._key!r}")
+        shown, starts = video.ticks * video.tick_seconds, self._starts[name]
         stop, slack = starts[starts.searchsorted(start) + 1], 0.5 / self._meta.fps
         first, last = shown.searchsorted([start - slack, stop - slack])
         times = start + np.arange(length) / self._meta.fps

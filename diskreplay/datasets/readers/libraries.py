@@ -4,30 +4,32 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import rows_of, spans
+from diskreplay.datasets.columns import NO_ROWS, Column
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.files.npz import NpzFile
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import (
-    END_FLAGS,
     SOURCE_EPISODE,
-    Job,
     Segment,
     count_steps,
-    cut,
     episode,
+    episodes,
     flagged,
+    flagged_rows,
     number_label,
     shifted,
+    steps_of,
+    with_next_states,
 )
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS
 
 _D3RLPY_2 = {"columns", "num_episodes"}
 _OGBENCH = {"observations", "actions", "terminals"}
@@ -54,16 +56,16 @@ def _d3rlpy_1(file: File, job: Job) -> Iterator[Segment]:
             job.metadata[name] = columns.pop(name).load().tolist()[0]
     length = count_steps(columns := with_roles(columns, job))
     if {"done", "terminated"} <= columns.keys():
-        terminals, ends = (columns[role].as_flag(length) for role in ("terminated", "done"))
-        if len((terminals & ~ends).true_rows()):
+        terminals, ends = (columns[role].true_rows(length) for role in ("terminated", "done"))
+        if len(kept := np.intersect1d(terminals, ends)) < len(terminals):
             job.note("'terminals' was kept only where 'episode_terminals' ends an episode")
-        columns["terminated"] = terminals & ends
-    whole = flagged(file.path.name, columns, job)
-    episodes = spans(whole.ends.true_rows(), length)
+        columns["terminated"] = Column.flag(columns["terminated"].name, kept, length)
+    lasts = np.union1d(flagged_rows(columns, length), [length - 1])
     if job.format == "d3rlpy-shifted":
-        for number, rows in enumerate(cut(columns, episodes)):
-            steps = shifted(rows, rows["terminated"].length - 1, ("reward", *END_FLAGS))
-            yield episode(f"episode {number}", steps, job)
+        lasts = steps_of(lasts)
+        yield episodes(
+            file.path.name, shifted(columns, lasts, ("reward", *FLAGS)), lasts, job, over=NO_ROWS
+        )
         return
     if "version" not in file.names and job.format is None:
         advice = (
@@ -72,11 +74,11 @@ def _d3rlpy_1(file: File, job: Job) -> Iterator[Segment]:
             f"{option('format', 'd3rlpy')} not to"
         )
         # No step comes before an episode's first row, so a shifted file has no reward there.
-        rewards, firsts = columns.get("reward"), np.array([start for start, _ in episodes])
+        rewards, firsts = columns.get("reward"), np.append(0, lasts[:-1] + 1)
         if rewards and rewards.length == length > 0 and not rewards.take(firsts).any():
             raise DatasetError(advice)
         job.note(f"{advice}; episodes start with a reward, so it was not done")
-    yield whole
+    yield flagged(file.path.name, columns, job)
 
 
 def _d3rlpy_2(file: File, job: Job) -> Iterator[Segment]:
@@ -89,10 +91,12 @@ def _d3rlpy_2(file: File, job: Job) -> Iterator[Segment]:
     if (declared := file.column("num_episodes").load().tolist()) != [len(keys)]:
         raise DatasetError(f"'num_episodes' is {declared}, but the file holds {len(keys)}")
     for number, names in sorted(keys.items()):
-        terminated = bool(file.column(f"terminated_{number}").load().any())
         columns = {key: file.column(name) for key, name in names.items() if key != "terminated"}
-        labels = {SOURCE_EPISODE: number}
-        yield episode(f"episode {number}", with_roles(columns, job), job, labels, terminated)
+        length = count_steps(columns := with_roles(columns, job))
+        is_set = file.column(f"terminated_{number}").load().any()
+        last = np.array([length - 1]) if is_set else NO_ROWS
+        columns.setdefault("terminated", Column.flag("terminated", last, length))
+        yield episode(f"episode {number}", columns, job, {SOURCE_EPISODE: number})
 
 
 def is_tianshou(file: File) -> bool:
@@ -110,18 +114,21 @@ def tianshou(file: File, job: Job) -> Iterator[Segment]:
     job.note_unread((name for name in (*file.names, *attrs) if name[0] != "_"), _TIANSHOU)
     if not (columns := with_roles(file.columns("_meta"), job)):
         return
-    whole = flagged("_meta", columns, job)
-    (columns,) = cut(whole.columns, [(0, size := whole.length)])
+    size = count_steps(columns)
+    columns = {
+        n: c if c.length == size else c.misfit(f"there are {size} rows") for n, c in columns.items()
+    }
     for number, (first, head, end) in enumerate(_rings(file, attrs)):
         are_rows = all(isinstance(row, int) for row in (first, head, end))
         if not (are_rows and 0 <= first <= head <= end <= size):
             raise DatasetError(
                 f"buffer {number} claims rows {first} to {end}, of {size}, and to write at {head}"
             )
-        oldest, newest = rows_of(columns, head, end), rows_of(columns, first, head)
-        # A full ring may have evicted the start of its oldest episode.
-        yield Segment(f"buffer {number}", end - head, oldest, lacks_start=head > first)
-        yield Segment(f"the start of buffer {number}", head - first, newest, resumes=head < end)
+        rows = {n: c.rows(head, end).then(c.rows(first, head)) for n, c in columns.items()}
+        segment = flagged(f"buffer {number}", rows, job)
+        if first < head < end:  # A ring that has turned may have evicted the start of an episode.
+            segment.marks["lacks_start"] = np.array([0])
+        yield segment
 
 
 def _rings(file: File, attrs: dict[str, Any]) -> list[tuple[Any, Any, Any]]:
@@ -150,11 +157,14 @@ def imitation(file: File, job: Job) -> Iterator[Segment]:
         raise DatasetError(f"'indices' should be whole numbers that rise to at most {length}")
     if terminal is not None and len(terminal) != len(edges) - 1:
         raise DatasetError(f"'terminal' has {len(terminal)} rows for {len(edges) - 1} episodes")
-    job.lone_flag = None if terminal is None else "terminal"
-    terminates = job.roles.get("terminated", "terminal") and not job.roles.get("truncated")
-    for number, rows in enumerate(cut(columns, list(pairwise(edges)))):
-        terminated = None if terminal is None else bool(terminates and terminal[number])
-        yield episode(f"episode {number}", rows, job, terminated=terminated)
+    lasts = np.array(edges[1:]) - 1
+    if (
+        terminal is not None
+        and job.roles.get("terminated", True)
+        and not job.roles.get("truncated")
+    ):
+        columns.setdefault("terminated", Column.flag("terminal", lasts[terminal != 0], length))
+    yield episodes(file.path.name, with_next_states(columns, lasts), lasts, job)
 
 
 def is_ogbench(file: File) -> bool:
@@ -169,11 +179,9 @@ def ogbench(file: File, job: Job) -> Iterator[Segment]:
         f"if that row is a step, pass {option('format', 'd4rl')}"
     )
     length = file.column("actions").length
-    episodes = spans(file.column("terminals").as_flag(length).true_rows(), length)
+    lasts = steps_of(np.union1d(file.column("terminals").true_rows(length), [length - 1]))
     columns = with_roles(file.columns(without=["terminals"]), job)
-    for number, rows in enumerate(cut(columns, episodes)):
-        start, stop = episodes[number]
-        yield episode(f"trajectory {number}", shifted(rows, stop - start - 1), job)
+    yield episodes(file.path.name, shifted(columns, lasts), lasts, job)
 
 
 def is_aloha(file: File) -> bool:

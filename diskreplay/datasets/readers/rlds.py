@@ -6,33 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.datasets.checks import (
-    check_file,
-    fill_template,
-    inside,
-    malformed,
-    needing,
-    read_json,
-)
-from diskreplay.datasets.columns import (
-    TEXT,
-    Column,
-    Columns,
-    IncompleteError,
-    first_under,
-    top,
-    true_at,
-)
-from diskreplay.datasets.episodes import TASKS
-from diskreplay.datasets.roles import with_outcomes
-from diskreplay.datasets.segments import (
-    SOURCE_EPISODE,
-    Job,
-    Segment,
-    count_steps,
-    demonstrations,
-    with_next_states,
-)
+from diskreplay.datasets import checks
+from diskreplay.datasets.checks import IncompleteError, inside, malformed, needing, read_json
+from diskreplay.datasets.columns import TEXT, Column, Columns, first_under, top
+from diskreplay.datasets.job import Job
+from diskreplay.datasets.roles import TASKS, with_outcomes
+from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
 
@@ -55,48 +34,44 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     if not any(key.startswith("steps/") for key in features):
         raise DatasetError("features.json has no 'steps', so this TFDS dataset is not RLDS")
 
-    def records(shard: str, expected: int) -> Iterator[Columns]:
-        check_file(file := inside(path, shard), shard)
-        count = 0
-        for example in tfrecord.examples(file, shard):
-            count += 1
-            with malformed("features.json"):
-                yield {
-                    key: tfrecord.column(example.get(key), name, spec)
-                    for key, spec in features.items()
-                    if not job.skips(name := key.removeprefix("steps/")) or top(name) in _OUTCOMES
-                }
-        if count != expected:
-            raise IncompleteError(
-                f"{shard} holds {count} episodes, where dataset_info.json counts {expected}"
-            )
-
-    def episodes() -> Iterator[Segment]:
+    def records() -> Iterator[tuple[str, Columns, dict[str, Any]]]:
+        """The name, the steps and the labels of each."""
         for split, shard, expected in shards:
-            with job.attempt(shard):
-                for number, record in enumerate(records(shard, expected)):
-                    yield _as_written(f"episode {number} of {shard}", record, split, job)
+            with job.attempt(shard), malformed("features.json"):
+                checks.check_file(file := inside(path, shard), shard)
+                count = 0
+                for count, example in enumerate(tfrecord.examples(file, shard), 1):
+                    columns = {
+                        key: tfrecord.column(example.get(key), name, spec)
+                        for key, spec in features.items()
+                        if not job.skips(name := key.removeprefix("steps/"))
+                        or top(name) in _OUTCOMES
+                    }
+                    yield f"episode {count - 1} of {shard}", *_as_written(columns, split, job)
+                if count != expected:
+                    raise IncompleteError(f"{shard} holds {count} episodes, and not {expected}")
 
     shards = _shards(path, job)
     known = ["features.json", "dataset_info.json", *(shard for _, shard, _ in shards)]
     job.note_unread((file.name for file in path.glob("[!.]*")), known)
-    if path not in job.tables:
-        job.tables[path] = _ends_in_padding(episodes())
-    for each in episodes():
-        columns = _without_padding(each, job) if job.tables[path] else each.columns
+    is_padded = job.once(path, _ends_in_padding, (columns for _, columns, _ in records()))
+    for name, columns, labels in records():
+        columns = _without_padding(columns, job) if is_padded else columns
         if (flag := columns.get("terminated")) and job.skips(flag.name):
             del columns["terminated"]
-        yield demonstrations(each.name, columns, job, each.labels)
+        segment = episode(name, columns, job, labels)
+        segment.marks["over"] = segment.lasts
+        yield segment
 
 
-def _ends_in_padding(episodes: Iterator[Segment]) -> bool:
+def _ends_in_padding(episodes: Iterator[Columns]) -> bool:
     """RLDS lets a last step hold only an observation. Most robot datasets fill in the rest.
 
     D4RL's pad only the episodes that terminate, so the first of those decides.
     """
     verdicts = set()
-    for each in episodes:
-        last, columns = each.length - 1, each.columns
+    for columns in episodes:
+        last = count_steps(columns) - 1
         if last < 1 or not first_under(columns, "action"):
             continue
         outcomes = [c for name, c in columns.items() if top(name) in ("action", "reward")]
@@ -116,16 +91,16 @@ def _is_zero(column: Column | None, row: int) -> bool:
     return not np.nan_to_num(column.read(row, row + 1)).astype(bool).any()
 
 
-def _without_padding(episode: Segment, job: Job) -> Columns:
+def _without_padding(columns: Columns, job: Job) -> Columns:
     """One step fewer, with the last observation as the `next_obs` of the step before it."""
     job.note("each episode's last step is padding, so only its observation is kept, as 'next_obs'")
-    steps, columns = episode.length - 1, episode.columns
+    steps = count_steps(columns) - 1
     rows = {n: c if top(n) == "obs" else c.rows(0, steps) for n, c in columns.items()}
     if steps > 0 and "terminated" in columns:
         rows["terminated"] = columns["terminated"].rows(1, steps + 1)
     if steps > 0 and _is_zero(columns.get("discount"), steps - 1):
-        rows["terminated"] = true_at([steps - 1], steps)
-    return with_next_states(rows, steps)
+        rows["terminated"] = Column.flag("terminated", np.array([steps - 1]), steps)
+    return rows
 
 
 def _shards(path: Path, job: Job) -> list[tuple[str, str, int]]:
@@ -143,12 +118,12 @@ def _shards(path: Path, job: Job) -> list[tuple[str, str, int]]:
             for index, length in enumerate(lengths):
                 values["SHARD_INDEX"] = f"{index:05}"
                 values["SHARD_X_OF_Y"] = f"{index:05}-of-{len(lengths):05}"
-                shard = fill_template(split.get("filepathTemplate", _TEMPLATE), values)
+                shard = checks.fill_template(split.get("filepathTemplate", _TEMPLATE), values)
                 shards.append((name, shard, int(length)))
     return shards
 
 
-def _as_written(name: str, features: Columns, split: str, job: Job) -> Segment:
+def _as_written(features: Columns, split: str, job: Job) -> tuple[Columns, dict[str, Any]]:
     steps: Columns = {}
     labels: dict[str, Any] = {}
     for key, column in features.items():
@@ -167,4 +142,4 @@ def _as_written(name: str, features: Columns, split: str, job: Job) -> Segment:
     for number in map(labels.get, ("episode_id", "episode_index")):
         if isinstance(number, np.integer):
             labels.setdefault(SOURCE_EPISODE, number)
-    return Segment(name, count_steps(steps), steps, labels=labels | {"split": split})
+    return steps, labels | {"split": split}

@@ -10,16 +10,15 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Column, Columns, first_under, rows_of, top
-from diskreplay.datasets.readers.boundaries import bounds_key, stream_keys
+from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
+from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers.boundaries import bounds_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
 from diskreplay.datasets.segments import (
-    UNEXPLAINED_ENDS,
-    Job,
     Segment,
+    episodes,
     flagged_rows,
     has_flags,
-    pop_flags,
     shifted,
     with_next_states,
 )
@@ -29,7 +28,6 @@ from diskreplay.fields.roles import FLAGS, ROLES
 FORMATS = ("episode-major", "time-major")
 # Not `masks`, which is also a name for "not terminated", and would lose each last step.
 _MASKS = ("mask", "valid", "valids", "filled")
-_SAMPLE_ROWS = 4096
 
 
 def episode_axis(columns: Columns, job: Job) -> int | None:
@@ -127,28 +125,23 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     are_enough = len(outcomes) > 1 or bool(job.skip)
     is_late = are_enough and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
     steps -= is_late
-    if not has_flags(columns):
-        job.note(UNEXPLAINED_ENDS)
+    late, last = ("action", "reward", *FLAGS), np.array([steps - 1])
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        late = ("action", "reward", *FLAGS)
-        rows = shifted(rows, steps, late) if is_late else with_next_states(rows, steps)
+        rows = shifted(rows, last, late) if is_late else with_next_states(rows, last)
         length = steps if lengths is None else int(lengths[number]) - is_late
-        terminated, truncated = (flag.load().copy() for flag in pop_flags(rows, steps, job))
-        ends = np.flatnonzero((terminated | truncated)[: max(length - 1, 0)])
-        if len(ends) and not axis and _is_padding(rows, terminated | truncated, ends[0] + 1):
+        flags = flagged_rows(rows, steps)
+        ends = flags[flags < length - 1]
+        if len(ends) and not axis and _is_padding(rows, flags, steps):
             job.note("the steps that follow an episode's end are padding, and were left out")
-            length, ends = int(ends[0]) + 1, ends[:0]
+            length, ends = int(ends[0]) + 1, NO_ROWS
         if len(ends) and first_under(rows, "next_obs") and not first_under(columns, "next_obs"):
             job.note("no next_obs is stored: at an episode's end it would be the next one's first")
             rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
-        if length and not axis and not len(ends):
-            truncated[length - 1] |= not terminated[length - 1]
-        for role, flag in (("terminated", terminated), ("truncated", truncated)):
-            rows[role] = Column.of(role, flag)
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
         labels = {name: values[number] for name, values in per_episode.items()}
-        yield Segment(f"episode {number}", length, rows, labels=labels)
+        lasts, over = np.append(ends, length - 1), NO_ROWS if axis or len(ends) else None
+        yield episodes(f"episode {number}", rows, lasts, job, labels, over)
 
 
 def _one(column: Column, axis: int, count: int, number: int) -> Column:
@@ -158,21 +151,20 @@ def _one(column: Column, axis: int, count: int, number: int) -> Column:
 
     def read(start: int, stop: int) -> Array:
         if axis:
-            return np.concatenate(
-                [v[:, number].copy() for _, v in column.rows(start, stop).slabs()]
-            )
+            slabs = column.rows(start, stop).slabs()
+            return np.concatenate([values[:, number].copy() for _, values in slabs])
         return np.asarray(column.read(number, number + 1)[0, start:stop])
 
     return replace(column, shape=(column.shape[1 - axis], *column.shape[2:]), read=read, block=1)
 
 
-def _is_padding(rows: Columns, ended: Array, start: int) -> bool:
-    """Whether the flag stays on from `start`, or the steps from there hold only zeros."""
-    rest = rows_of(rows, start, len(ended))
+def _is_padding(rows: Columns, flags: Array, steps: int) -> bool:
+    """Whether a flag stays on once it is set, or the steps after it hold only zeros."""
+    rest = rows_of(rows, flags[0] + 1, steps)
     outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
     later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]
     zeros = not any(np.nan_to_num(values).any() for c in later for _, values in c.slabs())
-    return bool(ended[start:].all()) or zeros
+    return len(flags) == steps - flags[0] or zeros
 
 
 def stream_of(columns: Columns, length: int, count: int, stream: int) -> Columns:
@@ -185,66 +177,3 @@ def stream_of(columns: Columns, length: int, count: int, stream: int) -> Columns
         else column.misfit(f"there are {length} steps")
         for name, column in columns.items()
     }
-
-
-def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
-    """Raise if the rows show that they take turns: by `next_obs`, or else by a key or the flags."""
-    columns = {name: c for name, c in columns.items() if c.length == length}
-    pairs = [
-        (column, columns[f"next_{name}"])
-        for name, column in columns.items()
-        if top(name) == "obs" and f"next_{name}" in columns
-    ]
-    count = (
-        _lag(pairs) if pairs else _cycle(columns, length) or _flag_runs(columns, length, has_marks)
-    )
-    if count > 1:
-        raise DatasetError(
-            f"the rows look like those of {count} envs or agents in turn; if they are, pass "
-            f"{option('streams', count)}, and if each follows the last, {option('streams', 1)}"
-        )
-
-
-def _sample(column: Column) -> list[bytes | str]:
-    """The first rows, as values that compare."""
-    rows = next(column.rows(0, _SAMPLE_ROWS).slabs())[1]
-    if column.varies and column.dtype == TEXT:
-        return [b"".join(array.tobytes() for array in graph.arrays) for graph in rows]
-    return rows.tolist() if column.dtype == TEXT else [row.tobytes() for row in rows]
-
-
-def _lag(pairs: list[tuple[Column, Column]]) -> int:
-    """How many rows after most `next_obs` they come as an `obs`; 1 if that is not clear."""
-    obs, later = (list(zip(*map(_sample, side), strict=False)) for side in zip(*pairs, strict=True))
-
-    def share(lag: int) -> float:
-        return float(np.mean([a == b for a, b in zip(obs[lag:], later, strict=False)]))
-
-    if len(obs) < 4 or share(1) > 0.25:
-        return 1
-    lags = {
-        lag
-        for row in range(2)
-        for lag in range(2, len(obs) // 2 + 1)
-        if obs[row + lag] == later[row]
-    }
-    return next((lag for lag in sorted(lags)[:100] if share(lag) > 0.5), 1)
-
-
-def _cycle(columns: Columns, length: int) -> int:
-    """The period of a key such as `agent_id`, if it goes round."""
-    for ids in map(_sample, stream_keys(columns, length)):
-        if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
-            return count
-    return 0
-
-
-def _flag_runs(columns: Columns, length: int, has_marks: bool) -> int:
-    """Agents whose episodes end together have their flags on in whole rounds, and only there."""
-    rows = flagged_rows(columns, length)
-    starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)
-    sizes = np.diff(starts, append=len(rows))
-    if not len(rows) or not rows[0] or (sizes != sizes[0]).any() or (rows[starts] % sizes[0]).any():
-        return 1
-    # A flag that is on at each episode's last two steps is common, and may fall so by chance.
-    return int(sizes[0]) if sizes[0] > 2 or (len(starts) > 1 and not has_marks) else 1

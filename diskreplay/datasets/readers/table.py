@@ -11,12 +11,13 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import needing
-from diskreplay.datasets.columns import TEXT, Column, Columns, skip_advice, top
+from diskreplay.datasets.checks import listed, needing
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.job import OWN_KEY, Job
 from diskreplay.datasets.lists import with_fields_joined
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import COUNTER_ROLES, unknown_key
-from diskreplay.datasets.segments import END_FLAGS, OWN_KEY, Job, Segment, listed
+from diskreplay.datasets.segments import END_FLAGS, Segment
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, ROLES, STATE_ROLE_KEYS, plain_name
 
@@ -52,22 +53,16 @@ def _starts_with(path: Path, pattern: bytes) -> bool:
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """The steps of this file, and of the others that make up one table with it."""
     with needing("tables"):
-        from diskreplay.datasets.tables.arrow import MISFIT
         from diskreplay.datasets.tables.loading import load
     shards = job.shards.get(path, [path])
-    if path not in job.tables:
-        lists = [shard for shard in shards if _is_list(shard)]
-        if lists and len(lists) < len(shards):  # Beside tables, a list is likely their index.
-            job.note(f"skipped {listed([file.name for file in lists])}, beside the other tables")
-            shards = [shard for shard in shards if shard not in lists]
-        job.tables[path] = load(shards, job, job.root if job.root.is_dir() else None)
+    lists = [shard for shard in shards if _is_list(shard)]
+    if lists and len(lists) < len(shards):  # Beside tables, a list is likely their index.
+        job.note(f"skipped {listed([file.name for file in lists])}, beside the other tables")
+        shards = [shard for shard in shards if shard not in lists]
+    table = job.once(path, load, shards, job, job.root if job.root.is_dir() else None)
     if len(shards) > 1:
         job.current_file = None
-    for segment in _segments(path.name, job.tables[path], job):
-        for name, column in segment.columns.items():
-            if MISFIT in (column.problem or "") and not job.skips(name, column):
-                raise DatasetError(f"{column.name!r} {column.problem}; {skip_advice(column.name)}")
-        yield segment
+    return _segments(path.name, table, job)
 
 
 def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
@@ -130,7 +125,9 @@ def _exported(
     keys = {key if key in _OWN else f"#{key.replace('/', '#')}#": key for key in columns}
     hidden = {alias: columns[key] for alias, key in keys.items()}
     for segment in flat.segments(name, hidden, job, {}, edges):
-        found = {keys.get(k, k): c for k, c in segment.columns.items() if k not in COUNTER_ROLES}
+        found = {
+            keys.get(k, k): c for k, c in segment.columns.items() if not (k in _OWN or c.is_spare)
+        }
         rows, own_labels = Columns(), dict(segment.labels)
         for key, column in found.items():
             if key not in labels:
@@ -155,19 +152,23 @@ def _lift_outcomes(columns: Columns, job: Job) -> Columns:
 
 def _join_named(columns: Columns, job: Job) -> Columns:
     """Join the columns that `roles` lists for one role, as in "x,y"."""
+    from diskreplay.datasets.tables.arrow import joined
+
     columns = dict(columns)
     for role, key in job.roles.items():
         if key is not None and key not in columns and "," in key:
             names = [name.strip() for name in key.split(",")]
             if missing := [name for name in names if name not in columns]:
                 raise unknown_key(missing[0], columns)
-            columns[key] = _vector(key, [columns.pop(name) for name in dict.fromkeys(names)])
+            columns[key] = joined(key, [columns.pop(name) for name in dict.fromkeys(names)])
             job.attrs.setdefault("names", {})[role] = list(dict.fromkeys(names))
     return columns
 
 
 def _join_numbered(columns: Columns, job: Job) -> Columns:
     """Join `obs_0`, `obs_1`, ... into `obs`."""
+    from diskreplay.datasets.tables.arrow import joined
+
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
     stems: dict[str, str] = {}
     for name in columns:
@@ -183,7 +184,7 @@ def _join_numbered(columns: Columns, job: Job) -> Columns:
         is_vector = len(set(numbers)) == len(numbers) and (len(numbers) > 1 or numbers == (0,))
         if is_text or not is_vector or any(p.shape[1:] for p in parts) or stem in map(top, columns):
             continue
-        vector = _vector(stem, [columns.pop(name) for name in names])
+        vector = joined(stem, [columns.pop(name) for name in names])
         # Spinning Up calls the observation and the next one `obs1` and `obs2`.
         if names == ("obs1", "obs2") and not vector.problem and _follow(vector):
             columns |= {"obs": parts[0], "next_obs": parts[1]}
@@ -202,22 +203,6 @@ def _follow(pairs: Column) -> bool:
     values = pairs.read(0, min(pairs.length, 1000))
     follows = values[:-1, 1] == values[1:, 0]
     return bool(follows[values[:-1, 0] != values[:-1, 1]].sum() * 2 > len(values))
-
-
-def _vector(name: str, parts: list[Column]) -> Column:
-    from diskreplay.datasets.tables.arrow import UnreadableError, check_joinable
-
-    dtype = np.result_type(*{part.dtype for part in parts})
-    for part in parts:
-        try:
-            check_joinable(part, dtype)
-        except UnreadableError as error:
-            return Column.unreadable(name, f"has the column {part.name!r}, which {error}")
-
-    def read(start: int, stop: int) -> Array:
-        return np.stack([part.read(start, stop) for part in parts], axis=1, dtype=dtype)
-
-    return Column(name, (parts[0].length, len(parts)), dtype, read)
 
 
 def _nest_prefixed(columns: Columns, job: Job) -> Columns:

@@ -8,9 +8,10 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import needing
-from diskreplay.datasets.columns import Column, Columns, per_step, rows_of, top
+from diskreplay.datasets.columns import Column, Columns, rows_of, top
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import renamed, with_own_names, with_roles
-from diskreplay.datasets.segments import Job, Segment, demonstrations
+from diskreplay.datasets.segments import Segment, episodes
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES
 
@@ -44,7 +45,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         job.note(f"skipped the {extra} rows after the last of 'episode_ends'")
         columns = rows_of(columns, 0, int(ends[-1]))
     meta = {str(own.get("labels", {}).get(key, key)): column for key, column in meta.items()}
-    yield demonstrations("data", columns, job, _labels(meta, ends, job), stops=ends)
+    if 0 in np.diff(ends, prepend=0):
+        job.note("skipped episodes that have no steps")
+    yield episodes("data", columns, ends - 1, job, _labels(meta, ends, job))
 
 
 def _ends(column: Column, rows: int) -> Array:
@@ -73,13 +76,8 @@ def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():
-        if job.skips(name, column):
-            continue
-        if column.error:
-            raise column.error
-        if column.squeezed().shape == ends.shape:
-            labels[name] = per_step(column.name, column.squeezed().load(), ends - 1, int(ends[-1]))
-        else:
-            problem = column.problem or "does not have one value for each episode"
-            job.note(f"skipped 'meta/{name}', which {problem}")
+        if column.squeezed().shape == ends.shape and not job.skips(name, column):
+            labels[name] = Column.per_step(column.name, column.squeezed().load(), ends - 1)
+        elif not job.skips(name, column):
+            job.note(f"skipped 'meta/{name}', which is not one value for each episode")
     return labels

@@ -1,14 +1,12 @@
 """CSV as people save it. pyarrow splits it into cells, from the row under the header on."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from statistics import mode
 from typing import Any
 
 import pyarrow as pa
@@ -16,20 +14,23 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from diskreplay.datasets.columns import SLAB_BYTES
-from diskreplay.datasets.roles import COUNTER_ROLES
-from diskreplay.datasets.segments import Job
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.tables.arrow import Problems, column_errors
 from diskreplay.datasets.tables.csv_cells import VALUE, Cells, matching
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, STATE_ROLE_KEYS
 
-_USUAL = {*COUNTER_ROLES, *STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
+_USUAL = {*STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|.+")
+_DELIMITERS = "\t;|,"
+"""The comma is last, since it may also be a decimal mark."""
 
 
 def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> Iterator[Any]:
     """Batches of the rows under the header, which is in `head`, the start of the text."""
-    delimiter, lines, names = _header(head, job)
-    if len(re.split(r"\r\n?|\n", head.rstrip(), maxsplit=lines + 1)) <= lines:
+    first = [line[0] for line in islice(_LINE.finditer(head.rstrip()), 200)] or [","]
+    delimiter, lines, names = _header(first, job)
+    if len(first) <= lines:
         return
     places = [str(place) for place in range(len(names))]
     reader = pyarrow.csv.open_csv(
@@ -46,7 +47,7 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
     )
     cells, start = Cells(delimiter), 0
     for batch in reader:
-        columns = _without_blanks(batch, names if lines else [""] * len(names))
+        columns = _without_blanks(batch, names)
         arrays = []
         for place, (name, column) in enumerate(zip(names, columns, strict=True)):
             if name:
@@ -63,54 +64,46 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
         problems.setdefault(name, str(problem))
 
 
-def _header(head: str, job: Job) -> tuple[str, int, list[str]]:
+def _header(head: list[str], job: Job) -> tuple[str, int, list[str]]:
     """The delimiter, the number of lines above the values, and the names of the columns.
 
-    The header is the row above the values that names the most roles, so it may follow a title.
+    The header is the fullest line above the values that names a role, so it may follow a title.
+    Failing that, it is the first with several cells.
     """
     given = {name.strip() for key in job.roles.values() for name in (key or "").split(",")}
     given = {name for name in given if name and not name.isdecimal()}
-    text = io.StringIO(head, newline="")
-    tables = {delimiter: _rows(text, delimiter) for delimiter in "\t;|,"}
-    widths = {key: mode([len(row) for _, row in rows[::-1]] or [0]) for key, rows in tables.items()}
-    delimiter = next((key for key, width in widths.items() if width > 1), ",")
-    wide = (at for at, (_, row) in enumerate(tables[delimiter]) if len(row) == widths[delimiter])
-    found, best = next(wide, 0), (0, 0)
-    for key, rows in tables.items():
-        # Stop at the values: a full row with a number or, if all is text, any after a full row.
-        is_text = all(_are_names(row) for _, row in rows)
-        for at, (_, row) in enumerate(rows):
-            roles = sum(n in given or re.split("[^a-z]", n.lower())[0] in _USUAL for n in row)
-            score = roles, sum(map(bool, row))
-            filled = best[1] if is_text else 0 if _are_names(row) else score[1]
-            if best[0] and key == delimiter and filled == widths[key]:
-                break
-            if roles and len(row) > 1 and score > best and _are_names(row):
-                delimiter, found, best = key, at, score
-    rows = tables[delimiter]
-    if not rows:
-        raise DatasetError("the file has no row that can be read")
-    lines, names = rows[found]
-    if not _are_names(names):
-        return delimiter, 0, [str(place) for place in range(len(names))]
+    found, best = None, (1, 0)
+    for number, line in enumerate(head):
+        row = [cell.strip(' "#\r\n') for cell in line.split(_delimiter(line))]
+        roles = sum(cell in given or re.split("[^a-z]", cell.lower())[0] in _USUAL for cell in row)
+        score = sum(map(bool, row)), roles
+        if roles and score[0] > 1 and score > best and _are_names(row):
+            found, best = number, score
+        elif best[1] and score[0] >= best[0]:
+            break
+        elif found is None and len(row) > 1:
+            found = number
+    found = next((n for n, line in enumerate(head) if line.strip()), 0) if found is None else found
+    rows = csv.reader(head[found:], delimiter=(delimiter := _delimiter(head[found])))
+    names, lines = [cell.strip() for cell in next(rows)], found + rows.line_num
     if found:
-        job.note(f"skipped the lines above the header, which ends on line {lines}")
+        job.note(f"skipped the lines above line {found + 1}, where the table starts")
+    if not _are_names(names):
+        return delimiter, found, [str(place) for place in range(len(names))]
     # A logger may end each row with a delimiter and not the header, or the reverse.
-    below = rows[found + 1][1] if rows[found + 1 :] else names
-    if [""] in (below[len(names) :], names[len(below) :]):
-        names = [*names, ""][: len(below)]
+    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
+        below = [cell.strip() for cell in next(filter(any, rows), names)]
+        if [""] in (below[len(names) :], names[len(below) :]):
+            names = [*names, ""][: len(below)]
     return delimiter, lines, [names[0].lstrip("# "), *names[1:]]
 
 
-def _rows(text: io.StringIO, delimiter: str) -> list[tuple[int, list[str]]]:
-    """The first rows that are not blank, each with the number of its last line."""
-    text.seek(0)
-    reader, rows = csv.reader(text, delimiter=delimiter), []
-    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
-        for row in islice(reader, 200):
-            if "".join(row).strip():
-                rows.append((reader.line_num, [cell.strip() for cell in row]))
-    return rows
+def _delimiter(line: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    with suppress(csv.Error):
+        return sniffer.sniff(line[:1000], _DELIMITERS).delimiter
+    return ","
 
 
 def _are_names(row: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """The cells of a CSV file as numbers, vectors or text."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from diskreplay.datasets.tables.arrow import (
     as_floats,
     converted,
     misfit,
+    nested,
 )
 
 _SCALAR = r"([-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)|true|false)"
@@ -136,11 +138,9 @@ def _vectors(cells: Any) -> Any:
     words = pc.replace_substring(pc.replace_substring(cells, "[", " "), "]", " ")
     lists = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(words))
     lists = pc.if_else(pc.utf8_is_space(words), pa.scalar([], lists.type), lists)
-    values, offsets = _numbers(lists.flatten()), lists.offsets
-    for size in reversed(_inner_shape(cells)):
-        values = pa.FixedSizeListArray.from_arrays(values, size)
-        offsets = pc.divide(offsets, pa.scalar(size, offsets.type))
-    return pa.ListArray.from_arrays(offsets, values, mask=lists.is_null())
+    values, shape = _numbers(lists.flatten()), _inner_shape(cells)
+    offsets = pc.divide(lists.offsets, pa.scalar(math.prod(shape), lists.offsets.type))
+    return pa.ListArray.from_arrays(offsets, nested(values, shape), mask=lists.is_null())
 
 
 def _inner_shape(cells: Any) -> tuple[int, ...]:

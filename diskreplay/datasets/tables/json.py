@@ -4,7 +4,6 @@ jiter parses them. Unlike pyarrow, orjson and msgspec, it takes the NaN and Infi
 writes and also keeps every integer exact.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
@@ -15,7 +14,8 @@ import jiter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from diskreplay.datasets.columns import MAX_ROW_BYTES, SLAB_BYTES, IncompleteError, check_limits
+from diskreplay.datasets.checks import MAX_ROW_BYTES, IncompleteError, check_limits
+from diskreplay.datasets.columns import SLAB_BYTES
 from diskreplay.datasets.tables.arrow import Problems, column_errors, converted
 from diskreplay.errors import DatasetError
 
@@ -60,18 +60,13 @@ def _blocks(stream: IO[str]) -> Iterator[list[Any]]:
 
 
 def _parsed(lines: list[str], first: int) -> list[Any]:
-    """The value of each line that is not blank. They are parsed much faster as one list."""
-    filled, values = list(filter(str.strip, lines)), list[Any]()
-    with suppress(ValueError):
-        values = jiter.from_json(f"[{','.join(filled)}]".encode())
-    if len(values) == len(filled):
-        return values
-    # Find the line. Python's parser takes a lone surrogate, which then spoils only its column.
+    """The value of each line that is not blank."""
     values = []
     for number, line in enumerate(lines, first):
         try:
-            values += [json.loads(line)] if line.strip() else []
-        except (ValueError, RecursionError) as error:
+            if line and not line.isspace():
+                values.append(jiter.from_json(line.encode()))
+        except ValueError as error:
             what = "the list" if "\n" in line else f"line {number}"
             is_cut = number == first + len(lines) - 1  # No newline follows it.
             kind = IncompleteError if is_cut else DatasetError

@@ -14,20 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import check_file, inside, is_begun, refuse_lookalike
-from diskreplay.datasets.columns import (
-    MAX_ROW_BYTES,
-    PICKLED,
-    SLAB_BYTES,
-    TEXT,
-    Column,
-    Columns,
-    IncompleteError,
-    reading,
-    skip_advice,
-)
+from diskreplay.datasets import checks
+from diskreplay.datasets.checks import MAX_ROW_BYTES, IncompleteError, check_file, reading
+from diskreplay.datasets.columns import PICKLED, SLAB_BYTES, TEXT, Column, Columns
 from diskreplay.datasets.files.images import encoded_frames
-from diskreplay.datasets.segments import Job
+from diskreplay.datasets.job import Job
 from diskreplay.datasets.tables import csv
 from diskreplay.datasets.tables import json as json_steps
 from diskreplay.datasets.tables.arrow import Problems
@@ -150,13 +141,13 @@ def _parquet(path: Path, problems: Problems, job: Job, keys: str) -> Iterator[pa
         try:
             yield from read(names)
         except _DAMAGE as error:
-            advice = (f"; {skip_advice(name)}" for name in names if is_damaged(name))
+            advice = (f"; {checks.skip_advice(name)}" for name in names if is_damaged(name))
             raise OSError(f"{error}{next(advice, '')}") from error
 
 
 def _text(path: Path, problems: Problems, job: Job) -> Iterator[pa.RecordBatch]:
     with pa.input_stream(path) as stream:
-        refuse_lookalike(data := stream.read(SLAB_BYTES), path.name)
+        data = stream.read(SLAB_BYTES)
     encoding = encoding_of(data, job)
     head, name = data.decode(encoding, "ignore"), path.name.lower()
     try:
@@ -201,7 +192,9 @@ def _frames(name: str, data: Column, paths: Column, folder: Path | None) -> Colu
     """Each row's image is in `data`, or else in the file of `folder` that `paths` names."""
 
     def file(row: int) -> bytes:
-        path = inside(folder, paths.read(row, row + 1)[0]) if folder and paths.shape else None
+        path = (
+            checks.inside(folder, paths.read(row, row + 1)[0]) if folder and paths.shape else None
+        )
         if not path or not path.is_file() or path.stat().st_size > MAX_ROW_BYTES:
             raise IncompleteError(f"the image in row {row + 1} of {name!r} is missing")
         return path.read_bytes()
@@ -211,6 +204,6 @@ def _frames(name: str, data: Column, paths: Column, folder: Path | None) -> Colu
         return [cell or file(row) for row, cell in enumerate(given, start)]
 
     files = (Path(folder or "", file) for _, files in paths.slabs() for file in files)
-    if not data.shape and not (folder and any(map(is_begun, files))):
+    if not data.shape and not (folder and any(map(checks.is_begun, files))):
         return Column.unreadable(name, ABSENT)
     return encoded_frames(name, max(data.length, paths.length), fetch)

@@ -1,35 +1,28 @@
 """`Table`: the rows of one or more files, as columns over a memory-mapped scratch file.
 
 A table's length and types are known only once all of it is parsed: a column of integers may go on
-with floats, and lists of one length with another. So each batch leaves a *piece* of each column:
-an Arrow stream with its own type, which has the values end to end and the shapes of their rows.
+with floats, and lists of one length with another. So each batch is kept with its own types.
 """
 
 import json
-import math
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import (
-    MAX_ROW_BYTES,
-    NO_VALUES,
-    TEXT,
-    VARIES,
-    Column,
-    Columns,
-    check_limits,
-)
+from diskreplay.datasets.checks import check_limits
+from diskreplay.datasets.columns import MISFIT, TEXT, VARIES, Column, Columns
 from diskreplay.datasets.tables import arrow
-from diskreplay.datasets.tables.arrow import UNKNOWN, Problems, UnreadableError, blank, in_file
+from diskreplay.datasets.tables.arrow import LISTS, Problems, UnreadableError, converted
+
+_TEXTS = (pa.string(), pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary())
 
 
 class Table:
@@ -42,41 +35,39 @@ class Table:
         self.gaps: list[str] = []
         """The columns of numbers whose missing values are NaN."""
         self.metadata: dict[bytes, bytes] = {}
-        self._scratch = scratch
-        self._files: list[str] = []
-        self._pieces: dict[str, MutableSequence[int]] = {}
-        """By column, the first row and the offset in `scratch` of each batch that has values."""
-        self._problems: Problems = {}
+        self._scratch, self._names, self._problems = scratch, dict[str, None](), Problems()
+        self._batches: list[tuple[int, int, str]] = []
+        """Each one's offset in `scratch`, its first row in its file, and the name of that."""
+        self._starts = [0]
 
     def add(self, file: str, batches: Iterable[pa.RecordBatch], problems: Problems) -> None:
         """Add one file, whose parser fills in `problems`. After an error, it has no rows."""
         self.edges.append(self.edges[-1])
-        self._files.append(file)
-        added: dict[str, list[int]] = {}
-        rows = 0
-        for batch in batches:
+        names, added, rows = dict[str, None](), [], 0
+        for batch in filter(len, batches):
             self.metadata = (batch.schema.metadata or {}) | self.metadata
             leaves = list(arrow.leaves(batch.schema, batch.columns))
-            counts = Counter(field.name for field, _ in leaves)
-            problems |= {n: "is the name of two columns" for n in counts if counts[n] > 1}
-            for field, cells in leaves:
-                check_limits(len(added), field.name)
-                pieces = added.setdefault(field.name, [])
-                with arrow.column_errors(field.name, problems):
-                    piece = Piece(len(batch), *arrow.flat(field, cells, rows))
-                    has_lists = piece.shapes.size and not pa.types.is_nested(piece.values.type)
-                    if has_lists or not piece.is_blank:
-                        pieces += self.edges[-1] + rows, self._scratch.tell()
-                        self._scratch.writelines(piece.serialized())
+            for name, count in Counter(name for name, _ in leaves).items():
+                check_limits(len(leaves), name)
+                names[name] = None
+                problems |= {name: "is the name of two columns"} if count > 1 else {}
+            added.append((self._scratch.tell(), rows, file))
+            flat = pa.record_batch(dict(leaves) or {"": pa.nulls(len(batch))})
+            with pa.ipc.new_stream(self._scratch, flat.schema) as stream:
+                stream.write_batch(flat)
             rows += len(batch)
         if rows:
-            added |= {name: [] for name in problems}
-            for name in added.keys() ^ self._pieces.keys() if self._pieces else ():
-                place = f"the files before {file}" if name in added else file
+            names |= dict.fromkeys(problems)
+            for name in names.keys() ^ self._names.keys() if self._names else ():
+                place = f"the files before {file}" if name in names else file
                 problems.setdefault(name, f"is missing from {place}")
-            for name, pieces in added.items():
-                self._pieces.setdefault(name, array("q")).extend(pieces)
-            self._problems = {n: in_file(p, file) for n, p in problems.items()} | self._problems
+            for name, problem in problems.items():
+                self._problems.setdefault(
+                    name, problem.replace(f", {MISFIT}", f" of {file}, {MISFIT}")
+                )
+            self._names |= names
+            self._batches += added
+            self._starts[-1:] = [self.edges[-1] + row for _, row, _ in (*added, (0, rows, ""))]
             self.edges[-1] += rows
 
     def finish(self) -> None:
@@ -84,194 +75,132 @@ class Table:
         self._scratch.flush()
         with pa.memory_map(self._scratch.name) as file:
             memory = file.read_buffer()
+        batches = [pa.ipc.open_stream(memory[at:]).read_next_batch() for at, _, _ in self._batches]
         # An object that is null for a whole batch looks like a column there.
-        groups = {name[:at] for name in self._pieces for at, c in enumerate(name) if c == "/"}
-        for name, pieces in self._pieces.items():
-            if pieces and name not in self._problems:
+        groups = {name[:at] for name in self._names for at, c in enumerate(name) if c == "/"}
+        for name in self._names:
+            arrays = [b[name] if name in b.schema.names else pa.nulls(len(b)) for b in batches]
+            if name not in self._problems and any(a.null_count < len(a) for a in arrays):
                 with arrow.column_errors(name, self._problems):
-                    self.columns[name] = self._column(name, pieces, memory)
-            if name in self._problems or not (pieces or name in groups):
-                problem = self._problems.get(name, NO_VALUES)
+                    self.columns[name] = self._column(name, arrays)
+            if name not in self.columns and (name in self._problems or name not in groups):
+                problem = self._problems.get(name, "holds no values")
                 self.columns[name] = Column.unreadable(name, problem)
 
-    def _column(self, name: str, places: MutableSequence[int], memory: pa.Buffer) -> Column:
-        def load(at: int) -> Piece:
-            return Piece.parse(memory[places[2 * at + 1] :])
-
-        pieces = Pieces(places[::2], load, self.edges[-1], self._place)
-        if pieces.has_gaps and pieces.dtype != TEXT:
+    def _column(self, name: str, arrays: list[Any]) -> Column:
+        """One column of every batch, in the type that holds them all."""
+        length, kind = self.edges[-1], pa.null()
+        if _are_records(arrays):
+            return Column(name, (length,), TEXT, partial(self._read_json, arrays))
+        for array, (_, row, file) in zip(arrays, self._batches, strict=True):
+            kind = converted(partial(_widened, kind), array, row, file)
+        shape = _shape(kind, arrays)
+        values = _values(pa.nulls(0, kind), shape)
+        if pa.types.is_nested(values.type) or (shape and values.type in _BYTES):
+            raise UnreadableError(f"holds {str(kind)[:60]}, which no field does")
+        if values.type in (*_TEXTS, *_BYTES):
+            return Column(name, (length,), TEXT, partial(self._read_text, arrays, kind))
+        dtype = np.dtype(values.type.to_pandas_dtype())
+        if any(_values(array.cast(kind, safe=False), shape).null_count for array in arrays):
             self.gaps.append(name)
-        return pieces.column(name)
-
-    def _place(self, row: int) -> tuple[str, int]:
-        file = bisect_right(self.edges, row) - 1
-        return self._files[file], row - self.edges[file]
-
-
-@dataclass
-class Piece:
-    rows: int
-    values: Any
-    shapes: Array
-    """As `arrow.flat` gives them."""
-
-    def serialized(self) -> list[pa.Buffer]:
-        about = json.dumps([self.rows, self.shapes.shape])
-        batch = pa.record_batch([self.values], [about], metadata={"shapes": self.shapes.tobytes()})
-        return [batch.schema.serialize(), batch.serialize()]
-
-    @classmethod
-    def parse(cls, memory: pa.Buffer) -> "Piece":
-        batch = pa.ipc.open_stream(memory).read_next_batch()
-        rows, shape = json.loads(batch.schema.names[0])
-        shapes = np.frombuffer(batch.schema.metadata[b"shapes"], np.int64)
-        return cls(rows, batch[0], shapes.reshape(shape))
-
-    @property
-    def is_blank(self) -> bool:
-        return bool(self.values.null_count == len(self.values))
-
-    @cached_property
-    def each(self) -> Array:
-        """Each row's shape. A row that is missing is empty."""
-        return np.broadcast_to(self.shapes.clip(0), (self.rows, self.shapes.shape[1]))
-
-    @cached_property
-    def edges(self) -> Array:
-        """Where each row's values start, and where the last one's end."""
-        return np.append(0, self.each.prod(axis=1).cumsum())
-
-    def filled(self, size: int) -> Any:
-        """The values of rows that all have `size`, with nulls for those that are missing."""
-        if len(self.values) == self.rows * size:
-            return self.values
-        if self.rows * size - len(self.values) > MAX_ROW_BYTES:
-            raise UnreadableError(f"has rows of {size} values, most of which are missing")
-        lacking = self.each.prod(axis=1) == 0
-        cells = pa.FixedSizeListArray.from_arrays(self.values, size)
-        cells = cells.take(pa.array((~lacking).cumsum() - 1, mask=lacking))
-        return cells.fill_null(pa.scalar([None] * size, cells.type)).flatten()
-
-
-class Pieces:
-    """Finds a column's shape and dtype, or raises `UnreadableError`.
-
-    Args:
-        starts: The first row of each piece. Rows between pieces are missing.
-        place: Gives the file that has a row, and the row's number in that.
-    """
-
-    def __init__(
-        self,
-        starts: Sequence[int],
-        load: Callable[[int], Piece],
-        length: int,
-        place: Callable[[int], tuple[str, int]],
-    ) -> None:
-        self._starts, self._load, self._length, self._place = starts, load, length, place
-        first = next((p for p in map(load, range(len(starts))) if not p.is_blank), None)
-        if not first and (load(0).values.type != pa.null() or len(load(0).values)):
-            raise UnreadableError(NO_VALUES)
-        self._missing = blank(first.values.type) if first else ""
-        self._rank = first.shapes.shape[1] if first else 0
-        self._piece = lru_cache(1)(self._conformed)
-        self.shape = self._shape()
-        self.dtype, self.has_gaps = self._dtype()
-
-    def column(self, name: str) -> Column:
-        if VARIES not in self.shape:
-            return Column(name, (self._length, *self.shape), self.dtype, self._read_fixed)
-        if self.dtype == TEXT:
-            raise UnreadableError("holds lists of bytes, which no field does")
-        most = max(len(piece.values) // piece.rows for _, piece in self._all())
-        shape, size = (self._length, *self.shape), most * self.dtype.itemsize
-        return Column(name, shape, self.dtype, self._read_ragged, mean_bytes=size)
-
-    def _all(self) -> Iterator[tuple[int, Piece]]:
-        return ((start, self._piece(at)) for at, start in enumerate(self._starts))
-
-    def _conformed(self, at: int) -> Piece:
-        """Empty lists in JSON show neither what they would hold, nor how deep."""
-        piece = self._load(at)
-        rank = piece.shapes.shape[1]
-        if piece.is_blank and self._missing == "":
-            texts = [json.dumps(np.full(shape, None).tolist()) for shape in piece.each]
-            return Piece(piece.rows, pa.array(texts), np.empty((1, 0), np.int64))
-        if not len(piece.values) and rank < self._rank:
-            more = (0, 0), (0, self._rank - rank)
-            piece.shapes = np.pad(piece.shapes, more, constant_values=UNKNOWN)
-        return piece
-
-    def _shape(self) -> tuple[int, ...]:
-        sizes: list[set[int]] = [set() for _ in range(self._rank)]
-        for _, piece in self._all():
-            if piece.shapes.shape[1] != self._rank:
-                shapes = tuple(max(own, default=0) for own in sizes), tuple(piece.each[0].tolist())
-                raise UnreadableError("has rows of shapes {} and {}".format(*shapes))
-            for own, given in zip(sizes, piece.shapes.T, strict=True):
-                own.update(np.unique(given[given != UNKNOWN])[:2].tolist())
-        return tuple(own.pop() if len(own) == 1 else VARIES for own in sizes)
-
-    def _dtype(self) -> tuple[np.dtype[Any], bool]:
-        """Also whether numbers are missing, and so are NaN."""
-
-        def same_kind(values: Any) -> None:
-            if blank(values.type) is not self._missing and values.null_count < len(values):
-                raise TypeError("text among numbers, or the reverse")
-
-        dtypes, given, nulls = set(), 0, 0
-        for start, piece in self._all():
-            self._check(start, piece, same_kind)
-            if not piece.is_blank:
-                dtypes.add(piece.values.type.to_pandas_dtype() if self._missing is np.nan else TEXT)
-            if VARIES not in self.shape:
-                piece.filled(math.prod(self.shape))
-            given, nulls = given + len(piece.values), nulls + piece.values.null_count
-        dtype = np.result_type(*dtypes)
-        is_short = VARIES not in self.shape and given < self._length * math.prod(self.shape)
-        if (nulls or is_short) and dtype != TEXT:
             dtype = np.promote_types(dtype, np.float32)
-        if dtype.kind == "f" and dtypes & {np.int64, np.uint64}:
-            for start, piece in self._all():
-                self._check(start, piece, arrow.as_floats)
-        return dtype, bool(nulls or is_short)
+        for array, (_, row, file) in zip(arrays, self._batches, strict=True):
+            converted(partial(_check, kind, shape, dtype), array, row, file)
+        read = partial(self._read_numbers, arrays, kind, shape, dtype)
+        size = max(array.nbytes // len(array) for array in arrays) if VARIES in shape else 0
+        return Column.stored(name, (length, *shape), dtype, read, mean_bytes=size)
 
-    def _check(self, start: int, piece: Piece, convert: Callable[[Any], Any]) -> None:
-        file, row = self._place(start)
-        try:
-            arrow.converted(
-                convert, piece.values, row, lambda at: bisect_right(piece.edges, at) - 1
+    def _between(self, arrays: list[Any], start: int, stop: int) -> Iterator[Any]:
+        """The pieces of a column that have these rows."""
+        for at in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
+            yield arrays[at][max(start - self._starts[at], 0) : stop - self._starts[at]]
+
+    def _read_json(self, arrays: list[Any], start: int, stop: int) -> Array:
+        rows = (row for piece in self._between(arrays, start, stop) for row in piece.to_pylist())
+        return np.array([json.dumps(row or [], default=str) for row in rows], TEXT)
+
+    def _read_text(self, arrays: list[Any], kind: Any, start: int, stop: int) -> Array:
+        pieces = [piece.cast(kind) for piece in self._between(arrays, start, stop)]
+        return np.asarray(pa.chunked_array(pieces, kind).fill_null("").to_numpy(), TEXT)
+
+    def _read_numbers(
+        self,
+        arrays: list[Any],
+        kind: Any,
+        shape: tuple[int, ...],
+        dtype: Any,
+        start: int,
+        stop: int,
+    ) -> Array:
+        pieces = [piece.cast(kind, safe=False) for piece in self._between(arrays, start, stop)]
+        flat = [_values(piece, shape).to_numpy(zero_copy_only=False) for piece in pieces]
+        values = np.concatenate([np.empty(0, dtype), *flat], dtype=dtype, casting="unsafe")
+        if VARIES not in shape:
+            return values.reshape(stop - start, *shape)
+        shapes = np.concatenate([_row_shapes(piece, shape) for piece in pieces])
+        rows = np.split(values, shapes.prod(axis=1).cumsum()[:-1])
+        return np.fromiter(map(np.reshape, rows, shapes.tolist()), object)
+
+
+def _are_records(arrays: list[Any]) -> bool:
+    """Whether they are lists of text, of objects or of nothing, which are kept as JSON text."""
+    kinds = {array.type for array in arrays if array.null_count < len(array)}
+    items = set(map(arrow.item_type, kinds)) if all(isinstance(k, LISTS) for k in kinds) else set()
+    return items == {pa.null()} or any(i in _TEXTS or pa.types.is_struct(i) for i in items)
+
+
+def _widened(kind: Any, cells: Any) -> Any:
+    """The type that holds both the earlier values and these cells."""
+    own = cells.type if cells.null_count < len(cells) else pa.null()
+    schemas = [pa.schema({"": each}) for each in (kind, own)]
+    return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+
+
+def _shape(kind: Any, arrays: list[Any]) -> tuple[int, ...]:
+    """That of a row: the size of the lists at each depth, if they all have one."""
+    shape: list[int] = []
+    while isinstance(kind, LISTS):
+        arrays = [array for array in arrays if isinstance(array.type, LISTS)]
+        ranges = [pc.min_max(pc.list_value_length(array)).as_py() for array in arrays]
+        sizes = {size for own in ranges for size in own.values()} - {None}
+        shape.append(VARIES if len(sizes) > 1 else max(sizes, default=0))
+        kind, arrays = kind.value_type, [array.flatten() for array in arrays]
+    return tuple(shape)
+
+
+def _levels(array: Any, shape: tuple[int, ...]) -> Iterator[Any]:
+    """The lists at each depth, and then their values. One that is missing is as its neighbours."""
+    for size in shape:
+        if array.null_count and size != VARIES:
+            array = array.fill_null(pa.scalar([None] * size, array.type))
+        yield array
+        array = array.flatten()
+    yield arrow.plain(array)
+
+
+def _values(array: Any, shape: tuple[int, ...]) -> Any:
+    return list(_levels(array, shape))[-1]
+
+
+def _row_shapes(array: Any, shape: tuple[int, ...]) -> Array:
+    """Each row's shape. A list that is missing is empty, if its neighbours vary."""
+    shapes, owners = np.tile(np.clip(shape, 0, None), (len(array), 1)), np.arange(len(array))
+    for axis, lists in zip(range(len(shape)), _levels(array, shape), strict=False):
+        sizes = pc.list_value_length(lists).fill_null(0).to_numpy()
+        shapes[owners, axis] = sizes
+        if len(odd := owners[shapes[owners, axis] != sizes]):
+            raise UnreadableError(
+                f"has nested lists of varying length, as in {array[odd[0]].as_py()!r:.60}"
             )
-        except UnreadableError as error:
-            raise UnreadableError(in_file(str(error), file)) from None
+        owners = owners.repeat(sizes)
+    return shapes
 
-    def _between(self, start: int, stop: int) -> Iterator[tuple[int, Piece]]:
-        """The pieces that may have these rows, each with the place of its first among them."""
-        first, end = max(bisect_right(self._starts, start) - 1, 0), bisect_left(self._starts, stop)
-        return ((self._starts[at] - start, self._piece(at)) for at in range(first, end))
 
-    def _read_fixed(self, start: int, stop: int) -> Array:
-        size = math.prod(self.shape)
-        rows = np.empty((stop - start) * size, self.dtype)
-        if self.has_gaps:
-            rows[:] = self._missing
-        for first, piece in self._between(start, stop):
-            shift = first * size
-            values = piece.filled(size)[max(-shift, 0) : len(rows) - shift]
-            values = values.fill_null(self._missing) if self.dtype == TEXT else values
-            rows[max(shift, 0) :][: len(values)] = values.to_numpy(zero_copy_only=False)
-        return rows.reshape(-1, *self.shape)
-
-    def _read_ragged(self, start: int, stop: int) -> Array:
-        rows, least = np.empty(stop - start, object), np.clip(self.shape, 0, None)
-        rows.fill(np.empty(least, self.dtype))
-        for first, piece in self._between(start, stop):
-            low, high = max(-first, 0), min(len(rows) - first, piece.rows)
-            if low < high:
-                edges = piece.edges[low : high + 1]
-                values = piece.values[edges[0] : edges[-1]].to_numpy(zero_copy_only=False)
-                cells = np.split(values.astype(self.dtype), edges[1:-1] - edges[0])
-                shapes = np.maximum(piece.each[low:high], least).tolist()
-                for row, (cell, shape) in enumerate(zip(cells, shapes, strict=True), first + low):
-                    rows[row] = cell.reshape(shape)
-        return rows
+def _check(kind: Any, shape: tuple[int, ...], dtype: np.dtype[Any], cells: Any) -> None:
+    """Raise unless the cells become arrays of this dtype with no loss."""
+    if VARIES in shape[1:]:
+        _row_shapes(cells.cast(kind, safe=False), shape)
+    while isinstance(cells.type, LISTS):
+        cells = cells.flatten()
+    if pa.types.is_integer(cells.type):
+        arrow.as_floats(cells) if dtype.kind == "f" else cells.cast(pa.from_numpy_dtype(dtype))

@@ -1,7 +1,7 @@
 """`Export`: a store as the writers see it, as flat arrays named by role, with both end flags."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -253,6 +253,11 @@ def _parts_in_a_file(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         return {f"_index_{index}": item for index, item in enumerate(value)}
     return parts_of(name, value)
+
+
+def with_top(tops: Mapping[str, str], name: str) -> str:
+    """A nested name with its first part replaced, if `tops` has another for it."""
+    return tops.get(top(name), top(name)) + name.removeprefix(top(name))
 
 
 def by_key(names: Iterable[str], key_of: Callable[[str], str]) -> dict[str, str]:

@@ -12,9 +12,9 @@ import h5py
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Column, top, with_top
-from diskreplay.datasets.segments import OWN_KEY
-from diskreplay.datasets.writers.export import Export, by_key
+from diskreplay.datasets.columns import TEXT, Column, top
+from diskreplay.datasets.job import OWN_KEY
+from diskreplay.datasets.writers.export import Export, by_key, with_top
 
 _MAX_COMMENT = 65535
 _KEYS = {

@@ -13,11 +13,12 @@ import pyarrow.parquet as pq
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Slab, top, with_top
+from diskreplay.datasets.columns import TEXT, Slab, top
 from diskreplay.datasets.files.video import VideoWriter
+from diskreplay.datasets.job import OWN_KEY
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
-from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
-from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable
+from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable, with_top
 from diskreplay.datasets.writers.lerobot_features import (
     CAMERAS,
     Feature,

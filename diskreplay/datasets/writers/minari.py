@@ -11,10 +11,10 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Slab, nest, top, with_top
+from diskreplay.datasets.columns import TEXT, Slab, nest, top
+from diskreplay.datasets.job import OWN_KEY
 from diskreplay.datasets.minari_spaces import Space, bounds, leaves, shape_of
-from diskreplay.datasets.segments import OWN_KEY
-from diskreplay.datasets.writers.export import Export, by_key
+from diskreplay.datasets.writers.export import Export, by_key, with_top
 from diskreplay.datasets.writers.flat import write_rows
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES

@@ -12,8 +12,10 @@ import pyarrow.parquet as pq
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
+from diskreplay.datasets.job import OWN_KEY
 from diskreplay.datasets.lists import Part, parts_of
-from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
+from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.tables.arrow import nested
 from diskreplay.datasets.writers.export import Export, unwritable
 
 _GROUP_BYTES = 32 << 20
@@ -109,10 +111,8 @@ def as_arrow(name: str, values: Array) -> Any:
     if values.dtype.kind == "c" or not values.size:
         kind = "complex numbers" if values.size else "empty arrays"
         raise unwritable(name, f"holds {kind}, which Parquet cannot hold")
-    array = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
-    for size in reversed(values.shape[1:]):
-        array = pa.FixedSizeListArray.from_arrays(array, size)
-    return array
+    flat = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
+    return nested(flat, values.shape[1:])
 
 
 def _as_lists(part: Part) -> Any:

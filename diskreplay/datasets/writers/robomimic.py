@@ -6,9 +6,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from diskreplay.datasets.columns import top, with_top
-from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
-from diskreplay.datasets.writers.export import Export, by_key
+from diskreplay.datasets.columns import top
+from diskreplay.datasets.job import OWN_KEY
+from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.writers.export import Export, by_key, with_top
 from diskreplay.datasets.writers.flat import write_rows
 
 _NO_ENV = {"env_name": "", "type": 2, "env_kwargs": {}}  # Type 2 is any Gym environment.

@@ -8,7 +8,8 @@ from typing import Any
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT
-from diskreplay.datasets.segments import END_FLAGS, OWN_KEY
+from diskreplay.datasets.job import OWN_KEY
+from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.datasets.writers.export import Export, by_key
 
 _CHUNK_BYTES = 2 << 20

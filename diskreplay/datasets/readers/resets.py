@@ -1,0 +1,108 @@
+"""What it shows if a row's `next_obs` is not the next row's `obs`: a reset, or envs in turn."""
+
+from typing import Any
+
+import numpy as np
+
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
+from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers.boundaries import stream_keys
+from diskreplay.datasets.segments import flagged_rows
+from diskreplay.errors import DatasetError
+
+_SAMPLE_ROWS, _MOST_TRIES = 4096, 100
+Pairs = list[tuple[Column, Column]]
+
+
+def find(columns: Columns, length: int, job: Job) -> Array:
+    """The rows that a reset follows, in a source that marks no time limits."""
+    if not (pairs := _pairs(columns, length)):
+        job.lacks_time_limits = True
+        return NO_ROWS
+    job.note(
+        "in case a time limit is unmarked, an episode also ends wherever an observation differs "
+        "from the next observation of the step before"
+    )
+    found = [NO_ROWS]
+    for obs, later in pairs:
+        for start, values in obs.rows(1, length).slabs():
+            same = _same(values, later.read(start, start + len(values)))
+            found.append(start + np.flatnonzero(~same))
+    return np.unique(np.concatenate(found))
+
+
+def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
+    """Raise if the rows show that they take turns: by `next_obs`, or else by a key or the flags."""
+    if pairs := _pairs(columns, length):
+        count = _lag(pairs)
+    else:
+        count = _cycle(columns, length) or _flag_runs(flagged_rows(columns, length), has_marks)
+    if count > 1:
+        raise DatasetError(
+            f"the rows look like those of {count} envs or agents in turn; if they are, pass "
+            f"{option('streams', count)}, and if each follows the last, {option('streams', 1)}"
+        )
+
+
+def _pairs(columns: Columns, length: int) -> Pairs:
+    """Each part of `obs` with that of `next_obs`, if they can be compared."""
+    named = [(c, columns.get(f"next_{name}")) for name, c in columns.items() if top(name) == "obs"]
+    pairs = [(one, two) for one, two in named if two and one.length == two.length == length]
+    return [(one, two) for one, two in pairs if one.shape == two.shape or one.varies or two.varies]
+
+
+def _same(one: Array, two: Array) -> Array:
+    """Whether each row is the same in both. One may be the other, rounded to a narrower float."""
+    if TEXT in (one.dtype, two.dtype):  # Text, JPEG bytes, ragged arrays or packed graphs.
+        return np.fromiter(map(_same_object, one, two), bool)
+    floats = [values.dtype for values in (one, two) if values.dtype.kind == "f"]
+    if one.dtype != two.dtype and floats:
+        narrower = min(floats, key=lambda dtype: dtype.itemsize)
+        one, two = one.astype(narrower), two.astype(narrower)
+    same = (one == two) | ((one != one) & (two != two))
+    return np.asarray(same.all(axis=tuple(range(1, same.ndim))))
+
+
+def _same_object(one: Any, two: Any) -> bool:
+    if isinstance(one, np.ndarray):
+        return one.shape == np.shape(two) and bool(_same(one[None], two[None])[0])
+    return all(map(_same_object, one.arrays, two.arrays)) if hasattr(one, "arrays") else one == two
+
+
+def _lag(pairs: Pairs) -> int:
+    """How many rows after most `next_obs` they come as an `obs`; 1 if that is not clear."""
+    count = min(_SAMPLE_ROWS, *(min(obs.length, obs.slab_rows) for obs, _ in pairs))
+    samples = [(obs.read(0, count), later.read(0, count)) for obs, later in pairs]
+
+    def follows(rows: Array, before: Array) -> Array:
+        return np.asarray(np.all([_same(obs[rows], later[before]) for obs, later in samples], 0))
+
+    def share(lag: int) -> float:
+        return float(follows(np.arange(lag, count), np.arange(count - lag)).mean())
+
+    if count < 4 or share(1) > 0.25:
+        return 1
+    lags = np.arange(2, count // 2 + 1)
+    likely = lags[follows(lags, 0 * lags) | follows(lags + 1, 0 * lags + 1)][:_MOST_TRIES]
+    return next((lag for lag in likely.tolist() if share(lag) > 0.5), 1)
+
+
+def _cycle(columns: Columns, length: int) -> int:
+    """The period of a key such as `agent_id`, if it goes round."""
+    for key in stream_keys(columns, length):
+        ids = key.read(0, min(length, _SAMPLE_ROWS)).tolist()
+        if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
+            return count
+    return 0
+
+
+def _flag_runs(rows: Array, has_marks: bool) -> int:
+    """Agents whose episodes end together have their flags on in whole rounds, and only there."""
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) > 1)
+    sizes = np.diff(starts, append=len(rows))
+    if not len(rows) or not rows[0] or (sizes != sizes[0]).any() or (rows[starts] % sizes[0]).any():
+        return 1
+    # A flag that is on at each episode's last two steps is common, and may fall so by chance.
+    return int(sizes[0]) if sizes[0] > 2 or (len(starts) > 1 and not has_marks) else 1
