@@ -266,7 +266,7 @@ class Packer:
                 except Exception as error:  # The user's `__inc__` may raise anything.
                     raise _refusal(self._name, leaf.label, error) from error
             if store.counted:
-                numbers[store.nodes] = self._count(store, given, is_set)
+                numbers[store.nodes] = self._count(store, given, is_set, numbers)
                 # An EdgeIndex knows the number of nodes, and reads back as a plain tensor.
                 numbers[store.nodes + 1] = is_set or (
                     "x" not in attributes and isinstance(attributes.get("edge_index"), EdgeIndex)
@@ -282,13 +282,18 @@ class Packer:
             "or edges"
         )
 
-    def _count(self, store: Storage, given: Any, is_set: bool) -> int:
+    def _count(self, store: Storage, given: Any, is_set: bool, numbers: list[int]) -> int:
         try:
             if not is_set and store not in self._countable:
                 if not given.can_infer_num_nodes:  # It looks only at the names, and slowly.
                     raise ValueError("it is missing")
                 self._countable.add(store)
-            count = operator.index(given.num_nodes or 0)
+            edges = store.attributes.get("edge_index")
+            is_plain = store.key is None and not numbers[CUSTOM]
+            if is_plain and type(edges) is Leaf and edges.has_int_inc:
+                count = numbers[edges.inc.start]  # PyG has just counted them, which is slow.
+            else:
+                count = operator.index(given.num_nodes or 0)
             if not 0 <= count <= MAX_COUNT:
                 raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
         except Exception as error:
