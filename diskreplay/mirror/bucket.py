@@ -41,7 +41,8 @@ from diskreplay.storage.statefile import MAX_STATE_BYTES, STATE_FILE, read_state
 ATOMIC = {"s3", "gs", "abfs", "memory"}
 """Protocols whose clients leave it to the server to refuse a name that is taken.
 
-Others look and then write, which no test with one writer can tell from that.
+Others look and then write, which no test with one writer can tell from that. For a zonal bucket,
+gcsfs may overwrite without looking, which the test in `check_writable` does show.
 """
 _REFUSALS = errno.EEXIST, errno.EINVAL  # s3fs gives the second for some servers' failed condition.
 _KEY = re.compile(r"state\.(\d{1,18})|\w+-\w+\.\w+\.(\d{1,18})\.[0-9a-f]{32}")
