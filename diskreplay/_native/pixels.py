@@ -152,21 +152,3 @@ def to_rgb(
             if row % 2 == 0:
                 _colour_shifts(blues + row // 2 * u_line, reds + row // 2 * v_line, shifts, pairs)
             _colour_line(luma + row * y_line, shifts, target + row * line, width, plane)
-
-
-@cfunc
-@nogil
-@exceptval(check=False)
-def _widen(source: Bytes, target: Bytes, width: int64, gain: int32, offset: int32) -> Cloned:
-    for x in range(width):
-        target[x] = _byte(cast(int32, source[x] * gain + offset) >> 16)
-
-
-def widen(source: Array, target: Array, width: int64, old: int, new: int, span: int) -> None:
-    """Stretch `span` levels of a plane to 255, so that the level `old` becomes `new`."""
-    gain: int32 = round(255 * 65536 / span)
-    offset: int32 = new * 65536 + 32768 - old * gain
-    before, after = bytes_of(source), bytes_of(target)
-    before_line, after_line = length(source, 1), length(target, 1)
-    for row in range(length(source, 0)):
-        _widen(before + row * before_line, after + row * after_line, width, gain, offset)
