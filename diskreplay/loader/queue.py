@@ -12,6 +12,7 @@ from diskreplay.loader import ranks
 from diskreplay.loader.budget import Budget
 from diskreplay.loader.pacing import polls
 from diskreplay.sampling.cursor import Cursor
+from diskreplay.sampling.filters import by_store
 from diskreplay.sampling.query import Query
 from diskreplay.sampling.readiness import oldest_ready
 
@@ -124,13 +125,8 @@ class Queue:
         self._line, self._marked = self._line[count:], self._marked + count
 
     def _by_store(self, ids: Array) -> Iterator[tuple[Cursor, Array]]:
-        if len(self._names) == 1:
-            yield self._cursors[self._names[0]], ids
-            return
-        ids = np.sort(ids)
-        edges = ids.searchsorted(np.arange(1, len(self._names)) << SOURCE_SHIFT)
-        for name, own in zip(self._names, np.split(ids % MAX_IDS, edges), strict=True):
-            yield self._cursors[name], own
+        parts = by_store(ids, count) if (count := len(self._names)) > 1 else [ids]
+        return zip(map(self._cursors.__getitem__, self._names), parts, strict=True)
 
     def _look(self, haste: int = 0) -> list[Any]:
         """Bring the cursors and the line up to date. Gives the stores' row ranges."""

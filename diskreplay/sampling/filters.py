@@ -234,7 +234,7 @@ def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunc
         masks = np.split(_checked(given, edges[-1], "episodes"), edges[:-1])
         chosen = [own[mask] for own, mask in zip(heads, masks, strict=True)]
     else:
-        chosen = _by_store(given, len(stores))
+        chosen = by_store(given, len(stores))
     tests = [EpisodeIds(ids) for ids in chosen]
     for test, (index, row_range) in zip(tests, indexes, strict=True):  # Before any id is evicted.
         test.refresh(index.refresh(row_range), row_range)
@@ -249,7 +249,7 @@ def row_tests(stores: int, given: Any) -> list[RowFunction | RowIds]:
     ids = ids_or_mask(given, "rows", "ids, or a function that gives a mask")
     if ids.dtype == np.bool_:
         raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
-    return [RowIds(own) for own in _by_store(ids, stores)]
+    return [RowIds(own) for own in by_store(ids, stores)]
 
 
 def first_id(stores: Sequence[ReadableStore], given: Any) -> int:
@@ -274,7 +274,7 @@ def ids_or_mask(given: Any, argument: str, wanted: str) -> Array:
     raise SchemaError(f"{argument}= takes {wanted}, got {given!r:.80}")
 
 
-def _by_store(ids: Array, stores: int) -> list[Array]:
+def by_store(ids: Array, stores: int) -> list[Array]:
     """Each store's own ids, in rising order."""
     ids = np.unique(ids)
     edges = ids.searchsorted(np.arange(stores + 1) << SOURCE_SHIFT)

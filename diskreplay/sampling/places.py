@@ -32,7 +32,8 @@ class Places:
     @classmethod
     def parse(cls, plain: dict[str, Any]) -> "Places":
         away = {int(chunk): BitSet.parse(slots) for chunk, slots in plain["away"].items()}
-        return cls(**plain | {"extents": [Extent(*own) for own in plain["extents"]], "away": away})
+        plain |= {"extents": [Extent(*extent) for extent in plain["extents"]], "away": away}
+        return cls(**plain)
 
     def note_rows(self, rows: RowRange) -> None:
         self.extents, self.ceiling = rows.table.closed_at(rows.end), _place(rows, rows.end)
