@@ -298,7 +298,7 @@ class Packer:
                 raise ValueError(f"it must be from 0 to {MAX_COUNT}, got {count}")
         except Exception as error:
             raise _refusal(self._name, label(store.key, ("num_nodes",)), error) from error
-        return count
+        return int(count)
 
     def _leaves(self, node: Any, given: Any, store: StoreKey, path: Path) -> list[tuple[Leaf, Any]]:
         """The leaves of a dict or a list of the layout, each with its value."""
