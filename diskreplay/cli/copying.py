@@ -13,6 +13,7 @@ from diskreplay.common.extras import needing
 from diskreplay.common.progress import progress_bar
 from diskreplay.fields.field import Field
 from diskreplay.fields.roles import ROLE_KEYS
+from diskreplay.fields.tree import is_under
 from diskreplay.inspection.formatting import counted
 from diskreplay.store.snapshot import Snapshot
 
@@ -133,20 +134,21 @@ def import_(source: Path, path: Path | None, dry_run: bool, **options: Any) -> N
 def _preview(source: Path, options: dict[str, Any]) -> None:
     from diskreplay.datasets.importing import preview
 
-    found = preview(source, **options)
-    episodes = counted(found.episodes, "episode")
-    say(f"Format: {found.format}")
-    say(f"Would store {counted(found.rows, 'row')} in {episodes}")
-    say(f"Labels: {', '.join(found.labels) or 'none'}")
+    about, plan = preview(source, **options)
+    episodes = counted(len(plan.episodes.lasts), "episode")
+    say(f"Format: {about['format']}")
+    say(f"Would store {counted(plan.episodes.rows, 'row')} in {episodes}")
+    say(f"Labels: {', '.join(plan.episodes.labels) or 'none'}")
     say()
-    print_table(["Role", "Source key"], [(r, ", ".join(keys)) for r, keys in found.roles.items()])
+    keys = {role: [key for n, key in plan.keys.items() if is_under(n, role)] for role in ROLE_KEYS}
+    print_table(["Role", "Source key"], [(r, ", ".join(own)) for r, own in keys.items() if own])
     say()
     codecs: dict[Any, str] = {True: "lossless", False: ""}
-    fields = [(n, f.brief(), codecs.get(f.compress, f.compress)) for n, f in found.fields.items()]
+    fields = [(n, f.brief(), codecs.get(f.compress, f.compress)) for n, f in plan.fields.items()]
     print_table(["Field", "Type", "Compression"], fields)
-    if found.notes:
+    if about["notes"]:
         say()
-    for note in found.notes:
+    for note in about["notes"]:
         say(f"Note: {note}")
 
 

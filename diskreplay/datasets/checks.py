@@ -76,6 +76,18 @@ def check_file(path: Path, name: str = "this file") -> bytes:
     return head
 
 
+def starts_with(path: Path, pattern: bytes, size: int = 200) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(size), re.DOTALL))
+
+
+def is_json_list(path: Path) -> bool:
+    """Whether this is a JSON list of objects or of lists, in any of Unicode's encodings."""
+    return path.suffix.lower() == ".json" and starts_with(path, rb"[\s\0\xbb-\xff]*\[[\s\0]*[\[{]")
+
+
 def is_begun(path: Path) -> bool:
     """Whether a file is there, or an unfinished download of it."""
     return any(os.path.isfile(f"{path}{suffix}") for suffix in ("", *PARTIAL_SUFFIXES))

@@ -128,10 +128,12 @@ class Column:
         """This column as unreadable, because its shape does not fit: "there are 5 steps"."""
         return self.unreadable(self.name, self.problem or f"has shape {self.shape} where {where}")
 
+    def fitting(self, length: int) -> Column:
+        """This column if it has so many rows. Otherwise a part of it might fit by chance."""
+        return self if self.length == length else self.misfit(f"there are {length} rows")
+
     def rows(self, start: int, stop: int) -> Column:
         """The rows from `start` up to `stop`, as far as they exist."""
-        if not self.shape:
-            return self
         count = max(min(stop, self.length) - start, 0)
         return self._with_rows(count, lambda a, b: self.read(start + a, start + b))
 
@@ -145,14 +147,15 @@ class Column:
             after = other.read(max(start - seam, 0), stop - seam)
             return after if start >= seam else np.concatenate([self.read(start, seam), after])
 
-        return self._with_rows(seam + other.length, read) if self.shape else self
+        return self._with_rows(seam + other.length, read)
 
     def picked(self, length: int, sources: Callable[[Array], Array]) -> Column:
         """`length` of these rows. `sources` says which, given their numbers in the new column."""
         return self._with_rows(length, lambda a, b: self.take(sources(np.arange(a, b))))
 
     def _with_rows(self, length: int, read: Callable[[int, int], Array]) -> Column:
-        return replace(self, shape=(length, *self.shape[1:]), read=read, transcode=None)
+        shape = (length, *self.shape[1:])
+        return replace(self, shape=shape, read=read, transcode=None) if self.shape else self
 
     def reshaped(self, shape: tuple[int, ...]) -> Column:
         """With each row in another shape of the same size. JPEG frames stay bytes."""

@@ -3,39 +3,19 @@
 import os
 import warnings
 from collections.abc import Collection
-from pathlib import Path
+from importlib import import_module
 
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
 from diskreplay.copying import Sourced, source_of
 from diskreplay.datasets.checks import needing
-from diskreplay.datasets.writers import flat, minari, robomimic, zarr
 from diskreplay.datasets.writers.export import Export
 from diskreplay.errors import DatasetError
 from diskreplay.store.atomic import staged
 
-
-def _write_lerobot(export: Export, path: Path) -> None:
-    with needing("lerobot"):
-        from diskreplay.datasets.writers.lerobot import write_lerobot
-    write_lerobot(export, path)
-
-
-def _write_parquet(export: Export, path: Path) -> None:
-    with needing("tables"):
-        from diskreplay.datasets.writers.parquet import write_parquet
-    write_parquet(export, path)
-
-
-WRITERS = {
-    "d4rl": flat.write_d4rl,
-    "lerobot": _write_lerobot,
-    "minari": minari.write_minari,
-    "npz": flat.write_npz,
-    "parquet": _write_parquet,
-    "robomimic": robomimic.write_robomimic,
-    "zarr": zarr.write_zarr,
-}
+WRITERS = {name: name for name in ("lerobot", "minari", "parquet", "robomimic", "zarr")}
+WRITERS |= {"d4rl": "flat", "npz": "flat"}
+"""By format, the module of `writers` that has `write_<format>`."""
 
 
 def export_dataset(
@@ -78,11 +58,12 @@ def export_dataset(
         raise DatasetError(f"format {format!r} is unknown; choose from {list(WRITERS)}")
     if fps is not None and not 0 < fps < float("inf"):
         raise DatasetError(f"fps must be a number above 0, not {fps!r}")
-    skip = [skip] if isinstance(skip, str) else skip
+    with needing("tables" if format == "parquet" else format):
+        writer = import_module(f"diskreplay.datasets.writers.{WRITERS[format]}")
     source = source_of(buffer)
     with staged(target) as draft:
-        export = Export(source, target, skip, derive_next_obs, fps, format == "parquet")
+        export = Export(source, target, format, skip, derive_next_obs, fps)
         with progress_bar("Exporting", export.rows, progress) as export.advance:
-            WRITERS[format](export, draft)
+            getattr(writer, f"write_{format}")(export, draft)
         for note in export.notes:
             warnings.warn(f"{target.name}: {note}", stacklevel=2)

@@ -14,7 +14,7 @@ from diskreplay.datasets import checks
 from diskreplay.datasets.checks import PARTIAL_SUFFIXES, listed, natural_key, reading
 from diskreplay.datasets.files.npz import DAMAGE
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import folder_format, table
+from diskreplay.datasets.readers import path_format
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS
 from diskreplay.errors import DatasetError
@@ -28,7 +28,7 @@ _MAX_MEMBERS = 2_000_000
 def find_parts(source: Path, job: Job) -> list[Path]:
     """The source's parts in natural order. A zipped folder is unpacked to `job.root`."""
     source.stat()
-    if not folder_format(source) and _is_zipped_folder(source):
+    if not path_format(source) and _is_zipped_folder(source):
         source = _unpacked(source, job.scratch / "unpacked")
     job.root = source
     if not source.is_dir():
@@ -41,7 +41,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     loose = {path.parent for path in found if path.suffix == ".npy"}
     # Beside npz or HDF5 files, .npy files are extras.
     arrays += loose.difference(path.parent for path in arrays)
-    tables = [path for path in found if table.matches(path)]
+    tables = [path for path in found if path_format(path) == "table"]
     is_table = job.format == "table" or not (wholes or arrays)
     parts = tables if is_table else sorted({*wholes, *arrays}, key=natural_key)
     if not parts:
@@ -73,7 +73,7 @@ def _with_absent_shards(found: list[Path]) -> list[Path]:
     series: dict[tuple[Any, ...], set[int]] = defaultdict(set)
     for path in found:
         match = _SHARD.fullmatch(path.name)
-        if match and (path.suffix.lower() in _ARRAYS or table.matches(path)):
+        if match and (path.suffix.lower() in _ARRAYS or path_format(path) == "table"):
             start, number, of, total, end = match.groups()
             series[path.parent, start, len(number), of + end, int(total)].add(int(number))
     absent = [
@@ -88,24 +88,21 @@ def _with_absent_shards(found: list[Path]) -> list[Path]:
 
 def _note_others(found: list[Path], parts: set[Path], job: Job) -> None:
     """List the files that no part has. One that is still being fetched may have been a part."""
-    others: list[str] = []
-    tables: list[str] = []
-    for path in found:
+    others: dict[bool, list[str]] = defaultdict(list)
+    for path in (path for path in found if path not in parts):
         name = path.relative_to(job.root).as_posix()
-        if path not in parts and not path.exists() and not job.skips(path.stem):
+        # Minari and ManiSkill have their metadata beside the data.
+        beside = "main_data.hdf5" if path.name == "metadata.json" else f"{path.stem}.h5"
+        owner = {".npy": path.parent, ".json": path.with_name(beside)}.get(path.suffix)
+        if not path.exists() and not job.skips(path.stem):
             job.current_file = name
-            with job.attempt(path.name):
-                raise checks.IncompleteError("this file is missing, or its download is unfinished")
-        elif path not in parts and not (path.suffix == ".npy" and path.parent in parts):
-            # Minari and ManiSkill have their metadata beside the data.
-            beside = "main_data.hdf5" if path.name == "metadata.json" else f"{path.stem}.h5"
-            if path.suffix != ".json" or path.with_name(beside) not in parts:
-                (tables if table.matches(path) else others).append(name)
-    job.current_file = None
-    if tables:
+            job.lose(path.name, "this file is missing, or its download is unfinished")
+        elif owner not in parts:
+            others[path_format(path) == "table"].append(name)
+    if tables := others[True]:
         job.note(f"skipped the tables {listed(tables)}; {option('format', 'table')} reads them")
-    if others:
-        job.note(f"skipped the files {listed(others)}")
+    if others[False]:
+        job.note(f"skipped the files {listed(others[False])}")
 
 
 def split_of(part: Path, job: Job) -> str | None:
@@ -132,7 +129,7 @@ def _why_none(found: list[Path]) -> str:
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
     """Every file that is not hidden. A folder that is one dataset stands for all of its files."""
-    if folder_format(folder):
+    if path_format(folder):
         yield folder
     elif depth > checks.MAX_DEPTH:
         raise DatasetError(f"folders are nested over {checks.MAX_DEPTH} deep")

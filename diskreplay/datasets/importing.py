@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -17,18 +16,17 @@ from diskreplay.common.advice import option
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
 from diskreplay.datasets.checks import IncompleteError, listed
-from diskreplay.datasets.columns import nest, top
+from diskreplay.datasets.columns import nest
 from diskreplay.datasets.finding import find_parts
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.planning import make_plan
+from diskreplay.datasets.planning import Plan, make_plan
 from diskreplay.datasets.readers import ALIASES, FORMATS
 from diskreplay.datasets.reading import read_segments
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
-from diskreplay.fields.field import Field
-from diskreplay.fields.roles import ROLE_KEYS, ROLES
+from diskreplay.fields.roles import ROLE_KEYS
 from diskreplay.fields.tree import flatten
 from diskreplay.store.atomic import staged
 from diskreplay.store.attrs import frame_rate
@@ -96,8 +94,17 @@ def import_dataset(
     """
     source, path = local_path(source), local_path(path)
     check_output(output)
-    choices = format, max_episode_steps, compress, skip_incomplete, streams, encoding
-    with staged(path) as draft, _start(source, draft.parent, roles, skip, *choices) as (job, parts):
+    choices = (
+        roles or {},
+        skip,
+        format,
+        max_episode_steps,
+        compress,
+        skip_incomplete,
+        streams,
+        encoding,
+    )
+    with staged(path) as draft, _start(source, draft.parent, *choices) as (job, parts):
         plan = make_plan(parts, job)
         fields = flatten(nest(plan.fields))
         with (
@@ -113,37 +120,40 @@ def import_dataset(
     return ReplayBuffer(path, output=output)
 
 
-@dataclass
-class Preview:
-    format: str
-    rows: int
-    episodes: int
-    roles: dict[str, list[str]]
-    """The source's keys for each role."""
-    fields: dict[str, Field]
-    labels: list[str]
-    notes: list[str]
-
-
-def preview(source: Path, **options: Any) -> Preview:
-    """What `import_dataset` would store, given these options. No store is made."""
+def preview(source: Path, **options: Any) -> tuple[dict[str, Any], Plan]:
+    """What `import_dataset` would put in `attrs["source"]`, and what it would store."""
     with _start(local_path(source), None, **options) as (job, parts):
         plan = make_plan(parts, job)
-    roles: dict[str, list[str]] = {}
-    for name, key in plan.keys.items():
-        if top(name) in ROLES:
-            roles.setdefault(top(name), []).append(key)
-    counts, labels = (plan.episodes.rows, len(plan.episodes.lasts)), list(plan.episodes.labels)
-    return Preview(str(job.found_format), *counts, roles, plan.fields, labels, _notes(job))
+    return _describe(source, job), plan
 
 
-def _check_options(job: Job) -> None:
-    if job.format is not None and job.format not in (*FORMATS, *ALIASES):
+@contextmanager
+def _start(
+    source: Path, folder: Path | None, *choices: Any, **options: Any
+) -> Iterator[tuple[Job, list[Path]]]:
+    """A job with its scratch space in `folder`, and the source's parts. Errors name the file."""
+    with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
+        _settle_options(job := Job(Path(scratch), *choices, **options))
+        try:
+            yield job, find_parts(source, job)
+        except (DatasetError, SchemaError) as error:
+            message = f"{source / (job.current_file or '')}: {error}"
+            is_within = job.found_format or job.current_file
+            if isinstance(error, IncompleteError) and is_within and not job.skip_incomplete:
+                message += f"; to import the other episodes, pass {option('skip_incomplete', True)}"
+            raise DatasetError(message) from error.__cause__
+
+
+def _settle_options(job: Job) -> None:
+    """Check them, and give each one form. Several columns for a role become "x,y"."""
+    if job.format not in (None, *FORMATS, *ALIASES):
         raise DatasetError(f"format {job.format!r} is unknown; choose from {', '.join(FORMATS)}")
-    known = (*ROLE_KEYS, *COUNTER_ROLES)
-    for role in job.roles:
-        if role not in known:
+    job.format = ALIASES.get(job.format or "", job.format)
+    job.skip, job.roles = [job.skip] if isinstance(job.skip, str) else job.skip, {**job.roles}
+    for role, key in job.roles.items():
+        if role not in (known := (*ROLE_KEYS, *COUNTER_ROLES)):
             raise DatasetError(f"{role!r} is no role; {option('roles')} takes {listed(known)}")
+        job.roles[role] = key if key is None else ",".join(map(str, np.array(key, object).flat))
     for name, count in (("max_episode_steps", job.max_episode_steps), ("streams", job.streams)):
         if count is not None and (count < 1 or count % 1):
             raise DatasetError(f"{name} must be a whole number above 0, not {count!r}")
@@ -152,61 +162,19 @@ def _check_options(job: Job) -> None:
         "text".encode(job.encoding or "utf-8")
     except LookupError:
         raise DatasetError(f"{job.encoding!r} is no encoding that Python knows") from None
-    job.format = ALIASES.get(job.format or "", job.format)
-
-
-@contextmanager
-def _start(
-    source: Path,
-    folder: Path | None,
-    roles: Roles | None = None,
-    skip: Collection[str] = (),
-    *choices: Any,
-    **options: Any,
-) -> Iterator[tuple[Job, list[Path]]]:
-    """A job with its scratch space in `folder`, and the source's parts. Errors name the file."""
-    keys = {
-        role: k if k is None else ",".join(map(str, np.ravel(np.array(k, object))))
-        for role, k in (roles or {}).items()
-    }
-    with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
-        job = Job(
-            Path(scratch), keys, [skip] if isinstance(skip, str) else skip, *choices, **options
-        )
-        _check_options(job)
-        try:
-            yield job, find_parts(source, job)
-        except (DatasetError, SchemaError) as error:
-            place = source / (job.current_file or "")
-            message = f"{place}: {error}"
-            is_within = job.found_format or job.current_file
-            if isinstance(error, IncompleteError) and is_within and not job.skip_incomplete:
-                message += f"; to import the other episodes, pass {option('skip_incomplete', True)}"
-            raise DatasetError(message) from error.__cause__
 
 
 def _describe(source: Path, job: Job) -> dict[str, Any]:
     """Where the rows came from, within what `attrs` can hold."""
-    metadata = {}
-    room = _METADATA_BYTES
+    metadata, room = {}, _METADATA_BYTES
     for key, value in job.metadata.items():
-        size = len(json.dumps({key: value}))
-        if size <= room:
-            metadata[key] = value
-            room -= size
+        if (size := len(json.dumps({key: value}))) <= room:
+            metadata[key], room = value, room - size
         else:
             job.note(f"skipped the metadata {key[:100]!r}, which is too large for attrs")
-    about = {"name": source.name, "format": job.found_format, "notes": _notes(job)}
-    incomplete = {"incomplete": list(job.left_out)[:_MAX_LISTED]} if job.left_out else {}
-    return about | incomplete | {"metadata": metadata}
-
-
-def _notes(job: Job) -> list[str]:
-    notes = [f"left out {name}, which is incomplete: {why}" for name, why in job.left_out.items()]
-    if len(notes) > _MAX_NOTES // 2:
-        rest = list(job.left_out)[_MAX_NOTES // 2 :]
-        notes[_MAX_NOTES // 2 :] = [f"left out {listed(rest)} too, which are incomplete"]
-    notes += job.notes
+    lost = [f"left out {name}, which is incomplete: {why}" for name, why in job.left_out.items()]
+    notes = [note[:1000] for note in (*job.notes, *lost)]
     if len(notes) > _MAX_NOTES:
         notes[_MAX_NOTES:] = [f"and {len(notes) - _MAX_NOTES} more notes like these"]
-    return [note[:1000] for note in notes]
+    about = {"name": source.name, "format": job.found_format, "notes": notes, "metadata": metadata}
+    return about | ({"incomplete": list(job.left_out)[:_MAX_LISTED]} if lost else {})

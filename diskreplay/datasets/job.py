@@ -1,6 +1,6 @@
 """`Job`: one import. It has what the user asked for, and collects what the readers have to tell."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Job:
     scratch: Path
     """A folder for temporary files, which lasts as long as the import."""
-    roles: Mapping[str, str | None]
+    roles: dict[str, str | None]
     skip: Collection[str]
     format: str | None = None
     max_episode_steps: int | None = None
@@ -36,6 +36,8 @@ class Job:
     usual_arrays: Collection[str] = ()
     """The .npy files that half of the folders have. A folder that lacks one is incomplete."""
     found_format: str | None = None
+    part: Path = Path()
+    """The one that is being read."""
     current_file: str | None = None
     """The name of the file of a folder that is open, for messages."""
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -76,9 +78,14 @@ class Job:
                 raise
             self.left_out.setdefault(self.place(name), str(error))
 
+    def lose(self, name: str, why: str) -> None:
+        """Something is known to be absent."""
+        with self.attempt(name):
+            raise IncompleteError(why)
+
     def once(self, name: object, work: Callable[..., T], *arguments: Any) -> T:
-        """Do slow work on something in the first reading, and keep the result for the second."""
-        if (key := (work, name, self.current_file)) not in self.results:
+        """Do slow work on something of this part in the first reading, and keep the result."""
+        if (key := (work, name, self.part)) not in self.results:
             self.results[key] = work(*arguments)
         result: T = self.results[key]
         return result

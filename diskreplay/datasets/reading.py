@@ -19,7 +19,7 @@ from diskreplay.datasets.files.images import decoded_jpegs
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.finding import split_of
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import FOLDER_READERS, READERS, folder_format, recognise
+from diskreplay.datasets.readers import READERS, path_format, read_path, recognise
 from diskreplay.datasets.roles import SUCCESSES, TASKS
 from diskreplay.datasets.segments import Segment, spans
 from diskreplay.errors import DatasetError
@@ -30,7 +30,7 @@ def read_segments(parts: list[Path], job: Job) -> Iterator[Segment]:
     """The source's segments. Each has steps, and is readable until the next comes."""
     job.carried.clear()
     for path in parts:
-        is_one_of_many = job.in_folder or len(parts) > 1
+        job.part, is_one_of_many = path, job.in_folder or len(parts) > 1
         job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
         labels = {"split": split} if (split := split_of(path, job)) else {}
         with job.attempt(path.name), ExitStack() as opened:
@@ -41,7 +41,7 @@ def read_segments(parts: list[Path], job: Job) -> Iterator[Segment]:
 
 def _read_part(path: Path, job: Job, opened: ExitStack) -> Iterator[Segment]:
     """One part's segments, from the reader of its format."""
-    file, found = None, folder_format(path)
+    file, found = None, path_format(path)
     if not found and job.format == "table" and not (h5py.is_hdf5(path) or zipfile.is_zipfile(path)):
         found = "table"
     if not found:
@@ -56,7 +56,7 @@ def _read_part(path: Path, job: Job, opened: ExitStack) -> Iterator[Segment]:
     if job.streams and found not in ("d4rl", "table"):
         raise DatasetError(f"{option('streams')} is for flat files and tables, not {found}")
     job.found_format = found
-    return READERS[found].read(file, job) if file else FOLDER_READERS[found].read(path, job)
+    return READERS[found][1](file, job) if file else read_path(found, path, job)
 
 
 def _open_file(path: Path, job: Job, opened: ExitStack) -> File:
@@ -122,7 +122,7 @@ def _damaged(segment: Segment, job: Job) -> list[tuple[int, int]]:
     with suppress(IncompleteError):
         _read_all(segment)
         return []
-    found = []
+    found: list[tuple[int, int]] = []
     for number, span in enumerate(episodes := spans(segment.lasts)):
         name = segment.name if len(episodes) == 1 else f"episode {number} of {segment.name}"
         with job.attempt(name):

@@ -5,7 +5,7 @@ An episode is given by its last row, so `lasts` are sorted, and the last of them
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -185,9 +185,12 @@ def with_next_states(columns: Columns, lasts: Array) -> Columns:
     return before | after
 
 
-def steps_of(lasts: Array) -> Array:
-    """The last steps of episodes, given the rows of their final observations."""
-    return np.asarray(lasts - np.arange(1, len(lasts) + 1))
+def observed(
+    name: str, columns: Columns, finals: Array, job: Job, late: Any = (), over: Array | None = None
+) -> Segment:
+    """`episodes` of columns that are to be `shifted`, given the rows of the final observations."""
+    lasts = finals - np.arange(1, len(finals) + 1)
+    return episodes(name, shifted(columns, lasts, late), lasts, job, over=over)
 
 
 def shifted(columns: Columns, lasts: Array, late: Collection[str] = ()) -> Columns:
@@ -204,8 +207,8 @@ def shifted(columns: Columns, lasts: Array, late: Collection[str] = ()) -> Colum
 def _steps(column: Column, lasts: Array, late: int) -> Column:
     """A column less each episode's last row or, if it is `late`, its first."""
     length = int(lasts[-1]) + 1
-    if column.length != length + len(lasts):
-        return column.misfit(f"there are {length + len(lasts)} observations")
     if len(lasts) == 1:
-        return column.rows(late, late + length)
-    return replace(column, block=1).picked(length, lambda r: r + lasts.searchsorted(r) + late)
+        return column.fitting(length + 1).rows(late, late + length)
+    return column.fitting(length + len(lasts)).picked(
+        length, lambda r: r + lasts.searchsorted(r) + late
+    )

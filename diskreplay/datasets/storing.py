@@ -35,8 +35,9 @@ def store(
     """
     episodes, stored, unsynced = plan.episodes, 0, 0
     flags = {name: Column.flag(name, rows, episodes.rows) for name, rows in episodes.flags.items()}
-    # Compressed rows vary too much in size to make room for them ahead.
-    expected = 0 if any(field.compress for field in plan.fields.values()) else episodes.rows
+    # Room is made ahead only for rows of one size.
+    vary = (f.compress or f.shape is None or None in f.shape for f in plan.fields.values())
+    expected = 0 if any(vary) else episodes.rows
 
     def append(slab: dict[str, Any], start: int, stop: int) -> None:
         nonlocal unsynced

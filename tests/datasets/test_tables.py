@@ -59,6 +59,8 @@ SAVED = {
     "NumPy's repr": in_one_cell("array([{}, {}], dtype=float32)"),
     "NumPy's scalars": in_one_cell("[np.float32({}), np.float32({})]"),
     "title as wide as the header": "Run,Monday,lab,robot,arm,left\n" + CLEAN,
+    "a title that names a role": "Action log, Monday\n" + CLEAN,
+    "a header that wraps": CLEAN.replace("obs_0", '"obs_0\n"'),
     "mixed case": CLEAN.replace("obs_0", "Obs_0"),
     "typeset minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "scalar tensors": CLEAN.replace("0.25", '"tensor(0.25, grad_fn=<AddBackward0>)"'),
@@ -184,6 +186,7 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         (CLEAN.partition("\n")[0], "a.csv", "no steps"),
         (CLEAN.replace("action", "reward"), "a.csv", "'reward' is the name of two columns"),
         (in_one_cell("[{} ... {}]"), "a.csv", r"printed with '\.\.\.'"),
+        pytest.param(f'"{"1 " * 70_000}",0', "a.csv", "no row that can be read", id="huge"),
         ("a,b\n1,2\n", "a.csv", "no known format has the keys 'a', 'b'"),
         ('{"type": "SampleBatch", "obs": "BCJNGGhA", "t": [0]}', "a.json", "output_compress_col"),
         ("version https://git-lfs.github.com/spec/v1", "a.parquet", "git lfs pull"),
@@ -198,7 +201,7 @@ def test_a_refusal_names_the_cause(load, content, name, message):
 @pytest.mark.parametrize(
     ("content", "obs", "warning"),
     [
-        ("Monday\nobs,action\n1,0", [1], "skipped the lines above line 2"),
+        ("Monday\nobs,action\n1,0", [1], "skipped the lines above row 2"),
         ('obs,tags\n1,"[1,2]"\n2,[]', [1, 2], "lists of 'tags' vary in length"),
         ("obs,say,status\nhall,step forward,done\nyard,x,y", ["hall", "yard"], "read as one"),
         ("obs,,action\n1,2,0", [1], "skipped column 2"),
@@ -229,39 +232,10 @@ def test_large_numbers_that_a_float_holds_are_kept(load):
 
 
 WESTERN = ["größe heben", "déplacer à gauche", "niño", "5 °C", "3 µm", "12 €", "naïve", "£5", "Ø 5"]
-WESTERN += [
-    "« oui »",
-    "Škoda",
-    "„heben“",
-    "robot\u2019s “arm”",
-    "a \u2013 b",
-    "mañana",
-    "§ 5",
-    "5 ‰",
-]
-WESTERN += [
-    "œuf",
-    "Œuvre",
-    "l\u2019œil",
-    "œuf cassé",
-    "tête",
-    "maître",
-    "maçã",
-    "così",
-    "¡sí!",
-    "2 m³",
-]
-WESTERN += [
-    "café",
-    "pièce arrière",
-    "arrêt",
-    "høj kø",
-    "løft æsken",
-    "però più",
-    "¿qué?",
-    "”lyft”",
-    "Noël",
-]
+WESTERN += ["« oui »", "Škoda", "„heben“", "robot\u2019s “arm”", "a \u2013 b", "§ 5", "5 ‰", "œuf"]
+WESTERN += ["Œuvre", "l\u2019œil", "œuf cassé", "tête", "maître", "maçã", "così", "¡sí!", "2 m³"]
+WESTERN += ["café", "pièce arrière", "arrêt", "høj kø", "løft æsken", "però più", "¿qué?", "”lyft”"]
+WESTERN += ["Noël", "mañana", "Venerdì", "skoða, þrír rauðir", "geüpload"]
 WESTERN += ["þrír rauðir kubbar á borði, ýta þeim síðan í kassann við dyrnar, það er búið"]
 EASTERN = ["podnieś kubek", "śruba", "zamknięte pudło", "ręka", "dłoń", "żaba", "kočka", "tři"]
 EASTERN += ["věc", "kůň", "ključ", "kuća", "erő", "tű", "cană", "ľad"]
@@ -512,6 +486,16 @@ def test_shards_share_episodes_and_the_logs_of_runs_do_not(tmp_path):
         frame[:count].drop(columns="episode").to_csv(tmp_path / "episodes" / f"{count}.csv")
     assert Imported(tmp_path / "runs", tmp_path).lengths == [2, 3, 4, 2]
     assert Imported(tmp_path / "episodes", tmp_path).lengths == [2, 9]
+
+
+def test_each_split_has_its_own_resets(tmp_path):
+    for split, obs in {"train": [0, 1, 5, 6], "val": [0, 5, 6, 7]}.items():
+        (tmp_path / "set" / split).mkdir(parents=True)
+        frame = pd.DataFrame({"episode": 0, "obs": obs, "next_obs": np.add(obs, 1), "done": 0})
+        frame["step"] = range(4)
+        for name, rows in enumerate([frame[:2], frame[2:]]):
+            rows.to_parquet(tmp_path / "set" / split / f"{name}.parquet")
+    assert Imported(tmp_path / "set", tmp_path).lengths == [2, 2, 1, 3]
 
 
 def test_rllibs_public_file(tmp_path):

@@ -230,10 +230,9 @@ class _Runs:
 
     def gathered(self, column: Column) -> Column:
         """A column with its rows in the new order."""
-        stops, length = self._stops, int(self._stops[-1])
-        if column.length != length:
-            return column.misfit(f"there are {length} steps")
-        return column.picked(length, lambda r: r + self._shifts[stops.searchsorted(r, "right")])
+        stops, shifts = self._stops, self._shifts
+        whole = column.fitting(length := int(stops[-1]))
+        return whole.picked(length, lambda rows: rows + shifts[stops.searchsorted(rows, "right")])
 
 
 def _changes(column: Column, by: int) -> Array:

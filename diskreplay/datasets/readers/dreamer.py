@@ -18,14 +18,7 @@ from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_outcomes
-from diskreplay.datasets.segments import (
-    Segment,
-    count_steps,
-    episodes,
-    number_label,
-    shifted,
-    steps_of,
-)
+from diskreplay.datasets.segments import Segment, count_steps, number_label, observed
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
 
@@ -75,18 +68,18 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     final = {key: Column.of(c.name, c.read(length - 1, length).copy()) for key, c in whole.items()}
     # The chunk with the start of this one's first episode may be gone.
     lacks_start = chunk and "is_first" in columns and not columns["is_first"].read(0, 1).any()
-    rows = _pop_flags(columns, length, not chunk)
-    lasts = steps_of(rows)
+    finals = _pop_flags(columns, length, not chunk)
+    has_steps = np.diff(finals, prepend=-1) > 1
     if chunk:
-        job.carried[chunk["successor"]] = final, np.diff(lasts, prepend=-1)[-1] > 0
+        job.carried[chunk["successor"]] = final, has_steps[-1]
     elif job.format is None:
-        _check_first_rows(columns, np.append(0, rows[:-1] + 1))
-    index = _DRQ.fullmatch(name)
-    labels = number_label(index[1] if index else name) | attrs if len(lasts) == 1 else {}
-    columns = shifted(columns, lasts, _OUTCOMES if chunk else (*_OUTCOMES, "action"))
-    segment = episodes(name, columns, lasts, job, labels, over=NO_ROWS)
-    segment.resumes = is_open and lasts[0] >= 0
-    if lacks_start and lasts[0] >= 0 and not is_open:
+        _check_first_rows(columns, np.append(0, finals[:-1] + 1))
+    late = _OUTCOMES if chunk else (*_OUTCOMES, "action")
+    segment = observed(name, columns, finals, job, late, over=NO_ROWS)
+    if len(finals) == 1:
+        segment.labels = number_label(_DRQ.sub(r"\1", name)) | attrs
+    segment.resumes = is_open and has_steps[0]
+    if lacks_start and has_steps[0] and not is_open:
         segment.marks["lacks_start"] = np.array([0])
     yield segment
 

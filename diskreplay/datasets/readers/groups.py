@@ -10,29 +10,16 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.checks import (
-    IncompleteError,
-    malformed,
-    natural_key,
-    parse_json,
-    read_json,
-)
+from diskreplay.datasets.checks import malformed, natural_key, parse_json, read_json
 from diskreplay.datasets.columns import Column, Columns, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
-from diskreplay.datasets.job import OWN_KEY, Job
-from diskreplay.datasets.minari_spaces import Space, compact, leaves, shape_of
+from diskreplay.datasets.job import Job
+from diskreplay.datasets.minari_spaces import compact, leaves, shape_of
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
-from diskreplay.datasets.segments import (
-    SPLITS,
-    Segment,
-    count_steps,
-    episode,
-    has_flags,
-    number_label,
-)
-from diskreplay.fields.roles import ROLE_KEYS, plain_name
+from diskreplay.datasets.segments import SPLITS, Segment, count_steps, episode, number_label
+from diskreplay.fields.roles import FLAGS, ROLE_KEYS, plain_name
 from diskreplay.fields.tree import join
 from diskreplay.sampling.episodes import COLUMNS
 
@@ -89,17 +76,13 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
     metadata = file.attrs()
     if file.path.name == "main_data.hdf5":
         metadata |= read_json(file.path.with_name("metadata.json"))
-    own = metadata.get(OWN_KEY)
-    fields = (own.get("fields") if isinstance(own, dict) else None) or {}
-    images = {
-        name: shape_of(space)
-        for name, space in read_metadata(metadata, len(numbered(file, "", "episode")), job).items()
-        if space.get("dtype") == "uint8" and len(space.get("shape", ())) in (2, 3)
-    }
+    fields = job.describe(metadata).get("fields", {})
+    shapes = read_spaces(len(numbered(file, "", "episode")), job)
 
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
-        for key in images.keys() & columns.keys():
-            columns[key] = as_in_space(columns[key], images[key])
+        for key in shapes.keys() & columns.keys():
+            if len(shapes[key]) > 1 and columns[key].dtype.kind in "uO":  # It may be JPEG bytes.
+                columns[key] = as_in_space(columns[key], shapes[key])
         columns = renamed(with_roles(columns, job), lambda key: str(fields.get(key, key)))
         return episode(name, columns, job, labels)
 
@@ -113,22 +96,20 @@ def as_in_space(column: Column, shape: tuple[int, ...]) -> Column:
     return column.reshaped(shape)
 
 
-def read_metadata(metadata: dict[str, Any], episodes: int, job: Job) -> dict[str, Space]:
-    """Keep a Minari dataset's metadata, and return the innermost space of each key."""
-    spaces: dict[str, Space] = {}
+def read_spaces(episodes: int, job: Job) -> dict[str, tuple[int, ...]]:
+    """Check a Minari dataset's metadata, and return the shape that its spaces give each key."""
+    metadata, shapes = job.metadata, {}
     for key, entry in {"observations": "observation_space", "actions": "action_space"}.items():
-        if entry in metadata:
-            with malformed(entry):
+        with malformed(entry):
+            if isinstance(metadata.get(entry), str):
                 metadata[entry] = compact(parse_json(metadata[entry], entry))
                 for name, space in leaves(metadata[entry], key):
-                    np.empty((0, *shape_of(space)))  # Raises unless that is a shape.
-                    spaces[name] = space
-    job.describe(metadata)
+                    shapes[name] = np.empty((0, *shape_of(space))).shape[1:]
     if isinstance(total := metadata.get("total_episodes"), int) and total > episodes:
-        with job.attempt(f"{total - episodes} of the {total} episodes"):
-            raise IncompleteError(f"the metadata counts {total} episodes, but there are {episodes}")
-    is_flattened = metadata.get("flattened_observation") or metadata.get("flattened_action")
-    return {} if is_flattened else spaces
+        job.lose("some episodes", f"the metadata counts {total} episodes, but there are {episodes}")
+    return (
+        {} if metadata.get("flattened_observation") or metadata.get("flattened_action") else shapes
+    )
 
 
 def robomimic(file: Hdf5File, job: Job) -> Iterator[Segment]:
@@ -180,7 +161,7 @@ def _demonstration(
         )
         seen, length = ("obs", "robot_states"), length - 1
         columns = {k: c if top(k) in seen else c.rows(1, c.length) for k, c in columns.items()}
-    if "dones" not in columns or not length or has_flags(columns) or "terminated" in job.roles:
+    if "dones" not in columns or not length or roles & {*FLAGS} or "terminated" in job.roles:
         return episode(name, columns, job, labels)
     columns["dones"] = columns["dones"].squeezed()
     dones = columns["dones"].true_rows(length)
@@ -203,12 +184,8 @@ def any_file(file: File, job: Job) -> Iterator[Segment]:
     """Each episode may have a group of any name, or keys with its number. Else the file is flat."""
     has_roles = _has_role(file.names, job)
     may_be_flat = has_roles and not any("0" in file.members(key) for key in ROLE_KEYS["action"])
-    if (
-        job.streams
-        or may_be_flat
-        or flat.is_exported(file)
-        or any(top(key or "") in file.names for key in job.roles.values())
-    ):
+    is_named = any(top(key or "") in file.names for key in job.roles.values())
+    if job.streams or may_be_flat or is_named or flat.is_exported(file):
         return flat.read(file, job)
     for parent in ("", *file.names[:20]):
         groups = [join(parent, name) for name in sorted(file.members(parent), key=natural_key)]

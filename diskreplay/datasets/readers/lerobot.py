@@ -26,7 +26,7 @@ _ADDED = "repeats_subtask"
 """Marks the features that an export made of the field `subtask`."""
 
 
-def segments(root: Path, job: Job) -> Iterator[Segment]:
+def read(root: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     meta = Meta(root, job)
     with malformed("meta/"), ExitStack() as stack:

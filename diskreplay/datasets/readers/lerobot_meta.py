@@ -132,8 +132,7 @@ class Meta:
         if (declared := self.info.get("total_episodes", count)) != count:
             self._job.note(problem := f"info.json counts {declared} episodes; {count} are listed")
             if declared > count:
-                with self._job.attempt("part of meta/episodes"):
-                    raise IncompleteError(problem)
+                self._job.lose("part of meta/episodes", problem)
 
     def name(self, record: Record) -> str:
         return f"episode {record['episode_index']}"

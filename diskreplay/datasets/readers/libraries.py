@@ -9,25 +9,15 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
+from diskreplay.datasets import segments
+from diskreplay.datasets.checks import malformed
 from diskreplay.datasets.columns import NO_ROWS, Column
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_roles
-from diskreplay.datasets.segments import (
-    SOURCE_EPISODE,
-    Segment,
-    count_steps,
-    episode,
-    episodes,
-    flagged,
-    flagged_rows,
-    number_label,
-    shifted,
-    steps_of,
-    with_next_states,
-)
+from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode, episodes
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS
 
@@ -60,12 +50,9 @@ def _d3rlpy_1(file: File, job: Job) -> Iterator[Segment]:
         if len(kept := np.intersect1d(terminals, ends)) < len(terminals):
             job.note("'terminals' was kept only where 'episode_terminals' ends an episode")
         columns["terminated"] = Column.flag(columns["terminated"].name, kept, length)
-    lasts = np.union1d(flagged_rows(columns, length), [length - 1])
+    lasts = np.union1d(segments.flagged_rows(columns, length), [length - 1])
     if job.format == "d3rlpy-shifted":
-        lasts = steps_of(lasts)
-        yield episodes(
-            file.path.name, shifted(columns, lasts, ("reward", *FLAGS)), lasts, job, over=NO_ROWS
-        )
+        yield segments.observed(file.path.name, columns, lasts, job, ("reward", *FLAGS), NO_ROWS)
         return
     if "version" not in file.names and job.format is None:
         advice = (
@@ -78,7 +65,7 @@ def _d3rlpy_1(file: File, job: Job) -> Iterator[Segment]:
         if rewards and rewards.length == length > 0 and not rewards.take(firsts).any():
             raise DatasetError(advice)
         job.note(f"{advice}; episodes start with a reward, so it was not done")
-    yield flagged(file.path.name, columns, job)
+    yield segments.flagged(file.path.name, columns, job)
 
 
 def _d3rlpy_2(file: File, job: Job) -> Iterator[Segment]:
@@ -115,17 +102,15 @@ def tianshou(file: File, job: Job) -> Iterator[Segment]:
     if not (columns := with_roles(file.columns("_meta"), job)):
         return
     size = count_steps(columns)
-    columns = {
-        n: c if c.length == size else c.misfit(f"there are {size} rows") for n, c in columns.items()
-    }
     for number, (first, head, end) in enumerate(_rings(file, attrs)):
         are_rows = all(isinstance(row, int) for row in (first, head, end))
         if not (are_rows and 0 <= first <= head <= end <= size):
             raise DatasetError(
-                f"buffer {number} claims rows {first} to {end}, of {size}, and to write at {head}"
+                f"buffer {number} claims rows {first} to {end}, of {size}, at {head}"
             )
-        rows = {n: c.rows(head, end).then(c.rows(first, head)) for n, c in columns.items()}
-        segment = flagged(f"buffer {number}", rows, job)
+        rows = {name: column.fitting(size) for name, column in columns.items()}
+        rows = {name: c.rows(head, end).then(c.rows(first, head)) for name, c in rows.items()}
+        segment = segments.flagged(f"buffer {number}", rows, job)
         if first < head < end:  # A ring that has turned may have evicted the start of an episode.
             segment.marks["lacks_start"] = np.array([0])
         yield segment
@@ -136,12 +121,8 @@ def _rings(file: File, attrs: dict[str, Any]) -> list[tuple[Any, Any, Any]]:
     if "_offset" not in file.names:
         return [(0, attrs.get("_insertion_idx", attrs.get("_index")), attrs.get("_size"))]
     lists = [file.column(n).load().ravel().tolist() for n in ("_offset", "_lengths", "last_index")]
-    if len(set(map(len, lists))) > 1:
-        raise DatasetError("'_offset', '_lengths' and 'last_index' differ in length")
-    return [
-        (offset, newest + 1 if length else offset, offset + length)
-        for offset, length, newest in zip(*lists, strict=True)
-    ]
+    with malformed("'_lengths'"):
+        return [(at, newest + 1 if n else at, at + n) for at, n, newest in zip(*lists, strict=True)]
 
 
 def imitation(file: File, job: Job) -> Iterator[Segment]:
@@ -157,14 +138,10 @@ def imitation(file: File, job: Job) -> Iterator[Segment]:
         raise DatasetError(f"'indices' should be whole numbers that rise to at most {length}")
     if terminal is not None and len(terminal) != len(edges) - 1:
         raise DatasetError(f"'terminal' has {len(terminal)} rows for {len(edges) - 1} episodes")
-    lasts = np.array(edges[1:]) - 1
-    if (
-        terminal is not None
-        and job.roles.get("terminated", True)
-        and not job.roles.get("truncated")
-    ):
+    lasts, terminates = np.array(edges[1:]) - 1, job.roles.get("terminated", True)
+    if terminal is not None and terminates and not job.roles.get("truncated"):
         columns.setdefault("terminated", Column.flag("terminal", lasts[terminal != 0], length))
-    yield episodes(file.path.name, with_next_states(columns, lasts), lasts, job)
+    yield episodes(file.path.name, segments.with_next_states(columns, lasts), lasts, job)
 
 
 def is_ogbench(file: File) -> bool:
@@ -179,9 +156,9 @@ def ogbench(file: File, job: Job) -> Iterator[Segment]:
         f"if that row is a step, pass {option('format', 'd4rl')}"
     )
     length = file.column("actions").length
-    lasts = steps_of(np.union1d(file.column("terminals").true_rows(length), [length - 1]))
+    finals = np.union1d(file.column("terminals").true_rows(length), [length - 1])
     columns = with_roles(file.columns(without=["terminals"]), job)
-    yield episodes(file.path.name, shifted(columns, lasts), lasts, job)
+    yield segments.observed(file.path.name, columns, finals, job)
 
 
 def is_aloha(file: File) -> bool:
@@ -194,7 +171,7 @@ def is_aloha(file: File) -> bool:
 
 def aloha(file: File, job: Job) -> Iterator[Segment]:
     """The file's one episode, with its attributes as labels."""
-    labels = number_label(file.path.name) | file.attrs()
+    labels = segments.number_label(file.path.name) | file.attrs()
     columns = with_roles(file.columns(without=["compress_len"]), job)
     # The recorder that sets `compress` hands RGB frames to OpenCV, which takes them for BGR.
     is_swapped = labels.pop("compress", False)
@@ -210,7 +187,6 @@ def aloha(file: File, job: Job) -> Iterator[Segment]:
                 "attribute 'compress' undoes that"
             )
             columns[name] = from_opencv(column) if is_swapped else column
-    for key in ("fps", "frame_rate"):
-        if isinstance(labels.get(key), int | float):
-            job.attrs["fps"] = labels[key]
+    if fps := labels.get("fps") or labels.get("frame_rate"):
+        job.metadata["fps"] = fps
     yield episode(file.path.name, columns, job, labels)

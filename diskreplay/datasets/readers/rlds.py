@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from diskreplay.datasets import checks
-from diskreplay.datasets.checks import IncompleteError, inside, malformed, needing, read_json
+from diskreplay.datasets.checks import IncompleteError, inside, malformed, read_json
 from diskreplay.datasets.columns import TEXT, Column, Columns, first_under, top
+from diskreplay.datasets.files import tfrecord
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import TASKS, with_outcomes
 from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode
@@ -20,15 +21,8 @@ _OUTCOMES = ("action", "reward", "discount", "is_terminal")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
-def matches(path: Path) -> bool:
-    """Whether this is the folder of one version of a TFDS dataset."""
-    return (path / "features.json").is_file() and (path / "dataset_info.json").is_file()
-
-
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment for each record, of every split."""
-    with needing("rlds"):
-        from diskreplay.datasets.files import tfrecord
     with malformed("features.json"):
         features = tfrecord.leaves(read_json(inside(path, "features.json")))
     if not any(key.startswith("steps/") for key in features):

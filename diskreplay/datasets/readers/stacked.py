@@ -10,18 +10,12 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets import segments
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.boundaries import bounds_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
-from diskreplay.datasets.segments import (
-    Segment,
-    episodes,
-    flagged_rows,
-    has_flags,
-    shifted,
-    with_next_states,
-)
+from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 
@@ -128,7 +122,7 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     late, last = ("action", "reward", *FLAGS), np.array([steps - 1])
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        rows = shifted(rows, last, late) if is_late else with_next_states(rows, last)
+        rows = shifted(rows, last, late) if is_late else segments.with_next_states(rows, last)
         length = steps if lengths is None else int(lengths[number]) - is_late
         flags = flagged_rows(rows, steps)
         ends = flags[flags < length - 1]

@@ -11,19 +11,18 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import listed, needing
+from diskreplay.datasets.checks import is_json_list, listed, skip_advice
 from diskreplay.datasets.columns import TEXT, Column, Columns, top
 from diskreplay.datasets.job import OWN_KEY, Job
 from diskreplay.datasets.lists import with_fields_joined
 from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import COUNTER_ROLES, unknown_key
 from diskreplay.datasets.segments import END_FLAGS, Segment
+from diskreplay.datasets.tables.arrow import joined
+from diskreplay.datasets.tables.loading import load
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, ROLES, STATE_ROLE_KEYS, plain_name
 
-_NAME = re.compile(
-    r".*\.(parquet|pq|arrow|feather|(csv|tsv|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)", re.I
-)
 _NUMBERED = re.compile(r"(?P<stem>.*?[^\d_. /\[(-])[_. /\[(-]?(?P<number>\d{1,6})[\])]?")
 _INDEX = re.compile(r"Unnamed: 0|__index_level_0__")
 _OWN = (*COUNTER_ROLES, *END_FLAGS)
@@ -31,41 +30,16 @@ _OWN = (*COUNTER_ROLES, *END_FLAGS)
 _LABELS = ("task", "split")
 
 
-def matches(path: Path) -> bool:
-    """Whether this is a table's file, by how it starts or, even if it is absent, by its name."""
-    if _NAME.fullmatch(path.name):
-        return not path.is_dir()
-    return _starts_with(path, rb'PAR1|\{"type": ?"(Sample|MultiAgent)Batch"') or _is_list(path)
-
-
-def _is_list(path: Path) -> bool:
-    """Whether this is a JSON list of objects or of lists, in any of Unicode's encodings."""
-    return path.suffix.lower() == ".json" and _starts_with(path, rb"[\s\0\xbb-\xff]*\[[\s\0]*[\[{]")
-
-
-def _starts_with(path: Path, pattern: bytes) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(re.match(pattern, file.read(200)))
-
-
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """The steps of this file, and of the others that make up one table with it."""
-    with needing("tables"):
-        from diskreplay.datasets.tables.loading import load
     shards = job.shards.get(path, [path])
-    lists = [shard for shard in shards if _is_list(shard)]
+    lists = [shard for shard in shards if is_json_list(shard)]
     if lists and len(lists) < len(shards):  # Beside tables, a list is likely their index.
         job.note(f"skipped {listed([file.name for file in lists])}, beside the other tables")
         shards = [shard for shard in shards if shard not in lists]
     table = job.once(path, load, shards, job, job.root if job.root.is_dir() else None)
     if len(shards) > 1:
         job.current_file = None
-    return _segments(path.name, table, job)
-
-
-def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
     columns: Columns = {}
     about = job.describe({OWN_KEY: table.metadata.get(OWN_KEY.encode(), {})})
     forms = about.get("forms", {})
@@ -74,8 +48,6 @@ def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
             job.note(f"skipped {key!r}, which is the index of a data frame")
         elif not (job.skips(key) and (column.problem or key in table.gaps)):
             columns[key] = column
-    if not columns:
-        return
     if list(columns) == ["item"]:
         raise DatasetError(
             "these look like RLlib's packed episodes; record with output_write_episodes=False "
@@ -83,37 +55,30 @@ def _segments(name: str, table: Any, job: Job) -> Iterator[Segment]:
         )
     edges = np.array(table.edges)
     if "fields" in about and not job.roles and set(_OWN) <= columns.keys():
-        yield from _exported(name, columns, about, job, edges)
+        yield from _exported(path.name, columns, about, job, edges)
         return
     if gaps := [key for key in table.gaps if key in columns]:
         job.note(f"the missing values of {listed(gaps)} are stored as NaN")
     if ragged := [n for n, c in columns.items() if c.varies and not (n in forms or job.skips(n))]:
         job.note(f"the lists of {listed(ragged)} vary in length, and any that is missing is empty")
     for rename in (_lift_outcomes, _join_named, _join_numbered, _nest_prefixed):
-        columns = rename(columns, job)
-    for segment in flat.segments(name, columns, job, {}, edges):
-        labels = {
-            plain_name(key): column
-            for key, column in segment.columns.items()
-            if plain_name(key) in _LABELS and column.shape == (segment.length,)
-        }
-        _check_text(segment.columns, job)
-        yield replace(segment, labels=labels | dict(segment.labels))
+        rename(columns, job)
+    for segment in flat.segments(path.name, columns, job, {}, edges) if columns else ():
+        for key, column in segment.columns.items():
+            if plain_name(key) in _LABELS and column.shape == (segment.length,):
+                segment.labels[plain_name(key)] = column
+            if top(key) in ROLES and column.shape == (segment.length,) and column.dtype == TEXT:
+                _check_text(key, column, job)
+        yield segment
 
 
-def _check_text(columns: Columns, job: Job) -> None:
+def _check_text(name: str, column: Column, job: Job) -> None:
     """Numbers in a form that is not understood, such as 50%, come out as text."""
-    for name, column in columns.items():
-        if top(name) not in ROLES or column.problem or column.dtype != TEXT or column.varies:
-            continue
-        cells = column.read(0, min(column.length, 100)).tolist()
-        if name == "reward" and not job.skips(name, column):
-            raise DatasetError(
-                f"{column.name!r} holds text, such as {cells[0][:40]!r}; save it as plain numbers, "
-                f"or pass {option('skip', [column.name])}"
-            )
-        if cell := next((cell for cell in cells if re.search(r"\d", cell)), None):
-            job.note(f"{column.name!r} is stored as text, since {cell[:40]!r} is no plain number")
+    cells, key = column.read(0, min(column.length, 100)).tolist(), column.name
+    if name == "reward" and not job.skips(name, column):
+        raise DatasetError(f"{key!r} holds text, such as {cells[0][:40]!r}; {skip_advice(key)}")
+    if cell := next((cell for cell in cells if re.search(r"\d", cell)), None):
+        job.note(f"{key!r} is stored as text, since {cell[:40]!r} is no plain number")
 
 
 def _exported(
@@ -125,36 +90,29 @@ def _exported(
     keys = {key if key in _OWN else f"#{key.replace('/', '#')}#": key for key in columns}
     hidden = {alias: columns[key] for alias, key in keys.items()}
     for segment in flat.segments(name, hidden, job, {}, edges):
-        found = {
-            keys.get(k, k): c for k, c in segment.columns.items() if not (k in _OWN or c.is_spare)
-        }
-        rows, own_labels = Columns(), dict(segment.labels)
-        for key, column in found.items():
+        found, segment.columns = segment.columns, {}
+        for key, column in ((keys[alias], found[alias]) for alias in found if alias[0] == "#"):
             if key not in labels:
-                rows[str(fields.get(key, key))] = replace(column, is_json=kinds.get(key) == "json")
+                column = replace(column, is_json=kinds.get(key) == "json")
+                segment.columns[str(fields.get(key, key))] = column
             elif not column.problem:  # A bool that some episodes lack is read as a float.
                 dtype = np.dtype(bool) if kinds.get(key) == "bool" else column.dtype
-                own_labels[str(labels[key])] = replace(column, dtype=dtype)
-        yield replace(segment, columns=rows, labels=own_labels)
+                segment.labels[str(labels[key])] = replace(column, dtype=dtype)
+        yield segment
 
 
-def _lift_outcomes(columns: Columns, job: Job) -> Columns:
+def _lift_outcomes(columns: Columns, job: Job) -> None:
     """Rename `next.done` to `done`. In LeRobot and TorchRL, a plain `done` is the step before's."""
-    columns = dict(columns)
     for key in list(columns):
         match = re.fullmatch(r"next[./](reward|done|terminated|truncated|success)", key)
         if match and match[1] not in job.roles and key not in job.roles.values():
             if match[1] in columns:
                 columns[f"raw_{match[1]}"] = columns[match[1]]
             columns[match[1]] = columns.pop(key)
-    return columns
 
 
-def _join_named(columns: Columns, job: Job) -> Columns:
+def _join_named(columns: Columns, job: Job) -> None:
     """Join the columns that `roles` lists for one role, as in "x,y"."""
-    from diskreplay.datasets.tables.arrow import joined
-
-    columns = dict(columns)
     for role, key in job.roles.items():
         if key is not None and key not in columns and "," in key:
             names = [name.strip() for name in key.split(",")]
@@ -162,13 +120,10 @@ def _join_named(columns: Columns, job: Job) -> Columns:
                 raise unknown_key(missing[0], columns)
             columns[key] = joined(key, [columns.pop(name) for name in dict.fromkeys(names)])
             job.attrs.setdefault("names", {})[role] = list(dict.fromkeys(names))
-    return columns
 
 
-def _join_numbered(columns: Columns, job: Job) -> Columns:
+def _join_numbered(columns: Columns, job: Job) -> None:
     """Join `obs_0`, `obs_1`, ... into `obs`."""
-    from diskreplay.datasets.tables.arrow import joined
-
     groups: dict[str, list[tuple[int, str]]] = defaultdict(list)
     stems: dict[str, str] = {}
     for name in columns:
@@ -176,7 +131,6 @@ def _join_numbered(columns: Columns, job: Job) -> Columns:
         if match and name not in job.roles.values() and not job.skips(name):
             stem = stems.setdefault(match["stem"].lower(), match["stem"])
             groups[stem].append((int(match["number"]), name))
-    columns = dict(columns)
     for stem, members in groups.items():
         numbers, names = zip(*sorted(members), strict=True)
         parts = [columns[name] for name in names]
@@ -195,7 +149,6 @@ def _join_numbered(columns: Columns, job: Job) -> Columns:
                 f"{listed(names)} were joined into the vector {stem!r}; "
                 f"a column that {option('roles')} names is kept apart"
             )
-    return columns
 
 
 def _follow(pairs: Column) -> bool:
@@ -205,7 +158,7 @@ def _follow(pairs: Column) -> bool:
     return bool(follows[values[:-1, 0] != values[:-1, 1]].sum() * 2 > len(values))
 
 
-def _nest_prefixed(columns: Columns, job: Job) -> Columns:
+def _nest_prefixed(columns: Columns, job: Job) -> None:
     """Put `obs_x` and `obs.y` under `obs`, unless a column has that role by itself."""
     taken = {key for keys in (*ROLE_KEYS.values(), *STATE_ROLE_KEYS.values()) for key in keys}
     free = [n for n in columns if plain_name(top(n)) not in taken and n not in job.roles.values()]
@@ -217,7 +170,5 @@ def _nest_prefixed(columns: Columns, job: Job) -> Columns:
         if found := {n: m for n in free if (m := re.match(rf"({stems})_(?=.)", plain_name(n)))}:
             advice = option("roles", {role: ...})
             job.note(f"{role!r} was made of {listed(found)}; {advice} chooses others")
-            names = {name: f"{role}/{name[match.end() :]}" for name, match in found.items()}
-            columns = {names.get(name, name): column for name, column in columns.items()}
+            columns |= {f"{role}/{n[match.end() :]}": columns.pop(n) for n, match in found.items()}
             free = [name for name in free if name not in found]
-    return columns

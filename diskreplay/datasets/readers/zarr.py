@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import Column, Columns, rows_of, top
+from diskreplay.datasets.files.zarr import ZarrFolder
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import Segment, episodes
@@ -16,15 +16,8 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES
 
 
-def matches(path: Path) -> bool:
-    """Whether this is a zarr group."""
-    return (path / ".zgroup").is_file() or (path / "zarr.json").is_file()
-
-
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment of all the steps."""
-    with needing("zarr"):
-        from diskreplay.datasets.files.zarr import ZarrFolder
     folder = ZarrFolder(path, job, ExitStack())
     data, meta = folder.columns("data"), folder.columns("meta")
     if not data or "episode_ends" not in meta:

@@ -21,17 +21,19 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, STATE_ROLE_KEYS
 
 _USUAL = {*STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|.+")
+_ROW = re.compile(r'(?:[^\r\n"]+|(?<![^\t;|,\r\n"])"[^"]*"|")*+(?:\r\n?|\n)?')
+"""A line, with those that follow within a quoted cell."""
 _DELIMITERS = "\t;|,"
 """The comma is last, since it may also be a decimal mark."""
 
 
 def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> Iterator[Any]:
     """Batches of the rows under the header, which is in `head`, the start of the text."""
-    first = [line[0] for line in islice(_LINE.finditer(head.rstrip()), 200)] or [","]
-    delimiter, lines, names = _header(first, job)
-    if len(first) <= lines:
+    rows = [row[0] for row in islice(_ROW.finditer(head.rstrip()), 200) if row[0]] or [","]
+    delimiter, above, names = _header(rows, job)
+    if len(rows) <= above:
         return
+    lines = len(re.findall(r"\r\n?|\n", "".join(rows[:above])))
     places = [str(place) for place in range(len(names))]
     reader = pyarrow.csv.open_csv(
         path,
@@ -64,46 +66,51 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
         problems.setdefault(name, str(problem))
 
 
-def _header(head: list[str], job: Job) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of lines above the values, and the names of the columns.
+def _header(rows: list[str], job: Job) -> tuple[str, int, list[str]]:
+    """The delimiter, the number of rows above the values, and the names of the columns.
 
-    The header is the fullest line above the values that names a role, so it may follow a title.
+    The header is the fullest row above the values that names a role, so it may follow a title.
     Failing that, it is the first with several cells.
     """
     given = {name.strip() for key in job.roles.values() for name in (key or "").split(",")}
     given = {name for name in given if name and not name.isdecimal()}
     found, best = None, (1, 0)
-    for number, line in enumerate(head):
-        row = [cell.strip(' "#\r\n') for cell in line.split(_delimiter(line))]
-        roles = sum(cell in given or re.split("[^a-z]", cell.lower())[0] in _USUAL for cell in row)
-        score = sum(map(bool, row)), roles
-        if roles and score[0] > 1 and score > best and _are_names(row):
+    for number, cells in enumerate(_cells(row, _delimiter(row)) for row in rows):
+        roles = sum(c in given or re.split("[^a-z]", c.lower())[0] in _USUAL for c in cells)
+        score = sum(map(bool, cells)), roles
+        if roles and score[0] > 1 and score > best and _are_names(cells):
             found, best = number, score
         elif best[1] and score[0] >= best[0]:
             break
-        elif found is None and len(row) > 1:
+        elif found is None and len(cells) > 1:
             found = number
-    found = next((n for n, line in enumerate(head) if line.strip()), 0) if found is None else found
-    rows = csv.reader(head[found:], delimiter=(delimiter := _delimiter(head[found])))
-    names, lines = [cell.strip() for cell in next(rows)], found + rows.line_num
+    found = next((at for at, row in enumerate(rows) if row.strip()), 0) if found is None else found
+    names = _cells(rows[found], delimiter := _delimiter(rows[found]))
+    if not names:
+        raise DatasetError("the file has no row that can be read as its header")
     if found:
-        job.note(f"skipped the lines above line {found + 1}, where the table starts")
+        job.note(f"skipped the lines above row {found + 1}, where the table starts")
     if not _are_names(names):
         return delimiter, found, [str(place) for place in range(len(names))]
     # A logger may end each row with a delimiter and not the header, or the reverse.
-    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
-        below = [cell.strip() for cell in next(filter(any, rows), names)]
-        if [""] in (below[len(names) :], names[len(below) :]):
-            names = [*names, ""][: len(below)]
-    return delimiter, lines, [names[0].lstrip("# "), *names[1:]]
+    below = next(filter(any, (_cells(row, delimiter) for row in rows[found + 1 :])), names)
+    if [""] in (below[len(names) :], names[len(below) :]):
+        names = [*names, ""][: len(below)]
+    return delimiter, found + 1, names
 
 
-def _delimiter(line: str) -> str:
+def _delimiter(row: str) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     with suppress(csv.Error):
-        return sniffer.sniff(line[:1000], _DELIMITERS).delimiter
+        return sniffer.sniff(row[:1000].replace("\n", " "), _DELIMITERS).delimiter
     return ","
+
+
+def _cells(row: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
+        return [cell.strip() for cell in next(csv.reader([row.lstrip("# ")], delimiter=delimiter))]
+    return []
 
 
 def _are_names(row: list[str]) -> bool:

@@ -51,9 +51,9 @@ def _numbered(step: Any) -> dict[int, Any]:
 
 
 def _blocks(stream: IO[str]) -> Iterator[list[Any]]:
-    """The steps of a block of lines at a time."""
+    """The steps of a block of lines at a time. Larger ones keep the garbage collector busy."""
     first = 1
-    while text := stream.read(SLAB_BYTES // 16) + stream.readline(MAX_ROW_BYTES):
+    while text := stream.read(SLAB_BYTES // 32) + stream.readline(MAX_ROW_BYTES):
         parsed = _parsed(lines := text.split("\n"), first)
         yield [step for line in parsed for step in _steps(line)] if "Batch" in text else parsed
         first += len(lines) - 1

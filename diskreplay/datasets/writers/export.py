@@ -1,7 +1,7 @@
 """`Export`: a store as the writers see it, as flat arrays named by role, with both end flags."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,14 @@ Slabs = Iterator[tuple[int, Slab]]
 
 
 class Export:
-    """The rows to export. The last row of every episode is terminated or truncated."""
+    """The rows to export. The last row of every episode is terminated or truncated.
+
+    For Parquet, a slab has an object for each ragged array, or packed graph.
+    """
 
     def __init__(
-        self,
-        source: Source,
-        target: Path,
-        skip: Collection[str],
-        derive_next_obs: bool,
-        fps: float | None,
-        holds_lists: bool,
+        self, source: Source, target: Path, format: str, skip: Any, derives: bool, fps: float | None
     ) -> None:
-        """With `holds_lists`, a slab has an object for each ragged array, or packed graph."""
         self.target = target
         """Where the writer's draft will be moved to."""
         self.fps = frame_rate(source.attrs) if fps is None else fps
@@ -53,15 +49,23 @@ class Export:
             raise DatasetError("its end flags are per agent, and these formats hold one per step")
         self._flags = list(self._schema.endings.codecs)
         self._zero_rewards = False
-        self._skip, self._holds_lists = skip, holds_lists
+        self._skip, self.format = [skip] if isinstance(skip, str) else skip, format
         self._names = self._choose_names()
         self.codecs = {new: self._schema.codecs[name] for name, new in self._names.items()}
-        self._derives = derive_next_obs and "next_obs" not in map(top, self.codecs)
+        """Those of the fields that are exported, by their names here, but for the end flags."""
+        self._derives = derives and not self.has("next_obs")
+        self._lengths = source.episodes.lengths
         if self._derives:
+            if not self.has("obs"):
+                raise DatasetError(f"{option('derive_next_obs')} needs 'obs', and no field is that")
             self.codecs |= {f"next_{n}": c for n, c in self.codecs.items() if top(n) == "obs"}
+            # An episode that did not terminate gives up its last step, for a final observation.
+            self._lengths = self._lengths - (gives := source.episodes.endings != "terminated")
+            self.note(
+                f"next_obs was derived: {(~gives).sum()} terminated episodes repeat their last "
+                f"observation, and {gives.sum()} steps with no next one were left out"
+            )
         self.fields = {name: codec.field for name, codec in self.codecs.items()}
-        """The fields that are exported, by their names here. The end flags are not among them."""
-        self._lengths = self._derived_lengths() if self._derives else source.episodes.lengths
         self.lengths = self._lengths[self._lengths > 0]
         """Those of the episodes that are exported, in order."""
         self.rows = int(self.lengths.sum())
@@ -74,18 +78,18 @@ class Export:
 
     def has(self, role: str) -> bool:
         """Whether a field that is exported has this role."""
-        return role in map(top, self.fields)
+        return role in map(top, self.codecs)
 
-    def require(self, format: str, *roles: str) -> None:
+    def require(self, *roles: str) -> None:
         """Raise unless there is a field for each role. Rewards that are absent become zeros."""
         for role in roles:
             if role == "reward" and not self.has(role):
-                self.note(f"{format} needs rewards and the store has none, so they are all 0")
+                self.note(f"{self.format} needs rewards and the store has none, so they are all 0")
                 self._zero_rewards = True
             elif not self.has(role):
                 raise DatasetError(
-                    f"{format} needs {role!r}, and no field of {list(self._names)} has that role; "
-                    "export as 'npz' or 'parquet', which take any fields"
+                    f"{self.format} needs {role!r}, and no field of {list(self._names)} has that "
+                    "role; export as 'npz' or 'parquet', which take any fields"
                 )
 
     @property
@@ -181,7 +185,7 @@ class Export:
 
     def _check(self, name: str, field: Field) -> None:
         kind = str(field.dtype)
-        if (kind == "graph" or None in (field.shape or ())) and not self._holds_lists:
+        if (kind == "graph" or None in (field.shape or ())) and self.format != "parquet":
             values = "graphs" if kind == "graph" else "ragged arrays"
             raise unwritable(name, f"holds {values}, which only the format 'parquet' can hold")
         if not {"", ".", ".."}.isdisjoint(name.split("/")):
@@ -196,18 +200,13 @@ class Export:
             arrays["reward"] = np.zeros(count, np.float32)
         if "reward" in arrays and arrays["reward"].size == count:
             arrays["reward"] = arrays["reward"].reshape(count)
-        ended, terminated = self._ends(piece)
+        ended, terminated = map(np.ravel, self._schema.endings.per_agent(values.__getitem__, count))
         truncated = piece.lasts & ~terminated
         for name in self._schema.roles["truncated"]:
             truncated |= values[name].reshape(count) != 0
         if (piece.lasts & ~ended).any():
             self.note("episodes that are open, or ended with no flag, are marked truncated")
         return arrays | {"terminated": terminated, "truncated": truncated}
-
-    def _ends(self, piece: Piece) -> tuple[Array, Array]:
-        """Whether each row's flags end its episode, and whether they terminate it."""
-        ended, terminated = self._schema.endings.per_agent(piece.rows.__getitem__, len(piece.lasts))
-        return ended[:, 0], terminated[:, 0]
 
     def _array(self, name: str, values: Any) -> Array:
         dtype, codec = self._stored[name].dtype, self._schema.codecs[name]
@@ -220,21 +219,6 @@ class Export:
         texts = list(map(json.dumps, values)) if dtype == "json" else values
         _check_text(name, texts)
         return np.array(texts, dtype=TEXT)
-
-    def _derived_lengths(self) -> Array:
-        """An episode that did not terminate gives up its last step, for a final observation."""
-        self.require("derive_next_obs", "obs")
-        lengths = self._source.episodes.lengths
-        terminated = np.zeros(len(lengths), dtype=bool)
-        if self._flags:
-            pieces = self._source.by_episode(slice(None), self._flags)
-            terminated = np.concatenate([self._ends(piece)[1][piece.lasts] for piece in pieces])
-        self.note(
-            f"next_obs was derived: {terminated.sum()} terminated episodes repeat their last "
-            f"observation, and {(~terminated).sum()} steps with no next one were left out"
-        )
-        derived: Array = lengths - ~terminated
-        return derived
 
 
 def unwritable(name: str, problem: str) -> DatasetError:

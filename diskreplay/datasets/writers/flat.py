@@ -29,7 +29,7 @@ _KEYS = {
 
 def write_d4rl(export: Export, path: Path) -> None:
     """Write an HDF5 file that D4RL's loader reads."""
-    export.require("d4rl", "obs", "action", "reward")
+    export.require("obs", "action", "reward")
     with h5py.File(path, "x") as file:
         file.attrs[OWN_KEY] = _description(export, _write_arrays(export, file))
 

@@ -18,15 +18,9 @@ from diskreplay.datasets.files.video import VideoWriter
 from diskreplay.datasets.job import OWN_KEY
 from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS
+from diskreplay.datasets.writers import lerobot_features
 from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable, with_top
-from diskreplay.datasets.writers.lerobot_features import (
-    CAMERAS,
-    Feature,
-    Numbering,
-    Score,
-    kind_of,
-    subtask_messages,
-)
+from diskreplay.datasets.writers.lerobot_features import Feature, Numbering, Score, kind_of
 from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.errors import DatasetError
 
@@ -106,7 +100,7 @@ class _Dataset:
 
     def _key(self, name: str) -> str:
         if name in ("obs", "next_obs"):
-            name += "/image" if kind_of(self._export, name, name) in CAMERAS else "/state"
+            name += "/image" if kind_of(self._export, name, name) else "/state"
         key = with_top(_PREFIXES, name).replace("/", ".")
         if key in (*_OWN_KEYS, "task"):
             self._export.note(f"{key!r} is written as 'raw_{key}', since LeRobot has its own")
@@ -133,7 +127,7 @@ class _Dataset:
         first, start = self.rows, files.rows
         tasks = self._task_of_each_step(length, labels.pop("task", None))
         if self._own_subtasks:
-            messages = subtask_messages(next(self._own_subtasks), self._fps)
+            messages = lerobot_features.subtask_messages(next(self._own_subtasks), self._fps)
         for step, slab in slabs:
             steps = step + np.arange(len(slab["terminated"]))
             slab["truncated"] = slab["truncated"] | slab["terminated"]
@@ -251,7 +245,7 @@ class _Files:
                 self.videos[key] = self._stack.enter_context(closing(video))
                 features[key].entry["info"] = video.info
             self.videos[key].write(values)
-        self._data.add(rows := pa.table(columns), group_bytes=0)
+        self._data.add(rows := pa.table(columns))
         self.rows += rows.num_rows
         self._bytes += rows.nbytes + (32 << 10)  # A row group's description stays in memory.
 

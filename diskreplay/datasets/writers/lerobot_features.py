@@ -124,9 +124,8 @@ class Feature:
         found = {"min": moments.low, "max": moments.high, "mean": moments.mean, "std": moments.std}
         found |= dict(zip(_QUANTILES, columns.quantiles([*_QUANTILES.values()]), strict=True))
         shape = (-1, 1, 1) if self.kind in CAMERAS else (-1,)
-        return {n: figure.reshape(shape).tolist() for n, figure in found.items()} | {
-            "count": [rows]
-        }
+        found = {name: figure.reshape(shape).tolist() for name, figure in found.items()}
+        return found | {"count": [rows]}
 
 
 def _language(key: str, texts: Array) -> Any:
@@ -203,7 +202,7 @@ class Score:
     """One file of `scores/`, with a row for each step that has a value in any of its fields."""
 
     def __init__(self, path: Path, fields: dict[str, str], about: dict[str, str], **totals: int):
-        self.file, self._fields = ParquetFile(path), fields
+        self.file, self._fields, self._held = ParquetFile(path), fields, list[pa.Table]()
         self._about = about | {_DATASET: json.dumps(json.loads(about.get(_DATASET, "{}")) | totals)}
 
     def add(self, slab: Slab, counters: Slab, ends_episode: bool) -> None:
@@ -213,4 +212,7 @@ class Score:
         is_scored = ~np.all([own.reshape(len(own), -1).all(1) for own in lacking], axis=0)
         values = {name: counters[name] for name in _COUNTERS} | values
         table = pa.table({n: as_arrow(n, v) for n, v in values.items()}, metadata=self._about)
-        self.file.add(table.filter(is_scored), 0 if ends_episode else np.inf)
+        self._held.append(table.filter(is_scored))
+        if ends_episode:
+            self.file.add(pa.concat_tables(self._held))
+            self._held.clear()

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,44 +28,12 @@ _KEYS = {
     "truncated": "truncations",
     "infos": "infos",
 }
+_SPACED = ("obs", "next_obs", "action")
 _INHERITED = (
     *("env_spec", "eval_env_spec", "requirements", "algorithm_name", "description"),
     *("author", "author_email", "code_permalink"),
     *("ref_min_score", "ref_max_score", "num_episodes_average_score"),
 )
-
-
-class _Seen:
-    """The range of one field of the observation or action so far, from which to infer its space."""
-
-    def __init__(self, name: str, values: Array) -> None:
-        self.name, self.dtype, self.shape = name, values.dtype, values.shape[1:]
-        self.is_discrete = top(name) == "action" and self.dtype.kind in "iu" and not self.shape
-        self.low = self.high = 0
-        self.characters: set[str] = set()
-
-    def add(self, values: Array) -> None:
-        if self.dtype == TEXT:
-            self.high = max(self.high, *map(len, values))
-            self.characters.update(*values)
-        elif self.is_discrete:
-            self.low = min(self.low, int(values.min()))
-            self.high = max(self.high, int(values.max()))
-
-    def space(self) -> Space:
-        if self.dtype == TEXT:
-            charset = "".join(sorted(self.characters))
-            return {"type": "Text", "min_length": 0, "max_length": self.high, "charset": charset}
-        if self.is_discrete:
-            count = self.high - self.low + 1
-            return {"type": "Discrete", "dtype": "int64", "start": self.low, "n": count}
-        if self.dtype.kind == "c":
-            raise DatasetError(f"Minari has no space for the complex numbers in {self.name!r}")
-        low, high = (0, 1) if self.dtype.kind == "b" else (-np.inf, np.inf)
-        if self.dtype.kind in "iu":
-            low, high = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        form = {"dtype": self.dtype.name, "shape": list(self.shape)}
-        return {"type": "Box", **form, "low": low, "high": high}
 
 
 def _dataset_id(folder: Path) -> str:
@@ -76,7 +45,7 @@ def _dataset_id(folder: Path) -> str:
 
 def write_minari(export: Export, path: Path) -> None:
     """Write a dataset that `minari.load_dataset` reads."""
-    export.require("minari", "obs", "action", "reward")
+    export.require("obs", "action", "reward")
     if not export.has("next_obs"):
         raise DatasetError(
             "Minari holds each episode's final observation, and the store has no next_obs; "
@@ -84,7 +53,7 @@ def write_minari(export: Export, path: Path) -> None:
             "transitions() gives"
         )
     (path / "data").mkdir(parents=True)
-    seen: dict[str, _Seen] = {}
+    seen: dict[str, set[Any]] = defaultdict(set)
     with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
         for number, (length, labels, slabs) in enumerate(export.episodes(all_labels=False)):
             group = file.create_group(f"episode_{number}")
@@ -93,9 +62,13 @@ def write_minari(export: Export, path: Path) -> None:
             group.attrs.update(_attrs(labels) | {"id": number, "total_steps": length})
             for start, slab in slabs:
                 _write_slab(group, slab, start, length)
-                _observe(seen, slab)
+                for name, values in slab.items():
+                    if values.dtype == TEXT and top(name) in _SPACED:
+                        seen[name.removeprefix("next_")].update(*values, map(len, values))
+                    elif top(name) == "action" and values.dtype.kind in "iu" and values.ndim == 1:
+                        seen[name] |= {int(values.min()), int(values.max())}
     fields = {_key(name): name for name in export.fields if top(name) not in ROLES}
-    metadata = _describe(export, seen) | {
+    metadata = _describe(export, slab, seen) | {
         "dataset_id": _dataset_id(export.target),
         "total_episodes": len(export.lengths),
         "total_steps": export.rows,
@@ -135,41 +108,27 @@ def _write_slab(group: h5py.Group, slab: Slab, start: int, length: int) -> None:
         if name not in states:
             write_rows(group, key, values, start, length)
             continue
-        following = slab[f"next_{name}"]
-        if not _equal(values[1:], following[:-1]) or (
-            start and not _equal(values[:1], _row(group[key], start))
-        ):
+        stored = group[key].asstr() if start and values.dtype == TEXT else group.get(key, values)
+        before = np.concatenate([stored[start : start + 1], slab[f"next_{name}"]])
+        if not np.array_equal(values, before[:-1], equal_nan=values.dtype.kind in "fc"):
             raise DatasetError(
                 f"within {group.name[1:]}, an {name} differs from the next_{name} before it, "
                 "and Minari holds only one of the two; export as 'd4rl' or 'npz'"
             )
-        write_rows(group, key, np.concatenate([values[:1], following]), start, length + 1)
+        write_rows(group, key, before, start, length + 1)
 
 
-def _row(dataset: h5py.Dataset, row: int) -> Array:
-    return np.asarray((dataset.asstr() if dataset.dtype == TEXT else dataset)[row : row + 1])
-
-
-def _equal(one: Array, other: Array) -> bool:
-    return np.array_equal(one, other, equal_nan=one.dtype.kind in "fc")
-
-
-def _observe(seen: dict[str, _Seen], slab: Slab) -> None:
-    for name, values in slab.items():
-        if top(name) in ("obs", "action"):
-            seen.setdefault(name, _Seen(name, values)).add(values)
-            seen[name].add(slab.get(f"next_{name}", values)[-1:])
-
-
-def _describe(export: Export, seen: dict[str, _Seen]) -> dict[str, Any]:
+def _describe(export: Export, slab: Slab, seen: dict[str, set[Any]]) -> dict[str, Any]:
     """The spaces, and what else the store knows of its origin."""
     known = export.origin()
     metadata = {key: known[key] for key in _INHERITED if known.get(key) is not None}
     for role, entry in (("obs", "observation_space"), ("action", "action_space")):
-        forms = {name: leaf for name, leaf in seen.items() if top(name) == role}
-        space: Any = known.get(entry)
-        if not _fits(space, role, forms):
-            space = _inferred(nest(forms)[role])
+        names, space = [name for name in slab if top(name) == role], known.get(entry, {})
+        shapes = None
+        with suppress(KeyError, TypeError, AttributeError, ValueError):  # `attrs` may be anything.
+            shapes = {name: shape_of(leaf) for name, leaf in leaves(space, role)}
+        if shapes != {name: slab[name].shape[1:] for name in names}:
+            space = _composed(nest({n: [_inferred(n, slab[n], seen[n])] for n in names})[role])
             export.note(f"the store does not hold its {entry}, so that was inferred from the rows")
         for box, bound in bounds(space):
             box[bound] = np.broadcast_to(box[bound], box["shape"]).tolist()
@@ -177,19 +136,25 @@ def _describe(export: Export, seen: dict[str, _Seen]) -> dict[str, Any]:
     return metadata
 
 
-def _inferred(seen: Any) -> Space:
-    """The space of a `_Seen`, or of dicts and tuples of them."""
-    if isinstance(seen, _Seen):
-        return seen.space()
-    if isinstance(seen, tuple):
-        return {"type": "Tuple", "subspaces": [_inferred(item) for item in seen]}
-    return {"type": "Dict", "subspaces": {key: _inferred(item) for key, item in seen.items()}}
+def _inferred(name: str, values: Array, seen: set[Any]) -> Space:
+    """One field's space. `seen` has a text's characters and lengths, or an action's extremes."""
+    low, high = (pick([0, *(n for n in seen if isinstance(n, int))]) for pick in (min, max))
+    if (dtype := values.dtype) == TEXT:
+        charset = "".join(sorted(character for character in seen if isinstance(character, str)))
+        return {"type": "Text", "min_length": 0, "max_length": high, "charset": charset}
+    if seen:
+        return {"type": "Discrete", "dtype": "int64", "start": low, "n": high - low + 1}
+    if dtype.kind == "c":
+        raise DatasetError(f"Minari has no space for the complex numbers in {name!r}")
+    ends = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else ends
+    form = {"dtype": dtype.name, "shape": list(values.shape[1:])}
+    return {"type": "Box", **form, "low": ends[0], "high": ends[1]}
 
 
-def _fits(space: Any, role: str, forms: Mapping[str, _Seen]) -> bool:
-    """Whether `attrs`, which may hold anything, has a space that describes these fields."""
-    try:
-        shapes = {name: shape_of(leaf) for name, leaf in leaves(space, role)}
-    except (KeyError, TypeError, AttributeError, ValueError):
-        return False
-    return shapes == {name: form.shape for name, form in forms.items()}
+def _composed(tree: Any) -> Any:
+    """The space of dicts and tuples, whose leaves are each a list of one space."""
+    if isinstance(tree, dict):
+        return {"type": "Dict", "subspaces": {key: _composed(item) for key, item in tree.items()}}
+    is_tuple = isinstance(tree, tuple)
+    return {"type": "Tuple", "subspaces": list(map(_composed, tree))} if is_tuple else tree[0]

@@ -18,27 +18,20 @@ from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.datasets.tables.arrow import nested
 from diskreplay.datasets.writers.export import Export, unwritable
 
-_GROUP_BYTES = 32 << 20
-
 
 class ParquetFile:
-    """A new file, with the schema of the first rows added."""
+    """A new file, with the schema of the first rows added. Each `add` writes one row group."""
 
     def __init__(self, path: Path, compression: str = "snappy") -> None:
         self._path, self._compression = path, compression
         self._writer: Any = None
-        self._held: list[pa.Table] = []
 
-    def add(self, rows: pa.Table, group_bytes: float) -> None:
-        """Hold the rows until there are `group_bytes` of them, and then write one row group."""
+    def add(self, rows: pa.Table) -> None:
         if not self._writer:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._writer = pq.ParquetWriter(self._path, rows.schema, compression=self._compression)
-        self._held.append(rows)
-        if sum(table.nbytes for table in self._held) >= group_bytes:
-            group, self._held = pa.concat_tables(self._held), []
-            if group.num_rows:
-                self._writer.write_table(group, group.num_rows)
+        if rows.num_rows:
+            self._writer.write_table(rows, rows.num_rows)
 
     def close(self) -> None:
         if self._writer:
@@ -70,23 +63,15 @@ def write_parquet(export: Export, path: Path) -> None:
                     columns[column] = as_arrow(name, slab[name])
                     continue
                 if column not in forms:
-                    keys = _part_columns(column, parts, taken, export)
+                    free = _free_names([column + s for s in parts if s], taken, "raw_", export)
+                    keys = {"": column} if "" in parts else {}
+                    keys |= {wanted.removeprefix(column): key for key, wanted in free.items()}
                     forms[column] = export.codecs[name].describe() | {"columns": keys}
                     taken += keys.values()
                 for suffix, key in forms[column]["columns"].items():
                     columns[key] = _as_lists(parts[suffix])
             columns |= {column: labels[n].take(episodes) for column, n in label_columns.items()}
-            table = pa.table(columns, metadata={OWN_KEY: json.dumps(about)})
-            file.add(table, 0 if rows[-1] + 1 == export.rows else _GROUP_BYTES)
-
-
-def _part_columns(
-    column: str, suffixes: Collection[str], taken: list[str], export: Export
-) -> dict[str, str]:
-    """Each part's column, by its suffix. The part with none has the field's own."""
-    free = _free_names([column + suffix for suffix in suffixes if suffix], taken, "raw_", export)
-    own = {"": column} if "" in suffixes else {}
-    return own | {wanted.removeprefix(column): key for key, wanted in free.items()}
+            file.add(pa.table(columns, metadata={OWN_KEY: json.dumps(about)}))
 
 
 def _free_names(

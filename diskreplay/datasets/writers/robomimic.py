@@ -17,7 +17,7 @@ _NO_ENV = {"env_name": "", "type": 2, "env_kwargs": {}}  # Type 2 is any Gym env
 
 def write_robomimic(export: Export, path: Path) -> None:
     """Write the fields and both end flags, with the labels as attributes and as masks."""
-    export.require("robomimic", "obs", "action")
+    export.require("obs", "action")
     fields = by_key((*export.fields, *END_FLAGS), _key)
     made = {} if "dones" in fields else {"dones": "terminated"}
     with h5py.File(path, "x") as file:

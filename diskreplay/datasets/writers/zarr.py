@@ -5,8 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import zarr
+
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import needing
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.job import OWN_KEY
 from diskreplay.datasets.segments import END_FLAGS
@@ -30,8 +31,6 @@ def write_zarr(export: Export, path: Path) -> None:
 
 
 def _write_folder(export: Export, path: Path) -> None:
-    with needing("zarr"):
-        import zarr
     labels = export.labels()
     names, label_names = by_key((*export.fields, *END_FLAGS), _key), by_key(labels, _label_key)
     attributes = {OWN_KEY: export.description(names, label_names)}

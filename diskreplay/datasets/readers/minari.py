@@ -4,38 +4,28 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from diskreplay.datasets.checks import natural_key, needing, read_json
+from diskreplay.datasets.checks import natural_key, read_json
 from diskreplay.datasets.columns import top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.minari_spaces import shape_of
-from diskreplay.datasets.readers.groups import NO_LABELS, as_in_space, read_metadata
+from diskreplay.datasets.readers.groups import NO_LABELS, as_in_space, read_spaces
 from diskreplay.datasets.roles import with_roles
 from diskreplay.datasets.segments import Segment, episode, number_label
-from diskreplay.errors import DatasetError
-
-
-def matches(path: Path) -> bool:
-    """Whether this is the `data` folder of such a dataset."""
-    try:
-        return read_json(path / "metadata.json").get("data_format") in ("arrow", "parquet")
-    except DatasetError:
-        return False
+from diskreplay.datasets.tables.loading import load
 
 
 def read(path: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
-    with needing("tables"):
-        from diskreplay.datasets.tables.loading import load
     metadata = read_json(path / "metadata.json")
     folders = sorted((p for p in path.iterdir() if p.name.isdecimal()), key=natural_key)
     files = [folder / f"part-0.{metadata['data_format']}" for folder in folders]
-    spaces = read_metadata(metadata, len(files), job)
+    job.describe(metadata)
+    shapes = read_spaces(len(files), job)
     table, columns = job.once(path, load, files, job, path), {}
     # A tuple's items are only numbered here.
-    keys = {key.replace("/_index_", "/"): key for key in spaces}
+    keys = {key.replace("/_index_", "/"): key for key in shapes}
     for name, column in table.columns.items():
         key = keys.get(name, name)
-        columns[key] = as_in_space(column, shape_of(spaces[key])) if key in spaces else column
+        columns[key] = as_in_space(column, shapes[key]) if key in shapes else column
     for file, (start, stop) in zip(files, pairwise(table.edges), strict=True):
         if start == stop:
             continue  # It was left out as incomplete.
