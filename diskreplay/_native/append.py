@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from cython import (
     NULL,
     address,
@@ -12,6 +13,7 @@ from cython import (
     declare,
     exceptval,
     final,
+    inline,
     nogil,
     pointer,
     void,
@@ -20,6 +22,7 @@ from cython.cimports.diskreplay._native.memory import (
     Bytes,
     Ints,
     bytes_of,
+    copy_small,
     equal,
     int64,
     ints,
@@ -39,7 +42,7 @@ from cython.cimports.diskreplay._native.rows import (
     Row,
     Span,
     Table,
-    find_extent,
+    extent_near,
     lies_within,
     references,
     row_in,
@@ -70,6 +73,7 @@ LAST_END, IS_OPEN, DIGESTS = range(3)
 """The columns of `streams`. From the last on, they keep the digests of a row's heap values."""
 PAUSED = IS_PAUSED
 """In place of True, for an open episode that is one of `Contents.paused`."""
+BLOCK_BYTES = declare(int64, 4096)
 
 
 @final
@@ -95,7 +99,10 @@ class RowWriter:
     _heap_room: int64
     _table: Table
     _tails: Ints
-    _draft: Row
+    _near: int64
+    _drafts: Bytes
+    _most_drafts: int64
+    _first_draft: int64
     _size: int64
     _inline: pointer[Inline]
     _inline_count: int64
@@ -108,12 +115,12 @@ class RowWriter:
     _extents: object
     _streams: object
 
-    def __init__(self, layout: Any, draft: Array) -> None:
-        """Each record of the `Layout` is put together in `draft`."""
-        inline, sharing, watched = layout.placing, layout.sharing, layout.watching
-        self._arrays, self._compares = (draft, inline, sharing, watched), layout.compares
-        self._draft, self._size = cast(Row, bytes_of(draft)), len(draft)
-        self._inline, self._inline_count = cast(pointer[Inline], ints(inline)), len(inline)
+    def __init__(self, layout: Any) -> None:
+        placing, sharing, watched = layout.placing, layout.sharing, layout.watching
+        drafts = np.zeros((1 + BLOCK_BYTES // layout.size, layout.size), np.uint8)
+        self._arrays, self._compares = (drafts, placing, sharing, watched), layout.compares
+        self._drafts, self._most_drafts, self._size = bytes_of(drafts), len(drafts), layout.size
+        self._inline, self._inline_count = cast(pointer[Inline], ints(placing)), len(placing)
         self._sharing, self._columns = cast(pointer[Sharing], ints(sharing)), len(sharing)
         self._watched, self._watched_count = cast(pointer[Watched], ints(watched)), len(watched)
 
@@ -144,54 +151,79 @@ class RowWriter:
     @nogil
     @exceptval(check=False)
     def _write(self, columns: pointer[Bytes], start: int64, count: int64, mark: bint) -> int64:
-        """After the inline `columns` come the heap values, and each heap column's run if any."""
+        """Draft a block of rows, then store it: to hash bytes just written stalls the CPU."""
         staged = cast(pointer[Value], columns[self._inline_count])
-        runs = cast(pointer[Span], columns + self._inline_count + 1)
-        for index in range(start, count):
-            for column in range(self._inline_count):
-                offset, size = self._inline[column].offset, self._inline[column].size
-                memcpy(cast(Bytes, self._draft) + offset, columns[column] + index * size, size)
-            values = staged + index * self._columns
-            for column in range(self._columns):
-                if runs[column].address:
-                    values[column].address = runs[column].address + index * runs[column].length
-                    values[column].length = runs[column].length
-            if not self._append(values, mark and index == count - 1):
-                return index
-        return count
+        goes_on: bint = True
+        while start < count and goes_on:
+            first, stop = start, min(start + self._most_drafts, count)
+            self._first_draft, heap_stop = self.end, self.heap_used + BLOCK_BYTES
+            while start < stop and self.heap_used < heap_stop and goes_on:
+                draft, values = self._draft_of(self.end), staged + start * self._columns
+                self._take(columns, start, draft, values)
+                goes_on = self._place(draft, values)
+                start += goes_on
+            if mark and start == count:
+                self._draft_of(self.end - 1).flags |= END_OF_CALL
+            for index in range(start - first):
+                self._store(self._first_draft + index, staged + (first + index) * self._columns)
+        return start
 
     @cfunc
+    @inline
     @nogil
     @exceptval(check=False)
-    def _append(self, values: pointer[Value], mark: bint) -> bint:
-        """Store the draft with its heap values, if they fit."""
-        draft = self._draft
-        tail = cast(pointer[Tail], self._tails + (2 + self._columns) * draft.stream)
-        obs, needed, self.needed = self._compare(values, tail.end - 1), 0, 0
+    def _draft_of(self, id: int64) -> Row:
+        return cast(Row, self._drafts + (id - self._first_draft) * self._size)
+
+    @cfunc
+    @inline
+    @nogil
+    @exceptval(check=False)
+    def _take(self, columns: pointer[Bytes], row: int64, draft: Row, values: pointer[Value]) -> void:
+        """After the inline `columns` come the heap values, and each heap column's run if any."""
+        for column in range(self._inline_count):
+            offset, size = self._inline[column].offset, self._inline[column].size
+            copy_small(cast(Bytes, draft) + offset, columns[column] + row * size, size)
+        runs = cast(pointer[Span], columns + self._inline_count + 1)
+        for column in range(self._columns):
+            if runs[column].address:
+                values[column].address = runs[column].address + row * runs[column].length
+                values[column].length = runs[column].length
+
+    @cfunc
+    @inline
+    @nogil
+    @exceptval(check=False)
+    def _tail_of(self, draft: Row) -> pointer[Tail]:
+        return cast(pointer[Tail], self._tails + (2 + self._columns) * draft.stream)
+
+    @cfunc
+    @inline
+    @nogil
+    @exceptval(check=False)
+    def _place(self, draft: Row, values: pointer[Value]) -> bint:
+        """Give a draft its id and its links, and copy its new values to the heap, if it fits."""
+        tail = self._tail_of(draft)
+        obs, needed, self.needed = self._compare(draft, values, tail.end - 1), 0, 0
         for column in range(self._columns):
             self.needed += values[column].length
             needed += values[column].length if values[column].offset == NEW else 0
         fits: bint = self.slot < self._slots and self.heap_used + needed <= self._heap_room
-        self.is_at_reset = fits and not self._link(tail, obs)
+        self.is_at_reset = fits and not self._link(draft, tail, obs)
         if self.is_at_reset or not fits:
             return False
-        self._store_values(values, tail)
-        draft.generation, draft.id = self.generation, self.end
-        draft.flags |= END_OF_CALL if mark else 0
-        check = of_record(draft, self._size)
         for column in range(self._columns):
-            tail.digests[column] = values[column].digest
-            check = with_value(check, column, values[column].digest)
-
-        record = self._records + self.slot * self._size
-        for line in range(0, self._size, 64):  # Or writing the next record would wait for it.
-            prefetch(record + 2 * self._size + line)
-        row = cast(Row, record)
-        row.check = check
-        memcpy(record + 12, cast(Bytes, draft) + 12, self._size - 12)
-        # Last: to a live reader, the row is there once it bears the generation.
-        publish(record + 8, self.generation)
-
+            value, reference = values + column, references(draft) + column
+            reference.offset, reference.length = value.offset, value.length
+            if value.offset == TWIN:
+                reference.offset = references(draft)[self._sharing[column].twin].offset
+            elif value.offset == NEW:
+                reference.offset = self.heap_used
+                memcpy(self._heap + self.heap_used, value.address, value.length)
+                self.heap_used += value.length
+        draft.generation, draft.id = self.generation, self.end
+        for line in range(0, self._size, 64):  # Or storing the record would wait for it.
+            prefetch(self._records + self.slot * self._size + line)
         self.end += 1
         self.slot += 1
         self.oldest = max(self.oldest, self.end - self.capacity)
@@ -199,13 +231,17 @@ class RowWriter:
         return True
 
     @cfunc
+    @inline
     @nogil
     @exceptval(check=False)
-    def _compare(self, values: pointer[Value], last: int64) -> int64:
+    def _compare(self, draft: Row, values: pointer[Value], last: int64) -> int64:
         """Note where each heap value already is, if anywhere. Returns how `obs` compares."""
-        table, before, extent, obs = address(self._table), cast(Row, NULL), 0, cast(int64, UNKNOWN)
-        if last >= self.oldest:
-            extent = find_extent(table, last)
+        table, before, obs = address(self._table), cast(Row, NULL), cast(int64, UNKNOWN)
+        extent = table.count - 1
+        if last >= max(self._first_draft, self.oldest):
+            before = self._draft_of(last)
+        elif last >= self.oldest:
+            extent = self._near = extent_near(table, min(self._near, extent), last)
             before = row_in(table, extent, last)
         for column in range(self._columns):
             value, sharing = values + column, self._sharing[column]
@@ -226,17 +262,18 @@ class RowWriter:
                 if twin.length == value.length and equal(value.address, twin.address, value.length):
                     value.offset = TWIN
         for column in range(self._watched_count if before else 0):
-            watched, own = self._watched[column], cast(Bytes, self._draft)
+            watched, own = self._watched[column], cast(Bytes, draft)
             same = equal(own + watched.own, cast(Bytes, before) + watched.before, watched.size)
             obs = SAME if same and obs != OTHER else OTHER
         return obs
 
     @cfunc
+    @inline
     @nogil
     @exceptval(check=False)
-    def _link(self, tail: pointer[Tail], obs: int64) -> bint:
+    def _link(self, draft: Row, tail: pointer[Tail], obs: int64) -> bint:
         """Have the draft go on with its stream's episode, or start one; or stop at a reset."""
-        flags: uint8 = self._draft.flags
+        flags: uint8 = draft.flags
         back = self.end + 1 - tail.end
         if not tail.is_open or back > LOW_BITS or flags & (FIRST | INTERRUPTS) == FIRST:
             flags, back = flags & ~INTERRUPTS | FIRST, 0
@@ -253,31 +290,40 @@ class RowWriter:
         self.episodes += flags & FIRST
         while back >> self.reach:
             self.reach += 1
-        draft = self._draft
         draft.flags, draft.back = flags & ~LINKED, back
         draft.episodes, draft.reach = self.episodes, self.reach
         return True
 
     @cfunc
+    @inline
     @nogil
     @exceptval(check=False)
-    def _store_values(self, values: pointer[Value], tail: pointer[Tail]) -> void:
-        """Write the new values, and give the draft its references."""
+    def _store(self, id: int64, values: pointer[Value]) -> void:
+        """Checksum a draft, and copy it into the chunk."""
+        draft = self._draft_of(id)
+        tail, check = self._tail_of(draft), of_record(draft, self._size)
         for column in range(self._columns):
             value, sharing = values + column, self._sharing[column]
+            stored = self._heap + references(draft)[column].offset
+            # Values tend to lie end to end, so the next block's arrive while this one is hashed.
+            for line in range(0, value.length if value.length < BLOCK_BYTES else 0, 64):
+                prefetch(value.address + BLOCK_BYTES + line)
+                prefetch(stored + BLOCK_BYTES + line)
             if value.offset == TWIN:
-                value.offset = values[sharing.twin].offset
                 value.digest = values[sharing.twin].digest
-            elif value.offset == NEW:
-                value.offset, value.digest = self.heap_used, 0
-                memcpy(self._heap + value.offset, value.address, value.length)
-                self.heap_used += value.length
             else:
-                value.digest = tail.digests[sharing.before]
+                value.digest = 0 if value.offset == NEW else tail.digests[sharing.before]
             if not value.digest:  # Of the copy: another thread may be changing the caller's array.
-                value.digest = xxh64(self._heap + value.offset, value.length)
-            reference = references(self._draft) + column
-            reference.offset, reference.length = value.offset, value.length
+                value.digest = xxh64(stored, value.length)
+        for column in range(self._columns):
+            tail.digests[column] = values[column].digest
+            check = with_value(check, column, values[column].digest)
+        record = self._records + (self.slot - (self.end - id)) * self._size
+        row = cast(Row, record)
+        row.check = check
+        copy_small(record + 12, cast(Bytes, draft) + 12, self._size - 12)
+        # Last: to a live reader, the row is there once it bears the generation.
+        publish(record + 8, self.generation)
 
 
 @cfunc

@@ -33,6 +33,7 @@ from cython.cimports.diskreplay._native.memory import (
     Ints,
     as_ints,
     bytes_of,
+    copy_small,
     floats,
     int64,
     ints,
@@ -372,14 +373,8 @@ def _copy_each(values: pointer[Bytes], count: int64, target: Bytes, size: int64)
         source, to = values[index], target + index * size
         if not source:
             memset(to, 0, size)
-        elif 16 <= size <= 32:
-            memcpy(to, source, 16)
-            memcpy(to + size - 16, source + size - 16, 16)
-        elif 64 <= size <= 96:
-            memcpy(to, source, 64)
-            memcpy(to + size - 32, source + size - 32, 32)
         else:
-            memcpy(to, source, size)
+            copy_small(to, source, size)
 
 
 @cfunc

@@ -72,6 +72,27 @@ cdef inline void store_float(void* address, int64 size, double value) noexcept n
         memcpy(address, &value, 8)
 
 
+cdef inline void copy_ends(Bytes target, Bytes source, int64 size, int64 piece) noexcept nogil:
+    memcpy(target, source, piece)
+    memcpy(target + size - piece, source + size - piece, piece)
+
+
+cdef inline void copy_small(Bytes target, Bytes source, int64 size) noexcept nogil:
+    """`memcpy`, but with no call for most small sizes: two pieces of a known size cover them."""
+    if size == 1:
+        target[0] = source[0]
+    elif 4 <= size <= 8:
+        copy_ends(target, source, size, 4)
+    elif 16 <= size <= 32:
+        copy_ends(target, source, size, 16)
+    elif 32 < size <= 64:
+        copy_ends(target, source, size, 32)
+    elif 64 < size <= 128:
+        copy_ends(target, source, size, 64)
+    else:
+        memcpy(target, source, size)
+
+
 cdef inline bint equal(const void* one, const void* two, int64 size) noexcept nogil:
     return memcmp(one, two, size) == 0
 

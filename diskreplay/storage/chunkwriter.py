@@ -44,7 +44,7 @@ class ChunkWriter:
         """The id that a long copy will reach, so that it gets a few large chunks."""
         self._layout = layout
         self._writable: system.Map | None = None
-        self.row_writer = row_writer = append.RowWriter(layout, np.zeros(layout.size, np.uint8))
+        self.row_writer = row_writer = append.RowWriter(layout)
         self.use(table)
         cursor = recovered_cursor(table, end)
         self._chunk: Chunk | None = table.chunks.get(cursor.chunk)
