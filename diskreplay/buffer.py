@@ -348,6 +348,8 @@ class ReplayBuffer(View, ViewKinds[View]):
 
         Args:
             name: A new flat name, such as `"obs/embedding"`. Later rows may leave the field out.
+                A part of `obs` also joins a stored `next_obs`: writing it sets that of the row
+                before in the episode, so only final observations need writing there.
             field: Numbers of a fixed shape, a ragged array, `Field("str")` or `Field("json")`.
             fill: The value of a row that was not given one. By default it is zeros, an empty array,
                 `""` or `None`.

@@ -543,3 +543,34 @@ def test_the_declaration_that_an_error_gives_takes_both_rows(new, first, later, 
         with pytest.raises(SchemaError, match=re.escape(f"fields={{'x': {declared}}}")):
             call()
     assert len(new(fields={"x": eval(declared)}).extend(x=[first, later])) == 2
+
+
+def test_a_new_part_of_obs_comes_with_its_twin(new):
+    buffer = new(fields=FIELDS)
+    buffer.extend(steps(0, 8))
+    buffer.add_field("obs/x", Field("int8"), fill=-1)
+    assert buffer[:]["next_obs/x"].tolist() == [-1] * 8
+    buffer.write([7, 6, 5, 4, 3, 2], {"obs/x": [17, 16, 15, 14, 13, 12]})
+    assert buffer[:]["next_obs/x"].tolist() == [-1, 12, 13, 14, -1, 16, 17, -1]
+    rows = steps(8, 10)
+    rows["obs"]["x"] = np.array([18, 19])
+    with pytest.raises(SchemaError, match="without its twin 'next_obs/x'"):
+        buffer.extend(rows)
+    rows["next_obs"]["x"] = np.array([19, 20])
+    buffer.extend(rows)
+    buffer.add(buffer.pop() | {"next_obs": None})
+    assert buffer[8:]["obs/x"].tolist() == [18, 19] and buffer[8]["next_obs"]["x"] == 19
+    with pytest.raises(SchemaError, match="is taken"):
+        buffer.add_field("next_obs/x", Field("int16"))
+    buffer.remove_field("obs/x")
+    assert list(buffer[0]["next_obs"]) == ["cam", "state"]
+
+
+def test_rows_in_no_order_need_both_twins_written(new):
+    buffer = new(fields=FIELDS, detect_resets=False)
+    buffer.extend(steps(0, 3))
+    buffer.add_field("obs/x", Field("int8"))
+    with pytest.raises(SchemaError, match="'next_obs/x' would keep"):
+        buffer.write([1], {"obs/x": 5})
+    buffer.write([1], {"obs/x": 5, "next_obs/x": 6})
+    assert buffer[:]["next_obs/x"].tolist() == [0, 6, 0]

@@ -48,12 +48,28 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             written.change(_writable(schema, name, fields), ids, given, kept)
             for name, given in fields.items()
         ]
+        for name, twin in schema.added_twins.items():
+            if name in fields and twin not in fields:
+                changes.append(_for_rows_before(store, schema, ids, twin, fields[name]))
         if changes and len(changes[0].keys):
             if twins := (fields.keys() & schema.base.successors) - schema.corrected:
                 _change_fields(store, lambda reviser: reviser.correct(twins))
             if not table.log:
                 writer.edit(edits.revise)
             writer.revise(changes)
+
+
+def _for_rows_before(store: Store, schema: Schema, ids: Array, twin: str, given: Any) -> Change:
+    """A row's `obs` is the `next_obs` of the row before it in its episode."""
+    if not schema.layout.compares:
+        raise SchemaError(
+            f"with detect_resets=False, a row's obs may not be the next_obs of the row before, so "
+            f"{twin!r} would keep its old values; write that too, in the same call"
+        )
+    with store.lock:
+        row_range = store.latest()
+        before = store.index.refresh(row_range).shift(row_range.table, ids, -1)
+    return written.change(schema.codecs[twin], before, given, before.reshape(-1) >= 0)
 
 
 def _refuse_mixed(ids: Array) -> None:
