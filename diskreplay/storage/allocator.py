@@ -24,7 +24,7 @@ class Demand(NamedTuple):
 
     heap_per_row: float
     stored_bytes: int
-    pending_rows: int
+    pending_bytes: float
     streams: int
     was_restored: bool
     """Whether a restore has discarded rows within the last `capacity` rows added."""
@@ -37,9 +37,7 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
     store: of its size so far, and of its capacity.
     """
     row = record_size + demand.heap_per_row
-    size = max(
-        demand.stored_bytes / _GROWTH, min(demand.pending_rows * row, 4 * demand.stored_bytes)
-    )
+    size = max(demand.stored_bytes / _GROWTH, min(demand.pending_bytes, 4 * demand.stored_bytes))
     if capacity is not None:
         # Each stream stores one value twice in each chunk, so many streams want larger chunks.
         size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))

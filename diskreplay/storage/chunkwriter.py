@@ -135,10 +135,11 @@ class ChunkWriter:
             raise SchemaError(f"a row may hold {MAX_ROW_BYTES} bytes at most, got {needed}")
         # Room for only part of a long copy, since the size of a row is an estimate.
         pending = max(pending, (self.expected_end - end) * 3 // 4)
+        heap_per_row = row_writer.heap_used / rows if rows else needed
         demand = Demand(
-            heap_per_row=row_writer.heap_used / rows if rows else needed,
+            heap_per_row=heap_per_row,
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
-            pending_rows=pending,
+            pending_bytes=pending * (self._layout.size + min(heap_per_row, needed)),
             streams=len(self.streams),
             was_restored=any(ref.added is not None for ref in table.state.checkpoints),
         )
@@ -149,8 +150,8 @@ class ChunkWriter:
         finished: list[object] = [self._writable]
         self._fill(chunk, writable)
         if rows:
-            stored, pending = demand.stored_bytes + chunk.size, max(pending - chunk.slots, 0)
-            later = demand._replace(stored_bytes=stored, pending_rows=pending)
+            stored, left = demand.stored_bytes + chunk.size, demand.pending_bytes - chunk.size
+            later = demand._replace(stored_bytes=stored, pending_bytes=left)
             self.allocator.order(number + 1, capacity, later, finished)
 
     def _fill(self, chunk: Chunk, writable: system.Map) -> None:

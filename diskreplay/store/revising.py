@@ -258,7 +258,7 @@ def _label_values(name: str, given: Any, shape: tuple[int, ...]) -> Array:
         raise SchemaError(f"label {name!r} would hide a column of episode_table; use another name")
     numeric = hasattr(given, "dtype") and getattr(given.dtype, "kind", "f") not in "OUT"
     cells = None if numeric else np.array(given, object)
-    if cells is not None and cells.size and all(isinstance(cell, str) for cell in cells.flat):
+    if cells is not None and all(isinstance(cell, str) for cell in cells.flat):
         if any(cell.endswith("\0") for cell in cells.flat):
             raise SchemaError(f"a string of label {name!r} ends with a NUL; leave that out")
         values = cells.astype(str)

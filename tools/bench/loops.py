@@ -1,79 +1,105 @@
-"""Whole training loops, which add and then sample: with one env, and with thousands."""
+"""Whole training loops: off-policy with one env and with thousands, PPO's and Dreamer's."""
 
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-from gymnasium.spaces import Box
-from stable_baselines3.common.buffers import ReplayBuffer as SB3Buffer
+import torch
 
-from diskreplay import ReplayBuffer
+from diskreplay import Field, ReplayBuffer
 from tools.bench import peers
-from tools.bench.measure import race, show, speedup
-from tools.bench.workloads import EPISODE, small_rows, store, warm
+from tools.bench.measure import compare, paced, race
+from tools.bench.workloads import EPISODE, small_rows, store, vector_steps, warm
 
 
 def one_env(folder: Path) -> None:
-    rows, batch = small_rows(1_000_000), 256
-    plain, sb3, cpp = peers.PlainTensors(rows), peers.sb3(rows), peers.cpprb_buffer(rows)
+    rows = small_rows(1_000_000)
+    plain = peers.PlainTensors(rows)
     steps = [{name: values[t] for name, values in rows.items()} for t in range(EPISODE)]
-    ours, by_hand, cpprb_steps = cycle(steps), cycle(steps), cycle(steps)
-    names = ("obs", "next_obs", "action", "reward", "terminated")
-    sb3_steps = cycle([[*(step[name][None] for name in names), [{}]] for step in steps])
+    ours, theirs = cycle(steps), cycle(steps)
     with store(folder / "one", rows, len(rows["obs"])) as buffer:
         warm(buffer)
         view = buffer.transitions()
         contenders = {
-            "diskreplay": lambda: (buffer.add(**next(ours)), view.sample(batch)),
-            "plain tensors": lambda: (plain.add(**next(by_hand)), plain.sample(batch)),
-            "Stable-Baselines3": lambda: (sb3.add(*next(sb3_steps)), sb3.sample(batch)),
-            "cpprb": lambda: (cpp.add(**next(cpprb_steps)), peers.as_tensors(cpp.sample(batch))),
+            "diskreplay": lambda: (buffer.add(**next(ours)), view.sample(256)),
+            "plain tensors": lambda: (plain.add(**next(theirs)), plain.sample(256)),
         }
-        times = race(contenders, seconds=0.3)
-    show("One env steps into a full ring of 1M, then a batch of 256 is drawn", times)
-    speedup(times, "plain tensors")
+        compare("One add to a full ring of 1M, then 256 transitions", race(contenders, seconds=0.3))
 
 
 def many_envs(folder: Path) -> None:
     envs, length, batch = 4096, 256, 8192
-    random = np.random.default_rng(0)
-    obs, ends = random.random((32, envs, 48), "f4"), random.random((32, envs)) < 0.01
-    action, reward, infos = random.random((envs, 12), "f4"), np.ones(envs, "f4"), [{}] * envs
-    same = {"action": action, "reward": reward, "truncated": np.zeros(envs, bool)}
-    steps = [
-        {"obs": obs[t - 1], "next_obs": obs[t], "terminated": ends[t]} | same for t in range(32)
-    ]
-    ours, by_hand, theirs = cycle(steps), cycle(steps), cycle(range(32))
-    buffer = ReplayBuffer(folder / "many", envs * length, seed=0)
-    view = buffer.transitions()
+    steps = vector_steps(envs, 32)
+    ours, theirs = cycle(steps), cycle(steps)
     plain = peers.PlainTensors({name: rows.repeat(length, 0) for name, rows in steps[0].items()})
-    sb3 = SB3Buffer(envs * length, Box(0, 1, (48,)), Box(0, 1, (12,)), "cpu", envs)
 
     def our_step() -> None:
         buffer.extend(next(ours), stream=range(envs))
         view.sample(batch), view.sample(batch)
 
     def plain_step() -> None:
-        plain.extend(**next(by_hand))
+        plain.extend(**next(theirs))
         plain.sample(batch), plain.sample(batch)
 
-    def sb3_step() -> None:
-        t = next(theirs)
-        sb3.add(obs[t - 1], obs[t], action, reward, ends[t], infos)
-        sb3.sample(batch), sb3.sample(batch)
-
-    with buffer:
+    contenders = {"diskreplay": our_step, "plain tensors": plain_step}
+    title = "4,096 envs step into a full ring of 1M, then two batches of 8,192"
+    with ReplayBuffer(folder / "many", envs * length, seed=0) as buffer:
+        view = buffer.transitions()
         for _ in range(length):
-            our_step(), sb3_step()
-        times = race(
-            {"diskreplay": our_step, "plain tensors": plain_step, "Stable-Baselines3": sb3_step},
-            seconds=1.0,
-        )
-    show("4,096 envs step into a full ring of 1M, then two batches of 8,192 are drawn", times)
-    speedup(times, "plain tensors")
-    speedup(times, "Stable-Baselines3", at_least=2)
+            our_step()
+        compare(f"{title}, every 20 ms: mean", paced(contenders, 0.02, 2 * length), as_fast=1.5)
+        compare("The same back to back", race(contenders, seconds=1.0), as_fast=1.5)
+
+
+def ppo(folder: Path) -> None:
+    envs, length, batch = 64, 128, 2048
+    steps = vector_steps(envs, length)
+    plain = peers.PlainTensors({name: rows.repeat(length, 0) for name, rows in steps[0].items()})
+
+    def our_cycle() -> None:
+        for step in steps:
+            buffer.extend(step, stream=range(envs))
+        for _ in range(4):
+            for _ in buffer.loader(batch):
+                pass
+        buffer.clear()
+
+    def plain_cycle() -> None:
+        for step in steps:
+            plain.extend(**step)
+        for _ in range(4):
+            for positions in torch.randperm(envs * length).split(batch):
+                plain.read(positions)
+
+    with ReplayBuffer(folder / "ppo", seed=0) as buffer:
+        times = race({"diskreplay": our_cycle, "plain tensors": plain_cycle}, seconds=0.5)
+    compare("PPO: 128 steps of 64 envs, four epochs of four batches, and clear", times, within=3)
+
+
+def dreamer(folder: Path) -> None:
+    rows, steps, new = small_rows(50_000), torch.arange(65), torch.rand(16, 65, 2048)
+    count = len(rows["obs"])
+    plain = peers.PlainTensors(rows | {"latent": np.zeros((count, 2048), "f4")})
+
+    def our_step() -> None:
+        buffer.write(view.sample(16).row_ids, latent=new)
+
+    def plain_step() -> None:
+        positions = (torch.randint(count - 64, (16, 1)) + steps).flatten()
+        plain.read(positions)
+        plain.tensors["latent"].index_copy_(0, positions, new.flatten(0, 1))
+
+    with store(folder / "dreamer", rows, count) as buffer:
+        buffer.add_field("latent", Field("float32", (2048,)))
+        view = buffer.sequences(65, cross_episodes=True)
+        for _ in range(200):  # Until nearly every row has been written.
+            our_step()
+        buffer.commit()
+        times = paced({"diskreplay": our_step, "plain tensors": plain_step}, 0.05, 300)
+    title = "Dreamer: 16 x 65 latents of 2,048 floats read and written back, every 50 ms: mean"
+    compare(title, times, within=3)
 
 
 def main(folder: Path) -> None:
-    one_env(folder)
-    many_envs(folder)
+    for loop in (one_env, many_envs, ppo, dreamer):
+        loop(folder)

@@ -25,6 +25,20 @@ def race(
     return {name: statistics.median(taken[1:]) for name, taken in times.items()}
 
 
+def paced(
+    contenders: Mapping[str, Callable[[], object]], seconds: float, count: int
+) -> dict[str, float]:
+    """The mean seconds per call for each, when all are called once in so many `seconds`."""
+    spent = dict.fromkeys(contenders, 0.0)
+    for _ in range(count):
+        due = time.perf_counter() + seconds
+        for name, call in contenders.items():
+            spent[name] += timed(call)
+        while time.perf_counter() < due:
+            time.sleep(0)  # A core that has gone idle is slow to wake.
+    return {name: total / count for name, total in spent.items()}
+
+
 def timed(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()

@@ -106,15 +106,3 @@ class PlainPriorities:
 
     def update(self, positions: torch.Tensor, priorities: torch.Tensor) -> None:
         self._chances[positions] = priorities.double() ** 0.6
-
-
-def hindsight(plain: PlainTensors, count: int, length: int, reward: Callable) -> Tensors:
-    """Hindsight replay by hand. It counts on episodes that all have this length."""
-    positions, changed = torch.randint(plain.capacity, (count,)), int(0.8 * count)
-    batch, own = plain.read(positions), positions[:changed]
-    later = own + (torch.rand(changed) * (length - own % length)).long()
-    goals = plain.tensors["next_obs/achieved_goal"].index_select(0, later)
-    batch["obs/desired_goal"][:changed] = batch["next_obs/desired_goal"][:changed] = goals
-    achieved = batch["next_obs/achieved_goal"][:changed]
-    batch["reward"][:changed] = torch.from_numpy(reward(achieved.numpy(), goals.numpy()))
-    return batch

@@ -32,6 +32,23 @@ def frame_rows(count: int = EPISODE) -> dict[str, np.ndarray]:
     return {"obs": frames[:-1], "next_obs": frames[1:]} | _rest(count, np.zeros(count, np.int64))
 
 
+def vector_steps(envs: int, count: int) -> list[dict[str, np.ndarray]]:
+    """Steps that follow one another in a cycle. An env whose episode ends is reset at once."""
+    random = np.random.default_rng(0)
+    obs, ends = random.random((count, envs, 48), "f4"), random.random((count, envs)) < 0.01
+    return [
+        {
+            "obs": np.where(ends[t - 1, :, None], -obs[t - 1], obs[t - 1]),
+            "action": random.random((envs, 12), "f4"),
+            "reward": random.random(envs, "f4"),
+            "next_obs": obs[t],
+            "terminated": ends[t],
+            "truncated": np.zeros(envs, bool),
+        }
+        for t in range(count)
+    ]
+
+
 def store(path: Path, rows: dict[str, np.ndarray], count: int, **options: object) -> ReplayBuffer:
     """A full ring of `count` rows, made by storing `rows` again and again."""
     buffer = ReplayBuffer(path, count, seed=0, **options)
