@@ -14,7 +14,7 @@ from diskreplay.storage.template import PADDING, Template, create_chunk, templat
 _FIRST_BYTES = 32 << 10
 _SMALL_BYTES = 256 << 10  # Below this, making a chunk costs more than filling it.
 _FEW_ROWS, _FEW_ROWS_BYTES = 16, 4 << 20  # Below this, too little is shared between rows.
-_LARGEST_BYTES = 1 << 30
+_CLEARED_BYTES, _LARGEST_BYTES = 16 << 20, 1 << 30
 _RING_SHARE, _RESUMED_SHARE = 64, 8
 _GROWTH = 8
 
@@ -25,6 +25,7 @@ class Demand(NamedTuple):
     heap_per_row: float
     stored_bytes: int
     pending_bytes: float
+    removed_rows: int
     streams: int
     was_restored: bool
     """Whether a restore has discarded rows within the last `capacity` rows added."""
@@ -38,6 +39,8 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
     """
     row = record_size + demand.heap_per_row
     size = max(demand.stored_bytes / _GROWTH, min(demand.pending_bytes, 4 * demand.stored_bytes))
+    # A store that is cleared again and again would otherwise never get past small chunks.
+    size = max(size, min(demand.removed_rows * row / _GROWTH, _CLEARED_BYTES))
     if capacity is not None:
         # Each stream stores one value twice in each chunk, so many streams want larger chunks.
         size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))

@@ -140,6 +140,7 @@ class ChunkWriter:
             heap_per_row=heap_per_row,
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
             pending_bytes=pending * (self._layout.size + min(heap_per_row, needed)),
+            removed_rows=row_writer.oldest,
             streams=len(self.streams),
             was_restored=any(ref.added is not None for ref in table.state.checkpoints),
         )
