@@ -179,7 +179,9 @@ class RowWriter:
     @inline
     @nogil
     @exceptval(check=False)
-    def _take(self, columns: pointer[Bytes], row: int64, draft: Row, values: pointer[Value]) -> void:
+    def _take(
+        self, columns: pointer[Bytes], row: int64, draft: Row, values: pointer[Value]
+    ) -> void:
         """After the inline `columns` come the heap values, and each heap column's run if any."""
         for column in range(self._inline_count):
             offset, size = self._inline[column].offset, self._inline[column].size

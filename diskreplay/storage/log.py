@@ -274,11 +274,17 @@ class Log:
         known = labels.get(name) if name == DROPPED else fields.get(name)
         return min(known.edited, self.cursor) if known else 0
 
-    def faults(self, start: int = 0, of: int = ANY) -> list[str]:
-        """A line for each entry that does not match its checksums."""
+    def faults(self, start: int = 0, of: int = ANY, kept_from: int = MAX_IDS) -> list[str]:
+        """A line for each entry that does not match its checksums.
+
+        From the file `kept_from` on, it checks only the values that stand in their pointers.
+        """
         found: list[str] = []
-        for file, entry, _, _ in self.entries(start, found.append, of):
-            if not entry.is_intact():
+        for file, entry, position, _ in self.entries(start, found.append, of):
+            is_checked = (
+                position >> FILE_SHIFT < kept_from or entry.change.values.shape[1] in INLINE
+            )
+            if is_checked and not entry.is_intact():
                 kind, name, *_ = entry.change
                 what = repr(name or ("priorities" if kind == Kind.PRIORITY else "dropped episodes"))
                 found.append(f"{file.path} has damaged revisions of {what}, at byte {entry.offset}")

@@ -1,11 +1,13 @@
 """Appends entries to the revision log, and compacts it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from diskreplay._native.values import revised_values
-from diskreplay.common.types import Array
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import system
 from diskreplay.storage.background import Spare
@@ -28,12 +30,14 @@ from diskreplay.storage.entries import (
 )
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.log import OLDEST, ORIGIN, Log, Pointers, Replay, joined
+from diskreplay.storage.log import INLINE, OLDEST, ORIGIN, Log, Replay, joined
 
-SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 256 << 20
+SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 128 << 20
 SLACK = 1 << 20
 """The log is compacted once it holds twice the bytes that count, and this many more."""
-_PIECE_BYTES = 1 << 20
+_SHARE = 8
+"""A file is about this fraction of the log, and compaction frees at least as much."""
+_PIECE_BYTES, _SCAN_ROWS = 1 << 20, 1 << 17
 PAST_ORIGINS = 100_000
 """Of how many evicted episodes the origins are kept, so that they are not copied here again."""
 _NOWHERE = np.zeros(0, np.uint8)
@@ -60,15 +64,29 @@ def _oldest_key(name: str, keys: Array, first: int) -> int:
     return int(evicted[-PAST_ORIGINS:].min(initial=first))
 
 
-def live_changes(row_range: RowRange) -> Iterator[Change]:
-    """The newest revision of each row and episode that is still in the store."""
+def _files_at(log: Log, addresses: Array) -> Array:
+    """The number of the file that each pointer leads into, or 0."""
+    maps = sorted((file.map.address, file.size, number) for number, file in log.files.items())
+    edges = [edge for address, size, _ in maps for edge in (address, address + size)]
+    numbers = [0, *(each for *_, number in maps for each in (number, 0))]
+    return np.array(numbers)[np.searchsorted(edges, addresses, "right")]
+
+
+def live_changes(row_range: RowRange, kept_from: int = MAX_IDS) -> Iterator[Change]:
+    """The newest revision of each row and episode that is still in the store.
+
+    It leaves out the values that pointers find in the file `kept_from` or a later one.
+    """
     table, first, end = row_range
     assert table.log
     fields, labels = table.log.newest()
     for name, (start, addresses, size, _, kind) in fields.items():
         step = 1 + _PIECE_BYTES // (size + 8)
-        for low in range(first - start, min(end - start, len(addresses)), step):
-            if len(places := low + np.flatnonzero(addresses[low : low + step])):
+        for low in range(first - start, min(end - start, len(addresses)), _SCAN_ROWS):
+            found = low + np.flatnonzero(addresses[low : low + _SCAN_ROWS])
+            found = found[_files_at(table.log, addresses[found]) < kept_from]
+            for at in range(0, len(found), step):
+                places = found[at : at + step]
                 yield from changes_at(kind, name, places + start, addresses[places], size)
     starts = list(table.starts(first).values()) if labels else []
     for name, label in labels.items():
@@ -83,23 +101,37 @@ def live_changes(row_range: RowRange) -> Iterator[Change]:
         yield end_of_priorities(saved.first)
 
 
-def _field_bytes(pointers: Pointers, first: int) -> int:
-    addresses = pointers.addresses[first - pointers.first :]
-    total = np.count_nonzero(addresses) * (pointers.size + 8)
-    if pointers.kind == Kind.VARYING:
-        spans = spans_at(addresses[addresses != 0], pointers.size)
-        total += spans[are_new(spans), 1].sum()
-    return int(total)
-
-
-def _live_bytes(log: Log, first: int, end: int) -> int:
+def _live_bytes(log: Log, first: int, end: int) -> Counter[int]:
+    """The bytes that count, by their file's number. Under 0 are those that no pointer leads to."""
     fields, labels = log.newest()
-    rows = 16 * (end - first) * log.holds(PRIORITIES)
-    rows += sum(_field_bytes(pointers, first) for pointers in fields.values())
+    live = Counter({0: 16 * (end - first) * log.holds(PRIORITIES)})
     for name, label in labels.items():
         keys, values = label.columns()
-        rows += int((keys >= _oldest_key(name, keys, first)).sum()) * (8 + values.itemsize)
-    return int(rows)
+        live[0] += int((keys >= _oldest_key(name, keys, first)).sum()) * (8 + values.itemsize)
+    for start, addresses, size, _, kind in fields.values():
+        addresses = addresses[first - start :]
+        if size in INLINE:
+            live[0] += int(np.count_nonzero(addresses)) * (size + 8)
+            continue
+        addresses = addresses[addresses != 0]
+        sizes = np.full(len(addresses), size + 8)
+        if kind == Kind.VARYING:
+            spans = spans_at(addresses, size)
+            sizes += spans[:, 1] * are_new(spans)
+        numbers, places = np.unique(_files_at(log, addresses), return_inverse=True)
+        live.update(dict(zip(numbers.tolist(), map(int, np.bincount(places, sizes)), strict=True)))
+    return live
+
+
+def _first_kept(log: Log, live: Counter[int]) -> int:
+    """The number of the oldest file to keep. The older a file, the less of it still counts."""
+    # Enough to be worth writing all the labels, priorities and smallest values again.
+    wanted = live[0] + max(live[0], sum(file.size for file in log.files.values()) // _SHARE)
+    for number, following in pairwise(sorted(log.files)):
+        wanted -= log.files[number].size - live[number]
+        if wanted <= 0:
+            return following
+    return (log.cursor >> FILE_SHIFT) + 1
 
 
 class LogWriter:
@@ -152,7 +184,7 @@ class LogWriter:
         if needed > OFFSET - system.HUGE_PAGE:
             raise SchemaError(f"a call may revise {OFFSET + 1 >> 30} GiB of a field; use several")
         finished: list[object] = [self._memory]
-        size = max(min(held // 4, 2 * len(self._memory), _LARGEST_FILE), needed, SMALLEST_FILE)
+        size = max(min(held // _SHARE, 2 * len(self._memory), _LARGEST_FILE), needed, SMALLEST_FILE)
         spare = self._spare.take()
         map = spare if spare and spare.size >= needed else self._create(number, size)
         if len(self._memory) >= SLOW_FILE <= size <= _LARGEST_FILE:
@@ -183,18 +215,23 @@ class LogWriter:
         # Not the newest file, which is mostly empty.
         held = sum(file.size for file in log.files.values()) - len(self._memory)
         if held > self._due_at:
-            self._due_at = 2 * _live_bytes(log, first, end) + SLACK
+            self._due_at = 2 * _live_bytes(log, first, end).total() + SLACK
         return held > self._due_at
 
     def compacted(self, row_range: RowRange) -> Log:
-        """A log of only what counts. Until that is committed, its entries repeat the old ones."""
+        """The log without its oldest files. What counts in them is appended again."""
         table, first, end = row_range
         old = table.log
         assert old
-        if faults := old.faults(of=REVISIONS):  # The copies would get checksums of their own.
+        kept_from = _first_kept(old, _live_bytes(old, first, end))
+        # The copies would get checksums of their own.
+        if faults := old.faults(of=REVISIONS, kept_from=kept_from):
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
-        log = Log((), old.cursor, old.files, Replay(first, old.replay.names))
-        for change in live_changes(row_range):
+        spans = tuple(span for span in old.spans if span.start >> FILE_SHIFT >= kept_from)
+        log = Log(spans, old.cursor, old.files, Replay(first, old.replay.names))
+        for change in live_changes(row_range, kept_from):
             log = self.append(log, [change], end, True, repeats=True)
-        kept = {number: file for number, file in log.files.items() if number not in old.files}
+        kept = {
+            n: log.files[n] for span in log.spans if (n := span.start >> FILE_SHIFT) in log.files
+        }
         return Log(log.spans, log.cursor, kept, log.replay, end, old.revised_at)
