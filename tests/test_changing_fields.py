@@ -550,7 +550,10 @@ def test_a_new_part_of_obs_comes_with_its_twin(new):
     buffer.extend(steps(0, 8))
     buffer.add_field("obs/x", Field("int8"), fill=-1)
     assert buffer[:]["next_obs/x"].tolist() == [-1] * 8
-    buffer.write([7, 6, 5, 4, 3, 2], {"obs/x": [17, 16, 15, 14, 13, 12]})
+    buffer.write([4, 3, 2], {"obs/x": [14, 13, 12]})
+    buffer.drop_episodes([5])
+    buffer.write([7, 6, 5], {"obs/x": [17, 16, 15]})
+    buffer.undrop_episodes([5])
     assert buffer[:]["next_obs/x"].tolist() == [-1, 12, 13, 14, -1, 16, 17, -1]
     rows = steps(8, 10)
     rows["obs"]["x"] = np.array([18, 19])

@@ -68,7 +68,10 @@ def _for_rows_before(store: Store, schema: Schema, ids: Array, twin: str, given:
         )
     with store.lock:
         row_range = store.latest()
-        before = store.index.refresh(row_range).shift(row_range.table, ids, -1)
+        if row_range.has_drops:  # The store's own index hides those rows, which may come back.
+            before = Snapshot(store, with_dropped=True).shift(ids, -1)
+        else:
+            before = store.index.refresh(row_range).shift(row_range.table, ids, -1)
     return written.change(schema.codecs[twin], before, given, before.reshape(-1) >= 0)
 
 
