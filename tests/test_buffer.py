@@ -301,3 +301,22 @@ def test_later_steps_of_a_vector_env_are_checked_like_the_first(new):
     streams += 2
     step(([1, 2], [3, 4]))
     assert len(buffer.episodes()) == 4
+
+
+def test_a_store_that_is_cleared_again_and_again_makes_few_chunks(new):
+    buffer, made = new(), []
+    for _ in range(40):
+        for _ in range(16):
+            buffer.extend(x=np.zeros((512, 30)))
+        made.append(max(buffer.store.latest().table.chunks))
+        buffer.clear()
+    assert made[-1] - made[-11] <= 3 and folder_bytes(buffer.path) < 40 << 20
+
+
+def test_small_rows_after_large_ones_reserve_little_disk(new):
+    buffer = new(fields={"x": Field("uint8", (None,))})
+    buffer.extend(x=[np.full(50_000, row, np.uint8) for row in range(100)])
+    buffer.commit()
+    before = folder_bytes(buffer.path)
+    buffer.extend(x=[np.full(1, row % 200, np.uint8) for row in range(10_000)])
+    assert folder_bytes(buffer.path) < 1.6 * before

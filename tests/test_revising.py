@@ -452,3 +452,68 @@ def test_any_row_brings_its_dropped_episode_back(new):
     buffer.undrop_episodes(1)
     assert buffer[:].ids.tolist() == [1, 4, 5]
     assert buffer.episode_table()["note"].tolist() == ["kept", ""]
+
+
+def test_a_write_back_loop_keeps_every_value_while_its_oldest_files_are_compacted(new):
+    buffer, random = new(600), np.random.default_rng(0)
+    buffer.extend(x=np.arange(600), terminated=np.arange(600) % 10 == 9)
+    fields = {"latent": Field("int64", (256,)), "score": Field("int32"), "note": Field("str")}
+    for name, field in fields.items():
+        buffer.add_field(name, field)
+    buffer.write(range(600), latent=np.zeros(256, int), score=0, note="0" * 500)
+    buffer.label(595, good=True)
+    buffer.prioritized().update([599], [7.0])
+    reader, turns, partly = reading(buffer.path), np.zeros(1000, int), 0
+
+    def check(view, turns):
+        batch = view[:]
+        own = turns[batch.ids]
+        assert (batch["latent"] == own[:, None]).all() and (batch["score"] == own).all()
+        assert batch["note"] == [str(turn) * 500 for turn in own]
+        assert view.episode_table()["good"].sum() == 1
+
+    for turn in range(1, 200):
+        before = buffer.store.latest().table.log.files.keys()
+        ids = random.choice(buffer[:].ids[20:], 40)  # The oldest rows keep their first values.
+        buffer.write(ids, latent=np.full(256, turn), score=turn, note=str(turn) * 500)
+        turns[ids] = turn
+        after = buffer.store.latest().table.log.files.keys()
+        partly += bool(before - after and before & after)
+        if turn % 10 == 0:
+            buffer.extend(x=[0, 0], terminated=[False, True], note=["0" * 500] * 2)
+            buffer.pop()
+            turns[buffer[-1:].ids[0] + 1 :] = 0
+        if turn == 100:
+            buffer.checkpoint("then")
+            then = turns.copy()
+        check(reader, turns)
+    assert partly > 5
+    check(buffer, turns)
+    check(reading(copy_live(buffer.path, buffer.path.with_name("copy"))), turns)
+    buffer.restore("then")
+    check(buffer, then)
+    buffer.verify()
+    batch = buffer.prioritized(alpha=1).sample(5000, beta=1)
+    assert batch.weights.min() == pytest.approx(1 / 7)
+
+
+def test_compaction_gives_no_damaged_value_a_new_checksum(new):
+    for name, value in (("latent", np.full(256, 0x0123456789)), ("score", 0x12345678)):
+        buffer = new()
+        buffer.extend(latent=np.zeros((600, 256), int), score=np.zeros(600, np.int32))
+        buffer.write(range(600), latent=np.ones(256, int))
+        buffer.write(0, {name: value})
+        for file in buffer.path.glob("revisions-*.bin"):
+            if (at := file.read_bytes().find(np.int32(np.ravel(value)[0]).tobytes())) >= 0:
+                with open(file, "r+b") as opened:
+                    os.pwrite(opened.fileno(), b"?", at)
+        with pytest.raises(CorruptStoreError, match=f"damaged revisions of '{name}'.*salvage"):
+            for turn in range(200):
+                buffer.write(range(1 + turn % 5, 600, 5), latent=np.full(256, turn))
+
+
+def test_a_label_for_no_episode_may_be_an_empty_array_of_text(new):
+    buffer = new()
+    buffer.add(x=0)
+    buffer.label([], note=np.array([], str))
+    assert "note" not in buffer.episode_table()
