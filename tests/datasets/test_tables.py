@@ -283,6 +283,11 @@ def test_columns_without_names_go_by_number(load, header):
     assert (data["action"].tolist(), data.lengths) == ([3, 2, 4], [2, 1])
 
 
+def test_only_one_character_is_the_delimiter(load):
+    assert load("obs,action,p(a|s)\n1,0,0.5")["p(a|s)"].tolist() == [0.5]
+    assert load("0,5;1,5\n2,5;3,5", roles={"obs": 0})["obs"].tolist() == [0.5, 2.5]
+
+
 def test_a_json_list_of_steps(tmp_path, load):
     frame = pd.read_csv(io.StringIO(CLEAN))
     assert_clean(load(frame.to_json(orient="records", indent=2), "log.json"))

@@ -24,7 +24,6 @@ _USUAL = {*STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
 _ROW = re.compile(r'(?:[^\r\n"]+|(?<![^\t;|,\r\n"])"[^"]*"|")*+(?:\r\n?|\n)?')
 """A line, with those that follow within a quoted cell."""
 _DELIMITERS = "\t;|,"
-"""The comma is last, since it may also be a decimal mark."""
 
 
 def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> Iterator[Any]:
@@ -100,10 +99,11 @@ def _header(rows: list[str], job: Job) -> tuple[str, int, list[str]]:
 
 
 def _delimiter(row: str) -> str:
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
+    """Of those in the row, the commonest. A comma between digits may be a decimal mark."""
+    sniffer, row = csv.Sniffer(), row[:1000].replace("\n", " ")
+    sniffer.preferred = sorted(_DELIMITERS, key=re.sub(r"\d,\d", "", row).count, reverse=True)
     with suppress(csv.Error):
-        return sniffer.sniff(row[:1000].replace("\n", " "), _DELIMITERS).delimiter
+        return sniffer.sniff(row, _DELIMITERS).delimiter
     return ","
 
 

@@ -50,5 +50,5 @@ def encoding_of(head: bytes, job: Job) -> str:
                 f"the text is not UTF-8, and looks more like {guess} than Windows-1252; pass its "
                 f"{option('encoding')}, or save it as UTF-8"
             )
-    job.note("the text is not UTF-8, and was read as Windows-1252")
+    job.note(f"the text is not UTF-8, and was read as Windows-1252, as in {western[:60]!r}")
     return "cp1252"
