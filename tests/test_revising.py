@@ -488,6 +488,7 @@ def test_a_write_back_loop_keeps_every_value_while_its_oldest_files_are_compacte
             then = turns.copy()
         check(reader, turns)
     assert partly > 5
+    buffer.commit()  # Or the background thread may delete a file during the copy.
     check(buffer, turns)
     check(reading(copy_live(buffer.path, buffer.path.with_name("copy"))), turns)
     buffer.restore("then")

@@ -78,8 +78,10 @@ class Committer:
 
     def _sync_rows(self, state: State) -> None:
         folder, last = self._folder_lock.folder(), state.cursor.chunk
+        # After `clear`, nothing needs the rows that have come to a chunk since it was synced.
+        is_needed = state.contents.extents or any(ref.holds(last) for ref in state.checkpoints)
         for number in sorted(chunks_in_use(state)):
-            if number >= self._synced_chunk:
+            if number > self._synced_chunk or (number == self._synced_chunk and is_needed):
                 self._sync(system.sync_file, chunk_path(folder, number))
         spans = state.contents.revised.spans if state.contents.revised else ()
         for number in sorted({s.start >> FILE_SHIFT for s in spans if s.stop > self._synced_log}):
