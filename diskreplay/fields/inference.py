@@ -262,10 +262,16 @@ def with_usual_roles(options: Options, row: Any, position: int | None = None) ->
                 f"each of {found} could be the end flag {role!r}; make the store with "
                 f"roles={{{role!r}: {found[0]!r}}}, or rename the others"
             )
-    # TorchRL's layout. Beside flags of the row's own, those under `next` may be the next row's.
-    if type(later := fields.get("next")) is dict and not any(
-        f in roles or f in keys for f in FLAGS
-    ):
+    if type(later := fields.get("next")) is not dict or any(f in options.roles for f in FLAGS):
+        return replace(options, roles=roles)
+    # In TorchRL's layout the row's own flags are never set. In another, these are the next row's.
+    if twice := [flag for flag in FLAGS if flag in keys and flag in later]:
+        own, under = ({flag: prefix + flag for flag in twice} for prefix in ("", "next/"))
+        raise SchemaError(
+            f"the row has {twice} both at its root and under 'next'; make the store with "
+            f"roles={under} if it is TorchRL's, or else with roles={own}"
+        )
+    if not any(flag in roles or flag in keys for flag in FLAGS):
         for role in ("reward", *FLAGS):
             is_free = role not in roles and role not in keys
             if is_free and _fits(role, options, later.get(role), f"next/{role}", position):

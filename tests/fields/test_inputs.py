@@ -53,6 +53,16 @@ def test_a_collectors_steps_are_stored_given_their_roles(new, rollout):
     assert sorted(buffer.episode_table()["length"]) == sorted(lengths.tolist())
 
 
+def test_flags_at_the_root_and_under_next_are_refused_until_roles_say_which_count(new):
+    rows = {"done": np.zeros(4, bool), "next": {"done": np.arange(4) == 1}}
+    with pytest.raises(SchemaError, match=r"roles={'done': 'next/done'}.*roles={'done': 'done'}"):
+        new().extend(rows)
+    for name, lengths in (("next/done", [2, 2]), ("done", [4])):
+        buffer = new(roles={"done": name})
+        buffer.extend(rows)
+        assert buffer.episode_table()["length"].tolist() == lengths
+
+
 @pytest.mark.parametrize("rows", [3, 5])
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"state": x}])
 def test_tuples_from_zip_are_refused_and_lists_are_right(new, rows, wrap):
