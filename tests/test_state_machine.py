@@ -119,7 +119,7 @@ class Machine(RuleBasedStateMachine):
         self.chosen, self.looked_at, self.sides, self.gives_extra = None, 0, {}, False
         self.idle = ReplayBuffer(self.folder, mode="r", output="numpy")
         self.floor, self.checked = 0, None
-        self.queue, self.followed, self.evicted = self.new_queue(), {}, 0
+        self.queue, self.followed, self.evicted = self.new_queue(), set(), 0
         self.by_weight = self.reader.steps(keys="serial").weighted(lambda e: e["length"] % 3)
         self.live, self.writers, self.idlers = map(
             self.live_views, (self.reader, self.buffer, self.idle)
@@ -215,7 +215,6 @@ class Machine(RuleBasedStateMachine):
                     self.truth.add(stream, own, starts_copy=own is rows[0])
         ids = self.buffer.extend(self.actor, new_only=True)
         assert ids.tolist() == list(range(start, self.truth.next_id))
-        self.followed = {id: serial for id, serial in self.followed.items() if id < start}
         self.settle_priorities(start)
 
     @invariant()
@@ -563,10 +562,11 @@ class Machine(RuleBasedStateMachine):
         with pytest.raises(NotEnoughDataError):
             for batch in self.queue:
                 for id, serials in zip(batch.ids.tolist(), batch["serial"].tolist(), strict=True):
-                    assert self.followed.get(id) != serials[0]
-                    self.followed[id] = serials[0]
+                    # An odd one may have been copied again, to the same id.
+                    assert (id, serials[0]) not in self.followed or serials[0] % 2
+                    self.followed.add((id, serials[0]))
         for id, rows in self.model.sequence_items(2, 0, False).items():
-            assert self.followed.get(id) == rows[0].values["serial"] or id < self.evicted
+            assert (id, rows[0].values["serial"]) in self.followed or id < self.evicted
 
     def new_queue(self):
         loader = self.reader.sequences(2, keys="serial").loader(3, follow=True)
@@ -575,10 +575,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def note_what_has_left(self):
-        stored = {(row.id, row.values["serial"]) for row in self.truth.rows}
-        self.evicted = max(self.evicted, self.truth.next_id - len(stored))
-        kept = (pair for pair in self.followed.items() if pair in stored or pair[0] < self.evicted)
-        self.followed = dict(kept)
+        self.evicted = max(self.evicted, self.truth.next_id - len(self.truth.rows))
 
     @rule(complete=st.booleans())
     def episodes(self, complete):
@@ -843,6 +840,7 @@ def test_long_runs_of_changes(seed):
         lambda: machine.checkpoint(random.choice("bc")): 0.5,
         lambda: machine.restore(data, random.random() < 0.5): 1,
         machine.reopen: 0.3,
+        lambda: machine.extend_by_what_is_new(0, random.randint(0, 3), "terminated"): 2,
     }
     machine.create([None, 9, 70][seed % 3], seed > 5, (1, False), False, seed > 3, None)
     try:
@@ -852,6 +850,7 @@ def test_long_runs_of_changes(seed):
         for change in random.choices(list(changes), changes.values(), k=50):
             change()
             machine.checkpoints_expire_only_in_a_ring()
+            machine.only_copies_have_the_origins_of_the_other_store()
             machine.kept_views_equal_new_ones()
         machine.idle_views_catch_up()
     finally:
