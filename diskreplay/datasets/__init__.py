@@ -8,6 +8,7 @@ An import (`importing`) goes through these modules:
    runs of steps, with their columns under the store's field names, and their episodes' last rows.
 4. `planning` goes over all the segments, to decide the fields and the `episodes`' labels and ends.
 5. `storing` goes over them again, and appends them in *slabs*: a few megabytes of rows at a time.
+   Short episodes come from a `cache` instead.
 
 An export (`exporting`) hands slabs of the store to one of the `writers`.
 """

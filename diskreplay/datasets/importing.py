@@ -15,6 +15,7 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.advice import option
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.urls import local_path
+from diskreplay.datasets.cache import Cache
 from diskreplay.datasets.checks import IncompleteError, listed
 from diskreplay.datasets.columns import nest
 from diskreplay.datasets.finding import find_parts
@@ -105,13 +106,14 @@ def import_dataset(
         encoding,
     )
     with staged(path) as draft, _start(source, draft.parent, *choices) as (job, parts):
-        plan = make_plan(parts, job)
+        plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
+        segments = cache if cache.is_whole else read_segments(parts, job)
         fields = flatten(nest(plan.fields))
         with (
             ReplayBuffer(draft, mode="x", fields=fields, detect_resets=False) as buffer,
             progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
-            store(read_segments(parts, job), plan, buffer, advance)
+            store(segments, plan, buffer, advance)
             fps = frame_rate(job.metadata)
             buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)

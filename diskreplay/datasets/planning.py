@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from diskreplay.common.advice import option
+from diskreplay.datasets.cache import Cache
 from diskreplay.datasets.checks import skip_advice
 from diskreplay.datasets.columns import MISFIT, TEXT, VARIES, Column, Columns, top
 from diskreplay.datasets.episodes import Episodes
@@ -29,7 +30,7 @@ class Plan:
     episodes: Episodes
 
 
-def make_plan(parts: list[Path], job: Job) -> Plan:
+def make_plan(parts: list[Path], job: Job, cache: Cache | None = None) -> Plan:
     """The fields that every step has, the labels and the endings. Raises if too much is lost."""
     episodes, columns, first = Episodes(job), Columns(), None
     lacking: dict[str, str] = {}  # For each field, a segment that does not have it.
@@ -44,6 +45,8 @@ def make_plan(parts: list[Path], job: Job) -> Plan:
         for name in columns.keys() - segment.columns.keys():
             lacking.setdefault(name, where)
         episodes.add(segment)
+        if cache:
+            cache.add(segment)
         first = first or where
     if not first:
         why = next(iter(job.left_out.values()), None)

@@ -105,4 +105,4 @@ def _as_stored(values: Array, column: Column, field: Field) -> Array:
     if values.dtype == TEXT and (column.compress != "jpeg" or field.compress == "jpeg"):
         return values
     values = decoded_jpegs(column, values) if values.dtype == TEXT else values
-    return values.astype(field.dtype, copy=False).reshape(len(values), *field.shape or ())
+    return np.ascontiguousarray(values, field.dtype).reshape(len(values), *field.shape or ())

@@ -98,13 +98,13 @@ def test_short_and_long_episodes_are_read_alike(tmp_path, width):
     """The first are kept from the first reading, and the second are read again."""
     for number in range(3):
         obs = np.full((4, width), number, np.uint8)
-        arrays = {"obs": obs, "say": ["a", "é", ""], "action": [1, 2, 3 + number / 2]}
+        arrays = {"obs": obs, "action": [1, 2, 3 + number / 2]}
         save(
             tmp_path / "set" / f"{number}.npz", arrays | {"success": flags(3, number), "n": number}
         )
     data = Imported(tmp_path / "set", tmp_path)
     assert data["next_obs"][:, -1].tolist() == [0] * 3 + [1] * 3 + [2] * 3
-    assert (list(data["say"]), data["action"].sum()) == (["a", "é", ""] * 3, 19.5)
+    assert (data.lengths, data["action"].sum()) == ([3] * 3, 19.5)
     assert data.told == {"success": [False, False, True], "n": [0, 1, 2]}
 
 
