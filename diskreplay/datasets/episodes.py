@@ -44,12 +44,12 @@ class Episodes:
 
     def add(self, segment: Segment) -> None:
         lasts = segment.lasts
-        if segment.resumes and self.lasts:
+        if segment.resumes and self.lasts and self.rows - 1 not in self._marks["limit"][-1:]:
             self.lasts.pop()
         if limit := self._job.max_episode_steps:
             first = (self.lasts[-1] + 1 if self.lasts else 0) - self.rows
             limits = [np.arange((a or first) + limit - 1, b, limit) for a, b in spans(lasts)]
-            segment.marks["limit"] = (rows := np.concatenate(limits))[rows >= 0]
+            segment.marks["limit"] = np.concatenate(limits)
             lasts = np.union1d(lasts, segment.marks["limit"])
         self._add_labels(flatten(segment.labels), lasts)
         for name, rows in segment.marks.items():

@@ -190,6 +190,7 @@ def test_dreamer_v3_episodes_run_across_chunks(tmp_path):
     assert data["action"].tolist() == (steps + 100).tolist()
     assert data["reward"].tolist() == ((steps + 1) / 2).tolist()
     assert data.lengths == [3, 2, 1, 1]
+    assert Imported(tmp_path / "replay", tmp_path, max_episode_steps=1).lengths == [1] * 7
     assert (data.where("terminated"), data.where("truncated")) == ([2], [4])
 
 
