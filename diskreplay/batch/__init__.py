@@ -270,7 +270,7 @@ def _take(batch: Batch, key: Any) -> Batch:
     if positions.ndim != 1:
         raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
     index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
-    lengths, offsets = lengths_of(batch), offsets_of(batch)
+    lengths, offsets, by_item = lengths_of(batch), offsets_of(batch), set[str]()
 
     def taken(name: str, value: Any) -> Any:
         if is_graph(value):
@@ -279,10 +279,11 @@ def _take(batch: Batch, key: Any) -> Batch:
             steps = packing.edges_for(lengths[name]) if name in lengths else None
             return take(value, positions if steps is None else ranges(steps, positions))
         if name.startswith(_OFFSETS):
-            return packing.joined_offsets([value], positions)
+            return packing.joined_offsets([value], positions, by_item=name in by_item)
         if not (isinstance(value, list) or _has_axis(value)):
             return value
-        edges = packing.edges_of(name, value, offsets, count)
+        if (edges := packing.edges_of(name, value, offsets, count)) is None:
+            by_item.add(_OFFSETS + name)
         if isinstance(value, list):
             return [value[at] for at in (positions if edges is None else ranges(edges, positions))]
         return value[index if edges is None else ranges(edges, positions)]
@@ -353,6 +354,7 @@ def _step_offsets(lengths: Any) -> Any:
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
     """One batch with the items of each part at its places, padded to the widest part."""
     order, is_packed = np.concatenate(places).argsort(), any(map(offsets_of, parts))
+    by_item = set[str]()
 
     def joined(name: str, *values: Any) -> Any:
         if is_graph(values[0]):
@@ -366,7 +368,7 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
         if not _has_axis(values[0]):
             return values[0]
         if name.startswith(_OFFSETS):
-            return packing.joined_offsets(values, order)
+            return packing.joined_offsets(values, order, by_item=name in by_item)
         if is_packed:
             found = [
                 packing.edges_of(name, value, offsets_of(part), len(own))
@@ -374,6 +376,7 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
             ]
             if len(edges := [own for own in found if own is not None]) == len(parts):
                 return packing.joined(values, edges, order)
+            by_item.add(_OFFSETS + name)
         return _interleave_arrays(values, places, -1 if name == "_/row_ids" else 0)
 
     return _map_batches(joined, *parts)

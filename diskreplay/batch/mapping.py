@@ -17,25 +17,25 @@ def mapped(function: Callable[[Any], Any], batch: Any) -> Any:
     An array's length tells whether it is packed, unless a packed field happens to have as many
     entries as there are items. The function is then also run on a batch in which it has more.
     """
-    offsets: Any = offsets_of(batch)
-    if not offsets or not isinstance(batch, Batch) or (other := _with_more(batch)) is None:
+    if not isinstance(batch, Batch) or (other := _with_more(batch)) is None:
         return function(batch)
-    count, given = len(batch.ids), dict(offsets)
-    origins = {int(other.offsets[name][-1]): own for name, own in given.items()}
-    before, after = flatten(batch), flatten(result := function(batch))
-    offsets, changed = (
-        offsets_of(result) or offsets,
-        [
-            name
-            for name, value in after.items()
-            if value is not before.get(name) and getattr(value, "shape", ())[:1] == (count,)
-        ],
-    )
-    again = flatten(function(other)) if changed else {}
-    for name in changed:
-        if name in again and offsets.get(name) is given.get(name):
-            if len(again[name]) != count and len(again[name]) in origins:
-                offsets[name] = origins[len(again[name])]
+    count, given, before = len(batch.ids), dict(batch.offsets), flatten(batch)
+    result = function(batch)
+    in_doubt = [
+        name
+        for name, value in flatten(result).items()
+        if value is not before.get(name) and getattr(value, "shape", ())[:1] == (count,)
+    ]
+    if not in_doubt:
+        return result
+    # A mix keeps the batch's own offsets for a plain dict.
+    offsets: Any = offsets_of(result) or batch.offsets
+    by_total = {int(other.offsets[name][-1]): offsets[name] for name in given if name in offsets}
+    again = flatten(function(other))
+    for name in in_doubt:
+        if name in again and offsets.get(name) is given.get(name):  # The function set none.
+            if (size := len(again[name])) != count and size in by_total:
+                offsets[name] = by_total[size]
             elif name in given:  # It was packed, and now has an entry for each item.
                 offsets[name] = packing.like(np.arange(count + 1), given[name])
     return result
@@ -43,10 +43,9 @@ def mapped(function: Callable[[Any], Any], batch: Any) -> Any:
 
 def _with_more(batch: Batch) -> Any:
     """If a packed field's length is in doubt: the batch with its longest item for an empty one."""
-    positions = np.arange(len(batch.ids))
-    for name, edges in batch.offsets.items():
-        if getattr(batch.get(name), "shape", ())[:1] == positions.shape:
-            lengths = np.diff(as_array(edges, name))
+    for name, edges in offsets_of(batch).items():
+        if getattr(batch.get(name), "shape", ())[:1] == (len(edges) - 1,):
+            positions, lengths = np.arange(len(edges) - 1), np.diff(as_array(edges, name))
             if lengths.max(initial=0) > 1:
                 positions[lengths.argmin()] = lengths.argmax()
                 try:

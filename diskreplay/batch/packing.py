@@ -34,10 +34,14 @@ def like(array: Array, model: Any) -> Any:
     return as_tensor(array).to(model.device) if is_tensor(model) else array
 
 
-def joined_offsets(parts: Sequence[Any], order: Array) -> Any:
-    """The offsets of the items of several parts, in this order."""
+def joined_offsets(parts: Sequence[Any], order: Array, *, by_item: bool) -> Any:
+    """The offsets of the items of several parts, in this order.
+
+    `by_item` says that their field now has an entry for each item, so they must not seem to fit it.
+    """
     lengths = np.concatenate([np.diff(as_array(part, "offsets")) for part in parts])
-    return like(edges_for(lengths[order]), parts[0])
+    edges = edges_for(lengths[order])
+    return like(np.arange(len(edges)) if by_item and edges[-1] == len(order) else edges, parts[0])
 
 
 def joined(values: Sequence[Any], edges: Sequence[Array], order: Array) -> Any:

@@ -246,3 +246,35 @@ def test_edges_that_were_moved_across_graphs_are_not_cut(new, make):
     ):
         with pytest.raises(SchemaError, match="not among their own graph's nodes"):
             cut()
+
+
+def test_nodes_that_were_moved_across_graphs_are_not_cut(new):
+    (buffer := new()).extend(cloud=[Data(pos=torch.full((n, 1), n)) for n in (1, 2, 3)])
+    cloud = (batch := buffer[:])["cloud"]
+    cloud.pos, cloud.batch = cloud.pos.flip(0), cloud.batch.flip(0)
+    for cut in (lambda: batch[:1], lambda: new().extend(batch)):
+        with pytest.raises(SchemaError, match="not in the order of their graphs"):
+            cut()
+
+
+def test_a_field_that_a_map_has_pooled_is_cut_by_item_whatever_its_old_offsets_add_up_to(new):
+    def pooled(batch):
+        sums = np.append(0, batch["tokens"].cumsum())
+        return batch | {"tokens": np.diff(sums[batch.offsets["tokens"]])}
+
+    buffer = new(fields={"tokens": Field("int64", (None,))})
+    buffer.extend(tokens=[[1, 2], [], [3, 4, 5], [6]])
+    view = buffer.packed().map(pooled)
+    assert view[:][:2][:1]["tokens"].tolist() == [3]
+    mixed = mix([view, buffer.packed().map(lambda batch: pooled(batch))])
+    assert mixed[[0, 5]][:1]["tokens"].tolist() == [3]
+
+
+def test_a_new_packed_field_follows_items_that_its_map_has_reordered(new):
+    def change(batch):
+        batch = batch[::-1]
+        return batch | {"twice": 2 * batch["tokens"]}
+
+    buffer = new(fields={"tokens": Field("int64", (None,))})
+    buffer.extend(tokens=[[1, 2], [], [3]])
+    assert buffer.packed().map(change)[:][:1]["twice"].tolist() == [6]

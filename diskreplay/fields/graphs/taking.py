@@ -107,6 +107,16 @@ def _moved(name: str) -> SchemaError:
     )
 
 
+def _check_order(attributes: dict[str, Any]) -> None:
+    if isinstance(graphs := attributes.get("batch"), torch.Tensor) and graphs.ndim == 1:
+        graphs = as_array(graphs, "batch")
+        if np.count_nonzero(graphs[1:] < graphs[:-1]):
+            raise SchemaError(
+                "the nodes are not in the order of their graphs, so the batch cannot be cut. If a "
+                "map moves them, change each of to_data_list(), and use Batch.from_data_list"
+            )
+
+
 def separate(batch: Any) -> list[Any]:
     """As `to_data_list`, which cuts by the batch's first sizes, whatever a map has done since."""
     if isinstance(batch, DataBatch | HeteroDataBatch):
@@ -115,6 +125,7 @@ def separate(batch: Any) -> list[Any]:
         graphs = [pyg.graph_at(batch, n, type(batch).__bases__[-1]) for n in range(len(batch))]
     each = list(map(_attributes, graphs))
     for key, attributes in _attributes(batch).items():
+        _check_order(attributes)
         for name, value in attributes.items():
             if isinstance(value, torch.Tensor) and not name.endswith(("batch", "ptr")):
                 parts = [own.get(key, {}).get(name, ()) for own in each]
@@ -158,6 +169,7 @@ def take(batch: Any, positions: Array) -> Any:
             if name not in kept and name not in (*made, "num_nodes"):
                 attributes[name] = taken.added_since(store, name, value)
         if store.counted:
+            _check_order(source)
             count_nodes(taken.numbers, store.nodes, target, allocate_plain)
             if (ptr := source.get("ptr")) is not None and not ptr.is_cpu:
                 attributes.update({name: attributes[name].to(ptr.device) for name in made})
