@@ -6,7 +6,7 @@ writes and also keeps every integer exact.
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, groupby
 from operator import methodcaller
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ from diskreplay.datasets.columns import SLAB_BYTES
 from diskreplay.datasets.tables.arrow import Problems, column_errors, converted
 from diskreplay.errors import DatasetError
 
+_BLOCKS_IN_BATCH = 64
 _FORMS = (
     "save one step's object on each line, as DataFrame.to_json(orient='records', lines=True) does, "
     f"or one list of steps of up to {MAX_ROW_BYTES >> 20} MiB"
@@ -26,7 +27,14 @@ _FORMS = (
 
 
 def read(stream: IO[str], is_list: bool, problems: Problems) -> Iterator[Any]:
-    """Each batch is typed by itself, since a column of zeros may go on with floats."""
+    """Batches of a few megabytes, each made of blocks that have the same types."""
+    blocks = enumerate(_typed(stream, is_list, problems))
+    for _, run in groupby(blocks, lambda pair: (pair[0] // _BLOCKS_IN_BATCH, pair[1].schema)):
+        yield from pa.Table.from_batches([block for _, block in run]).combine_chunks().to_batches()
+
+
+def _typed(stream: IO[str], is_list: bool, problems: Problems) -> Iterator[Any]:
+    """Each block is typed by itself, since a column of zeros may go on with floats."""
     start, clocks = 0, dict[str, Any]()
     for steps in _parsed([stream.read(MAX_ROW_BYTES)], 1) if is_list else _blocks(stream):
         steps = [step if isinstance(step, dict) else _numbered(step) for step in steps]
@@ -35,7 +43,7 @@ def read(stream: IO[str], is_list: bool, problems: Problems) -> Iterator[Any]:
         for place, (name, cells) in enumerate(members):
             with column_errors(name, problems):
                 array = converted(_array, cells, start)
-                # The first batch says whether a column's text is times, of which "" is missing.
+                # The first block says whether a column's text is times, of which "" is missing.
                 if array.type == "string" and (clock := clocks.setdefault(name, _clock(array))):
                     times = pc.if_else(pc.equal(array, ""), None, array)
                     array = converted(methodcaller("cast", clock), times, start)
@@ -53,7 +61,7 @@ def _numbered(step: Any) -> dict[int, Any]:
 def _blocks(stream: IO[str]) -> Iterator[list[Any]]:
     """The steps of a block of lines at a time. Larger ones keep the garbage collector busy."""
     first = 1
-    while text := stream.read(SLAB_BYTES // 32) + stream.readline(MAX_ROW_BYTES):
+    while text := stream.read(SLAB_BYTES // _BLOCKS_IN_BATCH) + stream.readline(MAX_ROW_BYTES):
         parsed = _parsed(lines := text.split("\n"), first)
         yield [step for line in parsed for step in _steps(line)] if "Batch" in text else parsed
         first += len(lines) - 1
