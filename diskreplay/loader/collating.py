@@ -3,12 +3,13 @@
 from collections import UserList
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from diskreplay.batch import Batch, as_item, unbatch
+from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_tensor
 from diskreplay.fields.tree import flatten
 from diskreplay.loader.torch_internals import collate, default_collate_fn_map
@@ -16,6 +17,16 @@ from diskreplay.loader.torch_internals import collate, default_collate_fn_map
 
 class _First(dict[str, Any]):
     """The first item, by whose type `default_collate` chooses how to collate."""
+
+
+class _Uncut:
+    """Stands for the first item of a batch that cannot be cut, which is still collated whole."""
+
+    def __init__(self, error: SchemaError) -> None:
+        self._error = error
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise self._error
 
 
 class Items(UserList[Any]):
@@ -45,7 +56,10 @@ class Items(UserList[Any]):
         if self.batch is None or not (isinstance(index, int) and index == 0 < len(self)):
             return super().__getitem__(index)
         if self._first is None:
-            self._first = _First(unbatch(self.batch[:1], 1)[0])
+            try:
+                self._first = _First(unbatch(self.batch[:1], 1)[0])
+            except SchemaError as error:
+                return _Uncut(error)
             self._given = flatten(self._first)
         return self._first
 
@@ -80,4 +94,4 @@ def _collate(items: Any, *, collate_fn_map: Any = None) -> Any:
     return collate([dict(item) for item in items], collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[_First] = _collate
+default_collate_fn_map[_First] = default_collate_fn_map[_Uncut] = _collate

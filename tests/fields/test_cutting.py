@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
 from diskreplay import SchemaError
@@ -13,6 +14,15 @@ def test_a_value_that_is_not_one_for_each_item_is_not_cut(new, value):
     (buffer := new()).extend(x=np.arange(6))
     with pytest.raises(SchemaError, match="entries for 6 items"):
         (buffer[:] | {"other": value})[:2]
+
+
+def test_a_stock_loader_gives_whole_a_batch_that_cannot_be_cut(new):
+    (buffer := new()).extend(x=np.arange(6))
+    view = buffer.sequences(3).map(lambda batch: batch | {"x": batch["x"].T})
+    assert next(iter(DataLoader(view, 2)))["x"].tolist() == [[0, 1], [1, 2], [2, 3]]
+    for collate in (list, lambda items: items[0]["x"]):
+        with pytest.raises(SchemaError, match="3 entries for 2 items"):
+            next(iter(DataLoader(view, 2, collate_fn=collate)))
 
 
 def test_a_list_of_arrays_is_cut_and_moved_as_several_fields(new):
