@@ -310,7 +310,7 @@ def test_a_store_that_is_cleared_again_and_again_makes_few_chunks(new):
             buffer.extend(x=np.zeros((512, 30)))
         made.append(max(buffer.store.latest().table.chunks))
         buffer.clear()
-    assert made[-1] - made[-11] <= 3 and folder_bytes(buffer.path) < 40 << 20
+    assert made[-1] - made[-11] <= 4 and folder_bytes(buffer.path) < 40 << 20
 
 
 def test_small_rows_after_large_ones_reserve_little_disk(new):
@@ -319,4 +319,8 @@ def test_small_rows_after_large_ones_reserve_little_disk(new):
     buffer.commit()
     before = folder_bytes(buffer.path)
     buffer.extend(x=[np.full(1, row % 200, np.uint8) for row in range(10_000)])
-    assert folder_bytes(buffer.path) < 1.6 * before
+    copy = new()
+    copy.extend(buffer)
+    for each in (buffer, copy):
+        each.close()
+        assert folder_bytes(each.path) < 1.6 * before

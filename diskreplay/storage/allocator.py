@@ -25,7 +25,7 @@ class Demand(NamedTuple):
     heap_per_row: float
     stored_bytes: int
     pending_bytes: float
-    removed_rows: int
+    cleared_rows: int
     streams: int
     was_restored: bool
     """Whether a restore has discarded rows within the last `capacity` rows added."""
@@ -40,7 +40,7 @@ def plan_chunk(record_size: int, capacity: int | None, demand: Demand) -> tuple[
     row = record_size + demand.heap_per_row
     size = max(demand.stored_bytes / _GROWTH, min(demand.pending_bytes, 4 * demand.stored_bytes))
     # A store that is cleared again and again would otherwise never get past small chunks.
-    size = max(size, min(demand.removed_rows * row / _GROWTH, _CLEARED_BYTES))
+    size = max(size, min(4 * demand.cleared_rows * row, _CLEARED_BYTES))
     if capacity is not None:
         # Each stream stores one value twice in each chunk, so many streams want larger chunks.
         size = min(size, row * max(capacity / _RING_SHARE, min(32 * demand.streams, capacity / 16)))

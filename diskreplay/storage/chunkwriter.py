@@ -42,6 +42,8 @@ class ChunkWriter:
         self.allocator = Allocator(folder_lock, state, layout)
         self.expected_end = 0
         """The id that a long copy will reach, so that it gets a few large chunks."""
+        self.cleared_rows = 0
+        """How many rows the store had, if it has just been emptied. As many may come again."""
         self._layout = layout
         self._writable: system.Map | None = None
         self.row_writer = row_writer = append.RowWriter(layout)
@@ -121,11 +123,11 @@ class ChunkWriter:
             if self.row_writer.is_at_reset:
                 self.row_writer.resets = 1 if on_reset() else MAX_IDS
             else:
-                self._make_room(count - done)
+                self._make_room(staging, done)
         end: int = self.row_writer.end
         return end
 
-    def _make_room(self, pending: int) -> None:
+    def _make_room(self, staging: Staging, done: int) -> None:
         row_writer, chunk, table = self.row_writer, self._chunk, self.table
         if chunk and not self._writable:
             self._fill(chunk, self.allocator.resume(chunk))
@@ -133,14 +135,15 @@ class ChunkWriter:
         needed, rows, end = row_writer.needed, row_writer.slot, row_writer.end
         if needed > MAX_ROW_BYTES:
             raise SchemaError(f"a row may hold {MAX_ROW_BYTES} bytes at most, got {needed}")
-        # Room for only part of a long copy, since the size of a row is an estimate.
-        pending = max(pending, (self.expected_end - end) * 3 // 4)
         heap_per_row = row_writer.heap_used / rows if rows else needed
+        row = self._layout.size + heap_per_row  # Less than a staged row, if values are shared.
+        staged = min((staging.count - done) * row, staging.bytes_from(done))
         demand = Demand(
             heap_per_row=heap_per_row,
             stored_bytes=sum(chunk.size for chunk in table.chunks.values()),
-            pending_bytes=pending * (self._layout.size + min(heap_per_row, needed)),
-            removed_rows=row_writer.oldest,
+            # Room for only part of a long copy, since the size of a row is an estimate.
+            pending_bytes=max(staged, (self.expected_end - end) * row * 3 / 4),
+            cleared_rows=self.cleared_rows,
             streams=len(self.streams),
             was_restored=any(ref.added is not None for ref in table.state.checkpoints),
         )

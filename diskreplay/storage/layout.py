@@ -137,6 +137,12 @@ class Staging:
         self._layout = layout
         self._alive: dict[str, object] = {}
 
+    def bytes_from(self, row: int) -> int:
+        """The bytes of the rows from this one on, if none shared a value."""
+        is_run = self._runs[:, ADDRESS] != 0
+        each = self._layout.size + self._runs[is_run, LENGTH].sum()
+        return int((self.count - row) * each + self._values[row:, ~is_run, LENGTH].sum())
+
     def spans(self, name: str) -> Array:
         """The address and the length of each value that `put_each` gave a heap column."""
         return self._values[:, self._layout.heap[name], [ADDRESS, LENGTH]]

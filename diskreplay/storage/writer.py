@@ -367,8 +367,10 @@ class Writer:
         state = replace(state, log=state.log and next_file(state.log), writing=True)
         commit = self._stage(state.in_next_generation())
         self._committer.commit(commit)
+        _, first, end = self.reader.current
         self.reader.load()
         self._start_writing()
+        self.chunk_writer.cleared_rows = 0 if state.contents.extents else end - first
         self._committed, self._lagging = self.reader.current.table.state.contents, False
         self._wake_readers()
         self._live[LIVE_END] = state.contents.end
