@@ -60,6 +60,9 @@ SAVED = {
     "NumPy's scalars": in_one_cell("[np.float32({}), np.float32({})]"),
     "title as wide as the header": "Run,Monday,lab,robot,arm,left\n" + CLEAN,
     "a title that names a role": "Action log, Monday\n" + CLEAN,
+    "a wide title that names a role": "Reward log,a,b,c,d,e,f,g\n" + CLEAN,
+    "details that name a role": "reward,dense\nseed,3\nrate,0.1\nbatch,64\nenvs,1\n" + CLEAN,
+    "padded details that name a role": "Action log,Monday,,,,\nseed,3,,,,\n" + CLEAN,
     "a header that wraps": CLEAN.replace("obs_0", '"obs_0\n"'),
     "mixed case": CLEAN.replace("obs_0", "Obs_0"),
     "typeset minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
@@ -187,6 +190,8 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         (CLEAN.replace("action", "reward"), "a.csv", "'reward' is the name of two columns"),
         (in_one_cell("[{} ... {}]"), "a.csv", r"printed with '\.\.\.'"),
         pytest.param(f'"{"1 " * 70_000}",0', "a.csv", "no row that can be read", id="huge"),
+        ("# obs action\n1.0 2.0", "a.csv", "put commas, semicolons or tabs between"),
+        ("obs,action\n0,1.5,2\n1,2.5,3", "a.csv", "Expected 2 columns, got 3"),
         ("a,b\n1,2\n", "a.csv", "no known format has the keys 'a', 'b'"),
         ('{"type": "SampleBatch", "obs": "BCJNGGhA", "t": [0]}', "a.json", "output_compress_col"),
         ("version https://git-lfs.github.com/spec/v1", "a.parquet", "git lfs pull"),
@@ -204,6 +209,8 @@ def test_a_refusal_names_the_cause(load, content, name, message):
         ("Monday\nobs,action\n1,0", [1], "skipped the lines above row 2"),
         ('obs,tags\n1,"[1,2]"\n2,[]', [1, 2], "lists of 'tags' vary in length"),
         ("obs,say,status\nhall,step forward,done\nyard,x,y", ["hall", "yard"], "read as one"),
+        (",obs,action\na,state one,go\nb,state two,stop", ["state one", "state two"], "column 1"),
+        ("obs,say,x\nstate one,act now,done\nb,c,d", ["state one", "b"], "read as one"),
         ("obs,,action\n1,2,0", [1], "skipped column 2"),
         ("obs,action\n5 m,0", ["5 m"], "'obs' is stored as text"),
         ("obs_0,obs_2,action\n1,2,0", [[1, 2]], "joined into the vector 'obs'"),
@@ -281,6 +288,15 @@ def test_columns_without_names_go_by_number(load, header):
     data = load(header + ",2,3,0\n0,1,2,1\n1.5,2,4,0\n", roles=roles)
     assert_array_equal(data["obs"], [[np.nan, 2], [0, 1], [1.5, 2]])
     assert (data["action"].tolist(), data.lengths) == ([3, 2, 4], [2, 1])
+    assert ("0, 1, 2, 3 was read as the header" in data.warnings) == bool(header)
+
+
+@pytest.mark.parametrize("delimiter", "\t;|,")
+@pytest.mark.parametrize("name", ["pose (m, x, y, z)", "a;b;c;d;e", "p(a|s) q(s|a) v(a|b|c)"])
+def test_a_name_may_have_any_delimiter(load, delimiter, name):
+    frame = pd.DataFrame({"obs": [1.5, 2.5], name: [3, 4]})
+    data = load(frame.to_csv(sep=delimiter, index=False))
+    assert (data["obs"].tolist(), data[name].tolist()) == ([1.5, 2.5], [3, 4])
 
 
 def test_only_one_character_is_the_delimiter(load):

@@ -1,12 +1,14 @@
 """CSV as people save it. pyarrow splits it into cells, from the row under the header on."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import pyarrow as pa
@@ -21,18 +23,17 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS, STATE_ROLE_KEYS
 
 _USUAL = {*STATE_ROLE_KEYS["obs"], *sum(ROLE_KEYS.values(), ())}
-_ROW = re.compile(r'(?:[^\r\n"]+|(?<![^\t;|,\r\n"])"[^"]*"|")*+(?:\r\n?|\n)?')
-"""A line, with those that follow within a quoted cell."""
 _DELIMITERS = "\t;|,"
+_BLANK = f" \x1a{_DELIMITERS}"
+Row = tuple[int, int, list[str]]
+"""The numbers of lines before it and up to its end, and its cells."""
 
 
 def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> Iterator[Any]:
     """Batches of the rows under the header, which is in `head`, the start of the text."""
-    rows = [row[0] for row in islice(_ROW.finditer(head.rstrip()), 200) if row[0]] or [","]
-    delimiter, above, names = _header(rows, job)
-    if len(rows) <= above:
+    delimiter, lines, names = _header(head, job) if head.strip() else (",", 1, [])
+    if len(re.split(r"\r\n?|\n", head.rstrip(), maxsplit=lines + 1)) <= lines:
         return
-    lines = len(re.findall(r"\r\n?|\n", "".join(rows[:above])))
     places = [str(place) for place in range(len(names))]
     reader = pyarrow.csv.open_csv(
         path,
@@ -42,7 +43,7 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
         pyarrow.csv.ParseOptions(
             delimiter=delimiter,
             newlines_in_values=True,
-            invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;|\x1a") else "skip",
+            invalid_row_handler=lambda row: "error" if row.text.strip(_BLANK) else "skip",
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
     )
@@ -65,52 +66,70 @@ def read(path: Path, encoding: str, head: str, problems: Problems, job: Job) -> 
         problems.setdefault(name, str(problem))
 
 
-def _header(rows: list[str], job: Job) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of rows above the values, and the names of the columns.
+def _header(head: str, job: Job) -> tuple[str, int, list[str]]:
+    """The delimiter, the number of lines above the values, and the names of the columns.
 
-    The header is the fullest row above the values that names a role, so it may follow a title.
-    Failing that, it is the first with several cells.
+    The delimiter is the one that splits the values, and gives the likeliest header above them.
+    """
+    tables = {delimiter: _rows(head, delimiter) for delimiter in _DELIMITERS}
+    if not tables[","]:
+        raise DatasetError("the file has no row that can be read as its header")
+    splitting = [delimiter for delimiter, rows in tables.items() if _width(rows) > 1] or [","]
+    headers = {delimiter: _likeliest(tables[delimiter], job) for delimiter in splitting}
+    delimiter = max(headers, key=lambda delimiter: headers[delimiter][0][:2])
+    rows, (score, found) = tables[delimiter], headers[delimiter]
+    (start, stop, names), width = rows[found], _width(rows)
+    if found:
+        job.note(f"skipped the lines above row {start + 1}, where the table starts")
+    if not any(score):
+        return delimiter, start, [str(place) for place in range(width)]
+    if len(names) == 1 and " " in names[0]:
+        raise DatasetError(f"put commas, semicolons or tabs between the columns {names[0]!r:.60}")
+    if "".join(names).isdecimal():
+        job.note(f"the row {', '.join(names)[:60]} was read as the header, and is no step")
+    # A logger may end each row with a delimiter and not the header, or the reverse.
+    return delimiter, stop, [*names, ""][:width] if score[0] else names
+
+
+def _rows(head: str, delimiter: str) -> list[Row]:
+    """The first rows that are not blank."""
+    reader, rows, start = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter), [], 0
+    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
+        for cells in islice(reader, 200):
+            if "".join(cells).strip(_BLANK):
+                cells[0] = cells[0].lstrip("# ")
+                rows.append((start, reader.line_num, [cell.strip() for cell in cells]))
+            start = reader.line_num
+    return rows
+
+
+def _width(rows: list[Row]) -> int:
+    """The number of cells that most of the later rows have, since a title may have any."""
+    return mode([len(cells) for _, _, cells in rows[len(rows) // 2 :]] or [0])
+
+
+def _likeliest(rows: list[Row], job: Job) -> tuple[tuple[bool, int, int], int]:
+    """The header's score and place. If there is none, a score of zeros and the first step's place.
+
+    Of the rows of names above the values, it is as wide as those, names roles, and is the fullest.
     """
     given = {name.strip() for key in job.roles.values() for name in (key or "").split(",")}
     given = {name for name in given if name and not name.isdecimal()}
-    found, best = None, (1, 0)
-    for number, cells in enumerate(_cells(row, _delimiter(row)) for row in rows):
+    width, table = _width(rows), [cells for _, _, cells in rows]
+    filled = [sum(map(bool, cells[1:])) for cells in table]  # pandas' index has no name.
+    wide = [at for at, cells in enumerate(table) if len(cells) == width]
+    values = [at for at in wide if not _are_names(table[at])]
+    is_padded = not any(table[at][-1] for at in wide)
+    best = (False, 0, 0), wide[0]
+    # The details under a title may have numbers too, but in few cells.
+    for at, cells in enumerate(table[: max(values, key=filled.__getitem__, default=None)]):
+        fits = len(cells) in (width, width - is_padded) or cells[width:] == [""]
         roles = sum(c in given or re.split("[^a-z]", c.lower())[0] in _USUAL for c in cells)
-        score = sum(map(bool, cells)), roles
-        if roles and score[0] > 1 and score > best and _are_names(cells):
-            found, best = number, score
-        elif best[1] and score[0] >= best[0]:
-            break
-        elif found is None and len(cells) > 1:
-            found = number
-    found = next((at for at, row in enumerate(rows) if row.strip()), 0) if found is None else found
-    names = _cells(rows[found], delimiter := _delimiter(rows[found]))
-    if not names:
-        raise DatasetError("the file has no row that can be read as its header")
-    if found:
-        job.note(f"skipped the lines above row {found + 1}, where the table starts")
-    if not _are_names(names):
-        return delimiter, found, [str(place) for place in range(len(names))]
-    # A logger may end each row with a delimiter and not the header, or the reverse.
-    below = next(filter(any, (_cells(row, delimiter) for row in rows[found + 1 :])), names)
-    if [""] in (below[len(names) :], names[len(below) :]):
-        names = [*names, ""][: len(below)]
-    return delimiter, found + 1, names
-
-
-def _delimiter(row: str) -> str:
-    """Of those in the row, the commonest. A comma between digits may be a decimal mark."""
-    sniffer, row = csv.Sniffer(), row[:1000].replace("\n", " ")
-    sniffer.preferred = sorted(_DELIMITERS, key=re.sub(r"\d,\d", "", row).count, reverse=True)
-    with suppress(csv.Error):
-        return sniffer.sniff(row, _DELIMITERS).delimiter
-    return ","
-
-
-def _cells(row: str, delimiter: str) -> list[str]:
-    with suppress(csv.Error):  # It has a limit on the size of a cell, which pyarrow has not.
-        return [cell.strip() for cell in next(csv.reader([row.lstrip("# ")], delimiter=delimiter))]
-    return []
+        # A title may name one role, and a row of text any number.
+        score = fits, min(roles, 2 if values else 1), filled[at]
+        if (fits or (roles and filled[at])) and score > best[0] and _are_names(cells):
+            best = score, at
+    return best
 
 
 def _are_names(row: list[str]) -> bool:
