@@ -95,22 +95,13 @@ def import_dataset(
     """
     source, path = local_path(source), local_path(path)
     check_output(output)
-    choices = (
-        roles or {},
-        skip,
-        format,
-        max_episode_steps,
-        compress,
-        skip_incomplete,
-        streams,
-        encoding,
-    )
+    choices = roles, skip, format, max_episode_steps, compress, skip_incomplete, streams, encoding
     with staged(path) as draft, _start(source, draft.parent, *choices) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
         segments = cache if cache.is_whole else read_segments(parts, job)
         fields = flatten(nest(plan.fields))
         with (
-            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=False) as buffer,
+            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=job.detects_resets) as buffer,
             progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
             store(segments, plan, buffer, advance)
@@ -151,7 +142,8 @@ def _settle_options(job: Job) -> None:
     if job.format not in (None, *FORMATS, *ALIASES):
         raise DatasetError(f"format {job.format!r} is unknown; choose from {', '.join(FORMATS)}")
     job.format = ALIASES.get(job.format or "", job.format)
-    job.skip, job.roles = [job.skip] if isinstance(job.skip, str) else job.skip, {**job.roles}
+    job.skip = [job.skip] if isinstance(job.skip, str) else job.skip
+    job.roles = dict(job.roles or {})
     for role, key in job.roles.items():
         if role not in (known := (*ROLE_KEYS, *COUNTER_ROLES)):
             raise DatasetError(f"{role!r} is no role; {option('roles')} takes {listed(known)}")
