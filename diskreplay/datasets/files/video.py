@@ -1,9 +1,11 @@
 """Video files as columns of frames or as a "video" field's packets, and frames as a video file."""
 
+import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,6 @@ from diskreplay.fields.lossy import Frame, Lossy
 _OPTIONS: dict[str, Any] = {"container_options": {"format_whitelist": "mov,matroska,avi"}}
 if int(av.__version__.split(".")[0]) < 19:  # Later ones take tags that are not UTF-8 unasked.
     _OPTIONS["metadata_errors"] = "ignore"
-_NEAR_SECONDS = 1  # Up to here, decoding on is taken to be quicker than seeking.
-_LOST = 1 << 62  # After a damaged frame: any other frame is then before it, and is sought.
 
 
 @dataclass(frozen=True)
@@ -54,82 +54,64 @@ class Clip:
     def __getitem__(self, frames: slice | Array) -> "Clip":
         return replace(self, ticks=self.ticks[frames])
 
+    def column(self, key: str, levels: Array | None) -> Column:
+        """The frames in RGB, or as the values in `levels` that their 12-bit greys stand for."""
+        # Decoding starts from a key frame, so a read that follows the one before goes on from it.
+        paused: dict[int, Iterator[Array]] = {}
 
-class Decoder:
-    """Keeps its last file open, and seeks only if a clip does not go on from the one before."""
-
-    def __init__(self, threads: int = 0) -> None:
-        self._threads = threads
-        self._path: Path | None = None
-        self._file: Any = None
-        self._frames: Iterator[av.VideoFrame] = iter(())
-        self._frame: Any = None
-        self._tick = 0
-        self._converter = VideoReformatter()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
-    def frames(self, clip: Clip, levels: Array | None = None) -> Iterator[Array]:
-        """The clip as RGB frames, or as the values in `levels` that its 12-bit greys stand for."""
-        with _reading(clip.name):
-            for row, tick in enumerate(clip.ticks.tolist()):
-                is_far = not row and tick > self._tick + _NEAR_SECONDS / clip.tick_seconds
-                if clip.path != self._path or tick < self._tick or is_far:
-                    self._seek(clip.path, tick)
-                if self._frame is None or tick != self._tick:
-                    self._tick = _LOST
-                    self._frame, self._tick = self._decode(clip, tick), tick
-                if levels is not None:
-                    yield levels[self._frame.to_ndarray(format="gray12le")][..., None]
-                    continue
-                # Unless it is told both, PyAV 15 takes every frame for BT.601 of the narrow range.
-                span, colours = self._frame.color_range, Colorspace.ITU601
-                yield self._converter.reformat(
-                    self._frame, format="rgb24", src_color_range=span, dst_colorspace=colours
-                ).to_ndarray()
-
-    def column(self, key: str, clip: Clip, levels: Array | None) -> Column:
         def read(start: int, stop: int) -> Array:
-            return np.stack(list(self.frames(clip[start:stop], levels)))
+            frames = paused.pop(start, None) or self[start:].pixels(levels)
+            paused.clear()
+            values = np.stack(list(islice(frames, stop - start)))
+            paused[stop] = frames
+            return values
 
-        shape = (len(clip.ticks), *clip.shape)
+        shape = (len(self.ticks), *self.shape)
         if levels is not None:
             return Column.stored(key, (*shape[:3], 1), levels.dtype, read, compress=True)
         column = Column.stored(key, shape, np.dtype(np.uint8), read, compress="video")
-        return replace(column, transcode=lambda start, stop: _transcoded(key, clip[start:stop]))
+        return replace(column, transcode=lambda start, stop: self[start:stop].transcoded(key))
 
-    def _seek(self, path: Path, tick: int) -> None:
-        if path != self._path:
-            self.close()
-            self._path, self._file, self._converter = path, _open(path), VideoReformatter()
-            stream = self._file.streams.video[0]
-            stream.thread_type, stream.thread_count = "AUTO", self._threads
-        self._file.seek(tick, stream=self._file.streams.video[0])
-        self._frames, self._frame = self._file.decode(video=0), None
-
-    def _decode(self, clip: Clip, tick: int) -> av.VideoFrame:
-        frame = next((f for f in self._frames if f.pts is not None and f.pts >= tick), None)
-        if frame is None or frame.pts != tick or frame.is_corrupt:
-            problem = "is damaged"
-        elif (frame.height, frame.width) != clip.shape[:2]:
-            problem = "changes its size"
-        else:
-            return frame
-        raise IncompleteError(f"{clip.name} {problem} at {tick * clip.tick_seconds:.2f} s")
-
-
-def _transcoded(key: str, clip: Clip) -> Array:
-    """The frames as a "video" field stores them. Each call has its own codecs, for its thread."""
-    codec, encoder = Lossy(key, Field("uint8", clip.shape, "video")), Encoder(clip.shape, None)
-    stored = np.empty(len(clip.ticks), object)
-    with closing(Decoder(threads=1)) as decoder:
-        for row, pixels in enumerate(decoder.frames(clip)):
+    def transcoded(self, key: str) -> Array:
+        """The frames as a "video" field stores them. Each call has codecs for its own thread."""
+        codec, encoder = Lossy(key, Field("uint8", self.shape, "video")), Encoder(self.shape, None)
+        stored = np.empty(len(self.ticks), object)
+        for row, pixels in enumerate(self.pixels(None, threads=1)):
             before = stored[row - 1].packets if row % codec.group else ()
             packets = (*before, encoder.encode(pixels, key=not before))
             stored[row] = Frame(codec, xxh3_64_intdigest(b"".join(packets)), packets)
-    return stored
+        return stored
+
+    def pixels(self, levels: Array | None, threads: int = 0) -> Iterator[Array]:
+        """Each frame, from a decoder of its own."""
+        converter, shown = VideoReformatter(), math.inf
+        with _reading(self.name), _open(self.path) as file:
+            stream = file.streams.video[0]
+            stream.thread_type, stream.thread_count = "AUTO", threads
+            for tick in self.ticks.tolist():
+                if tick < shown:
+                    file.seek(tick, stream=stream)
+                    decoded = file.decode(stream)
+                if tick != shown:
+                    frame, shown = self._frame_at(tick, decoded), tick
+                if levels is not None:
+                    yield levels[frame.to_ndarray(format="gray12le")][..., None]
+                    continue
+                # Unless it is told both, PyAV 15 takes every frame for BT.601 of the narrow range.
+                span, colours = frame.color_range, Colorspace.ITU601
+                yield converter.reformat(
+                    frame, format="rgb24", src_color_range=span, dst_colorspace=colours
+                ).to_ndarray()
+
+    def _frame_at(self, tick: int, decoded: Iterator[av.VideoFrame]) -> Any:
+        frame = next((f for f in decoded if f.pts is not None and f.pts >= tick), None)
+        if frame is None or frame.pts != tick or frame.is_corrupt:
+            problem = "is damaged"
+        elif (frame.height, frame.width) != self.shape[:2]:
+            problem = "changes its size"
+        else:
+            return frame
+        raise IncompleteError(f"{self.name} {problem} at {tick * self.tick_seconds:.2f} s")
 
 
 def _open(path: Path) -> Any:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,8 +28,8 @@ _ADDED = "repeats_subtask"
 def read(root: Path, job: Job) -> Iterator[Segment]:
     """One segment for each episode."""
     meta = Meta(root, job)
-    with malformed("meta/"), ExitStack() as stack:
-        dataset = _Dataset(meta, job, stack)
+    with malformed("meta/"):
+        dataset = _Dataset(meta, job)
         for record in meta.episodes():
             with job.attempt(meta.name(record)):
                 yield dataset.segment(record)
@@ -39,7 +38,7 @@ def read(root: Path, job: Job) -> Iterator[Segment]:
 
 
 class _Dataset:
-    def __init__(self, meta: Meta, job: Job, stack: ExitStack) -> None:
+    def __init__(self, meta: Meta, job: Job) -> None:
         self._meta, self._job, self._steps = meta, job, Steps(meta, job)
         self._agree(job.attrs, "fps", meta.fps)
         job.metadata.update({key: value for key, value in meta.info.items() if key != "features"})
@@ -57,7 +56,7 @@ class _Dataset:
         for key, feature in meta.features.items():
             if feature.get("dtype") == "video" and not self._skips(key):
                 if (camera := Camera(key, meta, job)).has_files:
-                    self._cameras[key] = stack.enter_context(closing(camera))
+                    self._cameras[key] = camera
                 else:
                     job.note(f"skipped the camera {key!r}, whose video files are absent")
 

@@ -11,7 +11,7 @@ import numpy as np
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError, is_begun, listed, skip_advice
 from diskreplay.datasets.columns import TEXT, Column, Columns, rows_of
-from diskreplay.datasets.files.video import Clip, Decoder
+from diskreplay.datasets.files.video import Clip
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.lerobot_meta import Meta, Record
 from diskreplay.datasets.segments import spans
@@ -141,7 +141,7 @@ class Camera:
     """An episode's frames start at its `from_timestamp`, and stop where another episode's start."""
 
     def __init__(self, key: str, meta: Meta, job: Job) -> None:
-        self._key, self._meta, self._job, self._decoder = key, meta, job, Decoder()
+        self._key, self._meta, self._job = key, meta, job
         self._levels = _depth_levels(facts) if (facts := meta.depth(key)) else None
         self._video = lru_cache(1)(lambda name: Clip.whole(meta.path(name), name))
         starts = defaultdict(list)
@@ -151,12 +151,9 @@ class Camera:
         self._starts = {name: np.sort([*own, np.inf]) for name, own in starts.items()}
         self.has_files = sum(is_begun(meta.path(name)) for name in starts) > 0
 
-    def close(self) -> None:
-        self._decoder.close()
-
     def of(self, record: Record, steps: Columns, length: int) -> Column:
         """An episode's frames."""
-        return self._decoder.column(self._key, self._clip(record, steps, length), self._levels)
+        return self._clip(record, steps, length).column(self._key, self._levels)
 
     def _start(self, record: Record) -> float:
         return float(record.get(f"videos/{self._key}/from_timestamp") or 0)
