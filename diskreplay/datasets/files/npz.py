@@ -1,5 +1,6 @@
 """npz files as columns. `numpy.load` reads a member into memory; this maps an unpacked copy."""
 
+import io
 import math
 import shutil
 import zipfile
@@ -85,8 +86,14 @@ class NpzFile(File):
         """A member is read to its end before any row is used, since its checksum is there."""
         with reading(repr(name), DAMAGE), self._open(info) as stream:
             if info.file_size <= SLAB_BYTES:
-                return np.atleast_1d(np.load(stream))
+                return np.atleast_1d(np.load(io.BytesIO(stream.read())))
+            if not self._zip:
+                return _mapped(stream.name)
             with NamedTemporaryFile(dir=self._job.scratch) as copy:
                 shutil.copyfileobj(stream, copy)
                 copy.flush()
-                return np.atleast_1d(np.asarray(np.load(copy.name, "r")))
+                return _mapped(copy.name)
+
+
+def _mapped(file: str) -> Array:
+    return np.atleast_1d(np.asarray(np.load(file, "r")))
