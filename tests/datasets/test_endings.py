@@ -238,3 +238,72 @@ def test_a_skipped_discount_still_shows_how_a_drq_episode_ends(tmp_path):
     source = save(tmp_path / "a.npz", arrays | {"discount": [1, 1, 1, 0]})
     data = Imported(source, tmp_path, skip=["discount"])
     assert (data.where("terminated"), "discount" in data.schema) == ([2], False)
+
+
+@pytest.mark.parametrize(("key", "ending"), [("done", "truncated"), ("terminated", "terminated")])
+def test_a_lone_flag_after_a_first_row_of_nans_may_be_a_time_limit(tmp_path, key, ending):
+    steps = np.append(np.nan, np.ones(50))
+    arrays = {
+        "obs": np.zeros((51, 2)),
+        "action": steps,
+        "reward": steps,
+        key: steps * flags(51, 50),
+    }
+    for number in range(3):
+        save(tmp_path / "set" / f"{number}.npz", arrays)
+    assert Imported(tmp_path / "set", tmp_path).labels["ending"].tolist() == [ending] * 3
+
+
+def test_an_unmarked_reset_in_a_vector_envs_rollout_ends_the_episode(tmp_path):
+    obs = np.arange(14.0).reshape(7, 2, 1)
+    arrays = {"obs": obs[:-1], "next_obs": obs[1:].copy(), "dones": flags(12, 8).reshape(6, 2)}
+    arrays["next_obs"][2, 1] = -1
+    data = Imported(save(tmp_path / "a.npz", arrays), tmp_path)
+    assert data.lengths == [5, 1, 3, 3]
+    assert data.labels["ending"].tolist() == ["terminated", "interrupted", "cut", "interrupted"]
+
+
+def test_an_empty_trajectory_does_not_terminate_the_one_before(tmp_path):
+    arrays = {"obs": np.arange(7), "acts": np.arange(4), "indices": [2, 2], "terminal": [0, 1, 0]}
+    data = Imported(save(tmp_path / "a.npz", arrays), tmp_path)
+    assert (data["obs"].tolist(), data.where("terminated")) == ([0, 1, 4, 5], [])
+
+
+def test_a_table_with_an_episode_in_each_row_is_refused(tmp_path):
+    lines = [f'{{"obs": {steps}, "reward": {steps}}}\n' for steps in ([1, 2, 3], [4, 5])]
+    (source := tmp_path / "a.jsonl").write_text("".join(lines))
+    with pytest.raises(DatasetError, match="give each step a row"):
+        Imported(source, tmp_path)
+
+
+def damage_chunk(source, key, number):
+    with h5py.File(source) as file:
+        chunk = file[key].id.get_chunk_info(number)
+    with source.open("r+b") as file:
+        file.seek(chunk.byte_offset)
+        file.write(bytes(chunk.size))
+
+
+def test_a_damaged_chunk_does_not_hide_the_resets_of_other_episodes(tmp_path):
+    obs, next_obs = np.arange(9000.0), np.arange(1.0, 9001)
+    next_obs[8499] = -1
+    source = save(tmp_path / "a.h5", {"next_obs": next_obs, "terminated": flags(9000, 4999, 7999)})
+    with h5py.File(source, "a") as file:
+        file.create_dataset("obs", data=obs, chunks=(1000,), compression="gzip")
+    damage_chunk(source, "obs", 6)
+    with pytest.raises(DatasetError, match="skip_incomplete"):
+        Imported(source, tmp_path)
+    data = Imported(source, tmp_path, skip_incomplete=True)
+    assert data.lengths == [5000, 500, 500]
+    assert data["obs"].tolist() == [*range(5000), *range(8000, 9000)]
+
+
+def test_damage_in_one_split_of_stacked_episodes_spares_the_other(tmp_path):
+    with h5py.File(source := tmp_path / "a.h5", "w") as file:
+        for split in "train", "val":
+            file[f"{split}/rewards"] = np.ones((2, 3))
+            obs = np.ones((2, 4, 1))
+            file.create_dataset(f"{split}/obs", data=obs, chunks=(1, 4, 1), compression="gzip")
+    damage_chunk(source, "val/obs", 1)
+    data = Imported(source, tmp_path, skip_incomplete=True)
+    assert data.facts["split"] == ["train", "train", "val"]

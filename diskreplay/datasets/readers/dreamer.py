@@ -18,14 +18,14 @@ from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_outcomes
-from diskreplay.datasets.segments import Segment, count_steps, number_label, observed
+from diskreplay.datasets.segments import Segment, count_steps, has_flags, number_label, observed
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
 
 _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.npz")
 _DRQ = re.compile(r"(?:\d{8}T\d+|episode)_(\d{1,15})_\d+\.npz")
-_OUTCOMES = ("reward", "discount", "terminated", "truncated")
-_TERMINALS = ("is_terminal", "terminated", "done", "discount")
+_OUTCOMES = ("reward", "discount", *FLAGS)
+_BOUNDS = ("is_first", "is_last", "is_terminal")
 _NOT_OBS = re.compile(
     r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*"
     r"|reset|deter|stoch|logit)"
@@ -68,7 +68,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     final = {key: Column.of(c.name, c.read(length - 1, length).copy()) for key, c in whole.items()}
     # The chunk with the start of this one's first episode may be gone.
     lacks_start = chunk and "is_first" in columns and not columns["is_first"].read(0, 1).any()
-    finals = _pop_flags(columns, length, not chunk)
+    finals, is_over = _pop_bounds(columns, length, not chunk)
     has_steps = np.diff(finals, prepend=-1) > 1
     if chunk:
         job.carried[chunk["successor"]] = final, has_steps[-1]
@@ -76,6 +76,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         _check_first_rows(columns, np.append(0, finals[:-1] + 1))
     late = _OUTCOMES if chunk else (*_OUTCOMES, "action")
     segment = observed(name, columns, finals, job, late, over=NO_ROWS)
+    segment.marks["over"] = segment.lasts[is_over[has_steps]]
     if len(finals) == 1:
         segment.labels = number_label(_DRQ.sub(r"\1", name)) | attrs
     segment.resumes = is_open and has_steps[0]
@@ -112,28 +113,24 @@ def _name_obs(columns: Columns, job: Job) -> Columns:
     return {names.get(name, name): column for name, column in columns.items()}
 
 
-def _pop_flags(columns: Columns, length: int, is_whole: bool) -> Array:
-    """Replace Dreamer's flags with ours, and return the last row of each episode or piece."""
-    # TD-MPC2's flags are NaN in first rows too.
-    keys = columns.keys() & {"is_first", "is_last", "is_terminal", *FLAGS}
-    flags = {key: columns.pop(key) for key in keys}
-    rows = {
-        k: Column.of(c.name, np.nan_to_num(c.load())).true_rows(length) for k, c in flags.items()
-    }
+def _pop_bounds(columns: Columns, length: int, is_whole: bool) -> tuple[Array, Array]:
+    """The last row of each episode or piece, and whether it is over. Leaves only our flags."""
+    for key in columns.keys() & set(FLAGS):  # TD-MPC2's are NaN in first rows too.
+        columns[key] = Column.of(columns[key].name, np.nan_to_num(columns[key].load()))
+    rows = {key: columns.pop(key).true_rows(length) for key in _BOUNDS if key in columns}
     if "is_first" not in rows and "reward" in columns and has_nan_row([columns["reward"]]):
         rows["is_first"] = np.flatnonzero(np.isnan(columns["reward"].squeezed().load()))
-    if "done" in rows:
-        rows["done"] = np.setdiff1d(rows["done"], rows.get("truncated", NO_ROWS))
-    if "discount" in columns:
-        columns["discount"] = columns["discount"].squeezed()
-        rows["discount"] = np.flatnonzero(columns["discount"].load() == 0)
-    terminal = next((rows[key] for key in _TERMINALS if key in rows), NO_ROWS)
     resets = np.setdiff1d(rows.get("is_first", NO_ROWS), [0]) - 1
     over = rows.get("is_last", np.append(resets, length - 1) if is_whole else resets)
-    lasts = np.unique(np.concatenate([resets, over, [length - 1]]))
-    columns["terminated"] = Column.flag("is_terminal", np.intersect1d(terminal, lasts), length)
-    columns["truncated"] = Column.flag("is_last", np.setdiff1d(over, terminal), length)
-    return lasts
+    finals = np.unique(np.concatenate([resets, over, [length - 1]]))
+    if "discount" in columns:
+        columns["discount"] = columns["discount"].squeezed()
+        if columns.keys().isdisjoint(("terminated", "done")):
+            rows.setdefault("is_terminal", np.flatnonzero(columns["discount"].load() == 0))
+    if "is_terminal" in rows or not has_flags(columns):
+        terminal = np.intersect1d(rows.get("is_terminal", NO_ROWS), finals)
+        columns["terminated"] = Column.flag("is_terminal", terminal, length)
+    return finals, np.isin(finals, over)
 
 
 def _check_first_rows(columns: Columns, firsts: Array) -> None:

@@ -108,7 +108,7 @@ def segments(
             f"them with {option('roles', dict.fromkeys(_NEEDED, ...))}"
         )
     if not job.streams and (axis := stacked.episode_axis(columns, job)) is not None:
-        yield from stacked.read(columns, axis, job)
+        yield from stacked.read(name, columns, axis, job)
     elif (length := count_steps(columns)) and (count := job.streams or 1) > 1:
         for stream in range(count):
             own = stacked.stream_of(source, length, count, stream)
@@ -133,7 +133,7 @@ def _steps(
     if ends is None:
         is_one = not is_flagged and _is_one_episode(columns, length, job)
         ends = np.array([length - 1]) if is_one else NO_ROWS
-    knows_limits = "truncated" in columns or {"terminated", "done"} <= columns.keys()
+    knows_limits = resets.knows_limits(columns)
     lacks_terminations = knows_limits and job.roles.keys().isdisjoint(END_FLAGS)
     if not (knows_limits or job.max_episode_steps or marks.are_all) and (
         is_flagged or not len(ends)

@@ -140,7 +140,8 @@ def imitation(file: File, job: Job) -> Iterator[Segment]:
         raise DatasetError(f"'terminal' has {len(terminal)} rows for {len(edges) - 1} episodes")
     lasts, terminates = np.array(edges[1:]) - 1, job.roles.get("terminated", True)
     if terminal is not None and terminates and not job.roles.get("truncated"):
-        columns.setdefault("terminated", Column.flag("terminal", lasts[terminal != 0], length))
+        rows = lasts[(terminal != 0) & (np.diff(edges) > 0)]
+        columns.setdefault("terminated", Column.flag("terminal", rows, length))
     yield episodes(file.path.name, segments.with_next_states(columns, lasts), lasts, job)
 
 

@@ -1,15 +1,17 @@
 """What it shows if a row's `next_obs` is not the next row's `obs`: a reset, or envs in turn."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets.checks import IncompleteError
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.boundaries import stream_keys
-from diskreplay.datasets.segments import flagged_rows
+from diskreplay.datasets.segments import flagged_rows, spans
 from diskreplay.errors import DatasetError
 
 _SAMPLE_ROWS, _MOST_TRIES = 4096, 100
@@ -25,12 +27,21 @@ def find(columns: Columns, length: int, job: Job) -> Array:
         "in case a time limit is unmarked, an episode also ends wherever an observation differs "
         "from the next observation of the step before"
     )
-    found = [NO_ROWS]
-    for obs, later in pairs:
-        for start, values in obs.rows(1, length).slabs():
-            same = _same(values, later.read(start, start + len(values)))
-            found.append(start + np.flatnonzero(~same))
+    # Damaged rows are met again when they are stored, and must spoil only their own episodes.
+    flags, found = flagged_rows(columns, length) if job.skip_incomplete else NO_ROWS, [NO_ROWS]
+    for (obs, later), (first, stop) in product(pairs, spans(np.append(flags, length - 1))):
+        try:
+            for start, values in obs.rows(first + 1, stop).slabs():
+                same = _same(values, later.read(first + start, first + start + len(values)))
+                found.append(first + start + np.flatnonzero(~same))
+        except IncompleteError:
+            job.lacks_time_limits = True
     return np.unique(np.concatenate(found))
+
+
+def knows_limits(columns: Columns) -> bool:
+    """Whether the flags tell time limits from terminations."""
+    return "truncated" in columns or {"terminated", "done"} <= columns.keys()
 
 
 def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:

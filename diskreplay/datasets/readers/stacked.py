@@ -13,6 +13,7 @@ from diskreplay.common.types import Array
 from diskreplay.datasets import segments
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers import resets
 from diskreplay.datasets.readers.boundaries import bounds_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
 from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
@@ -104,7 +105,7 @@ def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None
     return None
 
 
-def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
+def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     """One segment for each episode or environment. `columns` have their roles' names."""
     grid = next(c for role in (*FLAGS, "reward", "action") if (c := first_under(columns, role)))
     count, steps = grid.shape[axis], grid.shape[1 - axis]
@@ -134,8 +135,13 @@ def read(columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
             rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
         labels = {name: values[number] for name, values in per_episode.items()}
-        lasts, over = np.append(ends, length - 1), NO_ROWS if axis or len(ends) else None
-        yield episodes(f"episode {number}", rows, lasts, job, labels, over)
+        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else None
+        if over is not None and not (resets.knows_limits(rows) or job.max_episode_steps):
+            cuts = job.once((source, number), resets.find, rows, length, job)
+        lasts = np.concatenate([ends, cuts, [length - 1]])
+        segment = episodes(f"episode {number} of {source}", rows, lasts, job, labels, over)
+        segment.marks["cut"] = cuts
+        yield segment
 
 
 def _one(column: Column, axis: int, count: int, number: int) -> Column:

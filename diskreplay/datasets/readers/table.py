@@ -69,6 +69,11 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
                 segment.labels[plain_name(key)] = column
             if top(key) in ROLES and column.shape == (segment.length,) and column.dtype == TEXT:
                 _check_text(key, column, job)
+            if key == "reward" and column.name in ragged:
+                raise DatasetError(
+                    f"{column.name!r} holds lists of varying length, as if each row were an "
+                    "episode; give each step a row, as with pandas' DataFrame.explode"
+                )
         yield segment
 
 
