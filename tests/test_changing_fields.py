@@ -473,7 +473,7 @@ def test_the_format_pages_reader_gives_the_present_fields(buffer):
     np.testing.assert_equal(list(page["read_revised_rows"](buffer.path).values()), wanted)
 
 
-@pytest.mark.parametrize("name", ["format-1", "cameras-1", "revisions-1", "store-1.1"])
+@pytest.mark.parametrize("name", ["format-1", "cameras-1", "revisions-1", "store-1.1", "store-2.0"])
 def test_every_field_of_a_released_store_can_be_renamed_and_removed(name, tmp_path):
     def values(buffer, names):
         rows = flatten(dict(buffer[:]))
