@@ -101,7 +101,9 @@ def import_dataset(
         segments = cache if cache.is_whole else read_segments(parts, job)
         fields = flatten(nest(plan.fields))
         with (
-            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=job.detects_resets) as buffer,
+            ReplayBuffer(
+                draft, mode="x", fields=fields, detect_resets=job.detects_resets
+            ) as buffer,
             progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
             store(segments, plan, buffer, advance)
