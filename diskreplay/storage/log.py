@@ -139,11 +139,14 @@ class Replay:
         self.names = names
         self.first, self.position, self.lock = first, 0, threading.RLock()
         self.newest = Newest({}, {})
+        self.count = 0
+        """How many entries it has applied."""
         self._files: set[LogFile] = set()  # Kept mapped, since the pointers lead into them.
 
     def apply(self, file: LogFile, entry: Entry, position: int, limit: int) -> None:
         """Apply one entry. Repeating it is harmless, in case it was interrupted."""
         self._files.add(file)
+        self.count += 1
         kind, name, keys, values, _ = entry.change
         if kind == Kind.UNLABEL:
             if not len(keys):
@@ -182,6 +185,8 @@ class Replay:
         if not entry.is_intact() or kind != label.kind or (len(keys) and not fits):
             raise CorruptStoreError(f"{file.path} has damaged labels, at byte {entry.offset}")
         label.add(keys[kept], data.reshape(-1).view(dtype)[kept], position)
+        if entry.origin.repeats:  # Compaction lists the labels in the order of their making.
+            self.newest.labels.pop(name, None)
         self.newest.labels[name] = label
 
 

@@ -1,13 +1,12 @@
 """Appends entries to the revision log, and compacts it."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from diskreplay._native.values import revised_values
-from diskreplay.common.types import MAX_IDS, Array
+from diskreplay.common.types import Array
 from diskreplay.errors import CorruptStoreError, SchemaError
 from diskreplay.storage import system
 from diskreplay.storage.background import Spare
@@ -30,13 +29,15 @@ from diskreplay.storage.entries import (
 )
 from diskreplay.storage.extents import ExtentTable, RowRange
 from diskreplay.storage.lock import WriterLock
-from diskreplay.storage.log import INLINE, OLDEST, ORIGIN, Log, Replay, joined
+from diskreplay.storage.log import OLDEST, ORIGIN, Log, Pointers, Replay, joined
 
 SMALLEST_FILE, SLOW_FILE, _LARGEST_FILE = 64 << 10, 1 << 20, 128 << 20
 SLACK = 1 << 20
 """The log is compacted once it holds twice the bytes that count, and this many more."""
 _SHARE = 8
-"""A file is about this fraction of the log, and compaction frees at least as much."""
+"""A file is about this fraction of the log, and compaction takes at least as much."""
+_PER_ENTRY, _PER_ROW, _PER_LABEL_BYTE = 32 << 10, 256, 4
+"""The bytes of files that a compaction must take to be worth its work on each of these."""
 _PIECE_BYTES, _SCAN_ROWS = 1 << 20, 1 << 17
 PAST_ORIGINS = 100_000
 """Of how many evicted episodes the origins are kept, so that they are not copied here again."""
@@ -64,18 +65,15 @@ def _oldest_key(name: str, keys: Array, first: int) -> int:
     return int(evicted[-PAST_ORIGINS:].min(initial=first))
 
 
-def _files_at(log: Log, addresses: Array) -> Array:
-    """The number of the file that each pointer leads into, or 0."""
-    maps = sorted((file.map.address, file.size, number) for number, file in log.files.items())
-    edges = [edge for address, size, _ in maps for edge in (address, address + size)]
-    numbers = [0, *(each for *_, number in maps for each in (number, 0))]
-    return np.array(numbers)[np.searchsorted(edges, addresses, "right")]
+def _lie_outside(addresses: Array, files: Iterable[LogFile]) -> Array:
+    edges = sorted(file.map.address + offset for file in files for offset in (0, file.size))
+    return np.array(edges, np.int64).searchsorted(addresses, "right") & 1 == 0
 
 
-def live_changes(row_range: RowRange, kept_from: int = MAX_IDS) -> Iterator[Change]:
+def _live_changes(row_range: RowRange, kept: Sequence[LogFile]) -> Iterator[Change]:
     """The newest revision of each row and episode that is still in the store.
 
-    It leaves out the values that pointers find in the file `kept_from` or a later one.
+    It leaves out the values that pointers find in the `kept` files.
     """
     table, first, end = row_range
     assert table.log
@@ -84,15 +82,15 @@ def live_changes(row_range: RowRange, kept_from: int = MAX_IDS) -> Iterator[Chan
         step = 1 + _PIECE_BYTES // (size + 8)
         for low in range(first - start, min(end - start, len(addresses)), _SCAN_ROWS):
             found = low + np.flatnonzero(addresses[low : low + _SCAN_ROWS])
-            found = found[_files_at(table.log, addresses[found]) < kept_from]
+            found = found[_lie_outside(addresses[found], kept)]
             for at in range(0, len(found), step):
                 places = found[at : at + step]
                 yield from changes_at(kind, name, places + start, addresses[places], size)
     starts = list(table.starts(first).values()) if labels else []
     for name, label in labels.items():
         keys, values = label.columns()
-        kept = (keys >= _oldest_key(name, keys, first)) | (keys < 0) | np.isin(keys, starts)
-        yield Change(label.kind, name, keys[kept], values[kept])
+        live = (keys >= _oldest_key(name, keys, first)) | (keys < 0) | np.isin(keys, starts)
+        yield Change(label.kind, name, keys[live], values[live])
     if saved := table.log.priorities(end):  # With evicted rows', from which new rows get theirs.
         values, step = saved.newest(), _PIECE_BYTES // 16
         for low in range(0, len(values), step):
@@ -101,37 +99,45 @@ def live_changes(row_range: RowRange, kept_from: int = MAX_IDS) -> Iterator[Chan
         yield end_of_priorities(saved.first)
 
 
-def _live_bytes(log: Log, first: int, end: int) -> Counter[int]:
-    """The bytes that count, by their file's number. Under 0 are those that no pointer leads to."""
+def _field_bytes(pointers: Pointers, first: int) -> int:
+    addresses = pointers.addresses[first - pointers.first :]
+    total = np.count_nonzero(addresses) * (pointers.size + 8)
+    if pointers.kind == Kind.VARYING:
+        spans = spans_at(addresses[addresses != 0], pointers.size)
+        total += spans[are_new(spans), 1].sum()
+    return int(total)
+
+
+def _live_bytes(log: Log, first: int, end: int) -> int:
     fields, labels = log.newest()
-    live = Counter({0: 16 * (end - first) * log.holds(PRIORITIES)})
+    rows = 16 * (end - first) * log.holds(PRIORITIES)
+    rows += sum(_field_bytes(pointers, first) for pointers in fields.values())
     for name, label in labels.items():
         keys, values = label.columns()
-        live[0] += int((keys >= _oldest_key(name, keys, first)).sum()) * (8 + values.itemsize)
-    for start, addresses, size, _, kind in fields.values():
-        addresses = addresses[first - start :]
-        if size in INLINE:
-            live[0] += int(np.count_nonzero(addresses)) * (size + 8)
-            continue
-        addresses = addresses[addresses != 0]
-        sizes = np.full(len(addresses), size + 8)
-        if kind == Kind.VARYING:
-            spans = spans_at(addresses, size)
-            sizes += spans[:, 1] * are_new(spans)
-        numbers, places = np.unique(_files_at(log, addresses), return_inverse=True)
-        live.update(dict(zip(numbers.tolist(), map(int, np.bincount(places, sizes)), strict=True)))
-    return live
+        rows += int((keys >= _oldest_key(name, keys, first)).sum()) * (8 + values.itemsize)
+    return int(rows)
 
 
-def _first_kept(log: Log, live: Counter[int]) -> int:
-    """The number of the oldest file to keep. The older a file, the less of it still counts."""
-    # Enough to be worth writing all the labels, priorities and smallest values again.
-    wanted = live[0] + max(live[0], sum(file.size for file in log.files.values()) // _SHARE)
+def first_kept(log: Log, rows: int, limit: int) -> int:
+    """The number of the oldest file to keep, of a log that should be within `limit` bytes.
+
+    The older a file, the less of it still counts. But each compaction goes through all entries
+    and rows, and copies all labels, so where that is most of the work it takes the whole log.
+    """
+    (fields, labels), held = log.newest(), _size(log.files)
+    columns = len(fields) + log.holds(PRIORITIES)
+    label_bytes = sum(column.nbytes for label in labels.values() for column in label.columns())
+    worth = _PER_ENTRY * log.replay.count + _PER_ROW * rows * columns
+    wanted = max(worth + _PER_LABEL_BYTE * label_bytes, held // _SHARE, 2 * (held - limit))
     for number, following in pairwise(sorted(log.files)):
-        wanted -= log.files[number].size - live[number]
+        wanted -= log.files[number].size
         if wanted <= 0:
             return following
-    return (log.cursor >> FILE_SHIFT) + 1
+    return next_file(log.cursor) >> FILE_SHIFT
+
+
+def _size(files: Mapping[int, LogFile]) -> int:
+    return sum(file.size for file in files.values())
 
 
 class LogWriter:
@@ -164,11 +170,9 @@ class LogWriter:
                 change = change._replace(name=self._stored_names[change.name])
             start, needed = cursor, change.bytes_needed()
             if not spans or (cursor & OFFSET) + needed > len(self._memory):
-                start, held = next_file(cursor), sum(file.size for file in files.values())
-                files = {
-                    **files,
-                    start >> FILE_SHIFT: self._next_file(start >> FILE_SHIFT, needed, held),
-                }
+                start = next_file(cursor)
+                file = self._next_file(start >> FILE_SHIFT, needed, _size(files))
+                files = {**files, start >> FILE_SHIFT: file}
             origin = Origin(
                 cursor, end, self._generation, last and number == len(changes), with_rows, repeats
             )
@@ -213,9 +217,9 @@ class LogWriter:
             return False
         self._has_new_file = False
         # Not the newest file, which is mostly empty.
-        held = sum(file.size for file in log.files.values()) - len(self._memory)
+        held = _size(log.files) - len(self._memory)
         if held > self._due_at:
-            self._due_at = 2 * _live_bytes(log, first, end).total() + SLACK
+            self._due_at = 2 * _live_bytes(log, first, end) + SLACK
         return held > self._due_at
 
     def compacted(self, row_range: RowRange) -> Log:
@@ -223,15 +227,14 @@ class LogWriter:
         table, first, end = row_range
         old = table.log
         assert old
-        kept_from = _first_kept(old, _live_bytes(old, first, end))
+        kept_from = first_kept(old, end - first, self._due_at + len(self._memory))
         # The copies would get checksums of their own.
         if faults := old.faults(of=REVISIONS, kept_from=kept_from):
             raise CorruptStoreError(f"{faults[0]}; salvage copies what is intact")
         spans = tuple(span for span in old.spans if span.start >> FILE_SHIFT >= kept_from)
         log = Log(spans, old.cursor, old.files, Replay(first, old.replay.names))
-        for change in live_changes(row_range, kept_from):
+        kept = [file for number, file in old.files.items() if number >= kept_from]
+        for change in _live_changes(row_range, kept):
             log = self.append(log, [change], end, True, repeats=True)
-        kept = {
-            n: log.files[n] for span in log.spans if (n := span.start >> FILE_SHIFT) in log.files
-        }
-        return Log(log.spans, log.cursor, kept, log.replay, end, old.revised_at)
+        files = {number: file for number, file in log.files.items() if number >= kept_from}
+        return Log(log.spans, log.cursor, files, log.replay, end, old.revised_at)
