@@ -577,3 +577,18 @@ def test_rows_in_no_order_need_both_twins_written(new):
         buffer.write([1], {"obs/x": 5})
     buffer.write([1], {"obs/x": 5, "next_obs/x": 6})
     assert buffer[:]["next_obs/x"].tolist() == [0, 6, 0]
+
+
+def test_an_added_part_of_obs_can_outlast_those_of_the_first_row(new, tmp_path):
+    buffer = new(fields=FIELDS)
+    buffer.extend(steps(0, 3))
+    buffer.add_field("obs/x", Field("int8"))
+    buffer.remove_field("obs/cam")
+    buffer.remove_field("obs/state")
+    buffer.write([0, 1], {"obs/x": [10, 11]})
+    buffer.write(2, {"obs/x": 12, "next_obs/x": 13})  # It sets the row before, too.
+    buffer.extend(steps(3, 4) | {"obs": {"x": [13]}, "next_obs": {"x": [14]}})
+    with merge([buffer], tmp_path / "copy") as copy:
+        for own in (buffer, copy):
+            assert own.transitions(2)[:2]["next_obs"]["x"].tolist() == [12, 13]
+            assert own[:]["next_obs/x"].tolist() == [11, 12, 13, 14]

@@ -255,7 +255,8 @@ class Reviser:
         if corrected := sorted(filter(None, map(self.now, self._corrected))):
             changed["corrected"] = corrected
         schema = revised_schema(self._stored, self._fields, changed)
-        if schema.roles["next_obs"] and not schema.base.roles["next_obs"]:
+        is_kept = before.has_next_obs and schema.has_next_obs
+        if schema.roles["next_obs"] and not (schema.base.roles["next_obs"] or is_kept):
             raise SchemaError(
                 f"the store would have no next_obs but {schema.roles['next_obs']}, from add_field. "
                 "Do without that: transitions then take it from the next row's obs"

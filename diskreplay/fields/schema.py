@@ -158,13 +158,13 @@ class Schema:
         self.corrected = set(corrected)
         """Those `X` of these pairs that `write` has changed."""
         self.endings = Endings(self.roles, codecs)
-        self.has_next_obs = any(name in self.stored_twins for name in self.roles["obs"])
+        self.has_next_obs = any(name in self.successors for name in self.roles["obs"])
         self.added_twins = {
             name: self.successors[name]
             for name in self.roles["obs"]
-            if name in added and name in self.successors and self.has_next_obs
+            if name in added and name in self.successors
         }
-        """For each part of `obs` that was added: its part of a stored `next_obs`."""
+        """For each part of `obs` that was added: its part of `next_obs`."""
         self.ragged = {name: c.axes for name, c in codecs.items() if isinstance(c, RaggedArray)}
         """The axes that vary, for each ragged field."""
         self._added_columns = [column.name for name in added for column in codecs[name].columns()]

@@ -49,8 +49,11 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             for name, given in fields.items()
         ]
         for name, twin in schema.added_twins.items():
-            if name in fields and twin not in fields:
-                changes.append(_for_rows_before(store, schema, ids, twin, fields[name]))
+            if name in fields and (twin not in fields or schema.options.detect_resets):
+                before = _rows_before(store, schema, ids, twin)
+                lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
+                codec = schema.codecs[twin]
+                changes.append(written.change(codec, before, fields[name], lacks.reshape(-1)))
         if changes and len(changes[0].keys):
             if twins := (fields.keys() & schema.base.successors) - schema.corrected:
                 _change_fields(store, lambda reviser: reviser.correct(twins))
@@ -59,9 +62,9 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             writer.revise(changes)
 
 
-def _for_rows_before(store: Store, schema: Schema, ids: Array, twin: str, given: Any) -> Change:
+def _rows_before(store: Store, schema: Schema, ids: Array, twin: str) -> Array:
     """A row's `obs` is the `next_obs` of the row before it in its episode."""
-    if not schema.layout.compares:
+    if not schema.options.detect_resets:
         raise SchemaError(
             f"with detect_resets=False, a row's obs may not be the next_obs of the row before, so "
             f"{twin!r} would keep its old values; write that too, in the same call"
@@ -69,10 +72,8 @@ def _for_rows_before(store: Store, schema: Schema, ids: Array, twin: str, given:
     with store.lock:
         row_range = store.latest()
         if row_range.has_drops:  # The store's own index hides those rows, which may come back.
-            before = Snapshot(store, with_dropped=True).shift(ids, -1)
-        else:
-            before = store.index.refresh(row_range).shift(row_range.table, ids, -1)
-    return written.change(schema.codecs[twin], before, given, before.reshape(-1) >= 0)
+            return Snapshot(store, with_dropped=True).shift(ids, -1)
+        return store.index.refresh(row_range).shift(row_range.table, ids, -1)
 
 
 def _refuse_mixed(ids: Array) -> None:
