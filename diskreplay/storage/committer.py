@@ -41,7 +41,7 @@ class Committer:
             self.file = StateWriter(self._folder_lock, self._sync)
             self._newest = self.file.sequence = max(sequence, self.file.sequence)
             self._synced_chunk, self._synced_log = state.cursor.chunk, state.log
-            self._folder_is_synced = False
+            self._folder_is_synced = self._has_committed = False
 
     def stage(self, state: State, blobs: Mapping[str, bytes]) -> Commit:
         """Give a state its place in the order of commits and metadata writes."""
@@ -63,6 +63,7 @@ class Committer:
             self._newest = commit.sequence
             self._sync_rows(commit.state)
             self.file.commit(data)
+            self._has_committed = True
             return True
 
     def is_newest(self, commit: Commit) -> bool:
@@ -79,7 +80,9 @@ class Committer:
     def _sync_rows(self, state: State) -> None:
         folder, last = self._folder_lock.folder(), state.cursor.chunk
         # After `clear`, nothing needs the rows that have come to a chunk since it was synced.
-        is_needed = state.contents.extents or any(ref.holds(last) for ref in state.checkpoints)
+        # But a new writer has put the last one's checksum in the history, which copies compare.
+        is_held = state.contents.extents or any(ref.holds(last) for ref in state.checkpoints)
+        is_needed = is_held or not self._has_committed
         for number in sorted(chunks_in_use(state)):
             if number > self._synced_chunk or (number == self._synced_chunk and is_needed):
                 self._sync(system.sync_file, chunk_path(folder, number))

@@ -8,6 +8,7 @@ import pytest
 
 from diskreplay import DiskReplayError, pull
 from diskreplay.mirror import source
+from diskreplay.storage import system
 from tests.helpers import copy_live
 from tests.mirror.stores import ALSO_ON_S3, held, held_at, opened, rows
 from tests.storage.stores import wait_until
@@ -233,3 +234,22 @@ def test_bad_settings_are_refused_before_anything_is_made(tmp_path, seconds):
     with pytest.raises(DiskReplayError, match="own mirror"):
         opened(tmp_path / "store", mirror=tmp_path / "store")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_power_loss_after_clear_is_no_change_that_the_mirror_lacks(tmp_path, monkeypatch):
+    own, target, lost, synced = tmp_path / "own", tmp_path / "copy", tmp_path / "lost", {}
+    monkeypatch.setattr(system, "sync_file", lambda path: synced.update({path: path.read_bytes()}))
+    with opened(own) as buffer:
+        buffer.extend(rows(0, 1))
+        buffer.commit()
+        buffer.extend(rows(1, 2))
+        buffer.clear()
+        buffer.push(target)
+    with opened(own):
+        copy_live(own, lost)
+    for chunk in own.glob("chunk-*"):
+        (lost / chunk.name).write_bytes(synced[chunk])
+    with opened(tmp_path / "other", mirror=target) as other:
+        other.extend(rows(2, 4))
+    with opened(lost, mirror=target) as buffer:
+        assert buffer[:]["x"].tolist() == [2, 3]
