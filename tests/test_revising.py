@@ -24,12 +24,14 @@ from diskreplay import (
     merge,
 )
 from diskreplay.report import write_report
+from diskreplay.storage import logwriter
 from diskreplay.storage.entries import Change, Kind
 from diskreplay.storage.log import DROPPED
 from diskreplay.store.snapshot import Snapshot
 from tests.helpers import ROOT, copy_live, python_blocks, shared
 from tests.storage.stores import fork, status_of
 from tests.storage.test_interrupts import interrupted
+from tools.crash.workload import small_log_files
 
 
 def steps(start, stop):
@@ -454,7 +456,8 @@ def test_any_row_brings_its_dropped_episode_back(new):
     assert buffer.episode_table()["note"].tolist() == ["kept", ""]
 
 
-def test_a_write_back_loop_keeps_every_value_while_its_oldest_files_are_compacted(new):
+def test_a_write_back_loop_keeps_every_value_while_its_oldest_files_are_compacted(new, monkeypatch):
+    monkeypatch.setattr(logwriter, "_PER_ENTRY", 0)  # Or so small a log is compacted whole.
     buffer, random = new(600), np.random.default_rng(0)
     buffer.extend(x=np.arange(600), terminated=np.arange(600) % 10 == 9)
     fields = {"latent": Field("int64", (256,)), "score": Field("int32"), "note": Field("str")}
@@ -496,6 +499,41 @@ def test_a_write_back_loop_keeps_every_value_while_its_oldest_files_are_compacte
     buffer.verify()
     batch = buffer.prioritized(alpha=1).sample(5000, beta=1)
     assert batch.weights.min() == pytest.approx(1 / 7)
+
+
+def test_a_removed_field_leaves_the_disk_at_the_next_revision(new):
+    buffer = new()
+    buffer.extend(x=np.zeros(1000))
+    buffer.add_field("latent", Field("float32", (2048,)))
+    for ids in np.arange(1000).reshape(20, -1):
+        buffer.write(ids, latent=np.ones(2048, np.float32))
+    buffer.remove_field("latent")
+    buffer.write(0, x=1.0)
+    buffer.commit()
+    assert sum(file.stat().st_size for file in buffer.path.glob("revisions-*")) < 2 << 20
+
+
+def test_labels_keep_their_order_through_compaction(new):
+    buffer = new()
+    buffer.extend(x=np.zeros((2, 1000)))
+    with small_log_files():
+        buffer.label(0, first=True)
+        for turn in range(40):
+            buffer.label(0, second=turn)
+            buffer.write(0, x=np.full(1000, turn))
+            assert list(buffer.episode_table())[-2:] == ["first", "second"]
+
+
+def test_the_priorities_of_rows_that_resize_evicted_are_not_copied_at_every_write(new):
+    buffer = new()
+    buffer.extend(x=np.zeros(200_000))
+    buffer.prioritized().update([5], [3.0])
+    buffer.resize(10)
+    buffer.write(199_999, x=1.0)
+    newest = max(buffer.store.latest().table.log.files)
+    for _ in range(10):
+        buffer.write(199_999, x=2.0)
+    assert max(buffer.store.latest().table.log.files) <= newest + 1
 
 
 def test_compaction_gives_no_damaged_value_a_new_checksum(new):

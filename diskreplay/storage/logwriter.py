@@ -234,7 +234,11 @@ class LogWriter:
         spans = tuple(span for span in old.spans if span.start >> FILE_SHIFT >= kept_from)
         log = Log(spans, old.cursor, old.files, Replay(first, old.replay.names))
         kept = [file for number, file in old.files.items() if number >= kept_from]
+        copied = 0
         for change in _live_changes(row_range, kept):
             log = self.append(log, [change], end, True, repeats=True)
+            copied += change.bytes_needed()
+        # The estimate leaves out evicted rows' priorities, which are many after `resize`.
+        self._due_at = max(self._due_at, 2 * copied)
         files = {number: file for number, file in log.files.items() if number >= kept_from}
         return Log(log.spans, log.cursor, files, log.replay, end, old.revised_at)

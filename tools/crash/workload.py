@@ -12,6 +12,8 @@ from unittest.mock import patch
 from diskreplay import Field, ReplayBuffer
 from diskreplay.sampling import priorities
 from diskreplay.storage import allocator, logwriter
+from diskreplay.storage.entries import FILE_SHIFT, next_file
+from diskreplay.storage.log import Log
 from tools.crash.model import FILL, Model
 from tools.crash.rows import EXTRA, Kind, Row, columns_of, fields_of, scored
 
@@ -73,12 +75,25 @@ class Call(NamedTuple):
         return self.name not in _UNCOMMITTED
 
 
+def _any_file(log: Log, *_: int) -> int:
+    """Have compaction keep any number of files. Of so small a log, it would keep none."""
+    choices = [*sorted(log.files)[1:], next_file(log.cursor) >> FILE_SHIFT]
+    return Random(log.cursor).choice(choices)
+
+
+@contextmanager
+def small_log_files() -> Iterator[None]:
+    """Have the log change files, and be compacted, every few calls."""
+    with patch.multiple(logwriter, SMALLEST_FILE=1, SLOW_FILE=1, SLACK=0, first_kept=_any_file):
+        yield
+
+
 @contextmanager
 def small_chunks() -> Iterator[None]:
     """Have chunks and log files change every few calls, and silence random rows' warnings."""
     with (
         patch.object(allocator, "plan_chunk", lambda *_: (1, 12_000)),
-        patch.multiple(logwriter, SMALLEST_FILE=1, SLOW_FILE=1, SLACK=0),
+        small_log_files(),
         patch.object(priorities, "PIECE", 8),
         warnings.catch_warnings(),
     ):
