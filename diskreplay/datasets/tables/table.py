@@ -7,7 +7,7 @@ with floats, and lists of one length with another. So each batch is kept with it
 import json
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -91,7 +91,7 @@ class Table:
         """One column of every batch, in the type that holds them all."""
         length, kind = self.edges[-1], pa.null()
         if _are_records(arrays):
-            return Column(name, (length,), TEXT, partial(self._read_json, arrays))
+            return Column(name, (length,), TEXT, self._reader(arrays, _as_json))
         for array, (_, row, file) in zip(arrays, self._batches, strict=True):
             kind = converted(partial(_widened, kind), array, row, file)
         shape = _shape(kind, arrays)
@@ -99,47 +99,47 @@ class Table:
         if pa.types.is_nested(values.type) or (shape and values.type in _BYTES):
             raise UnreadableError(f"holds {str(kind)[:60]}, which no field does")
         if values.type in (*_TEXTS, *_BYTES):
-            return Column(name, (length,), TEXT, partial(self._read_text, arrays, kind))
+            return Column(name, (length,), TEXT, self._reader(arrays, partial(_as_text, kind)))
         dtype = np.dtype(values.type.to_pandas_dtype())
         if any(_values(array.cast(kind, safe=False), shape).null_count for array in arrays):
             self.gaps.append(name)
             dtype = np.promote_types(dtype, np.float32)
         for array, (_, row, file) in zip(arrays, self._batches, strict=True):
             converted(partial(_check, kind, shape, dtype), array, row, file)
-        read = partial(self._read_numbers, arrays, kind, shape, dtype)
+        read = self._reader(arrays, partial(_as_numbers, kind, shape, dtype))
         size = max(array.nbytes // len(array) for array in arrays) if VARIES in shape else 0
         return Column.stored(name, (length, *shape), dtype, read, mean_bytes=size)
 
-    def _between(self, arrays: list[Any], start: int, stop: int) -> Iterator[Any]:
-        """The pieces of a column that have these rows."""
-        for at in range(bisect_right(self._starts, start) - 1, bisect_left(self._starts, stop)):
-            yield arrays[at][max(start - self._starts[at], 0) : stop - self._starts[at]]
+    def _reader(
+        self, arrays: list[Any], convert: Callable[[Any], Array]
+    ) -> Callable[[int, int], Array]:
+        """A column's `read`, which converts each batch's piece of the rows."""
+        starts = self._starts
 
-    def _read_json(self, arrays: list[Any], start: int, stop: int) -> Array:
-        rows = (row for piece in self._between(arrays, start, stop) for row in piece.to_pylist())
-        return np.array([json.dumps(row or [], default=str) for row in rows], TEXT)
+        def read(start: int, stop: int) -> Array:
+            batches = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+            pieces = [arrays[at][max(start - starts[at], 0) : stop - starts[at]] for at in batches]
+            return np.concatenate([convert(piece) for piece in pieces or [arrays[0][:0]]])
 
-    def _read_text(self, arrays: list[Any], kind: Any, start: int, stop: int) -> Array:
-        pieces = [piece.cast(kind) for piece in self._between(arrays, start, stop)]
-        return np.asarray(pa.chunked_array(pieces, kind).fill_null("").to_numpy(), TEXT)
+        return read
 
-    def _read_numbers(
-        self,
-        arrays: list[Any],
-        kind: Any,
-        shape: tuple[int, ...],
-        dtype: Any,
-        start: int,
-        stop: int,
-    ) -> Array:
-        pieces = [piece.cast(kind, safe=False) for piece in self._between(arrays, start, stop)]
-        flat = [_values(piece, shape).to_numpy(zero_copy_only=False) for piece in pieces]
-        values = np.concatenate([np.empty(0, dtype), *flat], dtype=dtype, casting="unsafe")
-        if VARIES not in shape:
-            return values.reshape(stop - start, *shape)
-        shapes = np.concatenate([_row_shapes(piece, shape) for piece in pieces])
-        rows = np.split(values, shapes.prod(axis=1).cumsum()[:-1])
-        return np.fromiter(map(np.reshape, rows, shapes.tolist()), object)
+
+def _as_json(cells: Any) -> Array:
+    return np.array([json.dumps(row or [], default=str) for row in cells.to_pylist()], TEXT)
+
+
+def _as_text(kind: Any, cells: Any) -> Array:
+    return np.asarray(cells.cast(kind).fill_null("").to_numpy(zero_copy_only=False), TEXT)
+
+
+def _as_numbers(kind: Any, shape: tuple[int, ...], dtype: np.dtype[Any], cells: Any) -> Array:
+    cells = cells.cast(kind, safe=False)
+    values: Array = _values(cells, shape).to_numpy(zero_copy_only=False).astype(dtype, copy=False)
+    if VARIES not in shape:
+        return values.reshape(len(cells), *shape)
+    shapes = _row_shapes(cells, shape)
+    rows = np.split(values, shapes.prod(axis=1).cumsum()[:-1])
+    return np.fromiter(map(np.reshape, rows, shapes.tolist()), object)
 
 
 def _are_records(arrays: list[Any]) -> bool:

@@ -20,7 +20,7 @@ from diskreplay.datasets.readers.lerobot_meta import V3_FILE, V3_PATHS
 from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.datasets.writers import lerobot_features
 from diskreplay.datasets.writers.export import Export, Slabs, by_key, unwritable, with_top
-from diskreplay.datasets.writers.lerobot_features import Feature, Numbering, Score, kind_of
+from diskreplay.datasets.writers.lerobot_features import Feature, Numbering, kind_of, write_score
 from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.errors import DatasetError
 
@@ -48,18 +48,17 @@ def write_lerobot(export: Export, path: Path) -> None:
         raise DatasetError(
             f"lerobot needs the steps a second, which attrs lacks; pass {option('fps', 30)}, say"
         )
-    with ExitStack() as stack:
-        dataset = _Dataset(export, path, int(fps) if fps % 1 == 0 else float(fps), stack)
-        episodes = export.episodes(all_labels=True)
-        while dataset.rows < export.rows:
-            dataset.write_file(episodes)
+    dataset = _Dataset(export, path, int(fps) if fps % 1 == 0 else float(fps))
+    episodes = export.episodes(all_labels=True)
+    while dataset.rows < export.rows:
+        dataset.write_file(episodes)
     dataset.write_meta()
 
 
 class _Dataset:
     """A dataset that is being written."""
 
-    def __init__(self, export: Export, root: Path, fps: float, stack: ExitStack) -> None:
+    def __init__(self, export: Export, root: Path, fps: float) -> None:
         self.rows = 0
         self._export, self._root, self._fps = export, root, fps
         self._origin = origin = export.origin()
@@ -81,16 +80,11 @@ class _Dataset:
                 self._own_subtasks = export.values("subtask")
         if "codebase_version" in origin and not origin.get("has_own_timestamps"):
             elsewhere.add("timestamp")  # LeRobot made it from the frame rate, as this does.
-        self._scores = []
         for score, about in origin.get("score_files", {}).items():
             folder = f"scores/{score}/"
             fields = {n.removeprefix(folder): n for n in export.fields if n.startswith(folder)}
-            totals = {"total_episodes": len(export.lengths), "total_frames": export.rows}
             if fields and "/" not in score:
-                self._scores.append(
-                    Score(root / f"scores/{score}.parquet", fields, about, **totals)
-                )
-                stack.callback(self._scores[-1].file.close)
+                write_score(export, root / f"scores/{score}.parquet", fields, about)
                 elsewhere.update(fields.values())
         names = [name for name in (*export.fields, *END_FLAGS) if name not in elsewhere]
         self._names = by_key(names, self._key)
@@ -152,8 +146,6 @@ class _Dataset:
             files.write(arrays, self._features)
             for feature in self._measured():
                 feature.measure(arrays[feature.key], episode=length, dataset=self._export.rows)
-            for score in self._scores:
-                score.add(slab, arrays, ends_episode=steps[-1] + 1 == length)
         self.rows += length
         record = {"episode_index": len(self._splits), "tasks": list(dict.fromkeys(tasks))}
         record |= {"length": length, "dataset_from_index": first, "dataset_to_index": self.rows}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT, Slab
+from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.files.images import as_image_file
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE
 from diskreplay.datasets.writers.export import Export, unwritable
@@ -26,7 +27,6 @@ _SAMPLE_SIDE = 64
 _MESSAGE = dict.fromkeys(("role", "content", "style"), pa.string())
 _MESSAGE_END = {"camera": pa.string(), "tool_calls": pa.list_(pa.string())}
 _MOST_NUMBERS = 1 << 20
-_COUNTERS = ("index", "episode_index", "frame_index")
 _DATASET = "lerobot.scores.dataset"
 
 
@@ -198,21 +198,20 @@ def subtask_messages(texts: Array, fps: float) -> Array:
     return np.where(texts == "", "[]", np.array(json.dumps(messages), TEXT))
 
 
-class Score:
-    """One file of `scores/`, with a row for each step that has a value in any of its fields."""
-
-    def __init__(self, path: Path, fields: dict[str, str], about: dict[str, str], **totals: int):
-        self.file, self._fields, self._held = ParquetFile(path), fields, list[pa.Table]()
-        self._about = about | {_DATASET: json.dumps(json.loads(about.get(_DATASET, "{}")) | totals)}
-
-    def add(self, slab: Slab, counters: Slab, ends_episode: bool) -> None:
-        """LeRobot takes each row group for an episode."""
-        values = {column: slab[name] for column, name in self._fields.items()}
-        lacking = [v == "" if v.dtype == TEXT else np.isnan(v) for v in values.values()]
-        is_scored = ~np.all([own.reshape(len(own), -1).all(1) for own in lacking], axis=0)
-        values = {name: counters[name] for name in _COUNTERS} | values
-        table = pa.table({n: as_arrow(n, v) for n, v in values.items()}, metadata=self._about)
-        self._held.append(table.filter(is_scored))
-        if ends_episode:
-            self.file.add(pa.concat_tables(self._held))
-            self._held.clear()
+def write_score(export: Export, path: Path, fields: dict[str, str], about: dict[str, str]) -> None:
+    """Write the steps that have a value in any of these fields, in a row group for each episode."""
+    totals = {"total_episodes": len(export.lengths), "total_frames": export.rows}
+    about = about | {_DATASET: json.dumps(json.loads(about.get(_DATASET, "{}")) | totals)}
+    firsts = export.lengths.cumsum() - export.lengths
+    with closing(ParquetFile(path)) as file:
+        for number, values in enumerate(zip(*map(export.values, fields.values()), strict=True)):
+            steps = np.arange(export.lengths[number])
+            columns = {
+                "index": firsts[number] + steps,
+                "episode_index": np.full_like(steps, number),
+            }
+            columns |= {"frame_index": steps, **dict(zip(fields, values, strict=True))}
+            lacking = [v == "" if v.dtype == TEXT else np.isnan(v) for v in values]
+            is_scored = ~np.all([own.reshape(len(own), -1).all(1) for own in lacking], axis=0)
+            table = pa.table({n: as_arrow(n, v) for n, v in columns.items()}, metadata=about)
+            file.add(table.filter(is_scored))
