@@ -85,7 +85,7 @@ class Episodes:
         if not (terminated | truncated | is_cut).all():
             job.note("the data stops in the middle of an episode, which is marked interrupted")
         is_cut &= ~terminated & ~truncated
-        timed_out = _timed_out(lasts, terminated, truncated, terminated & ~succeeds, job)
+        timed_out = _timed_out(lasts, terminated, truncated | is_cut, terminated & ~succeeds, job)
         if job.lacks_time_limits and not timed_out.any():
             advice = option("max_episode_steps")
             job.note(f"no key marks time limits; if there is one, pass {advice}")
@@ -146,10 +146,8 @@ def _of_one_type(values: list[Any]) -> list[Any]:
     return values if all(isinstance(value, bool) for value in values) else [*map(float, values)]
 
 
-def _timed_out(
-    lasts: Array, terminated: Array, truncated: Array, doubted: Array, job: Job
-) -> Array:
-    """Which of the `doubted` terminations are really time limits."""
+def _timed_out(lasts: Array, terminated: Array, stopped: Array, doubted: Array, job: Job) -> Array:
+    """Which of the `doubted` terminations are time limits. The `stopped` end otherwise."""
     key, found, places = job.lone_flag, np.zeros_like(doubted), []
     if not key or _NEVER_TIME_LIMITS.fullmatch(key) or "terminated" in job.roles:
         return found
@@ -157,7 +155,7 @@ def _timed_out(
     limit = job.max_episode_steps or int(lengths.max())
     longest = doubted & (lengths == limit)
     # A flag that marks a limit marks it every time.
-    if limit not in lengths[truncated] and _is_limit(key, limit, longest, job):
+    if limit not in lengths[stopped] and _is_limit(key, limit, longest, job):
         found |= longest
         places.append(f"ends {longest.sum()} episodes after {limit} steps, the longest")
     periodic = lasts % _PERIOD == _PERIOD - 1

@@ -99,11 +99,9 @@ def import_dataset(
     with staged(path) as draft, _start(source, draft.parent, *choices) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
         segments = cache if cache.is_whole else read_segments(parts, job)
-        fields = flatten(nest(plan.fields))
+        fields, detects = flatten(nest(plan.fields)), job.detects_resets
         with (
-            ReplayBuffer(
-                draft, mode="x", fields=fields, detect_resets=job.detects_resets
-            ) as buffer,
+            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=detects) as buffer,
             progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
             store(segments, plan, buffer, advance)

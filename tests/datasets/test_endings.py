@@ -307,3 +307,10 @@ def test_damage_in_one_split_of_stacked_episodes_spares_the_other(tmp_path):
     damage_chunk(source, "val/obs", 1)
     data = Imported(source, tmp_path, skip_incomplete=True)
     assert data.facts["split"] == ["train", "train", "val"]
+
+
+def test_a_flag_is_no_time_limit_if_resets_end_episodes_as_long(tmp_path):
+    obs = np.arange(200.0) + np.arange(200) // 50 * 1000
+    arrays = {"obs": obs, "next_obs": obs + 1, "dones": flags(200, 99, 199)}
+    data = Imported(save(tmp_path / "a.npz", arrays), tmp_path)
+    assert data.labels["ending"].tolist() == ["cut", "terminated"] * 2

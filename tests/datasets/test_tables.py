@@ -190,6 +190,7 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         (CLEAN.replace("action", "reward"), "a.csv", "'reward' is the name of two columns"),
         (in_one_cell("[{} ... {}]"), "a.csv", r"printed with '\.\.\.'"),
         pytest.param(f'"{"1 " * 70_000}",0', "a.csv", "no row that can be read", id="huge"),
+        ("obs;action\n1\n2", "a.csv", "put commas, semicolons or tabs between"),
         ("# obs action\n1.0 2.0", "a.csv", "put commas, semicolons or tabs between"),
         ("obs,action\n0,1.5,2\n1,2.5,3", "a.csv", "Expected 2 columns, got 3"),
         ("a,b\n1,2\n", "a.csv", "no known format has the keys 'a', 'b'"),
@@ -378,6 +379,11 @@ def test_every_kind_of_arrow_column_is_imported_or_listed(tmp_path):
     assert data["ragged"].tolist() == [[1, 0], [1, 2]]
     for name in ("map", "empty", "blob", "digest"):
         assert f"skipped {name!r}" in data.warnings
+
+
+def test_text_is_no_image_whatever_its_name(load):
+    data = load(json.dumps({"obs": 1, "file": {"bytes": "5 kB", "path": "a"}}), "a.jsonl")
+    assert list(data["file"]["bytes"]) == ["5 kB"]
 
 
 def test_obs1_and_obs2_are_a_vector_unless_one_follows_the_other(load):

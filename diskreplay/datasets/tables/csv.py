@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from statistics import mode
+from statistics import multimode
 from typing import Any
 
 import pyarrow as pa
@@ -83,7 +83,7 @@ def _header(head: str, job: Job) -> tuple[str, int, list[str]]:
         job.note(f"skipped the lines above row {start + 1}, where the table starts")
     if not any(score):
         return delimiter, start, [str(place) for place in range(width)]
-    if len(names) == 1 and " " in names[0]:
+    if len(names) == 1 and re.search(r"[\s;|]", names[0]):
         raise DatasetError(f"put commas, semicolons or tabs between the columns {names[0]!r:.60}")
     if "".join(names).isdecimal():
         job.note(f"the row {', '.join(names)[:60]} was read as the header, and is no step")
@@ -105,7 +105,7 @@ def _rows(head: str, delimiter: str) -> list[Row]:
 
 def _width(rows: list[Row]) -> int:
     """The number of cells that most of the later rows have, since a title may have any."""
-    return mode([len(cells) for _, _, cells in rows[len(rows) // 2 :]] or [0])
+    return max(multimode(len(cells) for _, _, cells in rows[len(rows) // 2 :]), default=0)
 
 
 def _likeliest(rows: list[Row], job: Job) -> tuple[tuple[bool, int, int], int]:

@@ -174,18 +174,21 @@ def _decoded(columns: Columns, images: Path | None) -> Iterator[tuple[str, Colum
     for name, column in columns.items():
         group, _, member = name.rpartition("/")
         data, paths = columns.get(f"{group}/bytes"), columns.get(f"{group}/path")
-        first = column.read(0, 1)[0] if column.dtype == TEXT and column.length else ""
-        is_image = images or (data and paths and data.dtype == TEXT)
+        is_image = images or (paths and data and (data.problem or isinstance(_first(data), bytes)))
         if group and member in ("bytes", "path") and is_image:
             if column is (data or paths):
                 yield group, _frames(group, data or _NO_CELLS, paths or _NO_CELLS, images)
-        elif isinstance(first, bytes):
+        elif isinstance(first := _first(column), bytes):
             yield name, _frames(name, column, _NO_CELLS, None)
         elif first.startswith(_RLLIB_PICKLE):
             advice = "record it again with output_compress_columns=[]"
             yield name, Column.unreadable(name, f"{PICKLED}; {advice}")
         else:
             yield name, column
+
+
+def _first(column: Column) -> Any:
+    return column.read(0, 1)[0] if column.dtype == TEXT and column.length else ""
 
 
 def _frames(name: str, data: Column, paths: Column, folder: Path | None) -> Column:
