@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import malformed, skip_advice
 from diskreplay.datasets.columns import TEXT, VARIES, Column, Columns
+from diskreplay.datasets.tables.arrow import as_arrow
 from diskreplay.errors import DatasetError
 from diskreplay.fields.arrays import RaggedArray
 from diskreplay.fields.codec import Codec, DamagedValueError
@@ -23,49 +25,53 @@ from diskreplay.fields.numbers import cast
 
 _SHAPE, _NUMBERS = "._shape", "._numbers"
 _NOTHING = np.empty(0, np.uint8)
-Shape = Sequence[int | None]
-Part = Array | tuple[Shape, list[Array]]
-"""A value for each row; or the arrays of a ragged column, after their shape."""
 
 
-def parts_of(codec: Codec | None, rows: Array) -> dict[str, Part]:
-    """Those of a slab's ragged arrays or packed graphs. Other fields have none."""
+def parts_of(codec: Codec | None, rows: Array) -> dict[str, Any]:
+    """Those of a slab's ragged arrays or packed graphs, as Arrow's. Other fields have none."""
     if not isinstance(codec, RaggedArray):
         return _graph_parts(rows) if isinstance(codec, Graph) else {}
-    shape = codec.shape
-    parts = {"": _lists(shape, rows)}
-    if _hides_sizes(shape):
-        parts[_SHAPE] = np.array([row.shape for row in rows])
+    parts = {"": _lists(codec.shape, rows)}
+    # An empty list does not show the sizes of the axes after its own.
+    if codec.shape.count(None) + codec.shape.count(0) > 1:
+        parts[_SHAPE] = as_arrow(np.array([row.shape for row in rows]))
     return parts
 
 
-def _graph_parts(graphs: Array) -> dict[str, Part]:
+def _graph_parts(graphs: Array) -> dict[str, Any]:
     """Each attribute and number of nodes, and the graph's numbers as a chunk has them."""
     layout, numbers = graphs[0].layout, np.array([graph.numbers for graph in graphs], np.int64)
-    parts: dict[str, Part] = {}
+    parts = {}
     for leaf in layout.heap:
         arrays = [graph.arrays[leaf.index] for graph in graphs]
         is_json = leaf.kind == "json"
         parts[f".{leaf.label}"] = _texts(arrays) if is_json else _lists(leaf.shape, arrays)
-    return parts | _repeated(layout, numbers) | {_NUMBERS: numbers}
+    plain = _repeated(layout, numbers) | {_NUMBERS: numbers}
+    return parts | {suffix: as_arrow(values) for suffix, values in plain.items()}
 
 
-def _hides_sizes(shape: Shape) -> bool:
-    """An empty list does not show the sizes of the axes after its own."""
-    return shape.count(None) + shape.count(0) > 1
+def _lists(shape: Sequence[int | None], rows: Any) -> Any:
+    """Each axis is a list: of a fixed size if it has one but 0, which Parquet cannot read back.
+
+    Parquet has no bfloat16 or complex numbers: the latter get a last axis for their parts.
+    """
+    if rows[0].dtype.kind == "c":
+        shape, rows = (*shape, 2), [np.stack([row.real, row.imag], -1) for row in rows]
+    array = pa.array(widened(np.concatenate([row.reshape(-1) for row in rows])))
+    shapes = np.array([row.shape for row in rows], np.int64)
+    for axis, size in reversed([*enumerate(shape)]):
+        if size:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        else:
+            sizes = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
+            array = pa.ListArray.from_arrays(pa.array(np.append(0, sizes.cumsum()), "int32"), array)
+    return array
 
 
-def _lists(shape: Shape, arrays: Any) -> Part:
-    """Parquet has no bfloat16 or complex numbers: the latter get a last axis for their parts."""
-    if arrays[0].dtype.kind == "c":
-        return (*shape, 2), [np.stack([array.real, array.imag], -1) for array in arrays]
-    return shape, list(map(widened, arrays))
-
-
-def _texts(arrays: list[Array]) -> Array:
+def _texts(arrays: list[Array]) -> Any:
     """A lone surrogate is no UTF-8, so it gets JSON's escape."""
     texts = (array.tobytes().decode(errors="surrogatepass") for array in arrays)
-    return np.array([text.encode(errors="backslashreplace").decode() for text in texts], TEXT)
+    return pa.array([text.encode(errors="backslashreplace") for text in texts], pa.string())
 
 
 def _repeated(layout: GraphLayout, numbers: Array) -> dict[str, Array]:

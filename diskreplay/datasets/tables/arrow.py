@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from diskreplay.common.types import Array
 from diskreplay.datasets.checks import MAX_DEPTH
 from diskreplay.datasets.columns import MISFIT, TEXT, Column
 from diskreplay.errors import DatasetError
@@ -101,6 +102,11 @@ def nested(values: Any, shape: Sequence[int]) -> Any:
     for size in reversed(shape):
         values = pa.FixedSizeListArray.from_arrays(values, size)
     return values
+
+
+def as_arrow(values: Array) -> Any:
+    flat = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
+    return nested(flat, values.shape[1:])
 
 
 def item_type(kind: Any, depth: int = 0) -> Any:

@@ -14,8 +14,9 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.files.images import as_image_file
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE
+from diskreplay.datasets.tables.arrow import as_arrow
 from diskreplay.datasets.writers.export import Export, unwritable
-from diskreplay.datasets.writers.parquet import ParquetFile, as_arrow
+from diskreplay.datasets.writers.parquet import ParquetFile
 from diskreplay.fields.field import LOSSY, planes_of
 from diskreplay.stats.summaries import Columns
 
@@ -102,7 +103,7 @@ class Feature:
             return pa.array([{"bytes": as_image_file(frame)} for frame in values], image)
         if self.kind == "language":
             return _language(self.key, values)
-        return as_arrow(self.key, values[:, 0] if values.shape[1:] == (1,) else values)
+        return as_arrow(values[:, 0] if values.shape[1:] == (1,) else values)
 
     def measure(self, values: Array, **rows: int) -> None:
         """Add prepared values to the statistics with these names, each over so many `rows` in all.
@@ -213,5 +214,5 @@ def write_score(export: Export, path: Path, fields: dict[str, str], about: dict[
             columns |= {"frame_index": steps, **dict(zip(fields, values, strict=True))}
             lacking = [v == "" if v.dtype == TEXT else np.isnan(v) for v in values]
             is_scored = ~np.all([own.reshape(len(own), -1).all(1) for own in lacking], axis=0)
-            table = pa.table({n: as_arrow(n, v) for n, v in columns.items()}, metadata=about)
+            table = pa.table({n: as_arrow(v) for n, v in columns.items()}, metadata=about)
             file.add(table.filter(is_scored))

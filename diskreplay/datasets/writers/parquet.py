@@ -10,12 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from diskreplay.common.types import Array
-from diskreplay.datasets.columns import TEXT
 from diskreplay.datasets.job import OWN_KEY
-from diskreplay.datasets.lists import Part, parts_of
+from diskreplay.datasets.lists import parts_of
 from diskreplay.datasets.segments import END_FLAGS
-from diskreplay.datasets.tables.arrow import nested
+from diskreplay.datasets.tables.arrow import as_arrow
 from diskreplay.datasets.writers.export import Export, unwritable
 
 
@@ -59,8 +57,11 @@ def write_parquet(export: Export, path: Path) -> None:
             episodes = starts.searchsorted(rows, "right") - 1
             columns = {"episode": episodes, "step": rows - starts[episodes]}
             for column, name in fields.items():
-                if not (parts := parts_of(export.codecs.get(name), slab[name])):
-                    columns[column] = as_arrow(name, slab[name])
+                if not (parts := parts_of(export.codecs.get(name), values := slab[name])):
+                    if values.dtype.kind == "c" or not values.size:
+                        kind = "complex numbers" if values.size else "empty arrays"
+                        raise unwritable(name, f"holds {kind}, which Parquet cannot hold")
+                    columns[column] = as_arrow(values)
                     continue
                 if column not in forms:
                     free = _free_names([column + s for s in parts if s], taken, "raw_", export)
@@ -68,8 +69,7 @@ def write_parquet(export: Export, path: Path) -> None:
                     keys |= {wanted.removeprefix(column): key for key, wanted in free.items()}
                     forms[column] = export.codecs[name].describe() | {"columns": keys}
                     taken += keys.values()
-                for suffix, key in forms[column]["columns"].items():
-                    columns[key] = _as_lists(parts[suffix])
+                columns |= {key: parts[suffix] for suffix, key in forms[column]["columns"].items()}
             columns |= {column: labels[n].take(episodes) for column, n in label_columns.items()}
             file.add(pa.table(columns, metadata={OWN_KEY: json.dumps(about)}))
 
@@ -89,28 +89,3 @@ def _free_names(
         columns[column] = name
         used.add(column.lower())
     return columns
-
-
-def as_arrow(name: str, values: Array) -> Any:
-    """Each axis of a row is a list of fixed size."""
-    if values.dtype.kind == "c" or not values.size:
-        kind = "complex numbers" if values.size else "empty arrays"
-        raise unwritable(name, f"holds {kind}, which Parquet cannot hold")
-    flat = pa.array(values.reshape(-1), pa.string() if values.dtype == TEXT else None)
-    return nested(flat, values.shape[1:])
-
-
-def _as_lists(part: Part) -> Any:
-    """Each axis is a list: of a fixed size if it has one but 0, which Parquet cannot read back."""
-    if not isinstance(part, tuple):
-        return as_arrow("", part)
-    shape, rows = part
-    array = pa.array(np.concatenate([row.reshape(-1) for row in rows]))
-    shapes = np.array([row.shape for row in rows], np.int64)
-    for axis, size in reversed([*enumerate(shape)]):
-        if size:
-            array = pa.FixedSizeListArray.from_arrays(array, size)
-        else:
-            sizes = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
-            array = pa.ListArray.from_arrays(pa.array(np.append(0, sizes.cumsum()), "int32"), array)
-    return array
