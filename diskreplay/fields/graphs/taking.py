@@ -74,7 +74,8 @@ class _Taken:
         if isinstance(index := store.attributes.get("edge_index"), Leaf) and index.varying:
             choices["edge"] = self._edges[index.own.start]
         fitting = {part: edges for part, edges in choices.items() if edges[-1] == len(value)}
-        found = [fitting[part] for part in fitting if part and part in name] or [*fitting.values()]
+        hint = "node" if name in ("x", "pos") else name  # PyG counts nodes by those.
+        found = [fitting[part] for part in fitting if part and part in hint] or [*fitting.values()]
         if not found or "index" in name or not all(np.array_equal(found[0], own) for own in found):
             raise _changed(name)
         taken = ranges(found[0], self._positions)
