@@ -23,6 +23,7 @@ def find(columns: Columns, length: int, job: Job) -> Array:
     if not (pairs := _pairs(columns, length)):
         job.lacks_time_limits = True
         return NO_ROWS
+    job.detects_resets = True
     job.note(
         "in case a time limit is unmarked, an episode also ends wherever an observation differs "
         "from the next observation of the step before"
