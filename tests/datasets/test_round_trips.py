@@ -205,8 +205,10 @@ def test_a_flat_file_whose_time_limits_are_skipped_is_read_like_any_other(tmp_pa
 
 def test_resets_are_still_found_in_rows_that_are_added_to_an_import(tmp_path):
     obs = np.float32([0, 1, 5, 6])
-    np.savez(tmp_path / "a.npz", obs=obs, next_obs=obs + 1, terminals=obs == 6)
+    np.savez(tmp_path / "a.npz", obs=obs, next_obs=obs + 1, reward=obs, terminals=obs == 6)
     with import_dataset(tmp_path / "a.npz", tmp_path / "store", output="numpy") as buffer:
-        buffer.extend(obs=obs + 10, next_obs=obs + 11, terminated=obs < 0, truncated=obs < 0)
+        buffer.extend(
+            obs=obs + 10, next_obs=obs + 11, reward=obs, terminated=obs < 0, truncated=obs < 0
+        )
         assert buffer.episode_table()["ending"].tolist() == ["cut", "terminated", "reset", "open"]
         assert buffer.transitions(n_step=2)[:]["next_obs"].tolist() == [2, 2, 7, 7, 12, 12, 17, 17]

@@ -5,7 +5,7 @@ with each row's episode id or step count. Marks are found by their usual names, 
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -52,6 +52,21 @@ class Marks:
 
 def _no_ids() -> str:
     return f"pass {option('roles', {'episode': None})}"
+
+
+def flags_from_continuation(columns: Columns, length: int) -> None:
+    """TD3's `not_done` and JAXRL's `masks` are 0 where the episode ends."""
+
+    def negated(key: str) -> Column:
+        flag = Column.flag(key, columns.pop(key).true_rows(length), length)
+        return replace(flag, read=lambda a, b: ~flag.read(a, b))
+
+    for key in ("not_done", "not_dones"):
+        if key in columns and columns.keys().isdisjoint(("done", "terminated")):
+            columns["done"] = negated(key)
+    is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
+    if is_jaxrl and "masks" in columns and "terminated" not in columns:
+        columns["terminated"] = negated("masks")
 
 
 def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) -> str | None:

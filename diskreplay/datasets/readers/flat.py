@@ -1,7 +1,6 @@
 """D4RL and every other file whose arrays hold all the steps, one after another."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -124,7 +123,7 @@ def _steps(
     """Those of one stream. Flags, marks and resets all end episodes."""
     columns = flat_roles(source, job)
     length = count_steps(columns)
-    _flags_from_continuation(columns, length)
+    boundaries.flags_from_continuation(columns, length)
     marks = boundaries.find_marks(source, columns, length, job, edges)
     columns, ends = marks.columns, marks.ends
     if not job.streams:
@@ -165,21 +164,6 @@ def _steps(
             "keeps it as an ordinary field, and leaves the ends to the time limits"
         )
     return segment
-
-
-def _flags_from_continuation(columns: Columns, length: int) -> None:
-    """TD3's `not_done` and JAXRL's `masks` are 0 where the episode ends."""
-
-    def negated(key: str) -> Column:
-        flag = Column.flag(key, columns.pop(key).true_rows(length), length)
-        return replace(flag, read=lambda a, b: ~flag.read(a, b))
-
-    for key in ("not_done", "not_dones"):
-        if key in columns and columns.keys().isdisjoint(("done", "terminated")):
-            columns["done"] = negated(key)
-    is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
-    if is_jaxrl and "masks" in columns and "terminated" not in columns:
-        columns["terminated"] = negated("masks")
 
 
 def _stays_on(rows: Array, ends: Array) -> bool:

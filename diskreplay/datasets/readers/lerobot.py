@@ -15,7 +15,7 @@ from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers.lerobot_meta import LANGUAGE, Meta, Record
 from diskreplay.datasets.readers.lerobot_steps import COUNTERS, Camera, Score, Steps
 from diskreplay.datasets.roles import OWN_ROLE_KEYS, renamed_with_roles
-from diskreplay.datasets.segments import Segment, episodes
+from diskreplay.datasets.segments import Segment, episode, episodes
 from diskreplay.datasets.tables.loading import ABSENT
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
@@ -64,8 +64,7 @@ class _Dataset:
         meta, job, name = self._meta, self._job, self._meta.name(record)
         steps, length = self._steps.of(record)
         if not length:
-            job.note("skipped episodes that have no steps")
-            return episodes(name, {}, np.array([-1]), job)
+            return episode(name, {}, job, {})
         for key in steps:
             meta.features.setdefault(key, {})
         labels = meta.labels(record)

@@ -14,7 +14,7 @@ from diskreplay.datasets import segments
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import resets
-from diskreplay.datasets.readers.boundaries import bounds_key
+from diskreplay.datasets.readers.boundaries import bounds_key, flags_from_continuation
 from diskreplay.datasets.readers.dreamer import has_nan_row
 from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
 from diskreplay.errors import DatasetError
@@ -123,6 +123,7 @@ def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment
     late, last = ("action", "reward", *FLAGS), np.array([steps - 1])
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
+        flags_from_continuation(rows, steps + is_late)
         rows = shifted(rows, last, late) if is_late else segments.with_next_states(rows, last)
         length = steps if lengths is None else int(lengths[number]) - is_late
         flags = flagged_rows(rows, steps)
@@ -135,8 +136,9 @@ def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment
             rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
         labels = {name: values[number] for name, values in per_episode.items()}
-        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else None
-        if over is not None and not (resets.knows_limits(rows) or job.max_episode_steps):
+        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else np.array([length - 1])
+        may_reset = not len(over) or first_under(columns, "next_obs")
+        if may_reset and not (resets.knows_limits(rows) or job.max_episode_steps):
             cuts = job.once((source, number), resets.find, rows, length, job)
         lasts = np.concatenate([ends, cuts, [length - 1]])
         segment = episodes(f"episode {number} of {source}", rows, lasts, job, labels, over)

@@ -69,8 +69,11 @@ def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():
-        if column.squeezed().shape == ends.shape and not job.skips(name, column):
+        if job.skips(name, column):
+            continue
+        if column.squeezed().shape == ends.shape:
             labels[name] = Column.per_step(column.name, column.squeezed().load(), ends - 1)
-        elif not job.skips(name, column):
-            job.note(f"skipped 'meta/{name}', which is not one value for each episode")
+        else:
+            problem = column.problem or "is not one value for each episode"
+            job.note(f"skipped 'meta/{name}', which {problem}")
     return labels
