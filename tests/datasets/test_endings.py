@@ -309,16 +309,15 @@ def test_damage_in_one_split_of_stacked_episodes_spares_the_other(tmp_path):
     assert data.facts["split"] == ["train", "train", "val"]
 
 
-<<<<<<< HEAD
 def test_a_flag_is_no_time_limit_if_resets_end_episodes_as_long(tmp_path):
     obs = np.arange(200.0) + np.arange(200) // 50 * 1000
     arrays = {"obs": obs, "next_obs": obs + 1, "dones": flags(200, 99, 199)}
     data = Imported(save(tmp_path / "a.npz", arrays), tmp_path)
     assert data.labels["ending"].tolist() == ["cut", "terminated"] * 2
-=======
+
+
 @pytest.mark.parametrize("format", ["episode-major", "time-major"])
 def test_not_done_ends_stacked_episodes(tmp_path, format):
     arrays = {"obs": np.ones((3, 3, 1)), "rewards": np.ones((3, 3))}
     source = save(tmp_path / "a.npz", arrays | {"not_done": 1.0 - flags(9, 8).reshape(3, 3)})
     assert Imported(source, tmp_path, format=format).where("terminated") == [8]
->>>>>>> aa4c695 (Read not_done and resets in stacked episodes as in flat files)
