@@ -67,7 +67,7 @@ def _oldest_key(name: str, keys: Array, first: int) -> int:
 
 def _lie_outside(addresses: Array, files: Iterable[LogFile]) -> Array:
     edges = sorted(file.map.address + offset for file in files for offset in (0, file.size))
-    return np.array(edges, np.int64).searchsorted(addresses, "right") & 1 == 0
+    return np.asarray(np.searchsorted(np.array(edges, np.int64), addresses, "right") & 1 == 0)
 
 
 def _live_changes(row_range: RowRange, kept: Sequence[LogFile]) -> Iterator[Change]:
