@@ -21,7 +21,9 @@ from torch_geometric.data import Data
 from diskreplay import Field, NotEnoughDataError, ReplayBuffer, SchemaError, merge, mix
 from diskreplay.fields.tree import flatten
 from diskreplay.sampling.priorities import parse
+from diskreplay.storage.background import Background
 from tests.model import Model
+from tools.crash.workload import small_log_files
 
 STREAMS = st.sampled_from([0, 0, 0, 1, 5])
 ENDS = st.sampled_from(["no"] * 6 + ["terminated", "truncated", "reset"])
@@ -855,6 +857,14 @@ def test_long_runs_of_changes(seed):
         machine.idle_views_catch_up()
     finally:
         machine.teardown()
+
+
+@pytest.fixture(autouse=True)
+def frequent_compactions(monkeypatch):
+    # No commit in the background: it would save priorities at moments that the model cannot know.
+    monkeypatch.setattr(Background, "hurry", lambda _: None)
+    with small_log_files():
+        yield
 
 
 @pytest.fixture(autouse=True)
