@@ -118,11 +118,12 @@ def _likeliest(rows: list[Row], job: Job) -> tuple[tuple[bool, int, int], int]:
     width, table = _width(rows), [cells for _, _, cells in rows]
     filled = [sum(map(bool, cells[1:])) for cells in table]  # pandas' index has no name.
     wide = [at for at, cells in enumerate(table) if len(cells) == width]
-    values = [at for at in wide if not _are_names(table[at])]
+    # The details under a title may have numbers too, but in few cells.
+    fullest = sorted(wide, key=filled.__getitem__, reverse=True)
+    values = next((at for at in fullest if not _are_names(table[at])), None)
     is_padded = not any(table[at][-1] for at in wide)
     best = (False, 0, 0), wide[0]
-    # The details under a title may have numbers too, but in few cells.
-    for at, cells in enumerate(table[: max(values, key=filled.__getitem__, default=None)]):
+    for at, cells in enumerate(table[:values]):
         fits = len(cells) in (width, width - is_padded) or cells[width:] == [""]
         roles = sum(c in given or re.split("[^a-z]", c.lower())[0] in _USUAL for c in cells)
         # A title may name one role, and a row of text any number.
