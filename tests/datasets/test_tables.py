@@ -579,6 +579,17 @@ def test_an_export_comes_back_equal(tmp_path, exported):
     assert (less["step"].tolist(), less.facts["task"]) == ([6, 5, 9], ["drop", "lift"])
 
 
+def test_a_flipped_bit_in_an_export_is_refused(tmp_path, new):
+    values, buffer = np.random.default_rng(0).integers(1 << 62, size=4), new()
+    buffer.extend(obs=values, terminated=flags(4, 3))
+    export_dataset(buffer, path := tmp_path / "a.parquet", format="parquet")
+    data = bytearray(path.read_bytes())
+    data[data.index(values.tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DatasetError, match=r"damaged.*checksum"):
+        Imported(path, tmp_path)
+
+
 def test_an_export_keeps_what_is_incomplete_or_unlabelled(tmp_path):
     with ReplayBuffer(tmp_path / "store", output="numpy") as buffer:
         buffer.extend(obs=range(4), terminated=flags(4, 1), truncated=flags(4))

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -29,6 +30,7 @@ from diskreplay.errors import DatasetError
 ABSENT = "names image files that are absent"
 _NO_CELLS = Column.unreadable("", ABSENT)
 _DAMAGE = (OSError, pa.ArrowException)
+_open_parquet = partial(pyarrow.parquet.ParquetFile, page_checksum_verification=True)
 _RLLIB_PICKLE = "BCJNG"
 """How an LZ4 frame starts in base64."""
 
@@ -68,7 +70,7 @@ def _new_table(job: Job, images: Path | None) -> Iterator[Table]:
 
 def records(path: Path, name: str, keys: list[str] | None = None) -> Iterator[dict[str, Any]]:
     """The rows of a Parquet file: these keys, or all but LeRobot's bulky statistics."""
-    with reading(name, _DAMAGE), pyarrow.parquet.ParquetFile(path) as file:
+    with reading(name, _DAMAGE), _open_parquet(path) as file:
         keys = keys or [key for key in file.schema_arrow.names if not key.startswith("stats/")]
         for batch in file.iter_batches(1024, columns=keys):
             yield from batch.to_pylist()
@@ -108,7 +110,7 @@ def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 def _parquet(path: Path, problems: Problems, job: Job, keys: str) -> Iterator[pa.RecordBatch]:
     """The columns that match `keys`. A damaged one is named, and can be skipped."""
-    with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+    with _open_parquet(path, buffer_size=1 << 16, pre_buffer=False) as file:
         row_bytes: dict[str, int] = {}
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
             for chunk in map(group.column, range(group.num_columns)):

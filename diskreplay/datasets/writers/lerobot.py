@@ -113,7 +113,7 @@ class _Dataset:
                 if files.are_full():
                     break
         path = files.path(f"meta/episodes/{V3_FILE}.parquet")
-        pq.write_table(pa.Table.from_pylist(records), path)
+        pq.write_table(pa.Table.from_pylist(records), path, write_page_checksum=True)
 
     def _write_episode(self, episode: Episode, files: "_Files") -> dict[str, Any]:
         """Write an episode, and return its row of `meta/episodes`."""

@@ -183,7 +183,7 @@ class Numbering:
             {numbers: np.arange(len(texts)), word: pa.array(texts, pa.string())},
             metadata={"pandas": json.dumps({"index_columns": [word], "columns": columns})},
         )
-        pq.write_table(table, root / f"meta/{word}s.parquet")
+        pq.write_table(table, root / f"meta/{word}s.parquet", write_page_checksum=True)
 
 
 def subtask_messages(texts: Array, fps: float) -> Array:

@@ -27,7 +27,9 @@ class ParquetFile:
     def add(self, rows: pa.Table) -> None:
         if not self._writer:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._writer = pq.ParquetWriter(self._path, rows.schema, compression=self._compression)
+            self._writer = pq.ParquetWriter(
+                self._path, rows.schema, compression=self._compression, write_page_checksum=True
+            )
         if rows.num_rows:
             self._writer.write_table(rows, rows.num_rows)
 
