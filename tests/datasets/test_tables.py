@@ -178,6 +178,7 @@ def test_types_hold_over_the_whole_of_a_long_file(load, name):
         ('{"obs": 1}\n\n{"obs": ', "a.jsonl", "line 3 is not valid JSON"),
         ('[{"obs": 1}, {"obs": 2}', "a.json", "not valid JSON"),
         ('{"obs": ' + "[" * 70 + "1" + "]" * 70 + "}", "a.jsonl", "nested over 16 deep"),
+        ('{"obs": 1, "obs": 2}\n', "a.jsonl", 'line 1 .*duplicate key "obs"'),
         ('[{"obs": 1}, 5]', "a.json", "5 is no step"),
         ("version https://git-lfs.github.com/spec/v1", "a.json", "git lfs pull"),
         ("version https://git-lfs.github.com/spec/v1", "a.jsonl", "git lfs pull"),

@@ -73,7 +73,7 @@ def _parsed(lines: list[str], first: int) -> list[Any]:
     for number, line in enumerate(lines, first):
         try:
             if line and not line.isspace():
-                values.append(jiter.from_json(line.encode()))
+                values.append(jiter.from_json(line.encode(), catch_duplicate_keys=True))
         except ValueError as error:
             what = "the list" if "\n" in line else f"line {number}"
             is_cut = number == first + len(lines) - 1  # No newline follows it.
