@@ -108,7 +108,7 @@ def _find_streams(
 @cfunc
 @nogil
 @exceptval(check=False)
-def _find_episodes(ids: Ints, count: int64, places: Places) -> void:
+def _find_episodes(ids: Ints, count: int64, places: Places, with_dropped: bint) -> void:
     for item in range(count):
         stream, places.episodes[item] = places.streams[item], NULL
         if stream != NULL and stream.stamp and ids[item] & (MAX_IDS - 1) >= stream.head:
@@ -129,11 +129,15 @@ def _find_episodes(ids: Ints, count: int64, places: Places) -> void:
         places.steps[item] = step
         places.remaining[item] = episode.length - 1 - step if episode else 0
         # Another id means that the file has changed since.
-        if episode != NULL and (episode.dropped or id_at(episode, step) != own):
+        if episode != NULL and (
+            (episode.dropped and not with_dropped) or id_at(episode, step) != own
+        ):
             places.episodes[item] = NULL
 
 
-def locate(extents: Array, indexes: Array, ids: Array, cold: bint) -> Array:
+def locate(
+    extents: Array, indexes: Array, ids: Array, cold: bint, with_dropped: bint = False
+) -> Array:
     """Where each id is. It works in passes over all of them, so that cache misses overlap.
 
     `indexes` has the address of each store's index, and `extents` their tables, joined.
@@ -143,7 +147,7 @@ def locate(extents: Array, indexes: Array, ids: Array, cold: bint) -> Array:
     places, own = places_of(found), cast(pointer[pointer[Index]], ints(indexes))
     with nogil:
         _find_streams(address(table), own, sources, wanted, count, places, cold)
-        _find_episodes(wanted, count, places)
+        _find_episodes(wanted, count, places, with_dropped)
     return found
 
 
