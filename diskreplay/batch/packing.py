@@ -11,6 +11,30 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
 
 
+class AsRead:
+    """A batch's values by flat name, and which were packed, before a user could change them."""
+
+    def __init__(self, fields: Mapping[str, Any], offsets: Mapping[str, Any]) -> None:
+        self._fields, self._packed = dict(fields), set(offsets)
+
+    def covers(self, name: str, value: Any, offsets: Mapping[str, Any]) -> bool:
+        """Whether this is the same value, or one that was given offsets since."""
+        return value is self._fields.get(name) or name in offsets.keys() - self._packed
+
+
+def note_as_read(batch: Any, fields: Mapping[str, Any]) -> None:
+    """Remember a packed batch's values, by flat name, if it may be ambiguous."""
+    shapes = (getattr(fields.get(name), "shape", ()) for name in batch.offsets)
+    if any(not shape or shape[0] == len(batch.ids) for shape in shapes):
+        vars(batch)["_as_read"] = AsRead(fields, batch.offsets)
+
+
+def is_ambiguous(offsets: Mapping[str, Any]) -> bool:
+    """Whether a packed field has as many entries as there are items, but not one in each."""
+    sizes = (np.diff(as_array(edges, name)) for name, edges in offsets.items())
+    return any(own.sum() == len(own) and not own.all() for own in sizes)
+
+
 def edges_of(name: str, value: Any, offsets: Mapping[str, Any], count: int) -> Array | None:
     """The offsets of an array that is packed, or `None` if it has an entry for each item."""
     if name in offsets and len(value) == (edges := as_array(offsets[name], name))[-1]:
