@@ -10,6 +10,7 @@ from diskreplay._native import gather, lookup
 from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.gather import DamagedRowError, Gatherer, allocate_plain
 from diskreplay.batch import Batch, new_batch
+from diskreplay.batch.packing import note_as_read
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
@@ -185,6 +186,8 @@ class ReadPlan:
             batch.masks = dict(zip(self._masks, rest, strict=True))
         if revise:
             revise(self._as_arrays(batch, arrays))
+        if offsets and form is Form.BATCH:
+            note_as_read(batch, batch)
         return batch
 
     def _stopping_at(self, found: Array, ends: Array) -> Array:
