@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
+from torch_geometric.data import Data
 
 from diskreplay import (
     CorruptStoreError,
@@ -103,11 +105,9 @@ def test_every_kind_of_value_is_copied_and_frames_shrink(tmp_path):
 
 
 def test_graphs_are_copied(tmp_path):
-    torch = pytest.importorskip("torch")
-    data = pytest.importorskip("torch_geometric.data")
     with ReplayBuffer(tmp_path / "a") as buffer:
         for n in range(2, 6):
-            graph = data.Data(x=torch.full((n, 1), n), edge_index=torch.tensor([[0], [n - 1]]))
+            graph = Data(x=torch.full((n, 1), n), edge_index=torch.tensor([[0], [n - 1]]))
             buffer.add(obs=graph, done=n == 3)
     with merge(ReplayBuffer(tmp_path / "a").where(episodes=[2]), tmp_path / "new") as merged:
         assert merged[:]["obs"].edge_index.tolist() == [[0, 4], [3, 8]]
@@ -298,9 +298,8 @@ def test_views_that_cannot_be_copied(tmp_path, make, error, message):
 def test_the_padding_of_a_ragged_field_is_never_stored(new, tmp_path):
     source = new(fields={"p": Field("int64", (None,))})
     source.extend(p=[[1, 1, 1], [1], [1, 1]])
-    for function in (lambda b: {"q": b["p"] + 1}, lambda b: {"p": b["p"][:, :2]}):
-        with pytest.raises(SchemaError, match="padding would be stored"):
-            merge(source.map(function), tmp_path / "new")
+    with pytest.raises(SchemaError, match=r"set batch.lengths\['q'\]"):
+        merge(source.map(lambda batch: {"q": batch["p"] + 1}), tmp_path / "new")
 
     def renamed(batch):
         batch.lengths["q"] = batch.lengths["p"]
@@ -324,11 +323,27 @@ def shortened(batch):
     return batch
 
 
+def shortened_in_place(batch):
+    batch.lengths["a"] -= 1
+    return batch
+
+
+def padded_anew(batch):
+    batch.lengths["a"] = batch.lengths["a"].tolist()
+    return {"a": np.tile(np.arange(9), (len(batch.ids), 1))}
+
+
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
         (lambda batch: {"a": batch["b"], "b": batch["a"]}, [[11, 12, 13], [14, 15, 16], [17]]),
         (shortened, [[1, 2], [4], [5, 6]]),
+        (shortened_in_place, [[1, 2], [], [5, 6]]),
+        (padded_anew, [[0, 1, 2], [0], [0, 1, 2]]),
+        (lambda batch: {"a": batch["a"][:, 1:]}, [[2, 3], [], [6, 7]]),
+        (lambda batch: {"a": batch["b"] + 1}, [[12, 13, 14], [15, 16, 17], [18]]),
+        (lambda batch: {"a": batch["a"][:, -1]}, [3, 4, 7]),
+        (lambda batch: {"a": (1.0 * batch["a"]).mean(1)}, [2, 4, 6]),
         (lambda batch: {"a": batch["a"].sum(1) / batch.lengths["a"]}, [2, 4, 6]),
     ],
 )
@@ -337,17 +352,21 @@ def test_a_mapped_ragged_field_is_cut_to_its_own_lengths(pairs, tmp_path, functi
         assert [copy[row]["a"].tolist() for row in range(3)] == expected
 
 
-@pytest.mark.parametrize(
-    "value", [lambda b: b["b"] + 1, lambda b: b["a"][:, -1], lambda b: (1.0 * b["a"]).mean(1)]
-)
-def test_a_value_that_follows_the_padding_is_never_stored(pairs, tmp_path, value):
-    with pytest.raises(SchemaError, match="padding would be stored"):
-        merge(pairs.map(lambda batch: {"a": value(batch)}), tmp_path / "copy")
+def test_a_copy_has_what_its_map_gives_each_row_alone(new, tmp_path):
+    source = new(fields={"grid": Field("int64", (None, 2, None))})
+    for n in range(40):
+        grid, graph = np.full((1 + n % 3, 2, 1 + n % 2), n), Data(x=torch.full((1 + n % 4, 1), n))
+        source.add(grid=grid, graph=graph, text=str(n), info={"n": n}, done=n % 7 == 6)
 
+    def rewrite(batch):
+        batch.lengths["digits"] = [len(text) for text in batch["text"]]
+        digits = np.array([list(map(int, text.ljust(4, "9"))) for text in batch["text"]])
+        return batch | {"least": batch["grid"].min((1, 2, 3)), "digits": digits}
 
-def test_a_random_map_is_not_taken_to_follow_the_padding(pairs, tmp_path):
-    random = np.random.default_rng(0)
-    for turn in range(4):
-        view = pairs.map(lambda batch: batch | {"b": batch["b"] * int(random.choice([-1, 1]))})
-        with merge(view, tmp_path / str(turn)) as copy:
-            assert abs(copy[1]["b"]).tolist() == [14, 15, 16]
+    with merge(source.map(rewrite), tmp_path / "copy") as copy:
+        assert copy.episode_table()["length"].tolist() == [7] * 5 + [5]
+        for n, row in enumerate(copy):
+            assert row["grid"].tolist() == source[n]["grid"].tolist()
+            assert (row["least"], row["text"], row["info"]) == (n, str(n), {"n": n})
+            assert row["digits"].tolist() == list(map(int, str(n)))
+            assert row["graph"].x.tolist() == [[n]] * (1 + n % 4)

@@ -26,16 +26,15 @@ from diskreplay.sampling.query import Part
 from diskreplay.sampling.transforms import apply
 from diskreplay.store.snapshot import Snapshot
 
-_REPEATS = 12
-
 
 class Rewriter:
     """A value keeps the kind and compression of the field that it is, or whose name it has.
 
     A new image or large array is compressed without loss, if any field that is read is compressed.
+    The functions never see padding: each batch that they get has rows of one size.
 
     Args:
-        sample: The ids of a few rows, whose result fixes the `schema`.
+        sample: The id of one row, in an array, whose result fixes the `schema`.
     """
 
     def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
@@ -52,10 +51,7 @@ class Rewriter:
         self.origins: dict[str, str] = {}
         """For each field that is a stored one, or has its name: that name."""
         self._compresses = any(self._stored.codecs[name].field.compress for name in self.names)
-        batch = self._read(sample)
-        nested, fields = self._run(batch)
-        if batch.lengths and part.transforms:
-            self._refuse_padding(sample, fields)
+        nested, fields = self._run(next(snapshot.batches(sample, self.names, Form.BATCH))[1])
         options = snapshot.schema.options
         roles = {
             role: prefix
@@ -68,49 +64,46 @@ class Rewriter:
         named = {key: value for key, value in nested.items() if key not in known}
         self.schema = infer(with_usual_roles(options, named, 0), nested, 0)
 
-    def _read(self, ids: Array, wider: bool = False) -> Batch:
-        """If `wider`, each ragged field has an eighth more padding, and no two have as much."""
-        batch = next(self._snapshot.batches(ids, self.names, Form.BATCH))[1]
-        for more, name in enumerate(batch.lengths if wider else (), 1):
-            sizes = zip(
-                self._stored.codecs[name].field.shape or (), batch[name].shape[1:], strict=True
-            )
-            axes = [(0, more + size // 8 if fixed is None else 0) for fixed, size in sizes]
-            batch[name] = np.pad(batch[name], [(0, 0), *axes])
-        return batch
-
-    def _refuse_padding(self, sample: Array, fields: dict[str, Field]) -> None:
-        """Raise for a shape or a value that follows the padding, which depends on the batch."""
-
-        def first_row(wider: bool) -> dict[str, Any]:
-            nested, found = self._run(self._read(sample, wider))
-            if odd := [name for name in fields if found.get(name) != fields[name]]:
-                raise _padded(odd[0])
-            numbers = [name for name in fields if isinstance(fields[name].dtype, np.dtype)]
-            return {name: trees.flatten(nested)[name][0].astype(complex) for name in numbers}
-
-        rows = first_row(False), first_row(True)
-        odd = [name for name in rows[0] if not _close(rows[0][name], rows[1][name])]
-        for wider in (False, True) * _REPEATS:  # A random function's values differ anyway.
-            again = first_row(wider) if odd else {}
-            odd = [name for name in odd if _close(again[name], rows[wider][name])]
-        if odd:
-            raise _padded(odd[0])
-
     def rows(self, batch: Batch) -> dict[str, Any]:
         """The rows of `schema` by flat name, given a batch of the stored ones."""
+        if not (batch.lengths and self._part.transforms):
+            return self._rows(batch)
+        sizes = np.column_stack(list(batch.lengths.values()))
+        kinds = np.unique(sizes, axis=0, return_inverse=True)[1].reshape(-1)
+        order = kinds.argsort(kind="stable")
+        groups = np.split(order, np.bincount(kinds).cumsum()[:-1])
+        parts, places = [self._rows(self._trimmed(batch[own])) for own in groups], order.argsort()
+        rows: dict[str, Any] = {}
+        for name, codec in self.schema.codecs.items():
+            if isinstance(codec, FixedArray):
+                rows[name] = np.concatenate([part[name] for part in parts])[places]
+            else:
+                values = [value for part in parts for value in codec.rows(part[name])]
+                rows[name] = [values[place] for place in places]
+        return rows
+
+    def _trimmed(self, batch: Batch) -> Batch:
+        """Rows of one size, without the padding that others gave them."""
+        for name, lengths in batch.lengths.items():
+            shape = self._stored.codecs[name].field.shape or ()
+            batch[name] = np.stack(unpad(batch[name], lengths, shape))
+        return batch
+
+    def _rows(self, batch: Batch) -> dict[str, Any]:
         nested, fields = self._run(batch)
         if odd := sorted(fields.keys() ^ self.schema.codecs.keys()):
             raise SchemaError(f"map must always give the same fields, but {odd} come and go")
         rows = trees.flatten(nested)
         for name, codec in self.schema.codecs.items():
+            shape = fields[name].shape
             if isinstance(codec, FixedArray):
-                # A copy, since the function may use its array again before this one is stored.
-                rows[name] = cast(as_array(rows[name], name), codec.dtype, name).copy()
-                if (shape := rows[name].shape[1:]) != codec.shape:
-                    raise SchemaError(
-                        f"map gave {name!r} the shape {codec.shape}, and then {shape}"
-                    )
+                rows[name] = cast(as_array(rows[name], name), codec.dtype, name)
+                shape = rows[name].shape[1:]
+            if shape not in (None, codec.field.shape):
+                raise SchemaError(
+                    f"map gave {name!r} the shape {codec.field.shape}, and then {shape}; if its "
+                    f"size varies, set batch.lengths[{name!r}], as to that of a ragged field"
+                )
         return rows
 
     def unchanged_frames(self, ids: Array, rows: dict[str, Any]) -> dict[str, Any]:
@@ -137,6 +130,7 @@ class Rewriter:
         batch, lengths = new_batch(trees.fill(self._tree, flat)), flat.lengths
         labels = {name: flat.pop(name) for name in self._labels}
         vars(batch).update(vars(flat), lengths=dict(lengths))
+        exact = {name: own.tolist() for name, own in lengths.items() if self._part.transforms}
         result = apply(self._part.transforms, batch)
         if not isinstance(result, Mapping):
             raise SchemaError(
@@ -158,20 +152,23 @@ class Rewriter:
         def as_rows(name: str, value: Any) -> Any:
             if value is None:
                 return None
-            own = None if given.get(name) is lengths.get(name) else given.get(name)
+            own = given.get(name)
+            if own is not None and own is lengths.get(name) and own.tolist() == exact.get(name):
+                own = None  # The function set none, and its value has no padding.
             origin, stored = origins.get(id(own)) or origins.get(id(value), name), Field()
             if origin in flat:
                 self.origins[name], stored = origin, self._stored.codecs[origin].field
             if is_tensor(value) or (
                 isinstance(value, np.ndarray) and value.dtype.kind not in "OUT"
             ):
-                value = as_array(value, name)
-                shape = _shape(name, value, stored, tuple(getattr(flat.get(origin), "shape", ())))
+                value = as_array(value, name).copy()  # The function may use its array again.
+                own = None if own is None else as_array(own, name)
+                shape = _shape(value, stored, 0 if own is None else own.size // count)
                 fields[name] = field = _stored_like(Field(value.dtype, shape), stored)
                 if origin not in flat and self._compresses and (is_large(field) or is_image(field)):
                     fields[name] = replace(field, compress=True)
                 if None in shape:
-                    value = unpad(value, lengths[origin] if own is None else own, shape)
+                    value = list(value) if own is None else unpad(value, own, shape)
             else:
                 kind = stored.dtype if isinstance(stored.dtype, str) else None
                 is_alike = is_graph(value) == (kind == "graph")
@@ -192,30 +189,15 @@ def _stored_like(field: Field, stored: Field) -> Field:
     return field.stored_like(Field(compress=True) if is_unfit else stored)
 
 
-def _close(one: Array, other: Array) -> bool:
-    """Roughly, since a model may round differently over more padding, though it masks it."""
-    tolerance = np.abs(one[np.isfinite(one)]).max(initial=0) / 20
-    return one.shape == other.shape and np.allclose(one, other, atol=tolerance, equal_nan=True)
+def _shape(value: Array, stored: Field, measured: int) -> tuple[int | None, ...]:
+    """A value's shape, ragged like the stored one if it has as many axes.
 
-
-def _padded(name: str) -> SchemaError:
-    return SchemaError(
-        f"map makes {name!r} of a ragged field, so its padding would be stored. Leave the ragged "
-        "axes as they are, and use no value past a row's length; under a new name, also set "
-        f"batch.lengths[{name!r}] to the field's"
-    )
-
-
-def _shape(
-    name: str, value: Array, stored: Field, padded: tuple[int, ...]
-) -> tuple[int | None, ...]:
-    """A value's shape, which is ragged where the stored one was, unless it has other axes."""
-    ragged = [axis for axis, size in enumerate(stored.shape or (), 1) if size is None]
-    if value.ndim != len(padded):
-        ragged = []
-    elif any(value.shape[axis] != padded[axis] for axis in ragged):
-        raise _padded(name)
-    return tuple(None if axis in ragged else size for axis, size in enumerate(value.shape))[1:]
+    Otherwise the ragged axes are the first, as many as are `measured` by its lengths.
+    """
+    ragged = [axis for axis, size in enumerate(stored.shape or ()) if size is None]
+    if value.ndim - 1 != len(stored.shape or ()) or measured not in (0, len(ragged)):
+        ragged = list(range(measured))
+    return tuple(None if axis in ragged else size for axis, size in enumerate(value.shape[1:]))
 
 
 def _count(value: Any) -> int | None:
