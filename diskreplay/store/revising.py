@@ -23,6 +23,7 @@ from diskreplay.fields.schema import Schema
 from diskreplay.sampling.episodes import COLUMNS, episode_keys, user_labels
 from diskreplay.storage import edits
 from diskreplay.storage.entries import LABEL_KINDS, Change, Kind
+from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED
 from diskreplay.storage.writer import Writer
 from diskreplay.store.snapshot import Snapshot
@@ -50,7 +51,7 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
         ]
         for name, twin in schema.added_twins.items():
             if name in fields and (twin not in fields or schema.options.detect_resets):
-                before = _rows_before(store, schema, ids, twin)
+                before = _rows_before(store, ids, name, None if twin in fields else twin)
                 lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
                 codec = schema.codecs[twin]
                 changes.append(written.change(codec, before, fields[name], lacks.reshape(-1)))
@@ -62,18 +63,44 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             writer.revise(changes)
 
 
-def _rows_before(store: Store, schema: Schema, ids: Array, twin: str) -> Array:
-    """A row's `obs` is the `next_obs` of the row before it in its episode."""
-    if not schema.options.detect_resets:
-        raise SchemaError(
-            f"with detect_resets=False, a row's obs may not be the next_obs of the row before, so "
-            f"{twin!r} would keep its old values; write that too, in the same call"
-        )
+def _rows_before(store: Store, ids: Array, name: str, twin: str | None) -> Array:
+    """The rows whose `next_obs` is the `obs` of these, or -1.
+
+    It raises if the `twin` of `name`, which is not given, would be left behind in one of `ids`.
+    """
     with store.lock:
         row_range = store.latest()
-        if row_range.has_drops:  # The store's own index hides those rows, which may come back.
-            return Snapshot(store, with_dropped=True).shift(ids, -1)
-        return store.index.refresh(row_range).shift(row_range.table, ids, -1)
+        episodes, steps, _, _ = _locate(store, row_range, keys := ids.reshape(-1))
+        before, after = (lookup.ids_at(episodes, steps + step) for step in (-1, 1))
+        left = (episodes != 0) & (after < 0)
+        # Nothing bootstraps from a row that terminates.
+        left[left] = lookup.copy_records(episodes[left])["ending"] != lookup.TERMINATED
+    if twin:
+        # A row that came with its own value gave none to the row before.
+        came_with = _is_written(row_range, name, after) & ~_is_written(row_range, twin, keys)
+        left |= came_with & ~np.isin(after, keys)
+        left |= (episodes != 0) & (not store.schema().options.detect_resets)
+        if left.any():
+            raise SchemaError(
+                f"row {keys[left][0]} would keep its old {twin!r}, which no later row gives it; "
+                f"write both, as in write(ids, {{{name!r}: ..., {twin!r}: ...}})"
+            )
+    return before.reshape(ids.shape)
+
+
+def _locate(store: Store, row_range: RowRange, ids: Array) -> Array:
+    """With the rows of dropped episodes, which may come back. The caller holds `store.lock`."""
+    index = store.index.refresh(row_range)
+    return lookup.locate(row_range.table.array, index.addresses, ids, False, with_dropped=True)
+
+
+def _is_written(row_range: RowRange, name: str, ids: Array) -> Array:
+    """Whether the log has a value of this field for each row."""
+    log, found = row_range.table.log, np.zeros(len(ids), np.bool_)
+    if own := log and log.newest().fields.get(name):
+        listed = (ids >= own.first) & (ids < own.first + len(own.addresses))
+        found[listed] = own.addresses[ids[listed] - own.first] != 0
+    return found
 
 
 def _refuse_mixed(ids: Array) -> None:
@@ -203,12 +230,11 @@ def undrop_episodes(store: Store, ids: Any) -> None:
     ids = as_integers(ids, "ids", flat=False).reshape(-1)
     _refuse_mixed(ids)
     with store.write_lock:
-        snapshot = Snapshot(store, with_dropped=True)  # The store's own index hides them.
-        if len(dropped := snapshot.dropped_keys()):
-            found = snapshot.index.locate(snapshot.table, ids)[lookup.EPISODE_AT]
-            keys = episode_keys(snapshot.row_range, lookup.copy_records(found[found != 0]))
-            if len(keys := np.intersect1d(keys, dropped)):
-                _set_dropped(store, keys, False)
+        with store.lock:
+            found = _locate(store, row_range := store.latest(), ids)[lookup.EPISODE_AT]
+            records = lookup.copy_records(np.unique(found[found != 0]))
+        if len(keys := episode_keys(row_range, records[records["dropped"]])):
+            _set_dropped(store, np.sort(keys), False)
 
 
 def _set_dropped(store: Store, keys: Array, dropped: bool) -> None:
