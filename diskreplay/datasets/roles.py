@@ -10,7 +10,7 @@ from diskreplay.datasets.checks import MAX_DEPTH, listed, skip_advice
 from diskreplay.datasets.columns import Columns, top
 from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import ROLE_KEYS, ROLES, STATE_ROLE_KEYS, RoleKeys, plain_name
+from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES, STATE_ROLE_KEYS, RoleKeys, plain_name
 from diskreplay.fields.tree import is_under
 
 COUNTER_ROLES = ("episode", "step")
@@ -60,9 +60,13 @@ def with_outcomes(columns: Columns, keys: Collection[str], job: Job, usual: Role
 
 
 def flat_roles(columns: Columns, job: Job) -> Columns:
-    """`with_roles` for a file of no known library, where `states` may be the observation."""
+    """`with_roles` for a file of no known library, where `states` and `is_done` may have roles."""
     has_obs = any(plain_name(top(name)) in ROLE_KEYS["obs"] for name in columns)
-    return with_roles(columns, job, ROLE_KEYS if has_obs else STATE_ROLE_KEYS)
+    usual = ROLE_KEYS if has_obs else STATE_ROLE_KEYS
+    flag_keys = {key for role in FLAGS for key in ROLE_KEYS[role]}
+    if flag_keys.isdisjoint(map(plain_name, columns)):
+        usual = {**usual, **{role: tuple(f"is_{key}" for key in usual[role]) for role in FLAGS}}
+    return with_roles(columns, job, usual)
 
 
 def _key_for(

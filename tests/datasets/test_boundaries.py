@@ -45,6 +45,21 @@ def test_a_mark_with_another_name_is_refused_with_a_way_out(load, values):
     assert load(PLAIN | {"trial": values}, roles={"episode": "trial"}).lengths == [3, 2, 1]
 
 
+@pytest.mark.parametrize("flag", ["terminals", "not_done"])
+def test_the_rows_that_a_buffer_never_filled_are_left_out(load, flag):
+    arrays = PLAIN | {flag: flags(6, 2) ^ (flag == "not_done")}
+    roomy = {k: np.concatenate([v, np.zeros_like(v)]) for k, v in arrays.items()}
+    data = load(roomy)
+    assert (data.lengths, "last 6 rows are all zeros" in data.warnings) == ([3, 3], True)
+    assert sum(load(roomy, format="d4rl").lengths) == 12
+
+
+def test_rows_of_zeros_are_steps_where_others_are_like_them(load):
+    obs = np.array([[0, 0], [0, 1], [0, 0], [0, 0]])
+    arrays = {"observations": obs, "rewards": obs[:, 1], "terminals": flags(4, 1)}
+    assert load(arrays).lengths == [2, 2]
+
+
 def test_a_file_without_marks_is_one_episode_with_its_attributes(tmp_path):
     with h5py.File(save(tmp_path / "a.h5", PLAIN), "a") as file:
         file.attrs.update(success=True, fps=15)

@@ -468,6 +468,71 @@ def test_rows_in_any_order_are_put_in_their_episodes(load):
     assert "brought together" in data.warnings
 
 
+CLOCKS = {
+    "every fourth frame": lambda frame: frame.assign(step=frame["step"] * 4),
+    "seconds": lambda frame: frame.assign(timestamp=frame["step"] / 30).drop(columns="step"),
+    "one count, no ids": lambda frame: frame.assign(step=frame.index).drop(columns="episode"),
+    "seeds": lambda frame: frame.assign(seed=frame["episode"] // 2, episode=frame["episode"] % 2),
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+@pytest.mark.parametrize("order", [np.arange(22)[::-1], np.random.default_rng(0).permutation(22)])
+def test_rows_are_put_in_the_order_of_any_clock(load, clock, order):
+    frame = steps(5, 7, 4, 6).assign(terminated=flags(22, 4, 11, 15, 21))
+    data = load(CLOCKS[clock](frame).iloc[order].to_csv())
+    found = np.split(data["obs"], np.cumsum(data.lengths)[:-1])
+    assert sorted(map(list, found)) == frame.groupby("episode")["obs"].apply(list).tolist()
+
+
+def test_pieces_of_an_episode_are_ordered_by_a_count_that_skips_frames(load):
+    frame = CLOCKS["every fourth frame"](steps(40))
+    assert load(pd.concat([frame[25:], frame[:25]]).to_csv())["obs"].tolist() == [*range(40)]
+
+
+def test_rows_that_cannot_be_put_in_order_are_refused(load):
+    frame = steps(5, 7, 4, 6).sample(frac=1, random_state=0)
+    with pytest.raises(DatasetError, match=r"out of order.*roles=\{'step': None\}"):
+        load(text := frame.drop(columns="episode").to_csv())
+    assert load(text, roles={"step": None})["obs"].tolist() == frame["obs"].tolist()
+    with pytest.raises(DatasetError, match=r"roles=\{'step': 'time'\}"):
+        load(text := frame.assign(time=frame["step"] / 30).drop(columns="step").to_csv())
+    data = load(text, roles={"step": "time"})
+    assert (sorted(data.lengths), np.count_nonzero(np.diff(data["obs"]) != 1)) == ([4, 5, 6, 7], 3)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"time": np.random.default_rng(0).random(22)},
+        {"time": np.arange(22)[::-1]},
+        {"timestamp": np.arange(22) - 3.5 * (np.arange(22) > 8)},
+        {"seed": np.arange(22)},
+    ],
+    ids=["durations", "time left", "a clock that is set back", "a seed for each step"],
+)
+def test_other_columns_leave_the_order_alone(load, column):
+    frame = steps(5, 7, 4, 6).drop(columns="step")
+    data = load(frame.assign(**column).to_csv())
+    assert (data["obs"].tolist(), data.lengths) == (frame["obs"].tolist(), [5, 7, 4, 6])
+
+
+def test_runs_that_number_their_episodes_alike_stay_apart(load):
+    frame = CLOCKS["seeds"](steps(5, 7, 4, 6)).drop(columns="step")
+    assert load(frame.to_csv()).lengths == [5, 7, 4, 6]
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2, 4, 5], [0, 1, 2, 3, 2, 3, 4, 5]])
+def test_an_episode_whose_steps_are_lost_or_repeated_is_not_complete(load, rows):
+    data = load(steps(6, 3).iloc[[*rows, 6, 7, 8]].to_csv())
+    assert data.labels["complete"].tolist() == [False, False, True]
+
+
+def test_flags_whose_names_start_with_is(load):
+    frame = steps(2, 2).assign(is_terminal=flags(4, 1), is_truncated=flags(4, 3))
+    assert load(frame.to_csv()).labels["ending"].tolist() == ["terminated", "truncated"]
+
+
 def test_a_vector_environments_log_is_pulled_apart(load):
     frame = pd.DataFrame({"env": [0, 1] * 3, "obs": range(6), "terminated": flags(6, 1)})
     data = load(frame.assign(truncated=False).to_csv())

@@ -11,9 +11,9 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.checks import listed
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers.order import Order, no_ids
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.segments import EPISODE_NAME, flagged_rows, has_flags
 from diskreplay.errors import DatasetError
@@ -23,6 +23,8 @@ _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
 _NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"
 _IDS = re.compile(rf"{_EPISODE}{_NUMBER}|episodes?|ep|trajectory|traj|rollout")
 _STEPS = re.compile(rf"t|(episode_|time_?)?steps?(_{_NUMBER})?|frame_index")
+_TIMES = re.compile(r"time(_?stamps?)?")
+_RUNS = re.compile(rf"(run|seed|experiment)(_{_NUMBER})?")
 _STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|stream")
 _START_FLAGS = re.compile(r"episode_starts?|is_first")
 _BOUNDS = re.compile(
@@ -30,6 +32,8 @@ _BOUNDS = re.compile(
     rf"(_{_NUMBER})?|index"
 )
 _LENGTHS = ("len", "length", "size")
+_DISORDER = 0.1
+"""The share of rows at which time goes back, above which that is no slip of a clock."""
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Marks:
     """Less a list or a flag that was used, and with each episode's rows brought together."""
     ends: Array | None = None
     """The last rows of episodes."""
+    breaks: Array = field(default_factory=NO_ROWS.copy)
+    """Those of them after which the same episode's steps are absent, or come again."""
     are_all: bool = False
     """Whether no episode ends anywhere else."""
     ids: Column | None = None
@@ -47,11 +53,9 @@ class Marks:
     step: Column | None = None
     """Each row's count within its episode."""
     are_moved: bool = False
+    disorder: str | None = None
+    """Why the rows, which are out of order, cannot be put in order."""
     notes: list[str] = field(default_factory=list)
-
-
-def _no_ids() -> str:
-    return f"pass {option('roles', {'episode': None})}"
 
 
 def flags_from_continuation(columns: Columns, length: int) -> None:
@@ -165,34 +169,66 @@ def _stops(name: str, values: Array, length: int) -> Array | None:
 def _counted(
     source: Columns, columns: Columns, length: int, job: Job, edges: Array | None
 ) -> Marks:
-    """By each row's episode id, stream and step count."""
+    """By each row's episode id, stream, and step count or time."""
     is_table, marks = edges is not None, Marks(columns)
-    ids, step = _ids(source, length, job, is_table), _column("step", _STEPS, source, length, job)
-    step = step if step and _is_whole(step) else None
-    keys = [ids] if ids else []
+    ids, count = _ids(source, length, job, is_table), _column("step", _STEPS, source, length, job)
+    step = count if count and _is_whole(count) else None
+    keys = [ids, *_run_keys(source, length)] if ids else []
     keys += stream_keys(source, length) if ids or (is_table and "episode" not in job.roles) else []
     file_starts = np.zeros(1, np.int64) if edges is None else np.unique(edges[edges < length])
-    runs = _Runs(keys, ids, step, file_starts, length)
-    if step and np.count_nonzero(runs.gaps) > length / 2:
-        if is_table:
-            marks.notes.append(
-                f"{step.name!r} does not count by one, so it does not order the rows"
-            )
-        runs, step = _Runs(keys, ids, None, file_starts, length), None
-    if step and (runs.gaps > 0).any():
+    order = Order(keys, ids, step, file_starts, length)
+    if step and np.count_nonzero(order.gaps) > length / 2:
+        order, step = Order(keys, ids, None, file_starts, length), None
+    if not step and (clock := count or _column("step", _TIMES, source, length, job)):
+        _sort(order, clock, bool(ids), marks, job)
+    if step and (order.gaps > 0).any():
         marks.notes.append(f"where {step.name!r} skips steps, an episode is cut there")
     marks.ids, marks.step = ids if ids and _is_whole(ids) else None, step
-    if runs.are_moved:
+    if order.are_moved:
         marks.notes.append(
-            f"rows with the same {listed([key.name for key in keys])} lie apart or out of order, "
-            f"and were brought together; to keep the order of the file, {_no_ids()}"
+            "rows lie apart or out of order, and were brought together by their ids and steps; to "
+            f"keep the order of the file, pass {option('roles', dict.fromkeys(COUNTER_ROLES))}"
         )
-        marks.columns = {name: runs.gathered(column) for name, column in columns.items()}
-        marks.ids, marks.are_moved = marks.ids and runs.gathered(marks.ids), True
-        marks.step = runs.gathered(step) if step and ids else None
-    marks.ends = runs.ends if ids or len(runs.ends) > 1 else None
-    marks.are_all = len(runs.ends) > 1 and bool(ids or (runs.gaps < 0).any())
+        marks.columns = {name: order.gathered(column) for name, column in columns.items()}
+        marks.ids, marks.are_moved = marks.ids and order.gathered(marks.ids), True
+        marks.step = order.gathered(step) if step and ids else None
+    marks.ends = order.ends if ids or len(order.ends) > 1 else None
+    marks.breaks = order.breaks if ids else NO_ROWS
+    marks.are_all = len(order.ends) > 1 and bool(ids or (order.gaps < 0).any())
     return marks
+
+
+def _sort(order: Order, clock: Column, has_ids: bool, marks: Marks, job: Job) -> None:
+    """Put the rows in the order of a time, or of a count that is not by one; or say why not."""
+    key, is_named = clock.name, "step" in job.roles
+    falls, midway = order.falls(clock) if clock.dtype.kind in "iuf" else (0, 0)
+    is_often = midway > max(_DISORDER * clock.length, 1)
+    # These may be a step's duration, or the time that is left.
+    is_doubted = not is_named and plain_name(key) in ("t", "time")
+    # A clock may slip, and without ids any count may have started again.
+    is_count = not _TIMES.fullmatch(plain_name(key))
+    is_sure = has_ids and (is_named or is_count)
+    if not falls or ((is_often or is_sure) and not is_doubted and order.sort(clock)):
+        return
+    if is_often and (order.are_moved or not is_doubted):
+        way_out = (
+            f"to sort them by it, pass {option('roles', {'step': key})}"
+            if is_doubted
+            else f"it also repeats, so name their {option('roles', {'episode': ...})} or pass "
+            + option("streams")
+        )
+        marks.disorder = (
+            f"{key!r} often goes back, so the rows seem out of order; {way_out}; to take them as "
+            f"they are, pass {option('roles', {'step': None})}"
+        )
+    elif midway or is_count:
+        marks.notes.append(f"{key!r} goes back in places, and does not order the rows")
+
+
+def _run_keys(source: Columns, length: int) -> list[Column]:
+    """The columns that tell runs apart, each of which numbers its episodes afresh."""
+    firsts = [(key, next(key.slabs())[1]) for key in _keys(_RUNS, source, length)]
+    return [key for key, values in firsts if 2 * len(np.unique(values)) <= len(values)]
 
 
 def _ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | None:
@@ -201,75 +237,22 @@ def _ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | Non
     if not ids or not (is_table or "episode" in job.roles or _is_id(ids)):
         return None
     if ids.problem:
-        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {_no_ids()}")
+        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {no_ids()}")
     if is_table and ids.dtype.kind == "f" and any((v % 1 > 0).any() for _, v in ids.slabs()):
         raise DatasetError(
             f"the ids in {ids.name!r} are not whole numbers, so 1.1 and 1.10 would be one episode; "
-            f"write them as 1-1 and 1-10, or {_no_ids()}"
+            f"write them as 1-1 and 1-10, or {no_ids()}"
         )
     return ids
 
 
-class _Runs:
-    """Runs of rows that have the same keys and count up by one, sorted into episodes.
-
-    `ends` are the episodes' last rows after that. `gaps` says by how much the count skips ahead,
-    or goes back, between runs with the same keys.
-    """
-
-    def __init__(
-        self, keys: list[Column], ids: Column | None, step: Column | None, files: Array, length: int
-    ) -> None:
-        changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
-        starts = np.unique(np.concatenate([files, *changes]))
-        sizes = np.diff(starts, append=length)
-        values = [_codes(key, starts) for key in keys]
-        # Shards of one table share their ids; the logs of several runs each start them again.
-        firsts = [_codes(column, files) for column in (ids, step) if ids and column]
-        if not ids or (np.unique(firsts, axis=1).shape[1] < len(files) and ids.name != "eps_id"):
-            values.append(files.searchsorted(starts, "right"))
-        _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
-        episodes = seen[which.ravel()]
-        counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
-        order = np.lexsort((counts, episodes))
-        # An id that was used twice has some step twice, and then the file's order decides.
-        overlap = np.diff(counts[order]) < sizes[order][:-1]
-        if not ids or (overlap & (np.diff(episodes[order]) == 0)).any():
-            order = episodes.argsort(kind="stable")
-        same = np.diff(episodes[order]) == 0
-        self.gaps = (np.diff(counts[order]) - sizes[order][:-1]) * same * bool(step)
-        self.are_moved = bool((np.diff(order) < 0).any())
-        self._stops = sizes[order].cumsum()
-        self._shifts = (starts + sizes)[order] - self._stops
-        self.ends: Array = self._stops[np.append(~same | (self.gaps != 0), True)] - 1
-
-    def gathered(self, column: Column) -> Column:
-        """A column with its rows in the new order."""
-        stops, shifts = self._stops, self._shifts
-        whole = column.fitting(length := int(stops[-1]))
-        return whole.picked(length, lambda rows: rows + shifts[stops.searchsorted(rows, "right")])
-
-
-def _changes(column: Column, by: int) -> Array:
-    """The rows whose value is not the one before plus `by`."""
-    found = [NO_ROWS]
-    for start, values in column.rows(1, column.length).slabs():
-        before = column.read(start, start + len(values))
-        found.append(start + 1 + np.flatnonzero(values != (before + by if by else before)))
-    return np.concatenate(found)
-
-
-def _codes(column: Column, rows: Array) -> Array:
-    """The ids at some rows, as small integers."""
-    values = column.take(rows)
-    if len(empty := rows[values == "" if values.dtype == TEXT else values != values]):
-        raise DatasetError(f"{column.name!r} is empty at row {empty[0]}; fill it, or {_no_ids()}")
-    return np.unique(values, return_inverse=True)[1]
-
-
 def stream_keys(source: Columns, length: int) -> list[Column]:
     """The columns that tell envs or agents apart."""
-    named = [column for name, column in source.items() if _STREAMS.fullmatch(plain_name(name))]
+    return _keys(_STREAMS, source, length)
+
+
+def _keys(usual: re.Pattern[str], source: Columns, length: int) -> list[Column]:
+    named = [column for name, column in source.items() if usual.fullmatch(plain_name(name))]
     return [column.squeezed() for column in named if column.length == length and _is_id(column)]
 
 

@@ -114,7 +114,32 @@ def segments(
             own_edges = None if edges is None else (edges + count - 1 - stream) // count
             yield _steps(f"stream {stream}", own, job, metadata, own_edges)
     elif length:
+        if not job.format and edges is None and (filled := _filled(columns, length)) < length:
+            job.note(
+                f"the last {length - filled} rows are all zeros, as in a buffer that was not full, "
+                f"and were left out; if they are steps, pass {option('format', 'd4rl')}"
+            )
+            source = {n: c.rows(0, filled) if c.length == length else c for n, c in source.items()}
         yield _steps(name, source, job, metadata, edges)
+
+
+def _filled(columns: Columns, length: int) -> int:
+    """The number of rows before those that hold only zeros, if no earlier row is like them."""
+    obs = first_under(columns, "obs")
+    steps = [c for c in columns.values() if c.length == length and c.dtype != TEXT]
+    if not obs or obs.length != length or length < 3 or obs.squeezed().shape == (length,):
+        return length  # One number may well stay at 0.
+    try:
+        if any(c.read(length - 2, length).any() for c in sorted(steps, key=lambda c: c.row_bytes)):
+            return length
+        is_used = np.zeros(length, bool)
+        for start, values in (slab for column in steps for slab in column.slabs()):
+            is_used[start : start + len(values)] |= values.reshape(len(values), -1).any(axis=1)
+    except DatasetError:  # It is met again when the rows are stored.
+        return length
+    filled = int(is_used.sum())
+    is_tail = filled and is_used[:filled].all() and obs.read(filled - 1, filled).any()
+    return filled if is_tail else length
 
 
 def _steps(
@@ -128,6 +153,8 @@ def _steps(
     columns, ends = marks.columns, marks.ends
     if not job.streams:
         job.once(name, resets.refuse_turns, columns, length, ends is not None)
+    if marks.disorder:
+        raise DatasetError(marks.disorder)
     flags, cuts, is_flagged = flagged_rows(columns, length), NO_ROWS, has_flags(columns)
     if ends is None:
         is_one = not is_flagged and _is_one_episode(columns, length, job)
@@ -152,8 +179,9 @@ def _steps(
     labels |= {SOURCE_EPISODE: marks.ids} if marks.ids else {}
     # If both flags are there and in use, a real end would have had one.
     over = NO_ROWS if columns.keys() >= set(END_FLAGS) and len(flags) else ends
-    segment = episodes(name, columns, lasts, job, labels, over)
-    segment.marks["cut"] = cuts
+    breaks = np.setdiff1d(marks.breaks, flags)
+    segment = episodes(name, columns, lasts, job, labels, np.setdiff1d(over, breaks))
+    segment.marks |= {"cut": cuts, "lacks_start": breaks + 1}
     if edges is not None and job.skip_incomplete:
         segment.marks["torn"] = boundaries.torn(name, lasts, marks, flags, edges)
     terminated, truncated = (np.intersect1d(segment.marks[role], lasts) for role in END_FLAGS)

@@ -1,0 +1,93 @@
+"""`Order`: a source's rows, brought together by episode and put in the order of their steps."""
+
+import numpy as np
+
+from diskreplay.common.advice import option
+from diskreplay.common.types import Array
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column
+from diskreplay.errors import DatasetError
+
+
+class Order:
+    """Runs of rows that have the same keys and count up by one, sorted into episodes.
+
+    `ends` are the episodes' last rows after that. `gaps` says by how much the count skips ahead,
+    or goes back, between runs with the same keys. `breaks` are the ends at such a gap, unless the
+    count starts again there.
+    """
+
+    def __init__(
+        self, keys: list[Column], ids: Column | None, step: Column | None, files: Array, length: int
+    ) -> None:
+        changes = [_changes(key, 0) for key in keys] + ([_changes(step, 1)] if step else [])
+        starts = np.unique(np.concatenate([files, *changes]))
+        sizes = np.diff(starts, append=length)
+        values = [_codes(key, starts) for key in keys]
+        # Shards of one table share their ids; the logs of several runs each start them again.
+        firsts = [_codes(column, files) for column in (ids, step) if ids and column]
+        if not ids or (np.unique(firsts, axis=1).shape[1] < len(files) and ids.name != "eps_id"):
+            values.append(files.searchsorted(starts, "right"))
+        _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
+        episodes = seen[which.ravel()]
+        counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
+        order = np.lexsort((counts, episodes))
+        # An id that was used twice has some step twice, and then the file's order decides.
+        overlap = np.diff(counts[order]) < sizes[order][:-1]
+        if not ids or (overlap & (np.diff(episodes[order]) == 0)).any():
+            order = episodes.argsort(kind="stable")
+        same = np.diff(episodes[order]) == 0
+        self.gaps = (np.diff(counts[order]) - sizes[order][:-1]) * same * bool(step)
+        self.are_moved = bool((np.diff(order) < 0).any())
+        self._stops = sizes[order].cumsum()
+        self._shifts = (starts + sizes)[order] - self._stops
+        self.ends: Array = self._stops[np.append(~same | (self.gaps != 0), True)] - 1
+        goes_on = counts[order][1:] > max(counts.min(), 1)
+        self.breaks: Array = self._stops[:-1][(self.gaps != 0) & goes_on] - 1
+
+    def gathered(self, column: Column) -> Column:
+        """A column with its rows in the new order."""
+        stops, shifts = self._stops, self._shifts
+        whole = column.fitting(length := int(stops[-1]))
+        return whole.picked(length, lambda rows: rows + shifts[stops.searchsorted(rows, "right")])
+
+    def falls(self, clock: Column) -> tuple[int, int]:
+        """How often a time goes back in episodes: at all, and not to its start as at a reset."""
+        clock, every, midway = self.gathered(clock) if self.are_moved else clock, 0, 0
+        for start in range(0, clock.length, clock.slab_rows):
+            times = clock.read(start, min(start + clock.slab_rows + 1, clock.length))
+            rows = np.setdiff1d(np.flatnonzero(times[1:] < times[:-1]), self.ends - start)
+            every, midway = every + len(rows), midway + int((times[rows + 1] > times.min()).sum())
+        return every, midway
+
+    def sort(self, clock: Column) -> bool:
+        """Order each episode's rows by the clock, unless it gives two of them the same time."""
+        rows = np.arange(clock.length)
+        times, episodes = self.gathered(clock).take(rows), self.ends.searchsorted(rows)
+        order = np.lexsort((times, episodes))
+        if not ((times[order][1:] > times[order][:-1]) | (np.diff(episodes) > 0)).all():
+            return False
+        sources = self.gathered(Column.of("row", rows)).take(order)
+        self._stops, self._shifts = rows + 1, sources - rows
+        self.are_moved |= bool((order != rows).any())
+        return True
+
+
+def _changes(column: Column, by: int) -> Array:
+    """The rows whose value is not the one before plus `by`."""
+    found = [NO_ROWS]
+    for start, values in column.rows(1, column.length).slabs():
+        before = column.read(start, start + len(values))
+        found.append(start + 1 + np.flatnonzero(values != (before + by if by else before)))
+    return np.concatenate(found)
+
+
+def _codes(column: Column, rows: Array) -> Array:
+    """The ids at some rows, as small integers."""
+    values = column.take(rows)
+    if len(empty := rows[values == "" if values.dtype == TEXT else values != values]):
+        raise DatasetError(f"{column.name!r} is empty at row {empty[0]}; fill it, or {no_ids()}")
+    return np.unique(values, return_inverse=True)[1]
+
+
+def no_ids() -> str:
+    return f"pass {option('roles', {'episode': None})}"
