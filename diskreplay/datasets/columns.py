@@ -192,6 +192,10 @@ class Column:
             raise DatasetError(f"{self.name!r} has shape {self.shape}: too large for an index")
         return self.read(0, self.length if self.shape else 1)
 
+    def rows_where(self, test: Callable[[Array], Array]) -> Array:
+        """The rows that pass a test, of a column with one value in each."""
+        return np.concatenate([NO_ROWS, *(a + np.flatnonzero(test(v)) for a, v in self.slabs())])
+
     def true_rows(self, length: int) -> Array:
         """The rows at which a flag is set. It must be `length` values of 0 and 1, in any dtype."""
         if self.problem:

@@ -22,6 +22,7 @@ from diskreplay.errors import DatasetError
 _ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
 _SPLIT = re.compile(rf"(?:^|[/_=-])({'|'.join(SPLITS)})(?:$|[/_.-])")
 _SHARD = re.compile(r"(.*[-_.])(\d{1,5})(-of-(\d{1,5}))(?:-[0-9a-f]{16})?(\..+)")
+_SUFFIX = re.compile(r"\.(npz|h5|hdf5|parquet|arrow|feather|csv|tsv|jsonl)(\.gz|\.bz2|\.zst)?$")
 _MAX_MEMBERS = 2_000_000
 
 
@@ -54,6 +55,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
             )
         found = [path for path in found if path.parent == source or path == source]
         parts = own
+    _refuse_twins(parts)
     _note_others(found, set(parts), job)
     folders = loose.intersection(parts)
     counts = Counter(p.stem for p in found if p.suffix == ".npy" and p.parent in folders)
@@ -66,6 +68,14 @@ def find_parts(source: Path, job: Job) -> list[Path]:
         splits[split_of(path, job)].append(path)
     job.shards = {paths[0]: paths for paths in splits.values()}
     return list(job.shards)
+
+
+def _refuse_twins(parts: list[Path]) -> None:
+    """The same data in two formats would be imported twice."""
+    seen: dict[str, Path] = {}
+    for path in parts:
+        if (twin := seen.setdefault(_SUFFIX.sub("", str(path)), path)) != path:
+            raise DatasetError(f"{twin.name} and {path.name} may be the same data; move one away")
 
 
 def _with_absent_shards(found: list[Path]) -> list[Path]:

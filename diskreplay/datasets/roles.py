@@ -1,5 +1,6 @@
 """Which of a source's keys become `obs`, `action` and the other fields that have a role."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -63,9 +64,10 @@ def flat_roles(columns: Columns, job: Job) -> Columns:
     """`with_roles` for a file of no known library, where `states` and `is_done` may have roles."""
     has_obs = any(plain_name(top(name)) in ROLE_KEYS["obs"] for name in columns)
     usual = ROLE_KEYS if has_obs else STATE_ROLE_KEYS
-    flag_keys = {key for role in FLAGS for key in ROLE_KEYS[role]}
-    if flag_keys.isdisjoint(map(plain_name, columns)):
-        usual = {**usual, **{role: tuple(f"is_{key}" for key in usual[role]) for role in FLAGS}}
+    stems = {name: re.sub(r"^is|[_?]", "", name) for name in map(plain_name, columns)}
+    if stems.keys().isdisjoint(key for role in FLAGS for key in usual[role]):
+        flags = {role: tuple(n for n in stems if stems[n] in usual[role]) for role in FLAGS}
+        usual = {**usual, **flags}
     return with_roles(columns, job, usual)
 
 

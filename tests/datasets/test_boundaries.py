@@ -50,7 +50,7 @@ def test_the_rows_that_a_buffer_never_filled_are_left_out(load, flag):
     arrays = PLAIN | {flag: flags(6, 2) ^ (flag == "not_done")}
     roomy = {k: np.concatenate([v, np.zeros_like(v)]) for k, v in arrays.items()}
     data = load(roomy)
-    assert (data.lengths, "last 6 rows are all zeros" in data.warnings) == ([3, 3], True)
+    assert (data.lengths, "rows of zeros" in data.warnings) == ([3, 3], True)
     assert sum(load(roomy, format="d4rl").lengths) == 12
 
 

@@ -17,7 +17,7 @@ from diskreplay.datasets.readers.order import Order, no_ids
 from diskreplay.datasets.roles import COUNTER_ROLES
 from diskreplay.datasets.segments import EPISODE_NAME, flagged_rows, has_flags
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import ROLES, plain_name
+from diskreplay.fields.roles import FLAGS, ROLES, plain_name
 
 _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
 _NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"
@@ -27,6 +27,8 @@ _TIMES = re.compile(r"time(_?stamps?)?")
 _RUNS = re.compile(rf"(run|seed|experiment)(_{_NUMBER})?")
 _STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|stream")
 _START_FLAGS = re.compile(r"episode_starts?|is_first")
+_GOES_ON = re.compile(r"not_?dones?|(not_|non_?)terminals?")
+_TIME_LIMIT = re.compile(r"(infos?[/_])?timelimit_truncated")
 _BOUNDS = re.compile(
     rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
     rf"(_{_NUMBER})?|index"
@@ -58,19 +60,40 @@ class Marks:
     notes: list[str] = field(default_factory=list)
 
 
-def flags_from_continuation(columns: Columns, length: int) -> None:
-    """TD3's `not_done` and JAXRL's `masks` are 0 where the episode ends."""
+def add_implied_flags(columns: Columns, length: int, job: Job) -> None:
+    """TD3's `not_done`, JAXRL's `masks` and a `discount` are 0 at an end. Old Gym has an info."""
 
     def negated(key: str) -> Column:
         flag = Column.flag(key, columns.pop(key).true_rows(length), length)
         return replace(flag, read=lambda a, b: ~flag.read(a, b))
 
-    for key in ("not_done", "not_dones"):
-        if key in columns and columns.keys().isdisjoint(("done", "terminated")):
+    for key, column in list(columns.items()):
+        name, taken = plain_name(key), {*columns, *job.roles}
+        is_scalar = column.squeezed().shape == (length,) and column.dtype != TEXT
+        if _GOES_ON.fullmatch(name) and columns.keys().isdisjoint(("done", "terminated")):
             columns["done"] = negated(key)
+        elif name in ("discount", "discounts") and is_scalar and taken.isdisjoint(FLAGS):
+            if len(rows := column.rows_where(np.logical_not)):
+                columns["terminated"] = Column.flag(key, rows, length)
+        elif _TIME_LIMIT.fullmatch(name) and is_scalar and "truncated" not in taken:
+            columns["truncated"] = Column.flag(key, column.rows_where(np.nan_to_num), length)
     is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
     if is_jaxrl and "masks" in columns and "terminated" not in columns:
         columns["terminated"] = negated("masks")
+
+
+def start_key(columns: Columns) -> str | None:
+    """The key of a flag on first rows."""
+    return next((key for key in columns if _START_FLAGS.fullmatch(plain_name(key))), None)
+
+
+def late_starts(marks: Marks) -> Array:
+    """The first rows whose count shows that steps before them are lost, if most start it again."""
+    if marks.step is None or marks.ends is None:
+        return NO_ROWS
+    counts = marks.step.take(firsts := np.append(0, marks.ends[:-1] + 1))
+    is_late = counts > max(counts.min(), 1)
+    return firsts[is_late] if 2 * is_late.sum() < len(firsts) else NO_ROWS
 
 
 def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) -> str | None:
@@ -130,8 +153,7 @@ def _agrees_with_flags(marks: Marks, length: int) -> bool:
 def _listed(columns: Columns, length: int, job: Job) -> Marks | None:
     """By a flag on first rows, or a list of lengths or offsets."""
     for key, column in columns.items():
-        is_start = _START_FLAGS.fullmatch(plain_name(key)) and column.length == length
-        if is_start and not (has_flags(columns) and key == "is_first"):
+        if _START_FLAGS.fullmatch(plain_name(key)) and column.length == length:
             stops: Array | None = column.true_rows(length)
             break
     else:

@@ -28,12 +28,15 @@ _OUTCOMES = ("reward", "discount", *FLAGS)
 _BOUNDS = ("is_first", "is_last", "is_terminal")
 _NOT_OBS = re.compile(
     r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*"
-    r"|reset|deter|stoch|logit)"
+    r"|step_type|reset|deter|stoch|logit)"
 )
 
 
 def matches(file: File) -> bool:
-    """Whether a file has TD-MPC2's first row, or is an npz with Dreamer's keys and no others'."""
+    """Whether a file has TD-MPC2's first row, or Dreamer's keys and no others'.
+
+    Only an npz file is expected to have them, so any other must also start with their zeros.
+    """
     names = set(file.names)
     keys = names.intersection((*ROLE_KEYS["action"], *ROLE_KEYS["reward"]))
     if len(keys) != 2 or not names.isdisjoint(ROLE_KEYS["next_obs"]):
@@ -42,7 +45,10 @@ def matches(file: File) -> bool:
         return True
     is_flat = not names.isdisjoint((*ROLE_KEYS["terminated"], *ROLE_KEYS["done"]))
     has_keys = keys == {"action", "reward"} and bool(names & {"discount", "is_first"})
-    return isinstance(file, NpzFile) and has_keys and not is_flat
+    if isinstance(file, NpzFile) or is_flat or not has_keys:
+        return has_keys and not is_flat
+    firsts = (np.ones(1) if c.problem else c.read(0, 1) for c in map(file.column, keys) if c.shape)
+    return bool(names & {"step_type", "is_first"}) and not any(row.any() for row in firsts)
 
 
 def has_nan_row(outcomes: Collection[Column]) -> bool:
@@ -118,15 +124,18 @@ def _pop_bounds(columns: Columns, length: int, is_whole: bool) -> tuple[Array, A
     for key in columns.keys() & set(FLAGS):  # TD-MPC2's are NaN in first rows too.
         columns[key] = Column.of(columns[key].name, np.nan_to_num(columns[key].load()))
     rows = {key: columns.pop(key).true_rows(length) for key in _BOUNDS if key in columns}
+    if "is_first" not in rows and "step_type" in columns:  # dm_env's: first, middle or last.
+        kinds = columns.pop("step_type").load()
+        rows |= {"is_first": np.flatnonzero(kinds == 0), "is_last": np.flatnonzero(kinds == 2)}
     if "is_first" not in rows and "reward" in columns and has_nan_row([columns["reward"]]):
-        rows["is_first"] = np.flatnonzero(np.isnan(columns["reward"].squeezed().load()))
+        rows["is_first"] = columns["reward"].rows_where(np.isnan)
     resets = np.setdiff1d(rows.get("is_first", NO_ROWS), [0]) - 1
     over = rows.get("is_last", np.append(resets, length - 1) if is_whole else resets)
     finals = np.unique(np.concatenate([resets, over, [length - 1]]))
     if "discount" in columns:
         columns["discount"] = columns["discount"].squeezed()
         if columns.keys().isdisjoint(("terminated", "done")):
-            rows.setdefault("is_terminal", np.flatnonzero(columns["discount"].load() == 0))
+            rows.setdefault("is_terminal", columns["discount"].rows_where(np.logical_not))
     if "is_terminal" in rows or not has_flags(columns):
         terminal = np.intersect1d(rows.get("is_terminal", NO_ROWS), finals)
         columns["terminated"] = Column.flag("is_terminal", terminal, length)

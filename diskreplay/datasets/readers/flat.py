@@ -11,7 +11,7 @@ from diskreplay.datasets.checks import listed, malformed
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.job import OWN_KEY, Job
-from diskreplay.datasets.readers import boundaries, resets, stacked
+from diskreplay.datasets.readers import boundaries, padding, resets, stacked
 from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key, with_own_names
 from diskreplay.datasets.segments import (
     END_FLAGS,
@@ -106,40 +106,25 @@ def segments(
             f"no known format has the keys {listed(dict.fromkeys(map(top, source)))}; name "
             f"them with {option('roles', dict.fromkeys(_NEEDED, ...))}"
         )
+    found: Iterable[Segment] = ()
     if not job.streams and (axis := stacked.episode_axis(columns, job)) is not None:
-        yield from stacked.read(name, columns, axis, job)
-    elif (length := count_steps(columns)) and (count := job.streams or 1) > 1:
-        for stream in range(count):
-            own = stacked.stream_of(source, length, count, stream)
-            own_edges = None if edges is None else (edges + count - 1 - stream) // count
-            yield _steps(f"stream {stream}", own, job, metadata, own_edges)
-    elif length:
-        if not job.format and edges is None and (filled := _filled(columns, length)) < length:
-            job.note(
-                f"the last {length - filled} rows are all zeros, as in a buffer that was not full, "
-                f"and were left out; if they are steps, pass {option('format', 'd4rl')}"
-            )
-            source = {n: c.rows(0, filled) if c.length == length else c for n, c in source.items()}
-        yield _steps(name, source, job, metadata, edges)
+        found = stacked.read(name, columns, axis, job)
+    elif length := count_steps(columns):
+        found = _streams(name, source, length, job, metadata, edges)
+    return padding.only_steps(found, job)
 
 
-def _filled(columns: Columns, length: int) -> int:
-    """The number of rows before those that hold only zeros, if no earlier row is like them."""
-    obs = first_under(columns, "obs")
-    steps = [c for c in columns.values() if c.length == length and c.dtype != TEXT]
-    if not obs or obs.length != length or length < 3 or obs.squeezed().shape == (length,):
-        return length  # One number may well stay at 0.
-    try:
-        if any(c.read(length - 2, length).any() for c in sorted(steps, key=lambda c: c.row_bytes)):
-            return length
-        is_used = np.zeros(length, bool)
-        for start, values in (slab for column in steps for slab in column.slabs()):
-            is_used[start : start + len(values)] |= values.reshape(len(values), -1).any(axis=1)
-    except DatasetError:  # It is met again when the rows are stored.
-        return length
-    filled = int(is_used.sum())
-    is_tail = filled and is_used[:filled].all() and obs.read(filled - 1, filled).any()
-    return filled if is_tail else length
+def _streams(
+    name: str, source: Columns, length: int, job: Job, metadata: dict[str, Any], edges: Array | None
+) -> Iterator[Segment]:
+    count = job.streams or 1
+    for stream in range(count):
+        own = stacked.stream_of(source, length, count, stream) if count > 1 else source
+        own_edges = None if edges is None else (edges + count - 1 - stream) // count
+        if edges is None:
+            rows = padding.filled(flat_roles(own, job), room := length // count, job)
+            own = {n: c.rows(0, rows) if rows < c.length == room else c for n, c in own.items()}
+        yield _steps(f"stream {stream}" if count > 1 else name, own, job, metadata, own_edges)
 
 
 def _steps(
@@ -148,7 +133,7 @@ def _steps(
     """Those of one stream. Flags, marks and resets all end episodes."""
     columns = flat_roles(source, job)
     length = count_steps(columns)
-    boundaries.flags_from_continuation(columns, length)
+    boundaries.add_implied_flags(columns, length, job)
     marks = boundaries.find_marks(source, columns, length, job, edges)
     columns, ends = marks.columns, marks.ends
     if not job.streams:
@@ -178,10 +163,14 @@ def _steps(
         labels.pop(SOURCE_EPISODE, None)
     labels |= {SOURCE_EPISODE: marks.ids} if marks.ids else {}
     # If both flags are there and in use, a real end would have had one.
-    over = NO_ROWS if columns.keys() >= set(END_FLAGS) and len(flags) else ends
+    has_both = columns.keys() >= set(END_FLAGS) and len(flags)
+    # Nor does an episode end with its file, if a file holds several.
+    are_shards = not marks.are_all and not np.isin(flags, ends).all()
+    over = NO_ROWS if has_both or (are_shards and not marks.ids) else ends
     breaks = np.setdiff1d(marks.breaks, flags)
     segment = episodes(name, columns, lasts, job, labels, np.setdiff1d(over, breaks))
-    segment.marks |= {"cut": cuts, "lacks_start": breaks + 1}
+    lacks_start = np.union1d(breaks + 1, boundaries.late_starts(marks))
+    segment.marks |= {"cut": cuts, "lacks_start": lacks_start}
     if edges is not None and job.skip_incomplete:
         segment.marks["torn"] = boundaries.torn(name, lasts, marks, flags, edges)
     terminated, truncated = (np.intersect1d(segment.marks[role], lasts) for role in END_FLAGS)

@@ -25,11 +25,14 @@ class Order:
         values = [_codes(key, starts) for key in keys]
         # Shards of one table share their ids; the logs of several runs each start them again.
         firsts = [_codes(column, files) for column in (ids, step) if ids and column]
-        if not ids or (np.unique(firsts, axis=1).shape[1] < len(files) and ids.name != "eps_id"):
-            values.append(files.searchsorted(starts, "right"))
+        counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
+        if ids:
+            are_shards = np.unique(firsts, axis=1).shape[1] == len(files) or ids.name == "eps_id"
+        else:  # A count that starts again shows for itself where an episode does.
+            are_shards = bool(step) and np.count_nonzero(counts == counts.min()) > 1
+        values.append(files.searchsorted(starts, "right") * (not are_shards))
         _, seen, which = np.unique(values, axis=1, return_index=True, return_inverse=True)
         episodes = seen[which.ravel()]
-        counts = step.take(starts).astype(np.int64) if step else np.zeros_like(starts)
         order = np.lexsort((counts, episodes))
         # An id that was used twice has some step twice, and then the file's order decides.
         overlap = np.diff(counts[order]) < sizes[order][:-1]

@@ -13,8 +13,8 @@ from diskreplay.common.types import Array
 from diskreplay.datasets import segments
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import resets
-from diskreplay.datasets.readers.boundaries import bounds_key, flags_from_continuation
+from diskreplay.datasets.readers import padding, resets
+from diskreplay.datasets.readers.boundaries import add_implied_flags, bounds_key, start_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
 from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
 from diskreplay.errors import DatasetError
@@ -57,6 +57,8 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         along_time = np.array_equal(one[0, 1:2], two[0, :1])
         if along_time != np.array_equal(one[1:, 0], two[:, 0]):
             return 0 if along_time else 1 if is_flagged else None
+    if (key := start_key(columns)) and columns[key].squeezed().shape == sizes:
+        return 0 if columns[key].load()[:, 0].all() else 1
     if _lengths(dict(columns), sizes, job) is not None:
         return 0
     if not is_flagged:
@@ -123,9 +125,9 @@ def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment
     late, last = ("action", "reward", *FLAGS), np.array([steps - 1])
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        flags_from_continuation(rows, steps + is_late)
+        add_implied_flags(rows, steps + is_late, job)
         rows = shifted(rows, last, late) if is_late else segments.with_next_states(rows, last)
-        length = steps if lengths is None else int(lengths[number]) - is_late
+        length = padding.filled(rows, steps, job) if lengths is None else lengths[number] - is_late
         flags = flagged_rows(rows, steps)
         ends = flags[flags < length - 1]
         if len(ends) and not axis and _is_padding(rows, flags, steps):
@@ -134,13 +136,16 @@ def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment
         if len(ends) and first_under(rows, "next_obs") and not first_under(columns, "next_obs"):
             job.note("no next_obs is stored: at an episode's end it would be the next one's first")
             rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
+        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else np.array([length - 1])
+        if axis and (key := start_key(rows)) and rows[key].length == steps:
+            starts = rows.pop(key).true_rows(steps)
+            over = starts[(starts > 0) & (starts < length)] - 1
         rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
         labels = {name: values[number] for name, values in per_episode.items()}
-        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else np.array([length - 1])
-        may_reset = not len(over) or first_under(columns, "next_obs")
+        may_reset = axis or not len(over) or first_under(columns, "next_obs")
         if may_reset and not (resets.knows_limits(rows) or job.max_episode_steps):
             cuts = job.once((source, number), resets.find, rows, length, job)
-        lasts = np.concatenate([ends, cuts, [length - 1]])
+        lasts = np.concatenate([ends, over, cuts, [length - 1]])
         segment = episodes(f"episode {number} of {source}", rows, lasts, job, labels, over)
         segment.marks["cut"] = cuts
         yield segment

@@ -1,0 +1,161 @@
+"""What training scripts save by hand: their buffers, their rollouts and their logs."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from diskreplay.errors import DatasetError
+from tests.datasets.sources import Imported, d4rl, flags, save
+
+pd = pytest.importorskip("pandas")
+pytest.importorskip("pyarrow")
+LENGTHS = [4, 6, 3, 5]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data, name="data.npz", **options):
+        if isinstance(data, dict):
+            return Imported(save(tmp_path / name, data), tmp_path, **options)
+        data.to_csv(tmp_path / "log.csv", index=False)
+        return Imported(tmp_path / "log.csv", tmp_path, **options)
+
+    return load
+
+
+def observations():
+    """A row for each observation. The step from `obs` has that as its action and reward."""
+    episode = np.repeat(range(4), np.add(LENGTHS, 1))
+    step = np.concatenate([np.arange(length + 1) for length in LENGTHS])
+    is_last = step == np.take(LENGTHS, episode)
+    return pd.DataFrame({"episode": episode, "obs": 100.0 * episode + step}), step == 0, is_last
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+@pytest.mark.parametrize("layout", ["reset first", "flag on the final row", "flag before it"])
+def test_a_row_with_no_action_only_gives_an_observation(load, layout, has_ids):
+    frame, is_first, is_last = observations()
+    is_late = layout == "reset first"
+    frame["action"] = frame["reward"] = (frame["obs"] - is_late).mask(
+        is_first if is_late else is_last
+    )
+    frame["terminated"] = frame["success"] = np.roll(is_last, -(layout == "flag before it"))
+    data = load(frame if has_ids else frame.drop(columns="episode"))
+    assert (data.lengths, data.told["success"]) == (LENGTHS, [True] * 4)
+    assert set(data.labels["ending"]) == {"terminated"}
+    assert_array_equal(data["obs"], frame["obs"][~is_last])
+    for same in data["action"], data["reward"], data["next_obs"] - 1:
+        assert_array_equal(same, data["obs"])
+    assert sum(load(frame, format="table").lengths) == len(frame)
+
+
+def test_a_missing_action_here_and_there_moves_nothing(load):
+    frame, is_first, is_last = observations()
+    frame = frame.assign(action=frame["obs"].mask(is_first & (frame["obs"] < 300)), done=is_last)
+    assert_array_equal(load(frame)["action"], frame["action"])
+
+
+@pytest.mark.parametrize("marks", ["step_type", "is_first"])
+def test_dm_envs_steps_in_hdf5(load, marks):
+    frame, is_first, is_last = observations()
+    outcome = np.where(is_first, 0, frame["obs"] - 1)
+    arrays = {"observation": frame["obs"], "action": outcome, "reward": outcome}
+    arrays["discount"] = 1.0 - (frame["obs"] == 4)
+    arrays[marks] = is_first if marks == "is_first" else 1 - is_first + is_last
+    data = load(arrays, "data.hdf5")
+    assert (data.lengths, data.where("terminated")) == (LENGTHS, [3])
+    assert_array_equal(data["action"], data["obs"])
+
+
+def rollout(mode):
+    """Arrays shaped [time, env], and the observations of each env's real steps."""
+    gymnasium = pytest.importorskip("gymnasium", "1.1")
+    envs = gymnasium.make_vec("CartPole-v1", 4, "sync", {"autoreset_mode": mode})
+    (obs, _), rows, rng = envs.reset(seed=0), [], np.random.default_rng(0)
+    for action in rng.integers(2, size=(50, 4)):
+        later, reward, terminated, truncated, _ = envs.step(action)
+        rows.append((obs, action, reward, later, terminated, truncated))
+        obs = later
+    names = "obs", "action", "reward", "next_obs", "terminated", "truncated"
+    arrays = dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
+    return arrays, arrays["obs"].swapaxes(0, 1)[arrays["reward"].T > 0]
+
+
+@pytest.mark.parametrize("layout", ["stacked", "no next_obs", "flat"])
+def test_a_vector_envs_autoresets_are_no_steps(load, layout):
+    (arrays, real), options = rollout("NextStep"), {}
+    assert len(real) < 200
+    if layout == "no next_obs":
+        options = {"format": "time-major", "skip": ["next_obs"]}
+    elif layout == "flat":
+        arrays = {name: values.reshape(200, *values.shape[2:]) for name, values in arrays.items()}
+        options = {"streams": 4}
+    assert_array_equal(load(arrays, **options)["obs"], real)
+
+
+def test_steps_with_no_reward_after_a_reset_stay(load):
+    arrays, real = rollout("SameStep")
+    assert_array_equal(load(arrays | {"reward": 1.0 * arrays["terminated"]})["obs"], real)
+
+
+def test_a_vector_envs_buffer_that_was_not_full(load):
+    arrays, real = rollout("SameStep")
+    roomy = {name: np.concatenate([values, 0 * values]) for name, values in arrays.items()}
+    assert_array_equal(load(roomy)["obs"], real)
+
+
+def test_the_start_flags_of_sb3s_rollouts(load):
+    starts = np.stack([flags(6, 0, 4), flags(6, 1)], axis=1)
+    obs = np.arange(1.0, 25).reshape(6, 2, 2)
+    arrays = {"observations": obs, "actions": obs[..., :1], "rewards": obs[..., 0]}
+    data = load(arrays | {"episode_starts": starts})
+    assert data.lengths == [4, 2, 1, 5]
+    assert_array_equal(data["obs"], obs.swapaxes(0, 1).reshape(12, 2))
+
+
+@pytest.mark.parametrize(
+    ("marks", "endings"),
+    [
+        ({"discounts": 0.99 * ~flags(6, 2, 5)}, ["terminated", "terminated"]),
+        ({"nonterminals": ~flags(6, 2, 5)}, ["terminated", "terminated"]),
+        ({"isDone": flags(6, 2, 5)}, ["terminated", "terminated"]),
+        ({"is_first": flags(6, 0, 3), "is_terminal": flags(6, 5)}, ["truncated", "terminated"]),
+        (
+            {"dones": flags(6, 2, 5), "infos/TimeLimit.truncated": flags(6, 2)},
+            ["truncated", "terminated"],
+        ),
+    ],
+)
+def test_other_signs_of_an_ending(load, marks, endings):
+    data = load(d4rl(terminals=None, timeouts=None) | marks)
+    assert (data.lengths, data.labels["ending"].tolist()) == ([3, 3], endings)
+
+
+@pytest.mark.parametrize(
+    ("counted", "lengths", "complete"),
+    [(True, [5, 7, 4, 6], [True] * 4), (False, [5, 3, 4, 4, 6], [True, False, True, True, True])],
+)
+def test_a_shard_that_stops_within_an_episode_does_not_complete_it(
+    tmp_path, counted, lengths, complete
+):
+    frame, _, is_last = observations()
+    frame = frame.drop(columns="episode").assign(terminated=is_last)
+    frame = frame.assign(step=frame["obs"] % 100) if counted else frame
+    (tmp_path / "set").mkdir()
+    for number, rows in enumerate([frame[:8], frame[8:]]):
+        rows.to_csv(tmp_path / "set" / f"part-{number}.csv", index=False)
+    data = Imported(tmp_path / "set", tmp_path)
+    assert (data.lengths, data.labels["complete"].tolist()) == (lengths, complete)
+
+
+def test_a_log_that_starts_within_an_episode(load):
+    frame, _, is_last = observations()
+    data = load(frame.assign(step=frame["obs"] % 100, terminated=is_last)[2:])
+    assert data.labels["complete"].tolist() == [False, True, True, True]
+
+
+def test_the_same_file_in_two_formats_is_refused(tmp_path):
+    for name in "run.npz", "run.hdf5":
+        save(tmp_path / "set" / name, d4rl())
+    with pytest.raises(DatasetError, match=r"run\.hdf5 and run\.npz may be the same data"):
+        Imported(tmp_path / "set", tmp_path)
