@@ -159,3 +159,47 @@ def test_the_same_file_in_two_formats_is_refused(tmp_path):
         save(tmp_path / "set" / name, d4rl())
     with pytest.raises(DatasetError, match=r"run\.hdf5 and run\.npz may be the same data"):
         Imported(tmp_path / "set", tmp_path)
+
+
+@pytest.mark.parametrize("group", ["episode_{}", "traj_{}", "run{}"])
+def test_groups_whose_first_row_has_no_action(load, group):
+    frame, is_first, _ = observations()
+    frame["action"] = frame["reward"] = (frame["obs"] - 1).mask(is_first)
+    arrays = {
+        f"{group.format(number)}/{key}": rows[key]
+        for number, rows in frame.groupby("episode")
+        for key in ("obs", "action", "reward")
+    }
+    data = load(arrays, "data.hdf5")
+    assert data.lengths == LENGTHS
+    assert_array_equal(data["action"], data["obs"])
+
+
+def test_a_group_for_each_run_holds_several_episodes(load):
+    arrays = {f"seed_{n}/{key}": values for n in (0, 1) for key, values in d4rl().items()}
+    data = load(arrays, "data.hdf5")
+    assert (data.lengths, data.where("terminated")) == ([3, 2, 1] * 2, [2, 8])
+    assert data.told["group"] == ["seed_0"] * 3 + ["seed_1"] * 3
+
+
+def test_episodes_that_are_padded_with_nan(load):
+    obs = np.arange(1.0, 25).reshape(2, 6, 2)
+    obs[0, 3:] = np.nan
+    assert load({"obs": obs, "action": obs, "reward": obs[..., 0]}).lengths == [3, 6]
+
+
+def test_a_rollout_with_no_flags_is_not_read_across_its_envs(load):
+    obs = np.arange(1.0, 21)[:, None, None] + [[0, 0], [100, 100]]
+    arrays = {"obs": obs, "action": obs, "reward": obs[..., 0]}
+    with pytest.raises(DatasetError, match="format='time-major'"):
+        load(arrays)
+    assert load(arrays, format="time-major").lengths == [20, 20]
+
+
+def test_two_agents_that_share_ids_and_steps(load):
+    frame, _, is_last = observations()
+    frame = frame.assign(step=frame["obs"] % 100, done=is_last).loc[frame.index.repeat(2)]
+    with pytest.raises(DatasetError, match="streams=2"):
+        load(frame)
+    for data in load(frame, streams=2), load(frame.assign(agent_name=["a", "b"] * 22)):
+        assert sorted(data.lengths) == [4, 4, 5, 5, 6, 6, 7, 7]

@@ -21,11 +21,11 @@ from diskreplay.fields.roles import FLAGS, ROLES, plain_name
 
 _EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
 _NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"
-_IDS = re.compile(rf"{_EPISODE}{_NUMBER}|episodes?|ep|trajectory|traj|rollout")
+_IDS = re.compile(rf"{_EPISODE}({_NUMBER}|uuid)|episodes?|ep|trajectory|traj|rollout")
 _STEPS = re.compile(rf"t|(episode_|time_?)?steps?(_{_NUMBER})?|frame_index")
 _TIMES = re.compile(r"time(_?stamps?)?")
 _RUNS = re.compile(rf"(run|seed|experiment)(_{_NUMBER})?")
-_STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|stream")
+_STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|agent_name|stream")
 _START_FLAGS = re.compile(r"episode_starts?|is_first")
 _GOES_ON = re.compile(r"not_?dones?|(not_|non_?)terminals?")
 _TIME_LIMIT = re.compile(r"(infos?[/_])?timelimit_truncated")
@@ -193,7 +193,7 @@ def _counted(
 ) -> Marks:
     """By each row's episode id, stream, and step count or time."""
     is_table, marks = edges is not None, Marks(columns)
-    ids, count = _ids(source, length, job, is_table), _column("step", _STEPS, source, length, job)
+    ids, count = _ids(source, length, job, is_table), step_key(source, length, job)
     step = count if count and _is_whole(count) else None
     keys = [ids, *_run_keys(source, length)] if ids else []
     keys += stream_keys(source, length) if ids or (is_table and "episode" not in job.roles) else []
@@ -266,6 +266,11 @@ def _ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | Non
             f"write them as 1-1 and 1-10, or {no_ids()}"
         )
     return ids
+
+
+def step_key(columns: Columns, length: int, job: Job) -> Column | None:
+    """The column that counts steps."""
+    return _column("step", _STEPS, columns, length, job)
 
 
 def stream_keys(source: Columns, length: int) -> list[Column]:

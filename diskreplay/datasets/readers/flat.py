@@ -137,7 +137,7 @@ def _steps(
     marks = boundaries.find_marks(source, columns, length, job, edges)
     columns, ends = marks.columns, marks.ends
     if not job.streams:
-        job.once(name, resets.refuse_turns, columns, length, ends is not None)
+        job.once(name, resets.refuse_turns, columns, length, ends is not None, job)
     if marks.disorder:
         raise DatasetError(marks.disorder)
     flags, cuts, is_flagged = flagged_rows(columns, length), NO_ROWS, has_flags(columns)

@@ -17,8 +17,16 @@ from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.minari_spaces import compact, leaves, shape_of
 from diskreplay.datasets.readers import flat
+from diskreplay.datasets.readers.padding import paired
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
-from diskreplay.datasets.segments import SPLITS, Segment, count_steps, episode, number_label
+from diskreplay.datasets.segments import (
+    SPLITS,
+    Segment,
+    count_steps,
+    episode,
+    flagged_rows,
+    number_label,
+)
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, plain_name
 from diskreplay.fields.tree import join
 from diskreplay.sampling.episodes import COLUMNS
@@ -66,7 +74,7 @@ def maniskill(file: Hdf5File, job: Job) -> Iterator[Segment]:
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
         derived = ("episode_id", "elapsed_steps", "reset_kwargs")
         entry = {key: value for key, value in by_name.get(name, {}).items() if key not in derived}
-        return episode(name, with_roles(columns, job), job, entry | labels)
+        return _episode(name, columns, job, entry | labels)
 
     return _episodes(file, "", "traj", job, build)
 
@@ -83,8 +91,9 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
         for key in shapes.keys() & columns.keys():
             if len(shapes[key]) > 1 and columns[key].dtype.kind in "uO":  # It may be JPEG bytes.
                 columns[key] = as_in_space(columns[key], shapes[key])
-        columns = renamed(with_roles(columns, job), lambda key: str(fields.get(key, key)))
-        return episode(name, columns, job, labels)
+        columns = renamed(flat_roles(columns, job), lambda key: str(fields.get(key, key)))
+        segment = episode(name, columns, job, labels)
+        return segment if shapes else paired(segment, job)  # Minari's own have spaces.
 
     return _episodes(file, "", "episode", job, build, NO_LABELS)
 
@@ -218,12 +227,31 @@ def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
             for segment in flat.segments(group, file.columns(group), job, {}):
                 yield replace(segment, labels={"split": group, **segment.labels})
         elif _has_role(file.members(group), job):
-            job.note("each group that holds arrays was read as an episode")
             with job.attempt(group):
-                labels = number_label(re.sub(r"^\D+", "", group)) | file.attrs(group)
-                yield episode(group, flat_roles(file.columns(group), job), job, labels)
+                columns, attrs = file.columns(group), file.attrs(group)
+                if _holds_several(group, flat_roles(columns, job)):
+                    for segment in flat.segments(group, columns, job, {}):
+                        yield replace(segment, labels={"group": group} | attrs | segment.labels)
+                    continue
+                job.note("each group that holds arrays was read as an episode")
+                yield _episode(
+                    group, columns, job, number_label(re.sub(r"^\D+", "", group)) | attrs
+                )
         else:
             job.note_unread([group])
+
+
+def _holds_several(group: str, columns: Columns) -> bool:
+    """Whether a group is a run's or a task's: not named as an episode, and with ends within it."""
+    if number_label(group.rpartition("/")[2]):
+        return False
+    ends = flagged_rows(columns, length := count_steps(columns))
+    return bool(len(ends) and ends[0] < length - 1 and (np.diff(ends) > 1).all())
+
+
+def _episode(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Segment:
+    """One that anyone's script may have saved."""
+    return paired(episode(name, flat_roles(columns, job), job, labels), job)
 
 
 def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
@@ -233,4 +261,4 @@ def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> It
     for number in numbers:
         columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
         labels = number_label(re.sub(r"^\D+", "", number))
-        yield episode(f"episode {number}", flat_roles(columns, job), job, labels)
+        yield _episode(f"episode {number}", columns, job, labels)

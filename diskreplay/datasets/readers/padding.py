@@ -22,7 +22,7 @@ _LEAST_RESETS, _MOST_RESETS, _MOST_STREAMS = 3, 20, 256
 
 
 def filled(columns: Columns, length: int, job: Job) -> int:
-    """The number of rows before those that hold only zeros, if no earlier row is like them."""
+    """The number of rows before those that hold only 0 or NaN, if no earlier row is like them."""
     obs = first_under(columns, "obs")
     steps = [c for c in columns.values() if c.length == length and c.dtype != TEXT]
     # An observation of one number may well stay at 0.
@@ -30,16 +30,20 @@ def filled(columns: Columns, length: int, job: Job) -> int:
         return length
     with suppress(DatasetError):  # It is met again when the rows are stored.
         steps.sort(key=lambda column: column.row_bytes)
-        if obs.length != length or any(c.read(length - 2, length).any() for c in steps):
+        if obs.length != length or any(_is_used(c.read(length - 2, length)).any() for c in steps):
             return length
         is_used = np.zeros(length, bool)
         for start, values in (slab for column in steps for slab in column.slabs()):
-            is_used[start : start + len(values)] |= values.reshape(len(values), -1).any(axis=1)
+            is_used[start : start + len(values)] |= _is_used(values)
         count = int(is_used.sum())
-        if count and is_used[:count].all() and obs.read(count - 1, count).any():
-            _note("rows of zeros at the end, as in a buffer that was not full, were left out", job)
+        if count and is_used[:count].all() and _is_used(obs.read(count - 1, count)):
+            _note("rows of zeros or NaN at the end are padding, and were left out", job)
             return count
     return length
+
+
+def _is_used(values: Array) -> Array:
+    return np.asarray(((values != 0) & (values == values)).reshape(len(values), -1).any(axis=1))
 
 
 def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
@@ -52,7 +56,7 @@ def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
             _note("the row after each end is a vector env's autoreset, and was left out", job)
             yield _picked(segment, np.setdiff1d(np.arange(segment.length), _after_ends(segment)))
         else:
-            yield segment if job.format in _AS_THEY_ARE else _paired(segment, job)
+            yield paired(segment, job)
 
 
 def _have_autoresets(segments: list[Segment]) -> bool:
@@ -73,10 +77,10 @@ def _have_autoresets(segments: list[Segment]) -> bool:
     return len(leaps) >= _LEAST_RESETS and sum(leaps) >= 0.9 * len(leaps)
 
 
-def _paired(segment: Segment, job: Job) -> Segment:
+def paired(segment: Segment, job: Job) -> Segment:
     """If each episode starts or ends with a row that has no action, that gives an observation."""
     action, reward, lasts = _whole(segment, "action"), _whole(segment, "reward"), segment.lasts
-    if not action or action.varies or not _whole(segment, "obs"):
+    if job.format in _AS_THEY_ARE or not action or action.varies or not _whole(segment, "obs"):
         return segment
 
     def are_lone(rows: Array, beside: int) -> bool:
@@ -89,7 +93,8 @@ def _paired(segment: Segment, job: Job) -> Segment:
     # The data may stop before the last episode's final observation, unless a flag ends that.
     is_open = not any(lasts[-1] in segment.marks[flag] for flag in END_FLAGS)
     with suppress(DatasetError):
-        if are_lone(firsts, 1):
+        # In one episode alone, an action may be missing by mishap.
+        if are_lone(firsts, 1) and (len(lasts) > 1 or (reward and _are_nan(reward, firsts))):
             _note("each episode's first row has no action, and only gives the next its 'obs'", job)
             return _without(segment, firsts, is_late=True)
         for finals in (lasts, after, lasts[:-1]) if is_open else (lasts,):
@@ -134,14 +139,14 @@ def _without(segment: Segment, lone: Array, is_late: bool) -> Segment:
         return _picked(segment, steps)
     if not is_late:  # An episode with no final observation gives up its last step to have one.
         steps = np.setdiff1d(steps, np.setdiff1d(segment.lasts, lone - 1))
-    paired = _picked(segment, steps)
+    kept = _picked(segment, steps)
     for name, column in columns.items():
         if top(name) == "obs":
-            paired.columns[name] = _at(column, steps - is_late, segment)
-            paired.columns[f"next_{name}"] = _at(column, steps + 1 - is_late, segment)
+            kept.columns[name] = _at(column, steps - is_late, segment)
+            kept.columns[f"next_{name}"] = _at(column, steps + 1 - is_late, segment)
         elif name in SUCCESSES and not is_late and not np.isin(lone - 1, segment.lasts).any():
-            paired.columns[name] = _at(column, steps + 1, segment)  # It lies beside the flags.
-    return paired
+            kept.columns[name] = _at(column, steps + 1, segment)  # It lies beside the flags.
+    return kept
 
 
 def _picked(segment: Segment, rows: Array) -> Segment:

@@ -10,7 +10,7 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers.boundaries import stream_keys
+from diskreplay.datasets.readers.boundaries import step_key, stream_keys
 from diskreplay.datasets.segments import flagged_rows, spans
 from diskreplay.errors import DatasetError
 
@@ -45,12 +45,13 @@ def knows_limits(columns: Columns) -> bool:
     return "truncated" in columns or {"terminated", "done"} <= columns.keys()
 
 
-def refuse_turns(columns: Columns, length: int, has_marks: bool) -> None:
+def refuse_turns(columns: Columns, length: int, has_marks: bool, job: Job) -> None:
     """Raise if the rows show that they take turns: by `next_obs`, or else by a key or the flags."""
     if pairs := _pairs(columns, length):
         count = _lag(pairs)
     else:
-        count = _cycle(columns, length) or _flag_runs(flagged_rows(columns, length), has_marks)
+        count = _cycle(columns, length) or _repeats(step_key(columns, length, job))
+        count = count or _flag_runs(flagged_rows(columns, length), has_marks)
     if count > 1:
         raise DatasetError(
             f"the rows look like those of {count} envs or agents in turn; if they are, pass "
@@ -108,6 +109,15 @@ def _cycle(columns: Columns, length: int) -> int:
         if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
             return count
     return 0
+
+
+def _repeats(step: Column | None) -> int:
+    """The number of rows that have each count, if that is several. `t` may be whole seconds."""
+    if not step or step.problem or step.name.lower() == "t":
+        return 0
+    counts = step.read(0, min(step.length, _SAMPLE_ROWS))
+    sizes = np.diff(np.flatnonzero(counts[1:] != counts[:-1]), prepend=-1)
+    return int(sizes[0]) if len(sizes) > 1 and (sizes == sizes[0]).all() and sizes[0] > 1 else 0
 
 
 def _flag_runs(rows: Array, has_marks: bool) -> int:

@@ -65,11 +65,24 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         # The second axis may be agents, if anything else says where episodes end.
         is_told = job.in_folder or job.max_episode_steps or "terminated" in job.roles
         has_ids = any(n.startswith("episode") and c.shape == sizes[:1] for n, c in columns.items())
-        return None if is_told or later or has_ids else _assumed(sizes, job)
+        if is_told or later or has_ids:
+            return None
+        if _changes_less_downwards(obs):
+            raise DatasetError(f"{obs.name!r} changes least along its first axis; {_choice()}")
+        return _assumed(sizes, job)
     ended = np.logical_or.reduce([columns[f].load() != 0 for f in FLAGS if f in columns])
     if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
         return 0
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_choice()}")
+
+
+def _changes_less_downwards(obs: Column) -> bool:
+    """Observations change less from step to step than from env to env."""
+    values = obs.read(0, min(obs.length, obs.slab_rows, 100)).astype(np.float32)
+    if min(values.shape[:2]) < 2:
+        return False
+    down, across = (abs(np.diff(values, axis=axis)).mean() for axis in (0, 1))
+    return bool(2 * down < across)
 
 
 def _assumed(sizes: tuple[int, ...], job: Job) -> int:
