@@ -333,3 +333,16 @@ def test_a_text_table_that_is_cut_short(tmp_path, suffix, head, row):
     (source / f"b.{suffix}").write_text(head + 3 * row + row[:3] + "\n" + row)
     with pytest.raises(DatasetError, match=r"line 4|mend that row"):
         Imported(source, tmp_path, skip_incomplete=True)
+
+
+def test_damage_in_a_flat_files_first_rows_costs_only_their_episode(tmp_path):
+    obs, steps = np.random.default_rng(0).random((601, 4)), np.arange(600)
+    arrays = {"obs": obs[:-1], "next_obs": obs[1:], "terminated": steps % 200 == 199}
+    with h5py.File(source := tmp_path / "a.h5", "w") as file:
+        for key, values in arrays.items():
+            file.create_dataset(key, data=values, chunks=(100, *values.shape[1:]), fletcher32=True)
+        place = file["obs"].id.get_chunk_info(0).byte_offset
+    with source.open("r+b") as stream:
+        stream.seek(place)
+        stream.write(bytes(8))
+    assert Imported(source, tmp_path, skip_incomplete=True)["obs"].tolist() == obs[200:-1].tolist()

@@ -1,5 +1,6 @@
 """What it shows if a row's `next_obs` is not the next row's `obs`: a reset, or envs in turn."""
 
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -47,8 +48,12 @@ def knows_limits(columns: Columns) -> bool:
 
 def refuse_turns(columns: Columns, length: int, has_marks: bool, job: Job) -> None:
     """Raise if the rows show that they take turns: by `next_obs`, or else by a key or the flags."""
-    if pairs := _pairs(columns, length):
-        count = _lag(pairs)
+    pairs = _pairs(columns, length)
+    # Damaged rows must spoil only their own episodes, so others are tried.
+    for start in (0, length // 2) if pairs else ():
+        with suppress(IncompleteError):
+            count = _lag([(a.rows(start, length), b.rows(start, length)) for a, b in pairs])
+            break
     else:
         count = _cycle(columns, length) or _repeats(step_key(columns, length, job))
         count = count or _flag_runs(flagged_rows(columns, length), has_marks)
