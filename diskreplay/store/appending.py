@@ -230,6 +230,8 @@ class Appender:
                 "correct the attrs that are wrong, or make the rows alike with a map and join the "
                 "stores with merge(attrs=)",
             )
+            if not schema.fixed:  # The copy fixes the fields first, and they outlast its failure.
+                source.try_map()
             ids = self.copy(source, source.oldest_first(Form.STORED), keep_streams=True)
             if (joined := with_meaning(attrs, meaning)) != attrs:
                 writer.write_metadata(attrs=joined)
