@@ -205,11 +205,11 @@ def _find_wrong_id(run: pointer[Run]) -> int64:
 def _locate_one(run: pointer[Run], op: pointer[Op], values: pointer[Bytes]) -> int64:
     """`_locate` for a ONE_VALUE."""
     slots, place, size = run.anchors[op.anchor], op.places[0].own, op.size
-    records, count, cold = cast(pointer[Bytes], run.rows), run.count, run.cold
+    records, count, depth, cold = cast(pointer[Bytes], run.rows), run.count, run.depth, run.cold
     heaps, heap_sizes, extents = run.table.heaps, run.table.heap_sizes, run.extents
     if place > 0:
-        for item in range(count):
-            values[item] = records[slots[item] * count + item] + place
+        for item in range(count):  # With one slot, the compiler vectorises it.
+            values[item] = records[item if depth == 1 else slots[item] * count + item] + place
         return -1
     for item in range(count):
         at = slots[item] * count + item
@@ -711,7 +711,7 @@ class Gatherer:
             plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
         call.run_items = stop - call.done
         if call.reads and not cold:
-            call.run_items = min(max(256 // run.depth, 32), call.run_items)
+            call.run_items = min(max(512 // run.depth, 8), 64, call.run_items)
         words: int64 = call.run_items * (3 * run.depth + 5 + 2 * plan.steps)
         scratch = new_ints(words + 4 * run.source_count)
         call.scratch, run.sources = ints(scratch), cast(pointer[Source], ints(scratch) + words)

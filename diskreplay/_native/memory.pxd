@@ -24,12 +24,17 @@ cdef extern from * nogil:
     #else
     #define CLONED
     #endif
+    typedef char Block __attribute__((vector_size(32), aligned(1)));
+    #define copy_block(target, source) (*(Block *)(target) = *(Block *)(source))
     #define publish(word, value) __atomic_store_n((uint32_t *)(word), value, __ATOMIC_RELEASE)
     #define acquire(word) __atomic_load_n((uint32_t *)(word), __ATOMIC_ACQUIRE)
     """
     # The result of a function that is also compiled for newer CPUs, with all that it calls.
     # The loader picks one.
     ctypedef void Cloned "CLONED void"
+    # No other argument points into these, so the compiler may vectorise a loop that stores to them.
+    ctypedef int64_t* OwnInts "int64_t* restrict"
+    void copy_block(Bytes target, Bytes source)  # 32 bytes. `memcpy` would take them in halves.
     # Even on ARM, the loads after `acquire` see all that was stored before `publish`.
     void publish(void* word, uint32 value)
     uint32 acquire(void* word)
@@ -78,17 +83,19 @@ cdef inline void copy_ends(Bytes target, Bytes source, int64 size, int64 piece) 
 
 
 cdef inline void copy_small(Bytes target, Bytes source, int64 size) noexcept nogil:
-    """`memcpy`, but with no call for most small sizes: two pieces of a known size cover them."""
-    if size == 1:
+    """`memcpy`, but with no call for most small sizes: pieces of a known size cover them."""
+    cdef int64 at = 0
+    if 32 < size <= 256:
+        while at < size - 32:
+            copy_block(target + at, source + at)
+            at += 32
+        copy_block(target + size - 32, source + size - 32)
+    elif size == 1:
         target[0] = source[0]
     elif 4 <= size <= 8:
         copy_ends(target, source, size, 4)
     elif 16 <= size <= 32:
         copy_ends(target, source, size, 16)
-    elif 32 < size <= 64:
-        copy_ends(target, source, size, 32)
-    elif 64 < size <= 128:
-        copy_ends(target, source, size, 64)
     else:
         memcpy(target, source, size)
 

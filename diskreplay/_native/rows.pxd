@@ -1,8 +1,8 @@
 # A stored row, as docs/format.md specifies it, and the table that says where each id's is.
 
 from diskreplay._native.memory cimport (
-    Bytes, Ints, int64, ints, length, load32, load64, prefetch, uint8, uint16, uint32, uint64,
-    will_need,
+    Bytes, Ints, OwnInts, int64, ints, length, load32, load64, prefetch, uint8, uint16, uint32,
+    uint64, will_need,
 )
 
 cdef enum:
@@ -92,7 +92,7 @@ cdef inline int64 extent_near(Table* table, int64 extent, int64 id) noexcept nog
     return find_extent(table, id)
 
 
-cdef inline void find_extents(Table* table, Ints ids, Ints extents, int64 items) noexcept nogil:
+cdef inline void find_extents(Table* table, Ints ids, OwnInts extents, int64 items) noexcept nogil:
     """One binary search for all the ids, step by step, so that no load waits for another."""
     cdef int64 item, half, count = table.count
     cdef Ints first_ids = table.first_ids
