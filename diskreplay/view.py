@@ -99,7 +99,9 @@ class View:
 
         query, picks = self.query, self._at(positions)
         pads = (picks.pieces or (picks.plan and picks.plan.pads_items)) and not query.transform
-        if pads or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
+        # What a map makes of a packed batch may not show how it is to be cut.
+        alone = pads or (query.transform and any(part.spec.packed for part in query.parts))
+        if alone or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
             return [self[position] for position in positions]
         if query.transform:
             return items_of(query.transform(query.read(picks)), len(picks.ids))  # type: ignore[no-any-return]

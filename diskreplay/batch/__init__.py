@@ -14,7 +14,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import DiskReplayError, SchemaError
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
-from diskreplay.fields.tree import is_under, join, map_leaves, parts_of
+from diskreplay.fields.tree import flatten, is_under, join, map_leaves, parts_of
 
 _OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths", "offsets")
 _ATTRIBUTES = ("ids", "row_ids", *_OF_ITEMS, "weights", "source")
@@ -199,7 +199,8 @@ _Names = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def _flatten(batch: Batch) -> tuple[list[Any], _Names]:
-    attributes = {name: value for name, value in sorted(vars(batch).items()) if value is not None}
+    own = sorted(vars(batch).items())
+    attributes = {name: value for name, value in own if value is not None and name != "_as_read"}
     return [*batch.values(), *attributes.values()], (tuple(batch), tuple(attributes))
 
 
@@ -259,7 +260,42 @@ def map_tensors(batch: Batch, change: Callable[[Any], Any]) -> Batch:
         value = as_tensor(value) if isinstance(value, np.ndarray) else value
         return change(value) if is_tensor(value) else value  # Lists hold strings or JSON.
 
-    return _map_batches(changed, batch)
+    return known_like(_map_batches(changed, batch), batch)
+
+
+def _known(batch: Batch) -> Batch:
+    """The batch, whose offsets are taken to be right for the values that it has now."""
+    vars(batch).pop("_as_read", None)
+    if offsets_of(batch):
+        packing.note_as_read(batch, flatten(batch, split=split_lists))
+    return batch
+
+
+def known_like(moved: Batch, batch: Batch) -> Batch:
+    """A batch that was moved to a device, and can be cut if the original can."""
+    return _known(moved) if "_as_read" in vars(batch) and not _changed(batch) else moved
+
+
+def _changed(batch: Batch) -> list[str]:
+    """The fields that are not as they were read, and have as many entries as there are items."""
+    known = vars(batch).get("_as_read") or packing.AsRead({}, {})
+    return [
+        name
+        for name, value in flatten(batch, split=split_lists).items()
+        if _has_entries(value) and len(value) == len(batch.ids)
+        if not known.covers(name, value, batch.offsets)
+    ]
+
+
+def refuse_ambiguous(batch: Any) -> None:
+    """Raise if a field could be cut in two ways."""
+    is_ambiguous = isinstance(batch, Batch) and packing.is_ambiguous(offsets_of(batch))
+    if is_ambiguous and (changed := _changed(batch)):
+        raise SchemaError(
+            f"{changed[0]!r} was changed, and may be packed or have an entry for each item, since "
+            "this batch has as many of both. Cut the batch before you change it, or read some of "
+            "its items again, as in view.read(batch.ids[:4])"
+        )
 
 
 def _take(batch: Batch, key: Any) -> Batch:
@@ -270,7 +306,8 @@ def _take(batch: Batch, key: Any) -> Batch:
     if positions.ndim != 1:
         raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
     index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
-    lengths, offsets, by_item = lengths_of(batch), offsets_of(batch), set[str]()
+    lengths, offsets = lengths_of(batch), offsets_of(batch)
+    refuse_ambiguous(batch)
 
     def taken(name: str, value: Any) -> Any:
         if is_graph(value):
@@ -279,21 +316,24 @@ def _take(batch: Batch, key: Any) -> Batch:
             steps = packing.edges_for(lengths[name]) if name in lengths else None
             return take(value, positions if steps is None else ranges(steps, positions))
         if name.startswith(_OFFSETS):
-            return packing.joined_offsets([value], positions, by_item=name in by_item)
-        if not (isinstance(value, list) or _has_axis(value)):
+            return packing.joined_offsets([value], positions)
+        if not _has_entries(value):
             return value
-        if (edges := packing.edges_of(name, value, offsets, count)) is None:
-            by_item.add(_OFFSETS + name)
+        edges = packing.edges_of(name, value, offsets, count)
         if isinstance(value, list):
             return [value[at] for at in (positions if edges is None else ranges(edges, positions))]
         return value[index if edges is None else ranges(edges, positions)]
 
-    return _map_batches(taken, batch)
+    return _known(_map_batches(taken, batch))
 
 
 def _has_axis(value: Any) -> bool:
     """Whether it is an array with an axis. `map` may have put anything in a batch."""
     return bool(getattr(value, "shape", ()))
+
+
+def _has_entries(value: Any) -> bool:
+    return isinstance(value, list) or _has_axis(value)
 
 
 def split_lists(name: str, value: Any) -> Mapping[Any, Any] | None:
@@ -338,7 +378,7 @@ def unbatch(batch: Any, count: int) -> list[Any]:
             return (
                 [dict(zip(keys, row, strict=True)) for row in rows] if parts is value else [*rows]
             )
-        if not (isinstance(value, list) or _has_axis(value)):
+        if not _has_entries(value):
             return [value] * count
         if (edges := packing.edges_of(name, value, offsets, count)) is None:
             return list(value)
@@ -354,7 +394,6 @@ def _step_offsets(lengths: Any) -> Any:
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
     """One batch with the items of each part at its places, padded to the widest part."""
     order, is_packed = np.concatenate(places).argsort(), any(map(offsets_of, parts))
-    by_item = set[str]()
 
     def joined(name: str, *values: Any) -> Any:
         if is_graph(values[0]):
@@ -368,7 +407,7 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
         if not _has_axis(values[0]):
             return values[0]
         if name.startswith(_OFFSETS):
-            return packing.joined_offsets(values, order, by_item=name in by_item)
+            return packing.joined_offsets(values, order)
         if is_packed:
             found = [
                 packing.edges_of(name, value, offsets_of(part), len(own))
@@ -376,10 +415,9 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
             ]
             if len(edges := [own for own in found if own is not None]) == len(parts):
                 return packing.joined(values, edges, order)
-            by_item.add(_OFFSETS + name)
         return _interleave_arrays(values, places, -1 if name == "_/row_ids" else 0)
 
-    return _map_batches(joined, *parts)
+    return _known(_map_batches(joined, *parts))
 
 
 def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: int) -> Any:

@@ -1,4 +1,8 @@
-"""Takes packed fields apart and joins them, by their offsets."""
+"""Takes packed fields apart and joins them.
+
+A field is packed if it has offsets, and otherwise has an entry for each item. A value that breaks
+this rule shows by its length, unless the batch `is_ambiguous`. There it must be as it was read.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,16 +40,20 @@ def is_ambiguous(offsets: Mapping[str, Any]) -> bool:
 
 
 def edges_of(name: str, value: Any, offsets: Mapping[str, Any], count: int) -> Array | None:
-    """The offsets of an array that is packed, or `None` if it has an entry for each item."""
-    if name in offsets and len(value) == (edges := as_array(offsets[name], name))[-1]:
-        return edges
-    if len(value) != count:
+    """The offsets of a value that is packed, or `None` if it has an entry for each item."""
+    edges = as_array(offsets[name], name) if name in offsets else None
+    if edges is not None and len(value) != edges[-1]:
+        raise SchemaError(
+            f"{name!r} has {len(value)} entries, but batch.offsets[{name!r}] ends at {edges[-1]}, "
+            "so it cannot be cut; set those offsets, or delete them if it is no longer packed"
+        )
+    if edges is None and len(value) != count:
         raise SchemaError(
             f"{name!r} has {len(value)} entries for {count} items, so it cannot be cut; give it "
             "one for each. If it is packed, have map return a Batch, and set "
             f"batch.offsets[{name!r}] to those of the field it is made from"
         )
-    return None
+    return edges
 
 
 def edges_for(lengths: Any) -> Array:
@@ -58,14 +66,10 @@ def like(array: Array, model: Any) -> Any:
     return as_tensor(array).to(model.device) if is_tensor(model) else array
 
 
-def joined_offsets(parts: Sequence[Any], order: Array, *, by_item: bool) -> Any:
-    """The offsets of the items of several parts, in this order.
-
-    `by_item` says that their field now has an entry for each item, so they must not seem to fit it.
-    """
+def joined_offsets(parts: Sequence[Any], order: Array) -> Any:
+    """The offsets of the items of several parts, in this order."""
     lengths = np.concatenate([np.diff(as_array(part, "offsets")) for part in parts])
-    edges = edges_for(lengths[order])
-    return like(np.arange(len(edges)) if by_item and edges[-1] == len(order) else edges, parts[0])
+    return like(edges_for(lengths[order]), parts[0])
 
 
 def joined(values: Sequence[Any], edges: Sequence[Array], order: Array) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.batch import Batch, lengths_of, offsets_of
+from diskreplay.batch import Batch, lengths_of, offsets_of, refuse_ambiguous
 from diskreplay.batch.packing import edges_for
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
@@ -63,6 +63,7 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
             "this is a batch of episodes or sequences, whose padding would be stored as steps; "
             "extend with one item at a time, as in extend(view[0])"
         )
+    refuse_ambiguous(given)
     lengths, offsets, ragged = lengths_of(given), offsets_of(given), {}
 
     def rows(name: str, value: Any) -> Any:

@@ -25,8 +25,8 @@ def to_pandas(query: Query) -> Any:
         ids = items.select(np.arange(len(items)))
         found = locate(query.stores, row_ranges, ids)
         places = {"id": ids, "episode": found["episode"], "step": found["step"]}
-        first = _read(query, query.pick(row_ranges, ids[:1]))
-        alone = len(ids) > 0 and _varies(query, first)
+        first = _read(query, pick := query.pick(row_ranges, ids[:1]))
+        alone = len(ids) > 0 and _varies(pick, first)
         picks = [query.pick(row_ranges, own) for own in (ids[:, None] if alone else [ids])]
     if alone:
         rows = [unbatch(_read(query, own), 1)[0] for own in picks]
@@ -43,9 +43,9 @@ def _read(query: Query, picks: SampledIds) -> Any:
     return query.transform(query.read(picks)) if len(picks.ids) else {}
 
 
-def _varies(query: Query, batch: Any) -> bool:
+def _varies(pick: SampledIds, batch: Any) -> bool:
     """Whether items must be read alone, since a batch would pad or join them."""
-    if any(part.spec.every and part.spec.every.to_last for part in query.parts):
+    if pick.plan and pick.plan.pads_items:
         return True
     return bool(lengths_of(batch)) or any(map(is_graph, _flat(batch).values()))
 

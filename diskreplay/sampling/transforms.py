@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from diskreplay.batch import Batch
-from diskreplay.batch.mapping import mapped
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.forms import Forms
 from diskreplay.sampling.mixing import Member
@@ -27,7 +26,7 @@ _ROOT, _DONE = 0, -1
 
 def apply(functions: Functions, batch: Any) -> Any:
     for function in functions:
-        if (batch := mapped(function, batch)) is None:
+        if (batch := function(batch)) is None:
             raise TypeError(f"map's function must return the batch, and {function!r} gave None")
     return batch
 
@@ -144,6 +143,9 @@ class Transforms:
 
     def _climb(self, waiting: Waiting, only_early: bool = False) -> Waiting:
         for stage in reversed(self._stages):  # A stage comes after its parent in the list.
+            if stage.function and stage.number in waiting:
+                pieces = waiting[stage.number]
+                waiting[stage.number] = [(at, own) for at, p in pieces for own in p.unambiguous()]
             if stage.number in waiting and (stage.is_early or not only_early):
                 waiting[stage.parent] += stage.run(waiting.pop(stage.number))
         return waiting

@@ -1,8 +1,11 @@
 """Values of varying size: their sizes, packed batches, parts of batches of graphs, statistics."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_structure
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
@@ -212,20 +215,60 @@ def test_what_cannot_be_packed_measured_or_cut_is_refused(new, buffer):
     assert new().sizes("tokens").tolist() == []
 
 
-@pytest.mark.parametrize("name", ["new", "reward"])
-def test_a_map_of_as_many_tokens_as_items_is_cut_rightly(new, name):
-    def change(batch):
-        lengths, starts = batch.lengths["tokens"], batch.offsets["tokens"]
-        totals = np.diff(np.append(0, batch["tokens"].cumsum())[starts])
-        own = {name: batch["reward"].repeat(lengths), "half": batch["reward"] / 2}
-        return batch | own | {"tokens": totals}
+@pytest.fixture(params=["numpy", "torch"])
+def even(new, request):
+    """As many tokens as rows, so no length tells what is packed."""
+    buffer = new(fields={"obs/tokens": Field("int64", (None,))}, output=request.param)
+    buffer.extend(obs={"tokens": [[1, 2, 3], [], [], [4]]}, reward=[2.0, 4.0, 6.0, 8.0])
+    return buffer.packed()
 
-    buffer = new(fields={"tokens": Field("int64", (None,))})
-    buffer.extend(tokens=[[1, 2, 3], [], [], [4]], reward=[2.0, 4.0, 6.0, 8.0])
-    part = buffer.packed().map(change).map(Batch.copy)[:][:2]
-    assert part[name].tolist() == [2, 2, 2]
-    assert part["half"].tolist() == [1, 2] and part["tokens"].tolist() == [6, 0]
-    assert buffer.packed()[:][:2]["tokens"].tolist() == [1, 2, 3]
+
+def test_as_many_tokens_as_items_are_cut_as_they_were_read(even):
+    def stated(batch):
+        batch.offsets["twice"] = batch.offsets["obs/tokens"]
+        return batch | {"twice": 2 * batch["obs/tokens"]}
+
+    batches = [even[:], even[:].to("cpu"), pickle.loads(pickle.dumps(even[:])), even[:][:][:]]
+    batches += even.loader(4, shuffle=False, device="cpu")
+    for batch in [*batches, even.map(stated)[:].to("cpu")]:
+        assert batch[:2]["obs/tokens"].tolist() == [1, 2, 3]
+        assert batch[:2]["reward"].tolist() == [2, 4]
+    assert even.map(stated)[:][:2]["twice"].tolist() == [2, 4, 6]
+    assert tree_structure(even[:]) == tree_structure(even[:2])
+
+
+@pytest.mark.parametrize("name", ["new", "reward", "obs/tokens"])
+def test_a_value_that_could_be_cut_in_two_ways_is_refused(new, even, name):
+    calls = []
+
+    def change(batch):
+        calls.append(batch.ids.tolist())
+        return batch | {name: batch["obs/tokens"] + 1}
+
+    nested = even[:]
+    nested["obs"][name.removeprefix("obs/")] = nested["reward"] / 2
+    for batch in (even.map(change)[:], change(even[:]).to("cpu"), nested):
+        for cut in (lambda own: own[:2], new().extend):
+            with pytest.raises(SchemaError, match="may be packed or have an entry for each item"):
+                cut(batch)
+    assert calls == [[0, 1, 2, 3]] * 2
+
+
+def test_mixes_and_stock_loaders_never_give_a_map_as_many_tokens_as_items(even):
+    def scaled(batch):
+        return batch | {"obs/tokens": 2 * batch["obs/tokens"], "half": batch["reward"] / 2}
+
+    inner = mix([even.map(scaled, workers=True), even.map(lambda b: scaled(b), workers=True)])
+    view = mix([inner.map(scaled), even.map(scaled).map(scaled)])
+    for batch in (view[:], *view.loader(12, shuffle=False, device="cpu")):
+        assert batch[3:6]["obs/tokens"].tolist() == [16, 4, 8, 12]
+        assert batch[3:6]["half"].tolist() == [4, 1, 2]
+    (items,) = DataLoader(even.map(scaled), 4, collate_fn=list)
+    assert [item["obs"]["tokens"].tolist() for item in items] == [[2, 4, 6], [], [], [8]]
+    unstated = even.map(lambda batch: {"x": batch["obs/tokens"]})
+    for read in (lambda: unstated.__getitems__([0, 1, 2, 3]), unstated.to_pandas):
+        with pytest.raises(SchemaError, match="'x' has 3 entries for 1 items"):
+            read()
 
 
 @pytest.mark.parametrize("make", [plain, bipartite, hetero])
@@ -257,24 +300,17 @@ def test_nodes_that_were_moved_across_graphs_are_not_cut(new):
             cut()
 
 
-def test_a_field_that_a_map_has_pooled_is_cut_by_item_whatever_its_old_offsets_add_up_to(new):
+def test_a_field_that_a_map_has_pooled_is_cut_once_its_offsets_are_deleted(even):
     def pooled(batch):
-        sums = np.append(0, batch["tokens"].cumsum())
-        return batch | {"tokens": np.diff(sums[batch.offsets["tokens"]])}
+        sums = np.append(0, np.asarray(batch["obs/tokens"]).cumsum())
+        return batch | {"obs/tokens": np.diff(sums[np.asarray(batch.offsets["obs/tokens"])])}
 
-    buffer = new(fields={"tokens": Field("int64", (None,))})
-    buffer.extend(tokens=[[1, 2], [], [3, 4, 5], [6]])
-    view = buffer.packed().map(pooled)
-    assert view[:][:2][:1]["tokens"].tolist() == [3]
-    mixed = mix([view, buffer.packed().map(lambda batch: pooled(batch))])
-    assert mixed[[0, 5]][:1]["tokens"].tolist() == [3]
+    def stated(batch):
+        del batch.offsets["obs/tokens"]
+        return batch
 
-
-def test_a_new_packed_field_follows_items_that_its_map_has_reordered(new):
-    def change(batch):
-        batch = batch[::-1]
-        return batch | {"twice": 2 * batch["tokens"]}
-
-    buffer = new(fields={"tokens": Field("int64", (None,))})
-    buffer.extend(tokens=[[1, 2], [], [3]])
-    assert buffer.packed().map(change)[:][:1]["twice"].tolist() == [6]
+    with pytest.raises(SchemaError, match="delete them if it is no longer packed"):
+        even.map(pooled)[:2][:1]
+    assert even.map(pooled).map(stated)[:][:2]["obs/tokens"].tolist() == [6, 0]
+    totals = [even.map(lambda batch: {"total": pooled(batch)["obs/tokens"]}) for _ in "ab"]
+    assert mix(totals)[:][3:5]["total"].tolist() == [4, 6]
