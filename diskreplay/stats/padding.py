@@ -13,6 +13,7 @@ from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, is_tensor
 from diskreplay.fields.tree import flatten, is_under
 from diskreplay.sampling.items import Output
+from diskreplay.sampling.pieces import unbundle
 
 
 class _Real(NamedTuple):
@@ -51,44 +52,54 @@ class _Input(NamedTuple):
 
 def real_values(
     key: str,
-    batch: Batch,
+    given: Batch,
     outputs: Mapping[str, Output],
     transform: Callable[[Batch], Any],
     read_again: Callable[[], Batch],
 ) -> Array:
-    """The field `key` of `transform(batch)` without its padding, as `[steps, ...]`.
+    """The field `key` of `transform(given)` without its padding, as `[steps, ...]`.
 
-    It counts by the mask that the map sets for it, or else like the field that it is, or whose
-    name and shape it has. Failing that its shape suggests masks. Further runs of the map, with
-    other values in the padding, must bear the mask out.
+    It counts by the lengths or the mask that the map sets for it, or else like the field that it
+    is, or whose name and shape it has. Failing that its shape suggests masks. Further runs of the
+    map, with other values in the padding, must bear the mask out.
     """
-    attributes, count = as_item(batch), len(batch.ids)
-    lengths, packed = dict(lengths_of(batch)), dict(offsets_of(batch))
-    inputs = {  # Before the map, which may change the batch in place.
-        name: _Input(value, shape := tuple(value.shape), _real(name, shape, outputs, attributes))
+    batch = _of_one_store(given)
+    attributes, count, packed = as_item(batch), len(batch.ids), dict(offsets_of(batch))
+    # Before the map, which may change the batch in place.
+    lengths = {name: as_array(own, name).copy() for name, own in lengths_of(batch).items()}
+    inputs = {
+        name: _Input(
+            value, value.shape, _real(name, value.shape, outputs, attributes, lengths.get(name))
+        )
         for name, value in flatten(batch).items()
         if (is_tensor(value) or isinstance(value, np.ndarray)) and name not in packed
     }
     before = _masks(key, attributes)
     is_padded = key in inputs and inputs[key].real.has_padding
     stored = widened(as_array(inputs[key].value, key)).tobytes() if is_padded else None
-    given = [*flatten(batch).items(), *packed.items()]
-    names = {id(value): name for name, value in given}
-    fields = flatten(result := transform(batch))
+    named = [*flatten(batch).items(), *packed.items(), *lengths_of(batch).items()]
+    names = {id(value): name for name, value in named}
+    fields = flatten(result := transform(given))
     if is_graph(value := fields[name := field_for(key, fields)]):
         read = names.get(id(value), name)
         counted = _counted(read, outputs, attributes, count)
         return _of_graphs(key, key[len(name) + 1 :], value, counted, lengths.get(read))
     value = fields[field_for(key, fields, exact=True)]
     if (read := names.get(id(offsets_of(result).get(key, value)), key)) in packed:
-        sizes = as_array(lengths[read], read).ravel()
+        sizes = lengths[read].ravel()
         if getattr(value, "shape", ())[:1] == (sizes.sum(),):
             entries = _counted(read, outputs, attributes, count).mask.repeat(sizes)
             return np.asarray(_numbers(key, value, len(value))[entries])
     values = _numbers(key, value, count)
     if isinstance(result, Mapping):
         attributes |= as_item(result) if isinstance(result, Batch) else result
-    after = _masks(key, attributes)
+    after, stated = _masks(key, attributes), (lengths_of(result) or lengths_of(batch)).get(key)
+    if stated is not None and not np.array_equal(
+        own := as_array(stated, key), lengths.get(key, ())
+    ):
+        return _real(names.get(id(stated), key), values.shape, outputs, attributes, own).take(
+            values
+        )
 
     origin = next((each for each in inputs.values() if each.value is value), inputs.get(key))
     known = origin.real if origin and origin.shape == values.shape else None
@@ -103,7 +114,7 @@ def real_values(
 
     def changed_by(change: Callable[[Array, _Real], None]) -> Array:
         """Which entries differ if the map is run on a batch whose fields were changed so."""
-        for name, value in flatten(other := read_again()).items():
+        for name, value in flatten(_of_one_store(other := read_again())).items():
             if name in inputs and inputs[name].real.axes != (0,):
                 change(inputs[name].real.aligned(as_array(value, name)), inputs[name].real)
         again = flatten(transform(other))
@@ -124,6 +135,11 @@ def real_values(
         if not real.take(changed).any() and (changed.any() or not real.has_padding):
             return real.take(values)
     raise _unknown_padding(key)
+
+
+def _of_one_store(batch: Batch) -> Any:
+    """A mix of unlike stores wraps the batch that it has read."""
+    return unbundle(batch)[0][1].value
 
 
 def field_for(key: str, fields: Collection[str], exact: bool = False) -> str:
@@ -152,7 +168,7 @@ def _of_graphs(key: str, label: str, graphs: Any, counted: _Real, lengths: Any) 
     from diskreplay.fields.graphs.taking import attribute
 
     if counted.is_stack:
-        positions = as_array(lengths, key).cumsum() - 1
+        positions = lengths.cumsum() - 1
     elif graphs.num_graphs == counted.mask.size:
         positions = np.flatnonzero(counted.mask)
     elif graphs.num_graphs == counted.mask.sum():
@@ -186,18 +202,29 @@ def _masks(name: str, attributes: Mapping[str, Any]) -> list[_Real | None]:
 
 
 def _real(
-    name: str, shape: tuple[int, ...], outputs: Mapping[str, Output], attributes: Mapping[str, Any]
+    name: str,
+    shape: tuple[int, ...],
+    outputs: Mapping[str, Output],
+    attributes: Mapping[str, Any],
+    lengths: Array | None,
 ) -> _Real:
-    """What the batch's attributes say of a field that the view has read."""
+    """What the batch's attributes and its `lengths` say of a value like the field `name`."""
     real = _counted(name, outputs, attributes, shape[0])
-    if (lengths := attributes.get("_lengths", {}).get(name)) is not None:
-        sizes = enumerate(outputs[name].codec.field.shape or (), len(real.axes))
-        ragged = [axis for axis, size in sizes if size is None]
-        lengths = as_array(lengths, name).reshape(*real.mask.shape, len(ragged))
-        for index, axis in enumerate(ragged):
-            limits = lengths[..., index].reshape(*lengths.shape[:-1], *[1] * (index + 1))
-            within = np.arange(shape[axis]) < limits
-            real = _Real((*real.axes, axis), real.mask[..., None] & within)
+    if lengths is None:
+        return real
+    sizes = (name in outputs and outputs[name].codec.field.shape) or ()
+    ragged = [axis for axis, size in enumerate(sizes, len(real.axes)) if size is None]
+    if not ragged or len(shape) != len(real.axes) + len(sizes):  # A map has made it.
+        if lengths.shape != real.mask.shape:
+            real = _Real(tuple(range(lengths.ndim)), np.ones(lengths.shape, np.bool_))
+        ragged = [lengths.ndim]
+    if not (real.fits(shape[:-1]) and lengths.size == real.mask.size * len(ragged)):
+        raise SchemaError(f"batch.lengths[{name!r}] does not fit a value of shape {shape}")
+    lengths = lengths.reshape(*real.mask.shape, len(ragged))
+    for index, axis in enumerate(ragged):
+        limits = lengths[..., index].reshape(*lengths.shape[:-1], *[1] * (index + 1))
+        within = np.arange(shape[axis]) < limits
+        real = _Real((*real.axes, axis), real.mask[..., None] & within)
     return real
 
 

@@ -1,6 +1,7 @@
 """`stats` and `mean_std` are of what a view yields."""
 
 import tracemalloc
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -302,3 +303,36 @@ def test_an_episode_may_be_as_long_as_a_field_is_wide(new, lengths):
         buffer.extend(obs=np.ones((length, 4)), reward=steps + 1.0, done=steps == length - 1)
     doubled = buffer.episodes().map(lambda batch: {"x": 2 * batch["reward"]})
     assert_figures(doubled, "x", 2 * buffer[:]["reward"])
+
+
+def test_a_mix_of_unlike_stores_leaves_out_padding_as_each_view_does(new):
+    stores = {name: new(fields={"points": Field("f8", (None,))}) for name in ("act", "move")}
+    for name, store in stores.items():
+        rows = {name: np.full((5, 2), 2.0), "points": [[2] * (1 + n % 3) for n in range(5)]}
+        store.extend(rows, done=np.arange(5) == 2)
+
+    def mixed(view, change):
+        return mix([view(store, name).map(partial(change, name)) for name, store in stores.items()])
+
+    def chunks(store, name):
+        return store.windows({name: range(4)}, pad="zeros")
+
+    doubled = mixed(chunks, lambda name, batch: {"action": 2 * batch[name]})
+    assert_figures(doubled, "action", [[4, 4]])
+    for view in (chunks, lambda store, _: store.packed()):
+        assert_figures(mixed(view, lambda _, batch: {"x": batch["points"]}), "x", [2])
+    with pytest.raises(SchemaError, match="which steps of 'action' are padding"):
+        mixed(chunks, lambda name, batch: {"action": np.roll(batch[name], 1, 1)}).stats("action")
+
+
+@pytest.mark.parametrize("key", ["points", "new"])
+@pytest.mark.parametrize("width", [2, 9])
+def test_a_ragged_value_counts_by_the_lengths_that_its_map_sets(new, key, width):
+    def shortened(batch):
+        lengths = batch.lengths[key] = batch.lengths["points"].clip(0, 2)
+        return {key: (np.arange(width) < lengths[..., None]) * np.arange(1.0, width + 1)}
+
+    buffer = new(fields={"points": Field("f8", (None,))})
+    buffer.extend(points=[[7] * n for n in (3, 1, 0, 2, 4)], done=np.arange(5) == 1)
+    for view in (buffer, buffer.episodes()):
+        assert_figures(view.map(shortened), key, [1, 2, 1, 1, 2, 1, 2])
