@@ -8,7 +8,6 @@ from random import Random
 import gymnasium
 import numpy as np
 import pytest
-import torch
 
 import diskreplay
 from diskreplay import Field, ReplayBuffer, inspection
@@ -17,7 +16,6 @@ from diskreplay.fields import frame_encoder
 from diskreplay.fields.codec import Form
 from diskreplay.fields.images import video
 from diskreplay.gym import Record
-from diskreplay.loader.devices import Stage
 from diskreplay.store import snapshot
 from tests.fields.footage import (
     SCHEMES,
@@ -246,18 +244,17 @@ def test_workers_and_pickles_read_the_same(tmp_path, scheme):
 def test_frames_are_decoded_straight_into_a_loaders_memory(tmp_path, scheme):
     with store(tmp_path / "s", scheme) as buffer:
         buffer.extend(rows(range(6)))
-        view, stage = buffer.transitions(stack=2, pad="zeros"), Stage(torch.device("cpu"))
+        view, blocks = buffer.transitions(stack=2, pad="zeros"), []
 
         def allocate(size):
-            (memory := stage.allocate(size))[:] = 77
-            return memory
+            blocks.append(np.full(size, 77, np.uint8))
+            return blocks[-1]
 
         picks = view.query.present(np.arange(6), np.random.default_rng(0))
         batch = view.query.read(picks, None, Form.BATCH, allocate, "torch")
-        sent = stage.send(batch)
         for name in ("obs", "next_obs"):
-            assert np.array_equal(sent[name], view[:][name])
-            assert any(np.shares_memory(batch[name], block) for block in stage.blocks)
+            assert np.array_equal(batch[name], view[:][name])
+            assert any(np.shares_memory(batch[name], block) for block in blocks)
 
 
 @each_scheme
