@@ -4,7 +4,6 @@ import dataclasses
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -190,7 +189,8 @@ class View:
         """
         from diskreplay.loader import Loader
 
-        return Loader(self, SimpleNamespace(**locals()))
+        reading = steps, shuffle, drop_last, device, num_workers, seed
+        return Loader(self, batch_size, *reading, samples_per_insert, follow, budget)
 
     def where(
         self,

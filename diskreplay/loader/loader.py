@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from diskreplay.loader.pacing import Pace
 from diskreplay.loader.queue import Queue, Run
 from diskreplay.loader.workers import Workers
 from diskreplay.sampling.filters import NO_FILTERS
+from diskreplay.sampling.query import Query
 
 _MAX_STEPS = 1 << 62
 _NEW_PASS = "to start a new pass here, call set_epoch in place of load_state_dict"
@@ -45,36 +45,48 @@ class Loader(DataLoader[Batch]):
         NotEnoughDataError: A pass starts over a side of a split that got none of the items.
     """
 
-    def __init__(self, view: Any, given: SimpleNamespace) -> None:
-        """`given` has the arguments of `View.loader`."""
-        query, steps, ratio = view.query, given.steps, given.samples_per_insert
-        self._query, self._shuffle, self._follows = query, bool(given.shuffle), bool(given.follow)
-        self._size = check_count(given.batch_size, "batch_size", 1, MAX_BATCH)
+    def __init__(
+        self,
+        view: Any,
+        batch_size: int,
+        steps: int | None,
+        shuffle: bool,
+        drop_last: bool,
+        device: Any,
+        num_workers: int,
+        seed: int | None,
+        samples_per_insert: float | None,
+        follow: bool,
+        budget: Mapping[str, int] | None,
+    ) -> None:
+        query: Query = view.query
+        self._query, self._shuffle = query, bool(shuffle)
+        self._size = check_count(batch_size, "batch_size", 1, MAX_BATCH)
         self._steps = None if steps is None else check_count(steps, "steps", 0, _MAX_STEPS)
-        self._pace = None if ratio is None else Pace(query, ratio)
-        self._budget, self._epochs = Budget(query, self._size, given.budget), Epochs(view)
+        self._pace = None if samples_per_insert is None else Pace(query, samples_per_insert)
+        self._budget, self._epochs = Budget(query, self._size, budget), Epochs(view)
         super().__init__(
             view,
             self._size,
             sampler=self._epochs,
-            drop_last=bool(given.drop_last),
-            num_workers=check_count(given.num_workers, "num_workers", 0, _MAX_WORKERS),
+            drop_last=bool(drop_last),
+            num_workers=check_count(num_workers, "num_workers", 0, _MAX_WORKERS),
         )
+        self._queue = Queue(query, self._budget, self.drop_last) if follow else None
         self._check_sampler()
-        device = None if given.device is None else torch.device(given.device)
-        self._queue = Queue(query, self._budget, self.drop_last) if self._follows else None
+        device = None if device is None else torch.device(device)
         if self._queue:  # It asks `where`. A worker's copy of a function may answer otherwise.
             query = query.changed(lambda part: replace(part, filters=NO_FILTERS))
         if self.num_workers:
             query = query.without_late()
         self._runner = Runner(query, None if device is None else "torch", self._size)
         self._transfer = None if device is None or device.type == "cpu" else Transfer(device)
-        self._seed = query.store.generator.take(1) if given.seed is None else check_seed(given.seed)
+        self._seed = query.store.generator.take(1) if seed is None else check_seed(seed)
 
     def _check_sampler(self) -> None:
         query = self._query
         has_weights = len(query.shares) or any(part.filters.weights for part in query.parts)
-        if self._follows and (has_weights or query.alpha is not None):
+        if self._queue and (has_weights or query.alpha is not None):
             raise ValueError(
                 "follow=True gives each item once, so it would ignore the view's weights or "
                 "priorities; follow a view that has none, or give steps= alone to sample by them"
@@ -225,7 +237,7 @@ class Loader(DataLoader[Batch]):
         }
 
     def _check_settings(self, state: Mapping[str, Any]) -> None:
-        own: dict[str, Any] = self._settings() | {"follow": self._follows}
+        own: dict[str, Any] = self._settings() | {"follow": bool(self._queue)}
         saved = state["settings"] | {"follow": "queue" in state}
         if {*saved["view"].split(", ")} & {*own["view"].split(", ")}:  # A mix's views come and go.
             saved["view"] = own["view"]
