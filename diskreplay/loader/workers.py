@@ -81,7 +81,8 @@ class Workers:
     def read(self, jobs: Iterator[Job]) -> Generator[Read, None, None]:
         """The jobs' batches, in order. Those of the call before must all have been taken."""
         self._jobs = jobs
-        self._messages = iter(self._loader)
+        with torch.device("cpu"):  # Under another default, torch could not use the generator.
+            self._messages = iter(self._loader)
         return (
             pickle.loads(message, buffers=[tensor.numpy() for tensor in shared])
             for message, shared in self._messages

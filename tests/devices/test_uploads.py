@@ -10,11 +10,21 @@ from torch.distributed.utils import _recursive_to
 
 from diskreplay import Batch, DiskReplayError, mix
 from diskreplay.batch.fetching import fetched, map_nested
-from diskreplay.loader.devices import Stage
+from diskreplay.loader.devices import Transfer
 from tests.devices.counting import counted
 from tests.loader.rows import assert_same, leaves
 
 VIEWS = ["transitions", "sequences", "episodes", "mix", "prioritized", "graphs"]
+
+
+def loaded(batch, device):
+    """As a loader's thread sends it. On a GPU, only this thread's transfers are counted."""
+    transfer = Transfer(torch.device(device))
+    next(transfer.batches(lambda allocate: None, 0), None)
+    sent = transfer._send(lambda allocate: batch)
+    if sent.copied:
+        sent.copied.synchronize()
+    return sent.batch
 
 
 def assert_arrived(got, expected, device):
@@ -25,20 +35,20 @@ def assert_arrived(got, expected, device):
 @pytest.mark.parametrize("name", VIEWS)
 def test_small_tensors_take_one_transfer(varied, name, device):
     batch = varied[name].sample(5)
-    for send in (Stage(torch.device(device)).send, lambda own: own.to(device)):
+    for send in (loaded, Batch.to):
         with counted(device) as counts:
-            sent = send(batch)
+            sent = send(batch, device)
         assert counts["uploads"] == 1
         assert_arrived(sent, batch, device)
 
 
-def test_a_large_tensor_goes_alone_from_where_it_was_gathered(new, device):
+def test_a_large_tensor_goes_alone(new, device):
     (buffer := new(output="torch")).extend(obs=torch.rand(8, 10_000), reward=torch.rand(8))
     expected = buffer[:]
     (batch,) = buffer.loader(8, seed=0, device=device)
     assert_arrived(batch, expected[batch.ids.cpu()], device)
     with counted(device) as counts:
-        Stage(torch.device(device)).send(expected)
+        loaded(expected, device)
     assert counts["uploads"] == 2
 
 
@@ -51,8 +61,8 @@ def test_moving_keeps_gradients_and_strides(buffer, device):
 def test_no_garbage_keeps_a_batch_on_the_device(buffer, device):
     gc.disable()
     try:
-        for send in (lambda own: Stage(torch.device(device)).send(own), lambda own: own.to(device)):
-            kept = weakref.ref(fetched(sent := send(buffer[:4])) and sent["obs"])
+        for send in (loaded, Batch.to):
+            kept = weakref.ref(fetched(sent := send(buffer[:4], device)) and sent["obs"])
             del sent
             assert kept() is None
     finally:

@@ -62,6 +62,12 @@ def test_an_early_map_may_give_tensors_that_are_more_than_their_bytes(new, devic
     assert {value.device.type for value in batch.values()} == {device}
 
 
+def test_workers_start_under_another_default_device(buffer):
+    with torch.device("meta"):
+        (batch,) = buffer.loader(100, shuffle=False, num_workers=1)
+    assert checked_ids([batch]) == [list(range(100))]
+
+
 def test_a_tensor_that_is_kept_keeps_only_itself(buffer):
     for batch in through_cpu(buffer.transitions().prioritized().loader(8, steps=3)):
         tensors = [leaf for leaf in leaves(batch).values() if torch.is_tensor(leaf)]
@@ -160,6 +166,20 @@ def test_cuda_means_the_device_that_is_current_at_the_first_pass(buffer):
     loader = buffer.loader(8, device="cuda")
     with torch.cuda.device(1):
         assert next(iter(loader)).ids.device.index == 1
+
+
+@needs_gpu
+def test_an_early_map_may_reuse_pinned_memory_and_work_on_the_callers_stream(buffer):
+    scratch, stream = torch.empty(1 << 20).pin_memory(), torch.cuda.Stream()
+
+    def early(batch):
+        on_callers = torch.cuda.current_stream() == stream
+        return {"id": scratch.fill_(batch.ids[0]), "on_callers": on_callers}
+
+    with torch.cuda.stream(stream):
+        got = list(buffer.map(early, workers=True).loader(10, shuffle=False, device="cuda"))
+    assert [batch["id"].unique().item() for batch in got] == list(range(0, 100, 10))
+    assert all(batch["on_callers"] for batch in got)
 
 
 @needs_gpu
