@@ -18,13 +18,18 @@ _ON_HOST = frozenset({np.ndarray, int, float, bool, str, range, type(None)})
 
 
 def map_nested(value: Any, change: Change, *, arrays: bool = False) -> Any:
-    """A copy of any nested value with each tensor changed, and if asked each array of numbers."""
+    """A copy of any nested value with each tensor changed.
+
+    With `arrays`, so is each array of numbers, and whatever moves itself, as a `TensorDict` does.
+    """
     if is_tensor(value):
         return change(value)
     if arrays and isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
         return change(as_tensor(np.asarray(value, order="C")))
     if is_graph(value):
         return value.__copy__().apply(change)
+    if arrays and hasattr(type(value), "to") and not isinstance(value, dict):
+        return change(value)
     walk = partial(map_nested, change=change, arrays=arrays)
     if isinstance(value, Batch | Episode):
         own = value.copy() if isinstance(value, Batch) else copy(value)
