@@ -342,6 +342,7 @@ def padded_anew(batch):
         (padded_anew, [[0, 1, 2], [0], [0, 1, 2]]),
         (lambda batch: {"a": batch["a"][:, 1:]}, [[2, 3], [], [6, 7]]),
         (lambda batch: {"a": batch["b"] + 1}, [[12, 13, 14], [15, 16, 17], [18]]),
+        (lambda batch: {"a": batch["a"][:, 1:, None]}, [[[2], [3]], [], [[6], [7]]]),
         (lambda batch: {"a": batch["a"][:, -1]}, [3, 4, 7]),
         (lambda batch: {"a": (1.0 * batch["a"]).mean(1)}, [2, 4, 6]),
         (lambda batch: {"a": batch["a"].sum(1) / batch.lengths["a"]}, [2, 4, 6]),

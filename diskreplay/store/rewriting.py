@@ -102,7 +102,7 @@ class Rewriter:
             if shape not in (None, codec.field.shape):
                 raise SchemaError(
                     f"map gave {name!r} the shape {codec.field.shape}, and then {shape}; if its "
-                    f"size varies, set batch.lengths[{name!r}], as to that of a ragged field"
+                    f"size varies, set batch.lengths[{name!r}] to each row's"
                 )
         return rows
 
@@ -190,12 +190,12 @@ def _stored_like(field: Field, stored: Field) -> Field:
 
 
 def _shape(value: Array, stored: Field, measured: int) -> tuple[int | None, ...]:
-    """A value's shape, ragged like the stored one if it has as many axes.
+    """A value's shape, ragged like the stored one unless it has fewer axes.
 
     Otherwise the ragged axes are the first, as many as are `measured` by its lengths.
     """
     ragged = [axis for axis, size in enumerate(stored.shape or ()) if size is None]
-    if value.ndim - 1 != len(stored.shape or ()) or measured not in (0, len(ragged)):
+    if value.ndim <= len(stored.shape or ()) or measured not in (0, len(ragged)):
         ragged = list(range(measured))
     return tuple(None if axis in ragged else size for axis, size in enumerate(value.shape[1:]))
 
