@@ -38,7 +38,7 @@ from diskreplay.errors import SchemaError
 
 import_array()
 
-_PIECE_ROWS = 1 << 16
+_PIECE_ROWS, _PIECE_WORDS = 1 << 16, 1 << 13
 BY_EPISODE, BY_ROW, SKIPPED, ITEMS, RANKS = range(5)
 """The rows of a selection's `words`: the ids that pass by their episodes, and those that pass by
 their own values; those that a stride skips; the items; and a running count of the items."""
@@ -100,21 +100,37 @@ def _is_set(words: Ints, place: int64) -> bint:
     return words[place >> 6] & _bit(place) != 0
 
 
-def set_each(words: Array, places: Array) -> None:
-    """Set those of the bits that there are."""
-    places, bits = as_ints(places), ints(words)
-    given, size = ints(places), 64 * length(words, 0)
-    for index in range(length(places, 0)):
-        if 0 <= given[index] < size:
-            bits[given[index] >> 6] |= _bit(given[index])
+@final
+@cclass
+class IdSet:
+    """Some of the ids from `first` up to `end`, at one bit each."""
 
+    _first: int64
+    _words: Array
 
-def are_set(words: Array, places: Array) -> Array:
-    places, found = as_ints(places), new_bools(len(places))
-    bits, given, out, size = ints(words), ints(places), bools(found), 64 * length(words, 0)
-    for index in range(length(places, 0)):
-        out[index] = 0 <= given[index] < size and _is_set(bits, given[index])
-    return found
+    def __init__(self, first: int, end: int) -> None:
+        self._first, self._words = first, np.zeros((end - first) // 64 + 1, np.int64)
+
+    def add(self, ids: Array) -> None:
+        places, bits = as_ints(ids - self._first), ints(self._words)
+        given, size = ints(places), 64 * length(self._words, 0)
+        for index in range(length(places, 0)):
+            if 0 <= given[index] < size:
+                bits[given[index] >> 6] |= _bit(given[index])
+
+    def has(self, ids: Array) -> Array:
+        places, found = as_ints(ids.ravel() - self._first), new_bools(ids.size)
+        given, out, size = ints(places), bools(found), 64 * length(self._words, 0)
+        for index in range(length(places, 0)):
+            out[index] = 0 <= given[index] < size and _is_set(ints(self._words), given[index])
+        return found.reshape(ids.shape)
+
+    def pieces(self, most: int) -> Iterator[Array]:
+        """The ids in order, up to `most` at a time."""
+        for start in range(0, len(self._words), _PIECE_WORDS):
+            if (own := self._words[start : start + _PIECE_WORDS].view(np.uint8)).any():
+                ids = np.flatnonzero(np.unpackbits(own, bitorder="little").view(np.bool_))
+                yield from np.split(self._first + 64 * start + ids, range(most, len(ids), most))
 
 
 def set_run(words: Array, start: int64, mask: Array) -> None:
