@@ -3,11 +3,12 @@
 import dataclasses
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
+from diskreplay._native.bitmap import all_within
 from diskreplay._native.sumtree import are_valid
 from diskreplay.batch import Batch, as_item, unbatch
 from diskreplay.batch.fetching import fetched
@@ -124,13 +125,21 @@ class View:
         transform = self.query.transform
         return transform(batch) if transform else batch
 
+    def _ids(self, given: Any, *, flat: bool = True) -> Array:
+        if len(self.query.stores) > 1 and getattr(getattr(given, "dtype", 0), "itemsize", 8) < 8:
+            raise SchemaError(
+                "a mix's ids need 64 bits, and these have too few to tell its stores apart; "
+                "give batch.ids as it was sampled, and keep it out of JAX"
+            )
+        return as_integers(given, "ids", flat=flat)
+
     def read(self, ids: Any) -> Batch:
         """A batch of the items with these ids, in the order given. Ids may repeat.
 
         Raises:
             KeyError: An id is not in the store, or is not an item of this view.
         """
-        picks = self.query.present(as_integers(ids, "ids"), strict=True)
+        picks = self.query.present(self._ids(ids), strict=True)
         return self._mapped(self.query.read(picks))
 
     def sample(self, batch_size: int, beta: float | None = None, *, replace: bool = True) -> Batch:
@@ -391,11 +400,10 @@ class View:
             `False`, NaN or `""` for an episode that lacks it. A mix adds `source`. A label named
             `origin` or `source` takes that column's place.
         """
-        query, store = self.query, self.query.store
-        with query.locked():
+        with (query := self.query).locked():
             if query.mixed:
                 return locating.episode_table(query.stores)
-            return store.episode_table(store.latest(), store.index)
+            return query.store.episode_table()
 
     def locate(self, ids: Any) -> dict[str, Array]:
         """Find each row's episode, and its place there.
@@ -408,7 +416,7 @@ class View:
         Raises:
             KeyError: An id is not in the store.
         """
-        stores, ids = self.query.stores, as_integers(ids, "ids", flat=False)
+        stores, ids = self.query.stores, self._ids(ids, flat=False)
         with self.query.locked():
             return locating.locate(stores, [store.latest() for store in stores], ids)
 
@@ -418,7 +426,7 @@ class View:
         The arguments broadcast: `shift(batch.ids[:, None], range(8))` gives the `[B, 8]` ids of
         the rows in a batch of sequences. An id that is not in the store gives -1.
         """
-        ids, steps = as_integers(ids, "ids", flat=False), as_integers(steps, "steps", flat=False)
+        ids, steps = self._ids(ids, flat=False), as_integers(steps, "steps", flat=False)
         with self.query.locked():
             return locating.shift(self.query.stores, ids, steps)
 
@@ -449,7 +457,9 @@ class View:
         if not getattr(ids, "is_cpu", True):
             # They share a transfer. A copy of the ids kept on the host could miss a change to them.
             ids, priorities = fetched(ids, priorities)
-        ids, given = as_integers(ids, "ids"), as_array(priorities, "priorities")
+        ids, given = self._ids(ids), as_array(priorities, "priorities")
+        if not all_within(ids, -MAX_IDS, len(self.query.stores) * MAX_IDS):
+            raise SchemaError(f"{ids.max()} is an id of another mix; update the view that gave it")
         if given.dtype.kind == "c" or given.shape not in (ids.shape, (len(ids), 1), ()):
             raise ValueError(
                 f"{len(ids)} ids need as many real priorities, got shape {given.shape}"
@@ -549,6 +559,8 @@ def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:
 
 
 def _weights(given: Iterable[float], count: int) -> list[Any]:
+    if isinstance(given, Mapping | Set):
+        raise SchemaError(f"weights takes a list, in the order of the views; got {given!r:.80}")
     weights = np.array(list(given), np.float64)
     wanted = f"weights needs {count} finite numbers, none negative and not all 0"
     if weights.shape != (count,):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from diskreplay.fields.arguments import as_integers, check_count
 from diskreplay.fields.numbers import as_array
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.sampling.readable import ReadableStore
-from diskreplay.sampling.table import Table
+from diskreplay.sampling.table import Table, TableFunction
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.layout import LOW_BITS
 
@@ -52,6 +53,20 @@ class Rows(Mapping[Any, Any]):
             raise NoFieldError(f"there is no field {name!r}; the fields are {list(schema.codecs)}")
         return Rows(self._store, self._row_range, self.ids, self._asked, name)
 
+    def twice(self, place: int) -> "Rows":
+        """One of them, with no other. A function may squeeze a batch of one."""
+        return Rows(self._store, self._row_range, self.ids[[place, place]], self._asked)
+
+
+def _check_order(given: Any, argument: str) -> None:
+    """Pandas would match a column to the table by its index, and here only positions count."""
+    is_numbered = hasattr(type(given), "sort_index") and given.index.dtype.kind in "iu"
+    if is_numbered and given.index.is_unique and not given.index.is_monotonic_increasing:
+        raise SchemaError(
+            f"{argument} got a pandas column whose index is out of order, as after sort_values; "
+            "give its sort_index(), or its to_numpy() if it is in the order of the table"
+        )
+
 
 def _checked(mask: Any, count: int, argument: str) -> Array:
     """A function's answer, or a mask that was given."""
@@ -67,36 +82,29 @@ def _checked(mask: Any, count: int, argument: str) -> Array:
     )
 
 
-@dataclass(frozen=True, eq=False)
-class TableFunction:
-    function: Callable[[Table], Any]
-
-    def __call__(self, table: Table, count: int) -> Array:
-        return _checked(self.function(table), count, "episodes")
+def _passing(function: Callable[[Table], Any], table: Table, count: int) -> Array:
+    _check_order(given := function(table), "episodes=")
+    return _checked(given, count, "episodes")
 
 
-@dataclass(frozen=True, eq=False)
-class WeightFunction:
-    function: Callable[[Table], Any]
-
-    def __call__(self, table: Table, count: int) -> Array:
-        given = self.function(table)
-        try:
-            weights = as_array(given, "weights")
-        except SchemaError:
-            weights = np.array(None)
-        if weights.dtype.kind not in "biuf" or weights.shape != (count,):
-            raise SchemaError(
-                f"the function of weighted must give a number for each of {count} episodes, "
-                f"got {given!r:.80}"
-            )
-        if not are_valid(weights := weights.astype(np.float64, copy=False)):
-            bad = np.argmin((weights >= 0) & (weights < np.inf))
-            raise SchemaError(
-                f"weights must be finite and not negative, but the function of weighted gave "
-                f"{weights[bad]} to the episode with id {table.read('id')[bad]}"
-            )
-        return weights
+def _weights(function: Callable[[Table], Any], table: Table, count: int) -> Array:
+    _check_order(given := function(table), "weighted")
+    try:
+        weights = as_array(given, "weights")
+    except SchemaError:
+        weights = np.array(None)
+    if weights.dtype.kind not in "biuf" or weights.shape != (count,):
+        raise SchemaError(
+            f"the function of weighted must give a number for each of {count} episodes, "
+            f"got {given!r:.80}"
+        )
+    if not are_valid(weights := weights.astype(np.float64, copy=False)):
+        bad = np.argmin((weights >= 0) & (weights < np.inf))
+        raise SchemaError(
+            f"weights must be finite and not negative, but the function of weighted gave "
+            f"{weights[bad]} to the episode with id {table.read('id')[bad]}"
+        )
+    return weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,19 +114,23 @@ class RowFunction:
     def __call__(self, rows: Rows) -> Array:
         return _checked(self.function(rows), len(rows.ids), "rows")
 
+    def check_alone(self, rows: Rows, passing: Array) -> None:
+        """Raise if it judges a row otherwise alone, unless its answers vary by chance or time."""
+        for place in (int(passing.argmax()), int(passing.argmin())):
+            if self(rows.twice(place))[0] != passing[place] and (self(rows) == passing).all():
+                raise SchemaError(
+                    "the function of rows= compares rows with each other, but gets only some at a "
+                    "time; work out its threshold first, as with view.stats, or give rows= the ids"
+                )
+
 
 def among(ids: Array, ordered: Array) -> Array:
     """As `np.isin`, for values that are already in rising order."""
     return np.asarray(ordered.searchsorted(ids, "right") > ordered.searchsorted(ids))
 
 
-@dataclass(frozen=True, eq=False)
-class RowIds:
-    ids: Array
-    """In rising order."""
-
-    def __call__(self, rows: Rows) -> Array:
-        return among(rows.ids, self.ids)
+def _listed(ordered: Array, rows: Rows) -> Array:
+    return among(rows.ids, ordered)
 
 
 class EpisodeIds:
@@ -190,16 +202,16 @@ class Filters:
     rows: tuple[Callable[[Rows], Array], ...] = ()
     newest: int | None = None
     since: int = 0
-    weights: tuple[WeightFunction, ...] = ()
+    weights: tuple[TableFunction, ...] = ()
     """They leave out no item. Its chance is in proportion to their product."""
 
     def with_episodes(self, test: TableFunction | EpisodeIds) -> "Filters":
-        if isinstance(test, TableFunction):
-            return replace(self, tables=(*self.tables, test))
-        return replace(self, episodes=(*self.episodes, test))
+        if isinstance(test, EpisodeIds):
+            return replace(self, episodes=(*self.episodes, test))
+        return replace(self, tables=(*self.tables, test))
 
     def with_weights(self, function: Callable[[Any], Any]) -> "Filters":
-        return replace(self, weights=(*self.weights, WeightFunction(function)))
+        return replace(self, weights=(*self.weights, partial(_weights, function)))
 
     def with_newest(self, count: int) -> "Filters":
         return replace(self, newest=count if self.newest is None else min(count, self.newest))
@@ -225,16 +237,19 @@ NO_FILTERS = Filters()
 def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunction | EpisodeIds]:
     """For each store of a view, the test that `episodes=` means. The caller holds their locks."""
     if callable(given):
-        return [TableFunction(given)] * len(stores)
-    given = ids_or_mask(given, "episodes", "ids, a bool mask over episode_table(), or a function")
+        return [partial(_passing, given)] * len(stores)
+    array = ids_or_mask(given, "episodes", "ids, a bool mask over episode_table(), or a function")
     indexes = [(store.index, store.latest()) for store in stores]
-    if given.dtype == np.bool_:
+    if array.dtype == np.bool_:
+        _check_order(given, "episodes=")
         heads = [index.refresh(row_range).episodes()[1]["head"] for index, row_range in indexes]
         edges = np.cumsum([len(own) for own in heads])
-        masks = np.split(_checked(given, edges[-1], "episodes"), edges[:-1])
+        masks = np.split(_checked(array, edges[-1], "episodes"), edges[:-1])
+        for store, own in zip(stores, heads, strict=True):
+            store.check_shown(own)
         chosen = [own[mask] for own, mask in zip(heads, masks, strict=True)]
     else:
-        chosen = by_store(given, len(stores))
+        chosen = by_store(array, len(stores))
     tests = [EpisodeIds(ids) for ids in chosen]
     for test, (index, row_range) in zip(tests, indexes, strict=True):  # Before any id is evicted.
         test.refresh(index.refresh(row_range), row_range)
@@ -242,14 +257,14 @@ def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunc
     return [*tests]
 
 
-def row_tests(stores: int, given: Any) -> list[RowFunction | RowIds]:
+def row_tests(stores: int, given: Any) -> list[Callable[[Rows], Array]]:
     """For each store of a view, the test that `rows=` means."""
     if callable(given):
         return [RowFunction(given)] * stores
     ids = ids_or_mask(given, "rows", "ids, or a function that gives a mask")
     if ids.dtype == np.bool_:
         raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
-    return [RowIds(own) for own in by_store(ids, stores)]
+    return [partial(_listed, own) for own in by_store(ids, stores)]
 
 
 def first_id(stores: Sequence[ReadableStore], given: Any) -> int:

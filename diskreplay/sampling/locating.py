@@ -46,7 +46,7 @@ def shift(stores: Sequence[ReadableStore], ids: Array, steps: Array) -> Array:
 
 def episode_table(stores: Sequence[ReadableStore]) -> dict[str, Array]:
     """The stores' tables, one after another."""
-    tables = [store.episode_table(store.latest(), store.index) for store in stores]
+    tables = [store.episode_table() for store in stores]
     for source, table in enumerate(tables):
         table |= {name: _in_mix(table[name], source) for name in ("id", "last_id")}
     joined = {name: _joined(name, tables) for name in {n: None for own in tables for n in own}}

@@ -11,6 +11,7 @@ import numpy as np
 from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.generator import Generator
 from diskreplay.common.types import Array
+from diskreplay.errors import SchemaError
 from diskreplay.fields.codec import Form
 from diskreplay.fields.revised import revised_schema
 from diskreplay.fields.schema import Schema
@@ -70,6 +71,7 @@ class ReadableStore:
         self._plans: dict[tuple[str, ...] | None, tuple[Schema, ReadPlan]] = {}
         self._extended: tuple[object, Schema] | None = None
         self._parsed = self._parse()
+        self._shown = 0, list[int]()
 
     @property
     def closed(self) -> bool:
@@ -136,6 +138,20 @@ class ReadableStore:
         rewards = self.schema_of(row_range.table).rewards
         return Columns(index or self.index, row_range, rewards, self.rewards)
 
-    def episode_table(self, row_range: RowRange, index: EpisodeIndex) -> dict[str, Array]:
-        columns = self.columns(row_range, index)
-        return columns.table(columns.names())
+    def episode_table(self) -> dict[str, Array]:
+        columns = self.columns(self.latest())
+        table = columns.table(columns.names())
+        self._shown = len(table["id"]), table["id"][1:][-1:].tolist()
+        return table
+
+    def check_shown(self, heads: Array) -> None:
+        """Raise if a mask over the last `episode_table` would fit these episodes, but be shifted.
+
+        A reader cannot help that: its writer may turn the ring at any moment.
+        """
+        count, newest = self._shown
+        if not self.writable and count == len(heads) and newest != heads[1:][-1:].tolist():
+            raise SchemaError(
+                "episodes have come and gone since episode_table(), so this mask would choose "
+                "others; give episodes= their ids, as in table['id'][mask], or a function"
+            )

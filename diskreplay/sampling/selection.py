@@ -31,7 +31,7 @@ class Selection(Ids):
     def __init__(self, rule: Rule | None, filters: Filters) -> None:
         self._filters, self.is_narrowed = filters, filters != NO_FILTERS
         self._rule = rule or (Rule() if filters.episodes or filters.tables else None)
-        self._has_functions = any(isinstance(test, RowFunction) for test in filters.rows)
+        self._functions = [test for test in filters.rows if isinstance(test, RowFunction)]
         self._stride = rule.stride if rule else 1
         self._counter: Counter | None = None
         self._counted_since = 0
@@ -64,10 +64,11 @@ class Selection(Ids):
             self._table = KeptTable()
         if self._rule or self._filters.rows:
             if fresh or not self._judge_rows(store, row_range, first):
-                fresh, self.end, self._stamp, self._oldest = True, row_range.first, -1, first
+                self.end, self._stamp, self._oldest = row_range.first, -1, first
                 self._base, self._words = 0, np.zeros((RANKS + 1, 0), np.int64)
                 self._counter = None
-                self._judge_rows(store, row_range, first)
+                self._judge_rows(store, row_range, first, in_doubt=not fresh)
+                fresh = True
             flipped = self._update(store, row_range, first)
         self.first, self.end = first, end
         self._revisions = self._revised(table) if table.log else None
@@ -100,25 +101,35 @@ class Selection(Ids):
         bits = (id - base for id in (first, front, min(back, known), known, end))
         return bitmap.recount(words, *planes, *bits) + base
 
-    def _judge_rows(self, store: ReadableStore, row_range: RowRange, first: int) -> bool:
-        """Take in the new rows. False if the verdicts on the old ones are found to be outdated."""
+    def _judge_rows(
+        self, store: ReadableStore, row_range: RowRange, first: int, in_doubt: bool = False
+    ) -> bool:
+        """Take in the new rows. False if the verdicts on the old ones are found to be outdated.
+
+        After that, or if the rows take several calls, it is `in_doubt` that each is judged alone.
+        """
         self._make_room(row_range.first, row_range.end)
         if not self._filters.rows:
             return True
         words, base, start = self._words[BY_ROW], self._base, max(self.end, first)
         step, again, was_kept = _PIECE_ROWS, 0, False
-        if self._has_functions:
+        if self._functions:
             step = min(step, 1 + _PIECE_BYTES // row_bytes(store.schema().codecs.values()))
             self._oldest = base + bitmap.next_set(
                 words, max(self._oldest, first) - base, start - base
             )
             again, was_kept = int(first < start), self._oldest < start
+        unchecked = {*self._functions} if in_doubt or row_range.end - start > step else set()
         for low in range(start, row_range.end, step):
             ids = np.arange(low - again, min(low + step, row_range.end))
             if again:  # In the same call as the new ones, where it costs next to nothing.
                 ids[0] = self._oldest if was_kept else first
             rows = Rows(store, row_range, ids, self._asked)
-            passing = reduce(np.logical_and, [test(rows) for test in self._filters.rows])
+            masks = {test: test(rows) for test in self._filters.rows}
+            for test in [own for own in unchecked if masks[own].any() and not masks[own].all()]:
+                test.check_alone(rows, masks[test])
+                unchecked.remove(test)
+            passing = reduce(np.logical_and, masks.values())
             if again and passing[0] != was_kept:
                 return False
             bitmap.set_run(words, low - base, passing[again:])

@@ -45,6 +45,10 @@ class Table(dict[str, Any]):
         return repr(dict(self))
 
 
+TableFunction = Callable[[Table, int], Array]
+"""Gives a checked value for each of so many episodes."""
+
+
 class KeptTable:
     """The columns that were asked for, and the last answers about each episode.
 
@@ -65,13 +69,9 @@ class KeptTable:
         return self._kept["id"][self._low : self._high]
 
     def ask(
-        self,
-        store: ReadableStore,
-        row_range: RowRange,
-        name: str,
-        functions: Sequence[Callable[[Table, int], Array]],
+        self, store: ReadableStore, row_range: RowRange, name: str, tests: Sequence[TableFunction]
     ) -> Array:
-        """Keep the product of the functions' answers. Gives the episodes whose answer changed."""
+        """Keep the product of the tests' answers. Gives the episodes whose answer changed."""
         columns = store.columns(row_range)
         if (now := row_range.key()) != self._now:
             if self._kept:
@@ -95,7 +95,7 @@ class KeptTable:
                 return self._kept[name][self._low : self._high].copy()
 
         names, count = columns.names(), self._high - self._low
-        values = reduce(np.multiply, [own(Table(names, read), count) for own in functions])
+        values = reduce(np.multiply, [own(Table(names, read), count) for own in tests])
         if name not in self._answers:
             self._keep(self._answers, name, values)
             return _NO_IDS

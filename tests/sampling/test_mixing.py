@@ -176,3 +176,19 @@ def test_a_learner_samples_live_actors_and_outlasts_one_that_is_killed(tmp_path)
             actor.kill()
             actor.join()
     assert len(view) == 4000
+
+
+def test_weights_are_not_a_dicts_keys(new):
+    with pytest.raises(SchemaError, match="takes a list"):
+        mix([filled(new(), 0, 5), filled(new(), 0, 5)], weights={0: 0.9, 1: 0.1})
+
+
+def test_ids_that_would_name_another_stores_rows_are_refused(new):
+    demos, online = filled(new(), 0, 5), filled(new(), 100, 5)
+    ids = (both := mix([demos, online]).prioritized())[:].ids
+    with pytest.raises(SchemaError, match="another mix"):
+        online.prioritized().update(ids, 0)
+    for use in (both.read, both.locate, lambda own: both.update(own, 0)):
+        with pytest.raises(SchemaError, match="64 bits"):
+            use(ids.astype(np.int32))  # As JAX does.
+    assert len(both.sample(10, replace=False).ids) == 10

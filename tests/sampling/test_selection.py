@@ -94,6 +94,56 @@ def test_a_function_that_kept_no_row_is_asked_again_too(new):
     assert ids(easy) == [0, 2]
 
 
+def above_the_mean(rows):
+    return rows["reward"] > rows["reward"].mean()
+
+
+@pytest.mark.parametrize("test", [above_the_mean, lambda r: r["reward"] == r["reward"].max()])
+def test_a_function_that_compares_rows_is_refused_unless_it_gets_them_all(new, test):
+    (buffer := new()).extend(reward=[0.0, 0.0, 3.0])
+    view = buffer.where(rows=test)
+    assert ids(view) == [2]
+    buffer.add(reward=3.5)  # It would be compared with the oldest kept row alone.
+    with pytest.raises(SchemaError, match="compares rows"):
+        len(view)
+    buffer.extend(reward=np.arange(70_000.0))
+    with pytest.raises(SchemaError, match="compares rows"):
+        len(buffer.where(rows=test))
+
+
+def test_a_function_may_choose_rows_at_random(new):
+    (buffer := new()).extend(reward=np.arange(70_000.0))
+    for _ in range(5):
+        half = buffer.where(rows=lambda rows: np.random.rand(len(rows["reward"])) < 0.5)
+        assert 34_000 < len(half) < 36_000
+
+
+def test_a_sorted_pandas_column_is_not_taken_by_position(buffer):
+    pandas = pytest.importorskip("pandas")
+
+    def best(table):
+        return pandas.DataFrame(table).sort_values("return", ascending=False)["return"] > 15
+
+    mask = best(buffer.episode_table())
+    for use in (buffer.weighted, lambda given: buffer.where(episodes=given)):
+        with pytest.raises(SchemaError, match="sort_index"):
+            use(best).sample(1)
+    with pytest.raises(SchemaError, match="sort_index"):
+        buffer.where(episodes=mask)
+    assert ids(buffer.where(episodes=mask.sort_index())) == [16, 17, 18, 19]
+
+
+def test_a_reader_refuses_a_mask_over_a_table_that_has_shifted(new):
+    buffer = add_episodes(new(20), 0, 5)
+    with ReplayBuffer(buffer.path, mode="r") as reader:
+        mask = (table := reader.episode_table())["return"] > 15
+        assert ids(reader.where(episodes=mask)) == [16, 17, 18, 19]
+        add_episodes(buffer, 5, 6)
+        with pytest.raises(SchemaError, match="come and gone"):
+            reader.where(episodes=mask)
+        assert ids(reader.where(episodes=table["id"][mask])) == [16, 17, 18, 19]
+
+
 def test_the_dtype_tells_ids_from_a_mask(new):
     buffer = add_episodes(new(), 0, 3)
     assert ids(buffer.where(episodes=[0, 1, 1])) == [0, 1, 2, 3]
