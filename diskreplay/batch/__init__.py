@@ -101,7 +101,11 @@ class Batch(dict[str, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         # As a second entry, it would leave the nested field with its old value.
         if isinstance(key, str) and "/" in key and not dict.__contains__(self, key) and key in self:
-            dict.update(self, _replaced(self, key, value))
+            # Its groups are copied, since other batches may share them.
+            split = partial(_towards, key)
+            dict.update(
+                self, map_leaves(lambda n, old: value if n == key else old, self, split=split)
+            )
         else:
             dict.__setitem__(self, key, value)
 
@@ -165,25 +169,12 @@ def new_batch(fields: Any) -> Batch:
 
 def find(fields: Any, name: str, default: Any = None) -> Any:
     """The field or the group of fields with this flat name."""
-    parts = parts_of("", fields) or {}
-    for key in parts:
-        if name == str(key):
-            return parts[key]
-        rest = name.removeprefix(f"{key}/")
-        if rest != name and (value := find(parts[key], rest, _ABSENT)) is not _ABSENT:
-            return value
-    return default
+    return flatten(fields, split=partial(_towards, name)).get(name, default)
 
 
-def _replaced(fields: Any, name: str, value: Any) -> Any:
-    """A copy with a new value where `find` finds this name. Other batches may share the groups."""
-    parts = dict(parts_of("", fields) or {})
-    for key, part in parts.items():
-        rest = name.removeprefix(f"{key}/")
-        if name == str(key) or (rest != name and find(part, rest, _ABSENT) is not _ABSENT):
-            parts[key] = value if name == str(key) else _replaced(part, rest, value)
-            break
-    return tuple(parts.values()) if isinstance(fields, tuple) else parts
+def _towards(wanted: str, name: str, value: Any) -> Mapping[Any, Any] | None:
+    """A `Split` that opens only the groups which hold the flat name `wanted`."""
+    return parts_of(name, value) if not name or wanted.startswith(f"{name}/") else None
 
 
 def _as_keys(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -393,7 +384,7 @@ def _step_offsets(lengths: Any) -> Any:
 
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
     """One batch with the items of each part at its places, padded to the widest part."""
-    order, is_packed = np.concatenate(places).argsort(), any(map(offsets_of, parts))
+    order = np.concatenate(places).argsort()
 
     def joined(name: str, *values: Any) -> Any:
         if is_graph(values[0]):
@@ -408,13 +399,9 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
             return values[0]
         if name.startswith(_OFFSETS):
             return packing.joined_offsets(values, order)
-        if is_packed:
-            found = [
-                packing.edges_of(name, value, offsets_of(part), len(own))
-                for value, part, own in zip(values, parts, places, strict=True)
-            ]
-            if len(edges := [own for own in found if own is not None]) == len(parts):
-                return packing.joined(values, edges, order)
+        each = zip(values, map(offsets_of, parts), map(len, places), strict=True)
+        if edges := [own for args in each if (own := packing.edges_of(name, *args)) is not None]:
+            return packing.joined(values, edges, order)
         return _interleave_arrays(values, places, -1 if name == "_/row_ids" else 0)
 
     return _known(_map_batches(joined, *parts))

@@ -201,12 +201,9 @@ def _columns(tree: Tree, value: Any, name: str) -> Mapping[Any, Any]:
     return {key: [row[key] for row in rows] for key, child in children(tree) if child is not None}
 
 
-def with_twin(tree: Tree, name: str, twin: str) -> Tree:
-    """The tree with a copy of all that is under `name`, as `twin`."""
-    return _with_copy(tree, name, twin, tree)
-
-
-def _with_copy(tree: Tree, old: str, new: str, source: Tree) -> Tree:
+def with_twin(tree: Tree, old: str, new: str, source: Tree = None) -> Tree:
+    """The tree with a copy, as `new`, of all that it or `source` has under `old`."""
+    source = source or tree
     for rest, part in _under(source, "", old):
         names = {leaf: new + leaf.removeprefix(old) for leaf in leaves(part)}
         tree = with_node(tree, new + rest, fill(part, names), source)
@@ -262,7 +259,7 @@ def moved(tree: Tree, names: Mapping[str, str]) -> Tree:
     gone = {leaf: old for old in names for leaf in ranks if is_under(leaf, old)}
     result = without(tree, gone)
     for old, new in names.items():
-        result = _with_copy(result, old, new, tree)
+        result = with_twin(result, old, new, tree)
     new_ranks = {names[old] + leaf.removeprefix(old): ranks[leaf] for leaf, old in gone.items()}
     return _ordered(result, ranks | new_ranks)
 

@@ -1,6 +1,5 @@
 """What a store's state and a few of its records show, in the form that `inspection.info` gives."""
 
-import math
 import os
 from collections.abc import Container
 from contextlib import suppress
@@ -9,21 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.common.types import Array
-from diskreplay.fields.arrays import FixedArray, RaggedArray
+from diskreplay.errors import CorruptStoreError
+from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec, Form
-from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.revised import schema_in
 from diskreplay.storage import checkpoints, versions
 from diskreplay.storage.chunk import chunk_number
 from diskreplay.storage.entries import log_path
-from diskreplay.storage.extents import ExtentTable
-from diskreplay.storage.layout import Layout
 from diskreplay.storage.lock import has_writer
 from diskreplay.storage.state import CheckpointRef, Revised, State
 from diskreplay.storage.system import followed
 from diskreplay.store.folders import open_reader
-from diskreplay.store.snapshot import Snapshot
+from diskreplay.store.snapshot import Snapshot, size_of
 
 _SAMPLED_ROWS = 100
 Sizes = dict[str, int]
@@ -109,42 +105,24 @@ def _file_sizes(folder: Path) -> Sizes:
 
 
 def _fields(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
-    schema, rows, (table, first, end) = snapshot.schema, snapshot.rows, snapshot.row_range
-    fields = {name: field.plain() | {"raw_bytes": 0} for name, field in schema.fields().items()}
-    if rows:
-        ids = np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().astype(np.int64)
-        records = _records(table, ids, schema.layout)
-        for name, codec in schema.codecs.items():
-            varies = table.log and not isinstance(codec, FixedArray)
-            if varies and (name in schema.added or snapshot.is_revised(name)):
-                # Not through the snapshot, which would verify the whole revision log.
-                values = snapshot.store.read(snapshot.row_range, ids, [name], Form.RAW)[name]
-                size = sum(getattr(v, "nbytes", len(str(v))) for v in values) / len(ids)
-            else:
-                size = _row_bytes(codec, records)
-            fields[name]["raw_bytes"] = round(size * rows)
-    return fields
+    return {
+        name: codec.field.plain()
+        | {"raw_bytes": round(snapshot.rows * _row_bytes(snapshot, codec))}
+        for name, codec in snapshot.schema.codecs.items()
+    }
 
 
-def _records(table: ExtentTable, ids: Array, layout: Layout) -> Array:
-    records = []
-    for id in ids.tolist():
-        ((number, slot, _, _),) = table.clip(id, id + 1)
-        chunk = table.chunks[number]
-        records.append(chunk.map.bytes()[chunk.rows_offset + slot * layout.size :][: layout.size])
-    return np.concatenate(records).view(layout.dtype)
-
-
-def _row_bytes(codec: Codec, records: Array) -> float:
+def _row_bytes(snapshot: Snapshot, codec: Codec) -> float:
+    """Where sizes vary, the mean of a few rows."""
     if isinstance(codec, FixedArray):
         return float(codec.size)
-    if isinstance(codec, RaggedArray):
-        counts = records[codec.columns()[1].name].prod(axis=1, dtype=np.float64)
-        fixed = math.prod([axis for axis in codec.shape if axis is not None])
-        return float(counts.mean() * fixed * codec.dtype.itemsize)
-    if isinstance(codec, Graph):
-        numbers = records[codec.name]
-        leaves = codec.layout.heap
-        sizes = [numbers[:, leaf.own].prod(axis=1, dtype=float) * leaf.unit for leaf in leaves]
-        return float(np.sum(sizes) / len(records))
-    return float(records[codec.name][:, 1].mean())
+    (_, first, end), name, total = snapshot.row_range, codec.name, 0
+    ids = np.linspace(first, end - 1, min(_SAMPLED_ROWS, end - first)).round().astype(np.int64)
+    for own in ids[:, None]:
+        # Not through the snapshot, which would verify the row and the whole revision log.
+        with suppress(CorruptStoreError):  # A damaged store has an overview too.
+            value = snapshot.store.read(snapshot.row_range, own, [name], Form.RAW)[name][0]
+            if codec.kind == "graph":
+                value = [store["attributes"] for store in value.values()]
+            total += size_of(value, overhead=0)
+    return total / max(len(ids), 1)

@@ -237,11 +237,11 @@ class Snapshot:
         return self.store.rewards(self.row_range, np.ascontiguousarray(ids))
 
 
-def size_of(value: Any) -> int:
-    """Roughly how many bytes of memory some values take."""
+def size_of(value: Any, overhead: int = _OBJECT_BYTES) -> int:
+    """Roughly how many bytes some values take, with so many more for each object."""
     if hasattr(value, "stores"):
         value = [dict(store) for store in value.stores]
     if isinstance(value, dict | list | tuple):
         parts = value.values() if isinstance(value, dict) else value
-        return _OBJECT_BYTES + sum(map(size_of, parts))
-    return _OBJECT_BYTES + (len(value) if isinstance(value, str) else getattr(value, "nbytes", 0))
+        return overhead + sum(size_of(part, overhead) for part in parts)
+    return overhead + (len(value) if isinstance(value, str) else getattr(value, "nbytes", 8))
