@@ -10,6 +10,7 @@ import numpy as np
 
 from diskreplay._native import lookup
 from diskreplay._native.bitmap import all_within
+from diskreplay.batch.fetching import fetched
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
@@ -34,6 +35,7 @@ _WORDS: dict[int, str] = {Kind.BOOL: "bools", Kind.NUMBER: "numbers", Kind.TEXT:
 
 
 def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
+    ids, fields = fetched(ids, fields)
     writer, ids = store.writing(), as_integers(ids, "ids", flat=False)
     with writer.lock:
         table, first, end = store.latest()

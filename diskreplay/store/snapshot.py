@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from diskreplay._native.bitmap import IdSet
 from diskreplay._native.lookup import EPISODE_AT
 from diskreplay.common.progress import progress_bar
 from diskreplay.common.types import Array
@@ -22,7 +23,6 @@ from diskreplay.storage.entries import REVISIONS
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.log import DROPPED, Newest
 from diskreplay.storage.verify import raise_faults, verify_rows
-from diskreplay.store.idset import IdSet
 
 if TYPE_CHECKING:
     from diskreplay.batch import Batch

@@ -86,6 +86,14 @@ def test_update_waits_once_and_takes_the_ids_as_they_are_now(buffer, device):
     assert set(view.sample(200).ids.tolist()) == {50, 51, 52, 53}
 
 
+def test_write_waits_once(buffer, device):
+    ids, values = to(device, (torch.arange(4).view(2, 2), torch.full((2, 2, 3), 7.0)))
+    with counted(device) as counts:
+        buffer.write(ids, obs=values, reward=values[..., 0])
+    assert counts["waits"] == 1
+    assert buffer[:5]["reward"].tolist() == [7, 7, 7, 7, 1]
+
+
 class Simulator(VectorEnv):
     """As ManiSkill's: it reuses its tensors, and resets all envs at once at a time limit of 2."""
 
