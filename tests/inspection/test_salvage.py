@@ -5,7 +5,7 @@ import h5py
 import numpy as np
 import pytest
 
-from diskreplay import CorruptStoreError, ReplayBuffer, StoreLockedError, inspection
+from diskreplay import CorruptStoreError, Field, ReplayBuffer, StoreLockedError, inspection
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.opening import snapshot_of
 from tests.inspection.stores import contents, flip, flip_value, with_episodes, writer
@@ -284,12 +284,45 @@ def test_a_label_whose_episodes_are_all_gone_does_not_stop_the_others(tmp_path):
     assert inspection.episodes(tmp_path / "saved")["note"].tolist() == ["kept", ""]
 
 
-def test_an_episode_that_lost_its_drop_with_its_first_row_is_named(tmp_path):
+@pytest.mark.parametrize("lost, kept", [([1], [0, 2, 4]), ([0], [2, 4]), ([0, 1], [])])
+def test_a_dropped_episode_stays_out_though_its_first_row_is_lost(tmp_path, lost, kept):
     with writer(store := tmp_path / "store") as buffer:
         frames = np.stack([frame(id) for id in range(6)])
-        buffer.extend(frame=frames, stream=[0, 1, 0, 1, 0, 1])
+        buffer.extend(n=np.arange(6), frame=frames, stream=[0, 1, 0, 1, 0, 1])
         buffer.drop_episodes([1])
-    flip_value(store, frame(1).tobytes())
+    for id in lost:
+        flip_value(store, frame(id).tobytes())
     notes = inspection.salvage(store, tmp_path / "saved")["notes"]
-    assert inspection.episodes(tmp_path / "saved")["id"].tolist() == [0, 2]
-    assert "or their drop, with their first rows: 1, whose new ids begin with [2]" in notes[0]
+    assert any("may have been dropped" in note for note in notes) == (1 in lost)
+    with writer(tmp_path / "saved") as buffer:
+        assert [row["n"] for row in buffer] == kept
+        buffer.undrop_episodes(range(6 - len(lost)))
+        assert len(buffer) == 6 - len(lost)
+
+
+def test_a_row_whose_added_field_never_reached_the_log_is_lost(tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        buffer.add(n=0)
+        buffer.add_field("value", Field("float64", ()), fill=0)
+        buffer.add(n=1, value=1.5)
+        buffer.commit()
+        for row in ({"n": 2, "value": 2.5}, {"n": 3, "value": 12345.5}, {"n": 4}):
+            buffer.add(row)
+        unclaimed = shutil.ignore_patterns("*claim*", "writer*")
+        killed = shutil.copytree(buffer.path, tmp_path / "killed", ignore=unclaimed)
+    (log,) = killed.glob("revisions-*")
+    flip(log, log.read_bytes().index(np.float64(12345.5).tobytes()))
+    assert inspection.salvage(killed, tmp_path / "saved")["lost"] == [[3, 3]]
+    with writer(tmp_path / "saved") as buffer:
+        assert buffer[:]["value"].tolist() == [0, 1.5, 2.5, 0]
+
+
+def test_damaged_revisions_are_named_by_their_present_field_and_their_rows(tmp_path):
+    with writer(store := tmp_path / "store") as buffer:
+        buffer.extend(old=np.zeros(5))
+        buffer.write([1, 3], old=[12345.5, 1])
+        buffer.rename_field("old", "new")
+    (log,) = store.glob("revisions-*")
+    flip(log, log.read_bytes().index(np.float64(12345.5).tobytes()))
+    note = inspection.salvage(store, tmp_path / "saved")["notes"][0]
+    assert "2 damaged values of 'new'" in note and note.endswith("begin with [1, 3]")

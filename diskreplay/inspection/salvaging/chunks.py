@@ -92,10 +92,11 @@ class DamagedChunk(Chunk):
                 break
         return best
 
-    def intact_parts(self, extent: Extent) -> Iterator[Extent]:
-        """The runs of intact rows in an extent, which may reach past the end of the file."""
+    def intact_parts(self, extent: Extent, without: int = 0) -> Iterator[Extent]:
+        """The runs of intact rows `without` these flags. The extent may reach past the file."""
         rows = max(min(extent.rows, self.slots - extent.slot), 0)
         good = intact(self, extent._replace(rows=rows))
+        good &= self.headers["flags"][extent.slot :][:rows] & without == 0
         edges = np.flatnonzero(np.diff(good, prepend=False, append=False)).tolist()
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             yield Extent(self.number, extent.slot + start, extent.first + start, stop - start)

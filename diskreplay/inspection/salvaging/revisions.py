@@ -1,23 +1,24 @@
 """Carries what is intact of a damaged store's revisions over to its salvaged rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.common.types import Array
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import CorruptStoreError
-from diskreplay.sampling.columns import packed_origins
 from diskreplay.storage import checkpoints, edits
 from diskreplay.storage.entries import FILE_SHIFT, OF_FIELDS, REVISIONS, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS
-from diskreplay.storage.log import DROPPED, ORIGIN, Log, Replay, read_log
+from diskreplay.storage.log import DROPPED, ORIGIN, Label, Log, Replay, read_log
 from diskreplay.storage.logwriter import changes_at
 from diskreplay.storage.state import State
 from diskreplay.store.revising import allow_labels, label_changes
 
 _LISTED = 20
+NewIds = Callable[[Array], Array]
 
 
 def intact_log(folder: Path, state: State, end: int | None, remarks: list[str]) -> Log:
@@ -44,89 +45,97 @@ def intact_log(folder: Path, state: State, end: int | None, remarks: list[str]) 
     return log
 
 
-def episode_keys(
-    state: State, runs: Iterable[tuple[int, Array]], first: int, known: Iterable[tuple[int, int]]
-) -> dict[int, int]:
-    """For each id from `first` on that may start a salvaged episode, the key of its labels.
+class Heads(NamedTuple):
+    """The salvaged episodes, each with the last start that its stream shows before it."""
 
-    `runs` has the first id and the headers of each run of intact rows, and `known` each
-    stream's last start before them. An id is left out if the rows that would show its key are lost.
-    """
-    starts, is_whole = dict(known), True
-    keys, end, count = {}, state.contents.first, None
+    ids: Array
+    """In the damaged store."""
+    keys: Array
+    """What labels and drops know that start by."""
+    starts: Array
+    tags: Array
+    """With `starts`, what the origin is made of."""
+    is_sure: Array
+    """Whether the start is the episode's own: none can have come among the rows lost since."""
+
+
+def find_heads(state: State, runs: Iterable[tuple[int, Array]], ids: Array) -> Heads:
+    """For the episodes that begin at `ids`. `runs` has each intact run's first id and headers."""
+    contents, found = state.contents, []
+    keys = dict((contents.revised and contents.revised.starts) or ())
+    evicted = contents.evicted.counts[["stream", "start", "tag"]].tolist()
+    origins = {stream: (start, tag) for stream, start, tag in evicted if tag}
+    end, count, sure_from = contents.first, None, -MAX_IDS
     for start, headers in runs:
         begins = (headers["flags"] & FIRST).astype(np.bool_)
         # If no episode started among the lost rows, each stream is still in the same one.
         if start != end and count != (int(headers["episodes"][0]) - int(begins[0])) & LOW_BITS:
-            starts, is_whole = {}, False
-        ids = start + np.arange(len(headers))
-        for row in np.flatnonzero(begins | (ids - headers["back"] < max(start, first))).tolist():
-            id, stream = start + row, int(headers["stream"][row])
-            if begins[row]:
-                starts[stream] = id
-            if id >= first and (is_whole or stream in starts):
-                keys[id] = starts.get(stream, -1 - stream)
+            sure_from = start
         end, count = start + len(headers), int(headers["episodes"][-1])
-    return keys
-
-
-def own_origins(state: State, runs: list[tuple[int, Array]], first: int) -> tuple[Array, Array]:
-    """The ids that may start a salvaged episode, and its origin unless it was copied there."""
-    counts = state.contents.evicted.counts
-    counts = counts[counts["tag"] != 0]
-    tags = dict(counts[["start", "tag"]].tolist())
-    for start, headers in runs:
-        rows = np.flatnonzero(headers["flags"] & FIRST)
-        own = headers["check"][rows] & LOW_BITS | 1
-        tags.update(zip((start + rows).tolist(), own.tolist(), strict=True))
-    keys = episode_keys(state, runs, first, counts[["stream", "start"]].tolist())
-    pairs = [(key, tags[key]) if key >= 0 else (-1 - key, 0) for key in keys.values()]
-    origins = packed_origins(state.uuid, *np.array(pairs, np.int64).reshape(-1, 2).T)
-    return np.array(list(keys), np.int64), origins
+        heads = ids[ids.searchsorted(start) : ids.searchsorted(end)]
+        for id in np.union1d(start + np.flatnonzero(begins), heads).tolist():
+            stream, check = headers[["stream", "check"]][id - start].tolist()
+            if begins[id - start]:
+                keys[stream], origins[stream] = id, (id, check & LOW_BITS | 1)
+            if id >= ids[0]:  # Those before it are evicted.
+                key = keys.get(stream, -1 - stream)
+                found.append((id, key, *origins.get(stream, (stream, 0)), key >= sure_from))
+    *columns, is_sure = np.array(found, np.int64).T
+    return Heads._make([*columns, is_sure > 0])
 
 
 def set_origins(buffer: ReplayBuffer, ids: Array, origins: Array) -> None:
-    writer, kept = buffer.store.writing(), ids >= 0
+    writer = buffer.store.writing()
     allow_labels(writer, {})
-    writer.revise(label_changes(buffer.locate(ids[kept])["episode"], {ORIGIN: origins[kept]}))
+    writer.revise(label_changes(ids, {ORIGIN: origins}))
 
 
-def carry_over(
-    state: State,
-    log: Log,
-    new_ids: Callable[[Array], Array],
-    keys: dict[int, int],
-    buffer: ReplayBuffer,
-) -> list[str]:
-    """Replay the log in `buffer`, whose rows have `new_ids`. Returns its damage."""
+def copy_fields(
+    state: State, log: Log, new_ids: NewIds, buffer: ReplayBuffer, faults: list[str]
+) -> dict[str, Label]:
+    """Replay the log's values in `buffer`, and return its labels. Its damage goes into `faults`."""
     revised, writer = state.contents.revised, buffer.store.writing()
     assert revised
     writer.edit(lambda state: edits.revise(state, fields=revised.fields, schema=revised.schema))
-    replay, faults = Replay(0, {}), list[str]()
+    replay = Replay(0, {})
     for file, entry, position, limit in log.entries(report=faults.append):
         kind, stored, ids, values, _ = entry.change
-        if not entry.is_intact():
-            faults.append(f"{file.path} has {len(ids):,} damaged values of {stored or 'drops'!r}")
+        name = revised.names.get(stored, stored) if kind in OF_FIELDS else stored or "drops"
+        ids, size = np.where(ids < limit, new_ids(ids), -1), values.shape[1]
+        if name and not entry.is_intact():
+            damage = f"{file.path} has {len(ids):,} damaged values of {name!r}"
+            faults.append(f"{damage}; it names these rows: {_listed(ids[ids >= 0])}")
         elif kind not in OF_FIELDS:
             replay.apply(file, entry, position, limit)
-        elif name := revised.names.get(stored, stored):
-            ids, size = np.where(ids < limit, new_ids(ids), -1), values.shape[1]
-            if len(kept := np.flatnonzero(ids >= 0)):
-                addresses = values.ctypes.data + size * kept
-                writer.revise(list(changes_at(kind, name, ids[kept], addresses, size)))
-    heads, known = (np.array(list(column), np.int64) for column in (keys, keys.values()))
-    labels = replay.newest.labels
-    if copied := labels.pop(ORIGIN, None):
-        has = np.isin(known, copied.columns()[0])
-        set_origins(buffer, new_ids(heads[has]), copied.of(known[has]))
+        elif name and len(kept := np.flatnonzero(ids >= 0)):
+            addresses = values.ctypes.data + size * kept
+            writer.revise(list(changes_at(kind, name, ids[kept], addresses, size)))
+    return replay.newest.labels
+
+
+def copy_labels(
+    labels: dict[str, Label], heads: Heads, new_ids: NewIds, first: int, buffer: ReplayBuffer
+) -> Iterator[str]:
+    """And the drops and the copied origins. Yields remarks. No id before `first` was stored."""
+    ids, dropped = new_ids(heads.ids), labels.pop(DROPPED, None)
     for name, label in labels.items():
-        if name != DROPPED and (has := np.isin(known, label.columns()[0])).any():
-            buffer.label(new_ids(heads[has]), **{name: label.of(known[has])})
-    if labels and len(unknown := np.setdiff1d(buffer.episode_table()["id"], new_ids(heads))):
-        faults.append(
-            "episodes that may have lost their labels, or their drop, with their first rows: "
-            f"{len(unknown):,}, whose new ids begin with {unknown[:_LISTED].tolist()}"
-        )
-    if DROPPED in labels:
-        buffer.drop_episodes(new_ids(heads)[labels[DROPPED].of(known)])
-    return faults
+        has = heads.is_sure & np.isin(heads.keys, label.columns()[0])
+        if name == ORIGIN:
+            set_origins(buffer, ids[has], label.of(heads.keys[has]))
+        elif has.any():
+            buffer.label(ids[has], **{name: label.of(heads.keys[has])})
+    if labels.keys() - {ORIGIN} and len(unsure := ids[~heads.is_sure]):
+        yield f"episodes that lost their first rows, and so any labels: {_listed(unsure)}"
+    if dropped:
+        keys, is_set = dropped.columns()
+        lost = keys[is_set & (keys >= first) & (new_ids(keys) < 0)]
+        follows_lost = lost.searchsorted(heads.keys, "right") < lost.searchsorted(heads.ids)
+        # A drop in doubt is kept, since it can be undone, and a bad episode would be trained on.
+        chosen = dropped.of(heads.keys) | (follows_lost & ~heads.is_sure)
+        buffer.drop_episodes(ids[chosen])
+        if len(unsure := ids[chosen & ~heads.is_sure]):
+            yield f"episodes that may have been dropped, and are until `undrop`: {_listed(unsure)}"
+
+
+def _listed(ids: Array) -> str:
+    return f"{len(ids):,}, whose new ids begin with {ids[:_LISTED].tolist()}"

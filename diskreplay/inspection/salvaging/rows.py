@@ -19,16 +19,19 @@ from diskreplay.fields.schema import Schema
 from diskreplay.inspection.salvaging import revisions
 from diskreplay.inspection.salvaging.chunks import DamagedChunk
 from diskreplay.inspection.salvaging.links import Links
+from diskreplay.sampling.columns import packed_origins
 from diskreplay.storage import checkpoints, checksummed_json, edits
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
 from diskreplay.storage.entries import PRIORITIES, log_number
-from diskreplay.storage.layout import LOW_BITS, Layout, Staging
+from diskreplay.storage.layout import LOW_BITS, REVISED, Layout, Staging
 from diskreplay.storage.lock import has_writer
+from diskreplay.storage.log import Log
 from diskreplay.storage.reader import Reader
 from diskreplay.storage.state import Extent, State, UnsyncedMetadata, clip
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
 from diskreplay.storage.writer import Writer
 from diskreplay.store.atomic import staged
+from diskreplay.store.snapshot import Snapshot
 
 _PIECE_BYTES = 16 << 20
 _Later = tuple[list[int], Sequence[UnsyncedMetadata]]
@@ -47,8 +50,8 @@ class _IntactRows:
     capacity: int | None = None
     metadata: UnsyncedMetadata | None = None
     state: State | None = None
-    has_tail: bool = False
-    """Whether what was written after the state counts too, as it does not for a checkpoint."""
+    log: Log | None = None
+    log_faults: list[str] = field(default_factory=list)
     evicted: list[Extent] = field(default_factory=list)
     """Intact rows that the last commit has, and later rows pushed out."""
     intact: list[Extent] = field(default_factory=list)
@@ -95,6 +98,12 @@ class _IntactRows:
         at, shifts = firsts.searchsorted(ids, "right") - 1, np.cumsum(counts) - counts - firsts
         return np.where((at >= 0) & (ids < (firsts + counts)[at]), ids + shifts[at], -1)
 
+    def old_ids(self, ids: Array) -> Array:
+        """The reverse of `new_ids`."""
+        firsts, counts = np.array([(run.first, run.rows) for run in self.intact]).T
+        stops = np.cumsum(counts)
+        return np.asarray(ids + (firsts + counts - stops)[stops.searchsorted(ids, "right")])
+
     def lost(self) -> list[tuple[int, int]]:
         """The runs of ids that are not intact, both ends included."""
         starts = [self.first, *(run.first + run.rows for run in self.intact)]
@@ -139,7 +148,16 @@ def _from_state(folder: Path, state: State, later: _Later | None = None) -> _Int
             found.intact.append(run)
             found.end = run.first + run.rows
     found.first = max(found.first, found.end - (found.capacity or MAX_IDS))
-    found.has_tail = later is not None
+    if contents.revised:
+        found.log = revisions.intact_log(folder, state, later and found.end, found.log_faults)
+        # Rows whose values for added fields never reached the log would get the fill.
+        reached = max(contents.end, found.log.reached)
+        found.intact = clip(found.intact, 0, reached) + [
+            part
+            for run in clip(found.intact, reached, found.end)
+            if (chunk := found.chunks[run.chunk])
+            for part in chunk.intact_parts(run, without=REVISED)
+        ]
     found.state, found.evicted = state, clip(found.intact, 0, found.first)
     found.intact = clip(found.intact, found.first, found.end)
     found.metadata = next((each for each in metadata if each.end <= found.end), contents.metadata)
@@ -280,25 +298,24 @@ def _copy_endings(found: _IntactRows, links: Links, writer: Writer) -> None:
 
 
 def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
-    if not (found.state and found.intact):
+    if not ((state := found.state) and found.intact):
         return
     runs = [
         (run.first, chunk.headers[run.slot : run.slot + run.rows])
         for run in (*found.evicted, *found.intact)
         if (chunk := found.chunks[run.chunk])
     ]
-    ids, origins = revisions.own_origins(found.state, runs, found.first)
-    revisions.set_origins(buffer, found.new_ids(ids), origins)
-    if not (revised := found.state.contents.revised):
+    ids = Snapshot(buffer.store).episode_table(returns=False)["id"]
+    heads = revisions.find_heads(state, runs, found.old_ids(ids))
+    origins = packed_origins(state.uuid, heads.starts, heads.tags)
+    revisions.set_origins(buffer, ids[heads.is_sure], origins[heads.is_sure])
+    if not found.log:
         return
-    faults: list[str] = []
-    log = revisions.intact_log(
-        found.folder, found.state, found.end if found.has_tail else None, faults
-    )
-    keys = revisions.episode_keys(found.state, runs, found.first, revised.starts or ())
-    faults += revisions.carry_over(found.state, log, found.new_ids, keys, buffer)
-    if faults:
-        found.remarks += [*faults, "where a revision is lost, what it replaced is back"]
+    labels = revisions.copy_fields(state, found.log, found.new_ids, buffer, found.log_faults)
+    if found.log_faults:
+        found.remarks += [*found.log_faults, "where a revision is lost, what it replaced is back"]
+    first = state.contents.first
+    found.remarks += revisions.copy_labels(labels, heads, found.new_ids, first, buffer)
 
 
 def _stage(chunk: Chunk, piece: Extent, layout: Layout) -> Staging:
