@@ -563,6 +563,11 @@ def allocate_plain(size: int) -> Array:
     return memory
 
 
+# glibc keeps free only twice the largest block that it has seen freed (see mallopt). Without this,
+# a loop that drops two batches at once would fault in the next two anew, at five times the cost.
+allocate_plain(16 << 20)
+
+
 @cfunc
 def _array_in(memory: Array, shape: Array, dtype: Dtype, start: int64) -> Any:
     """`np.ndarray(shape, dtype, memory, start)`, without the cost of parsing its arguments."""
