@@ -1,6 +1,7 @@
 """The sampling generator, whose whole state is one counter, and the draws that are made with it."""
 
 import os
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -162,12 +163,20 @@ def held_out(numbers: Array, share: int64, whole: int64, key: uint64) -> Array:
 @cfunc
 @nogil
 @exceptval(check=False)
-def _scramble(value: int64, side: int64, key: uint64) -> int64:
+def _scramble(value: int64, side: int64, rounds: Ints) -> int64:
     left, right = value // side, value % side
     for turn in range(6):
-        left += below(key + turn * side + right, side)
-        left, right = right, left - (side if left >= side else 0)
+        left += rounds[turn * side + right] - side
+        left, right = right, left + (side & left >> 63)  # No branch could be predicted.
     return left * side + right
+
+
+@lru_cache(4)
+def _rounds(key: int, side: int) -> Array:
+    """What each of six rounds adds to one half of a value, for each value of the other half."""
+    generator = Generator.__new__(Generator)
+    generator.state = key
+    return generator.integers(0, side, 6 * side)
 
 
 def permute(values: Array, count: int64, side: int64, key: uint64) -> None:
@@ -176,9 +185,10 @@ def permute(values: Array, count: int64, side: int64, key: uint64) -> None:
     A Feistel network permutes `range(side ** 2)`. Following its cycles until they come back
     below `count` leaves a permutation of the smaller range.
     """
-    out, total = ints(values), length(values, 0)
+    table = _rounds(key, side)
+    out, total, rounds = ints(values), length(values, 0), ints(table)
     with nogil:
         for index in range(total):
-            out[index] = _scramble(out[index], side, key)
+            out[index] = _scramble(out[index], side, rounds)
             while out[index] >= count:
-                out[index] = _scramble(out[index], side, key)
+                out[index] = _scramble(out[index], side, rounds)
