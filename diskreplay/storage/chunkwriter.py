@@ -109,6 +109,11 @@ class ChunkWriter:
         is_open[chosen] = False
         return any_open
 
+    def keep_map_of(self, before: "ChunkWriter") -> None:
+        """Go on in the same chunk. To map it anew would cost more than the rest of an edit."""
+        if self._chunk and before._writable and self.cursor() == before.cursor():
+            self._fill(self._chunk, before._writable)
+
     def cursor(self) -> Cursor:
         number = self._chunk.number if self._chunk else 0
         return Cursor(number, self.row_writer.slot, self.row_writer.heap_used)
@@ -153,7 +158,8 @@ class ChunkWriter:
         row_writer.slot = row_writer.heap_used = 0
         finished: list[object] = [self._writable]
         self._fill(chunk, writable)
-        if rows:
+        # A store that is cleared as before would only delete the spare, and wait for it first.
+        if rows and not 0 < row_writer.oldest + self.cleared_rows - end < chunk.slots:
             stored, left = demand.stored_bytes + chunk.size, demand.pending_bytes - chunk.size
             later = demand._replace(stored_bytes=stored, pending_bytes=left)
             self.allocator.order(number + 1, capacity, later, finished)

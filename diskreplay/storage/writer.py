@@ -243,11 +243,12 @@ class Writer:
     @_atomic
     def edit(self, change: Callable[[State], State], *, priorities: bool = True) -> None:
         """Commit any change, and start afresh from it."""
-        before = self._state(priorities=priorities)
+        before, chunk_writer = self._state(priorities=priorities), self.chunk_writer
         state = change(before)
         if state.rewind_count == before.rewind_count:
             state = edits.with_starts(state, self.reader.current.table)
         self._restart(state)
+        self.chunk_writer.keep_map_of(chunk_writer)
 
     def add_blob(self, kind: str, suffix: str, data: bytes) -> str:
         """For a `change`: name a file that its commit writes, if the state refers to it."""
