@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.bitmap import IdSet
 from diskreplay._native.statistics import GRID, NO_ROW, count_repeats, shrink
 from diskreplay.common.types import Array
 from diskreplay.fields.field import LOSSY
@@ -17,7 +18,6 @@ from diskreplay.inspection.episode_table import Episodes
 from diskreplay.inspection.images import MASK_LABELS, is_depth, newest_frames
 from diskreplay.inspection.values import Sample, digests, in_heap, matrix
 from diskreplay.store import HEADER_NAME
-from diskreplay.store.idset import IdSet
 from diskreplay.store.snapshot import Run
 
 _SAMPLED_FRAMES, _PIECE_ROWS, _SHRUNK_ROWS = 16, 1 << 16, 512

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.bitmap import IdSet
 from diskreplay._native.statistics import mark_odd
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
@@ -22,7 +23,6 @@ from diskreplay.inspection.values import (
     matrix,
 )
 from diskreplay.stats.summaries import finite_quantiles
-from diskreplay.store.idset import IdSet
 from diskreplay.store.snapshot import Run
 
 _FEW_ROWS = 30  # Fewer do not show what is usual.
