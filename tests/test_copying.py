@@ -286,6 +286,7 @@ def test_fields_are_renamed_resized_dropped_and_declared_into_a_new_store(new, t
         (lambda b: b.steps(2), TypeError, "not a view of stacks"),
         (lambda b: b.map(lambda batch: batch["obs"]), SchemaError, "must give a mapping"),
         (lambda b: b.map(lambda batch: batch[:1]), SchemaError, "to leave rows out, use where"),
+        (lambda b: b.map(lambda batch: batch[::-1]), SchemaError, "keep the rows in order"),
         (lambda b: b.map(lambda x: {f"n{len(x.ids)}": x["obs"]}), SchemaError, "same fields"),
     ],
 )
@@ -387,3 +388,19 @@ def test_a_map_that_fails_late_leaves_an_empty_store_open_to_any_fields(new, fla
         target.extend(source.map(failing))
     target.extend(source.map(lambda batch: batch | {"x": batch["x"][:, 0]}))
     assert target[:]["x"].tolist() == [0.1] * 300
+
+
+def test_the_maps_of_a_mix_see_its_sources_and_ids_in_a_copy(new, tmp_path):
+    first, second = new(), new(output="torch")
+    first.extend(x=[1, 2])
+    second.extend(x=[3])
+
+    def tagged(name):
+        return lambda batch: batch | {name: batch.source, f"{name}_id": batch.ids}
+
+    inner = mix([second, first.map(dict)]).map(tagged("inner"))
+    view = mix([inner, inner]).map(tagged("outer"))
+    with merge(view, tmp_path / "copy") as copy:
+        assert copy[:]["outer"].tolist() == [0, 1, 1, 2, 3, 3]
+        for name, values in view[:].items():
+            assert copy[:][name].tolist() == values.tolist()

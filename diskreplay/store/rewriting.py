@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay.batch import Batch, map_tensors, new_batch
 from diskreplay.batch.unpadding import unpad
-from diskreplay.common.types import Array
+from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
@@ -22,8 +22,7 @@ from diskreplay.fields.schema import Options
 from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.labels import LabelColumn
-from diskreplay.sampling.query import Part
-from diskreplay.sampling.transforms import apply
+from diskreplay.sampling.query import Query
 from diskreplay.store.snapshot import Snapshot
 
 
@@ -34,11 +33,14 @@ class Rewriter:
     The functions never see padding: each batch that they get has rows of one size.
 
     Args:
+        source: Which of the query's stores it is.
         sample: The id of one row, in an array, whose result fixes the `schema`.
     """
 
-    def __init__(self, snapshot: Snapshot, part: Part, sample: Array) -> None:
-        self._snapshot, self._stored, self._part = snapshot, snapshot.schema, part
+    def __init__(self, snapshot: Snapshot, query: Query, source: int, sample: Array) -> None:
+        self._snapshot, self._stored, part = snapshot, snapshot.schema, query.parts[source]
+        self._query, self._source = query, source
+        self._transform = query.transform if part.transforms else None
         if part.spec.packed and part.transforms:
             raise SchemaError(
                 "a map of packed batches cannot be stored in one call; leave out packed(), or "
@@ -66,7 +68,7 @@ class Rewriter:
 
     def rows(self, batch: Batch) -> dict[str, Any]:
         """The rows of `schema` by flat name, given a batch of the stored ones."""
-        if not (batch.lengths and self._part.transforms):
+        if not (batch.lengths and self._transform):
             return self._rows(batch)
         sizes = np.column_stack(list(batch.lengths.values()))
         kinds = np.unique(sizes, axis=0, return_inverse=True)[1].reshape(-1)
@@ -115,7 +117,7 @@ class Rewriter:
             if isinstance(codec, Lossy) and isinstance(stored, Lossy) and codec.keeps(stored):
                 frames = snapshot.store.read(snapshot.row_range, ids, [origin], Form.STORED)[origin]
                 # A function may have changed them in place.
-                if not self._part.transforms or all(map(np.array_equal, frames, rows[name])):
+                if not self._transform or all(map(np.array_equal, frames, rows[name])):
                     found[name] = frames
         return found
 
@@ -125,16 +127,24 @@ class Rewriter:
             places = snapshot.index.locate(snapshot.table, flat.ids)
             values = column.of([snapshot.row_range], flat.ids, places)
             flat[name] = values.tolist() if values.dtype.hasobject else values
-        if self._part.store.output == "torch" and self._part.transforms:
+        if self._query.mixed:
+            flat.ids = flat.ids + (self._source << SOURCE_SHIFT)
+            flat.source = np.full(count, self._source)
+        if self._query.store.output == "torch" and self._transform:
             flat = map_tensors(flat, lambda tensor: tensor)
         batch, lengths = new_batch(trees.fill(self._tree, flat)), flat.lengths
         labels = {name: flat.pop(name) for name in self._labels}
         vars(batch).update(vars(flat), lengths=dict(lengths))
-        exact = {name: own.tolist() for name, own in lengths.items() if self._part.transforms}
-        result = apply(self._part.transforms, batch)
+        exact = {name: own.tolist() for name, own in lengths.items() if self._transform}
+        ids = flat.ids.tolist()
+        result = self._transform(batch) if self._transform else batch
         if not isinstance(result, Mapping):
             raise SchemaError(
                 f"to be stored, map must give a mapping, not a {type(result).__name__}"
+            )
+        if isinstance(result, Batch) and vars(result).get("ids", flat.ids).tolist() != ids:
+            raise SchemaError(
+                "to be stored, map must keep the rows in order; to leave rows out, use where()"
             )
         if labels:  # One that is left as it was stays a label, which every copy keeps.
             result = result.copy() if isinstance(result, Batch) else dict(result)

@@ -21,7 +21,7 @@ from diskreplay.fields.schema import Schema
 from diskreplay.sampling.columns import origins
 from diskreplay.sampling.episodes import endings_of, episode_keys, rows_of, user_labels
 from diskreplay.sampling.filters import among
-from diskreplay.sampling.query import Part, Query
+from diskreplay.sampling.query import Query
 from diskreplay.storage.layout import ENDED, TERMINATED
 from diskreplay.storage.log import ORIGIN
 from diskreplay.store.rewriting import Rewriter
@@ -82,11 +82,13 @@ class Source:
         self,
         snapshot: Snapshot,
         items: Selections,
-        part: Part,
+        query: Query,
+        source: int,
         roles: Mapping[str, str] | None = None,
     ) -> None:
         self.snapshot, self.folder, self.rows = snapshot, snapshot.folder, len(items)
-        self._items, self._part, self._roles = items, part, roles
+        self._items, self._roles = items, roles
+        self._query, self._source, self._part = query, source, query.parts[source]
 
     def __len__(self) -> int:
         """The number of episodes."""
@@ -94,14 +96,14 @@ class Source:
 
     def with_roles(self, roles: Mapping[str, str]) -> "Source":
         """The same rows for a store that has these roles, and so may see more end flags."""
-        return Source(self.snapshot, self._items, self._part, roles)
+        return Source(self.snapshot, self._items, self._query, self._source, roles)
 
     @cached_property
     def _rewriter(self) -> Rewriter | None:
-        part = self._part
-        if not self.rows or (part.spec.keys is None and not part.transforms):
+        if not self.rows or (self._part.spec.keys is None and not self._part.transforms):
             return None
-        return Rewriter(self.snapshot, part, self._items.select(np.zeros(1, np.int64)))
+        first = self._items.select(np.zeros(1, np.int64))
+        return Rewriter(self.snapshot, self._query, self._source, first)
 
     @property
     def schema(self) -> Schema:
@@ -302,6 +304,6 @@ def rows_to_copy(query: Query) -> list[Source]:
     with query.locked():
         row_ranges, items = query.refresh()
         return [
-            Source(Snapshot(part.store, row_range), Selections([selection.frozen()]), part)
-            for part, row_range, selection in zip(query.parts, row_ranges, items.parts, strict=True)
+            Source(snapshot, Selections([items.parts[source].frozen()]), query, source)
+            for source, snapshot in enumerate(map(Snapshot, query.stores, row_ranges))
         ]
