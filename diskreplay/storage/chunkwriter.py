@@ -45,7 +45,7 @@ class ChunkWriter:
         self.cleared_rows = 0
         """How many rows the store had, if it has just been emptied. As many may come again."""
         self._layout = layout
-        self._writable: system.Map | None = None
+        self.writable: system.Map | None = None
         self.row_writer = row_writer = append.RowWriter(layout)
         self.use(table)
         cursor = recovered_cursor(table, end)
@@ -111,8 +111,8 @@ class ChunkWriter:
 
     def keep_map_of(self, before: "ChunkWriter") -> None:
         """Go on in the same chunk. To map it anew would cost more than the rest of an edit."""
-        if self._chunk and before._writable and self.cursor() == before.cursor():
-            self._fill(self._chunk, before._writable)
+        if self._chunk and before.writable and self.cursor() == before.cursor():
+            self._fill(self._chunk, before.writable)
 
     def cursor(self) -> Cursor:
         number = self._chunk.number if self._chunk else 0
@@ -134,7 +134,7 @@ class ChunkWriter:
 
     def _make_room(self, staging: Staging, done: int) -> None:
         row_writer, chunk, table = self.row_writer, self._chunk, self.table
-        if chunk and not self._writable:
+        if chunk and not self.writable:
             self._fill(chunk, self.allocator.resume(chunk))
             return
         needed, rows, end = row_writer.needed, row_writer.slot, row_writer.end
@@ -156,7 +156,7 @@ class ChunkWriter:
         chunk, writable = self.allocator.take(number, capacity, demand, needed)
         self.use(table.with_chunk(chunk, end))
         row_writer.slot = row_writer.heap_used = 0
-        finished: list[object] = [self._writable]
+        finished: list[object] = [self.writable]
         self._fill(chunk, writable)
         # A store that is cleared as before would only delete the spare, and wait for it first.
         if rows and not 0 < row_writer.oldest + self.cleared_rows - end < chunk.slots:
@@ -165,6 +165,6 @@ class ChunkWriter:
             self.allocator.order(number + 1, capacity, later, finished)
 
     def _fill(self, chunk: Chunk, writable: system.Map) -> None:
-        self._chunk, self._writable = chunk, writable
+        self._chunk, self.writable = chunk, writable
         records, heap = writable.address + chunk.rows_offset, writable.address + chunk.heap_offset
         self.row_writer.use_chunk(records, chunk.slots, heap, chunk.heap_size)

@@ -378,22 +378,22 @@ class Writer:
         self._committer.delete_unused(commit, leftovers=True)
 
     def _publish(self, end: int, check_eviction: bool = True) -> None:
-        table, first, reader = (
-            self.chunk_writer.table,
-            self.chunk_writer.row_writer.oldest,
-            self.reader,
-        )
-        is_new_table = table is not reader.current.table
-        reader.publish(_new_tuple(RowRange, (table, first, end)))
+        chunk_writer, reader = self.chunk_writer, self.reader
+        table, before = chunk_writer.table, reader.current.table
+        reader.publish(_new_tuple(RowRange, (table, chunk_writer.row_writer.oldest, end)))
         self._live[LIVE_END] = end
-        if is_new_table and check_eviction:
-            kept = {extent.chunk for extent in table.clip(first, end)}
-            evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
-            allowed = max(_LAGGING_CHUNKS * table.chunks[max(table.chunks)].size, _LAGGING_BYTES)
-            if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > allowed:
-                self._lagging = self._must_check = True
-            if evicted:
-                self.background.hurry()
+        if table is not before and check_eviction:
+            self._commit_evictions(*reader.current)
+
+    def _commit_evictions(self, table: ExtentTable, first: int, end: int) -> None:
+        """Have a commit free the evicted chunks: in the background, or else in the next write."""
+        kept = {extent.chunk for extent in table.clip(first, end)}
+        evicted = [chunk.size for n, chunk in table.chunks.items() if n not in kept]
+        allowed = max(_LAGGING_CHUNKS * table.chunks[max(table.chunks)].size, _LAGGING_BYTES)
+        if len(evicted) > _LAGGING_CHUNKS and sum(evicted) > allowed:
+            self._lagging = self._must_check = True
+        if evicted:
+            self.background.hurry()
 
     def _set_table(self, table: ExtentTable) -> None:
         self.chunk_writer.use(table)
