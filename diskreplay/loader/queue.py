@@ -26,9 +26,8 @@ _NO_IDS = np.zeros(0, np.int64)
 class Run:
     """Batches that were planned together, on the loop's thread, and may be read ahead."""
 
-    def __init__(self, line: Array, edges: list[int], moment: list[object]) -> None:
-        self.line, self.edges, self.moment = line, edges, moment
-        self.rank, self.ranks = ranks.place()
+    def __init__(self, line: Array, edges: list[int], rank: int = 0, ranks: int = 1) -> None:
+        self.line, self.edges, self.rank, self.ranks = line, edges, rank, ranks
         self.delivered = 0
         """How many of the batches, over all ranks."""
         self.is_stale = False
@@ -58,7 +57,7 @@ class Queue:
         self._cursors: dict[str, Cursor] = {}
         self._turn = 0
         self._line, self._marked = _NO_IDS, 0
-        self._run = Run(_NO_IDS, [0], [])
+        self._run = Run(_NO_IDS, [0])
         self._failures = 0
         """How many runs in a row had lost an item before their first batch was delivered."""
         with query.locked():
@@ -76,19 +75,20 @@ class Queue:
         """A store that has left the view keeps its cursor, in case it comes back."""
         self._cursors = {name: Cursor.parse(saved) for name, saved in state["stores"].items()}
         self._run.is_stale, self._turn = True, state["turn"]
-        self._line, self._marked, self._run = _NO_IDS, 0, Run(_NO_IDS, [0], [])
+        self._line, self._marked, self._run = _NO_IDS, 0, Run(_NO_IDS, [0])
         with self._query.locked():
             self._look()
 
     def runs(self, timeout: float) -> Iterator[Run]:
         """Each waits until there is a batch for every rank. Rank 0 plans for all."""
         ranks.check_stores(ranks.of_first(lambda: self._names) == self._names)
+        rank, count = ranks.place()
+        wait = partial(self._wait, timeout, count)
         while True:
             self._mark()
             self._run.is_stale = True
-            self._line, edges, self._cursors = ranks.of_first(partial(self._wait, timeout))
-            moment = [] if ranks.place()[0] else self._moment
-            self._marked, self._run = 0, Run(self._line, edges, moment)
+            self._line, edges, self._cursors = ranks.of_first(wait)
+            self._marked, self._run = 0, Run(self._line, edges, rank, count)
             self._failures += 1
             yield self._run
 
@@ -98,7 +98,7 @@ class Queue:
             return False
         start, stop = run.edges[(turn := run.delivered + run.rank) : turn + 2]
         is_whole = count == stop - start
-        if [store.latest().key() for store in self._query.stores] != run.moment:
+        if run.rank or [store.latest().key() for store in self._query.stores] != self._moment:
             with self._query.locked():
                 row_ranges, items = self._query.refresh()
                 is_whole &= not self._is_rewound(row_ranges)
@@ -143,11 +143,10 @@ class Queue:
         self._moment = [rows.key() for rows in row_ranges]
         return row_ranges
 
-    def _wait(self, timeout: float) -> tuple[Array, list[int], dict[str, Cursor]]:
+    def _wait(self, timeout: float, count: int) -> tuple[Array, list[int], dict[str, Cursor]]:
         pause = min(PAUSE_SECONDS, timeout / 2) if timeout else PAUSE_SECONDS
-        tried, count = None, ranks.place()[1]
         # A learner that only ever asks for the oldest rows of a fast ring would get none.
-        haste = max(self._failures - 1, 0)
+        haste, tried = max(self._failures - 1, 0), None
         for idle in polls(self._query, timeout, lambda: _NEED):
             # Again after each pause too, since a writer that dies leaves no trace in its store.
             now = [store.latest().key() for store in self._query.stores], idle // pause
@@ -155,7 +154,7 @@ class Queue:
                 continue
             tried = now
             with self._query.locked():
-                self._extend(self._look(haste))
+                self._extend(self._look(haste), self._budget.batch_size * count)
             edges, haste = self._budget.edges([self._line]), 0
             takes_rest = len(edges) <= count <= len(self._line) and idle >= pause
             edges = ranks.levelled(edges, len(self._line), self._drop_last or not takes_rest)
@@ -163,9 +162,8 @@ class Queue:
                 break
         return self._line, edges, self._cursors
 
-    def _extend(self, row_ranges: list[Any]) -> None:
-        """Put more items in the line, unless it has enough."""
-        least = self._budget.batch_size * ranks.place()[1]
+    def _extend(self, row_ranges: list[Any], least: int) -> None:
+        """Put more items in the line, unless it has at `least` so many."""
         if len(self._line) >= least:
             return
         count, pieces = max(_LINE // len(self._names), least), []

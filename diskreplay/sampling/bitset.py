@@ -22,10 +22,13 @@ class BitSet:
 
     @classmethod
     def of(cls, numbers: Array) -> "BitSet":
+        """They must be distinct."""
         if not len(numbers):
             return cls()
-        base = int(numbers.min())
-        mask = np.zeros(numbers.max() + 1 - base, np.bool_)
+        base, last = numbers.item(numbers.argmin()), numbers.item(numbers.argmax())
+        if last - base < len(numbers):
+            return cls.span(base, last + 1)
+        mask = np.zeros(last + 1 - base, np.bool_)
         mask[numbers - base] = True
         return cls(base, int.from_bytes(np.packbits(mask, bitorder="little"), "little"))
 
@@ -83,7 +86,8 @@ class BitSet:
         return BitSet(start, self._bits_from(start)) if start > self.base else self
 
     def within(self, start: int, stop: int) -> "BitSet":
-        return self & BitSet.span(max(start, self.base), min(stop, self.stop))
+        start = max(start, self.base)
+        return BitSet(start, self._bits_from(start) & BitSet.span(start, min(stop, self.stop)).bits)
 
     def shifted(self, by: int) -> "BitSet":
         return BitSet(self.base + by, self.bits)
@@ -91,7 +95,7 @@ class BitSet:
     def listed(self) -> Array:
         packed = self.bits.to_bytes((self.bits.bit_length() + 7) // 8, "little")
         mask = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
-        return np.flatnonzero(mask.view(np.bool_)) + self.base
+        return mask.view(np.bool_).nonzero()[0] + self.base
 
     def saved(self) -> tuple[int, str]:
         """In hexadecimal, since Python limits the decimal digits of an int."""
