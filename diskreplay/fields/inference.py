@@ -30,6 +30,11 @@ def is_graph(value: object) -> bool:
     return pyg is not None and isinstance(value, pyg.Data | pyg.HeteroData)
 
 
+def is_numbers(value: Any) -> bool:
+    """Whether it is a tensor, or an array that holds neither objects nor text."""
+    return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT")
+
+
 def _is_python_number(value: Any) -> bool:
     if type(value) is list:
         return all(map(_is_python_number, value))

@@ -9,8 +9,8 @@ from diskreplay.batch import Batch, as_item, lengths_of, offsets_of
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import widened
-from diskreplay.fields.inference import is_graph
-from diskreplay.fields.numbers import as_array, is_tensor
+from diskreplay.fields.inference import is_graph, is_numbers
+from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import flatten, is_under
 from diskreplay.sampling.items import Output
 from diskreplay.sampling.pieces import unbundle
@@ -72,7 +72,7 @@ def real_values(
             value, value.shape, _real(name, value.shape, outputs, attributes, lengths.get(name))
         )
         for name, value in flatten(batch).items()
-        if (is_tensor(value) or isinstance(value, np.ndarray)) and name not in packed
+        if is_numbers(value) and name not in packed
     }
     before = _masks(key, attributes)
     is_padded = key in inputs and inputs[key].real.has_padding
@@ -180,10 +180,7 @@ def _of_graphs(key: str, label: str, graphs: Any, counted: _Real, lengths: Any) 
 
 
 def _numbers(key: str, value: Any, count: int) -> Array:
-    is_array = is_tensor(value) or (
-        isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT"
-    )
-    if not is_array or (values := as_array(value, key)).dtype.kind == "c":
+    if not is_numbers(value) or (values := as_array(value, key)).dtype.kind == "c":
         raise SchemaError(f"field {key!r} is not real numbers")
     if values.shape[:1] != (count,):
         raise SchemaError(

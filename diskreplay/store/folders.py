@@ -6,23 +6,10 @@ from pathlib import Path
 from diskreplay.errors import CorruptStoreError
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage import checkpoints, verify, versions
-from diskreplay.storage.lock import has_writer
-from diskreplay.storage.reader import Reader, holds_store
+from diskreplay.storage.lock import has_writer as has_writer
+from diskreplay.storage.reader import Reader
+from diskreplay.storage.reader import holds_store as holds_store
 from diskreplay.storage.statefile import STATE_FILE, read_state_file
-
-__all__ = [
-    "checkpoint_names",
-    "has_writer",
-    "holds_store",
-    "open_reader",
-    "reference_of",
-    "require_checkpoint",
-    "stores_within",
-    "uuid_of",
-    "verify_checkpoint",
-    "verify_store",
-    "version_of",
-]
 
 
 def open_reader(

@@ -14,9 +14,9 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
 from diskreplay.fields.field import LOSSY, Field, is_image, is_large
-from diskreplay.fields.inference import infer, is_graph, with_usual_roles
+from diskreplay.fields.inference import infer, is_graph, is_numbers, with_usual_roles
 from diskreplay.fields.lossy import Lossy
-from diskreplay.fields.numbers import as_array, cast, is_tensor
+from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.roles import ROLES
 from diskreplay.fields.schema import Options
 from diskreplay.sampling.episodes import user_labels
@@ -168,9 +168,7 @@ class Rewriter:
             origin, stored = origins.get(id(own)) or origins.get(id(value), name), Field()
             if origin in flat:
                 self.origins[name], stored = origin, self._stored.codecs[origin].field
-            if is_tensor(value) or (
-                isinstance(value, np.ndarray) and value.dtype.kind not in "OUT"
-            ):
+            if is_numbers(value):
                 value = as_array(value, name).copy()  # The function may use its array again.
                 own = None if own is None else as_array(own, name)
                 shape = _shape(value, stored, 0 if own is None else own.size // count)

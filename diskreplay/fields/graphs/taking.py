@@ -101,10 +101,10 @@ def _check_within(leaf: Leaf, links: torch.Tensor, low: Any, high: Any) -> None:
         raise _moved(leaf.label)
 
 
-def _moved(name: str) -> SchemaError:
+def _moved(name: str, fault: str = "are not among their own graph's nodes") -> SchemaError:
     return SchemaError(
-        f"{name!r} has entries that are not among their own graph's nodes, so the batch cannot be "
-        "cut. If a map moves them, change each of to_data_list(), and use Batch.from_data_list"
+        f"{name!r} has entries that {fault}, so the batch cannot be cut. If a map moves them, "
+        "change each of to_data_list(), and use Batch.from_data_list"
     )
 
 
@@ -112,10 +112,7 @@ def _check_order(attributes: dict[str, Any]) -> None:
     if isinstance(graphs := attributes.get("batch"), torch.Tensor) and graphs.ndim == 1:
         graphs = as_array(graphs, "batch")
         if np.count_nonzero(graphs[1:] < graphs[:-1]):
-            raise SchemaError(
-                "the nodes are not in the order of their graphs, so the batch cannot be cut. If a "
-                "map moves them, change each of to_data_list(), and use Batch.from_data_list"
-            )
+            raise _moved("batch", "are not in the order of their graphs")
 
 
 def separate(batch: Any) -> list[Any]:
