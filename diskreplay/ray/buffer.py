@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
-from diskreplay.buffer import ViewKinds
+from diskreplay.buffer import ReplayBuffer, ViewKinds
 from diskreplay.common.types import MAX_IDS
 from diskreplay.common.urls import local_path
 from diskreplay.errors import NoCheckpointError
@@ -78,11 +79,11 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
 
     def commit(self) -> None:
         """Make every shard's rows and priorities so far survive a loss of power."""
-        self._shards.call_each("commit")
+        self._shards.call_each("run", ReplayBuffer.commit)
 
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
         """Make a checkpoint on every shard, and return a few strings that refer to them all."""
-        shards = self._shards.call_each("state_dict", name)
+        shards = self._shards.call_each("run", partial(ReplayBuffer.state_dict, name=name))
         return {"shards": shards, "generator": self._seeds.generator.state}
 
     def load_state_dict(self, state: Mapping[str, Any], *, continue_episodes: bool = False) -> None:
@@ -96,11 +97,9 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         if len(states) != shards.count:
             raise NoCheckpointError(f"this is no state_dict of a buffer of {shards.count} shards")
         generator = int(state["generator"])
-        results(shards.send(index, "check_state", own) for index, own in enumerate(states))
-        results(
-            shards.send(index, "load_state_dict", own, continue_episodes)
-            for index, own in enumerate(states)
-        )
+        results(shards.send(n, "check_state", own) for n, own in enumerate(states))
+        load = partial(ReplayBuffer.load_state_dict, continue_episodes=continue_episodes)
+        results(shards.send(n, "run", partial(load, state=own)) for n, own in enumerate(states))
         self._seeds.generator.state = generator
 
     def close(self) -> None:
@@ -108,6 +107,4 @@ class ShardedBuffer(ShardedView, ViewKinds[ShardedView]):
         self._shards.close()
 
     def _view(self, make: Callable[..., ItemSpec], *arguments: Any) -> ShardedView:
-        return ShardedView(
-            Sampler(self._shards, make(*arguments), self._sampler.output), self._seeds
-        )
+        return self._with(spec=make(*arguments))

@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import ClosedError, CorruptStoreError, DiskReplayError, SchemaError
 from diskreplay.ray.shard import Shard
 from diskreplay.store.folders import holds_store, open_reader
@@ -105,7 +106,7 @@ class Shards:
 
     def close(self) -> None:
         if self._actors:
-            closing = [actor.close.remote() for actor in self._actors]
+            closing = [actor.run.remote(ReplayBuffer.close) for actor in self._actors]
             try:
                 ray.wait(closing, num_returns=self.count)  # One that fails stops no other's commit.
                 results(closing)

@@ -14,7 +14,7 @@ from diskreplay.loader.devices import Transfer
 from diskreplay.loader.epochs import Epochs, Pass
 from diskreplay.loader.jobs import generators, seeded
 from diskreplay.ray.sampling import Sampler, prefetched
-from diskreplay.sampling.transforms import Functions, apply
+from diskreplay.sampling.transforms import apply
 
 _AHEAD = 2
 
@@ -26,18 +26,11 @@ class ShardedLoader(DataLoader[Batch]):
     """
 
     def __init__(
-        self,
-        sampler: Sampler,
-        maps: tuple[Functions, Functions],
-        batch_size: int,
-        steps: int,
-        device: Any,
-        seed: int,
+        self, sampler: Sampler, batch_size: int, steps: int, device: Any, seed: int
     ) -> None:
         self._epochs = Epochs(range(steps))
         super().__init__(range(steps), batch_size, sampler=self._epochs)  # type: ignore[arg-type]
         self._sampler, self._size, self._steps, self._seed = sampler, batch_size, steps, seed
-        self._early, self._late = maps
         self._device = None if device is None else torch.device(device)
         self.beta = 0.4
 
@@ -77,7 +70,7 @@ class ShardedLoader(DataLoader[Batch]):
             batches = Transfer(self._device).batches(lambda allocate: next(on_host, None), 0)
         for batch in batches:
             current.batches += 1
-            yield apply(self._late, batch)
+            yield apply(self._sampler.late, batch)
         self._epochs.finish(current)
 
     def _sample(self, generator: Generator) -> tuple[Batch, int]:
@@ -85,7 +78,7 @@ class ShardedLoader(DataLoader[Batch]):
         return batch.to("cpu") if self._device else batch, generator.state
 
     def _augmented(self, batch: Batch, seed: int) -> Any:
-        if not self._early:
+        if not self._sampler.early:
             return batch
         with seeded(seed):
-            return apply(self._early, batch)
+            return apply(self._sampler.early, batch)

@@ -1,11 +1,8 @@
 """Draws items from the shards, and joins them in a batch."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -16,17 +13,14 @@ from diskreplay._native.sumtree import importance_weights
 from diskreplay.batch import Batch, interleave
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import NotEnoughDataError, SchemaError
-from diskreplay.fields.schema import Schema
 from diskreplay.ray.cluster import Shards, results
-from diskreplay.ray.shard import Recipe
+from diskreplay.ray.shard import Form, Recipe
 from diskreplay.sampling.item_spec import ItemSpec
-from diskreplay.sampling.items import ItemSchema
-from diskreplay.sampling.mixing import groups_of
-from diskreplay.sampling.pieces import pad_alike
 from diskreplay.sampling.samplers import NO_ITEMS, check_total
+from diskreplay.sampling.transforms import Functions
 
 T = TypeVar("T")
-_MAX_SCHEMAS = 64
+_BLANKS = {"str": "", "json": None}
 
 
 def prefetched(
@@ -44,13 +38,16 @@ def prefetched(
 
 
 class Sampler(NamedTuple):
-    """Which items a sharded view has, and their chances."""
+    """Which items a sharded view has, their chances, and the functions that map their batches."""
 
     shards: Shards
     spec: ItemSpec
     output: str
     alpha: float | None = None
     wheres: tuple[Mapping[str, Any], ...] = ()
+    early: Functions = ()
+    """Those that a loader runs before the copy to the device."""
+    late: Functions = ()
 
     def recipe(self) -> Recipe:
         # Pickled anew for each call, so that the shards see what a function's variables are now.
@@ -68,12 +65,12 @@ class Sampler(NamedTuple):
 
     def _draw(self, recipe: Recipe, generator: Generator, count: int) -> tuple[Batch, Array] | None:
         """A batch, and the chance of each item. `None` if a shard ran out after it was asked."""
-        totals, schemas = zip(*self.shards.call_each("total", recipe), strict=True)
+        totals, forms = zip(*self.shards.call_each("total", recipe), strict=True)
         if self.alpha is None and not any(totals):
             raise NotEnoughDataError(NO_ITEMS)
         check_total(whole := np.sum(totals))
         shares = np.divide(totals, whole)
-        item = _item_schema(self.shards.path, self.spec, schemas)
+        shared = self._shared(forms)
         sources = generator.sources(shares, count)
         places = {int(shard): np.flatnonzero(sources == shard) for shard in np.unique(sources)}
         parts = results(
@@ -86,17 +83,26 @@ class Sampler(NamedTuple):
         for own, (_, within) in zip(places.values(), parts, strict=True):
             chances[own] *= within
         batches = [batch for batch, _ in parts]
-        pad_alike(batches, [item] * len(batches))
+        _pad_text(batches, shared)
         return interleave(batches, list(places.values())), chances
 
+    def _shared(self, forms: Sequence[dict[str, Form]]) -> dict[str, Form]:
+        """The forms of every shard that has rows. It raises if they disagree."""
+        (one, first), *others = ((index, own) for index, own in enumerate(forms) if own)
+        for other, own in others:
+            if odd := [name for name in first | own if first.get(name) != own.get(name)]:
+                raise SchemaError(
+                    f"shards {one} and {other} of {self.shards.path} disagree on {odd}, which one "
+                    "lacks, or has in another type, shape or role; leave that out with keys="
+                )
+        return first
 
-@lru_cache(_MAX_SCHEMAS)
-def _item_schema(path: Path, spec: ItemSpec, schemas: tuple[str, ...]) -> ItemSchema:
-    """That of every shard with rows, given their schemas as JSON. It raises if they disagree."""
-    parsed = [Schema.parse(json.loads(schema), path) for schema in schemas]
-    items = [ItemSchema(schema, spec) if schema.fixed else None for schema in parsed]
-    try:
-        groups_of(items, [False] * len(items))
-    except SchemaError as error:
-        raise SchemaError(f"the shards of {path} disagree; {error}") from None
-    return next(item for item in items if item)
+
+def _pad_text(batches: Sequence[Batch], forms: Mapping[str, Form]) -> None:
+    """Pad episodes' text and JSON to the longest episode. `interleave` pads only arrays."""
+    for name, form in forms.items():
+        if form.steps.to_last and form.kind in _BLANKS:
+            longest = max(len(batch[name][0]) for batch in batches)
+            for batch in batches:
+                padding = [_BLANKS[form.kind]] * (longest - len(batch[name][0]))
+                batch[name] = [steps + padding for steps in batch[name]]

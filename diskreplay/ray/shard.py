@@ -1,8 +1,8 @@
 """The actor that owns one shard's store."""
 
-import json
 import pickle
 import warnings
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +13,11 @@ from diskreplay._native.generator import Generator
 from diskreplay.batch import Batch
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import SOURCE_SHIFT, Array
+from diskreplay.errors import SchemaError
 from diskreplay.fields.arguments import check_streams
-from diskreplay.fields.schema import Schema
 from diskreplay.ray.ledger import Call, Ledger
-from diskreplay.sampling.item_spec import ItemSpec
+from diskreplay.sampling.item_spec import ItemSpec, Steps
+from diskreplay.sampling.items import ItemSchema, Output
 from diskreplay.sampling.query import Part, Query
 from diskreplay.view import View
 
@@ -37,11 +38,23 @@ class Recipe(NamedTuple):
     """The pickled arguments of each `where`."""
 
 
-@lru_cache(1)
-def _described(schema: Schema) -> str:
-    """As JSON, and as if a first row had had these fields, for some may have changed."""
-    tree = schema.tree if schema.fixed else None
-    return json.dumps(Schema(schema.options, tree, schema.codecs).plain())
+class Form(NamedTuple):
+    """What one value of an item must be on every shard, for their batches to be joined."""
+
+    kind: str
+    details: object
+    steps: Steps = Steps()
+
+
+@lru_cache(_MAX_VIEWS)
+def _forms(item: ItemSchema) -> dict[str, Form]:
+    # The rewards shape the discount, even where they are not read.
+    rewards = () if item.spec.gamma is None else item.schema.roles["reward"]
+    outputs = {name: Output(item.schema.codecs[name], Steps()) for name in rewards} | item.outputs
+    forms = {
+        name: Form(own.codec.kind, own.codec.form(), own.steps) for name, own in outputs.items()
+    }
+    return forms | {name: Form("label", kind) for name, kind in item.labels.items()}
 
 
 class Shard:
@@ -69,20 +82,11 @@ class Shard:
     def open(self) -> None:
         self._ledger.forget()
 
-    def commit(self) -> None:
-        self._buffer.commit()
-
-    def close(self) -> None:
-        self._buffer.close()
-
-    def state_dict(self, name: str | None) -> dict[str, Any]:
-        return self._buffer.state_dict(name)
+    def run(self, function: Callable[[ReplayBuffer], Any]) -> Any:
+        return function(self._buffer)
 
     def check_state(self, state: dict[str, Any]) -> None:
         ReplayBuffer(self._folder, mode="r", checkpoint=state).close()
-
-    def load_state_dict(self, state: dict[str, Any], continue_episodes: bool) -> None:
-        self._buffer.load_state_dict(state, continue_episodes=continue_episodes)
 
     def write(
         self, call: Call, process: str, method: str, rows: Any, keywords: dict[str, Any]
@@ -120,11 +124,12 @@ class Shard:
     def _open_streams(self) -> set[int]:
         return set(self._buffer.store.latest().open_episodes())
 
-    def total(self, recipe: Recipe) -> tuple[float, str]:
-        """How many items there are, or their sum of `priority ** alpha`; and the fields."""
+    def total(self, recipe: Recipe) -> tuple[float, dict[str, Form]]:
+        """How many items there are, or their sum of `priority ** alpha`; and their forms."""
         query = self._view(recipe).query
         with query.locked():
-            return query.sampler.total(query.refresh()[1]), _described(query.store.schema())
+            total = query.sampler.total(query.refresh()[1])
+        return total, _forms(query.plan.items[0]) if query.plan else {}
 
     def draw(self, recipe: Recipe, count: int, seed: int) -> tuple[Batch, Array] | None:
         """Items, and the chance of each within this shard. `None` if there are none any more."""
@@ -147,7 +152,10 @@ class Shard:
         if alpha is not None:
             return self._view(Recipe(spec, None, wheres)).prioritized(alpha)
         if not wheres:
-            return View(Query([Part(self._buffer.store, spec)]))
+            try:
+                return View(Query([Part(self._buffer.store, spec)]))
+            except SchemaError as error:  # Other shards may have the field or the label.
+                raise SchemaError(f"on shard {self._index}, {error}") from None
         tests = pickle.loads(wheres[-1])
         for name in ("episodes", "rows"):
             if isinstance(tests[name], np.ndarray):  # Other shards' ids then name no row here.

@@ -21,7 +21,7 @@ from diskreplay.fields.arguments import (
 from diskreplay.fields.numbers import as_array
 from diskreplay.ray.sampling import Sampler, prefetched
 from diskreplay.sampling.filters import ids_or_mask
-from diskreplay.sampling.transforms import Functions, apply
+from diskreplay.sampling.transforms import apply
 from diskreplay.view import View
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def refusals(*names: str) -> list[Callable[..., NoReturn]]:
     def refuse(self: object, name: str, /, *arguments: Any, **options: Any) -> NoReturn:
         raise UnsupportedError(
             f"a sharded buffer has no {name}(); each shard is an ordinary store, so open it with "
-            "ReplayBuffer(path, mode='r') on its node, or mix those of one node"
+            "ReplayBuffer on its node: with mode='r', or to revise it, after closing this buffer"
         )
 
     return [partialmethod(refuse, name) for name in names]  # type: ignore[misc]
@@ -61,10 +61,8 @@ class Seeds:
 class ShardedView:
     """The items of all shards. It can be passed to any process of the cluster."""
 
-    def __init__(
-        self, sampler: Sampler, seeds: Seeds, early: Functions = (), late: Functions = ()
-    ) -> None:
-        self._sampler, self._seeds, self._early, self._late = sampler, seeds, early, late
+    def __init__(self, sampler: Sampler, seeds: Seeds) -> None:
+        self._sampler, self._seeds = sampler, seeds
 
     def __repr__(self) -> str:
         shards, spec = self._sampler.shards, self._sampler.spec
@@ -82,7 +80,7 @@ class ShardedView:
     episode_table, locate, shift = refusals("episode_table", "locate", "shift")
 
     def _with(self, **changes: Any) -> "ShardedView":
-        return ShardedView(self._sampler._replace(**changes), self._seeds, self._early, self._late)
+        return ShardedView(self._sampler._replace(**changes), self._seeds)
 
     def where(
         self,
@@ -114,9 +112,8 @@ class ShardedView:
         """As `View.map`. The function gets the joined batch, in the process that samples."""
         if not callable(function):
             raise TypeError(f"map takes a function of a batch, got {function!r:.80}")
-        early, late = self._early, (*self._late, function)
-        maps = (early + late, ()) if workers else (early, late)
-        return ShardedView(self._sampler, self._seeds, *maps)
+        early, late = self._sampler.early, (*self._sampler.late, function)
+        return self._with(early=early + late, late=()) if workers else self._with(late=late)
 
     def prioritized(self, alpha: float = 0.6) -> "ShardedView":
         """The same items, drawn in proportion to `priority ** alpha` over all shards.
@@ -165,7 +162,6 @@ class ShardedView:
             raise ValueError("a sharded view's loader samples its batches, so it needs steps=")
         return ShardedLoader(
             self._sampler,
-            (self._early, self._late),
             check_count(batch_size, "batch_size", 1, MAX_BATCH),
             check_count(steps, "steps", 0, MAX_IDS),
             device,
@@ -195,4 +191,4 @@ class ShardedView:
         return partial(self._sampler.sample, count, exponent)
 
     def _mapped(self, batch: Batch) -> Batch:
-        return apply(self._early + self._late, batch)  # type: ignore[no-any-return]
+        return apply(self._sampler.early + self._sampler.late, batch)  # type: ignore[no-any-return]

@@ -20,16 +20,8 @@ from diskreplay.ray.cluster import Shards, results
 from diskreplay.ray.ledger import Call
 from diskreplay.view import View
 
-_PROCESS = uuid.uuid4().hex
+_PROCESS = uuid.uuid4().hex[:16]
 _numbers = itertools.count()
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.caller = uuid.uuid4().hex[:16]
-
-
-_thread = _Thread()
 
 
 def _portable(value: Any, depth: int = 0) -> Any:
@@ -82,7 +74,7 @@ class ShardWriter:
         results([self._shards.send(self._index, "end_episode", _PROCESS, _portable(stream))])
 
     def _write(self, method: str, rows: Any, keywords: dict[str, Any]) -> range:
-        call = Call(_thread.caller, next(_numbers))
+        call = Call(f"{_PROCESS}-{threading.get_native_id()}", next(_numbers))
         arguments = call, _PROCESS, method, _portable(rows), _portable(keywords)
         [(start, stop, messages)] = results([self._shards.send(self._index, "write", *arguments)])
         for message in messages:

@@ -449,6 +449,27 @@ def test_shards_whose_fields_were_changed_as_stores_go_on(tmp_path):
     assert batch["note"] == ["new" if id == (1 << SHIFT) + 1 else "old" for id in batch.ids]
 
 
+def test_keys_may_name_a_label_that_every_shard_has(tmp_path):
+    for shard in range(2):
+        with ReplayBuffer(tmp_path / f"shard-{shard}-of-2") as store:
+            store.extend(x=[0, 1, 2], note=["a", "b", "c"], done=[False, shard == 0, True])
+            store.label(0, task=f"task {shard}", score=shard + 0.5, mixed=[1, "one"][shard])
+            store.label(0, **{f"only_{shard}": True})
+    readers = [ReplayBuffer(tmp_path / f"shard-{i}-of-2", mode="r") for i in range(2)]
+    with ShardedBuffer(tmp_path, 2, seed=0) as buffer:
+        for kind in ("steps", "episodes"):
+            keys = ["x", "note", "task", "score"]
+            batch = getattr(buffer, kind)(keys=keys).sample(50)
+            local = mix(getattr(one, kind)(keys=keys) for one in readers).read(batch.ids)
+            assert set(batch["task"]) == {"task 0", "task 1", ""}
+            assert (batch["task"], batch["note"]) == (local["task"], local["note"])
+            torch.testing.assert_close(batch["score"], local["score"], equal_nan=True)
+        with pytest.raises(SchemaError, match=r"on shard 1, .*'only_0'.*some episode must have it"):
+            buffer.steps(keys="only_0").sample(1)
+        with pytest.raises(SchemaError, match=r"shards 0 and 1 .* disagree on \['mixed'\]"):
+            buffer.steps(keys="mixed").sample(1)
+
+
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
     code = "\n".join(python_blocks("docs/ray.md")).replace("\nray.init()\n", "\n")
     assert "init" not in code  # It runs on the instance that is kept on loopback.
