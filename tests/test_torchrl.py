@@ -18,7 +18,7 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 from torchrl.envs import GymWrapper, InitTracker, RenameTransform, SerialEnv, StepCounter
-from torchrl.envs.transforms import MultiStepTransform
+from torchrl.envs.transforms import CatFrames, Compose, MultiStepTransform, ObservationNorm
 from torchrl.modules import (
     MLP,
     EGreedyModule,
@@ -457,13 +457,37 @@ def test_samples_have_the_stores_present_fields(make, batches):
     assert torch.equal(buffer[60:]["state"], before["observation"])
 
 
-def test_slices_get_no_blank_flag_in_place_of_one_that_was_renamed(make, batches):
-    buffer = fill(make(sampler=SliceSampler(slice_len=2)), batches)
+@pytest.mark.parametrize("sampler", [None, SliceSampler(slice_len=2)])
+def test_no_sample_lacks_an_end_flag_that_was_renamed(make, batches, sampler):
+    """TorchRL's losses would take every time limit for a termination."""
+    buffer = fill(make(sampler=sampler), batches)
     buffer.store.rename_field("terminated", "fell")
-    with pytest.raises(SchemaError, match=r"slices need the fields \['terminated'\]"):
+    with pytest.raises(SchemaError, match=r"TorchRL needs the fields \['terminated'\]"):
         buffer.sample(2)
     buffer.store.rename_field("fell", "terminated")
     assert buffer.sample(2000)["next", "terminated"].any()
+
+
+def test_a_save_has_the_state_of_the_transform(make, batches, tmp_path):
+    def normalizing(*before):
+        """Its statistics differ each time, as those of `init_stats` do."""
+        norm = ObservationNorm(torch.randn(4), torch.rand(()).double(), ["observation"])
+        return make(transform=Compose(*before, norm, CatFrames(1, -1, in_keys=["step_count"])))
+
+    with normalizing() as buffer:
+        buffer.extend(batches[0].clone())
+        expected = buffer[:]["observation"]
+        buffer.dumps(tmp_path / "dump")
+        torch.save(buffer.state_dict(), tmp_path / "state.pt")
+    with normalizing() as buffer:
+        assert not buffer[:]["observation"].equal(expected)
+        buffer.loads(tmp_path / "dump")
+        assert buffer[:]["observation"].equal(expected)
+    with normalizing() as buffer:
+        buffer.load_state_dict(torch.load(tmp_path / "state.pt"))
+        assert buffer[:]["observation"].equal(expected)
+    with pytest.raises(ValueError, match="give the buffer the same one"):
+        normalizing(RenameTransform(["action"], ["a"])).loads(tmp_path / "dump")
 
 
 def test_trajectory_ids_with_an_axis_of_their_own_go_on_after_reopening(make, batches):

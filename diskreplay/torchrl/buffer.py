@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch.nn.parameter import is_lazy
 from torchrl.data import RandomSampler, SliceSampler
 from torchrl.envs import Compose
 
@@ -293,8 +294,7 @@ class DiskReplayBuffer:
 
     def _tensordict(self, batch: Any) -> TensorDictBase:
         if batch and (schema := self._inner.schema()) is not self._present[0]:
-            if self._slices:
-                check_flags(self._layout, schema)
+            check_flags(self._layout, schema)
             self._present = schema, present_layout(self._layout, schema)
         return put_together(self._present[1], batch, len(batch.ids))
 
@@ -332,38 +332,60 @@ class DiskReplayBuffer:
         self._streams, self._boundaries.last = None, {}
 
     def state_dict(self, name: str | None = None) -> dict[str, Any]:
-        """Make a checkpoint, and return a few strings that refer to it. It copies no row."""
-        return self.store.state_dict(name)
+        """Make a checkpoint. Returns a few strings that refer to it, and any transform's state."""
+        own = self.transform.state_dict(keep_vars=True) if self.transform else {}
+        own = {key: value for key, value in own.items() if not is_lazy(value)}
+        return self.store.state_dict(name) | ({"transform": own} if own else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go back to the rows, priorities and sampling generator of a `state_dict`."""
+        """Go back to the rows, priorities, sampling generator and transform of a `state_dict`."""
         self.store.load_state_dict(state_dict)
         if self._layout:  # A checkpoint from before the first row has none, yet the fields stay.
             self.store.attrs[_LAYOUT] = self._layout
         self._streams, self._boundaries.last = None, {}
+        if self.transform and (saved := state_dict.get("transform")):
+            # Not strictly, since what was not yet initialized was not saved.
+            _, odd = self.transform.load_state_dict(saved, strict=False)
+            if odd:
+                raise ValueError(f"the saved transform had {odd}; give the buffer the same one")
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Make a checkpoint, and write its name into the folder `path`. No row is copied.
+        """Write a `state_dict` into the folder `path`. No row is copied.
 
         The checkpoint of an earlier `dumps` to that folder is deleted.
         """
         file = local_path(path) / _SAVE_FILE
-        file.parent.mkdir(parents=True, exist_ok=True)
         before = json.loads(file.read_text())["checkpoint"] if file.exists() else None
-        name = f"torchrl-{uuid.uuid4().hex[:8]}"
+        state = self.state_dict(name := f"torchrl-{uuid.uuid4().hex[:8]}")
         with staged(file.with_name(name)) as draft:
-            draft.write_text(json.dumps(self.state_dict(name)))
+            draft.write_text(json.dumps(state, default=_plain_tensor))
         file.with_name(name).replace(file)
         if before in self.store.checkpoints():
             self.store.delete_checkpoint(str(before))
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """Go back to what `dumps` saved in the folder `path`."""
-        self.load_state_dict(json.loads((local_path(path) / _SAVE_FILE).read_text()))
+        text = (local_path(path) / _SAVE_FILE).read_text()
+        self.load_state_dict(json.loads(text, object_hook=_tensor_of))
 
     def close(self) -> None:
         """Commit, and release the store."""
         self.store.close()
+
+
+def _plain_tensor(tensor: torch.Tensor) -> dict[str, Any]:
+    """For JSON, so that `loads` unpickles nothing."""
+    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    return {"_tensor": [str(tensor.dtype).removeprefix("torch."), tensor.shape, data.hex()]}
+
+
+def _tensor_of(entry: dict[str, Any]) -> Any:
+    if "_tensor" not in entry:
+        return entry
+    dtype, shape, text = entry["_tensor"]
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    tensor.flatten().view(torch.uint8).numpy()[:] = bytearray.fromhex(text)
+    return tensor
 
 
 def _checked(data: Any) -> TensorDictBase:

@@ -86,11 +86,11 @@ def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
 
 
 def check_flags(layout: dict[str, Any], schema: Schema) -> None:
-    """Slices are given the end flags that they lack, which would hide the true ends."""
+    """TorchRL makes up an end flag that is missing, which would hide the true ends."""
     first = layout["keys"].get("next", {"keys": {}})["keys"]
     if gone := [flag for flag in FLAGS if flag in first and flag not in schema.codecs]:
         raise SchemaError(
-            f"slices need the fields {gone}, which were renamed or removed; name them so with "
+            f"TorchRL needs the fields {gone}, which were renamed or removed; name them so with "
             "store.rename_field, or restore a checkpoint"
         )
 
