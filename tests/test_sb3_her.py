@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from diskreplay import NotEnoughDataError, ReplayBuffer, SchemaError
 from diskreplay.sb3 import DiskHerReplayBuffer
@@ -168,6 +168,8 @@ def test_a_field_that_was_removed_is_asked_for_by_name(tmp_path, name):
 def test_bad_settings_are_named(tmp_path):
     with pytest.raises(ValueError, match="no n-step returns"):
         make_model(make_vec_env(Clock), tmp_path / "store", settings={"n_steps": 3})
+    with pytest.raises(ValueError, match="frame_stack=1"):
+        make_model(VecFrameStack(make_vec_env(Clock), 2), tmp_path / "store", frame_stack=2)
     with pytest.raises(ValueError, match="'future', 'final' or 'episode'"):
         make_model(make_vec_env(Clock), tmp_path / "store", goal_selection_strategy="random")
     with pytest.raises(ValueError, match="Dict observations with 'achieved_goal'"):

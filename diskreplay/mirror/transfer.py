@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from diskreplay.common import urls
 from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError, UploadedError
@@ -55,24 +55,15 @@ def send(source: Place, target: Place, *, uuid: str | None = None, progress: boo
     return retrying(lambda: target.receive(take, progress))
 
 
-class Copy(NamedTuple):
-    """What can be told of a copy without its rows. `name` shows no credentials."""
-
-    name: str
-    state: State
-    sizes: dict[str, int]
-    """Of each file but the state."""
-
-
-def read_copy(url: str) -> Copy:
-    """Fetch the state of a store that was pushed or uploaded to `url`, and nothing else."""
+def read_copy(url: str) -> tuple[str, State, dict[str, int]]:
+    """A copy's name without credentials, its state and its files' sizes. No row is fetched."""
     place = place_of(url)
     try:
         source = retrying(place.source)
     except UploadedError:
         assert isinstance(place, Bucket)
-        return Copy(place.name, *place.uploaded())
-    return Copy(place.name, source.state, source.sizes)
+        return place.name, *place.uploaded()
+    return place.name, source.state, source.sizes
 
 
 def push(

@@ -31,7 +31,6 @@ from diskreplay.view import View
 
 _TIMEOUT = "TimeLimit.truncated"
 _MIRROR_ARGUMENTS = ("mirror", "mirror_every", "single_writer")
-_UNSAVED = {"_frames", "_shapes", "_action_shape", "_handle", "_sampled", "_checked"}
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -66,7 +65,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         SchemaError: At first use, the store has other fields, or actions that are not scaled.
     """
 
-    _unsaved = _UNSAVED
+    _unsaved = frozenset({"_frames", "_shapes", "_action_shape", "_handle", "_sampled", "_checked"})
     _mirror: tuple[Any, ...] | None = None
     """The values of `_MIRROR_ARGUMENTS`."""
 

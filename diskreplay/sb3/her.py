@@ -16,10 +16,8 @@ from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import Array
 from diskreplay.errors import NoEpisodeError, NotEnoughDataError
 from diskreplay.fields.arguments import check_count
-from diskreplay.fields.field import Compress
 from diskreplay.sampling.query import Query
 from diskreplay.sb3.buffer import DiskReplayBuffer, normalized
-from diskreplay.sb3.caller import caller
 from diskreplay.sb3.handles import Start
 from diskreplay.sb3.places import Place
 
@@ -33,12 +31,13 @@ def _has_ended(records: Array) -> Array:
 class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
     """A `replay_buffer_class` that stands in for `HerReplayBuffer`, and keeps its rows in a store.
 
-    Its arguments are those of `HerReplayBuffer`, and from `path` on as for `DiskReplayBuffer`.
-    With `copy_info_dict`, each `info` is stored as JSON.
+    Its arguments are those of `HerReplayBuffer`, and from `path` on those of `DiskReplayBuffer`:
+    `resume`, `overwrite`, `compress`, `keep_saves`, `mirror`, `mirror_every` and `single_writer`.
+    With `copy_info_dict`, each `info` is stored as JSON, so its arrays come back as lists.
 
     Raises:
-        ValueError: The observations lack `achieved_goal` or `desired_goal`, the model has
-            `n_steps`, or `goal_selection_strategy` is not `"future"`, `"final"` or `"episode"`.
+        ValueError: The observations lack `achieved_goal` or `desired_goal`, `n_steps` or
+            `frame_stack` is above 1, or there is no such `goal_selection_strategy`.
     """
 
     _unsaved = DiskReplayBuffer._unsaved | {"env", "_generator", "_query"}  # noqa: SLF001
@@ -58,21 +57,13 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
         copy_info_dict: bool = False,
         *,
         path: str | os.PathLike[str],
-        resume: bool = False,
-        overwrite: bool = False,
-        compress: Compress = False,
-        keep_saves: int | None = None,
-        mirror: str | os.PathLike[str] | None = None,
-        mirror_every: float = 60,
-        single_writer: bool = False,
+        **options: Any,
     ) -> None:
         if not {_ACHIEVED, _DESIRED} <= set(getattr(observation_space, "spaces", ())):
             raise ValueError(
                 f"hindsight needs Dict observations with {_ACHIEVED!r} and {_DESIRED!r}, "
                 f"got {observation_space}"
             )
-        if caller().setting("n_steps", None, 1) != 1:
-            raise ValueError("hindsight replay has no n-step returns; give the model n_steps=1")
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy))
         if strategy.upper() not in GoalSelectionStrategy.__members__:
             raise ValueError(
@@ -91,14 +82,12 @@ class DiskHerReplayBuffer(DiskReplayBuffer, HerReplayBuffer):
             optimize_memory_usage,
             handle_timeout_termination,
             path=path,
-            resume=resume,
-            overwrite=overwrite,
-            compress=compress,
-            keep_saves=keep_saves,
-            mirror=mirror,
-            mirror_every=mirror_every,
-            single_writer=single_writer,
+            **options,
         )
+        if self.n_steps > 1 or self._frames:
+            raise ValueError(
+                "hindsight has no n-step returns or stacks; give n_steps=1, frame_stack=1"
+            )
         self.env = env
 
     def _set_up(self, place: Place, start: Start, model: Any) -> None:

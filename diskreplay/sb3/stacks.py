@@ -27,7 +27,8 @@ class Stacking:
         if frame[axis] % depth:
             raise ValueError(
                 f"observations of shape {space.shape} do not hold frame_stack={depth} frames along "
-                f"their {'first' if self._first else 'last'} axis"
+                f"their {'first' if self._first else 'last'} axis; if they lie along the other, "
+                "give channels_order"
             )
         frame[axis] //= depth
         self.frame = tuple(frame)

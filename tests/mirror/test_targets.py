@@ -175,7 +175,7 @@ def test_the_state_of_a_copy_is_read_without_its_rows(tmp_path, monkeypatch):
         Objects, "cat_file", lambda _, key: fetched.append(Path(key)) or Path(key).read_bytes()
     )
     for place in (url, f"objects://{buffer.path}"):  # The second is as if it was uploaded.
-        copy = transfer.read_copy(place)
-        assert (copy.name, copy.state.contents.end, copy.sizes) == (place, 25, sizes)
-        assert [pin.name for pin in copy.state.checkpoints] == ["kept"]
+        name, state, found = transfer.read_copy(place)
+        assert (name, state.contents.end, found) == (place, 25, sizes)
+        assert [pin.name for pin in state.checkpoints] == ["kept"]
     assert [path.name for path in fetched] == ["state.1", "state"]
