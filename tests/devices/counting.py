@@ -39,12 +39,23 @@ class Remote(torch.Tensor):
         return self.cpu().tolist()
 
 
+def _check_devices(function, args):
+    """As CUDA does. Only a number, an index or one side of a copy may be on the host."""
+    if function in (aten.index.Tensor, aten.index_put_.default):
+        args = args[0], args[2:]
+    on_host = any(type(leaf) is torch.Tensor and leaf.ndim for leaf in tree_leaves(args))
+    if on_host and function is not aten.copy_.default:
+        raise RuntimeError(f"{function} expected all tensors to be on the same device")
+
+
 def _run(function, args, kwargs):
     was_there = any(isinstance(leaf, Remote) for leaf in tree_leaves((args, kwargs)))
     target = kwargs.get("device")
     is_there = was_there if target is None else target.type == "meta"
     if not (was_there or is_there):
         return function(*args, **kwargs)
+    if was_there:
+        _check_devices(function, args)
     held, options = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
     result = function(*held, **options | ({"device": torch.device("cpu")} if target else {}))
     if function is aten._to_copy.default and not was_there:
