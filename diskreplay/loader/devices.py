@@ -96,7 +96,8 @@ class Transfer:
             return [next(queued) if _is_usual(own) else move(own) for own in tensors]
 
         batch = all_at_once(partial(map_nested, arrays=True), batch, send_all, move)
-        return _Sent(batch, sources, copies, self._stream and self._stream.record_event())
+        copied = None if self._stream is None else self._stream.record_event()
+        return _Sent(batch, sources, copies, copied)
 
 
 def _is_usual(tensor: torch.Tensor) -> bool:
