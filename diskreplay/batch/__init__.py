@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import wrapt
@@ -251,7 +251,7 @@ def map_tensors(batch: Batch, change: Callable[[Any], Any]) -> Batch:
         value = as_tensor(value) if isinstance(value, np.ndarray) else value
         return change(value) if is_tensor(value) else value  # Lists hold strings or JSON.
 
-    return known_like(_map_batches(changed, batch), batch)
+    return cast(Batch, known_like(_map_batches(changed, batch), batch))
 
 
 def _known(batch: Batch) -> Batch:
@@ -262,7 +262,7 @@ def _known(batch: Batch) -> Batch:
     return batch
 
 
-def known_like(moved: Batch, batch: Batch) -> Batch:
+def known_like(moved: Any, batch: Any) -> Any:
     """A batch that was moved to a device, and can be cut if the original can."""
     return _known(moved) if "_as_read" in vars(batch) and not _changed(batch) else moved
 
@@ -274,7 +274,7 @@ def _changed(batch: Batch) -> list[str]:
         name
         for name, value in flatten(batch, split=split_lists).items()
         if _has_entries(value) and len(value) == len(batch.ids)
-        if not known.covers(name, value, batch.offsets)
+        if not known.covers(name, value, offsets_of(batch))
     ]
 
 
@@ -361,8 +361,8 @@ def unbatch(batch: Any, count: int) -> list[Any]:
             graphs = _graphs(name, batch, value)
             return [_batch_graphs([own]) if name in lengths else own[0] for own in graphs]
         if offsets and name == "_offsets":  # An item's are those of its steps.
-            value = {n: list(map(_step_offsets, own)) for n, own in lengths.items() if n in offsets}
-            return [{own: steps[item] for own, steps in value.items()} for item in range(count)]
+            packed = {own: steps for own, steps in lengths.items() if own in offsets}
+            return [{n: packing.offsets_for(packed[n][at]) for n in packed} for at in range(count)]
         if parts := split_lists(name, value):
             keys = list(parts)
             rows = zip(*(items(parts[key], join(name, key)) for key in keys), strict=True)
@@ -376,10 +376,6 @@ def unbatch(batch: Any, count: int) -> list[Any]:
         return [value[start:stop] for start, stop in pairwise(edges.tolist())]
 
     return list(items(as_item(batch) if isinstance(batch, Batch) else batch, ""))
-
-
-def _step_offsets(lengths: Any) -> Any:
-    return packing.like(packing.edges_for(lengths), lengths)
 
 
 def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:

@@ -61,15 +61,16 @@ def edges_for(lengths: Any) -> Array:
     return np.concatenate([[0], np.cumsum(as_array(lengths, "lengths"))]).astype(np.int64)
 
 
-def like(array: Array, model: Any) -> Any:
-    """As a tensor on the model's device, if that is a tensor."""
-    return as_tensor(array).to(model.device) if is_tensor(model) else array
+def offsets_for(lengths: Any, like: Any = None) -> Any:
+    """`edges_for`, as a tensor on their device if the lengths, or what they are `like`, are one."""
+    model, edges = lengths if like is None else like, edges_for(lengths)
+    return as_tensor(edges).to(model.device) if is_tensor(model) else edges
 
 
 def joined_offsets(parts: Sequence[Any], order: Array) -> Any:
     """The offsets of the items of several parts, in this order."""
     lengths = np.concatenate([np.diff(as_array(part, "offsets")) for part in parts])
-    return like(edges_for(lengths[order]), parts[0])
+    return offsets_for(lengths[order], like=parts[0])
 
 
 def joined(values: Sequence[Any], edges: Sequence[Array], order: Array) -> Any:
