@@ -313,7 +313,9 @@ def _take(batch: Batch, key: Any) -> Batch:
         edges = packing.edges_of(name, value, offsets, count)
         if isinstance(value, list):
             return [value[at] for at in (positions if edges is None else ranges(edges, positions))]
-        return value[index if edges is None else ranges(edges, positions)]
+        if isinstance(part := index if edges is None else ranges(edges, positions), slice):
+            return value[part]
+        return packing.as_signed(lambda own: own[part], value)
 
     return _known(_map_batches(taken, batch))
 
@@ -398,14 +400,15 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
         each = zip(values, map(offsets_of, parts), map(len, places), strict=True)
         if edges := [own for args in each if (own := packing.edges_of(name, *args)) is not None]:
             return packing.joined(values, edges, order)
-        return _interleave_arrays(values, places, -1 if name == "_/row_ids" else 0)
+        padding = -1 if name == "_/row_ids" else 0
+        return packing.as_signed(lambda *own: _interleave_arrays(own, places, padding), *values)
 
     return _known(_map_batches(joined, *parts))
 
 
 def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: int) -> Any:
     if is_tensor(parts[0]) and all(part.is_cpu and not part.requires_grad for part in parts):
-        # Torch assigns by index one element at a time, and not at all for uint16.
+        # Torch assigns by index one element at a time.
         arrays = [as_array(part, "a field") for part in parts]
         return as_tensor(_interleave_arrays(arrays, places, padding))
     shapes = {part.shape[1:] for part in parts}

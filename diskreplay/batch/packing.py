@@ -4,7 +4,7 @@ A field is packed if it has offsets, and otherwise has an entry for each item. A
 this rule shows by its length, unless the batch `is_ambiguous`. There it must be as it was read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,17 @@ def offsets_for(lengths: Any, like: Any = None) -> Any:
     return as_tensor(edges).to(model.device) if is_tensor(model) else edges
 
 
+def as_signed(function: Callable[..., Any], *values: Any) -> Any:
+    """`function(*values)`, which only moves elements. CUDA cannot index uint16 or wider."""
+    dtype = values[0].dtype if is_tensor(values[0]) else None
+    if (name := str(dtype)) not in ("torch.uint16", "torch.uint32", "torch.uint64"):
+        return function(*values)
+    import torch
+
+    signed = getattr(torch, name.removeprefix("torch.u"))
+    return function(*(value.view(signed) for value in values)).view(dtype)
+
+
 def joined_offsets(parts: Sequence[Any], order: Array) -> Any:
     """The offsets of the items of several parts, in this order."""
     lengths = np.concatenate([np.diff(as_array(part, "offsets")) for part in parts])
@@ -79,5 +90,5 @@ def joined(values: Sequence[Any], edges: Sequence[Array], order: Array) -> Any:
     if is_tensor(values[0]):
         import torch
 
-        return torch.cat(list(values))[index]
+        return as_signed(lambda *parts: torch.cat(parts)[index], *values)
     return np.concatenate(values)[index]

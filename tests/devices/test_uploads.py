@@ -112,9 +112,11 @@ def test_maps_in_workers_run_on_the_host_and_others_on_the_device(buffer, device
 @pytest.mark.parametrize("output", ["torch", "numpy"])
 def test_unlike_stores_are_mixed_on_the_device(new, device, output):
     one, two = new(output=output), new(output=output)
-    one.extend(obs=torch.rand(9, 2))
-    two.extend(state=torch.rand(9, 4))
-    view = mix([one.steps(), two.map(lambda b: {"obs": b["state"][:, :2] + 1})], [1, 1])
+    depth = np.arange(65_000, 65_009, dtype=np.uint16)  # Torch cannot assign it by index.
+    one.extend(obs=torch.rand(9, 2), depth=depth)
+    two.extend(state=torch.rand(9, 4), depth=depth)
+    alike = two.map(lambda b: {"obs": b["state"][:, :2] + 1, "depth": b["depth"]})
+    view = mix([one.steps(), alike], [1, 1])
     assert view[0]["obs"].shape == (2,)  # So the first view is seen on the host, and no other.
     got = list(view.loader(6, steps=3, seed=1, device=device))
     for batch, expected in zip(got, view.loader(6, steps=3, seed=1), strict=True):
