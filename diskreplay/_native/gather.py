@@ -371,6 +371,8 @@ def _redirect(
 def _copy_each(values: pointer[Bytes], count: int64, target: Bytes, size: int64) -> void:
     for index in range(count):
         source, to = values[index], target + index * size
+        for line in range(0, size if 32 < size < LARGE_BYTES else 0, 64):
+            prefetch(to + count * size + line)  # For the next run: a new batch is seldom cached.
         if not source:
             memset(to, 0, size)
         else:
@@ -716,7 +718,7 @@ class Gatherer:
             plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
         call.run_items = stop - call.done
         if call.reads and not cold:
-            call.run_items = min(max(512 // run.depth, 8), 64, call.run_items)
+            call.run_items = min(max(512 // run.depth, 8), 128, call.run_items)
         words: int64 = call.run_items * (3 * run.depth + 5 + 2 * plan.steps)
         scratch = new_ints(words + 4 * run.source_count)
         call.scratch, run.sources = ints(scratch), cast(pointer[Source], ints(scratch) + words)
