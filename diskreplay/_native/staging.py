@@ -149,6 +149,11 @@ class Stager:
         return left
 
 
+def address_of(array: Array) -> int64:
+    """`array.ctypes.data`, which is slow: tens of microseconds once the cache has lost it."""
+    return cast(int64, bytes_of(array))
+
+
 def point_at(arrays: Sequence[Any], values: Array, column: int64) -> list[Any]:
     """Write each array's address and length at the start of `values[row, column]`.
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from diskreplay._native.staging import point_at
+from diskreplay._native.staging import address_of, point_at
 from diskreplay.common.types import Array
 
 
@@ -154,9 +154,9 @@ class Staging:
     def put_rows(self, name: str, rows: Array) -> None:
         """Give any column the rows of a C-contiguous array, without copying them."""
         if name in self.inline:
-            self.inline[name], self._sources[self._layout.inline[name]] = rows, rows.ctypes.data
+            self.inline[name], self._sources[self._layout.inline[name]] = rows, address_of(rows)
         else:
-            self._runs[self._layout.heap[name]] = rows.ctypes.data, rows.nbytes // self.count
+            self._runs[self._layout.heap[name]] = address_of(rows), rows.nbytes // self.count
             self._alive[name] = rows
 
     def put_each(self, name: str, values: Sequence[Array]) -> None:
