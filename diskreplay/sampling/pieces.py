@@ -125,7 +125,6 @@ def pad_alike(batches: Sequence[Batch], items: Sequence[ItemSchema]) -> None:
     It comes before their maps, since only those know what they would make of padding. A field that
     not all have is padded like every other such field, as a map may give them one name.
     """
-    _pad_text(batches, items)
     fields = [
         (batch, name, output.codec)
         for batch, item in zip(batches, items, strict=True)
@@ -152,20 +151,6 @@ def pad_alike(batches: Sequence[Batch], items: Sequence[ItemSchema]) -> None:
                 value.new_zeros(shape) if is_tensor(value) else np.zeros(shape, value.dtype)
             )
             batch[name][tuple(map(slice, value.shape))] = value
-
-
-def _pad_text(batches: Sequence[Batch], items: Sequence[ItemSchema]) -> None:
-    """Pad the text and JSON of episodes that were read apart, as shards' are, to the longest."""
-    fields = [
-        (batch, name, "" if output.codec.kind == "str" else None)
-        for batch, item in zip(batches, items, strict=True)
-        for name, output in item.outputs.items()
-        if output.steps.to_last and output.codec.kind in ("str", "json")
-    ]
-    longest = max((batch.mask.shape[1] for batch, _, _ in fields), default=0)
-    for batch, name, blank in fields:
-        if more := longest - batch.mask.shape[1]:
-            batch[name] = [steps + [blank] * more for steps in batch[name]]
 
 
 def bundle(pieces: Sequence[tuple[Any, Piece]], ids: Any) -> Batch:
