@@ -1,9 +1,9 @@
 """`View`: the items of one store or of a mix, by position, by id, or at random."""
 
-import dataclasses
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -28,7 +28,7 @@ from diskreplay.sampling import locating
 from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.dataframe import to_pandas
 from diskreplay.sampling.hindsight import Hindsight
-from diskreplay.sampling.mixing import Member, Shares
+from diskreplay.sampling.mixing import Member
 from diskreplay.sampling.query import POLL_SECONDS, Part, Query, SampledIds
 from diskreplay.sampling.samplers import BY_SIZE
 from diskreplay.sampling.sizes import Sizes
@@ -244,9 +244,7 @@ class View:
             raise SchemaError(
                 f"weighted takes a function of the episode table, got {function!r:.80}"
             )
-        return self._with(
-            lambda part: dataclasses.replace(part, filters=part.filters.with_weights(function))
-        )
+        return self._with(lambda part: replace(part, filters=part.filters.with_weights(function)))
 
     def split(
         self, fraction: float = 0.1, *, seed: int = 0, by: Literal["episode", "row"] = "episode"
@@ -269,9 +267,7 @@ class View:
         split = float(fraction), check_seed(seed), by
 
         def side(held_out: bool) -> View:
-            return self._with(
-                lambda p: dataclasses.replace(p, filters=p.filters.with_side(*split, held_out))
-            )
+            return self._with(lambda p: replace(p, filters=p.filters.with_side(*split, held_out)))
 
         return side(False), side(True)
 
@@ -292,7 +288,7 @@ class View:
 
         def mapped(part: Part) -> Part:
             early = len(part.transforms) + 1 if workers else part.early
-            return dataclasses.replace(part, transforms=(*part.transforms, function), early=early)
+            return replace(part, transforms=(*part.transforms, function), early=early)
 
         return self._with(mapped)
 
@@ -330,7 +326,7 @@ class View:
             if part.spec.gamma is None or part.spec.n_step > 1 or part.hindsight:
                 raise SchemaError("hindsight applies once, to transitions() with n_step=1")
         hindsight = Hindsight(achieved, goal, reward, share, strategy, gamma)
-        return self._with(lambda part: dataclasses.replace(part, hindsight=hindsight))
+        return self._with(lambda part: replace(part, hindsight=hindsight))
 
     def _with(self, change: Callable[[Part], Part]) -> "View":
         return View(self.query.changed(change))
@@ -344,9 +340,7 @@ class View:
         Raises:
             SchemaError: A field varies along another axis.
         """
-        return self._with(
-            lambda part: dataclasses.replace(part, spec=dataclasses.replace(part.spec, packed=True))
-        )
+        return self._with(lambda part: replace(part, spec=replace(part.spec, packed=True)))
 
     def sizes(self, key: str) -> Array:
         """Each item's size, by position, as int64. It reads no value, and runs no `map`.
@@ -543,7 +537,7 @@ def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:
         raise ValueError(f"mix takes from 1 to {MAX_VIEWS} views, got {count}")
     given = [None] * len(views) if weights is None else _weights(weights, len(views))
     parts = [
-        dataclasses.replace(part, mixes=(Member(at, weight, len(part.transforms)), *part.mixes))
+        replace(part, mixes=(Member(at, weight, len(part.transforms)), *part.mixes))
         for at, (view, weight) in enumerate(zip(views, given, strict=True))
         for part in view.query.parts
     ]
@@ -553,8 +547,7 @@ def mix(views: Iterable[View], weights: Iterable[float] | None = None) -> View:
         raise ValueError("the views are not prioritized alike; use mix(views).prioritized(alpha)")
     shares = BY_SIZE
     if any(member.weight is not None for part in parts for member in part.mixes):
-        places = [part.mixes for part in parts]
-        shares = Shares(places).of(np.ones(count)) if depth > 1 else np.array(given)
+        shares = np.array(given) if depth == 1 else np.ones(count)  # Nested ones follow the sizes.
     return View(Query(parts, shares, True, alphas.pop()))
 
 

@@ -11,6 +11,7 @@ from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.loader import ranks
 from diskreplay.loader.budget import Budget
 from diskreplay.loader.pacing import polls
+from diskreplay.sampling.bitset import BitSet
 from diskreplay.sampling.cursor import Cursor
 from diskreplay.sampling.filters import by_store
 from diskreplay.sampling.query import Query
@@ -168,8 +169,8 @@ class Queue:
             return
         count, pieces = max(_LINE // len(self._names), least), []
         for source, (cursor, lined) in enumerate(self._by_store(self._line)):
-            part, rule = self._query.parts[source], self._query.rule(source)
-            ids = oldest_ready(part, rule, row_ranges[source], cursor.waiting_but(lined), count)
+            part, waiting = self._query.parts[source], cursor.waiting - BitSet.of(lined)
+            ids = oldest_ready(part, self._query.rule(source), row_ranges[source], waiting, count)
             pieces.append(ids + (source << SOURCE_SHIFT))
         if len(pieces) > 1:
             turn = int(self._line[-1] >> SOURCE_SHIFT) + 1 if len(self._line) else self._turn

@@ -35,12 +35,12 @@ class BitSet:
     @classmethod
     def selected(cls, items: Ids, start: int) -> "BitSet":
         """A selection's ids from `start` on."""
-        ids = cls.span(max(items.first, start), items.end)
-        if not (items.members and ids):
-            return ids
-        low, high = ids.base // 8, (items.end + 7) // 8
+        start = max(items.first, start)
+        if not items.members or start >= items.end:
+            return cls.span(start, items.end)
+        low, high = start // 8, (items.end + 7) // 8
         words = ctypes.string_at(items.members + low, high - low)
-        return ids & cls(8 * low, int.from_bytes(words, "little"))
+        return cls(8 * low, int.from_bytes(words, "little")).within(start, items.end)
 
     def _bits_from(self, base: int) -> int:
         shift = self.base - base
@@ -57,10 +57,6 @@ class BitSet:
             return self or other
         base = min(self.base, other.base)
         return BitSet(base, self._bits_from(base) | other._bits_from(base))
-
-    def __and__(self, other: "BitSet") -> "BitSet":
-        base = max(self.base, other.base)
-        return BitSet(base, self._bits_from(base) & other._bits_from(base))
 
     def __sub__(self, other: "BitSet") -> "BitSet":
         if not other:

@@ -59,9 +59,6 @@ class Cursor:
         plain |= {"history": History(*plain["history"]), "places": Places.parse(plain["places"])}
         return cls(**plain)
 
-    def waiting_but(self, ids: Array) -> BitSet:
-        return self.waiting - BitSet.of(ids)
-
     def is_rewound(self, rows: RowRange) -> bool:
         """Whether ids may name other rows than at the last look."""
         return not self.history or self.history.rewind_count != rows.rewind_count

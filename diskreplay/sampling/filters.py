@@ -68,18 +68,16 @@ def _check_order(given: Any, argument: str) -> None:
         )
 
 
-def _checked(mask: Any, count: int, argument: str) -> Array:
+def _checked(given: Any, count: int, argument: str, kinds: str = "b") -> Array:
     """A function's answer, or a mask that was given."""
-    try:
-        array = as_array(mask, argument)
-        if array.dtype == np.bool_ and array.shape == (count,):
+    got = type(given).__name__
+    with suppress(SchemaError):
+        array = as_array(given, argument)
+        if array.dtype.kind in kinds and array.shape == (count,):
             return array
         got = f"{array.dtype} of shape {array.shape}"
-    except SchemaError:
-        got = type(mask).__name__
-    raise SchemaError(
-        f"{argument}= needs a mask with a bool for each of {count} {argument}, got {got}"
-    )
+    wanted = f"{argument}= needs a mask with a bool" if kinds == "b" else "weighted needs a number"
+    raise SchemaError(f"{wanted} for each of {count} {argument}, got {got}")
 
 
 def _passing(function: Callable[[Table], Any], table: Table, count: int) -> Array:
@@ -89,16 +87,8 @@ def _passing(function: Callable[[Table], Any], table: Table, count: int) -> Arra
 
 def _weights(function: Callable[[Table], Any], table: Table, count: int) -> Array:
     _check_order(given := function(table), "weighted")
-    try:
-        weights = as_array(given, "weights")
-    except SchemaError:
-        weights = np.array(None)
-    if weights.dtype.kind not in "biuf" or weights.shape != (count,):
-        raise SchemaError(
-            f"the function of weighted must give a number for each of {count} episodes, "
-            f"got {given!r:.80}"
-        )
-    if not are_valid(weights := weights.astype(np.float64, copy=False)):
+    weights = _checked(given, count, "episodes", "biuf").astype(np.float64, copy=False)
+    if not are_valid(weights):
         bad = np.argmin((weights >= 0) & (weights < np.inf))
         raise SchemaError(
             f"weights must be finite and not negative, but the function of weighted gave "

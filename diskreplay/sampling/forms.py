@@ -28,20 +28,12 @@ class ArrayForm(NamedTuple):
         return f"{self.dtype} [{shape}]" + (f" on {self.device}" if self.device else "")
 
 
-class Constant(NamedTuple):
-    value: Any
-
-    def __str__(self) -> str:
-        return f"the one value {self.value!r} for the whole batch"
+class Constant(str):
+    """The form of one value for the whole batch, which may change from batch to batch."""
 
 
-class Opaque(NamedTuple):
-    """An object that cannot be taken apart, and so cannot be joined."""
-
-    kind: type
-
-    def __str__(self) -> str:
-        return f"a {self.kind.__name__}"
+class Opaque(str):
+    """That of an object that cannot be taken apart, and so cannot be joined."""
 
 
 def form_of(value: Any, packed: bool = False, has_steps: bool = False) -> object:
@@ -56,10 +48,10 @@ def form_of(value: Any, packed: bool = False, has_steps: bool = False) -> object
         kind = "a series of graphs" if has_steps else "a graph"
         return f"{kind} of {sorted(_graph_tensors(value))}"
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
-        return Constant(value.item())
-    if value is None or isinstance(value, str | bytes | int | float):
-        return Constant(value)
-    return Opaque(type(value))
+        value = value.item()
+    if value is None or isinstance(value, str | bytes | int | float | complex):
+        return Constant(f"the one value {value!r} for the whole batch")
+    return Opaque(f"a {type(value).__name__}")
 
 
 def _graph_tensors(graph: Any) -> Iterator[str]:

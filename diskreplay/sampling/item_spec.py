@@ -1,7 +1,7 @@
 """What an item reads around its own row, checked for sense before any schema is known."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -64,6 +64,8 @@ class ItemSpec:
     """Whether ragged fields are joined, and not padded."""
     sizes: bool = False
     """Whether an item has the size of its one key, in place of the values."""
+    call: str = field(default="", compare=False)
+    """The arguments that settle its `shape`, for messages."""
 
     def shape(self) -> object:
         """What the views of a mix must agree on, besides their fields."""
@@ -71,24 +73,7 @@ class ItemSpec:
 
     def describe(self) -> str:
         """`shape`, as the call that gives it."""
-        arguments = []
-        if self.windows:
-            windows = (f"{name!r}: {_brief(steps.offsets)}" for name, steps in self.windows)
-            pad = "repeat" if self.windows[0][1].repeat else "zeros"
-            arguments = [f"{{{', '.join(windows)}}}", f"{pad=}"]
-        elif self.every and not self.every.to_last:
-            first, last = self.every.offsets[0], self.every.offsets[-1]
-            arguments = [
-                f"{last + 1}",
-                f"burn_in={-first}",
-                f"cross_episodes={self.cross_episodes}",
-            ]
-        return f"{self.name}({', '.join(arguments)})" + ".packed()" * self.packed
-
-
-def _brief(offsets: Sequence[int]) -> str:
-    span = range(offsets[0], offsets[0] + len(offsets))
-    return str(span) if len(span) > 2 and tuple(span) == offsets else f"{list(offsets)!s:.80}"
+        return f"{self.name}({self.call})" + ".packed()" * self.packed
 
 
 def _keys(keys: Keys) -> tuple[str, ...] | None:
@@ -130,7 +115,8 @@ def sequences(
     every, cross = Steps(range(-burn_in, length), axis=True), bool(cross)
     followers, stride = 0 if partial else length - 1, check_count(stride, "stride")
     rule = Rule(followers, cross_episodes=cross, stride=stride) if followers or stride > 1 else None
-    return ItemSpec("sequences", _keys(keys), every, cross_episodes=cross, rule=rule)
+    text = f"{length}, {burn_in=}, cross_episodes={cross}"
+    return ItemSpec("sequences", _keys(keys), every, cross_episodes=cross, rule=rule, call=text)
 
 
 def windows(offsets: Mapping[str, Iterable[int]], pad: Pad, keys: Keys) -> ItemSpec:
@@ -139,7 +125,8 @@ def windows(offsets: Mapping[str, Iterable[int]], pad: Pad, keys: Keys) -> ItemS
             f"offsets maps names to lists of steps, as in {{'obs': [-1, 0]}}; got {offsets!r:.80}"
         )
     steps = {n: Steps(_offsets(n, o), axis=True, repeat=_repeats(pad)) for n, o in offsets.items()}
-    return ItemSpec("windows", _keys(keys), windows=tuple(steps.items()))
+    text = f"{offsets!r:.200}, {pad=}"
+    return ItemSpec("windows", _keys(keys), windows=tuple(steps.items()), call=text)
 
 
 def _offsets(name: str, given: Any) -> tuple[int, ...]:

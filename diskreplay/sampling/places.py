@@ -85,7 +85,7 @@ class Places:
             stored, slots = BitSet.span(slot, slot + count), away.get(chunk, none)
             given_up = stored if chunk < oldest else BitSet.span(0, evicted * (chunk == oldest))
             delivered = slots.within(slot, slot + unseen - start)
-            done |= (stored & (delivered | given_up)).shifted(start - slot)
+            done |= (delivered | given_up).within(slot, slot + count).shifted(start - slot)
             away[chunk] = slots - stored
         self.away = {chunk: slots for chunk, slots in away.items() if slots}
         return done
