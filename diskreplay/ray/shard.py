@@ -144,8 +144,11 @@ class Shard:
         return batch, (np.ones(count) if picks.chances is None else picks.chances) / total
 
     def update(self, recipe: Recipe, ids: Array, priorities: Array) -> None:
-        """The ids of other shards fall outside this one's, and are skipped as if gone."""
-        self._view(recipe).update(ids - self._offset, priorities)
+        self._view(recipe).update(self._local(ids), priorities)
+
+    def _local(self, ids: Array) -> Array:
+        """The ids within this store. Those of other shards become -1, which names no row."""
+        return np.where(ids >> SOURCE_SHIFT == self._index, ids - self._offset, -1)
 
     def _make_view(self, recipe: Recipe) -> View:
         spec, alpha, wheres = recipe
@@ -158,6 +161,6 @@ class Shard:
                 raise SchemaError(f"on shard {self._index}, {error}") from None
         tests = pickle.loads(wheres[-1])
         for name in ("episodes", "rows"):
-            if isinstance(tests[name], np.ndarray):  # Other shards' ids then name no row here.
-                tests[name] = tests[name] - self._offset
+            if isinstance(tests[name], np.ndarray):
+                tests[name] = self._local(tests[name])
         return self._view(Recipe(spec, None, wheres[:-1])).where(**tests)
