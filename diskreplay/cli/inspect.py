@@ -11,7 +11,6 @@ from diskreplay import inspection
 from diskreplay.cli.filters import Filters, episode_filters, names_under
 from diskreplay.cli.terminal import (
     BAD_DATA,
-    EXISTING,
     TABLE_ROWS,
     URL_ERRORS,
     LocalPath,
@@ -22,6 +21,7 @@ from diskreplay.cli.terminal import (
     print_json_list,
     print_table,
     say,
+    source_argument,
     usage_errors,
 )
 from diskreplay.inspection.formatting import (
@@ -33,6 +33,7 @@ from diskreplay.inspection.formatting import (
     indexed,
     number,
     some_ids,
+    spelled,
     visible,
 )
 from diskreplay.inspection.opening import Location, snapshot_of
@@ -119,8 +120,7 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @click.option(
     "--quantile",
     "-q",
@@ -132,21 +132,9 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
     help="A quantile to give for each dimension. Repeat it for several.",
 )
 @click.option("--field", "-f", "keys", multiple=True, help="List all dimensions of this field.")
-@click.option(
-    "--limit",
-    "-n",
-    type=click.IntRange(1),
-    help=f"List so many values of each label.  [default: {SHOWN_VALUES}, or all with --json]",
-)
+@limit_option(SHOWN_VALUES, "List so many values of each label")
 @json_option
-def stats(
-    path: Path,
-    checkpoint: str | None,
-    quantiles: tuple[float, ...],
-    keys: tuple[str, ...],
-    limit: int | None,
-    as_json: bool,
-) -> None:
+def stats(source: Location, keys: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Measure every field, each of its dimensions, and the episodes by task and label.
 
     A field's figures are over all its elements, and leave out NaN and infinity. Returns and
@@ -159,8 +147,7 @@ def stats(
       diskreplay stats robot.replay --field action -q 0.01 -q 0.99
       diskreplay stats hopper.hdf5 --json
     """
-    source, limit = Location(path, checkpoint), limit or (None if as_json else SHOWN_VALUES)
-    found = inspection.stats(source, quantiles=quantiles, limit=limit, progress=True)
+    found = inspection.stats(source, progress=True, **options)
     names = names_under(found["dimensions"], keys, "field with dimensions named")
     found["dimensions"] = {name: found["dimensions"][name] for name in names}
     if as_json:
@@ -215,10 +202,9 @@ def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> 
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @json_option
-def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
+def check(source: Location, as_json: bool) -> int:
     """Look for faults in the data.
 
     It finds NaN and infinite values, outliers, jumps in the observations, gaps in a timestamp,
@@ -231,7 +217,7 @@ def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
       diskreplay check pong.replay
       diskreplay show pong.replay --id 261     # a row that it named
     """
-    findings = inspection.check(Location(path, checkpoint), progress=True)
+    findings = inspection.check(source, progress=True)
     if as_json:
         print_json(findings)
     else:
@@ -244,17 +230,15 @@ def check(path: Path, checkpoint: str | None, as_json: bool) -> int:
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @click.option("--sort", default="id", metavar="NAME", help="The column or label to sort by.")
 @click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
 @episode_filters
 @click.option("--dropped", is_flag=True, help="List the dropped episodes instead.")
-@limit_option
+@limit_option()
 @json_option
 def episodes(
-    path: Path,
-    checkpoint: str | None,
+    source: Location,
     sort: str,
     reverse: bool,
     dropped: bool,
@@ -273,10 +257,10 @@ def episodes(
       diskreplay episodes robot.replay --label task=stack --label success
       diskreplay episodes robot.replay --where 'task has cube' --sort score
     """
-    with snapshot_of(Location(path, checkpoint), True, with_dropped=dropped) as snapshot:
+    with snapshot_of(source, True, with_dropped=dropped) as snapshot:
         ((table, mask),) = filters.choose([snapshot], sort, *["origin"] * as_json, dropped=dropped)
     order = table.ordered(mask, sort, reverse)
-    shown = order[: limit or (None if as_json else TABLE_ROWS)]
+    shown = order[:limit]
     if as_json:
         return print_json_list({name: table[name][row] for name in table} for row in shown)
     headings = [("<" if table[name].dtype.kind in "bUO" else ">") + name for name in table]
@@ -288,7 +272,7 @@ def episodes(
 def _cell(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return number(value) if name == "length" or isinstance(value, float | None) else str(value)
+    return number(value) if name in ("length", "return") or value is None else spelled(value)
 
 
 COMMANDS = [info, stats, check, episodes]

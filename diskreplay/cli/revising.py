@@ -1,6 +1,6 @@
 """The commands that revise a store in place. They need it to have no other writer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from diskreplay.buffer import ReplayBuffer
 
 
+def _filters_or_all(command: Callable[..., None]) -> Callable[..., None]:
+    every = click.option("--all", "every", is_flag=True, help="Choose every episode.")
+    return episode_filters(every(command))
+
+
 @contextmanager
 def _chosen(
     path: Path, filters: Filters, every: bool | None, dropped: bool = False
@@ -37,8 +42,7 @@ def _chosen(
 @click.command()
 @click.argument("path", type=STORE)
 @click.argument("labels", nargs=-1, required=True, metavar="NAME=VALUE...")
-@episode_filters
-@click.option("--all", "every", is_flag=True, help="Label every episode.")
+@_filters_or_all
 def label(path: Path, labels: tuple[str, ...], every: bool, filters: Filters) -> None:
     """Set labels on chosen episodes.
 
@@ -60,13 +64,12 @@ def label(path: Path, labels: tuple[str, ...], every: bool, filters: Filters) ->
 @click.command()
 @click.argument("path", type=STORE)
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
-@episode_filters
-@click.option("--all", "every", is_flag=True, help="Every episode, dropped ones too.")
+@_filters_or_all
 def unlabel(path: Path, names: tuple[str, ...], every: bool, filters: Filters) -> None:
     """Take labels off chosen episodes.
 
     Once no episode has a label, it leaves the store, and may be given again with another type.
-    PATH is a store that no other process is writing to.
+    --all includes the dropped ones. PATH is a store that no other process is writing to.
 
     \b
     Examples:
@@ -106,8 +109,7 @@ def drop(path: Path, filters: Filters) -> None:
 
 @click.command()
 @click.argument("path", type=STORE)
-@episode_filters
-@click.option("--all", "every", is_flag=True, help="Bring back every dropped episode.")
+@_filters_or_all
 def undrop(path: Path, every: bool, filters: Filters) -> None:
     """Bring dropped episodes back, with their labels.
 

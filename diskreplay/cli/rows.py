@@ -3,21 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import click
 
 from diskreplay.cli.filters import ID, episode_heads, names_under
 from diskreplay.cli.terminal import (
-    EXISTING,
-    TABLE_ROWS,
-    checkpoint_option,
     json_option,
     limit_option,
     print_json_list,
     print_table,
     say,
+    source_argument,
 )
 from diskreplay.inspection import graphs
 from diskreplay.inspection.episode_table import no_such_row
@@ -42,8 +39,7 @@ class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no pa
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @click.option("--id", "ids", type=_Span(), multiple=True, help="Rows by id; A:B leaves out B.")
 @click.option(
     "--position",
@@ -56,11 +52,10 @@ class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no pa
 @click.option("--episode", "-e", type=ID, metavar="ID", help="The episode with this id.")
 @click.option("--row", "member", type=ID, metavar="ID", help="The whole episode that has this row.")
 @click.option("--field", "-f", "keys", multiple=True, help="Only this field. Repeat it for more.")
-@limit_option
+@limit_option()
 @json_option
 def show(
-    path: Path,
-    checkpoint: str | None,
+    source: Location,
     ids: tuple[slice, ...],
     positions: tuple[slice, ...],
     episode: int | None,
@@ -83,14 +78,14 @@ def show(
     named = [[] if id is None else [id] for id in (episode, member)]
     if sum(map(bool, (ids, positions, *named))) > 1:
         raise click.UsageError("Give only one of --id, --position, --episode and --row.")
-    with snapshot_of(Location(path, checkpoint), True) as snapshot:
+    with snapshot_of(source, True) as snapshot:
         names = names_under(snapshot.schema.codecs, keys)
         chosen = [snapshot.ids[span] for span in (*positions, *_positions(snapshot, ids))]
         if not all(map(len, chosen)):
             raise click.UsageError(f"{no_such_row(snapshot)}.")
         chosen += map(snapshot.episode_ids, episode_heads(snapshot, *named))
         chosen = chosen or [snapshot.ids]
-        total, limit = sum(map(len, chosen)), limit or (None if as_json else TABLE_ROWS)
+        total = sum(map(len, chosen))
         room = None if as_json else 64 if total == 1 else 4
         # One at a time, since a row may be large.
         rows = (

@@ -1,10 +1,12 @@
 """What the commands print. All text passes through `visible`, and none is read as markup."""
 
+import functools
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,6 +17,7 @@ from rich.text import Text
 from diskreplay.common.urls import is_url, local_path, redact
 from diskreplay.errors import NotLocalError
 from diskreplay.inspection.formatting import plain, visible
+from diskreplay.inspection.opening import Location
 
 BAD_DATA, BAD_USAGE = 1, 2
 URL_ERRORS = (ImportError, ValueError)
@@ -48,13 +51,30 @@ STORE, FILE = LocalPath(exists=True, file_okay=False), LocalPath(dir_okay=False)
 checkpoint_option = click.option(
     "--checkpoint", metavar="NAME", help="Read the store as it was at this checkpoint."
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-limit_option = click.option(
-    "--limit",
-    "-n",
-    type=click.IntRange(1),
-    help=f"Print at most so many.  [default: {TABLE_ROWS}, or all with --json]",
+json_option = click.option(
+    "--json", "as_json", is_flag=True, is_eager=True, help="Print JSON, for scripts."
 )
+
+
+def limit_option(usual: int = TABLE_ROWS, words: str = "Print at most so many") -> Any:
+    """It goes with `json_option`, and gives `None` for no limit."""
+    return click.option(
+        "--limit",
+        "-n",
+        type=click.IntRange(1),
+        callback=lambda context, _, given: given or (None if context.params["as_json"] else usual),
+        help=f"{words}.  [default: {usual}, or all with --json]",
+    )
+
+
+def source_argument(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command a store or a dataset as PATH, and --checkpoint. It gets them as `source`."""
+
+    @functools.wraps(command)
+    def run(path: Path, checkpoint: str | None, **options: Any) -> Any:
+        return command(source=Location(path, checkpoint), **options)
+
+    return click.argument("path", type=EXISTING)(checkpoint_option(run))
 
 
 @contextmanager

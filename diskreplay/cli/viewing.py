@@ -11,20 +11,19 @@ from pathlib import Path
 
 import click
 
-from diskreplay.cli.terminal import EXISTING, FILE, checkpoint_option, say
+from diskreplay.cli.terminal import FILE, say, source_argument
 from diskreplay.common.extras import needing
 from diskreplay.inspection.opening import Location, store_at
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, help="Serve here.  [default: any free port]"
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 @click.option("--edit", is_flag=True, help="Let the page label, annotate and drop episodes.")
-def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: bool) -> None:
+def view(source: Location, port: int, no_browser: bool, edit: bool) -> None:
     """Watch episodes in a browser, and find the bad ones.
 
     The first line printed is the page's address. It works only on this machine, or through an SSH
@@ -46,13 +45,13 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda *_: sys.exit())
     refusal = "" if edit else "start with --edit to label and drop"
-    named = Location(path, checkpoint)
+    path, checkpoint = source
     with (
         listener,
-        store_at(named, True, compact=True) as folder,
+        store_at(source, True, compact=True) as folder,
         tempfile.NamedTemporaryFile("w", prefix="diskreplay-", suffix=".html") as opener,
     ):
-        if dataset := named.title * (folder != path):
+        if dataset := source.title * (folder != path):
             refusal = "this is a dataset; import it into a store to label and drop"
         with serving(Location(folder.resolve(), checkpoint), refusal, listener, dataset) as address:
             say(address)
@@ -68,8 +67,7 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
 
 
 @click.command()
-@click.argument("path", type=EXISTING)
-@checkpoint_option
+@source_argument
 @click.option(
     "--output",
     "-o",
@@ -77,7 +75,7 @@ def view(path: Path, checkpoint: str | None, port: int, no_browser: bool, edit: 
     required=True,
     help="The HTML file. An earlier report there is replaced; any other file is not.",
 )
-def report(path: Path, checkpoint: str | None, output: Path) -> None:
+def report(source: Location, output: Path) -> None:
     """Write one HTML page with faults, plots and frames.
 
     The page needs no network. PATH is a store, or a dataset that `import` can read.
@@ -89,7 +87,7 @@ def report(path: Path, checkpoint: str | None, output: Path) -> None:
     """
     from diskreplay.report import write_report
 
-    write_report(Location(path, checkpoint), output, progress=True)
+    write_report(source, output, progress=True)
     say(f"Wrote {output}")
 
 

@@ -30,6 +30,8 @@ def only(table: Episodes, chosen: Array) -> Episodes:
 
 def no_such_row(snapshot: Snapshot) -> LookupError:
     held = f", with ids {snapshot.ids[0]} to {snapshot.ids[-1]}" if snapshot.rows else ""
+    if dropped := snapshot.end - snapshot.first - snapshot.rows:
+        held += f", besides {dropped:,} of dropped episodes"
     return LookupError(f"There is no such row: the store has {counted(snapshot.rows, 'row')}{held}")
 
 
@@ -58,6 +60,10 @@ class EpisodeTable(Episodes):
     @classmethod
     def of(cls, snapshot: Snapshot, origins: bool = False) -> "EpisodeTable":
         columns, given = snapshot.episode_table(origins=origins), snapshot.has_labels()
+        store, ending = snapshot.store, columns["ending"]
+        if snapshot.table.state.writing and not (store.checkpoint or store.has_writer()):
+            # Its writer was killed. The next would mark them so, even if only to drop or label.
+            columns["ending"] = np.where(ending == "open", "interrupted", ending)
         return cls(columns, {name: ~given[name] | _is_blank(columns[name]) for name in given})
 
     def __missing__(self, name: str) -> Array:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from diskreplay.fields.field import widened
 from diskreplay.stats.summaries import Moments
 
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+MAX_DIMENSIONS = 1024
+"""The most numbers of a field that are measured, named or drawn one by one."""
 SHOWN_VALUES = 20
 """How many of a label's values are listed by default."""
 _SHOWN_IDS, _CHARACTERS_PER_NUMBER = 30, 10
@@ -82,7 +85,10 @@ def brief(value: Any, room: int) -> str:
 def _in_brackets(value: Any) -> str:
     if isinstance(value, list):
         return f"[{' '.join(map(_in_brackets, value))}]"
-    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()
+    if not isinstance(value, float):
+        return str(value).lower()
+    # A large number keeps its fraction, since a clock changes only there.
+    return f"{round(value, 3):.15g}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str]:
@@ -90,8 +96,8 @@ def dimension_names(attrs: Mapping[str, Any], name: str, shape: Any) -> list[str
     names = attrs.get("names")
     for key in (name, name.replace("next_", "", 1)) if isinstance(names, Mapping) else ():
         if isinstance(given := attrs["names"].get(key), list) and len(given) == math.prod(shape):
-            return [str(part) for part in given]
-    return [", ".join(map(str, index)) for index in np.ndindex(*shape)]
+            return [str(part) for part in given[:MAX_DIMENSIONS]]
+    return [", ".join(map(str, index)) for index in islice(np.ndindex(*shape), MAX_DIMENSIONS)]
 
 
 def indexed(name: str, dimension: str) -> str:

@@ -40,7 +40,7 @@ def info(source: Inspected, *, progress: bool = False) -> dict[str, Any]:
 def describe(folder: Path, named: Location) -> dict[str, Any]:
     """`named` is what the user gave: the folder itself, or the dataset that it was made from."""
     found = overview.of_store(folder, named.checkpoint)
-    if named.path == folder:
+    if named.path.resolve() == folder.resolve():
         return found
     for field in found["fields"].values():
         field["compress"] = False  # It is the temporary store that is compressed.

@@ -12,12 +12,12 @@ from diskreplay._native.statistics import rows_before
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
-from diskreplay.inspection import graphs
 from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
 from diskreplay.inspection.formatting import QUANTILES, dimension_names
 from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
+    GRAPH_SIZES,
     has_dimensions,
     in_heap,
     numbers_in,
@@ -44,7 +44,7 @@ def episodes(source: Inspected, *, progress: bool = False) -> Episodes:
         names where it was first stored; and each label.
     """
     with snapshot_of(source, progress) as snapshot:
-        return snapshot.episode_table(origins=True)
+        return dict(EpisodeTable.of(snapshot, origins=True))
 
 
 def stats(
@@ -88,37 +88,34 @@ def stats(
     if limit is not None and limit < 1:
         raise SchemaError(f"limit is 1 or more, or None for all values; got {limit}")
     with snapshot_of(source, progress) as snapshot:
-        table = EpisodeTable.of(snapshot)
-        found = measure(snapshot, table, shares)
-        return found | {"labels": by_label(with_task(table, snapshot), limit)}
+        return measure(snapshot, EpisodeTable.of(snapshot), shares, limit)
 
 
-def measure(snapshot: Snapshot, episodes: Episodes, shares: Array | None = None) -> dict[str, Any]:
-    """`stats`, but for `labels`. Without the `shares` of quantiles, it leaves out dimensions."""
-    tally = _Tally(snapshot, by_dimension=shares is not None)
+def measure(
+    snapshot: Snapshot, table: EpisodeTable, shares: Array, limit: int | None
+) -> dict[str, Any]:
+    """What `stats` gives, and the report shows."""
+    tally, fields, dimensions = _Tally(snapshot), {}, {}
     for run in snapshot.scan("Measuring"):
         tally.add(run)
-    found = {
-        "rows": snapshot.rows,
-        "fields": {
-            name + part: moments.plain()
-            for name, parts in tally.numbers.items()
-            for part, moments in parts.items()
-        },
-        "graphs": {
-            name: {size: moments.plain() for size, moments in sizes.items()}
-            for name, sizes in tally.sizes.items()
-        },
-        "episodes": _episode_figures(episodes),
-    }
-    if shares is None:
-        return found
-    dimensions = {}
+    graphs: dict[str, Any] = {}
+    for name, parts in tally.numbers.items():
+        if snapshot.schema.codecs[name].kind == "graph":
+            graphs[name] = {s: parts.pop(p).plain() for s, p in GRAPH_SIZES.items() if p in parts}
+        fields |= {name + part: moments.plain() for part, moments in parts.items()}
     for field, columns in tally.columns.items():
         names = dimension_names(snapshot.attrs, field, snapshot.schema.codecs[field].field.shape)
         pairs = zip(names, columns.plain(shares), strict=True)
         dimensions[field] = [{"name": name} | figures for name, figures in pairs]
-    return found | {"quantiles": shares.tolist(), "dimensions": dimensions}
+    return {
+        "rows": snapshot.rows,
+        "fields": fields,
+        "graphs": graphs,
+        "episodes": _episode_figures(table),
+        "quantiles": shares.tolist(),
+        "dimensions": dimensions,
+        "labels": by_label(with_task(table, snapshot), limit),
+    }
 
 
 def _episode_figures(episodes: Episodes) -> dict[str, Any]:
@@ -141,7 +138,7 @@ def _with_median(values: Array) -> dict[str, Any]:
 class _Tally:
     """The statistics of every field so far."""
 
-    def __init__(self, snapshot: Snapshot, by_dimension: bool) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         codecs = snapshot.schema.codecs
         self.numbers: dict[str, dict[str, Moments]] = {
@@ -150,13 +147,10 @@ class _Tally:
             if codec.kind not in ("str", "json")
         }
         """By field, and then by suffix, as `numbers_in` gives them."""
-        self.sizes: dict[str, dict[str, Moments]] = {
-            name: defaultdict(Moments) for name, codec in codecs.items() if codec.kind == "graph"
-        }
         self.columns = {
             name: Columns(_SORTED_NUMBERS / math.prod(codec.shape) / snapshot.rows)
             for name, codec in codecs.items()
-            if by_dimension and snapshot.rows and has_dimensions(codec)
+            if snapshot.rows and has_dimensions(codec)
         }
         self._pairs = [
             pair
@@ -189,12 +183,8 @@ class _Tally:
             return
         for _, values in self._snapshot.pieces(codec.name, ids):
             for part, numbers in numbers_in(codec, values).items():
-                moments = Moments.of_finite(numbers.values)
+                moments = Moments.of_finite(numbers)
                 for name in names:
                     self.numbers[name][part] += moments
             for name in self.columns.keys() & names:
                 self.columns[name].add(values)
-            if codec.kind == "graph":
-                sizes = np.array([graphs.sizes(graph) for graph in values]).T
-                for size, counts in zip(("nodes", "edges"), sizes, strict=True):
-                    self.sizes[codec.name][size] += Moments.of_finite(counts)

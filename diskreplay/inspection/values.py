@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -16,14 +16,14 @@ from diskreplay.fields.field import LOSSY
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import map_leaves
 from diskreplay.inspection import graphs
+from diskreplay.inspection.formatting import MAX_DIMENSIONS
 from diskreplay.inspection.images import is_image
 from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.snapshot import Run, Snapshot
 
-_MAX_DIMENSIONS = 1024
+GRAPH_SIZES = {"nodes": " (nodes)", "edges": " (edges)"}
 _SAMPLED_ROWS = 2048
 _CLOCK = re.compile(r"timestamps?(_[mun]?s)?$", re.IGNORECASE)
-_STILL = 1e-6
 
 
 class Sample:
@@ -49,7 +49,7 @@ def has_dimensions(codec: Codec) -> TypeGuard[FixedArray]:
     """Whether each of its numbers is looked at alone. Images and large arrays count as a whole."""
     if not isinstance(codec, FixedArray) or is_image(codec) or codec.dtype.kind == "c":
         return False
-    return 0 < math.prod(codec.shape) <= _MAX_DIMENSIONS
+    return 0 < math.prod(codec.shape) <= MAX_DIMENSIONS
 
 
 def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
@@ -59,20 +59,6 @@ def is_signal(codec: Codec) -> TypeGuard[FixedArray]:
 def is_clock(codec: Codec) -> bool:
     """A timestamp. Its plot would only be a straight line."""
     return is_signal(codec) and bool(_CLOCK.search(codec.name))
-
-
-def moving_dimensions(values: Array, most: int) -> list[int]:
-    """Which columns of `[rows, dimensions]` to plot: all if they fit, or those that move most.
-
-    Still ones are left out, unless none moves.
-    """
-    if values.shape[1] <= most or not len(values):
-        return list(range(min(values.shape[1], most)))
-    numbers = values.astype(np.float64)
-    numbers[~np.isfinite(numbers)] = np.nan
-    ranges = np.nan_to_num(np.fmax.reduce(numbers) / 2 - np.fmin.reduce(numbers) / 2)
-    widest = np.argsort(-ranges, kind="stable")[:most]
-    return sorted(widest[ranges[widest] >= _STILL * ranges.max()].tolist())
 
 
 def shown_fields(schema: Schema, roles: Sequence[str]) -> list[str]:
@@ -130,40 +116,25 @@ def in_place(snapshot: Snapshot, run: Run, codec: FixedArray) -> Iterator[tuple[
         yield table.reshape(-1, count), np.arange(len(table))
 
 
-class Numbers(NamedTuple):
-    """The numbers of several rows, end to end."""
+def numbers_in(codec: Codec, rows: Any) -> dict[str, Array]:
+    """The numbers of some rows end to end, by suffix.
 
-    values: Array
-    ends: Array
-    """Where each row's numbers end in `values`."""
-
-    def rows_with(self, marked: Array) -> Array:
-        """The rows that have any of the marked values."""
-        return np.unique(np.searchsorted(self.ends, np.flatnonzero(marked), side="right"))
-
-
-def numbers_in(codec: Codec, rows: Any) -> dict[str, Numbers]:
-    """The numbers of some rows, by suffix: `""` for an array, `".x"` for a graph's `x`."""
+    That is `""` for an array. A graph has `".x"` for its `x`, and the `GRAPH_SIZES`.
+    """
     if codec.kind == "array":
-        values = real_numbers(rows)
-        return {"": Numbers(values, np.arange(1, len(rows) + 1) * (len(values) // len(rows)))}
-    if codec.kind == "ragged":
-        return {"": _joined(dict(enumerate(rows)), len(rows))}
-    parts: dict[str, dict[int, Array]] = defaultdict(dict)
-    if codec.kind == "graph":
-        for row, graph in enumerate(rows):
-            for name, value in graphs.attributes(graph).items():
-                numeric = isinstance(value, np.ndarray | np.generic | int | float)
-                if numeric and (array := np.asarray(value)).dtype.kind not in "OSU":
-                    parts[f".{name}"][row] = array
-    return {name: _joined(arrays, len(rows)) for name, arrays in parts.items()}
-
-
-def _joined(arrays: dict[int, Array], rows: int) -> Numbers:
-    flat = [real_numbers(array) for array in arrays.values()]
-    counts = np.zeros(rows, np.int64)
-    counts[list(arrays)] = [len(array) for array in flat]
-    return Numbers(np.concatenate(flat), np.cumsum(counts))
+        return {"": real_numbers(rows)}
+    parts: dict[str, list[Array]] = defaultdict(list)
+    for row in rows:
+        if codec.kind == "ragged":
+            parts[""].append(real_numbers(row))
+            continue
+        values = dict(zip(GRAPH_SIZES.values(), graphs.sizes(row), strict=True))
+        values |= {f".{name}": value for name, value in graphs.attributes(row).items()}
+        for part, value in values.items():
+            is_numeric = isinstance(value, np.ndarray | np.generic | int | float)
+            if is_numeric and (array := np.asarray(value)).dtype.kind not in "OSU":
+                parts[part].append(real_numbers(array))
+    return {part: np.concatenate(arrays) for part, arrays in parts.items()}
 
 
 def digests(snapshot: Snapshot, names: Sequence[str], ids: Array) -> Array:

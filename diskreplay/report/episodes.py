@@ -1,7 +1,7 @@
 """Episodes side by side, step by step: their signals as plots, and their cameras as films."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +9,19 @@ from PIL import Image
 
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.drawing.lines import as_lines, moving_dimensions
 from diskreplay.inspection.drawing.pictures import Camera, encoded
 from diskreplay.inspection.drawing.scales import data_url, drawable, evenly, span
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.formatting import dimension_names, spelled
 from diskreplay.inspection.images import is_image
-from diskreplay.inspection.values import moving_dimensions
 from diskreplay.report import plots
 from diskreplay.report.histograms import plotted_fields
-from diskreplay.stats.summaries import real_numbers
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 
 _SAMPLED_STEPS, _PLOTTED_STEPS = 1000, 400
-_SIGNALS, _LINES = 6, 8
+_SIGNALS = 6
 _CAMERAS, _FILM_BYTES, _FPS = 8, 3_300_000, 20
 _LARGE_SIDE, _SMALL_SIDE, _LARGE_FILM_BYTES = 256, 160, 500_000
 _SHEET_PIXELS = 12_000_000  # Phones refuse pictures that are much larger.
@@ -115,27 +114,21 @@ def _returns(traces: list[Trace]) -> Strip:
 
 def _signal(snapshot: Snapshot, codec: FixedArray, traces: list[Trace]) -> Strip:
     """Of many dimensions, the same ones for each episode: those that move most."""
-    count = codec.size // codec.dtype.itemsize
+    count = math.prod(codec.shape)
     dotted = count == 1 and codec.dtype.kind in "iu"
     most = _SAMPLED_STEPS if count == 1 and not dotted else _PLOTTED_STEPS
-
-    def pieces(trace: Trace) -> Iterator[Array]:
-        for _, values in snapshot.pieces(codec.name, trace.ids[evenly(len(trace.ids), most)]):
-            yield drawable(real_numbers(values).reshape(len(values), -1))
-
-    # Only the extremes are kept from a first reading, since a point cloud could fill the memory.
-    low = high = np.array(np.nan)
-    for values in (values for trace in traces for values in pieces(trace)):
-        low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
-    chosen = moving_dimensions(ends := np.stack([low, high]), _LINES)
-    urls = []
+    steps, lines = [], []
     for trace in traces:
-        values = np.concatenate([values[:, chosen] for values in pieces(trace)])
-        steps = trace.steps[evenly(len(trace.ids), most)]
-        urls.append(plots.lines(steps, values, span(ends[:, chosen]), dotted))
+        some = evenly(len(trace.ids), most)
+        steps.append(trace.steps[some])
+        lines.append(as_lines(own for _, own in snapshot.pieces(codec.name, trace.ids[some])))
+    chosen = moving_dimensions(every := np.concatenate(lines))
+    limits = span(every[:, chosen])
+    urls = [plots.lines(x, y[:, chosen], limits, dotted) for x, y in zip(steps, lines, strict=True)]
     names = dimension_names(snapshot.attrs, codec.name, codec.shape)
-    remark = f"the {len(chosen)} of {count:,} dimensions that move most" * (len(chosen) < count)
-    legend = [names[index] for index in chosen] if 1 < count == len(low) else []
+    among = "the first " * (len(names) < count) + f"{(width := every.shape[1]):,}"
+    remark = f"the {len(chosen)} of {among} dimensions that move most" * (len(chosen) < width)
+    legend = [names[index] for index in chosen] if count > 1 and codec.dtype.kind != "c" else []
     return Strip(codec.name, remark, urls, legend)
 
 

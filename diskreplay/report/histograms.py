@@ -9,7 +9,6 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Codec
-from diskreplay.inspection import graphs
 from diskreplay.inspection.values import is_clock, numbers_in, shown_fields
 from diskreplay.report import plots
 from diskreplay.store.snapshot import Snapshot
@@ -46,14 +45,10 @@ def _histograms(snapshot: Snapshot, codec: Codec) -> Iterator[Histogram]:
     parts: dict[str, list[Array]] = defaultdict(list)
     rows = numbers = 0
     for read, values in snapshot.pieces(name, ids):
-        if codec.kind == "graph":
-            nodes, edges = np.array([graphs.sizes(graph) for graph in values]).T
-            parts[" (nodes)"].append(nodes)
-            parts[" (edges)"].append(edges)
         for part, found in numbers_in(codec, values).items():
-            if len(found.values) and not part.endswith(".edge_index"):
-                parts[part].append(found.values)
-            numbers += len(found.values)
+            if len(found) and not part.endswith(".edge_index"):
+                parts[part].append(found)
+            numbers += len(found)
         rows += len(read)
         if numbers >= _NUMBERS:
             break

@@ -23,8 +23,7 @@ from diskreplay.inspection.checks.faults import find_faults
 from diskreplay.inspection.drawing.graphs import Drawing, draw_graph
 from diskreplay.inspection.drawing.scales import COLOURS, evenly
 from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
-from diskreplay.inspection.groups import by_label, with_task
-from diskreplay.inspection.opening import Inspected, Location, snapshot_of, store_at
+from diskreplay.inspection.opening import Inspected, Location, snapshot_of
 from diskreplay.inspection.overview import describe
 from diskreplay.inspection.statistics import measure
 from diskreplay.report import plots
@@ -57,11 +56,8 @@ def write_report(
     target = local_path(target)
     _refuse_other_file(target)
     named = Location.of(source)
-    with (
-        store_at(named, progress) as folder,
-        snapshot_of(Location(folder, named.checkpoint), progress) as snapshot,
-    ):
-        contents = _contents(snapshot, describe(folder, named))
+    with snapshot_of(named, progress) as snapshot:
+        contents = _contents(snapshot, describe(snapshot.folder, named))
     page = render("page.html", title=named.title, **contents)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(page, encoding="utf-8")
@@ -77,7 +73,7 @@ def _refuse_other_file(target: Path) -> None:
 
 def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
     episodes = EpisodeTable.of(snapshot)
-    stats = measure(snapshot, episodes)
+    stats = measure(snapshot, episodes, np.zeros(0), formatting.SHOWN_VALUES)
     histograms, has_more = field_histograms(snapshot)
     return {
         "info": info,
@@ -86,7 +82,7 @@ def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
         "findings": find_faults(snapshot, episodes),
         "attrs": list(_flattened(info["attrs"], "", _ATTR_LEVELS)),
         "trends": _trends(only(episodes, episodes["complete"])),
-        "labels": list(by_label(with_task(episodes, snapshot)).items()),
+        "labels": list(stats["labels"].items()),
         "histograms": histograms,
         "more_histograms": has_more,
         "shown": side_by_side(snapshot, episodes, best_median_worst(episodes)),

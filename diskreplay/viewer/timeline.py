@@ -9,22 +9,21 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import FixedArray
+from diskreplay.inspection.drawing.lines import as_lines, moving_dimensions
 from diskreplay.inspection.drawing.pictures import Camera, encoded
-from diskreplay.inspection.drawing.scales import data_url, drawable, evenly
-from diskreplay.inspection.formatting import brief, counted, dimension_names, plain
+from diskreplay.inspection.drawing.scales import data_url, evenly
+from diskreplay.inspection.formatting import MAX_DIMENSIONS, brief, counted, dimension_names, plain
 from diskreplay.inspection.images import is_image, newest_frames
-from diskreplay.inspection.values import moving_dimensions, shown_fields
-from diskreplay.stats.summaries import real_numbers
+from diskreplay.inspection.values import shown_fields
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.listing import Listing
 
 READ_STEPS = 200_000
 """The most steps that a chart or a lane of bands reads."""
-_DIMENSIONS, _MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 1024, 64, 32, 300
-_NAMED, _BUCKETS, _PIECE_BYTES = 4096, 1000, 4 << 20
+_MOST_LINES, _MOST_STEPS, _MOST_FAULTS = 64, 32, 300
+_BUCKETS, _SAMPLED_STEPS, _PIECE_BYTES, _TEXT_ROWS = 1000, 200, 4 << 20, 2048
 _SIDE, _LOSSLESS_PIXELS, _CHARACTERS = 960, 200 * 200, 100_000
-_FIRST_LINES, _SAMPLED_STEPS, _TEXT_ROWS = 8, 200, 2048
 
 
 def tracks(snapshot: Snapshot, faulty: Iterable[str]) -> dict[str, list[str]]:
@@ -68,11 +67,9 @@ def episode(listing: Listing, id: int) -> dict[str, Any]:
 
 
 def _dimensions(snapshot: Snapshot, name: str) -> dict[str, Any]:
-    shape = [axis or 0 for axis in snapshot.schema.codecs[name].field.shape or ()]
-    size = math.prod(shape)
-    # Naming every number of a point cloud would take longer than showing it.
-    names = dimension_names(snapshot.attrs, name, shape if size <= _NAMED else [_DIMENSIONS])
-    return {"name": name, "size": size, "names": names[:_DIMENSIONS]}
+    shape = snapshot.schema.require_numbers(name).shape
+    names = dimension_names(snapshot.attrs, name, shape)
+    return {"name": name, "size": math.prod(shape), "names": names}
 
 
 def _faults(listing: Listing, position: int) -> list[dict[str, Any]]:
@@ -116,17 +113,10 @@ def signal(
         or len(dimensions or ()) > _MOST_LINES
     ):
         raise ValueError(f"a chart shows up to {_MOST_LINES} dimensions of a field of numbers")
-
-    def read(ids: Array, columns: list[int] | slice) -> Array:
-        pieces = (
-            real_numbers(own).reshape(len(own), -1) for own in unverified(snapshot, name, ids)
-        )
-        return np.concatenate([drawable(own[:, columns]) for own in pieces])
-
     if dimensions is None:
-        sample = read(ids[evenly(len(ids), _SAMPLED_STEPS)], slice(_DIMENSIONS))
-        dimensions = moving_dimensions(sample, _FIRST_LINES)
-    values, remark = read(ids, dimensions), ""
+        sample = ids[evenly(len(ids), _SAMPLED_STEPS)]
+        dimensions = moving_dimensions(as_lines(unverified(snapshot, name, sample)))
+    values, remark = as_lines(unverified(snapshot, name, ids), dimensions), ""
     if len(steps) > 2 * _BUCKETS:
         remark = "the range of each stretch"
         remark += f", from a sample of {len(steps):,} steps" * bool(steps[-1] >= len(steps))
@@ -171,7 +161,7 @@ def rows(
                         _picture(cameras[name], value) if name in cameras else _graph(value)
                     )
                 elif kind == "signals":
-                    row[kind].append(plain(value.reshape(-1)[:_DIMENSIONS]))
+                    row[kind].append(plain(value.reshape(-1)[:MAX_DIMENSIONS]))
                 else:
                     row[kind].append(_text(value))
     return found

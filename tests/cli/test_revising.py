@@ -1,5 +1,7 @@
 """`label` and `drop`, and choosing episodes by id and by label."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -137,3 +139,24 @@ def test_labelling_and_dropping_leave_open_episodes_open(run, tmp_path, with_nex
 def test_an_unclear_choice_changes_nothing(run, store, arguments, message):
     assert message in run(arguments[0], store, *arguments[1:], status=2).err
     assert ids(run, store) == [3, 5, 17, 20]
+
+
+def test_after_a_kill_episodes_lists_what_drop_would_choose(run, tmp_path):
+    with writer(tmp_path / "live") as buffer:
+        buffer.extend(x=np.arange(8), done=np.arange(8) == 3)
+        buffer.checkpoint("v1")
+        assert ids(run, buffer.path, "--ending", "open") == [4]
+        unclaimed = shutil.ignore_patterns("*claim*", "writer*")
+        killed = shutil.copytree(buffer.path, tmp_path / "killed", ignore=unclaimed)
+    assert ids(run, buffer.path, "--ending", "open") == [4]
+    assert ids(run, killed, "--ending", "open", "--checkpoint", "v1") == [4]
+    assert ids(run, killed, "--ending", "interrupted") == [4]
+    assert "1 episode" in run("drop", killed, "--ending", "interrupted").out
+    assert "besides 4 of dropped episodes" in run("show", killed, "--id", 5, status=2).err
+
+
+def test_labels_and_clocks_are_printed_so_that_they_can_be_told_apart(run, tmp_path):
+    with writer(tmp_path / "store") as buffer:
+        buffer.label(buffer.add(timestamp=1_700_000_000.125), score=1234.56, at=1.7e12 + 5)
+    assert run("episodes", buffer.path).out.split()[-2:] == ["1234.56", "1700000000005"]
+    assert "1700000000.125" in run("show", buffer.path).out

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from diskreplay import inspection
+from diskreplay.inspection.drawing.lines import as_lines, moving_dimensions
 from diskreplay.inspection.episode_table import EpisodeTable
 from diskreplay.inspection.groups import by_label
 from diskreplay.inspection.typed import typed_filter, typed_label
-from diskreplay.inspection.values import moving_dimensions
 from diskreplay.store.snapshot import Snapshot
 from tests.inspection.stores import writer
 
@@ -119,4 +119,5 @@ def test_the_dimensions_that_move_are_chosen():
     values = np.ones((10, 12))
     assert moving_dimensions(values, 2) == [0, 1]
     values[5, [3, 8, 9, 11]], values[6, 9] = [2, np.inf, 5, -4], np.nan
-    assert (moving_dimensions(values, 2), moving_dimensions(values, 8)) == ([9, 11], [3, 9, 11])
+    lines = as_lines([values[:6], values[6:]])
+    assert (moving_dimensions(lines, 2), moving_dimensions(lines)) == ([9, 11], [3, 9, 11])

@@ -124,10 +124,15 @@ class _ArrayCheck:
 
 
 def _bad_rows(codec: Codec, values: Any) -> Iterator[tuple[str, str, Any]]:
-    for part, numbers in numbers_in(codec, values).items():
-        if numbers.values.dtype.kind == "f" and (bad := ~np.isfinite(numbers.values)).any():
-            yield "non_finite", part, numbers.rows_with(bad)
+    for part in _non_finite(codec, values):
+        rows = range(len(values))
+        yield "non_finite", part, [r for r in rows if part in _non_finite(codec, values[r : r + 1])]
     if codec.kind == "graph":
         for row, graph in enumerate(values):
             for name in graphs.stray_indices(graph):
                 yield "graph_index", f".{name}", [row]
+
+
+def _non_finite(codec: Codec, values: Any) -> list[str]:
+    parts = numbers_in(codec, values).items()
+    return [part for part, own in parts if own.dtype.kind == "f" and not np.isfinite(own).all()]

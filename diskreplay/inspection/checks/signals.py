@@ -16,12 +16,7 @@ from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.checks.dynamics import Dynamics
 from diskreplay.inspection.checks.findings import Finding
 from diskreplay.inspection.formatting import dimension_names, indexed, number
-from diskreplay.inspection.values import (
-    Sample,
-    in_place,
-    is_clock,
-    matrix,
-)
+from diskreplay.inspection.values import Sample, in_place, is_clock, matrix
 from diskreplay.stats.summaries import finite_quantiles
 from diskreplay.store.snapshot import Run
 
