@@ -23,7 +23,9 @@ _MAX_TEXT = 4096
 _MAX_LABELS = 1000
 _ROUND_LENGTH, _LONG_LENGTH = 50, 10
 _PERIOD, _CHANCE = 1000, 0.01
-_NEVER_TIME_LIMITS = re.compile(r".*(terminated|terminations|is_terminal)s?", re.IGNORECASE)
+_NEVER_TIME_LIMITS = re.compile(
+    r".*(terminated|terminations|is_terminal|discount)s?", re.IGNORECASE
+)
 
 
 class Episodes:

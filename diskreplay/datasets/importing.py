@@ -47,6 +47,7 @@ def import_dataset(
     skip: Collection[str] = (),
     skip_incomplete: bool = False,
     streams: int | None = None,
+    padding: Literal["drop", "keep"] | None = None,
     encoding: str | None = None,
     max_episode_steps: int | None = None,
     compress: bool | str | None = None,
@@ -75,6 +76,9 @@ def import_dataset(
         skip_incomplete: Leave out, and list, the episodes whose files are absent, short or
             damaged. Without it, they refuse the import.
         streams: The rows of a flat file or table are those of so many envs or agents in turn.
+        padding: What to do with rows that look like no steps: a buffer's spare room, a vector
+            env's autoresets, or rows with only an observation. By default they are left out if
+            that is plain, and refuse the import if it is not.
         encoding: That of the text tables that are not Unicode, such as "cp1250" or "gbk".
         max_episode_steps: Mark an episode truncated when it reaches this length.
         compress: `True`, `"jpeg"` or `"video"`, as for `Field`, for the fields whose rows take
@@ -96,7 +100,7 @@ def import_dataset(
     source, path = local_path(source), local_path(path)
     check_output(output)
     choices = roles, skip, format, max_episode_steps, compress, skip_incomplete, streams, encoding
-    with staged(path) as draft, _start(source, draft.parent, *choices) as (job, parts):
+    with staged(path) as draft, _start(source, draft.parent, *choices, padding) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
         segments = cache if cache.is_whole else read_segments(parts, job)
         fields, detects = flatten(nest(plan.fields)), job.detects_resets
@@ -142,6 +146,9 @@ def _settle_options(job: Job) -> None:
     if job.format not in (None, *FORMATS, *ALIASES):
         raise DatasetError(f"format {job.format!r} is unknown; choose from {', '.join(FORMATS)}")
     job.format = ALIASES.get(job.format or "", job.format)
+    if job.padding not in (None, "drop", "keep"):
+        raise DatasetError(f"padding must be 'drop' or 'keep', not {job.padding!r}")
+    job.padding = job.padding or ("keep" if job.format == "d4rl" else None)
     job.skip = [job.skip] if isinstance(job.skip, str) else job.skip
     job.roles = dict(job.roles or {})
     for role, key in job.roles.items():

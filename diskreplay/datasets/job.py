@@ -27,6 +27,7 @@ class Job:
     skip_incomplete: bool = False
     streams: int | None = None
     encoding: str | None = None
+    padding: str | None = None
     root: Path = Path()
     """The source, or where it was unpacked."""
     in_folder: bool = False

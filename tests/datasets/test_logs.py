@@ -46,7 +46,7 @@ def test_a_row_with_no_action_only_gives_an_observation(load, layout, has_ids):
     assert_array_equal(data["obs"], frame["obs"][~is_last])
     for same in data["action"], data["reward"], data["next_obs"] - 1:
         assert_array_equal(same, data["obs"])
-    assert sum(load(frame, format="table").lengths) == len(frame)
+    assert sum(load(frame, padding="keep").lengths) == len(frame)
 
 
 def test_a_missing_action_here_and_there_moves_nothing(load):
@@ -58,13 +58,13 @@ def test_a_missing_action_here_and_there_moves_nothing(load):
 @pytest.mark.parametrize("marks", ["step_type", "is_first"])
 def test_dm_envs_steps_in_hdf5(load, marks):
     frame, is_first, is_last = observations()
-    outcome = np.where(is_first, 0, frame["obs"] - 1)
+    outcome = np.where(is_first, 0, frame["obs"])
     arrays = {"observation": frame["obs"], "action": outcome, "reward": outcome}
     arrays["discount"] = 1.0 - (frame["obs"] == 4)
     arrays[marks] = is_first if marks == "is_first" else 1 - is_first + is_last
     data = load(arrays, "data.hdf5")
     assert (data.lengths, data.where("terminated")) == (LENGTHS, [3])
-    assert_array_equal(data["action"], data["obs"])
+    assert_array_equal(data["action"], data["next_obs"])
 
 
 def rollout(mode):

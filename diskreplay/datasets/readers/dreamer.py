@@ -17,6 +17,7 @@ from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, r
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers.padding import is_used
 from diskreplay.datasets.roles import with_outcomes
 from diskreplay.datasets.segments import Segment, count_steps, has_flags, number_label, observed
 from diskreplay.errors import DatasetError
@@ -26,6 +27,7 @@ _CHUNK = re.compile(r"\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<length>\d+)\.
 _DRQ = re.compile(r"(?:\d{8}T\d+|episode)_(\d{1,15})_\d+\.npz")
 _OUTCOMES = ("reward", "discount", *FLAGS)
 _BOUNDS = ("is_first", "is_last", "is_terminal")
+_SAMPLE_ROWS = 10_000
 _NOT_OBS = re.compile(
     r"(action|reward|discount|stepid|id|consec|is_\w+|log.*|dyn/.*|enc/.*|dec/.*"
     r"|step_type|reset|deter|stoch|logit)"
@@ -47,8 +49,17 @@ def matches(file: File) -> bool:
     has_keys = keys == {"action", "reward"} and bool(names & {"discount", "is_first"})
     if isinstance(file, NpzFile) or is_flat or not has_keys:
         return has_keys and not is_flat
-    firsts = (np.ones(1) if c.problem else c.read(0, 1) for c in map(file.column, keys) if c.shape)
-    return bool(names & {"step_type", "is_first"}) and not any(row.any() for row in firsts)
+    key = "is_first" if "is_first" in names else "step_type"
+    action, reward = file.column("action"), file.column("reward")
+    if key not in names or not file.column(key).length == action.length == reward.length > 1:
+        return False
+    marks = file.column(key).rows(0, min(_SAMPLE_ROWS, action.length - 1))
+    firsts = marks.squeezed().rows_where(lambda values: (values != 0) == (key == "is_first"))
+    # A discrete action is often 0, and an idle robot's stays so.
+    if len(firsts) < (1 if action.dtype.kind == "f" else 3):
+        return False
+    are_zero = not any(is_used(column.take(firsts)).any() for column in (action, reward))
+    return are_zero and bool(is_used(action.take(firsts + 1)).any())
 
 
 def has_nan_row(outcomes: Collection[Column]) -> bool:
@@ -79,7 +90,7 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     if chunk:
         job.carried[chunk["successor"]] = final, has_steps[-1]
     elif job.format is None:
-        _check_first_rows(columns, np.append(0, finals[:-1] + 1))
+        _check_first_rows(columns, np.append(0, finals[:-1] + 1), isinstance(file, NpzFile))
     late = _OUTCOMES if chunk else (*_OUTCOMES, "action")
     segment = observed(name, columns, finals, job, late, over=NO_ROWS)
     segment.marks["over"] = segment.lasts[is_over[has_steps]]
@@ -142,13 +153,17 @@ def _pop_bounds(columns: Columns, length: int, is_whole: bool) -> tuple[Array, A
     return finals, np.isin(finals, over)
 
 
-def _check_first_rows(columns: Columns, firsts: Array) -> None:
+def _check_first_rows(columns: Columns, firsts: Array, is_npz: bool) -> None:
     """The same keys also occur with each row a whole step; reading those shifted would be wrong."""
     for name in ("action", "reward"):
         column = columns.get(name)
-        if column and column.length > firsts[-1] and np.nan_to_num(column.take(firsts)).any():
+        if not column or column.length <= firsts[-1]:
+            continue
+        may_be_real = name == "action" and column.dtype.kind != "f" and not is_npz
+        if may_be_real or is_used(column.take(firsts)).any():
             raise DatasetError(
-                f"the keys are those of DrQ or Dreamer, but an episode's first {name} is not the "
-                f"zero they put there; pass {option('format', 'dreamer')} if each row's action and "
+                f"the keys are those of DrQ or Dreamer, but an episode's first {name} "
+                f"{'may not be' if may_be_real else 'is not'} the zero they put there; "
+                f"pass {option('format', 'dreamer')} if each row's action and "
                 f"reward led to its observation, or {option('format', 'd4rl')} if they followed it"
             )

@@ -11,7 +11,7 @@ from diskreplay.datasets.checks import listed, malformed
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.job import OWN_KEY, Job
-from diskreplay.datasets.readers import boundaries, padding, resets, stacked
+from diskreplay.datasets.readers import boundaries, keys, padding, resets, stacked
 from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key, with_own_names
 from diskreplay.datasets.segments import (
     END_FLAGS,
@@ -117,13 +117,12 @@ def segments(
 def _streams(
     name: str, source: Columns, length: int, job: Job, metadata: dict[str, Any], edges: Array | None
 ) -> Iterator[Segment]:
-    count = job.streams or 1
+    room = length // (count := job.streams or 1)
     for stream in range(count):
         own = stacked.stream_of(source, length, count, stream) if count > 1 else source
         own_edges = None if edges is None else (edges + count - 1 - stream) // count
         if edges is None:
-            rows = padding.filled(flat_roles(own, job), room := length // count, job)
-            own = {n: c.rows(0, rows) if rows < c.length == room else c for n, c in own.items()}
+            own = padding.cut(own, room, padding.filled(flat_roles(own, job), room, job))
         yield _steps(f"stream {stream}" if count > 1 else name, own, job, metadata, own_edges)
 
 
@@ -133,11 +132,11 @@ def _steps(
     """Those of one stream. Flags, marks and resets all end episodes."""
     columns = flat_roles(source, job)
     length = count_steps(columns)
-    boundaries.add_implied_flags(columns, length, job)
+    keys.add_implied_flags(columns, length, job)
     marks = boundaries.find_marks(source, columns, length, job, edges)
     columns, ends = marks.columns, marks.ends
     if not job.streams:
-        job.once(name, resets.refuse_turns, columns, length, ends is not None, job)
+        job.once(name, resets.refuse_turns, columns, length, ends, job)
     if marks.disorder:
         raise DatasetError(marks.disorder)
     flags, cuts, is_flagged = flagged_rows(columns, length), NO_ROWS, has_flags(columns)
@@ -194,7 +193,7 @@ def _is_one_episode(columns: Columns, length: int, job: Job) -> bool:
         return True
     if job.max_episode_steps or "terminated" in job.roles or first_under(columns, "next_obs"):
         return False
-    if marks := boundaries.possible_marks(columns, length):
+    if marks := keys.possible_marks(columns, length):
         raise DatasetError(
             f"{listed(marks)} may mark where episodes end; name a flag with "
             f"{option('roles', {'terminated': marks[0]})} and ids, lengths or offsets with "

@@ -11,12 +11,13 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.datasets.checks import malformed, natural_key, parse_json, read_json
-from diskreplay.datasets.columns import Column, Columns, top
+from diskreplay.datasets.columns import Column, Columns, first_under, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.minari_spaces import compact, leaves, shape_of
 from diskreplay.datasets.readers import flat
+from diskreplay.datasets.readers.keys import add_implied_flags
 from diskreplay.datasets.readers.padding import paired
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import (
@@ -88,12 +89,13 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
     shapes = read_spaces(len(numbered(file, "", "episode")), job)
 
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
+        if not (shapes or fields):  # Minari's own files have spaces.
+            return _episode(name, columns, job, labels)
         for key in shapes.keys() & columns.keys():
             if len(shapes[key]) > 1 and columns[key].dtype.kind in "uO":  # It may be JPEG bytes.
                 columns[key] = as_in_space(columns[key], shapes[key])
-        columns = renamed(flat_roles(columns, job), lambda key: str(fields.get(key, key)))
-        segment = episode(name, columns, job, labels)
-        return segment if shapes else paired(segment, job)  # Minari's own have spaces.
+        columns = renamed(with_roles(columns, job), lambda key: str(fields.get(key, key)))
+        return episode(name, columns, job, labels)
 
     return _episodes(file, "", "episode", job, build, NO_LABELS)
 
@@ -243,15 +245,17 @@ def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
 
 def _holds_several(group: str, columns: Columns) -> bool:
     """Whether a group is a run's or a task's: not named as an episode, and with ends within it."""
-    if number_label(group.rpartition("/")[2]):
+    obs, length = first_under(columns, "obs"), count_steps(columns)
+    if number_label(group.rpartition("/")[2]) or not obs or obs.length == length + 1:
         return False
-    ends = flagged_rows(columns, length := count_steps(columns))
+    ends = flagged_rows(columns, length)
     return bool(len(ends) and ends[0] < length - 1 and (np.diff(ends) > 1).all())
 
 
 def _episode(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Segment:
     """One that anyone's script may have saved."""
-    return paired(episode(name, flat_roles(columns, job), job, labels), job)
+    add_implied_flags(columns := flat_roles(columns, job), count_steps(columns), job)
+    return paired(episode(name, columns, job, labels), job)
 
 
 def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column
+from diskreplay.datasets.readers.keys import no_ids
 from diskreplay.errors import DatasetError
 
 
@@ -36,7 +36,9 @@ class Order:
         order = np.lexsort((counts, episodes))
         # An id that was used twice has some step twice, and then the file's order decides.
         overlap = np.diff(counts[order]) < sizes[order][:-1]
-        if not ids or (overlap & (np.diff(episodes[order]) == 0)).any():
+        self._has_step = bool(step)
+        self._repeats = bool(step and (overlap & (np.diff(episodes[order]) == 0)).any())
+        if not ids or self._repeats:
             order = episodes.argsort(kind="stable")
         same = np.diff(episodes[order]) == 0
         self.gaps = (np.diff(counts[order]) - sizes[order][:-1]) * same * bool(step)
@@ -49,30 +51,42 @@ class Order:
 
     def gathered(self, column: Column) -> Column:
         """A column with its rows in the new order."""
-        stops, shifts = self._stops, self._shifts
-        whole = column.fitting(length := int(stops[-1]))
-        return whole.picked(length, lambda rows: rows + shifts[stops.searchsorted(rows, "right")])
+        return column.fitting(length := int(self._stops[-1])).picked(length, self._sources)
 
-    def falls(self, clock: Column) -> tuple[int, int]:
-        """How often a time goes back in episodes: at all, and not to its start as at a reset."""
+    def tells_runs(self, key: Column) -> bool:
+        """Whether a `seed` or a `run` tells runs apart, and is no step's own seed or button."""
+        values = np.unique(firsts := next(key.slabs())[1])
+        if 2 * len(values) > len(firsts):
+            return False
+        if self._repeats or not {*values.tolist()} <= {0, 1}:
+            return True
+        within = np.setdiff1d(_changes(self.gathered(key), 0) - 1, self.ends)
+        return not self._has_step and bool(np.diff(self.ends.searchsorted(within)).all())
+
+    def falls(self, clock: Column, ends: Array) -> tuple[int, int]:
+        """How often a time goes back, but after `ends`: at all, and not to its start."""
         clock, every, midway = self.gathered(clock) if self.are_moved else clock, 0, 0
+        ends = np.append(self.ends, ends)
         for start in range(0, clock.length, clock.slab_rows):
             times = clock.read(start, min(start + clock.slab_rows + 1, clock.length))
-            rows = np.setdiff1d(np.flatnonzero(times[1:] < times[:-1]), self.ends - start)
+            rows = np.setdiff1d(np.flatnonzero(times[1:] < times[:-1]), ends - start)
             every, midway = every + len(rows), midway + int((times[rows + 1] > times.min()).sum())
         return every, midway
 
-    def sort(self, clock: Column) -> bool:
-        """Order each episode's rows by the clock, unless it gives two of them the same time."""
+    def by(self, clock: Column) -> tuple[Array, Array]:
+        """The source's rows with each episode's sorted by a clock, and how far that then ticks."""
         rows = np.arange(clock.length)
         times, episodes = self.gathered(clock).take(rows), self.ends.searchsorted(rows)
         order = np.lexsort((times, episodes))
-        if not ((times[order][1:] > times[order][:-1]) | (np.diff(episodes) > 0)).all():
-            return False
-        sources = self.gathered(Column.of("row", rows)).take(order)
-        self._stops, self._shifts = rows + 1, sources - rows
-        self.are_moved |= bool((order != rows).any())
-        return True
+        return self._sources(order), np.diff(times[order])[np.diff(episodes) == 0]
+
+    def move(self, sources: Array) -> None:
+        """Take the source's rows in this order."""
+        rows = np.arange(len(sources))
+        self._stops, self._shifts, self.are_moved = rows + 1, sources - rows, True
+
+    def _sources(self, rows: Array) -> Array:
+        return np.asarray(rows + self._shifts[self._stops.searchsorted(rows, "right")])
 
 
 def _changes(column: Column, by: int) -> Array:
@@ -90,7 +104,3 @@ def _codes(column: Column, rows: Array) -> Array:
     if len(empty := rows[values == "" if values.dtype == TEXT else values != values]):
         raise DatasetError(f"{column.name!r} is empty at row {empty[0]}; fill it, or {no_ids()}")
     return np.unique(values, return_inverse=True)[1]
-
-
-def no_ids() -> str:
-    return f"pass {option('roles', {'episode': None})}"

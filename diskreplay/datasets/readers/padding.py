@@ -1,6 +1,6 @@
-"""Rows of arrays and tables that are no steps: a buffer's spare room, and lone observations.
+"""Rows of arrays and tables that are no steps: spare room, autoresets and lone observations.
 
-These are found by their values, so `format="d4rl"` and `format="table"` keep every row.
+They are found by their values, which real steps may have too. In doubt the import is refused.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,96 +11,169 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
-from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
+from diskreplay.datasets.checks import IncompleteError
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import SUCCESSES
 from diskreplay.datasets.segments import END_FLAGS, Segment
 from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS
 
-_AS_THEY_ARE = ("d4rl", "table")
 _LEAST_RESETS, _MOST_RESETS, _MOST_STREAMS = 3, 20, 256
+_SURE, _LIKELY = 0.9, 0.6
+"""The shares of episodes that must show an autoreset."""
+_RECENT_STEPS = 4
 
 
-def filled(columns: Columns, length: int, job: Job) -> int:
-    """The number of rows before those that hold only 0 or NaN, if no earlier row is like them."""
-    obs = first_under(columns, "obs")
-    steps = [c for c in columns.values() if c.length == length and c.dtype != TEXT]
-    # An observation of one number may well stay at 0.
-    if job.format in _AS_THEY_ARE or not obs or obs.squeezed().shape[1:] == () or length < 3:
+def leaves_out(rows: str, job: Job, is_sure: bool = True) -> bool:
+    """Whether to leave out the `rows` that look like no steps. If that is not sure, ask."""
+    keep = option("padding", "keep")
+    if job.padding is None and not is_sure:
+        raise DatasetError(
+            f"{rows} may be no steps; pass {option('padding', 'drop')} to leave them out, or {keep}"
+        )
+    if job.padding != "keep":
+        job.note(f"left out {rows}, which seem to be no steps; to keep them, pass {keep}")
+    return job.padding != "keep"
+
+
+def is_used(values: Array) -> Array:
+    """Whether each row has anything but 0 and NaN."""
+    return np.asarray(((values != 0) & (values == values)).any(axis=tuple(range(1, values.ndim))))
+
+
+def filled(columns: Columns, length: int, job: Job, is_episode: bool = False) -> int:
+    """The number of steps before the rows at the end that hold only 0 or NaN."""
+    # With a final observation, the row after a step's is the last that it fills.
+    sized = {n: c for n, c in columns.items() if c.length - length in (0, 1) and c.dtype != TEXT}
+    steps = {name: c.rows(c.length - length, c.length) for name, c in sized.items()}
+    if not (obs := first_under(steps, "obs")) or length < 2:
         return length
-    with suppress(DatasetError):  # It is met again when the rows are stored.
-        steps.sort(key=lambda column: column.row_bytes)
-        if obs.length != length or any(_is_used(c.read(length - 2, length)).any() for c in steps):
+    with suppress(IncompleteError):  # It is met again when the rows are stored.
+        small_first = sorted(steps.values(), key=lambda column: column.row_bytes)
+        if any(is_used(c.read(length - 1, length)) for c in small_first) or not _used_rows(obs):
             return length
-        is_used = np.zeros(length, bool)
-        for start, values in (slab for column in steps for slab in column.slabs()):
-            is_used[start : start + len(values)] |= _is_used(values)
-        count = int(is_used.sum())
-        if count and is_used[:count].all() and _is_used(obs.read(count - 1, count)):
-            _note("rows of zeros or NaN at the end are padding, and were left out", job)
+        count = max(map(_used_rows, small_first))
+        are_spare = _are_spare(rows_of(steps, 0, count), obs.rows(count, length), is_episode)
+        rows = "the rows of zeros or NaN at the end"
+        if are_spare is not False and leaves_out(rows, job, bool(are_spare)):
             return count
     return length
 
 
-def _is_used(values: Array) -> Array:
-    return np.asarray(((values != 0) & (values == values)).reshape(len(values), -1).any(axis=1))
+def _used_rows(column: Column) -> int:
+    for stop in range(column.length, 0, -column.slab_rows):
+        start = max(stop - column.slab_rows, 0)
+        if len(used := np.flatnonzero(is_used(column.read(start, stop)))):
+            return start + int(used[-1]) + 1
+    return 0
+
+
+def _are_spare(steps: Columns, blank: Column, is_episode: bool) -> bool | None:
+    """Whether `blank` observations after some steps are no steps too; None if either may be."""
+    count = next(iter(steps.values())).length
+    start = max(count - min(column.slab_rows for column in steps.values()), 0)
+    recent = {name: column.read(start, count) for name, column in steps.items()}
+    obs, later = ([recent[n] for n in recent if top(n) == role] for role in ("obs", "next_obs"))
+    flagged = [steps[flag].rows_where(is_used) for flag in FLAGS if flag in steps]
+    ends = np.unique(np.concatenate([NO_ROWS, *flagged]))
+    has_ended = count - 1 in ends
+    goes_on = bool(later) and not has_ended
+    if np.isnan(blank.read(0, 1)).all() or (has_ended and is_episode):
+        return True
+    if is_used(later[0][-1:]) if goes_on else _stays_off_zero(obs[0]):
+        return True
+    if len(ends):  # No episode is likely to be the longest, and idle for all of it.
+        return None if blank.length > np.diff(ends, prepend=-1).max() else False
+    was_blank = not np.any([is_used(values) for values in recent.values()], axis=0).all()
+    return False if goes_on or was_blank or blank.length < 2 else None
+
+
+def _stays_off_zero(obs: Array) -> bool:
+    """Whether it never was 0 and is not closing in. A cell of a grid, or one number, may be 0."""
+    is_small = obs[0].size == 1 or (obs.dtype.kind != "f" and obs.ndim < 3)
+    if is_small or len(obs) < 2 or not is_used(obs).all():
+        return False
+    last = obs[-_RECENT_STEPS:].reshape(-1, obs[0].size).astype(float)
+    sizes, moves = abs(last).sum(axis=1), abs(np.diff(last, axis=0)).sum(axis=1)
+    return bool(sizes[-1] >= sizes[-2] or sizes[-1] > 2 * moves.max())
+
+
+def cut(columns: Columns, length: int, count: int) -> Columns:
+    """The first `count` of `length` steps, with any final value that follows them."""
+    sized = {n: c for n, c in columns.items() if count < length <= c.length <= length + 1}
+    return columns | {name: c.rows(0, c.length - length + count) for name, c in sized.items()}
+
+
+def follows_end(columns: Columns, flags: Array, length: int, job: Job) -> bool:
+    """Whether the first flag stays on, or the steps after it hold only zeros."""
+    rest = rows_of(columns, flags[0] + 1, length)
+    outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
+    later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]
+    is_padding = len(flags) == length - flags[0] or not any(map(_used_rows, later))
+    return is_padding and leaves_out("the rows of padding after an episode's end", job)
 
 
 def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
     """Less the rows that a vector env spent on each reset, or a logger on a lone observation."""
     segments = (segment for segment in segments if segment.length)
     first = list(islice(segments, _MOST_STREAMS))
-    has_autoresets = job.format not in _AS_THEY_ARE and _have_autoresets(first)
+    signs = _autoresets(first)
+    rows = "the rows that follow each end like a vector env's autoreset"
+    has_autoresets = sum(signs) >= max(_LEAST_RESETS, _LIKELY * len(signs)) and leaves_out(
+        rows, job, sum(signs) >= _SURE * len(signs)
+    )
     for segment in chain(first, segments):
-        if has_autoresets:
-            _note("the row after each end is a vector env's autoreset, and was left out", job)
-            yield _picked(segment, np.setdiff1d(np.arange(segment.length), _after_ends(segment)))
-        else:
-            yield paired(segment, job)
+        yield _without(segment, _after_ends(segment)) if has_autoresets else paired(segment, job)
 
 
-def _have_autoresets(segments: list[Segment]) -> bool:
-    """Such a row has no reward and the final observation, which leaps only after it."""
-    ends = ((s, row) for s in segments for row in _after_ends(s) if row < s.length - 1)
-    leaps = []
+def _autoresets(segments: list[Segment]) -> list[bool]:
+    """For some ends, whether the next row has the final observation, and only then comes a start.
+
+    That is a leap beyond the steps on either side, or a return to the very first observation.
+    """
+    ends = ((s, row) for s in segments for row in _after_ends(s) if row < s.length - 2)
+    signs = []
     with suppress(DatasetError):
         for segment, row in islice(ends, _MOST_RESETS):
             obs, later, reward = (_whole(segment, role) for role in ("obs", "next_obs", "reward"))
             if not (obs and reward) or reward.varies or reward.read(row, row + 1).any():
-                return False
-            if (around := obs.read(row - 1, row + 2)).dtype == TEXT:
-                return False
+                return []
+            if (around := obs.read(row - 1, row + 3)).dtype == TEXT:
+                return []
             if later and not np.array_equal(later.read(row - 1, row), around[1:2]):
-                return False
-            into, out_of = abs(np.diff(around.reshape(3, -1).astype(float), axis=0)).sum(axis=1)
-            leaps.append(out_of > 2 * into)
-    return len(leaps) >= _LEAST_RESETS and sum(leaps) >= 0.9 * len(leaps)
+                return []
+            around = np.concatenate([around, obs.read(0, 1)]).reshape(5, -1).astype(float)
+            into, out_of, after, _ = abs(np.diff(around, axis=0)).sum(axis=1)
+            is_start = (around[2] == around[4]).all() and out_of > 0
+            signs.append(is_start or out_of > 2 * max(into, after))
+    return signs
 
 
 def paired(segment: Segment, job: Job) -> Segment:
     """If each episode starts or ends with a row that has no action, that gives an observation."""
-    action, reward, lasts = _whole(segment, "action"), _whole(segment, "reward"), segment.lasts
-    if job.format in _AS_THEY_ARE or not action or action.varies or not _whole(segment, "obs"):
+    actions = [column for name, column in segment.columns.items() if top(name) == "action"]
+    reward, lasts = _whole(segment, "reward"), segment.lasts
+    if not (_whole(segment, "obs") and {column.length for column in actions} == {segment.length}):
         return segment
 
     def are_lone(rows: Array, beside: int) -> bool:
-        if not (0 < 2 * len(rows) <= segment.length and _are_nan(action, rows)):
+        if not (0 < 2 * len(rows) <= segment.length and all(_are_nan(c, rows) for c in actions)):
             return False
         others = np.clip(rows + beside, 0, segment.length - 1)
-        return _are_blank(reward, rows) and not _are_nan(action, others)
+        is_rewarded = reward and (reward.varies or is_used(reward.take(rows)).any())
+        return not is_rewarded and not all(_are_nan(column, others) for column in actions)
 
     firsts, after = np.append(0, lasts[:-1] + 1), _after_ends(segment)
     # The data may stop before the last episode's final observation, unless a flag ends that.
     is_open = not any(lasts[-1] in segment.marks[flag] for flag in END_FLAGS)
-    with suppress(DatasetError):
+    with suppress(IncompleteError):
         # In one episode alone, an action may be missing by mishap.
         if are_lone(firsts, 1) and (len(lasts) > 1 or (reward and _are_nan(reward, firsts))):
-            _note("each episode's first row has no action, and only gives the next its 'obs'", job)
-            return _without(segment, firsts, is_late=True)
+            return _observed(segment, firsts, True, job)
         for finals in (lasts, after, lasts[:-1]) if is_open else (lasts,):
             if are_lone(finals, -1):
-                _note("each episode's last row has no action, and only gives a 'next_obs'", job)
-                return _without(segment, finals, is_late=False)
+                return _observed(segment, finals, False, job)
     return segment
 
 
@@ -114,54 +187,52 @@ def _after_ends(segment: Segment) -> Array:
     return np.asarray(ends[ends < segment.length - 1] + 1)
 
 
-def _note(text: str, job: Job) -> None:
-    way_out = option("format", "table" if job.found_format == "table" else "d4rl")
-    job.note(f"{text}; {way_out} keeps every row")
-
-
 def _are_nan(column: Column, rows: Array) -> bool:
     """The first row is tried alone, since it nearly always settles this."""
-    is_float = column.dtype.kind == "f" and column.row_bytes > 0
+    is_float = column.dtype.kind == "f" and column.row_bytes > 0 and not column.varies
     return is_float and all(np.isnan(column.take(some)).all() for some in (rows[:1], rows))
 
 
-def _are_blank(column: Column | None, rows: Array) -> bool:
-    if column is None:
-        return True
-    is_numbers = column.dtype != TEXT and not column.varies
-    return is_numbers and not any(np.nan_to_num(column.take(r)).any() for r in (rows[:1], rows))
-
-
-def _without(segment: Segment, lone: Array, is_late: bool) -> Segment:
+def _observed(segment: Segment, lone: Array, is_late: bool, job: Job) -> Segment:
     """Each `lone` row has an episode's final observation or, if its steps are late, its first."""
-    columns, steps = segment.columns, np.setdiff1d(np.arange(segment.length), lone)
-    if first_under(columns, "next_obs"):
-        return _picked(segment, steps)
-    if not is_late:  # An episode with no final observation gives up its last step to have one.
-        steps = np.setdiff1d(steps, np.setdiff1d(segment.lasts, lone - 1))
-    kept = _picked(segment, steps)
-    for name, column in columns.items():
+    columns, has_next = segment.columns, first_under(segment.columns, "next_obs")
+    # An episode with no final observation must give up its last step to have one.
+    ends = NO_ROWS if is_late or has_next else np.setdiff1d(segment.lasts, [*lone, *lone - 1])
+    rows = f"the {'first' if is_late else 'last'} rows of episodes, with only an observation"
+    if not leaves_out(rows + " (and the data's last step)" * len(ends[:1]), job, not len(ends)):
+        return segment
+    kept = _without(segment, gone := np.union1d(lone, ends))
+    for name, column in () if has_next else columns.items():
         if top(name) == "obs":
-            kept.columns[name] = _at(column, steps - is_late, segment)
-            kept.columns[f"next_{name}"] = _at(column, steps + 1 - is_late, segment)
+            kept.columns[name] = _skipping(column, gone, segment, -is_late)
+            kept.columns[f"next_{name}"] = _skipping(column, gone, segment, 1 - is_late)
         elif name in SUCCESSES and not is_late and not np.isin(lone - 1, segment.lasts).any():
-            kept.columns[name] = _at(column, steps + 1, segment)  # It lies beside the flags.
+            kept.columns[name] = _skipping(column, gone, segment, 1)  # It lies beside the flags.
     return kept
 
 
-def _picked(segment: Segment, rows: Array) -> Segment:
-    """Only these rows. An end that is left out moves to the row before it."""
+def _without(segment: Segment, rows: Array) -> Segment:
+    """An end that is left out moves to the row before it."""
 
     def moved(ends: Array) -> Array:
-        return np.setdiff1d(rows.searchsorted(ends, "right") - 1, [-1])
+        return np.setdiff1d(ends - rows.searchsorted(ends, "right"), [-1])
 
+    starts = segment.marks.get("lacks_start", NO_ROWS)
     marks = {name: moved(ends) for name, ends in segment.marks.items()}
-    marks["lacks_start"] = rows.searchsorted(segment.marks.get("lacks_start", NO_ROWS))
-    columns = {name: _at(column, rows, segment) for name, column in segment.columns.items()}
-    labels = {n: _at(v, rows, segment) for n, v in segment.labels.items() if isinstance(v, Column)}
-    return Segment(segment.name, columns, moved(segment.lasts), marks, segment.labels | labels)
+    marks["lacks_start"] = starts - rows.searchsorted(starts)
+    columns = {name: _skipping(column, rows, segment) for name, column in segment.columns.items()}
+    labels = {
+        name: _skipping(label, rows, segment) if isinstance(label, Column) else label
+        for name, label in segment.labels.items()
+    }
+    return Segment(segment.name, columns, moved(segment.lasts), marks, labels)
 
 
-def _at(column: Column, rows: Array, segment: Segment) -> Column:
-    """One that is not of steps may yet have a value for each episode."""
-    return column.picked(len(rows), rows.take) if column.length == segment.length else column
+def _skipping(column: Column, rows: Array, segment: Segment, shift: int = 0) -> Column:
+    """The other rows, or those `shift` after them. One that is not of steps may be of episodes."""
+    if column.length != segment.length:
+        return column
+    places = rows - np.arange(len(rows))
+    return column.picked(
+        column.length - len(rows), lambda kept: kept + places.searchsorted(kept, "right") + shift
+    )

@@ -11,7 +11,7 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers.boundaries import step_key, stream_keys
+from diskreplay.datasets.readers import keys
 from diskreplay.datasets.segments import flagged_rows, spans
 from diskreplay.errors import DatasetError
 
@@ -46,7 +46,7 @@ def knows_limits(columns: Columns) -> bool:
     return "truncated" in columns or {"terminated", "done"} <= columns.keys()
 
 
-def refuse_turns(columns: Columns, length: int, has_marks: bool, job: Job) -> None:
+def refuse_turns(columns: Columns, length: int, ends: Array | None, job: Job) -> None:
     """Raise if the rows show that they take turns: by `next_obs`, or else by a key or the flags."""
     pairs = _pairs(columns, length)
     # Damaged rows must spoil only their own episodes, so others are tried.
@@ -55,8 +55,12 @@ def refuse_turns(columns: Columns, length: int, has_marks: bool, job: Job) -> No
             count = _lag([(a.rows(start, length), b.rows(start, length)) for a, b in pairs])
             break
     else:
-        count = _cycle(columns, length) or _repeats(step_key(columns, length, job))
-        count = count or _flag_runs(flagged_rows(columns, length), has_marks)
+        flags = flagged_rows(columns, length)
+        # A count that repeats at once has itself put an end at the first row.
+        first_end = min([length, *flags[:1], *(ends[:1] if ends is not None and ends[0] else ())])
+        step = keys.counter("step", keys.STEPS, columns, length, job)
+        count = _cycle(columns, length) or _repeats(step, first_end)
+        count = count or _flag_runs(flags, ends is not None)
     if count > 1:
         raise DatasetError(
             f"the rows look like those of {count} envs or agents in turn; if they are, pass "
@@ -109,20 +113,24 @@ def _lag(pairs: Pairs) -> int:
 
 def _cycle(columns: Columns, length: int) -> int:
     """The period of a key such as `agent_id`, if it goes round."""
-    for key in stream_keys(columns, length):
+    for key in keys.other_ids(keys.STREAMS, columns, length):
         ids = key.read(0, min(length, _SAMPLE_ROWS)).tolist()
         if 1 < (count := len(set(ids))) <= len(ids) // 2 and ids[count:] == ids[:-count]:
             return count
     return 0
 
 
-def _repeats(step: Column | None) -> int:
-    """The number of rows that have each count, if that is several. `t` may be whole seconds."""
+def _repeats(step: Column | None, first_end: int) -> int:
+    """The number of rows that have each count, if that is several and no whole episode.
+
+    `t` may be whole seconds.
+    """
     if not step or step.problem or step.name.lower() == "t":
         return 0
     counts = step.read(0, min(step.length, _SAMPLE_ROWS))
     sizes = np.diff(np.flatnonzero(counts[1:] != counts[:-1]), prepend=-1)
-    return int(sizes[0]) if len(sizes) > 1 and (sizes == sizes[0]).all() and sizes[0] > 1 else 0
+    is_even = len(sizes) > 1 and (sizes == sizes[0]).all()
+    return int(sizes[0]) if is_even and 1 < sizes[0] <= first_end else 0
 
 
 def _flag_runs(rows: Array, has_marks: bool) -> int:

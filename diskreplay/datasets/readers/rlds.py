@@ -11,6 +11,7 @@ from diskreplay.datasets.checks import IncompleteError, inside, malformed, read_
 from diskreplay.datasets.columns import TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.files import tfrecord
 from diskreplay.datasets.job import Job
+from diskreplay.datasets.readers.padding import is_used, leaves_out
 from diskreplay.datasets.roles import TASKS, with_outcomes
 from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode
 from diskreplay.errors import DatasetError
@@ -49,8 +50,9 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     known = ["features.json", "dataset_info.json", *(shard for _, shard, _ in shards)]
     job.note_unread((file.name for file in path.glob("[!.]*")), known)
     is_padded = job.once(path, _ends_in_padding, (columns for _, columns, _ in records()))
+    is_padded = is_padded and leaves_out("the last rows of episodes, padding but for 'obs'", job)
     for name, columns, labels in records():
-        columns = _without_padding(columns, job) if is_padded else columns
+        columns = _without_padding(columns) if is_padded else columns
         if (flag := columns.get("terminated")) and job.skips(flag.name):
             del columns["terminated"]
         segment = episode(name, columns, job, labels)
@@ -80,14 +82,11 @@ def _ends_in_padding(episodes: Iterator[Columns]) -> bool:
 
 
 def _is_zero(column: Column | None, row: int) -> bool:
-    if column is None or column.length <= row:
-        return False
-    return not np.nan_to_num(column.read(row, row + 1)).astype(bool).any()
+    return bool(column and row < column.length and not is_used(column.read(row, row + 1)))
 
 
-def _without_padding(columns: Columns, job: Job) -> Columns:
+def _without_padding(columns: Columns) -> Columns:
     """One step fewer, with the last observation as the `next_obs` of the step before it."""
-    job.note("each episode's last step is padding, so only its observation is kept, as 'next_obs'")
     steps = count_steps(columns) - 1
     rows = {n: c if top(n) == "obs" else c.rows(0, steps) for n, c in columns.items()}
     if steps > 0 and "terminated" in columns:

@@ -11,11 +11,11 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets import segments
-from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
+from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import padding, resets
-from diskreplay.datasets.readers.boundaries import add_implied_flags, bounds_key, start_key
 from diskreplay.datasets.readers.dreamer import has_nan_row
+from diskreplay.datasets.readers.keys import add_implied_flags, bounds_key, start_key
 from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
@@ -82,7 +82,7 @@ def _changes_less_downwards(obs: Column) -> bool:
     if min(values.shape[:2]) < 2:
         return False
     down, across = (abs(np.diff(values, axis=axis)).mean() for axis in (0, 1))
-    return bool(2 * down < across)
+    return bool(0 < 2 * down < across)
 
 
 def _assumed(sizes: tuple[int, ...], job: Job) -> int:
@@ -123,28 +123,28 @@ def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None
 def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment]:
     """One segment for each episode or environment. `columns` have their roles' names."""
     grid = next(c for role in (*FLAGS, "reward", "action") if (c := first_under(columns, role)))
-    count, steps = grid.shape[axis], grid.shape[1 - axis]
-    lengths = None if axis else _lengths(columns, (count, steps), job)
+    count, room = grid.shape[axis], grid.shape[1 - axis]
+    lengths = None if axis else _lengths(columns, (count, room), job)
     per_episode = {
         name: columns.pop(name).load()
         for name, column in list(columns.items())
-        if column.squeezed().shape == (count,) and top(name) not in ROLES and count != steps * axis
+        if column.squeezed().shape == (count,) and top(name) not in ROLES and count != room * axis
     }
     # TD-MPC2 puts each action and outcome beside the observation that they led to.
     outcomes = [c for name, c in columns.items() if top(name) in ("action", "reward")]
     are_enough = len(outcomes) > 1 or bool(job.skip)
     is_late = are_enough and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
-    steps -= is_late
-    late, last = ("action", "reward", *FLAGS), np.array([steps - 1])
+    late = ("action", "reward", *FLAGS)
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        add_implied_flags(rows, steps + is_late, job)
+        size = padding.filled(rows, room, job, not axis) if lengths is None else room
+        add_implied_flags(rows := padding.cut(rows, room, size), size, job)
+        steps, last = size - is_late, np.array([size - is_late - 1])
         rows = shifted(rows, last, late) if is_late else segments.with_next_states(rows, last)
-        length = padding.filled(rows, steps, job) if lengths is None else lengths[number] - is_late
+        length = steps if lengths is None else int(lengths[number]) - is_late
         flags = flagged_rows(rows, steps)
         ends = flags[flags < length - 1]
-        if len(ends) and not axis and _is_padding(rows, flags, steps):
-            job.note("the steps that follow an episode's end are padding, and were left out")
+        if len(ends) and not axis and padding.follows_end(rows, flags, steps, job):
             length, ends = int(ends[0]) + 1, NO_ROWS
         if len(ends) and first_under(rows, "next_obs") and not first_under(columns, "next_obs"):
             job.note("no next_obs is stored: at an episode's end it would be the next one's first")
@@ -176,15 +176,6 @@ def _one(column: Column, axis: int, count: int, number: int) -> Column:
         return np.asarray(column.read(number, number + 1)[0, start:stop])
 
     return replace(column, shape=(column.shape[1 - axis], *column.shape[2:]), read=read, block=1)
-
-
-def _is_padding(rows: Columns, flags: Array, steps: int) -> bool:
-    """Whether a flag stays on once it is set, or the steps after it hold only zeros."""
-    rest = rows_of(rows, flags[0] + 1, steps)
-    outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
-    later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]
-    zeros = not any(np.nan_to_num(values).any() for c in later for _, values in c.slabs())
-    return len(flags) == steps - flags[0] or zeros
 
 
 def stream_of(columns: Columns, length: int, count: int, stream: int) -> Columns:

@@ -1,0 +1,152 @@
+"""The keys of flat arrays and tables that tell of episodes, by their usual names or by `roles`."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from diskreplay.common.advice import option
+from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.datasets.job import Job
+from diskreplay.errors import DatasetError
+from diskreplay.fields.roles import FLAGS, ROLES, plain_name
+
+_EPISODE = r"(episode|eps?|trajectory|traj|rollout|demo|path)s?_?"
+_NUMBER = r"(ids?|idxs?|index|indices|num|number|no)"
+_IDS = re.compile(rf"{_EPISODE}({_NUMBER}|uuid)|episodes?|ep|trajectory|traj|rollout")
+STEPS = re.compile(rf"t|(episode_|time_?)?steps?(_{_NUMBER})?|frame_index")
+TIMES = re.compile(r"time(_?stamps?)?")
+RUNS = re.compile(rf"(run|seed|experiment)(_{_NUMBER})?")
+STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|agent_name|stream")
+BOUNDS = re.compile(
+    rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
+    rf"(_{_NUMBER})?|index"
+)
+LENGTHS = ("len", "length", "size")
+_START_FLAGS = re.compile(r"episode_starts?|is_first")
+_GOES_ON = re.compile(r"not_?dones?|(not_|non_?)terminals?")
+_TIME_LIMIT = re.compile(r"(infos?[/_])?timelimit_truncated")
+_LEAST_DISCOUNT = 0.8
+
+
+def add_implied_flags(columns: Columns, length: int, job: Job) -> None:
+    """TD3's `not_done`, JAXRL's `masks` and a `discount` are 0 at an end. Old Gym has an info."""
+
+    def negated(key: str) -> Column:
+        flag = Column.flag((column := columns.pop(key)).name, column.true_rows(length), length)
+        return replace(flag, read=lambda a, b: ~flag.read(a, b))
+
+    for key, column in list(columns.items()):
+        name, is_named = plain_name(column.name if key in FLAGS else key), key in FLAGS
+        taken = {*columns, *job.roles}
+        is_scalar = column.squeezed().shape == (length,) and column.dtype != TEXT
+        if _GOES_ON.fullmatch(name):
+            if is_named or columns.keys().isdisjoint(("done", "terminated")):
+                columns[key if is_named else "done"] = negated(key)
+        elif name in ("discount", "discounts") and is_scalar:
+            if is_named or (taken.isdisjoint(FLAGS) and _marks_ends(column)):
+                zeros = Column.flag(column.name, column.rows_where(np.logical_not), length)
+                columns[key if is_named else "terminated"] = zeros
+        elif _TIME_LIMIT.fullmatch(name) and is_scalar and "truncated" not in taken:
+            columns["truncated"] = Column.flag(key, column.rows_where(np.nan_to_num), length)
+            if "terminated" in columns and "terminated" not in job.roles:
+                columns["done"] = columns.pop("terminated")  # Old Gym's is set at either end.
+    is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
+    if is_jaxrl and "masks" in columns and "terminated" not in columns:
+        columns["terminated"] = negated("masks")
+
+
+def _marks_ends(discount: Column) -> bool:
+    """A discount on a price is small, or often absent. This one stays 0 only as padding."""
+    zeros = discount.rows_where(np.logical_not)
+    if not len(zeros) or len(discount.rows_where(lambda v: (v != 0) & (v < _LEAST_DISCOUNT))):
+        return False
+    return bool((np.diff(zeros) > 1).all() or 0 < zeros[0] == discount.length - len(zeros))
+
+
+def start_key(columns: Columns) -> str | None:
+    """The key of a flag on first rows."""
+    return next((key for key in columns if _START_FLAGS.fullmatch(plain_name(key))), None)
+
+
+def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) -> str | None:
+    """The key that has each episode's length, start or end.
+
+    `padded` episodes each have a row of the arrays, so only a length or an end can bound them.
+    """
+    for name, column in columns.items():
+        match = BOUNDS.fullmatch(plain_name(name))
+        is_usual = match and (not padded or match["kind"] in (*LENGTHS, "end"))
+        is_list = 0 < column.length != length and _is_scalar(column) and column.dtype.kind in "iuf"
+        if is_list and (name == job.roles["episode"] if "episode" in job.roles else is_usual):
+            return name
+    return None
+
+
+def episode_ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | None:
+    """The column with each row's episode id."""
+    ids = counter("episode", _IDS, source, length, job)
+    if not ids or not (is_table or "episode" in job.roles or _is_id(ids)):
+        return None
+    if ids.problem:
+        raise DatasetError(f"{ids.name!r} {ids.problem}; if it is no episode's id, {no_ids()}")
+    if is_table and ids.dtype.kind == "f" and any((v % 1 > 0).any() for _, v in ids.slabs()):
+        raise DatasetError(
+            f"the ids in {ids.name!r} are not whole numbers, so 1.1 and 1.10 would be one episode; "
+            f"write them as 1-1 and 1-10, or {no_ids()}"
+        )
+    return ids
+
+
+def no_ids() -> str:
+    return f"pass {option('roles', {'episode': None})}"
+
+
+def other_ids(usual: re.Pattern[str], source: Columns, length: int) -> list[Column]:
+    """The columns that tell `RUNS` or `STREAMS` apart."""
+    named = [column for name, column in source.items() if usual.fullmatch(plain_name(name))]
+    return [column.squeezed() for column in named if column.length == length and _is_id(column)]
+
+
+def counter(
+    role: str, usual: re.Pattern[str], source: Columns, length: int, job: Job
+) -> Column | None:
+    """The column that the user named for one of the `COUNTER_ROLES`, or else a usual one."""
+    for name, column in source.items():
+        is_usual = usual.fullmatch(plain_name(name)) and name not in job.roles.values()
+        is_it = name == job.roles[role] if role in job.roles else is_usual
+        if is_it and (column.problem or (column.length == length and _is_scalar(column))):
+            return column.squeezed()
+    return None
+
+
+def _is_scalar(column: Column) -> bool:
+    return not column.problem and len(column.squeezed().shape) == 1
+
+
+def _is_id(column: Column) -> bool:
+    return _is_scalar(column) and (column.dtype == TEXT or is_whole(column))
+
+
+def is_whole(column: Column) -> bool:
+    """`numpy.savetxt` writes every number as a float."""
+    if column.dtype.kind != "f" or column.problem:
+        return column.dtype.kind in "iu"
+    return all((np.isfinite(v) & (v == v.round())).all() for _, v in column.slabs())
+
+
+def possible_marks(columns: Columns, length: int) -> list[str]:
+    """The keys without a role that look like a flag, an episode's id or a list of bounds."""
+    found = []
+    for name, column in columns.items():
+        if top(name) in ROLES or not _is_scalar(column) or column.dtype.kind not in "biuf":
+            continue
+        values = next(column.squeezed().slabs(), (0, np.zeros(0)))[1].astype(float)
+        if not len(values) or (values % 1 != 0).any():
+            continue
+        rises = np.diff(values)
+        is_flag = np.isin(values, (0, 1)).all() and 0 < values.mean() <= 0.5
+        is_id = (rises >= 0).all() and 0 < (rises > 0).sum() < len(rises) / 2
+        if is_flag or is_id or column.length < length:
+            found.append(column.name)
+    return found
