@@ -478,6 +478,31 @@ def test_only_a_recorder_that_saw_the_whole_episode_completes_it(tmp_path, vecto
         assert buffer.episode_table()["complete"].tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("loss", ["clear", "restore"])
+@pytest.mark.parametrize("mode", [None, "Autoreset", *MODES])
+def test_the_rest_of_an_episode_that_lost_its_start_is_not_complete(buffer, mode, loss):
+    def make(steps=4):
+        return gymnasium.make("Pendulum-v1", max_episode_steps=steps)
+
+    if is_vector := mode in MODES:
+        env = RecordVector(SyncVectorEnv([make, partial(make, 3)], autoreset_mode=mode), buffer)
+    else:
+        env = Record(gymnasium.wrappers.Autoreset(make()) if mode else make(), buffer)
+    env.reset(seed=0)
+    buffer.checkpoint("empty")
+    lose, seen = buffer.clear if loss == "clear" else partial(buffer.restore, "empty"), set()
+    for steps in (2, 6, 9, 7, 5, 8, 11):
+        for _ in range(steps):
+            ended = env.step(np.zeros(env.action_space.shape))[3]
+            if mode in (None, MODES[2]) and np.any(ended):
+                env.reset(options={"reset_mask": ended} if is_vector else None)
+        table = buffer.episode_table()
+        assert np.array_equal(table["complete"], table["length"] == 4 - table["stream"])
+        seen.update(table["complete"][table["ending"] == "truncated"].tolist())
+        lose()
+    assert seen == {False, True}
+
+
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_episode_statistics_are_in_the_last_info(buffer, mode):
     envs = SyncVectorEnv([lambda: Counter(2), lambda: Counter(3)], autoreset_mode=mode)

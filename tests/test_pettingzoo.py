@@ -182,6 +182,24 @@ def test_a_new_recorder_leaves_a_half_episode_incomplete(tmp_path):
     assert endings == ["cut", "interrupted", "cut", "open"]
 
 
+@pytest.mark.parametrize(("known", "complete"), [(True, [0, 1]), (False, [0, 0, 1, 1, 1, 1])])
+def test_the_rest_of_an_episode_that_was_cleared_is_not_complete(new, known, complete):
+    game, buffer = Shifts(), new()
+    if not known:
+        del game.possible_agents
+    env = Record(game, buffer)
+    env.reset()
+    for time in range(5):
+        env.step(dict.fromkeys(env.agents, 1))
+        if time == 0:
+            buffer.clear()
+    play(env)
+    assert buffer.episode_table()["complete"].tolist() == complete
+    buffer.clear()
+    play(env)
+    assert buffer.episode_table()["complete"].all()
+
+
 def test_agents_that_are_not_known_beforehand_get_rows_of_their_own(new):
     env = Record(generated_agents_parallel_v0.parallel_env(), buffer := new())
     lives, steps = [], []

@@ -38,14 +38,13 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise TypeError("Record takes one environment; for a vector env, use RecordVector")
         super().__init__(env)
         self._streams = Streams(buffer, stream, 1)
-        [self._stream] = self._streams.numbers
         begin(buffer, env.observation_space, env.action_space, env.spec, with_spec=True)
         self._copy_obs = copier(env.observation_space, "obs", buffer.schema)
         self._copy_action = copier(env.action_space, "action", buffer.schema)
-        self._buffer, self._with_info = buffer, info
+        self._with_info = info
         self._obs: Any = None
         """The last observation, or `None` while a reset is needed."""
-        self._ended = False
+        self._starts = self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -55,7 +54,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._streams.reset(after_error=failed)
         self._obs = None
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._ended = self._copy_obs(obs), False
+        self._obs, self._starts, self._ended = self._copy_obs(obs), True, False
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -81,7 +80,6 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             }
             if self._with_info:
                 row["info"] = info
-            self._buffer.appender.add(row, self._stream)
-        self._streams.end_step()
-        self._obs = next_obs
+            self._streams.add(row, self._starts)
+        self._obs, self._starts = next_obs, had_ended
         return result

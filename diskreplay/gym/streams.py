@@ -1,11 +1,15 @@
-"""`Streams`: the streams that one wrapper records to, and how a reset ends their episodes."""
+"""`Streams`: stores one wrapper's steps, and knows which of their episodes are whole."""
 
 from collections.abc import Collection
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
+
 from diskreplay.buffer import ReplayBuffer
-from diskreplay.common.types import MAX_STREAMS
+from diskreplay.common.types import MAX_STREAMS, Array
 from diskreplay.fields.arguments import check_count
+from diskreplay.store import PARTIAL
 
 _taken: "WeakKeyDictionary[ReplayBuffer, WeakSet[Streams]]" = WeakKeyDictionary()
 
@@ -29,11 +33,28 @@ class Streams:
         self._store, self._appender = buffer.store, buffer.appender
         self._rewind_count: int | None = None
         """The store's rewind count when the env's last step was stored; `None` if it was not."""
+        self._end = 0
+        """The id after that step's rows."""
         taken.add(self)
 
-    def end_step(self) -> None:
-        """Call once the step is stored."""
-        self._rewind_count = self._store.rewind_count
+    def add(self, row: Any, starts: bool) -> None:
+        """Store a step that is one row, which `starts` an episode or goes on with one."""
+        if starts or self.are_current():
+            self._appender.add(row, self.numbers[0])
+            self._end_step()
+        else:
+            self.extend([row], self.numbers[0], [False])
+
+    def extend(self, rows: Any, numbers: Any, starts: Any, where: Array | None = None) -> None:
+        """Store a step. An episode that has lost rows, as to `clear`, will not be complete."""
+        flags = None
+        if not self.are_current():
+            flags = np.where(starts if where is None else starts[where], 0, PARTIAL)
+        self._appender.extend(rows, numbers, where, flags)
+        self._end_step()
+
+    def _end_step(self) -> None:
+        self._rewind_count, self._end = self._store.rewind_count, self._store.reader.current.end
 
     def reset(self, chosen: Collection[int] | None = None, *, after_error: bool) -> None:
         """Cut the episodes that end with the env's last step, and interrupt any other.
@@ -49,5 +70,6 @@ class Streams:
             self._store.interrupt(numbers)
 
     def are_current(self) -> bool:
-        """Whether the store has not been wound back since the last step was stored."""
-        return self._rewind_count == self._store.rewind_count
+        """Whether the store still has the last step, and has not been wound back since."""
+        store = self._store
+        return self._rewind_count == store.rewind_count and store.reader.current.first < self._end

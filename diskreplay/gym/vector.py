@@ -81,10 +81,10 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         self._copy_action = copier(actions, "action", buffer.schema, count)
         declared = getattr(buffer.schema.get("reward"), "dtype", None)
         self._reward_dtype = np.dtype(np.float32 if declared is None else declared)
-        self._appender, self._with_info = buffer.appender, info
+        self._with_info = info
         self._obs: Any = None
         self._on_device = False
-        self._ended = np.zeros(count, np.bool_)
+        self._starts, self._ended = np.zeros((2, count), np.bool_)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -99,7 +99,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         for env in np.flatnonzero(self._ended & ~chosen).tolist():
             chosen[env] = before is not None and _has_changed(before, after, env)
         self._streams.reset(self._numbers[chosen].tolist(), after_error=before is None)
-        self._obs, self._ended[chosen] = after, False
+        self._obs, self._starts[chosen], self._ended[chosen] = after, True, False
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -137,11 +137,9 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         }
         if self._with_info:
             rows["info"] = [_step_info(info, *item) for item in enumerate(ended & was_reset)]
-        self._appender.extend(
-            rows, self._numbers, ~had_ended if np.count_nonzero(had_ended) else None
-        )
-        self._streams.end_step()
-        self._obs = latest
+        where = ~had_ended if np.count_nonzero(had_ended) else None
+        self._streams.extend(rows, self._numbers, self._starts, where)
+        self._obs, self._starts = latest, ended if was_reset else had_ended
         return result
 
     def _resets_at_once(self, info: Any, ended: Array) -> bool:

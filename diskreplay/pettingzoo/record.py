@@ -109,7 +109,6 @@ class Record(BaseParallelWrapper):  # type: ignore[misc,type-arg,unused-ignore]
         if present:
             shared = states if self._with_state else {}
             self._rows.store(Step(obs, kept, rewards, next_obs, ends, staying, infos, shared))
-        self._rows.streams.end_step()
         self._obs = next_obs
         return result
 

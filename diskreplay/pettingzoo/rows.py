@@ -43,13 +43,15 @@ class Rows(ABC):
     """Whether rows have `alive`, without which every agent that is there must act."""
 
     def __init__(self, env: Any, buffer: ReplayBuffer, streams: Streams, info: bool) -> None:
-        self._buffer, self.streams, self._with_info = buffer, streams, info
+        self._buffer, self._streams, self._with_info = buffer, streams, info
         self._spaces = {"obs": env.observation_space, "action": env.action_space}
         self._copiers: dict[tuple[str, Any], Copy] = {}
+        self._living: dict[Any, int] = {}
+        """The agents whose episode goes on, each with its stream."""
 
     def reset(self, *, after_error: bool) -> None:
-        self.streams.reset(after_error=after_error)
-        self._copiers = {}  # A reset may bring other agents, or other spaces.
+        self._streams.reset(after_error=after_error)
+        self._living, self._copiers = {}, {}  # A reset may bring other agents, or other spaces.
 
     def copied(self, kind: str, values: ByAgent) -> ByAgent:
         """Copies of the agents' values of one `kind`: `"obs"` or `"action"`."""
@@ -114,7 +116,8 @@ class JointRows(Rows):
         }
         if self._with_info:
             row["info"] = {str(agent): info for agent, info in step.info.items()}
-        self._buffer.add(row | step.shared, stream=self.streams.numbers[0])
+        self._streams.add(row | step.shared, starts=not self._living)
+        self._living = dict.fromkeys(step.staying, self._streams.numbers[0])
 
     def _joined(self, kind: str, values: ByAgent) -> Any:
         own = [values.get(agent, blank) for agent, blank in self._blanks[kind].items()]
@@ -132,18 +135,17 @@ class AgentRows(Rows):
         super().__init__(env, buffer, Streams(buffer, stream, _MOST_AGENTS), info)
         declare(buffer, {})
         self.marks_acting = takes_turns
-        self._living: dict[Any, int] = {}
         self._ended = set[Any]()
         """A player whose game is over stays in `env.agents` until its next turn."""
 
     def reset(self, *, after_error: bool) -> None:
         super().reset(after_error=after_error)
-        self._living, self._ended = {}, set()
+        self._ended = set()
 
     def store(self, step: Step) -> None:
         buffer, used = self._buffer, set(self._living.values())
         ends = {a: end for a, end in step.ends.items() if a in step.action or a not in self._ended}
-        free = (stream for stream in self.streams.numbers if stream not in used)
+        free = (stream for stream in self._streams.numbers if stream not in used)
         streams = {a: self._living[a] if a in self._living else next(free, -1) for a in ends}
         if -1 in streams.values():
             raise SchemaError(f"at most {_MOST_AGENTS} agents can be recorded at a time")
@@ -171,7 +173,9 @@ class AgentRows(Rows):
             columns["alive"] = [agent in step.action for agent in ends]
         with buffer.store.write_lock:
             columns["step"] = [buffer.store.latest().end] * len(rows)
-            buffer.appender.extend(columns, list(streams.values()), None)
+            self._streams.extend(
+                columns, [*streams.values()], [a not in self._living for a in ends]
+            )
         self._living = {agent: own for agent, own in streams.items() if not any(step.ends[agent])}
         self._ended = (step.ends.keys() - self._living.keys()) & step.staying
         gone = step.ends.keys() - step.staying
