@@ -1,6 +1,6 @@
 """`ReadPlan`: how to read a view's batches, worked out once from its stores' item schemas."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -70,7 +70,7 @@ class ReadPlan:
         gammas = np.array([(item and item.spec.gamma) or 0.0 for item in items], np.float64)
         revised, cold_reads = partial(_revised_fields, items), cold_reads or ColdReadDetector()
         self.gatherer = Gatherer(offsets, self._layout, gammas, revised, cold_reads)
-        self._may_be_bfloat16 = bool(self._decoders) or any(is_bfloat16(op.dtype) for op in ops)
+        self._may_be_bfloat16 = self._decodes or any(is_bfloat16(op.dtype) for op in ops)
         self._outputs: dict[str, Callable[[Array], Any]] = {"numpy": np.asarray}
 
     def _plan_values(self, ops: Ops, item: ItemSchema) -> None:
@@ -90,8 +90,7 @@ class ReadPlan:
                 self._attributes["is_first"] = ops.is_first(spec.every)
         self._masks = {name: ops.mask(steps._replace(repeat=False)) for name, steps in spec.windows}
         values = [*self.fields.values(), *self._attributes.values(), *self._masks.values()]
-        self._plain = [value for value in values if isinstance(value, int)]
-        self._decoders = [(at, own) for at, own in enumerate(values) if not isinstance(own, int)]
+        self._decodes = not all(isinstance(value, int) for value in values)
 
     def output(self, name: str) -> Callable[[Array], Any]:
         """What makes an array a `"torch"` or a `"numpy"` value, in the same memory."""
@@ -146,6 +145,7 @@ class ReadPlan:
         convert = partial(_only_item, as_output) if form is _ITEM else as_output
         lengths: dict[str, Any] = {}
         offsets: dict[str, Any] | None = {} if self._spec.packed else None
+        reading = None
         try:
             arrays = self.gatherer.read(row_ranges, ids, found, allocate)
             returns = self._returns
@@ -156,22 +156,21 @@ class ReadPlan:
             ):
                 found = self._stopping_at(found, ends)
                 arrays = self.gatherer.read(row_ranges, ids, found, allocate)
-            values = [convert(arrays[op]) for op in self._plain]
-            if self._decoders:
+            if self._decodes:
                 check = partial(self._verify, row_ranges, ids, found)
                 reading = Reading(ids, form, allocate, as_output, check, lengths, offsets)
-                for position, decode in self._decoders:
-                    values.insert(position, decode(arrays, reading))
-                if reading.packed:
-                    unpack(reading.packed)
+            batch = new_batch(_made(self.fields, arrays, convert, reading))
+            batch.__dict__ = _made(self._attributes, arrays, convert, reading)
+            if self._masks:
+                batch.masks = _made(self._masks, arrays, convert, reading)
+            if reading and reading.packed:
+                unpack(reading.packed)
         except DamagedRowError as error:
             self._verify(row_ranges, ids, found)
             raise _damaged(row_ranges, error.args[0], _CHANGED_ROW) from None
         except DamagedValueError as error:
             self._verify(row_ranges, ids, found)
             raise _damaged(row_ranges, ids[0], str(error)) from error
-        rest = iter(values)
-        batch = new_batch(zip(self.fields, rest))  # noqa: B905
         batch.ids, batch.lengths = convert(ids), lengths
         if offsets is not None:
             batch.offsets = offsets
@@ -180,10 +179,6 @@ class ReadPlan:
                 batch[name] = own[0] if form is _ITEM else own.tolist()
             else:
                 batch[name] = convert(own)
-        for name in self._attributes:
-            setattr(batch, name, next(rest))
-        if self._masks:
-            batch.masks = dict(zip(self._masks, rest, strict=True))
         if revise:
             revise(self._as_arrays(batch, arrays))
         if offsets and form is Form.BATCH:
@@ -213,6 +208,16 @@ class ReadPlan:
         rows = self.gatherer.rows_read(row_ranges, ids, found)
         for source in np.unique(rows >> SOURCE_SHIFT):
             verify_rows(row_ranges[source].table, rows[rows >> SOURCE_SHIFT == source] % MAX_IDS)
+
+
+def _made(
+    values: Mapping[str, Any], arrays: Sequence[Array], convert: Any, reading: Reading | None
+) -> dict[str, Any]:
+    """Each `Value`, from the ops' arrays. Before Python 3.12, a comprehension would be slower."""
+    made = {}
+    for name, value in values.items():
+        made[name] = convert(arrays[value]) if type(value) is int else value(arrays, reading)
+    return made
 
 
 def _only_item(output: Callable[[Array], Any], array: Array) -> Any:
