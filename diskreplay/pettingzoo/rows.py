@@ -154,28 +154,23 @@ class AgentRows(Rows):
         waiting = [agent for agent in ends if agent not in step.action]
         blanks = {agent: _blank(self._spaces["action"](agent)) for agent in waiting}
         actions = step.action | self.copied("action", blanks)
-        rows = [
-            {
-                "agent": str(agent),
-                "obs": step.obs[agent],
-                "action": actions[agent],
-                "reward": float(step.reward.get(agent, 0)),
-                "next_obs": step.next_obs.get(agent),
-                "terminated": terminated,
-                "truncated": truncated,
-                "info": step.info.get(agent, {}) if self._with_info else None,
-                **step.shared,
-            }
-            for agent, (terminated, truncated) in ends.items()
-        ]
-        columns = {key: [row[key] for row in rows] for key in rows[0]}
+        columns: dict[str, list[Any]] = {
+            "agent": [str(agent) for agent in ends],
+            "obs": [step.obs[agent] for agent in ends],
+            "action": [actions[agent] for agent in ends],
+            "reward": [float(step.reward.get(agent, 0)) for agent in ends],
+            "next_obs": [step.next_obs.get(agent) for agent in ends],
+            "terminated": [terminated for terminated, _ in ends.values()],
+            "truncated": [truncated for _, truncated in ends.values()],
+            "info": [step.info.get(agent, {}) if self._with_info else None for agent in ends],
+            **{name: [value] * len(ends) for name, value in step.shared.items()},
+        }
         if self.marks_acting:
             columns["alive"] = [agent in step.action for agent in ends]
+        starts = [agent not in self._living for agent in ends]
         with buffer.store.write_lock:
-            columns["step"] = [buffer.store.latest().end] * len(rows)
-            self._streams.extend(
-                columns, [*streams.values()], [a not in self._living for a in ends]
-            )
+            columns["step"] = [buffer.store.latest().end] * len(ends)
+            self._streams.extend(columns, list(streams.values()), starts)
         self._living = {agent: own for agent, own in streams.items() if not any(step.ends[agent])}
         self._ended = (step.ends.keys() - self._living.keys()) & step.staying
         gone = step.ends.keys() - step.staying
