@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from diskreplay._native.bitmap import all_within
 from diskreplay._native.sumtree import are_valid
 from diskreplay.batch import Batch, as_item, unbatch
 from diskreplay.batch.fetching import fetched
@@ -27,6 +26,7 @@ from diskreplay.fields.numbers import as_array
 from diskreplay.sampling import locating
 from diskreplay.sampling import priorities as saved
 from diskreplay.sampling.dataframe import to_pandas
+from diskreplay.sampling.filters import check_sources
 from diskreplay.sampling.hindsight import Hindsight
 from diskreplay.sampling.mixing import Member
 from diskreplay.sampling.query import POLL_SECONDS, Part, Query, SampledIds
@@ -445,15 +445,15 @@ class View:
             priorities: An array or a tensor on any device, `[B]` or `[B, 1]`, or one number.
 
         Raises:
-            ValueError: A priority is negative or not finite. Nothing has changed.
+            ValueError: A priority is negative or not finite, or an id is of another mix. Nothing
+                has changed.
         """
         self._require_priorities("update")
         if not getattr(ids, "is_cpu", True):
             # They share a transfer. A copy of the ids kept on the host could miss a change to them.
             ids, priorities = fetched(ids, priorities)
-        ids, given = self._ids(ids), as_array(priorities, "priorities")
-        if not all_within(ids, -MAX_IDS, len(self.query.stores) * MAX_IDS):
-            raise SchemaError(f"{ids.max()} is an id of another mix; update the view that gave it")
+        ids = check_sources(self._ids(ids), len(self.query.stores))
+        given = as_array(priorities, "priorities")
         if given.dtype.kind == "c" or given.shape not in (ids.shape, (len(ids), 1), ()):
             raise ValueError(
                 f"{len(ids)} ids need as many real priorities, got shape {given.shape}"

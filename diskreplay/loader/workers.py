@@ -4,7 +4,7 @@ import copyreg
 import io
 import pickle
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,8 @@ class Workers:
     def read(self, jobs: Iterator[Job]) -> Generator[Read, None, None]:
         """The jobs' batches, in order. Those of the call before must all have been taken."""
         self._jobs = jobs
-        with torch.device("cpu"):  # Under another default, torch could not use the generator.
+        # Torch could not use the generator under another default device.
+        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
             self._messages = iter(self._loader)
         return (
             pickle.loads(message, buffers=[tensor.numpy() for tensor in shared])

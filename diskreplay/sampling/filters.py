@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.bitmap import all_within
 from diskreplay._native.generator import Generator, held_out
 from diskreplay._native.sumtree import are_valid
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
@@ -279,8 +280,15 @@ def ids_or_mask(given: Any, argument: str, wanted: str) -> Array:
     raise SchemaError(f"{argument}= takes {wanted}, got {given!r:.80}")
 
 
+def check_sources(ids: Array, stores: int) -> Array:
+    """The ids. Any of another mix would be skipped, and the rest taken for the wrong store's."""
+    if not all_within(ids, -MAX_IDS, stores * MAX_IDS):
+        raise SchemaError(f"{ids.max()} is an id of another mix; give it to the view that gave it")
+    return ids
+
+
 def by_store(ids: Array, stores: int) -> list[Array]:
     """Each store's own ids, in rising order."""
-    ids = np.unique(ids)
+    ids = check_sources(np.unique(ids), stores)
     edges = ids.searchsorted(np.arange(stores + 1) << SOURCE_SHIFT)
     return [own % MAX_IDS for own in np.split(ids, edges)[1:-1]]

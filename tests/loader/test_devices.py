@@ -195,3 +195,16 @@ def test_memory_is_not_reused_while_either_stream_is_behind(buffer, late):
     torch.cuda.synchronize()
     for got, expected in zip(kept, buffer.loader(64, steps=50, seed=0), strict=True):
         assert torch.equal(got.cpu(), expected["obs"])
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_gpu)])
+def test_what_an_early_map_gives_keeps_its_type(buffer, device):
+    tensordict = pytest.importorskip("tensordict")
+
+    def early(batch):
+        series = torch.nn.utils.rnn.pack_sequence(list(batch["obs"]))
+        return tensordict.TensorDict(dict(batch), [len(batch.ids)]), series
+
+    ((fields, series),) = buffer.map(early, workers=True).loader(4, steps=1, device=device)
+    assert fields.batch_size == (4,) and fields["obs"].device.type == device
+    assert (series.data.device.type, series.batch_sizes.device.type) == (device, "cpu")

@@ -188,6 +188,8 @@ def test_ids_that_would_name_another_stores_rows_are_refused(new):
     ids = (both := mix([demos, online]).prioritized())[:].ids
     with pytest.raises(SchemaError, match="another mix"):
         online.prioritized().update(ids, 0)
+    with pytest.raises(SchemaError, match="another mix"):
+        online.where(episodes=ids)
     for use in (both.read, both.locate, lambda own: both.update(own, 0)):
         with pytest.raises(SchemaError, match="64 bits"):
             use(ids.astype(np.int32))  # As JAX does.
