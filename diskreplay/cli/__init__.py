@@ -8,40 +8,14 @@ from typing import NoReturn
 
 import click
 
-from diskreplay.cli import copying, inspect, mirroring, repairing, revising, rows, viewing
+from diskreplay.cli import copying, inspect, mirroring, repairing, revising, rows, viewing  # noqa: F401
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import BAD_DATA, BAD_USAGE, as_flag, complain
 from diskreplay.common.advice import spelling
 from diskreplay.errors import DiskReplayError, NoCheckpointError
 
 _INTERRUPTED = 130
-_INSPECTING = [*inspect.COMMANDS, rows.show, *viewing.COMMANDS]
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="diskreplay", message="diskreplay %(version)s")
-def diskreplay() -> None:
-    """Inspect, check, convert and repair stores of RL experience.
-
-    A store is the folder that a ReplayBuffer keeps its rows in. Commands that only read a store
-    work while another process writes to it.
-    The exit status is 0 if all is well, 1 for bad data and 2 for bad usage.
-
-    \b
-    Examples:
-      diskreplay record CartPole-v1 cartpole.replay --steps 10000
-      diskreplay info cartpole.replay
-      diskreplay check hopper.hdf5
-      diskreplay view cartpole.replay
-      diskreplay report cartpole.replay -o cartpole.html
-    """
-
-
-for _commands in (
-    _INSPECTING,
-    *(own.COMMANDS for own in (revising, repairing, copying, mirroring)),
-):
-    for _command in _commands:
-        diskreplay.add_command(_command)
+_INSPECTING = ("info", "stats", "check", "episodes", "show", "view", "report")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -67,7 +41,7 @@ class _Advice:
 
     def complete(self, message: object) -> str:
         text, command = str(message), self._command
-        if diskreplay.commands.get(command) in _INSPECTING and any(f in text for f in self._flags):
+        if command in _INSPECTING and any(f in text for f in self._flags):
             text += f" (Give options to `diskreplay import`, then run `{command}` on the store.)"
         return text
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from diskreplay.cli.filters import Filters, episode_filters
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import EXISTING, NEW, STORE, checkpoint_option, print_table, say
 from diskreplay.common.extras import needing
 from diskreplay.common.progress import progress_bar
@@ -77,7 +78,7 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
     return given
 
 
-@click.command("import", cls=_Compressing)
+@diskreplay.command("import", cls=_Compressing)
 @click.argument("source", type=EXISTING)
 @click.argument("path", type=NEW, required=False)
 @click.option("--format", callback=_format, help="Name the format, if it is not recognised.")
@@ -152,7 +153,7 @@ def _preview(source: Path, options: dict[str, Any]) -> None:
         say(f"Note: {note}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @click.argument("target", type=NEW)
 @click.option(
@@ -186,7 +187,7 @@ def export(
     say(f"Exported {path} to {target}")
 
 
-@click.command(cls=_Compressing)
+@diskreplay.command(cls=_Compressing)
 @click.argument("sources", type=STORE, nargs=-1, required=True)
 @click.argument("path", type=NEW)
 @checkpoint_option
@@ -218,7 +219,7 @@ def merge(
     _close_and_announce("Copied", copying.merge(views, path, output="numpy", **options), path)
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("env_id")
 @click.argument("path", type=NEW)
 @click.option(
@@ -262,6 +263,3 @@ def record(
                     env.reset()
                 advance(1)
         _close_and_announce("Recorded", buffer, path)
-
-
-COMMANDS = [import_, export, merge, record]

@@ -9,6 +9,7 @@ from rich import filesize
 
 from diskreplay import inspection
 from diskreplay.cli.filters import Filters, episode_filters, names_under
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import (
     BAD_DATA,
     TABLE_ROWS,
@@ -39,7 +40,7 @@ from diskreplay.inspection.formatting import (
 from diskreplay.inspection.opening import Location, snapshot_of
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=LocalPath(exists=True, or_url=True))
 @checkpoint_option
 @json_option
@@ -119,7 +120,7 @@ def print_checkpoints(checkpoints: list[dict[str, Any]]) -> None:
     print_table(["checkpoint", "version", ">rows", ">holds"], rows)
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @click.option(
     "--quantile",
@@ -201,7 +202,7 @@ def _print_figures(title: str, sets: dict[str, Any], names: tuple[str, ...]) -> 
         print_table([title, *(f">{name.replace('_', '-')}" for name in names)], rows)
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @json_option
 def check(source: Location, as_json: bool) -> int:
@@ -229,7 +230,7 @@ def check(source: Location, as_json: bool) -> int:
     return BAD_DATA if findings else 0
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @click.option("--sort", default="id", metavar="NAME", help="The column or label to sort by.")
 @click.option("--reverse", "-r", is_flag=True, help="Sort from the highest down.")
@@ -273,6 +274,3 @@ def _cell(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return number(value) if name in ("length", "return") or value is None else spelled(value)
-
-
-COMMANDS = [info, stats, check, episodes]

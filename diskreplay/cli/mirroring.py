@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import NEW, STORE, URL_ERRORS, say, usage_errors
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @click.argument("target")
 @click.option(
@@ -33,7 +34,7 @@ def push(path: Path, target: str, single_writer: bool) -> None:
     say(f"Pushed {path} to {transfer.place_of(target).name}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("source")
 @click.argument("path", type=NEW)
 def pull(source: str, path: Path) -> None:
@@ -51,6 +52,3 @@ def pull(source: str, path: Path) -> None:
     with usage_errors(*URL_ERRORS):
         transfer.pull(source, path, progress=True)
     say(f"Pulled {transfer.place_of(source).name} to {path}")
-
-
-COMMANDS = [push, pull]

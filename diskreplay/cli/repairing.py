@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from diskreplay import inspection
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.inspect import info_of_copy, print_checkpoints
 from diskreplay.cli.terminal import (
     NEW,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @checkpoint_option
 def verify(path: Path, checkpoint: str | None) -> None:
@@ -55,7 +56,7 @@ def verify(path: Path, checkpoint: str | None) -> None:
     say(f"{path} is intact: {counted(rows, 'row')}, {which}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("source", type=STORE)
 @click.argument("path", type=NEW)
 @checkpoint_option
@@ -81,7 +82,7 @@ def salvage(source: Path, path: Path, checkpoint: str | None, as_json: bool) -> 
         say(f"Note: {note}")
 
 
-@click.group()
+@diskreplay.group()
 def checkpoints() -> None:
     """List, restore and delete checkpoints.
 
@@ -164,6 +165,3 @@ def _confirmed(path: Path, name: str, question: str, yes: bool) -> "ReplayBuffer
             raise click.UsageError("This changes the store, so outside a terminal it needs --yes.")
         click.confirm(visible(question), abort=True, err=True)
     return open_for_writing(path)
-
-
-COMMANDS = [verify, salvage, checkpoints]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from diskreplay.cli.filters import Filters, episode_filters
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import STORE, say, usage_errors
 from diskreplay.common.types import Array
 from diskreplay.inspection.episode_table import EpisodeTable
@@ -39,7 +40,7 @@ def _chosen(
         yield buffer, table, table["last_id"][mask]
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @click.argument("labels", nargs=-1, required=True, metavar="NAME=VALUE...")
 @_filters_or_all
@@ -61,7 +62,7 @@ def label(path: Path, labels: tuple[str, ...], every: bool, filters: Filters) ->
     say(f"Labelled {counted(len(ids), 'episode')} of {path}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @_filters_or_all
@@ -86,7 +87,7 @@ def unlabel(path: Path, names: tuple[str, ...], every: bool, filters: Filters) -
     say(f"Took {', '.join(names)} off {which} of {path}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @episode_filters
 def drop(path: Path, filters: Filters) -> None:
@@ -107,7 +108,7 @@ def drop(path: Path, filters: Filters) -> None:
     say(f"Dropped {counted(len(ids), 'episode')} from {path}")
 
 
-@click.command()
+@diskreplay.command()
 @click.argument("path", type=STORE)
 @_filters_or_all
 def undrop(path: Path, every: bool, filters: Filters) -> None:
@@ -124,6 +125,3 @@ def undrop(path: Path, every: bool, filters: Filters) -> None:
     with _chosen(path, filters, every, dropped=True) as (buffer, _, ids):
         buffer.undrop_episodes(ids)
     say(f"Brought back {counted(len(ids), 'episode')} of {path}")
-
-
-COMMANDS = [label, unlabel, drop, undrop]

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from diskreplay.cli.filters import ID, episode_heads, names_under
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import (
     json_option,
     limit_option,
@@ -38,7 +39,7 @@ class _Span(click.ParamType):  # type: ignore[type-arg]  # Click 8.2 takes no pa
             self.fail(f"{value!r} is not a number, or a range such as 10:20.", param, ctx)
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @click.option("--id", "ids", type=_Span(), multiple=True, help="Rows by id; A:B leaves out B.")
 @click.option(

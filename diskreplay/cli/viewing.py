@@ -11,12 +11,13 @@ from pathlib import Path
 
 import click
 
+from diskreplay.cli.group import diskreplay
 from diskreplay.cli.terminal import FILE, say, source_argument
 from diskreplay.common.extras import needing
 from diskreplay.inspection.opening import Location, store_at
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, help="Serve here.  [default: any free port]"
@@ -66,7 +67,7 @@ def view(source: Location, port: int, no_browser: bool, edit: bool) -> None:
                 threading.Event().wait()
 
 
-@click.command()
+@diskreplay.command()
 @source_argument
 @click.option(
     "--output",
@@ -89,6 +90,3 @@ def report(source: Location, output: Path) -> None:
 
     write_report(source, output, progress=True)
     say(f"Wrote {output}")
-
-
-COMMANDS = [view, report]

@@ -9,6 +9,7 @@ import numpy as np
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import CorruptStoreError
+from diskreplay.sampling.columns import packed_origins
 from diskreplay.storage import checkpoints, edits
 from diskreplay.storage.entries import FILE_SHIFT, OF_FIELDS, REVISIONS, LogFile, log_path
 from diskreplay.storage.layout import FIRST, LOW_BITS
@@ -52,9 +53,7 @@ class Heads(NamedTuple):
     """In the damaged store."""
     keys: Array
     """What labels and drops know that start by."""
-    starts: Array
-    tags: Array
-    """With `starts`, what the origin is made of."""
+    origins: Array
     is_sure: Array
     """Whether the start is the episode's own: none can have come among the rows lost since."""
 
@@ -79,15 +78,9 @@ def find_heads(state: State, runs: Iterable[tuple[int, Array]], ids: Array) -> H
                 keys[stream], origins[stream] = id, (id, check & LOW_BITS | 1)
             if id >= ids[0]:  # Those before it are evicted.
                 key = keys.get(stream, -1 - stream)
-                found.append((id, key, *origins.get(stream, (stream, 0)), key >= sure_from))
-    *columns, is_sure = np.array(found, np.int64).T
-    return Heads._make([*columns, is_sure > 0])
-
-
-def set_origins(buffer: ReplayBuffer, ids: Array, origins: Array) -> None:
-    writer = buffer.store.writing()
-    allow_labels(writer, {})
-    writer.revise(label_changes(ids, {ORIGIN: origins}))
+                found.append((key, *origins.get(stream, (stream, 0)), key >= sure_from))
+    key_of, starts, tags, is_sure = np.array(found, np.int64).T
+    return Heads(ids, key_of, packed_origins(state.uuid, starts, tags), is_sure > 0)
 
 
 def copy_fields(
@@ -116,15 +109,17 @@ def copy_fields(
 def copy_labels(
     labels: dict[str, Label], heads: Heads, new_ids: NewIds, first: int, buffer: ReplayBuffer
 ) -> Iterator[str]:
-    """And the drops and the copied origins. Yields remarks. No id before `first` was stored."""
+    """And the drops and the origins. Yields remarks. No id before `first` was stored."""
     ids, dropped = new_ids(heads.ids), labels.pop(DROPPED, None)
+    origins, writer = heads.origins, buffer.store.writing()
+    if copied := labels.pop(ORIGIN, None):
+        origins = np.where(copied.of(heads.keys) == b"", origins, copied.of(heads.keys))
+    allow_labels(writer, {})
+    writer.revise(label_changes(ids[heads.is_sure], {ORIGIN: origins[heads.is_sure]}))
     for name, label in labels.items():
-        has = heads.is_sure & np.isin(heads.keys, label.columns()[0])
-        if name == ORIGIN:
-            set_origins(buffer, ids[has], label.of(heads.keys[has]))
-        elif has.any():
+        if (has := heads.is_sure & np.isin(heads.keys, label.columns()[0])).any():
             buffer.label(ids[has], **{name: label.of(heads.keys[has])})
-    if labels.keys() - {ORIGIN} and len(unsure := ids[~heads.is_sure]):
+    if labels and len(unsure := ids[~heads.is_sure]):
         yield f"episodes that lost their first rows, and so any labels: {_listed(unsure)}"
     if dropped:
         keys, is_set = dropped.columns()

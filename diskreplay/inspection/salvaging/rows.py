@@ -19,7 +19,6 @@ from diskreplay.fields.schema import Schema
 from diskreplay.inspection.salvaging import revisions
 from diskreplay.inspection.salvaging.chunks import DamagedChunk
 from diskreplay.inspection.salvaging.links import Links
-from diskreplay.sampling.columns import packed_origins
 from diskreplay.storage import checkpoints, checksummed_json, edits
 from diskreplay.storage.chunk import Chunk, chunk_number, chunk_path
 from diskreplay.storage.entries import PRIORITIES, log_number
@@ -307,11 +306,9 @@ def _copy_revisions(found: _IntactRows, buffer: ReplayBuffer) -> None:
     ]
     ids = Snapshot(buffer.store).episode_table(returns=False)["id"]
     heads = revisions.find_heads(state, runs, found.old_ids(ids))
-    origins = packed_origins(state.uuid, heads.starts, heads.tags)
-    revisions.set_origins(buffer, ids[heads.is_sure], origins[heads.is_sure])
-    if not found.log:
-        return
-    labels = revisions.copy_fields(state, found.log, found.new_ids, buffer, found.log_faults)
+    labels = {}
+    if found.log:
+        labels = revisions.copy_fields(state, found.log, found.new_ids, buffer, found.log_faults)
     if found.log_faults:
         found.remarks += [*found.log_faults, "where a revision is lost, what it replaced is back"]
     first = state.contents.first
