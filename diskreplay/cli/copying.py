@@ -100,6 +100,11 @@ def _format(context: click.Context, _: Any, given: str | None) -> str | None:
     type=click.IntRange(1),
     help="The rows are those of so many envs or agents in turn.",
 )
+@click.option(
+    "--padding",
+    type=click.Choice(["drop", "keep"]),
+    help="What to do with rows that look like no steps, such as a buffer's spare room.",
+)
 @click.option("--encoding", help="That of text tables that are not Unicode, such as cp1250 or gbk.")
 @click.option(
     "--skip-incomplete",
