@@ -588,6 +588,17 @@ def test_no_row_that_bootstraps_is_left_with_the_fill(new, ending):
     assert buffer.transitions()[0]["next_obs"]["x"] == 11
 
 
+@pytest.mark.parametrize("both", [False, True])
+def test_text_in_obs_is_written_where_no_row_before_needs_it(new, both):
+    buffer = new(fields=FIELDS)
+    buffer.extend(steps(0, 3))
+    buffer.add_field("obs/note", Field("str"))
+    buffer.write([0], {"obs/note": ["a"]} | ({"next_obs/note": [""]} if both else {}))
+    buffer.commit()
+    buffer.verify()
+    assert reading(buffer.path)[:]["obs/note"] == ["a", "", ""]
+
+
 def test_rows_in_no_order_need_both_twins_written(new):
     buffer = new(fields=FIELDS, detect_resets=False)
     buffer.extend(steps(0, 3))
