@@ -552,12 +552,9 @@ def test_a_new_part_of_obs_comes_with_its_twin(new):
     assert buffer[:]["next_obs/x"].tolist() == [-1] * 8
     buffer.write([4, 3, 2], {"obs/x": [14, 13, 12]})
     buffer.drop_episodes([5])
-    with pytest.raises(SchemaError, match="row 7 would keep its old 'next_obs/x'"):
-        buffer.write([7, 6, 5], {"obs/x": [17, 16, 15]})
-    buffer.write([6, 5], {"obs/x": [16, 15]})
-    buffer.write([7], {"obs/x": 17, "next_obs/x": 18})
+    buffer.write([7, 6, 5], {"obs/x": [17, 16, 15]})
     buffer.undrop_episodes([5])
-    assert buffer[:]["next_obs/x"].tolist() == [-1, 12, 13, 14, -1, 16, 17, 18]
+    assert buffer[:]["next_obs/x"].tolist() == [-1, 12, 13, 14, -1, 16, 17, -1]
     rows = steps(8, 10)
     rows["obs"]["x"] = np.array([18, 19])
     with pytest.raises(SchemaError, match="without its twin 'next_obs/x'"):
@@ -572,6 +569,7 @@ def test_a_new_part_of_obs_comes_with_its_twin(new):
     assert list(buffer[0]["next_obs"]) == ["cam", "state"]
 
 
+<<<<<<< ours
 @pytest.mark.parametrize("ending", ["truncated", "cut", "open", "goes on with the field"])
 def test_no_row_that_bootstraps_is_left_with_the_fill(new, ending):
     buffer, row = new(), {"reward": 1, "terminated": False, "truncated": ending == "truncated"}
@@ -599,11 +597,13 @@ def test_text_in_obs_is_written_where_no_row_before_needs_it(new, both):
     assert reading(buffer.path)[:]["obs/note"] == ["a", "", ""]
 
 
+=======
+>>>>>>> theirs
 def test_rows_in_no_order_need_both_twins_written(new):
     buffer = new(fields=FIELDS, detect_resets=False)
     buffer.extend(steps(0, 3))
     buffer.add_field("obs/x", Field("int8"))
-    with pytest.raises(SchemaError, match="would keep its old 'next_obs/x'"):
+    with pytest.raises(SchemaError, match="'next_obs/x' would keep"):
         buffer.write([1], {"obs/x": 5})
     buffer.write([1], {"obs/x": 5, "next_obs/x": 6})
     assert buffer[:]["next_obs/x"].tolist() == [0, 6, 0]

@@ -52,8 +52,13 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             for name, given in fields.items()
         ]
         for name, twin in schema.added_twins.items():
-            if name in fields and (twin not in fields or schema.options.detect_resets):
-                before = _rows_before(store, ids, name, None if twin in fields else twin)
+            if name in fields and twin not in fields and not schema.options.detect_resets:
+                raise SchemaError(
+                    "with detect_resets=False, a row's obs may not be the next_obs of the row "
+                    f"before, so {twin!r} would keep its old values; write that too, in this call"
+                )
+            if name in fields and schema.options.detect_resets:
+                before = _rows_before(store, ids)
                 lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
                 codec = schema.codecs[twin]
                 changes.append(written.change(codec, before, fields[name], lacks.reshape(-1)))
@@ -66,44 +71,17 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             writer.revise(changes)
 
 
-def _rows_before(store: Store, ids: Array, name: str, twin: str | None) -> Array:
-    """The rows whose `next_obs` is the `obs` of these, or -1.
-
-    It raises if the `twin` of `name`, which is not given, would be left behind in one of `ids`.
-    """
+def _rows_before(store: Store, ids: Array) -> Array:
+    """The rows whose `next_obs` is the `obs` of these, or -1."""
     with store.lock:
-        row_range = store.latest()
-        episodes, steps, _, _ = _locate(store, row_range, keys := ids.reshape(-1))
-        before, after = (lookup.ids_at(episodes, steps + step) for step in (-1, 1))
-        left = (episodes != 0) & (after < 0)
-        # Nothing bootstraps from a row that terminates.
-        left[left] = lookup.copy_records(episodes[left])["ending"] != lookup.TERMINATED
-    if twin:
-        # A row that came with its own value gave none to the row before.
-        came_with = _is_written(row_range, name, after) & ~_is_written(row_range, twin, keys)
-        left |= came_with & ~np.isin(after, keys)
-        left |= (episodes != 0) & (not store.schema().options.detect_resets)
-        if left.any():
-            raise SchemaError(
-                f"row {keys[left][0]} would keep its old {twin!r}, which no later row gives it; "
-                f"write both, as in write(ids, {{{name!r}: ..., {twin!r}: ...}})"
-            )
-    return before.reshape(ids.shape)
+        episodes, steps, _, _ = _locate(store, store.latest(), ids.reshape(-1))
+        return lookup.ids_at(episodes, steps - 1).reshape(ids.shape)
 
 
 def _locate(store: Store, row_range: RowRange, ids: Array) -> Array:
     """With the rows of dropped episodes, which may come back. The caller holds `store.lock`."""
     index = store.index.refresh(row_range)
     return lookup.locate(row_range.table.array, index.addresses, ids, False, with_dropped=True)
-
-
-def _is_written(row_range: RowRange, name: str, ids: Array) -> Array:
-    """Whether the log has a value of this field for each row."""
-    log, found = row_range.table.log, np.zeros(len(ids), np.bool_)
-    if own := log and log.newest().fields.get(name):
-        listed = (ids >= own.first) & (ids < own.first + len(own.addresses))
-        found[listed] = own.addresses[ids[listed] - own.first] != 0
-    return found
 
 
 def _refuse_mixed(ids: Array) -> None:
