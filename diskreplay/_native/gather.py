@@ -8,7 +8,7 @@ An item reads rows at some offsets from its own. Each distinct offset is a *slot
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -565,9 +565,13 @@ def allocate_plain(size: int) -> Array:
     return memory
 
 
-# glibc keeps free only twice the largest block that it has seen freed (see mallopt). Without this,
-# a loop that drops two batches at once would fault in the next two anew, at five times the cost.
-allocate_plain(16 << 20)
+@cache
+def _keep_freed_memory() -> None:
+    """glibc keeps free only twice the largest block that it has seen freed, as mallopt(3) says.
+
+    A loop that drops two batches at once would fault in the next two anew, at five times the cost.
+    """
+    allocate_plain(16 << 20)
 
 
 @cfunc
@@ -620,6 +624,7 @@ class Gatherer:
         self._own, self._depth = offsets.searchsorted(0), len(offsets)
         self._layout, self._gammas, self._revised = layout, gammas, revised
         self._watched = cold_reads.run
+        _keep_freed_memory()
         self._joined = None, [None] * len(gammas), [None] * len(gammas)
 
     @cfunc
