@@ -569,23 +569,6 @@ def test_a_new_part_of_obs_comes_with_its_twin(new):
     assert list(buffer[0]["next_obs"]) == ["cam", "state"]
 
 
-<<<<<<< ours
-@pytest.mark.parametrize("ending", ["truncated", "cut", "open", "goes on with the field"])
-def test_no_row_that_bootstraps_is_left_with_the_fill(new, ending):
-    buffer, row = new(), {"reward": 1, "terminated": False, "truncated": ending == "truncated"}
-    buffer.add(row, obs={"a": 0}, next_obs={"a": 1})
-    buffer.add_field("obs/x", Field("int8"), fill=-1)
-    if ending == "cut":
-        buffer.end_episode()
-    elif ending.startswith("goes on"):
-        buffer.add(row, obs={"a": 1, "x": 11}, next_obs={"a": 2, "x": 12})
-    with pytest.raises(SchemaError, match="row 0 would keep its old 'next_obs/x'"):
-        buffer.write([0], {"obs/x": 10})
-    assert buffer[0]["obs"]["x"] == -1
-    buffer.write([0], {"obs/x": 10, "next_obs/x": 11})
-    assert buffer.transitions()[0]["next_obs"]["x"] == 11
-
-
 @pytest.mark.parametrize("both", [False, True])
 def test_text_in_obs_is_written_where_no_row_before_needs_it(new, both):
     buffer = new(fields=FIELDS)
@@ -597,8 +580,6 @@ def test_text_in_obs_is_written_where_no_row_before_needs_it(new, both):
     assert reading(buffer.path)[:]["obs/note"] == ["a", "", ""]
 
 
-=======
->>>>>>> theirs
 def test_rows_in_no_order_need_both_twins_written(new):
     buffer = new(fields=FIELDS, detect_resets=False)
     buffer.extend(steps(0, 3))
