@@ -7,6 +7,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.fields.field import Field
+from diskreplay.fields.tree import is_under
 from diskreplay.store.snapshot import Snapshot
 from diskreplay.viewer.catalog import Catalog
 from diskreplay.viewer.editing import Edit, writing
@@ -51,12 +52,14 @@ def lanes(snapshot: Snapshot, ids: Array, length: int) -> list[dict[str, Any]]:
 def annotate(catalog: Catalog, band: Band) -> Edit:
     """A field that is new is made, and goes again with the undo unless others have used it."""
     name, value, (first, last) = band.field, str(band.value), band.steps
-    codec, position = catalog.snapshot.schema.codecs.get(name), catalog.position(band.last_id)[0]
+    schema, position = catalog.snapshot.schema, catalog.position(band.last_id)[0]
+    codec, roles = schema.codecs.get(name), schema.roles.names
+    is_observed = any(is_under(name, roles[role]) for role in roles.keys() & {"obs", "next_obs"})
     which = f"steps {first} to {last} of episode {catalog.table['id'][position]}"
     if codec and codec.kind != "str":
         raise ValueError(f"Field {name!r} does not hold text. Name a text field, or a new one.")
-    if twin := catalog.snapshot.schema.stored_twins.get(name):
-        raise ValueError(f"Field {name!r} must agree with {twin!r}. Name another, or a new one.")
+    if name in schema.stored_twins or (schema.has_next_obs and is_observed):
+        raise ValueError(f"Field {name!r} must agree with its twin. Name another, or a new one.")
     if catalog.table["dropped"][position]:
         raise ValueError("Nothing was done: the episode is dropped. Restore it to annotate it.")
     steps = np.union1d(chosen := _steps(band, band.steps), _steps(band, band.was or band.steps))

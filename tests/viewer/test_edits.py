@@ -137,6 +137,15 @@ def test_a_next_twin_has_no_bands_and_is_not_lost_with_an_undo(serve, tmp_path):
     assert list(ReplayBuffer(tmp_path, mode="r")[:]["next_plan"]) == ["x", "", ""]
 
 
+def test_no_annotation_joins_an_observation_that_has_a_twin(serve, tmp_path):
+    with writer(tmp_path) as buffer:
+        buffer.extend(obs={"x": [0, 1]}, next_obs={"x": [1, 2]})
+    ask, band = serve(tmp_path), {"last_id": 1, "length": 2, "value": "x", "steps": [0, 1]}
+    for field in ("obs/note", "next_obs/note"):
+        assert "must agree" in ask("annotate", 400, field=field, **band)["error"]
+    assert list(ReplayBuffer(tmp_path, mode="r").schema) == ["obs/x", "next_obs/x"]
+
+
 def test_undoing_a_drop_brings_that_episode_back_to_every_view(serve, tmp_path):
     path = with_episodes(tmp_path / "store", [5, 12, 3, 10], capacity=27)
     with writer(path) as buffer:
