@@ -8,7 +8,7 @@ An item reads rows at some offsets from its own. Each distinct offset is a *slot
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -565,15 +565,6 @@ def allocate_plain(size: int) -> Array:
     return memory
 
 
-@cache
-def _keep_freed_memory() -> None:
-    """glibc keeps free only twice the largest block that it has seen freed, as mallopt(3) says.
-
-    A loop that drops two batches at once would fault in the next two anew, at five times the cost.
-    """
-    allocate_plain(16 << 20)
-
-
 @cfunc
 def _array_in(memory: Array, shape: Array, dtype: Dtype, start: int64) -> Any:
     """`np.ndarray(shape, dtype, memory, start)`, without the cost of parsing its arguments."""
@@ -624,7 +615,6 @@ class Gatherer:
         self._own, self._depth = offsets.searchsorted(0), len(offsets)
         self._layout, self._gammas, self._revised = layout, gammas, revised
         self._watched = cold_reads.run
-        _keep_freed_memory()
         self._joined = None, [None] * len(gammas), [None] * len(gammas)
 
     @cfunc
