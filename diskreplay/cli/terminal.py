@@ -23,6 +23,7 @@ BAD_DATA, BAD_USAGE = 1, 2
 URL_ERRORS = (ImportError, ValueError)
 """No client is installed for a URL, or it is malformed."""
 TABLE_ROWS = 50
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _UNLIMITED_WIDTH = 10_000
 
 
@@ -56,7 +57,7 @@ json_option = click.option(
 )
 
 
-def limit_option(usual: int = TABLE_ROWS, words: str = "Print at most so many") -> Any:
+def limit_option(usual: int = TABLE_ROWS, words: str = "Print at most so many") -> Decorator:
     """It goes with `json_option`, and gives `None` for no limit."""
     return click.option(
         "--limit",

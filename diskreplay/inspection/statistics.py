@@ -13,7 +13,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.inspection.episode_table import Episodes, EpisodeTable, only
-from diskreplay.inspection.formatting import QUANTILES, dimension_names
+from diskreplay.inspection.formatting import QUANTILES, dimension_names, plain
 from diskreplay.inspection.groups import by_label, with_task
 from diskreplay.inspection.opening import Inspected, snapshot_of
 from diskreplay.inspection.values import (
@@ -92,27 +92,28 @@ def stats(
 
 
 def measure(
-    snapshot: Snapshot, table: EpisodeTable, shares: Array, limit: int | None
+    snapshot: Snapshot, table: EpisodeTable, shares: Array | None, limit: int | None
 ) -> dict[str, Any]:
-    """What `stats` gives, and the report shows."""
-    tally, fields, dimensions = _Tally(snapshot), {}, {}
+    """What `stats` gives. The report gives no `shares` of quantiles, and gets no dimensions."""
+    tally = _Tally(snapshot, by_dimension=shares is not None)
     for run in snapshot.scan("Measuring"):
         tally.add(run)
-    graphs: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
+    graphs, dimensions = {}, {}
     for name, parts in tally.numbers.items():
         if snapshot.schema.codecs[name].kind == "graph":
             graphs[name] = {s: parts.pop(p).plain() for s, p in GRAPH_SIZES.items() if p in parts}
         fields |= {name + part: moments.plain() for part, moments in parts.items()}
     for field, columns in tally.columns.items():
         names = dimension_names(snapshot.attrs, field, snapshot.schema.codecs[field].field.shape)
-        pairs = zip(names, columns.plain(shares), strict=True)
+        pairs = zip(names, columns.plain(np.asarray(shares)), strict=True)
         dimensions[field] = [{"name": name} | figures for name, figures in pairs]
     return {
         "rows": snapshot.rows,
         "fields": fields,
         "graphs": graphs,
         "episodes": _episode_figures(table),
-        "quantiles": shares.tolist(),
+        "quantiles": plain(shares),
         "dimensions": dimensions,
         "labels": by_label(with_task(table, snapshot), limit),
     }
@@ -138,7 +139,7 @@ def _with_median(values: Array) -> dict[str, Any]:
 class _Tally:
     """The statistics of every field so far."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, by_dimension: bool) -> None:
         self._snapshot = snapshot
         codecs = snapshot.schema.codecs
         self.numbers: dict[str, dict[str, Moments]] = {
@@ -150,7 +151,7 @@ class _Tally:
         self.columns = {
             name: Columns(_SORTED_NUMBERS / math.prod(codec.shape) / snapshot.rows)
             for name, codec in codecs.items()
-            if snapshot.rows and has_dimensions(codec)
+            if by_dimension and snapshot.rows and has_dimensions(codec)
         }
         self._pairs = [
             pair

@@ -116,24 +116,20 @@ def in_place(snapshot: Snapshot, run: Run, codec: FixedArray) -> Iterator[tuple[
         yield table.reshape(-1, count), np.arange(len(table))
 
 
-def numbers_in(codec: Codec, rows: Any) -> dict[str, Array]:
-    """The numbers of some rows end to end, by suffix.
-
-    That is `""` for an array. A graph has `".x"` for its `x`, and the `GRAPH_SIZES`.
-    """
-    if codec.kind == "array":
-        return {"": real_numbers(rows)}
+def numbers_in(codec: Codec, rows: Any, sizes: bool = True) -> dict[str, Array]:
+    """Some rows' numbers, by suffix: `""` for an array; a graph's `".x"`, and `GRAPH_SIZES`."""
+    if codec.kind != "graph":
+        flat = np.concatenate([row.ravel() for row in rows]) if codec.kind == "ragged" else rows
+        return {"": real_numbers(flat)}
     parts: dict[str, list[Array]] = defaultdict(list)
-    for row in rows:
-        if codec.kind == "ragged":
-            parts[""].append(real_numbers(row))
-            continue
-        values = dict(zip(GRAPH_SIZES.values(), graphs.sizes(row), strict=True))
-        values |= {f".{name}": value for name, value in graphs.attributes(row).items()}
-        for part, value in values.items():
+    if sizes:
+        counts = np.array([graphs.sizes(graph) for graph in rows]).T
+        parts |= {part: [own] for part, own in zip(GRAPH_SIZES.values(), counts, strict=True)}
+    for graph in rows:
+        for name, value in graphs.attributes(graph).items():
             is_numeric = isinstance(value, np.ndarray | np.generic | int | float)
             if is_numeric and (array := np.asarray(value)).dtype.kind not in "OSU":
-                parts[part].append(real_numbers(array))
+                parts[f".{name}"].append(real_numbers(array))
     return {part: np.concatenate(arrays) for part, arrays in parts.items()}
 
 

@@ -73,7 +73,7 @@ def _refuse_other_file(target: Path) -> None:
 
 def _contents(snapshot: Snapshot, info: dict[str, Any]) -> dict[str, Any]:
     episodes = EpisodeTable.of(snapshot)
-    stats = measure(snapshot, episodes, np.zeros(0), formatting.SHOWN_VALUES)
+    stats = measure(snapshot, episodes, None, formatting.SHOWN_VALUES)
     histograms, has_more = field_histograms(snapshot)
     return {
         "info": info,

@@ -134,5 +134,5 @@ def _bad_rows(codec: Codec, values: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def _non_finite(codec: Codec, values: Any) -> list[str]:
-    parts = numbers_in(codec, values).items()
+    parts = numbers_in(codec, values, sizes=False).items()
     return [part for part, own in parts if own.dtype.kind == "f" and not np.isfinite(own).all()]
