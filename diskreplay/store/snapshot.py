@@ -129,10 +129,10 @@ class Snapshot:
         keys, dropped = label.columns() if label else (np.zeros(0, np.int64), np.zeros(0, np.bool_))
         return np.asarray(keys[dropped])
 
-    def has_labels(self, keys: Array | None = None) -> dict[str, Array]:
+    def has_labels(self) -> dict[str, Array]:
         """For each label, which episodes were given it. The table has a value for all of them."""
         return {
-            name: among(self.episode_keys if keys is None else keys, label.columns()[0])
+            name: among(self.episode_keys, label.columns()[0])
             for name, label in user_labels(self.table.log).items()
         }
 

@@ -233,17 +233,13 @@ class Source:
             np.add.at(returns, which, self.snapshot.rewards(ids))
         return returns
 
-    def labels(self, addresses: Array) -> dict[str, Array]:
-        """Those of the episodes at these addresses."""
+    def labels(self, addresses: Array) -> dict[str, Any]:
+        """Those of the episodes at these addresses, masked where one was not given."""
         keys = episode_keys(self.snapshot.row_range, lookup.copy_records(addresses))
         return {
-            name: label.of(keys) for name, label in user_labels(self.snapshot.table.log).items()
+            name: np.ma.masked_array(label.of(keys), ~among(keys, label.columns()[0]))
+            for name, label in user_labels(self.snapshot.table.log).items()
         }
-
-    def has_labels(self, addresses: Array) -> dict[str, Array]:
-        """For each label, whether these episodes were given it: `labels` has a value for all."""
-        snapshot = self.snapshot
-        return snapshot.has_labels(episode_keys(snapshot.row_range, lookup.copy_records(addresses)))
 
     def _pieces(self, ids: Array, names: Sequence[str] | None, form: Form) -> Iterator[Piece]:
         snapshot, rewriter = self.snapshot, self._rewriter
@@ -263,7 +259,7 @@ class Source:
             firsts, lasts = self._bounds(own, places)
             heads = np.flatnonzero(firsts)
             values = self.labels(addresses := places[EPISODE_AT][heads])
-            labels = {n: (heads[on], values[n][on]) for n, on in self.has_labels(addresses).items()}
+            labels = {n: (heads[~own.mask], own.data[~own.mask]) for n, own in values.items()}
             if form is Form.STORED:
                 found = lookup.copy_records(addresses)
                 labels[ORIGIN] = heads, origins(snapshot.row_range, found)

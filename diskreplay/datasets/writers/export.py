@@ -110,14 +110,13 @@ class Export:
         If any episode is incomplete or has no end flag, `complete` and `ending` are among them.
         """
         episodes, kept = self._source.episodes, self._lengths > 0
-        labels = self._source.labels(addresses := episodes.addresses[kept])
+        labels = self._source.labels(episodes.addresses[kept])
         labels = {name: values for name, values in labels.items() if not self._skips(name)}
         for name, values in labels.items():
-            _check_text(name, [name, *values.tolist()] if values.dtype.kind == "U" else [name])
+            _check_text(name, [name, *values.data.tolist()] if values.dtype.kind == "U" else [name])
         if not (episodes.complete & np.isin(episodes.endings, END_FLAGS))[kept].all():
             labels |= {"complete": episodes.complete[kept], "ending": episodes.endings[kept]}
-        given = self._source.has_labels(addresses)
-        return {n: np.ma.array(v, mask=~given.get(n, np.True_)) for n, v in labels.items()}
+        return {name: np.ma.array(own, mask=False) for name, own in labels.items()}
 
     def description(
         self, fields: dict[str, str] | None = None, labels: dict[str, str] | None = None
