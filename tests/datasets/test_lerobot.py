@@ -160,6 +160,13 @@ def test_colours_are_right_however_a_video_holds_them(v2, tmp_path, form, compre
     assert difference(got[5:], frames(7)) < 3.5
 
 
+def test_an_episode_that_is_listed_twice_is_refused(v2, tmp_path):
+    listing = v2 / "meta/episodes.jsonl"
+    listing.write_text(2 * (listing.read_text().splitlines()[0] + "\n"))
+    with pytest.raises(DatasetError, match="lists episodes '0' twice"):
+        Imported(v2, tmp_path, skip_incomplete=True)
+
+
 def test_a_short_video_is_named(v2, tmp_path):
     write_video(video_of(v2, 1), frames(6))
     with pytest.raises(DatasetError, match=r"episode_000001.mp4 has frames for only 6 of the 7"):

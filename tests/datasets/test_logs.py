@@ -182,6 +182,63 @@ def test_a_group_for_each_run_holds_several_episodes(load):
     assert data.told["group"] == ["seed_0"] * 3 + ["seed_1"] * 3
 
 
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"data/episode_id": [0, 0, 0, 1, 1, 2]},
+        {"data/episode_lengths": [3, 2, 1]},
+        {"meta/episode_ends": [3, 5, 6]},
+    ],
+)
+def test_a_group_holds_the_episodes_that_any_mark_gives(load, marks):
+    arrays = {f"data/{key}": v for key, v in d4rl(terminals=None, timeouts=None).items()}
+    data = load(arrays | marks, "data.hdf5")
+    assert (data.lengths, "skipped" in data.warnings) == ([3, 2, 1], False)
+
+
+def test_numbered_keys_may_each_hold_a_run(load):
+    arrays = {f"{key}_{n}": values for n in (0, 1) for key, values in d4rl().items()}
+    assert load(arrays).lengths == [3, 2, 1] * 2
+
+
+def test_groups_of_episodes_under_each_split(load):
+    steps = d4rl(terminals=None, timeouts=None)
+    groups = "train/ep0", "train/ep1", "test/ep0"
+    data = load({f"{group}/{key}": v for group in groups for key, v in steps.items()}, "data.hdf5")
+    assert data.told["split"] == ["test", "train", "train"]
+
+
+def test_groups_that_are_padded_with_zeros(load):
+    steps = d4rl(terminals=flags(6, 5), timeouts=None)
+    padded = {f"traj_0/{key}": np.concatenate([v, np.zeros_like(v)]) for key, v in steps.items()}
+    assert load(padded, "data.hdf5").where("terminated") == [5]
+
+
+def test_a_file_for_each_step_is_refused(tmp_path):
+    for step in range(2):
+        arrays = {"obs": np.ones(7), "action": np.ones(7), "reward": 1.0}
+        save(tmp_path / "set" / f"{step}.npz", arrays)
+    with pytest.raises(DatasetError, match=r"one step.*skip=\['reward'\]"):
+        Imported(tmp_path / "set", tmp_path)
+    assert Imported(tmp_path / "set", tmp_path, skip=["reward"]).lengths == [7, 7]
+
+
+def test_a_folder_of_stacked_episodes_is_not_read_across_them(tmp_path):
+    obs = np.arange(1.0, 21)[:, None] + [[[0, 0]], [[100, 100]]]
+    save(tmp_path / "set" / "0.npz", {"obs": obs, "action": obs, "rewards": obs[..., 0]})
+    with pytest.raises(DatasetError, match="format='episode-major'"):
+        Imported(tmp_path / "set", tmp_path)
+    assert Imported(tmp_path / "set", tmp_path, format="episode-major").lengths == [20, 20]
+
+
+def test_autoresets_that_only_the_rewards_show(load):
+    obs, is_reset = np.arange(21.0), np.arange(20) % 4 == 3
+    arrays = {"obs": obs[:-1], "reward": -1.0 * ~is_reset, "terminated": np.roll(is_reset, -1)}
+    assert load(arrays | {"next_obs": obs[1:]}).lengths == [3] * 5
+    with pytest.raises(DatasetError, match="autoreset"):
+        load(arrays)
+
+
 def test_episodes_that_are_padded_with_nan(load):
     obs = np.arange(1.0, 25).reshape(2, 6, 2)
     obs[0, 3:] = np.nan

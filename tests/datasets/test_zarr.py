@@ -144,10 +144,18 @@ def test_impossible_ends_are_refused(tmp_path, ends):
 
 
 def test_rows_after_the_last_episode_are_named(tmp_path):
-    write(tmp_path / "demos.zarr", ends=(2, 5))
+    write(tmp_path / "demos.zarr", ends=(1, 4))
     got = Imported(tmp_path / "demos.zarr", tmp_path)
-    assert got.lengths == [2, 3]
-    assert "skipped the 1 rows after" in got.warnings
+    assert got.lengths == [1, 3]
+    assert "skipped the 2 rows after" in got.warnings
+
+
+@pytest.mark.parametrize("ends", [(1, 5), (0, 2), (2, 4)], ids=["lasts", "firsts", "lengths"])
+def test_ends_of_another_convention_are_refused(tmp_path, ends):
+    write(tmp_path / "demos.zarr", ends=ends)
+    with pytest.raises(DatasetError, match="padding='drop'"):
+        Imported(tmp_path / "demos.zarr", tmp_path)
+    assert sum(Imported(tmp_path / "demos.zarr", tmp_path, padding="drop").lengths) == ends[-1]
 
 
 def test_float_frames_stay_exact_and_say_so(tmp_path):

@@ -26,7 +26,7 @@ from diskreplay.datasets.segments import (
     with_next_states,
 )
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import ROLE_KEYS, ROLES
+from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
 
 _EXPORTED_FLAGS = {"terminals", "timeouts"}
 _NEEDED = ("obs", "action", "reward", "terminated")
@@ -44,7 +44,8 @@ def read(file: File, job: Job) -> Iterator[Segment]:
         metadata[OWN_KEY] = text.load()[0]
     without = [OWN_KEY] if OWN_KEY in metadata else []
     own = job.describe(metadata)
-    is_changed = job.roles or job.streams or any(map(job.skips, (*END_FLAGS, *_EXPORTED_FLAGS)))
+    is_changed = job.streams or not job.roles.keys().isdisjoint((*FLAGS, *COUNTER_ROLES))
+    is_changed = is_changed or any(map(job.skips, (*END_FLAGS, *_EXPORTED_FLAGS)))
     if "fields" in own and is_exported(file) and not is_changed:
         without = [key for key in without if key not in own["fields"]]
         columns = with_own_names(file.columns("", without), own["fields"], job)
@@ -74,7 +75,13 @@ def _exported_labels(segment: Segment, exported: dict[str, Any], job: Job) -> Co
 
 def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
     """Take out the scalars. `metadata/*` goes by name: a weight can have N rows by chance."""
-    found = {}
+    found, roles = {}, flat_roles(columns, job) if job.in_folder else {}
+    scalars = [c.name for r in ("action", "reward") if (c := roles.get(r)) and not c.shape]
+    if scalars and (obs := roles.get("obs")) and len(obs.shape) == 1 and obs.dtype.kind == "f":
+        raise DatasetError(
+            f"{scalars[0]!r} is one value, so each file seems to hold one step; stack each "
+            f"episode's steps in one file, or else pass {option('skip', scalars)}"
+        )
     for name, column in list(columns.items()):
         if job.skips(name):
             continue

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,7 @@ from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.minari_spaces import compact, leaves, shape_of
-from diskreplay.datasets.readers import flat
-from diskreplay.datasets.readers.keys import add_implied_flags
-from diskreplay.datasets.readers.padding import paired
+from diskreplay.datasets.readers import flat, keys, padding
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
 from diskreplay.datasets.segments import (
     SPLITS,
@@ -28,6 +27,7 @@ from diskreplay.datasets.segments import (
     flagged_rows,
     number_label,
 )
+from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, plain_name
 from diskreplay.fields.tree import join
 from diskreplay.sampling.episodes import COLUMNS
@@ -198,19 +198,21 @@ def any_file(file: File, job: Job) -> Iterator[Segment]:
     is_named = any(top(key or "") in file.names for key in job.roles.values())
     if job.streams or may_be_flat or is_named or flat.is_exported(file):
         return flat.read(file, job)
-    for parent in ("", *file.names[:20]):
-        groups = [join(parent, name) for name in sorted(file.members(parent), key=natural_key)]
-        if not has_roles and any(_has_role(file.members(group), job) for group in groups[:20]):
-            job.note_unread(file.names, [parent] if parent else file.names)
-            job.describe(file.attrs() | file.attrs(parent))
-            return _any_groups(file, groups, job)
-    keys = [join(n, m).rstrip("/") for n in file.names for m in file.members(n) or [""]]
+
+    def has_steps(parent: str) -> bool:
+        return any(_has_role(file.members(join(parent, n)), job) for n in file.members(parent)[:20])
+
+    if not has_roles and (parents := [""] if has_steps("") else [*filter(has_steps, file.names)]):
+        job.describe(file.attrs() | file.attrs(parents[0]))
+        groups = [join(parent, name) for parent in parents for name in file.members(parent)]
+        return _any_groups(file, sorted(groups, key=natural_key), job)
+    paths = [join(n, m).rstrip("/") for n in file.names for m in file.members(n) or [""]]
     for pattern in _NUMBERED_KEYS:
         found: dict[str, dict[str, str]] = defaultdict(dict)
-        for match in filter(None, map(re.compile(pattern).fullmatch, keys)):
+        for match in filter(None, map(re.compile(pattern).fullmatch, paths)):
             found[match["episode"]][match["key"]] = match[0]
-        rest = set(keys).difference(*(own.values() for own in found.values()))
-        is_flat = (rest or len(keys) < 2) if has_roles else _has_role(rest, job)
+        rest = set(paths).difference(*(own.values() for own in found.values()))
+        is_flat = (rest or len(paths) < 2) if has_roles else _has_role(rest, job)
         if not is_flat and any(_has_role(own, job) for own in found.values()):
             job.note_unread(rest)
             job.describe(file.attrs())
@@ -223,46 +225,63 @@ def _has_role(names: Collection[str], job: Job) -> bool:
 
 
 def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
-    for group in groups:
-        if group in SPLITS:
-            job.describe({group: attrs} if (attrs := file.attrs(group)) else {})
-            for segment in flat.segments(group, file.columns(group), job, {}):
-                yield replace(segment, labels={"split": group, **segment.labels})
-        elif _has_role(file.members(group), job):
-            with job.attempt(group):
-                columns, attrs = file.columns(group), file.attrs(group)
-                if _holds_several(group, flat_roles(columns, job)):
-                    for segment in flat.segments(group, columns, job, {}):
-                        yield replace(segment, labels={"group": group} | attrs | segment.labels)
-                    continue
+    with_steps = {group for group in groups if _has_role(file.members(group), job)}
+    # As in Diffusion Policy's layout, the list of episodes may lie beside the one group of steps.
+    beside: Columns = {}
+    with suppress(DatasetError):
+        beside = keys.episode_lists(file.columns("", with_steps)) if len(with_steps) == 1 else {}
+    job.note_unread([*groups, *file.names], [*with_steps, *map(top, [*with_steps, *beside])])
+    for group in filter(with_steps.__contains__, groups):
+        with job.attempt(group):
+            columns, attrs = file.columns(group) | beside, file.attrs(group)
+            labels = {"split": top(group)} if top(group) in SPLITS else {}
+            if group in SPLITS:
+                job.describe({group: attrs} if attrs else {})
+                yield from _several(group, columns, job, labels)
+            elif not number_label(group.rpartition("/")[2]) and _holds_several(columns, job):
+                yield from _several(group, columns, job, labels | {"group": group} | attrs)
+            else:
                 job.note("each group that holds arrays was read as an episode")
-                yield _episode(
-                    group, columns, job, number_label(re.sub(r"^\D+", "", group)) | attrs
-                )
-        else:
-            job.note_unread([group])
-
-
-def _holds_several(group: str, columns: Columns) -> bool:
-    """Whether a group is a run's or a task's: not named as an episode, and with ends within it."""
-    obs, length = first_under(columns, "obs"), count_steps(columns)
-    if number_label(group.rpartition("/")[2]) or not obs or obs.length == length + 1:
-        return False
-    ends = flagged_rows(columns, length)
-    return bool(len(ends) and ends[0] < length - 1 and (np.diff(ends) > 1).all())
-
-
-def _episode(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Segment:
-    """One that anyone's script may have saved."""
-    add_implied_flags(columns := flat_roles(columns, job), count_steps(columns), job)
-    return paired(episode(name, columns, job, labels), job)
+                labels |= number_label(re.sub(r"^\D+", "", group)) | attrs
+                yield _episode(group, columns, job, labels)
 
 
 def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
     """`found` has the arrays' names in the file, by episode and then by key."""
     numbers = sorted(found, key=natural_key)
-    job.note(f"the number in {min(found[numbers[0]].values())!r} was read as an episode's")
     for number in numbers:
         columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
-        labels = number_label(re.sub(r"^\D+", "", number))
-        yield _episode(f"episode {number}", columns, job, labels)
+        if not (number_label(number) and number[0].isalpha()) and _holds_several(columns, job):
+            yield from _several(f"part {number}", columns, job, {"group": number})
+        else:
+            job.note(f"the number in {min(found[numbers[0]].values())!r} was read as an episode's")
+            labels = number_label(re.sub(r"^\D+", "", number))
+            yield _episode(f"episode {number}", columns, job, labels)
+
+
+def _holds_several(source: Columns, job: Job) -> bool:
+    """Whether these are a run's or a task's steps, by their ids, a list, or flags within them."""
+    columns = flat_roles(source, job)
+    obs, length = first_under(columns, "obs"), count_steps(columns)
+    if not (obs and length) or obs.length == length + 1:
+        return False
+    if any(columns[flag].squeezed().shape[1:] for flag in FLAGS if flag in columns):
+        return True  # Each of several envs has its own.
+    ids, ends = keys.episode_ids(columns, length, job, False), flagged_rows(columns, length)
+    if keys.episode_lists(columns) or (ids and ids.read(0, 1) != ids.read(length - 1, length)):
+        return True
+    stays_on = 2 * np.count_nonzero(np.diff(ends) == 1) >= len(ends)
+    return not stays_on and bool(ends[0] < length - 1)
+
+
+def _several(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Iterator[Segment]:
+    for segment in flat.segments(name, columns, job, {}):
+        yield replace(segment, labels=labels | segment.labels)
+
+
+def _episode(name: str, source: Columns, job: Job, labels: dict[str, Any]) -> Segment:
+    """One that anyone's script may have saved."""
+    room = count_steps(columns := flat_roles(source, job))
+    length = padding.filled(columns, room, job, is_episode=True)
+    keys.add_implied_flags(columns := padding.cut(columns, room, length), length, job)
+    return padding.paired(episode(name, columns, job, labels), job)

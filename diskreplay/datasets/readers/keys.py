@@ -19,8 +19,8 @@ TIMES = re.compile(r"time(_?stamps?)?")
 RUNS = re.compile(rf"(run|seed|experiment)(_{_NUMBER})?")
 STREAMS = re.compile(rf"(env|agent|worker)(_{_NUMBER})?|agent_name|stream")
 BOUNDS = re.compile(
-    rf"(.*/)?({_EPISODE})?(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?"
-    rf"(_{_NUMBER})?|index"
+    rf"(.*/)?(?P<of>{_EPISODE})?"
+    rf"(?P<kind>len|length|size|end|start|offset|boundarie|bound|split)s?(_{_NUMBER})?|index"
 )
 LENGTHS = ("len", "length", "size")
 _START_FLAGS = re.compile(r"episode_starts?|is_first")
@@ -81,6 +81,13 @@ def bounds_key(columns: Columns, length: int, job: Job, padded: bool = False) ->
         if is_list and (name == job.roles["episode"] if "episode" in job.roles else is_usual):
             return name
     return None
+
+
+def episode_lists(columns: Columns) -> Columns:
+    """The keys that are named for the lengths, starts or ends of several episodes."""
+    matches = {name: BOUNDS.fullmatch(plain_name(name)) for name in columns}
+    named = {n: columns[n] for n, m in matches.items() if m and m["of"] and "path" not in n}
+    return {name: column for name, column in named.items() if column.length > 1}
 
 
 def episode_ids(source: Columns, length: int, job: Job, is_table: bool) -> Column | None:

@@ -1,7 +1,7 @@
 """A LeRobot dataset's files: each episode's steps, their scores, and the frames that they show."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
@@ -41,7 +41,10 @@ class Steps:
                     self._runs[number].append((name, start, stop))
         rows = sum(stop - start for runs in self._runs.values() for _, start, stop in runs)
         self._has_all_rows = meta.is_v3 and rows == meta.info.get("total_frames")
-        if others := self._runs.keys() - {record["episode_index"] for record in meta.episodes()}:
+        numbers = Counter(record["episode_index"] for record in meta.episodes())
+        if twice := [str(number) for number, count in numbers.items() if count > 1]:
+            raise DatasetError(f"meta/ lists episodes {listed(twice)} twice; number each apart")
+        if others := self._runs.keys() - numbers.keys():
             job.note(f"skipped episodes {listed([*map(str, others)])}, which meta/ does not list")
 
     def of(self, record: Record) -> tuple[Columns, int]:

@@ -20,8 +20,8 @@ from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS
 
 _LEAST_RESETS, _MOST_RESETS, _MOST_STREAMS = 3, 20, 256
-_SURE, _LIKELY = 0.9, 0.6
-"""The shares of episodes that must show an autoreset."""
+_SURE, _HINT, _LIKELY = 0.9, 0.75, 0.6
+"""The mean sign of an autoreset that settles it, that of rewards alone, and that which refuses."""
 _RECENT_STEPS = 4
 
 
@@ -118,19 +118,18 @@ def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
     """Less the rows that a vector env spent on each reset, or a logger on a lone observation."""
     segments = (segment for segment in segments if segment.length)
     first = list(islice(segments, _MOST_STREAMS))
-    signs = _autoresets(first)
-    rows = "the rows that follow each end like a vector env's autoreset"
-    has_autoresets = sum(signs) >= max(_LEAST_RESETS, _LIKELY * len(signs)) and leaves_out(
-        rows, job, sum(signs) >= _SURE * len(signs)
-    )
+    signs, rows = _autoresets(first), "the rows after each end (a vector env's autoresets)"
+    are_likely = sum(signs) >= max(_LEAST_RESETS, _LIKELY * len(signs))
+    has_autoresets = are_likely and leaves_out(rows, job, sum(signs) >= _SURE * len(signs))
     for segment in chain(first, segments):
         yield _without(segment, _after_ends(segment)) if has_autoresets else paired(segment, job)
 
 
-def _autoresets(segments: list[Segment]) -> list[bool]:
+def _autoresets(segments: list[Segment]) -> list[float]:
     """For some ends, whether the next row has the final observation, and only then comes a start.
 
     That is a leap beyond the steps on either side, or a return to the very first observation.
+    Rewards that lapse only in that row show it too; surely so if `next_obs` led there.
     """
     ends = ((s, row) for s in segments for row in _after_ends(s) if row < s.length - 2)
     signs = []
@@ -146,7 +145,9 @@ def _autoresets(segments: list[Segment]) -> list[bool]:
             around = np.concatenate([around, obs.read(0, 1)]).reshape(5, -1).astype(float)
             into, out_of, after, _ = abs(np.diff(around, axis=0)).sum(axis=1)
             is_start = (around[2] == around[4]).all() and out_of > 0
-            signs.append(is_start or out_of > 2 * max(into, after))
+            lapses = is_used(reward.take(np.array([0, row - 1, row + 1]))).all()
+            is_leap = is_start or out_of > 2 * max(into, after)
+            signs.append(1.0 if is_leap or (lapses and later) else _HINT * lapses)
     return signs
 
 

@@ -23,6 +23,7 @@ from diskreplay.fields.roles import FLAGS, ROLES
 FORMATS = ("episode-major", "time-major")
 # Not `masks`, which is also a name for "not terminated", and would lose each last step.
 _MASKS = ("mask", "valid", "valids", "filled")
+_MANY_AGENTS = 16
 
 
 def episode_axis(columns: Columns, job: Job) -> int | None:
@@ -65,24 +66,25 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         # The second axis may be agents, if anything else says where episodes end.
         is_told = job.in_folder or job.max_episode_steps or "terminated" in job.roles
         has_ids = any(n.startswith("episode") and c.shape == sizes[:1] for n, c in columns.items())
-        if is_told or later or has_ids:
+        if later or has_ids or (is_told and sizes[1] < _MANY_AGENTS):
             return None
-        if _changes_less_downwards(obs):
-            raise DatasetError(f"{obs.name!r} changes least along its first axis; {_choice()}")
-        return _assumed(sizes, job)
+        # Whichever axis would be taken for time, the other may be smoother.
+        if _changes_less(obs, int(bool(is_told))):
+            raise DatasetError(f"the axis of time in {obs.name!r} is in doubt; {_choice()}")
+        return None if is_told else _assumed(sizes, job)
     ended = np.logical_or.reduce([columns[f].load() != 0 for f in FLAGS if f in columns])
     if ended[:, -1].all() and not ended[-1].all() and not (ended[:, :-1] > ended[:, 1:]).any():
         return 0
     raise DatasetError(f"the flag {grid.name!r} has shape {grid.shape}; {_choice()}")
 
 
-def _changes_less_downwards(obs: Column) -> bool:
-    """Observations change less from step to step than from env to env."""
+def _changes_less(obs: Column, axis: int) -> bool:
+    """Whether observations change far less along this axis than the other, as they do in time."""
     values = obs.read(0, min(obs.length, obs.slab_rows, 100)).astype(np.float32)
     if min(values.shape[:2]) < 2:
         return False
-    down, across = (abs(np.diff(values, axis=axis)).mean() for axis in (0, 1))
-    return bool(0 < 2 * down < across)
+    along, across = (abs(np.diff(values, axis=each)).mean() for each in (axis, 1 - axis))
+    return bool(0 < 2 * along < across)
 
 
 def _assumed(sizes: tuple[int, ...], job: Job) -> int:
