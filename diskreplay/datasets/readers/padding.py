@@ -46,14 +46,14 @@ def filled(columns: Columns, length: int, job: Job, is_episode: bool = False) ->
     """The number of steps before the rows at the end that hold only 0 or NaN."""
     # With a final observation, the row after a step's is the last that it fills.
     sized = {n: c for n, c in columns.items() if c.length - length in (0, 1) and c.dtype != TEXT}
-    steps = {name: c.rows(c.length - length, c.length) for name, c in sized.items()}
-    if not (obs := first_under(steps, "obs")) or length < 2:
-        return length
+    small_first = sorted(sized.values(), key=lambda column: column.row_bytes)
     with suppress(IncompleteError):  # It is met again when the rows are stored.
-        small_first = sorted(steps.values(), key=lambda column: column.row_bytes)
-        if any(is_used(c.read(length - 1, length)) for c in small_first) or not _used_rows(obs):
+        if length < 2 or any(is_used(c.read(c.length - 1, c.length)) for c in small_first):
             return length
-        count = max(map(_used_rows, small_first))
+        steps = {name: c.rows(c.length - length, c.length) for name, c in sized.items()}
+        if not (obs := first_under(steps, "obs")) or not _used_rows(obs):
+            return length
+        count = max(map(_used_rows, steps.values()))
         are_spare = _are_spare(rows_of(steps, 0, count), obs.rows(count, length), is_episode)
         rows = "the rows of zeros or NaN at the end"
         if are_spare is not False and leaves_out(rows, job, bool(are_spare)):
@@ -155,7 +155,8 @@ def paired(segment: Segment, job: Job) -> Segment:
     """If each episode starts or ends with a row that has no action, that gives an observation."""
     actions = [column for name, column in segment.columns.items() if top(name) == "action"]
     reward, lasts = _whole(segment, "reward"), segment.lasts
-    if not (_whole(segment, "obs") and {column.length for column in actions} == {segment.length}):
+    are_floats = all(c.dtype.kind == "f" and c.length == segment.length for c in actions)
+    if not (actions and are_floats and _whole(segment, "obs")) or any(c.varies for c in actions):
         return segment
 
     def are_lone(rows: Array, beside: int) -> bool:
@@ -165,14 +166,18 @@ def paired(segment: Segment, job: Job) -> Segment:
         is_rewarded = reward and (reward.varies or is_used(reward.take(rows)).any())
         return not is_rewarded and not all(_are_nan(column, others) for column in actions)
 
-    firsts, after = np.append(0, lasts[:-1] + 1), _after_ends(segment)
-    # The data may stop before the last episode's final observation, unless a flag ends that.
-    is_open = not any(lasts[-1] in segment.marks[flag] for flag in END_FLAGS)
     with suppress(IncompleteError):
+        # The rows at the first episode's two ends nearly always settle this.
+        spans = (0, 1), (lasts[0], min(lasts[0] + 2, segment.length))
+        if not any(np.isnan(actions[0].read(*span)).any() for span in spans):
+            return segment
+        firsts = np.append(0, lasts[:-1] + 1)
         # In one episode alone, an action may be missing by mishap.
         if are_lone(firsts, 1) and (len(lasts) > 1 or (reward and _are_nan(reward, firsts))):
             return _observed(segment, firsts, True, job)
-        for finals in (lasts, after, lasts[:-1]) if is_open else (lasts,):
+        # The data may stop before the last episode's final observation, unless a flag ends that.
+        is_open = not any(lasts[-1] in segment.marks[flag] for flag in END_FLAGS)
+        for finals in (lasts, _after_ends(segment), lasts[:-1]) if is_open else (lasts,):
             if are_lone(finals, -1):
                 return _observed(segment, finals, False, job)
     return segment
@@ -189,9 +194,7 @@ def _after_ends(segment: Segment) -> Array:
 
 
 def _are_nan(column: Column, rows: Array) -> bool:
-    """The first row is tried alone, since it nearly always settles this."""
-    is_float = column.dtype.kind == "f" and column.row_bytes > 0 and not column.varies
-    return is_float and all(np.isnan(column.take(some)).all() for some in (rows[:1], rows))
+    return column.dtype.kind == "f" and bool(np.isnan(column.take(rows)).all())
 
 
 def _observed(segment: Segment, lone: Array, is_late: bool, job: Job) -> Segment:
