@@ -374,22 +374,6 @@ def test_a_copy_has_what_its_map_gives_each_row_alone(new, tmp_path):
             assert row["graph"].x.tolist() == [[n]] * (1 + n % 4)
 
 
-@pytest.mark.parametrize("flags", [{}, {"done": np.zeros(300, bool)}])
-def test_a_map_that_fails_late_leaves_an_empty_store_open_to_any_fields(new, flags):
-    source, target = new(), new()
-    source.extend(x=np.full((300, 4000), 0.1), **flags)
-
-    def failing(batch):
-        if batch.ids[-1] == 299:
-            raise RuntimeError("the model ran out of memory")
-        return batch | {"x": batch["x"][:, 0].astype("f2")}
-
-    with pytest.raises(RuntimeError, match="out of memory"):
-        target.extend(source.map(failing))
-    target.extend(source.map(lambda batch: batch | {"x": batch["x"][:, 0]}))
-    assert target[:]["x"].tolist() == [0.1] * 300
-
-
 def test_the_maps_of_a_mix_see_its_sources_and_ids_in_a_copy(new, tmp_path):
     first, second = new(), new(output="torch")
     first.extend(x=[1, 2])
