@@ -25,6 +25,9 @@ from diskreplay.storage.layout import LOW_BITS
 
 _FINEST_SHARE = 1 << 24
 
+_REPEATS = 16
+"""A random function gives even two rows the same unlike answers at most one time in four."""
+
 
 class Rows(Mapping[Any, Any]):
     """The fields of some rows, nested as they were added. Each is read when it is asked for."""
@@ -59,10 +62,15 @@ class Rows(Mapping[Any, Any]):
         return Rows(self._store, self._row_range, self.ids[[place, place]], self._asked)
 
 
-def _check_order(given: Any, argument: str) -> None:
-    """Pandas would match a column to the table by its index, and here only positions count."""
-    is_numbered = hasattr(type(given), "sort_index") and given.index.dtype.kind in "iu"
-    if is_numbered and given.index.is_unique and not given.index.is_monotonic_increasing:
+def _check_order(given: Any, argument: str, ids: Callable[[], Array]) -> None:
+    """Pandas would match a column to the table by its index, and here only positions count.
+
+    An index that has neither the episodes' positions nor their `ids` is that of another table.
+    """
+    index = given.index if hasattr(type(given), "sort_index") else None
+    if index is None or index.dtype.kind not in "iu" or index.is_monotonic_increasing:
+        return
+    if any(np.array_equal(np.sort(index), own) for own in (np.arange(len(index)), ids())):
         raise SchemaError(
             f"{argument} got a pandas column whose index is out of order, as after sort_values; "
             "give its sort_index(), or its to_numpy() if it is in the order of the table"
@@ -82,12 +90,12 @@ def _checked(given: Any, count: int, argument: str, kinds: str = "b") -> Array:
 
 
 def _passing(function: Callable[[Table], Any], table: Table, count: int) -> Array:
-    _check_order(given := function(table), "episodes=")
+    _check_order(given := function(table), "episodes=", partial(table.read, "id"))
     return _checked(given, count, "episodes")
 
 
 def _weights(function: Callable[[Table], Any], table: Table, count: int) -> Array:
-    _check_order(given := function(table), "weighted")
+    _check_order(given := function(table), "weighted", partial(table.read, "id"))
     weights = _checked(given, count, "episodes", "biuf").astype(np.float64, copy=False)
     if not are_valid(weights):
         bad = np.argmin((weights >= 0) & (weights < np.inf))
@@ -107,12 +115,13 @@ class RowFunction:
 
     def check_alone(self, rows: Rows, passing: Array) -> None:
         """Raise if it judges a row otherwise alone, unless its answers vary by chance or time."""
-        for place in (int(passing.argmax()), int(passing.argmin())):
-            if self(rows.twice(place))[0] != passing[place] and (self(rows) == passing).all():
-                raise SchemaError(
-                    "the function of rows= compares rows with each other, but gets only some at a "
-                    "time; work out its threshold first, as with view.stats, or give rows= the ids"
-                )
+        places = int(passing.argmax()), int(passing.argmin())
+        differs = any(self(rows.twice(place))[0] != passing[place] for place in places)
+        if differs and all((self(rows) == passing).all() for _ in range(_REPEATS)):
+            raise SchemaError(
+                "the function of rows= compares rows with each other, but gets only some at a "
+                "time; work out its threshold first, as with view.stats, or give rows= the ids"
+            )
 
 
 def among(ids: Array, ordered: Array) -> Array:
@@ -232,8 +241,9 @@ def episode_tests(stores: Sequence[ReadableStore], given: Any) -> list[TableFunc
     array = ids_or_mask(given, "episodes", "ids, a bool mask over episode_table(), or a function")
     indexes = [(store.index, store.latest()) for store in stores]
     if array.dtype == np.bool_:
-        _check_order(given, "episodes=")
         heads = [index.refresh(row_range).episodes()[1]["head"] for index, row_range in indexes]
+        in_mix = (own + (source << SOURCE_SHIFT) for source, own in enumerate(heads))
+        _check_order(given, "episodes=", lambda: np.concatenate([*in_mix]))
         edges = np.cumsum([len(own) for own in heads])
         masks = np.split(_checked(array, edges[-1], "episodes"), edges[:-1])
         for store, own in zip(stores, heads, strict=True):

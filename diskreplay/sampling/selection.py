@@ -119,21 +119,24 @@ class Selection(Ids):
                 words, max(self._oldest, first) - base, start - base
             )
             again, was_kept = int(first < start), self._oldest < start
-        unchecked = {*self._functions} if in_doubt or row_range.end - start > step else set()
+        doubted = self._functions if in_doubt or row_range.end - start > step else []
+        samples = {}
         for low in range(start, row_range.end, step):
             ids = np.arange(low - again, min(low + step, row_range.end))
             if again:  # In the same call as the new ones, where it costs next to nothing.
                 ids[0] = self._oldest if was_kept else first
             rows = Rows(store, row_range, ids, self._asked)
             masks = {test: test(rows) for test in self._filters.rows}
-            for test in [own for own in unchecked if masks[own].any() and not masks[own].all()]:
-                test.check_alone(rows, masks[test])
-                unchecked.remove(test)
+            for test in doubted:
+                if test not in samples and masks[test].any() and not masks[test].all():
+                    samples[test] = rows, masks[test].copy()
             passing = reduce(np.logical_and, masks.values())
             if again and passing[0] != was_kept:
                 return False
             bitmap.set_run(words, low - base, passing[again:])
             again = 0
+        for test, sample in samples.items():  # Last, so that a seeded function's draws stay.
+            test.check_alone(*sample)
         return True
 
     def _mark_strides(self, row_range: RowRange, start: int, in_stream: bool) -> None:

@@ -112,10 +112,18 @@ def test_a_function_that_compares_rows_is_refused_unless_it_gets_them_all(new, t
 
 
 def test_a_function_may_choose_rows_at_random(new):
-    (buffer := new()).extend(reward=np.arange(70_000.0))
-    for _ in range(5):
-        half = buffer.where(rows=lambda rows: np.random.rand(len(rows["reward"])) < 0.5)
-        assert 34_000 < len(half) < 36_000
+    def at_random(rows):
+        return random.random(len(rows["reward"])) < 0.5
+
+    random, buffer = np.random.default_rng(0), new(3)
+    view = buffer.where(rows=at_random)
+    for _ in range(100):  # So few rows often get the same answers twice.
+        buffer.add(reward=0.0)
+        assert len(view) <= 3
+    (buffer := new()).extend(reward=np.zeros(70_000))
+    for seed in range(3):
+        random, expected = np.random.default_rng(seed), np.random.default_rng(seed).random(70_000)
+        assert ids(buffer.where(rows=at_random)) == np.flatnonzero(expected < 0.5).tolist()
 
 
 def test_a_sorted_pandas_column_is_not_taken_by_position(buffer):
@@ -131,6 +139,12 @@ def test_a_sorted_pandas_column_is_not_taken_by_position(buffer):
     with pytest.raises(SchemaError, match="sort_index"):
         buffer.where(episodes=mask)
     assert ids(buffer.where(episodes=mask.sort_index())) == [16, 17, 18, 19]
+    by_id = pandas.DataFrame(buffer.episode_table()).set_index("id")["return"] > 15
+    with pytest.raises(SchemaError, match="sort_index"):
+        buffer.where(episodes=by_id[::-1])
+    seeds = [70, 30, 50, 20, 90]
+    solved = pandas.Series({20: False, 30: True, 50: False, 70: False, 90: False})
+    assert ids(buffer.where(episodes=solved.loc[seeds])) == [4, 5, 6, 7]
 
 
 def test_a_reader_refuses_a_mask_over_a_table_that_has_shifted(new):
