@@ -99,9 +99,7 @@ class View:
 
         query, picks = self.query, self._at(positions)
         pads = (picks.pieces or (picks.plan and picks.plan.pads_items)) and not query.transform
-        # What a map makes of a packed batch may not show how it is to be cut.
-        alone = pads or (query.transform and any(part.spec.packed for part in query.parts))
-        if alone or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
+        if pads or type(self).__getitem__ is not View.__getitem__:  # A subclass may change items.
             return [self[position] for position in positions]
         if query.transform:
             return items_of(query.transform(query.read(picks)), len(picks.ids))  # type: ignore[no-any-return]
@@ -126,12 +124,14 @@ class View:
         return transform(batch) if transform else batch
 
     def _ids(self, given: Any, *, flat: bool = True) -> Array:
-        if len(self.query.stores) > 1 and getattr(getattr(given, "dtype", 0), "itemsize", 8) < 8:
+        ids = as_integers(given, "ids", flat=flat)
+        is_narrow = getattr(getattr(given, "dtype", None), "itemsize", 8) < 8
+        if is_narrow and ids.size and len(self.query.stores) > 1:
             raise SchemaError(
                 "a mix's ids need 64 bits, and these have too few to tell its stores apart; "
                 "give batch.ids as it was sampled, and keep it out of JAX"
             )
-        return as_integers(given, "ids", flat=flat)
+        return ids
 
     def read(self, ids: Any) -> Batch:
         """A batch of the items with these ids, in the order given. Ids may repeat.

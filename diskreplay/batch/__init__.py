@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import wrapt
@@ -190,8 +190,7 @@ _Names = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def _flatten(batch: Batch) -> tuple[list[Any], _Names]:
-    own = sorted(vars(batch).items())
-    attributes = {name: value for name, value in own if value is not None and name != "_as_read"}
+    attributes = {name: value for name, value in sorted(vars(batch).items()) if value is not None}
     return [*batch.values(), *attributes.values()], (tuple(batch), tuple(attributes))
 
 
@@ -251,42 +250,7 @@ def map_tensors(batch: Batch, change: Callable[[Any], Any]) -> Batch:
         value = as_tensor(value) if isinstance(value, np.ndarray) else value
         return change(value) if is_tensor(value) else value  # Lists hold strings or JSON.
 
-    return cast(Batch, known_like(_map_batches(changed, batch), batch))
-
-
-def _known(batch: Batch) -> Batch:
-    """The batch, whose offsets are taken to be right for the values that it has now."""
-    vars(batch).pop("_as_read", None)
-    if offsets_of(batch):
-        packing.note_as_read(batch, flatten(batch, split=split_lists))
-    return batch
-
-
-def known_like(moved: Any, batch: Any) -> Any:
-    """A batch that was moved to a device, and can be cut if the original can."""
-    return _known(moved) if "_as_read" in vars(batch) and not _changed(batch) else moved
-
-
-def _changed(batch: Batch) -> list[str]:
-    """The fields that are not as they were read, and have as many entries as there are items."""
-    known = vars(batch).get("_as_read") or packing.AsRead({}, {})
-    return [
-        name
-        for name, value in flatten(batch, split=split_lists).items()
-        if _has_entries(value) and len(value) == len(batch.ids)
-        if not known.covers(name, value, offsets_of(batch))
-    ]
-
-
-def refuse_ambiguous(batch: Any) -> None:
-    """Raise if a field could be cut in two ways."""
-    is_ambiguous = isinstance(batch, Batch) and packing.is_ambiguous(offsets_of(batch))
-    if is_ambiguous and (changed := _changed(batch)):
-        raise SchemaError(
-            f"{changed[0]!r} was changed, and may be packed or have an entry for each item, since "
-            "this batch has as many of both. Cut the batch before you change it, or read some of "
-            "its items again, as in view.read(batch.ids[:4])"
-        )
+    return _map_batches(changed, batch)
 
 
 def _take(batch: Batch, key: Any) -> Batch:
@@ -298,7 +262,6 @@ def _take(batch: Batch, key: Any) -> Batch:
         raise IndexError("a batch takes a field's name, a slice, a mask or a list of positions")
     index = key if isinstance(key, slice) and (key.step or 1) > 0 else positions
     lengths, offsets = lengths_of(batch), offsets_of(batch)
-    refuse_ambiguous(batch)
 
     def taken(name: str, value: Any) -> Any:
         if is_graph(value):
@@ -317,7 +280,7 @@ def _take(batch: Batch, key: Any) -> Batch:
             return value[part]
         return packing.as_signed(lambda own: own[part], value)
 
-    return _known(_map_batches(taken, batch))
+    return _map_batches(taken, batch)
 
 
 def _has_axis(value: Any) -> bool:
@@ -403,7 +366,7 @@ def interleave(parts: Sequence[Batch], places: Sequence[Array]) -> Batch:
         padding = -1 if name == "_/row_ids" else 0
         return packing.as_signed(lambda *own: _interleave_arrays(own, places, padding), *values)
 
-    return _known(_map_batches(joined, *parts))
+    return _map_batches(joined, *parts)
 
 
 def _interleave_arrays(parts: Sequence[Any], places: Sequence[Array], padding: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diskreplay.batch import Batch, known_like
+from diskreplay.batch import Batch
 from diskreplay.batch.transfers import Change, all_at_once, download
 from diskreplay.batch.unpadding import Episode
 from diskreplay.fields.inference import is_graph
@@ -35,7 +35,7 @@ def map_nested(value: Any, change: Change, *, arrays: bool = False) -> Any:
         own = value.copy() if isinstance(value, Batch) else copy(value)
         dict.update(own, walk(dict(value)))
         vars(own).update(walk(vars(value)))
-        return known_like(own, value) if isinstance(value, Batch) else own
+        return own
     if isinstance(value, Mapping):
         return {key: walk(part) for key, part in value.items()}
     if isinstance(value, tuple | list):

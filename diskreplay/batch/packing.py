@@ -1,7 +1,7 @@
 """Takes packed fields apart and joins them.
 
-A field is packed if it has offsets, and otherwise has an entry for each item. A value that breaks
-this rule shows by its length, unless the batch `is_ambiguous`. There it must be as it was read.
+A field is packed if it has offsets, and otherwise has an entry for each item. A value whose length
+goes against that is refused.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,30 +13,6 @@ from diskreplay._native.values import ranges
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
-
-
-class AsRead:
-    """A batch's values by flat name, and which were packed, before a user could change them."""
-
-    def __init__(self, fields: Mapping[str, Any], offsets: Mapping[str, Any]) -> None:
-        self._fields, self._packed = dict(fields), set(offsets)
-
-    def covers(self, name: str, value: Any, offsets: Mapping[str, Any]) -> bool:
-        """Whether this is the same value, or one that was given offsets since."""
-        return value is self._fields.get(name) or name in offsets.keys() - self._packed
-
-
-def note_as_read(batch: Any, fields: Mapping[str, Any]) -> None:
-    """Remember a packed batch's values, by flat name, if it may be ambiguous."""
-    shapes = (getattr(fields.get(name), "shape", ()) for name in batch.offsets)
-    if any(not shape or shape[0] == len(batch.ids) for shape in shapes):
-        vars(batch)["_as_read"] = AsRead(fields, batch.offsets)
-
-
-def is_ambiguous(offsets: Mapping[str, Any]) -> bool:
-    """Whether a packed field has as many entries as there are items, but not one in each."""
-    sizes = (np.diff(as_array(edges, name)) for name, edges in offsets.items())
-    return any(own.sum() == len(own) and not own.all() for own in sizes)
 
 
 def edges_of(name: str, value: Any, offsets: Mapping[str, Any], count: int) -> Array | None:

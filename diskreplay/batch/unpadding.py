@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.batch import Batch, lengths_of, offsets_of, refuse_ambiguous
+from diskreplay.batch import Batch, lengths_of, offsets_of
 from diskreplay.batch.packing import edges_for
 from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
@@ -63,14 +63,14 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
             "this is a batch of episodes or sequences, whose padding would be stored as steps; "
             "extend with one item at a time, as in extend(view[0])"
         )
-    refuse_ambiguous(given)
     lengths, offsets, ragged = lengths_of(given), offsets_of(given), {}
 
     def rows(name: str, value: Any) -> Any:
         if value is None or is_graph(value):  # A batch of graphs has only the real steps.
             return value
         if name in offsets:
-            value, sizes = as_array(value, name), as_array(lengths.get(name, ()), name)
+            value, edges = as_array(value, name), as_array(offsets[name], name)
+            sizes = as_array(lengths[name], name) if name in lengths else np.diff(edges)
             if sizes.ndim != 1 or sizes.sum() != len(value):
                 raise SchemaError(
                     f"field {name!r} is packed, and its lengths are not those of single rows; "

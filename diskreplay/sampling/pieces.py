@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diskreplay.batch import Batch, interleave, new_batch, offsets_of, split_lists
-from diskreplay.batch.packing import is_ambiguous
+from diskreplay.batch import Batch, interleave, new_batch, split_lists
 from diskreplay.common.types import SOURCE_SHIFT, Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import RaggedArray
@@ -46,13 +45,6 @@ class Piece(NamedTuple):
     def take(self, positions: Array) -> "Piece":
         batch = self.value[positions]
         return self._replace(value=batch, attributes=vars(batch), places=self.places[positions])
-
-    def unambiguous(self) -> list["Piece"]:
-        """Itself, or parts of it, in which lengths will tell what a function has left packed."""
-        if not (isinstance(self.value, Batch) and is_ambiguous(offsets_of(self.value))):
-            return [self]
-        halves = np.array_split(np.arange(len(self.places)), 2)
-        return [piece for half in halves for piece in self.take(half).unambiguous()]
 
     def counted_from(self, base: int) -> "Piece":
         """With the ids and sources that it has in the mix that starts at this view."""

@@ -10,7 +10,6 @@ from diskreplay._native import gather, lookup
 from diskreplay._native.cold_reads import ColdReadDetector
 from diskreplay._native.gather import DamagedRowError, Gatherer, allocate_plain
 from diskreplay.batch import Batch, new_batch
-from diskreplay.batch.packing import note_as_read
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import CorruptStoreError
 from diskreplay.fields import tree as trees
@@ -181,8 +180,6 @@ class ReadPlan:
                 batch[name] = convert(own)
         if revise:
             revise(self._as_arrays(batch, arrays))
-        if offsets and form is Form.BATCH:
-            note_as_read(batch, batch)
         return batch
 
     def _stopping_at(self, found: Array, ends: Array) -> Array:

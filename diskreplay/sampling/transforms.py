@@ -143,9 +143,6 @@ class Transforms:
 
     def _climb(self, waiting: Waiting, only_early: bool = False) -> Waiting:
         for stage in reversed(self._stages):  # A stage comes after its parent in the list.
-            if stage.function and stage.number in waiting:
-                pieces = waiting[stage.number]
-                waiting[stage.number] = [(at, own) for at, p in pieces for own in p.unambiguous()]
             if stage.number in waiting and (stage.is_early or not only_early):
                 waiting[stage.parent] += stage.run(waiting.pop(stage.number))
         return waiting

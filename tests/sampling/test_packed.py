@@ -1,11 +1,8 @@
 """Values of varying size: their sizes, packed batches, parts of batches of graphs, statistics."""
 
-import pickle
-
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_structure
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 
@@ -223,52 +220,32 @@ def even(new, request):
     return buffer.packed()
 
 
-def test_as_many_tokens_as_items_are_cut_as_they_were_read(even):
-    def stated(batch):
-        batch.offsets["twice"] = batch.offsets["obs/tokens"]
-        return batch | {"twice": 2 * batch["obs/tokens"]}
-
-    batches = [even[:], even[:].to("cpu"), pickle.loads(pickle.dumps(even[:])), even[:][:][:]]
-    batches += even.loader(4, shuffle=False, device="cpu")
-    for batch in [*batches, even.map(stated)[:].to("cpu")]:
-        assert batch[:2]["obs/tokens"].tolist() == [1, 2, 3]
-        assert batch[:2]["reward"].tolist() == [2, 4]
-    assert even.map(stated)[:][:2]["twice"].tolist() == [2, 4, 6]
-    assert tree_structure(even[:]) == tree_structure(even[:2])
+def scaled(batch):
+    batch.offsets["twice"] = batch.offsets["obs/tokens"]
+    tokens = batch["obs/tokens"]
+    return batch | {"obs/tokens": tokens + 1, "twice": 2 * tokens, "half": batch["reward"] / 2}
 
 
-@pytest.mark.parametrize("name", ["new", "reward", "obs/tokens"])
-def test_a_value_that_could_be_cut_in_two_ways_is_refused(new, even, name):
-    calls = []
-
-    def change(batch):
-        calls.append(batch.ids.tolist())
-        return batch | {name: batch["obs/tokens"] + 1}
-
-    nested = even[:]
-    nested["obs"][name.removeprefix("obs/")] = nested["reward"] / 2
-    for batch in (even.map(change)[:], change(even[:]).to("cpu"), nested):
-        for cut in (lambda own: own[:2], new().extend):
-            with pytest.raises(SchemaError, match="may be packed or have an entry for each item"):
-                cut(batch)
-    assert calls == [[0, 1, 2, 3]] * 2
+def test_as_many_tokens_as_items_are_cut_by_their_offsets(new, even):
+    view = even.map(scaled)
+    mixed = mix([view, even.map(lambda batch: scaled(batch))])
+    batches = [view[:], scaled(even[:]).to("cpu"), mixed[:], *mixed.loader(8, shuffle=False)]
+    for part in (batch[:2] for batch in batches):
+        assert part["obs/tokens"].tolist() == [2, 3, 4] and part["twice"].tolist() == [2, 4, 6]
+        assert part["half"].tolist() == [1, 2]
+    (items,) = DataLoader(view, 4, collate_fn=list)
+    (copy := new()).extend(view[:])
+    for rows in (items, copy):
+        assert [row["twice"].tolist() for row in rows] == [[2, 4, 6], [], [], [8]]
+    with pytest.raises(SchemaError, match="'x' has 3 entries for 1 items"):
+        even.map(lambda batch: {"x": batch["obs/tokens"]}).to_pandas()
 
 
-def test_mixes_and_stock_loaders_never_give_a_map_as_many_tokens_as_items(even):
-    def scaled(batch):
-        return batch | {"obs/tokens": 2 * batch["obs/tokens"], "half": batch["reward"] / 2}
+def test_a_map_that_a_mix_shares_gets_as_many_tokens_as_items_in_one_batch(even):
+    def with_starts(batch):
+        return batch | {"starts": batch.offsets["obs/tokens"]}
 
-    inner = mix([even.map(scaled, workers=True), even.map(lambda b: scaled(b), workers=True)])
-    view = mix([inner.map(scaled), even.map(scaled).map(scaled)])
-    for batch in (view[:], *view.loader(12, shuffle=False, device="cpu")):
-        assert batch[3:6]["obs/tokens"].tolist() == [16, 4, 8, 12]
-        assert batch[3:6]["half"].tolist() == [4, 1, 2]
-    (items,) = DataLoader(even.map(scaled), 4, collate_fn=list)
-    assert [item["obs"]["tokens"].tolist() for item in items] == [[2, 4, 6], [], [], [8]]
-    unstated = even.map(lambda batch: {"x": batch["obs/tokens"]})
-    for read in (lambda: unstated.__getitems__([0, 1, 2, 3]), unstated.to_pandas):
-        with pytest.raises(SchemaError, match="'x' has 3 entries for 1 items"):
-            read()
+    assert mix([even.map(with_starts)] * 2)[:]["starts"].tolist() == [0, 3, 3, 3, 4, 7, 7, 7, 8]
 
 
 @pytest.mark.parametrize("make", [plain, bipartite, hetero])
