@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from diskreplay.sampling.items import ItemSchema
 from diskreplay.sampling.labels import LabelColumn
 from diskreplay.sampling.query import Query
 from diskreplay.store.snapshot import Snapshot
+
+_NEW = Field()
 
 
 class Rewriter:
@@ -87,8 +90,9 @@ class Rewriter:
     def _trimmed(self, batch: Batch) -> Batch:
         """Rows of one size, without the padding that others gave them."""
         for name, lengths in batch.lengths.items():
-            shape = self._stored.codecs[name].field.shape or ()
-            batch[name] = np.stack(unpad(batch[name], lengths, shape))
+            sizes, shape = iter(lengths[0].flat), self._stored.codecs[name].field.shape or ()
+            within = (slice(next(sizes) if size is None else None) for size in shape)
+            batch[name] = np.ascontiguousarray(batch[name][(slice(None), *within)])
         return batch
 
     def _rows(self, batch: Batch) -> dict[str, Any]:
@@ -165,22 +169,21 @@ class Rewriter:
             own = given.get(name)
             if own is not None and own is lengths.get(name) and own.tolist() == exact.get(name):
                 own = None  # The function set none, and its value has no padding.
-            origin, stored = origins.get(id(own)) or origins.get(id(value), name), Field()
+            origin, stored = origins.get(id(own)) or origins.get(id(value), name), _NEW
             if origin in flat:
                 self.origins[name], stored = origin, self._stored.codecs[origin].field
             if is_numbers(value):
                 value = as_array(value, name).copy()  # The function may use its array again.
                 own = None if own is None else as_array(own, name)
                 shape = _shape(value, stored, 0 if own is None else own.size // count)
-                fields[name] = field = _stored_like(Field(value.dtype, shape), stored)
-                if origin not in flat and self._compresses and (is_large(field) or is_image(field)):
-                    fields[name] = replace(field, compress=True)
+                compress = self._compresses and origin not in flat
+                fields[name] = _field(value.dtype, shape, stored, compress)
                 if None in shape:
                     value = list(value) if own is None else unpad(value, own, shape)
             else:
                 kind = stored.dtype if isinstance(stored.dtype, str) else None
                 is_alike = is_graph(value) == (kind == "graph")
-                fields[name] = _stored_like(Field(kind if is_alike else None), stored)
+                fields[name] = _field(kind if is_alike else None, None, stored, False)
             if _count(value) != count:
                 raise SchemaError(
                     f"to be stored, map must give {name!r} a value for each of {count} rows; "
@@ -191,10 +194,17 @@ class Rewriter:
         return trees.map_leaves(as_rows, result), fields
 
 
-def _stored_like(field: Field, stored: Field) -> Field:
-    """What is no longer an image is compressed losslessly."""
+@lru_cache(1024)  # Making it takes longer than a simple map of a few rows.
+def _field(dtype: Any, shape: Any, stored: Field, compress: bool) -> Field:
+    """Compressed like `stored`, but losslessly if it is no longer an image.
+
+    With `compress`, an image or a large array is compressed anyway.
+    """
+    field = Field(dtype, shape)
     is_unfit = stored.compress in LOSSY and not is_image(field)
-    return field.stored_like(Field(compress=True) if is_unfit else stored)
+    if is_unfit or (compress and (is_large(field) or is_image(field))):
+        return replace(field, compress=True)
+    return field.stored_like(stored)
 
 
 def _shape(value: Array, stored: Field, measured: int) -> tuple[int | None, ...]:

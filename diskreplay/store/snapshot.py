@@ -213,8 +213,9 @@ class Snapshot:
     ) -> Iterator[tuple[Array, "Batch"]]:
         """Any number of rows by flat name, in pieces of bounded size, each with its ids."""
         codecs = [self.schema.codecs[name] for name in names or self.schema.codecs]
-        # Nobody looks at the rows of a copy, and each piece costs it a millisecond.
-        size = _PIECE_BYTES * (4 if form is Form.STORED else 1)
+        # Each piece costs a copy a millisecond, and its map a call for each size of ragged row.
+        is_padded = form is Form.BATCH and any(codec.kind == "ragged" for codec in codecs)
+        size = _PIECE_BYTES * (4 if is_padded or form is Form.STORED else 1)
         start, count = 0, 1 + size // row_bytes(codecs)
         while len(own := np.array(ids[start : start + count], np.int64)):
             self.verify(own)
