@@ -201,11 +201,14 @@ def test_numbered_keys_may_each_hold_a_run(load):
     assert load(arrays).lengths == [3, 2, 1] * 2
 
 
-def test_groups_of_episodes_under_each_split(load):
+@pytest.mark.parametrize(
+    ("label", "a", "b"), [("split", "test", "train"), ("group", "lift", "push")]
+)
+def test_groups_of_episodes_under_several_parents(load, label, a, b):
     steps = d4rl(terminals=None, timeouts=None)
-    groups = "train/ep0", "train/ep1", "test/ep0"
+    groups = f"{b}/ep0", f"{b}/ep1", f"{a}/ep0"
     data = load({f"{group}/{key}": v for group in groups for key, v in steps.items()}, "data.hdf5")
-    assert data.told["split"] == ["test", "train", "train"]
+    assert data.told[label] == [a, b, b]
 
 
 def test_groups_that_are_padded_with_zeros(load):

@@ -234,7 +234,9 @@ def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
     for group in filter(with_steps.__contains__, groups):
         with job.attempt(group):
             columns, attrs = file.columns(group) | beside, file.attrs(group)
-            labels: dict[str, Any] = {"split": top(group)} if top(group) in SPLITS else {}
+            labels: dict[str, Any] = {}
+            if top(group) in SPLITS or ("/" in group and top(groups[0]) != top(groups[-1])):
+                labels["split" if top(group) in SPLITS else "group"] = top(group)
             if group in SPLITS:
                 job.describe({group: attrs} if attrs else {})
                 yield from _several(group, columns, job, labels)
