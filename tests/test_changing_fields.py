@@ -603,3 +603,19 @@ def test_an_added_part_of_obs_can_outlast_those_of_the_first_row(new, tmp_path):
         for own in (buffer, copy):
             assert own.transitions(2)[:2]["next_obs"]["x"].tolist() == [12, 13]
             assert own[:]["next_obs/x"].tolist() == [11, 12, 13, 14]
+
+
+def test_a_second_try_at_a_first_copy_is_not_rounded_to_the_dtypes_of_the_first(new):
+    source, target = new(), new()
+    source.extend(x=np.full((300, 4000), 0.1))
+
+    def halved(batch, fails_at=None):
+        if batch.ids[-1] == fails_at:
+            raise RuntimeError("the model ran out of memory")
+        return batch | {"x": batch["x"][:, 0].astype("f2")}
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        target.extend(source.map(lambda batch: halved(batch, 299)))
+    with pytest.raises(SchemaError, match=r"'x' as float16, .* float64; .* mode='w'"):
+        target.extend(source.map(lambda batch: batch | {"x": batch["x"][:, 0]}))
+    assert len(target.extend(source.map(halved))) == 300

@@ -14,6 +14,7 @@ from diskreplay.batch import Batch
 from diskreplay.batch.fetching import fetched
 from diskreplay.batch.unpadding import Episode, Unpadded, unpadded
 from diskreplay.common.types import MAX_STREAMS, Array
+from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields import written
 from diskreplay.fields.arguments import check_mask, check_stream, check_streams, combine, has_rows
@@ -230,8 +231,6 @@ class Appender:
                 "correct the attrs that are wrong, or make the rows alike with a map and join the "
                 "stores with merge(attrs=)",
             )
-            if not schema.fixed:  # The copy fixes the fields first, and they outlast its failure.
-                source.try_map()
             ids = self.copy(source, source.oldest_first(Form.STORED), keep_streams=True)
             if (joined := with_meaning(attrs, meaning)) != attrs:
                 writer.write_metadata(attrs=joined)
@@ -251,6 +250,8 @@ class Appender:
             if not schema.fixed:
                 rows = trees.fill(source.schema.tree, head.rows)
                 schema = infer(inherited(schema.options, source.schema), rows, 0)
+            elif not writer.chunk_writer.cursor().chunk:
+                _refuse_other_dtypes(schema, source.schema)
 
             # A copy's rows cannot be looked up until it ends, so it has its own frame encoders.
             self.frames.free_encoders()
@@ -308,6 +309,16 @@ def _if_current(encoder: Encoder | None, schema: Schema) -> Encoder | None:
     if encoder and (schema.is_revised or encoder.schema.is_revised):
         return encoder if encoder.schema is schema.base else None
     return encoder
+
+
+def _refuse_other_dtypes(schema: Schema, source: Schema) -> None:
+    """For fields that no stored row chose. A second try must not be rounded to the first's."""
+    for name, field in schema.fields().items():
+        if str(field.dtype) != str(dtype := source.fields().get(name, field).dtype):
+            raise SchemaError(
+                f"a call that failed has fixed field {name!r} as {field.dtype}, and these rows "
+                f"have {dtype}; the store has no row, so start it afresh with mode='w'"
+            )
 
 
 def _set_apart(header: Array, starts: Array, complete: bool | None, where: Array | None) -> None:
