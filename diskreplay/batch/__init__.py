@@ -14,7 +14,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import DiskReplayError, SchemaError
 from diskreplay.fields.inference import is_graph
 from diskreplay.fields.numbers import as_array, as_tensor, is_tensor
-from diskreplay.fields.tree import flatten, is_under, join, map_leaves, parts_of
+from diskreplay.fields.tree import is_under, join, map_leaves, parts_of
 
 _OF_ITEMS = ("discount", "mask", "masks", "is_first", "lengths", "offsets")
 _ATTRIBUTES = ("ids", "row_ids", *_OF_ITEMS, "weights", "source")
@@ -169,7 +169,14 @@ def new_batch(fields: Any) -> Batch:
 
 def find(fields: Any, name: str, default: Any = None) -> Any:
     """The field or the group of fields with this flat name."""
-    return flatten(fields, split=partial(_towards, name)).get(name, default)
+    parts = parts_of("", fields) or {}
+    for key in parts:
+        if name == str(key):
+            return parts[key]
+        rest = name.removeprefix(f"{key}/")
+        if rest != name and (value := find(parts[key], rest, _ABSENT)) is not _ABSENT:
+            return value
+    return default
 
 
 def _towards(wanted: str, name: str, value: Any) -> Mapping[Any, Any] | None:
