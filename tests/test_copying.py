@@ -374,6 +374,14 @@ def test_a_copy_has_what_its_map_gives_each_row_alone(new, tmp_path):
             assert row["graph"].x.tolist() == [[n]] * (1 + n % 4)
 
 
+def test_a_map_may_join_rows_that_it_reads_from_another_store(new, tmp_path):
+    source, other = new(), new()
+    source.extend(x=[1, 2])
+    other.extend(y=[0, 10, 20])
+    with merge(source.map(lambda b: other.read(b.ids + 1) | b), tmp_path / "copy") as copy:
+        assert [(row["x"], row["y"]) for row in copy] == [(1, 10), (2, 20)]
+
+
 def test_the_maps_of_a_mix_see_its_sources_and_ids_in_a_copy(new, tmp_path):
     first, second = new(), new(output="torch")
     first.extend(x=[1, 2])

@@ -94,12 +94,10 @@ def real_values(
     if isinstance(result, Mapping):
         attributes |= as_item(result) if isinstance(result, Batch) else result
     after, stated = _masks(key, attributes), (lengths_of(result) or lengths_of(batch)).get(key)
-    if stated is not None and not np.array_equal(
-        own := as_array(stated, key), lengths.get(key, ())
-    ):
-        return _real(names.get(id(stated), key), values.shape, outputs, attributes, own).take(
-            values
-        )
+    stated_sizes = None if stated is None else as_array(stated, key)
+    if stated_sizes is not None and not np.array_equal(stated_sizes, lengths.get(key, ())):
+        like = names.get(id(stated), key)
+        return _real(like, values.shape, outputs, attributes, stated_sizes).take(values)
 
     origin = next((each for each in inputs.values() if each.value is value), inputs.get(key))
     known = origin.real if origin and origin.shape == values.shape else None

@@ -146,7 +146,7 @@ class Rewriter:
             raise SchemaError(
                 f"to be stored, map must give a mapping, not a {type(result).__name__}"
             )
-        if isinstance(result, Batch) and vars(result).get("ids", flat.ids).tolist() != ids:
+        if isinstance(result, Batch) and _is_reordered(vars(result).get("ids"), ids):
             raise SchemaError(
                 "to be stored, map must keep the rows in order; to leave rows out, use where()"
             )
@@ -192,6 +192,12 @@ class Rewriter:
             return value
 
         return trees.map_leaves(as_rows, result), fields
+
+
+def _is_reordered(given: Any, ids: list[int]) -> bool:
+    """A batch with other ids is no such case: it was read from elsewhere, for these rows."""
+    own = ids if given is None else as_array(given, "ids").tolist()
+    return own != ids and set(own) <= set(ids)
 
 
 @lru_cache(1024)  # Making it takes longer than a simple map of a few rows.
