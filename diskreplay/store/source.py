@@ -1,6 +1,5 @@
 """`Source`: a view's rows at one moment, as copies and exports take them."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
@@ -129,11 +128,6 @@ class Source:
             endings = Endings(Roles(self._roles, list(codecs)), codecs)
         are_stored = endings.codecs.keys() == self.snapshot.schema.endings.codecs.keys()
         return endings if endings.codecs and (self._part.transforms or not are_stored) else None
-
-    def try_map(self) -> None:
-        """Raise whatever the view's `map` would for any row. The survey has tried it if it ran."""
-        if self._part.transforms and not (self._flags or self._survey.unchanged):
-            deque(self.oldest_first(), 0)
 
     @cached_property
     def _survey(self) -> _Survey:
