@@ -28,7 +28,7 @@ def map_nested(value: Any, change: Change, *, arrays: bool = False) -> Any:
         return change(as_tensor(np.asarray(value, order="C")))
     if is_graph(value):
         return value.__copy__().apply(change)
-    if arrays and hasattr(type(value), "to") and not isinstance(value, dict):
+    if arrays and callable(getattr(type(value), "to", None)) and not isinstance(value, dict):
         return change(value)
     walk = partial(map_nested, change=change, arrays=arrays)
     if isinstance(value, Batch | Episode):

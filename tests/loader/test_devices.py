@@ -3,6 +3,7 @@
 import gc
 import io
 import threading
+from collections import namedtuple
 from itertools import islice
 
 import numpy as np
@@ -208,3 +209,11 @@ def test_what_an_early_map_gives_keeps_its_type(buffer, device):
     ((fields, series),) = buffer.map(early, workers=True).loader(4, steps=1, device=device)
     assert fields.batch_size == (4,) and fields["obs"].device.type == device
     assert (series.data.device.type, series.batch_sizes.device.type) == (device, "cpu")
+
+
+def test_a_field_named_to_is_not_taken_for_a_method(new):
+    (buffer := new()).extend(x=[1, 2])
+    move = namedtuple("Move", ["start", "to"])
+    view = buffer.map(lambda batch: move(batch["x"], batch["x"] + 1), workers=True)
+    (batch,) = view.loader(2, device="meta")
+    assert batch.start.is_meta and batch.to.is_meta
