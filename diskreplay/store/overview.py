@@ -1,5 +1,6 @@
 """What a store's state and a few of its records show, in the form that `inspection.info` gives."""
 
+import json
 import os
 from collections.abc import Container
 from contextlib import suppress
@@ -124,5 +125,7 @@ def _row_bytes(snapshot: Snapshot, codec: Codec) -> float:
             value = snapshot.store.read(snapshot.row_range, own, [name], Form.RAW)[name][0]
             if codec.kind == "graph":
                 value = [store["attributes"] for store in value.values()]
+            elif codec.kind == "json":  # As text, so that its keys count.
+                value = json.dumps(value, separators=(",", ":"))
             total += size_of(value, overhead=0)
     return total / max(len(ids), 1)
