@@ -23,6 +23,7 @@ from diskreplay import (
     pull,
 )
 from diskreplay.datasets import export_dataset
+from diskreplay.fields import written
 from diskreplay.fields.schema import Schema
 from diskreplay.fields.tree import flatten
 from diskreplay.storage import edits, logwriter
@@ -578,6 +579,30 @@ def test_text_in_obs_is_written_where_no_row_before_needs_it(new, both):
     buffer.commit()
     buffer.verify()
     assert reading(buffer.path)[:]["obs/note"] == ["a", "", ""]
+
+
+@pytest.mark.parametrize("name", ["reward", "text", "tokens", "info"])
+def test_the_log_reads_back_an_entry_with_no_values(new, name):
+    buffer = new(fields=FIELDS)
+    buffer.extend(steps(0, 3))
+    buffer.write(0, reward=7)
+    nothing = written.change(buffer.store.schema().codecs[name], np.zeros(0, int), [])
+    buffer.store.writer.revise([nothing])
+    buffer.write(1, reward=8)
+    buffer.close()
+    reader = reading(buffer.path)
+    reader.verify()
+    assert reader[:]["reward"].tolist() == [7, 8, 2]
+
+
+def test_no_name_is_mistaken_for_the_place_of_a_removed_field(new):
+    buffer = new()
+    buffer.add(x=1, y=2)
+    buffer.remove_field("x")
+    buffer.rename_field("y", "_row.removed0")
+    buffer.add({"_row.removed0": 3})
+    buffer.verify()
+    assert reading(buffer.path)[:]["_row.removed0"].tolist() == [2, 3]
 
 
 def test_rows_in_no_order_need_both_twins_written(new):

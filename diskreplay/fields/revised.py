@@ -30,7 +30,6 @@ from diskreplay.fields.schema import (
 from diskreplay.fields.tree import Tree, is_under
 from diskreplay.storage import checksummed_json
 from diskreplay.storage.entries import SPAN_BYTES
-from diskreplay.storage.layout import HEADER_NAME
 from diskreplay.storage.log import Pointers
 from diskreplay.storage.state import Revised, State
 
@@ -57,7 +56,7 @@ def revised_schema(stored: Schema, fields: Forms, changed: Mapping[str, Any] | N
         options = stored.options
     record = {}
     for place, (name, codec) in enumerate(stored.codecs.items()):
-        name = names.get(name, name) or f"{HEADER_NAME}.removed{place}"
+        name = names.get(name, name) or f"\0removed{place}"  # No field's name has a NUL.
         record[name] = parse_codec(name, codec.describe())
     known, fills = dict(record), {}
     for form in fields:

@@ -4,6 +4,7 @@ import os
 import re
 import struct
 from enum import IntEnum
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
@@ -196,7 +197,8 @@ class LogFile:
     def put(self, memory: Array, offset: int, change: Change, origin: Origin) -> None:
         """Write an entry through `memory`, a writable map of this file."""
         kind, name, keys, values, heap = change
-        text, count, size = name.encode(), len(keys), values.nbytes // max(len(keys), 1)
+        # By the shape, since readers check the size even of an entry that has no value.
+        text, count, size = name.encode(), len(keys), values.itemsize * prod(values.shape[1:])
         rest = text.ljust(_padded(len(text)), b"\0") + keys.tobytes()
         if heap is not None:
             rest, values = rest + values.tobytes(), heap

@@ -62,7 +62,6 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
                 lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
                 codec = schema.codecs[twin]
                 changes.append(written.change(codec, before, fields[name], lacks.reshape(-1)))
-        # The log cannot hold an entry of varying values that has none.
         if changes := [change for change in changes if len(change.keys)]:
             if twins := (fields.keys() & schema.base.successors) - schema.corrected:
                 _change_fields(store, lambda reviser: reviser.correct(twins))
