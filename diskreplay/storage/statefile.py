@@ -25,7 +25,7 @@ STATE_FILE = "state"
 LIVE_END, LIVE_CHANGES = 0, 1
 """The second is negative while a slot is written, so that a kill just then hides no change."""
 _SLOTS, _COMMITS, _METADATA = 4, (0, 1), (2, 3)
-MAX_STATE_BYTES = 64 << 20
+MAX_STATE_BYTES = 256 << 20  # Each of the 2**20 streams may take 128 bytes of it.
 _SPARE_BYTES = 2048  # Each opening adds to the history, and must work on a full disk.
 _OPEN_LEADS = re.compile(rb'\{"format":1,"features":\[[^]]*\],("contents":\{"notes":\{)?"open":')
 

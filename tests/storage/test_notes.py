@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from xxhash import xxh64_intdigest
 
-from diskreplay import CorruptStoreError
-from diskreplay.storage import system
+from diskreplay import CorruptStoreError, ReplayBuffer
+from diskreplay.common.types import MAX_STREAMS
+from diskreplay.storage import statefile, system
 from tests.helpers import copy_live
 from tests.storage.stores import fork, opened, status_of
 
@@ -194,3 +195,15 @@ def test_a_torn_copy_of_a_commit_is_the_first_to_be_overwritten(store, monkeypat
 
     assert status_of(fork(work)) == -signal.SIGKILL
     assert notes_at(store) == (episodes, {})
+
+
+def test_a_ring_with_an_open_episode_in_every_stream_reopens(tmp_path, monkeypatch):
+    streams = MAX_STREAMS // 256  # Both limits are scaled down alike.
+    monkeypatch.setattr(statefile, "MAX_STATE_BYTES", statefile.MAX_STATE_BYTES // 256)
+    with ReplayBuffer(tmp_path / "store", 2 * streams) as buffer:
+        ids = buffer.extend(x=np.zeros(3 * streams), stream=np.arange(3 * streams) % streams)
+        buffer.label(ids[-1], good=True)
+        copy_live(buffer.path, tmp_path / "killed")
+    for name in ("store", "killed"):
+        with ReplayBuffer(tmp_path / name) as buffer:
+            assert len(buffer) == 2 * streams
