@@ -234,6 +234,8 @@ class Machine(RuleBasedStateMachine):
         rows[2]["serial"] = 0.5
         with pytest.raises(SchemaError, match="serial"):
             self.buffer.extend(rows)
+        with pytest.raises(SchemaError, match="serial"):
+            self.buffer.write(self.truth.rows[0].id, text="never stored", serial=0.5)
 
     @rule(stream=st.none() | STREAMS)
     def end_episode(self, stream):
@@ -258,9 +260,43 @@ class Machine(RuleBasedStateMachine):
         self.write_fields(data, PAIR, newest)
         self.transitions(2, stack)
 
+    def some_ids(self, data):
+        """Perhaps none. Some may be repeated, dropped, evicted, -1 or not given out yet."""
+        end = self.truth.next_id
+        edges = [-1, end, end - len(self.truth.rows) - 1]
+        ids = st.sampled_from([*(row.id for row in self.truth.rows), *edges])
+        return data.draw(st.lists(ids, max_size=5))
+
+    @precondition(lambda self: self.model.rows and self.obs != "obs")
+    @rule(data=st.data(), kind=st.sampled_from(list(ADDED)))
+    def write_an_added_part_of_obs(self, data, kind):
+        """That also writes its twin in the rows before, of which there may be none."""
+        (field, value_of), ids = ADDED[kind], self.some_ids(data)
+        self.buffer.add_field("obs/new", field, fill=value_of(0))
+        self.buffer.write(ids, {"obs/new": [value_of(1) for _ in ids]})
+        afters = [self.model.shifted(row, 1) for row in self.model.rows]
+        for handle in self.handles:
+            batch = handle[:]
+            for name, rows in ("obs/new", self.model.rows), ("next_obs/new", afters):
+                got = batch[name]
+                got = number_of(got) if type(got) is list else got.reshape(len(rows), -1).sum(1)
+                assert list(got) == [bool(row and row.id in ids) for row in rows]
+        self.commit()
+        self.buffer.verify()
+        self.buffer.remove_field("obs/new")
+
+    @precondition(lambda self: self.model.rows)
+    @rule(ids=st.sampled_from([[], [-1], -1]))
+    def change_nothing(self, ids):
+        version = self.buffer.version
+        self.buffer.write(ids, text="")
+        self.buffer.drop_episodes(ids)
+        self.buffer.undrop_episodes(ids)
+        assert not len(self.buffer.extend([]))
+        assert self.buffer.version == version
+
     def write_fields(self, data, names, *more):
-        ids = [*(row.id for row in self.some_rows(data)), *more, -1, self.truth.next_id]
-        fields = {}
+        ids, fields = [*self.some_ids(data), *more], {}
         for name in names:
             numbers = [data.draw(st.integers(0, 99)) for _ in ids]
             fields[self.stored_as(name)] = [self.value_of(name, number) for number in numbers]
