@@ -641,6 +641,6 @@ def test_a_second_try_at_a_first_copy_is_not_rounded_to_the_dtypes_of_the_first(
 
     with pytest.raises(RuntimeError, match="out of memory"):
         target.extend(source.map(lambda batch: halved(batch, 299)))
-    with pytest.raises(SchemaError, match=r"'x' as float16, .* float64; .* mode='w'"):
+    with pytest.raises(SchemaError, match=r"'x' as float16, .* mode='w'"):
         target.extend(source.map(lambda batch: batch | {"x": batch["x"][:, 0]}))
     assert len(target.extend(source.map(halved))) == 300

@@ -231,6 +231,13 @@ class Appender:
                 "correct the attrs that are wrong, or make the rows alike with a map and join the "
                 "stores with merge(attrs=)",
             )
+            if not writer.chunk_writer.cursor().chunk:  # Fields that a failed call has fixed.
+                for name, codec in schema.codecs.items():
+                    if str(held := codec.field.dtype) != str(fields.get(name, codec).field.dtype):
+                        raise SchemaError(
+                            f"a call that failed has fixed field {name!r} as {held}, and these "
+                            "rows have another dtype; start the empty store afresh with mode='w'"
+                        )
             ids = self.copy(source, source.oldest_first(Form.STORED), keep_streams=True)
             if (joined := with_meaning(attrs, meaning)) != attrs:
                 writer.write_metadata(attrs=joined)
@@ -250,8 +257,6 @@ class Appender:
             if not schema.fixed:
                 rows = trees.fill(source.schema.tree, head.rows)
                 schema = infer(inherited(schema.options, source.schema), rows, 0)
-            elif not writer.chunk_writer.cursor().chunk:
-                _refuse_other_dtypes(schema, source.schema)
 
             # A copy's rows cannot be looked up until it ends, so it has its own frame encoders.
             self.frames.free_encoders()
@@ -309,16 +314,6 @@ def _if_current(encoder: Encoder | None, schema: Schema) -> Encoder | None:
     if encoder and (schema.is_revised or encoder.schema.is_revised):
         return encoder if encoder.schema is schema.base else None
     return encoder
-
-
-def _refuse_other_dtypes(schema: Schema, source: Schema) -> None:
-    """For fields that no stored row chose. A second try must not be rounded to the first's."""
-    for name, field in schema.fields().items():
-        if str(field.dtype) != str(dtype := source.fields().get(name, field).dtype):
-            raise SchemaError(
-                f"a call that failed has fixed field {name!r} as {field.dtype}, and these rows "
-                f"have {dtype}; the store has no row, so start it afresh with mode='w'"
-            )
 
 
 def _set_apart(header: Array, starts: Array, complete: bool | None, where: Array | None) -> None:
