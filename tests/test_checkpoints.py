@@ -1,3 +1,4 @@
+import enum
 import io
 
 import numpy as np
@@ -86,3 +87,11 @@ def test_a_state_dict_is_not_taken_for_a_later_one_of_the_same_name(new):
     assert buffer.checkpoints() == ["../latest"]
     with pytest.raises(KeyError, match="replaced"):
         buffer.load_state_dict(old)
+
+
+def test_a_name_from_an_enum_is_its_text(tmp_path):
+    names = enum.Enum("Names", {"BEST": "best"}, type=str)
+    with ReplayBuffer(tmp_path / "store") as buffer:
+        fill(buffer, 3)
+        assert buffer.checkpoint(names.BEST) == "best"
+        assert type(buffer.state_dict(names.BEST)["checkpoint"]) is str

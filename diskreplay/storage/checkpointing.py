@@ -32,6 +32,7 @@ def create(writer: Writer, name: str | None, generator: int) -> CheckpointRef:
     """Commit with a new checkpoint, which replaces any of the same name."""
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME):
         raise ValueError(f"a checkpoint's name is a string of 1 to {_MAX_NAME} characters")
+    name = name and str.__str__(name)  # The text of an enum's member, which saves as plain data.
 
     def with_checkpoint(state: State) -> State:
         ref = _new_ref(writer, state, name, generator)
