@@ -99,8 +99,18 @@ def import_dataset(
     """
     source, path = local_path(source), local_path(path)
     check_output(output)
-    choices = roles, skip, format, max_episode_steps, compress, skip_incomplete, streams, encoding
-    with staged(path) as draft, _start(source, draft.parent, *choices, padding) as (job, parts):
+    options = {
+        "format": format,
+        "roles": roles,
+        "skip": skip,
+        "skip_incomplete": skip_incomplete,
+        "streams": streams,
+        "padding": padding,
+        "encoding": encoding,
+        "max_episode_steps": max_episode_steps,
+        "compress": compress,
+    }
+    with staged(path) as draft, _start(source, draft.parent, **options) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
         segments = cache if cache.is_whole else read_segments(parts, job)
         fields, detects = flatten(nest(plan.fields)), job.detects_resets
@@ -125,12 +135,10 @@ def preview(source: Path, **options: Any) -> tuple[dict[str, Any], Plan]:
 
 
 @contextmanager
-def _start(
-    source: Path, folder: Path | None, *choices: Any, **options: Any
-) -> Iterator[tuple[Job, list[Path]]]:
+def _start(source: Path, folder: Path | None, **options: Any) -> Iterator[tuple[Job, list[Path]]]:
     """A job with its scratch space in `folder`, and the source's parts. Errors name the file."""
     with TemporaryDirectory(prefix="diskreplay-", dir=folder) as scratch:
-        _settle_options(job := Job(Path(scratch), *choices, **options))
+        _settle_options(job := Job(Path(scratch), **options))
         try:
             yield job, find_parts(source, job)
         except (DatasetError, SchemaError) as error:
