@@ -178,8 +178,9 @@ def _sort(order: Order, clock: Column, has_ids: bool, marks: Marks, job: Job) ->
     if clock.dtype.kind not in "iuf":
         return
     key, name, is_named = clock.name, plain_name(clock.name), "step" in job.roles
-    flags = Column.flag(key, flagged_rows(marks.columns, clock.length), clock.length)
-    ends = (order.gathered(flags) if order.are_moved else flags).true_rows(clock.length)
+    ends = flagged_rows(marks.columns, clock.length)
+    if order.are_moved:
+        ends = order.gathered(Column.flag(key, ends, clock.length)).true_rows(clock.length)
     falls, midway = order.falls(clock, NO_ROWS if has_ids else ends)
     is_count = not keys.TIMES.fullmatch(name)
     # A clock may slip, and without ids any count may have started again.

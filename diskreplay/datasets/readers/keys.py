@@ -36,18 +36,22 @@ def add_implied_flags(columns: Columns, length: int, job: Job) -> None:
         flag = Column.flag((column := columns.pop(key)).name, column.true_rows(length), length)
         return replace(flag, read=lambda a, b: ~flag.read(a, b))
 
+    def is_free(role: str) -> bool:
+        return role not in columns and role not in job.roles
+
+    def is_number(column: Column) -> bool:
+        return column.squeezed().shape == (length,) and column.dtype != TEXT
+
     for key, column in list(columns.items()):
         name, is_named = plain_name(column.name if key in FLAGS else key), key in FLAGS
-        taken = {*columns, *job.roles}
-        is_scalar = column.squeezed().shape == (length,) and column.dtype != TEXT
         if _GOES_ON.fullmatch(name):
             if is_named or columns.keys().isdisjoint(("done", "terminated")):
                 columns[key if is_named else "done"] = negated(key)
-        elif name in ("discount", "discounts") and is_scalar:
-            if is_named or (taken.isdisjoint(FLAGS) and _marks_ends(column)):
+        elif name in ("discount", "discounts") and is_number(column):
+            if is_named or (all(map(is_free, FLAGS)) and _marks_ends(column)):
                 zeros = Column.flag(column.name, column.rows_where(np.logical_not), length)
                 columns[key if is_named else "terminated"] = zeros
-        elif _TIME_LIMIT.fullmatch(name) and is_scalar and "truncated" not in taken:
+        elif _TIME_LIMIT.fullmatch(name) and is_number(column) and is_free("truncated"):
             columns["truncated"] = Column.flag(key, column.rows_where(np.nan_to_num), length)
             if "terminated" in columns and "terminated" not in job.roles:
                 columns["done"] = columns.pop("terminated")  # Old Gym's is set at either end.
