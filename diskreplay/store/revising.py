@@ -51,17 +51,8 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             written.change(_writable(schema, name, fields), ids, given, kept)
             for name, given in fields.items()
         ]
-        for name, twin in schema.added_twins.items():
-            if name in fields and twin not in fields and not schema.options.detect_resets:
-                raise SchemaError(
-                    "with detect_resets=False, a row's obs may not be the next_obs of the row "
-                    f"before, so {twin!r} would keep its old values; write that too, in this call"
-                )
-            if name in fields and schema.options.detect_resets:
-                before = _rows_before(store, ids)
-                lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
-                codec = schema.codecs[twin]
-                changes.append(written.change(codec, before, fields[name], lacks.reshape(-1)))
+        if schema.added_twins:
+            changes += _for_twins(store, schema, ids, fields)
         if changes := [change for change in changes if len(change.keys)]:
             if twins := (fields.keys() & schema.base.successors) - schema.corrected:
                 _change_fields(store, lambda reviser: reviser.correct(twins))
@@ -70,11 +61,24 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             writer.revise(changes)
 
 
-def _rows_before(store: Store, ids: Array) -> Array:
-    """The rows whose `next_obs` is the `obs` of these, or -1."""
+def _for_twins(store: Store, schema: Schema, ids: Array, fields: Mapping[Any, Any]) -> list[Change]:
+    """An added part of a row's `obs` is also part of the `next_obs` of the row before it."""
+    twins = {name: twin for name, twin in schema.added_twins.items() if name in fields}
+    if not (twins and schema.options.detect_resets):
+        if absent := [twin for twin in twins.values() if twin not in fields]:
+            raise SchemaError(
+                "with detect_resets=False, a row's obs may not be the next_obs of the row before, "
+                f"so {absent[0]!r} would keep its old values; write that too, in this call"
+            )
+        return []
     with store.lock:
         episodes, steps, _, _ = _locate(store, store.latest(), ids.reshape(-1))
-        return lookup.ids_at(episodes, steps - 1).reshape(ids.shape)
+        before = lookup.ids_at(episodes, steps - 1).reshape(ids.shape)
+    changes = []
+    for name, twin in twins.items():
+        lacks = (before >= 0) & ~np.isin(before, ids if twin in fields else [])
+        changes.append(written.change(schema.codecs[twin], before, fields[name], lacks.reshape(-1)))
+    return changes
 
 
 def _locate(store: Store, row_range: RowRange, ids: Array) -> Array:
