@@ -124,9 +124,10 @@ class _ArrayCheck:
 
 
 def _bad_rows(codec: Codec, values: Any) -> Iterator[tuple[str, str, Any]]:
-    for part in _non_finite(codec, values):
-        rows = range(len(values))
-        yield "non_finite", part, [r for r in rows if part in _non_finite(codec, values[r : r + 1])]
+    if parts := _non_finite(codec, values):
+        each = [_non_finite(codec, values[row : row + 1]) for row in range(len(values))]
+        for part in parts:
+            yield "non_finite", part, [row for row, own in enumerate(each) if part in own]
     if codec.kind == "graph":
         for row, graph in enumerate(values):
             for name in graphs.stray_indices(graph):

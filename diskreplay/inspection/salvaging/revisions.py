@@ -113,7 +113,8 @@ def copy_labels(
     ids, dropped = new_ids(heads.ids), labels.pop(DROPPED, None)
     origins, writer = heads.origins, buffer.store.writing()
     if copied := labels.pop(ORIGIN, None):
-        origins = np.where(copied.of(heads.keys) == b"", origins, copied.of(heads.keys))
+        given = copied.of(heads.keys)
+        origins = np.where(given == b"", origins, given)
     allow_labels(writer, {})
     writer.revise(label_changes(ids[heads.is_sure], {ORIGIN: origins[heads.is_sure]}))
     for name, label in labels.items():
