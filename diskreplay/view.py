@@ -256,9 +256,9 @@ class View:
         Args:
             fraction: The share that goes to validation.
             seed: Chooses which.
-            by: `"episode"` keeps each episode together, and leaves out a partly evicted one.
-                `"row"` is for stores without episodes. Sampling, or a loop, on a side with none
-                of the items raises `NotEnoughDataError`.
+            by: `"episode"` keeps each episode together, and leaves out a partly evicted one. No
+                item reads a row of the other side. `"row"` is for stores without episodes.
+                Sampling, or a loop, on a side with none of the items raises `NotEnoughDataError`.
         """
         if not 0 < fraction < 1:
             raise SchemaError(f"fraction must be above 0 and below 1, got {fraction!r}")

@@ -12,6 +12,7 @@ from cython.cimports.diskreplay._native.episodes import (
     Index,
     episodes_of,
     id_at,
+    may_enter,
 )
 from cython.cimports.diskreplay._native.memory import (
     Cloned,
@@ -152,7 +153,7 @@ def next_set(words: Array, start: int64, stop: int64) -> int64:
 @cfunc
 @nogil
 @exceptval(check=False)
-def _allowed(index: pointer[Index], episode: pointer[Episode], rule: Rule) -> int64:
+def _allowed(index: pointer[Index], episode: pointer[Episode], rule: Rule, sides: Ints) -> int64:
     """How many of the episode's rows can be items. They are always its first ones."""
     if episode.dropped:
         return 0
@@ -164,7 +165,7 @@ def _allowed(index: pointer[Index], episode: pointer[Episode], rule: Rule) -> in
     if rule.or_terminated and episode.ending == BY_TERMINATION:
         return episode.length
     lacking, later, stop = rule.followers, episode + 1, index.streams[episode.stream].stop
-    while rule.cross_episodes and lacking > 0 and later < stop and not later.dropped:
+    while rule.cross_episodes and lacking > 0 and later < stop and may_enter(later, sides):
         lacking -= later.length
         later += 1
     return max(episode.length - max(lacking, 0), 0)
@@ -177,6 +178,7 @@ def mark(
     addresses: Array,
     passing: Array,
     given: Any,
+    splits: Array,
     first: int64,
     end: int64,
 ) -> tuple[int, int]:
@@ -190,10 +192,11 @@ def mark(
     )
     bits, episodes, passes = ints(words), episodes_of(addresses), bools(passing)
     front, back, count = first, end, length(addresses, 0)
+    own, sides = cast(pointer[Index], owner), ints(splits)
     with nogil:
         for index in range(count):
             episode = episodes[index]
-            items = _allowed(cast(pointer[Index], owner), episode, rule) if passes[index] else 0
+            items = _allowed(own, episode, rule, sides) if passes[index] else 0
             for way in range(-1, 2, 2):  # Set bits backwards from there, and clear them forwards.
                 step: int64 = items - (way < 0)
                 while 0 <= step < episode.length:

@@ -5,6 +5,7 @@
 
 from diskreplay._native.memory cimport Bytes, Ints, int32, int64, ints, length, load64, uint8, uint32
 from diskreplay._native.rows cimport LOW_BITS, Row
+from diskreplay._native.splitmix cimport is_held_out
 
 cdef enum:  # An episode's `ending`.
     BY_TERMINATION, BY_TRUNCATION, BY_RESET, BY_CUT, STILL_OPEN
@@ -81,6 +82,16 @@ cdef inline Episode** episodes_of(addresses) except NULL:
 cdef inline uint32 tag_of(Row row) noexcept nogil:
     """What tells an episode's first row from another that has had its id. Never 0."""
     return <uint32>row.check | 1
+
+
+cdef inline bint may_enter(Episode* episode, Ints sides) noexcept nogil:
+    """Whether a sequence reads on into it, given `Filters.sides`."""
+    cdef int64 number = (<int64>episode.number - 1) & LOW_BITS
+    while sides[0]:
+        if not episode.whole or is_held_out(number, sides[0], sides[1], sides[2]) != sides[3]:
+            return False
+        sides += 4
+    return not episode.dropped
 
 
 cdef inline int64 id_at(Episode* episode, int64 step) noexcept nogil:

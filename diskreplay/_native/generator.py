@@ -24,7 +24,7 @@ from cython.cimports.diskreplay._native.memory import (
     uint64,
 )
 from cython.cimports.diskreplay._native.rows import MAX_IDS, SOURCE_SHIFT
-from cython.cimports.diskreplay._native.splitmix import below, uniform
+from cython.cimports.diskreplay._native.splitmix import below, is_held_out, uniform
 from cython.cimports.libc.math import log, log1p, pow
 from cython.cimports.numpy import import_array
 
@@ -150,13 +150,10 @@ class Generator:
 
 
 def held_out(numbers: Array, share: int64, whole: int64, key: uint64) -> Array:
-    """A mask with one number, at random, of each run of `whole / share` numbers."""
     numbers, mask = as_ints(numbers), new_bools(len(numbers))
     given, out = ints(numbers), bools(mask)
     for index in range(length(numbers, 0)):
-        run = given[index] * share // whole
-        start, stop = (run * whole + share - 1) // share, ((run + 1) * whole + share - 1) // share
-        out[index] = given[index] == start + below(key + run, stop - start)
+        out[index] = is_held_out(given[index], share, whole, key)
     return mask
 
 

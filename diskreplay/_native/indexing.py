@@ -412,7 +412,8 @@ class Episodes:
     def changed_since(self, stamp: int64 = -1, end: int64 = -1, reach: int64 = 0) -> Array:
         """The episodes that may have changed since the index had `stamp` and ended at `end`.
 
-        They include those within `reach` rows of their stream's new ones, and dropped ones.
+        They include those within `reach` rows of their stream's new ones, and dropped ones. Each
+        stream's newest comes first.
         """
         index, count = address(self._index), 0
         found = new_ints(index.count)

@@ -14,6 +14,7 @@ from cython.cimports.diskreplay._native.episodes import (
     episodes_of,
     id_at,
     likely_step,
+    may_enter,
     places_of,
     search,
     step_at,
@@ -165,8 +166,8 @@ def fill_slots(located: Array, ids: Array, offsets: Array, limits: Array, cross:
     """The `found` of `gather`, given what `locate` gave and each slot's offset.
 
     A slot outside the episode (with `cross`, the stream) has the nearest row. For each source,
-    `limits` has the rows that a transition uses after its own (or -1), and whether it needs one
-    more for its `next_obs`.
+    `limits` has the rows that a transition uses after its own (or -1), whether it needs one more
+    for its `next_obs`, and the address of its `Filters.sides`.
     """
     last: int64
     low: int64
@@ -180,14 +181,16 @@ def fill_slots(located: Array, ids: Array, offsets: Array, limits: Array, cross:
             episode, step, low, last = places.episodes[item], places.steps[item], 0, -1
             oldest = places.streams[item].start if cross else episode
             newest = places.streams[item].stop - 1 if cross else episode
-            while step + shifts[0] < 0 and episode > oldest and not episode[-1].dropped:
+            rule = rules + 3 * (wanted[item] >> SOURCE_SHIFT)
+            sides = cast(Ints, rule[2])
+            while step + shifts[0] < 0 and episode > oldest and may_enter(episode - 1, sides):
                 episode -= 1
                 step += episode.length
             for slot in range(depth):
                 while (
                     step + shifts[slot] >= episode.length
                     and episode < newest
-                    and not episode[1].dropped
+                    and may_enter(episode + 1, sides)
                 ):
                     step -= episode.length
                     episode += 1
@@ -195,7 +198,7 @@ def fill_slots(located: Array, ids: Array, offsets: Array, limits: Array, cross:
                 last += step + shifts[slot] < episode.length
                 nearest = id_at(episode, min(max(step + shifts[slot], 0), episode.length - 1))
                 slots[slot * count + item] = (wanted[item] & -MAX_IDS) + nearest
-            used, rule = last, rules + 2 * (wanted[item] >> SOURCE_SHIFT)
+            used = last
             if rule[0] >= 0:
                 # Without `next_obs`, a final row that did not terminate only gives its `obs`.
                 spare = 1 if rule[1] and episode.ending != BY_TERMINATION else 0

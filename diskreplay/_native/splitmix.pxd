@@ -13,3 +13,11 @@ cdef inline double uniform(uint64 counter) noexcept nogil:
 
 cdef inline int64 below(uint64 counter, int64 limit) noexcept nogil:
     return min(<int64>(uniform(counter) * limit), limit - 1)
+
+
+cdef inline bint is_held_out(int64 number, int64 share, int64 whole, uint64 key) noexcept nogil:
+    """True for one number, at random, of each run of `whole / share` numbers."""
+    cdef int64 run = number * share // whole
+    cdef int64 start = (run * whole + share - 1) // share
+    cdef int64 stop = ((run + 1) * whole + share - 1) // share
+    return number == start + below(key + run, stop - start)

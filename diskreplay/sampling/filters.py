@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -204,6 +204,13 @@ class Filters:
     since: int = 0
     weights: tuple[TableFunction, ...] = ()
     """They leave out no item. Its chance is in proportion to their product."""
+
+    @cached_property
+    def sides(self) -> Array:
+        """The splits by episode, for the compiled loops: four words for each, and then zeros."""
+        sides = [test for test in self.episodes if isinstance(test, Side)]
+        words = [(*side.fraction.as_integer_ratio(), side.key, side.held_out) for side in sides]
+        return np.array([*words, (0, 0, 0, 0)], np.uint64).view(np.int64)
 
     def with_episodes(self, test: TableFunction | EpisodeIds) -> "Filters":
         if isinstance(test, EpisodeIds):

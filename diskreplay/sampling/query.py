@@ -38,6 +38,7 @@ from diskreplay.storage.extents import ExtentTable, RowRange
 
 POLL_SECONDS = 0.01
 _LABEL_SECONDS = 10.0
+_TOO_SHORT = ". A sequence stops at the other side, so short episodes may need partial=True"
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,7 @@ class Query:
             raise NotEnoughDataError(
                 f"this side of the split has none of the view's {count} items. They are of too few "
                 "whole episodes: use split(by='row'), another seed or another fraction"
+                + _TOO_SHORT * self.parts[0].spec.cross_episodes
             ) from None
 
     def uuids(self) -> list[str]:
@@ -301,7 +303,8 @@ class Query:
 
     def _group(self, items: Sequence[ItemSchema | None]) -> _Group:
         """`items` has `None` for the stores that are not of it."""
-        plan, relabelers = ReadPlan(items, self.store.cold_reads), []
+        sides = [part.filters.sides for part in self.parts]
+        plan, relabelers = ReadPlan(items, self.store.cold_reads, sides), []
         for hindsight in dict.fromkeys(part.hindsight for part in self.parts):
             pairs = zip(self.parts, items, strict=True)
             own = [item if part.hindsight is hindsight else None for part, item in pairs]

@@ -36,10 +36,16 @@ _CHANGED_ROW = "a row is not as it was written"
 
 
 class ReadPlan:
-    """Reads from one store, or from like stores of a mix. `items` has `None` for any others."""
+    """Reads from one store, or from like stores of a mix. `items` has `None` for any others.
+
+    Sequences that cross episodes need the `Filters.sides` of each store.
+    """
 
     def __init__(
-        self, items: Sequence[ItemSchema | None], cold_reads: ColdReadDetector | None = None
+        self,
+        items: Sequence[ItemSchema | None],
+        cold_reads: ColdReadDetector | None = None,
+        sides: Sequence[Array] = (),
     ) -> None:
         first, *_ = known = [item for item in items if item]
         self.items, self._tree, self._spec = items, first.tree, first.spec
@@ -56,8 +62,9 @@ class ReadPlan:
         """How many rows after its own an item may use, if they are there."""
         if first.spec.every and first.spec.every.to_last:
             self._ahead = MAX_IDS
-        limits = [(item.spec.n_step - 1, item.follows) if item else (0, 0) for item in items]
+        limits = [(item.spec.n_step - 1, item.follows, 0) if item else (0, 0, 0) for item in items]
         self._limits = np.array(limits, np.int64) if self._returns else np.full_like(limits, -1)
+        self._sides, self._limits[: len(sides), 2] = sides, [own.ctypes.data for own in sides]
         offsets = ops.fixed_offsets()
         self._own_slot = int(offsets.searchsorted(0))
         by_links = offsets[-1] == 0 and offsets[0] == -self._own_slot

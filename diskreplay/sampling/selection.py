@@ -169,7 +169,9 @@ class Selection(Ids):
                     test.refresh(index, row_range)
                 passing &= test(records)
         self._stamp, words = index.stamp, self._words[BY_EPISODE]
-        return bitmap.mark(words, self._base, index.address, episodes, passing, rule, first, end)
+        return bitmap.mark(
+            words, self._base, index.address, episodes, passing, rule, filters.sides, first, end
+        )
 
     def _make_room(self, first: int, end: int) -> None:
         if ((end - self._base) >> 6) + 1 >= self._words.shape[1]:

@@ -132,6 +132,13 @@ def test_a_sequence_does_not_wait_to_run_on_past_a_dropped_episode(new):
     assert ids_of(drained(view.loader(1, follow=True))) == [0, 4, 8, 20, 24]
 
 
+def test_a_sequence_does_not_wait_to_run_on_into_the_other_side(new):
+    (buffer := new()).extend(rows(0, 60))
+    for side in buffer.sequences(4, partial=True, cross_episodes=True).split(0.5):
+        ready = [id for id in side[:].ids.tolist() if id < 57]  # The rest may yet fill out.
+        assert ids_of(drained(side.loader(1, follow=True))) == ready
+
+
 @pytest.mark.parametrize(("length", "stride"), [(4, 4), (3, 2), (6, 1)])
 def test_the_sequences_of_a_ring_that_passed_unseen_are_counted(new, length, stride):
     ring, whole = new(capacity=140), new()

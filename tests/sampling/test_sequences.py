@@ -1,10 +1,12 @@
 """Sequences and whole episodes."""
 
+from itertools import takewhile
+
 import numpy as np
 import pytest
 import torch
 
-from diskreplay import NotEnoughDataError, SchemaError, by_agent
+from diskreplay import NotEnoughDataError, SchemaError, by_agent, mix
 
 
 def test_no_window_crosses_the_seam(new):
@@ -84,3 +86,29 @@ def test_a_kept_view_across_episodes_stops_at_one_that_is_dropped(new):
     view.sample(1)
     add_episode(5)
     assert view[:].ids.tolist() == list(range(8, 15)) and view[:].mask.all()
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_sequence_across_episodes_reads_no_row_of_the_other_side(new, partial):
+    def sides(view):
+        train, validation = view.split(0.4, seed=1)
+        return validation, *train.split(0.5)
+
+    buffer, random = new(90), np.random.default_rng(0)
+    whole = buffer.sequences(4, burn_in=2, partial=partial, cross_episodes=True)
+    kept, crossed = sides(whole), 0
+    for _ in range(12):
+        buffer.extend(done=random.random(14) < 0.3, stream=np.arange(14) % 2)
+        for view, steps in zip(kept, sides(buffer.steps()), strict=True):
+            own = set(steps[:].ids.tolist())
+
+            def run(id, way, count, own=own):
+                ids = list(takewhile(own.__contains__, range(id, id + way * count, way)))
+                return ids + [-1] * (count - len(ids))
+
+            wanted = [run(id, -2, 3)[:0:-1] + run(id, 2, 4) for id in sorted(own)]
+            wanted = [ids for ids in wanted if partial or ids[-1] >= 0]
+            assert view[:].row_ids.tolist() == wanted
+            assert mix([whole, view])[len(whole) :].mask.tolist() == view[:].mask.tolist()
+            crossed += view[:].is_first[:, 3:].sum()
+    assert crossed
