@@ -39,11 +39,8 @@ class Streams:
 
     def add(self, row: Any, starts: bool) -> None:
         """Store a step that is one row, which `starts` an episode or goes on with one."""
-        if starts or self.are_current():
-            self._appender.add(row, self.numbers[0])
-            self._end_step()
-        else:
-            self.extend([row], self.numbers[0], [False])
+        self._appender.add(row, self.numbers[0], 0 if starts or self.are_current() else PARTIAL)
+        self._end_step()
 
     def extend(self, rows: Any, numbers: Any, starts: Any, where: Array | None = None) -> None:
         """Store a step. An episode that has lost rows, as to `clear`, will not be complete."""

@@ -60,7 +60,8 @@ class Appender:
         self._trusted = True
         self._resets.ignore()
 
-    def add(self, row: Any, stream: Any) -> int:
+    def add(self, row: Any, stream: Any, flags: int = 0) -> int:
+        """Store one row, with any more header `flags`."""
         writer = self._store.writer or self._store.writing()
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = check_stream(stream)
@@ -77,6 +78,8 @@ class Appender:
             is_new = encoder is None
             encoder = encoder or self._new_encoder(row, None, {})
             staging = encoder.row(row, stream)
+            if flags:
+                staging.header["flags"] |= flags
             if staging.frames:
                 self.frames.encode(encoder.schema, staging)
             if is_new:
