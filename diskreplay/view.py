@@ -450,7 +450,7 @@ class View:
         """
         self._require_priorities("update")
         if not getattr(ids, "is_cpu", True):
-            # They share a transfer. A copy of the ids kept on the host could miss a change to them.
+            # They share a transfer. A copy of the ids on the host could miss a collective's change.
             ids, priorities = fetched(ids, priorities)
         ids = check_sources(self._ids(ids), len(self.query.stores))
         given = as_array(priorities, "priorities")

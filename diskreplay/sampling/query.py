@@ -195,7 +195,8 @@ class Query:
             raise NotEnoughDataError(
                 f"this side of the split has none of the view's {count} items. They are of too few "
                 "whole episodes: use split(by='row'), another seed or another fraction"
-                + _TOO_SHORT * self.parts[0].spec.cross_episodes
+                + _TOO_SHORT
+                * self.parts[0].spec.cross_episodes
             ) from None
 
     def uuids(self) -> list[str]:
