@@ -2,12 +2,12 @@
 
 import resource
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from cython import bint, cclass, declare, double, final
+from cython.cimports.cpython.time import perf_counter
 
-_SLOW_SECONDS = 300e-6
+_SLOW_SECONDS = declare(double, 300e-6)
 _QUIET_CALLS = 16
 _WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # macOS counts by process only.
 

@@ -475,7 +475,7 @@ def _write(
 @exceptval(check=False)
 def _locate_all(run: pointer[Run], plan: pointer[Plan]) -> int64:
     """Find the values of every op. Gives an item that is damaged, or -1."""
-    bad, at = _find_wrong_id(run), 0
+    bad, at = -1, 0
     for index in range(plan.count):
         op = cast(pointer[Op], plan.ops + index * plan.words)
         if bad < 0 and op.kind == OP_ONE_VALUE:
@@ -483,6 +483,8 @@ def _locate_all(run: pointer[Run], plan: pointer[Plan]) -> int64:
         elif bad < 0 and op.kind <= OP_REAL:
             bad = _locate(run, op, plan.slots + op.slots, plan.values + at, plan.lengths + at)
         at += run.count * op.steps
+    if bad < 0:  # Only now, so that values are asked for while the last records arrive.
+        bad = _find_wrong_id(run)
     # Backwards, so that a span has the last word on the sizes that follow it.
     for index in range(plan.count - 1 if bad < 0 and plan.has_revisions else -1, -1, -1):
         op = cast(pointer[Op], plan.ops + index * plan.words)
@@ -575,6 +577,14 @@ def _array_in(memory: Array, shape: Array, dtype: Dtype, start: int64) -> Any:
     )
     set_array_base(array, memory)
     return array if array.descr is dtype else array.view(dtype)  # A number omits a struct's fields.
+
+
+def made(values: dict[str, Any], arrays: Any, convert: Any, reading: Any) -> dict[str, Any]:
+    """Each `Value` of a read plan, from the ops' arrays."""
+    return {
+        name: convert(arrays[value]) if type(value) is int else value(arrays, reading)
+        for name, value in values.items()
+    }
 
 
 def have_tables(row_ranges: Any, tables: list[Any]) -> bint:
@@ -713,7 +723,7 @@ class Gatherer:
             plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
         call.run_items = stop - call.done
         if call.reads and not cold:
-            call.run_items = min(max(512 // run.depth, 8), 128, call.run_items)
+            call.run_items = min(max(512 // run.depth, 8), 64, call.run_items)
         words: int64 = call.run_items * (3 * run.depth + 5 + 2 * plan.steps)
         scratch = new_ints(words + 4 * run.source_count)
         call.scratch, run.sources = ints(scratch), cast(pointer[Source], ints(scratch) + words)

@@ -230,7 +230,9 @@ class Query:
 
     def refresh(self) -> tuple[list[RowRange], Selections]:
         """The stores as they are now, and their items, which hold while the locks do."""
-        row_ranges = self.sampler.row_ranges(self._distinct)
+        row_ranges = []
+        for store in self._distinct:  # Before Python 3.12, a comprehension would be slower.
+            row_ranges.append(store.latest() if self.alpha is None else store.priorities.refresh())
         if len(row_ranges) < len(self.stores):  # Two views of one store must see one moment.
             row_ranges = [row_ranges[place] for place in self._places]
         if self._items is None or not have_tables(row_ranges, self._tables):
@@ -349,8 +351,8 @@ class Query:
 
         `indexes` has the addresses of episode indexes to use in place of the stores' own.
         """
-        if self.plan is None:
-            return SampledIds(None, row_ranges, ids, BY_LINKS, chances)
+        if not self.locates and len(self._groups) < 2:
+            return SampledIds(self.plan, row_ranges, ids, BY_LINKS, chances)
         if indexes is None:
             indexes = self._indexes
             if self.locates:

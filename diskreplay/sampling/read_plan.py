@@ -1,6 +1,6 @@
 """`ReadPlan`: how to read a view's batches, worked out once from its stores' item schemas."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from diskreplay._native import gather, lookup
 from diskreplay._native.cold_reads import ColdReadDetector
-from diskreplay._native.gather import DamagedRowError, Gatherer, allocate_plain
+from diskreplay._native.gather import DamagedRowError, Gatherer, allocate_plain, made
 from diskreplay.batch import Batch, new_batch
 from diskreplay.common.types import MAX_IDS, SOURCE_SHIFT, Array
 from diskreplay.errors import CorruptStoreError
@@ -165,10 +165,10 @@ class ReadPlan:
             if self._decodes:
                 check = partial(self._verify, row_ranges, ids, found)
                 reading = Reading(ids, form, allocate, as_output, check, lengths, offsets)
-            batch = new_batch(_made(self.fields, arrays, convert, reading))
-            batch.__dict__ = _made(self._attributes, arrays, convert, reading)
+            batch = new_batch(made(self.fields, arrays, convert, reading))
+            batch.__dict__ = made(self._attributes, arrays, convert, reading)
             if self._masks:
-                batch.masks = _made(self._masks, arrays, convert, reading)
+                batch.masks = made(self._masks, arrays, convert, reading)
             if reading and reading.packed:
                 unpack(reading.packed)
         except DamagedRowError as error:
@@ -212,16 +212,6 @@ class ReadPlan:
         rows = self.gatherer.rows_read(row_ranges, ids, found)
         for source in np.unique(rows >> SOURCE_SHIFT):
             verify_rows(row_ranges[source].table, rows[rows >> SOURCE_SHIFT == source] % MAX_IDS)
-
-
-def _made(
-    values: Mapping[str, Any], arrays: Sequence[Array], convert: Any, reading: Reading | None
-) -> dict[str, Any]:
-    """Each `Value`, from the ops' arrays. Before Python 3.12, a comprehension would be slower."""
-    made = {}
-    for name, value in values.items():
-        made[name] = convert(arrays[value]) if type(value) is int else value(arrays, reading)
-    return made
 
 
 def _only_item(output: Callable[[Array], Any], array: Array) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -72,10 +72,6 @@ class Uniform:
         self, store: ReadableStore, rule: Rule | None, filters: Filters
     ) -> Selection:
         return Selection(rule, filters)
-
-    def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
-        """The stores as they are now."""
-        return [store.latest() for store in stores]
 
     def totals(self, items: Selections) -> Array:
         """For each store, the sum of the numbers to which its items' chances are in proportion."""
@@ -191,11 +187,6 @@ class ByWeight(Uniform):
             followers = (known for known in store.priorities.followers if known())
             store.priorities.followers = [*followers, weakref.ref(selection)]
         return selection
-
-    def row_ranges(self, stores: Sequence[ReadableStore]) -> list[RowRange]:
-        if self.alpha is None:
-            return super().row_ranges(stores)
-        return [store.priorities.refresh() for store in stores]
 
     def totals(self, items: Selections) -> Array:
         return np.array([tree.root for tree in _trees(items)])
