@@ -1,5 +1,6 @@
 """The writer's threads: one commits every few seconds, and others make the next files."""
 
+import os
 import queue
 import threading
 import weakref
@@ -10,6 +11,13 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 _COMMIT_SECONDS = 2.0
 _CLOSE_SECONDS, _EXIT_SECONDS = 10.0, 1.0
+
+
+def _wait_for_turns() -> None:
+    """Keep this thread, when it wakes, from taking the core of the writer that woke it."""
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class Background:
@@ -45,6 +53,7 @@ class Background:
             self._thread.join(seconds)
 
     def _run(self, commit: Callable[[], None], close: Callable[[], None]) -> None:
+        _wait_for_turns()
         while True:
             order = "commit"
             with suppress(queue.Empty):
@@ -64,6 +73,7 @@ class _Maker(threading.Thread):
         self.orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     def run(self) -> None:
+        _wait_for_turns()
         while order := self.orders.get():
             order()
             del order  # It keeps its `Spare` alive.
