@@ -16,6 +16,7 @@ from cython import (
     inline,
     nogil,
     pointer,
+    sizeof,
     void,
 )
 from cython.cimports.diskreplay._native.memory import (
@@ -101,6 +102,7 @@ class RowWriter:
     _tails: Ints
     _near: int64
     _drafts: Bytes
+    _values: pointer[Value]  # Those of the drafts.
     _most_drafts: int64
     _first_draft: int64
     _size: int64
@@ -118,7 +120,9 @@ class RowWriter:
     def __init__(self, layout: Any) -> None:
         placing, sharing, watched = layout.placing, layout.sharing, layout.watching
         drafts = np.zeros((1 + BLOCK_BYTES // layout.size, layout.size), np.uint8)
-        self._arrays, self._compares = (drafts, placing, sharing, watched), layout.compares
+        values = np.zeros((len(drafts), len(sharing), sizeof(Value)), np.uint8)
+        self._arrays = drafts, values, placing, sharing, watched
+        self._values, self._compares = cast(pointer[Value], bytes_of(values)), layout.compares
         self._drafts, self._most_drafts, self._size = bytes_of(drafts), len(drafts), layout.size
         self._inline, self._inline_count = cast(pointer[Inline], ints(placing)), len(placing)
         self._sharing, self._columns = cast(pointer[Sharing], ints(sharing)), len(sharing)
@@ -152,20 +156,20 @@ class RowWriter:
     @exceptval(check=False)
     def _write(self, columns: pointer[Bytes], start: int64, count: int64, mark: bint) -> int64:
         """Draft a block of rows, then store it: to hash bytes just written stalls the CPU."""
-        staged = cast(pointer[Value], columns[self._inline_count])
         goes_on: bint = True
         while start < count and goes_on:
             first, stop = start, min(start + self._most_drafts, count)
             self._first_draft, heap_stop = self.end, self.heap_used + BLOCK_BYTES
             while start < stop and self.heap_used < heap_stop and goes_on:
-                draft, values = self._draft_of(self.end), staged + start * self._columns
+                draft = self._draft_of(self.end)
+                values = self._values + (start - first) * self._columns
                 self._take(columns, start, draft, values)
                 goes_on = self._place(draft, values)
                 start += goes_on
             if mark and start == count:
                 self._draft_of(self.end - 1).flags |= END_OF_CALL
             for index in range(start - first):
-                self._store(self._first_draft + index, staged + (first + index) * self._columns)
+                self._store(self._first_draft + index, self._values + index * self._columns)
         return start
 
     @cfunc
@@ -186,11 +190,14 @@ class RowWriter:
         for column in range(self._inline_count):
             offset, size = self._inline[column].offset, self._inline[column].size
             copy_small(cast(Bytes, draft) + offset, columns[column] + row * size, size)
+        spans = cast(pointer[Span], columns[self._inline_count]) + row * self._columns
         runs = cast(pointer[Span], columns + self._inline_count + 1)
         for column in range(self._columns):
-            if runs[column].address:
-                values[column].address = runs[column].address + row * runs[column].length
-                values[column].length = runs[column].length
+            run = runs[column]
+            span = (
+                Span(run.address + row * run.length, run.length) if run.address else spans[column]
+            )
+            values[column].address, values[column].length = span.address, span.length
 
     @cfunc
     @inline

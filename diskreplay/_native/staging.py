@@ -155,19 +155,19 @@ def address_of(array: Array) -> int64:
 
 
 def point_at(arrays: Sequence[Any], values: Array, column: int64) -> list[Any]:
-    """Write each array's address and length at the start of `values[row, column]`.
+    """Write each array's address and length at `values[row, column]`.
 
     Returns the arrays that these name, with a copy in place of any that is not C-contiguous.
     """
     array: ndarray
-    words, columns = length(values, 2), length(values, 1)
-    if len(arrays) != length(values, 0) or not 0 <= column < columns or words < 2:
+    columns = length(values, 1)
+    if len(arrays) != length(values, 0) or not 0 <= column < columns or length(values, 2) != 2:
         raise ValueError("the arrays do not fit the table")
-    value, kept = ints(values) + column * words, []
+    value, kept = ints(values) + 2 * column, []
     for array in arrays:
         if array is None:
             raise TypeError("a compiled loop got None for an array")
         kept.append(array := PyArray_GETCONTIGUOUS(array))
         value[0], value[1] = cast(int64, PyArray_DATA(array)), PyArray_NBYTES(array)
-        value += columns * words
+        value += 2 * columns
     return kept

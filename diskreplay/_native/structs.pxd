@@ -19,7 +19,7 @@ cdef struct Watched:  # The same for a column in the record, by offsets.
     int64 before
     int64 size
 
-cdef struct Value:  # A staged heap value, and then what the writer finds out about it.
+cdef struct Value:  # A draft's heap value, and what the writer finds out about it.
     Bytes address
     int64 length
     int64 offset

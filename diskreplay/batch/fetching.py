@@ -1,6 +1,5 @@
 """Finds the tensors in what a user gives, and fetches those on a device with one wait."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import partial
@@ -45,13 +44,12 @@ def map_nested(value: Any, change: Change, *, arrays: bool = False) -> Any:
 
 def on_device(values: Iterable[Any]) -> bool:
     """Whether any holds a tensor that is not on the host. A list is judged by its first item."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     for value in values:  # Every `extend` pays for this loop, so it makes few calls.
         if type(value) in _ON_HOST:
             continue
         if isinstance(value, dict):
             found = value and on_device(value.values())
-        elif isinstance(value, tensor):
+        elif is_tensor(value):
             found = not value.is_cpu
         elif isinstance(value, tuple | list):
             found = on_device(value[:1] if isinstance(value, list) else value)

@@ -36,8 +36,7 @@ LINKED = 32  # Only in staging: it goes on with its stream's episode, whatever i
 REVISED = 64  # Its call also wrote to the revision log, and counts only with those entries.
 PARTIAL = 128  # Rows of its episode are missing: before it if it is the first, after it if last.
 
-# A staged heap value: where the caller has it, and then what the writer finds out about it.
-ADDRESS, LENGTH, OFFSET, DIGEST, VALUE_WORDS = range(5)
+ADDRESS, LENGTH = range(2)  # Where the caller has a staged heap value.
 
 MAX_ROW_BYTES = 1 << 31
 
@@ -121,7 +120,7 @@ class Staging:
             if name in layout.inline
         }
         self.header = self.inline[HEADER_NAME]
-        self._values = np.zeros((count, len(layout.heap), VALUE_WORDS), np.int64)
+        self._values = np.zeros((count, len(layout.heap), 2), np.int64)
         starts = memory.ctypes.data + count * layout.placing[:, 0]
         self._sources = np.append(starts, [self._values.ctypes.data] + [0, 0] * len(layout.heap))
         self._runs = self._sources[len(starts) + 1 :].reshape(-1, 2)
@@ -145,7 +144,7 @@ class Staging:
 
     def spans(self, name: str) -> Array:
         """The address and the length of each value that `put_each` gave a heap column."""
-        return self._values[:, self._layout.heap[name], [ADDRESS, LENGTH]]
+        return self._values[:, self._layout.heap[name]]
 
     def put_inline(self, name: str, values: Any) -> None:
         """Copy the values of an inline column."""
@@ -156,8 +155,9 @@ class Staging:
         if name in self.inline:
             self.inline[name], self._sources[self._layout.inline[name]] = rows, address_of(rows)
         else:
-            self._runs[self._layout.heap[name]] = address_of(rows), rows.nbytes // self.count
-            self._alive[name] = rows
+            column, self._alive[name] = self._layout.heap[name], rows
+            self._runs[column, ADDRESS] = address_of(rows)
+            self._runs[column, LENGTH] = rows.nbytes // self.count
 
     def put_each(self, name: str, values: Sequence[Array]) -> None:
         """Give a heap column one array per row."""
