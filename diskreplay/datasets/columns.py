@@ -153,6 +153,13 @@ class Column:
         """`length` of these rows. `sources` says which, given their numbers in the new column."""
         return self._with_rows(length, lambda a, b: self.take(sources(np.arange(a, b))))
 
+    def without(self, rows: Array, shift: int = 0) -> Column:
+        """The other rows, or those `shift` after them."""
+        length, places = self.length - len(rows), rows - np.arange(len(rows))
+        if len(rows) == 1 and rows[0] == length:
+            return self.rows(shift, shift + length)
+        return self.picked(length, lambda kept: kept + places.searchsorted(kept, "right") + shift)
+
     def _with_rows(self, length: int, read: Callable[[int, int], Array]) -> Column:
         shape = (length, *self.shape[1:])
         return replace(self, shape=shape, read=read, transcode=None) if self.shape else self

@@ -11,18 +11,16 @@ from typing import Any
 
 from diskreplay.common.advice import option
 from diskreplay.datasets import checks
-from diskreplay.datasets.checks import PARTIAL_SUFFIXES, listed, natural_key, reading
+from diskreplay.datasets.checks import PARTIAL_SUFFIXES, SAVE_ARRAYS, listed, natural_key, reading
 from diskreplay.datasets.files.npz import DAMAGE
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import path_format
+from diskreplay.datasets.readers import SUFFIX, path_format
 from diskreplay.datasets.readers.dreamer import in_chains
 from diskreplay.datasets.segments import SPLITS
 from diskreplay.errors import DatasetError
 
-_ARRAYS = (".npz", ".h5", ".hdf5", ".hdf")
 _SPLIT = re.compile(rf"(?:^|[/_=-])({'|'.join(SPLITS)})(?:$|[/_.-])")
 _SHARD = re.compile(r"(.*[-_.])(\d{1,5})(-of-(\d{1,5}))(?:-[0-9a-f]{16})?(\..+)")
-_SUFFIX = re.compile(r"\.(npz|h5|hdf5|parquet|arrow|feather|csv|tsv|jsonl)(\.gz|\.bz2|\.zst)?$")
 _MAX_MEMBERS = 2_000_000
 
 
@@ -38,7 +36,7 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     named = (p.with_suffix("") if p.suffix in PARTIAL_SUFFIXES else p for p in _walk(source, 0))
     found = _with_absent_shards(list(dict.fromkeys(named)))
     wholes = [path for path in found if path.is_dir()]  # Such as LeRobot datasets.
-    arrays = [path for path in found if path.suffix.lower() in _ARRAYS]
+    arrays = [path for path in found if (match := SUFFIX.search(path.name)) and match["arrays"]]
     loose = {path.parent for path in found if path.suffix == ".npy"}
     # Beside npz or HDF5 files, .npy files are extras.
     arrays += loose.difference(path.parent for path in arrays)
@@ -55,7 +53,10 @@ def find_parts(source: Path, job: Job) -> list[Path]:
             )
         found = [path for path in found if path.parent == source or path == source]
         parts = own
-    _refuse_twins(parts)
+    seen: dict[str, Path] = {}
+    for path in parts:  # The same data in two formats would be imported twice.
+        if (twin := seen.setdefault(SUFFIX.sub("", str(path)), path)) != path:
+            raise DatasetError(f"{twin.name} and {path.name} may be the same data; move one away")
     _note_others(found, set(parts), job)
     folders = loose.intersection(parts)
     counts = Counter(p.stem for p in found if p.suffix == ".npy" and p.parent in folders)
@@ -70,20 +71,13 @@ def find_parts(source: Path, job: Job) -> list[Path]:
     return list(job.shards)
 
 
-def _refuse_twins(parts: list[Path]) -> None:
-    """The same data in two formats would be imported twice."""
-    seen: dict[str, Path] = {}
-    for path in parts:
-        if (twin := seen.setdefault(_SUFFIX.sub("", str(path)), path)) != path:
-            raise DatasetError(f"{twin.name} and {path.name} may be the same data; move one away")
-
-
 def _with_absent_shards(found: list[Path]) -> list[Path]:
     """Add the files that names such as `train-00002-of-00003.parquet` show to be absent."""
     series: dict[tuple[Any, ...], set[int]] = defaultdict(set)
     for path in found:
-        match = _SHARD.fullmatch(path.name)
-        if match and (path.suffix.lower() in _ARRAYS or path_format(path) == "table"):
+        if (match := _SHARD.fullmatch(path.name)) and (
+            SUFFIX.search(path.name) or path_format(path)
+        ):
             start, number, of, total, end = match.groups()
             series[path.parent, start, len(number), of + end, int(total)].add(int(number))
     absent = [
@@ -126,15 +120,11 @@ def _why_none(found: list[Path]) -> str:
         if path.suffix in (".bag", ".mcap"):
             checks.check_file(path, path.name)
     pickles = [path for path in found if path.suffix in (".pt", ".pth", ".pkl", ".pickle")]
-    return (
-        f"the folder holds no .npz, .npy, HDF5 or table file, only "
-        f"{listed([path.name for path in pickles or found])}; "
-        + (
-            f"pickles are never loaded; {checks.SAVE_ARRAYS}"
-            if pickles
-            else "give a dataset's own folder"
-        )
+    names = listed([path.name for path in pickles or found])
+    way_out = (
+        f"pickles are never loaded; {SAVE_ARRAYS}" if pickles else "give a dataset's own folder"
     )
+    return f"the folder holds no .npz, .npy, HDF5 or table file, only {names}; {way_out}"
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:

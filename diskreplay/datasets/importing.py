@@ -113,12 +113,16 @@ def import_dataset(
     with staged(path) as draft, _start(source, draft.parent, **options) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
         segments = cache if cache.is_whole else read_segments(parts, job)
-        fields, detects = flatten(nest(plan.fields)), job.detects_resets
+        fields, detects = flatten(nest(plan.fields)), set(job.detects_resets) == {True}
         with (
             ReplayBuffer(draft, mode="x", fields=fields, detect_resets=detects) as buffer,
             progress_bar("Importing", plan.episodes.rows, progress) as advance,
         ):
             store(segments, plan, buffer, advance)
+            if detects and (
+                more := len(buffer.episode_table()["length"]) - len(plan.episodes.lasts)
+            ):
+                job.note(f"{more} episodes end with no flag, where next_obs is not the next obs")
             fps = frame_rate(job.metadata)
             buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
             buffer.attrs["source"] = _describe(source, job)

@@ -55,8 +55,8 @@ class Job:
     """The key that was read as terminations, if no other flag tells time limits from them."""
     lacks_time_limits: bool = False
     """Whether no key is known to mark them, though the lengths may yet show that a flag does."""
-    detects_resets: bool = False
-    """Whether `next_obs` shows where episodes end, and so will for rows that are added later."""
+    detects_resets: list[bool] = field(default_factory=list)
+    """Whether `next_obs` shows resets in each run of steps. If all agree, the store looks too."""
     left_out: dict[str, str] = field(default_factory=dict)
     """Why each incomplete episode or file was left out, by its `place`."""
     notes: dict[str, None] = field(default_factory=dict)

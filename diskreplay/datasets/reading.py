@@ -21,6 +21,7 @@ from diskreplay.datasets.finding import split_of
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.readers import READERS, path_format, read_path, recognise
 from diskreplay.datasets.roles import SUCCESSES, TASKS
+from diskreplay.datasets.rules.resets import refuse_snapshots
 from diskreplay.datasets.segments import Segment, spans
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLES
@@ -34,7 +35,9 @@ def read_segments(parts: list[Path], job: Job) -> Iterator[Segment]:
         job.current_file = str(path.relative_to(job.root)) if is_one_of_many else None
         labels = {"split": split} if (split := split_of(path, job)) else {}
         with job.attempt(path.name), ExitStack() as opened:
-            for segment in (each for each in _read_part(path, job, opened) if each.length):
+            for number, segment in enumerate(s for s in _read_part(path, job, opened) if s.length):
+                if job.in_folder and not number:
+                    refuse_snapshots(segment, job)
                 yield from _whole_episodes(_with_usual_labels(segment, labels, job), job)
     job.current_file = None
 
@@ -81,11 +84,10 @@ def _with_usual_labels(segment: Segment, labels: dict[str, Any], job: Job) -> Se
     for name, column in segment.columns.items():
         if job.skips(name, column):
             continue
-        if column.problem or top(name) in ROLES or column.length == segment.length:
-            columns[name] = column
-        elif not column.shape:
+        is_field = column.problem or top(name) in ROLES or column.length == segment.length
+        if not is_field and not column.shape:
             labels[name] = column.load()
-        elif column.squeezed().shape == (count,):
+        elif not is_field and column.squeezed().shape == (count,):
             job.note(f"{name!r} has one value for each episode, and is stored as a label")
             labels[name] = Column.per_step(name, column.squeezed().load(), segment.lasts)
         else:
@@ -108,28 +110,22 @@ def _positive(flag: Column) -> Column:
 
 
 def _whole_episodes(segment: Segment, job: Job) -> Iterator[Segment]:
-    """A segment, less its damaged episodes."""
-    lost = job.once(segment.name, _damaged, segment, job) if job.skip_incomplete else []
-    start = 0
-    for first, stop in (*lost, (segment.length, 0)):
-        if start < first:
-            yield segment.part(start, first) if lost else segment
-        start = stop
-
-
-def _damaged(segment: Segment, job: Job) -> list[tuple[int, int]]:
-    """The start and stop of each episode with values that cannot be read."""
-    with suppress(IncompleteError):
-        _read_all(segment)
-        return []
-    found: list[tuple[int, int]] = []
+    """A segment or, if it is damaged, each of its episodes that is not."""
+    if not job.skip_incomplete or job.once(segment.name, _is_whole, segment):
+        yield segment
+        return
     for number, span in enumerate(episodes := spans(segment.lasts)):
         name = segment.name if len(episodes) == 1 else f"episode {number} of {segment.name}"
         with job.attempt(name):
-            _read_all(segment.part(*span))
-            continue
-        found.append(span)
-    return found
+            _read_all(episode := segment.part(*span))
+            yield episode
+
+
+def _is_whole(segment: Segment) -> bool:
+    with suppress(IncompleteError):
+        _read_all(segment)
+        return True
+    return False
 
 
 def _read_all(segment: Segment) -> None:

@@ -14,12 +14,14 @@ import numpy as np
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import listed
-from diskreplay.datasets.columns import NO_ROWS, Column, Columns, rows_of, top
+from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, rows_of, top
 from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 
 SPLITS = ("train", "val", "valid", "validation", "test", "eval")
+Names = Collection[str]
+OUTCOMES = {*ROLES} - {"obs"}
 END_FLAGS = ("terminated", "truncated")
 SOURCE_EPISODE = "source_episode"
 """The label for the number that the source gave an episode."""
@@ -44,6 +46,7 @@ class Segment:
     - "cut": a reset follows it. One with none of these four marks is interrupted.
     - "succeeds": it ends in success, and so never at a time limit.
     - "lacks_start": its first steps are lost. This mark alone is on its first row.
+    - "ends_file": it is the last of one of a table's files.
     - "torn": it may have had steps in a file that was left out.
     """
     labels: dict[str, Any]
@@ -54,6 +57,11 @@ class Segment:
     @property
     def length(self) -> int:
         return int(self.lasts[-1]) + 1 if len(self.lasts) else 0
+
+    def whole(self, role: str) -> Column | None:
+        """The first column with a role, if it has a row for each step."""
+        column = first_under(self.columns, role)
+        return column if column and column.length == self.length else None
 
     def part(self, start: int, stop: int) -> "Segment":
         """The episodes that lie between two rows."""
@@ -66,6 +74,21 @@ class Segment:
         labels = self.labels | rows_of(labels, start, stop)
         columns, resumes = rows_of(self.columns, start, stop), self.resumes and not start
         return Segment(self.name, columns, within(self.lasts), marks, labels, resumes)
+
+    def without(self, rows: Array, early: Names, late: Names = ()) -> "Segment":
+        """Less some rows, as `paired`. An end among them moves to the row before it."""
+
+        def moved(ends: Array) -> Array:
+            return np.setdiff1d(ends - rows.searchsorted(ends, "right"), [-1])
+
+        starts = self.marks.get("lacks_start", NO_ROWS)
+        marks = {name: moved(ends) for name, ends in self.marks.items()}
+        marks["lacks_start"] = starts - rows.searchsorted(starts)
+        labels = {
+            n: v.without(rows) if isinstance(v, Column) else v for n, v in self.labels.items()
+        }
+        columns = paired(self.columns, rows, self.length, early, late)
+        return Segment(self.name, columns, moved(self.lasts), marks, labels)
 
 
 def episodes(
@@ -176,39 +199,37 @@ def number_label(name: str) -> dict[str, int]:
 
 def with_next_states(columns: Columns, lasts: Array) -> Columns:
     """Split each state that has a final value for each episode into `X` and `next_X`."""
-    tops, rows = set(map(top, columns)), lasts[-1] + 1 + len(lasts)
-    before, after = dict(columns), {}
+    finals = lasts + np.arange(1, len(lasts) + 1)
+    return paired(columns, finals, finals[-1] + 1)
+
+
+def paired(
+    columns: Columns, finals: Array, rows: int, early: Names = (), late: Names = ()
+) -> Columns:
+    """The steps in so many rows, of which `finals` have only an episode's final state.
+
+    A field under a name in `early` is in its step's row, and one in `late` in the row after. Any
+    other with that many rows is a state, and gives `X` and `next_X`.
+    """
+    tops, steps, after = set(map(top, columns)), dict(columns), {}
     for name, column in columns.items():
-        is_state = top(name) == "obs" or top(name) not in ROLES
-        if is_state and column.length == rows and f"next_{top(name)}" not in tops:
-            before[name], after[f"next_{name}"] = (_steps(column, lasts, late) for late in (0, 1))
-    return before | after
+        is_late, role = name in late or top(name) in late, top(name)
+        if is_late or name in early or role in early:
+            if column.length == rows or role in ROLES:
+                steps[name] = column.fitting(rows).without(finals, is_late)
+        elif column.length == rows and role not in OUTCOMES and f"next_{role}" not in tops:
+            steps[name], after[f"next_{name}"] = column.without(finals), column.without(finals, 1)
+    return steps | after
 
 
 def observed(
-    name: str, columns: Columns, finals: Array, job: Job, late: Any = (), over: Array | None = None
+    name: str,
+    columns: Columns,
+    finals: Array,
+    job: Job,
+    late: Names = (),
+    over: Array | None = None,
 ) -> Segment:
-    """`episodes` of columns that are to be `shifted`, given the rows of the final observations."""
-    lasts = finals - np.arange(1, len(finals) + 1)
-    return episodes(name, shifted(columns, lasts, late), lasts, job, over=over)
-
-
-def shifted(columns: Columns, lasts: Array, late: Collection[str] = ()) -> Columns:
-    """The steps of a format that has a row for each observation, so one more in each episode.
-
-    The fields under a name in `late` are in the row after their step's. The action of an episode's
-    last row, unless it is late, is no step's.
-    """
-    moved = {name: c for name, c in columns.items() if top(name) in ("action", *late)}
-    moved = {name: _steps(column, lasts, top(name) in late) for name, column in moved.items()}
-    return with_next_states(columns | moved, lasts)
-
-
-def _steps(column: Column, lasts: Array, late: int) -> Column:
-    """A column less each episode's last row or, if it is `late`, its first."""
-    length = int(lasts[-1]) + 1
-    if len(lasts) == 1:
-        return column.fitting(length + 1).rows(late, late + length)
-    return column.fitting(length + len(lasts)).picked(
-        length, lambda r: r + lasts.searchsorted(r) + late
-    )
+    """`episodes` of a format with a row for each observation, so one more in each episode."""
+    steps = paired(columns, finals, finals[-1] + 1, ("action",), late)
+    return episodes(name, steps, finals - np.arange(1, len(finals) + 1), job, over=over)

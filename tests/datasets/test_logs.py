@@ -154,11 +154,76 @@ def test_a_log_that_starts_within_an_episode(load):
     assert data.labels["complete"].tolist() == [False, True, True, True]
 
 
-def test_the_same_file_in_two_formats_is_refused(tmp_path):
-    for name in "run.npz", "run.hdf5":
-        save(tmp_path / "set" / name, d4rl())
-    with pytest.raises(DatasetError, match=r"run\.hdf5 and run\.npz may be the same data"):
+@pytest.mark.parametrize(
+    "twins", [("hdf5", "npz"), ("h5", "hdf"), ("parquet", "pq"), ("CSV", "ndjson.gz")]
+)
+def test_the_same_file_in_two_formats_is_refused(tmp_path, twins):
+    for suffix in twins:
+        save(tmp_path / "set" / f"run.{suffix}", d4rl())
+    with pytest.raises(DatasetError, match=r"run.{} and run.{} may be the same".format(*twins)):
         Imported(tmp_path / "set", tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["npz", "roomy", "csv"])
+def test_saves_of_one_growing_buffer_are_refused(tmp_path, kind):
+    frame, _, is_last = observations()
+    frame = frame.assign(obs=frame["obs"] + 1, terminated=is_last)
+    (tmp_path / "set").mkdir()
+    for count in 14, 22:
+        if kind == "csv":
+            frame[:count].to_csv(tmp_path / f"set/log_{count}.csv", index=False)
+        else:
+            room = (0, 40 - count if kind == "roomy" else 0)
+            arrays = {key: np.pad(frame[key][:count], room) for key in frame}
+            save(tmp_path / f"set/buffer_{count}.npz", arrays)
+    with pytest.raises(DatasetError, match="saves of one buffer; import only the newest"):
+        Imported(tmp_path / "set", tmp_path, padding="drop")
+
+
+def test_runs_that_were_joined_end_to_end_stay_apart(load):
+    obs = np.append(np.arange(13.0), np.arange(100.0, 117))
+    arrays = {"obs": obs, "next_obs": obs + 1, "action": np.ones(30)}
+    arrays |= {"terminals": flags(30, 4, 29), "timeouts": flags(30, 9, 19)}
+    data = load(arrays)
+    assert (data.lengths, "1 episodes end with no flag" in data.warnings) == (
+        [5, 5, 3, 7, 10],
+        True,
+    )
+    assert load(arrays, streams=1).lengths == [5, 5, 10, 10]
+
+
+def test_masks_alone_must_be_named(load):
+    arrays = d4rl(terminals=None, timeouts=None, masks=1.0 - flags(6, 1, 5))
+    with pytest.raises(DatasetError, match=r"roles=\{'terminated': 'masks'\}"):
+        load(arrays)
+    assert load(arrays, roles={"terminated": "masks"}).where("terminated") == [1, 5]
+    assert load(arrays, roles={"terminated": None}).lengths == [6]
+
+
+@pytest.mark.parametrize(
+    "marks", [{"episode": [0, 0, 1, 1, 2, 2]}, {"next_obs": [1, 9, 3, 9, 5, 9]}]
+)
+def test_masks_that_are_zero_only_at_ends_are_terminations(load, marks):
+    data = load({"obs": np.arange(6), "masks": 1.0 - flags(6, 1, 5)} | marks)
+    assert (data.lengths, data.where("terminated")) == ([2, 2, 2], [1, 5])
+
+
+@pytest.mark.parametrize("layout", ["aloha", "robomimic"])
+def test_demonstrations_that_are_padded_with_zeros(load, layout):
+    real = np.pad(np.arange(1.0, 9).reshape(4, 2), ((0, 3), (0, 0)))
+    action, obs = ("action", "observations") if layout == "aloha" else ("actions", "obs")
+    arrays = {action: real, f"{obs}/effort": 0 * real, f"{obs}/qpos": real}
+    arrays = {"data/demo_0/" * (layout != "aloha") + key: v for key, v in arrays.items()}
+    data = load(arrays, "data.hdf5")
+    assert (data.source["format"], data.lengths) == (layout, [4])
+    assert load(arrays, "data.hdf5", padding="keep").lengths == [7]
+
+
+def test_padding_after_a_flag_may_have_the_final_observation_and_a_clock(load):
+    real, seen = np.arange(6) < np.array([[[3], [4]], [[4], [5]]])
+    arrays = {"obs": 5.0 * seen, "action": real, "dones": seen & np.roll(~real, -1) & real}
+    data = load(arrays | {"t": np.arange(12).reshape(2, 6)}, format="episode-major")
+    assert data.lengths == [3, 4]
 
 
 @pytest.mark.parametrize("group", ["episode_{}", "traj_{}", "run{}"])

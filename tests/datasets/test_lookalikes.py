@@ -46,13 +46,26 @@ def test_a_column_with_a_telling_name_moves_and_splits_nothing(load, marks, colu
     assert data.labels["complete"].all()
 
 
-def test_a_clock_that_ticks_unevenly_sorts_only_if_it_is_named(load):
-    arrays = STEPS | {"timestamp": NOISE.cumsum(), "terminated": IS_LAST}
-    arrays = {key: values[NOISE.argsort()] for key, values in arrays.items()}
-    with pytest.raises(DatasetError, match=r"roles=\{'step': 'timestamp'\}"):
-        load(arrays)
-    assert_array_equal(load(arrays, roles={"step": "timestamp"})["obs"], STEPS["obs"])
-    assert_array_equal(load(arrays, roles={"step": None})["obs"], arrays["obs"])
+@pytest.mark.parametrize(
+    "masks", [STEP != 2, STEP < 5, NOISE > 0.5], ids=["one invalid step", "runs", "bootstrap"]
+)
+def test_masks_that_ids_contradict_are_an_ordinary_field(load, masks):
+    data = load(STEPS | {"episode": EPISODE, "masks": masks})
+    assert (data.lengths, data.where("terminated")) == (LENGTHS, [])
+
+
+@pytest.mark.parametrize("more", [0, 1], ids=["alike episodes", "other rows later"])
+def test_runs_that_start_alike_are_no_snapshots(tmp_path, more):
+    for count in 20, 30:
+        steps = np.arange(count)
+        obs = steps % 5 + more * (steps // 5 + count * (steps > 15))
+        save(tmp_path / f"set/{count}.npz", {"obs": obs, "terminated": steps % 5 == 4})
+    assert Imported(tmp_path / "set", tmp_path).lengths == [5] * 10
+
+
+def test_transitions_that_seldom_follow_each_other_are_not_cut(load):
+    flagged = {"terminated": IS_LAST, "truncated": flags(30)}
+    assert load(STEPS | flagged | {"next_obs": NOISE}).lengths == LENGTHS
 
 
 def test_a_step_of_training_for_each_episode_is_no_sign_of_envs_in_turn(load):

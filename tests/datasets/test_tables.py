@@ -472,33 +472,38 @@ CLOCKS = {
     "every fourth frame": lambda frame: frame.assign(step=frame["step"] * 4),
     "seconds": lambda frame: frame.assign(timestamp=frame["step"] / 30).drop(columns="step"),
     "one count, no ids": lambda frame: frame.assign(step=frame.index).drop(columns="episode"),
-    "seeds": lambda frame: frame.assign(seed=frame["episode"] // 2, episode=frame["episode"] % 2),
+    "no ids": lambda frame: frame.drop(columns="episode"),
 }
+ORDERS = [np.arange(22)[::-1], np.random.default_rng(0).permutation(22)]
 
 
-@pytest.mark.parametrize("clock", CLOCKS)
-@pytest.mark.parametrize("order", [np.arange(22)[::-1], np.random.default_rng(0).permutation(22)])
-def test_rows_are_put_in_the_order_of_any_clock(load, clock, order):
+def two_runs(frame):
+    return frame.assign(seed=frame["episode"] // 2, episode=frame["episode"] % 2)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_runs_that_reuse_ids_are_kept_apart(load, order):
     frame = steps(5, 7, 4, 6).assign(terminated=flags(22, 4, 11, 15, 21))
-    data = load(CLOCKS[clock](frame).iloc[order].to_csv())
+    data = load(two_runs(frame).iloc[order].to_csv())
     found = np.split(data["obs"], np.cumsum(data.lengths)[:-1])
     assert sorted(map(list, found)) == frame.groupby("episode")["obs"].apply(list).tolist()
 
 
-def test_pieces_of_an_episode_are_ordered_by_a_count_that_skips_frames(load):
-    frame = CLOCKS["every fourth frame"](steps(40))
-    assert load(pd.concat([frame[25:], frame[:25]]).to_csv())["obs"].tolist() == [*range(40)]
-
-
-def test_rows_that_cannot_be_put_in_order_are_refused(load):
-    frame = steps(5, 7, 4, 6).sample(frac=1, random_state=0)
+@pytest.mark.parametrize("clock", CLOCKS)
+@pytest.mark.parametrize("order", ORDERS)
+def test_rows_that_a_clock_shows_to_be_out_of_order_are_refused(load, clock, order):
+    frame = CLOCKS[clock](steps(5, 7, 4, 6).assign(terminated=flags(22, 4, 11, 15, 21)))
     with pytest.raises(DatasetError, match=r"out of order.*roles=\{'step': None\}"):
-        load(text := frame.drop(columns="episode").to_csv())
-    assert load(text, roles={"step": None})["obs"].tolist() == frame["obs"].tolist()
-    with pytest.raises(DatasetError, match=r"roles=\{'step': 'time'\}"):
-        load(text := frame.assign(time=frame["step"] / 30).drop(columns="step").to_csv())
-    data = load(text, roles={"step": "time"})
-    assert (sorted(data.lengths), np.count_nonzero(np.diff(data["obs"]) != 1)) == ([4, 5, 6, 7], 3)
+        load(text := frame.iloc[order].to_csv())
+    kept = load(text, roles={"step": None, "episode": None})
+    assert kept["obs"].tolist() == frame["obs"].iloc[order].tolist()
+    assert load(frame.to_csv()).lengths == [5, 7, 4, 6]
+
+
+def test_pieces_of_an_episode_that_are_out_of_order_are_refused(load):
+    frame = CLOCKS["every fourth frame"](steps(40))
+    with pytest.raises(DatasetError, match="out of order"):
+        load(pd.concat([frame[25:], frame[:25]]).to_csv())
 
 
 @pytest.mark.parametrize(
@@ -518,7 +523,7 @@ def test_other_columns_leave_the_order_alone(load, column):
 
 
 def test_runs_that_number_their_episodes_alike_stay_apart(load):
-    frame = CLOCKS["seeds"](steps(5, 7, 4, 6)).drop(columns="step")
+    frame = two_runs(steps(5, 7, 4, 6)).drop(columns="step")
     assert load(frame.to_csv()).lengths == [5, 7, 4, 6]
 
 

@@ -44,13 +44,19 @@ _EXTRAS = {
 FORMATS = tuple({**_EXTRAS, **READERS})
 ALIASES = {"parquet": "table", "rllib": "table", "npz": None, "hdf5": None}
 """Other names that `format=` takes. A container's name leaves the layout to be recognised."""
-_TABLE = r"(?i).*\.(parquet|pq|arrow|feather|(csv|tsv|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)"
+SUFFIX = re.compile(
+    r"(?i)\.((?P<arrays>npz|h5|hdf5?)"
+    r"|parquet|pq|arrow|feather|(csv|tsv|jsonl|ndjson)(\.gz|\.bz2|\.zst)?)$"
+)
+"""Those of data files. Any but that of `arrays` is a table's."""
 
 
 def path_format(path: Path) -> str | None:
     """The format that takes this path whole, if any. A table counts even if it is absent."""
     if not path.is_dir():
-        is_table = re.fullmatch(_TABLE, path.name) or is_json_list(path)
+        is_table = ((match := SUFFIX.search(path.name)) and not match["arrays"]) or is_json_list(
+            path
+        )
         starts = rb'PAR1|\{"type": ?"(Sample|MultiAgent)Batch"'
         return "table" if is_table or starts_with(path, starts) else None
     if any((path / "meta" / n).is_file() for n in ("info.json", "tasks.jsonl", "tasks.parquet")):

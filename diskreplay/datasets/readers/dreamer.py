@@ -5,7 +5,7 @@ and a file is an episode. In DreamerV3 it is the one chosen there, and a file is
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +17,9 @@ from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, r
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers.padding import is_used
 from diskreplay.datasets.roles import with_outcomes
+from diskreplay.datasets.rules.keys import has_nan_row
+from diskreplay.datasets.rules.padding import is_used
 from diskreplay.datasets.segments import Segment, count_steps, has_flags, number_label, observed
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
@@ -60,13 +61,6 @@ def matches(file: File) -> bool:
         return False
     are_zero = not any(is_used(column.take(firsts)).any() for column in (action, reward))
     return are_zero and bool(is_used(action.take(firsts + 1)).any())
-
-
-def has_nan_row(outcomes: Collection[Column]) -> bool:
-    """Whether actions and rewards start with a row of NaNs, since no step led to that row."""
-    return bool(outcomes) and all(
-        c.dtype.kind == "f" and c.length > 1 and np.isnan(c.read(0, 1)).all() for c in outcomes
-    )
 
 
 def read(file: File, job: Job) -> Iterator[Segment]:
@@ -138,7 +132,7 @@ def _pop_bounds(columns: Columns, length: int, is_whole: bool) -> tuple[Array, A
     if "is_first" not in rows and "step_type" in columns:  # dm_env's: first, middle or last.
         kinds = columns.pop("step_type").load()
         rows |= {"is_first": np.flatnonzero(kinds == 0), "is_last": np.flatnonzero(kinds == 2)}
-    if "is_first" not in rows and "reward" in columns and has_nan_row([columns["reward"]]):
+    if "is_first" not in rows and has_nan_row([columns.get("reward")]):
         rows["is_first"] = columns["reward"].rows_where(np.isnan)
     resets = np.setdiff1d(rows.get("is_first", NO_ROWS), [0]) - 1
     over = rows.get("is_last", np.append(resets, length - 1) if is_whole else resets)

@@ -7,29 +7,19 @@ import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
+from diskreplay.datasets import segments
 from diskreplay.datasets.checks import listed, malformed
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.job import OWN_KEY, Job
-from diskreplay.datasets.readers import boundaries, keys, padding, resets, stacked
+from diskreplay.datasets.readers import stacked
 from diskreplay.datasets.roles import COUNTER_ROLES, flat_roles, unknown_key, with_own_names
-from diskreplay.datasets.segments import (
-    END_FLAGS,
-    SOURCE_EPISODE,
-    Segment,
-    count_steps,
-    episodes,
-    flagged,
-    flagged_rows,
-    has_flags,
-    number_label,
-    with_next_states,
-)
+from diskreplay.datasets.rules import boundaries, keys, padding, resets
+from diskreplay.datasets.segments import END_FLAGS, SOURCE_EPISODE, Segment, count_steps
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, ROLES
 
 _EXPORTED_FLAGS = {"terminals", "timeouts"}
-_NEEDED = ("obs", "action", "reward", "terminated")
 
 
 def is_exported(file: File) -> bool:
@@ -49,13 +39,13 @@ def read(file: File, job: Job) -> Iterator[Segment]:
     if "fields" in own and is_exported(file) and not is_changed:
         without = [key for key in without if key not in own["fields"]]
         columns = with_own_names(file.columns("", without), own["fields"], job)
-        found: Iterable[Segment] = [flagged(name, columns, job)]
+        found: Iterable[Segment] = [segments.flagged(name, columns, job)]
     else:
         columns = file.columns("", [*without, "virtual"])
         if "virtual" in file.names:
             job.note("skipped 'virtual', which holds views of the other arrays")
         job.describe(scalars := _pop_metadata(columns, job))
-        found = segments(name, columns, job, number_label(name) | metadata | scalars)
+        found = read_columns(name, columns, job, segments.number_label(name) | metadata | scalars)
     for segment in found:
         if "episodes" in own:
             segment.labels |= _exported_labels(segment, own["episodes"], job)
@@ -94,7 +84,7 @@ def _pop_metadata(columns: Columns, job: Job) -> dict[str, Any]:
     return found
 
 
-def segments(
+def read_columns(
     name: str, source: Columns, job: Job, metadata: dict[str, Any], edges: Array | None = None
 ) -> Iterator[Segment]:
     """The steps in some columns, which have the source's names.
@@ -111,25 +101,21 @@ def segments(
     if not is_known and (edges is None or roles.isdisjoint(ROLES)):
         raise DatasetError(
             f"no known format has the keys {listed(dict.fromkeys(map(top, source)))}; name "
-            f"them with {option('roles', dict.fromkeys(_NEEDED, ...))}"
+            "them with " + option("roles", dict.fromkeys(("obs", "action", "reward", "done"), ...))
         )
-    found: Iterable[Segment] = ()
     if not job.streams and (axis := stacked.episode_axis(columns, job)) is not None:
-        found = stacked.read(name, columns, axis, job)
-    elif length := count_steps(columns):
-        found = _streams(name, source, length, job, metadata, edges)
-    return padding.only_steps(found, job)
+        return padding.only_steps(stacked.read(name, columns, axis, job), job)
+    return padding.only_steps(
+        _streams(name, source, count_steps(columns), job, metadata, edges), job
+    )
 
 
 def _streams(
     name: str, source: Columns, length: int, job: Job, metadata: dict[str, Any], edges: Array | None
 ) -> Iterator[Segment]:
-    room = length // (count := job.streams or 1)
-    for stream in range(count):
+    for stream in range(count := (job.streams or 1) if length else 0):
         own = stacked.stream_of(source, length, count, stream) if count > 1 else source
         own_edges = None if edges is None else (edges + count - 1 - stream) // count
-        if edges is None:
-            own = padding.cut(own, room, padding.filled(flat_roles(own, job), room, job))
         yield _steps(f"stream {stream}" if count > 1 else name, own, job, metadata, own_edges)
 
 
@@ -137,8 +123,9 @@ def _steps(
     name: str, source: Columns, job: Job, metadata: dict[str, Any], edges: Array | None
 ) -> Segment:
     """Those of one stream. Flags, marks and resets all end episodes."""
-    columns = flat_roles(source, job)
-    length = count_steps(columns)
+    room = count_steps(columns := flat_roles(source, job))
+    columns = padding.trimmed(columns, job, is_episode=False) if edges is None else columns
+    source = padding.cut(source, room, length := count_steps(columns))
     keys.add_implied_flags(columns, length, job)
     marks = boundaries.find_marks(source, columns, length, job, edges)
     columns, ends = marks.columns, marks.ends
@@ -146,24 +133,31 @@ def _steps(
         job.once(name, resets.refuse_turns, columns, length, ends, job)
     if marks.disorder:
         raise DatasetError(marks.disorder)
-    flags, cuts, is_flagged = flagged_rows(columns, length), NO_ROWS, has_flags(columns)
+    flags, cuts, is_flagged = (
+        segments.flagged_rows(columns, length),
+        NO_ROWS,
+        segments.has_flags(columns),
+    )
     if ends is None:
         is_one = not is_flagged and _is_one_episode(columns, length, job)
         ends = np.array([length - 1]) if is_one else NO_ROWS
     knows_limits = resets.knows_limits(columns)
-    lacks_terminations = knows_limits and job.roles.keys().isdisjoint(END_FLAGS)
-    if not (knows_limits or job.max_episode_steps or marks.are_all) and (
-        is_flagged or not len(ends)
-    ):
-        cuts, lacks_terminations = job.once(name, resets.find, columns, length, job), True
-    if lacks_terminations and columns.keys().isdisjoint(("terminated", "done")):
-        advice = option("roles", {"terminated": ...})
-        job.note(f"no key marks terminations; if one does, pass {advice}")
+    may_reset = not (marks.are_all or job.max_episode_steps) and (is_flagged or not len(ends))
+    if may_reset and not knows_limits:
+        cuts = job.once(name, resets.find, columns, length, job)
+    elif may_reset:
+        job.detects_resets.append(not job.streams and resets.are_rare(columns, length, flags))
     if marks.are_all and _stays_on(flags, ends):
         flags = np.intersect1d(flags, ends)
     lasts = np.unique(np.concatenate([flags, ends, cuts, [length - 1]]))
+    keys.add_masks(columns, lasts, job, marks.are_all)
+    is_untold = job.roles.keys().isdisjoint(END_FLAGS) if knows_limits else may_reset
+    if is_untold and columns.keys().isdisjoint(("terminated", "done")):
+        job.note(
+            f"no key marks terminations; if one does, pass {option('roles', {'terminated': ...})}"
+        )
     if (obs := first_under(columns, "obs")) and obs.length == length + len(lasts):
-        columns = with_next_states(columns, lasts)
+        columns = segments.with_next_states(columns, lasts)
     labels = dict(metadata) if job.in_folder or len(lasts) == 1 else {}
     if len(lasts) > 1 or job.max_episode_steps:
         labels.pop(SOURCE_EPISODE, None)
@@ -174,9 +168,11 @@ def _steps(
     are_shards = not marks.are_all and not np.isin(flags, ends).all()
     over = NO_ROWS if has_both or (are_shards and not marks.ids) else ends
     breaks = np.setdiff1d(marks.breaks, flags)
-    segment = episodes(name, columns, lasts, job, labels, np.setdiff1d(over, breaks))
+    segment = segments.episodes(name, columns, lasts, job, labels, np.setdiff1d(over, breaks))
     lacks_start = np.union1d(breaks + 1, boundaries.late_starts(marks))
     segment.marks |= {"cut": cuts, "lacks_start": lacks_start}
+    if edges is not None:
+        segment.marks["ends_file"] = np.intersect1d(edges - 1, lasts)
     if edges is not None and job.skip_incomplete:
         segment.marks["torn"] = boundaries.torn(name, lasts, marks, flags, edges)
     terminated, truncated = (np.intersect1d(segment.marks[role], lasts) for role in END_FLAGS)

@@ -11,22 +11,18 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.advice import option
+from diskreplay.datasets import segments
 from diskreplay.datasets.checks import malformed, natural_key, parse_json, read_json
 from diskreplay.datasets.columns import Column, Columns, first_under, top
 from diskreplay.datasets.files.file import File
 from diskreplay.datasets.files.hdf5 import Hdf5File
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.minari_spaces import compact, leaves, shape_of
-from diskreplay.datasets.readers import flat, keys, padding
+from diskreplay.datasets.readers import flat
 from diskreplay.datasets.roles import flat_roles, renamed, with_own_names, with_roles
-from diskreplay.datasets.segments import (
-    SPLITS,
-    Segment,
-    count_steps,
-    episode,
-    flagged_rows,
-    number_label,
-)
+from diskreplay.datasets.rules import keys
+from diskreplay.datasets.rules.padding import one_episode, trimmed
+from diskreplay.datasets.segments import SPLITS, Segment, count_steps, episode, number_label
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLE_KEYS, plain_name
 from diskreplay.fields.tree import join
@@ -75,7 +71,7 @@ def maniskill(file: Hdf5File, job: Job) -> Iterator[Segment]:
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
         derived = ("episode_id", "elapsed_steps", "reset_kwargs")
         entry = {key: value for key, value in by_name.get(name, {}).items() if key not in derived}
-        return _episode(name, columns, job, entry | labels)
+        return one_episode(name, flat_roles(columns, job), job, entry | labels)
 
     return _episodes(file, "", "traj", job, build)
 
@@ -90,7 +86,7 @@ def minari(file: Hdf5File, job: Job) -> Iterator[Segment]:
 
     def build(name: str, columns: Columns, labels: dict[str, Any]) -> Segment:
         if not (shapes or fields):  # Minari's own files have spaces.
-            return _episode(name, columns, job, labels)
+            return one_episode(name, flat_roles(columns, job), job, labels)
         for key in shapes.keys() & columns.keys():
             if len(shapes[key]) > 1 and columns[key].dtype.kind in "uO":  # It may be JPEG bytes.
                 columns[key] = as_in_space(columns[key], shapes[key])
@@ -146,6 +142,7 @@ def robomimic(file: Hdf5File, job: Job) -> Iterator[Segment]:
             columns = with_own_names(columns, own["fields"], job)
         else:  # `dones` marks success, often for many steps on end, so it stays an ordinary field.
             columns = with_roles(columns, job, {**ROLE_KEYS, "next_obs": ("next_obs",), "done": ()})
+            columns = trimmed(columns, job, is_episode=True)
         labels = shared | {mask: name in demos for mask, demos in masks.items()} | labels
         return _demonstration(name, columns, labels, is_libero, job)
 
@@ -170,8 +167,11 @@ def _demonstration(
             f"the row before, and the first is left out; {option('format', 'robomimic')} keeps the "
             "rows"
         )
-        seen, length = ("obs", "robot_states"), length - 1
-        columns = {k: c if top(k) in seen else c.rows(1, c.length) for k, c in columns.items()}
+        late = roles - {"obs", "robot_states"}
+        columns, length = (
+            segments.paired(columns, np.array([length - 1]), length, late=late),
+            length - 1,
+        )
     if "dones" not in columns or not length or roles & {*FLAGS} or "terminated" in job.roles:
         return episode(name, columns, job, labels)
     columns["dones"] = columns["dones"].squeezed()
@@ -239,51 +239,43 @@ def _any_groups(file: File, groups: list[str], job: Job) -> Iterator[Segment]:
                 labels["split" if top(group) in SPLITS else "group"] = top(group)
             if group in SPLITS:
                 job.describe({group: attrs} if attrs else {})
-                yield from _several(group, columns, job, labels)
-            elif not number_label(group.rpartition("/")[2]) and _holds_several(columns, job):
-                yield from _several(group, columns, job, labels | {"group": group} | attrs)
-            else:
-                job.note("each group that holds arrays was read as an episode")
-                labels |= number_label(re.sub(r"^\D+", "", group)) | attrs
-                yield _episode(group, columns, job, labels)
+            yield from _group(group, columns, job, labels, {} if group in SPLITS else attrs)
 
 
 def _numbered_keys(file: File, found: dict[str, dict[str, str]], job: Job) -> Iterator[Segment]:
     """`found` has the arrays' names in the file, by episode and then by key."""
-    numbers = sorted(found, key=natural_key)
-    for number in numbers:
+    for number in sorted(found, key=natural_key):
         columns = {key: replace(file.column(name), name=key) for key, name in found[number].items()}
-        if not (number_label(number) and number[0].isalpha()) and _holds_several(columns, job):
-            yield from _several(f"part {number}", columns, job, {"group": number})
-        else:
-            job.note(f"the number in {min(found[numbers[0]].values())!r} was read as an episode's")
-            labels = number_label(re.sub(r"^\D+", "", number))
-            yield _episode(f"episode {number}", columns, job, labels)
+        yield from _group(f"part {number}" if number.isdecimal() else number, columns, job, {}, {})
 
 
-def _holds_several(source: Columns, job: Job) -> bool:
+def _group(
+    name: str, source: Columns, job: Job, labels: dict[str, Any], attrs: dict[str, Any]
+) -> Iterator[Segment]:
+    """An episode or, unless it is named as one, a split's, a run's or a task's episodes."""
+    columns, is_named = flat_roles(source, job), number_label(name.rpartition("/")[2])
+    if name in SPLITS or (not is_named and _holds_several(columns, job)):
+        labels |= {} if name in SPLITS else {"group": name}
+        for segment in flat.read_columns(name, source, job, {}):
+            yield replace(segment, labels=labels | attrs | segment.labels)
+    else:
+        job.note("each group of arrays, or each number in their keys, was read as an episode")
+        labels |= number_label(re.sub(r"^\D+", "", name))
+        yield one_episode(name, columns, job, labels | attrs)
+
+
+def _holds_several(columns: Columns, job: Job) -> bool:
     """Whether these are a run's or a task's steps, by their ids, a list, or flags within them."""
-    columns = flat_roles(source, job)
     obs, length = first_under(columns, "obs"), count_steps(columns)
     if not (obs and length) or obs.length == length + 1:
         return False
     if any(columns[flag].squeezed().shape[1:] for flag in FLAGS if flag in columns):
         return True  # Each of several envs has its own.
-    ids, ends = keys.episode_ids(columns, length, job, False), flagged_rows(columns, length)
+    ids, ends = (
+        keys.episode_ids(columns, length, job, False),
+        segments.flagged_rows(columns, length),
+    )
     if keys.episode_lists(columns) or (ids and ids.read(0, 1) != ids.read(length - 1, length)):
         return True
     stays_on = 2 * np.count_nonzero(np.diff(ends) == 1) >= len(ends)
     return not stays_on and bool(ends[0] < length - 1)
-
-
-def _several(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Iterator[Segment]:
-    for segment in flat.segments(name, columns, job, {}):
-        yield replace(segment, labels=labels | segment.labels)
-
-
-def _episode(name: str, source: Columns, job: Job, labels: dict[str, Any]) -> Segment:
-    """One that anyone's script may have saved."""
-    room = count_steps(columns := flat_roles(source, job))
-    length = padding.filled(columns, room, job, is_episode=True)
-    keys.add_implied_flags(columns := padding.cut(columns, room, length), length, job)
-    return padding.paired(episode(name, columns, job, labels), job)

@@ -17,6 +17,7 @@ from diskreplay.datasets.files.images import from_opencv
 from diskreplay.datasets.files.npz import NpzFile
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import with_roles
+from diskreplay.datasets.rules.padding import one_episode
 from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode, episodes
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS
@@ -190,4 +191,4 @@ def aloha(file: File, job: Job) -> Iterator[Segment]:
             columns[name] = from_opencv(column) if is_swapped else column
     if fps := labels.get("fps") or labels.get("frame_rate"):
         job.metadata["fps"] = fps
-    yield episode(file.path.name, columns, job, labels)
+    yield one_episode(file.path.name, columns, job, labels)

@@ -11,9 +11,9 @@ from diskreplay.datasets.checks import IncompleteError, inside, malformed, read_
 from diskreplay.datasets.columns import TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.files import tfrecord
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers.padding import is_used, leaves_out
 from diskreplay.datasets.roles import TASKS, with_outcomes
-from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode
+from diskreplay.datasets.rules.padding import is_used, leaves_out
+from diskreplay.datasets.segments import SOURCE_EPISODE, Segment, count_steps, episode, paired
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import ROLE_KEYS
 
@@ -87,13 +87,10 @@ def _is_zero(column: Column | None, row: int) -> bool:
 
 def _without_padding(columns: Columns) -> Columns:
     """One step fewer, with the last observation as the `next_obs` of the step before it."""
-    steps = count_steps(columns) - 1
-    rows = {n: c if top(n) == "obs" else c.rows(0, steps) for n, c in columns.items()}
-    if steps > 0 and "terminated" in columns:
-        rows["terminated"] = columns["terminated"].rows(1, steps + 1)
-    if steps > 0 and _is_zero(columns.get("discount"), steps - 1):
-        rows["terminated"] = Column.flag("terminated", np.array([steps - 1]), steps)
-    return rows
+    final = np.array([(rows := count_steps(columns)) - 1])
+    if rows > 1 and _is_zero(columns.get("discount"), rows - 2):
+        columns["terminated"] = Column.flag("terminated", final, rows)
+    return paired(columns, final, rows, {*map(top, columns)} - {"obs"}, ["terminated"])
 
 
 def _shards(path: Path, job: Job) -> list[tuple[str, str, int]]:

@@ -5,6 +5,7 @@ The axes are `[episode, time, ...]` or, in a vector environment's rollouts, `[ti
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,8 @@ from diskreplay.common.types import Array
 from diskreplay.datasets import segments
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns, first_under, top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import padding, resets
-from diskreplay.datasets.readers.dreamer import has_nan_row
-from diskreplay.datasets.readers.keys import add_implied_flags, bounds_key, start_key
-from diskreplay.datasets.segments import Segment, episodes, flagged_rows, has_flags, shifted
+from diskreplay.datasets.rules import keys, padding, resets
+from diskreplay.datasets.segments import Segment, count_steps, episodes, flagged_rows, has_flags
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES
 
@@ -58,7 +57,7 @@ def episode_axis(columns: Columns, job: Job) -> int | None:
         along_time = np.array_equal(one[0, 1:2], two[0, :1])
         if along_time != np.array_equal(one[1:, 0], two[:, 0]):
             return 0 if along_time else 1 if is_flagged else None
-    if (key := start_key(columns)) and columns[key].squeezed().shape == sizes:
+    if (key := keys.start_key(columns)) and columns[key].squeezed().shape == sizes:
         return 0 if columns[key].load()[:, 0].all() else 1
     if _lengths(dict(columns), sizes, job) is not None:
         return 0
@@ -102,7 +101,7 @@ def _choice() -> str:
 
 def _lengths(columns: Columns, sizes: tuple[int, ...], job: Job) -> Array | None:
     """Take out what says how many of each episode's steps are real, and not padding."""
-    key = bounds_key(columns, -1, job, padded=True)
+    key = keys.bounds_key(columns, -1, job, padded=True)
     if key is not None and columns[key].length == sizes[0]:
         lengths = columns[key].load().ravel()
         if ((lengths >= 0) & (lengths <= sizes[1]) & (lengths % 1 == 0)).all():
@@ -132,38 +131,40 @@ def read(source: str, columns: Columns, axis: int, job: Job) -> Iterator[Segment
         for name, column in list(columns.items())
         if column.squeezed().shape == (count,) and top(name) not in ROLES and count != room * axis
     }
-    # TD-MPC2 puts each action and outcome beside the observation that they led to.
-    outcomes = [c for name, c in columns.items() if top(name) in ("action", "reward")]
-    are_enough = len(outcomes) > 1 or bool(job.skip)
-    is_late = are_enough and has_nan_row([_one(c, axis, count, 0) for c in outcomes])
-    late = ("action", "reward", *FLAGS)
     for number in range(count):
         rows = {name: _one(column, axis, count, number) for name, column in columns.items()}
-        size = padding.filled(rows, room, job, not axis) if lengths is None else room
-        add_implied_flags(rows := padding.cut(rows, room, size), size, job)
-        steps, last = size - is_late, np.array([size - is_late - 1])
-        rows = shifted(rows, last, late) if is_late else segments.with_next_states(rows, last)
-        length = steps if lengths is None else int(lengths[number]) - is_late
-        flags = flagged_rows(rows, steps)
-        ends = flags[flags < length - 1]
-        if len(ends) and not axis and padding.follows_end(rows, flags, steps, job):
-            length, ends = int(ends[0]) + 1, NO_ROWS
-        if len(ends) and first_under(rows, "next_obs") and not first_under(columns, "next_obs"):
-            job.note("no next_obs is stored: at an episode's end it would be the next one's first")
-            rows = {name: column for name, column in rows.items() if top(name) != "next_obs"}
-        cuts, over = NO_ROWS, NO_ROWS if axis or len(ends) else np.array([length - 1])
-        if axis and (key := start_key(rows)) and rows[key].length == steps:
-            starts = rows.pop(key).true_rows(steps)
-            over = starts[(starts > 0) & (starts < length)] - 1
-        rows = {n: c if c.length != steps else c.rows(0, length) for n, c in rows.items()}
+        if lengths is None:
+            rows = padding.trimmed(rows, job, is_episode=not axis)
+        else:
+            rows = padding.cut(rows, room, int(lengths[number]))
         labels = {name: values[number] for name, values in per_episode.items()}
-        may_reset = axis or not len(over) or first_under(columns, "next_obs")
-        if may_reset and not (resets.knows_limits(rows) or job.max_episode_steps):
-            cuts = job.once((source, number), resets.find, rows, length, job)
-        lasts = np.concatenate([ends, over, cuts, [length - 1]])
-        segment = episodes(f"episode {number} of {source}", rows, lasts, job, labels, over)
-        segment.marks["cut"] = cuts
-        yield segment
+        yield _steps(f"episode {number} of {source}", rows, bool(axis), job, labels)
+
+
+def _steps(name: str, columns: Columns, is_env: bool, job: Job, labels: dict[str, Any]) -> Segment:
+    """An env's steps stop anywhere. An episode's are whole, unless flags show several."""
+    keys.add_implied_flags(columns, length := count_steps(columns), job)
+    flags, has_next = flagged_rows(columns, length), first_under(columns, "next_obs")
+    ends = flags[flags < length - 1]
+    stays_on = len(ends) and len(flags) == length - ends[0] and not is_env
+    if stays_on and padding.leaves_out("the rows on which an episode's flag stays on", job):
+        columns = padding.cut(columns, length, length := int(ends[0]) + 1)
+        ends = NO_ROWS
+    columns = segments.with_next_states(columns, last := np.array([length - 1]))
+    if len(ends) and first_under(columns, "next_obs") and not has_next:
+        job.note("no next_obs is stored: at an episode's end it would be the next one's first")
+        columns = {key: column for key, column in columns.items() if top(key) != "next_obs"}
+    cuts, over = NO_ROWS, NO_ROWS if is_env or len(ends) else last
+    if is_env and (key := keys.start_key(columns)) and columns[key].length == length:
+        over = np.setdiff1d(columns.pop(key).true_rows(length), [0]) - 1
+    may_reset = is_env or len(ends) or has_next
+    if may_reset and not (resets.knows_limits(columns) or job.max_episode_steps):
+        cuts = job.once(name, resets.find, columns, length, job)
+    lasts = np.concatenate([ends, over, cuts, last])
+    keys.add_masks(columns, lasts, job, are_all=not is_env)
+    segment = episodes(name, columns, lasts, job, labels, over)
+    segment.marks["cut"] = cuts
+    return segment
 
 
 def _one(column: Column, axis: int, count: int, number: int) -> Column:

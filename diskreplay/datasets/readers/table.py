@@ -63,7 +63,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
         job.note(f"the lists of {listed(ragged)} vary in length, and any that is missing is empty")
     for rename in (_lift_outcomes, _join_named, _join_numbered, _nest_prefixed):
         rename(columns, job)
-    for segment in flat.segments(path.name, columns, job, {}, edges) if columns else ():
+    for segment in flat.read_columns(path.name, columns, job, {}, edges) if columns else ():
         for key, column in segment.columns.items():
             if plain_name(key) in _LABELS and column.shape == (segment.length,):
                 segment.labels[plain_name(key)] = column
@@ -94,7 +94,7 @@ def _exported(
     # Under these names, no column is taken for a role or for an episode's id.
     keys = {key if key in _OWN else f"#{key.replace('/', '#')}#": key for key in columns}
     hidden = {alias: columns[key] for alias, key in keys.items()}
-    for segment in flat.segments(name, hidden, job, {}, edges):
+    for segment in flat.read_columns(name, hidden, job, {}, edges):
         found, segment.columns = segment.columns, {}
         for key, column in ((keys[alias], found[alias]) for alias in found if alias[0] == "#"):
             if key not in labels:

@@ -1,7 +1,7 @@
 """`Export`: a store as the writers see it, as flat arrays named by role, with both end flags."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,6 @@ class Export:
         if self._schema.endings.count > 1:
             raise DatasetError("its end flags are per agent, and these formats hold one per step")
         self._flags = list(self._schema.endings.codecs)
-        self._zero_rewards = False
         self._skip, self.format = [skip] if isinstance(skip, str) else skip, format
         self._names = self._choose_names()
         self.codecs = {new: self._schema.codecs[name] for name, new in self._names.items()}
@@ -76,6 +75,13 @@ class Export:
         """Tell the user, once, of something changed or assumed."""
         self.notes[text] = None
 
+    def apart(self, key: str, taken: Collection[str]) -> str:
+        """A key, with `raw_` before it if the format gives that name another meaning."""
+        if top(key) not in taken:
+            return key
+        self.note(f"{top(key)!r} is written as 'raw_{top(key)}', since that name is taken")
+        return f"raw_{key}"
+
     def has(self, role: str) -> bool:
         """Whether a field that is exported has this role."""
         return role in map(top, self.codecs)
@@ -85,7 +91,7 @@ class Export:
         for role in roles:
             if role == "reward" and not self.has(role):
                 self.note(f"{self.format} needs rewards and the store has none, so they are all 0")
-                self._zero_rewards = True
+                self.fields["reward"] = Field("float32", ())
             elif not self.has(role):
                 raise DatasetError(
                     f"{self.format} needs {role!r}, and no field of {list(self._names)} has that "
@@ -177,10 +183,7 @@ class Export:
         for role, prefix in self._schema.roles.names.items():
             if role not in FLAGS and is_under(name, prefix):
                 return "/".join([role, *path.split("/")[prefix.count("/") + 1 :]])
-        if top(path) in ROLES:
-            self.note(f"{top(path)!r} is written as 'raw_{top(path)}', since it has no such role")
-            return f"raw_{path}"
-        return path
+        return self.apart(path, ROLES)
 
     def _check(self, name: str, field: Field) -> None:
         kind = str(field.dtype)
@@ -195,7 +198,7 @@ class Export:
     def _arrays(self, piece: Piece) -> Slab:
         values, count = piece.rows, len(piece.lasts)
         arrays = {new: self._array(name, values[name]) for name, new in self._names.items()}
-        if self._zero_rewards:
+        if "reward" in self.fields and "reward" not in arrays:
             arrays["reward"] = np.zeros(count, np.float32)
         if "reward" in arrays and arrays["reward"].size == count:
             arrays["reward"] = arrays["reward"].reshape(count)

@@ -3,7 +3,6 @@
 import json
 import zipfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -14,6 +13,7 @@ import numpy as np
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import TEXT, Column, top
 from diskreplay.datasets.job import OWN_KEY
+from diskreplay.datasets.segments import END_FLAGS
 from diskreplay.datasets.writers.export import Export, by_key, with_top
 
 _MAX_COMMENT = 65535
@@ -61,12 +61,11 @@ def _description(export: Export, fields: dict[str, str]) -> str:
 
 def _write_arrays(export: Export, file: h5py.File) -> dict[str, str]:
     """Write every row, and return the name of each key's field."""
+    names = [*export.fields, *END_FLAGS]
+    taken = [key for role, key in _KEYS.items() if role in map(top, names)]
+    keys = by_key(names, lambda name: with_top(_KEYS, export.apart(name, taken)))
     for start, slab in export.slabs():
-        heads = {head: _KEYS[head] for head in map(top, slab) if head in _KEYS}
-        for head in set(heads.values()).intersection(map(top, slab)):
-            export.note(f"{head!r} is written as 'raw_{head}', since it has no such role")
-            heads[head] = f"raw_{head}"
-        for key, name in (keys := by_key(slab, partial(with_top, heads))).items():
+        for key, name in keys.items():
             write_rows(file, key, slab[name], start, export.rows)
     return keys
 

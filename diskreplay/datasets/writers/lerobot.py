@@ -28,7 +28,7 @@ _FILES_IN_CHUNK = 1000
 _FILE_MB = 100
 # LeRobot finds a frame by a float32 time, to within 0.1 ms, which fails late in a long video.
 _VIDEO_SECONDS = 300
-_OWN_KEYS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_OWN_KEYS = ("timestamp", "frame_index", "episode_index", "index", "task_index", "task")
 _PERSISTENT = "language_persistent"
 _PREFIXES = {
     "obs": "observation",
@@ -95,11 +95,7 @@ class _Dataset:
     def _key(self, name: str) -> str:
         if name in ("obs", "next_obs"):
             name += "/image" if kind_of(self._export, name, name) else "/state"
-        key = with_top(_PREFIXES, name).replace("/", ".")
-        if key in (*_OWN_KEYS, "task"):
-            self._export.note(f"{key!r} is written as 'raw_{key}', since LeRobot has its own")
-            return f"raw_{key}"
-        return key
+        return self._export.apart(with_top(_PREFIXES, name).replace("/", "."), _OWN_KEYS)
 
     def write_file(self, episodes: Iterator[Episode]) -> None:
         """Write episodes to one file of each kind, until they are full."""

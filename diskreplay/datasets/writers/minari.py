@@ -57,8 +57,7 @@ def write_minari(export: Export, path: Path) -> None:
     with h5py.File(path / "data" / "main_data.hdf5", "x") as file:
         for number, (length, labels, slabs) in enumerate(export.episodes(all_labels=False)):
             group = file.create_group(f"episode_{number}")
-            if "total_steps" in labels:
-                export.note("the label 'total_steps' is left out, since Minari has that name")
+            labels = {export.apart(name, ["total_steps"]): v for name, v in labels.items()}
             group.attrs.update(_attrs(labels) | {"id": number, "total_steps": length})
             for start, slab in slabs:
                 _write_slab(group, slab, start, length)

@@ -23,8 +23,7 @@ def write_robomimic(export: Export, path: Path) -> None:
     with h5py.File(path, "x") as file:
         for number, (length, labels, slabs) in enumerate(export.episodes(all_labels=False)):
             group = file.create_group(f"data/demo_{number}")
-            if "num_samples" in labels:
-                export.note("the label 'num_samples' is left out, since robomimic has that name")
+            labels = {export.apart(name, ["num_samples"]): v for name, v in labels.items()}
             group.attrs.update(labels | {"num_samples": length})
             for start, slab in slabs:
                 for key, name in (fields | made).items():

@@ -32,7 +32,8 @@ def write_zarr(export: Export, path: Path) -> None:
 
 def _write_folder(export: Export, path: Path) -> None:
     labels = export.labels()
-    names, label_names = by_key((*export.fields, *END_FLAGS), _key), by_key(labels, _label_key)
+    names = by_key((*export.fields, *END_FLAGS), _key)
+    label_names = by_key(labels, lambda name: export.apart(_key(name), ["episode_ends"]))
     attributes = {OWN_KEY: export.description(names, label_names)}
     root = zarr.create_group(path, zarr_format=2, attributes=attributes)
     data, meta = root.create_group("data"), root.create_group("meta")
@@ -51,10 +52,6 @@ def _key(name: str) -> str:
     """Diffusion Policy takes no nested groups, and names an observation by its own key."""
     flat = name.removeprefix("obs/").replace("next_obs/", "next_", 1).replace("/", "_")
     return flat.replace("\\", "_").lstrip(".")
-
-
-def _label_key(name: str) -> str:
-    return f"raw_{name}" if name == "episode_ends" else _key(name)
 
 
 def _create(group: Any, key: str, values: Array, rows: int) -> Any:

@@ -1,12 +1,14 @@
 """The keys of flat arrays and tables that tell of episodes, by their usual names or by `roles`."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from diskreplay.common.advice import option
-from diskreplay.datasets.columns import TEXT, Column, Columns, top
+from diskreplay.common.types import Array
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import FLAGS, ROLES, plain_name
@@ -36,36 +38,62 @@ def add_implied_flags(columns: Columns, length: int, job: Job) -> None:
         flag = Column.flag((column := columns.pop(key)).name, column.true_rows(length), length)
         return replace(flag, read=lambda a, b: ~flag.read(a, b))
 
-    def is_free(role: str) -> bool:
-        return role not in columns and role not in job.roles
-
-    def is_number(column: Column) -> bool:
-        return column.squeezed().shape == (length,) and column.dtype != TEXT
-
     for key, column in list(columns.items()):
         name, is_named = plain_name(column.name if key in FLAGS else key), key in FLAGS
-        if _GOES_ON.fullmatch(name):
+        if _GOES_ON.fullmatch(name) or (is_named and name == "masks"):
             if is_named or columns.keys().isdisjoint(("done", "terminated")):
                 columns[key if is_named else "done"] = negated(key)
-        elif name in ("discount", "discounts") and is_number(column):
-            if is_named or (all(map(is_free, FLAGS)) and _marks_ends(column)):
-                zeros = Column.flag(column.name, column.rows_where(np.logical_not), length)
-                columns[key if is_named else "terminated"] = zeros
-        elif _TIME_LIMIT.fullmatch(name) and is_number(column) and is_free("truncated"):
+        elif column.squeezed().shape != (length,) or column.dtype == TEXT:
+            continue
+        elif name in ("discount", "discounts") and (is_named or _are_free(FLAGS, columns, job)):
+            # A discount on a price is small, or often absent. This one stays 0 only as padding.
+            zeros = _zeros(column, 0 if is_named else _LEAST_DISCOUNT)
+            are_ends = (np.diff(zeros) > 1).all() or 0 < zeros[0] == length - len(zeros)
+            if is_named or (len(zeros) and are_ends):
+                columns[key if is_named else "terminated"] = Column.flag(column.name, zeros, length)
+        elif _TIME_LIMIT.fullmatch(name) and _are_free(["truncated"], columns, job):
             columns["truncated"] = Column.flag(key, column.rows_where(np.nan_to_num), length)
             if "terminated" in columns and "terminated" not in job.roles:
                 columns["done"] = columns.pop("terminated")  # Old Gym's is set at either end.
+        elif is_named and column.dtype.kind == "f" and has_nan_row([column, columns.get("reward")]):
+            columns[key] = Column.of(column.name, np.nan_to_num(column.load()))
     is_jaxrl = "done" in columns and columns["done"].name == "dones_float"
     if is_jaxrl and "masks" in columns and "terminated" not in columns:
         columns["terminated"] = negated("masks")
 
 
-def _marks_ends(discount: Column) -> bool:
-    """A discount on a price is small, or often absent. This one stays 0 only as padding."""
-    zeros = discount.rows_where(np.logical_not)
-    if not len(zeros) or len(discount.rows_where(lambda v: (v != 0) & (v < _LEAST_DISCOUNT))):
-        return False
-    return bool((np.diff(zeros) > 1).all() or 0 < zeros[0] == discount.length - len(zeros))
+def add_masks(columns: Columns, lasts: Array, job: Job, are_all: bool) -> None:
+    """A lone `masks` is 0 at terminations if that is only on last rows, which may not be all."""
+    masks = columns.get("masks")
+    if not masks or not _are_free(("terminated", "done"), columns, job):
+        return
+    zeros = _zeros(masks, 1) if masks.squeezed().shape == (lasts[-1] + 1,) else NO_ROWS
+    if len(zeros) and np.isin(zeros, lasts).all():
+        columns["done"] = Column.flag("masks", zeros, masks.length)
+    elif not are_all and 2 * np.count_nonzero(np.diff(zeros) == 1) < len(zeros):
+        raise DatasetError(
+            "'masks' may mark where episodes end; if it is 0 on a step that terminates, pass "
+            f"{option('roles', {'terminated': 'masks'})}, and else "
+            + option("roles", {"terminated": None})
+        )
+
+
+def _are_free(roles: Collection[str], columns: Columns, job: Job) -> bool:
+    return not any(role in columns or role in job.roles for role in roles)
+
+
+def _zeros(factor: Column, least: float) -> Array:
+    """The rows where it is 0, if it is otherwise at least `least`."""
+    is_odd = factor.dtype == TEXT or len(factor.rows_where(lambda v: (v != 0) & (v < least)))
+    return NO_ROWS if is_odd else factor.rows_where(np.logical_not)
+
+
+def has_nan_row(outcomes: Collection[Column | None]) -> bool:
+    """Whether they all start with NaN, as TD-MPC2's do, since no step led to the first row."""
+    return all(
+        c and c.dtype.kind == "f" and c.length > 1 and np.isnan(c.read(0, 1)).all()
+        for c in outcomes
+    )
 
 
 def start_key(columns: Columns) -> str | None:

@@ -1,5 +1,6 @@
 """What it shows if a row's `next_obs` is not the next row's `obs`: a reset, or envs in turn."""
 
+import math
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -11,11 +12,12 @@ from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, top
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import keys
-from diskreplay.datasets.segments import flagged_rows, spans
+from diskreplay.datasets.rules import keys
+from diskreplay.datasets.segments import Segment, flagged_rows, spans
 from diskreplay.errors import DatasetError
 
 _SAMPLE_ROWS, _MOST_TRIES = 4096, 100
+_RARE, _TAIL_ROWS = 0.1, 256
 Pairs = list[tuple[Column, Column]]
 
 
@@ -24,7 +26,7 @@ def find(columns: Columns, length: int, job: Job) -> Array:
     if not (pairs := _pairs(columns, length)):
         job.lacks_time_limits = True
         return NO_ROWS
-    job.detects_resets = True
+    job.detects_resets.append(True)
     job.note(
         "in case a time limit is unmarked, an episode also ends wherever an observation differs "
         "from the next observation of the step before"
@@ -39,6 +41,18 @@ def find(columns: Columns, length: int, job: Job) -> Array:
         except IncompleteError:
             job.lacks_time_limits = True
     return np.unique(np.concatenate(found))
+
+
+def are_rare(columns: Columns, length: int, flags: Array) -> bool:
+    """Whether the first rows follow each other, so that one which does not starts another run."""
+    pairs, breaks = _pairs(columns, length), NO_ROWS
+    with suppress(IncompleteError):
+        count = min(length, _SAMPLE_ROWS, *(obs.slab_rows for obs, _ in pairs))
+        for obs, later in pairs:
+            same = _same(obs.read(1, count), later.read(0, count - 1)) & (obs.dtype == later.dtype)
+            breaks = np.union1d(breaks, np.setdiff1d(np.flatnonzero(~same), flags))
+        return bool(pairs) and len(breaks) <= _RARE * count
+    return False
 
 
 def knows_limits(columns: Columns) -> bool:
@@ -66,6 +80,23 @@ def refuse_turns(columns: Columns, length: int, ends: Array | None, job: Job) ->
             f"the rows look like those of {count} envs or agents in turn; if they are, pass "
             f"{option('streams', count)}, and if each follows the last, {option('streams', 1)}"
         )
+
+
+def refuse_snapshots(segment: Segment, job: Job) -> None:
+    """Raise if a file has the rows of the file before, whose episodes differ, and then more."""
+    for span in spans(segment.marks.get("ends_file", segment.lasts[-1:])):
+        own, (stop, tail) = segment.part(*span), job.carried.pop("/tail", (math.inf, None))
+        if len(own.lasts) < 3 or not (obs := own.whole("obs")) or obs.varies:
+            continue
+        with suppress(IncompleteError):
+            if stop < own.length and np.array_equal(obs.read(stop - len(tail), stop), tail):
+                raise DatasetError(
+                    "a file starts with the rows of the one before, so they seem to be saves of "
+                    "one buffer; import only the newest, or each by itself and merge the stores"
+                )
+            if not np.array_equal(*obs.take(own.lasts[-3:-1])):
+                start = max(own.length - min(_TAIL_ROWS, obs.slab_rows), 0)
+                job.carried["/tail"] = own.length, obs.read(start, own.length).copy()
 
 
 def _pairs(columns: Columns, length: int) -> Pairs:

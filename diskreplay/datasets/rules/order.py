@@ -4,7 +4,7 @@ import numpy as np
 
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column
-from diskreplay.datasets.readers.keys import no_ids
+from diskreplay.datasets.rules.keys import no_ids
 from diskreplay.errors import DatasetError
 
 
@@ -51,7 +51,8 @@ class Order:
 
     def gathered(self, column: Column) -> Column:
         """A column with its rows in the new order."""
-        return column.fitting(length := int(self._stops[-1])).picked(length, self._sources)
+        length = int(self._stops[-1])
+        return column.fitting(length).picked(length, self._sources) if self.are_moved else column
 
     def tells_runs(self, key: Column) -> bool:
         """Whether a `seed` or a `run` tells runs apart, and is no step's own seed or button."""
@@ -62,28 +63,6 @@ class Order:
             return True
         within = np.setdiff1d(_changes(self.gathered(key), 0) - 1, self.ends)
         return not self._has_step and bool(np.diff(self.ends.searchsorted(within)).all())
-
-    def falls(self, clock: Column, ends: Array) -> tuple[int, int]:
-        """How often a time goes back, but after `ends`: at all, and not to its start."""
-        clock, every, midway = self.gathered(clock) if self.are_moved else clock, 0, 0
-        ends = np.append(self.ends, ends)
-        for start in range(0, clock.length, clock.slab_rows):
-            times = clock.read(start, min(start + clock.slab_rows + 1, clock.length))
-            rows = np.setdiff1d(np.flatnonzero(times[1:] < times[:-1]), ends - start)
-            every, midway = every + len(rows), midway + int((times[rows + 1] > times.min()).sum())
-        return every, midway
-
-    def by(self, clock: Column) -> tuple[Array, Array]:
-        """The source's rows with each episode's sorted by a clock, and how far that then ticks."""
-        rows = np.arange(clock.length)
-        times, episodes = self.gathered(clock).take(rows), self.ends.searchsorted(rows)
-        order = np.lexsort((times, episodes))
-        return self._sources(order), np.diff(times[order])[np.diff(episodes) == 0]
-
-    def move(self, sources: Array) -> None:
-        """Take the source's rows in this order."""
-        rows = np.arange(len(sources))
-        self._stops, self._shifts, self.are_moved = rows + 1, sources - rows, True
 
     def _sources(self, rows: Array) -> Array:
         return np.asarray(rows + self._shifts[self._stops.searchsorted(rows, "right")])

@@ -5,19 +5,22 @@ They are found by their values, which real steps may have too. In doubt the impo
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import reduce
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
 from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError
-from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, rows_of, top
+from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import SUCCESSES
-from diskreplay.datasets.segments import END_FLAGS, Segment
+from diskreplay.datasets.rules.keys import add_implied_flags, add_masks, has_nan_row
+from diskreplay.datasets.segments import END_FLAGS, OUTCOMES, Segment, count_steps, episode
 from diskreplay.errors import DatasetError
-from diskreplay.fields.roles import FLAGS
+from diskreplay.fields.roles import FLAGS, ROLES
 
 _LEAST_RESETS, _MOST_RESETS, _MOST_STREAMS = 3, 20, 256
 _SURE, _HINT, _LIKELY = 0.9, 0.75, 0.6
@@ -42,23 +45,29 @@ def is_used(values: Array) -> Array:
     return np.asarray(((values != 0) & (values == values)).any(axis=tuple(range(1, values.ndim))))
 
 
-def filled(columns: Columns, length: int, job: Job, is_episode: bool = False) -> int:
-    """The number of steps before the rows at the end that hold only 0 or NaN."""
+def one_episode(name: str, columns: Columns, job: Job, labels: dict[str, Any]) -> Segment:
+    """An episode that anyone's script may have saved, less the rows that are no steps."""
+    columns = trimmed(columns, job, is_episode=True)
+    add_implied_flags(columns, length := count_steps(columns), job)
+    add_masks(columns, np.array([length - 1]), job, are_all=True)
+    return _without_lone(episode(name, columns, job, labels), job)
+
+
+def trimmed(columns: Columns, job: Job, is_episode: bool) -> Columns:
+    """Less the rows at the end that hold only 0 or NaN."""
+    length = count_steps(columns)
     # With a final observation, the row after a step's is the last that it fills.
-    sized = {n: c for n, c in columns.items() if c.length - length in (0, 1) and c.dtype != TEXT}
-    small_first = sorted(sized.values(), key=lambda column: column.row_bytes)
+    sized = {n: c for n, c in columns.items() if c.length - length in (0, 1)}
+    sized = {n: c for n, c in sized.items() if c.dtype != TEXT and c.compress != "jpeg"}
+    roles = sorted((n for n in sized if top(n) in ROLES), key=lambda name: sized[name].row_bytes)
+    last_rows = (sized[name].read(sized[name].length - 1, sized[name].length) for name in roles)
     with suppress(IncompleteError):  # It is met again when the rows are stored.
-        if length < 2 or any(is_used(c.read(c.length - 1, c.length)) for c in small_first):
-            return length
-        steps = {name: c.rows(c.length - length, c.length) for name, c in sized.items()}
-        if not (obs := first_under(steps, "obs")) or not _used_rows(obs):
-            return length
-        count = max(map(_used_rows, steps.values()))
-        are_spare = _are_spare(rows_of(steps, 0, count), obs.rows(count, length), is_episode)
-        rows = "the rows of zeros or NaN at the end"
-        if are_spare is not False and leaves_out(rows, job, bool(are_spare)):
-            return count
-    return length
+        if length > 1 and not any(map(is_used, last_rows)):
+            steps = {name: c.rows(c.length - length, c.length) for name, c in sized.items()}
+            count, is_sure = _filled(steps, length, is_episode)
+            if count < length and leaves_out("the rows of zeros or NaN at the end", job, is_sure):
+                return cut(columns, length, count)
+    return columns
 
 
 def _used_rows(column: Column) -> int:
@@ -69,24 +78,30 @@ def _used_rows(column: Column) -> int:
     return 0
 
 
-def _are_spare(steps: Columns, blank: Column, is_episode: bool) -> bool | None:
-    """Whether `blank` observations after some steps are no steps too; None if either may be."""
-    count = next(iter(steps.values())).length
+def _filled(steps: Columns, length: int, is_episode: bool) -> tuple[int, bool]:
+    """How many rows are steps, and whether it is sure that the blank ones after them are none."""
+    used = {name: _used_rows(column) for name, column in steps.items()}
+    flagged = [steps[flag].rows_where(is_used) for flag in FLAGS if flag in steps]
+    ends = np.unique(np.concatenate([NO_ROWS, *flagged]))
+    if not (blank := first_under({name: c for name, c in steps.items() if used[name]}, "obs")):
+        return length, True
+    # The final observation may follow an episode's flag, and keys with no role may count on.
+    stop = max(used[name] - (top(name) == "obs") for name in steps if top(name) in ROLES)
+    if is_episode and stop - 1 in ends:
+        return stop, True
+    if (count := max(used.values())) == length:
+        return length, True
     start = max(count - min(column.slab_rows for column in steps.values()), 0)
     recent = {name: column.read(start, count) for name, column in steps.items()}
     obs, later = ([recent[n] for n in recent if top(n) == role] for role in ("obs", "next_obs"))
-    flagged = [steps[flag].rows_where(is_used) for flag in FLAGS if flag in steps]
-    ends = np.unique(np.concatenate([NO_ROWS, *flagged]))
-    has_ended = count - 1 in ends
-    goes_on = bool(later) and not has_ended
-    if np.isnan(blank.read(0, 1)).all() or (has_ended and is_episode):
-        return True
-    if is_used(later[0][-1:]) if goes_on else _stays_off_zero(obs[0]):
-        return True
+    goes_on = bool(later) and count - 1 not in ends
+    signs = (is_used(part[-1:]) for part in later) if goes_on else map(_stays_off_zero, obs)
+    if np.isnan(blank.read(count, count + 1)).all() or any(signs):
+        return count, True
     if len(ends):  # No episode is likely to be the longest, and idle for all of it.
-        return None if blank.length > np.diff(ends, prepend=-1).max() else False
+        return count if length - count > np.diff(ends, prepend=-1).max() else length, False
     was_blank = not np.any([is_used(values) for values in recent.values()], axis=0).all()
-    return False if goes_on or was_blank or blank.length < 2 else None
+    return length if goes_on or was_blank or length - count < 2 else count, False
 
 
 def _stays_off_zero(obs: Array) -> bool:
@@ -105,15 +120,6 @@ def cut(columns: Columns, length: int, count: int) -> Columns:
     return columns | {name: c.rows(0, c.length - length + count) for name, c in sized.items()}
 
 
-def follows_end(columns: Columns, flags: Array, length: int, job: Job) -> bool:
-    """Whether the first flag stays on, or the steps after it hold only zeros."""
-    rest = rows_of(columns, flags[0] + 1, length)
-    outcomes = [c for name, c in rest.items() if top(name) in ("obs", "action", "reward")]
-    later = [c.rows(1, c.length) if c is first_under(rest, "obs") else c for c in outcomes]
-    is_padding = len(flags) == length - flags[0] or not any(map(_used_rows, later))
-    return is_padding and leaves_out("the rows of padding after an episode's end", job)
-
-
 def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
     """Less the rows that a vector env spent on each reset, or a logger on a lone observation."""
     segments = (segment for segment in segments if segment.length)
@@ -122,7 +128,9 @@ def only_steps(segments: Iterable[Segment], job: Job) -> Iterator[Segment]:
     are_likely = sum(signs) >= max(_LEAST_RESETS, _LIKELY * len(signs))
     has_autoresets = are_likely and leaves_out(rows, job, sum(signs) >= _SURE * len(signs))
     for segment in chain(first, segments):
-        yield _without(segment, _after_ends(segment)) if has_autoresets else paired(segment, job)
+        if has_autoresets:
+            segment = segment.without(_after_ends(segment), segment.columns)
+        yield _without_lone(segment, job)
 
 
 def _autoresets(segments: list[Segment]) -> list[float]:
@@ -135,7 +143,7 @@ def _autoresets(segments: list[Segment]) -> list[float]:
     signs = []
     with suppress(DatasetError):
         for segment, row in islice(ends, _MOST_RESETS):
-            obs, later, reward = (_whole(segment, role) for role in ("obs", "next_obs", "reward"))
+            obs, later, reward = (segment.whole(role) for role in ("obs", "next_obs", "reward"))
             if not (obs and reward) or reward.varies or reward.read(row, row + 1).any():
                 return []
             if (around := obs.read(row - 1, row + 3)).dtype == TEXT:
@@ -151,50 +159,34 @@ def _autoresets(segments: list[Segment]) -> list[float]:
     return signs
 
 
-def paired(segment: Segment, job: Job) -> Segment:
+def _without_lone(segment: Segment, job: Job) -> Segment:
     """If each episode starts or ends with a row that has no action, that gives an observation."""
-    actions = [column for name, column in segment.columns.items() if top(name) == "action"]
-    reward, lasts = _whole(segment, "reward"), segment.lasts
+    columns, lasts, reward = segment.columns, segment.lasts, segment.whole("reward")
+    actions = [c for name, c in columns.items() if top(name) == "action"] or [
+        *filter(None, [reward])
+    ]
     are_floats = all(c.dtype.kind == "f" and c.length == segment.length for c in actions)
-    if not (actions and are_floats and _whole(segment, "obs")) or any(c.varies for c in actions):
+    if not (actions and are_floats and segment.whole("obs")) or any(c.varies for c in actions):
         return segment
-
-    def are_lone(rows: Array, beside: int) -> bool:
-        if not (0 < 2 * len(rows) <= segment.length and all(_are_nan(c, rows) for c in actions)):
-            return False
-        others = np.clip(rows + beside, 0, segment.length - 1)
-        is_rewarded = reward and (reward.varies or is_used(reward.take(rows)).any())
-        return not is_rewarded and not all(_are_nan(column, others) for column in actions)
-
     with suppress(IncompleteError):
         # The rows at the first episode's two ends nearly always settle this.
         spans = (0, 1), (lasts[0], min(lasts[0] + 2, segment.length))
         if not any(np.isnan(actions[0].read(*span)).any() for span in spans):
             return segment
-        firsts = np.append(0, lasts[:-1] + 1)
+        lone = reduce(np.intersect1d, (c.rows_where(lambda v: ~is_used(v == v)) for c in actions))
+        if 2 * len(lone) > segment.length or (reward and reward.varies):
+            return segment
+        lone = np.setdiff1d(lone, reward.rows_where(is_used)) if reward else lone
         # In one episode alone, an action may be missing by mishap.
-        if are_lone(firsts, 1) and (len(lasts) > 1 or (reward and _are_nan(reward, firsts))):
+        is_shown = len(lasts) > 1 or (has_nan_row([reward]) if reward else job.skip)
+        if is_shown and np.isin(firsts := np.append(0, lasts[:-1] + 1), lone).all():
             return _observed(segment, firsts, True, job)
         # The data may stop before the last episode's final observation, unless a flag ends that.
         is_open = not any(lasts[-1] in segment.marks[flag] for flag in END_FLAGS)
         for finals in (lasts, _after_ends(segment), lasts[:-1]) if is_open else (lasts,):
-            if are_lone(finals, -1):
+            if len(finals) and np.isin(finals, lone).all() and not np.isin(finals - 1, lone).all():
                 return _observed(segment, finals, False, job)
     return segment
-
-
-def _whole(segment: Segment, role: str) -> Column | None:
-    column = first_under(segment.columns, role)
-    return column if column and column.length == segment.length else None
-
-
-def _after_ends(segment: Segment) -> Array:
-    ends = np.intersect1d(np.union1d(*map(segment.marks.__getitem__, END_FLAGS)), segment.lasts)
-    return np.asarray(ends[ends < segment.length - 1] + 1)
-
-
-def _are_nan(column: Column, rows: Array) -> bool:
-    return column.dtype.kind == "f" and bool(np.isnan(column.take(rows)).all())
 
 
 def _observed(segment: Segment, lone: Array, is_late: bool, job: Job) -> Segment:
@@ -205,38 +197,16 @@ def _observed(segment: Segment, lone: Array, is_late: bool, job: Job) -> Segment
     rows = f"the {'first' if is_late else 'last'} rows of episodes, with only an observation"
     if not leaves_out(rows + " (and the data's last step)" * len(ends[:1]), job, not len(ends)):
         return segment
-    kept = _without(segment, gone := np.union1d(lone, ends))
-    for name, column in () if has_next else columns.items():
-        if top(name) == "obs":
-            kept.columns[name] = _skipping(column, gone, segment, -is_late)
-            kept.columns[f"next_{name}"] = _skipping(column, gone, segment, 1 - is_late)
-        elif name in SUCCESSES and not is_late and not np.isin(lone - 1, segment.lasts).any():
-            kept.columns[name] = _skipping(column, gone, segment, 1)  # It lies beside the flags.
-    return kept
+    if has_next:
+        return segment.without(lone, columns)
+    # A vector with no role is a state, as in Dreamer's files. A number tells of the step.
+    steps = [*OUTCOMES, *(n for n, c in columns.items() if top(n) != "obs" and not c.shape[1:])]
+    if is_late:
+        return segment.without(segment.lasts, (), steps)
+    beside_flags = () if np.isin(lone - 1, segment.lasts).any() else SUCCESSES
+    return segment.without(np.union1d(lone, ends), steps, beside_flags)
 
 
-def _without(segment: Segment, rows: Array) -> Segment:
-    """An end that is left out moves to the row before it."""
-
-    def moved(ends: Array) -> Array:
-        return np.setdiff1d(ends - rows.searchsorted(ends, "right"), [-1])
-
-    starts = segment.marks.get("lacks_start", NO_ROWS)
-    marks = {name: moved(ends) for name, ends in segment.marks.items()}
-    marks["lacks_start"] = starts - rows.searchsorted(starts)
-    columns = {name: _skipping(column, rows, segment) for name, column in segment.columns.items()}
-    labels = {
-        name: _skipping(label, rows, segment) if isinstance(label, Column) else label
-        for name, label in segment.labels.items()
-    }
-    return Segment(segment.name, columns, moved(segment.lasts), marks, labels)
-
-
-def _skipping(column: Column, rows: Array, segment: Segment, shift: int = 0) -> Column:
-    """The other rows, or those `shift` after them. One that is not of steps may be of episodes."""
-    if column.length != segment.length:
-        return column
-    places = rows - np.arange(len(rows))
-    return column.picked(
-        column.length - len(rows), lambda kept: kept + places.searchsorted(kept, "right") + shift
-    )
+def _after_ends(segment: Segment) -> Array:
+    ends = np.intersect1d(np.union1d(*map(segment.marks.__getitem__, END_FLAGS)), segment.lasts)
+    return np.asarray(ends[ends < segment.length - 1] + 1)

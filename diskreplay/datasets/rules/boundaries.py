@@ -12,17 +12,15 @@ from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import NO_ROWS, Column, Columns
 from diskreplay.datasets.job import Job
-from diskreplay.datasets.readers import keys
-from diskreplay.datasets.readers.order import Order
 from diskreplay.datasets.roles import COUNTER_ROLES
+from diskreplay.datasets.rules import keys
+from diskreplay.datasets.rules.order import Order
 from diskreplay.datasets.segments import EPISODE_NAME, flagged_rows, has_flags
 from diskreplay.errors import DatasetError
 from diskreplay.fields.roles import plain_name
 
 _DISORDER = 0.1
 """The share of rows at which time goes back, above which that is no slip of a clock."""
-_UNEVEN = 1.5
-"""How much longer one tick of a clock may be than another."""
 
 
 @dataclass
@@ -43,7 +41,7 @@ class Marks:
     """Each row's count within its episode."""
     are_moved: bool = False
     disorder: str | None = None
-    """Why the rows, which are out of order, cannot be put in order."""
+    """What shows that the rows are out of order."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -138,7 +136,7 @@ def _counted(
     source: Columns, columns: Columns, length: int, job: Job, edges: Array | None
 ) -> Marks:
     """By each row's episode id, stream, and step count or time."""
-    is_table, marks = edges is not None, Marks(columns)
+    is_table = edges is not None
     ids = keys.episode_ids(source, length, job, is_table)
     count = keys.counter("step", keys.STEPS, source, length, job)
     step = count if count and keys.is_whole(count) else None
@@ -151,37 +149,30 @@ def _counted(
         order = Order(apart := apart + runs, ids, step, file_starts, length)
     if step and np.count_nonzero(order.gaps) > length / 2:
         order, step = Order(apart, ids, None, file_starts, length), None
-    if not step and (clock := count or keys.counter("step", keys.TIMES, source, length, job)):
-        _sort(order, clock, bool(ids), marks, job)
+    marks = Marks({n: order.gathered(c) for n, c in columns.items()}, are_moved=order.are_moved)
     if step and (order.gaps > 0).any():
         marks.notes.append(f"where {step.name!r} skips steps, an episode is cut there")
-    marks.ids, marks.step = ids if ids and keys.is_whole(ids) else None, step
     if order.are_moved:
         marks.notes.append(
             "rows lie apart or out of order, and were brought together by their ids and steps; to "
             f"keep the order of the file, pass {option('roles', dict.fromkeys(COUNTER_ROLES))}"
         )
-        marks.columns = {name: order.gathered(column) for name, column in columns.items()}
-        marks.ids, marks.are_moved = marks.ids and order.gathered(marks.ids), True
-        marks.step = order.gathered(step) if step and ids else None
+    marks.ids = order.gathered(ids) if ids and keys.is_whole(ids) else None
+    marks.step = order.gathered(step) if step and (ids or not order.are_moved) else None
+    clock = None if step else count or keys.counter("step", keys.TIMES, source, length, job)
+    if clock and clock.dtype.kind in "iuf":
+        _check_clock(order, order.gathered(clock), bool(ids), marks, job)
     marks.ends = order.ends if ids or len(order.ends) > 1 else None
     marks.breaks = order.breaks if ids else NO_ROWS
     marks.are_all = len(order.ends) > 1 and bool(ids or (order.gaps < 0).any())
     return marks
 
 
-def _sort(order: Order, clock: Column, has_ids: bool, marks: Marks, job: Job) -> None:
-    """Put the rows in the order of a time, or of a count that is not by one; or say why not.
-
-    Its name alone does not make a column a clock, so it must tick evenly, unless the user named it.
-    """
-    if clock.dtype.kind not in "iuf":
-        return
+def _check_clock(order: Order, clock: Column, has_ids: bool, marks: Marks, job: Job) -> None:
+    """Say if a time, or a count that is not by one, shows the rows to be out of order."""
     key, name, is_named = clock.name, plain_name(clock.name), "step" in job.roles
     ends = flagged_rows(marks.columns, clock.length)
-    if order.are_moved:
-        ends = order.gathered(Column.flag(key, ends, clock.length)).true_rows(clock.length)
-    falls, midway = order.falls(clock, NO_ROWS if has_ids else ends)
+    falls, midway = _falls(clock, order.ends if has_ids else np.append(order.ends, ends))
     is_count = not keys.TIMES.fullmatch(name)
     # A clock may slip, and without ids any count may have started again.
     is_often = midway > max(_DISORDER * clock.length, 1)
@@ -189,22 +180,24 @@ def _sort(order: Order, clock: Column, has_ids: bool, marks: Marks, job: Job) ->
     # These may be a duration, a step size, a pedometer's count or what is left.
     is_doubted = name in ("t", "time", "steps") or (is_count and clock.dtype.kind == "f")
     is_tidy = not order.are_moved and (is_doubted or (has_ids and np.array_equal(ends, order.ends)))
-    if not is_disorder or (is_tidy and not is_named):
-        if midway or (falls and is_count):
-            marks.notes.append(f"{key!r} goes back in places, and does not order the rows")
-        return
-    rows, ticks = order.by(clock)
-    if not (ticks > 0).all():
-        way_out = f"it also repeats, so name their {option('roles', {'episode': ...})} or pass "
-        way_out += option("streams")
-    elif is_named or (not is_doubted and ticks.max() < _UNEVEN * ticks.min()):
-        return order.move(rows)
-    else:
-        way_out = f"to sort them by it, pass {option('roles', {'step': key})}"
-    marks.disorder = (
-        f"{key!r} goes back, so the rows seem out of order; {way_out}; to take them as they are, "
-        f"pass {option('roles', {'step': None})}"
-    )
+    if is_disorder and (is_named or not is_tidy):
+        marks.disorder = (
+            f"{key!r} goes back, so the rows seem out of order; sort them, or name their "
+            f"{option('roles', {'episode': ...})}; to take them as they are, pass "
+            + option("roles", {"step": None})
+        )
+    elif midway or (falls and is_count):
+        marks.notes.append(f"{key!r} goes back in places, and does not order the rows")
+
+
+def _falls(clock: Column, ends: Array) -> tuple[int, int]:
+    """How often a time goes back, but after `ends`: at all, and not to its start."""
+    every = midway = 0
+    for start in range(0, clock.length, clock.slab_rows):
+        times = clock.read(start, min(start + clock.slab_rows + 1, clock.length))
+        rows = np.setdiff1d(np.flatnonzero(times[1:] < times[:-1]), ends - start)
+        every, midway = every + len(rows), midway + int((times[rows + 1] > times.min()).sum())
+    return every, midway
 
 
 def torn(name: str, lasts: Array, marks: Marks, flags: Array, edges: Array) -> Array:
