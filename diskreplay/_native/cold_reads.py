@@ -1,7 +1,6 @@
 """Tells whether batches come from the page cache (warm) or from the disk (cold)."""
 
 import resource
-from collections.abc import Callable
 from typing import Any
 
 from cython import bint, cclass, declare, double, final
@@ -33,18 +32,19 @@ class ColdReadDetector:
         self.cold = self._suspect = True
         self._patience = 1
 
-    def run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a kernel that reads rows, and whose last argument is `cold`.
+    def start(self) -> Any:
+        """Call just before a kernel reads rows, and give the result to `stop` just after.
 
-        Only the page faults within the call count, since writing causes some too. Counting takes
-        two system calls, so it starts only after a slow call.
+        Only the page faults between them count, since writing causes some too. Counting takes
+        two system calls, so it starts only after a slow read.
         """
-        before = _disk_reads() if self._suspect else None
-        started: double = perf_counter()
-        result = kernel(*arguments, self.cold)
+        return _disk_reads() if self._suspect else None, perf_counter()
+
+    def stop(self, start: Any) -> None:
+        started: double
+        before, started = start
         slow: bint = perf_counter() - started > _SLOW_SECONDS
         if before is not None:
             self._patience = _QUIET_CALLS if _disk_reads() > before else self._patience - 1
             self.cold = self._patience > 0
         self._suspect = slow or self.cold
-        return result

@@ -17,6 +17,7 @@ from cython import (
     address,
     bint,
     cast,
+    ccall,
     cclass,
     cfunc,
     declare,
@@ -616,7 +617,7 @@ class Gatherer:
     _layout: Any
     _gammas: Array
     _revised: Any
-    _watched: Any
+    _cold_reads: Any
     _joined: tuple[Any, ...]  # Replaced whole, since other threads may be reading with it.
 
     def __init__(
@@ -624,7 +625,7 @@ class Gatherer:
     ) -> None:
         self._own, self._depth = offsets.searchsorted(0), len(offsets)
         self._layout, self._gammas, self._revised = layout, gammas, revised
-        self._watched = cold_reads.run
+        self._cold_reads = cold_reads
         self._joined = None, [None] * len(gammas), [None] * len(gammas)
 
     @cfunc
@@ -655,7 +656,9 @@ class Gatherer:
 
     def locate(self, row_ranges: Any, indexes: Array, ids: Array) -> Array:
         """`lookup.locate` for ids that are in the stores, whose `indexes` are up to date."""
-        places: Array = self._watched(lookup.locate, self._join(row_ranges)[0], indexes, ids)
+        table, start = self._join(row_ranges)[0], self._cold_reads.start()
+        places: Array = lookup.locate(table, indexes, ids, self._cold_reads.cold)
+        self._cold_reads.stop(start)
         episodes = ints(places)
         for item in range(length(places, 1)):
             if not episodes[item]:
@@ -669,27 +672,27 @@ class Gatherer:
         layout = self._layout_of(ids, found)
         size = layout.size
         memory = allocate(size)
-        call = self._run, _READ, layout, row_ranges, ids, found, memory
         if size < 2 * SHARE_BYTES:
-            self._watched(*call, slice(0, len(ids)))
+            self._run(_READ, layout, row_ranges, ids, found, memory, slice(0, len(ids)))
         else:
-            in_runs(partial(self._watched, *call), len(ids), size)
+            call = partial(self._run, _READ, layout, row_ranges, ids, found, memory)
+            in_runs(call, len(ids), size)
         return [_array_in(memory, shape, dtype, start) for shape, dtype, start in layout.arrays]
 
     def advise(self, row_ranges: Any, ids: Array, found: Array) -> None:
         """Have the system start reading the values of these items from disk."""
-        call = self._run, _ADVISE, self._layout_of(ids, found), row_ranges, ids, found
-        self._watched(*call, new_ints(0), slice(0, len(ids)))
+        layout = self._layout_of(ids, found)
+        self._run(_ADVISE, layout, row_ranges, ids, found, new_ints(0), slice(0, len(ids)))
 
     def rows_read(self, row_ranges: Any, ids: Array, found: Array) -> Array:
         """The ids of the rows that these items read, flat and with repeats."""
         if len(found):
             return found[:LAST].reshape(-1)
         rows, layout = new_ints(self._depth * len(ids)), self._layout_of(ids, found)
-        call = self._run, _LIST_ROWS, layout, row_ranges, ids, found
-        self._watched(*call, rows, slice(0, len(ids)))
+        self._run(_LIST_ROWS, layout, row_ranges, ids, found, rows, slice(0, len(ids)))
         return rows
 
+    @ccall
     def _run(
         self,
         task: int,
@@ -699,7 +702,6 @@ class Gatherer:
         found: Array,
         out: Array,
         items: slice,
-        cold: bint,
     ) -> None:
         """Do the task for some of a batch's items."""
         table, _, revised = self._join(row_ranges)
@@ -715,14 +717,14 @@ class Gatherer:
         call.found = ints(found) if len(found) else cast(Ints, NULL)
         call.reads, call.lists = task == _READ, task == _LIST_ROWS
         call.own, call.done, call.gone, call.damaged = self._own, items.start, -1, -1
-        run.table, run.cold, run.source_count = table_of(table), cold, len(revised)
+        run.table, run.cold, run.source_count = table_of(table), self._cold_reads.cold, len(revised)
         run.depth = len(found) - 3 if call.found else self._own + 1
         plan.ops, plan.count, plan.words = ints(ops), len(ops), length(ops, 1)
         plan.slots, plan.steps, plan.has_revisions = ints(layout.slots), 0, False
         for index in range(plan.count):
             plan.steps += cast(pointer[Op], plan.ops + index * plan.words).steps
         call.run_items = stop - call.done
-        if call.reads and not cold:
+        if call.reads and not run.cold:
             call.run_items = min(max(512 // run.depth, 8), 64, call.run_items)
         words: int64 = call.run_items * (3 * run.depth + 5 + 2 * plan.steps)
         scratch = new_ints(words + 4 * run.source_count)
@@ -735,8 +737,10 @@ class Gatherer:
             if revised[index] is not None:
                 source.revised = cast(pointer[Revised], ints(revised[index]))
                 plan.has_revisions = True
+        start = self._cold_reads.start()
         with nogil:
             _gather(run, plan, address(call), stop)
+        self._cold_reads.stop(start)
         if call.gone >= 0:
             raise KeyError(f"id {ids[call.done + call.gone]} is not an item of this view")
         if call.damaged >= 0:

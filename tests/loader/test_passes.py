@@ -169,7 +169,7 @@ def test_a_cold_store_is_told_of_batches_before_they_are_read(buffer, steps, mon
     expected = checked_ids(view.loader(8, steps=steps, seed=0))
     advise = view.query.advise
     monkeypatch.setattr(view.query, "advise", lambda p: (told.append(p.ids.tolist()), advise(p)))
-    cold = SimpleNamespace(cold=True, run=lambda kernel, *arguments: kernel(*arguments, True))
+    cold = SimpleNamespace(cold=True, start=tuple, stop=id)
     monkeypatch.setattr(buffer.store, "cold_reads", cold)
     for index, batch in enumerate(view.loader(8, steps=steps, seed=0)):
         assert batch.ids.tolist() == expected[index]
