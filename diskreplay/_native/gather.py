@@ -582,10 +582,10 @@ def _array_in(memory: Array, shape: Array, dtype: Dtype, start: int64) -> Any:
 
 def made(values: dict[str, Any], arrays: Any, convert: Any, reading: Any) -> dict[str, Any]:
     """Each `Value` of a read plan, from the ops' arrays."""
-    return {
-        name: convert(arrays[value]) if type(value) is int else value(arrays, reading)
-        for name, value in values.items()
-    }
+    result = values.copy()  # Which is quicker than growing a new one.
+    for name, value in values.items():
+        result[name] = convert(arrays[value]) if type(value) is int else value(arrays, reading)
+    return result
 
 
 def have_tables(row_ranges: Any, tables: list[Any]) -> bint:

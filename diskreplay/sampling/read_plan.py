@@ -166,7 +166,7 @@ class ReadPlan:
                 check = partial(self._verify, row_ranges, ids, found)
                 reading = Reading(ids, form, allocate, as_output, check, lengths, offsets)
             batch = new_batch(made(self.fields, arrays, convert, reading))
-            batch.__dict__ = made(self._attributes, arrays, convert, reading)
+            batch.__dict__ = attributes = made(self._attributes, arrays, convert, reading)
             if self._masks:
                 batch.masks = made(self._masks, arrays, convert, reading)
             if reading and reading.packed:
@@ -177,7 +177,7 @@ class ReadPlan:
         except DamagedValueError as error:
             self._verify(row_ranges, ids, found)
             raise _damaged(row_ranges, ids[0], str(error)) from error
-        batch.ids, batch.lengths = convert(ids), lengths
+        attributes["ids"], attributes["lengths"] = convert(ids), lengths
         if offsets is not None:
             batch.offsets = offsets
         for name, own in labels:
