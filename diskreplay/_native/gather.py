@@ -372,7 +372,7 @@ def _redirect(
 def _copy_each(values: pointer[Bytes], count: int64, target: Bytes, size: int64) -> void:
     for index in range(count):
         source, to = values[index], target + index * size
-        for line in range(0, size if 32 < size < LARGE_BYTES else 0, 64):
+        for line in range(0, size - 32 if size < LARGE_BYTES else 0, 64):
             prefetch(to + count * size + line)  # For the next run: a new batch is seldom cached.
         if not source:
             memset(to, 0, size)
