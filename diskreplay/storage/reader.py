@@ -118,13 +118,10 @@ class Reader:
         return self.current
 
     def stop_following(self) -> None:
-        """For the writer's own reader, which is told of each change by `publish`."""
+        """For the writer's own reader, whose `current` the writer sets at each change."""
         self._live = no_live_words()
         self._seen_end = self._seen_changes = 0
         self._check_at = math.inf
-
-    def publish(self, rows: RowRange) -> None:
-        self.current = rows
 
     def after_fork(self) -> None:
         """Let go of the files until the child reads: it may never, and they may be deleted.

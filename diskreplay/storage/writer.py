@@ -183,7 +183,7 @@ class Writer:
     def _publish_log(self) -> None:
         if (log := self._log_writer.log) is not self.chunk_writer.table.log:
             self.chunk_writer.table = table = self.chunk_writer.table.with_log(log)
-            self.reader.publish(table.row_range(self.reader.current.end))
+            self.reader.current = table.row_range(self.reader.current.end)
             self._wake_readers()
 
     @_atomic
@@ -380,7 +380,7 @@ class Writer:
     def _publish(self, end: int, check_eviction: bool = True) -> None:
         chunk_writer, reader = self.chunk_writer, self.reader
         table, before = chunk_writer.table, reader.current.table
-        reader.publish(_new_tuple(RowRange, (table, chunk_writer.row_writer.oldest, end)))
+        reader.current = _new_tuple(RowRange, (table, chunk_writer.row_writer.oldest, end))
         self._live[LIVE_END] = end
         if table is not before and check_eviction:
             self._commit_evictions(*reader.current)
@@ -397,7 +397,7 @@ class Writer:
 
     def _set_table(self, table: ExtentTable) -> None:
         self.chunk_writer.use(table)
-        self.reader.publish(table.row_range(self.reader.current.end))
+        self.reader.current = table.row_range(self.reader.current.end)
         self._wake_readers()
 
     def _save_priorities(self) -> None:
