@@ -83,6 +83,9 @@ class Episodes:
         terminated, truncated, over, at_limit, is_cut, succeeds = (
             np.isin(lasts, self._marks[name]) for name in marks
         )
+        if job.has_other_masks and job.flag_keys.get("done") == "masks":
+            terminated[:] = False
+            del job.flag_keys["done"]
         truncated |= (over | at_limit) & ~terminated
         if not (terminated | truncated | is_cut).all():
             job.note("the data stops in the middle of an episode, which is marked interrupted")

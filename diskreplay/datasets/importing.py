@@ -24,6 +24,7 @@ from diskreplay.datasets.planning import Plan, make_plan
 from diskreplay.datasets.readers import ALIASES, FORMATS
 from diskreplay.datasets.reading import read_segments
 from diskreplay.datasets.roles import COUNTER_ROLES
+from diskreplay.datasets.rules.resets import RARE
 from diskreplay.datasets.storing import store
 from diskreplay.errors import DatasetError, SchemaError
 from diskreplay.fields.arguments import check_output
@@ -112,22 +113,24 @@ def import_dataset(
     }
     with staged(path) as draft, _start(source, draft.parent, **options) as (job, parts):
         plan = make_plan(parts, job, cache := Cache(job.scratch / "cache"))
-        segments = cache if cache.is_whole else read_segments(parts, job)
-        fields, detects = flatten(nest(plan.fields)), set(job.detects_resets) == {True}
-        with (
-            ReplayBuffer(draft, mode="x", fields=fields, detect_resets=detects) as buffer,
-            progress_bar("Importing", plan.episodes.rows, progress) as advance,
-        ):
-            store(segments, plan, buffer, advance)
-            if detects and (
-                more := len(buffer.episode_table()["length"]) - len(plan.episodes.lasts)
+        fields = flatten(nest(plan.fields))
+        for detects in set(job.detects_resets) == {True}, False:
+            with (
+                ReplayBuffer(draft, mode="w", fields=fields, detect_resets=detects) as buffer,
+                progress_bar("Importing", plan.episodes.rows, progress) as advance,
             ):
-                job.note(f"{more} episodes end with no flag, where next_obs is not the next obs")
-            fps = frame_rate(job.metadata)
-            buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
-            buffer.attrs["source"] = _describe(source, job)
-            for note in buffer.attrs["source"]["notes"]:
-                warnings.warn(f"{source.name}: {note}", stacklevel=2)
+                store(cache if cache.is_whole else read_segments(parts, job), plan, buffer, advance)
+                joins = detects and len(buffer.episode_table()["length"]) - len(plan.episodes.lasts)
+                if joins > RARE * plan.episodes.rows:
+                    continue  # `next_obs` has noise, which the first rows did not show.
+                if joins:
+                    job.note(f"{joins} episodes end with no flag, where obs is not next_obs")
+                fps = frame_rate(job.metadata)
+                buffer.attrs.update(({"fps": fps} if fps else {}) | job.attrs)
+                buffer.attrs["source"] = _describe(source, job)
+                for note in buffer.attrs["source"]["notes"]:
+                    warnings.warn(f"{source.name}: {note}", stacklevel=2)
+                break
     return ReplayBuffer(path, output=output)
 
 

@@ -53,6 +53,8 @@ class Job:
     """The source's key for each kind of end flag."""
     lone_flag: str | None = None
     """The key that was read as terminations, if no other flag tells time limits from them."""
+    has_other_masks: bool = False
+    """Whether a lone `masks` is 0 within some episode, so that it ends no episode of the source."""
     lacks_time_limits: bool = False
     """Whether no key is known to mark them, though the lengths may yet show that a flag does."""
     detects_resets: list[bool] = field(default_factory=list)

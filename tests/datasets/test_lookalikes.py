@@ -1,11 +1,12 @@
 """Real steps that look like padding, or out of order. They are kept, or refuse the import."""
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from diskreplay.errors import DatasetError
-from tests.datasets.sources import Imported, d4rl, flags, save
+from tests.datasets.sources import Imported, d4rl, encoded, flags, frames, save
 
 LENGTHS = [7, 9, 6, 8]
 EPISODE, STEP = np.repeat(range(4), LENGTHS), np.concatenate([*map(np.arange, LENGTHS)])
@@ -54,18 +55,78 @@ def test_masks_that_ids_contradict_are_an_ordinary_field(load, masks):
     assert (data.lengths, data.where("terminated")) == (LENGTHS, [])
 
 
-@pytest.mark.parametrize("more", [0, 1], ids=["alike episodes", "other rows later"])
-def test_runs_that_start_alike_are_no_snapshots(tmp_path, more):
-    for count in 20, 30:
-        steps = np.arange(count)
-        obs = steps % 5 + more * (steps // 5 + count * (steps > 15))
-        save(tmp_path / f"set/{count}.npz", {"obs": obs, "terminated": steps % 5 == 4})
+@pytest.mark.parametrize("order", [1, -1])
+def test_masks_that_any_episode_contradicts_end_none(load, order):
+    masks = [~flags(5, 4), ~flags(5, 2)][::order]
+    arrays = {f"episode_{n}/{key}": STEPS[key][:5] for key in STEPS for n in (0, 1)}
+    data = load(arrays | {f"episode_{n}/masks": masks[n] for n in (0, 1)}, "data.hdf5")
+    assert (data.where("terminated"), data.where("truncated")) == ([], [4, 9])
+
+
+@pytest.mark.parametrize("masks", [np.where(IS_LAST, 0, 1 + STEP), np.c_[~IS_LAST, STEP != 2]])
+def test_masks_of_actions_end_nothing(load, masks):
+    assert load(STEPS | {"episode": EPISODE, "masks": masks}).where("terminated") == []
+
+
+RUNS = {
+    "alike episodes": lambda steps: {"obs": steps % 5},
+    "tasks in turn": lambda steps: {"obs": steps % 15},
+    "other rows later": lambda steps: {"obs": steps + len(steps) * (steps > 15)},
+    "other actions": lambda steps: {"obs": steps, "action": steps + len(steps)},
+    "one part alike": lambda steps: {"obs/a": steps, "obs/b": steps + len(steps)},
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_runs_that_start_alike_are_no_snapshots(tmp_path, run):
+    for steps in np.arange(20), np.arange(30):
+        save(tmp_path / f"set/{len(steps)}.npz", RUNS[run](steps) | {"terminated": steps % 5 == 4})
     assert Imported(tmp_path / "set", tmp_path).lengths == [5] * 10
 
 
 def test_transitions_that_seldom_follow_each_other_are_not_cut(load):
     flagged = {"terminated": IS_LAST, "truncated": flags(30)}
     assert load(STEPS | flagged | {"next_obs": NOISE}).lengths == LENGTHS
+
+
+@pytest.mark.parametrize("change", ["rescaled twice", "noise later", "wider"])
+def test_next_obs_that_is_slightly_off_cuts_nothing(load, change):
+    steps = np.arange(6000)
+    obs, later = np.sin([steps, steps + 1], dtype="f4")
+    if change == "wider":
+        later = np.sin(steps + 1.0)
+    else:
+        later[steps > 5000 if change == "noise later" else steps % 2048 == 2047] += 1e-4
+    ends = {"terminals": flags(6000), "timeouts": steps % 1000 == 999}
+    assert load({"obs": obs, "next_obs": later} | ends).lengths == [1000] * 6
+
+
+def test_a_robot_that_goes_home_to_zero_loses_no_step(load, tmp_path):
+    place = np.outer([4.0, 3, 2, 1, 0, 0, 0], [1, 2])
+    speed = -np.sign(place)
+    arrays = {"action": speed, "observations/qpos": place, "observations/qvel": speed}
+    with pytest.raises(DatasetError, match="may be no steps"):
+        load(arrays, "aloha.hdf5")
+    arrays = {"data/demo_0/" + key.replace("ervations", ""): v for key, v in arrays.items()}
+    with h5py.File(path := save(tmp_path / "robomimic.hdf5", arrays), "a") as file:
+        file["data/demo_0"].attrs["num_samples"] = 7
+    assert Imported(path, tmp_path).lengths == [7]
+
+
+@pytest.mark.parametrize(("light", "length"), [(1, 7), (0, 4)])
+def test_a_robot_at_rest_is_padding_only_if_its_jpeg_frames_are_black(load, light, length):
+    speed, seen = np.pad(np.ones((4, 2)), ((0, 3), (0, 0))), frames(7)
+    seen[4:] *= light
+    files = [np.frombuffer(encoded(frame).ljust(4000, b"\0"), "u1") for frame in seen]
+    arrays = {"action": speed, "observations/qpos": speed, "observations/images/top": files}
+    assert load(arrays, "aloha.hdf5").lengths == [length]
+
+
+def test_a_vector_that_the_first_rows_lack_stays_with_its_action(load):
+    action = np.where(STEP == 0, np.nan, STEP)
+    arrays = {"action": action, "logits": np.c_[action, action], "episode": EPISODE}
+    data = load(STEPS | arrays)
+    assert_array_equal(data["logits"][:, 0], data["action"])
 
 
 def test_a_step_of_training_for_each_episode_is_no_sign_of_envs_in_turn(load):

@@ -143,14 +143,19 @@ def test_impossible_ends_are_refused(tmp_path, ends):
         Imported(tmp_path / "demos.zarr", tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("ends", "lengths"), [((1, 4), [1, 3]), ((1, 5), [1, 4]), ((2, 4), [2, 2])]
-)
-def test_rows_after_the_last_episode_are_named(tmp_path, ends, lengths):
-    write(tmp_path / "demos.zarr", ends=ends)
+def test_rows_after_the_last_episode_are_named(tmp_path):
+    write(tmp_path / "demos.zarr", ends=(1, 4))
     got = Imported(tmp_path / "demos.zarr", tmp_path)
-    assert got.lengths == lengths
-    assert f"skipped the {6 - ends[-1]} rows after" in got.warnings
+    assert got.lengths == [1, 3]
+    assert "skipped the 2 rows after" in got.warnings
+
+
+@pytest.mark.parametrize("ends", [(1, 5), (0, 2), (2, 4)], ids=["lasts", "firsts", "lengths"])
+def test_ends_of_another_convention_are_refused(tmp_path, ends):
+    write(tmp_path / "demos.zarr", ends=ends)
+    with pytest.raises(DatasetError, match="padding='drop'"):
+        Imported(tmp_path / "demos.zarr", tmp_path)
+    assert sum(Imported(tmp_path / "demos.zarr", tmp_path, padding="drop").lengths) == ends[-1]
 
 
 def test_float_frames_stay_exact_and_say_so(tmp_path):

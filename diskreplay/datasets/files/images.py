@@ -95,6 +95,16 @@ def decoded_jpegs(column: Column, files: Array) -> Array:
     return frames
 
 
+def as_pixels(column: Column) -> Column:
+    """The column, with a `read` that never gives JPEG bytes."""
+
+    def read(start: int, stop: int) -> Array:
+        frames = column.read(start, stop)
+        return decoded_jpegs(column, frames) if frames.dtype == TEXT else frames
+
+    return replace(column, read=read) if column.compress == "jpeg" else column
+
+
 def from_opencv(column: Column) -> Column:
     """JPEG frames whose colours are right as OpenCV decodes them, with red and blue exchanged."""
     with needing("images"):

@@ -54,9 +54,8 @@ SUFFIX = re.compile(
 def path_format(path: Path) -> str | None:
     """The format that takes this path whole, if any. A table counts even if it is absent."""
     if not path.is_dir():
-        is_table = ((match := SUFFIX.search(path.name)) and not match["arrays"]) or is_json_list(
-            path
-        )
+        match = SUFFIX.search(path.name)
+        is_table = (match and not match["arrays"]) or is_json_list(path)
         starts = rb'PAR1|\{"type": ?"(Sample|MultiAgent)Batch"'
         return "table" if is_table or starts_with(path, starts) else None
     if any((path / "meta" / n).is_file() for n in ("info.json", "tasks.jsonl", "tasks.parquet")):

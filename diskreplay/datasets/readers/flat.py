@@ -133,11 +133,8 @@ def _steps(
         job.once(name, resets.refuse_turns, columns, length, ends, job)
     if marks.disorder:
         raise DatasetError(marks.disorder)
-    flags, cuts, is_flagged = (
-        segments.flagged_rows(columns, length),
-        NO_ROWS,
-        segments.has_flags(columns),
-    )
+    flags, cuts = segments.flagged_rows(columns, length), NO_ROWS
+    is_flagged = segments.has_flags(columns)
     if ends is None:
         is_one = not is_flagged and _is_one_episode(columns, length, job)
         ends = np.array([length - 1]) if is_one else NO_ROWS

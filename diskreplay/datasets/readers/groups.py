@@ -142,7 +142,8 @@ def robomimic(file: Hdf5File, job: Job) -> Iterator[Segment]:
             columns = with_own_names(columns, own["fields"], job)
         else:  # `dones` marks success, often for many steps on end, so it stays an ordinary field.
             columns = with_roles(columns, job, {**ROLE_KEYS, "next_obs": ("next_obs",), "done": ()})
-            columns = trimmed(columns, job, is_episode=True)
+            if labels.get("num_samples") != count_steps(columns):  # Or all are said to be steps.
+                columns = trimmed(columns, job, is_episode=True)
         labels = shared | {mask: name in demos for mask, demos in masks.items()} | labels
         return _demonstration(name, columns, labels, is_libero, job)
 
@@ -168,10 +169,8 @@ def _demonstration(
             "rows"
         )
         late = roles - {"obs", "robot_states"}
-        columns, length = (
-            segments.paired(columns, np.array([length - 1]), length, late=late),
-            length - 1,
-        )
+        columns = segments.paired(columns, np.array([length - 1]), length, late=late)
+        length -= 1
     if "dones" not in columns or not length or roles & {*FLAGS} or "terminated" in job.roles:
         return episode(name, columns, job, labels)
     columns["dones"] = columns["dones"].squeezed()
@@ -271,10 +270,8 @@ def _holds_several(columns: Columns, job: Job) -> bool:
         return False
     if any(columns[flag].squeezed().shape[1:] for flag in FLAGS if flag in columns):
         return True  # Each of several envs has its own.
-    ids, ends = (
-        keys.episode_ids(columns, length, job, False),
-        segments.flagged_rows(columns, length),
-    )
+    ids = keys.episode_ids(columns, length, job, False)
+    ends = segments.flagged_rows(columns, length)
     if keys.episode_lists(columns) or (ids and ids.read(0, 1) != ids.read(length - 1, length)):
         return True
     stays_on = 2 * np.count_nonzero(np.diff(ends) == 1) >= len(ends)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.columns import Column, Columns, rows_of, top
 from diskreplay.datasets.files.zarr import ZarrFolder
@@ -35,7 +36,12 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     # Only if all agree: one longer array may have its extra rows anywhere, as final states are.
     lengths = {column.length for column in columns.values() if column.shape}
     if len(lengths) == 1 and (extra := lengths.pop() - int(ends[-1])) > 0:
-        job.note(f"skipped the {extra} rows after the last of 'episode_ends', which are exclusive")
+        if job.padding != "drop" and (extra == 1 or not ends[0] or ends.sum() == ends[-1] + extra):
+            raise DatasetError(
+                "'episode_ends' seems to hold last rows, first rows or lengths; make each the row "
+                f"after an episode, or pass {option('padding', 'drop')} if it is that"
+            )
+        job.note(f"skipped the {extra} rows after the last of 'episode_ends'")
         columns = rows_of(columns, 0, int(ends[-1]))
     meta = {str(own.get("labels", {}).get(key, key)): column for key, column in meta.items()}
     if 0 in np.diff(ends, prepend=0):

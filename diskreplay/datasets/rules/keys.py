@@ -47,7 +47,8 @@ def add_implied_flags(columns: Columns, length: int, job: Job) -> None:
             continue
         elif name in ("discount", "discounts") and (is_named or _are_free(FLAGS, columns, job)):
             # A discount on a price is small, or often absent. This one stays 0 only as padding.
-            zeros = _zeros(column, 0 if is_named else _LEAST_DISCOUNT)
+            zeros = _zeros(column, _LEAST_DISCOUNT)
+            zeros = column.rows_where(np.logical_not) if is_named else zeros
             are_ends = (np.diff(zeros) > 1).all() or 0 < zeros[0] == length - len(zeros)
             if is_named or (len(zeros) and are_ends):
                 columns[key if is_named else "terminated"] = Column.flag(column.name, zeros, length)
@@ -68,7 +69,8 @@ def add_masks(columns: Columns, lasts: Array, job: Job, are_all: bool) -> None:
     if not masks or not _are_free(("terminated", "done"), columns, job):
         return
     zeros = _zeros(masks, 1) if masks.squeezed().shape == (lasts[-1] + 1,) else NO_ROWS
-    if len(zeros) and np.isin(zeros, lasts).all():
+    job.has_other_masks |= not (are_last := np.isin(zeros, lasts).all())
+    if len(zeros) and are_last:
         columns["done"] = Column.flag("masks", zeros, masks.length)
     elif not are_all and 2 * np.count_nonzero(np.diff(zeros) == 1) < len(zeros):
         raise DatasetError(
@@ -83,15 +85,16 @@ def _are_free(roles: Collection[str], columns: Columns, job: Job) -> bool:
 
 
 def _zeros(factor: Column, least: float) -> Array:
-    """The rows where it is 0, if it is otherwise at least `least`."""
-    is_odd = factor.dtype == TEXT or len(factor.rows_where(lambda v: (v != 0) & (v < least)))
-    return NO_ROWS if is_odd else factor.rows_where(np.logical_not)
+    """The rows where it is 0, if it is otherwise from `least` to 1."""
+    if factor.dtype == TEXT or len(factor.rows_where(lambda v: (v != 0) & ((v < least) | (v > 1)))):
+        return NO_ROWS
+    return factor.rows_where(np.logical_not)
 
 
 def has_nan_row(outcomes: Collection[Column | None]) -> bool:
     """Whether they all start with NaN, as TD-MPC2's do, since no step led to the first row."""
     return all(
-        c and c.dtype.kind == "f" and c.length > 1 and np.isnan(c.read(0, 1)).all()
+        c and c.dtype.kind == "f" and c.length > 1 and not c.varies and np.isnan(c.read(0, 1)).all()
         for c in outcomes
     )
 

@@ -15,6 +15,7 @@ from diskreplay.common.advice import option
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import IncompleteError
 from diskreplay.datasets.columns import NO_ROWS, TEXT, Column, Columns, first_under, top
+from diskreplay.datasets.files.images import as_pixels
 from diskreplay.datasets.job import Job
 from diskreplay.datasets.roles import SUCCESSES
 from diskreplay.datasets.rules.keys import add_implied_flags, add_masks, has_nan_row
@@ -58,7 +59,7 @@ def trimmed(columns: Columns, job: Job, is_episode: bool) -> Columns:
     length = count_steps(columns)
     # With a final observation, the row after a step's is the last that it fills.
     sized = {n: c for n, c in columns.items() if c.length - length in (0, 1)}
-    sized = {n: c for n, c in sized.items() if c.dtype != TEXT and c.compress != "jpeg"}
+    sized = {n: as_pixels(c) for n, c in sized.items() if c.dtype != TEXT}
     roles = sorted((n for n in sized if top(n) in ROLES), key=lambda name: sized[name].row_bytes)
     last_rows = (sized[name].read(sized[name].length - 1, sized[name].length) for name in roles)
     with suppress(IncompleteError):  # It is met again when the rows are stored.
@@ -95,8 +96,8 @@ def _filled(steps: Columns, length: int, is_episode: bool) -> tuple[int, bool]:
     recent = {name: column.read(start, count) for name, column in steps.items()}
     obs, later = ([recent[n] for n in recent if top(n) == role] for role in ("obs", "next_obs"))
     goes_on = bool(later) and count - 1 not in ends
-    signs = (is_used(part[-1:]) for part in later) if goes_on else map(_stays_off_zero, obs)
-    if np.isnan(blank.read(count, count + 1)).all() or any(signs):
+    is_sure = any(is_used(part[-1:]) for part in later) if goes_on else _stay_off_zero(obs)
+    if is_sure or np.isnan(blank.read(count, count + 1)).all():
         return count, True
     if len(ends):  # No episode is likely to be the longest, and idle for all of it.
         return count if length - count > np.diff(ends, prepend=-1).max() else length, False
@@ -104,10 +105,15 @@ def _filled(steps: Columns, length: int, is_episode: bool) -> tuple[int, bool]:
     return length if goes_on or was_blank or length - count < 2 else count, False
 
 
+def _stay_off_zero(parts: list[Array]) -> bool:
+    """Whether all that tell do. A cell of a grid or one number may be 0, and a speed may stop."""
+    large = (p for p in parts if p[0].size > 1 and (p.dtype.kind == "f" or p.ndim > 2))
+    return {_stays_off_zero(part) for part in large if is_used(part).any()} == {True}
+
+
 def _stays_off_zero(obs: Array) -> bool:
-    """Whether it never was 0 and is not closing in. A cell of a grid, or one number, may be 0."""
-    is_small = obs[0].size == 1 or (obs.dtype.kind != "f" and obs.ndim < 3)
-    if is_small or len(obs) < 2 or not is_used(obs).all():
+    """Whether it never was 0 and is not closing in."""
+    if len(obs) < 2 or not is_used(obs).all():
         return False
     last = obs[-_RECENT_STEPS:].reshape(-1, obs[0].size).astype(float)
     sizes, moves = abs(last).sum(axis=1), abs(np.diff(last, axis=0)).sum(axis=1)
@@ -162,9 +168,8 @@ def _autoresets(segments: list[Segment]) -> list[float]:
 def _without_lone(segment: Segment, job: Job) -> Segment:
     """If each episode starts or ends with a row that has no action, that gives an observation."""
     columns, lasts, reward = segment.columns, segment.lasts, segment.whole("reward")
-    actions = [c for name, c in columns.items() if top(name) == "action"] or [
-        *filter(None, [reward])
-    ]
+    actions = [c for name, c in columns.items() if top(name) == "action"]
+    actions = actions or ([reward] if reward else [])
     are_floats = all(c.dtype.kind == "f" and c.length == segment.length for c in actions)
     if not (actions and are_floats and segment.whole("obs")) or any(c.varies for c in actions):
         return segment
@@ -199,8 +204,9 @@ def _observed(segment: Segment, lone: Array, is_late: bool, job: Job) -> Segment
         return segment
     if has_next:
         return segment.without(lone, columns)
-    # A vector with no role is a state, as in Dreamer's files. A number tells of the step.
-    steps = [*OUTCOMES, *(n for n, c in columns.items() if top(n) != "obs" and not c.shape[1:])]
+    # A vector with no role is a state, as in Dreamer's files, unless a lone row lacks it.
+    others = {n: c.rows(lone[0], c.length) for n, c in columns.items() if top(n) not in ROLES}
+    steps = [*OUTCOMES, *(n for n, c in others.items() if not c.shape[1:] or has_nan_row([c]))]
     if is_late:
         return segment.without(segment.lasts, (), steps)
     beside_flags = () if np.isin(lone - 1, segment.lasts).any() else SUCCESSES

@@ -16,8 +16,9 @@ from diskreplay.datasets.rules import keys
 from diskreplay.datasets.segments import Segment, flagged_rows, spans
 from diskreplay.errors import DatasetError
 
-_SAMPLE_ROWS, _MOST_TRIES = 4096, 100
-_RARE, _TAIL_ROWS = 0.1, 256
+RARE = 0.1
+"""The share of rows above which those that do not follow their `next_obs` join no runs."""
+_SAMPLE_ROWS, _MOST_TRIES, _TAIL_ROWS = 4096, 100, 256
 Pairs = list[tuple[Column, Column]]
 
 
@@ -49,10 +50,21 @@ def are_rare(columns: Columns, length: int, flags: Array) -> bool:
     with suppress(IncompleteError):
         count = min(length, _SAMPLE_ROWS, *(obs.slab_rows for obs, _ in pairs))
         for obs, later in pairs:
-            same = _same(obs.read(1, count), later.read(0, count - 1)) & (obs.dtype == later.dtype)
-            breaks = np.union1d(breaks, np.setdiff1d(np.flatnonzero(~same), flags))
-        return bool(pairs) and len(breaks) <= _RARE * count
+            seen, expected = obs.read(0, count), later.read(0, count - 1)
+            rows = np.setdiff1d(np.flatnonzero(~_same(seen[1:], expected)), flags)
+            if obs.dtype != later.dtype or _is_noise(seen[rows], expected[rows], seen[rows + 1]):
+                return False
+            breaks = np.union1d(breaks, rows)
+        return bool(pairs) and len(breaks) <= RARE * count
     return False
+
+
+def _is_noise(before: Array, expected: Array, found: Array) -> bool:
+    """Whether most observations miss their `next_obs` by far less than the step moved."""
+    if found.dtype.kind != "f" or not len(found):
+        return False
+    misses, moves = (abs(v - expected).reshape(len(v), -1).sum(axis=1) for v in (found, before))
+    return bool((misses < moves / 2).mean() > 0.5)
 
 
 def knows_limits(columns: Columns) -> bool:
@@ -83,20 +95,36 @@ def refuse_turns(columns: Columns, length: int, ends: Array | None, job: Job) ->
 
 
 def refuse_snapshots(segment: Segment, job: Job) -> None:
-    """Raise if a file has the rows of the file before, whose episodes differ, and then more."""
+    """Raise if a file has the rows of the file before, and then more."""
     for span in spans(segment.marks.get("ends_file", segment.lasts[-1:])):
         own, (stop, tail) = segment.part(*span), job.carried.pop("/tail", (math.inf, None))
         if len(own.lasts) < 3 or not (obs := own.whole("obs")) or obs.varies:
             continue
         with suppress(IncompleteError):
-            if stop < own.length and np.array_equal(obs.read(stop - len(tail), stop), tail):
+            if stop < own.length and _tail(own, 0, stop) == tail and not _repeats_first(own):
                 raise DatasetError(
                     "a file starts with the rows of the one before, so they seem to be saves of "
                     "one buffer; import only the newest, or each by itself and merge the stores"
                 )
-            if not np.array_equal(*obs.take(own.lasts[-3:-1])):
-                start = max(own.length - min(_TAIL_ROWS, obs.slab_rows), 0)
-                job.carried["/tail"] = own.length, obs.read(start, own.length).copy()
+            job.carried["/tail"] = own.length, _tail(own, 0, own.length)
+
+
+def _tail(segment: Segment, start: int, stop: int) -> int:
+    """A hash of the ends among these rows, and of the observations and outcomes of the last."""
+    values = [
+        column.read(max(stop - min(_TAIL_ROWS, column.slab_rows), start), stop)
+        for name, column in segment.columns.items()
+        if top(name) in ("obs", "action", "reward") and column.length >= stop and not column.varies
+    ]
+    values.append(segment.part(start, stop - 1).lasts)
+    return hash(tuple(tuple(own) if own.dtype == TEXT else own.tobytes() for own in values))
+
+
+def _repeats_first(segment: Segment) -> bool:
+    """Whether the first episode comes again. Runs that are so deterministic may well be alike."""
+    (_, length), *others = spans(segment.lasts)
+    alike = (_tail(segment, start, stop) for start, stop in others if stop - start == length)
+    return _tail(segment, 0, length) in alike
 
 
 def _pairs(columns: Columns, length: int) -> Pairs:
