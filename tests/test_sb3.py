@@ -537,6 +537,34 @@ def test_a_save_is_restored_in_the_copy_that_the_model_names(tmp_path):
         assert [rows_in(tmp_path / name) for name in ("store", "renamed", "saves/store")] == rows
 
 
+def test_a_save_of_another_store_goes_on_in_the_models_own_path(tmp_path):
+    first = make_model(make_envs(), tmp_path / "first").learn(10)
+    first.save_replay_buffer(tmp_path / "buffer")
+    first.learn(10)
+    for steps in 3, 4:
+        second = make_model(make_envs(), tmp_path / "runs" / "second")
+        second.load_replay_buffer(tmp_path / "buffer")
+        assert pickle.loads(pickle.dumps(second.replay_buffer)).size() == 10
+        second.learn(steps).save(tmp_path / "model")
+        assert rows_in(tmp_path / "runs" / "second") == 10 + steps
+    assert DQN.load(tmp_path / "model", make_envs()).learn(1).replay_buffer.size() == 15
+    third = make_model(make_envs(), tmp_path / "third").learn(5)
+    third.load_replay_buffer(tmp_path / "buffer")
+    with pytest.raises(FileExistsError, match="third, holds another store"):
+        third.learn(1)
+    assert (rows_in(tmp_path / "third"), first.learn(1).replay_buffer.size()) == (5, 21)
+
+
+def test_a_model_that_was_saved_before_its_first_use_is_still_new(tmp_path):
+    make_model(make_envs(), path := tmp_path / "store").learn(20)
+    make_model(make_envs(), path).save(tmp_path / "new")
+    with pytest.raises(FileExistsError, match="already holds 20 rows"):
+        DQN.load(tmp_path / "new", make_envs()).learn(1)
+    make_model(make_envs(), path, options={"overwrite": True}).save(tmp_path / "anew")
+    for rows in 3, 6:  # The second time, the rows are its own.
+        assert DQN.load(tmp_path / "anew", make_envs()).learn(3).replay_buffer.size() == rows
+
+
 def test_a_loaded_model_says_when_its_store_is_another(tmp_path):
     (tmp_path / "first" / "saves").mkdir(parents=True)
     saved_run(tmp_path / "first", store := tmp_path / "first" / "store")

@@ -121,7 +121,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._mirror = name, mirror_every, single_writer
         self._depth, self._order = check_count(frame_stack, "frame_stack"), channels_order
         self._keep = None if keep_saves is None else check_count(keep_saves, "keep_saves")
-        start: Start = "resume" if resume or call.has_file else "overwrite" if overwrite else "new"
+        resume = resume or (call.has_file and not place.is_pending)
+        start: Start = "resume" if resume else "overwrite" if overwrite else "new"
+        place.is_pending = not resume
         self._set_up(place, start, call.model)
         self._give_place_to(call.model)
 
@@ -168,7 +170,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         """A few settings and the name of a checkpoint: the rows stay in the store."""
         saved = self._handle.save(self._keep) | {"from": str(caller().folder)}
-        return self._settings() | {"_path": self._handle.place.path, "_saved": saved}
+        path = self._handle.source or self._handle.place.path
+        return self._settings() | {"_path": path, "_saved": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -180,20 +183,19 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if isinstance(current, DiskReplayBuffer):
             replaced, self._mirror = current._handle, current._mirror  # noqa: SLF001
             own, self.n_steps, self.gamma = replaced.place.path, current.n_steps, current.gamma
+        found = own
         if not self._mirror:  # Or the mirror itself might be taken for a copy of the run's store.
-            chosen = [] if own == path else [own]
-            own = (
-                places.find(saved["store"], *chosen, places.beside_save(path, saved["from"]))
-                or path
-            )
+            chosen, beside = [] if own == path else [own], places.beside_save(path, saved["from"])
+            found = places.find(saved["store"], *chosen, beside) or path
+            own = own if chosen else found
         self._set_up(Place(own), "resume", model)
-        self._handle.saved = saved
+        self._handle.saved, self._handle.source = saved, None if found == own else found
         self._handle.replaced = replaced and (replaced.replaced or replaced)
         try:
             self._handle.buffer()
         except FileNotFoundError as error:
             raise FileNotFoundError(
-                f"this replay buffer's rows were in {own}, now gone; if they were moved, give the "
+                f"this replay buffer's rows were in {found}, now gone; if they were moved, give the "
                 "model replay_buffer_kwargs={'path': ...} with their new place, or with the "
                 "'mirror' that holds them"
             ) from error

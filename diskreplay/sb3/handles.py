@@ -12,6 +12,7 @@ from typing import Any, Literal
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.errors import NoCheckpointError, ReadOnlyError, SchemaError, StoreMovedError
 from diskreplay.fields.field import Field
+from diskreplay.mirror.transfer import pull
 from diskreplay.sb3 import actions
 from diskreplay.sb3.places import Place
 from diskreplay.store.folders import uuid_of
@@ -38,6 +39,8 @@ class Handle:
     needs_scaled_actions: bool
     saved: Mapping[str, Any] | None = None
     """A loaded save's `state_dict`. Until the first write, the store is read as it was then."""
+    source: Path | None = None
+    """The store that has that save, if `place` does not. The first write copies it there."""
     interrupts: bool = False
     """Whether the episodes that are open in that save will not go on."""
     replaced: "Handle | None" = None
@@ -65,6 +68,7 @@ class Handle:
                 "on from here later, use save_replay_buffer and load_replay_buffer"
             )
         if self.saved:
+            self._copy_source()
             reader = self._buffer
             self._buffer, self.saved, self.replaced = self._writer(), None, None
             if reader is not None:  # Or whoever holds it would go on reading the save.
@@ -99,8 +103,20 @@ class Handle:
         if self.replaced:
             self.replaced.close()
 
+    def _copy_source(self) -> None:
+        if not self.source:
+            return
+        if uuid_of(path := self.place.path) not in (None, uuid_of(self.source)):
+            raise FileExistsError(
+                f"this save is of {self.source}, but the model's path, {path}, holds another "
+                "store. In replay_buffer_kwargs, give a new path to go on in a copy of the save's "
+                "store, or that store's own path to take it back to the save"
+            )
+        pull(self.source, path)
+        self.source = None
+
     def _reader(self, saved: Mapping[str, Any] | None) -> ReplayBuffer:
-        path = self.place.path
+        path = self.source or self.place.path
         try:
             return ReplayBuffer(path, mode="r", checkpoint=saved, fields=self.fields, **self.mirror)
         except NoCheckpointError as error:
@@ -118,7 +134,7 @@ class Handle:
                 ReplayBuffer(path, mode="w").close()
             elif not self.saved:
                 self._check_rows()
-            self.start = "resume"
+            self.start, self.place.is_pending = "resume", False
             if shared is None or not self._may_share(shared):
                 if shared is not None and uuid_of(path):
                     shared.close()

@@ -21,6 +21,8 @@ class Place:
         self.path = self._given.resolve()
         self._uuid: str | None = None
         """The UUID of the store that a loaded model was trained with, until it is checked."""
+        self.is_pending = False
+        """Whether a new model has yet to use it, so that a store there is an earlier run's."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -31,13 +33,16 @@ class Place:
     __str__ = __fspath__
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return str(self._given), str(self.path), uuid_of(self.path), str(caller().folder)
+        paths = str(self._given), str(self.path)
+        return *paths, uuid_of(self.path), str(caller().folder), self.is_pending
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        given, path, self._uuid, saved_in = state
+        given, path, uuid, saved_in, was_pending = state
+        self._uuid = None if was_pending else uuid
         self._given = Path(given)
         named = self._given.resolve()  # A relative path goes by the present working folder.
         self.path = find(self._uuid, beside_save(path, saved_in), named, Path(path)) or named
+        self.is_pending = was_pending and find(uuid, self.path) is not None
 
     def check(self) -> None:
         """At a loaded model's first use: raise or warn if this is not the store it trained with."""
