@@ -2,6 +2,8 @@
 
 import os
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,6 +96,20 @@ def test_ranks_share_the_cores(monkeypatch):
     for ranks, each in (("1", 8), ("4", 3), ("16", 1)):
         monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
         assert threads.threads_for(LARGE) == each
+
+
+def test_a_helper_that_never_started_holds_nothing(monkeypatch):
+    def job(_):
+        pass
+
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(threads, "_pool", lambda: pool)
+        pool.submit((is_over := threading.Event()).wait)
+        threads.spread(job, range(2), 2)
+        left, job = weakref.ref(job), None
+        is_held = left() is not None
+        is_over.set()
+    assert not is_held
 
 
 class Counts:

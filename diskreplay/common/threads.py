@@ -1,4 +1,4 @@
-"""The threads that share the reading or compressing of one large batch."""
+"""The threads that share the reading or compressing of one large batch, and a pool for others."""
 
 import numbers
 import os
@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 SHARE_BYTES = 2 << 20
@@ -19,6 +20,19 @@ _limit: tuple[int, int] | None = None
 """What `set_num_threads` was given, and in which process."""
 _pools: dict[int, ThreadPoolExecutor] = {}
 """By process: a forked child has none of its parent's threads."""
+
+
+class Pool(ThreadPoolExecutor):
+    """Once the main thread has ended, no pool takes work. This one then does it on the caller's."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        try:
+            return super().submit(function, *arguments, **options)
+        except RuntimeError:
+            self.shutdown()  # The work may have been queued, and must not run twice at once.
+        done: Future[T] = Future()
+        done.set_result(function(*arguments, **options))
+        return done
 
 
 def set_num_threads(n: int | None) -> None:
@@ -65,7 +79,9 @@ def _ranks() -> int:
 
 def spread(function: Callable[[T], object], jobs: Iterable[T], threads: int) -> None:
     """Call `function` on each job. No thread is still at work when this returns or raises."""
-    waiting = deque(jobs)
+    # `work` must not hold `function`. A helper that is called off stays in the pool's queue, where
+    # a forked child would keep its maps for ever.
+    waiting = deque(partial(function, job) for job in jobs)
 
     def work() -> None:
         try:
@@ -74,7 +90,7 @@ def spread(function: Callable[[T], object], jobs: Iterable[T], threads: int) -> 
                     job = waiting.popleft()
                 except IndexError:
                     return
-                function(job)
+                job()
         finally:
             waiting.clear()
 

@@ -4,12 +4,13 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from diskreplay.buffer import ReplayBuffer
+from diskreplay.common.threads import Pool
 from diskreplay.common.types import Array
 from diskreplay.datasets.checks import MAX_ROW_BYTES
 from diskreplay.datasets.columns import SLAB_BYTES, TEXT, Column, nest
@@ -54,7 +55,7 @@ def store(
         advance(stop - start)
 
     buffer.appender.trust()
-    with ThreadPoolExecutor(_THREADS) as transcoders, ThreadPoolExecutor(1) as appender:
+    with Pool(_THREADS) as transcoders, Pool(1) as appender:
         waiting: deque[Future[None]] = deque()
         for count, slab in (s for each in segments for s in _slabs(each, plan.fields, transcoders)):
             waiting.append(appender.submit(append, slab, stored, stored := stored + count))
