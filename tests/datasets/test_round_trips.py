@@ -4,6 +4,7 @@ import json
 
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_equal
 
@@ -140,6 +141,16 @@ def test_flat_files_keep_labels_outside_their_arrays(tmp_path, store, format, si
     for name in ("good", "score", "ta", "task"):
         assert_equal(back.labels[name], table[name], strict=True)
     assert back.schema.keys() == store.schema.keys()
+
+
+@pytest.mark.parametrize("format", WRITERS)
+def test_an_episode_that_lacks_a_label_comes_back_without_it(tmp_path, store, format):
+    store.label([3, 6], good=[True, False])
+    export_dataset(store, tmp_path / "out", format=format, fps=10)
+    with import_dataset(tmp_path / "out", tmp_path / "back") as back:
+        export_dataset(back, tmp_path / "again", format="parquet")
+    firsts = pq.read_table(tmp_path / "again", filters=[("step", "=", 0)])
+    assert firsts["good"].to_pylist() == [None, True, False, None]
 
 
 def test_labels_do_not_follow_a_flat_file_that_was_changed(tmp_path, store):

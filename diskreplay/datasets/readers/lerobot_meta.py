@@ -46,8 +46,10 @@ class Meta:
             raise DatasetError("meta/info.json is missing, and LeRobot datasets need it; fetch it")
         self.info = checks.read_json(inside(root, "meta/info.json"))
         with malformed(OWN_FILE):
-            self.fields = dict(checks.read_json(inside(root, OWN_FILE)).get("fields", {}))
+            own = checks.read_json(inside(root, OWN_FILE))
+            self.fields = dict(own.get("fields", {}))
             """The name of each key's field, if this dataset was exported from a store."""
+            self._unset = {name: set(which) for name, which in dict(own.get("unset", {})).items()}
         if self.fields:
             self._named.add("meta/stats.json")  # It follows from the steps.
         version = str(self.info.get("codebase_version"))
@@ -142,6 +144,7 @@ class Meta:
         number = record["episode_index"]
         splits = [name for name, span in self._splits.items() if number in span]
         own = {key: v for key, v in record.items() if not _BOOKKEEPING.fullmatch(key)}
+        own |= {name: None for name, which in self._unset.items() if number in which}
         return {SOURCE_EPISODE: number} | ({"split": ",".join(splits)} if splits else {}) | own
 
     def data_files(self) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def read(path: Path, job: Job) -> Iterator[Segment]:
     meta = {str(own.get("labels", {}).get(key, key)): column for key, column in meta.items()}
     if 0 in np.diff(ends, prepend=0):
         job.note("skipped episodes that have no steps")
-    yield episodes("data", columns, ends - 1, job, _labels(meta, ends, job))
+    yield episodes("data", columns, ends - 1, job, _labels(meta, ends, own.get("unset", {}), job))
 
 
 def _ends(column: Column, rows: int) -> Array:
@@ -71,14 +72,17 @@ def _as_observations(columns: Columns) -> Columns:
     return renamed(columns, name_of)
 
 
-def _labels(meta: Columns, ends: Array, job: Job) -> dict[str, Column]:
+def _labels(meta: Columns, ends: Array, unset: dict[str, Any], job: Job) -> dict[str, Column]:
     """The arrays with a value for each episode, as columns with one for each step."""
     labels = {}
     for name, column in meta.items():
         if job.skips(name, column):
             continue
         if column.squeezed().shape == ends.shape:
-            labels[name] = Column.per_step(column.name, column.squeezed().load(), ends - 1)
+            values = column.squeezed().load()
+            if name in unset:
+                values = np.where(np.isin(range(len(ends)), unset[name]), np.array(None), values)
+            labels[name] = Column.per_step(column.name, values, ends - 1)
         else:
             problem = column.problem or "is not one value for each episode"
             job.note(f"skipped 'meta/{name}', which {problem}")

@@ -124,6 +124,11 @@ class Export:
             labels |= {"complete": episodes.complete[kept], "ending": episodes.endings[kept]}
         return {name: np.ma.array(own, mask=False) for name, own in labels.items()}
 
+    def unset(self) -> dict[str, list[int]]:
+        """The episodes that lack each bool label, for a format that can only write `False`."""
+        masks = {name: own.mask for name, own in self.labels().items() if own.dtype == bool}
+        return {name: np.flatnonzero(mask).tolist() for name, mask in masks.items() if mask.any()}
+
     def description(
         self, fields: dict[str, str] | None = None, labels: dict[str, str] | None = None
     ) -> dict[str, Any]:

@@ -199,7 +199,7 @@ class _Dataset:
             feature.key: feature.pop_stats("dataset", self.rows) for feature in self._measured()
         }
         fields = {key: name for key, name in self._names.items() if name != "task"}
-        own = {"fields": fields | {"next.done": "done"}}
+        own = {"fields": fields | {"next.done": "done"}, "unset": self._export.unset()}
         for name, value in (("info", info), ("stats", stats), (OWN_KEY, own)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(value, indent=2))
         for numbering in filter(None, (self._tasks, self._subtasks)):

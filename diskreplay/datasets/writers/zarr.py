@@ -34,7 +34,7 @@ def _write_folder(export: Export, path: Path) -> None:
     labels = export.labels()
     names = by_key((*export.fields, *END_FLAGS), _key)
     label_names = by_key(labels, lambda name: export.apart(_key(name), ["episode_ends"]))
-    attributes = {OWN_KEY: export.description(names, label_names)}
+    attributes = {OWN_KEY: export.description(names, label_names) | {"unset": export.unset()}}
     root = zarr.create_group(path, zarr_format=2, attributes=attributes)
     data, meta = root.create_group("data"), root.create_group("meta")
     arrays: dict[str, Any] = {}
