@@ -195,8 +195,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._handle.buffer()
         except FileNotFoundError as error:
             raise FileNotFoundError(
-                f"this replay buffer's rows were in {found}, now gone; if they were moved, give the "
-                "model replay_buffer_kwargs={'path': ...} with their new place, or with the "
+                f"this replay buffer's rows were in {found}, now gone; if they were moved, give "
+                "the model replay_buffer_kwargs={'path': ...} with their new place, or with the "
                 "'mirror' that holds them"
             ) from error
         self._give_place_to(model)
