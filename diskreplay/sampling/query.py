@@ -33,6 +33,7 @@ from diskreplay.sampling.pieces import Piece, bundle, joined, pad_alike
 from diskreplay.sampling.read_plan import BY_LINKS, Labels, ReadPlan
 from diskreplay.sampling.readable import Locks, ReadableStore
 from diskreplay.sampling.samplers import BY_SIZE, sampler_for
+from diskreplay.sampling.selection import Selection
 from diskreplay.sampling.transforms import Functions, Transforms, identity_of
 from diskreplay.storage.extents import ExtentTable, RowRange
 
@@ -148,6 +149,8 @@ class Query:
         self._labels: list[LabelColumn] = []
         self._group_of = np.zeros(len(parts), np.int64)
         self._items: Selections | None = None
+        self._ends: list[int] | None = [] if mixed and any(p.filters.rows for p in parts) else None
+        """In a mix that tests rows: how far its stores had got at the last `refresh`."""
         # What the plan and the check of a mix's meaning are up to date with. The references are
         # weak so that an idle view keeps no evicted chunk mapped.
         self._tables: list[weakref.ref[ExtentTable]] = []
@@ -240,6 +243,11 @@ class Query:
             self._tables = [weakref.ref(row_range.table) for row_range in row_ranges]
             if self._items is None:
                 self._items = self._select(row_ranges)
+        if self._ends is not None and (ends := [own.end for own in row_ranges]) != self._ends:
+            for source, selection in enumerate(self._items.parts):
+                if isinstance(selection, Selection):
+                    selection.judge_oldest(self.stores[source], row_ranges[source])
+            self._ends = ends
         self._items.refresh(self.stores, row_ranges)
         return row_ranges, self._items
 
@@ -250,6 +258,9 @@ class Query:
                 self.parts, row_ranges, self._item_schemas, strict=True
             )
         ]
+        for part, selection in zip(self.parts, parts, strict=True):
+            if self.mixed and (part.filters.tables or part.filters.weights):
+                cast(Selection, selection).peers = self._distinct
         # For a mix of one view, this only settles which items a seed draws.
         return Selections(parts, self.mixed and not self.locates and type(parts[0]) is Ids)
 

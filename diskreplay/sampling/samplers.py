@@ -130,7 +130,8 @@ class Weighted(Selection):
         self.source, self._is_filled = None, False
         flipped, reweighed = super().refresh(store, row_range), np.zeros(0, np.int64)
         if self._filters.weights:
-            reweighed = self._table.ask(store, row_range, "weight", self._filters.weights)
+            weights = self._filters.weights
+            reweighed = self._table.ask(store, row_range, "weight", weights, self.peers)
         if fresh or flipped is None:
             self.tree = sumtree.Tree(size, 1 if self._alpha is None else self._alpha)
             flipped, reweighed = None, reweighed[:0]

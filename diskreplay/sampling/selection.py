@@ -1,5 +1,6 @@
 """Which ids of a store are the items of a view, kept up to date as the store changes."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -41,6 +42,8 @@ class Selection(Ids):
         self._rewind_count: int | None = None
         self._asked = {DROPPED}
         self._revisions: object = None
+        self.peers: Sequence[ReadableStore] = ()
+        """The stores of a mix that has it."""
 
     def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
         """Catch up. Gives the old rows that came into it or left it; `None` if any may have."""
@@ -74,6 +77,21 @@ class Selection(Ids):
         self._revisions = self._revised(table) if table.log else None
         self._rewind_count, self._seen = rewind_count, key
         return None if fresh else flipped
+
+    def judge_oldest(self, store: ReadableStore, row_range: RowRange) -> None:
+        """For a store that stands still while others of its mix get rows, and time passes."""
+        if self._functions and row_range.key() == self._seen and self.first < self.end:
+            was_kept = self._oldest_kept(self.first)
+            ids = np.full(2, self._oldest if was_kept else self.first)
+            rows = Rows(store, row_range, ids, self._asked)
+            if all(test(rows)[0] for test in self._filters.rows) != was_kept:
+                self._rewind_count = self._seen = None
+
+    def _oldest_kept(self, first: int) -> bool:
+        """Find the oldest row from `first` on that passed the tests of rows, if there is one."""
+        start, stop = max(self._oldest, first) - self._base, self.end - self._base
+        self._oldest = self._base + bitmap.next_set(self._words[BY_ROW], start, stop)
+        return bool(self._oldest < self.end)
 
     def _revised(self, table: ExtentTable) -> object:
         """Changes when episodes are dropped, or a field that a filter has read is written."""
@@ -115,10 +133,7 @@ class Selection(Ids):
         step, again, was_kept = _PIECE_ROWS, 0, False
         if self._functions:
             step = min(step, 1 + _PIECE_BYTES // row_bytes(store.schema().codecs.values()))
-            self._oldest = base + bitmap.next_set(
-                words, max(self._oldest, first) - base, start - base
-            )
-            again, was_kept = int(first < start), self._oldest < start
+            again, was_kept = int(first < start), self._oldest_kept(first)
         doubted = self._functions if in_doubt or row_range.end - start > step else []
         samples = {}
         for low in range(start, row_range.end, step):
@@ -152,7 +167,7 @@ class Selection(Ids):
         """Judge the episodes that changed. Gives a range of ids in which no verdict did."""
         filters, (extents, first, end), flipped = self._filters, row_range, _NO_IDS
         if filters.tables:  # One new episode can change the answer for any other.
-            flipped = self._table.ask(store, row_range, "passing", filters.tables)
+            flipped = self._table.ask(store, row_range, "passing", filters.tables, self.peers)
         # Only now, since the user's function may have moved the index on.
         index = store.index.refresh(row_range, endings=rule.complete)
         reach = rule.followers * rule.cross_episodes

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay._native import lookup, tables
-from diskreplay.common.types import Array
+from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import NoFieldError
 from diskreplay.sampling.columns import Columns
+from diskreplay.sampling.episodes import user_labels
 from diskreplay.sampling.readable import ReadableStore
 from diskreplay.storage.entries import LABEL_KINDS, OF_FIELDS, Entry, Kind
 from diskreplay.storage.extents import RowRange
@@ -22,9 +23,12 @@ class Table(dict[str, Any]):
 
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
-    def __init__(self, names: list[str], read: Callable[[str], Array]) -> None:
+    def __init__(
+        self, names: list[str], read: Callable[[str], Array], peers: Sequence[ReadableStore]
+    ) -> None:
+        """A label that only the `peers` in a mix have so far is a column too."""
         super().__init__(dict.fromkeys(names))
-        self.read = read
+        self.read, self._peers = read, peers
 
     def __iter__(self) -> Iterator[str]:
         """With this overridden, `dict(table)` and `**table` go through `__getitem__`."""
@@ -32,6 +36,9 @@ class Table(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
+            for peer in self._peers:
+                if label := user_labels(peer.reader.current.table.log).get(name):
+                    return label.of(np.full_like(self.read("id"), -MAX_IDS))
             raise NoFieldError(f"the episode table has no column {name!r}; it has {list(self)}")
         if (column := super().__getitem__(name)) is None:
             column = self[name] = self.read(name)
@@ -69,7 +76,12 @@ class KeptTable:
         return self._kept["id"][self._low : self._high]
 
     def ask(
-        self, store: ReadableStore, row_range: RowRange, name: str, tests: Sequence[TableFunction]
+        self,
+        store: ReadableStore,
+        row_range: RowRange,
+        name: str,
+        tests: Sequence[TableFunction],
+        peers: Sequence[ReadableStore],
     ) -> Array:
         """Keep the product of the tests' answers. Gives the episodes whose answer changed."""
         columns = store.columns(row_range)
@@ -95,7 +107,7 @@ class KeptTable:
                 return self._kept[name][self._low : self._high].copy()
 
         names, count = columns.names(), self._high - self._low
-        values = reduce(np.multiply, [own(Table(names, read), count) for own in tests])
+        values = reduce(np.multiply, [own(Table(names, read, peers), count) for own in tests])
         if name not in self._answers:
             self._keep(self._answers, name, values)
             return _NO_IDS

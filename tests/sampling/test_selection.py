@@ -84,6 +84,29 @@ def test_stale_rows_leave_as_a_function_s_threshold_rises(new, capacity):
     assert wanted == list(range(50, 70))
 
 
+def test_the_rows_of_a_store_that_stands_still_grow_stale_in_a_mix(new):
+    (busy := new()).add(version=0)
+    (stalled := new()).extend(version=[0, 1])
+    fresh = mix([busy, stalled]).where(rows=lambda rows: rows["version"] >= now - 1)
+    for now, wanted in [(1, [0, 1, 0, 1]), (2, [1, 2, 1]), (3, [2, 3])]:
+        busy.add(version=now)
+        for view in (fresh, fresh.prioritized()):
+            assert view[:]["version"].tolist() == wanted
+
+
+def test_a_function_of_a_mix_takes_a_label_that_one_store_lacks_for_unset(new):
+    one, two = new(), new()
+    one.label(one.add(x=0, done=True), success=True, score=2.0)
+    two.add(x=1, done=True)
+    good = mix([two, one]).where(episodes=lambda table: table["success"])
+    scored = mix([two, one]).weighted(lambda table: np.nan_to_num(table["score"]))
+    assert good[:]["x"].tolist() == [0] and set(scored.sample(20)["x"].tolist()) == {0}
+    two.label(0, success=True)
+    assert good[:]["x"].tolist() == [1, 0]
+    with pytest.raises(SchemaError, match="no column 'sucess'"):
+        len(mix([two, one]).where(episodes=lambda table: table["sucess"]))
+
+
 def test_a_function_that_kept_no_row_is_asked_again_too(new):
     buffer, level = new(), 0
     easy = buffer.where(rows=lambda rows: rows["level"] <= level)
