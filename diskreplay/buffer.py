@@ -312,7 +312,7 @@ class ReplayBuffer(View, ViewKinds[View]):
             where: A bool mask of the rows to store, such as those that are not an autoreset.
             new_only: Of another buffer, take only the ended episodes whose `origin` this store
                 lacks. Those that it has dropped count as there, and so do the last 100,000 copied
-                ones that it has evicted.
+                ones that it has evicted. A copy of only part of a complete episode does not.
             **fields: Arrays shaped `[rows, ...]`; lists for graphs, text, JSON and ragged arrays.
 
         Raises:

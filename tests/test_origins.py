@@ -103,6 +103,40 @@ def test_new_only_takes_each_ended_episode_once(tmp_path):
         pool.extend(x=[1], done=[True], new_only=True)
 
 
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda store: store.map(lambda batch: batch | {"done": batch["x"] % 4 == 3}),
+        lambda store: store.where(rows=lambda rows: rows["x"] % 4 > 0),
+    ],
+)
+def test_each_part_of_an_episode_has_an_origin_of_its_own(tmp_path, cut):
+    actor, pool, direct = ReplayBuffer(), ReplayBuffer(), ReplayBuffer()
+    actor.extend(x=range(12), done=np.arange(12) == 11)
+    parts = merge(cut(actor), tmp_path / "parts")
+    assert len(set(origins(parts))) == 3 and origins(parts)[:1] == origins(actor)
+    for id in parts.episode_table()["id"]:
+        pool.extend(parts.where(episodes=[id]), new_only=True)
+        direct.extend(cut(actor), new_only=True)
+    assert pool[:]["x"].tolist() == direct[:]["x"].tolist() == parts[:]["x"].tolist()
+    assert origins(pool) == origins(direct) == origins(parts)
+
+
+@pytest.mark.parametrize("with_next_obs", [False, True])
+def test_a_copy_of_an_open_episode_does_not_stand_for_the_complete_one(with_next_obs):
+    def add(steps):
+        later = {"next_obs": steps + 1} if with_next_obs else {}
+        actor.extend(obs=steps, done=steps == 9, **later)
+
+    actor, pool = ReplayBuffer(), ReplayBuffer()
+    add(np.arange(3))
+    pool.extend(actor)
+    add(np.arange(3, 10))
+    assert [len(pool.extend(actor, new_only=True)) for _ in range(2)] == [10, 0]
+    table = pool.episode_table()
+    assert table["length"].tolist() == [3, 10] and table["complete"].tolist() == [False, True]
+
+
 def test_what_was_dropped_or_evicted_does_not_come_back(tmp_path):
     actor = episodes(ReplayBuffer(), 2)
     with ReplayBuffer(tmp_path / "ring", 10) as ring:

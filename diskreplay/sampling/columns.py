@@ -89,6 +89,11 @@ def origins(row_range: RowRange, found: Array) -> Array:
     return np.where(copied == b"", own, copied)
 
 
+def origins_at(row_range: RowRange, ids: Array) -> Array:
+    """For episodes that a copy starts at these rows."""
+    return packed_origins(row_range.table.state.uuid, ids, tables.tags(row_range.table.array, ids))
+
+
 def packed_origins(uuid: str, starts: Array, tags: Array) -> Array:
     """16 bytes each: 6 of the store's uuid, 6 of the first row's id, and 4 of its tag."""
     store, starts = np.uint64(int(uuid[:12], 16) << 16), starts.astype(np.uint64)

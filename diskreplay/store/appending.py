@@ -203,16 +203,24 @@ class Appender:
         return last[1:]
 
     def _lacking(self, query: Query) -> Query:
-        """Narrowed to the ended episodes whose origins are not here, dropped or lately evicted."""
+        """Narrowed to the ended episodes whose origins are not here, dropped or lately evicted.
+
+        A copy that lacks rows, as one of an open episode does, stands for no complete one.
+        """
         with self._store.lock:
             row_range = self._store.latest()
             stored = lookup.copy_records(self._store.index.refresh(row_range).changed_since())
-        known = set(origins(row_range, stored).tolist())
+        own, filters = origins(row_range, stored), query.parts[0].filters
+        known, fragments = set(own.tolist()), set[bytes]()
+        if not (filters.rows or filters.since or filters.newest):  # Or no copy may be complete.
+            lacks_rows = stored["lacks"] & (lookup.NO_START | lookup.NO_END) != 0
+            fragments = known - set(own[~lacks_rows].tolist())
         if label := row_range.table.log and row_range.table.log.newest().labels.get(ORIGIN):
             known.update(label.columns()[1].tolist())
 
         def is_new(table: Table) -> Array:
-            lacks = [origin not in known for origin in table.read(ORIGIN).tolist()]
+            pairs = zip(table.read(ORIGIN).tolist(), table.read("complete"), strict=True)
+            lacks = [o not in known or (complete and o in fragments) for o, complete in pairs]
             return np.asarray(lacks & ~table.read(IS_OPEN))
 
         return query.narrowed(is_new, None, None, None)

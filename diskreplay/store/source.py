@@ -17,7 +17,7 @@ from diskreplay.fields.codec import Form
 from diskreplay.fields.meaning import dimension_names
 from diskreplay.fields.roles import Endings, Roles
 from diskreplay.fields.schema import Schema
-from diskreplay.sampling.columns import origins
+from diskreplay.sampling.columns import origins, origins_at
 from diskreplay.sampling.episodes import endings_of, episode_keys, rows_of, user_labels
 from diskreplay.sampling.filters import among
 from diskreplay.sampling.query import Query
@@ -184,6 +184,13 @@ class Source:
         lasts = lookup.ids_at(addresses[~has_end], (steps + lengths - 1)[~has_end])
         return np.union1d(firsts, lasts)
 
+    @cached_property
+    def _later_parts(self) -> Array:
+        """The first ids of all but the first part of each episode, in order."""
+        addresses, steps = self.episodes[:2]
+        firsts = np.unique(addresses, return_index=True)[1]
+        return np.delete(lookup.ids_at(addresses, steps), firsts)
+
     def _runs(self) -> tuple[Array, Array, Array]:
         bounds: tuple[list[Array], list[Array]] = [], []
         for ids in (_NO_IDS, *self._items.ids()):
@@ -255,8 +262,10 @@ class Source:
             values = self.labels(addresses := places[EPISODE_AT][heads])
             labels = {n: (heads[~own.mask], own.data[~own.mask]) for n, own in values.items()}
             if form is Form.STORED:
-                found = lookup.copy_records(addresses)
-                labels[ORIGIN] = heads, origins(snapshot.row_range, found)
+                known = origins(snapshot.row_range, lookup.copy_records(addresses))
+                later = among(own[heads], self._later_parts)  # Or one would pass for all.
+                known[later] = origins_at(snapshot.row_range, own[heads[later]])
+                labels[ORIGIN] = heads, known
             streams = snapshot.index.streams(places)
             ends = None if rewriter else _end_flags(places)
             yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels, ends)
