@@ -100,6 +100,35 @@ def test_padding_that_has_lost_its_lengths_is_refused(new, output):
     assert [row["r"].shape for row in target] == [(2, 2)] * 4
 
 
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+def test_what_a_function_makes_of_padding_is_not_stored(new, output):
+    fields = {"tokens": Field("int64", (None,)), "logp": Field("float32", (None,))}
+    source, target = new(fields={"tokens": fields["tokens"]}, output=output), new(fields=fields)
+    source.extend(tokens=[[1], [2, 3, 4], [5, 6, 7]])
+    batch, steps = source[:], source.sequences(2, partial=True)[:]
+    with pytest.raises(SchemaError, match="longest 'tokens'"):
+        target.extend(batch | {"logp": batch["tokens"] - 0.5})
+    source.add_field("logp", fields["logp"])
+    for ids, tokens in [(batch.ids, batch["tokens"]), (steps.row_ids, steps["tokens"])]:
+        with pytest.raises(SchemaError, match="longest 'tokens'"):
+            source.write(ids, logp=tokens - 0.5)
+    source.write([1, 2], logp=batch["tokens"][1:] - 0.5)  # Rows of one size have no padding.
+    assert [row["logp"].tolist() for row in source] == [[], [1.5, 2.5, 3.5], [4.5, 5.5, 6.5]]
+
+
+def test_the_lengths_of_a_replaced_value_do_not_cut_the_new_one(new):
+    fields = {"tokens": Field("int64", (None,))}
+    source, target = new(fields=fields), new(fields=fields)
+    source.extend(tokens=[[1], [2, 3], [4, 5, 6]])
+    batch = source[:]
+    for tokens in ([[7] * 4] * 3, np.c_[[9] * 3, batch["tokens"]], batch["tokens"][:, 1:]):
+        with pytest.raises(SchemaError, match="set those lengths"):
+            target.extend(batch | {"tokens": tokens})
+    target.extend(batch[:2])  # It is still padded to the longest of all three.
+    target.extend(batch | {"tokens": batch["tokens"] + 1})
+    assert [row["tokens"].tolist() for row in target] == [[1], [2, 3], [2], [3, 4], [5, 6, 7]]
+
+
 def test_padding_that_cannot_be_told_from_values_is_refused(new):
     source, target = new(fields={"p": Field("int64", (None, 2))}), new()
     source.extend(p=[np.ones((2, 2), int)] * 3, done=[True, False, True])

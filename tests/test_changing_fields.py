@@ -644,3 +644,15 @@ def test_a_second_try_at_a_first_copy_is_not_rounded_to_the_dtypes_of_the_first(
     with pytest.raises(SchemaError, match=r"'x' as float16, .* mode='w'"):
         target.extend(source.map(lambda batch: batch | {"x": batch["x"][:, 0]}))
     assert len(target.extend(source.map(halved))) == 300
+
+
+def test_a_new_field_called_reward_has_the_role_in_a_copy_too(new, tmp_path):
+    (source := new()).extend(rewards=[1.0] * 4, done=[False] * 3 + [True])
+    source.rename_field("rewards", "old")
+    mapped = merge(source.map(lambda batch: batch | {"reward": batch["old"] * 5}), tmp_path / "m")
+    (copy := new()).extend(source)
+    for store in (source, copy):
+        store.add_field("reward", Field("float32", ()), fill=5)
+    for store in (source, copy, mapped):
+        item = store.transitions(n_step=2, gamma=1)[0]
+        assert (item["reward"], item["old"]) == (10, 1)

@@ -556,3 +556,14 @@ def test_a_label_for_no_episode_may_be_an_empty_array_of_text(new):
     buffer.add(x=0)
     buffer.label([], note=np.array([], str))
     assert "note" not in buffer.episode_table()
+
+
+def test_a_dropped_episode_can_be_labelled(new):
+    (buffer := new()).extend(done=[True, True])
+    buffer.label([0, 1], checked=True)
+    buffer.drop_episodes([0])
+    buffer.label([0], reason="blurred")
+    buffer.remove_label("checked", [0])
+    buffer.undrop_episodes([0])
+    table = buffer.episode_table()
+    assert (table["reason"].tolist(), table["checked"].tolist()) == (["blurred", ""], [False, True])

@@ -12,6 +12,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.field import Field
 from diskreplay.fields.inference import is_graph
+from diskreplay.fields.mistakes import refuse_padded_like
 from diskreplay.fields.numbers import as_array
 from diskreplay.fields.tree import map_leaves
 
@@ -88,7 +89,10 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
                 ragged[name] = Field(field(name).dtype, shape).stored_like(field(name))
             if (len(shape), len(value) * shape.count(None)) != (value.ndim - 1, sizes.size):
                 raise SchemaError(f"field {name!r} holds shape {shape}, got {value.shape[1:]}")
+            _check_widths(name, value, sizes, shape)
             value = unpad(value, sizes, shape)
+        elif getattr(value, "ndim", 0) and len(value) > 1:
+            refuse_padded_like(name, field(name).shape or (), value.shape[1:], lengths)
         if real is not None and (isinstance(value, str) or getattr(value, "shape", None) == ()):
             raise SchemaError(
                 f"{name!r} has one value, and not one for each step. If it is a label, leave it "
@@ -102,6 +106,18 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
     fields = {key: value for key, value in dict(given).items() if key not in extras}
     complete = given.complete if isinstance(given, Episode) else None
     return Unpadded(map_leaves(rows, fields), ragged, starts, complete)
+
+
+def _check_widths(name: str, padded: Array, lengths: Array, shape: Shape) -> None:
+    """Raise if the lengths are plainly those of a value that this one has replaced."""
+    longest = lengths.reshape(len(padded), -1).max(0, keepdims=True)
+    kept = unpad(padded[None], np.append(len(padded), longest), (None, *shape))[0]
+    sizes = [size for size, own in zip(kept.shape[1:], shape, strict=True) if own is None]
+    if sizes != longest[0].tolist() or np.count_nonzero(kept) != np.count_nonzero(padded):
+        raise SchemaError(
+            f"field {name!r} has shape {padded.shape}, which batch.lengths[{name!r}] does not fit; "
+            "set those lengths, or delete them and give a list with each row's own array"
+        )
 
 
 def _ragged_shape(name: str, padded: Array, lengths: Array) -> tuple[int | None, ...]:

@@ -106,6 +106,21 @@ def refuse_padding(codec: Codec, values: Array) -> None:
         )
 
 
+def refuse_padded_like(name: str, shape: Any, widths: Any, lengths: Mapping[str, Any]) -> None:
+    """What a function makes of a padded batch is as wide as that, though its padding is not 0.
+
+    `shape` is the field's, `widths` that of each row as given, and `lengths` are the rows' own.
+    """
+    ragged = [width for size, width in zip(shape, widths, strict=False) if size is None]
+    for other, own in lengths.items() if ragged else ():
+        sizes = np.atleast_1d(as_array(own, other))
+        if np.isin(np.where(sizes.min(0) < sizes.max(0), sizes.max(0), -1), ragged).any():
+            raise SchemaError(
+                f"field {name!r} is ragged, and this array is as wide as these rows' longest "
+                f"{other!r}, so it may be padded; give a list with each row's own array"
+            )
+
+
 class UnflaggedResets:
     """Warns once, when several episodes have been ended by their observations alone."""
 

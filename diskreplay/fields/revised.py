@@ -263,12 +263,11 @@ class Reviser:
         return {"fields": tuple(self._fields), "schema": changed}
 
     def _roles_in(self, tree: Tree) -> dict[str, str]:
-        """A role goes back to its first name if a new field takes that, as callers will read it."""
-        roles, firsts = dict(self._roles), self._stored.roles.names
-        for role in roles.keys() & firsts.keys() - {"obs", "next_obs"}:
-            first, is_free = firsts[role], firsts[role] not in self._schema.codecs
-            if is_free and first in trees.leaves(tree) and first not in roles.values():
-                roles[role] = first
+        """A new field takes a role by its first name, or as `reward`, as callers will read it."""
+        roles, new = dict(self._roles), set(trees.leaves(tree)) - self._schema.codecs.keys()
+        for role, name in [*self._stored.roles.names.items(), ("reward", "reward")]:
+            if role in roles.keys() - {"obs", "next_obs"} and name in new - {*roles.values()}:
+                roles[role] = name
         return {role: name for role, name in roles.items() if name != role}
 
     def _check_twins(self, names: list[str], roles: Roles) -> None:

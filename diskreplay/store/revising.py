@@ -16,8 +16,9 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields import tree as trees
 from diskreplay.fields import written
 from diskreplay.fields.arguments import as_integers
-from diskreplay.fields.codec import Codec
+from diskreplay.fields.codec import Codec, Form
 from diskreplay.fields.field import Field
+from diskreplay.fields.mistakes import refuse_padded_like
 from diskreplay.fields.numbers import as_array, cast
 from diskreplay.fields.revised import COPY, Reviser
 from diskreplay.fields.schema import Schema
@@ -38,7 +39,7 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
     ids, fields = fetched(ids, fields)
     writer, ids = store.writing(), as_integers(ids, "ids", flat=False)
     with writer.lock:
-        table, first, end = store.latest()
+        table, first, end = row_range = store.latest()
         schema, keys, kept = store.schema_of(table), ids.reshape(-1), None
         if not fields:
             raise SchemaError("write needs a field, as in write(ids, reward=values)")
@@ -51,6 +52,11 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             written.change(_writable(schema, name, fields), ids, given, kept)
             for name, given in fields.items()
         ]
+        for name, change in zip(fields, changes, strict=True) if schema.ragged else ():
+            widths = getattr(fields[name], "shape", ())[ids.ndim :]
+            if name in schema.ragged and widths and len(change.keys) > 1:
+                lengths = store.read(row_range, change.keys, [*schema.ragged], Form.BATCH).lengths
+                refuse_padded_like(name, schema.codecs[name].field.shape, widths, lengths)
         if schema.added_twins:
             changes += _for_twins(store, schema, ids, fields)
         if changes := [change for change in changes if len(change.keys)]:
@@ -81,10 +87,10 @@ def _for_twins(store: Store, schema: Schema, ids: Array, fields: Mapping[Any, An
     return changes
 
 
-def _locate(store: Store, row_range: RowRange, ids: Array) -> Array:
-    """With the rows of dropped episodes, which may come back. The caller holds `store.lock`."""
+def _locate(store: Store, row_range: RowRange, ids: Array, with_dropped: bool = True) -> Array:
+    """Dropped episodes may come back, so they are revised too. The caller holds `store.lock`."""
     index = store.index.refresh(row_range)
-    return lookup.locate(row_range.table.array, index.addresses, ids, False, with_dropped=True)
+    return lookup.locate(row_range.table.array, index.addresses, ids, False, with_dropped)
 
 
 def _refuse_mixed(ids: Array) -> None:
@@ -204,7 +210,7 @@ def remove_label(store: Store, name: str, ids: Any) -> None:
 def drop_episodes(store: Store, ids: Any) -> None:
     writer, ids = store.writing(), as_integers(ids, "ids", flat=False).reshape(-1)
     with writer.lock:
-        if _keys(store, ids)[0].any():
+        if _keys(store, ids, with_dropped=False)[0].any():
             allow_labels(writer, {}, drops=True)
             keys = np.unique(_keys(store, ids)[1])  # Only now do episodes have lasting keys.
             _set_dropped(store, keys, True)
@@ -249,12 +255,11 @@ def allow_labels(writer: Writer, labels: Mapping[str, Array], drops: bool = Fals
         writer.edit(lambda state: edits.track_episodes(state, drops))
 
 
-def _keys(store: Store, ids: Array) -> tuple[Array, Array]:
+def _keys(store: Store, ids: Array, with_dropped: bool = True) -> tuple[Array, Array]:
     """Which ids are in the store, and the keys of their episodes."""
     _refuse_mixed(ids)
     with store.lock:
-        row_range = store.latest()
-        found = store.index.refresh(row_range).locate(row_range.table, ids)[lookup.EPISODE_AT]
+        found = _locate(store, row_range := store.latest(), ids, with_dropped)[lookup.EPISODE_AT]
         return found != 0, episode_keys(row_range, lookup.copy_records(found[found != 0]))
 
 

@@ -63,6 +63,8 @@ class Rewriter:
             for role, prefix in options.roles.items()
             if any(trees.is_under(name, prefix) for name in fields)
         }
+        if "reward" in fields.keys() - self._stored.codecs.keys():  # As with `add_field`.
+            roles.pop("reward", None)
         options = Options(fields, roles, options.detect_resets)
         # A stored field that has no role keeps none, but a new name may bring one.
         known = {name.split("/")[0] for name in self._stored.codecs} - set(ROLES)
