@@ -1,5 +1,6 @@
 """The on-disk experience store for reinforcement learning."""
 
+import concurrent.futures.thread  # noqa: F401  # It cannot be imported once the main thread ends.
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any

@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import torch
 
 from diskreplay.batch.fetching import map_nested
 from diskreplay.batch.transfers import all_at_once, is_plain, upload
+from diskreplay.common.threads import Pool
 from diskreplay.common.types import Array
 from diskreplay.fields.codec import Allocate
 
@@ -48,7 +48,7 @@ class Transfer:
         if self._is_cuda:
             self._stream = self._stream or torch.cuda.Stream(self._device)
             callers = torch.cuda.current_stream(self._device)
-        pool = ThreadPoolExecutor(1, thread_name_prefix="diskreplay-loader")
+        pool = Pool(1, thread_name_prefix="diskreplay-loader")
         thread = pool.submit(_set_up_thread, callers).result()
         try:
             pending = deque(pool.submit(self._send, fetch) for _ in range(ahead))

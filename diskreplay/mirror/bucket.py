@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from diskreplay.common import urls
 from diskreplay.common.advice import option
 from diskreplay.common.extras import advice
+from diskreplay.common.threads import Pool
 from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError, UploadedError
-from diskreplay.mirror.exiting import Pool
 from diskreplay.mirror.source import (
     PART,
     PROBE,

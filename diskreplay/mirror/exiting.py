@@ -1,28 +1,12 @@
-"""What lets a push run as its process ends, when Python has already shut its thread pools."""
+"""What lets a push run as its process ends."""
 
 import multiprocessing
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, TypeVar
 
-T = TypeVar("T")
 _WAITER = "diskreplay-exit"
-
-
-class Pool(ThreadPoolExecutor):
-    """Once no pool takes work any more, this one does it on the caller's thread."""
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        try:
-            return super().submit(function, *arguments, **options)
-        except RuntimeError:
-            self.shutdown()  # The work may have been queued, and must not run twice at once.
-        done: Future[T] = Future()
-        done.set_result(function(*arguments, **options))
-        return done
 
 
 def at_exit(action: Callable[[], None]) -> Callable[[], None]:

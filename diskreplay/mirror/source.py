@@ -10,8 +10,8 @@ from typing import Protocol
 from xxhash import xxh3_128
 
 from diskreplay.common.progress import progress_bar
+from diskreplay.common.threads import Pool
 from diskreplay.errors import CorruptStoreError, DiskReplayError, OvertakenError
-from diskreplay.mirror.exiting import Pool
 from diskreplay.storage import checkpoints, checksummed_json, files, history, system, verify
 from diskreplay.storage.blobs import fits_name
 from diskreplay.storage.chunk import Chunk

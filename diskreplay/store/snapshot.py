@@ -1,7 +1,6 @@
 """`Snapshot`: a store's rows at one moment. Copies, exports and statistics read through it."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 from diskreplay._native.bitmap import IdSet
 from diskreplay._native.lookup import EPISODE_AT
 from diskreplay.common.progress import progress_bar
+from diskreplay.common.threads import Pool
 from diskreplay.common.types import Array
 from diskreplay.fields.arrays import row_bytes
 from diskreplay.fields.codec import Form
@@ -183,7 +183,7 @@ class Snapshot:
         runs = self._runs()
         with (
             progress_bar(verb, self.rows, self._progress) as advance,
-            ThreadPoolExecutor(1) as pool,
+            Pool(1) as pool,
         ):
             following = pool.submit(lambda: next(runs, None))
             while run := following.result():

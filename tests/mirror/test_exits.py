@@ -9,6 +9,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from diskreplay import ReplayBuffer
 from tests.helpers import PATIENCE, ROOT
 from tests.mirror.stores import held_at, opened, rows
 from tests.storage.stores import wait_until
@@ -119,3 +120,28 @@ def test_a_handle_that_is_dropped_pushes_once_more(tmp_path):
     gc.collect()
     wait_until((tmp_path / "copy").exists)
     assert held_at(tmp_path / "copy")["x"] == [0, 1]
+
+
+LATE = """
+import threading
+import diskreplay
+
+def work():
+    threading.main_thread().join()
+    with diskreplay.ReplayBuffer("store", output="numpy", mirror="far") as buffer:
+        buffer.extend(obs=[0.0, 1.0, 2.0], terminated=[False, False, True])
+        diskreplay.export_dataset(buffer, "out.npz", format="npz")
+        mean = diskreplay.mean_std(buffer, "obs")[0]
+    with diskreplay.import_dataset("out.npz", "back", output="numpy") as back:
+        print(len(back), float(mean))
+
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_may_begin_after_the_main_one_has_ended(tmp_path):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", LATE]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, timeout=PATIENCE)
+    assert done.stdout.split() == [b"3", b"1.0"], done.stderr
+    assert len(ReplayBuffer(tmp_path / "far", mode="r", output="numpy")) == 3
