@@ -355,7 +355,7 @@ class Undeclared(gymnasium.vector.VectorEnv):
         self.inner, self.tell, self.num_envs = SyncVectorEnv(makers, autoreset_mode=mode), tell, 2
         for name in ("action_space", "single_action_space", "single_observation_space"):
             setattr(self, name, getattr(self.inner, name))
-        self.metadata = {"render_modes": []}
+        self.observation_space, self.metadata = self.inner.observation_space, {"render_modes": []}
 
     def reset(self, **arguments):
         return self.inner.reset(**arguments)
@@ -414,6 +414,33 @@ def test_a_mode_that_nothing_shows_is_refused_until_it_is_said(new):
     (declared := silent()).metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
     with pytest.raises(ValueError, match=r"autoreset_mode='Disabled'.*autoreset_mode='SameStep'"):
         run(RecordVector(declared, new()))
+
+
+@pytest.mark.filterwarnings("ignore:.*autoreset_mode")
+def test_a_final_observation_that_a_wrapper_did_not_transform_is_refused(new):
+    def halved(envs):
+        return gymnasium.wrappers.vector.TransformObservation(envs, lambda obs: obs / 2)
+
+    class Mended(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            *result, info = self.env.step(actions)
+            return *result, info | {key: info[key] / 2 for key in {"final_observation"} & {*info}}
+
+    counted = gymnasium.wrappers.vector.RecordEpisodeStatistics(halved(Undeclared(as_maniskill)))
+    with pytest.raises(ValueError, match="TransformObservation does not transform the final"):
+        run(RecordVector(counted, new()))
+    run(RecordVector(Mended(halved(Undeclared(as_maniskill))), buffer := new()))
+    assert moves(buffer) == [(5, 5.5), (5.5, 6), (10, 10.5), (10.5, 11)]
+
+
+def test_a_final_observation_refutes_a_declared_reset_in_the_next_step(new):
+    wrong = Undeclared(as_maniskill)
+    right = Undeclared(lambda info, obs: {"terminal_observation": obs}, AutoresetMode.NEXT_STEP)
+    wrong.metadata = right.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    with pytest.raises(ValueError, match=r"resets in the next step.*'SameStep'"):
+        run(RecordVector(wrong, new()))
+    run(RecordVector(right, buffer := new()))
+    assert moves(buffer) == [(10, 11), (11, 12), (20, 21)]
 
 
 class ByIndex(Undeclared):

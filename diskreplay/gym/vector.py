@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
 
 from diskreplay.batch.fetching import fetched, map_nested, on_device
 from diskreplay.buffer import ReplayBuffer
@@ -28,6 +28,11 @@ _UNDECLARED = (
     "an episode ended, but this vector env declares no autoreset mode, and its info has no final "
     "observation. Give RecordVector an autoreset_mode: 'NextStep' if the next step is only a "
     "reset, 'SameStep' if it has reset already, or 'Disabled' if you reset it yourself"
+)
+_MISDECLARED = (
+    "this vector env declares that it resets in the next step, but its info has a final "
+    "observation that is not the one it returned. Give RecordVector an autoreset_mode: "
+    "'SameStep' if it has reset already, or 'NextStep' if the next step is only a reset"
 )
 _NO_FINAL_OBS = (
     "an episode was truncated, and info has no final observation, so its last next_obs repeats "
@@ -50,7 +55,8 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
             wrong one. With `"SameStep"`, a `next_obs` that `info` lacks repeats the row's `obs`.
 
     Raises:
-        ValueError: In `step`, an episode ended, and nothing shows whether its env was reset.
+        ValueError: In `step`, an episode ended, and it is unclear whether its env was reset, or
+            an observation wrapper left its final observation as it was.
     """
 
     def __init__(
@@ -120,7 +126,7 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         terminated, truncated = as_flags(terminated, "terminated"), as_flags(truncated, "truncated")
         ended = terminated | truncated
         latest = next_obs = self._copy_obs(next_obs)
-        was_reset = bool(np.count_nonzero(ended)) and self._resets_at_once(info, ended)
+        was_reset = bool(np.count_nonzero(ended)) and self._resets_at_once(info, ended, latest)
         if was_reset:
             next_obs = deepcopy(next_obs)
             for env in np.flatnonzero(ended).tolist():
@@ -142,18 +148,23 @@ class RecordVector(VectorWrapper):  # type: ignore[type-arg,unused-ignore]
         self._obs, self._starts = latest, ended if was_reset else had_ended
         return result
 
-    def _resets_at_once(self, info: Any, ended: Array) -> bool:
+    def _resets_at_once(self, info: Any, ended: Array, obs: Any) -> bool:
         """Whether the envs that have just ended were reset in the same step."""
-        # Disabled is also what a wrapper that does the resets itself passes on.
-        if self._mode in (None, AutoresetMode.DISABLED) and not self._mode_is_given:
-            if _final_obs(_info_of(info, int(ended.argmax()))) is not None:
+        if self._mode is not AutoresetMode.SAME_STEP and not self._mode_is_given:
+            env = int(ended.argmax())
+            if (final := _final_obs(_info_of(info, env))) is None:
+                if self._mode is None:
+                    raise ValueError(_UNDECLARED)
+            elif self._mode is not AutoresetMode.NEXT_STEP:
+                # Disabled is also what a wrapper that does the resets itself passes on.
                 self._mode = AutoresetMode.SAME_STEP
-            elif self._mode is None:
-                raise ValueError(_UNDECLARED)
+            elif not _is_same(final, obs, env):
+                raise ValueError(_MISDECLARED)
         return self._mode is AutoresetMode.SAME_STEP
 
     def _final(self, info: Any, env: int, obs: Any, terminated: bool) -> Any:
         if (final := _final_obs(_info_of(info, env))) is not None:
+            _check_wrappers(self.env)
             return self._copy_final(final)
         if not self._mode_is_given:
             raise ValueError(
@@ -186,6 +197,23 @@ def _has_changed(before: Any, after: Any, env: int) -> bool:
     return any(
         type(old) is np.ndarray and old[env].tobytes() != new[env].tobytes() for old, new in pairs
     )
+
+
+def _is_same(final: Any, obs: Any, env: int) -> bool:
+    own, every = flatten(final), flatten(obs)
+    return all(np.array_equal(own.get(name, ()), values[env]) for name, values in every.items())
+
+
+def _check_wrappers(envs: Any) -> None:
+    """Gymnasium's observation wrappers pass `info` on. One with its own `step` may see to it."""
+    while isinstance(envs, VectorWrapper) and envs.step.__module__.startswith("gymnasium."):
+        is_told = getattr(envs, "autoreset_mode", None) is AutoresetMode.SAME_STEP
+        if isinstance(envs, VectorObservationWrapper) and not is_told:
+            raise ValueError(
+                f"{type(envs).__name__} does not transform the final observation in info. Put "
+                "RecordVector inside it, or transform the observations before the env resets"
+            )
+        envs = envs.env
 
 
 def _declared_mode(envs: Any) -> Any:
