@@ -21,25 +21,28 @@ if TYPE_CHECKING:
     from diskreplay.view import View
 
 ID = click.IntRange(0, MAX_IDS - 1)
-Test = tuple[str, str, Any]
-"""The arguments of `EpisodeTable.passing`."""
-_TESTS = {
+Test = tuple[Any, ...]
+"""For `EpisodeTable.passing`: a column, a test, and the values of which one must pass."""
+_BOUNDS = {
     "min_return": ("return", "≥"),
     "max_return": ("return", "≤"),
     "min_length": ("length", "≥"),
     "max_length": ("length", "≤"),
-    "ending": ("ending", "="),
-    "stream": ("stream", "="),
 }
 
 
 def _bound(flag: str, words: str) -> Any:
-    return click.option(flag, type=typed_number, metavar="N", help=f"Only episodes {words}.")
+    help = f"Only episodes {words}."
+    return click.option(flag, type=typed_number, multiple=True, metavar="N", help=help)
+
+
+def _any_of(*flags: str, words: str, **options: Any) -> Any:
+    help = f"Only {words}. Repeat it for several."
+    return click.option(*flags, multiple=True, help=help, **options)
 
 
 def _ids(*flags: str, words: str) -> Any:
-    help = f"Only the episode {words}. Repeat it for several."
-    return click.option(*flags, type=ID, multiple=True, metavar="ID", help=help)
+    return _any_of(*flags, type=ID, metavar="ID", words=f"the episode {words}")
 
 
 _OPTIONS = (
@@ -61,8 +64,8 @@ _OPTIONS = (
     _bound("--max-return", "with at most this return"),
     _bound("--min-length", "of at least so many rows"),
     _bound("--max-length", "of at most so many rows"),
-    click.option("--ending", type=click.Choice(ENDINGS), help="Only those that ended so."),
-    click.option("--stream", type=int, help="Only those of this stream (one env of several)."),
+    _any_of("--ending", type=click.Choice(ENDINGS), words="those that ended so"),
+    _any_of("--stream", type=int, words="those of this stream (one env of a vector)"),
     click.option("--complete", is_flag=True, help="Only ended episodes with all their rows."),
 )
 
@@ -72,9 +75,8 @@ def episode_filters(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def run(**options: Any) -> Any:
-        tests = [
-            (*test, v) for name, test in _TESTS.items() if (v := options.pop(name)) is not None
-        ]
+        tests: list[Test] = [(*test, v) for key, test in _BOUNDS.items() for v in options.pop(key)]
+        tests += [(name, "=", *v) for name in ("ending", "stream") if (v := options.pop(name))]
         tests += [("complete", "=", True)] * options.pop("complete")
         tests += [(name, UNSET, "") for name in options.pop("without_label")]
         filters = Filters(tests, *map(options.pop, ("where", "episode", "row")))
@@ -114,9 +116,10 @@ class Filters(NamedTuple):
         mask = np.ones(len(table["id"]), np.bool_)
         if dropped:
             mask &= np.isin(snapshot.episode_keys, snapshot.dropped_keys())
-        for name, test, value in self._tests(table):
+        for name, test, *values in self._tests(table):
+            passing = (table.passing(name, test, value) for value in values)
             with usage_errors(ValueError):
-                mask &= table.passing(name, test, value) if name in table else test == UNSET
+                mask &= np.any([*passing], axis=0) if name in table else test == UNSET
         if heads := episode_heads(snapshot, self.episodes, self.rows):
             mask &= np.isin(table["id"], heads)
         return mask

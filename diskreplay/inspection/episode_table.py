@@ -7,12 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from diskreplay._native.lookup import ENDINGS
 from diskreplay.common.types import Array
 from diskreplay.inspection.formatting import counted
-from diskreplay.inspection.typed import UNSET, typed_value
+from diskreplay.inspection.typed import UNSET, typed_text, typed_value
 from diskreplay.store.snapshot import Snapshot
 
 Episodes = dict[str, Array]
+LABEL = "label:"
+"""Before a label's name in the viewer's table, so that none can hide a column that it adds."""
+
+
+def _has(column: Array, part: str) -> Array:
+    part = part.casefold()
+    return np.array([part in text.casefold() for text in column.tolist()], bool)
+
+
 _COMPARISONS: dict[str, Callable[[Array, Any], Any]] = {
     "=": operator.eq,
     "≠": operator.ne,
@@ -20,6 +30,7 @@ _COMPARISONS: dict[str, Callable[[Array, Any], Any]] = {
     "≤": operator.le,
     ">": operator.gt,
     "<": operator.lt,
+    "has": _has,
 }
 
 
@@ -86,13 +97,16 @@ class EpisodeTable(Episodes):
         column, unset = self[name], self.lacking(name)
         if test == UNSET:
             return unset.copy()
-        if test == "has":
-            if column.dtype.kind not in "UO":
-                raise ValueError(f"`has` is for text, which {name!r} does not hold")
-            part = value.casefold()
-            found = np.array([part in text.casefold() for text in column.tolist()], bool)
-            return np.asarray(found & ~unset)
-        value = typed_value(value, column) if isinstance(value, str) else value
+        if column.dtype.kind in "UO" and isinstance(value, str):
+            holds = _has if test == "has" else operator.eq
+            if not holds(column, value).any():
+                value = typed_text(value, column, [own.removeprefix(LABEL) for own in self])
+            if name == "ending" and not holds(np.array(ENDINGS), value).any():
+                raise ValueError(f"{value!r} is no ending; they are {', '.join(ENDINGS)}")
+        elif test == "has":
+            raise ValueError(f"`has` is for text, which {name!r} does not hold")
+        elif isinstance(value, str):
+            value = typed_value(value, column)
         if value is True and column.dtype.kind != "b":
             raise ValueError(f"{name!r} is not true or false, so give a value, as in {name}=VALUE")
         if column.dtype.kind == "f":

@@ -12,6 +12,8 @@ _SIGNS = {">=": "≥", "<=": "≤", "!=": "≠", "==": "="}
 _TEST = r"\s*(?P<test>[<>!=]=|[=≠<>≥≤]|(?<=\s)has(?=\s)|(?<=\s)is unset$)\s*(?P<value>.*)"
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?")
+_QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""", re.DOTALL)
+_JOINS = re.compile(r"\s+(?:and|or)\s+(?:not\s+)?|\s*[,;&|]+\s*", re.IGNORECASE)
 _BOOLS = {"true": True, "false": False}
 _EXACT_INTEGERS = 2**53
 
@@ -32,17 +34,39 @@ def typed_value(text: str, column: Array | None = None) -> Value:
     """A value of the kind that this column holds, or `ValueError`.
 
     With no column, as for a new label, only `true`, `false` and a plain number are not text: so
-    `007`, `0x10` and `no` are. Double quotes make text of those too.
+    `007`, `0x10` and `no` are. Quotes make text of those too.
     """
     if column is None or column.dtype.kind in "UO":
-        if text[:1] == text[-1:] == '"' and _plain(text[1:-1]) is not None:
-            return text[1:-1]
+        if (quoted := _QUOTED.fullmatch(text)) and _plain(quoted[2]) is not None:
+            return quoted[2]
         return text if column is not None or (value := _plain(text)) is None else value
     if column.dtype.kind != "b":
         return typed_number(text)
     if (value := (_BOOLS | {"yes": True, "no": False}).get(text.strip().lower())) is None:
         raise ValueError(f"{text!r} is not true or false")
     return value
+
+
+def _unquoted(text: str) -> str:
+    return quoted[2] if (quoted := _QUOTED.fullmatch(text)) else text
+
+
+def typed_text(text: str, column: Array, names: Collection[str]) -> str:
+    """What a filter means by a text that no episode has: that text, without any quotes.
+
+    Raises `ValueError` for the rest of a longer filter, which every episode would differ from.
+    """
+    if _QUOTED.fullmatch(text):
+        return _unquoted(text)
+    parts = _JOINS.split(text)
+    has_tests = any(typed_filter(part, names)[0] in names for part in parts[1:])
+    is_list = all((column == _unquoted(part)).any() for part in parts)
+    if has_tests or is_list or text.startswith(tuple("=!>")):
+        raise ValueError(
+            f"no episode has {text!r}. A filter is one test (=, !=, <, <=, >, >= or has) of one "
+            "value, so give several filters; or put it in quotes if it is one text"
+        )
+    return text
 
 
 def _plain(text: str) -> bool | float | None:

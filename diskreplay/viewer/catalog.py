@@ -7,16 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from diskreplay.common.types import Array
-from diskreplay.inspection.episode_table import EpisodeTable
+from diskreplay.inspection.episode_table import LABEL, EpisodeTable
 from diskreplay.inspection.groups import with_task
 from diskreplay.inspection.opening import Location
 from diskreplay.sampling.episodes import EpisodeIndex
 from diskreplay.store import RowRange
 from diskreplay.store.folders import open_reader, version_of
 from diskreplay.store.snapshot import Snapshot
-
-LABEL = "label:"
-"""Before a label's name in the table, so that none can hide a column that the viewer adds."""
 
 
 class Catalog:

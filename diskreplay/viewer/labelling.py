@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from diskreplay.common.types import Array
+from diskreplay.inspection.episode_table import LABEL
 from diskreplay.inspection.formatting import counted, spelled
 from diskreplay.inspection.typed import typed_label
-from diskreplay.viewer.catalog import LABEL, Catalog
+from diskreplay.viewer.catalog import Catalog
 from diskreplay.viewer.editing import Edit, writing
 
 

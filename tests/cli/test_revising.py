@@ -27,6 +27,13 @@ def test_labels_are_set_listed_and_chosen_by(run, store):
     assert ReplayBuffer(store, mode="r").episode_table()["origin"].tolist() == [5] * 4
 
 
+def test_no_repeated_option_is_ignored(run, store):
+    assert ids(run, store, "--min-length", 11, "--min-length", 3) == [5]
+    every = ids(run, store)
+    assert ids(run, store, "--stream", 0, "--stream", 1) == every
+    assert ids(run, store, "--ending=terminated", "--ending=truncated", "--ending=open") == every
+
+
 def test_dropped_episodes_leave_listings_and_copies(run, store, tmp_path):
     run("label", store, "bad", "--row", 6)
     assert "1 episode" in run("drop", store, "--label", "bad").out

@@ -56,12 +56,28 @@ def test_filters_pass_what_people_mean(tmp_path):
         "task has cube": [0],
         "task ≠ push": [0],
         "task=Stack the CUBE": [0],
+        "task != 'push'": [0],
+        'task="Stack the CUBE"': [0],
+        "task has 'cube'": [0],
+        "task != pull and push": [0, 1],
+        "task != 'push and score>1'": [0, 1],
+        "ending has term": [0, 1, 2, 3, 4, 5],
         "task is unset": [2, 3, 4, 5],
         "a>b": [0],
         "a>b=false": [],
     }
     for text, passing in cases.items():
         assert np.flatnonzero(table.passing(*typed_filter(text, table))).tolist() == passing, text
+    longer = ["push and score>1", "push or a>b", "'push' || 'Stack the CUBE'", "=push"]
+    for text in (*(f"task!={rest}" for rest in longer), "task<>push", "ending!=terminal"):
+        with pytest.raises(ValueError, match=r"one test|no ending"):
+            table.passing(*typed_filter(text, table))
+
+
+def test_a_text_that_an_episode_has_is_taken_as_it_is(tmp_path):
+    tasks = ["'push'", "push", "push, push", "=push"]
+    table = table_of(tmp_path, [[1]] * 4, task=tasks)
+    assert [table.passing("task", "=", task).tolist() for task in tasks] == np.eye(4).tolist()
 
 
 def test_means_by_label_are_of_complete_episodes_and_every_episode_is_counted(tmp_path):
