@@ -90,16 +90,20 @@ class Roles:
 
 
 class Endings:
-    """Reads the end flags. Each of their elements is one agent's; a single one is everyone's."""
+    """Reads the end flags. Each of their elements is one agent's; a single one is everyone's.
+
+    RLlib's `__all__` is the flag of each agent that has set none of its own.
+    """
 
     def __init__(self, roles: Roles, codecs: Mapping[str, Codec]) -> None:
         self._names = {role: sorted(roles[role]) for role in FLAGS if roles[role]}
+        self._for_all: dict[str, str] = {}
         self.codecs: dict[str, FixedArray] = {}
         self._agents: dict[str, Array] = {}
         self.count = 1
         for role, names in self._names.items():
             agents, count = {}, 0
-            for name in names:
+            for name in tuple(names):
                 codec = codecs[name]
                 if not isinstance(codec, FixedArray) or codec.heap or not codec.size:
                     raise SchemaError(
@@ -108,8 +112,12 @@ class Endings:
                     )
                 self.codecs[name] = codec
                 size = codec.size // codec.dtype.itemsize
-                agents[roles.part(role, name)] = count + np.arange(size).reshape(codec.shape)
-                count += size
+                if (part := roles.part(role, name)) == "/__all__" and size == 1 < len(names):
+                    self._for_all[role] = name
+                    names.remove(name)
+                else:
+                    agents[part] = count + np.arange(size).reshape(codec.shape)
+                    count += size
             if count > 1:
                 if self.count > 1 and (count, agents.keys()) != (self.count, self._agents.keys()):
                     raise SchemaError(
@@ -123,6 +131,10 @@ class Endings:
         for role, names in self._names.items():
             columns = [values(name).reshape(rows, -1 if rows else 1) != 0 for name in names]
             flags[role] = flags[role] | (np.concatenate(columns, axis=1) if rows else False)
+        if self._for_all:
+            going = ~np.any(list(flags.values()), axis=0)
+            for role, name in self._for_all.items():
+                flags[role] |= going & (values(name).reshape(rows, 1) != 0)
         terminated, truncated, done = flags.values()
         ended = terminated | truncated | done
         return ended, terminated if "terminated" in self._names else done & ~truncated

@@ -206,6 +206,17 @@ def test_an_agent_stops_at_its_own_termination(new, by_name):
     assert pair(batch["terminated"]) == [True, False] and pair(batch["truncated"]) == [False] * 2
 
 
+def test_rllibs_flag_for_all_is_that_of_each_agent_without_its_own(new):
+    buffer = new()
+    ends = [("", ""), ("__all__", ""), ("", "__all__"), ("__all__", "a"), ("a", "b")]
+    for pair in ends:
+        terminated, truncated = ({key: key == on for key in ("a", "b", "__all__")} for on in pair)
+        buffer.add(reward={"a": 1.0, "b": 1.0}, terminated=terminated, truncated=truncated)
+    assert buffer.episode_table()["length"].tolist() == [2, 1, 1, 1]
+    discount = buffer.transitions(gamma=1)[:].discount
+    assert [discount[agent].tolist() for agent in "ab"] == [[1, 0, 1, 1, 0], [1, 0, 1, 0, 1]]
+
+
 @pytest.mark.parametrize("stores_next_obs", [False, True])
 def test_a_transition_stops_where_an_agent_is_truncated(new, stores_next_obs):
     buffer, obs = new(), np.arange(6.0)[:, None].repeat(2, axis=1)
