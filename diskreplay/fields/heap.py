@@ -21,7 +21,7 @@ from diskreplay.storage.layout import MAX_ROW_BYTES
 
 _MAGIC = zstandard.FRAME_HEADER
 _PREDICTED = b"P"
-_GOOD_RATIO = 8
+_GOOD_RATIO, _POOR_RATIO, _PHOTO_GAIN = 8, 4, 0.8
 _WRONG_SIZE = "a stored value does not have the size of its array"
 _NOTHING = np.empty((0, 4), np.int64)
 
@@ -55,13 +55,19 @@ def _compressed(value: Array, predict: bool) -> Array:
     raw = value.reshape(-1).view(np.uint8)
     # The quick level decodes twice as fast, and on frames it gives up little.
     packed = _contexts.quick.compress(raw.data)
-    if len(packed) > len(raw) / _GOOD_RATIO:
+    residuals = _predicted(value) if predict and len(packed) > len(raw) / _POOR_RATIO else None
+    if residuals and len(residuals) < _PHOTO_GAIN * len(packed):
+        packed = residuals  # A photograph, whose pixels need no second try.
+    elif len(packed) > len(raw) / _GOOD_RATIO:
         packed = _contexts.thorough.compress(raw.data)
-    # Drawn frames, such as Atari's, are small by now, and residuals would be slower to read.
-    if predict and len(packed) > len(raw) / _GOOD_RATIO:
-        residuals = _contexts.thorough.compress(_residuals(value).data)
-        packed = min(packed, _PREDICTED + residuals, key=len)
+        # Drawn frames, such as Atari's, are small by now, and residuals would be slower to read.
+        if predict and len(packed) > len(raw) / _GOOD_RATIO:
+            packed = min(packed, residuals or _predicted(value), key=len)
     return np.frombuffer(packed, np.uint8) if len(packed) < len(raw) else raw
+
+
+def _predicted(image: Array) -> bytes:
+    return _PREDICTED + _contexts.thorough.compress(_residuals(image).data)
 
 
 def _residuals(image: Array) -> Array:
