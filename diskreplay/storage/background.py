@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,27 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 _COMMIT_SECONDS = 2.0
-_CLOSE_SECONDS, _EXIT_SECONDS = 10.0, 1.0
+_CLOSE_SECONDS, _EXIT_SECONDS, _FORK_SECONDS = 10.0, 1.0, 0.5
+_holders: "weakref.WeakSet[Callable[[], object]]" = weakref.WeakSet()
+"""The work, begun or waiting, that holds maps."""
+
+
+def holding_maps(work: Callable[[], T]) -> T:
+    """Do work that a fork waits for: a child can never free what another thread was holding."""
+    _holders.add(work)
+    try:
+        return work()
+    finally:
+        _holders.discard(work)
+
+
+def _wait_for_holders() -> None:
+    deadline = time.monotonic() + _FORK_SECONDS
+    while _holders and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+os.register_at_fork(before=_wait_for_holders, after_in_child=_holders.clear)
 
 
 def _wait_for_turns() -> None:
@@ -108,6 +129,7 @@ class Spare(Generic[T]):
                 self._maker = _Maker()
                 weakref.finalize(self, self._maker.orders.put, None)
                 self._maker.start()
+            _holders.add(run)
             self._maker.orders.put(run)
 
     def take(self) -> T | None:

@@ -9,9 +9,10 @@ import stat
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from threading import current_thread, main_thread
 
 import numpy as np
 from numpy.typing import NDArray
@@ -188,9 +189,22 @@ def write(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         rest, offset = rest[count:], offset + count
 
 
+def _close_syncing() -> None:
+    """A child that is forked during a sync would keep that file's disk space for ever."""
+    while _syncing:
+        os.close(_syncing.pop())
+
+
+_syncing: set[int] = set()
+os.register_at_fork(after_in_child=_close_syncing)
+
+
 def sync_file(path: Path) -> None:
     """Make a file's contents durable, including what was written through a map."""
-    with opened(path, os.O_RDWR) as descriptor:
+    with opened(path, os.O_RDWR) as descriptor, ExitStack() as stack:
+        if current_thread() is not main_thread():  # Where an interrupt could leave it listed.
+            stack.callback(_syncing.discard, descriptor)
+            _syncing.add(descriptor)
         if sys.platform == "darwin":
             if os.fstat(descriptor).st_size:
                 with mmap.mmap(descriptor, 0) as pages:

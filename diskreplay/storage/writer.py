@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from diskreplay.errors import ClosedError, DiskReplayError, StoreMovedError
 from diskreplay.storage import checksummed_json, edits, history
-from diskreplay.storage.background import Background
+from diskreplay.storage.background import Background, holding_maps
 from diskreplay.storage.blobs import blob_name
 from diskreplay.storage.chunkwriter import ChunkWriter, past_chunk
 from diskreplay.storage.committer import Commit, Committer
@@ -445,7 +445,7 @@ class Writer:
     def _commit(self, commit: Commit) -> None:
         if self._committer.commit(commit):
             with self.lock:
-                adopted = self._adopt(commit)
+                adopted = holding_maps(lambda: self._adopt(commit))
             if adopted:
                 self._committer.delete_unused(commit)
 
@@ -469,24 +469,26 @@ class Writer:
             # Kept, so that its files are unmapped here, with no lock held. A forked child could
             # never free a local variable of this thread.
             self._committing = self.reader.current
-            if self._committing.table.log and not self._committer.failure:
-                self._save_priorities()
-            # Counting the evicted rows may read them from the disk, which appends need not await.
-            self._committing.table.evicted(self._committing.first)
-            with self.lock:
-                if self._closed or self._committer.failure:
-                    return
-                if self._failed:
-                    self._recover()
-                state = self._state()
-                if self._priorities.are_unsaved() and not state.contents.revised:
-                    state = edits.revise(state)  # A commit must start the log before it is used.
-                    self.background.hurry()
-                if state.contents == self._committed:
-                    return
-                commit = self._stage(state)
-            self._commit(commit)
+            if commit := holding_maps(self._stage_in_background):
+                self._commit(commit)
         except Exception as error:
             self._background_error, self._must_check = error, True
         finally:
-            self._committing = None
+            holding_maps(lambda: setattr(self, "_committing", None))
+
+    def _stage_in_background(self) -> Commit | None:
+        table, first, _ = self.reader.current
+        if table.log and not self._committer.failure:
+            self._save_priorities()
+        # Counting the evicted rows may read them from the disk, which appends need not await.
+        table.evicted(first)
+        with self.lock:
+            if self._closed or self._committer.failure:
+                return None
+            if self._failed:
+                self._recover()
+            state = self._state()
+            if self._priorities.are_unsaved() and not state.contents.revised:
+                state = edits.revise(state)  # A commit must start the log before it is used.
+                self.background.hurry()
+            return None if state.contents == self._committed else self._stage(state)

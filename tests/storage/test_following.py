@@ -4,12 +4,15 @@ import os
 import shutil
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from diskreplay import StoreMovedError
 from diskreplay.mirror.source import FolderSource
-from diskreplay.storage import statefile, system
+from diskreplay.storage import background, statefile, system
+from diskreplay.storage.extents import ExtentTable
 from tests.helpers import PATIENCE, settle
 from tests.storage.stores import fork, held, ids_in, opened, rows, status_of, wait_until
 
@@ -87,7 +90,8 @@ def test_a_forked_child_holds_no_chunk_until_it_reads(store, small_chunks, monke
         views[0].update([60], [2.0])
         buffer.commit()
         is_syncing, forked = threading.Event(), threading.Event()
-        monkeypatch.setattr(system, "sync_file", lambda _: (is_syncing.set(), forked.wait()))
+        owner, name = (os, "fdatasync") if hasattr(os, "fdatasync") else (system, "sync_file")
+        monkeypatch.setattr(owner, name, lambda _: (is_syncing.set(), forked.wait()))
         buffer.extend(rows(80, 90))
         buffer.store.writer.background.hurry()
         is_syncing.wait(PATIENCE)
@@ -103,17 +107,45 @@ def test_a_forked_child_holds_no_chunk_until_it_reads(store, small_chunks, monke
         assert status_of(child) == 0
 
 
+@pytest.mark.parametrize("thread", ["commit", "file"])
+def test_a_fork_waits_for_a_thread_that_holds_maps(store, monkeypatch, thread):
+    is_holding, is_forking, forked = (threading.Event() for _ in range(3))
+    evicted, spare = ExtentTable.evicted, background.Spare()
+
+    def stall(table, first):
+        is_holding.set()
+        is_forking.wait(PATIENCE)
+        return evicted(table, first)
+
+    with opened(store, 50) as buffer:
+        buffer.extend(rows(0, 20))
+        clock = SimpleNamespace(monotonic=lambda: is_forking.set() or 0, sleep=time.sleep)
+        monkeypatch.setattr(background, "time", clock)
+        monkeypatch.setattr(system, "sync_file", lambda _: forked.wait(PATIENCE))
+        if thread == "commit":
+            monkeypatch.setattr(ExtentTable, "evicted", stall)
+            buffer.store.writer.background.hurry()
+        else:
+            spare.order(lambda: stall(buffer.store.latest().table, 0), [])
+        assert is_holding.wait(PATIENCE)
+        child = fork(lambda: holds_no_chunk(store))
+        is_forking.set()
+        forked.set()
+    assert status_of(child) == 0
+
+
+def holds_no_chunk(store):
+    assert not [entry for entry in held(store) if "chunk" in entry]
+
+
 def test_a_child_that_is_forked_during_a_push_holds_no_chunk(store, tmp_path, monkeypatch):
     is_pushing, forked = threading.Event(), threading.Event()
     monkeypatch.setattr(FolderSource, "verify", lambda *_: (is_pushing.set(), forked.wait()))
-
-    def work():
-        assert not [entry for entry in held(store) if "chunk" in entry]
 
     with opened(store, 50) as buffer:
         buffer.extend(rows(0, 20))
     with opened(store, mirror=tmp_path / "far", mirror_every=0.01):
         assert is_pushing.wait(PATIENCE)
-        child = fork(work)
+        child = fork(lambda: holds_no_chunk(store))
         forked.set()
     assert status_of(child) == 0
