@@ -15,6 +15,7 @@ from diskreplay.sampling.item_spec import AT_ITEM, AT_LAST, ItemSpec, Rule, Step
 from diskreplay.storage.log import Label
 
 _NEXT = re.compile(r"^next_|(^|/)next/")
+_OF_GROUP = re.compile(r"next_[^/]+/")
 
 
 class Output(NamedTuple):
@@ -64,6 +65,11 @@ class ItemSchema:
                 f"transitions need {lacking}, and the store has {list(schema.codecs)}; "
                 "other names can be given as roles={...} when a store is made"
             )
+        if {"steps_to_next_obs", "gamma"} <= schema.codecs.keys():
+            raise SchemaError(
+                "TorchRL's MultiStep has made transitions of these rows already; read them as "
+                "they are, with steps() or sample(), and discount by their field 'gamma'"
+            )
         for codec in rewards:
             if not isinstance(codec, FixedArray) or codec.field.compress or codec.dtype.kind == "c":
                 raise SchemaError(f"the reward {codec.name!r} is not real numbers of one shape")
@@ -108,6 +114,8 @@ class ItemSchema:
         late = {*roles["next_obs"], *schema.successors.values()}
         late.update(name for role in FLAGS for name in roles[role])
         late.update(name for name in schema.codecs if _NEXT.search(name))
+        # A TorchRL step's own flag, where its agents' flags have the role.
+        late.update(role for role in FLAGS if any(map(_OF_GROUP.match, roles[role])))
         # A group of another name is of the next step as far as it mirrors the row's own fields.
         if group := roles.names.get("next_obs", "").rpartition("/")[0]:
             late.update(n for n in roles.under(group) if n[len(group) + 1 :] in schema.codecs)
