@@ -365,6 +365,43 @@ def test_a_multi_step_postproc_keeps_the_episodes_and_their_returns(make, batche
     table = buffer.store.episode_table()
     assert sorted(table["length"]) == sorted(table["return"]) == sorted(trajectories(batches))
     assert buffer["next", "reward"].max() == pytest.approx(2.71)
+    with pytest.raises(SchemaError, match="MultiStep has made transitions"):
+        buffer.store.transitions().sample(1)
+
+
+def test_going_back_forgets_the_steps_that_a_multi_step_transform_holds(make):
+    def steps(start):
+        time, done = torch.arange(start, start + 8), torch.zeros(8, 1, dtype=torch.bool)
+        after = {"time": time + 1, "reward": torch.ones(8, 1), "done": done}
+        return TensorDict({"time": time, "next": after}, [8])
+
+    buffer = fill(make(transform=MultiStepTransform(3, 0.5)), [steps(0)])
+    saved = buffer.state_dict()
+    fill(buffer, [steps(100)]).load_state_dict(saved)
+    rows = fill(buffer, [steps(8)])[:]
+    assert rows["time"].max() == 12 and rows["next", "time"].equal(rows["time"] + 3)
+    assert (rows["next", "reward"] == 1.75).all()
+
+
+@pytest.mark.parametrize("groups", [["red"], ["red", "blue"]])
+def test_transitions_go_by_each_agents_own_reward_and_flags(make, groups):
+    end = (torch.arange(4) == 3)[:, None]
+    own = end[:, None].repeat(1, 2, 1)
+    own[1:, 0] = True
+    agents = {"reward": torch.ones(4, 2, 1), "done": own, "terminated": own}
+    after = {"done": end, "terminated": end} | dict.fromkeys(groups, agents)
+    data = TensorDict({"next": after}, [4])
+    fill(make(), [data]).close()
+    buffer, name = fill(make(), [data]), "reward/red" if groups[1:] else "next_red/reward"
+    assert_same(buffer[-4:], data)
+    batch = buffer.store.transitions(n_step=3, gamma=1)[:2]
+    discount = batch.discount[name] if groups[1:] else batch.discount
+    assert batch[name].flatten().tolist() == [2, 3, 1, 3]
+    assert discount.flatten().tolist() == [0, 1, 0, 0]
+    assert batch["terminated"].flatten().tolist() == [False, True]
+    buffer.store.write(range(4), {name: torch.zeros(4, 2, 1)})
+    assert not buffer[:4]["next", "red", "reward"].any()
+    assert buffer.store.episode_table()["return"].tolist() == [8 * len(groups) - 8, 8 * len(groups)]
 
 
 @pytest.mark.parametrize("groups", [["agents"], ["agents", "adversaries"]])

@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.nn.parameter import is_lazy
 from torchrl.data import RandomSampler, SliceSampler
-from torchrl.envs import Compose
+from torchrl.envs import Compose, MultiStepTransform
 
 from diskreplay.buffer import ReplayBuffer
 from diskreplay.common.urls import local_path
@@ -26,7 +26,7 @@ from diskreplay.fields.roles import FLAGS
 from diskreplay.store.atomic import staged
 from diskreplay.torchrl.keys import (
     check_flags,
-    of_groups,
+    group_roles,
     options_of,
     present_layout,
     put_together,
@@ -228,12 +228,14 @@ class DiskReplayBuffer:
         layout, buffer = take_apart(rows, columns), self.store
         with self._lock:
             is_new = not buffer.store.schema().fixed
-            groups = [as_array(columns[name], name) for name in of_groups("reward", columns)]
-            if len(groups) > 1 and (is_new or "reward" in buffer.schema):
-                # For the store's returns, which come from one field. Samples do not have it.
+            roles, renamed = group_roles(columns)
+            if renamed and (is_new or renamed.keys().isdisjoint(buffer.schema)):
+                layout = take_apart(rows, columns := {}, renamed)
+            elif renamed and "reward" in buffer.schema:  # A store that keeps a copy of them all.
+                groups = [as_array(columns[n], n) for n in renamed if n.endswith("/reward")]
                 columns["reward"] = np.hstack([own.reshape(len(envs), -1) for own in groups])
             if is_new:
-                buffer.store.declare(options_of(columns))
+                buffer.store.declare(options_of(columns, roles))
                 self._layout = buffer.attrs[_LAYOUT] = layout
             elif layout != self._layout:
                 self._leave_out_late_keys(columns)
@@ -343,6 +345,9 @@ class DiskReplayBuffer:
         if self._layout:  # A checkpoint from before the first row has none, yet the fields stay.
             self.store.attrs[_LAYOUT] = self._layout
         self._streams, self._boundaries.last = None, {}
+        for module in self.transform.modules() if self.transform else ():
+            if isinstance(module, MultiStepTransform):
+                _forget_steps(module)
         if self.transform and (saved := state_dict.get("transform")):
             # Not strictly, since what was not yet initialized was not saved.
             _, odd = self.transform.load_state_dict(saved, strict=False)
@@ -371,6 +376,12 @@ class DiskReplayBuffer:
     def close(self) -> None:
         """Commit, and release the store."""
         self.store.close()
+
+
+def _forget_steps(transform: Any) -> None:
+    """Or those that it holds back would be joined to the next batch. It has no call for this."""
+    names = ("n_steps", "gamma", "reward_keys", "done_key", "done_keys", "mask_key")
+    MultiStepTransform.__init__(transform, **{name: getattr(transform, name) for name in names})
 
 
 def _plain_tensor(tensor: torch.Tensor) -> dict[str, Any]:

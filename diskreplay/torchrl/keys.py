@@ -1,6 +1,6 @@
 """Maps the keys of TorchRL's TensorDicts to the fields of a store, and back."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,10 @@ def field_name(key: tuple[str, ...]) -> str:
 
 
 def take_apart(
-    data: TensorDictBase, columns: dict[str, Any], path: tuple[str, ...] = ()
+    data: TensorDictBase,
+    columns: dict[str, Any],
+    renamed: Mapping[str, str] = {},
+    path: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """Put the values of a TensorDict of rows in `columns`, and return its layout, as JSON.
 
@@ -32,10 +35,11 @@ def take_apart(
     keys: dict[str, Any] = {}
     for key, value in data.items():
         own, name = (*path, key), field_name((*path, key))
+        name = renamed.get(name, name)
         if is_non_tensor(value):
             value = value.tolist()
         elif isinstance(value, TensorDictBase):
-            keys[key] = take_apart(value, columns, own)
+            keys[key] = take_apart(value, columns, renamed, own)
             continue
         if not isinstance(value, torch.Tensor) and not _are_strings(value):
             raise SchemaError(f"{own} holds neither a tensor nor strings; exclude() that key")
@@ -61,8 +65,8 @@ def put_together(layout: dict[str, Any], columns: dict[str, Any], count: int) ->
 def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
     """The first batch's layout, with the fields that were since added, renamed or removed."""
     new = {name: None for name, codec in schema.codecs.items() if codec.kind != "json"}
-    if len(of_groups("reward", new.keys() - {"reward"})) > 1:
-        new.pop("reward", None)  # It only joins the groups' rewards.
+    if len(_groups("reward", new)) > 1:
+        new.pop("reward", None)  # Some stores have it as a copy of the groups' rewards.
 
     def kept(node: dict[str, Any]) -> dict[str, Any]:
         keys: dict[str, Any] = {}
@@ -95,15 +99,36 @@ def check_flags(layout: dict[str, Any], schema: Schema) -> None:
         )
 
 
-def of_groups(role: str, columns: Collection[str]) -> list[str]:
-    """The fields in which groups of agents have a reward or a flag, if the step has none itself."""
+def _groups(role: str, columns: Collection[str]) -> list[str]:
+    """The groups of agents that have a reward or a flag of their own."""
     own = (name for name in columns if name.startswith("next_") and name.endswith(f"/{role}"))
-    return [] if role in columns else sorted(own)
+    return sorted(name.removeprefix("next_").removesuffix(f"/{role}") for name in own)
 
 
-def options_of(columns: dict[str, Any]) -> Options:
-    """The roles of the fields, as a first batch shows them."""
-    roles = {role: own[0] for role in _OUTCOME if len(own := of_groups(role, columns)) == 1}
+def group_roles(columns: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The roles that groups of agents take, and the fields that must be renamed for that.
+
+    A role has one name, so the fields of several groups are nested under it. Agents with their own
+    rewards go by their own flags too, as in TorchRL's recipes; the step's `done` still ends them.
+    """
+    paid = [] if "reward" in columns else _groups("reward", columns)
+    roles, renamed, flagged = {}, dict[str, str](), list[str]()
+    for role in _OUTCOME:
+        groups = _groups(role, columns)
+        is_free = role not in columns or (role != "done" and "done" in columns and groups == paid)
+        if not (groups and is_free) or flagged not in ([], groups):
+            continue
+        flagged = groups if role in FLAGS else []
+        if len(paid) > 1:
+            roles[role] = f"next_{role}" if role in FLAGS else role
+            renamed |= {f"next_{group}/{role}": f"{roles[role]}/{group}" for group in groups}
+        elif len(groups) == 1:
+            roles[role] = f"next_{groups[0]}/{role}"
+    return roles, renamed
+
+
+def options_of(columns: dict[str, Any], roles: dict[str, str]) -> Options:
+    """The roles of the fields, as a first batch shows them, beside those of its groups."""
     if "steps_to_next_obs" in columns:
         # `MultiStep` has summed the rewards, and moved `next` on, so no row's is the next row.
         if "next_original_reward" in columns:
@@ -118,6 +143,7 @@ def _observation(columns: dict[str, Any]) -> dict[str, str]:
         name: value.numel()
         for name, value in columns.items()
         if isinstance(value, torch.Tensor)
+        and name.rpartition("/")[2] not in _OUTCOME
         and value.shape == getattr(columns.get(f"next_{name}"), "shape", None)
     }
     if any(name.partition("/")[0] == "observation" for name in paired):
