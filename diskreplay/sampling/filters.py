@@ -1,5 +1,6 @@
 """The tests of `where` and `split`. Each judges episodes, or rows, and gives a mask."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -112,6 +113,11 @@ class RowFunction:
 
     def __call__(self, rows: Rows) -> Array:
         return _checked(self.function(rows), len(rows.ids), "rows")
+
+    @property
+    def code(self) -> object:
+        """The same for all the lambdas that a loop over actors makes."""
+        return getattr(self.function, "__code__", type(self.function))
 
     def check_alone(self, rows: Rows, passing: Array) -> None:
         """Raise if it judges a row otherwise alone, unless its answers vary by chance or time."""
@@ -232,6 +238,10 @@ class Filters:
             return replace(self, rows=(*self.rows, side))
         return replace(self, episodes=(*self.episodes, side))
 
+    def for_reading(self) -> "Filters":
+        """Only those that settle what an item reads, as well as which items there are."""
+        return Filters(tuple(test for test in self.episodes if isinstance(test, Side)))
+
     def unsplit(self) -> "Filters":
         episodes = tuple(test for test in self.episodes if not isinstance(test, Side))
         rows = tuple(test for test in self.rows if not isinstance(test, Side))
@@ -273,6 +283,13 @@ def row_tests(stores: int, given: Any) -> list[Callable[[Rows], Array]]:
     if ids.dtype == np.bool_:
         raise SchemaError("rows= takes ids or a function, not a mask; give the ids that it marks")
     return [partial(_listed, own) for own in by_store(ids, stores)]
+
+
+def sharing_functions(filters: Sequence[Filters]) -> list[int]:
+    """Which views of a mix have a function of rows that another has too."""
+    codes = [{test.code for test in own.rows if isinstance(test, RowFunction)} for own in filters]
+    counts = Counter(code for own in codes for code in own)
+    return [source for source, own in enumerate(codes) if any(counts[code] > 1 for code in own)]
 
 
 def first_id(stores: Sequence[ReadableStore], given: Any) -> int:

@@ -23,7 +23,14 @@ from diskreplay.fields.arguments import check_count
 from diskreplay.fields.codec import Allocate, Form
 from diskreplay.fields.meaning import shared_meaning
 from diskreplay.sampling.episodes import user_labels
-from diskreplay.sampling.filters import NO_FILTERS, Filters, episode_tests, first_id, row_tests
+from diskreplay.sampling.filters import (
+    NO_FILTERS,
+    Filters,
+    episode_tests,
+    first_id,
+    row_tests,
+    sharing_functions,
+)
 from diskreplay.sampling.hindsight import Goals, Hindsight, Relabeler
 from diskreplay.sampling.item_spec import ItemSpec, Rule
 from diskreplay.sampling.items import ItemSchema
@@ -149,8 +156,9 @@ class Query:
         self._labels: list[LabelColumn] = []
         self._group_of = np.zeros(len(parts), np.int64)
         self._items: Selections | None = None
-        self._ends: list[int] | None = [] if mixed and any(p.filters.rows for p in parts) else None
-        """In a mix that tests rows: how far its stores had got at the last `refresh`."""
+        self._sharing = sharing_functions([part.filters for part in parts]) if mixed else []
+        self._ends: list[int] = []
+        """How far the `_sharing` stores had got at the last `refresh`."""
         # What the plan and the check of a mix's meaning are up to date with. The references are
         # weak so that an idle view keeps no evicted chunk mapped.
         self._tables: list[weakref.ref[ExtentTable]] = []
@@ -243,10 +251,9 @@ class Query:
             self._tables = [weakref.ref(row_range.table) for row_range in row_ranges]
             if self._items is None:
                 self._items = self._select(row_ranges)
-        if self._ends is not None and (ends := [own.end for own in row_ranges]) != self._ends:
-            for source, selection in enumerate(self._items.parts):
-                if isinstance(selection, Selection):
-                    selection.judge_oldest(self.stores[source], row_ranges[source])
+        if self._sharing and (ends := [row_ranges[at].end for at in self._sharing]) != self._ends:
+            for source in self._sharing:
+                self._items.parts[source].judge_oldest(self.stores[source], row_ranges[source])
             self._ends = ends
         self._items.refresh(self.stores, row_ranges)
         return row_ranges, self._items
@@ -260,7 +267,7 @@ class Query:
         ]
         for part, selection in zip(self.parts, parts, strict=True):
             if self.mixed and (part.filters.tables or part.filters.weights):
-                cast(Selection, selection).peers = self._distinct
+                cast(Selection, selection).peers.update(self._distinct)
         # For a mix of one view, this only settles which items a seed draws.
         return Selections(parts, self.mixed and not self.locates and type(parts[0]) is Ids)
 

@@ -1,7 +1,7 @@
 """Which ids of a store are the items of a view, kept up to date as the store changes."""
 
-from collections.abc import Sequence
 from functools import reduce
+from weakref import WeakSet
 
 import numpy as np
 
@@ -42,8 +42,8 @@ class Selection(Ids):
         self._rewind_count: int | None = None
         self._asked = {DROPPED}
         self._revisions: object = None
-        self.peers: Sequence[ReadableStore] = ()
-        """The stores of a mix that has it."""
+        self.peers: WeakSet[ReadableStore] = WeakSet()
+        """The stores of the mixes that have it. It may outlive those, and keeps none open."""
 
     def refresh(self, store: ReadableStore, row_range: RowRange) -> Array | None:
         """Catch up. Gives the old rows that came into it or left it; `None` if any may have."""
@@ -79,8 +79,8 @@ class Selection(Ids):
         return None if fresh else flipped
 
     def judge_oldest(self, store: ReadableStore, row_range: RowRange) -> None:
-        """For a store that stands still while others of its mix get rows, and time passes."""
-        if self._functions and row_range.key() == self._seen and self.first < self.end:
+        """For a store that stands still while others with the same function get rows."""
+        if row_range.key() == self._seen and self.first < self.end:
             was_kept = self._oldest_kept(self.first)
             ids = np.full(2, self._oldest if was_kept else self.first)
             rows = Rows(store, row_range, ids, self._asked)

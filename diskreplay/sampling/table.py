@@ -1,6 +1,6 @@
 """The episode table that a view's functions get, kept up at the cost of what changes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
 
@@ -24,7 +24,7 @@ class Table(dict[str, Any]):
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def __init__(
-        self, names: list[str], read: Callable[[str], Array], peers: Sequence[ReadableStore]
+        self, names: list[str], read: Callable[[str], Array], peers: Iterable[ReadableStore]
     ) -> None:
         """A label that only the `peers` in a mix have so far is a column too."""
         super().__init__(dict.fromkeys(names))
@@ -81,7 +81,7 @@ class KeptTable:
         row_range: RowRange,
         name: str,
         tests: Sequence[TableFunction],
-        peers: Sequence[ReadableStore],
+        peers: Iterable[ReadableStore],
     ) -> Array:
         """Keep the product of the tests' answers. Gives the episodes whose answer changed."""
         columns = store.columns(row_range)

@@ -1,7 +1,9 @@
 """`where`, `split` and `map`, alone and chained with the rest."""
 
+import gc
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -92,6 +94,31 @@ def test_the_rows_of_a_store_that_stands_still_grow_stale_in_a_mix(new):
         busy.add(version=now)
         for view in (fresh, fresh.prioritized()):
             assert view[:]["version"].tolist() == wanted
+
+
+def test_a_random_share_of_a_dataset_stays_while_its_mix_gets_rows(new):
+    (offline := new()).extend(version=np.zeros(100, int))
+    actors, random = [new(), new()], np.random.default_rng(0)
+    share = offline.where(rows=lambda rows: random.random(len(rows.ids)) < 0.2)
+    fresh = [actor.where(rows=lambda rows: rows["version"] >= now) for actor in actors]
+    mixed, chosen = mix([share, *fresh]), share[:].ids.tolist()
+    for now in range(1, 9):
+        actors[now > 2].add(version=now)
+        assert mixed[:].ids[:-1].tolist() == chosen
+
+
+def test_a_view_in_two_mixes_sees_the_labels_of_each_and_keeps_no_store_open(new):
+    own, labelled, other = new(), new(), ReplayBuffer()
+    labelled.label(labelled.add(x=0), success=True)
+    view = own.where(episodes=lambda table: table["success"])
+    first = mix([view, labelled])
+    assert len(first) == 1 and len(mix([view, other])) == 0
+    own.add(x=1)
+    assert len(first) == 1
+    store = weakref.ref(other.store)
+    del other
+    gc.collect()
+    assert store() is None
 
 
 def test_a_function_of_a_mix_takes_a_label_that_one_store_lacks_for_unset(new):
