@@ -121,12 +121,16 @@ def test_the_lengths_of_a_replaced_value_do_not_cut_the_new_one(new):
     source, target = new(fields=fields), new(fields=fields)
     source.extend(tokens=[[1], [2, 3], [4, 5, 6]])
     batch = source[:]
-    for tokens in ([[7] * 4] * 3, np.c_[[9] * 3, batch["tokens"]], batch["tokens"][:, 1:]):
+    old, nines = batch["tokens"], [9] * 3
+    for tokens in ([[7] * 4] * 3, np.c_[nines, old], np.c_[old, nines], old[:, 1:]):
         with pytest.raises(SchemaError, match="set those lengths"):
             target.extend(batch | {"tokens": tokens})
     target.extend(batch[:2])  # It is still padded to the longest of all three.
     target.extend(batch | {"tokens": batch["tokens"] + 1})
     assert [row["tokens"].tolist() for row in target] == [[1], [2, 3], [2], [3, 4], [5, 6, 7]]
+    target.clear()
+    target.extend((batch | {"tokens": old + 1})[:2])
+    assert [row["tokens"].tolist() for row in target] == [[2], [3, 4]]
 
 
 def test_padding_that_cannot_be_told_from_values_is_refused(new):

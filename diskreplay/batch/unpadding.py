@@ -110,10 +110,16 @@ def unpadded(given: Mapping[str, Any], field: Callable[[str], Field]) -> Unpadde
 
 def _check_widths(name: str, padded: Array, lengths: Array, shape: Shape) -> None:
     """Raise if the lengths are plainly those of a value that this one has replaced."""
-    longest = lengths.reshape(len(padded), -1).max(0, keepdims=True)
-    kept = unpad(padded[None], np.append(len(padded), longest), (None, *shape))[0]
-    sizes = [size for size, own in zip(kept.shape[1:], shape, strict=True) if own is None]
-    if sizes != longest[0].tolist() or np.count_nonzero(kept) != np.count_nonzero(padded):
+    sizes = lengths.reshape(len(padded), -1)
+    spare = np.compress([size is None for size in shape], padded.shape[1:]) - sizes
+    fits = spare.min() >= 0
+    if fits and spare.min(0).any():
+        # Some rows of a batch keep its width. A map may have filled their padding, but evenly.
+        corners = padded[tuple(slice(-1 if size is None else 0, None) for size in (0, *shape))]
+        filled = (padded != corners) & ((padded == padded) | (corners == corners))  # NaN is even.
+        fits = sum(map(np.count_nonzero, unpad(filled, sizes, shape))) == filled.sum()
+        fits &= not corners.any() or (spare.max() > 1 and filled.any())  # One entry shows nothing.
+    if not fits:
         raise SchemaError(
             f"field {name!r} has shape {padded.shape}, which batch.lengths[{name!r}] does not fit; "
             "set those lengths, or delete them and give a list with each row's own array"

@@ -32,6 +32,7 @@ from diskreplay.store.snapshot import Snapshot
 from diskreplay.store.store import Store
 
 _MAX_NAME = 255
+_PIECE_ROWS = 256
 _WORDS: dict[int, str] = {Kind.BOOL: "bools", Kind.NUMBER: "numbers", Kind.TEXT: "strings"}
 
 
@@ -55,7 +56,7 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
         for name, change in zip(fields, changes, strict=True) if schema.ragged else ():
             widths = getattr(fields[name], "shape", ())[ids.ndim :]
             if name in schema.ragged and widths and len(change.keys) > 1:
-                lengths = store.read(row_range, change.keys, [*schema.ragged], Form.BATCH).lengths
+                lengths = _lengths(store, row_range, change.keys, [*schema.ragged])
                 refuse_padded_like(name, schema.codecs[name].field.shape, widths, lengths)
         if schema.added_twins:
             changes += _for_twins(store, schema, ids, fields)
@@ -65,6 +66,13 @@ def write(store: Store, ids: Any, fields: Mapping[Any, Any]) -> None:
             if not table.log:
                 writer.edit(edits.revise)
             writer.revise(changes)
+
+
+def _lengths(store: Store, row_range: RowRange, ids: Array, names: list[str]) -> dict[str, Array]:
+    """Those of some ragged fields. They are read in pieces, since each is padded to its longest."""
+    pieces = np.array_split(ids, 1 + len(ids) // _PIECE_ROWS)
+    found = [store.read(row_range, own, names, Form.BATCH).lengths for own in pieces]
+    return {name: np.concatenate([own[name] for own in found]) for name in names}
 
 
 def _for_twins(store: Store, schema: Schema, ids: Array, fields: Mapping[Any, Any]) -> list[Change]:
