@@ -652,7 +652,19 @@ def test_a_new_field_called_reward_has_the_role_in_a_copy_too(new, tmp_path):
     mapped = merge(source.map(lambda batch: batch | {"reward": batch["old"] * 5}), tmp_path / "m")
     (copy := new()).extend(source)
     for store in (source, copy):
+        store.rename_field("old", "older")
         store.add_field("reward", Field("float32", ()), fill=5)
     for store in (source, copy, mapped):
         item = store.transitions(n_step=2, gamma=1)[0]
-        assert (item["reward"], item["old"]) == (10, 1)
+        assert (item["reward"], item["old" if store is mapped else "older"]) == (10, 1)
+
+
+def test_a_new_field_called_reward_does_not_take_a_role_that_was_given(new):
+    given, usual = new(roles={"reward": "score"}), new()
+    given.extend(score=[1.0] * 3, done=[False, False, True])
+    with pytest.raises(SchemaError, match="first rename 'score'"):
+        given.add_field("reward", Field("float32", ()), fill=5)
+    assert given.transitions(n_step=2, gamma=1)[0]["score"] == 2
+    usual.extend(rewards=[1.0] * 3, done=[False, False, True])
+    usual.add_field("reward", Field("float32", ()), fill=5)
+    assert usual.transitions(n_step=2, gamma=1)[0]["reward"] == 10

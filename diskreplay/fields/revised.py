@@ -18,7 +18,7 @@ from diskreplay.fields import tree as trees
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Codec
 from diskreplay.fields.field import Field
-from diskreplay.fields.roles import FLAGS, Roles
+from diskreplay.fields.roles import FLAGS, ROLE_KEYS, Roles, plain_name
 from diskreplay.fields.schema import (
     RESERVED,
     Schema,
@@ -268,6 +268,15 @@ class Reviser:
         for role, name in [*self._stored.roles.names.items(), ("reward", "reward")]:
             if role in roles.keys() - {"obs", "next_obs"} and name in new - {*roles.values()}:
                 roles[role] = name
+        # But a role that was given may be meant to stay.
+        held = self._stored.roles.names.get("reward", "reward")
+        was_given = plain_name(held) not in ROLE_KEYS["reward"]
+        moves = held == self._roles.get("reward") != roles.get("reward")
+        if was_given and moves and Roles({}, trees.leaves(tree)).under(held):
+            raise SchemaError(
+                f"the store's reward is {held!r}, and a field 'reward' would be taken for it. "
+                f"Use another name; or, for the new field to take over, first rename {held!r}"
+            )
         return {role: name for role, name in roles.items() if name != role}
 
     def _check_twins(self, names: list[str], roles: Roles) -> None:
