@@ -38,7 +38,7 @@ def export_dataset(
         buffer: A store, its path, or a view from its `where`, `split` or `map`.
         target: The file or folder to make. It appears whole or not at all.
         format: "parquet", "lerobot", "zarr", "minari", "robomimic", "d4rl" or "npz".
-        skip: Fields or labels to leave out, with everything nested in them.
+        skip: Fields or labels to leave out, with their nested fields and `next_` twins.
         derive_next_obs: If the store has no `next_obs`, which Minari needs, take it from each
             following row, as `transitions()` does. A terminated episode repeats its last
             observation, and any other loses its last step.

@@ -19,7 +19,7 @@ DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
-_EXACT_NAME = re.compile(
+EXACT_NAME = re.compile(
     r"mask|segm|seg(?![a-z])|semantic|panoptic|instance|label|depth|disparity", re.IGNORECASE
 )
 
@@ -130,7 +130,7 @@ def planes_of(image: Array) -> Array:
 
 def _is_picture(name: str, field: Field) -> bool:
     """Whether it is a colour image that may lose detail: no mask or depth, by channels or name."""
-    if not is_image(field) or _EXACT_NAME.search(name):
+    if not is_image(field) or EXACT_NAME.search(name):
         return False
     return len(planes_of(np.broadcast_to(0, [side or 0 for side in field.shape or ()]))) == 3
 

@@ -281,6 +281,9 @@ def with_usual_roles(options: Options, row: Any, position: int | None = None) ->
             is_free = role not in roles and role not in keys
             if is_free and _fits(role, options, later.get(role), f"next/{role}", position):
                 roles[role] = f"next/{role}"
+        obs, has_ends = roles.get("obs", "obs"), any(flag in roles for flag in FLAGS)
+        if has_ends and obs in keys and obs in later and not named(ROLE_KEYS["next_obs"]):
+            roles.setdefault("next_obs", f"next/{obs}")
     return replace(options, roles=roles)
 
 

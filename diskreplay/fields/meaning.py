@@ -50,16 +50,16 @@ def shared_meaning(
                     meaning.setdefault("names", {}), key, names, f"attrs['names'][{key!r}]", store
                 )
         # GR00T's annotations are numbers into the list of tasks that the import kept.
-        if any(is_under(name, "annotation") for name in fields) and (tasks := _tasks(attrs)):
+        tasks = imported_metadata(attrs).get("tasks")
+        if tasks and any(is_under(name, "annotation") for name in fields):
             state(unkept, "tasks", tasks, "the list of tasks in attrs['source']", store)
     return meaning
 
 
-def _tasks(attrs: Mapping[str, Any]) -> Any:
-    found: Any = attrs
-    for key in ("source", "metadata", "tasks"):
-        found = found.get(key) if isinstance(found, Mapping) else None
-    return found
+def imported_metadata(attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That of the dataset which the store was imported from, if any."""
+    found = source.get("metadata") if isinstance(source := attrs.get("source"), Mapping) else None
+    return found if isinstance(found, Mapping) else {}
 
 
 def with_meaning(attrs: Mapping[str, Any], meaning: Mapping[str, Any]) -> dict[str, Any]:

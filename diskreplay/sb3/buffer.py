@@ -18,7 +18,7 @@ from diskreplay.common import urls
 from diskreplay.common.types import MAX_IDS, Array
 from diskreplay.errors import DiskReplayError, NotEnoughDataError, SchemaError
 from diskreplay.fields.arguments import check_count
-from diskreplay.fields.field import LOSSY, Compress, Field, check_compress, is_image
+from diskreplay.fields.field import EXACT_NAME, LOSSY, Compress, Field, check_compress, is_image
 from diskreplay.fields.roles import as_flag
 from diskreplay.fields.tree import flatten, map_leaves
 from diskreplay.mirror.mirror import Mirror
@@ -49,7 +49,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         frame_stack: `VecFrameStack`'s `n_stack`, to store each frame once.
         channels_order: `VecFrameStack`'s, if it is not the default for these observations.
         compress: As for `Field`, for observations. Where it is lossy, their parts that are no
-            images are compressed losslessly.
+            images are compressed losslessly, and images named like a mask or depth stay raw.
         keep_saves: How many of the newest `save_replay_buffer` files stay loadable. Each holds
             on to the disk space of its rows. `None`: all.
         mirror: A folder or a URL that keeps a copy, as for `ReplayBuffer`. It is pulled at first
@@ -392,6 +392,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         }
         if any(map(is_image, fields.values())) and self._compress in LOSSY:
             fields |= {n: replace(f, compress=True) for n, f in fields.items() if not is_image(f)}
+            # Masks and depth. With no compression declared, a store that has them lossy opens too.
+            for name in filter(EXACT_NAME.search, fields):
+                fields[name] = replace(fields[name], compress=not is_image(fields[name]))
         dtype = self.action_space.dtype
         dtype = np.dtype(np.float32) if dtype == np.float64 else dtype  # As in SB3's buffer.
         return fields | {"action": Field(dtype, self.action_space.shape)}

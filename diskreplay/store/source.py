@@ -14,7 +14,7 @@ from diskreplay.common.types import Array
 from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
-from diskreplay.fields.meaning import dimension_names
+from diskreplay.fields.meaning import dimension_names, imported_metadata
 from diskreplay.fields.roles import Endings, Roles
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.columns import origins, origins_at
@@ -44,7 +44,7 @@ class Piece(NamedTuple):
     Rows in the form `STORED` are for another store, and have `ORIGIN` among their labels.
     """
     ends: Array | None
-    """Each row's stored header flags for its ending, unless the view has `keys` or a `map`."""
+    """Each row's stored header flags for its ending, unless the view's flags decide that."""
 
 
 class Episodes(NamedTuple):
@@ -71,7 +71,7 @@ class _Survey(NamedTuple):
     terminated: Array
     """Those of them that terminate."""
     unchanged: dict[str, str]
-    """For the fields with named dimensions that are left as they were: their stored names."""
+    """The stored names of the fields that are left as they were, of those that `attrs` describe."""
 
 
 class Source:
@@ -110,15 +110,30 @@ class Source:
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
-        """The store's, less the names of dimensions that the view has changed or left out."""
+        """The store's, less the names of dimensions and the spaces that the view makes untrue."""
         attrs = dict(self.snapshot.attrs)
+        for key, names in self._spaces.items():
+            if any(self._survey.unchanged.get(name) != name for name in names):
+                attrs[key] = None
         if self._rewriter and isinstance(names := attrs.pop("names", None), Mapping):
             if self._part.transforms:
-                kept = {name: names[stored] for name, stored in self._survey.unchanged.items()}
+                unchanged = self._survey.unchanged.items()
+                kept = {name: names[stored] for name, stored in unchanged if stored in names}
             else:
                 kept = dimension_names(self.snapshot.attrs, self.schema.codecs)
             attrs |= {"names": kept} if kept else {}
         return attrs
+
+    @cached_property
+    def _spaces(self) -> dict[str, list[str]]:
+        """The env's spaces in `attrs`, each with its arrays, if a `map` may change those."""
+        stored = self.snapshot.schema
+        known = {**self.snapshot.attrs, **imported_metadata(self.snapshot.attrs)}
+        return {
+            key: [n for n in stored.roles[role] if isinstance(stored.codecs[n], FixedArray)]
+            for role, key in (("obs", "observation_space"), ("action", "action_space"))
+            if self._part.transforms and known.get(key)
+        }
 
     @cached_property
     def _flags(self) -> Endings | None:
@@ -126,14 +141,17 @@ class Source:
         endings, codecs = self.schema.endings, self.schema.codecs
         if self._roles is not None:
             endings = Endings(Roles(self._roles, list(codecs)), codecs)
-        are_stored = endings.codecs.keys() == self.snapshot.schema.endings.codecs.keys()
+        stored = self.snapshot.schema.endings
+        are_stored = endings.codecs.keys() == stored.codecs.keys()
+        # Without its `truncated`, a `done` would make terminations of time limits.
+        are_stored |= stored.count == 1 and endings.codecs.keys() < stored.codecs.keys()
         return endings if endings.codecs and (self._part.transforms or not are_stored) else None
 
     @cached_property
     def _survey(self) -> _Survey:
         flags, rewriter = self._flags, self._rewriter if self._part.transforms else None
         stored = self.snapshot.schema.codecs
-        named = dimension_names(self.snapshot.attrs, stored)
+        named = {*dimension_names(self.snapshot.attrs, stored), *chain(*self._spaces.values())}
         unchanged = {
             name: origin
             for name, origin in (rewriter.origins if rewriter else {}).items()
@@ -267,7 +285,7 @@ class Source:
                 known[later] = origins_at(snapshot.row_range, own[heads[later]])
                 labels[ORIGIN] = heads, known
             streams = snapshot.index.streams(places)
-            ends = None if rewriter else _end_flags(places)
+            ends = None if self._part.transforms or self._flags else _end_flags(places)
             yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels, ends)
 
 

@@ -17,6 +17,7 @@ from diskreplay.fields.field import Field, is_bfloat16
 from diskreplay.fields.graphs.codec import Graph
 from diskreplay.fields.roles import FLAGS, ROLES
 from diskreplay.fields.tree import flatten, is_under, parts_of
+from diskreplay.store import TERMINATED
 from diskreplay.store.attrs import frame_rate
 from diskreplay.store.source import Piece, Source
 
@@ -140,7 +141,8 @@ class Export:
         attrs = dict(self._source.attrs)
         source = attrs.get("source")
         if isinstance(source, dict) and source.get("format") in _DESCRIBED:
-            return attrs | dict(source.get("metadata", {}))
+            withdrawn = {key: None for key in attrs if attrs[key] is None}
+            return attrs | dict(source.get("metadata", {})) | withdrawn
         return attrs
 
     def slabs(self, positions: slice | list[int] = slice(None)) -> Slabs:
@@ -169,7 +171,8 @@ class Export:
             yield values[: self._lengths[position]]
 
     def _skips(self, name: str) -> bool:
-        return any(is_under(name, key) for key in self._skip)
+        firsts = [first for first, twin in self._schema.successors.items() if twin == name]
+        return any(is_under(own, key) for own in (name, *firsts) for key in self._skip)
 
     def _choose_names(self) -> dict[str, str]:
         """Each exported field's name here, by its name in the store."""
@@ -208,6 +211,8 @@ class Export:
         if "reward" in arrays and arrays["reward"].size == count:
             arrays["reward"] = arrays["reward"].reshape(count)
         ended, terminated = map(np.ravel, self._schema.endings.per_agent(values.__getitem__, count))
+        if piece.ends is not None:  # A flag may have been removed, or left out by `keys`.
+            ended, terminated = piece.ends != 0, piece.ends & TERMINATED != 0
         truncated = piece.lasts & ~terminated
         for name in self._schema.roles["truncated"]:
             truncated |= values[name].reshape(count) != 0
