@@ -22,7 +22,6 @@ from diskreplay.loader.order import Order
 from diskreplay.loader.pacing import Pace
 from diskreplay.loader.queue import Queue, Run
 from diskreplay.loader.workers import Workers
-from diskreplay.sampling.filters import NO_FILTERS
 from diskreplay.sampling.query import Query
 
 _MAX_STEPS = 1 << 62
@@ -76,7 +75,7 @@ class Loader(DataLoader[Batch]):
         self._check_sampler()
         device = None if device is None else torch.device(device)
         if self._queue:  # It asks `where`. A worker's copy of a function may answer otherwise.
-            query = query.changed(lambda part: replace(part, filters=NO_FILTERS))
+            query = query.changed(lambda part: replace(part, filters=part.filters.for_reading()))
         if self.num_workers:
             query = query.without_late()
         self._runner = Runner(query, None if device is None else "torch", self._size)

@@ -136,7 +136,9 @@ def test_a_sequence_does_not_wait_to_run_on_into_the_other_side(new):
     (buffer := new()).extend(rows(0, 60))
     for side in buffer.sequences(4, partial=True, cross_episodes=True).split(0.5):
         ready = [id for id in side[:].ids.tolist() if id < 57]  # The rest may yet fill out.
-        assert ids_of(drained(side.loader(1, follow=True))) == ready
+        got = drained(side.loader(1, follow=True))
+        assert ids_of(got) == ready
+        assert [batch.row_ids[0].tolist() for batch in got] == side.read(ready).row_ids.tolist()
 
 
 @pytest.mark.parametrize(("length", "stride"), [(4, 4), (3, 2), (6, 1)])
