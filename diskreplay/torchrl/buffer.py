@@ -231,9 +231,6 @@ class DiskReplayBuffer:
             roles, renamed = group_roles(columns)
             if renamed and (is_new or renamed.keys().isdisjoint(buffer.schema)):
                 layout = take_apart(rows, columns := {}, renamed)
-            elif renamed and "reward" in buffer.schema:  # A store that keeps a copy of them all.
-                groups = [as_array(columns[n], n) for n in renamed if n.endswith("/reward")]
-                columns["reward"] = np.hstack([own.reshape(len(envs), -1) for own in groups])
             if is_new:
                 buffer.store.declare(options_of(columns, roles))
                 self._layout = buffer.attrs[_LAYOUT] = layout

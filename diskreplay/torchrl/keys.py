@@ -65,8 +65,6 @@ def put_together(layout: dict[str, Any], columns: dict[str, Any], count: int) ->
 def present_layout(layout: dict[str, Any], schema: Schema) -> dict[str, Any]:
     """The first batch's layout, with the fields that were since added, renamed or removed."""
     new = {name: None for name, codec in schema.codecs.items() if codec.kind != "json"}
-    if len(_groups("reward", new)) > 1:
-        new.pop("reward", None)  # Some stores have it as a copy of the groups' rewards.
 
     def kept(node: dict[str, Any]) -> dict[str, Any]:
         keys: dict[str, Any] = {}
