@@ -233,7 +233,7 @@ def test_a_stack_takes_the_disk_of_about_one_frame(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["jpeg", "video"])
 def test_lossy_stacks_go_on_after_a_save(tmp_path, scheme):
-    space, models = spaces.Dict(eye=IMAGE, arm=VECTOR), []
+    space, models = spaces.Dict(eye=IMAGE, eye_mask=IMAGE, arm=VECTOR), []
     for path in (None, tmp_path / "s"):
         options = path and {"frame_stack": 3, "compress": scheme}
         models.append(make_model(make_envs(space, count=2, stack=3), path, options=options))
@@ -243,7 +243,8 @@ def test_lossy_stacks_go_on_after_a_save(tmp_path, scheme):
     stock, ours = (draw(model, 50) for model in models)
     schema = models[1].replay_buffer.store.schema
     assert (schema["obs/eye"].compress, schema["obs/arm"].compress) == (scheme, True)
-    assert ours["observations"]["arm"].equal(stock["observations"]["arm"])
+    for exact in ("arm", "eye_mask"):
+        assert ours["observations"][exact].equal(stock["observations"][exact])
     assert (ours["observations"]["eye"].int() - stock["observations"]["eye"]).abs().max() < 40
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from diskreplay import Field, ReplayBuffer, export_dataset
+from diskreplay import Field, ReplayBuffer, export_dataset, import_dataset, merge
 from diskreplay.errors import DatasetError
 from tests.datasets.sources import Imported, d4rl, episode_lengths, flags, save
 
@@ -163,3 +163,42 @@ def test_other_refusals(tmp_path, make):
         buffer.add(obs=1, done=[True, False])
         with pytest.raises(DatasetError, match="per agent"):
             export_dataset(buffer, tmp_path / "out", format="npz")
+
+
+@pytest.mark.parametrize("flags", [["done"], []])
+def test_leaving_out_an_end_flag_changes_no_ending(tmp_path, make, export, flags):
+    steps = np.arange(6.0)
+    (buffer := make()).extend(obs=steps, action=steps, done=steps % 3 == 2, truncated=steps == 5)
+    view = buffer.steps(keys=["obs", "action", *flags])
+    arrays = export(view)
+    assert (arrays["terminals"].argmax(), arrays["timeouts"].argmax()) == (2, 5)
+    endings = merge(view, tmp_path / "copy").episode_table()["ending"]
+    assert endings.tolist() == ["terminated", "truncated"]
+
+
+def test_skipping_a_field_skips_its_twin(make, export):
+    obs = {"state": np.zeros(2), "camera": np.ones(2)}
+    (buffer := make()).extend(obs=obs, next_obs=obs, action=[0, 1], done=[False, True])
+    names = [name for name in export(buffer, skip=["obs/camera"]) if "observations" in name]
+    assert sorted(names) == ["next_observations/state", "observations/state"]
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_map_takes_away_the_space_of_what_it_changes(tmp_path, make, imported):
+    def scaled(batch):
+        return batch | {"action": batch["action"] / 2}
+
+    def box(high):
+        return {"type": "Box", "dtype": "float64", "shape": [1], "low": -high, "high": high}
+
+    def exported(view, name):
+        export_dataset(view, tmp_path / name, format="minari")
+        return import_dataset(tmp_path / name, tmp_path / f"{name}.replay")
+
+    buffer, ones = make(), np.ones((2, 1))
+    buffer.extend(obs=ones, action=2 * ones, reward=[0, 0], next_obs=ones, done=[False, True])
+    buffer.attrs.update(observation_space=box(5), action_space=box(2))
+    buffer = exported(buffer, "first-v0") if imported else buffer
+    copy = merge(buffer.map(scaled), tmp_path / "copy")
+    spaces = exported(copy, "second-v0").attrs["source"]["metadata"]
+    assert spaces["observation_space"]["high"] == 5 and spaces["action_space"]["high"] != 2

@@ -63,6 +63,12 @@ def test_flags_at_the_root_and_under_next_are_refused_until_roles_say_which_coun
         assert buffer.episode_table()["length"].tolist() == lengths
 
 
+def test_the_obs_under_next_is_the_next_obs(new):
+    obs, later = np.array([0, 1, 10]), {"reward": np.ones(3), "truncated": np.arange(3) == 2}
+    (buffer := new()).extend(obs=obs, next=later | {"obs": obs + 1})
+    assert buffer.transitions(n_step=2)[:]["next/obs"].tolist() == [2, 2, 11]
+
+
 @pytest.mark.parametrize("rows", [3, 5])
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"state": x}])
 def test_tuples_from_zip_are_refused_and_lists_are_right(new, rows, wrap):
