@@ -29,6 +29,7 @@ def _wait_for_holders() -> None:
     deadline = time.monotonic() + _FORK_SECONDS
     while _holders and time.monotonic() < deadline:
         time.sleep(0.001)
+    _holders.clear()  # Or each of a loader's workers would wait for the same stalled work.
 
 
 os.register_at_fork(before=_wait_for_holders, after_in_child=_holders.clear)

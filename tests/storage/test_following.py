@@ -134,6 +134,14 @@ def test_a_fork_waits_for_a_thread_that_holds_maps(store, monkeypatch, thread):
     assert status_of(child) == 0
 
 
+def test_forks_wait_only_once_for_work_that_is_stalled(monkeypatch):
+    naps = []
+    clock = SimpleNamespace(monotonic=lambda: len(naps), sleep=naps.append)
+    monkeypatch.setattr(background, "time", clock)
+    children = background.holding_maps(lambda: [fork(lambda: None) for _ in range(3)])
+    assert list(map(status_of, children)) == [0, 0, 0] and len(naps) == 1
+
+
 def holds_no_chunk(store):
     assert not [entry for entry in held(store) if "chunk" in entry]
 
