@@ -15,7 +15,7 @@ from diskreplay.errors import SchemaError
 from diskreplay.fields.arrays import FixedArray
 from diskreplay.fields.codec import Form
 from diskreplay.fields.meaning import dimension_names, imported_metadata
-from diskreplay.fields.roles import Endings, Roles
+from diskreplay.fields.roles import FLAGS, Endings, Roles
 from diskreplay.fields.schema import Schema
 from diskreplay.sampling.columns import origins, origins_at
 from diskreplay.sampling.episodes import endings_of, episode_keys, rows_of, user_labels
@@ -141,10 +141,12 @@ class Source:
         endings, codecs = self.schema.endings, self.schema.codecs
         if self._roles is not None:
             endings = Endings(Roles(self._roles, list(codecs)), codecs)
-        stored = self.snapshot.schema.endings
-        are_stored = endings.codecs.keys() == stored.codecs.keys()
-        # Without its `truncated`, a `done` would make terminations of time limits.
-        are_stored |= stored.count == 1 and endings.codecs.keys() < stored.codecs.keys()
+        kept, stored = endings.codecs.keys(), self.snapshot.schema
+        # Fewer flags end no episode sooner, unless some agents' are gone. And without its
+        # `truncated`, a `done` would make terminations of time limits.
+        by_role = [set(stored.roles[role]) for role in FLAGS]
+        are_stored = kept == set().union(*(names for names in by_role if names & kept))
+        are_stored |= stored.endings.count == 1 and kept < stored.endings.codecs.keys()
         return endings if endings.codecs and (self._part.transforms or not are_stored) else None
 
     @cached_property

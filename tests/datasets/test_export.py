@@ -165,10 +165,12 @@ def test_other_refusals(tmp_path, make):
             export_dataset(buffer, tmp_path / "out", format="npz")
 
 
+@pytest.mark.parametrize("agents", [1, 2])
 @pytest.mark.parametrize("flags", [["done"], []])
-def test_leaving_out_an_end_flag_changes_no_ending(tmp_path, make, export, flags):
+def test_leaving_out_an_end_flag_changes_no_ending(tmp_path, make, export, flags, agents):
     steps = np.arange(6.0)
-    (buffer := make()).extend(obs=steps, action=steps, done=steps % 3 == 2, truncated=steps == 5)
+    truncated = np.column_stack([steps == 5] * agents)
+    (buffer := make()).extend(obs=steps, action=steps, done=steps % 3 == 2, truncated=truncated)
     view = buffer.steps(keys=["obs", "action", *flags])
     arrays = export(view)
     assert (arrays["terminals"].argmax(), arrays["timeouts"].argmax()) == (2, 5)
@@ -202,3 +204,11 @@ def test_a_map_takes_away_the_space_of_what_it_changes(tmp_path, make, imported)
     copy = merge(buffer.map(scaled), tmp_path / "copy")
     spaces = exported(copy, "second-v0").attrs["source"]["metadata"]
     assert spaces["observation_space"]["high"] == 5 and spaces["action_space"]["high"] != 2
+
+
+def test_a_recorders_empty_env_spec_does_not_hide_the_imported_one(tmp_path, make):
+    (buffer := make()).extend(obs=[0.0], action=[0], next_obs=[1.0], done=[True])
+    source = {"format": "minari", "metadata": {"env_spec": '{"id": "Made-v0"}'}}
+    buffer.attrs.update(source=source, env_spec=None)
+    export_dataset(buffer, tmp_path / "out-v0", format="minari")
+    assert "Made-v0" in next((tmp_path / "out-v0").rglob("metadata.json")).read_text()

@@ -141,7 +141,7 @@ class Export:
         attrs = dict(self._source.attrs)
         source = attrs.get("source")
         if isinstance(source, dict) and source.get("format") in _DESCRIBED:
-            withdrawn = {key: None for key in attrs if attrs[key] is None}
+            withdrawn = {key: None for key in attrs if key.endswith("_space") and not attrs[key]}
             return attrs | dict(source.get("metadata", {})) | withdrawn
         return attrs
 
