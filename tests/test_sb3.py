@@ -544,11 +544,15 @@ def test_a_save_of_another_store_goes_on_in_the_models_own_path(tmp_path):
     first.learn(10)
     for steps in 3, 4:
         second = make_model(make_envs(), tmp_path / "runs" / "second")
+        assert steps > 3 or second.replay_buffer.size() == 0  # That makes an empty store.
         second.load_replay_buffer(tmp_path / "buffer")
         assert pickle.loads(pickle.dumps(second.replay_buffer)).size() == 10
         second.learn(steps).save(tmp_path / "model")
         assert rows_in(tmp_path / "runs" / "second") == 10 + steps
     assert DQN.load(tmp_path / "model", make_envs()).learn(1).replay_buffer.size() == 15
+    untouched = make_model(make_envs(), tmp_path / "untouched")
+    untouched.load_replay_buffer(tmp_path / "buffer")
+    assert untouched.learn(1).replay_buffer.size() == 11
     third = make_model(make_envs(), tmp_path / "third").learn(5)
     third.load_replay_buffer(tmp_path / "buffer")
     with pytest.raises(FileExistsError, match="third, holds another store"):

@@ -15,6 +15,7 @@ from diskreplay.fields.field import Field
 from diskreplay.mirror.transfer import pull
 from diskreplay.sb3 import actions
 from diskreplay.sb3.places import Place
+from diskreplay.store import STATE_FILE
 from diskreplay.store.folders import uuid_of
 
 Start = Literal["new", "resume", "overwrite", "read"]
@@ -107,11 +108,17 @@ class Handle:
         if not self.source:
             return
         if uuid_of(path := self.place.path) not in (None, uuid_of(self.source)):
-            raise FileExistsError(
-                f"this save is of {self.source}, but the model's path, {path}, holds another "
-                "store. In replay_buffer_kwargs, give a new path to go on in a copy of the save's "
-                "store, or that store's own path to take it back to the save"
-            )
+            with ReplayBuffer(path, mode="r") as other:
+                if other.store.latest().end or other.checkpoints():
+                    raise FileExistsError(
+                        f"this save is of {self.source}, but the model's path, {path}, holds "
+                        "another store. In replay_buffer_kwargs, give a new path to go on in a "
+                        "copy of the save's store, or that store's own path to take it back to "
+                        "the save"
+                    )
+            # It never had a row: asking the model's buffer for its size is enough to make one.
+            ReplayBuffer(path, mode="w").close()
+            (path / STATE_FILE).unlink()
         pull(self.source, path)
         self.source = None
 

@@ -6,5 +6,15 @@ The layers above reach storage only through this package, so it passes on the na
 from diskreplay.storage.checkpoints import Reference
 from diskreplay.storage.extents import RowRange
 from diskreplay.storage.layout import FIRST, HEADER_NAME, INTERRUPTS, PARTIAL, TERMINATED
+from diskreplay.storage.statefile import STATE_FILE
 
-__all__ = ["FIRST", "HEADER_NAME", "INTERRUPTS", "PARTIAL", "TERMINATED", "Reference", "RowRange"]
+__all__ = [
+    "FIRST",
+    "HEADER_NAME",
+    "INTERRUPTS",
+    "PARTIAL",
+    "STATE_FILE",
+    "TERMINATED",
+    "Reference",
+    "RowRange",
+]
