@@ -98,6 +98,7 @@ class Endings:
     def __init__(self, roles: Roles, codecs: Mapping[str, Codec]) -> None:
         self._names = {role: sorted(roles[role]) for role in FLAGS if roles[role]}
         self._for_all: dict[str, str] = {}
+        self.is_only_done = list(self._names) == ["done"]
         self.codecs: dict[str, FixedArray] = {}
         self._agents: dict[str, Array] = {}
         self.count = 1

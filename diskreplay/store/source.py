@@ -44,7 +44,7 @@ class Piece(NamedTuple):
     Rows in the form `STORED` are for another store, and have `ORIGIN` among their labels.
     """
     ends: Array | None
-    """Each row's stored header flags for its ending, unless the view's flags decide that."""
+    """Each row's header flags for its ending, unless a `map` has left no end flag."""
 
 
 class Episodes(NamedTuple):
@@ -169,6 +169,9 @@ class Source:
             unchanged = {n: o for n, o in unchanged.items() if _same(before[n], rows[n])}
             if flags:
                 found = flags.row_flags(rows.__getitem__, len(own))
+                if flags.is_only_done:  # It cannot tell a time limit, and the store can.
+                    places = self.snapshot.index.locate(self.snapshot.table, own)
+                    found[(found != 0) & (_end_flags(places) == ENDED)] = ENDED
                 ended.append(own[found != 0])
                 terminated.append(own[found & TERMINATED != 0])
         return _Survey(np.concatenate(ended), np.concatenate(terminated), unchanged)
@@ -287,7 +290,10 @@ class Source:
                 known[later] = origins_at(snapshot.row_range, own[heads[later]])
                 labels[ORIGIN] = heads, known
             streams = snapshot.index.streams(places)
-            ends = None if self._part.transforms or self._flags else _end_flags(places)
+            ends = None if self._part.transforms else _end_flags(places)
+            if self._flags:
+                ends = ENDED * among(own, self._survey.ended).astype(np.uint8)
+                ends[among(own, self._survey.terminated)] |= TERMINATED
             yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels, ends)
 
 

@@ -212,3 +212,16 @@ def test_a_recorders_empty_env_spec_does_not_hide_the_imported_one(tmp_path, mak
     buffer.attrs.update(source=source, env_spec=None)
     export_dataset(buffer, tmp_path / "out-v0", format="minari")
     assert "Made-v0" in next((tmp_path / "out-v0").rglob("metadata.json")).read_text()
+
+
+def test_a_map_that_leaves_only_done_keeps_time_limits(tmp_path, make, export):
+    def one_flag(batch):
+        done = batch.pop("terminated") | batch.pop("truncated")
+        return batch | {"done": done}
+
+    buffer, steps = make(), np.arange(4.0)
+    flags = {"terminated": steps == 1, "truncated": steps == 3}
+    buffer.extend(obs=steps, action=steps, reward=steps, next_obs=steps + 1, **flags)
+    copy = merge(buffer.map(one_flag), tmp_path / "copy")
+    assert copy.transitions(gamma=1)[:].discount.tolist() == [1, 0, 1, 1]
+    assert export(buffer.map(one_flag))["terminals"].tolist() == flags["terminated"].tolist()
