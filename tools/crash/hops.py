@@ -34,11 +34,13 @@ def without_pulled(kind: Kind, buffer: ReplayBuffer) -> Seen:
 def _match_reopened(seen: Seen, *models: Model) -> Model:
     """As `match`, but with every open episode paused, as the next writer will have it.
 
-    A job that did no more than pause them has changed nothing, so a pull may leave that out.
+    That writer also forgets those that have no row left. A job that did no more than this has
+    changed nothing, so a pull may leave it out.
     """
 
     def paused(notes: Notes) -> Notes:
-        return notes._replace(paused=frozenset(notes.open))
+        stored = {stream: id for stream, id in notes.open.items() if id >= seen.first}
+        return notes._replace(open=stored, paused=frozenset(stored))
 
     alike = [replace(model, notes=tuple(map(paused, model.notes))) for model in models]
     return match(seen._replace(notes=paused(seen.notes)), alike)
