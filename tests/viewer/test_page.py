@@ -223,6 +223,12 @@ def test_a_slow_undo_does_not_leave_an_episode_that_was_opened_meanwhile(visit, 
     shows(page, 1, 0)
 
 
+def test_an_address_counts_though_the_page_writes_its_own_just_after(visit, robot):
+    shows(page := visit(robot), 0, 0)
+    page.evaluate("location.hash = 'episode=20'; history.replaceState(null, '', '#episode=0')")
+    shows(page, 1, 0)
+
+
 def test_typed_text_never_runs_as_keys_and_is_not_lost(visit, robot):
     page, reader = visit(robot), ReplayBuffer(robot, mode="r")
     shows(page, 0, 0)

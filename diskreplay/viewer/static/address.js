@@ -5,8 +5,8 @@ import { DEFAULTS } from "./list.js";
 
 const PAUSE_MILLISECONDS = 350; // Browsers refuse a page that changes its address too often.
 
-export function readAddress() {
-  const parts = new URLSearchParams(location.hash.slice(1));
+export function readAddress(url) {
+  const parts = new URLSearchParams(new URL(url).hash.slice(1));
   const given = (name) => (/^\d{1,15}$/.test(parts.get(name)) ? Number(parts.get(name)) : null);
   const query = { ...DEFAULTS, descending: parts.get("descending") === "true" };
   for (const name of ["show", "sort", "plot"]) query[name] = parts.get(name) ?? DEFAULTS[name];

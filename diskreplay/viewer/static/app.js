@@ -29,9 +29,9 @@ const watching = new Watching(list, player, address, (episode) => {
 const edits = new Edits(watching, refresh);
 const bands = new Bands(player, edits);
 
-async function goToAddress() {
+async function goToAddress(url = location.href) {
   address.cancel();
-  const { query, id, step } = readAddress();
+  const { query, id, step } = readAddress(url);
   list.query = query;
   await list.load(id);
   if (query !== list.query) return; // A later address has been read.
@@ -124,6 +124,7 @@ listen(
 );
 $("replaced").onclick = () => ($("replaced").hidden = true);
 $("follow").onchange = () => $("follow").checked && follow();
-window.onhashchange = () => state.stamp && goToAddress();
+// The event comes late, and the page may have written its own address since.
+window.onhashchange = ({ newURL }) => state.stamp && goToAddress(newURL);
 poll();
 loadCharts(); // While the server reads the episodes.
