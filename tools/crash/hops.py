@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -37,11 +38,7 @@ def _match_reopened(seen: Seen, *models: Model) -> Model:
     That writer also forgets those that have no row left. A job that did no more than this has
     changed nothing, so a pull may leave it out.
     """
-
-    def paused(notes: Notes) -> Notes:
-        stored = {stream: id for stream, id in notes.open.items() if id >= seen.first}
-        return notes._replace(open=stored, paused=frozenset(stored))
-
+    paused = partial(Notes.reopened, first=seen.first)
     alike = [replace(model, notes=tuple(map(paused, model.notes))) for model in models]
     return match(seen._replace(notes=paused(seen.notes)), alike)
 

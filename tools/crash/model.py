@@ -52,6 +52,11 @@ class Notes(NamedTuple):
         open = others if row.done else others | {row.stream: id}
         return Notes(self.attrs, open, self.paused - {row.stream})
 
+    def reopened(self, first: int) -> "Notes":
+        """With each open episode paused, or forgotten if it has no row from id `first` on."""
+        left = {stream: id for stream, id in self.open.items() if id >= first}
+        return Notes(self.attrs, left, frozenset(left))
+
 
 class CheckpointRef(NamedTuple):
     """`tag` is the state of the sampling generator, which tells checkpoints apart."""
@@ -175,9 +180,7 @@ class Model:
         return replace(self, notes=(*self.notes, Notes(attrs, left, paused.intersection(left))))
 
     def paused(self) -> "Model":
-        attrs, open, _ = self.notes[-1]
-        left = {stream: id for stream, id in open.items() if id >= self.first}
-        return replace(self, notes=(Notes(attrs, left, frozenset(left)),))
+        return replace(self, notes=(self.notes[-1].reopened(self.first),))
 
     def updated(self, changes: dict[int, float]) -> "Model":
         old = enumerate(self.priorities[-1], self.first)
