@@ -272,7 +272,7 @@ class Reviser:
         held = self._stored.roles.names.get("reward", "reward")
         was_given = plain_name(held) not in ROLE_KEYS["reward"]
         moves = held == self._roles.get("reward") != roles.get("reward")
-        if was_given and moves and Roles({}, trees.leaves(tree)).under(held):
+        if was_given and moves and any(is_under(name, held) for name in trees.leaves(tree)):
             raise SchemaError(
                 f"the store's reward is {held!r}, and a field 'reward' would be taken for it. "
                 f"Use another name; or, for the new field to take over, first rename {held!r}"

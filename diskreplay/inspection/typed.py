@@ -56,8 +56,8 @@ def typed_text(text: str, column: Array, names: Collection[str]) -> str:
 
     Raises `ValueError` for the rest of a longer filter, which every episode would differ from.
     """
-    if _QUOTED.fullmatch(text):
-        return _unquoted(text)
+    if quoted := _QUOTED.fullmatch(text):
+        return quoted[2]
     parts = _JOINS.split(text)
     has_tests = any(typed_filter(part, names)[0] in names for part in parts[1:])
     is_list = all((column == _unquoted(part)).any() for part in parts)

@@ -203,11 +203,10 @@ class Query:
             return
         whole = self.changed(lambda part: replace(part, filters=part.filters.unsplit()))
         if not len(self) and (count := len(whole)):
+            hint = _TOO_SHORT if self.parts[0].spec.cross_episodes else ""
             raise NotEnoughDataError(
                 f"this side of the split has none of the view's {count} items. They are of too few "
-                "whole episodes: use split(by='row'), another seed or another fraction"
-                + _TOO_SHORT
-                * self.parts[0].spec.cross_episodes
+                f"whole episodes: use split(by='row'), another seed or another fraction{hint}"
             ) from None
 
     def uuids(self) -> list[str]:

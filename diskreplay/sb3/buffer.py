@@ -391,10 +391,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             for key, part in flatten(self.observation_space).items()
         }
         if any(map(is_image, fields.values())) and self._compress in LOSSY:
-            fields |= {n: replace(f, compress=True) for n, f in fields.items() if not is_image(f)}
-            # Masks and depth. With no compression declared, a store that has them lossy opens too.
-            for name in filter(EXACT_NAME.search, fields):
-                fields[name] = replace(fields[name], compress=not is_image(fields[name]))
+            for name, field in fields.items():
+                if not is_image(field):
+                    fields[name] = replace(field, compress=True)
+                elif EXACT_NAME.search(name):  # Not True, or a store that has it lossy is refused.
+                    fields[name] = replace(field, compress=False)
         dtype = self.action_space.dtype
         dtype = np.dtype(np.float32) if dtype == np.float64 else dtype  # As in SB3's buffer.
         return fields | {"action": Field(dtype, self.action_space.shape)}

@@ -290,10 +290,12 @@ class Source:
                 known[later] = origins_at(snapshot.row_range, own[heads[later]])
                 labels[ORIGIN] = heads, known
             streams = snapshot.index.streams(places)
-            ends = None if self._part.transforms else _end_flags(places)
+            ends = None
             if self._flags:
                 ends = ENDED * among(own, self._survey.ended).astype(np.uint8)
                 ends[among(own, self._survey.terminated)] |= TERMINATED
+            elif not self._part.transforms:
+                ends = _end_flags(places)
             yield Piece(rows, streams, firsts, lasts, among(own, self._partial), labels, ends)
 
 
